@@ -1,0 +1,1 @@
+"""Errors, limits, atomic writes and the `.redan` container."""

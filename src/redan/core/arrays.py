@@ -1,0 +1,54 @@
+"""Array types, and helpers that treat dense and sparse matrices alike."""
+
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+Floats: TypeAlias = NDArray[np.float64]
+Ints: TypeAlias = NDArray[np.integer[Any]]
+Bools: TypeAlias = NDArray[np.bool_]
+# Rows by columns: a NumPy array, or a `scipy.sparse.csr_array` with sorted indices and no stored zeros.
+Matrix: TypeAlias = Any
+
+BLOCK_CELLS = 2**22
+
+
+def to_dense(X: Matrix, dtype: Any = np.float64) -> NDArray[Any]:
+    """`X` as a C-ordered array, which may share its memory."""
+    return np.ascontiguousarray(X.toarray() if sparse.issparse(X) else X, dtype=dtype)
+
+
+def to_csr(X: Matrix, dtype: Any = np.float64) -> Matrix:
+    """`X` as CSR with NaN stored, which may share its memory."""
+    return sparse.csr_array(X).astype(dtype, copy=False)
+
+
+def stored(X: Matrix) -> NDArray[Any]:
+    """The values that `X` holds in memory: all its cells, or a sparse matrix's non-zero ones."""
+    return X.data if sparse.issparse(X) else X
+
+
+def blocks(rows: int, width: int) -> Iterator[slice]:
+    """Cut `rows` rows into slices that are cheap to hold densely at `width` cells a row."""
+    step = max(1, BLOCK_CELLS // max(1, width))
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def selector(source: Ints, width: int) -> Matrix:
+    """The matrix S for which column j of `X @ S` is column `source[j]` of X, or 0 where that is -1."""
+    kept = np.flatnonzero(source >= 0)
+    return sparse.csr_array((np.ones(len(kept), np.uint8), (source[kept], kept)), shape=(width, len(source)))
+
+
+def take_columns(X: Matrix, source: Ints) -> Matrix:
+    """The columns `source` of `X`, in that order; -1 gives a column of zeros."""
+    if len(source) == X.shape[1] and np.array_equal(source, np.arange(len(source))):
+        return X
+    if sparse.issparse(X):
+        return (X @ selector(source, X.shape[1])).sorted_indices()
+    taken = np.take(X, source, axis=1)
+    taken[:, source < 0] = 0
+    return taken

@@ -1,0 +1,37 @@
+"""The failures that Redan reports, and the wording that they share."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class InputError(ValueError):
+    """Bad input. The message names the file, the cause and the remedy."""
+
+
+class ProofError(RuntimeError):
+    """The referee confirmed an evasion below a proven bound: a bug in Redan, never in the input."""
+
+
+def require(module: str, purpose: str, package: str | None = None) -> ModuleType:
+    """Import an optional library, or fail with the command that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = package or module
+        raise InputError(f"{purpose} needs {package}. Install it with: pip install {package}") from error
+
+
+def listing(items: Iterable[object], most: int = 6) -> str:
+    """Quote the first few items and count the rest."""
+    every = [repr(str(item)) for item in items]
+    rest = f" and {len(every) - most:,} more" if len(every) > most else ""
+    return ", ".join(every[:most]) + rest
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence, led by a space, naming the choice closest to a mistyped word; empty if none is close."""
+    folded = {choice.casefold(): choice for choice in choices}
+    close = difflib.get_close_matches(word.casefold(), folded, n=1)
+    return f" Did you mean {folded[close[0]]!r}?" if close else ""

@@ -1,0 +1,28 @@
+"""The largest input that Redan accepts. Each limit is far above real use and bounds a refusal's cost."""
+
+from dataclasses import dataclass
+
+from redan.core.errors import InputError
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Limit:
+    most: int
+    unit: str
+    remedy: str
+
+    def check(self, amount: int, source: object) -> None:
+        """Refuse `source` if it has more than the limit allows."""
+        if amount > self.most:
+            raise InputError(f"{source} has more than the limit of {self.most:,} {self.unit}. {self.remedy}")
+
+
+DATA_BYTES = Limit(64 * GIB, "bytes", "Split it, or audit a sample.")
+UNPACKED_BYTES = Limit(8 * GIB, "bytes once decompressed", "Decompress it yourself, or split it.")
+COLUMNS = Limit(5_000_000, "columns", "Keep only the columns that the model uses.")
+MODEL_BYTES = Limit(4 * GIB, "bytes", "Check that it is the model file.")
+TREES = Limit(200_000, "trees", "Audit a smaller model.")
+NESTING = Limit(64, "levels of nesting", "Flatten it.")
+RULES_BYTES = Limit(64 * 2**20, "bytes", "Use `match` patterns in place of long lists of names.")

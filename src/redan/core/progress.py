@@ -1,0 +1,11 @@
+"""How long jobs report progress without knowing who listens."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+# Called with the name of a stage, the steps done and the steps in all.
+Progress: TypeAlias = Callable[[str, int, int], None]
+
+
+def silent(stage: str, done: int, total: int) -> None:
+    """Report nothing."""

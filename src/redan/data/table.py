@@ -1,0 +1,93 @@
+"""Rows of features, with what is known about where they came from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from redan.core.arrays import Bools, Ints, Matrix, blocks, stored, take_columns
+
+
+def indicator(column: str, value: str) -> str:
+    """The name of the 0/1 feature which says that a text column holds `value`."""
+    return f"{column}={value}"
+
+
+@dataclass(frozen=True)
+class Table:
+    """Features and labels. Nothing in it is ever written to: `X` may be the caller's own array."""
+
+    names: tuple[str, ...]
+    # uint8 where every cell is 0 or 1, float32 only where the caller's data was, otherwise float64.
+    # NaN is a missing cell.
+    X: Matrix
+    # 1 malicious, 0 benign; None where the input has no labels.
+    y: NDArray[np.int8] | None
+    # Each row's position in the input, from 0, skipped rows included.
+    rows: Ints
+    # What to call the input in messages.
+    source: str = "the data"
+    # False where the input gave no names, so that they are f0, f1, ...
+    named: bool = True
+    # Text columns and their values. Each value is one feature, named by `indicator`; "" is an empty cell.
+    categories: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # The columns that are not features (labels as written, identifiers, times, addresses), row for row.
+    side: pl.DataFrame | None = None
+    # The column of `side` that `y` came from.
+    label: str | None = None
+    # A recognised layout, which is also the name of its rules preset.
+    layout: str | None = None
+    # Sentences for the user: what was recognised, assumed or left out.
+    notes: tuple[str, ...] = ()
+    # Rows of the input that are not here, counted by reason.
+    skipped: Mapping[str, int] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def position(self) -> dict[str, int]:
+        """The column of each feature name."""
+        return {name: column for column, name in enumerate(self.names)}
+
+    @cached_property
+    def zero_one(self) -> Bools:
+        """For each column, whether all its cells are 0, 1 or missing."""
+        plain = np.ones(len(self.names), bool)
+        if self.X.dtype == np.uint8:
+            return plain
+        if stored(self.X) is not self.X:
+            plain[self.X.indices[_other(self.X.data)]] = False
+        else:
+            for block in blocks(*self.X.shape):
+                plain &= ~_other(self.X[block]).any(axis=0)
+        return plain
+
+    def take(self, index: Ints) -> Self:
+        """The rows at these positions of the table."""
+        return replace(
+            self,
+            X=self.X[index],
+            y=None if self.y is None else self.y[index],
+            rows=self.rows[index],
+            side=None if self.side is None else self.side[index],
+        )
+
+    def keep(self, names: tuple[str, ...]) -> Self:
+        """These features, in this order. One that the table lacks is 0 in every row."""
+        source = np.array([self.position.get(name, -1) for name in names], np.int64)
+        kept = set(names)
+        categories = {
+            column: left
+            for column, values in self.categories.items()
+            if (left := tuple(value for value in values if indicator(column, value) in kept))
+        }
+        return replace(self, names=names, X=take_columns(self.X, source), categories=categories)
+
+
+def _other(values: NDArray[Any]) -> Bools:
+    return (values != 0) & (values != 1) & ~np.isnan(values)

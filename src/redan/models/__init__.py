@@ -1,0 +1,1 @@
+"""Models from any library, seen as scores and lowered to plain arrays."""

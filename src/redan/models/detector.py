@@ -1,0 +1,57 @@
+"""What the rest of Redan knows of a model, whichever library it came from."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from redan.core.arrays import Floats, Matrix
+from redan.models.forms import Lowered
+
+
+class NotLowerable(Exception):
+    """The model has no faithful lowered form. The message says why, for the user."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user said, and what the data shows, about how to read a model."""
+
+    # Class labels as text, from --malicious and --benign. A model's own plain labels need neither.
+    malicious: tuple[str, ...] = ()
+    benign: tuple[str, ...] = ()
+    # Whether XGBoost sees a zero as missing or as a value. None infers it from the splits.
+    zeros: Literal["missing", "value"] | None = None
+    trust_pickle: bool = False
+    # The type in which the model is handed its rows: float32 only where the user's data is.
+    dtype: Any = np.float64
+    # The data's feature names and text columns (see `Table`), for models that take raw frames.
+    names: tuple[str, ...] = ()
+    categories: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # Threads that the model's library may use.
+    jobs: int = 1
+
+
+@dataclass(frozen=True)
+class Detector:
+    """A model seen as scores over rows. A row is flagged when `score > threshold`."""
+
+    # For people: "XGBoost, 100 trees".
+    description: str
+    # The model's own library at work, on dense or sparse rows of any numeric type, in the model's
+    # column order. It alters neither rows nor model, and gives NaN for a row that it cannot score.
+    score: Callable[[Matrix], Floats]
+    # The same function as plain arrays; raises NotLowerable.
+    lower: Callable[[], Lowered]
+    # The threshold that the model's own `predict` uses, or None where it has none.
+    threshold: float | None
+    # Whether scores are probabilities. It decides the threshold assumed: 0.5 if so, otherwise 0.
+    probability: bool = True
+    # The model's columns, where it knows them. A text column stands as its `indicator` features.
+    names: tuple[str, ...] | None = None
+    width: int | None = None
+    # Sentences for the user: the conventions inferred or assumed.
+    notes: tuple[str, ...] = ()
+    # SHA-256 of the file that it was read from.
+    digest: str | None = None

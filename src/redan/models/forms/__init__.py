@@ -1,0 +1,10 @@
+"""Lowered forms: models as plain arrays, so that each algorithm is written once per form."""
+
+from redan.models.forms.base import Form, Lowered
+from redan.models.forms.blend import Blend
+from redan.models.forms.dense import Dense, Layer
+from redan.models.forms.forest import Forest
+from redan.models.forms.linear import Linear
+from redan.models.forms.link import DOUBLE, SINGLE, Link, Step
+
+__all__ = ["DOUBLE", "SINGLE", "Blend", "Dense", "Forest", "Form", "Layer", "Linear", "Link", "Lowered", "Step"]

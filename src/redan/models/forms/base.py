@@ -1,0 +1,65 @@
+"""What every lowered form offers, and a form joined to its link."""
+
+from dataclasses import dataclass, field, replace
+from typing import Protocol, Self
+
+import numpy as np
+from scipy import sparse
+
+from redan.core.arrays import Floats, Ints, Matrix, stored
+from redan.models.forms.link import Link
+
+
+class Form(Protocol):
+    """A frozen dataclass of arrays that defines a real-valued margin, higher for malicious rows."""
+
+    @property
+    def width(self) -> int:
+        """The number of columns that it reads."""
+
+    def margin(self, X: Matrix) -> Floats:
+        """The margin of each row, in float64; NaN where it is undefined."""
+
+    def slack(self, X: Matrix, flips: int = 0) -> Floats:
+        """For each row, a bound on how far the library's margin, or ours, is from the exact one.
+
+        It holds for every row that is no larger than this one in any cell, in absolute value,
+        apart from at most `flips` cells that are 0 or 1.
+        """
+
+    def remap(self, source: Ints, width: int) -> Self:
+        """The same function of `width` columns, input j being column `source[j]`, or 0 where that is -1."""
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """score = link(form.margin(row)), after missing cells take their value in `fill`."""
+
+    form: Form
+    link: Link = field(default_factory=Link)
+    fill: Floats | None = None
+
+    def filled(self, X: Matrix) -> Matrix:
+        """The rows as the form reads them."""
+        if self.fill is None or X.dtype.kind != "f" or not np.isnan(stored(X)).any():
+            return X
+        if not sparse.issparse(X):
+            return np.where(np.isnan(X), self.fill, X)
+        values = np.where(np.isnan(X.data), self.fill[X.indices], X.data)
+        return sparse.csr_array((values, X.indices, X.indptr), shape=X.shape)
+
+    def score(self, X: Matrix) -> Floats:
+        return self.link(self.form.margin(self.filled(X)))
+
+    def score_range(self, X: Matrix) -> tuple[Floats, Floats]:
+        """The least and the most that the library may answer for each row, if this form is faithful."""
+        X = self.filled(X)
+        margin, slack = self.form.margin(X), self.form.slack(X)
+        return self.link(margin - slack, -1), self.link(margin + slack, 1)
+
+    def remap(self, source: Ints, width: int) -> Self:
+        fill = None
+        if self.fill is not None:
+            fill = np.full(width, np.nan)
+            fill[source[source >= 0]] = self.fill[source >= 0]
+        return replace(self, form=self.form.remap(source, width), fill=fill)

@@ -1,0 +1,122 @@
+"""Feed-forward networks."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, Self
+
+import numpy as np
+from scipy import sparse
+
+from redan.core.arrays import Floats, Ints, Matrix, blocks, selector
+from redan.models.forms.link import DOUBLE
+
+
+@dataclass(frozen=True)
+class Layer:
+    """activation(x @ weights + bias). `relu` has the slope `leak`, in [0, 1], below zero."""
+
+    weights: Floats
+    bias: Floats
+    activation: Literal["identity", "relu", "tanh", "sigmoid"] = "identity"
+    leak: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.weights.ndim != 2 or self.bias.shape != self.weights.shape[1:]:
+            raise ValueError("a layer's weights and bias do not fit together")
+        if not (np.isfinite(self.weights).all() and np.isfinite(self.bias).all() and 0 <= self.leak <= 1):
+            raise ValueError("a layer has a weight that is not finite, or a leak outside [0, 1]")
+
+    def activate(self, z: Floats) -> Floats:
+        if self.activation == "relu":
+            return np.maximum(z, self.leak * z)
+        if self.activation == "sigmoid":
+            return 0.5 + 0.5 * np.tanh(z / 2)
+        return np.tanh(z) if self.activation == "tanh" else z
+
+    @cached_property
+    def sizes(self) -> Floats:
+        return np.abs(self.weights)
+
+    @cached_property
+    def largest(self) -> Floats:
+        return self.sizes.max(axis=0, initial=0)
+
+
+def affine_slack(
+    layer: Layer, X: Matrix, flips: int, precision: float, centre: Floats | None
+) -> tuple[Floats, Floats]:
+    """Bounds on the size of a first layer's sums, and on their rounding error in any order of adding.
+
+    Zeros add exactly, so only non-zero cells count as terms. With a `centre`, the library works on
+    shifted columns, of which none need be zero.
+    """
+    size = abs(X.astype(np.float64)) @ layer.sizes + flips * layer.largest + np.abs(layer.bias)
+    terms = (np.diff(X.indptr) if sparse.issparse(X) else np.count_nonzero(X, axis=1)) + flips
+    if centre is not None:
+        size += 2 * np.abs(centre) @ layer.sizes
+        terms = terms + np.count_nonzero(centre)
+    return size, _rounding(terms[:, None], precision) * size
+
+
+def _rounding(terms: Ints | int, precision: float) -> Floats:
+    # Eight more roundings cover the casts and a scaler's steps; the second term is Redan's own arithmetic.
+    return np.expm1((terms + 8) * precision) + 64 * (terms + 8) * DOUBLE
+
+
+@dataclass(frozen=True)
+class Dense:
+    """Layers applied in order. The last has one unit and no activation: the margin."""
+
+    layers: tuple[Layer, ...]
+    # The relative error of one rounding in the library: SINGLE or DOUBLE.
+    precision: float = DOUBLE
+    # What a scaler, folded into the first layer, subtracts from each column. It widens the slack.
+    centre: Floats | None = None
+
+    def __post_init__(self) -> None:
+        sizes = [layer.weights.shape for layer in self.layers]
+        if [units for _, units in sizes] != [*(inputs for inputs, _ in sizes[1:]), 1]:
+            raise ValueError("the layers do not fit together")
+        if self.layers[-1].activation != "identity":
+            raise ValueError("the last layer's activation belongs in the link")
+
+    @property
+    def width(self) -> int:
+        return len(self.layers[0].weights)
+
+    def _blocks(self, X: Matrix) -> list[Matrix]:
+        units = max(len(layer.bias) for layer in self.layers)
+        return [X[block] for block in blocks(X.shape[0], units if sparse.issparse(X) else units + self.width)]
+
+    def margin(self, X: Matrix) -> Floats:
+        margins = [np.empty(0)]
+        for values in self._blocks(X):
+            for layer in self.layers:
+                with np.errstate(invalid="ignore", over="ignore"):
+                    values = layer.activate(values @ layer.weights + layer.bias)
+            margins.append(values[:, 0])
+        return np.concatenate(margins)
+
+    def slack(self, X: Matrix, flips: int = 0) -> Floats:
+        with np.errstate(invalid="ignore", over="ignore"):
+            return np.concatenate([np.empty(0), *(self._slack(part, flips) for part in self._blocks(X))])
+
+    def _slack(self, X: Matrix, flips: int) -> Floats:
+        size, error = affine_slack(self.layers[0], X, flips, self.precision, self.centre)
+        for before, layer in zip(self.layers, self.layers[1:], strict=False):
+            # No activation is steeper than 1. Libraries approximate the curved ones to a few roundings.
+            if before.activation in ("tanh", "sigmoid"):
+                size, error = np.ones_like(size), error + 16 * self.precision
+            size = (size + error) @ layer.sizes + np.abs(layer.bias)
+            error = error @ layer.sizes + _rounding(len(layer.weights), self.precision) * size
+        return error[:, 0]
+
+    def remap(self, source: Ints, width: int) -> Self:
+        first, centre = remap_layer(self.layers[0], self.centre, source, width)
+        return replace(self, layers=(first, *self.layers[1:]), centre=centre)
+
+
+def remap_layer(layer: Layer, centre: Floats | None, source: Ints, width: int) -> tuple[Layer, Floats | None]:
+    """A first layer and its centre over other columns, as `Form.remap` defines them."""
+    gather = selector(source, width)
+    return replace(layer, weights=gather @ layer.weights), None if centre is None else gather @ np.abs(centre)

@@ -1,0 +1,128 @@
+"""Sums of decision trees."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from numba import njit
+
+from redan.core.arrays import Bools, Floats, Ints, Matrix, blocks, take_columns, to_dense
+from redan.models.forms.link import DOUBLE
+
+
+@dataclass(frozen=True)
+class Forest:
+    """The margin is `bias` plus one leaf value from each tree. All trees share these node arrays.
+
+    A row goes left when its cell, as float64, is at most `threshold`; a missing cell goes left when
+    `missing_left`. Converters move a library's casts and strict comparisons into the thresholds.
+    Children come after their parent, and several parents of one tree may share a child: that is
+    how a split on a set of values, or on zero as missing, is written with thresholds alone.
+    """
+
+    width: int
+    roots: Ints  # int32, as are the other indices
+    feature: Ints  # -1 at a leaf
+    threshold: Floats
+    missing_left: Bools
+    left: Ints
+    right: Ints
+    value: Floats  # read at leaves only
+    bias: float = 0.0
+    # The relative error of one rounding in the library's sum: SINGLE or DOUBLE.
+    precision: float = DOUBLE
+    # Error that the leaf values do not show, such as a bias that is the difference of two large ones.
+    extra_slack: float = 0.0
+
+    def __post_init__(self) -> None:
+        """Kernels index these arrays unchecked, so a malformed forest must not exist."""
+        nodes = len(self.feature)
+        columns = (self.feature, self.threshold, self.missing_left, self.left, self.right, self.value)
+        if any(column.shape != (nodes,) for column in columns) or self.roots.ndim != 1:
+            raise ValueError("the node arrays differ in length")
+        inner = np.flatnonzero(self.feature >= 0)
+        children = np.stack([self.left[inner], self.right[inner]])
+        if not (
+            (self.feature < self.width).all()
+            and ((children > inner) & (children < nodes)).all()
+            and ((self.roots >= 0) & (self.roots < nodes)).all()
+        ):
+            raise ValueError("a node points outside the forest")
+        if np.isnan(self.threshold[inner]).any() or not np.isfinite(self.value[self.feature < 0]).all():
+            raise ValueError("a threshold or a leaf is not a number")
+
+    @cached_property
+    def used(self) -> Ints:
+        """The columns that some split reads, in order."""
+        return np.unique(self.feature[self.feature >= 0])
+
+    @cached_property
+    def slot(self) -> Ints:
+        """Each node's feature as a position in `used`; -1 at a leaf."""
+        return np.where(self.feature < 0, -1, np.searchsorted(self.used, self.feature)).astype(np.int32)
+
+    @cached_property
+    def span(self) -> tuple[Floats, Floats]:
+        """The lowest and the highest leaf under each node."""
+        return _span(self.feature, self.left, self.right, self.value)
+
+    def margin(self, X: Matrix) -> Floats:
+        total = np.full(X.shape[0], float(self.bias))
+        nodes = (self.slot, self.threshold, self.missing_left, self.left, self.right, self.value)
+        for block in blocks(X.shape[0], 16 * len(self.used)):
+            rows = np.require(to_dense(take_columns(X[block], self.used)), requirements="W")
+            _add_leaves(rows, self.roots, *nodes, total[block])
+        return total
+
+    def slack(self, X: Matrix, flips: int = 0) -> Floats:
+        low, high = self.span
+        size = abs(self.bias) + np.maximum(-low[self.roots], high[self.roots]).sum()
+        error = (len(self.roots) + 8) * (self.precision + 8 * DOUBLE) * size
+        return np.full(X.shape[0], error + self.extra_slack)
+
+    def remap(self, source: Ints, width: int) -> Self:
+        inner = self.feature >= 0
+        column = np.where(inner, source[np.maximum(self.feature, 0)], -1)
+        # A split on a column that is always 0 keeps its place, with both branches going zero's way.
+        fixed = inner & (column < 0)
+        taken = np.where(self.threshold >= 0, self.left, self.right)
+        return replace(
+            self,
+            width=width,
+            feature=np.where(fixed, 0, column).astype(np.int32),
+            left=np.where(fixed, taken, self.left),
+            right=np.where(fixed, taken, self.right),
+        )
+
+
+@njit(cache=True, nogil=True)
+def _span(feature: Ints, left: Ints, right: Ints, value: Floats) -> tuple[Floats, Floats]:
+    low, high = value.copy(), value.copy()
+    for node in range(len(feature) - 1, -1, -1):
+        if feature[node] >= 0:
+            low[node] = min(low[left[node]], low[right[node]])
+            high[node] = max(high[left[node]], high[right[node]])
+    return low, high
+
+
+@njit(cache=True, nogil=True)
+def _add_leaves(
+    rows: Floats,
+    roots: Ints,
+    slot: Ints,
+    threshold: Floats,
+    missing_left: Bools,
+    left: Ints,
+    right: Ints,
+    value: Floats,
+    total: Floats,
+) -> None:
+    for root in roots:
+        for row in range(len(rows)):
+            node = root
+            while slot[node] >= 0:
+                cell = rows[row, slot[node]]
+                goes_left = missing_left[node] if cell != cell else cell <= threshold[node]
+                node = left[node] if goes_left else right[node]
+            total[row] += value[node]

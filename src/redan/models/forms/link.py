@@ -1,0 +1,82 @@
+"""The rising function from a form's margin to the model's score."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from redan.core.arrays import Floats
+
+# The relative error of one rounding.
+SINGLE = 2.0**-24
+DOUBLE = 2.0**-53
+
+
+@dataclass(frozen=True)
+class Step:
+    """One non-decreasing function of m.
+
+    affine: scale * m + shift, with scale > 0.    sigmoid, exp, softplus: of scale * m + shift.
+    odds: m / (1 + m), for m >= 0.                above: 1 where m > shift, else 0.
+    table: linear between the points (xs, ys), level beyond them.
+    """
+
+    kind: Literal["affine", "sigmoid", "exp", "softplus", "odds", "above", "table"]
+    scale: float = 1.0
+    shift: float = 0.0
+    xs: tuple[float, ...] = ()
+    ys: tuple[float, ...] = ()
+
+    def __call__(self, m: Floats) -> Floats:
+        if self.kind == "table":
+            return np.interp(m, self.xs, self.ys)
+        if self.kind == "above":
+            return np.heaviside(m - self.shift, 0.0)
+        with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
+            if self.kind == "odds":
+                return 1 / (1 + 1 / np.maximum(m, 0))
+            z = self.scale * m + self.shift
+            if self.kind == "sigmoid":
+                return 1 / (1 + np.exp(-z))
+            if self.kind == "softplus":
+                return np.logaddexp(z, 0)
+            return np.exp(z) if self.kind == "exp" else z
+
+
+@dataclass(frozen=True)
+class Link:
+    """Steps applied in order. With none, the score is the margin."""
+
+    steps: tuple[Step, ...] = ()
+    # The library's error in each step's result y is at most error * max(1, |y|).
+    error: float = 16 * DOUBLE
+
+    def __call__(self, margin: Any, lean: int = 0) -> Floats:
+        """The score; with `lean` -1 or 1, the least or the most that the library could make of it."""
+        value = np.asarray(margin, np.float64)
+        for step in self.steps:
+            value = np.clip(step(value), -1e300, 1e300)
+            if lean and step.kind != "above":
+                value = value + lean * self.error * np.maximum(1, np.abs(value))
+        return value
+
+    def cuts(self, threshold: float) -> tuple[float, float]:
+        """Margins (a, b): one at most a is surely not flagged, and one above b surely is."""
+        return self._last_passing(threshold, 1), self._last_passing(threshold, -1)
+
+    def _last_passing(self, threshold: float, lean: int) -> float:
+        # Floats of one sign are ordered as their bit patterns are, so the search runs over integers.
+        def margin(bits: Any) -> Floats:
+            return np.copysign(np.abs(bits).view(np.float64), bits)
+
+        high = int(np.float64(1e300).view(np.int64))
+        low = -high
+        if self(1e300, lean) <= threshold:
+            return np.inf
+        if self(-1e300, lean) > threshold:
+            return -np.inf
+        while high - low > 1:
+            grid = np.array([low + (high - low) * k // 64 for k in range(65)], np.int64)
+            last = np.flatnonzero(self(margin(grid), lean) <= threshold)[-1]
+            low, high = int(grid[last]), int(grid[last + 1])
+        return float(margin(np.array([low], np.int64))[0])

@@ -1,0 +1,186 @@
+"""Formulas and constraints, parsed into small trees. Nothing is ever passed to `eval`."""
+
+import ast
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from redan.core import limits
+from redan.core.arrays import Bools, Floats
+from redan.core.errors import InputError, suggestion
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "+": np.add,
+    "-": np.subtract,
+    "*": np.multiply,
+    "/": np.divide,
+    "min": np.minimum,
+    "max": np.maximum,
+    "abs": np.abs,
+    "sqrt": np.sqrt,
+    "log": np.log,
+    "log1p": np.log1p,
+    "floor": np.floor,
+    # Division in which x / 0 is 0, as flow meters write rates.
+    "ratio": lambda a, b: np.where(b == 0, 0.0, a / b),
+}
+_ARITY = {"min": 2, "max": 2, "ratio": 2, "abs": 1, "sqrt": 1, "log": 1, "log1p": 1, "floor": 1}
+_SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
+_COMPARISONS = {ast.LtE: "<=", ast.Lt: "<", ast.GtE: ">=", ast.Gt: ">", ast.Eq: "=="}
+# Constraints forgive this much relative rounding, so that 0.1 + 0.2 <= 0.3 holds.
+TOLERANCE = 1e-12
+
+
+@dataclass(frozen=True)
+class Expression:
+    """A number ("number"), a column ("column"), or one of OPERATIONS on `operands`."""
+
+    operation: str
+    operands: tuple["Expression", ...] = ()
+    number: float = 0.0
+    column: int = -1
+
+    def columns(self) -> set[int]:
+        own = {self.column} if self.operation == "column" else set()
+        return own.union(*(operand.columns() for operand in self.operands))
+
+    def evaluate(self, cells: Callable[[int], Floats]) -> Floats:
+        """The value in IEEE arithmetic, given a function from a column to its cells."""
+        if self.operation == "number":
+            return np.asarray(self.number)
+        if self.operation == "column":
+            return cells(self.column)
+        with np.errstate(all="ignore"):
+            return OPERATIONS[self.operation](*(operand.evaluate(cells) for operand in self.operands))
+
+    def linear(self) -> dict[int, float] | None:
+        """Coefficients by column, with the constant under -1; None if the expression is not linear."""
+        if self.operation in ("number", "column"):
+            return {self.column: self.number if self.operation == "number" else 1.0}
+        parts = [part for operand in self.operands if (part := operand.linear()) is not None]
+        if len(parts) != len(self.operands) or self.operation not in _SIGNS.values():
+            return None
+        if self.operation in "+-":
+            total, sign = parts[0], 1 if self.operation == "+" else -1
+            for part in parts[1:]:
+                for key, value in part.items():
+                    total[key] = total.get(key, 0.0) + sign * value
+            return total
+        a, b = sorted(parts, key=lambda part: set(part) == {-1}) if self.operation == "*" else parts
+        if set(b) != {-1} or (self.operation == "/" and b[-1] == 0):
+            return None
+        return {key: value * b[-1] if self.operation == "*" else value / b[-1] for key, value in a.items()}
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """left <= right, left < right or left == right."""
+
+    text: str
+    left: Expression
+    comparison: str
+    right: Expression
+
+    def columns(self) -> set[int]:
+        return self.left.columns() | self.right.columns()
+
+    def holds(self, cells: Callable[[int], Floats]) -> Bools:
+        """Where it holds. It does not where a side is missing."""
+        left, right = self.left.evaluate(cells), self.right.evaluate(cells)
+        if self.comparison == "<":
+            return left < right
+        equal = np.isclose(left, right, rtol=TOLERANCE, atol=0)
+        return equal if self.comparison == "==" else equal | (left < right)
+
+
+def parse_formula(text: str, position: Mapping[str, int]) -> Expression:
+    """Parse arithmetic over the columns in `position`. Backticks quote a name that is no identifier."""
+    tree, quoted = _syntax(text)
+    return _Reader(text, position, quoted).read(tree)
+
+
+def parse_constraints(text: str, position: Mapping[str, int]) -> list[Constraint]:
+    """Parse a comparison. A chain such as `0 <= a <= b` gives one constraint for each link."""
+    tree, quoted = _syntax(text)
+    if not isinstance(tree, ast.Compare) or any(type(sign) not in _COMPARISONS for sign in tree.ops):
+        raise InputError(f"the constraint {text!r} compares nothing. Use <=, <, >=, > or ==.")
+    sides = [_Reader(text, position, quoted).read(side) for side in (tree.left, *tree.comparators)]
+    constraints = []
+    for left, sign, right in zip(sides, tree.ops, sides[1:], strict=False):
+        comparison = _COMPARISONS[type(sign)]
+        if comparison[0] == ">":
+            left, comparison, right = right, comparison.replace(">", "<"), left
+        constraints.append(Constraint(text, left, comparison, right))
+    return constraints
+
+
+def names_in(text: str) -> set[str]:
+    """Every name that a formula or a constraint mentions."""
+    tree, quoted = _syntax(text)
+    return {quoted.get(node.id, node.id) for node in ast.walk(tree) if isinstance(node, ast.Name)}
+
+
+def _syntax(text: str) -> tuple[ast.expr, dict[str, str]]:
+    quoted: dict[str, str] = {}
+
+    def stand_in(match: re.Match[str]) -> str:
+        key = f"__quoted{len(quoted)}"
+        quoted[key] = match[1]
+        return f" {key} "
+
+    try:
+        return ast.parse(f"({re.sub('`([^`]*)`', stand_in, text)}\n)", mode="eval").body, quoted
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise InputError(
+            f"cannot read the expression {text[:200]!r}. Check its brackets and signs, "
+            "and put backticks round any name that has spaces or punctuation."
+        ) from error
+
+
+@dataclass(frozen=True)
+class _Reader:
+    text: str
+    position: Mapping[str, int]
+    quoted: dict[str, str]
+
+    def read(self, node: ast.expr, depth: int = 0) -> Expression:
+        limits.NESTING.check(depth, f"the expression {self.text[:60]!r}")
+        match node:
+            case ast.Constant(value=int() | float() as value) if abs(value) < 1e308:
+                return Expression("number", number=float(value))
+            case ast.Name(id=key):
+                name = self.quoted.get(key, key)
+                if name not in self.position:
+                    hint = suggestion(name, self.position) or " Check its spelling."
+                    raise InputError(f"{name!r}, in {self.text!r}, is not a column of the data.{hint}")
+                return Expression("column", column=self.position[name])
+            case ast.UnaryOp(op=ast.USub(), operand=operand):
+                return Expression("-", (Expression("number"), self.read(operand, depth + 1)))
+            case ast.BinOp(op=ast.Add()):
+                return self._sum(node, depth)
+            case ast.BinOp(left=left, op=sign, right=right) if type(sign) in _SIGNS:
+                return Expression(_SIGNS[type(sign)], (self.read(left, depth + 1), self.read(right, depth + 1)))
+            case ast.Call(func=ast.Name(id=name), args=args, keywords=[]) if _ARITY.get(name) == len(args):
+                return Expression(name, tuple(self.read(arg, depth + 1) for arg in args))
+        raise InputError(
+            f"the expression {self.text[:200]!r} has something other than numbers, columns, + - * / and "
+            f"{', '.join(_ARITY)}. Put backticks round any name that has spaces or punctuation."
+        )
+
+    def _sum(self, node: ast.expr, depth: int) -> Expression:
+        terms = []
+        while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+            terms.append(self.read(node.right, depth + 1))
+            node = node.left
+        return sum_of([self.read(node, depth + 1), *reversed(terms)])
+
+
+def sum_of(terms: list[Expression]) -> Expression:
+    """The terms added as a balanced tree, so that a long sum is not a deep one."""
+    if len(terms) == 1:
+        return terms[0]
+    half = (len(terms) + 1) // 2
+    return Expression("+", (sum_of(terms[:half]), sum_of(terms[half:])))
