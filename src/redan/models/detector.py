@@ -26,6 +26,8 @@ class Options:
     trust_pickle: bool = False
     # The type in which the model is handed its rows: float32 only where the user's data is.
     dtype: Any = np.float64
+    # What the user's data came in, which is what a plain function is handed.
+    container: Literal["array", "sparse", "pandas", "polars"] = "array"
     # The data's feature names and text columns (see `Table`), for models that take raw frames.
     names: tuple[str, ...] = ()
     categories: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
