@@ -1,0 +1,82 @@
+"""How well scores separate the classes. NumPy only, so that every command can afford to import it."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from redan.core.arrays import Floats
+from redan.core.errors import InputError
+
+Z95 = 1.959963984540054
+
+
+def wilson(hits: int, total: int) -> tuple[float, float]:
+    """The 95% Wilson interval of a rate; (0, 1) where there are no trials."""
+    if total == 0:
+        return 0.0, 1.0
+    centre = (hits + Z95**2 / 2) / (total + Z95**2)
+    half = Z95 * math.sqrt(hits * (total - hits) / total + Z95**2 / 4) / (total + Z95**2)
+    return 0.0 if hits == 0 else centre - half, 1.0 if hits == total else centre + half
+
+
+def threshold_at_fpr(benign_scores: Floats, fpr: float) -> float:
+    """The lowest threshold that at most the share `fpr` of the scores exceed. NaN scores are left out."""
+    if not 0 <= fpr < 1:
+        raise InputError(f"The false-positive rate {fpr} is not in [0, 1). For 1%, give 0.01.")
+    scores = np.asarray(benign_scores, np.float64)
+    scores = scores[~np.isnan(scores)]
+    if not len(scores):
+        raise InputError("A false-positive rate needs benign rows. Add some, or give a threshold instead.")
+    # The margin lets 0.29 of 100 rows be 29, which the product of the floats falls just short of.
+    allowed = min(math.floor(fpr * len(scores) + 1e-9), len(scores) - 1)
+    rank = len(scores) - 1 - allowed
+    return float(np.partition(scores, rank)[rank])
+
+
+def auc(y: Any, scores: Floats) -> float:
+    """The chance that a malicious row outscores a benign one, ties counting half; NaN with one class."""
+    scores = np.where(np.isnan(scores), -np.inf, scores)
+    malicious, benign = scores[np.asarray(y) == 1], np.sort(scores[np.asarray(y) != 1])
+    twice = sum(int(np.searchsorted(benign, malicious, side).sum()) for side in ("left", "right"))
+    return _share(twice, 2 * len(malicious) * len(benign))
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """Counts of verdicts, and the rates that follow. A rate with no denominator is NaN."""
+
+    malicious: int
+    caught: int
+    benign: int
+    false_alarms: int
+    auc: float
+
+    @classmethod
+    def of(cls, y: Any, scores: Floats, threshold: float) -> Self:
+        malicious, flagged = np.asarray(y) == 1, scores > threshold
+        counts = (malicious, malicious & flagged, ~malicious, ~malicious & flagged)
+        total, caught, benign, false_alarms = (int(mask.sum()) for mask in counts)
+        return cls(total, caught, benign, false_alarms, auc(y, scores))
+
+    @property
+    def detection(self) -> float:
+        """Also called recall."""
+        return _share(self.caught, self.malicious)
+
+    @property
+    def false_positives(self) -> float:
+        return _share(self.false_alarms, self.benign)
+
+    @property
+    def precision(self) -> float:
+        return _share(self.caught, self.caught + self.false_alarms)
+
+    @property
+    def f1(self) -> float:
+        return _share(2 * self.caught, self.malicious + self.caught + self.false_alarms)
+
+
+def _share(part: int, whole: int) -> float:
+    return part / whole if whole else math.nan
