@@ -1,0 +1,36 @@
+"""One small model of each lowered form, over the columns a, b and c."""
+
+import numpy as np
+
+from redan.models.forms import Blend, Dense, Forest, Layer, Linear, Link, Lowered, Step
+from redan.models.saved import Model
+
+NAMES = ("a", "b", "c")
+SIGMOID = Link((Step("sigmoid"),))
+ROWS = np.array([[0, 0, 0], [1, 0, 1], [0, 1, 0], [1, 1, 1], [2.5, -1, 0.25]])
+
+
+def small_models():
+    layer = Layer(np.array([[1.0, -2.0], [-1.5, 1.0], [0.5, 0.25]]), np.array([-0.25, 0.125]))
+    relu = Layer(layer.weights, layer.bias, "relu", 0.125)
+    dense = Dense((relu, Layer(np.array([[1.0], [-2.0]]), np.array([0.5]))), centre=np.ones(3))
+    forest = Forest(
+        width=3,
+        roots=np.array([0, 3], np.int32),
+        feature=np.array([0, -1, -1, 2, -1, -1], np.int32),
+        threshold=np.array([0.5, 0, 0, 0.5, 0, 0]),
+        missing_left=np.array([True, False, False, False, False, False]),
+        left=np.array([1, -1, -1, 4, -1, -1], np.int32),
+        right=np.array([2, -1, -1, 5, -1, -1], np.int32),
+        value=np.array([0, -1.0, 2.0, 0, -0.5, 0.75]),
+        bias=0.25,
+    )
+    table = Link((Step("table", xs=(-1.0, 0.0, 4.0), ys=(0.0, 0.5, 1.0)),))
+    blend = Blend((Lowered(forest, SIGMOID), Lowered(dense, table)), np.array([0.25, 0.75]))
+    forms = {
+        "linear": Lowered(Linear(layer), SIGMOID, fill=np.array([0.0, 1.0, 0.5])),
+        "forest": Lowered(forest, SIGMOID),
+        "dense": Lowered(dense, SIGMOID),
+        "blend": Lowered(blend),
+    }
+    return {name: Model(form, NAMES, 0.5, f"a small {name}", {"kind": name}) for name, form in forms.items()}
