@@ -19,6 +19,11 @@ class Layer:
     bias: Floats
     activation: Literal["identity", "relu", "tanh", "sigmoid"] = "identity"
     leak: float = 0.0
+    # For a first layer made by multiplying or subtracting the library's own: the same sums over absolute
+    # values, since rounding errors do not cancel as weights do, and the further roundings in each sum.
+    gross: Floats | None = None
+    gross_bias: Floats | None = None
+    roundings: int = 0
 
     def __post_init__(self) -> None:
         if self.weights.ndim != 2 or self.bias.shape != self.weights.shape[1:]:
@@ -35,7 +40,11 @@ class Layer:
 
     @cached_property
     def sizes(self) -> Floats:
-        return np.abs(self.weights)
+        return np.abs(self.weights) if self.gross is None else self.gross
+
+    @cached_property
+    def bias_sizes(self) -> Floats:
+        return np.abs(self.bias) if self.gross_bias is None else self.gross_bias
 
     @cached_property
     def largest(self) -> Floats:
@@ -50,12 +59,12 @@ def affine_slack(
     Zeros add exactly, so only non-zero cells count as terms. With a `centre`, the library works on
     shifted columns, of which none need be zero.
     """
-    size = abs(X.astype(np.float64)) @ layer.sizes + flips * layer.largest + np.abs(layer.bias)
+    size = abs(X.astype(np.float64)) @ layer.sizes + flips * layer.largest + layer.bias_sizes
     terms = (np.diff(X.indptr) if sparse.issparse(X) else np.count_nonzero(X, axis=1)) + flips
     if centre is not None:
         size += 2 * np.abs(centre) @ layer.sizes
         terms = terms + np.count_nonzero(centre)
-    return size, _rounding(terms[:, None], precision) * size
+    return size, _rounding(terms[:, None] + layer.roundings, precision) * size
 
 
 def _rounding(terms: Ints | int, precision: float) -> Floats:
@@ -119,4 +128,6 @@ class Dense:
 def remap_layer(layer: Layer, centre: Floats | None, source: Ints, width: int) -> tuple[Layer, Floats | None]:
     """A first layer and its centre over other columns, as `Form.remap` defines them."""
     gather = selector(source, width)
-    return replace(layer, weights=gather @ layer.weights), None if centre is None else gather @ np.abs(centre)
+    gross = None if layer.gross is None else gather @ layer.gross
+    moved = replace(layer, weights=gather @ layer.weights, gross=gross)
+    return moved, None if centre is None else gather @ np.abs(centre)
