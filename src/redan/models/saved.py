@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from redan.core import container, limits
-from redan.core.arrays import Floats, Ints, Matrix
+from redan.core.arrays import Floats, Ints, Matrix, take_columns
 from redan.core.atomic import replacing
 from redan.core.errors import InputError
 from redan.models.detector import Detector, Options
@@ -147,7 +147,8 @@ class Model:
     def _rows(self, X: Any) -> Matrix:
         from redan.data import align, table_from
 
-        return align(table_from(X), self.names, self.n_features_in_).X
+        table, inputs = align(table_from(X), self.names, self.n_features_in_)
+        return take_columns(table.X, inputs)
 
 
 def open_model(path: str | os.PathLike[str]) -> Model:
@@ -164,7 +165,7 @@ def open_model(path: str | os.PathLike[str]) -> Model:
         return _read(contents, digest)
     except ValueError as error:
         raise InputError(
-            f"{path} is not a valid model: {error}. Upgrade Redan if a later release wrote it, or train it again."
+            f"{path} is not a valid model: {error}. Train it again, or upgrade Redan if it is newer."
         ) from error
 
 

@@ -31,6 +31,16 @@ class Form(Protocol):
         """The same function of `width` columns, input j being column `source[j]`, or 0 where that is -1."""
 
 
+def filled(X: Matrix, fill: Floats | None) -> Matrix:
+    """`X` with each missing cell set to its column's value in `fill`."""
+    if fill is None or X.dtype.kind != "f" or not np.isnan(stored(X)).any():
+        return X
+    if not sparse.issparse(X):
+        return np.where(np.isnan(X), fill, X)
+    values = np.where(np.isnan(X.data), fill[X.indices], X.data)
+    return sparse.csr_array((values, X.indices, X.indptr), shape=X.shape)
+
+
 @dataclass(frozen=True)
 class Lowered:
     """score = link(form.margin(row)), after missing cells take their value in `fill`."""
@@ -41,12 +51,7 @@ class Lowered:
 
     def filled(self, X: Matrix) -> Matrix:
         """The rows as the form reads them."""
-        if self.fill is None or X.dtype.kind != "f" or not np.isnan(stored(X)).any():
-            return X
-        if not sparse.issparse(X):
-            return np.where(np.isnan(X), self.fill, X)
-        values = np.where(np.isnan(X.data), self.fill[X.indices], X.data)
-        return sparse.csr_array((values, X.indices, X.indptr), shape=X.shape)
+        return filled(X, self.fill)
 
     def score(self, X: Matrix) -> Floats:
         return self.link(self.form.margin(self.filled(X)))

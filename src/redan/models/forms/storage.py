@@ -25,7 +25,7 @@ PARTS: dict[str, type] = {"lowered": Lowered, "link": Link, "step": Step, "layer
 _CLASSES = FORMS | PARTS
 _NAMES = {kind: name for name, kind in _CLASSES.items()}
 _DTYPES = {Floats: ("<f8",), Ints: ("<i4", "<i8"), Bools: ("|b1",), Any: ("<f8", "<f4", "|u1")}
-_LEAST = {"precision": DOUBLE, "error": 0.0, "extra_slack": 0.0, "width": 1}
+_LEAST = {"precision": DOUBLE, "error": 0.0, "extra_slack": 0.0, "roundings": 0, "width": 1}
 
 
 def encode(value: Any, arrays: dict[str, NDArray[Any]], path: str = "model") -> Any:
@@ -123,14 +123,25 @@ def _sound(record: Any) -> bool:
             points = len(record.xs) == len(record.ys) >= (record.kind == "table")
             return bool(record.scale > 0 and rising and points)
         case Layer():
-            return record.weights.size > 0
+            pairs = ((record.sizes, record.weights), (record.bias_sizes, record.bias))
+            covers = all(a.shape == b.shape and (a >= np.abs(b) * (1 - 1e-9)).all() for a, b in pairs)
+            return record.weights.size > 0 and covers
         case Linear() | Dense():
             return record.centre is None or record.centre.shape == (record.width,)
         case Forest():
             indices = (record.roots, record.feature, record.left, record.right)
-            return all(part.dtype == np.int32 for part in indices) and bool((record.feature >= -1).all())
+            return all(part.dtype == np.int32 for part in indices) and _tree_by_tree(record)
         case Blend():
             return bool(np.isfinite(record.weights).all())
         case Lowered():
             return record.fill is None or record.fill.shape == (record.form.width,)
     return True
+
+
+def _tree_by_tree(forest: Forest) -> bool:
+    """Whether each tree's nodes stand together, root first, so that no node is in two trees."""
+    sizes = np.diff(np.append(forest.roots, len(forest.feature)))
+    if (sizes < 1).any() or sizes.sum() != len(forest.feature) or (forest.feature < -1).any():
+        return False
+    ends = np.repeat(forest.roots + sizes, sizes)
+    return bool(((forest.feature < 0) | (np.maximum(forest.left, forest.right) < ends)).all())
