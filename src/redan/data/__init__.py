@@ -1,1 +1,23 @@
-"""data"""
+"""Files, arrays and frames as tables of features."""
+
+from redan.data.features import to_frame
+from redan.data.labels import Labels
+from redan.data.matching import align
+from redan.data.memory import table_from
+from redan.data.reading import read_table
+from redan.data.table import HOST, TIME, Table, indicator
+from redan.data.writing import digest, write_table
+
+__all__ = [
+    "HOST",
+    "TIME",
+    "Labels",
+    "Table",
+    "align",
+    "digest",
+    "indicator",
+    "read_table",
+    "table_from",
+    "to_frame",
+    "write_table",
+]

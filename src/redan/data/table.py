@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -11,10 +11,21 @@ from numpy.typing import NDArray
 
 from redan.core.arrays import Bools, Ints, Matrix, blocks, stored, take_columns
 
+# Columns that a flow layout adds to `Table.side` where the records allow: the flow's start in
+# seconds since 1970 (Float64; a time with no zone is taken as UTC), and its source address.
+TIME = "redan.time"
+HOST = "redan.host"
+
 
 def indicator(column: str, value: str) -> str:
     """The name of the 0/1 feature which says that a text column holds `value`."""
     return f"{column}={value}"
+
+
+@lru_cache(maxsize=4)
+def numbered(width: int) -> tuple[str, ...]:
+    """The names of columns that came without any."""
+    return tuple(f"f{column}" for column in range(width))
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,10 @@ class Table:
     notes: tuple[str, ...] = ()
     # Rows of the input that are not here, counted by reason.
     skipped: Mapping[str, int] = field(default_factory=dict)
+    # The input's own columns, features or not, in its order. Empty where they are just `names`.
+    columns: tuple[str, ...] = ()
+    # True where the input lists only what a row has, so that any feature it never names is 0.
+    open_ended: bool = False
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -1,0 +1,109 @@
+"""What a column's cells mean as numbers and as text, and the tightest matrix that holds them."""
+
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+from scipy import sparse
+
+from redan.core.arrays import Matrix, blocks, stored
+
+MISSING = ("", "?", "-", "na", "n/a", "nan", "null", "none", "<na>", "#n/a", "\\n", "(empty)")
+TRUTH = {"true": 1.0, "false": 0.0}
+# A table at least this wide, with at most this share of its cells set, is held sparse.
+WIDE, THIN = 1000, 0.2
+
+
+def is_number(dtype: pl.DataType) -> bool:
+    return dtype.is_numeric() or dtype in (pl.Boolean, pl.Null)
+
+
+def number(text: pl.Expr) -> pl.Expr:
+    """Text as Float64: null where it is missing or no number."""
+    trimmed = text.str.strip_chars().str.replace("\N{MINUS SIGN}", "-", literal=True)
+    truth = trimmed.str.to_lowercase().replace_strict(TRUTH, default=None, return_dtype=pl.Float64)
+    return trimmed.cast(pl.Float64, strict=False).fill_null(truth)
+
+
+def is_missing(text: pl.Expr) -> pl.Expr:
+    return text.str.strip_chars().str.to_lowercase().is_in(MISSING).fill_null(True)
+
+
+def to_numbers(column: pl.Series) -> tuple[pl.Series, pl.Series]:
+    """The column as Float64, and a mask of the cells that are neither numbers nor missing."""
+    if is_number(column.dtype):
+        return column.cast(pl.Float64), pl.repeat(False, len(column), eager=True)
+    text = to_text(column)
+    plain = text.cast(pl.Float64, strict=False)
+    if plain.null_count() == text.null_count():
+        return to_numbers(plain)
+    cell = pl.first()
+    read = text.to_frame().select(value=number(cell), missing=is_missing(cell))
+    return read["value"].alias(column.name), read["value"].is_null() & ~read["missing"]
+
+
+def to_text(column: pl.Series) -> pl.Series:
+    """The column as strings, whole numbers without a decimal point."""
+    if column.dtype.is_float():
+        return column.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
+    if column.dtype == pl.Binary:
+        return column.bin.encode("hex")
+    if column.dtype == pl.Duration:
+        return column.dt.to_string()
+    if column.dtype.is_nested() or column.dtype == pl.Object:
+        cells = [",".join(map(str, cell)) if isinstance(cell, list) else cell for cell in column.to_list()]
+        return pl.Series(column.name, [None if cell is None else str(cell) for cell in cells], pl.String)
+    return column.cast(pl.String)
+
+
+def all_bits(values: NDArray[Any]) -> bool:
+    """Whether every value is 0 or 1. The first few settle it for most numeric data."""
+    if values.dtype == bool or not values.size:
+        return True
+    if values.dtype.kind in "iu":
+        return bool(values.max() <= 1 and (values.dtype.kind == "u" or values.min() >= 0))
+    step = max(1, 2**16 * len(values) // values.size)
+    pieces = (values[start : start + step] for start in range(0, len(values), step))
+    return all(((piece == 0) | (piece == 1)).all() for piece in pieces)
+
+
+def narrowed(X: Matrix) -> Matrix:
+    """`X` in the type that `Table.X` promises, sharing memory where it has that type already."""
+    if all_bits(stored(X)):
+        dtype: Any = np.uint8
+    else:
+        dtype = np.float32 if X.dtype == np.float32 else np.float64
+    if sparse.issparse(X) and X.dtype != dtype:
+        return sparse.csr_array((X.data.astype(dtype), X.indices, X.indptr), shape=X.shape)
+    return X.astype(dtype, copy=False)
+
+
+def compact(X: Matrix) -> Matrix:
+    """`X` narrowed, and sparse if it is wide and mostly zeros."""
+    X = narrowed(X)
+    if sparse.issparse(X) or X.shape[1] < WIDE or not X.size or np.count_nonzero(X) > THIN * X.size:
+        return X
+    return sparse.vstack([_thinned(X[block]) for block in blocks(*X.shape)], format="csr")
+
+
+def _thinned(X: NDArray[Any]) -> Matrix:
+    """A dense block as CSR. One flat search is several times quicker than SciPy's by row and column."""
+    rows, width = X.shape
+    at = np.flatnonzero(X != 0)
+    starts = np.searchsorted(at, np.arange(rows + 1) * width).astype(np.int32)
+    return sparse.csr_array((X.ravel()[at], (at % width).astype(np.int32), starts), shape=X.shape)
+
+
+def canonical_csr(X: Matrix) -> Matrix:
+    """Any sparse matrix as CSR with sorted indices and no stored zeros. `X` itself is left as it is."""
+    csr = sparse.csr_array(X if X.format == "csr" else X.copy())
+    if not (csr.has_canonical_format and csr.data.all()):
+        csr = csr.copy()
+        csr.sum_duplicates()
+        csr.eliminate_zeros()
+    return csr
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"

@@ -1,0 +1,58 @@
+"""CICFlowMeter's flows, under all the spellings that its versions and data sets use."""
+
+import re
+from functools import lru_cache
+
+_STATISTICS = ("min", "max", "mean", "std")
+_WAYS = ("fwd", "bwd")
+IDENTIFIERS = ("id", "flow_id", "src_ip", "src_port", "dst_ip", "dst_port", "timestamp")
+# The keys are the CSE-CIC-IDS2018 names in snake case.
+FEATURES = (
+    "protocol",
+    "flow_duration",
+    "flow_byts_s",
+    "flow_pkts_s",
+    *(f"{group}_{statistic}" for group in ("flow_iat", "pkt_len", "active", "idle") for statistic in _STATISTICS),
+    *(f"{way}_{group}_{statistic}" for way in _WAYS for group in ("pkt_len", "iat") for statistic in _STATISTICS),
+    *(
+        pattern.format(way)
+        for way in _WAYS
+        for pattern in (
+            "tot_{}_pkts", "totlen_{}_pkts", "{}_iat_tot", "{}_psh_flags", "{}_urg_flags", "{}_rst_flags",
+            "{}_header_len", "{}_pkts_s", "{}_seg_size_avg", "{}_byts_b_avg", "{}_pkts_b_avg",
+            "{}_blk_rate_avg", "subflow_{}_pkts", "subflow_{}_byts", "init_{}_win_byts", "{}_act_data_pkts",
+            "{}_seg_size_min",
+        )
+    ),
+    *(f"{flag}_flag_cnt" for flag in ("fin", "syn", "rst", "psh", "ack", "urg", "ece")),
+    "cwe_flag_count",
+    "pkt_len_var",
+    "down_up_ratio",
+    "pkt_size_avg",
+    "fwd_header_len_1",  # the 2017 files hold this column twice
+    "icmp_code",
+    "icmp_type",
+    "total_tcp_flow_time",
+)  # fmt: skip
+
+_WORDS = {
+    "forward": "fwd", "backward": "bwd", "source": "src", "destination": "dst", "total": "tot",
+    "packet": "pkt", "packets": "pkt", "pkts": "pkt", "bytes": "byts", "length": "len", "totlen": "tot len",
+    "variance": "var", "count": "cnt", "cwr": "cwe", "average": "avg", "segment": "seg", "bulk": "b",
+    "blk": "b", "of": "",
+}  # fmt: skip
+
+
+def _words(name: str) -> tuple[str, ...]:
+    """The spellings differ only in abbreviations and in the order of their words."""
+    words = re.findall(r"[a-z]+|\d+", name.lower())
+    return tuple(sorted(" ".join(_WORDS.get(word, word) for word in words).split()))
+
+
+_KEYS = {_words(key): key for key in (*IDENTIFIERS, *FEATURES)}
+
+
+@lru_cache(maxsize=4096)
+def canonical(name: str) -> str | None:
+    """The snake_case key of a CICFlowMeter column in any spelling, or None for any other name."""
+    return _KEYS.get(_words(name))

@@ -1,0 +1,247 @@
+"""CSV and its relatives, a chunk at a time: by the quickest of three routes that the chunk allows."""
+
+import csv
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from redan.core import limits
+from redan.core.errors import InputError
+from redan.data.cells import compact, is_missing, number
+from redan.data.dialect import Dialect
+from redan.data.sheet import Sheet, matrix, stands_apart
+from redan.data.streams import decode
+
+_COMMA_DECIMAL = r"^\s*[-+]?(\d+|\d{1,3}(\.\d{3})+),\d+([eE][-+]?\d+)?\s*$"
+_THOUSANDS = r"^\s*[-+]?[1-9]\d{0,2},\d{3}\s*$"
+_POINTED = r"^[-+]?[1-9]\d{0,2}(\.\d{3}){1,2}$"
+
+
+def read_delimited(source: str, chunks: Iterable[bytes], dialect: Dialect) -> Iterator[Sheet]:
+    parser = _Parser(source, dialect)
+    above = dialect.preamble
+    for chunk in _whole_records(chunks, source) if dialect.quoted else chunks:
+        while above and chunk:
+            chunk, above = chunk[chunk.find(b"\n") + 1 :], above - 1
+        if chunk:
+            yield parser.parse(chunk)
+
+
+def _whole_records(chunks: Iterable[bytes], source: str) -> Iterator[bytes]:
+    """Join chunks that were cut inside a quoted cell."""
+    pending = b""
+    for chunk in chunks:
+        pending += chunk
+        if b'"' not in pending or pending.count(b'"') % 2 == 0 or len(pending) > 2 * len(chunk):
+            yield pending
+            pending = b""
+        limits.LINE_BYTES.check(len(pending), source)
+    if pending:
+        yield pending
+
+
+class _Parser:
+    """Parses one file's chunks in order. Columns go by position until the end: see `sheet._without`."""
+
+    def __init__(self, source: str, dialect: Dialect) -> None:
+        self.source, self.dialect = source, dialect
+        self.line = dialect.preamble
+        self.separator = dialect.separator.encode()
+        self.all = range(len(dialect.names))
+        self.outer = [at for at in self.all if at not in dialect.bits]
+        self.apart = {at for at in self.outer if stands_apart(dialect.names[at])}
+        # The columns in which text has been seen; None until the first rows are read.
+        self.text: set[int] | None = None
+        self.decimal_comma = False
+
+    def parse(self, chunk: bytes) -> Sheet:
+        sheet = self._bits(chunk) if self.dialect.bits else None
+        if sheet is None:
+            sheet = self._general(chunk, self.all)
+        return replace(sheet, named=bool(self.dialect.header), notes=(*self.dialect.notes, *sheet.notes))
+
+    def _bits(self, chunk: bytes) -> Sheet | None:
+        """Read a run of one-character cells straight from the bytes, where every line has the run."""
+        run, separator = self.dialect.bits, self.separator
+        length, before, after = 2 * len(run), run.start, len(self.all) - run.stop
+        inner, outer = [], []
+        for line in chunk.split(b"\n")[:-1]:
+            *left, rest = (line.removesuffix(b"\r") + separator).split(separator, before)
+            tail = rest[length:]
+            if (
+                len(rest) < length
+                or tail.count(separator) != after
+                or any(cell.count(b'"') % 2 for cell in left)
+            ):
+                return None
+            inner.append(rest[:length])
+            # The leading cell keeps a row from looking empty when only the run is filled.
+            outer.append(separator.join([b"0", *left, tail])[:-1])
+        pairs = np.frombuffer(b"".join(inner), "<u2").reshape(len(inner), len(run))
+        cells = pairs - np.uint16(separator[0] * 256 + ord("0"))
+        if cells.max() <= 1:
+            block = compact(cells.astype(np.uint8))
+        elif ((cells <= 1) | (unknown := cells == ord("?") - ord("0"))).all():
+            block = compact(np.where(unknown, np.nan, cells))
+        else:
+            return None
+        rest_of_row = self._general(b"\n".join([*outer, b""]), [run.start, *self.outer])
+        names = self.dialect.names
+        loose = rest_of_row.spill(rest_of_row.block_names).frame
+        frame = pl.DataFrame([column for column in loose if column.name != names[run.start]])
+        return replace(rest_of_row, block=block, block_names=names[run.start : run.stop], frame=frame)
+
+    def _general(self, chunk: bytes, columns: Iterable[int]) -> Sheet:
+        columns = list(columns)
+        if self.text is None:
+            self.text = set()
+            end = chunk.find(b"\n", 2**14) + 1
+            if end and not chunk.count(b'"', 0, end) % 2:
+                self._careful(chunk[:end], columns)
+        return self._typed(chunk, columns) or self._advanced(self._careful(chunk, columns), chunk)
+
+    def _advanced(self, sheet: Sheet, chunk: bytes) -> Sheet:
+        self.line += chunk.count(b"\n")
+        return sheet
+
+    def _polars(self, chunk: bytes, schema: dict[str, type[pl.DataType]]) -> pl.DataFrame | None:
+        """The chunk with one row for each line, or None if any line may be ragged or cannot be parsed."""
+        if chunk.startswith(b"x"):
+            return None  # Polars would take some of these for zlib streams.
+        try:
+            frame = pl.read_csv(
+                chunk,
+                has_header=False,
+                schema=schema,
+                separator=self.dialect.separator,
+                quote_char='"' if self.dialect.quoted else None,
+                decimal_comma=self.decimal_comma,
+                encoding="utf8-lossy",
+            )
+        except pl.exceptions.PolarsError:
+            return None
+        quotes = self.dialect.quoted and b'"' in chunk
+        if quotes and (frame.height != chunk.count(b"\n") or self.separator + b' "' in chunk):
+            return None
+        if frame.to_series(-1).has_nulls() and (
+            quotes or chunk.count(self.separator) != frame.height * (frame.width - 1)
+        ):
+            return None
+        return frame
+
+    def _typed(self, chunk: bytes, columns: list[int]) -> Sheet | None:
+        """The quick route, for clean rows whose types are known."""
+        text = self.apart | (self.text or set())
+        if text.issuperset(columns) or (self.decimal_comma and b"." in chunk):
+            return None
+        frame = self._polars(chunk, {str(at): pl.String if at in text else pl.Float64 for at in columns})
+        if frame is None or all(column.has_nulls() for column in frame):
+            return None
+        sheet = self._sheet(frame, np.arange(frame.height) + self.line + 1)
+        self.line += frame.height
+        return sheet.noting("Commas in numbers are read as decimal points.") if self.decimal_comma else sheet
+
+    def _careful(self, chunk: bytes, columns: list[int]) -> Sheet:
+        """Read every cell as text, drop what is no row, then turn to numbers what can be."""
+        schema: dict[str, type[pl.DataType]] = {str(at): pl.String for at in columns}
+        frame = self._polars(chunk, schema)
+        if frame is None:
+            cells, lines = self._split(chunk, len(columns))
+            frame = pl.DataFrame(cells, schema, orient="row")
+        else:
+            lines = np.arange(frame.height) + self.line + 1
+        height, width = frame.shape
+        # One long column, so that the work does not grow with the number of columns.
+        flat = pl.concat(frame.get_columns()).str.strip_chars().alias("cell")
+        filled = (flat != "").fill_null(False).to_numpy().reshape(width, height).any(axis=0)
+        repeat = self._repeats_header(frame, columns)
+        keep = filled & ~repeat
+        if not keep.all():
+            frame, flat, lines = frame.filter(keep), flat.filter(np.tile(keep, width)), lines[keep]
+        flat = self._pointed(flat, lines)
+        read = flat.to_frame().select(value=number(pl.first()), missing=is_missing(pl.first()))
+        bad = (read["value"].is_null() & ~read["missing"]).to_numpy().reshape(width, len(lines)).any(axis=1)
+        self.text = (self.text or set()) | {at for at, wrong in zip(columns, bad, strict=True) if wrong}
+        values = read["value"].to_numpy().reshape(width, len(lines))
+        text = self.apart | self.text
+        numeric = np.array([at not in text for at in columns])
+        names = self.dialect.names
+        loose = [
+            (
+                flat.slice(place * len(lines), len(lines)) if self.decimal_comma else frame.to_series(place)
+            ).alias(names[at])
+            for place, at in enumerate(columns)
+            if at in text
+        ]
+        block = compact(np.array(values[numeric].T, order="C"))
+        sheet = Sheet.of_matrix(
+            self.source, block, [names[at] for at in columns if at not in text], pl.DataFrame(loose)
+        )
+        return replace(
+            sheet,
+            columns=names,
+            rows=np.flatnonzero(keep[filled]),
+            lines=lines,
+            skipped={"repeated header": int(repeat.sum())} if repeat.any() else {},
+            notes=("Commas in numbers are read as decimal points.",) if self.decimal_comma else (),
+        )
+
+    def _split(self, chunk: bytes, width: int) -> tuple[list[list[str]], np.ndarray]:
+        """The slow route, for loose quoting and ragged lines, which it can name."""
+        rows, lines, line = [], [], 0
+        try:
+            for line, cells in self.dialect.records(decode(chunk)):
+                if not any(map(str.strip, cells)) or (cells[0].startswith("#") and len(cells) != width):
+                    continue
+                if len(cells) < width or any(map(str.strip, cells[width:])):
+                    raise InputError(
+                        f"{self.source}, line {self.line + line}, has {len(cells):,} cells where the table has "
+                        f"{width:,} columns; it starts {cells[0][:40]!r}. Complete or delete that line, "
+                        f"and quote any text that holds {self.dialect.separator!r}."
+                    )
+                rows.append(cells[:width])
+                lines.append(self.line + line)
+        except csv.Error as error:
+            raise InputError(
+                f"{self.source}, line {self.line + line + 1}, is not valid CSV ({error}). Check its quotes."
+            ) from error
+        return rows, np.array(lines, np.int64)
+
+    def _repeats_header(self, frame: pl.DataFrame, columns: list[int]) -> np.ndarray:
+        header = self.dialect.header
+        same = np.full(frame.height, len(header) == len(columns))
+        for place, at in enumerate(columns):
+            if not same.any():
+                break
+            cell = frame.to_series(place).fill_null("").str.strip_chars(" \t\r\ufeff")
+            same &= (cell == header[at].strip()).to_numpy()
+        return same
+
+    def _pointed(self, flat: pl.Series, lines: np.ndarray) -> pl.Series:
+        """Cells with their decimal commas turned to points, if the file has them."""
+        commas = flat.str.contains(_COMMA_DECIMAL).fill_null(False)
+        if not self.decimal_comma:
+            # "1,234" alone could be either; only a semicolon between cells settles it.
+            sure = commas if self.dialect.separator == ";" else commas & ~flat.str.contains(_THOUSANDS)
+            if self.dialect.separator == "," or not sure.any():
+                return flat
+            self.decimal_comma = True
+        doubtful = flat.str.contains(_POINTED).arg_true()
+        if len(doubtful):
+            at = doubtful[0]
+            raise InputError(
+                f"{self.source}, line {lines[at % len(lines)]}, has {flat[at]!r} among numbers with decimal "
+                "commas, so the point may mark thousands or decimals. Save it without thousands separators."
+            )
+        pointed = flat.str.replace_all(".", "", literal=True).str.replace(",", ".", literal=True)
+        return pointed.zip_with(commas, flat)
+
+    def _sheet(self, frame: pl.DataFrame, lines: np.ndarray) -> Sheet:
+        names = self.dialect.names
+        numeric = [column for column in frame if column.dtype == pl.Float64]
+        loose = [column.alias(names[int(column.name)]) for column in frame if column.dtype == pl.String]
+        block_names = [names[int(column.name)] for column in numeric]
+        sheet = Sheet.of_matrix(self.source, matrix(pl.DataFrame(numeric)), block_names, pl.DataFrame(loose))
+        return replace(sheet, columns=names, lines=lines)

@@ -1,0 +1,124 @@
+"""Tables from arrays and frames that the caller holds."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import polars as pl
+from scipy import sparse
+
+from redan.core import limits
+from redan.core.arrays import Matrix
+from redan.core.errors import InputError
+from redan.data.assemble import assemble
+from redan.data.cells import canonical_csr, narrowed
+from redan.data.labels import Labels
+from redan.data.sheet import Sheet, clean_names, stands_apart
+from redan.data.table import Table, numbered
+
+SOURCE = "the data"
+
+
+def table_from(X: Any, y: Any = None, labels: Labels = Labels()) -> Table:
+    """The table of a NumPy array, a SciPy sparse matrix, a pandas or Polars frame, or a list of rows.
+
+    `y` is 1 for malicious. Without it, a frame's own label column is used if it has a plain one.
+    """
+    sheet = _sheet(X)
+    limits.COLUMNS.check(len(sheet.columns), SOURCE)
+    written = None if y is None else label_series(y, len(sheet), SOURCE)
+    needed = y is not None or labels != Labels()
+    return assemble(sheet, labels, need_labels=needed, from_file=False, y=written)
+
+
+def label_series(y: Any, height: int, source: str) -> pl.Series:
+    values = _series("y", y) if _is_pandas(y) and y.ndim == 1 else y
+    if not isinstance(values, pl.Series):
+        array = np.asarray(values)
+        if array.ndim != 1 and array.shape[1:] != (1,):
+            raise InputError(
+                f"{source}: y has shape {array.shape}. Give one label for each row, 1 for malicious."
+            )
+        values = _from_array("y", array.ravel())
+    if len(values) != height:
+        raise InputError(
+            f"{source}: X has {height:,} rows but y has {len(values):,}. Give one label for each row."
+        )
+    return values.alias("y")
+
+
+def numeric_matrix(X: Any, source: str) -> Matrix:
+    """Rows by columns of real numbers, in the form of `Table.X`."""
+    if X.ndim != 2:
+        raise InputError(
+            f"{source}: X has shape {X.shape}. Give rows by columns; one row is X.reshape(1, -1)."
+        )
+    if X.dtype.kind not in "biuf":
+        raise InputError(f"{source}: X holds {X.dtype} values. Give real numbers.")
+    limits.COLUMNS.check(X.shape[1], source)
+    return narrowed(canonical_csr(X) if sparse.issparse(X) else X)
+
+
+def _sheet(X: Any) -> Sheet:
+    if isinstance(X, pl.LazyFrame):
+        X = X.collect()
+    if isinstance(X, list | tuple) and X and isinstance(X[0], dict):
+        X = pl.DataFrame(X, infer_schema_length=None, strict=False)
+    if isinstance(X, pl.DataFrame):
+        return Sheet.of_frame(SOURCE, X)
+    if _is_pandas(X) and X.ndim == 2:
+        return _from_pandas(X)
+    if not sparse.issparse(X):
+        try:
+            X = X.astype(np.float64).filled(np.nan) if np.ma.isMaskedArray(X) else np.asarray(X)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{SOURCE}: X is not a table ({error}). Give rows of equal length.") from error
+        if X.dtype.names:
+            return Sheet.of_frame(
+                SOURCE, pl.DataFrame([_from_array(name, X[name]) for name in X.dtype.names])
+            )
+        if X.ndim == 2 and X.dtype.kind in "OUS":
+            columns = map(_from_array, numbered(X.shape[1]), X.T)
+            return replace(Sheet.of_frame(SOURCE, pl.DataFrame(list(columns))), named=False)
+    X = numeric_matrix(X, SOURCE)
+    return replace(Sheet.of_matrix(SOURCE, X, numbered(X.shape[1])), named=False)
+
+
+def _is_pandas(value: Any) -> bool:
+    return hasattr(value, "iloc")
+
+
+def _from_pandas(frame: Any) -> Sheet:
+    raw = [str(name) for name in frame.columns]
+    named = list(frame.columns) != list(range(len(raw)))
+    names = numbered(len(raw)) if not named else tuple(raw) if len(set(raw)) == len(raw) else clean_names(raw)
+    kinds = list(frame.dtypes)
+    thin = [getattr(kind, "fill_value", None) == 0 for kind in kinds]
+    plain = thin if any(thin) else [isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in kinds]
+    bulk = [at for at, name in enumerate(names) if plain[at] and not stands_apart(name)]
+    numbers = frame if len(bulk) == len(names) else frame.iloc[:, bulk]
+    if any(thin) and bulk:
+        block = numbers.sparse.to_coo()
+    else:
+        block = np.ascontiguousarray(numbers.to_numpy(np.result_type(np.uint8, *{kinds[at] for at in bulk})))
+    rest = [_series(names[at], frame.iloc[:, at]) for at in sorted(set(range(len(names))) - set(bulk))]
+    sheet = Sheet.of_matrix(
+        SOURCE, numeric_matrix(block, SOURCE), [names[at] for at in bulk], pl.DataFrame(rest)
+    )
+    return replace(sheet, columns=names, named=named)
+
+
+def _series(name: str, column: Any) -> pl.Series:
+    """A pandas column, by way of NumPy so that PyArrow is not needed."""
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
+        return _from_array(name, column.to_numpy())
+    return _from_array(name, np.where(column.isna().to_numpy(bool), None, column.to_numpy(object)))
+
+
+def _from_array(name: str, array: np.ndarray) -> pl.Series:
+    if array.dtype.kind in "biuf":
+        return pl.Series(name, array)
+    cells = array.astype(str).tolist() if array.dtype.kind in "SMm" else array.tolist()
+    if all(cell is None or isinstance(cell, int | float | np.number | np.bool_) for cell in cells):
+        return pl.Series(name, np.array(cells, np.float64), nan_to_null=True)
+    return pl.Series(name, [None if cell is None or cell != cell else str(cell) for cell in cells], pl.String)

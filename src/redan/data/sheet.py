@@ -1,0 +1,235 @@
+"""The cells of an input before anything is decided about them. Every reader gives a `Sheet`."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import polars as pl
+from scipy import sparse
+
+from redan.core import limits
+from redan.core.arrays import Bools, Ints, Matrix, blocks, take_columns, to_dense
+from redan.data import roles
+from redan.data.cells import compact, is_number, to_text
+
+
+@dataclass(frozen=True)
+class Sheet:
+    source: str
+    # Every column, in the input's order. Each is either in `block` or in `frame`.
+    columns: tuple[str, ...]
+    # The bulk of the numbers, under `block_names`.
+    block: Matrix
+    block_names: tuple[str, ...]
+    # Text, and the columns that may be labels or identifiers.
+    frame: pl.DataFrame
+    # Each row's position in the input, and its line in its file (0 where files have no lines).
+    rows: Ints
+    lines: Ints
+    # For several files: the position at which each starts, and its name.
+    files: tuple[tuple[int, str], ...] = ()
+    named: bool = True
+    open_ended: bool = False
+    notes: tuple[str, ...] = ()
+    skipped: Mapping[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def of_matrix(
+        cls, source: str, X: Matrix, names: Sequence[str], frame: pl.DataFrame | None = None
+    ) -> Self:
+        frame = pl.DataFrame() if frame is None else frame
+        height = X.shape[0]
+        columns = (*names, *frame.columns)
+        return cls(source, columns, X, tuple(names), frame, np.arange(height), np.zeros(height, np.int64))
+
+    @classmethod
+    def of_frame(cls, source: str, frame: pl.DataFrame) -> Self:
+        schema = frame.schema
+        names = [name for name, dtype in schema.items() if is_number(dtype) and not stands_apart(name)]
+        block = matrix(frame.select(pl.nth(_positions(frame.columns, names)))) if names else None
+        rest = _without(frame, names)
+        sheet = cls.of_matrix(
+            source, np.empty((frame.height, 0), np.uint8) if block is None else block, names, rest
+        )
+        return replace(sheet, columns=tuple(schema))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def where(self, index: int) -> str:
+        """The place of a row, as a user would look it up."""
+        row, files = int(self.rows[index]), self.files or ((0, self.source),)
+        start, name = files[bisect_right(files, row, key=lambda file: file[0]) - 1]
+        return f"{name}, line {self.lines[index]}" if self.lines[index] else f"{name}, row {row - start}"
+
+    def filter(self, keep: Bools) -> Self:
+        if keep.all():
+            return self
+        frame = self.frame.filter(keep) if self.frame.width else self.frame
+        return replace(
+            self, block=self.block[keep], frame=frame, rows=self.rows[keep], lines=self.lines[keep]
+        )
+
+    def noting(self, *notes: str) -> Self:
+        return replace(self, notes=(*self.notes, *notes))
+
+    def spill(self, names: Iterable[str]) -> Self:
+        """Move these columns, if they are in the block, to the frame."""
+        wanted = set(names)
+        moves = np.array([name in wanted for name in self.block_names] if wanted else [], bool)
+        if not moves.any():
+            return self
+        moved = [name for name in self.block_names if name in wanted]
+        limits.DENSE_CELLS.check(len(self) * len(moved), self.source)
+        cells = to_dense(take_columns(self.block, np.flatnonzero(moves)), self.block.dtype)
+        frame = pl.from_numpy(cells, moved, orient="row").fill_nan(None)
+        return replace(
+            self,
+            block=take_columns(self.block, np.flatnonzero(~moves)),
+            block_names=tuple(name for name in self.block_names if name not in wanted),
+            frame=frame.hstack(self.frame.get_columns()),
+        )
+
+    def renamed(self, new: Mapping[str, str]) -> Self:
+        frame = pl.DataFrame([column.alias(new.get(column.name, column.name)) for column in self.frame])
+        return replace(
+            self,
+            columns=tuple(new.get(name, name) for name in self.columns),
+            block_names=tuple(new.get(name, name) for name in self.block_names),
+            frame=frame,
+        )
+
+
+def stands_apart(name: str) -> bool:
+    """Whether a column is kept as written even if it holds numbers."""
+    return roles.names_label(name) or roles.names_identifier(name)
+
+
+def matrix(numbers: pl.DataFrame) -> Matrix:
+    """A frame of numbers as a compact matrix, converted a block of rows at a time."""
+    dtype = np.float32 if set(numbers.dtypes) == {pl.Float32} else np.float64
+    if any(kind.is_decimal() or kind in (pl.Null, pl.Boolean, pl.Int128) for kind in set(numbers.dtypes)):
+        numbers = numbers.cast(pl.Float64)
+    if len({kind.is_float() for kind in set(numbers.dtypes)}) > 1 or numbers.null_count().sum_horizontal()[0]:
+        numbers = numbers.cast(pl.Float32 if dtype == np.float32 else pl.Float64)
+    pieces = [compact(np.array(numbers[block].to_numpy(), order="C")) for block in blocks(*numbers.shape)]
+    return join_rows(pieces) if pieces else np.empty(numbers.shape, dtype)
+
+
+def join_rows(pieces: list[Matrix]) -> Matrix:
+    """Stack matrices, emptying the list on the way so that the rows are never held twice."""
+    if len(pieces) == 1:
+        return pieces.pop()
+    if any(sparse.issparse(piece) for piece in pieces):
+        return sparse.vstack([sparse.csr_array(piece) for piece in pieces], format="csr")
+    dtype = np.result_type(*{piece.dtype for piece in pieces})
+    X = np.empty((sum(map(len, pieces)), pieces[0].shape[1]), dtype)
+    end = len(X)
+    while pieces:
+        piece = pieces.pop()
+        X[end - len(piece) : end] = piece
+        end -= len(piece)
+    return X
+
+
+def stack(source: str, sheets: Iterable[Sheet]) -> Sheet:
+    """Put sheets one under another, matching columns by name. A column that one lacks is missing there,
+    or 0 if all are open-ended."""
+    parts: list[Sheet] = []
+    cells = 0
+    for sheet in sheets:
+        parts.append(sheet)
+        cells += len(sheet) * (
+            sheet.frame.width + (0 if sparse.issparse(sheet.block) else sheet.block.shape[1])
+        )
+        limits.DENSE_CELLS.check(cells, source)
+    if len(parts) == 1:
+        return parts[0]
+    columns = _union(part.columns for part in parts)
+    limits.COLUMNS.check(len(columns), source)
+    open_ended = all(part.open_ended for part in parts)
+    names = _union(part.block_names for part in parts)
+    if open_ended:
+        loose = {name for part in parts for name in part.frame.columns}
+    else:
+        loose = set(names) - set.intersection(*map(set, {part.block_names for part in parts}))
+    names = tuple(name for name in names if name not in loose)
+    parts = [part.spill(loose) for part in parts]
+    starts = np.cumsum([0, *(len(part) + sum(part.skipped.values()) for part in parts)]).tolist()
+    placed = list(zip(starts, parts, strict=False))
+    details: dict[str, Any] = {
+        "frame": _join_frames(parts),
+        "rows": np.concatenate([part.rows + start for start, part in placed]),
+        "lines": np.concatenate([part.lines for part in parts]),
+        "files": tuple(
+            (start + at, name) for start, part in placed for at, name in part.files or [(0, part.source)]
+        ),
+        "named": all(part.named for part in parts),
+        "notes": _union(part.notes for part in parts),
+        "skipped": dict(sum((Counter(part.skipped) for part in parts), Counter[str]())),
+    }
+    pieces = [_arranged(part, names) for part in parts]
+    del parts, placed, sheet
+    return Sheet(source, columns, join_rows(pieces), names, open_ended=open_ended, **details)
+
+
+def _arranged(sheet: Sheet, names: tuple[str, ...]) -> Matrix:
+    if sheet.block_names == names:
+        return sheet.block
+    return take_columns(sheet.block, np.array(_positions(sheet.block_names, names), np.int64))
+
+
+def _join_frames(parts: list[Sheet]) -> pl.DataFrame:
+    kinds: dict[str, set[pl.DataType]] = {}
+    for part in parts:
+        for name, dtype in part.frame.schema.items():
+            kinds.setdefault(name, set()).add(dtype)
+    if not kinds:
+        return pl.DataFrame()
+    mixed = {name for name, seen in kinds.items() if len(seen) > 1 and not all(map(is_number, seen))}
+    frames = [
+        pl.DataFrame(
+            [to_text(column) if column.name in mixed else column for column in part.frame]
+            or [pl.repeat(None, len(part), eager=True).alias(next(iter(kinds)))]
+        )
+        for part in parts
+    ]
+    return pl.concat(frames, how="diagonal_relaxed")
+
+
+def _union(groups: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for group in dict.fromkeys(groups) for name in group))
+
+
+def _positions(among: Sequence[str], names: Iterable[str]) -> list[int]:
+    position = {name: at for at, name in enumerate(among)}
+    return [position.get(name, -1) for name in names]
+
+
+def _without(frame: pl.DataFrame, names: Iterable[str]) -> pl.DataFrame:
+    """Polars reads some names, such as `*`, as patterns, so columns are never selected by name."""
+    dropped = set(names)
+    return pl.DataFrame([frame.to_series(at) for at, name in enumerate(frame.columns) if name not in dropped])
+
+
+def clean_names(raw: Sequence[str]) -> tuple[str, ...]:
+    """Names trimmed and made distinct as pandas does it: `x`, `x.1`, `Unnamed: 3`.
+
+    Names that differ only in their padding keep it, since a model may know both.
+    """
+    spellings = Counter(name.strip() for name in set(raw))
+    kept = [
+        f"Unnamed: {at}" if not name.strip() else name.strip() if spellings[name.strip()] == 1 else name
+        for at, name in enumerate(raw)
+    ]
+    taken, copies = set(kept), Counter[str]()
+    for at, name in enumerate(kept):
+        while copies[name] and kept[at] in taken:
+            kept[at] = f"{name}.{copies[name]}"
+            copies[name] += 1
+        copies[name] = max(copies[name], 1)
+        taken.add(kept[at])
+    return tuple(kept)

@@ -1,0 +1,116 @@
+"""A file's bytes, decompressed within the limits and cut between lines."""
+
+import bz2
+import gzip
+import lzma
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from redan.core import limits
+from redan.core.errors import InputError, listing
+
+CHUNK_BYTES = 8 * 2**20
+# Expansion is judged only past this size, since small files of real data pack very well.
+SMALL_BYTES = 32 * 2**20
+ZIP = b"PK\x03\x04"
+
+
+def _only_member(file: IO[bytes]) -> IO[bytes]:
+    archive = zipfile.ZipFile(file)
+    names = [
+        name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")
+    ]
+    if "[Content_Types].xml" in names or "mimetype" in names:
+        raise InputError(f"{file.name} is a spreadsheet. Save it as CSV.")
+    if len(names) != 1:
+        raise InputError(
+            f"{file.name} holds {len(names)} files ({listing(names, 3)}). Unpack it and give the folder."
+        )
+    return archive.open(names[0])
+
+
+_UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\xfd7zXZ": lzma.open,
+    ZIP: _only_member,
+    **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
+}
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn the failures of a missing, unreadable or damaged file into one message."""
+    try:
+        yield
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, NotImplementedError) as error:
+        if isinstance(error, OSError) and error.strerror:
+            raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+        raise InputError(f"{path} is damaged or cut short ({error}). Copy or export it again.") from error
+
+
+def check_unpacked(unpacked: int, packed: int, source: object) -> None:
+    limits.UNPACKED_BYTES.check(unpacked, source)
+    if unpacked > SMALL_BYTES:
+        limits.EXPANSION.check(unpacked // max(packed, 1), source)
+
+
+def _blocks(path: Path) -> Iterator[bytes]:
+    size = path.stat().st_size
+    limits.DATA_BYTES.check(size, path)
+    with path.open("rb") as file:
+        head = file.peek(16)
+        unpack = next((unpack for magic, unpack in _UNPACKERS.items() if head.startswith(magic)), None)
+        if unpack is None:
+            yield from iter(lambda: file.read(CHUNK_BYTES), b"")
+            return
+        try:
+            stream = unpack(file)
+        except RuntimeError as error:
+            raise InputError(f"Cannot open {path}: {error}. Unpack it yourself.") from error
+        unpacked = 0
+        while block := stream.read(CHUNK_BYTES):
+            unpacked += len(block)
+            packed = file.tell() if size else unpacked
+            check_unpacked(unpacked, packed, path)
+            if unpacked > SMALL_BYTES:
+                # The size that it will reach at this rate: waiting for it would fill the memory first.
+                limits.UNPACKED_BYTES.check(unpacked * size // packed, f"At the rate it unpacks, {path}")
+            yield block
+
+
+def chunks(path: Path) -> Iterator[bytes]:
+    """The text in pieces that each end with a line feed."""
+    pending: list[bytes | memoryview] = []
+    old_mac = None
+    with reading(path):
+        for block in _blocks(path):
+            if old_mac is None:
+                block = _checked_start(block, path)
+                old_mac = b"\n" not in block and b"\r" in block[:-1]
+            if old_mac:
+                block = block.replace(b"\r", b"\n")
+            end = block.rfind(b"\n") + 1
+            if end:
+                yield b"".join([*pending, memoryview(block)[:end]])
+                pending = []
+            pending.append(block[end:])
+            limits.LINE_BYTES.check(sum(map(len, pending)), path)
+    if any(pending):
+        yield b"".join([*pending, b"\n"])
+
+
+def _checked_start(block: bytes, path: Path) -> bytes:
+    if b"\0" in block[:4096]:
+        raise InputError(
+            f"{path} is not UTF-8 text: it is UTF-16, or a binary format that Redan does not read. "
+            "Save it as UTF-8 CSV, or as Parquet or NPZ."
+        )
+    return block.removeprefix(b"\xef\xbb\xbf")
+
+
+def decode(data: bytes) -> str:
+    return data.decode(errors="replace")

@@ -1,0 +1,94 @@
+"""Tables to files that `read_table` reads back, and their digest."""
+
+import bz2
+import gzip
+import hashlib
+import io
+import json
+import lzma
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import polars as pl
+from scipy import sparse
+
+from redan.core.arrays import blocks, to_dense
+from redan.core.errors import InputError
+from redan.data.features import to_frame
+from redan.data.table import HOST, TIME, Table
+
+_PACKERS: dict[str, Callable[..., Any]] = {
+    ".gz": partial(gzip.open, compresslevel=6),
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+}
+
+
+def write_table(table: Table, path: Path) -> None:
+    """Write the rows, with their side columns and labels as written, in the format of the suffix."""
+    path = Path(path)
+    packer = _PACKERS.get(path.suffix.lower())
+    suffix = (Path(path.stem) if packer else path).suffix.lower()
+    if suffix not in _WRITERS:
+        raise InputError(f"Cannot write a table as {suffix!r}. End the name in one of {', '.join(_WRITERS)}.")
+    with (packer or open)(path, "wb") as file:
+        _WRITERS[suffix](table, file)
+
+
+def _side(table: Table) -> list[pl.Series]:
+    """The columns to write beside the features."""
+    own = {TIME, HOST, *table.names, *table.categories}
+    side = [] if table.side is None else [column for column in table.side if column.name not in own]
+    if table.y is not None and table.label is None:
+        side = [column for column in side if column.name != "label"] + [pl.Series("label", table.y)]
+    return side
+
+
+def _frames(table: Table) -> Iterator[pl.DataFrame]:
+    place = {name: at for at, name in enumerate(table.columns)}
+    side = _side(table)
+    for block in blocks(*table.X.shape):
+        features = to_frame(table.X[block], table.names, table.categories).fill_nan(None)
+        columns = [*features, *(column[block] for column in side)]
+        yield pl.DataFrame(sorted(columns, key=lambda column: place.get(column.name, len(place))))
+
+
+def _delimited(table: Table, file: IO[bytes], separator: str) -> None:
+    for at, frame in enumerate(_frames(table)):
+        text = io.BytesIO()
+        frame.write_csv(text, separator=separator, include_header=at == 0)
+        file.write(text.getbuffer())
+
+
+_WRITERS: dict[str, Callable[[Table, IO[bytes]], None]] = {
+    ".csv": partial(_delimited, separator=","),
+    ".tsv": partial(_delimited, separator="\t"),
+}
+
+
+def digest(table: Table) -> str:
+    """SHA-256 of the names, values and labels: the same however the values are stored."""
+    sha = hashlib.sha256(json.dumps([table.names, len(table), table.y is None]).encode())
+    where, what = hashlib.sha256(), hashlib.sha256()
+    X, width = table.X, len(table.names)
+    for block in [slice(0, len(table))] if sparse.issparse(X) else blocks(*X.shape):
+        if sparse.issparse(X):
+            at = np.repeat(np.arange(len(table), dtype=np.int64) * width, np.diff(X.indptr)) + X.indices
+            values = X.data
+        else:
+            cells = to_dense(X[block], X.dtype).ravel()
+            found = np.flatnonzero(cells != 0)
+            at, values = found + block.start * width, cells[found]
+        where.update(at.astype("<i8", copy=False).data)
+        # NaN has many bit patterns, and 1, the commonest value by far, needs no bytes of its own.
+        other = values != 1
+        what.update(
+            np.column_stack([at[other], np.where(np.isnan(values[other]), np.nan, values[other])]).tobytes()
+        )
+    sha.update(where.digest() + what.digest())
+    if table.y is not None:
+        sha.update(table.y.astype(np.int8).tobytes())
+    return sha.hexdigest()
