@@ -28,7 +28,7 @@ def assemble(
     """
     if not len(sheet):
         raise InputError(f"{sheet.source} has no rows. Give data with at least one row.")
-    layout = recognise(sheet.columns) if sheet.named else None
+    layout = recognise(sheet)
     label, aside = None, []
     if sheet.named or sheet.frame.width or labels.column:
         sheet, label, aside = _find_label(sheet, labels, need_labels and y is None, y)
@@ -129,6 +129,8 @@ def _with_features(sheet: Sheet, layout: Layout | None, aside: list[str], from_f
         wanted = tuple(name for name in wanted if name not in aside)
         sheet = sheet.spill(set(sheet.block_names) - set(wanted))
         chosen = set(wanted)
+        if unused := [name for name in columns if name not in chosen and name not in aside]:
+            sheet = sheet.noting(f"Not features: {listing(unused, 12)}.")
     else:
         if sheet.named and from_file and _starts_with_row_numbers(sheet):
             aside = [*aside, columns[0]]

@@ -1,7 +1,14 @@
 """CICFlowMeter's flows, under all the spellings that its versions and data sets use."""
 
 import re
+from dataclasses import replace
 from functools import lru_cache
+
+import polars as pl
+
+from redan.data.cells import to_text
+from redan.data.records import marked, numbers, ports, seconds
+from redan.data.sheet import Sheet
 
 _STATISTICS = ("min", "max", "mean", "std")
 _WAYS = ("fwd", "bwd")
@@ -35,6 +42,9 @@ FEATURES = (
     "total_tcp_flow_time",
 )  # fmt: skip
 
+_CORE = {"flow_duration", "tot_fwd_pkts", "tot_bwd_pkts", "totlen_fwd_pkts", "totlen_bwd_pkts"}
+_DAY, _MORNING = 24 * 3600, 8 * 3600
+
 _WORDS = {
     "forward": "fwd", "backward": "bwd", "source": "src", "destination": "dst", "total": "tot",
     "packet": "pkt", "packets": "pkt", "pkts": "pkt", "bytes": "byts", "length": "len", "totlen": "tot len",
@@ -56,3 +66,28 @@ _KEYS = {_words(key): key for key in (*IDENTIFIERS, *FEATURES)}
 def canonical(name: str) -> str | None:
     """The snake_case key of a CICFlowMeter column in any spelling, or None for any other name."""
     return _KEYS.get(_words(name))
+
+
+def matches(sheet: Sheet) -> bool:
+    return len(sheet.columns) <= 2 * len(_KEYS) and _CORE.issubset(map(canonical, sheet.columns))
+
+
+def prepare(sheet: Sheet) -> tuple[Sheet, tuple[str, ...]]:
+    features = tuple(name for name in sheet.columns if canonical(name) in FEATURES)
+    loose = {canonical(column.name): column for column in sheet.frame}
+    typed = [ports(loose[key]) for key in ("src_port", "dst_port") if key in loose]
+    typed += numbers(sheet.frame, features, sheet)
+    sheet = replace(sheet, frame=sheet.frame.with_columns(typed)).noting("CICFlowMeter flows.")
+    time = seconds(loose["timestamp"]) if "timestamp" in loose else None
+    if time is not None and _lacks_afternoon(loose["timestamp"], time):
+        time += (time % _DAY < _MORNING) * (_DAY / 2)
+        sheet = sheet.noting(
+            "Times are on a 12-hour clock with no AM or PM; those before 8:00 are taken as PM."
+        )
+    return marked(sheet, time, loose.get("src_ip")), features
+
+
+def _lacks_afternoon(written: pl.Series, time: pl.Series) -> bool:
+    """The published sets cover working hours, and write 15:30 as 3:30."""
+    bare = to_text(written).str.contains(r"^\s*\d+/\d+/\d{4} (0?[1-9]|1[0-2]):[\d:]+\s*$").all()
+    return bare and (time % _DAY < _MORNING).any()

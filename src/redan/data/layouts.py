@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from redan.data import argus, cicflowmeter, zeek
 from redan.data.sheet import Sheet
 
 
 @dataclass(frozen=True)
 class Layout:
     name: str
-    matches: Callable[[tuple[str, ...]], bool]
+    matches: Callable[[Sheet], bool]
     # Types the records' columns and adds the derived ones; gives the columns that are features, in order.
     prepare: Callable[[Sheet], tuple[Sheet, tuple[str, ...]]]
     # The features that are text.
@@ -18,8 +19,14 @@ class Layout:
     family: Callable[[str], str] = str
 
 
-LAYOUTS: tuple[Layout, ...] = ()
+LAYOUTS = (
+    Layout("argus", argus.matches, argus.prepare, family=argus.family),
+    Layout("cicflowmeter", cicflowmeter.matches, cicflowmeter.prepare),
+    Layout("zeek", zeek.matches, zeek.prepare, text=zeek.TEXT),
+)
 
 
-def recognise(columns: tuple[str, ...]) -> Layout | None:
-    return next((layout for layout in LAYOUTS if layout.matches(columns)), None)
+def recognise(sheet: Sheet) -> Layout | None:
+    if not sheet.named or sheet.open_ended:
+        return None
+    return next((layout for layout in LAYOUTS if layout.matches(sheet)), None)

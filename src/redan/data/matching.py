@@ -93,7 +93,7 @@ def _by_name(table: Table, names: tuple[str, ...], also: Iterable[str]) -> tuple
     matcher = _Matcher(table)
     inputs = matcher.resolve(names, required=True)
     extra = matcher.resolve([name for name in also if name not in inputs], required=False)
-    table = matcher.finish([*inputs.values(), *extra.values()])
+    table = matcher.finish([*(inputs[name] for name in names), *extra.values()])
     return table, np.array([table.position[inputs[name]] for name in names], np.int64)
 
 

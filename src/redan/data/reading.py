@@ -1,16 +1,38 @@
-"""Tables from files."""
+"""Tables from files: which files, in what format, and whether they belong together."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
+from redan.core.errors import InputError, listing
+from redan.data import cicflowmeter, jsonlines, nested, svmlight, zeek
 from redan.data.assemble import assemble
+from redan.data.binary import read_binary
 from redan.data.delimited import read_delimited
 from redan.data.dialect import sniff
 from redan.data.labels import Labels
-from redan.data.sheet import Sheet, stack
-from redan.data.streams import chunks
+from redan.data.layouts import recognise
+from redan.data.sheet import Sheet, stack, stands_apart
+from redan.data.streams import chunks, reading
 from redan.data.table import Table
+
+_PACKED = {".gz", ".bz2", ".xz", ".zip"}
+_TABLES = {".csv", ".tsv", ".tab", ".parquet", ".pq", ".npz", ".json", ".jsonl", ".ndjson"}
+_DATA = _TABLES | {
+    ".svm",
+    ".svmlight",
+    ".libsvm",
+    ".binetflow",
+    ".log",
+    ".labeled",
+    ".txt",
+    ".data",
+    ".dat",
+    "",
+}
+_PAPERWORK = ("readme", "license", "licence", "notice", "changelog")
 
 
 def read_table(
@@ -20,12 +42,128 @@ def read_table(
     need_labels: bool = True,
     index_base: int | None = None,
 ) -> Table:
-    given = [Path(paths)] if isinstance(paths, str | Path) else [Path(path) for path in paths]
-    sheet = stack(str(given[0]), map(_read, given))
-    return assemble(sheet, labels, need_labels=need_labels, from_file=True)
+    """One table from files and folders, whose formats are told by their contents.
+
+    Without `need_labels`, no row is left out for its label, and `y` is None unless every row has a plain one.
+    """
+    return assemble(read_sheet(paths, index_base), labels, need_labels=need_labels, from_file=True)
+
+
+def read_sheet(paths: Path | Sequence[Path], index_base: int | None = None) -> Sheet:
+    """The cells of files and folders, before labels and features are chosen."""
+    given = [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
+    if not given:
+        raise InputError("No data was given. Name a file or a folder.")
+    if index_base not in (None, 0, 1):
+        raise InputError(f"--index-base is {index_base}. Give 0 or 1.")
+    source = str(given[0]) + (f" and {len(given) - 1} more" if len(given) > 1 else "")
+    files, passed = _files(given)
+    apps = [file for file in files if file.name != nested.FAMILIES]
+    if _are_feature_lists(apps):
+        beside = (folder / nested.FAMILIES for path in given for folder in [path.absolute().parent])
+        families = next(chain(set(files) - set(apps), filter(Path.is_file, beside)), None)
+        sheet = nested.read_feature_lists(source, apps, families)
+    else:
+        sheet = replace(stack(source, _alike(map(_read, files))), source=source)
+    if sheet.open_ended and not sheet.named and sheet.lines.any():
+        sheet = svmlight.rebased(sheet, index_base)
+    if len(files) > 1:
+        sheet = sheet.noting(
+            f"Read {len(files):,} files as one table: {listing((file.name for file in files), 3)}."
+        )
+    if passed:
+        sheet = sheet.noting(f"Passed over, as not data: {listing((file.name for file in passed), 3)}.")
+    return sheet
+
+
+def _suffix(path: Path) -> str:
+    return (Path(path.stem) if path.suffix.lower() in _PACKED else path).suffix.lower()
+
+
+def _files(given: list[Path]) -> tuple[list[Path], list[Path]]:
+    """The files to read, a folder's in order of name, and those in a folder that are not data."""
+    files: list[Path] = []
+    passed: list[Path] = []
+    for path in given:
+        if not os.path.isdir(path):
+            files.append(path)
+            continue
+        with reading(path):
+            inside = sorted(_walk(path))
+        data = [f for f in inside if _suffix(f) in _DATA and not f.name.lower().startswith(_PAPERWORK)]
+        # A folder of Zeek's logs holds many kinds, and only one has connections.
+        if any(file.name.startswith("conn.") for file in data):
+            data = [file for file in data if file.name.startswith("conn.") or _suffix(file) != ".log"]
+        if not data:
+            raise InputError(f"{path} holds no data files. Give a folder of CSV, Parquet or other tables.")
+        files += data
+        passed += sorted(set(inside) - set(data))
+    return files, passed
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name.startswith((".", "__MACOSX", "_SUCCESS")):
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                yield from _walk(Path(entry.path))
+            elif entry.is_file():
+                yield Path(entry.path)
+
+
+def _are_feature_lists(files: list[Path]) -> bool:
+    """Judged by the first that is not empty. A pipe is never tried, since it can be read only once."""
+    if any(_suffix(file) in _TABLES for file in files):
+        return False
+    starts = (next(chunks(file), b"") for file in files if os.path.isfile(file))
+    return nested.is_feature_list(next(filter(bytes.strip, starts), b""))
 
 
 def _read(path: Path) -> Sheet:
-    text = chunks(path)
-    start = next(text, b"")
-    return stack(str(path), read_delimited(str(path), chain([start], text), sniff(start, str(path))))
+    if (sheet := read_binary(path)) is not None:
+        return sheet
+    source, rest = str(path), chunks(path)
+    start = next(rest, b"")
+    text = chain([start], rest)
+    if zeek.is_log(start):
+        parts = zeek.read_log(source, text)
+    elif jsonlines.is_json(start):
+        parts = jsonlines.read_json(source, text)
+    elif svmlight.is_svmlight(start):
+        parts = svmlight.read_svmlight(source, text)
+    else:
+        parts = read_delimited(source, text, sniff(start, source))
+    return zeek.unglued(stack(source, parts))
+
+
+def _alike(sheets: Iterator[Sheet]) -> Iterator[Sheet]:
+    """The sheets under the first one's spelling, refusing any with other features."""
+    first: tuple[str, tuple[str, ...], tuple[object, ...]] | None = None
+    for sheet in sheets:
+        if not len(sheet) and not sheet.skipped:
+            continue
+        layout = recognise(sheet)
+        kind = (layout and layout.name, sheet.named, sheet.open_ended)
+        if first is None:
+            first = sheet.source, sheet.columns, kind
+        elif not (sheet.open_ended and kind == first[2]):
+            sheet = _respelled(sheet, first[1], flows=kind[0] == "cicflowmeter")
+            odd = [name for name in sorted(set(sheet.columns) ^ set(first[1])) if not stands_apart(name)]
+            if kind != first[2] or (odd and kind[0] not in ("argus", "zeek")):
+                raise InputError(
+                    f"{first[0]} and {sheet.source} do not have the same columns"
+                    f"{f': only one has {listing(odd, 4)}' if odd else ''}. Give only files that belong together."
+                )
+        yield sheet
+
+
+def _respelled(sheet: Sheet, columns: tuple[str, ...], flows: bool) -> Sheet:
+    def key(name: str) -> str:
+        return (flows and cicflowmeter.canonical(name)) or name.strip().casefold()
+
+    theirs, own = set(columns), set(sheet.columns)
+    free = {key(name): name for name in columns if name not in own}
+    return sheet.renamed(
+        {name: free.pop(key(name)) for name in sheet.columns if name not in theirs and key(name) in free}
+    )

@@ -1,6 +1,7 @@
 """Which columns are labels or identifiers, judged by name and by content."""
 
 import re
+from functools import lru_cache
 
 import polars as pl
 
@@ -41,6 +42,7 @@ _PUNCTUATION = re.compile(r"[\W_]+")
 MOST_VALUES = 256
 
 
+@lru_cache(maxsize=2**17)
 def key(name: str) -> str:
     """A name without its case, spaces and punctuation."""
     return _PUNCTUATION.sub("", name).casefold()

@@ -146,8 +146,8 @@ def stack(source: str, sheets: Iterable[Sheet]) -> Sheet:
             sheet.frame.width + (0 if sparse.issparse(sheet.block) else sheet.block.shape[1])
         )
         limits.DENSE_CELLS.check(cells, source)
-    if len(parts) == 1:
-        return parts[0]
+    if len(parts) < 2:
+        return parts[0] if parts else Sheet.of_frame(source, pl.DataFrame())
     columns = _union(part.columns for part in parts)
     limits.COLUMNS.check(len(columns), source)
     open_ended = all(part.open_ended for part in parts)

@@ -7,6 +7,7 @@ import io
 import json
 import lzma
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -17,8 +18,12 @@ from scipy import sparse
 
 from redan.core.arrays import blocks, to_dense
 from redan.core.errors import InputError
+from redan.data.binary import write_npz
+from redan.data.cells import to_text
 from redan.data.features import to_frame
-from redan.data.table import HOST, TIME, Table
+from redan.data.sheet import Sheet
+from redan.data.svmlight import write_svmlight
+from redan.data.table import HOST, TIME, Table, indicator
 
 _PACKERS: dict[str, Callable[..., Any]] = {
     ".gz": partial(gzip.open, compresslevel=6),
@@ -32,8 +37,9 @@ def write_table(table: Table, path: Path) -> None:
     path = Path(path)
     packer = _PACKERS.get(path.suffix.lower())
     suffix = (Path(path.stem) if packer else path).suffix.lower()
-    if suffix not in _WRITERS:
-        raise InputError(f"Cannot write a table as {suffix!r}. End the name in one of {', '.join(_WRITERS)}.")
+    if suffix not in _WRITERS or (packer and suffix in (".parquet", ".npz")):
+        ending = suffix + path.suffix if packer else suffix
+        raise InputError(f"Cannot write a table as {ending!r}. End the name in one of {', '.join(_WRITERS)}.")
     with (packer or open)(path, "wb") as file:
         _WRITERS[suffix](table, file)
 
@@ -63,9 +69,35 @@ def _delimited(table: Table, file: IO[bytes], separator: str) -> None:
         file.write(text.getbuffer())
 
 
+def _parquet(table: Table, file: IO[bytes]) -> None:
+    pl.concat(_frames(table)).write_parquet(file)
+
+
+def _json(table: Table, file: IO[bytes]) -> None:
+    for frame in _frames(table):
+        file.write(frame.write_ndjson().encode())
+
+
+def _npz(table: Table, file: IO[bytes]) -> None:
+    text = tuple(indicator(column, value) for column, values in table.categories.items() for value in values)
+    indicators = set(text)
+    numbers = table.keep(tuple(name for name in table.names if name not in indicators))
+    loose = [*to_frame(table.keep(text).X, text, table.categories), *map(to_text, _side(table))]
+    sheet = Sheet.of_matrix(table.source, numbers.X, numbers.names, pl.DataFrame(loose))
+    place = {name: at for at, name in enumerate(table.columns)}
+    order = tuple(sorted(sheet.columns, key=lambda name: place.get(name, len(place))))
+    write_npz(replace(sheet, columns=order, named=table.named, open_ended=table.open_ended), table.y, file)
+
+
 _WRITERS: dict[str, Callable[[Table, IO[bytes]], None]] = {
     ".csv": partial(_delimited, separator=","),
     ".tsv": partial(_delimited, separator="\t"),
+    ".parquet": _parquet,
+    ".npz": _npz,
+    ".jsonl": _json,
+    ".svm": write_svmlight,
+    ".svmlight": write_svmlight,
+    ".libsvm": write_svmlight,
 }
 
 
