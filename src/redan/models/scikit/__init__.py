@@ -1,0 +1,122 @@
+"""scikit-learn estimators, as people fit them: alone, in pipelines, searched, calibrated or voting."""
+
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from sklearn.base import is_classifier, is_outlier_detector
+from sklearn.exceptions import NotFittedError
+from sklearn.utils.validation import check_is_fitted
+
+from redan.core.arrays import Bools
+from redan.core.errors import InputError, first_line
+from redan.models.classes import class_notes, malicious_classes
+from redan.models.detector import Detector, Options
+from redan.models.forms import Lowered
+from redan.models.scikit.feed import Feed, silence
+from redan.models.scikit.kinds import BOOSTERS, Ask, chain, kind, library
+from redan.models.scikit.layout import Layout
+from redan.models.scikit.lowering import lower
+from redan.models.scikit.twin import packs, twin
+from redan.models.scikit.verdict import hard_vote, respond, verdict
+
+
+def adapt(model: Any, options: Options) -> Detector:
+    flagged, notes = _classes(model, options)
+    probability, threshold = verdict(model, flagged)
+    layers = chain(model)
+    seen: list[Any] = []
+    quiet = twin(model, options, seen)
+    layout, description = Layout.of(model, seen, options), _describe(model)
+    # A lone estimator does nothing with its columns' names but check them, and a frame is slow to make.
+    alone = bool(kind(model)) and all(hasattr(part, "tree_") for part in seen[1:]) and not layout.text
+    if alone and quiet is not model:
+        vars(quiet).pop("feature_names_in_", None)
+    framed = layout.fitted is not None and not alone
+    answer = partial(respond, quiet, flagged=flagged, probability=probability, core=layers[-1])
+    feed = Feed(answer, layout, description, framed, not framed and _takes_sparse(seen), not alone)
+
+    @cache
+    def lowered() -> Lowered:
+        with silence():
+            return lower(model, layout.columns(), Ask(flagged, probability, options))
+
+    if hard_vote(layers[-1]):
+        notes += ("The model's score is the share of its voters that flag a row.",)
+    elif not probability and hasattr(model, "predict_proba"):
+        notes += (
+            "The model's score is its decision value, which its `predict` follows, not its probability.",
+        )
+    return Detector(description, feed, lowered, threshold, probability, layout.names, layout.width, notes)
+
+
+def _classes(model: Any, options: Options) -> tuple[Bools, tuple[str, ...]]:
+    """Which of the model's classes are malicious, once it is known to be a fitted classifier."""
+    name = type(model).__name__
+    try:
+        if hasattr(model, "fit"):
+            check_is_fitted(model)
+        core = chain(model)[-1]
+    except NotFittedError as error:
+        raise InputError(f"The model ({name}) is not fitted. Call its `fit` first.") from error
+    except AttributeError as error:
+        raise InputError(
+            f"The model ({name}) holds no fitted estimator: {first_line(error)}. Fit it, with refit=True."
+        ) from error
+    scores = hard_vote(core) or hasattr(model, "predict_proba") or hasattr(model, "decision_function")
+    if scores and is_outlier_detector(model):
+        note = (
+            "The model detects outliers. Its score is minus its decision value: an outlier counts as flagged."
+        )
+        return np.array([True, False]), (note,)
+    if not scores or not hasattr(model, "classes_"):
+        what = "gives no scores" if is_classifier(model) else "is not a classifier"
+        raise InputError(
+            f"The model ({name}) {what}. Pass a fitted classifier that has `predict_proba` or "
+            "`decision_function`, or a function from a batch of rows to scores."
+        )
+    binarizer = getattr(core, "_label_binarizer", getattr(core, "label_binarizer_", None))
+    if np.ndim(model.classes_[0]) or str(getattr(binarizer, "y_type_", "")).startswith("multilabel"):
+        raise InputError(
+            f"The model ({name}) gives several labels a row. Pass a function that gives one score."
+        )
+    if (
+        hasattr(core, "support_vectors_")
+        and len(model.classes_) > 2
+        and core.decision_function_shape == "ovo"
+    ):
+        raise InputError(
+            f"The model ({name}) scores pairs of classes. Set its decision_function_shape to 'ovr'."
+        )
+    flagged = malicious_classes(model.classes_, options)
+    return flagged, class_notes(model.classes_, flagged)
+
+
+def _takes_sparse(seen: list[Any]) -> bool:
+    """Whether sparse rows are sure to get the scores of dense ones, but for the rounding of a sum."""
+    kinds = {kind(part) for part in seen}
+    # A scaler divides dense rows and multiplies sparse ones, and a tree can tell the results apart.
+    scaled = any(name.endswith("Scaler") for name in kinds)
+    stepped = any(
+        library(part) in BOOSTERS or {"tree_", "n_estimators", "_fit_X"} & {*vars(part)} for part in seen
+    )
+    if packs(seen) and any(library(part) == "xgboost" for part in seen):
+        return False
+    if any(hasattr(part, "_fit_X") and not hasattr(part._fit_X, "tocsr") for part in seen):
+        return False
+    known = all(kind(part) or library(part) in BOOSTERS for part in seen)
+    return known and not (scaled and stepped) and "FunctionTransformer" not in kinds
+
+
+def _describe(model: Any) -> str:
+    layers = chain(model)
+    core, size = layers[-1], ""
+    name = type(core).__name__
+    members = getattr(core, "estimators_", getattr(core, "_predictors", ()))
+    if "GradientBoosting" in name and len(members):
+        size = f", {len(members) * len(members[0]):,} trees"
+    elif len(members):
+        size = f", {len(members):,} {'trees' if hasattr(members[0], 'tree_') else 'members'}"
+    elif hasattr(core, "intercepts_") and len(core.intercepts_) > 1:
+        size = ", " + "-".join(str(len(bias)) for bias in core.intercepts_[:-1])
+    return f"{name}{size}" + (f", in a {type(model).__name__}" if len(layers) > 1 else "")
