@@ -1,1 +1,1 @@
-"""rules"""
+"""What an attacker may change, and at what price."""

@@ -162,7 +162,9 @@ class _Reader:
             case ast.BinOp(op=ast.Add()):
                 return self._sum(node, depth)
             case ast.BinOp(left=left, op=sign, right=right) if type(sign) in _SIGNS:
-                return Expression(_SIGNS[type(sign)], (self.read(left, depth + 1), self.read(right, depth + 1)))
+                return Expression(
+                    _SIGNS[type(sign)], (self.read(left, depth + 1), self.read(right, depth + 1))
+                )
             case ast.Call(func=ast.Name(id=name), args=args, keywords=[]) if _ARITY.get(name) == len(args):
                 return Expression(name, tuple(self.read(arg, depth + 1) for arg in args))
         raise InputError(

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Protocol
 
-import numpy as np
-
-from redan.core.arrays import Floats, Ints, Matrix
+from redan.core.arrays import Floats, Matrix
 from redan.models.forms import Lowered
+from redan.rules.edits import Proposals
 from redan.rules.threat import Threat
 
 
@@ -23,37 +22,6 @@ class Problem:
     # Multiplies the work that a row may take. Work is counted in steps, never in time.
     effort: float = 1.0
     seed: int = 0
-
-
-@dataclass(frozen=True)
-class Proposals:
-    """Candidate evasions, any number for each row. Only the referee can accept one.
-
-    Candidate i belongs to row `row[i]` of the batch, and sets `column[k]` to `value[k]` for k in
-    range(start[i], start[i + 1]). It lists free columns only: the referee derives the others.
-    """
-
-    row: Ints
-    start: Ints
-    column: Ints
-    value: Floats
-
-    @classmethod
-    def none(cls) -> Self:
-        return cls(np.empty(0, np.int64), np.zeros(1, np.int64), np.empty(0, np.int64), np.empty(0))
-
-    @classmethod
-    def joined(cls, *parts: "Proposals") -> Self:
-        sizes = np.concatenate([[0], *(np.diff(part.start) for part in parts)])
-        row, column, value = (
-            np.concatenate([getattr(part, name) for part in parts]) for name in ("row", "column", "value")
-        )
-        return cls(row, np.cumsum(sizes), column, value)
-
-    @property
-    def owner(self) -> Ints:
-        """The candidate that each entry of `column` and `value` belongs to."""
-        return np.repeat(np.arange(len(self.row)), np.diff(self.start))
 
 
 @dataclass(frozen=True)

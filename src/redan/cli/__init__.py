@@ -1,0 +1,43 @@
+"""The `redan` command. Its modules import little at the top, so that `--help` answers at once."""
+
+import sys
+
+import typer
+
+from redan.cli import audit, demo, predict, rules, train
+from redan.core.errors import InputError
+from redan.core.text import printable
+
+app = typer.Typer(
+    help="What it costs to get past a machine-learning security detector, with proof. Start with: redan demo",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (demo.demo, train.train, predict.predict, rules.rules, audit.audit, audit.report):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"redan {version('redan')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(False, "--version", callback=_show_version, help="Show the version."),
+) -> None:
+    pass
+
+
+def main() -> None:
+    """Run a command. Bad input ends it with one message and status 2."""
+    try:
+        app(prog_name="redan")
+    except InputError as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,104 @@
+"""Options and progress display that the commands share."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from redan.core.progress import Progress
+from redan.core.text import printable
+
+if TYPE_CHECKING:
+    from redan.data import Labels
+
+ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A .redan file, or a model saved by its library.")]
+DataFiles = Annotated[
+    list[Path], Argument(metavar="DATA...", help="Data files or folders, read as one table.")
+]
+Label = Annotated[str | None, Option(metavar="COLUMN", help="The label column, where it is not plain.")]
+Malicious = Annotated[list[str] | None, Option(metavar="VALUE", help="A malicious label. Repeatable.")]
+Benign = Annotated[list[str] | None, Option(metavar="VALUE", help="A benign label. Repeatable.")]
+Seed = Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="One seed gives one result.")]
+Jobs = Annotated[int | None, Option(min=1, metavar="N", help="Threads.  [default: every core]")]
+TrustPickle = Annotated[bool, Option("--trust-pickle", help="Open a pickled model, which can run any code.")]
+Zeros = Annotated[
+    Literal["missing", "value"] | None,
+    Option(help="How an XGBoost model reads a zero.  [default: inferred from its splits]"),
+]
+IndexBase = Annotated[
+    int | None, Option(min=0, max=1, metavar="0|1", help="The first feature index of an svmlight file.")
+]
+Threshold = Annotated[
+    float | None, Option(metavar="T", help="Flag scores above T.  [default: the model's own]")
+]
+RulesFile = Annotated[
+    str | None,
+    Option("--rules", metavar="FILE|PRESET", help="What the attacker may change; see `redan rules`."),
+]
+Budget = Annotated[
+    float | None, Option(metavar="COST", help="The most that the attacker spends.  [default: 10 on 0/1 data]")
+]
+
+
+def labels_of(label: str | None, malicious: list[str] | None, benign: list[str] | None) -> "Labels":
+    from redan.data import Labels
+
+    return Labels(label, tuple(malicious or ()), tuple(benign or ()))
+
+
+def say(*lines: str) -> None:
+    """Print results. Users' text in them stays text."""
+    for line in lines:
+        print(printable(line))
+
+
+@contextmanager
+def progress_bar() -> Iterator[Progress]:
+    """Show progress on standard error: a bar on a terminal, a line a stage elsewhere."""
+    from numba.core import event
+    from rich import progress as bars
+    from rich.console import Console
+
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    columns = (
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+    )
+    shown = sys.stderr.isatty()
+    display = bars.Progress(
+        *columns, bars.TimeRemainingColumn(), console=console, transient=True, redirect_stdout=False
+    )
+    tasks: dict[str, bars.TaskID] = {}
+
+    def report(stage: str, done: int, total: int) -> None:
+        if stage not in tasks:
+            for earlier in tasks.values():
+                display.update(earlier, visible=False)
+            tasks[stage] = display.add_task(printable(stage))
+            if not shown:
+                console.print(f"{printable(stage)}...")
+        display.update(tasks[stage], completed=done, total=total, visible=True)
+
+    class Compiling(event.Listener):
+        told = False
+
+        def on_start(self, _: Any) -> None:
+            if not self.told:
+                self.told = True
+                console.print("Compiling for this machine. It takes some seconds, and is not needed again.")
+
+        def on_end(self, _: Any) -> None:
+            pass
+
+    with event.install_listener("numba:compile", Compiling()):
+        try:
+            if shown:
+                display.start()
+            yield report
+        finally:
+            if shown:
+                display.stop()

@@ -1,0 +1,21 @@
+"""Users' text and Redan's numbers, made fit to show."""
+
+
+def printable(text: str) -> str:
+    """The text with control characters spelled out, so that a column's name cannot drive a terminal."""
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def percent(part: float, whole: float = 1) -> str:
+    """A share that reads 0% or 100% only when it is exactly that."""
+    if not whole:
+        return "undefined"
+    if part in (0, whole):
+        return f"{part / whole:.0%}"
+    share = part / whole
+    return "<0.1%" if share < 0.001 else ">99.9%" if share > 0.999 else f"{share:.1%}"
+
+
+def counted(count: int, noun: str) -> str:
+    """ "1 row", "2,000 rows"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

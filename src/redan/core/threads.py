@@ -1,0 +1,14 @@
+"""How many threads to use."""
+
+import os
+
+from redan.core.errors import InputError
+
+
+def thread_count(jobs: int | None) -> int:
+    """`jobs`, or every core that this process may use where it is None or -1."""
+    if jobs is None or jobs == -1:
+        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if jobs < 1:
+        raise InputError(f"jobs is {jobs}. Give 1 or more, or leave it out to use every core.")
+    return jobs

@@ -1,0 +1,40 @@
+"""Which rules apply: the user's file, a preset, or the assumption that cannot flatter."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from redan.core.errors import InputError, listing
+from redan.data.table import Table
+from redan.rules.presets import PRESETS
+from redan.rules.schema import Rules, check_rules, read_rules
+
+# A file, a preset's name, or what a file would parse to.
+RulesSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Rules | None
+
+
+def choose(given: RulesSource, table: Table) -> tuple[Rules, str]:
+    """The rules for this table, and what to call them."""
+    if isinstance(given, Rules | Mapping):
+        return check_rules(given if isinstance(given, Rules) else dict(given), "the rules"), "the rules"
+    if given is None:
+        if table.layout in PRESETS:
+            given = table.layout
+        elif table.zero_one.all():
+            return Rules(default="both"), "no rules (any feature, either way, at price 1)"
+        else:
+            numeric = listing((table.names[column] for column in np.flatnonzero(~table.zero_one)), 3)
+            raise InputError(
+                f"{table.source} has numeric columns ({numeric}), so Redan needs to be told what may change "
+                "and at what price. Draft that with `redan rules DATA > rules.toml`, and pass it as --rules."
+            )
+    if isinstance(given, str) and given in PRESETS:
+        return PRESETS[given](table), f"the {given} preset"
+    if not isinstance(given, str | os.PathLike) or not os.path.exists(given):
+        raise InputError(
+            f"{given} is neither a file nor a preset ({', '.join(PRESETS)}). `redan rules` drafts a rules file."
+        )
+    return read_rules(Path(given)), os.fspath(given)

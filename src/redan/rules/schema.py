@@ -1,0 +1,110 @@
+"""The rules file, as written."""
+
+import json
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from redan.core import limits
+from redan.core.errors import InputError, suggestion
+
+Allow = Literal["none", "increase", "decrease", "both"]
+Cost = Annotated[float, Field(ge=0, le=1e15, allow_inf_nan=False)]
+Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+
+
+class Columns(Section):
+    names: Names = []
+    match: Names = []
+
+
+class Entry(Columns):
+    allow: Allow
+    price: Cost | None = None
+    binary: bool | None = None
+    integer: bool | None = None
+    min: float | None = None
+    max: float | None = None
+
+
+class Rules(Section):
+    combine: Literal["sum", "max"] = "sum"
+    default: Allow | None = None
+    budget: Cost | None = None
+    constraints: Names = []
+    features: list[Entry] = []
+    one_hot: list[Columns] = []
+    derived: dict[str, str] = {}
+
+
+def read_rules(path: Path) -> Rules:
+    try:
+        limits.RULES_BYTES.check(path.stat().st_size, path)
+        written = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {path}: {error.strerror}. `redan rules` drafts a rules file."
+        ) from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"Cannot read {path}: it is not UTF-8 text. Save it as UTF-8.") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}. Mend that line.") from error
+    return check_rules(written, str(path))
+
+
+def check_rules(written: Any, source: str) -> Rules:
+    """Rules from parsed TOML. An unknown key is an error, since a typing slip would inflate a proof."""
+    try:
+        return Rules.model_validate(written)
+    except ValidationError as error:
+        fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        place = ", ".join(f"entry {key + 1}" if isinstance(key, int) else key for key in fault["loc"])
+        if fault["type"] == "extra_forbidden":
+            key, top = str(fault["loc"][-1]), len(fault["loc"]) == 1
+            if not top and key in Rules.model_fields:
+                remedy = " Move it above the first [[table]]."
+            else:
+                keys = (Rules if top else Entry).model_fields
+                remedy = suggestion(key, keys) or f" The keys are {', '.join(keys)}."
+            raise InputError(f"{source}: {place}: no such key.{remedy}") from error
+        if fault["type"] == "missing":
+            raise InputError(f"{source}: {place} is missing. Add it.") from error
+        found = repr(fault["input"])[:60]
+        raise InputError(f"{source}: {place} is {found}. {fault['msg']}.") from error
+
+
+def to_toml(rules: Rules, comments: dict[int, str] | None = None) -> str:
+    """The text that `read_rules` reads back as `rules`, with a comment over some entries of `features`."""
+    top, tables = [], []
+    for key, value in rules.model_dump(exclude_unset=True, exclude_none=True).items():
+        if isinstance(value, dict):
+            tables += ["", f"[{key}]", *(f"{_value(name)} = {_value(item)}" for name, item in value.items())]
+        elif isinstance(value, list) and value and isinstance(value[0], dict):
+            for number, entry in enumerate(value):
+                comment = (comments or {}).get(number) if key == "features" else None
+                tables += ["", f"[[{key}]]" + (f"  # {comment}" if comment else "")]
+                lists_last = sorted(entry.items(), key=lambda item: isinstance(item[1], list))
+                tables += [f"{name} = {_value(item)}" for name, item in lists_last]
+        else:
+            top.append(f"{key} = {_value(value)}")
+    return "\n".join([*top, *tables]) + "\n"
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, list):
+        items = [_value(item) for item in value]
+        return (
+            f"[{', '.join(items)}]" if len(items) < 2 else "[\n" + "".join(f"  {i},\n" for i in items) + "]"
+        )
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{_value(key)} = {_value(item)}" for key, item in value.items()) + " }"
+    if isinstance(value, str):
+        text = json.dumps(value, ensure_ascii=False)
+        return "".join(char if char.isprintable() else f"\\U{ord(char):08X}" for char in text)
+    return repr(value).lower()
