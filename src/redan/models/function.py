@@ -131,3 +131,9 @@ def raw_columns(cells: Any, names: tuple[str, ...], options: Options) -> dict[st
         else:
             columns[name] = cell
     return {name: column.tolist() if column.dtype == object else column for name, column in columns.items()}
+
+
+def overrides(model: Any, library: str) -> bool:
+    """Whether a subclass from outside `library` has its own way of scoring, which lowering would miss."""
+    methods = (getattr(model, name, None) for name in ("predict_proba", "decision_function", "predict"))
+    return any(str(getattr(method, "__module__", library)).partition(".")[0] != library for method in methods)

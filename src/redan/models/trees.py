@@ -93,7 +93,7 @@ class Nodes:
             arrays[side] = np.where(inner, arrays[side] + start, -1)
         return cls(roots, **arrays)
 
-    def _extended(self, added: Tree) -> Self:
+    def extended(self, added: Tree) -> Self:
         """A copy, free to be written to, with more nodes at its end."""
         columns = {
             name: np.concatenate([getattr(self, name), np.asarray(getattr(added, name), kind)])
@@ -109,7 +109,7 @@ class Nodes:
         feature, threshold, missing_left, left, right, value = (getattr(self, name)[at] for name in _COLUMNS)
         # Each such split asks "at most high?", then "under low?", and only then its own question.
         band, own = len(self.left) + np.arange(2 * len(at)).reshape(2, -1)
-        new = self._extended(
+        new = self.extended(
             Tree(
                 np.tile(feature, 2),
                 np.concatenate([np.full(len(at), under), threshold]),
@@ -148,10 +148,23 @@ class Nodes:
             kept = distinct[count == 1].tolist() or [-np.inf, -np.inf]
             choose(node, kept, 0, len(kept))
             tops[node] = rows.pop()
-        new = self._extended(Tree(*np.array(rows, np.float64).reshape(-1, len(_COLUMNS)).T))
+        new = self.extended(Tree(*np.array(rows, np.float64).reshape(-1, len(_COLUMNS)).T))
         for node, top in tops.items():
             _, new.threshold[node], new.missing_left[node], new.left[node], new.right[node], _ = top
         return new
+
+    def vet(self, width: int) -> None:
+        """Raise ValueError unless a library can walk these trees unchecked, and by recursion."""
+        inner = self.left >= 0
+        if ((self.feature[inner] < 0) | (self.feature[inner] >= width)).any():
+            raise ValueError("a split reads a column that the model does not have")
+        entries = np.bincount(np.concatenate([self.roots, self.left[inner], self.right[inner]]), minlength=1)
+        if entries.max() > 1:
+            raise ValueError("a tree loops back on itself")
+        level, depth = self.roots, 0
+        while len(level := level[inner[level]]):
+            level, depth = np.concatenate([self.left[level], self.right[level]]), depth + 1
+            limits.TREE_DEPTH.check(depth, "The model")
 
     def order(self, roots: Ints | None = None) -> tuple[Ints, Ints]:
         """The reachable nodes, tree by tree and parents first, and how many each tree has."""
@@ -173,7 +186,7 @@ class Nodes:
         extra_slack: float = 0.0,
         weights: Any = 1.0,
     ) -> Forest:
-        """The finished forest. Each tree's leaves are multiplied by its weight; one of weight 0 is dropped."""
+        """The finished forest, each tree multiplied by its weight. One of weight 0 is dropped."""
         limits.TREES.check(len(self.roots), "The model")
         weights = np.broadcast_to(np.asarray(weights, np.float64), self.roots.shape)
         roots, weights = self.roots[weights != 0], weights[weights != 0]
