@@ -4,6 +4,7 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 from sklearn.base import is_classifier, is_outlier_detector
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
@@ -17,8 +18,17 @@ from redan.models.scikit.feed import Feed, silence
 from redan.models.scikit.kinds import BOOSTERS, Ask, chain, kind, library
 from redan.models.scikit.layout import Layout
 from redan.models.scikit.lowering import lower
+from redan.models.scikit.transformers import SELECTORS
 from redan.models.scikit.twin import packs, twin
 from redan.models.scikit.verdict import hard_vote, respond, verdict
+
+# Not so RobustScaler, for one: it silently leaves sparse rows uncentred.
+_SPARSE_ALIKE = {
+    *SELECTORS,
+    *("Pipeline", "FeatureUnion", "ColumnTransformer", "FrozenEstimator", "_CalibratedClassifier"),
+    *("MaxAbsScaler", "StandardScaler", "SimpleImputer", "Binarizer", "Normalizer", "TfidfTransformer"),
+    *("TruncatedSVD", "GaussianRandomProjection", "SparseRandomProjection", "OneClassSVM"),
+}
 
 
 def adapt(model: Any, options: Options) -> Detector:
@@ -94,25 +104,25 @@ def _classes(model: Any, options: Options) -> tuple[Bools, tuple[str, ...]]:
 
 def _takes_sparse(seen: list[Any]) -> bool:
     """Whether sparse rows are sure to get the scores of dense ones, but for the rounding of a sum."""
-    kinds = {kind(part) for part in seen}
+    boosters = {library(part) for part in seen} & BOOSTERS
+    own = [part for part in seen if library(part) not in BOOSTERS]
+    if not all(kind(part) in _SPARSE_ALIKE or (kind(part) and hasattr(part, "classes_")) for part in own):
+        return False
+    # Which of several equally near neighbours is taken depends on how the distances are worked out.
+    if any(not sparse.issparse(part._fit_X) for part in own if "_fit_X" in vars(part)):
+        return False
     # A scaler divides dense rows and multiplies sparse ones, and a tree can tell the results apart.
-    scaled = any(name.endswith("Scaler") for name in kinds)
-    stepped = any(
-        library(part) in BOOSTERS or {"tree_", "n_estimators", "_fit_X"} & {*vars(part)} for part in seen
-    )
-    if packs(seen) and any(library(part) == "xgboost" for part in seen):
+    stepped = boosters or any({"tree_", "n_estimators", "_fit_X"} & {*vars(part)} for part in own)
+    if stepped and any(kind(part).endswith("Scaler") for part in own):
         return False
-    if any(hasattr(part, "_fit_X") and not hasattr(part._fit_X, "tocsr") for part in seen):
-        return False
-    known = all(kind(part) or library(part) in BOOSTERS for part in seen)
-    return known and not (scaled and stepped) and "FunctionTransformer" not in kinds
+    return not ("xgboost" in boosters and packs(own))
 
 
 def _describe(model: Any) -> str:
     layers = chain(model)
     core, size = layers[-1], ""
     name = type(core).__name__
-    members = getattr(core, "estimators_", getattr(core, "_predictors", ()))
+    members: Any = getattr(core, "estimators_", getattr(core, "_predictors", ()))
     if "GradientBoosting" in name and len(members):
         size = f", {len(members) * len(members[0]):,} trees"
     elif len(members):

@@ -153,7 +153,11 @@ class Columns:
 
     def text(self) -> list[int]:
         """The columns that hold text."""
-        return [column for column in np.flatnonzero(self.source < 0) if isinstance(self.coded[column], Text)]
+        return [
+            column
+            for column in np.flatnonzero(self.source < 0).tolist()
+            if isinstance(self.coded[column], Text)
+        ]
 
 
 _ARRAYS = ("names", "source", "coded", "shift", "bent", "gross_shift")

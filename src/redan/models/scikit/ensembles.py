@@ -49,7 +49,7 @@ def boosted(ask: Ask, baseline: Floats, build: Callable[[dict[int, float], float
     if not ask.probability:
         raise NotLowerable("its decision values for more than two classes are recalibrated or thresholded")
     benign, error = sole_benign(ask.flagged), 1e-10 * np.abs(baseline).max()
-    flagged = np.flatnonzero(ask.flagged)
+    flagged = np.flatnonzero(ask.flagged).tolist()
     return softmax([build({k: 1.0, benign: -1.0}, baseline[k] - baseline[benign], error) for k in flagged])
 
 
@@ -126,7 +126,7 @@ def isolation_forest(model: Any, ask: Ask) -> Lowered:
     lengths = iter(zip(model._decision_path_lengths, model._average_path_length_per_tree, strict=True))
     # The trees know their own columns only where each was given some of them.
     columns = model.estimators_features_ if model._max_features != model.n_features_in_ else None
-    nodes = _nodes(model.estimators_, lambda _: 1.0 - sum(next(lengths)), columns)
+    nodes = _nodes(model.estimators_, lambda _: 1.0 - np.add(*next(lengths)), columns)
     usual = len(model.estimators_) * _average_path_length([model._max_samples])[0]
     if usual == 0:
         raise NotLowerable("its trees were each fitted on one row")

@@ -88,7 +88,7 @@ class Feed:
             ) from error
         # One bad row fails its whole batch. Rows with bad cells in the same places are refused together.
         bad = np.where(np.isnan(cells), 1, 2 * (np.abs(cells) > np.finfo(np.float32).max)).astype(np.uint8)
-        apart = bad.any(axis=1)
+        apart: Any = bad.any(axis=1)
         if apart.all():
             apart = (bad == bad[0]).all(axis=1)
         if len(cells) == 1 or (apart.all() and ("NaN" in message or "infinity" in message)):

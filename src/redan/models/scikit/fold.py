@@ -79,9 +79,8 @@ def _fold_forest(forest: Forest, columns: Columns) -> Forest:
     for used in forest.used[columns.source[forest.used] < 0]:
         if columns.coded[used] is None:
             raise NotLowerable(f"its trees split on the output of {columns.names[used]}, which mixes columns")
-    feature, threshold, missing_left = (
-        np.array(array) for array in (forest.feature, forest.threshold, forest.missing_left)
-    )
+    feature, threshold = forest.feature.copy(), forest.threshold.copy()
+    missing_left = forest.missing_left.copy()
     direct = columns.source[column] >= 0
     nodes, column = inner[direct], column[direct]
     feature[nodes] = columns.source[column]

@@ -16,7 +16,7 @@ from redan.models.scikit.kinds import kind, stages
 
 _SCALERS = {"StandardScaler", "MinMaxScaler", "MaxAbsScaler", "RobustScaler", "Binarizer"}
 _PROJECTIONS = {"PCA", "IncrementalPCA", "TruncatedSVD", "GaussianRandomProjection", "SparseRandomProjection"}
-_SELECTORS = {
+SELECTORS = {
     *("GenericUnivariateSelect", "SelectFdr", "SelectFpr", "SelectFwe", "SelectKBest", "SelectPercentile"),
     *("RFE", "RFECV", "SelectFromModel", "SequentialFeatureSelector", "VarianceThreshold"),
 }
@@ -35,7 +35,7 @@ def trace(step: Any, columns: Columns) -> Columns:
         return columns
     if name in ("ColumnTransformer", "FeatureUnion"):
         return _side_by_side(step, columns)
-    if name in _SELECTORS:
+    if name in SELECTORS:
         return columns.take(step.get_support(indices=True))
     if name in ("OneHotEncoder", "OrdinalEncoder"):
         return encode(step, columns)
@@ -99,8 +99,8 @@ def _scale(scaler: Any, columns: Columns) -> Columns:
             return to_dense(wide.transform(sparse.csr_array(row) if columns.packed else row))[0]
 
     scale = np.asarray(fitted.get("scale_", np.ones(len(columns))), np.float64)
-    if not (np.isfinite(scale) & (scale > 0)).all():
-        raise NotLowerable(f"its {name} step has a scale that is not a positive number")
+    if (scale <= 0).any():
+        raise NotLowerable(f"its {name} step has a scale that is not positive")
     if name == "MinMaxScaler":
         shift = np.asarray(scaler.min_, np.float64)
     else:
@@ -108,7 +108,10 @@ def _scale(scaler: Any, columns: Columns) -> Columns:
         centred = getattr(scaler, "with_mean", False) or getattr(scaler, "with_centering", False)
         scale = 1 / scale if scaled else np.ones(len(columns))
         shift = -scale * fitted["mean_" if name == "StandardScaler" else "center_"] if centred else 0 * scale
+    empty = ~np.isfinite(scale + shift)
+    scale, shift = np.where(empty, 1.0, scale), np.where(empty, 0.0, shift)
     after = columns.through(rising).mapped(sparse.diags_array(scale), shift, np.abs(shift))
+    after = replace(after, bent=np.where(empty, f"{name} of an empty column", after.bent))
     if name == "Binarizer" or getattr(scaler, "clip", False):
         after = replace(
             after, bent=np.full(len(after), name if name == "Binarizer" else f"{name}(clip=True)")

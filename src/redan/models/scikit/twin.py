@@ -37,7 +37,7 @@ def twin(thing: Any, options: Options, seen: list[Any]) -> Any:
     state = vars(thing)
     vars(made).update(state | {name: value for name, value in _QUIET.items() if name in state})
     # Beside fitted models, `estimator` is only their unfitted pattern.
-    fitted = any(name in state for name in _HOLDERS if name.endswith("_"))
+    fitted = any(name.endswith("_") for name in state)
     for name in _HOLDERS:
         if name in state and not (name == "estimator" and fitted):
             vars(made)[name] = twin(state[name], options, seen)
