@@ -76,6 +76,11 @@ def read_sheet(paths: Path | Sequence[Path], index_base: int | None = None) -> S
     return sheet
 
 
+def files_in(paths: Sequence[Path]) -> tuple[Path, ...]:
+    """The files that `read_table` would read, so that a command can keep from writing over one."""
+    return tuple(_files(list(paths))[0])
+
+
 def _suffix(path: Path) -> str:
     return (Path(path.stem) if path.suffix.lower() in _PACKED else path).suffix.lower()
 

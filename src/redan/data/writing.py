@@ -34,14 +34,19 @@ _PACKERS: dict[str, Callable[..., Any]] = {
 
 def write_table(table: Table, path: Path) -> None:
     """Write the rows, with their side columns and labels as written, in the format of the suffix."""
-    path = Path(path)
+    opener, writer = writer_for(Path(path))
+    with opener(path, "wb") as file:
+        writer(table, file)
+
+
+def writer_for(path: Path) -> tuple[Callable[..., Any], Callable[[Table, IO[bytes]], None]]:
+    """What opens a file of this name, and what writes to it. Refuses a suffix that has none."""
     packer = _PACKERS.get(path.suffix.lower())
     suffix = (Path(path.stem) if packer else path).suffix.lower()
     if suffix not in _WRITERS or (packer and suffix in (".parquet", ".npz")):
         ending = suffix + path.suffix if packer else suffix
         raise InputError(f"Cannot write a table as {ending!r}. End the name in one of {', '.join(_WRITERS)}.")
-    with (packer or open)(path, "wb") as file:
-        _WRITERS[suffix](table, file)
+    return packer or open, _WRITERS[suffix]
 
 
 def _side(table: Table) -> list[pl.Series]:
