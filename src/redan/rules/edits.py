@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from redan.core.arrays import Bools, Floats, Ints, Matrix, take_columns, to_dense
+from redan.rules.expressions import Luck
 from redan.rules.threat import Threat, settle
 
 
@@ -59,8 +60,8 @@ class Applied:
     changes: Proposals
 
 
-def apply(threat: Threat, X: Matrix, proposals: Proposals) -> Applied:
-    """Make each candidate's edits to a copy of its row of `X`."""
+def apply(threat: Threat, X: Matrix, proposals: Proposals, luck: Luck = lambda: 0.5) -> Applied:
+    """Make each candidate's edits to a copy of its row of `X`. Ranged columns fall where `luck` says."""
     count, rows = len(proposals.row), X[proposals.row]
     owner, column, value = proposals.owner, proposals.column, proposals.value
     old = _cells(rows, owner, column)
@@ -82,7 +83,7 @@ def apply(threat: Threat, X: Matrix, proposals: Proposals) -> Applied:
     kept = valid[owner]
     owner, column, value = owner[kept], column[kept], value[kept]
     if threat.derived or threat.constraints:
-        owner, column, value = _follow(threat, rows, owner, column, value, valid)
+        owner, column, value = _follow(threat, rows, owner, column, value, valid, luck)
     order = np.lexsort((column, owner))
     owner, column, value = owner[order], column[order], value[order]
     changes = Proposals(proposals.row, np.searchsorted(owner, np.arange(count + 1)), column, value)
@@ -107,16 +108,18 @@ def _cells(rows: Matrix, owner: Ints, column: Ints) -> Floats:
 def _involved(threat: Threat, rows: Matrix) -> dict[int, Floats]:
     """A copy of each column that a formula or a constraint reads or writes."""
     columns = {column for column, _ in threat.derived}
-    columns.update(*(f.columns() for _, f in threat.derived), *(c.columns() for c in threat.constraints))
+    for reader in (*(formula for _, formula in threat.derived), *threat.constraints):
+        columns |= reader.columns() | reader.recalled()
     block = to_dense(take_columns(rows, np.array(sorted(columns), np.int64)))
     return dict(zip(sorted(columns), block.T.copy(), strict=True))
 
 
 def _follow(
-    threat: Threat, rows: Matrix, owner: Ints, column: Ints, value: Floats, valid: Bools
+    threat: Threat, rows: Matrix, owner: Ints, column: Ints, value: Floats, valid: Bools, luck: Luck
 ) -> tuple[Ints, Ints, Floats]:
     """Add the changes to derived columns, and clear `valid` where a bound or a constraint breaks."""
-    cells = _involved(threat, rows)
+    old = _involved(threat, rows)
+    cells = {key: values.copy() for key, values in old.items()}
     changed = {key: np.zeros(len(valid), bool) for key in cells}
     for key in cells.keys() & set(np.unique(column).tolist()):
         here = column == key
@@ -125,14 +128,14 @@ def _follow(
     parts = [(owner, column, value)]
     for key, formula in threat.derived:
         due = np.any([np.zeros(len(valid), bool), *(changed[read] for read in formula.columns())], axis=0)
-        result = formula.evaluate(cells.__getitem__)
+        result = formula.evaluate(cells.__getitem__, old.__getitem__, luck)
         result = np.where(due, np.where(np.isfinite(result), result, np.nan), cells[key])
         changed[key] = (result != cells[key]) & ~(np.isnan(result) & np.isnan(cells[key]))
         valid &= ~changed[key] | _fits(threat, key, result)
         cells[key], where = result, np.flatnonzero(changed[key])
         parts.append((where, np.full(len(where), key), result[where]))
     for constraint, excused in zip(threat.constraints, broken(threat, rows).T, strict=True):
-        valid &= excused | constraint.holds(cells.__getitem__)
+        valid &= excused | constraint.holds(cells.__getitem__, old.__getitem__)
     owner, column, value = (np.concatenate(part) for part in zip(*parts, strict=True))
     return owner, column, value
 

@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,7 +16,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "+": np.add,
     "-": np.subtract,
     "*": np.multiply,
-    "/": np.divide,
+    # Adding 0 turns -0 into 0, so that x / 0 has the sign of x.
+    "/": lambda a, b: np.divide(a, b + 0.0),
     "min": np.minimum,
     "max": np.maximum,
     "abs": np.abs,
@@ -26,8 +27,15 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "floor": np.floor,
     # Division in which x / 0 is 0, as flow meters write rates.
     "ratio": lambda a, b: np.where(b == 0, 0.0, a / b),
+    "when": lambda test, a, b: np.where(test > 0, a, b),
+    # Some value from a to b, which the record does not settle. `share` says which to take.
+    "between": lambda a, b, share: np.clip(a + share * (b - a), np.minimum(a, b), np.maximum(a, b)),
 }
 _ARITY = {"min": 2, "max": 2, "ratio": 2, "abs": 1, "sqrt": 1, "log": 1, "log1p": 1, "floor": 1}
+_ARITY |= {"when": 3, "between": 2, "old": 1}
+Cells: TypeAlias = Callable[[int], Floats]
+# Gives a share from 0 to 1: one for all rows, or one for each.
+Luck: TypeAlias = Callable[[], Any]
 _SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
 _COMPARISONS = {ast.LtE: "<=", ast.Lt: "<", ast.GtE: ">=", ast.Gt: ">", ast.Eq: "=="}
 # Constraints forgive this much relative rounding, so that 0.1 + 0.2 <= 0.3 holds.
@@ -36,7 +44,7 @@ TOLERANCE = 1e-12
 
 @dataclass(frozen=True)
 class Expression:
-    """A number ("number"), a column ("column"), or one of OPERATIONS on `operands`."""
+    """A number ("number"), a column ("column"), its unedited value ("old"), or one of OPERATIONS."""
 
     operation: str
     operands: tuple["Expression", ...] = ()
@@ -47,14 +55,29 @@ class Expression:
         own = {self.column} if self.operation == "column" else set()
         return own.union(*(operand.columns() for operand in self.operands))
 
-    def evaluate(self, cells: Callable[[int], Floats]) -> Floats:
-        """The value in IEEE arithmetic, given a function from a column to its cells."""
+    def recalled(self) -> set[int]:
+        """The columns whose unedited values it reads."""
+        own = {self.column} if self.operation == "old" else set()
+        return own.union(*(operand.recalled() for operand in self.operands))
+
+    @property
+    def ranged(self) -> bool:
+        return self.operation == "between" or any(operand.ranged for operand in self.operands)
+
+    def evaluate(self, cells: Cells, old: Cells | None = None, luck: Luck = lambda: 0.5) -> Floats:
+        """The value in IEEE arithmetic, given functions from a column to its cells, edited and unedited.
+
+        Each range asks `luck` where in it to fall, from 0 to 1.
+        """
         if self.operation == "number":
             return np.asarray(self.number)
         if self.operation == "column":
             return cells(self.column)
+        if self.operation == "old":
+            return (old or cells)(self.column)
+        values = [operand.evaluate(cells, old, luck) for operand in self.operands]
         with np.errstate(all="ignore"):
-            return OPERATIONS[self.operation](*(operand.evaluate(cells) for operand in self.operands))
+            return OPERATIONS[self.operation](*values, *([luck()] if self.operation == "between" else []))
 
     def linear(self) -> dict[int, float] | None:
         """Coefficients by column, with the constant under -1; None if the expression is not linear."""
@@ -87,9 +110,12 @@ class Constraint:
     def columns(self) -> set[int]:
         return self.left.columns() | self.right.columns()
 
-    def holds(self, cells: Callable[[int], Floats]) -> Bools:
+    def recalled(self) -> set[int]:
+        return self.left.recalled() | self.right.recalled()
+
+    def holds(self, cells: Cells, old: Cells | None = None) -> Bools:
         """Where it holds. It does not where a side is missing."""
-        left, right = self.left.evaluate(cells), self.right.evaluate(cells)
+        left, right = self.left.evaluate(cells, old), self.right.evaluate(cells, old)
         if self.comparison == "<":
             return left < right
         equal = np.isclose(left, right, rtol=TOLERANCE, atol=0)
@@ -165,6 +191,9 @@ class _Reader:
                 return Expression(
                     _SIGNS[type(sign)], (self.read(left, depth + 1), self.read(right, depth + 1))
                 )
+            case ast.Call(func=ast.Name(id="old"), args=[argument], keywords=[]):
+                if (inner := self.read(argument, depth + 1)).operation == "column":
+                    return Expression("old", column=inner.column)
             case ast.Call(func=ast.Name(id=name), args=args, keywords=[]) if _ARITY.get(name) == len(args):
                 return Expression(name, tuple(self.read(arg, depth + 1) for arg in args))
         raise InputError(
