@@ -1,7 +1,9 @@
-"""Which column holds the labels, and which of its values are malicious."""
+"""Which values of a label column are malicious."""
 
+import difflib
 import re
-from collections.abc import Callable, Iterable
+import unicodedata
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,8 +23,9 @@ _BENIGN = re.compile(
     r"|no[nt]?[\W_]?(malicious|malware|attack|botnet|phishing)"
 )
 _MALICIOUS = re.compile(
-    r"(?<![a-z])(malicious|malware|attacks?|anomaly|anomalous|abnormal|bot|botnet|d?dos|(port ?)?scan|phishing"
-    r"|brute ?force|patator|injection|infilte?ration|heartbleed|ransomware|trojan|adware|spyware|virus)(?![a-z])"
+    r"(?<![a-z])(malicious|malware|attacks?|anomaly|anomalous|abnormal|bot|botnet|d?dos|(port ?)?scan"
+    r"|phishing|brute ?force|patator|injection|infilte?ration|heartbleed|ransomware|trojan|adware|spyware"
+    r"|virus)(?![a-z])"
 )
 # Benign and malicious values that are plain only as a pair.
 _PAIRS = (
@@ -46,9 +49,12 @@ class Labels:
     benign: tuple[str, ...] = ()
 
 
+AUTOMATIC = Labels()
+
+
 def fold(value: object) -> str:
     """A label without its padding and case; a number in one spelling."""
-    text = str(value).strip().casefold()
+    text = unicodedata.normalize("NFKC", str(value)).strip().casefold()
     try:
         return f"{float(text) + 0.0:.15g}"
     except ValueError:
@@ -77,6 +83,10 @@ def classify(
     shown = [text if fold(text) in named else family(text) for text in written]
     spelling = {fold(text): text for text in reversed(shown)}
     where = f"{source}: the label column {column.name!r}"
+    if roles.key(column.name) in roles.INVERTED and not named:
+        raise InputError(
+            f"{where} may mark the benign rows. Say which value is malicious with --malicious VALUE."
+        )
     classes = _decide(dict(sorted(spelling.items())), labels, where, attack_names)
     codes = [classes[fold(text)] for text in shown]
     if column.dtype == pl.Null:
@@ -106,21 +116,26 @@ def _decide(spelling: dict[str, str], labels: Labels, where: str, attack_names: 
     rest = [value for value in spelling if value not in classes]
     if not rest:
         return classes
-    plain = _plain(rest, attack_names)
+    plain = plain_classes(rest, attack_names)
     for given, wanted in ((labels.malicious, MALICIOUS), (labels.benign, BENIGN)):
         # A file of one class may lack the values named for the other; anything else is a slip.
-        if given and wanted not in classes.values() and (plain is None or wanted in plain.values()):
+        sure = wanted == BENIGN and any(value == "0" or _BENIGN.fullmatch(value) for value in benign)
+        if given and wanted not in classes.values() and (wanted in plain.values() if plain else not sure):
             hint = suggestion(str(given[0]), spelling.values())
             if hint or len(rest) > 1 or wanted == MALICIOUS or plain is not None:
                 raise InputError(
                     f"{where} never holds {listing(given)}, only {listing(spelling.values())}.{hint}"
                 )
+    if "-1" in rest and len(spelling.keys() - _UNLABELLED) > 2 and not (malicious and benign):
+        rest.remove("-1")
+        classes["-1"] = UNLABELLED
+        plain = plain_classes(rest, attack_names)
     if malicious and benign:
         found: dict[str, int] | None = dict.fromkeys(rest, OTHER)
     elif malicious:
         found = _beside_malicious(rest)
     elif benign:
-        found = _beside_benign(rest)
+        found = {value: BENIGN if _BENIGN.fullmatch(value) else MALICIOUS for value in rest}
     else:
         found = plain
     if found is None:
@@ -131,7 +146,7 @@ def _decide(spelling: dict[str, str], labels: Labels, where: str, attack_names: 
     return classes | found
 
 
-def _plain(values: list[str], attack_names: bool) -> dict[str, int] | None:
+def plain_classes(values: list[str], attack_names: bool) -> dict[str, int] | None:
     """The classes, where the values leave no doubt."""
     present = set(values)
     for benign, malicious in _PAIRS:
@@ -143,29 +158,27 @@ def _plain(values: list[str], attack_names: bool) -> dict[str, int] | None:
         return {value: int(value) for value in values}
     if any(map(_is_number, values)):
         return None
+    strange = [value for value in values if not _BENIGN.fullmatch(value) and not _MALICIOUS.search(value)]
+    # Beside "malicious", a third word is no attack's name; nor is a misspelt "benign".
+    if strange and (present & {"malicious", "malware"} or any(map(_nearly_benign, strange))):
+        return None
     if attack_names or any(map(_BENIGN.fullmatch, values)) or all(map(_MALICIOUS.search, values)):
         return {value: BENIGN if _BENIGN.fullmatch(value) else MALICIOUS for value in values}
     return None
+
+
+def _nearly_benign(value: str) -> bool:
+    return bool(difflib.get_close_matches(value, ("benign", "normal"), cutoff=0.8))
 
 
 def _beside_malicious(values: list[str]) -> dict[str, int] | None:
     """The rest are benign, unless some are plainly so: then the others are attacks not asked for."""
     benign = [value for value in values if _BENIGN.fullmatch(value) or value == "0"]
     if benign:
-        return {
-            value: BENIGN if value in benign else UNLABELLED if value == "-1" else OTHER for value in values
-        }
+        return {value: BENIGN if value in benign else OTHER for value in values}
     if len(values) > 1 and any(map(_is_number, values)):
         return None
     return {value: OTHER if _MALICIOUS.search(value) else BENIGN for value in values}
-
-
-def _beside_benign(values: list[str]) -> dict[str, int]:
-    third = len(values) > 1
-    return {
-        value: BENIGN if _BENIGN.fullmatch(value) else UNLABELLED if third and value == "-1" else MALICIOUS
-        for value in values
-    }
 
 
 def _is_number(value: str) -> bool:
@@ -178,29 +191,4 @@ def is_plain(column: pl.Series) -> bool:
     if len(distinct) > roles.MOST_VALUES:
         return False
     values = {fold(text) for text in to_text(distinct).fill_null("")} - _UNLABELLED
-    return bool(values) and _plain(list(values), False) is not None
-
-
-def named_column(name: str, columns: Iterable[str]) -> str | None:
-    """The column that the user means, padding and case aside."""
-    columns = list(columns)
-    close = [column for column in columns if column.strip().casefold() == name.strip().casefold()]
-    return name if name in columns else close[0] if len(close) == 1 else None
-
-
-def label_columns(frame: pl.DataFrame) -> tuple[list[str], list[str]]:
-    """The columns that could be the label, and every column that holds a label of any sort."""
-    keyed = [(roles.key(re.sub(r"\.\d+$", "", column.name)), column) for column in frame]
-    sure = [column.name for key, column in keyed if key in roles.LABELS]
-    likely = [column.name for key, column in keyed if key in roles.MAYBE_LABELS and is_plain(column)]
-    second = [
-        column.name
-        for key, column in keyed
-        if key in roles.SECOND_LABELS or (key in roles.MAYBE_SECOND_LABELS and _has_words(column))
-    ]
-    return sure or likely, list(dict.fromkeys([*sure, *likely, *second]))
-
-
-def _has_words(column: pl.Series) -> bool:
-    values = (fold(text) for text in to_text(column.head(1000).unique()).drop_nulls())
-    return any(value not in MISSING and value[:1].isalpha() and value != "inf" for value in values)
+    return bool(values) and plain_classes(list(values), False) is not None

@@ -8,31 +8,20 @@ import numpy as np
 
 from redan.core.arrays import Bools, Floats
 from redan.core.errors import InputError, listing
+from redan.data.labels import BENIGN, MALICIOUS, fold, plain_classes
 from redan.models.detector import NotLowerable, Options
 from redan.models.forms import DOUBLE, Blend, Dense, Forest, Form, Layer, Linear, Link, Lowered, Step
 
-_BENIGN = {"benign", "normal", "goodware", "clean", "legitimate", "legit", "good", "ham", "negative"}
-_MALICIOUS = {"malicious", "malware", "attack", "anomaly", "botnet", "phishing", "bad", "spam", "positive"}
-_PAIRS = (("0", "1"), ("-1", "1"), ("false", "true"), ("b", "s"), ("b", "m"), ("no", "yes"))
-
 
 def _text(label: Any) -> str:
-    text = (label.decode(errors="replace") if isinstance(label, bytes) else str(label)).strip().casefold()
-    try:
-        return str(int(number)) if (number := float(text)).is_integer() else text
-    except ValueError:
-        return text
+    return fold(label.decode(errors="replace") if isinstance(label, bytes) else label)
 
 
 def _plain(texts: list[str]) -> Bools | None:
-    for benign, malicious in _PAIRS:
-        if sorted(texts) == sorted((benign, malicious)):
-            return np.array(texts) == malicious
-    if _BENIGN.intersection(texts):
-        return np.array([text not in _BENIGN for text in texts])
-    if len(texts) == 2 and _MALICIOUS.intersection(texts):
-        return np.array([text in _MALICIOUS for text in texts])
-    return None
+    classes = plain_classes(texts, attack_names=False)
+    if classes is None or set(classes.values()) != {BENIGN, MALICIOUS}:
+        return None
+    return np.array([classes[text] == MALICIOUS for text in texts])
 
 
 def malicious_classes(labels: Iterable[Any], options: Options) -> Bools:
@@ -49,7 +38,9 @@ def malicious_classes(labels: Iterable[Any], options: Options) -> Bools:
         np.isin(texts, [_text(label) for label in named]) for named in (options.malicious, options.benign)
     )
     flagged = plain = _plain(texts)
-    if benign.any() or malicious.any():
+    # Naming one attack does not make the others benign.
+    among_attacks = plain is not None and plain[malicious].all()
+    if benign.any() or (malicious.any() and not among_attacks):
         flagged = ~benign if benign.any() else malicious
         # Data labelled 1 and 2 names the 1 of a model that was fitted on 0 and 1, and means its 0.
         partial = options.malicious and options.benign and not (benign.any() and malicious.any())

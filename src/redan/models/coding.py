@@ -8,7 +8,7 @@ import numpy as np
 
 from redan.core.arrays import Floats, Ints, Matrix, to_dense
 from redan.core.errors import InputError
-from redan.data.table import indicator
+from redan.data.table import indicator, numbered
 from redan.models.detector import NotLowerable, Options
 from redan.models.trees import Nodes, Tree
 
@@ -32,21 +32,22 @@ class Coding:
         cls, names: Sequence[str] | None, width: int, known: Mapping[int, Sequence[Any]], options: Options
     ) -> Self:
         """`known` lists, in the order of their codes, the categories that the model stores for a column."""
-        if names is None or not known:
+        # Rows without names hold the codes already, as the library itself would assume.
+        unnamed = options.names and options.names == numbered(len(options.names))
+        if names is None or not known or (unnamed and tuple(names) != options.names):
             return cls(None if names is None else tuple(names), np.arange(width + 1))
         features, starts, texts, numbers = [], [0], {}, {}
         for column, name in enumerate(names):
             categories = known.get(column, ())
-            is_text = any(isinstance(category, str) for category in categories)
-            # Rows without the column's name hold its codes already, as the library itself would assume.
-            if categories and (name in options.categories or (is_text and not options.names)):
+            is_text = not all(map(_is_number, categories))
+            if categories and (name in options.categories or (is_text and name not in options.names)):
                 code = {str(category).strip(): k for k, category in enumerate(categories)}
                 code |= {str(category): k for k, category in enumerate(categories)}
                 values = options.categories.get(name) or tuple(map(str, categories))
                 texts[column] = np.array([code.get(value, np.nan) for value in values], np.float64)
                 features += [indicator(name, value) for value in values]
             else:
-                if categories and not is_text and (name in options.names or not options.names):
+                if categories and not is_text:
                     numbers[column] = np.array(categories, np.float64)
                 features.append(name)
             starts.append(len(features))
@@ -110,6 +111,10 @@ class Coding:
         if chains:
             nodes = nodes.extended(Tree(*map(np.concatenate, zip(*chains, strict=True))))
         return nodes.on_sets(ranges)
+
+
+def _is_number(category: Any) -> bool:
+    return not isinstance(category, str) or category.isdecimal()
 
 
 def _first(marks: Any, codes: Any) -> Floats:

@@ -53,3 +53,9 @@ class Head:
 
 def describe(library: str, trees: int) -> str:
     return f"{library}, {trees:,} tree{'s' * (trees != 1)}"
+
+
+def softmax_rows(logits: Any) -> Any:
+    """Probabilities from logits, in the precision of the logits."""
+    powers = np.exp(logits - logits.max(axis=1, keepdims=True))
+    return powers / powers.sum(axis=1, keepdims=True)

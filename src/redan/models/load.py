@@ -14,7 +14,7 @@ ADAPTERS = {
     "xgboost": "xgboost",
     "lightgbm": "lightgbm",
     "catboost": "catboost",
-    "keras": "onnx",
+    "keras": "keras",
     "onnx": "onnx",
     "onnxruntime": "onnx",
     "torch": "torch",

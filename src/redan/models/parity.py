@@ -103,7 +103,7 @@ def _written(rows: Matrix, row: Ints, column: Ints, new: Floats) -> Matrix:
     cells = rows.tocoo()
     width = np.int64(rows.shape[1])
     kept = ~np.isin(cells.row * width + cells.col, row * width + column)
-    place = np.append(cells.row[kept], row), np.append(cells.col[kept], column)
-    rows = to_csr(sparse.coo_array((np.append(cells.data[kept], new), place), rows.shape), rows.dtype)
+    place = np.array([np.append(cells.row[kept], row), np.append(cells.col[kept], column)], np.int32)
+    rows = to_csr(sparse.coo_array((np.append(cells.data[kept], new), tuple(place)), rows.shape), rows.dtype)
     rows.eliminate_zeros()
     return rows

@@ -21,6 +21,12 @@ _COLUMNS = {
 }
 
 
+def need(holds: Any, part: str) -> None:
+    """Raise ValueError unless this part of a saved model is sound."""
+    if not holds:
+        raise ValueError(f"something is wrong with its {part}")
+
+
 def below(value: Any) -> Floats:
     """The threshold t for which `x <= t` means `x < value`."""
     return np.nextafter(np.asarray(value, np.float64), -np.inf)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from redan.core import limits
 from redan.core.arrays import Floats, Ints, Matrix, blocks, stored, take_columns, to_dense
 from redan.core.errors import InputError, require
 from redan.models.classes import class_notes, malicious_classes, own_threshold
@@ -17,7 +18,7 @@ from redan.models.coding import Coding
 from redan.models.detector import Detector, NotLowerable, Options
 from redan.models.forms import SINGLE, Form, Layer, Linear, Lowered, Step
 from redan.models.function import from_object, overrides
-from redan.models.heads import Head, describe
+from redan.models.heads import Head, describe, softmax_rows
 from redan.models.trees import Nodes, float32_at_most, float32_below
 from redan.models.xgboost import ubjson
 from redan.models.xgboost.document import Document
@@ -59,6 +60,7 @@ def open_bytes(data: bytes, options: Options) -> Detector:
 
 
 def read(data: bytes) -> Document:
+    limits.TREES.check(data.count(b"left_children"), "The model")
     return Document(json.loads(data) if data[1:2] not in b"iUIlL" else ubjson.loads(data))
 
 
@@ -139,10 +141,7 @@ def _predictor(
                 missing=0.0 if absent else np.nan,
                 validate_features=False,
             )
-        if margins:
-            answer = np.exp(answer - answer.max(axis=1, keepdims=True))
-            answer /= answer.sum(axis=1, keepdims=True)
-        return answer
+        return softmax_rows(answer) if margins else answer
 
     return predict
 

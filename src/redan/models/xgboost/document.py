@@ -3,13 +3,14 @@
 import json
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from redan.core import limits
 from redan.core.arrays import Floats, Ints
-from redan.models.trees import Nodes, Tree, float32_below
+from redan.models.trees import Nodes, Tree, float32_below, need
 
 _PER_NODE = ("right_children", "parents", "split_indices", "split_conditions", "default_left")
 _PER_SET = ("categories_nodes", "categories_segments", "categories_sizes")
@@ -72,9 +73,7 @@ class Document:
             values = np.asarray(entry["values"])
             if len(ends := entry.get("offsets", ())):
                 text = values.astype(np.uint8).tobytes()
-                known[column] = [
-                    text[a:b].decode(errors="replace") for a, b in zip(ends, ends[1:], strict=False)
-                ]
+                known[column] = [text[a:b].decode(errors="replace") for a, b in pairwise(ends)]
             elif len(values):
                 known[column] = values.tolist()
         return known
@@ -140,11 +139,11 @@ class Document:
         limits.COLUMNS.check(self.width, "The model")
         limits.CLASSES.check(self.outputs, "The model")
         limits.TREES.check(len(self.trees), "The model")
-        _need(self.width > 0 and len(self.learner.get("feature_names", ())) in (0, self.width), "columns")
-        _need(np.isfinite(self.base_score).all(), "base score")
-        _need(min(self._count("num_class"), self._count("num_target") - 1) >= 0, "classes")
+        need(self.width > 0 and len(self.learner.get("feature_names", ())) in (0, self.width), "columns")
+        need(np.isfinite(self.base_score).all(), "base score")
+        need(min(self._count("num_class"), self._count("num_target") - 1) >= 0, "classes")
         if self.is_linear:
-            _need(len(self.model["weights"]) == (self.width + 1) * self.outputs, "weights")
+            need(len(self.model["weights"]) == (self.width + 1) * self.outputs, "weights")
         else:
             self._vet_trees()
         # Written afresh, so that the library cannot read the text in another way than it was read here.
@@ -156,46 +155,41 @@ class Document:
 
     def _vet_trees(self) -> None:
         count, groups = len(self.trees), np.asarray(self.model["tree_info"])
-        _need(int(self.model["gbtree_model_param"]["num_trees"]) == count == len(groups), "number of trees")
-        _need(((groups >= 0) & (groups < self.outputs)).all(), "classes")
-        _need([tree["id"] for tree in self.trees] == list(range(count)), "tree numbers")
-        _need(self.drop_weights is None or len(self.drop_weights) == count, "tree weights")
-        _need(
+        need(int(self.model["gbtree_model_param"]["num_trees"]) == count == len(groups), "number of trees")
+        need(((groups >= 0) & (groups < self.outputs)).all(), "classes")
+        need([tree["id"] for tree in self.trees] == list(range(count)), "tree numbers")
+        need(self.drop_weights is None or len(self.drop_weights) == count, "tree weights")
+        need(
             self.drop_weights is not None or "gbtree" not in self.learner["gradient_booster"], "tree weights"
         )
         ends = np.asarray(self.model.get("iteration_indptr", [0, count]))
-        _need(ends[0] == 0 and ends[-1] == count and (np.diff(ends) >= 0).all(), "rounds")
+        need(ends[0] == 0 and ends[-1] == count and (np.diff(ends) >= 0).all(), "rounds")
         for tree in self.trees:
             self._vet_tree(tree)
         nodes = self.nodes
         nodes.vet(self.width)
-        _need((self.joined("left_children") >= -1).all(), "children")
-        _need(not np.isnan(self.conditions).any() or self.has_vector_leaves, "thresholds")
+        need((self.joined("left_children") >= -1).all(), "children")
+        need(not np.isnan(self.conditions).any() or self.has_vector_leaves, "thresholds")
         limits.MODEL_BYTES.check(sum(int(codes[-1]) // 8 for codes in self.sets.values()), "The model")
         if self.has_vector_leaves:
-            _need(len(self.vector_leaves()) == len(nodes.left), "leaves")
+            need(len(self.vector_leaves()) == len(nodes.left), "leaves")
 
     def _vet_tree(self, tree: dict[str, Any]) -> None:
         shape, left = tree["tree_param"], np.asarray(tree["left_children"])
         size, vector = int(shape["num_nodes"]), int(shape["size_leaf_vector"])
         lengths = {len(tree[key]) for key in (*_PER_NODE, "split_type") if key in tree}
-        _need(lengths == {size} == {len(left)} and vector in (0, 1, self.outputs), "node arrays")
-        _need(int(shape["num_feature"]) <= self.width, "columns")
-        _need((vector > 1) == (int(self.trees[0]["tree_param"]["size_leaf_vector"]) > 1), "leaves")
+        need(lengths == {size} == {len(left)} and vector in (0, 1, self.outputs), "node arrays")
+        need(int(shape["num_feature"]) <= self.width, "columns")
+        need((vector > 1) == (int(self.trees[0]["tree_param"]["size_leaf_vector"]) > 1), "leaves")
         parents, right = np.asarray(tree["parents"]), np.asarray(tree["right_children"])
         inner = np.flatnonzero(left >= 0)
-        _need(((parents[1:] >= 0) & (parents[1:] < size)).all() and parents[0] in (-1, 2**31 - 1), "parents")
-        _need((parents[left[inner]] == inner).all() and (parents[right[inner]] == inner).all(), "parents")
+        need(((parents[1:] >= 0) & (parents[1:] < size)).all() and parents[0] in (-1, 2**31 - 1), "parents")
+        need((parents[left[inner]] == inner).all() and (parents[right[inner]] == inner).all(), "parents")
         # The library finds a right child by adding 1 to the left.
-        _need((right[inner] == left[inner] + 1).all(), "children")
-        _need("leaf_weights" not in tree or (right >= 0).all(), "leaves")
+        need((right[inner] == left[inner] + 1).all(), "children")
+        need("leaf_weights" not in tree or (right >= 0).all(), "leaves")
         codes = np.asarray(tree.get("categories", ()))
         at, start, length = (np.asarray(tree.get(key, ())) for key in _PER_SET)
-        _need(np.array_equal(at, np.flatnonzero(tree.get("split_type", ()))), "categorical splits")
-        _need(len(at) == len(start) == len(length) and ((codes >= 0) & (codes < _CODES)).all(), "categories")
-        _need(((start >= 0) & (length > 0) & (start <= len(codes) - length)).all(), "categories")
-
-
-def _need(holds: Any, part: str) -> None:
-    if not holds:
-        raise ValueError(f"something is wrong with its {part}")
+        need(np.array_equal(at, np.flatnonzero(tree.get("split_type", ()))), "categorical splits")
+        need(len(at) == len(start) == len(length) and ((codes >= 0) & (codes < _CODES)).all(), "categories")
+        need(((start >= 0) & (length > 0) & (start <= len(codes) - length)).all(), "categories")

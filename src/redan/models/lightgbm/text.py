@@ -1,0 +1,187 @@
+"""The text in which LightGBM saves a model: reading it, and vetting it before the library does."""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from redan.core import limits
+from redan.core.arrays import Bools, Ints
+from redan.models.trees import Nodes, Tree, need
+
+# LightGBM reads any cell no larger than this as 0.
+ZERO = float(np.float32(1e-35))
+_CATEGORICAL, _DEFAULT_LEFT = 1, 2
+_ZERO_MISSING, _NAN_MISSING = 1, 2
+
+_PER_SPLIT = ("split_feature", "threshold", "decision_type", "left_child", "right_child")
+_LINEAR = {"leaf_const": float, "num_features": np.int32, "leaf_features": np.int32, "leaf_coeff": float}
+_TREE = ("num_leaves", "num_cat", *_PER_SPLIT, "leaf_value", "cat_boundaries", "cat_threshold", "is_linear")
+_HEADER = ("version", "num_class", "num_tree_per_iteration", "max_feature_idx", "objective", "feature_names")
+
+
+def _fields(block: str) -> dict[str, str]:
+    return dict(line.partition("=")[::2] for line in block.split("\n") if line)
+
+
+@dataclass(frozen=True)
+class Text:
+    header: dict[str, str]
+    trees: list[dict[str, str]]
+    tail: str
+
+    @classmethod
+    def read(cls, text: str) -> Self:
+        limits.TREES.check(text.count("\nTree="), "The model")
+        body, end, tail = text.replace("\r", "").partition("\nend of trees")
+        if not end:
+            raise ValueError("it is cut short")
+        header, *trees = body.split("\nTree=")
+        return cls(_fields(header), [_fields(tree) for tree in trees], tail)
+
+    @property
+    def names(self) -> list[str]:
+        return self.header["feature_names"].split(" ")
+
+    @property
+    def width(self) -> int:
+        return int(self.header["max_feature_idx"]) + 1
+
+    @property
+    def outputs(self) -> int:
+        return int(self.header["num_tree_per_iteration"])
+
+    @property
+    def objective(self) -> tuple[str, dict[str, str]]:
+        """The name and the settings in a line such as `binary sigmoid:1`."""
+        name, *settings = self.header.get("objective", "").split() or ["custom"]
+        return name, dict(setting.partition(":")[::2] for setting in settings)
+
+    @property
+    def is_linear(self) -> bool:
+        return any(int(tree.get("is_linear", 0)) for tree in self.trees)
+
+    @property
+    def categorical(self) -> list[int]:
+        """The columns that were declared categorical."""
+        if found := re.search(r"^\[categorical_feature: (\d+(,\d+)*)\]$", self.tail, re.MULTILINE):
+            return sorted({int(column) for column in found[1].split(",")})
+        ranges = self.header.get("feature_infos", "").split(" ")
+        return [column for column, seen in enumerate(ranges) if seen[:1] not in "[n"]
+
+    @property
+    def frame_categories(self) -> list[list[Any]]:
+        """The categories of each categorical column of the training frame, in order."""
+        found = re.search(r"^pandas_categorical:(.*)$", self.tail, re.MULTILINE)
+        return (json.loads(found[1]) if found else None) or []
+
+    def _joined(self, key: str, kind: Any) -> Any:
+        return np.array(" ".join(tree.get(key, "") for tree in self.trees).split(), kind)
+
+    @cached_property
+    def _is_split(self) -> Bools:
+        """Each tree's nodes are its splits and then its leaves."""
+        leaves = self._joined("num_leaves", np.int64)
+        return np.repeat(np.tile([True, False], len(leaves)), np.column_stack([leaves - 1, leaves]).ravel())
+
+    def _per_node(self, key: str, kind: Any, at_leaves: Any = 0) -> Any:
+        column = np.full(len(self._is_split), at_leaves, kind)
+        column[self._is_split] = self._joined(key, kind)
+        return column
+
+    @cached_property
+    def _decisions(self) -> Ints:
+        return self._per_node("decision_type", np.int64)
+
+    @property
+    def zero_as_missing(self) -> Bools:
+        return (self._decisions >> 2 == _ZERO_MISSING) & (self._decisions & _CATEGORICAL == 0)
+
+    @cached_property
+    def nodes(self) -> Nodes:
+        leaves, is_split = self._joined("num_leaves", np.int64), self._is_split
+        sizes = 2 * leaves - 1
+        splits = np.repeat(leaves - 1, sizes)
+
+        def children(key: str) -> Ints:
+            child = self._per_node(key, np.int64)
+            need((child < splits)[is_split].all(), "children")
+            return np.where(is_split, np.where(child < 0, splits + ~child, child), -1)
+
+        cut = self._per_node("threshold", np.float64)
+        need(not np.isnan(cut).any(), "thresholds")
+        cut = np.where(np.abs(cut) <= ZERO, np.where(cut < 0, np.nextafter(-ZERO, -1), ZERO), cut)
+        # A split that knows of no missing cells reads one as 0.
+        decides = np.isin(self._decisions >> 2, (_ZERO_MISSING, _NAN_MISSING))
+        missing_left = np.where(decides, self._decisions & _DEFAULT_LEFT > 0, cut >= 0)
+        missing_left &= self._decisions & _CATEGORICAL == 0
+        value = np.zeros(len(is_split))
+        value[~is_split] = self._joined("leaf_value", np.float64)
+        left, right = children("left_child"), children("right_child")
+        return Nodes.flat(
+            sizes, Tree(self._per_node("split_feature", np.int64), cut, missing_left, left, right, value)
+        )
+
+    @cached_property
+    def sets(self) -> dict[int, Ints]:
+        """The codes that go left at each split on a categorical column."""
+        sets = {}
+        categorical = np.flatnonzero(self._decisions & _CATEGORICAL)
+        owners = np.searchsorted(self.nodes.roots, categorical, "right") - 1
+        for owner in np.unique(owners):
+            tree = self.trees[owner]
+            ends = np.array(tree["cat_boundaries"].split(), np.int64)
+            words = np.array(tree["cat_threshold"].split(), "<u4")
+            need(len(ends) == int(tree["num_cat"]) + 1 and ends[-1] == len(words), "categories")
+            need(ends[0] == 0 and (np.diff(ends) >= 0).all(), "categories")
+            for node in categorical[owners == owner]:
+                place = self.nodes.threshold[node]
+                need(0 <= place < len(ends) - 1, "categories")
+                bits = words[ends[int(place)] : ends[int(place) + 1]].view(np.uint8)
+                sets[int(node)] = np.flatnonzero(np.unpackbits(bits, bitorder="little"))
+        return sets
+
+    def vetted(self) -> str:
+        """The model as text that is safe to load. LightGBM trusts every index and count in a file."""
+        limits.COLUMNS.check(self.width, "The model")
+        limits.CLASSES.check(self.outputs, "The model")
+        name, settings = self.objective
+        classes = int(settings["num_class"]) if name.startswith("multiclass") else 1
+        need(0 < self.outputs == int(self.header["num_class"]), "classes")
+        need(classes == self.outputs or name == "custom", "classes")
+        need(self.trees and len(self.trees) % self.outputs == 0, "number of trees")
+        need(len(self.names) == self.width and all(self.names), "column names")
+        self._vet_trees()
+        owners = set(np.searchsorted(self.nodes.roots, list(self.sets), "right") - 1)
+
+        lines = ["tree", *(f"{key}={self.header[key]}" for key in _HEADER if key in self.header)]
+        lines += ["label_index=0", "feature_infos=" + " ".join(["none"] * self.width)]
+        lines += ["average_output"] * ("average_output" in self.header)
+        for number, tree in enumerate(self.trees):
+            kept = {key: tree[key] for key in (*_TREE, *_LINEAR) if key in tree}
+            need(re.fullmatch(r"[-+.0-9einf ]*", "".join(kept.values())), "numbers")
+            if number not in owners:
+                kept["num_cat"] = "0"
+            lines += ["", f"Tree={number}", *(f"{key}={value}" for key, value in kept.items()), ""]
+        declared = f"[categorical_feature: {','.join(map(str, self.categorical))}]"
+        lines += ["", "end of trees", "", "parameters:", declared, "", "end of parameters", ""]
+        need("\0" not in (text := "\n".join(lines)), "header")
+        return f"{text}\npandas_categorical:{json.dumps(self.frame_categories or None)}\n"
+
+    def _vet_trees(self) -> None:
+        for tree in self.trees:
+            leaves = int(tree["num_leaves"])
+            need(len(tree["leaf_value"].split()) == leaves > 0, "leaves")
+            need({len(tree.get(key, "").split()) for key in _PER_SPLIT} == {leaves - 1}, "node arrays")
+            if int(tree.get("is_linear", 0)):
+                constants, counts, features, weights = (
+                    np.array(tree[key].split(), kind) for key, kind in _LINEAR.items()
+                )
+                need(len(constants) == len(counts) == leaves and (counts >= 0).all(), "linear leaves")
+                need(len(features) == len(weights) == counts.sum(), "linear leaves")
+                need(((features >= 0) & (features < self.width)).all(), "linear leaves")
+        need(((self._decisions >= 0) & (self._decisions < 12)).all(), "splits")
+        self.nodes.vet(self.width)
