@@ -1,6 +1,6 @@
 """Array types, and helpers that treat dense and sparse matrices alike."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -52,3 +52,19 @@ def take_columns(X: Matrix, source: Ints) -> Matrix:
     taken = np.take(X, source, axis=1)
     taken[:, source < 0] = 0
     return taken
+
+
+def last_float(passes: Callable[[Floats], Bools], count: int) -> Floats:
+    """For `count` tests that each hold up to some float64 and not beyond it, those floats."""
+
+    def number(bits: Ints) -> Floats:
+        return np.copysign(np.abs(bits).view(np.float64), bits)
+
+    # Floats of one sign are ordered as their bit patterns are. The two infinities are the outer bounds.
+    high = np.full(count, np.float64(np.inf).view(np.int64))
+    low = -high
+    for _ in range(64):
+        middle = (low >> 1) + (high >> 1) + (low & high & 1)
+        held = passes(number(middle))
+        low, high = np.where(held, middle, low), np.where(held, high, middle)
+    return number(low)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from redan.core.arrays import Bools, Floats, Ints
+from redan.core.arrays import Bools, Floats, Ints, last_float
 from redan.models.detector import NotLowerable
 from redan.models.forms import SINGLE, Blend, Dense, Forest, Form, Layer, Linear, Lowered
 from redan.models.scikit.columns import Columns, Lookup
@@ -31,11 +31,22 @@ def fold(lowered: Lowered, columns: Columns) -> Lowered:
         form = folded[0]
     if all(isinstance(part, Forest) for part in parts):
         return Lowered(form, lowered.link)
+    return Lowered(form, lowered.link, missing_fill(columns))
+
+
+def missing_fill(columns: Columns) -> Floats | None:
+    """The `Lowered.fill` of any form but a forest."""
     # A sum would carry a missing cell of a feature that the pipeline drops.
     fill = np.where(np.isnan(columns.fill) & ~reads(columns), 0.0, columns.fill)
     if np.isinf(fill).any():
         raise NotLowerable("it fills one column's missing cells with two different values")
-    return Lowered(form, lowered.link, None if np.isnan(fill).all() else fill)
+    return None if np.isnan(fill).all() else fill
+
+
+def linear_only(columns: Columns) -> Columns:
+    if reason := next(filter(None, numeric(columns).bent), None):
+        raise NotLowerable(f"its step {reason} is not linear, and only trees are followed through such a step")
+    return columns
 
 
 def reads(columns: Columns) -> Bools:
@@ -46,10 +57,7 @@ def reads(columns: Columns) -> Bools:
 def _fold_form(form: Any, columns: Columns) -> Form:
     if isinstance(form, Forest):
         return _fold_forest(form, columns)
-    if reason := next(filter(None, columns.bent), None):
-        raise NotLowerable(
-            f"its step {reason} is not linear, and only trees are followed through such a step"
-        )
+    linear_only(columns)
     precision = max(form.precision, SINGLE if columns.single or columns.rounded else 0)
     if columns.roundings == 0 and (columns.source >= 0).all() and reads(columns).sum() == len(columns):
         return replace(form.remap(columns.source, columns.width), precision=precision)
@@ -111,18 +119,7 @@ def _raw_thresholds(columns: Columns, column: Ints, threshold: Floats) -> Floats
     largest = np.finfo(np.float64).max
     pairs, back = np.unique(column + 1j * np.clip(threshold, -largest, largest), return_inverse=True)
     column, threshold = pairs.real.astype(np.int64), pairs.imag
-
-    def number(bits: Ints) -> Floats:
-        return np.copysign(np.abs(bits).view(np.float64), bits)
-
-    # Floats of one sign are ordered as their bit patterns are. The two infinities are the outer bounds.
-    high = np.full(len(pairs), np.float64(np.inf).view(np.int64))
-    low = -high
-    for _ in range(64):
-        middle = (low >> 1) + (high >> 1) + (low & high & 1)
-        left = columns.values(column, columns.cast(number(middle))) <= threshold
-        low, high = np.where(left, middle, low), np.where(left, high, middle)
-    return number(low)[back]
+    return last_float(lambda raw: columns.values(column, columns.cast(raw)) <= threshold, len(pairs))[back]
 
 
 def _transformed(columns: Columns, column: int) -> Lookup:
