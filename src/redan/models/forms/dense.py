@@ -19,7 +19,7 @@ class Layer:
     bias: Floats
     activation: Literal["identity", "relu", "tanh", "sigmoid"] = "identity"
     leak: float = 0.0
-    # For a first layer made by multiplying or subtracting the library's own: the same sums over absolute
+    # For a layer made by multiplying or subtracting the library's own: the same sums over absolute
     # values, since rounding errors do not cancel as weights do, and the further roundings in each sum.
     gross: Floats | None = None
     gross_bias: Floats | None = None
@@ -116,8 +116,8 @@ class Dense:
             # No activation is steeper than 1. Libraries approximate the curved ones to a few roundings.
             if before.activation in ("tanh", "sigmoid"):
                 size, error = np.ones_like(size), error + 16 * self.precision
-            size = (size + error) @ layer.sizes + np.abs(layer.bias)
-            error = error @ layer.sizes + _rounding(len(layer.weights), self.precision) * size
+            size = (size + error) @ layer.sizes + layer.bias_sizes
+            error = error @ layer.sizes + _rounding(len(layer.weights) + layer.roundings, self.precision) * size
         return error[:, 0]
 
     def remap(self, source: Ints, width: int) -> Self:
