@@ -10,6 +10,7 @@ from redan.data.sheet import Sheet
 FEATURES = ("Dur", "TotPkts", "SrcBytes", "DstBytes", "TotBytes", "BytesPerSec", "PktsPerSec", "BytesPerPkt")
 _COUNTS = {"Dur", "TotPkts", "TotBytes", "SrcBytes"}
 _WORDS = ("Proto", "SrcAddr", "Dir", "DstAddr", "State")
+FIELDS = (*FEATURES, *_WORDS, "StartTime", "Sport", "Dport")
 _RATIOS = {
     "BytesPerSec": ("TotBytes", "Dur"),
     "PktsPerSec": ("TotPkts", "Dur"),

@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from redan.core.arrays import Matrix, blocks, stored, take_columns, to_dense
-from redan.core.errors import InputError, listing, suggestion
+from redan.core.errors import InputError, listing
 from redan.data import roles
 from redan.data.cells import count, to_text
 from redan.data.features import Features, numbers_or_none
-from redan.data.labels import REASONS, Labels, classify, is_plain, label_columns, named_column
+from redan.data.label_column import find_label
+from redan.data.labels import REASONS, Labels, classify
 from redan.data.layouts import Layout, recognise
 from redan.data.sheet import Sheet
 from redan.data.table import Table, indicator, numbered
@@ -29,73 +30,28 @@ def assemble(
     if not len(sheet):
         raise InputError(f"{sheet.source} has no rows. Give data with at least one row.")
     layout = recognise(sheet)
-    label, aside = None, []
-    if sheet.named or sheet.frame.width or labels.column:
-        sheet, label, aside = _find_label(sheet, labels, need_labels and y is None, y)
-    written = sheet.frame[label] if label and y is None else y
+    sheet, label, aside = find_label(sheet, labels, need_labels and y is None, y)
+    written = sheet.frame[label] if label else y
     codes = None
     if written is not None:
         sheet, codes = _labelled(sheet, written, labels, layout, need_labels)
-    if others := [name for name in aside if name != label or y is not None]:
+    if others := [name for name in aside if name != label]:
         sheet = sheet.noting(f"Not features, since they describe the label: {listing(others)}.")
-    table = _with_features(sheet, layout, aside, from_file)
-    return replace(table, y=codes, label=label)
+    table = replace(_with_features(sheet, layout, aside, from_file), y=codes, label=label)
+    return _renumbered(table) if not sheet.named and sheet.frame.width and not table.categories else table
 
 
-def _find_label(
-    sheet: Sheet, labels: Labels, needed: bool, y: pl.Series | None
-) -> tuple[Sheet, str | None, list[str]]:
-    """The label column, if there is a plain one, and all the columns that hold labels."""
-    chosen = named_column(labels.column, sheet.columns) if labels.column else None
-    if labels.column and chosen is None and needed:
-        hint = suggestion(labels.column, sheet.columns) or f" {_candidates(sheet, [])}"
-        raise InputError(f"{sheet.source} has no column {labels.column!r} for --label.{hint}")
-    if sheet.named and not sheet.open_ended:
-        sheet = sheet.spill(filter(roles.names_label, sheet.block_names))
-    sheet = sheet.spill([chosen] if chosen else [])
-    found, aside = label_columns(sheet.frame)
-    if not sheet.named and not found:
-        found = aside = [
-            column.name for column in sheet.frame if column.dtype == pl.String and is_plain(column)
-        ]
-    if y is not None:
-        # The labels are known, so a column called `y` or `target` is one only if it repeats them.
-        aside = [name for name in aside if not _is_other_flag(sheet.frame[name], y)]
-        return sheet, chosen, list(dict.fromkeys([*aside, *filter(None, [chosen])]))
-    if chosen is None and len(found) > 1:
-        found = _agreeing(sheet, found, labels)
-    if chosen is None and len(found) == 1:
-        chosen = found[0]
-    if chosen is None and needed:
-        problem = "more than one label column" if found else "no plain label column"
-        raise InputError(
-            f"{sheet.source} has {problem}. Name it with --label COLUMN. {_candidates(sheet, aside)}"
-        )
-    return sheet, chosen, list(dict.fromkeys([*filter(None, [chosen]), *aside]))
-
-
-def _is_other_flag(column: pl.Series, y: pl.Series) -> bool:
-    if roles.key(column.name) not in roles.MAYBE_LABELS or column.dtype == pl.String:
-        return False
-    pairs = pl.DataFrame({"column": column, "y": y}).n_unique()
-    return pairs > column.n_unique() or column.n_unique() == 1
-
-
-def _agreeing(sheet: Sheet, found: list[str], labels: Labels) -> list[str]:
-    """One of several label columns if all that can be read say the same; otherwise all of them."""
-    readings = {}
-    for name in found:
-        try:
-            readings[name] = classify(sheet.frame[name], labels, sheet.source)[0].tobytes()
-        except InputError:
-            continue
-    return list(readings)[:1] if len(set(readings.values())) == 1 else found
-
-
-def _candidates(sheet: Sheet, named: list[str]) -> str:
-    few = [column.name for column in sheet.frame if 1 <= column.n_unique() <= 20]
-    ends = [*sheet.columns[-1:], *sheet.columns[:1]]
-    return f"Candidates: {listing(dict.fromkeys([*named, *reversed(few), *ends]))}."
+def _renumbered(table: Table) -> Table:
+    """Count the features of a file with no header from f0, whatever was set aside before them."""
+    names = numbered(len(table.names))
+    if names == table.names or table.side is None:
+        return table
+    new = {name: f"column {name[1:]}" for name in table.side.columns}
+    order = new | dict(zip(table.names, names, strict=True))
+    columns = tuple(order[name] for name in table.columns)
+    return replace(
+        table, names=names, side=table.side.rename(new), label=new.get(table.label or ""), columns=columns
+    )
 
 
 def _labelled(
@@ -153,13 +109,8 @@ def _with_features(sheet: Sheet, layout: Layout | None, aside: list[str], from_f
         notes.append(f"Not features, since they look like identifiers: {listing(identifiers, 12)}.")
     if features.categories:
         notes.append(f"Text, with one 0/1 feature for each value: {listing(features.categories)}.")
-    named = sheet.named and names != numbered(len(names))
-    if not sheet.named and not features.categories:
-        names = numbered(len(names))
-        side = [
-            column.alias(f"column {column.name[1:]}") if column.name in names else column for column in side
-        ]
-        columns = ()
+    if twins := _case_twins(features.categories):
+        notes.append(f"These differ only in case, and are kept apart: {listing(twins)}.")
     notes += _missing_cells(X, names, from_file)
     return Table(
         names,
@@ -167,7 +118,7 @@ def _with_features(sheet: Sheet, layout: Layout | None, aside: list[str], from_f
         None,
         sheet.rows,
         sheet.source,
-        named=named,
+        named=sheet.named and names != numbered(len(names)),
         categories=features.categories,
         side=pl.DataFrame(side) if side else None,
         layout=layout.name if layout else None,
@@ -215,6 +166,12 @@ def _ordered(
     return tuple(names)
 
 
+def _case_twins(categories: dict[str, tuple[str, ...]]) -> list[str]:
+    names = [indicator(column, value) for column, values in categories.items() for value in values]
+    seen = Counter(map(str.casefold, names))
+    return [name for name in names if seen[name.casefold()] > 1]
+
+
 def _starts_with_row_numbers(sheet: Sheet) -> bool:
     if len(sheet) < 20 or sheet.columns[:1] != sheet.block_names[:1] or sheet.block.dtype == np.uint8:
         return False
@@ -247,5 +204,5 @@ def _missing_cells(X: Matrix, names: tuple[str, ...], from_file: bool) -> list[s
     were = f" ({infinite:,} infinite in the file)" if infinite else ""
     return [
         f"Kept as missing values: {count(len(at), 'cell')}{were} of "
-        f"{count(np.count_nonzero(np.diff(rows)) + 1, 'row')}, in {affected}."
+        f"{count(int(np.count_nonzero(np.diff(rows))) + 1, 'row')}, in {affected}."
     ]

@@ -127,6 +127,7 @@ def _restored(source: str, X: Matrix, names: tuple[str, ...], rest: dict[str, An
 def write_npz(sheet: Sheet, y: np.ndarray | None, file: IO[bytes]) -> None:
     """Write a sheet whose frame is text. `scipy.sparse.load_npz` opens a sparse one."""
     X = sheet.block
+    arrays: dict[str, Any]
     if sparse.issparse(X):
         arrays = {"format": "csr", "shape": X.shape, "data": X.data, "indices": X.indices, "indptr": X.indptr}
     else:
@@ -137,4 +138,4 @@ def write_npz(sheet: Sheet, y: np.ndarray | None, file: IO[bytes]) -> None:
         "names": np.array(sheet.block_names, str),
         _REST: np.frombuffer(json.dumps(rest).encode(), np.uint8),
     }
-    np.savez_compressed(file, **arrays, **({} if y is None else {"y": y}))
+    np.savez_compressed(file, **(arrays if y is None else arrays | {"y": y}))

@@ -10,7 +10,7 @@ from redan.data.cells import to_text
 from redan.data.records import marked, numbers, ports, seconds
 from redan.data.sheet import Sheet
 
-_STATISTICS = ("min", "max", "mean", "std")
+_SERIES = ("flow_iat", "fwd_iat", "bwd_iat", "pkt_len", "fwd_pkt_len", "bwd_pkt_len", "active", "idle")
 _WAYS = ("fwd", "bwd")
 IDENTIFIERS = ("id", "flow_id", "src_ip", "src_port", "dst_ip", "dst_port", "timestamp")
 # The keys are the CSE-CIC-IDS2018 names in snake case.
@@ -19,8 +19,7 @@ FEATURES = (
     "flow_duration",
     "flow_byts_s",
     "flow_pkts_s",
-    *(f"{group}_{statistic}" for group in ("flow_iat", "pkt_len", "active", "idle") for statistic in _STATISTICS),
-    *(f"{way}_{group}_{statistic}" for way in _WAYS for group in ("pkt_len", "iat") for statistic in _STATISTICS),
+    *(f"{series}_{statistic}" for series in _SERIES for statistic in ("min", "max", "mean", "std")),
     *(
         pattern.format(way)
         for way in _WAYS

@@ -3,18 +3,23 @@
 import csv
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 import polars as pl
 
 from redan.core import limits
 from redan.core.errors import InputError
-from redan.data.cells import compact, is_missing, number
+from redan.data.cells import compact, count, is_missing, number
 from redan.data.dialect import Dialect
 from redan.data.sheet import Sheet, matrix, stands_apart
 from redan.data.streams import decode
 
 _COMMA_DECIMAL = r"^\s*[-+]?(\d+|\d{1,3}(\.\d{3})+),\d+([eE][-+]?\d+)?\s*$"
+_COMMA_NOTE = "Commas in numbers are read as decimal points."
+# Polars would unpack a chunk that starts like zlib, gzip or Zstandard.
+_PACKED = (b"x\x01", b"x^", b"x\x9c", b"x\xda", b"\x1f\x8b", b"\x28\xb5")
+_BLANK_END = (b"\n\n", b"\n\r\n")
 _THOUSANDS = r"^\s*[-+]?[1-9]\d{0,2},\d{3}\s*$"
 _POINTED = r"^[-+]?[1-9]\d{0,2}(\.\d{3}){1,2}$"
 
@@ -55,12 +60,15 @@ class _Parser:
         # The columns in which text has been seen; None until the first rows are read.
         self.text: set[int] | None = None
         self.decimal_comma = False
+        # For each numeric column, the word that it was last seen to use for a missing cell.
+        self.nulls: dict[str, str] = {}
 
     def parse(self, chunk: bytes) -> Sheet:
         sheet = self._bits(chunk) if self.dialect.bits else None
         if sheet is None:
             sheet = self._general(chunk, self.all)
-        return replace(sheet, named=bool(self.dialect.header), notes=(*self.dialect.notes, *sheet.notes))
+        notes = (*self.dialect.notes, _COMMA_NOTE) if self.decimal_comma else self.dialect.notes
+        return replace(sheet, columns=self.dialect.names, named=bool(self.dialect.header), notes=notes)
 
     def _bits(self, chunk: bytes) -> Sheet | None:
         """Read a run of one-character cells straight from the bytes, where every line has the run."""
@@ -108,8 +116,10 @@ class _Parser:
 
     def _polars(self, chunk: bytes, schema: dict[str, type[pl.DataType]]) -> pl.DataFrame | None:
         """The chunk with one row for each line, or None if any line may be ragged or cannot be parsed."""
-        if chunk.startswith(b"x"):
-            return None  # Polars would take some of these for zlib streams.
+        if chunk.startswith(_PACKED):
+            return None
+        if chunk.endswith(_BLANK_END):
+            chunk = chunk.rstrip(b"\r\n") + b"\n"
         try:
             frame = pl.read_csv(
                 chunk,
@@ -118,6 +128,8 @@ class _Parser:
                 separator=self.dialect.separator,
                 quote_char='"' if self.dialect.quoted else None,
                 decimal_comma=self.decimal_comma,
+                null_values={at: word for at, word in self.nulls.items() if schema.get(at) == pl.Float64}
+                or None,
                 encoding="utf8-lossy",
             )
         except pl.exceptions.PolarsError:
@@ -140,8 +152,8 @@ class _Parser:
         if frame is None or all(column.has_nulls() for column in frame):
             return None
         sheet = self._sheet(frame, np.arange(frame.height) + self.line + 1)
-        self.line += frame.height
-        return sheet.noting("Commas in numbers are read as decimal points.") if self.decimal_comma else sheet
+        self.line += chunk.count(b"\n") if chunk.endswith(_BLANK_END) else frame.height
+        return sheet
 
     def _careful(self, chunk: bytes, columns: list[int]) -> Sheet:
         """Read every cell as text, drop what is no row, then turn to numbers what can be."""
@@ -159,33 +171,37 @@ class _Parser:
         repeat = self._repeats_header(frame, columns)
         keep = filled & ~repeat
         if not keep.all():
-            frame, flat, lines = frame.filter(keep), flat.filter(np.tile(keep, width)), lines[keep]
-        flat = self._pointed(flat, lines)
-        read = flat.to_frame().select(value=number(pl.first()), missing=is_missing(pl.first()))
-        bad = (read["value"].is_null() & ~read["missing"]).to_numpy().reshape(width, len(lines)).any(axis=1)
-        self.text = (self.text or set()) | {at for at, wrong in zip(columns, bad, strict=True) if wrong}
-        values = read["value"].to_numpy().reshape(width, len(lines))
-        text = self.apart | self.text
-        numeric = np.array([at not in text for at in columns])
-        names = self.dialect.names
-        loose = [
-            (
-                flat.slice(place * len(lines), len(lines)) if self.decimal_comma else frame.to_series(place)
-            ).alias(names[at])
-            for place, at in enumerate(columns)
-            if at in text
-        ]
-        block = compact(np.array(values[numeric].T, order="C"))
-        sheet = Sheet.of_matrix(
-            self.source, block, [names[at] for at in columns if at not in text], pl.DataFrame(loose)
-        )
+            flat, lines = flat.filter(np.tile(keep, width)), lines[keep]
         return replace(
-            sheet,
-            columns=names,
+            self._converted(self._pointed(flat, lines), columns, len(lines)),
             rows=np.flatnonzero(keep[filled]),
             lines=lines,
             skipped={"repeated header": int(repeat.sum())} if repeat.any() else {},
-            notes=("Commas in numbers are read as decimal points.",) if self.decimal_comma else (),
+        )
+
+    def _converted(self, flat: pl.Series, columns: list[int], height: int) -> Sheet:
+        """Columns, laid end to end, as numbers where they have no text. What it learns speeds later chunks."""
+        read = flat.to_frame().select(value=number(pl.first()), missing=is_missing(pl.first()))
+        unread, shape = read["value"].is_null(), (len(columns), height)
+        self.text = self.text or set()
+        self.text.update(
+            compress(columns, list((unread & ~read["missing"]).to_numpy().reshape(shape).any(axis=1)))
+        )
+        words = (unread & (flat != "").fill_null(False)).to_numpy().reshape(shape)
+        for place in np.flatnonzero(words.any(axis=1)).tolist():
+            if columns[place] not in self.text:
+                self.nulls[str(columns[place])] = flat[place * height + int(words[place].argmax())]
+        names, text = self.dialect.names, self.apart | self.text
+        numeric = [at not in text for at in columns]
+        block = compact(np.array(read["value"].to_numpy().reshape(shape)[numeric].T, order="C"))
+        loose = [
+            # Gathered, since a slice would keep the whole chunk's cells alive.
+            flat.gather(np.arange(place * height, (place + 1) * height)).alias(names[at])
+            for place, at in enumerate(columns)
+            if at in text
+        ]
+        return Sheet.of_matrix(
+            self.source, block, [names[at] for at in compress(columns, numeric)], pl.DataFrame(loose)
         )
 
     def _split(self, chunk: bytes, width: int) -> tuple[list[list[str]], np.ndarray]:
@@ -197,9 +213,9 @@ class _Parser:
                     continue
                 if len(cells) < width or any(map(str.strip, cells[width:])):
                     raise InputError(
-                        f"{self.source}, line {self.line + line}, has {len(cells):,} cells where the table has "
-                        f"{width:,} columns; it starts {cells[0][:40]!r}. Complete or delete that line, "
-                        f"and quote any text that holds {self.dialect.separator!r}."
+                        f"{self.source}, line {self.line + line}, has {count(len(cells), 'cell')} where the "
+                        f"table has {width:,} columns; it starts {cells[0][:40]!r}. Complete or delete that "
+                        f"line, and quote any text that holds {self.dialect.separator!r}."
                     )
                 rows.append(cells[:width])
                 lines.append(self.line + line)
@@ -244,4 +260,4 @@ class _Parser:
         loose = [column.alias(names[int(column.name)]) for column in frame if column.dtype == pl.String]
         block_names = [names[int(column.name)] for column in numeric]
         sheet = Sheet.of_matrix(self.source, matrix(pl.DataFrame(numeric)), block_names, pl.DataFrame(loose))
-        return replace(sheet, columns=names, lines=lines)
+        return replace(sheet, lines=lines)

@@ -139,4 +139,4 @@ def _longest_run(rows: list[list[str]]) -> range:
         if plain and stop - start > len(longest):
             longest = range(start, stop)
         start = stop
-    return longest if len(longest) >= SHORTEST_RUN else range(0)
+    return longest if len(longest) >= max(SHORTEST_RUN, start // 2) else range(0)

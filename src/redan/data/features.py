@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 from scipy import sparse
 
-from redan.core.arrays import Matrix, take_columns, to_dense
+from redan.core.arrays import Matrix, take_columns
 from redan.core.errors import InputError
 from redan.data.cells import THIN, WIDE, narrowed, to_numbers, to_text
 from redan.data.table import indicator
@@ -98,7 +98,7 @@ def to_frame(X: Matrix, names: Sequence[str], categories: Mapping[str, Sequence[
 
     A text cell is null where it was empty, or where none of its indicators is set.
     """
-    cells = to_dense(X, X.dtype)
+    cells = X.toarray(order="F") if sparse.issparse(X) else X
     owner = {
         indicator(column, value): (column, value) for column, values in categories.items() for value in values
     }

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from redan.data import argus, cicflowmeter, zeek
+from redan.data import argus, cicflowmeter, roles, zeek
 from redan.data.sheet import Sheet
 
 
@@ -24,6 +24,16 @@ LAYOUTS = (
     Layout("cicflowmeter", cicflowmeter.matches, cicflowmeter.prepare),
     Layout("zeek", zeek.matches, zeek.prepare, text=zeek.TEXT),
 )
+
+
+def in_own_spelling(sheet: Sheet) -> Sheet:
+    """Argus or Zeek records under that tool's own names, where a file has them recased or respaced."""
+    for tool in (argus, zeek) if len(sheet.columns) < 100 else ():
+        own = {roles.key(name): name for name in tool.FIELDS if name not in sheet.columns}
+        new = {name: own.pop(roles.key(name)) for name in sheet.columns if roles.key(name) in own}
+        if new and tool.matches(renamed := sheet.renamed(new)):
+            return renamed
+    return sheet
 
 
 def recognise(sheet: Sheet) -> Layout | None:

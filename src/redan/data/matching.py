@@ -10,19 +10,23 @@ import polars as pl
 from redan.core import limits
 from redan.core.arrays import Ints, take_columns, to_dense
 from redan.core.errors import InputError, listing, suggestion
-from redan.data import cicflowmeter
+from redan.data import cicflowmeter, roles
 from redan.data.cells import to_numbers, to_text
 from redan.data.features import Features, numbers_or_none
-from redan.data.labels import fold, label_columns
+from redan.data.label_column import label_columns
+from redan.data.labels import fold
 from redan.data.table import Table, indicator, numbered
 
-# Ever looser ways to compare names. LightGBM stores a space as an underscore.
-_KEYS: tuple[Callable[[str], str | None], ...] = (
-    lambda name: name.replace(" ", "_"),
-    str.strip,
-    lambda name: name.strip().casefold(),
-    lambda name: name.replace(" ", "_").strip("_").casefold(),
-)
+Key = Callable[[str], str | None]
+
+
+def _underscored(name: str) -> str:
+    """LightGBM stores a space as an underscore."""
+    return name.replace(" ", "_")
+
+
+def _loose(name: str) -> str:
+    return _underscored(name).strip("_").casefold()
 
 
 def align(
@@ -32,49 +36,48 @@ def align(
 
     It also keeps the columns of `also` that exist, and every value of a text column that is kept.
     """
-    if (
-        names is not None
-        and table.named
-        and not (names == numbered(len(names)) and names[0] not in table.position)
-    ):
+    if names is not None and _share_names(table, names):
         return _by_name(table, names, also)
     width = len(names) if names is not None else len(table.names) if width is None else width
     table, inputs = _by_position(table, width)
-    if names is not None and not table.named:
+    if names is not None and not table.named and names != inputs:
+        table = table.keep(inputs)
         table = replace(table, names=names, named=names != numbered(width), categories={}, columns=())
         inputs = names
     return _by_name(table, inputs, also)
 
 
+def _share_names(table: Table, names: tuple[str, ...]) -> bool:
+    """f0, f1, ... in order are no names. In any other order or selection they are."""
+    if names == numbered(len(names)):
+        return table.named and bool(names) and names[0] in table.position
+    return table.named or all(name in table.position for name in names)
+
+
 def _by_position(table: Table, width: int) -> tuple[Table, tuple[str, ...]]:
     """The table, and its columns that a model of this width reads."""
     have = len(table.names)
-    if table.open_ended and not table.named and have <= width:
-        limits.COLUMNS.check(width, "The model")
-        table = table.keep(numbered(width)) if have < width else table
-        return table, table.names
     if table.open_ended and table.named:
         raise InputError(
             f"{table.source} lists features by name, but the model has no names to match them to. Fit it on "
             "named columns, or give the data as svmlight or NPZ in the model's column order."
         )
-    if have == width:
+    if table.open_ended and have < width:
+        limits.COLUMNS.check(width, "The model")
+        table = table.keep(numbered(width))
+    if len(table.names) == width:
         return table, table.names
     numeric = _numeric_columns(table)
     if len(numeric) == width:
-        note = f"The model has no column names; its {width:,} inputs are taken to be the input's numeric columns."
+        note = f"The model has no column names; its {width:,} inputs are taken to be the numeric columns."
         return replace(table, notes=(*table.notes, note)), numeric
-    aside = [
-        name
-        for name in table.columns
-        if table.side is not None and name in table.side and name != table.label
-    ]
+    side = () if table.side is None else table.side.columns
+    aside = [name for name in side if name != table.label and name in table.columns]
+    hint = "Give exactly the model's columns, in its order."
     if table.open_ended:
-        hint = "Check the index base (--index-base), and that model and data belong together."
+        hint = "Check --index-base, and that model and data belong together."
     elif aside:
-        hint = f"Set aside, and not counted: {listing(aside, 12)}. Give exactly the model's columns, in its order."
-    else:
-        hint = "Give exactly the model's columns, in its order."
+        hint = f"Set aside, and not counted: {listing(aside, 12)}. {hint}"
     raise InputError(f"The model takes {width:,} columns, but {table.source} has {have:,} features. {hint}")
 
 
@@ -82,8 +85,12 @@ def _numeric_columns(table: Table) -> tuple[str, ...]:
     """The input's own numeric columns, identifiers included and labels not."""
     side = pl.DataFrame() if table.side is None else table.side
     labels = {table.label, *label_columns(side)[1]}
-    usable = {column.name for column in side if column.name not in labels and not to_numbers(column)[1].any()}
+    usable = {column.name for column in side if column.name not in labels and _is_numeric(column)}
     return tuple(name for name in table.columns if name in table.position or name in usable)
+
+
+def _is_numeric(column: pl.Series) -> bool:
+    return not to_numbers(column)[1].any()
 
 
 def _by_name(table: Table, names: tuple[str, ...], also: Iterable[str]) -> tuple[Table, Ints]:
@@ -91,10 +98,9 @@ def _by_name(table: Table, names: tuple[str, ...], also: Iterable[str]) -> tuple
     if names == table.names and all(name in table.position for name in also):
         return table, np.arange(len(names))
     matcher = _Matcher(table)
-    inputs = matcher.resolve(names, required=True)
-    extra = matcher.resolve([name for name in also if name not in inputs], required=False)
-    table = matcher.finish([*(inputs[name] for name in names), *extra.values()])
-    return table, np.array([table.position[inputs[name]] for name in names], np.int64)
+    inputs = matcher.inputs(names)
+    table = matcher.finish([*inputs, *matcher.existing(also)])
+    return table, np.array([table.position[name] for name in inputs], np.int64)
 
 
 class _Matcher:
@@ -103,140 +109,158 @@ class _Matcher:
     def __init__(self, table: Table) -> None:
         self.table = table
         self.side = {} if table.side is None else {column.name: column for column in table.side}
-        self.added = Features(len(table))
-        self.added.add_matrix(table.X, table.names)
-        self.categories = {column: set(values) for column, values in table.categories.items()}
+        self.features = Features(len(table))
+        self.features.add_matrix(table.X, table.names)
+        self.values = {column: set(values) for column, values in table.categories.items()}
+        self.columns = list(dict.fromkeys([*table.names, *self.values, *self.side]))
+        # Columns whose values a name may spell out. An open-ended table's names are never taken apart.
+        text = [*self.values, *(() if table.open_ended else self.side)]
+        self.owners = _unique({name: None for name in text if name != table.label}, _loose)
         self.promoted: list[str] = []
+        self.absent: list[str] = []
 
-    def resolve(self, names: Sequence[str], required: bool) -> dict[str, str]:
-        table = self.table
-        found = {name: name for name in names if name in table.position}
-        if len(found) == len(names):
-            return found
-        columns = [name for name in (*table.names, *self.side, *table.categories) if name not in found]
-        rest = [name for name in names if name not in found]
-        for name, column in self._pair(rest, columns).items():
-            if column in table.position or self._promote(column, required):
-                found[name] = column
-        for name in rest:
-            if name not in found and (feature := self._indicator(name)):
-                found[name] = feature
-        missing = [name for name in rest if name not in found]
-        if missing and required:
-            self._check_absent(missing, found, columns)
-            found |= {name: name for name in missing}
-        return found
+    def inputs(self, names: Sequence[str]) -> list[str]:
+        """The feature for each of the model's inputs."""
+        table, found = self.table, self._pair(names)
+        for column in found.values():
+            if column not in table.position and column not in self.promoted:
+                self._promote_number(column)
+        spelled = {name: split for name in names if name not in found and (split := self._split(name))}
+        # `proto_tcp` is taken for a value of `proto` only if the model names a value that occurs.
+        sure = {
+            column
+            for name, (column, value) in spelled.items()
+            if name.endswith(f"={value}") or self._known(column, value) is not None
+        }
+        for name, (column, value) in spelled.items():
+            if column in sure:
+                if (known := self._known(column, value)) is None:
+                    self.values[column].add(value)
+                    self.absent.append(name)
+                found[name] = indicator(column, value if known is None else known)
+        missing = [name for name in names if name not in found]
+        if missing and not (table.open_ended and found):
+            taken = set(found.values())
+            hint = suggestion(missing[0], [column for column in self.columns if column not in taken][:5000])
+            raise InputError(
+                f"{table.source} lacks {len(missing):,} of the model's columns: {listing(missing)}.{hint} "
+                "Give data with the columns that the model was fitted on."
+            )
+        self.absent += missing
+        return [found.get(name, name) for name in names]
 
-    def _pair(self, names: Sequence[str], columns: Sequence[str]) -> dict[str, str]:
-        """Names and columns that match one to one under the strictest key that pairs them."""
-        loose = () if self.table.open_ended else _KEYS[2:]
-        spelled = (cicflowmeter.canonical,) if self.table.layout == "cicflowmeter" else ()
+    def existing(self, names: Sequence[str]) -> list[str]:
+        """The features that these names mean. Nothing is invented, so a slip in the rules stays a slip."""
+        table, kept = self.table, []
+        found = self._pair(names)
+        for column in found.values():
+            if column in self.side and column != table.label and column not in table.position:
+                if column in self.values or not _is_numeric(self.side[column]):
+                    self._known(column, "")
+                elif column not in self.promoted:
+                    self._promote_number(column)
+            if column in self.values:
+                kept += [indicator(column, value) for value in sorted(self.values[column])]
+            if column in table.position or (column in self.promoted and column not in self.values):
+                kept.append(column)
+        for name in names:
+            split = self._split(name) if name not in found and "=" in name else None
+            if split and (value := self._known(*split)) is not None:
+                kept.append(indicator(split[0], value))
+        return kept
+
+    def _pair(self, names: Sequence[str]) -> dict[str, str]:
+        """Names and columns that match one to one, under the strictest key that pairs them."""
+        keys: list[Key] = [str, _underscored, str.strip]
+        if not self.table.open_ended:
+            keys += [lambda name: name.strip().casefold(), _loose]
+        if self.table.layout:
+            keys.append(cicflowmeter.canonical if self.table.layout == "cicflowmeter" else roles.key)
         pairs: dict[str, str] = {}
-        for key in (str, *_KEYS[:2], *loose, *spelled):
-            taken = set(pairs.values())
-            left = _unique([name for name in names if name not in pairs], key)
+        for key in keys:
+            left = _unique({name: None for name in names if name not in pairs}, key)
             if left:
-                right = _unique([column for column in columns if column not in taken], key)
+                taken = set(pairs.values())
+                right = _unique([column for column in self.columns if column not in taken], key)
                 pairs |= {name: right[shared] for shared, name in left.items() if shared in right}
         return pairs
 
-    def _promote(self, name: str, required: bool) -> bool:
-        """Make a numeric feature of a side column."""
+    def _promote_number(self, name: str) -> None:
         table = self.table
-        if name in self.promoted:
-            return name not in self.categories
-        if name == table.label and required:
+        if name == table.label:
             raise InputError(
                 f"The model reads {name!r}, the label column of {table.source}. Fit it without its label, "
                 "or name the true label column with --label."
             )
-        if name == table.label:
-            return False
-        if name in table.categories or (not required and to_numbers(self.side[name])[1].any()):
-            if required:
-                raise InputError(
-                    f"The model reads {name!r} as a number, but in {table.source} it holds text "
-                    f"({listing(table.categories[name], 3)}). Encode it as you did for training."
-                )
-            if name in self.side:
-                self._promote_text(name)
-            return False
-        numbers = numbers_or_none(
-            self.side[name], lambda at: f"{table.source}, row {table.rows[at]}", required=True
-        )
+        if name in self.values:
+            raise InputError(
+                f"The model reads {name!r} as a number, but in {table.source} it holds text "
+                f"({listing(sorted(self.values[name]), 3)}). Encode it as you did for training."
+            )
+        column = self.side[name]
+        numbers = numbers_or_none(column, lambda at: f"{table.source}, row {table.rows[at]}", required=True)
         assert numbers is not None
-        self.added.add_numbers(numbers)
+        self.features.add_numbers(numbers)
         self.promoted.append(name)
-        return True
 
-    def _promote_text(self, name: str) -> None:
-        if name in self.side:
-            column = to_text(self.side[name]).str.strip_chars()
-            self.promoted.append(name)
-        else:
-            at = np.array([self.table.position[name]])
-            column = pl.Series(name, to_dense(take_columns(self.table.X, at))[:, 0])
-        self.added.add_text(column)
-        self.categories[name] = set(self.added.categories[name])
-
-    def _indicator(self, name: str) -> str | None:
-        """The feature for `column=value`, or for pandas' `column_value`."""
-        table = self.table
+    def _split(self, name: str) -> tuple[str, str] | None:
+        """The column and value of `column=value`, or of pandas' `column_value`."""
+        if self.table.open_ended and not self.owners:
+            return None
         for mark in reversed(list(re.finditer("[=_]", name))):
             prefix, value = name[: mark.start()], name[mark.end() :]
-            columns = [*self.categories, *(other for other in self.side if other not in self.categories)]
-            column = self._pair([prefix], columns).get(prefix)
-            if column is None and mark[0] == "=" and prefix in table.position and not table.open_ended:
-                column = prefix
-            if column is None or column == table.label:
-                continue
-            if column not in self.categories:
-                if mark[0] == "_" and not to_numbers(self.side[column])[1].any():
-                    continue
-                self._promote_text(column)
-            values = self.categories[column]
-            if value not in values:
-                same = [known for known in values if fold(known) == fold(value)]
-                value = same[0] if len(same) == 1 else value
-            values.add(value)
-            return indicator(column, value)
+            if column := self.owners.get(_loose(prefix)):
+                return column, value
+            if mark[0] == "=" and prefix in self.table.position and not self.table.open_ended:
+                return prefix, value
         return None
 
-    def _check_absent(self, missing: list[str], found: dict[str, str], columns: list[str]) -> None:
-        table = self.table
-        if table.open_ended and found:
-            return
-        taken = set(found.values())
-        hint = suggestion(missing[0], [column for column in columns if column not in taken][:5000])
-        raise InputError(
-            f"{table.source} lacks {len(missing):,} of the model's columns: {listing(missing)}.{hint} "
-            "Give data with the columns that the model was fitted on."
-        )
+    def _known(self, column: str, value: str) -> str | None:
+        """The column's spelling of a value, if it occurs. The column becomes text here if it was not."""
+        if column not in self.values:
+            if column in self.table.position:
+                cells = take_columns(self.table.X, np.array([self.table.position[column]]))
+                self.features.add_text(pl.Series(column, to_dense(cells)[:, 0]))
+            else:
+                self.features.add_text(to_text(self.side[column]).str.strip_chars())
+                self.promoted.append(column)
+            self.values[column] = set(self.features.categories[column])
+        values = self.values[column]
+        if value in values:
+            return value
+        same = [known for known in values if _plain_value(known) == _plain_value(value)]
+        return same[0] if len(same) == 1 else None
 
     def finish(self, wanted: list[str]) -> Table:
         table, kept = self.table, dict.fromkeys(wanted)
         categories = {}
-        for column, values in self.categories.items():
-            group = {indicator(column, value): None for value in sorted(values)}
-            if column in self.promoted or not kept.keys().isdisjoint(group):
+        for column, values in self.values.items():
+            group = dict.fromkeys(indicator(column, value) for value in sorted(values))
+            if not kept.keys().isdisjoint(group):
                 categories[column] = tuple(sorted(values))
                 kept |= group
         names = tuple(kept)
         if names == table.names:
             return table
-        notes = list(table.notes)
-        if self.promoted:
-            notes.append(
-                f"Features after all, since the model or the rules read them: {listing(self.promoted, 12)}."
-            )
-        if unused := [name for name in table.names if name not in kept]:
-            notes.append(f"Not read by the model: {listing(unused, 4)}.")
-        return replace(
-            table, names=names, X=self.added.join(names), categories=categories, notes=tuple(notes)
-        )
+        promoted = [name for name in self.promoted if name in kept or name in categories]
+        told = {
+            "Features after all, since the model or the rules read them": promoted,
+            "Read by the model but never in the data, so 0": self.absent,
+            "Not read by the model": [name for name in table.names if name not in kept],
+        }
+        notes = (*table.notes, *(f"{what}: {listing(which, 4)}." for what, which in told.items() if which))
+        return replace(table, names=names, X=self.features.join(names), categories=categories, notes=notes)
 
 
-def _unique(names: Iterable[str], key: Callable[[str], str | None]) -> dict[str, str]:
+def _plain_value(value: str) -> str:
+    """A value without its padding, and a number in one spelling. Case counts: Zeek's `S` is not its `s`."""
+    folded = fold(value)
+    return {"true": "1", "false": "0"}.get(
+        folded, folded if folded.lstrip("-")[:1].isdigit() else value.strip()
+    )
+
+
+def _unique(names: Iterable[str], key: Key) -> dict[str, str]:
     """The names by their keys, without those that share a key."""
     groups: dict[str | None, list[str]] = {}
     for name in names:

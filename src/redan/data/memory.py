@@ -12,22 +12,23 @@ from redan.core.arrays import Matrix
 from redan.core.errors import InputError
 from redan.data.assemble import assemble
 from redan.data.cells import canonical_csr, narrowed
-from redan.data.labels import Labels
+from redan.data.labels import AUTOMATIC, Labels
 from redan.data.sheet import Sheet, clean_names, stands_apart
 from redan.data.table import Table, numbered
 
 SOURCE = "the data"
 
 
-def table_from(X: Any, y: Any = None, labels: Labels = Labels()) -> Table:
+def table_from(X: Any, y: Any = None, labels: Labels = AUTOMATIC, *, need_labels: bool = False) -> Table:
     """The table of a NumPy array, a SciPy sparse matrix, a pandas or Polars frame, or a list of rows.
 
-    `y` is 1 for malicious. Without it, a frame's own label column is used if it has a plain one.
+    `y` is 1 for malicious. Without it, a frame's own label column is used if every row has a plain
+    label; with `need_labels` or any of `labels`, it must have one, and unlabelled rows are left out.
     """
     sheet = _sheet(X)
     limits.COLUMNS.check(len(sheet.columns), SOURCE)
     written = None if y is None else label_series(y, len(sheet), SOURCE)
-    needed = y is not None or labels != Labels()
+    needed = need_labels or y is not None or labels != AUTOMATIC
     return assemble(sheet, labels, need_labels=needed, from_file=False, y=written)
 
 
@@ -70,7 +71,7 @@ def _sheet(X: Any) -> Sheet:
         return _from_pandas(X)
     if not sparse.issparse(X):
         try:
-            X = X.astype(np.float64).filled(np.nan) if np.ma.isMaskedArray(X) else np.asarray(X)
+            X = np.ma.filled(X.astype(np.float64), np.nan) if np.ma.isMaskedArray(X) else np.asarray(X)
         except (ValueError, TypeError) as error:
             raise InputError(f"{SOURCE}: X is not a table ({error}). Give rows of equal length.") from error
         if X.dtype.names:
@@ -112,7 +113,9 @@ def _series(name: str, column: Any) -> pl.Series:
     """A pandas column, by way of NumPy so that PyArrow is not needed."""
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
         return _from_array(name, column.to_numpy())
-    return _from_array(name, np.where(column.isna().to_numpy(bool), None, column.to_numpy(object)))
+    cells = column.to_numpy(object, copy=True)
+    cells[column.isna().to_numpy(bool)] = None
+    return _from_array(name, cells)
 
 
 def _from_array(name: str, array: np.ndarray) -> pl.Series:

@@ -104,8 +104,8 @@ def _vector(column: pl.Series, source: str) -> list[pl.Series]:
     lengths = column.list.len().fill_null(0)
     if lengths.n_unique() > 1:
         raise InputError(
-            f"{source}: the lists of numbers in {column.name!r} have from {lengths.min()!s} to {lengths.max()!s} "
-            "items. Give every row the same number, or list features by name."
+            f"{source}: the lists of numbers in {column.name!r} differ in length. "
+            "Give every row the same number, or list features by name."
         )
     limits.COLUMNS.check(lengths[0] if len(column) else 0, source)
     prefix = "f" if column.name in ("features", "x", "X") else f"{column.name}."

@@ -12,14 +12,15 @@ from redan.data.assemble import assemble
 from redan.data.binary import read_binary
 from redan.data.delimited import read_delimited
 from redan.data.dialect import sniff
-from redan.data.labels import Labels
-from redan.data.layouts import recognise
+from redan.data.labels import AUTOMATIC, Labels
+from redan.data.layouts import in_own_spelling, recognise
 from redan.data.sheet import Sheet, stack, stands_apart
 from redan.data.streams import chunks, reading
 from redan.data.table import Table
 
 _PACKED = {".gz", ".bz2", ".xz", ".zip"}
-_TABLES = {".csv", ".tsv", ".tab", ".parquet", ".pq", ".npz", ".json", ".jsonl", ".ndjson"}
+_JSON = {".json", ".jsonl", ".ndjson"}
+_TABLES = _JSON | {".csv", ".tsv", ".tab", ".parquet", ".pq", ".npz"}
 _DATA = _TABLES | {
     ".svm",
     ".svmlight",
@@ -37,7 +38,7 @@ _PAPERWORK = ("readme", "license", "licence", "notice", "changelog")
 
 def read_table(
     paths: Path | Sequence[Path],
-    labels: Labels = Labels(),
+    labels: Labels = AUTOMATIC,
     *,
     need_labels: bool = True,
     index_base: int | None = None,
@@ -133,7 +134,7 @@ def _read(path: Path) -> Sheet:
     text = chain([start], rest)
     if zeek.is_log(start):
         parts = zeek.read_log(source, text)
-    elif jsonlines.is_json(start):
+    elif jsonlines.is_json(start) or (start and _suffix(path) in _JSON):
         parts = jsonlines.read_json(source, text)
     elif svmlight.is_svmlight(start):
         parts = svmlight.read_svmlight(source, text)
@@ -148,6 +149,7 @@ def _alike(sheets: Iterator[Sheet]) -> Iterator[Sheet]:
     for sheet in sheets:
         if not len(sheet) and not sheet.skipped:
             continue
+        sheet = in_own_spelling(sheet)
         layout = recognise(sheet)
         kind = (layout and layout.name, sheet.named, sheet.open_ended)
         if first is None:
@@ -156,9 +158,10 @@ def _alike(sheets: Iterator[Sheet]) -> Iterator[Sheet]:
             sheet = _respelled(sheet, first[1], flows=kind[0] == "cicflowmeter")
             odd = [name for name in sorted(set(sheet.columns) ^ set(first[1])) if not stands_apart(name)]
             if kind != first[2] or (odd and kind[0] not in ("argus", "zeek")):
+                which = f": only one has {listing(odd, 4)}" if odd else ""
                 raise InputError(
-                    f"{first[0]} and {sheet.source} do not have the same columns"
-                    f"{f': only one has {listing(odd, 4)}' if odd else ''}. Give only files that belong together."
+                    f"{first[0]} and {sheet.source} do not have the same columns{which}. "
+                    "Give only files that belong together."
                 )
         yield sheet
 

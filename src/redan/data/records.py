@@ -60,6 +60,7 @@ def seconds(column: pl.Series) -> pl.Series:
     """Times as seconds since 1970, to the microsecond; null where unreadable. Dates are year or day first."""
     plain = to_numbers(column)[0].to_numpy()
     micros = np.round(plain * np.where(plain > _MILLISECONDS, 1e3, 1e6))
+    micros[np.isinf(micros)] = np.nan
     if np.isnan(micros).any():
         text = to_text(column).str.strip_chars().str.replace_many(["/", "T"], ["-", " "])
         for form in _TIME_FORMATS:

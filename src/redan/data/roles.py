@@ -14,12 +14,14 @@ LABELS = frozenset(
 )
 # these do where their values are plain labels;
 MAYBE_LABELS = frozenset({"y", "target", "malware", "malicious", "attack", "verdict", "classification"})
+# in these, 1 is likely to mean benign;
+INVERTED = frozenset({"legitimate", "benign", "isbenign"})
 # these describe a label further, and would give it away;
-SECOND_LABELS = frozenset(
+SECOND_LABELS = INVERTED.union(
     {"detailedlabel", "detlabel", "sublabel", "subclass", "multilabel", "labelname", "classname", "avclass"}
     | {"family", "familyname", "malwarefamily", "malwaretype", "malwarecategory", "attemptedcategory"}
     | {"attackcat", "attackcategory", "attacktype", "attackname", "attacklabel", "subcat", "subcategory"}
-    | {"legitimate", "benign", "isbenign", "vtdetection", "labelencoded", "encodedlabel"}
+    | {"vtdetection", "labelencoded", "encodedlabel"}
 )
 # and these do so where they hold text.
 MAYBE_SECOND_LABELS = MAYBE_LABELS | {"category", "cat", "type", "threat"}

@@ -110,13 +110,15 @@ def stands_apart(name: str) -> bool:
 
 def matrix(numbers: pl.DataFrame) -> Matrix:
     """A frame of numbers as a compact matrix, converted a block of rows at a time."""
-    dtype = np.float32 if set(numbers.dtypes) == {pl.Float32} else np.float64
-    if any(kind.is_decimal() or kind in (pl.Null, pl.Boolean, pl.Int128) for kind in set(numbers.dtypes)):
-        numbers = numbers.cast(pl.Float64)
-    if len({kind.is_float() for kind in set(numbers.dtypes)}) > 1 or numbers.null_count().sum_horizontal()[0]:
-        numbers = numbers.cast(pl.Float32 if dtype == np.float32 else pl.Float64)
-    pieces = [compact(np.array(numbers[block].to_numpy(), order="C")) for block in blocks(*numbers.shape)]
-    return join_rows(pieces) if pieces else np.empty(numbers.shape, dtype)
+    kinds = set(numbers.dtypes)
+    plain = len(kinds) == 1 and all(
+        kind.is_float() or kind in (pl.UInt8, pl.Int8, pl.Int64) for kind in kinds
+    )
+    pieces = []
+    for block in blocks(*numbers.shape):
+        part = numbers[block] if plain else numbers[block].cast(pl.Float64)
+        pieces.append(compact(part.to_numpy(order="c", writable=True)))
+    return join_rows(pieces) if pieces else np.empty(numbers.shape)
 
 
 def join_rows(pieces: list[Matrix]) -> Matrix:

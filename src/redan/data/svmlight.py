@@ -20,7 +20,8 @@ from redan.data.table import Table, numbered
 
 # A line may have a label alone, so the first pair can lie some way down.
 _START = re.compile(
-    rb"(?:[ \t]*(?:[-+]?[\d.]+[ \t]*)?(?:#.*)?\r?\n){0,1000}[ \t]*[^\s:,;#]*[ \t]+(?:qid:\d+[ \t]+)?\d+:[^\s:,;]+\s"
+    rb"(?:[ \t]*+(?:[-+]?[\d.]++[ \t]*+)?(?:#.*+)?\r?\n){0,1000}+"
+    rb"(?:[ \t]*+[^\s:,;#]++(?=[ \t]))?[ \t]*+(?:qid:\d+[ \t]+)?\d++:[^\s:,;]++\s"
 )
 # scikit-learn writes these where it is given a comment.
 _DECLARATIONS = (b"# Column indices are zero-based", b"# Column indices are one-based")

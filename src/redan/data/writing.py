@@ -1,14 +1,16 @@
 """Tables to files that `read_table` reads back, and their digest."""
 
 import bz2
+import csv
 import gzip
 import hashlib
 import io
 import json
 import lzma
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import IO, Any
 
@@ -58,29 +60,67 @@ def _side(table: Table) -> list[pl.Series]:
     return side
 
 
-def _frames(table: Table) -> Iterator[pl.DataFrame]:
+def _in_order(table: Table, names: Iterable[str]) -> list[str]:
+    """Columns in the input's order, and any new ones last."""
     place = {name: at for at, name in enumerate(table.columns)}
-    side = _side(table)
-    for block in blocks(*table.X.shape):
-        features = to_frame(table.X[block], table.names, table.categories).fill_nan(None)
-        columns = [*features, *(column[block] for column in side)]
-        yield pl.DataFrame(sorted(columns, key=lambda column: place.get(column.name, len(place))))
+    return sorted(names, key=lambda name: place.get(name, len(place)))
+
+
+def _frame(table: Table, rows: slice, exact: bool = False) -> pl.DataFrame:
+    """With `exact`, float32 is widened, so that its text reads back as the same number."""
+    X = table.X[rows].astype(np.float64) if exact and table.X.dtype == np.float32 else table.X[rows]
+    features = to_frame(X, table.names, table.categories).fill_nan(None)
+    columns = {column.name: column for column in (*features, *(column[rows] for column in _side(table)))}
+    return pl.DataFrame([columns[name] for name in _in_order(table, columns)])
 
 
 def _delimited(table: Table, file: IO[bytes], separator: str) -> None:
-    for at, frame in enumerate(_frames(table)):
-        text = io.BytesIO()
-        frame.write_csv(text, separator=separator, include_header=at == 0)
-        file.write(text.getbuffer())
+    if table.X.dtype == np.uint8 and not table.categories:
+        _bits(table, file, separator)
+        return
+    for rows in list(blocks(*table.X.shape)) or [slice(0)]:
+        text = _frame(table, rows, exact=True).write_csv(separator=separator, include_header=not rows.start)
+        file.write(text.encode())
+
+
+def _bits(table: Table, file: IO[bytes], separator: str) -> None:
+    """0/1 cells go straight to bytes: through a frame, a wide table would take minutes."""
+
+    def joined(cells: Iterable[str | None]) -> bytes:
+        text = io.StringIO()
+        csv.writer(text, delimiter=separator).writerow(cells)
+        return text.getvalue().removesuffix("\r\n").encode()
+
+    side = {column.name: to_text(column).to_list() for column in _side(table)}
+    order = _in_order(table, [*table.names, *side])
+    before = list(takewhile(side.__contains__, order))
+    after = [name for name in side if name not in before]
+    file.write(joined([*before, *table.names, *after]) + b"\n")
+    for rows in blocks(*table.X.shape):
+        pairs = to_dense(table.X[rows], "<u2") + np.uint16(ord("0") + 256 * ord(separator))
+        for row, cells in enumerate(pairs, rows.start):
+            left, right = (
+                [joined(side[name][row] for name in names)] if names else [] for names in (before, after)
+            )
+            file.write(separator.encode().join([*left, cells.tobytes()[:-1], *right]) + b"\n")
 
 
 def _parquet(table: Table, file: IO[bytes]) -> None:
-    pl.concat(_frames(table)).write_parquet(file)
+    _frame(table, slice(None)).write_parquet(file)
 
 
 def _json(table: Table, file: IO[bytes]) -> None:
-    for frame in _frames(table):
-        file.write(frame.write_ndjson().encode())
+    if table.open_ended and table.named and table.X.dtype == np.uint8 and not table.categories:
+        names = pl.Series(table.names).gather(table.X.indices).to_list()
+        lists = [names[start:stop] for start, stop in pairwise(table.X.indptr)]
+        file.write(
+            pl.DataFrame([*_side(table), pl.Series("features", lists, pl.List(pl.String))])
+            .write_ndjson()
+            .encode()
+        )
+        return
+    for rows in blocks(*table.X.shape):
+        file.write(_frame(table, rows, exact=True).write_ndjson().encode())
 
 
 def _npz(table: Table, file: IO[bytes]) -> None:
@@ -89,8 +129,7 @@ def _npz(table: Table, file: IO[bytes]) -> None:
     numbers = table.keep(tuple(name for name in table.names if name not in indicators))
     loose = [*to_frame(table.keep(text).X, text, table.categories), *map(to_text, _side(table))]
     sheet = Sheet.of_matrix(table.source, numbers.X, numbers.names, pl.DataFrame(loose))
-    place = {name: at for at, name in enumerate(table.columns)}
-    order = tuple(sorted(sheet.columns, key=lambda name: place.get(name, len(place))))
+    order = tuple(_in_order(table, sheet.columns))
     write_npz(replace(sheet, columns=order, named=table.named, open_ended=table.open_ended), table.y, file)
 
 

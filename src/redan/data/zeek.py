@@ -22,6 +22,7 @@ NUMBERS = (*_UNSET_IS_ZERO, *_PACKETS, "missed_bytes")
 TEXT = ("proto", "conn_state")
 FEATURES = (*NUMBERS, *TEXT)
 _WORDS = (*TEXT, "uid", "id.orig_h", "id.resp_h", "service", "history", "tunnel_parents")
+FIELDS = (*NUMBERS, *_WORDS, "ts", "id.orig_p", "id.resp_p")
 _FLAGS = {"t": True, "true": True, "1": True, "f": False, "false": False, "0": False}
 _DIRECTIVE = re.compile(rb"^#(\w*)(.*)$", re.MULTILINE)
 _GLUE = " {2,}"
