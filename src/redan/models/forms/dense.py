@@ -117,7 +117,8 @@ class Dense:
             if before.activation in ("tanh", "sigmoid"):
                 size, error = np.ones_like(size), error + 16 * self.precision
             size = (size + error) @ layer.sizes + layer.bias_sizes
-            error = error @ layer.sizes + _rounding(len(layer.weights) + layer.roundings, self.precision) * size
+            terms = len(layer.weights) + layer.roundings
+            error = error @ layer.sizes + _rounding(terms, self.precision) * size
         return error[:, 0]
 
     def remap(self, source: Ints, width: int) -> Self:
