@@ -56,8 +56,7 @@ class Hunt:
         self.base, again = yield np.vstack([self.empty, self.empty])
         self._seen[0] = self.base
         doubt = DOUBT * max(1, abs(self.threshold), abs(np.nan_to_num(self.base, posinf=0, neginf=0)))
-        # A model that gives one row two scores is random, and no look at it proves anything.
-        steady = self.base == again or abs(self.base - again) <= doubt
+        steady = self.unchanged(again, doubt)
         if steady:
             self.lower = self.moves.price[0] if self.moves.count else np.inf
         if not self.moves.count or self.lower >= self.limit:
@@ -67,12 +66,13 @@ class Hunt:
         yield from self.descend(self.empty, 1, self.pool())
         self.work = max(self.work, 0) + reserved
         if steady:
-            yield from self.prove(reserved + self.moves.count, self.threshold + doubt)
+            yield from self.prove(reserved + self.moves.count, doubt)
         turn = 0
         while self.busy:
             yield from self.improve(turn)
-            self.work -= ROUND
+            # Later turns mostly repeat questions, which cost time even when the answers are remembered.
             turn += 1
+            self.work -= ROUND * turn
 
     def ask(self, sets: Ints) -> Asking[Floats]:
         """The scores of valid sets. Each set goes to the model once, and the best evasion is kept."""
@@ -107,7 +107,7 @@ class Hunt:
         worth = self.merit[pool] / (self.moves.price[pool] + 1e-12 if self.summed else 1)
         return np.sort(pool[np.lexsort((self.rng.random(len(pool)), -worth))[:most]])
 
-    def prove(self, most: int, clear: float) -> Asking[None]:
+    def prove(self, most: int, doubt: float) -> Asking[None]:
         """Score every valid set, cheapest first, as far as `most` sets can raise `lower`."""
         sets, costs, reach = self.moves.cheapest_sets(np.arange(self.moves.count), self.limit, most)
         useful = np.flatnonzero(costs < reach * (1 - TIE))
@@ -117,8 +117,13 @@ class Hunt:
             start += len(part)
             part = part[self.moves.valid(sets[part])]
             scores = yield from self.ask(sets[part])
-            reach = min(reach, costs[part[~(scores > clear)]].min(initial=np.inf))
-        self.lower = min(reach, self.upper)
+            reach = min(reach, costs[part[~(scores > self.threshold + doubt)]].min(initial=np.inf))
+        (again,) = yield self.empty
+        self.lower = min(reach, self.upper) if self.unchanged(again, doubt) else 0.0
+
+    def unchanged(self, again: float, doubt: float) -> bool:
+        """A model that gives one row two scores is random, or looks at its batch, and proves nothing."""
+        return self.base == again or abs(self.base - again) <= doubt
 
     def neighbours(self, beam: Ints, pool: Ints) -> Asking[tuple[Ints, Floats]]:
         """The affordable sets that add a move of `pool` to one of `beam`, with their levels."""

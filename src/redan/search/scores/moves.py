@@ -5,16 +5,18 @@ A set is a sorted row of move numbers, padded with `Moves.count`; a matrix holds
 
 import heapq
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from numba import njit
 
 from redan.core.arrays import Bools, Floats, Ints
+from redan.rules.edits import Proposals
 from redan.rules.threat import Threat
 
 # How many further edits may be spent on mending the constraints that an edit breaks.
 REPAIRS = 3
+Rule = Callable[[Callable[[int], Floats]], Bools]
 
 
 class Moves:
@@ -32,11 +34,23 @@ class Moves:
         self.price = np.append(threat.price[column[order]], 0.0)
         # A missing cell may have two moves, which exclude each other.
         self._rivals = bool(len(np.intersect1d(up, down, assume_unique=True)))
-        self._binding = [
-            (constraint, np.flatnonzero(np.isin(self.column, list(self._inputs(constraint.columns())))))
+        # Each rule that an edit can break, with the moves that bear on it.
+        rules: list[tuple[Rule, set[int]]] = [
+            (constraint.holds, constraint.columns())
             for constraint in threat.constraints
             if constraint.holds(lambda column: row[column : column + 1]).all()
         ]
+        rules += [(partial(self._in_range, column), {column}) for column, _ in threat.derived]
+        self._binding = [
+            (holds, np.flatnonzero(np.isin(self.column, list(self._inputs(columns)))))
+            for holds, columns in rules
+        ]
+
+    def _in_range(self, column: int, cells: Callable[[int], Floats]) -> Bools:
+        value = cells(column)
+        return (value == self.row[column]) | ~(
+            (value < self.threat.low[column]) | (value > self.threat.high[column])
+        )
 
     def _inputs(self, columns: set[int]) -> set[int]:
         for column, formula in reversed(self.threat.derived):
@@ -47,6 +61,11 @@ class Moves:
     def cost(self, sets: Ints) -> Floats:
         prices = self.price[sets]
         return prices.sum(axis=-1) if self.threat.combine == "sum" else prices.max(axis=-1, initial=0)
+
+    def proposals(self, row: int, sets: Ints) -> Proposals:
+        used = sets < self.count
+        start = np.append(0, np.cumsum(used.sum(axis=1)))
+        return Proposals(np.full(len(sets), row), start, self.column[sets[used]], self.value[sets[used]])
 
     def toggled(self, sets: Ints, extra: Ints) -> Ints:
         """Each set with the moves in its row of `extra` added, or dropped where it has them already."""
@@ -77,7 +96,8 @@ class Moves:
                 for source in formulas[column].columns():
                     now, was = cell(source), self.row[source]
                     moved |= (now != was) & ~(np.isnan(now) & np.isnan(was))
-                return np.where(moved, formulas[column].evaluate(cell), before)
+                result = formulas[column].evaluate(cell)
+                return np.where(moved, np.where(np.isfinite(result), result, np.nan), before)
             if column in edited:
                 which, place = np.nonzero(columns == column)
                 before[which] = values[which, place]
@@ -91,9 +111,9 @@ class Moves:
         if self._binding:
             cells, used = self.cells(sets), np.zeros(self.count + 1, bool)
             used[sets] = True
-            for number, (constraint, related) in enumerate(self._binding):
+            for number, (holds, related) in enumerate(self._binding):
                 if used[related].any():
-                    fault[~constraint.holds(cells)] = number
+                    fault[~holds(cells)] = number
         if self._rivals:
             columns = np.sort(self.column[sets], axis=1)
             fault[((columns[:, 1:] == columns[:, :-1]) & (columns[:, 1:] >= 0)).any(axis=1)] = -2

@@ -2,13 +2,15 @@
 
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 from scipy import sparse
 
-from redan.core.arrays import BLOCK_CELLS, Floats, Ints, Matrix, blocks, to_dense
+from redan.core.arrays import Floats, Ints, Matrix, blocks, to_dense
+from redan.rules.edits import Proposals, apply
 from redan.rules.threat import settle
-from redan.search.problem import Findings, Problem, Proposals
+from redan.search.problem import Findings, Problem
 from redan.search.scores.hunt import TIE, Hunt
 from redan.search.scores.moves import Moves
 
@@ -29,7 +31,8 @@ class ScoreSearch:
         self.batch = int(np.clip(2**19 // held, 1, 64))
         # Cells that are not 0/1 are not searched, so their edits bound nothing.
         self._complete = bool(threat.binary[threat.free].all())
-        self._derived = np.array([column for column, _ in threat.derived], np.int64)
+        # Hunts ask about valid edits only.
+        self._unconstrained = replace(threat, constraints=())
 
     def _work(self, moves: int) -> int:
         return max(1, int(self.problem.effort * (WORK + LOOKS * moves)))
@@ -65,53 +68,16 @@ class ScoreSearch:
             # The runners-up stand in if the referee's batch rounds the best one the other way.
             for edits in hunt.found[-3:]:
                 if hunt.moves.cost(edits)[0] < hunt.budget:
-                    own = edits[edits < hunt.moves.count]
-                    own = own[np.argsort(hunt.moves.column[own])]
-                    start = np.array([0, len(own)])
-                    yield Proposals(np.array([row]), start, hunt.moves.column[own], hunt.moves.value[own])
+                    yield hunt.moves.proposals(row, edits)
 
     def _scores(self, X: Matrix, hunts: list[Hunt], asked: dict[int, Ints]) -> dict[int, Floats]:
         """Score every row's sets, in calls of bounded size."""
-        scores, pending, size = [], [], 0
-        for row, sets in asked.items():
-            original = X[row : row + 1]
-            cells = 8 * (original.nnz + sets.shape[1]) if sparse.issparse(X) else X.shape[1]
-            for block in blocks(len(sets), cells):
-                added = (block.stop - block.start) * cells
-                if pending and size + added > BLOCK_CELLS:
-                    scores.append(self._call(pending))
-                    pending, size = [], 0
-                pending.append(self._edited(original, hunts[row].moves, sets[block]))
-                size += added
-        scores.append(self._call(pending))
+        edits = Proposals.joined(*(hunts[row].moves.proposals(row, sets) for row, sets in asked.items()))
+        cells = X.shape[1]
+        if sparse.issparse(X):
+            cells = 8 * (np.diff(X.indptr).max() + np.diff(edits.start).max() + 1)
+        every, scores = np.arange(len(edits.row)), np.empty(len(edits.row))
+        for block in blocks(len(every), cells):
+            scores[block] = self.problem.score(apply(self._unconstrained, X, edits.take(every[block])).X)
         ends = np.cumsum([len(sets) for sets in asked.values()])
-        return dict(zip(asked, np.split(np.concatenate(scores), ends[:-1]), strict=True))
-
-    def _call(self, parts: list[Matrix]) -> Floats:
-        rows = sparse.vstack(parts, format="csr") if sparse.issparse(parts[0]) else np.vstack(parts)
-        return np.asarray(self.problem.score(rows), np.float64)
-
-    def _edited(self, original: Matrix, moves: Moves, sets: Ints) -> Matrix:
-        """One copy of the row for each set, with its edits made."""
-        which, place = np.nonzero(sets < moves.count)
-        column, value = moves.column[sets[which, place]], moves.value[sets[which, place]]
-        dtype = original.dtype
-        if len(self._derived):
-            cells, dtype = moves.cells(sets), np.float64
-            which = np.concatenate([which, np.tile(np.arange(len(sets)), len(self._derived))])
-            column = np.concatenate([column, np.repeat(self._derived, len(sets))])
-            value = np.concatenate([value, *(cells(derived) for derived in self._derived.tolist())])
-        if not sparse.issparse(original):
-            rows = np.repeat(original.astype(dtype), len(sets), axis=0)
-            rows[which, column] = value
-            return rows
-        # The stored cells are overwritten in place, and the others are added as a second matrix.
-        stored, shape = original.nnz, (len(sets), original.shape[1])
-        slot = np.searchsorted(original.indices, column)
-        present = np.append(original.indices, -1)[slot] == column
-        data = np.tile(original.data.astype(dtype), len(sets))
-        data[which[present] * stored + slot[present]] = value[present]
-        starts = np.arange(len(sets) + 1, dtype=np.int32) * stored
-        kept = sparse.csr_array((data, np.tile(original.indices.astype(np.int32), len(sets)), starts), shape)
-        places = (which[~present].astype(np.int32), column[~present].astype(np.int32))
-        return kept + sparse.csr_array((value[~present].astype(dtype), places), shape)
+        return dict(zip(asked, np.split(scores, ends[:-1]), strict=True))
