@@ -158,7 +158,8 @@ def test_b6_zeros_are_read_as_in_training(method, table, fitted_on):
         X[np.random.default_rng(2).random(X.shape) < 0.1] = np.nan
     rows = sparse.csr_matrix(X) if fitted_on == "sparse" else X
     model = fit(rows, y, tree_method=method)
-    detector = as_detector(model)
+    names = tuple("abcdefgh")
+    detector = as_detector(model, Options(names=names, gaps=frozenset(names if np.isnan(X).any() else ())))
     assert ("zero as missing" if fitted_on == "sparse" else "zero as a value") in detector.notes[0]
     assert_parity(detector, X, model.predict_proba(rows)[:, 1])
 

@@ -31,6 +31,8 @@ class Options:
     # The data's feature names and text columns (see `Table`), for models that take raw frames.
     names: tuple[str, ...] = ()
     categories: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # The features that have missing cells in the data.
+    gaps: frozenset[str] = frozenset()
     # Threads that the model's library may use.
     jobs: int = 1
 

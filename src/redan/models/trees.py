@@ -11,7 +11,7 @@ from redan.core import limits
 from redan.core.arrays import Bools, Floats, Ints
 from redan.models.forms import DOUBLE, Forest
 
-_COLUMNS = {
+_COLUMNS: dict[str, Any] = {
     "feature": np.int64,
     "threshold": np.float64,
     "missing_left": np.bool_,

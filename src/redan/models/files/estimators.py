@@ -112,8 +112,8 @@ def _vet_machine(model: Any) -> None:
 def _rebuild_neighbours(model: Any) -> None:
     rows = model._fit_X
     need(rows.shape == (model.n_samples_fit_, model.n_features_in_), "rows")
-    labels = getattr(model, "_y", None)
     if hasattr(model, "classes_"):
+        labels = model._y
         need(
             labels.shape == rows.shape[:1] and 0 <= labels.min() <= labels.max() < len(model.classes_),
             "labels",

@@ -46,7 +46,7 @@ def _check(unpacked: int, path: Path) -> None:
 
 
 def check_archive(archive: zipfile.ZipFile, path: Path, before: int = 0) -> int:
-    """The bytes unpacked with this archive's, within the limits. Reading stops at an entry's declared size."""
+    """The bytes unpacked so far, within the limits. Reading stops at an entry's declared size."""
     total = before + sum(entry.file_size for entry in archive.infolist())
     _check(total, path)
     return total

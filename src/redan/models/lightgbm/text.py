@@ -128,7 +128,7 @@ class Text:
     @cached_property
     def sets(self) -> dict[int, Ints]:
         """The codes that go left at each split on a categorical column."""
-        sets = {}
+        sets: dict[int, Ints] = {}
         categorical = np.flatnonzero(self._decisions & _CATEGORICAL)
         owners = np.searchsorted(self.nodes.roots, categorical, "right") - 1
         for owner in np.unique(owners):

@@ -72,6 +72,7 @@ class Ask:
             malicious=tuple(labels[self.flagged].tolist()),
             benign=tuple(labels[~self.flagged].tolist()),
             zeros=self.options.zeros or ("missing" if packed else None),
+            gaps=self.options.gaps,
             jobs=self.options.jobs,
         )
 

@@ -85,6 +85,10 @@ def _detector(
     marker = np.nan if marker == 0 else marker
     names = [str(name) for name in document.learner.get("feature_names", ())] or None
     coding = Coding.of(names, document.width, document.categories, options)
+    if names and document.sets and not document.categories:
+        notes += (
+            "The model does not store its categories, so its categorical columns must hold their codes.",
+        )
     predict = _predictor(document, raw, rounds, options.jobs)
 
     def score(X: Matrix) -> Floats:
@@ -212,7 +216,7 @@ def _forests(
         swap = np.isin(np.arange(len(nodes.left)), list(document.sets))
         left, right = np.where(swap, nodes.right, nodes.left), np.where(swap, nodes.left, nodes.right)
         nodes = replace(nodes, left=left, right=right, missing_left=nodes.missing_left ^ swap)
-        for value in np.float32(markers):
+        for value in np.array(markers, np.float32):
             nodes = nodes.as_missing(float(_from(value)), float(float32_at_most(value)))
         return coding.rewrite(nodes, document.sets, lambda codes: (_from(codes), float32_below(codes + 1)))
 
@@ -226,7 +230,7 @@ def _forests(
         else:
             nodes, weights = exact(replace(document.nodes, value=leaves @ signs)), scale
             size += np.maximum.reduceat(np.abs(leaves) @ np.abs(signs), nodes.roots).sum()
-        return nodes.forest(coding.width, base @ signs, SINGLE, roundings * SINGLE * size, weights)
+        return nodes.forest(coding.width, float(base @ signs), SINGLE, roundings * SINGLE * size, weights)
 
     return form
 

@@ -169,7 +169,8 @@ class Document:
         nodes = self.nodes
         nodes.vet(self.width)
         need((self.joined("left_children") >= -1).all(), "children")
-        need(not np.isnan(self.conditions).any() or self.has_vector_leaves, "thresholds")
+        unread = set(np.flatnonzero(np.isnan(self.conditions)).tolist())
+        need(unread <= self.sets.keys() or self.has_vector_leaves, "thresholds")
         limits.MODEL_BYTES.check(sum(int(codes[-1]) // 8 for codes in self.sets.values()), "The model")
         if self.has_vector_leaves:
             need(len(self.vector_leaves()) == len(nodes.left), "leaves")

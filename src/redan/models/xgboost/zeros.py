@@ -6,6 +6,7 @@ value. A saved model does not say which it met, and on the other kind it is anot
 
 import numpy as np
 
+from redan.core.arrays import Bools, Ints
 from redan.models.detector import Options
 from redan.models.xgboost.document import Document
 
@@ -22,7 +23,7 @@ def zeros_missing(document: Document, marker: float, options: Options) -> tuple[
         return missing, f"{_MEANING[missing]} (set by --zeros)."
     if marker == 0:
         return True, f"{_MEANING[True]} (the model has missing=0)."
-    missing, sure = _infer(document, options.container == "sparse")
+    missing, sure = _infer(document, options)
     other = f"--zeros {'value' if missing else 'missing'}"
     if sure:
         return missing, f"{_MEANING[missing]} (inferred from its splits; {other} overrides)."
@@ -33,7 +34,7 @@ def zeros_missing(document: Document, marker: float, options: Options) -> tuple[
     )
 
 
-def _infer(document: Document, sparse_rows: bool) -> tuple[bool, bool]:
+def _infer(document: Document, options: Options) -> tuple[bool, bool]:
     """The convention, and whether the splits settle it."""
     nodes = document.nodes
     at = np.flatnonzero(nodes.left >= 0)
@@ -41,9 +42,9 @@ def _infer(document: Document, sparse_rows: bool) -> tuple[bool, bool]:
     if document.sets or not len(at):
         return False, True
     cut, missing_left = document.conditions[at], nodes.missing_left[at]
-    column = np.unique(nodes.feature[at], return_inverse=True)[1]
+    used, column = np.unique(nodes.feature[at], return_inverse=True)
 
-    def any_split(marks: np.ndarray) -> np.ndarray:
+    def any_split(marks: Bools) -> Bools:
         return np.bincount(column, marks) > 0
 
     # To part present cells from missing ones, XGBoost cuts at 2 * largest + tiny, or at -tiny.
@@ -54,18 +55,25 @@ def _infer(document: Document, sparse_rows: bool) -> tuple[bool, bool]:
     # Only a zero lies below 1 in a column of counts, and only a zero in the data puts a cut at 0.
     counts = ~any_split(~presence & ((cut < 0) | (2 * cut != np.round(2 * cut))))
     saw_zero = (counts & any_split((cut == 1) | (cut == 0.5))) | any_split(cut == 0)
-    if ones_only.any() or saw_zero.any():
+    if saw_zero.any() or ones_only.mean() > 0.5:
         few, many = sorted((int(ones_only.sum()), int(saw_zero.sum())))
         return bool(ones_only.sum() > saw_zero.sum()), 4 * few < many
-    # Without missing cells in training, every split sends them the same way.
+    # Without missing cells in training, every split sends them one way, which depends on the method.
     if not presence.any() and missing_left.min() == missing_left.max():
         return False, True
-    if sparse_rows or document.has_vector_leaves:
-        return sparse_rows, False
+    if options.container == "sparse":
+        return True, False
 
-    # Some cells were absent. In a sparse matrix most are, so the branch that they take is the heavy one.
-    weight = document.joined("sum_hessian").astype(np.float64)
-    taken = weight[np.where(missing_left, nodes.left[at], nodes.right[at])]
-    typical = np.average(taken / np.maximum(weight[at], 1e-30) > 0.4, weights=weight[at] + 1e-30)
-    widespread = (any_split(presence) | (any_split(missing_left) & any_split(~missing_left)))[column].mean()
-    return bool(typical > 0.9 and widespread > 0.5 and not (cut[~under] < 0).any()), False
+    # Some cells were absent. Unless the data's own gaps account for that, they were zeros.
+    unexplained = ~_has_gaps(document, used, options)
+    shares = [(any_split(presence | (missing_left == way)) & unexplained)[column].mean() for way in (0, 1)]
+    signed = any_split((cut < 0) & ~under)[column].mean()
+    return bool(min(shares) >= 0.2 and signed < 0.5), False
+
+
+def _has_gaps(document: Document, columns: Ints, options: Options) -> Bools:
+    names = document.learner.get("feature_names") or options.names
+    if len(names) != document.width or not {*names} <= {*options.names}:
+        # The data's columns are not the model's, as behind a pipeline's transformers.
+        return np.full(len(columns), bool(options.gaps))
+    return np.array([names[column] in options.gaps for column in columns])
