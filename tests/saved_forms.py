@@ -1,8 +1,23 @@
 """One small model of each lowered form, over the columns a, b and c."""
 
-import numpy as np
+from dataclasses import replace
 
-from redan.models.forms import Blend, Dense, Forest, Layer, Linear, Link, Lowered, Step
+import numpy as np
+from scipy import sparse
+
+from redan.models.forms import (
+    Blend,
+    Dense,
+    Forest,
+    Kernel,
+    Layer,
+    Likeness,
+    Linear,
+    Link,
+    Lowered,
+    Neighbours,
+    Step,
+)
 from redan.models.saved import Model
 
 NAMES = ("a", "b", "c")
@@ -27,7 +42,14 @@ def small_models():
     )
     table = Link((Step("table", xs=(-1.0, 0.0, 4.0), ys=(0.0, 0.5, 1.0)),))
     blend = Blend((Lowered(forest, SIGMOID), Lowered(dense, table)), np.array([0.25, 0.75]))
+    points = np.array([[0.0, 0, 0], [1, 0, 1], [0, 1, 0], [1, 1, 0.5]])
+    sizes = (np.ones(3), 2.0, 1e-13)
+    near = Likeness(
+        sparse.csr_array(2 * points.T), -(points**2).sum(axis=1), np.zeros(3), -np.ones(3), *sizes
+    )
     forms = {
+        "kernel": Lowered(Kernel(near, np.array([-1.0, 2.0, -1.0, 0.5]), 0.125), SIGMOID),
+        "neighbours": Lowered(Neighbours(replace(near, square=np.zeros(3)), points[:, 0] > 0, 3)),
         "linear": Lowered(Linear(layer), SIGMOID, fill=np.array([0.0, 1.0, 0.5])),
         "forest": Lowered(forest, SIGMOID),
         "dense": Lowered(dense, SIGMOID),

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from redan.core.arrays import Floats, Matrix, take_columns, to_csr
+from redan.core.arrays import Floats, Matrix, stored, take_columns, to_csr
 from redan.core.errors import InputError
 from redan.core.progress import Progress, silent
 from redan.data.table import Table
@@ -96,6 +96,9 @@ def fit(
 
     binary = bool(zero_one[kept].all())
     rows = prepared(X, np.float32 if binary else np.float64)
+    if recipe.reach is not None and not binary:
+        rows = rows.copy()
+        np.clip(stored(rows), -recipe.reach, recipe.reach, out=stored(rows))
     estimator = recipe.build(rows, binary, settings, seed, jobs)
     # The limits on iterations are deliberate, and the held-out figures say whether they were enough.
     with warnings.catch_warnings(action="ignore"):

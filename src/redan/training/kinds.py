@@ -31,6 +31,9 @@ class Kind:
     suited: Callable[[Matrix, bool], Mapping[str, Any]] = field(default=lambda X, binary: {})
     # On a wide table, a column needs this many non-zero cells to be learnt from.
     fewest: int = 1
+    # The largest size of a scaled cell in training. One far-off stored point would drown all distances
+    # in rounding error.
+    reach: float | None = None
     # Restates the lowered model without changing its function.
     restate: Callable[[Any], Lowered] = field(default=lambda lowered: lowered)
 
@@ -44,10 +47,9 @@ class Kind:
 
 
 def _linear(X: Matrix, binary: bool) -> dict[str, Any]:
-    # Heavy tails leave numeric columns ill-conditioned after any affine scaling, which Newton's method
-    # does not mind, and call for large weights.
-    newton = not binary and X.shape[1] < WIDE
-    return {"solver": "newton-cholesky", "C": 100.0} if newton else {"max_iter": 1000}
+    # Heavy tails leave numeric columns ill-conditioned after any affine scaling, and call for large
+    # weights. L-BFGS stalls there, and so does the Cholesky solver, which falls back on it.
+    return {"max_iter": 1000} if binary else {"solver": "newton-cg", "C": 1000.0}
 
 
 def _mlp(X: Matrix, binary: bool) -> dict[str, Any]:
@@ -100,7 +102,13 @@ KINDS: dict[str, Kind] = {
         fewest=3,
     ),
     "knn": Kind(
-        "sklearn.neighbors", "scikit-learn", "KNeighborsClassifier", {"n_neighbors": 5}, Affine.of, _knn
+        "sklearn.neighbors",
+        "scikit-learn",
+        "KNeighborsClassifier",
+        {"n_neighbors": 5},
+        Affine.of,
+        _knn,
+        reach=100,
     ),
 }
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from redan.core.arrays import Floats
 from redan.core.errors import InputError
+from redan.core.text import percent
 
 Z95 = 1.959963984540054
 
@@ -76,6 +77,19 @@ class Metrics:
     @property
     def f1(self) -> float:
         return _share(2 * self.caught, self.malicious + self.caught + self.false_alarms)
+
+    def lines(self) -> list[str]:
+        """The rates that are defined, with their counts and intervals, for a terminal."""
+        lines = []
+        for name, hits, total, kind in (
+            ("detection", self.caught, self.malicious, "malicious"),
+            ("false positives", self.false_alarms, self.benign, "benign"),
+        ):
+            if total:
+                low, high = map(percent, wilson(hits, total))
+                counts = f"{hits:,} of {total:,} {kind} rows; 95% interval {low} to {high}"
+                lines.append(f"  {name:<16}{percent(hits, total):>7}   {counts}")
+        return lines if math.isnan(self.auc) else [*lines, f"  {'AUC':<16}{self.auc:>7.4f}"]
 
 
 def _share(part: int, whole: int) -> float:

@@ -10,8 +10,8 @@ from typing import Any, Protocol, Self
 import numpy as np
 from scipy import sparse
 
-from redan.core.arrays import Bools, Floats, Ints, Matrix, stored
-from redan.models.forms import Dense, Layer, Linear
+from redan.core.arrays import Bools, Floats, Ints, Matrix, stored, to_csr
+from redan.models.forms import Dense, Layer, Likeness, Linear, Neighbours
 
 # Libraries that learn in float32 refuse larger cells.
 LARGEST = 1e30
@@ -124,12 +124,24 @@ class Affine:
         return self(X.toarray()) if self.centre.any() else scaled
 
     def fold(self, form: Any) -> Any:
+        if isinstance(form, Neighbours):
+            return replace(form, likeness=self._fold_likeness(form.likeness))
         first = form.layer if isinstance(form, Linear) else form.layers[0]
         weights = first.weights / self.spread[:, None]
         first = replace(first, weights=weights, bias=first.bias - self.centre @ weights)
         if isinstance(form, Linear):
             return replace(form, layer=first, centre=self.centre)
         return replace(form, layers=(first, *form.layers[1:]), centre=self.centre)
+
+    def _fold_likeness(self, likeness: Likeness) -> Likeness:
+        # A vote has no terms that all points share, so there are none to fold.
+        pull, reach = (
+            to_csr(sparse.diags_array(1 / self.spread) @ likeness.pull),
+            likeness.reach / self.spread,
+        )
+        radius = likeness.radius + float(np.abs(self.centre) @ reach)
+        bias = likeness.bias - self.centre @ pull
+        return replace(likeness, pull=pull, bias=bias, reach=reach, radius=radius, error=2 * likeness.error)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ from redan.data.table import Table
 By: TypeAlias = Literal["auto", "time", "host", "random"]
 # The fewest distinct rows, times or hosts in a class that can be split by them.
 FEWEST = 4
+# Held-out rows of a class below which a rate is mostly chance.
+ENOUGH = 10
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,11 @@ def split(table: Table, share: float = 0.25, seed: int = 0, by: By = "auto") -> 
     test = np.flatnonzero(held)[distinct(groups[held], y[held])]
     repeats = f", and {held.sum() - len(test):,} repeats are left out" if held.sum() > len(test) else ""
     note = f"Held out {len(test):,} distinct rows: {how}. None equals a training row{repeats}."
-    return Split(np.flatnonzero(~held), test, (*passed, note))
+    passed.append(note)
+    if counts.min() * share < ENOUGH:
+        scarce = f"{counts.min()} distinct {('benign', 'malicious')[counts.argmin()]} rows"
+        passed.append(f"The data has only {scarce}, so these figures say little.")
+    return Split(np.flatnonzero(~held), test, tuple(passed))
 
 
 class _Unfit(Exception):

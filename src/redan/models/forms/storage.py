@@ -16,15 +16,42 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from redan.core import limits
-from redan.core.arrays import Bools, Floats, Ints
-from redan.models.forms import DOUBLE, Blend, Dense, Forest, Form, Layer, Linear, Link, Lowered, Step
+from redan.core.arrays import Bools, Floats, Ints, Matrix
+from redan.models.forms import (
+    DOUBLE,
+    Blend,
+    Dense,
+    Forest,
+    Form,
+    Kernel,
+    Layer,
+    Likeness,
+    Linear,
+    Link,
+    Lowered,
+    Neighbours,
+    Step,
+)
 
 # These names and the classes' field names are the file format. A field added later needs a default.
-FORMS: dict[str, type] = {"linear": Linear, "forest": Forest, "dense": Dense, "blend": Blend}
-PARTS: dict[str, type] = {"lowered": Lowered, "link": Link, "step": Step, "layer": Layer}
+FORMS: dict[str, type] = {
+    "linear": Linear,
+    "forest": Forest,
+    "dense": Dense,
+    "blend": Blend,
+    "kernel": Kernel,
+    "neighbours": Neighbours,
+}
+PARTS: dict[str, type] = {
+    "lowered": Lowered,
+    "link": Link,
+    "step": Step,
+    "layer": Layer,
+    "likeness": Likeness,
+}
 _CLASSES = FORMS | PARTS
 _NAMES = {kind: name for name, kind in _CLASSES.items()}
-_DTYPES = {Floats: ("<f8",), Ints: ("<i4", "<i8"), Bools: ("|b1",), Any: ("<f8", "<f4", "|u1")}
+_DTYPES = {Floats: ("<f8",), Ints: ("<i4", "<i8"), Bools: ("|b1",)}
 _LEAST = {"precision": DOUBLE, "error": 0.0, "extra_slack": 0.0, "roundings": 0, "width": 1}
 
 
@@ -68,7 +95,9 @@ class _Reader:
             raise ValueError("its parts are nested too deeply")
         origin, options = get_origin(hint), get_args(hint)
         if hint in _DTYPES:
-            return self._csr(node) if hint is Any and "csr" in node else self._array(node, hint)
+            return self._array(node, hint)
+        if hint is Matrix:
+            return self._csr(node)
         if origin in (UnionType, Union):
             if node is None and NoneType in options:
                 return None
@@ -79,7 +108,7 @@ class _Reader:
             return node
         if hint is float and type(node) in (int, float) and math.isfinite(node):
             return float(node)
-        if hint in (int, bool, str) and type(node) is hint:
+        if hint in (int, bool, str) and type(node) is hint and (hint is not int or abs(node) < 2**31):
             return node
         if hint is Form or hint in _NAMES:
             return self._record(node, hint, depth)
@@ -92,8 +121,8 @@ class _Reader:
         return array.view(np.uint8) != 0 if hint == Bools else array
 
     def _csr(self, node: Any) -> Any:
-        data, indices, starts = map(self._array, node["csr"], (Any, Ints, Ints))
-        rows, width = node["shape"]
+        data, indices, starts = map(self._array, node["csr"], (Floats, Ints, Ints))
+        rows, width = self.read(node["shape"], tuple[int, ...], 0)
         matrix = sparse.csr_array((data, indices, starts), shape=(rows, width))
         matrix.check_format(full_check=True)
         return matrix
@@ -131,6 +160,8 @@ def _sound(record: Any) -> bool:
         case Forest():
             indices = (record.roots, record.feature, record.left, record.right)
             return all(part.dtype == np.int32 for part in indices) and _tree_by_tree(record)
+        case Kernel():
+            return record.degree <= 1024
         case Blend():
             return bool(np.isfinite(record.weights).all())
         case Lowered():
