@@ -42,6 +42,16 @@ Budget = Annotated[
     float | None, Option(metavar="COST", help="The most that the attacker spends.  [default: 10 on 0/1 data]")
 ]
 
+TestOut = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Write the held-out rows here, and keep them out of the saved model."),
+]
+TestShare = Annotated[float, Option(metavar="F", help="The share of each class to hold out.")]
+SplitBy = Annotated[
+    Literal["auto", "time", "host", "random"],
+    Option(help="How rows are held out. auto takes the first of the others that the data allows."),
+]
+
 
 def labels_of(label: str | None, malicious: list[str] | None, benign: list[str] | None) -> "Labels":
     from redan.data import Labels

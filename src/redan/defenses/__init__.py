@@ -1,0 +1,1 @@
+"""Detectors that cost more to get past."""

@@ -1,0 +1,90 @@
+"""The attacker that training meets: the auditor's own search, and quick random edits of numeric rows."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from redan.auditor.referee import Verdicts
+from redan.auditor.runner import run
+from redan.core.arrays import Floats, Ints, Matrix, take_columns, to_dense
+from redan.core.progress import silent
+from redan.defenses.task import Task
+from redan.models.forms import Lowered
+from redan.rules.edits import Proposals, apply
+from redan.search.plan import plan
+from redan.search.problem import Problem
+
+
+def margins(lowered: Lowered, X: Matrix) -> Floats:
+    return lowered.form.margin(lowered.filled(X))
+
+
+def search(task: Task, lowered: Lowered, X: Matrix, cut: float, effort: float) -> tuple[Ints, Verdicts]:
+    """The rows whose margin is above `cut`, and the auditor's verdicts on bringing it down to there."""
+    bare = Lowered(lowered.form, fill=lowered.fill)
+    flagged = np.flatnonzero(bare.score(X) > cut)
+    problem = Problem(task.threat, bare.score, bare, cut, task.budget, effort, task.seed)
+    return flagged, run(problem, plan(problem), X[flagged], task.jobs, silent)
+
+
+def evasions(task: Task, lowered: Lowered, X: Matrix, cut: float, effort: float) -> tuple[Ints, Matrix]:
+    """The rows that can be brought down to `cut` within the budget, and those rows so edited."""
+    flagged, verdicts = search(task, lowered, X, cut, effort)
+    edits = verdicts.edits.take(np.flatnonzero(verdicts.upper[verdicts.edits.row] <= task.budget))
+    # The verdicts list derived columns too, which `apply` works out again.
+    free = task.threat.free[edits.column]
+    start = np.concatenate([[0], np.cumsum(free)])[edits.start]
+    own = Proposals(edits.row, start, edits.column[free], edits.value[free])
+    return flagged[edits.row], apply(task.threat, X[flagged], own).X
+
+
+@dataclass(frozen=True)
+class Wanderer:
+    """Valid edits within the budget. A move gives each free column a share of its reach, from -1 to 1."""
+
+    task: Task
+    free: Ints
+    # How far the whole budget takes each free column.
+    reach: Floats
+
+    @classmethod
+    def of(cls, task: Task) -> Self:
+        free, threat = np.flatnonzero(task.threat.free), task.threat
+        cells = np.nan_to_num(to_dense(take_columns(task.table.X[:10_000], free)), posinf=0, neginf=0)
+        # Beyond the data's range no tree has a split.
+        span = np.maximum(2 * np.ptp(cells, axis=0), 1)
+        bought = np.divide(task.budget, threat.price[free], out=span.copy(), where=threat.price[free] > 0)
+        return cls(task, free, np.minimum(bought, span))
+
+    def moves(self, count: int, rng: np.random.Generator) -> Floats:
+        """Random moves. Corners and faces are the likeliest worst cases, so they are drawn often."""
+        threat, shape = self.task.threat, (count, len(self.free))
+        size = np.choose(rng.integers(4, size=shape), [0, 1, rng.random(shape), rng.random(shape) ** 4])
+        if threat.combine == "sum":
+            size = size * (rng.random(shape) < 4 / max(len(self.free), 1))
+        either = threat.increase[self.free] & threat.decrease[self.free]
+        return size * np.where(
+            either, rng.choice([-1, 1], shape), np.where(threat.increase[self.free], 1, -1)
+        )
+
+    def apply(self, X: Matrix, rows: Ints, moves: Floats) -> Matrix:
+        """Each of `rows` after its move, or as it was where the rules forbid that move."""
+        threat, free, budget = self.task.threat, self.free, self.task.budget
+        change = moves * self.reach
+        if threat.combine == "sum":
+            spent = (np.abs(change) * threat.price[free]).sum(axis=1, keepdims=True)
+            change *= np.divide(budget, spent, out=np.ones_like(spent), where=spent > budget)
+        whole = (threat.integer | threat.binary)[free]
+        change = np.where(whole, np.trunc(change + 1e-9 * np.sign(change)), change)
+        old = to_dense(take_columns(X[rows], free))
+        new = np.clip(old + change, np.fmin(threat.low[free], old), np.fmax(threat.high[free], old))
+        owner, column = np.nonzero(np.isfinite(new) & (new != old))
+
+        def applied(kept: Ints | slice) -> Proposals:
+            start = np.searchsorted(owner[kept], np.arange(len(rows) + 1))
+            return Proposals(rows, start, free[column[kept]], new[owner[kept], column[kept]])
+
+        result = apply(threat, X, applied(slice(None)))
+        fits = result.valid & (result.cost <= budget)
+        return result.X if fits.all() else apply(threat, X, applied(np.flatnonzero(fits[owner]))).X

@@ -1,0 +1,85 @@
+"""A 0/1 task cut down to the columns worth learning from, with the attacker's price for each."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from redan.core.arrays import Floats, Ints, Matrix, take_columns, to_csr
+from redan.core.errors import InputError
+from redan.defenses.task import Task
+from redan.models.forms import Form, Lowered
+from redan.rules.threat import settle
+
+
+@dataclass(frozen=True)
+class Bits:
+    # CSR in float32, a missing cell read as 0.
+    X: Matrix
+    y: NDArray[np.int8]
+    # Where these columns stand among the table's `width`.
+    kept: Ints
+    width: int
+    # The price of adding and of removing each feature: infinite where the budget cannot buy it, and 0
+    # where it takes nothing from the budget.
+    add: Floats
+    remove: Floats
+    budget: float
+
+    @classmethod
+    def of(cls, task: Task, most: int) -> Self:
+        """The `most` columns that say most about the label. Constraints are ignored, which errs on safety."""
+        X, y, threat = ones(task.visible(task.table.X)), np.asarray(task.table.y, np.int8), task.threat
+        price = np.where(settle(threat.price) <= task.budget, threat.price, np.inf)
+        if threat.combine == "max":
+            price = np.where(np.isfinite(price), 0.0, np.inf)
+        add, remove = np.where(threat.increase, price, np.inf), np.where(threat.decrease, price, np.inf)
+        # No price can be put on a derived column, and one that is free both ways says nothing.
+        usable = (threat.free | threat.frozen) & ((add > 0) | (remove > 0))
+        counts = X.T @ np.ones(len(y))
+        usable &= (counts >= (1 if len(counts) <= most else 2)) & (counts < len(y))
+        if not usable.any():
+            raise InputError(
+                f"{task.table.source} has no feature that tells rows apart and that the attacker cannot set "
+                f"at will. Check its columns, the prices in {threat.source} and the budget."
+            )
+        # Chi-squared, up to a factor.
+        telling = np.square(X.T @ (y - y.mean())) / np.maximum(counts * (len(y) - counts), 1)
+        kept = np.sort(np.argsort(np.where(usable, -telling, 1), kind="stable")[: min(most, usable.sum())])
+        add, remove, budget = add[kept], remove[kept], task.budget
+        prices = np.setdiff1d(np.concatenate([add, remove]), [0, np.inf])
+        if len(prices) == 1:
+            budget = float(prices[0] * np.floor(budget / prices[0] + 1e-9))
+        return cls(to_csr(take_columns(X, kept), np.float32), y, kept, X.shape[1], add, remove, budget)
+
+    def take(self, rows: Ints) -> Self:
+        return replace(self, X=self.X[rows], y=self.y[rows])
+
+    @property
+    def edits(self) -> int:
+        """The most priced edits that the budget buys."""
+        prices = np.minimum(*(np.where(price > 0, price, np.inf) for price in (self.add, self.remove)))
+        return int((np.cumsum(np.sort(prices)) <= self.budget * (1 + 1e-9)).sum())
+
+    def limits(self, bound: float = np.inf) -> tuple[Floats, Floats]:
+        """The range of each linear weight, within `bound`, in which edits that cost nothing gain nothing."""
+        return np.where(self.add == 0, 0.0, -bound), np.where(self.remove == 0, 0.0, bound)
+
+    def batches(self, steps: int, size: int, rng: np.random.Generator) -> Ints:
+        """Rows for each step, a quarter of them malicious whatever the table's balance."""
+        parts = []
+        for label, count in enumerate((size - size // 4, size // 4)):
+            rows = np.flatnonzero(self.y == label)
+            passes = [rng.permutation(rows) for _ in range(steps * count // len(rows) + 1)]
+            parts.append(np.concatenate(passes)[: steps * count].reshape(steps, count))
+        return np.hstack(parts)
+
+    def widened(self, form: Form) -> Lowered:
+        """A form over the kept columns as a model of the whole table."""
+        return Lowered(form.remap(self.kept, self.width), fill=np.zeros(self.width))
+
+
+def ones(X: Matrix) -> Matrix:
+    """The cells that are 1, as CSR."""
+    return to_csr(X == 1, np.float32)

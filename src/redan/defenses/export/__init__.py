@@ -1,0 +1,55 @@
+"""A hardened model in another library's format, so that production needs no Redan."""
+
+import importlib
+from pathlib import Path
+from types import ModuleType
+
+import numpy as np
+
+from redan.core.arrays import Bools, Matrix, blocks, to_dense
+from redan.core.errors import InputError, require
+from redan.models.forms import Forest
+from redan.models.saved import Model
+
+# Each suffix's module here, and the libraries that write and run the format.
+_FORMATS = {".onnx": ("onnx", "onnxruntime"), ".json": ("xgboost",), ".ubj": ("xgboost",)}
+TOLERANCE = 1e-5
+
+
+def exporter_for(path: Path) -> ModuleType:
+    """The module that writes files of this name, once its libraries are known to be installed."""
+    if (libraries := _FORMATS.get(path.suffix.lower())) is None:
+        raise InputError(f"Cannot export to {path}. End the name in .onnx, or for XGBoost in .json or .ubj.")
+    for library in libraries:
+        require(library, f"Exporting to {path.suffix}")
+    return importlib.import_module(f"{__name__}.{libraries[0]}")
+
+
+def refuse_without_trees(path: Path) -> None:
+    """Refuse a format that holds only trees."""
+    if path.suffix.lower() != ".onnx":
+        raise InputError(
+            f"Cannot export to {path}: XGBoost's format holds only trees. Export to .onnx, or give "
+            "--method xgboost."
+        )
+
+
+def exported(model: Model, path: Path, rows: Matrix, zero_one: Bools) -> bytes:
+    """The file's bytes, once its own library gives the model's scores and verdicts on `rows`."""
+    exporter = exporter_for(path)
+    if not isinstance(model.lowered.form, Forest):
+        refuse_without_trees(path)
+    data = exporter.written(model, zero_one, path.suffix.lower())
+    run = exporter.runner(data)
+    for block in blocks(*rows.shape):
+        cells = to_dense(rows[block])
+        ours, (theirs, flagged) = model.lowered.score(cells), run(cells)
+        scored = ~np.isnan(ours)
+        apart = ~(np.abs(ours - theirs) <= TOLERANCE)
+        apart |= (flagged != (ours > model.threshold)) & (np.abs(ours - model.threshold) > TOLERANCE)
+        if (apart & scored).any():
+            raise InputError(
+                f"Cannot export to {path}: that format would score some rows differently from the model. "
+                "Export to .onnx, which computes in double precision, or use the .redan file."
+            )
+    return data

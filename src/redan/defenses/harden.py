@@ -1,0 +1,263 @@
+"""Hardening from start to finish: choose, fit, set the threshold, and judge on held-out rows."""
+
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from redan.auditor.binding import bind, bind_rules
+from redan.auditor.settings import Settings
+from redan.core.arrays import Ints, Matrix, take_columns
+from redan.core.atomic import replacing
+from redan.core.errors import InputError
+from redan.core.progress import Progress
+from redan.core.text import counted
+from redan.data import Table, align
+from redan.defenses.choice import Candidate, Trial, build, choose, fewest_benign, lasting_threshold, reserve
+from redan.defenses.export import exported, exporter_for, refuse_without_trees
+from redan.defenses.judge import Bench
+from redan.defenses.like import RETRAINED, recipe_of
+from redan.defenses.methods import method_named, methods
+from redan.defenses.report import Report
+from redan.defenses.task import Task
+from redan.models.detector import Detector, Options
+from redan.models.forms import Dense, Forest, Linear, Lowered
+from redan.models.saved import Model
+from redan.rules import choose as rule_choice
+from redan.rules.resolve import mentioned, resolve
+from redan.rules.schema import Rules
+from redan.rules.threat import Threat, settle
+from redan.training import fit as training
+from redan.training.kinds import kind_named
+from redan.training.splits import By, distinct, labels_of, row_groups, split
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """The options of `redan harden` that shape the model."""
+
+    budget: float | None = None
+    fpr: float = 0.01
+    method: str | None = None
+    like: Any = None
+    # Whether the model returned is fitted again, on the held-out rows too.
+    refit: bool = True
+    test_share: float = 0.3
+    split: By = "auto"
+    seed: int = 0
+    # The file that it will be exported to, so that a format that cannot hold it is refused before any work.
+    export: Path | None = None
+
+    def __post_init__(self) -> None:
+        Settings(self.budget, fpr=self.fpr, seed=self.seed)
+        if not self.fpr:
+            raise InputError(
+                "No threshold can promise a false-positive rate of 0. For 0.1%, give --fpr 0.001."
+            )
+        if self.method not in (None, "auto"):
+            method_named(str(self.method))
+        if self.split not in ("auto", "time", "host", "random"):
+            raise InputError(f"split is {self.split!r}. Give 'auto', 'time', 'host' or 'random'.")
+        if self.export is not None:
+            exporter_for(self.export)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Hardened(Model):
+    """A model with the evidence for it."""
+
+    # Positions, among the rows given, of those that the report is about.
+    held_out: Ints = field(kw_only=True)
+    # Rows on which an export is compared with the model, and which columns are 0/1.
+    sample: Matrix = field(kw_only=True)
+    zero_one: Any = field(kw_only=True)
+
+    @property
+    def report(self) -> Report:
+        """Before and after, on held-out rows. A saved file keeps its record under `recipe["report"]`."""
+        return Report(self.recipe["report"])
+
+    def exported(self, path: str | os.PathLike[str]) -> bytes:
+        """The bytes of an export to `path`, checked in the library that will run it."""
+        return exported(self, Path(path), self.sample, self.zero_one)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write the model as ONNX (.onnx) or for XGBoost (.json, .ubj), threshold included."""
+        data = self.exported(path)
+        with replacing(Path(path)) as (scratch,):
+            scratch.write_bytes(data)
+
+
+def harden_table(
+    table: Table, given: rule_choice.RulesSource, wishes: Wishes, options: Options, progress: Progress
+) -> Hardened:
+    """Build a detector that holds against the rules, at the budget and false-positive rate wished for."""
+    labels_of(table)
+    table, inputs, rules, threat, own = _bound(table, given, wishes.like, options)
+    budget = threat.budget if wishes.budget is None else wishes.budget
+    if budget is None:
+        raise InputError(f"{threat.source} sets no budget for these numeric columns. Give one with --budget.")
+    parts = split(table, wishes.test_share, wishes.seed, wishes.split)
+    whole = Task(
+        table, threat, float(settle(budget)), wishes.fpr, inputs, wishes.seed, options.jobs, progress
+    )
+    task = _on_distinct(whole, parts.train, "Training")
+    notes = [*parts.notes]
+    candidates = _candidates(whole, wishes, own, notes)
+    # A library's sums depend on its number of threads. Ours are spent on whole fits, which keeps one result.
+    with threadpool_limits(1):
+        chosen, trials = choose(task, candidates)
+        lowered = build(task, chosen)
+        before, threshold = _before(task, own, notes)
+        final = (
+            build(_on_distinct(whole, np.arange(len(table)), "Training on all rows"), chosen)
+            if wishes.refit
+            else lowered
+        )
+    bench = Bench.of(task, rules, table.take(parts.test))
+    after = bind(_model(whole, lowered, chosen), table, options, table.names).detector
+    record = {
+        "budget": task.budget,
+        "fpr": task.fpr,
+        "budgets": bench.budgets,
+        "distance": bench.distance,
+        "before": bench.figures(before, threshold, "Auditing the plain model"),
+        "after": bench.figures(after, 0.5, "Auditing the hardened model"),
+        "trials": [_trial_record(trial) for trial in trials],
+        "notes": [*notes, *_choice_note(chosen, trials)],
+    }
+    model = _model(whole, final, chosen)
+    rows = np.sort(np.random.default_rng(wishes.seed).permutation(len(table))[: training.CHECKED_ROWS])
+    return Hardened(
+        model.lowered,
+        model.names,
+        model.threshold,
+        model.description,
+        model.recipe | {"refit": wishes.refit, "report": record},
+        held_out=parts.test,
+        sample=take_columns(table.X[rows], inputs),
+        zero_one=(table.zero_one & (threat.binary | threat.frozen))[inputs],
+    )
+
+
+def _bound(
+    table: Table, given: rule_choice.RulesSource, like: Any, options: Options
+) -> tuple[Table, Ints, Rules, Threat, Detector | None]:
+    """The table with every column that model or rules read, the model's among them, and the user's model."""
+    if like is not None:
+        names = bind(like, table, options).table.names
+        bound, rules, threat = bind_rules(like, table, options, given)
+        return (
+            bound.table,
+            np.array([bound.table.position[name] for name in names]),
+            rules,
+            threat,
+            bound.detector,
+        )
+    rules, source = rule_choice.choose(given, table)
+    inputs: Ints = np.arange(len(table.names))
+    if also := mentioned(rules, table) - set(table.names):
+        table, inputs = align(table, table.names, len(table.names), sorted(also))
+    return table, inputs, rules, resolve(rules, table, source), None
+
+
+def _on_distinct(task: Task, rows: Ints, stage: str) -> Task:
+    """The task on `rows` without repeats: a copy of a fitted row is not an unseen row."""
+    y = labels_of(task.table)
+    rows = rows[distinct(row_groups(task.visible(task.table.X[rows])), y[rows])]
+    if (benign := int((y[rows] == 0).sum())) < (needed := 2 * fewest_benign(task.fpr)):
+        raise InputError(
+            f"A false-positive rate of {task.fpr:g} needs at least {needed:,} distinct benign rows besides the "
+            f"held-out ones, and {task.table.source} has {benign:,}. Add benign rows, or raise --fpr."
+        )
+    return replace(task, table=task.table.take(rows), progress=lambda _, *steps: task.progress(stage, *steps))
+
+
+def _candidates(task: Task, wishes: Wishes, own: Detector | None, notes: list[str]) -> list[Candidate]:
+    data = "binary" if task.binary else "numeric"
+    name, kind, settings, origin = wishes.method, None, {}, ""
+    if own is not None and name != "auto":
+        kind, settings, origin = recipe_of(wishes.like, own, task.table.zero_one)
+        name = name or kind
+        if name is None:
+            raise InputError(
+                f"Redan cannot retrain a model like this one ({own.description}); it retrains "
+                f"{', '.join(RETRAINED)}. Add --method auto to compare it with the best that Redan can build."
+            )
+    named = (
+        [m for m in methods().values() if data in m.competes]
+        if name in (None, "auto")
+        else [method_named(name)]
+    )
+    if data not in named[0].suits:
+        suited = ", ".join(method.name for method in methods().values() if data in method.suits)
+        raise InputError(
+            f"The method {name!r} is not for the {'0/1' if task.binary else 'numeric'} columns of "
+            f"{task.table.source}. Choose from {suited}."
+        )
+    if wishes.export is not None and not all(method.trees for method in named):
+        refuse_without_trees(wishes.export)
+    if name in RETRAINED:
+        kind_named(name)
+    if name is not None and name == kind:
+        notes.append(f"The settings of your model were read from {origin}.")
+        return [Candidate(named[0], settings)]
+    return [Candidate(method, settings) for method in named for settings in method.settings]
+
+
+def _before(task: Task, own: Detector | None, notes: list[str]) -> tuple[Detector, float]:
+    """The user's model, or else a plain one, with a threshold set as the hardened model's is."""
+    rest, reserved = reserve(task)
+    if own is None:
+        plain = task.table.take(rest)
+        plain = replace(plain, X=task.visible(plain.X))
+        try:
+            kind_named(kind := "xgboost")
+        except InputError:
+            kind = "forest"
+        own = training.fit(plain, kind, seed=task.seed).detector()
+    else:
+        notes.append(
+            f"Your model's threshold was set for {100 * task.fpr:g}% false positives too. If it was fitted on "
+            "these rows, its figures flatter it."
+        )
+    return own, lasting_threshold(own.score(task.table.X[reserved]), task.fpr)
+
+
+def _model(task: Task, lowered: Lowered, chosen: Candidate) -> Model:
+    """The model over its own inputs alone."""
+    source = np.full(len(task.table.names), -1)
+    source[task.inputs] = np.arange(len(task.inputs))
+    if not np.array_equal(source, np.arange(len(source))):
+        lowered = lowered.remap(source, len(task.inputs))
+    names = tuple(task.table.names[column] for column in task.inputs) if task.table.named else None
+    recipe = {"kind": chosen.method.name, "settings": dict(chosen.settings), "seed": task.seed}
+    return Model(lowered, names, 0.5, f"Hardened: {chosen.method.title}{_size(lowered)}", recipe)
+
+
+def _size(lowered: Lowered) -> str:
+    match lowered.form:
+        case Forest(roots=roots):
+            return f", {counted(len(roots), 'tree')}"
+        case Linear(layer=layer) if len(layer.bias) > 1:
+            return f", {counted(len(layer.bias), 'piece')}"
+        case Dense(layers=layers):
+            return f", layers of {'-'.join(str(len(layer.bias)) for layer in layers)}"
+    return ""
+
+
+def _trial_record(trial: Trial) -> dict[str, Any]:
+    shares = {"detected": float(trial.detected.mean()), "proven": float(trial.proven.mean())}
+    return {"method": trial.candidate.method.name, "settings": dict(trial.candidate.settings), **shares}
+
+
+def _choice_note(chosen: Candidate, trials: list[Trial]) -> list[str]:
+    settings = "".join(f", {name} {value}" for name, value in chosen.settings.items())
+    return (
+        [f"Validation rows chose {chosen.method.name}{settings} among {len(trials)} candidates."]
+        if trials
+        else []
+    )

@@ -1,0 +1,49 @@
+"""Sec-SVM: a linear SVM whose weights are bounded, so that no single edit moves the score far.
+
+After "Yes, Machine Learning Can Be More Secure! A Case Study on Android Malware Detection".
+"""
+
+import numpy as np
+
+from redan.core.arrays import Floats
+from redan.defenses.bits import Bits
+from redan.defenses.task import Fit, Method, Task
+from redan.models.forms import Layer, Linear
+
+COLUMNS = 2**20
+C = 0.1
+# The hinge is rounded over this width, so that a quasi-Newton method can minimise it.
+ROUNDING = 0.1
+
+
+def fit(task: Task, bound: float) -> Fit:
+    from scipy.optimize import Bounds, minimize
+
+    bits = Bits.of(task, COLUMNS)
+    X, sign = bits.X.astype(float), 2.0 * bits.y - 1
+
+    def loss(values: Floats) -> tuple[float, Floats]:
+        weights = values[:-1]
+        short = np.maximum(1 - sign * (X @ weights + values[-1]), 0)
+        slope = np.minimum(short / ROUNDING, 1)
+        total = np.square(weights).sum() / 2 + C * (slope * (short - slope * ROUNDING / 2)).sum()
+        return total, np.append(weights - C * (X.T @ (sign * slope)), -C * (sign * slope).sum())
+
+    low, high = bits.limits(bound)
+    limits = Bounds(np.append(low, -np.inf), np.append(high, np.inf))
+    start = np.zeros(len(low) + 1)
+    best = minimize(loss, start, jac=True, method="L-BFGS-B", bounds=limits, options={"maxiter": 300}).x
+    best = best.astype(np.float32).astype(float)
+    return Fit(bits.widened(Linear(Layer(best[:-1, None], best[-1:]))))
+
+
+METHODS = [
+    Method(
+        "sec-svm",
+        "Sec-SVM",
+        fit,
+        ({"bound": 0.1}, {"bound": 0.25}, {"bound": 0.5}),
+        suits=("binary",),
+        competes=("binary",),
+    )
+]

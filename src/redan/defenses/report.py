@@ -1,0 +1,84 @@
+"""The before-and-after table of a hardening run."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from redan.core.text import counted, percent, printable
+from redan.training.metrics import wilson
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """`record` is JSON. Every rate in it is a pair: hits, and rows in all."""
+
+    record: dict[str, Any]
+
+    def __repr__(self) -> str:
+        return "\n".join(map(printable, self.lines()))
+
+    def lines(self) -> list[str]:
+        record = self.record
+        before, after, budget, fpr = (record[key] for key in ("before", "after", "budget", "fpr"))
+        rows: list[tuple[str, ...]] = [("", "before", "after")]
+
+        def add(name: str, *keys: Any) -> None:
+            rows.append((name, *(_rate(*_at(side, keys)) for side in (before, after))))
+
+        def add_pair(heading: str, key: str) -> None:
+            rows.append((heading,))
+            add("  detected", key, "detected")
+            add(f"  proven at cost {budget:g}", key, "proven")
+
+        add("false positives", "false_positives")
+        add("detected", "detected")
+        for place, step in enumerate(record["budgets"]):
+            add(f"proven at cost {step:g}", "proven", place)
+        if before["open"][0] or after["open"][0]:
+            add(f"undecided at cost {budget:g}", "open")
+        far, distance = counted(after["far"]["detected"][1], "malicious row"), record["distance"]
+        if distance is None:
+            add_pair(f"The {far} farthest from every training row:", "far")
+        else:
+            add_pair(f"The {far} at least {counted(distance, 'feature')} from every training row:", "far")
+        add_pair(f"With both thresholds moved to {100 * fpr:g}% false positives on these rows:", "at_fpr")
+        first, second = (max(len(row[k]) for row in rows if len(row) > 1) + 3 for k in (0, 1))
+        caught, total = after["at_fpr"]["detected"]
+        change = 100 * (caught - before["at_fpr"]["detected"][0]) / total
+        return [
+            f"before: {before['description']}",
+            f"after:  {after['description']}",
+            f"Held out: {total:,} malicious and {after['false_positives'][1]:,} benign rows, with 95% intervals.",
+            "",
+            *(row[0] if len(row) == 1 else f"{row[0]:<{first}}{row[1]:<{second}}{row[2]}" for row in rows),
+            "",
+            f"At equal false positives, robustness cost {-change:.1f} points of clean detection."
+            if change < 0
+            else f"At equal false positives, robustness cost no clean detection: it rose {change:.1f} points.",
+            *self._warnings(),
+            "",
+            *record["notes"],
+        ]
+
+    def _warnings(self) -> list[str]:
+        record = self.record
+        before, after = record["before"], record["after"]
+        lines = []
+        if wilson(*after["false_positives"])[0] > record["fpr"]:
+            lines.append(
+                "The held-out false-positive rate is above the one asked for: those benign rows differ from the "
+                "training ones. Harden on more recent or more varied benign rows."
+            )
+        if after["at_fpr"]["proven"][0] <= before["at_fpr"]["proven"][0]:
+            lines.append(
+                "Hardening proved no more rows than before. Try another --method, or a lower --budget."
+            )
+        return lines
+
+
+def _at(value: Any, keys: tuple[Any, ...]) -> Any:
+    return _at(value[keys[0]], keys[1:]) if keys else value
+
+
+def _rate(hits: int, total: int) -> str:
+    low, high = wilson(hits, total)
+    return f"{percent(hits, total):>6} ({100 * low:.1f} to {100 * high:.1f})"

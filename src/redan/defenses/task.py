@@ -1,0 +1,69 @@
+"""What a hardening method is given, and what it must offer."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from redan.core.arrays import Floats, Ints, Matrix, take_columns
+from redan.core.progress import Progress, silent
+from redan.data.table import Table
+from redan.models.forms import Lowered
+from redan.rules.threat import Threat
+
+
+@dataclass(frozen=True)
+class Task:
+    # Distinct labelled rows over the threat's columns. A method may fit on all of them.
+    table: Table
+    threat: Threat
+    budget: float
+    fpr: float
+    # The columns that a model may read. The others are there only because the rules mention them.
+    inputs: Ints
+    seed: int = 0
+    # Threads. They never change the result.
+    jobs: int = 1
+    progress: Progress = silent
+    # A fit that is only compared with others on validation rows, and may be smaller than the real one.
+    trial: bool = False
+
+    @property
+    def binary(self) -> bool:
+        """Whether every column is 0/1, and stays so under the rules."""
+        return bool(self.table.zero_one.all() and self.threat.binary[self.threat.free].all())
+
+    def visible(self, X: Matrix) -> Matrix:
+        """The rows with zeros in the columns that a model may not read."""
+        source = np.full(X.shape[1], -1)
+        source[self.inputs] = self.inputs
+        return take_columns(X, source)
+
+
+@dataclass(frozen=True)
+class Fit:
+    # Over the task's columns. Its margin is the score; the threshold is set afterwards.
+    lowered: Lowered
+    # From a method that cross-fits: each benign row's margin under the part of the model that never saw it.
+    unseen: Floats | None = None
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    # For people: "maximum of linear scores".
+    title: str
+    # Called with a Task and one of `settings` as keywords.
+    fit: Callable[..., Fit]
+    # The candidates that validation rows choose among, the most trusted first. Their values are JSON.
+    settings: tuple[Mapping[str, Any], ...] = ({},)
+    # The tables that it can learn from, and those on which it competes when no method is named.
+    suits: tuple[str, ...] = ("binary", "numeric")
+    competes: tuple[str, ...] = ()
+    # Lower ranks are trusted more: a later candidate must win clearly to be chosen.
+    rank: int = 1
+    # Whether its Fit has `unseen`. Otherwise some benign rows are kept from it, to set the threshold on.
+    cross_fits: bool = False
+    # Whether it builds a sum of trees, which XGBoost's format can hold.
+    trees: bool = False
