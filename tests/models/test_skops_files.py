@@ -58,6 +58,8 @@ MODELS = {
         LogisticRegression(),
     ),
     "xgboost": make_pipeline(preprocessing.StandardScaler(), xgb.XGBClassifier(**SMALL)),
+    "stack": ensemble.StackingClassifier([("a", LogisticRegression())], cv=2),
+    "threshold": model_selection.FixedThresholdClassifier(LogisticRegression(), threshold=0.3),
     "lightgbm": lgb.LGBMClassifier(**SMALL, verbose=-1),
 }
 
@@ -122,6 +124,10 @@ def damage_machine(model):
     model._n_support[0] = 10**6
 
 
+def rename_method(model):
+    model.stack_method_ = ["fit"]
+
+
 def damage_neighbours(model):
     model._y[0] = 10**6
 
@@ -134,6 +140,7 @@ def damage_neighbours(model):
         (ensemble.GradientBoostingClassifier(**SMALL), damage_stage),
         (ensemble.HistGradientBoostingClassifier(max_iter=2), damage_histogram),
         (SVC(), damage_machine),
+        (ensemble.StackingClassifier([("a", LogisticRegression())]), rename_method),
         (KNeighborsClassifier(), damage_neighbours),
     ],
 )

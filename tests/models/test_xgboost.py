@@ -225,6 +225,16 @@ def test_a_subclass_that_scores_in_its_own_way_is_only_asked():
         as_detector(model).lower()
 
 
+def test_a_regressor_with_its_own_predict_is_only_asked():
+    class Doubled(xgb.XGBRegressor):
+        def predict(self, X):
+            return 2 * super().predict(X)
+
+    X, y = bits()
+    model = fit(X, y, Doubled)
+    assert as_detector(model).score(X) == pytest.approx(model.predict(X))
+
+
 def test_unfitted_and_many_target_models_are_refused():
     X, y = bits()
     with pytest.raises(InputError, match="not fitted"):

@@ -44,7 +44,7 @@ def adapt(model: Any, options: Options) -> Detector:
         raise InputError(f"The model is a CatBoost {type(model).__name__}. Pass a fitted classifier.")
     if not model.is_fitted():
         raise InputError(f"The {type(model).__name__} is not fitted. Fit it first.")
-    if overrides(model, "catboost") and hasattr(model, "predict_proba"):
+    if overrides(model, "catboost"):
         return from_object(model, options)
     if model.get_text_feature_indices() or model.get_embedding_feature_indices():
         raise InputError("The CatBoost model reads free text or embeddings. Redan audits feature vectors.")

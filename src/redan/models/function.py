@@ -13,6 +13,8 @@ from redan.data.table import indicator
 from redan.models.classes import class_notes, flagged_share, malicious_classes
 from redan.models.detector import Detector, NotLowerable, Options
 
+_METHODS = ("predict_proba", "decision_function", "predict")
+
 
 def unlowerable(reason: str) -> Callable[[], NoReturn]:
     """A `Detector.lower` that always declines."""
@@ -37,7 +39,7 @@ def from_function(function: Callable[[Any], Any], options: Options) -> Detector:
 
 
 def from_object(model: Any, options: Options) -> Detector:
-    """Any object with `predict_proba` or `decision_function`."""
+    """Any object with `predict_proba` or `decision_function`, or a regressor."""
     name, probability = type(model).__name__, hasattr(model, "predict_proba")
     labels = list(getattr(model, "classes_", (0, 1)))
     flagged = malicious_classes(labels, options)
@@ -53,7 +55,7 @@ def from_object(model: Any, options: Options) -> Detector:
 
     names = getattr(model, "feature_names_in_", None)
     columns = None if names is None or options.categories else tuple(map(str, names))
-    method = model.predict_proba if probability else model.decision_function
+    method = next(getattr(model, name) for name in _METHODS if hasattr(model, name))
     return Detector(
         name,
         _scorer(name, method, read, options, columns),
@@ -135,5 +137,5 @@ def raw_columns(cells: Any, names: tuple[str, ...], options: Options) -> dict[st
 
 def overrides(model: Any, library: str) -> bool:
     """Whether a subclass from outside `library` has its own way of scoring, which lowering would miss."""
-    methods = (getattr(model, name, None) for name in ("predict_proba", "decision_function", "predict"))
+    methods = (getattr(model, name, None) for name in _METHODS)
     return any(str(getattr(method, "__module__", library)).partition(".")[0] != library for method in methods)

@@ -15,6 +15,7 @@ from redan.models.trees import Nodes, Tree, need
 
 # Each booster's class, and the attribute under which its saved form is stored.
 BOOSTERS = {"xgboost.core.Booster": "handle", "lightgbm.basic.Booster": "_handle"}
+_METHODS = ("auto", "predict", "predict_proba", "decision_function")
 _STAGED = (ensemble.GradientBoostingClassifier, ensemble.GradientBoostingRegressor)
 _BINNED = (ensemble.HistGradientBoostingClassifier, ensemble.HistGradientBoostingRegressor)
 
@@ -29,8 +30,8 @@ def make_safe(model: Any) -> None:
                 seen.add(id(child))
                 pending.append(child)
     limits.TREES.check(sum(isinstance(part, NativeTree) for part in parts), "The model")
-    # Sparse matrices come first, since other parts are rebuilt from them.
-    for part in sorted(parts, key=lambda part: not sparse.issparse(part)):
+    # Other parts are rebuilt from sparse matrices, and vetting a histogram booster runs its preprocessor.
+    for part in sorted(reversed(parts), key=lambda part: isinstance(part, _BINNED) - sparse.issparse(part)):
         _vet(part)
 
 
@@ -45,9 +46,13 @@ def _inside(part: Any) -> list[Any]:
 
 
 def _vet(part: Any) -> None:
-    # The file does not get to choose how many processes start.
-    if not isinstance(part, type) and "n_jobs" in getattr(part, "__dict__", ()):
+    settings = {} if isinstance(part, type) else getattr(part, "__dict__", {})
+    # The file gets to choose neither how many processes start, nor any method to call by name.
+    if "n_jobs" in settings:
         part.n_jobs = None
+    for name in settings.keys() & {"stack_method_", "response_method"}:
+        methods = [settings[name]] if isinstance(settings[name], str) else settings[name]
+        need(all(type(method) is str and method in _METHODS for method in methods), "method names")
     if sparse.issparse(part):
         part.check_format(full_check=True)
     elif f"{type(part).__module__}.{type(part).__name__}" in BOOSTERS:

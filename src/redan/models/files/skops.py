@@ -37,6 +37,7 @@ _OBJECTS = (
 )
 _ROLES = {
     **dict.fromkeys(_OBJECTS, "ObjectNode"),
+    **dict.fromkeys(("builtins.object", "numpy.number"), "TypeNode"),
     "functools.partial": "PartialNode",
     "numpy.dtype": "DTypeNode",
     "sklearn.tree._tree.Tree": "TreeNode",
@@ -47,8 +48,8 @@ _ROLES = {
 # Attributes that scoring never reads, or that `make_safe` builds again. They are dropped, not trusted.
 _UNREAD = {
     *("cv", "cv_results_", "param_distributions", "param_grid", "scoring", "scorer_", "_scorer", "refit"),
-    *("score_func", "callbacks", "eval_metric", "_best_score", "_evals_result", "_curve_scorer"),
-    *("_checked_cv_orig", "_optimizer", "_tree"),
+    *("score_func", "callbacks", "eval_metric", "_best_score", "_evals_result"),
+    *("best_params_", "_checked_cv_orig", "_optimizer", "_tree"),
 }
 
 
@@ -113,7 +114,7 @@ def _screen(node: Node, unknown: set[str]) -> set[str]:
     refused = {name} if unwanted or (name in unknown and _ROLES.get(name) != node["__loader__"]) else set()
     for holder, key, child in _children(node):
         if (found := _screen(child, unknown)) and key in _UNREAD:
-            holder[key] = _plain(None)
+            holder[key] = _plain(True if key == "refit" else None)
         else:
             refused |= found
     return refused

@@ -33,8 +33,7 @@ def adapt(model: Any, options: Options) -> Detector:
         raise InputError(f"The model is a LightGBM {type(model).__name__}. Pass a classifier or a booster.")
     if not model.__sklearn_is_fitted__():
         raise InputError(f"The {type(model).__name__} is not fitted. Fit it first.")
-    own_way = overrides(model, "lightgbm") or getattr(model, "pred_early_stop", False)
-    if own_way and hasattr(model, "predict_proba"):
+    if overrides(model, "lightgbm") or getattr(model, "pred_early_stop", False):
         return from_object(model, options)
     labels = model.classes_ if isinstance(model, lightgbm.LGBMClassifier) else None
     return _detector(model.booster_, Text.read(model.booster_.model_to_string()), options, labels)

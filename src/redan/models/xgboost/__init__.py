@@ -40,7 +40,7 @@ def adapt(model: Any, options: Options) -> Detector:
     wrapper = isinstance(model, xgboost.XGBModel)
     if not wrapper and not isinstance(model, xgboost.Booster):
         raise InputError(f"The model is an XGBoost {type(model).__name__}. Pass a classifier or a booster.")
-    if overrides(model, "xgboost") and hasattr(model, "predict_proba"):
+    if overrides(model, "xgboost"):
         return from_object(model, options)
     try:
         raw = (model.get_booster() if wrapper else model).save_raw("ubj")

@@ -23,6 +23,16 @@ def _single(values: Any) -> Floats:
         return np.asarray(values, np.float32).astype(np.float64)
 
 
+def _bare(part: dict[str, Any]) -> dict[str, Any]:
+    """A document without its names, attributes and categories, which Redan applies itself."""
+    emptied: dict[str, Any] = {"feature_names": [], "feature_types": [], "attributes": {}}
+    return {
+        key: emptied.get(key, _bare(value) if isinstance(value, dict) else value)
+        for key, value in part.items()
+        if key != "cats"
+    }
+
+
 @dataclass(frozen=True)
 class Document:
     root: dict[str, Any]
@@ -147,11 +157,8 @@ class Document:
         else:
             self._vet_trees()
         # Written afresh, so that the library cannot read the text in another way than it was read here.
-        root = json.loads(json.dumps(self.root, default=np.ndarray.tolist))
-        copy = Document(root)
-        copy.learner.update(feature_names=[], feature_types=[], attributes={})
-        copy.model.pop("cats", None)
-        return bytearray(json.dumps(root, separators=(",", ":")).encode())
+        text = json.dumps(_bare(self.root), separators=(",", ":"), default=np.ndarray.tolist)
+        return bytearray(text.encode())
 
     def _vet_trees(self) -> None:
         count, groups = len(self.trees), np.asarray(self.model["tree_info"])
