@@ -1,6 +1,7 @@
 """Rules resolved against a table's columns: what may change, and at what price."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -52,3 +53,8 @@ class Threat:
         frozen = ~self.free
         frozen[[column for column, _ in self.derived]] = False
         return frozen
+
+    @cached_property
+    def ranged(self) -> bool:
+        """Whether some derived column is known only to lie in a range."""
+        return any(formula.ranged for _, formula in self.derived)

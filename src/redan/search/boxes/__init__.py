@@ -1,0 +1,1 @@
+"""Numeric features: the cheapest consistent edit, by branch and bound over boxes of values."""

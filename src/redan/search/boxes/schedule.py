@@ -1,0 +1,97 @@
+"""How a row's work is spent: first on deciding it against the budget, then on closing the gap."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from redan.core.arrays import Floats
+from redan.search.boxes.bounds import Desk
+from redan.search.boxes.branch import drifts, explore, under
+from redan.search.boxes.cells import INF, entry, kernel
+from redan.search.boxes.intervals import load
+from redan.search.boxes.packing import Model
+from redan.search.boxes.points import DOUBTFUL, PASSES, assign, tidy
+from redan.search.boxes.reach import SETTLING, begin
+from redan.search.boxes.tape import Tape
+
+# The gap at which bounds are equal, once rounded.
+EXACT = 1e-12
+_ROUNDS = 3
+_PROBES = 5
+_LUCKS = (0.5, 1.0, 0.0)
+
+
+class Plan(NamedTuple):
+    steps: float
+    # The share of `upper` by which `lower` may stay short of it.
+    gap: float
+    # Whether to try for no gap at all afterwards, with this many bisections of the cost first.
+    exact: bool
+    bisections: int
+
+
+@kernel
+def _close(tape: Tape, model: Model, desk: Desk, plan: Plan, luck: float) -> float:
+    """Search within the budget. Returns a cost up to which nothing passes, or -1."""
+    state = desk.state[0]
+    lower, top, gap = (
+        -1.0,
+        min(state.budget * SETTLING + 1e-300, under(desk, state.upper, plan.gap)),
+        plan.gap,
+    )
+    limit, steps = state.work + plan.steps, plan.steps / 2 / 3 ** (_ROUNDS - 1)
+    start = state.work
+    while state.work < limit and top > lower:
+        # A hard row is bisected with cheap probes: low ones prove something, high ones find something.
+        low, high = max(lower, 0.0), top
+        for probe in range(1 + max(_PROBES, plan.bisections)):
+            cap = top if probe == 0 else low + (high - low) / (2 if low > 0 else 3)
+            allowed = min(steps if probe == 0 else steps / _PROBES, limit - state.work)
+            finished = explore(tape, model, desk, cap, gap, allowed, luck)
+            if state.cap < cap:
+                top = min(top, state.cap)
+            if finished:
+                lower = max(lower, state.cap)
+                low = max(lower, 0.0)
+            high = min(top, high if finished else cap)
+            if top <= lower or high - low <= gap * high:
+                break
+        if top > lower:
+            steps *= 3
+        elif gap > EXACT and plan.exact and min(state.upper, state.maybe) < INF and luck != luck:
+            gap, top = EXACT, under(desk, min(state.upper, state.maybe), EXACT)
+            steps = min((state.work - start) / 2 + plan.steps / 1000, plan.steps / 20)
+            limit = state.work + 2 * steps
+    return lower
+
+
+@entry
+def search_rows(
+    tape: Tape, model: Model, desk: Desk, plan: Plan, rows: Floats, lower: Floats, found: Floats
+) -> None:
+    """For each row, a cost up to which nothing passes (or -1), and up to two edits of the free cells.
+
+    The first edit surely passes. The second is cheaper, but within the library's rounding of the threshold.
+    """
+    state = desk.state[0]
+    for i in range(len(rows)):
+        begin(tape, desk.unedited, desk.binds, rows[i])
+        for cells in (desk.box, desk.spot, desk.trial):
+            load(tape, cells, rows[i])
+        for j in range(tape.width):
+            desk.box[j].at = rows[i, j]
+        state.upper = state.maybe = INF
+        state.work, state.drifts = 0.0, drifts(tape, desk)
+        for turn in range(1 + len(_LUCKS)):
+            share = Plan(plan.steps / (6 if turn else 1), plan.gap, plan.exact, plan.bisections)
+            cost = _close(tape, model, desk, share, _LUCKS[turn - 1] if turn else np.nan)
+            if turn == 0:
+                lower[i] = cost
+            # A proof that ends at something other than a sure evasion leaves one still to be found.
+            if lower[i] >= min(under(desk, state.upper, 3 * plan.gap), state.budget):
+                break
+        for kind in range(2):
+            if (state.upper if kind == 0 else state.maybe) < (INF if kind == 0 else state.upper * (1 - 1e-3)):
+                assign(desk.point, desk.best if kind == 0 else desk.doubtful)
+                tidy(tape, model, desk, PASSES if kind == 0 else DOUBTFUL)
+                assign(found[i, kind], desk.point)

@@ -1,0 +1,67 @@
+"""The search for forests, linear models, networks and blends of them."""
+
+import numpy as np
+
+from redan.core.arrays import Floats, Ints, Matrix
+from redan.models.forms import Forest, Linear
+from redan.rules.edits import Proposals
+from redan.rules.threat import settle
+from redan.search.boxes import packing
+from redan.search.boxes.bounds import desk
+from redan.search.boxes.reach import SETTLING
+from redan.search.boxes.schedule import Plan, search_rows
+from redan.search.boxes.tape import Program
+from redan.search.problem import Findings, Problem
+
+STEPS = 1e7
+GAP = 0.01
+
+
+class BoxSearch:
+    """Proves a lower bound for each row and proposes the cheapest evasion found."""
+
+    name = "box-search"
+    batch = 32
+
+    def __init__(self, problem: Problem) -> None:
+        lowered = problem.lowered
+        if lowered is None or not packing.supported(lowered):
+            raise ValueError("the model has no form that boxes can bound")
+        self.problem = problem
+        self.program = Program(problem.threat, packing.columns_read(lowered))
+        self.model = packing.pack(lowered, self.program)
+        self.cuts = lowered.link.cuts(problem.threshold)
+        self.depth = packing.depth(self.model.trees)
+        tape, form = self.program.tape, lowered.form
+        plain = isinstance(form, Linear) and len(form.layer.bias) == 1 and tape.moving == tape.free
+        exact = plain or isinstance(form, Forest) or bool(tape.rules["integer"][: tape.free].all())
+        self.plan = Plan(float(STEPS * problem.effort), GAP, exact, 40 if plain else 0)
+
+    def __call__(self, X: Matrix) -> Findings:
+        tape, budget = self.program.tape, self.problem.budget
+        rows = self.program.rows(X)
+        if tape.free == 0:
+            return Findings(np.full(len(rows), 2 * budget + 1.0), Proposals.none())
+        space = desk(self.program, self.model, self.depth)
+        space.state[["sure", "doubt", "budget"]] = (*self.cuts, budget)
+        lower = np.zeros(len(rows))
+        found = np.repeat(rows[:, None, : tape.free], 2, axis=1)
+        search_rows(tape, self.model, space, self.plan, rows, lower, found)
+        # A network that cannot score the row as it stands is not the model that flagged it.
+        networks = self.model.networks
+        lower[(np.isnan(rows) & networks.read & np.isnan(networks.fill)).any(axis=1)] = 0
+        beyond = lower >= budget * SETTLING
+        lower = np.where(
+            beyond, max(float(settle(budget * SETTLING).item()), 1e-300), settle(np.maximum(lower, 0))
+        )
+        owners = np.repeat(np.arange(len(rows)), 2)
+        return Findings(lower, proposals(self.program, rows, owners, found.reshape(-1, tape.free)))
+
+
+def proposals(program: Program, rows: Floats, owners: Ints, values: Floats) -> Proposals:
+    """Edits given as values of the free cells, one for each entry of `owners`. Empty ones are dropped."""
+    old = rows[owners, : program.tape.free]
+    changed = (values != old) & ~np.isnan(values)
+    kept = changed.any(axis=1)
+    start = np.concatenate([[0], np.cumsum(changed[kept].sum(axis=1))])
+    return Proposals(owners[kept], start, program.columns[np.nonzero(changed)[1]], values[changed])

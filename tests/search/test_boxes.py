@@ -1,0 +1,230 @@
+"""Branch and bound over numeric columns, against sampling, grids and enumeration on synthetic data."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from box_worlds import (
+    KINDS,
+    ODD,
+    attempts,
+    cheapest,
+    dense,
+    flow_world,
+    problem_of,
+    random_forest,
+    random_model,
+    sampled,
+    threat_of,
+)
+from scipy import sparse
+from scipy.optimize import linprog
+
+from redan.models.forms import Forest, Layer, Linear, Lowered
+from redan.rules.edits import Proposals, apply
+from redan.rules.ranges import worst_scores
+from redan.search.boxes.blind import BlindSearch
+from redan.search.boxes.reach import reach
+from redan.search.boxes.search import BoxSearch
+from redan.search.problem import Problem
+
+
+def worlds(kind, seeds, **options):
+    for seed in seeds:
+        rng = np.random.default_rng([seed, KINDS.index(kind)])
+        threat, X, sample = flow_world(rng, **options)
+        problem, X = problem_of(threat, random_model(rng, kind, sample), sample, X, 3.0, effort=0.3)
+        if len(X):
+            yield rng, problem, X
+
+
+def plain_rules(width, combine="sum", **more):
+    entry = {"match": "f*", "allow": "both", "price": 1.0} | more
+    return threat_of({"combine": combine, "features": [entry]}, names(width), np.full((1, width), 2.0))
+
+
+def names(width):
+    return tuple(f"f{j}" for j in range(width))
+
+
+def stumps(width, splits, bias):
+    """A forest of (column, threshold, value on the right); the left leaves are 0."""
+    nodes = []
+    for k, (column, threshold, value) in enumerate(splits):
+        leaves = [(-1, 0, True, 0, 0, 0.0), (-1, 0, True, 0, 0, value)]
+        nodes += [(column, threshold, True, 3 * k + 1, 3 * k + 2, 0.0), *leaves]
+    kinds = (np.int32, np.float64, bool, np.int32, np.int32, np.float64)
+    arrays = [np.array(part, kind) for part, kind in zip(zip(*nodes, strict=True), kinds, strict=True)]
+    return Lowered(Forest(width, np.arange(0, len(nodes), 3, dtype=np.int32), *arrays, bias=bias))
+
+
+def solve(threat, lowered, X, budget, search=BoxSearch):
+    problem = Problem(threat, lowered.score, lowered, 0.0, budget)
+    found = search(problem)(X)
+    return found, cheapest(problem, X, found.proposals)
+
+
+@pytest.mark.parametrize("odd", ODD)
+def test_reach_holds_every_valid_edit(odd):
+    for seed in range(3):
+        rng = np.random.default_rng(seed)
+        threat, X, _ = flow_world(rng, awkward=True, odd=odd)
+        box = reach(threat, X, 2.5)
+        for row in range(len(X)):
+            applied = apply(threat, X, attempts(rng, threat, X, row, 2.5, 1500))
+            rows = applied.X[applied.valid & (applied.cost <= 2.5)]
+            inside = (box.low[row] <= rows) & (rows <= box.high[row])
+            assert np.where(np.isnan(rows), box.missing[row], inside).all()
+        np.testing.assert_array_equal(np.where(box.missing, np.nan, box.high)[:, 7], X[:, 7])
+
+
+@pytest.mark.parametrize("awkward", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_nothing_passes_below_lower_and_upper_is_close(kind, awkward):
+    closed = []
+    for rng, problem, X in worlds(kind, range(7), awkward=awkward):
+        found = BoxSearch(problem)(X)
+        upper = cheapest(problem, X, found.proposals)
+        assert apply(problem.threat, X, found.proposals).valid.all()
+        assert (found.lower <= np.minimum(upper, sampled(rng, problem, X))).all()
+        # Next to a formula's pole, a network's rounding is unbounded and nothing can be proven.
+        tame = (reach(problem.threat, X, 3.0).size < 1e6).all(axis=1) | (kind == "forest")
+        closed += list(((found.lower > 3) | (upper <= 1.05 * found.lower + 1e-4))[tame])
+    assert np.mean(closed) >= 0.85
+
+
+@pytest.mark.parametrize("combine", ["sum", "max"])
+@pytest.mark.parametrize("search", [BoxSearch, BlindSearch])
+@pytest.mark.parametrize("kind", ["forest", "pieces", "relu"])
+def test_whole_numbers_match_enumeration(kind, search, combine):
+    rng = np.random.default_rng(3)
+    threat = plain_rules(4, combine, integer=True, min=0.0)
+    sample = rng.integers(0, 9, (200, 4)).astype(float)
+    problem, X = problem_of(threat, random_model(rng, kind, sample), sample, sample[:12], 3.0)
+    steps = np.array(list(itertools.product(range(-3, 4), repeat=4)))
+    every = Proposals.joined(*(dense(row, np.arange(4), X[row] + steps) for row in range(len(X))))
+    truth = cheapest(problem, X, every)
+    found = search(problem)(X)
+    within = truth <= 3
+    assert within.any()
+    np.testing.assert_array_equal(cheapest(problem, X, found.proposals)[within], truth[within])
+    np.testing.assert_array_equal(found.lower[within], truth[within])
+    assert (found.lower[~within] > 3).all()
+
+
+def test_a_linear_model_meets_its_linear_program():
+    rng = np.random.default_rng(0)
+    weights, X = rng.normal(size=40), rng.uniform(0, 1, (10, 40))
+    lowered = Lowered(Linear(Layer(weights[:, None], np.array([0.5 - (X @ weights).min()]))))
+    found, upper = solve(plain_rules(40, min=0.0, max=1.0), lowered, X, 30.0)
+    for row, margin in enumerate(lowered.score(X)):
+        room = [(0, most) for most in np.where(weights > 0, X[row], 1 - X[row])]
+        best = linprog(np.ones(40), -np.abs(weights)[None], [-margin], bounds=room).fun
+        assert best * (1 - 1e-6) <= found.lower[row] <= best * (1 + 1e-9)
+        assert upper[row] <= best * 1.001
+
+
+@pytest.mark.parametrize("search", [BoxSearch, BlindSearch])
+def test_columns_of_very_different_scales(search):
+    rules = [
+        {"names": "f0", "allow": "both", "price": 10.0},
+        {"names": "f1", "allow": "increase", "price": 1e-5},
+    ]
+    X = np.array([[0.2, 400_000.0]])
+    threat = threat_of({"features": rules}, names(2), X)
+    _, upper = solve(threat, stumps(2, [(0, 0.7, -2.0), (1, 449_999.5, -2.0)], 1.0), X, 1.0, search)
+    assert upper[0] == pytest.approx(0.5, rel=3e-3)
+
+
+@pytest.mark.parametrize("search", [BoxSearch, BlindSearch])
+def test_evasions_are_tidy_under_max(search):
+    X = np.array([[1.2, 1.0, 1.0]])
+    lowered = stumps(3, [(0, 3.2997, -2.0), (1, 1.4, -0.1), (2, 1.2, -0.1)], 1.0)
+    found, _ = solve(plain_rules(3, "max"), lowered, X, 5.0, search)
+    assert found.proposals.column.tolist() == [0]
+    assert found.proposals.value[0] == 3.3 or search is BlindSearch
+    assert len(repr(float(found.proposals.value[0]))) <= 6
+
+
+def test_a_tie_with_the_threshold_is_put_to_the_model():
+    X = np.array([[0.0]])
+    found, upper = solve(
+        plain_rules(1, integer=True), stumps(1, [(0, 1.5, -1.0), (0, 3.5, -1.0)], 1.0), X, 9.0
+    )
+    assert found.lower[0] == upper[0] == 2
+
+
+def test_a_stale_derived_value_stays_until_an_input_changes():
+    rules = {
+        "features": [{"names": ["f0", "f1"], "allow": "increase", "price": 1.0}],
+        "derived": {"f2": "2 * f0"},
+    }
+    X = np.array([[1.0, 1.0, 50.0], [1.0, 1.0, 2.0]])
+    lowered = stumps(3, [(2, 40.0, -1.0), (1, 3.0, -1.0)], 1.5)
+    found, upper = solve(threat_of(rules, names(3), X), lowered, X, 5.0)
+    assert upper[0] == pytest.approx(2, rel=1e-3)
+    assert found.lower[0] <= upper[0]
+    assert found.lower[1] > 5
+
+
+def test_a_free_column_at_no_price_is_searched_to_any_distance():
+    X = np.array([[3.0]])
+    found, upper = solve(plain_rules(1, price=0.0), stumps(1, [(0, 1e12, -2.0)], 1.0), X, 0.0)
+    assert found.lower[0] == upper[0] == 0
+
+
+@pytest.mark.parametrize("kind", ["forest", "relu", "pieces"])
+@pytest.mark.parametrize("search", [BoxSearch, BlindSearch])
+def test_ranges_are_proven_when_lucky_and_evaded_when_not(kind, search):
+    evaded = 0
+    for rng, problem, X in worlds(kind, range(4), odd="old(odd) + between(-dur, sent / 4)"):
+        X[:, -1] = 1.0
+        X = X[problem.score(X) > problem.threshold]
+        if not len(X):
+            continue
+        found = search(problem)(X)
+        assert (found.lower <= sampled(rng, problem, X, luck=rng.random)).all()
+        if search is BoxSearch:
+            _, worst = worst_scores(problem.threat, X, found.proposals, problem.score)
+            assert (worst <= problem.threshold).all()
+        evaded += len(found.proposals.row)
+    assert evaded
+
+
+@pytest.mark.parametrize("combine", ["sum", "max"])
+def test_dozens_of_free_columns(combine):
+    rng = np.random.default_rng(1)
+    sample = rng.normal(size=(300, 40))
+    lowered = Lowered(random_forest(rng, sample, trees=20))
+    problem, X = problem_of(plain_rules(40, combine), lowered, sample, sample[:8], 4.0)
+    found = BoxSearch(problem)(X)
+    upper = cheapest(problem, X, found.proposals)
+    assert (found.lower <= cheapest(problem, X, BlindSearch(problem)(X).proposals)).all()
+    assert np.median(found.lower / upper) > 0.95
+
+
+@pytest.mark.parametrize("search", [BoxSearch, BlindSearch])
+def test_a_row_does_not_depend_on_its_batch_or_its_storage(search):
+    _, problem, X = next(worlds("blend", [1]))
+    together, alone = search(problem)(X), search(problem)(sparse.csr_array(X[-1:]))
+    assert together.lower[-1] == alone.lower[0]
+    last = together.proposals.take(np.flatnonzero(together.proposals.row == len(X) - 1))
+    np.testing.assert_allclose(last.value, alone.proposals.value, rtol=1e-9)
+
+
+def test_less_effort_only_weakens_the_bounds():
+    rng, problem, X = next(worlds("relu", [2]))
+    found = BoxSearch(replace(problem, effort=1e-4))(X)
+    assert (found.lower <= sampled(rng, problem, X)).all()
+
+
+def test_sampling_on_scores_alone_comes_near_the_optimum():
+    ratios = []
+    for kind in ("forest", "tanh"):
+        for rng, problem, X in worlds(kind, range(4), awkward=True):
+            blind = BlindSearch(problem)(X)
+            best, upper = (cheapest(problem, X, found.proposals) for found in (BoxSearch(problem)(X), blind))
+            assert (blind.lower <= np.minimum(best, sampled(rng, problem, X))).all()
+            ratios += list(upper[best <= 3] / np.maximum(best[best <= 3], 0.01))
+    assert np.mean(np.array(ratios) < 1.05) > 0.7
