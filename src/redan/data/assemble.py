@@ -29,6 +29,10 @@ def assemble(
     """
     if not len(sheet):
         raise InputError(f"{sheet.source} has no rows. Give data with at least one row.")
+    if odd := [name for name in sheet.frame.columns if name[:1] + name[-1:] == "^$"]:
+        raise InputError(
+            f"{sheet.source} has a column {odd[0]!r}, which Polars takes for a pattern. Rename it."
+        )
     layout = recognise(sheet)
     sheet, label, aside = find_label(sheet, labels, need_labels and y is None, y)
     written = sheet.frame[label] if label else y

@@ -9,17 +9,17 @@ import numpy as np
 import polars as pl
 
 from redan.core import limits
+from redan.core.arrays import Ints
 from redan.core.errors import InputError
 from redan.data.cells import compact, count, is_missing, number
 from redan.data.dialect import Dialect
-from redan.data.sheet import Sheet, matrix, stands_apart
+from redan.data.sheet import Sheet, stands_apart
 from redan.data.streams import decode
 
 _COMMA_DECIMAL = r"^\s*[-+]?(\d+|\d{1,3}(\.\d{3})+),\d+([eE][-+]?\d+)?\s*$"
 _COMMA_NOTE = "Commas in numbers are read as decimal points."
 # Polars would unpack a chunk that starts like zlib, gzip or Zstandard.
 _PACKED = (b"x\x01", b"x^", b"x\x9c", b"x\xda", b"\x1f\x8b", b"\x28\xb5")
-_BLANK_END = (b"\n\n", b"\n\r\n")
 _THOUSANDS = r"^\s*[-+]?[1-9]\d{0,2},\d{3}\s*$"
 _POINTED = r"^[-+]?[1-9]\d{0,2}(\.\d{3}){1,2}$"
 
@@ -48,7 +48,7 @@ def _whole_records(chunks: Iterable[bytes], source: str) -> Iterator[bytes]:
 
 
 class _Parser:
-    """Parses one file's chunks in order. Columns go by position until the end: see `sheet._without`."""
+    """Parses one file's chunks in order. Polars gets positions for names: it reads some as patterns."""
 
     def __init__(self, source: str, dialect: Dialect) -> None:
         self.source, self.dialect = source, dialect
@@ -64,13 +64,28 @@ class _Parser:
         self.nulls: dict[str, str] = {}
 
     def parse(self, chunk: bytes) -> Sheet:
-        sheet = self._bits(chunk) if self.dialect.bits else None
+        chunk, lines = self._without_blank_lines(chunk)
+        sheet = self._bits(chunk, lines) if self.dialect.bits and chunk else None
         if sheet is None:
-            sheet = self._general(chunk, self.all)
+            sheet = self._general(chunk, lines, list(self.all))
         notes = (*self.dialect.notes, _COMMA_NOTE) if self.decimal_comma else self.dialect.notes
         return replace(sheet, columns=self.dialect.names, named=bool(self.dialect.header), notes=notes)
 
-    def _bits(self, chunk: bytes) -> Sheet | None:
+    def _without_blank_lines(self, chunk: bytes) -> tuple[bytes, Ints]:
+        """The other lines, and the number of each in the file."""
+        data = np.frombuffer(chunk, np.uint8)
+        ends = np.flatnonzero(data == ord("\n"))
+        lengths = np.diff(ends, prepend=-1)
+        lines = np.arange(len(ends)) + self.line + 1
+        self.line += len(ends)
+        blank = (lengths == 1) | ((lengths == 2) & (data[ends - 1] == ord("\r")))
+        if not blank.any():
+            return chunk, lines
+        if self.dialect.quoted:
+            blank &= np.searchsorted(np.flatnonzero(data == ord('"')), ends) % 2 == 0
+        return data[np.repeat(~blank, lengths)].tobytes(), lines[~blank]
+
+    def _bits(self, chunk: bytes, lines: Ints) -> Sheet | None:
         """Read a run of one-character cells straight from the bytes, where every line has the run."""
         run, separator = self.dialect.bits, self.separator
         length, before, after = 2 * len(run), run.start, len(self.all) - run.stop
@@ -95,38 +110,32 @@ class _Parser:
             block = compact(np.where(unknown, np.nan, cells))
         else:
             return None
-        rest_of_row = self._general(b"\n".join([*outer, b""]), [run.start, *self.outer])
+        rest_of_row = self._general(b"\n".join([*outer, b""]), lines, [run.start, *self.outer])
         names = self.dialect.names
         loose = rest_of_row.spill(rest_of_row.block_names).frame
         frame = pl.DataFrame([column for column in loose if column.name != names[run.start]])
         return replace(rest_of_row, block=block, block_names=names[run.start : run.stop], frame=frame)
 
-    def _general(self, chunk: bytes, columns: Iterable[int]) -> Sheet:
-        columns = list(columns)
+    def _general(self, chunk: bytes, lines: Ints, columns: list[int]) -> Sheet:
         if self.text is None:
             self.text = set()
-            end = chunk.find(b"\n", 2**14) + 1
-            if end and not chunk.count(b'"', 0, end) % 2:
-                self._careful(chunk[:end], columns)
-        return self._typed(chunk, columns) or self._advanced(self._careful(chunk, columns), chunk)
+            start = chunk[: chunk.find(b"\n", 2**14) + 1]
+            if start and not start.count(b'"') % 2:
+                self._careful(start, lines[: start.count(b"\n")], columns)
+        return self._typed(chunk, lines, columns) or self._careful(chunk, lines, columns)
 
-    def _advanced(self, sheet: Sheet, chunk: bytes) -> Sheet:
-        self.line += chunk.count(b"\n")
-        return sheet
-
-    def _polars(self, chunk: bytes, schema: dict[str, type[pl.DataType]]) -> pl.DataFrame | None:
+    def _polars(self, chunk: bytes, height: int, schema: dict[str, type[pl.DataType]]) -> pl.DataFrame | None:
         """The chunk with one row for each line, or None if any line may be ragged or cannot be parsed."""
-        if chunk.startswith(_PACKED):
+        if not 0 < height * len(schema) <= len(chunk) or chunk.startswith(_PACKED):
             return None
-        if chunk.endswith(_BLANK_END):
-            chunk = chunk.rstrip(b"\r\n") + b"\n"
+        quotes = self.dialect.quoted and b'"' in chunk
         try:
             frame = pl.read_csv(
                 chunk,
                 has_header=False,
                 schema=schema,
                 separator=self.dialect.separator,
-                quote_char='"' if self.dialect.quoted else None,
+                quote_char='"' if quotes else None,
                 decimal_comma=self.decimal_comma,
                 null_values={at: word for at, word in self.nulls.items() if schema.get(at) == pl.Float64}
                 or None,
@@ -134,8 +143,7 @@ class _Parser:
             )
         except pl.exceptions.PolarsError:
             return None
-        quotes = self.dialect.quoted and b'"' in chunk
-        if quotes and (frame.height != chunk.count(b"\n") or self.separator + b' "' in chunk):
+        if frame.height != height or (quotes and self.separator + b' "' in chunk):
             return None
         if frame.to_series(-1).has_nulls() and (
             quotes or chunk.count(self.separator) != frame.height * (frame.width - 1)
@@ -143,27 +151,29 @@ class _Parser:
             return None
         return frame
 
-    def _typed(self, chunk: bytes, columns: list[int]) -> Sheet | None:
+    def _typed(self, chunk: bytes, lines: Ints, columns: list[int]) -> Sheet | None:
         """The quick route, for clean rows whose types are known."""
         text = self.apart | (self.text or set())
         if text.issuperset(columns) or (self.decimal_comma and b"." in chunk):
             return None
-        frame = self._polars(chunk, {str(at): pl.String if at in text else pl.Float64 for at in columns})
+        frame = self._polars(
+            chunk, len(lines), {str(at): pl.String if at in text else pl.Float64 for at in columns}
+        )
         if frame is None or all(column.has_nulls() for column in frame):
             return None
-        sheet = self._sheet(frame, np.arange(frame.height) + self.line + 1)
-        self.line += chunk.count(b"\n") if chunk.endswith(_BLANK_END) else frame.height
-        return sheet
+        names = self.dialect.names
+        loose = pl.DataFrame([frame.drop_in_place(str(at)).alias(names[at]) for at in columns if at in text])
+        block = compact(frame.to_numpy(order="c", writable=True))
+        sheet = Sheet.of_matrix(self.source, block, [names[at] for at in columns if at not in text], loose)
+        return replace(sheet, lines=lines)
 
-    def _careful(self, chunk: bytes, columns: list[int]) -> Sheet:
+    def _careful(self, chunk: bytes, lines: Ints, columns: list[int]) -> Sheet:
         """Read every cell as text, drop what is no row, then turn to numbers what can be."""
         schema: dict[str, type[pl.DataType]] = {str(at): pl.String for at in columns}
-        frame = self._polars(chunk, schema)
+        frame = self._polars(chunk, len(lines), schema)
         if frame is None:
-            cells, lines = self._split(chunk, len(columns))
+            cells, lines = self._split(chunk, lines, len(columns))
             frame = pl.DataFrame(cells, schema, orient="row")
-        else:
-            lines = np.arange(frame.height) + self.line + 1
         height, width = frame.shape
         # One long column, so that the work does not grow with the number of columns.
         flat = pl.concat(frame.get_columns()).str.strip_chars().alias("cell")
@@ -180,13 +190,12 @@ class _Parser:
         )
 
     def _converted(self, flat: pl.Series, columns: list[int], height: int) -> Sheet:
-        """Columns, laid end to end, as numbers where they have no text. What it learns speeds later chunks."""
+        """Columns, laid end to end, as numbers where they have no text. Later chunks gain from this."""
         read = flat.to_frame().select(value=number(pl.first()), missing=is_missing(pl.first()))
         unread, shape = read["value"].is_null(), (len(columns), height)
         self.text = self.text or set()
-        self.text.update(
-            compress(columns, list((unread & ~read["missing"]).to_numpy().reshape(shape).any(axis=1)))
-        )
+        wrong = (unread & ~read["missing"]).to_numpy().reshape(shape).any(axis=1)
+        self.text.update(columns[place] for place in np.flatnonzero(wrong))
         words = (unread & (flat != "").fill_null(False)).to_numpy().reshape(shape)
         for place in np.flatnonzero(words.any(axis=1)).tolist():
             if columns[place] not in self.text:
@@ -204,26 +213,26 @@ class _Parser:
             self.source, block, [names[at] for at in compress(columns, numeric)], pl.DataFrame(loose)
         )
 
-    def _split(self, chunk: bytes, width: int) -> tuple[list[list[str]], np.ndarray]:
+    def _split(self, chunk: bytes, lines: Ints, width: int) -> tuple[list[list[str | None]], Ints]:
         """The slow route, for loose quoting and ragged lines, which it can name."""
-        rows, lines, line = [], [], 0
+        rows, kept, line = [], [], 0
         try:
             for line, cells in self.dialect.records(decode(chunk)):
                 if not any(map(str.strip, cells)) or (cells[0].startswith("#") and len(cells) != width):
                     continue
                 if len(cells) < width or any(map(str.strip, cells[width:])):
                     raise InputError(
-                        f"{self.source}, line {self.line + line}, has {count(len(cells), 'cell')} where the "
+                        f"{self.source}, line {lines[line - 1]}, has {count(len(cells), 'cell')} where the "
                         f"table has {width:,} columns; it starts {cells[0][:40]!r}. Complete or delete that "
                         f"line, and quote any text that holds {self.dialect.separator!r}."
                     )
-                rows.append(cells[:width])
-                lines.append(self.line + line)
+                rows.append([cell or None for cell in cells[:width]])
+                kept.append(line - 1)
         except csv.Error as error:
             raise InputError(
-                f"{self.source}, line {self.line + line + 1}, is not valid CSV ({error}). Check its quotes."
+                f"{self.source}, line {lines[line]}, is not valid CSV ({error}). Check its quotes."
             ) from error
-        return rows, np.array(lines, np.int64)
+        return rows, lines[np.array(kept, np.int64)]
 
     def _repeats_header(self, frame: pl.DataFrame, columns: list[int]) -> np.ndarray:
         header = self.dialect.header
@@ -235,7 +244,7 @@ class _Parser:
             same &= (cell == header[at].strip()).to_numpy()
         return same
 
-    def _pointed(self, flat: pl.Series, lines: np.ndarray) -> pl.Series:
+    def _pointed(self, flat: pl.Series, lines: Ints) -> pl.Series:
         """Cells with their decimal commas turned to points, if the file has them."""
         commas = flat.str.contains(_COMMA_DECIMAL).fill_null(False)
         if not self.decimal_comma:
@@ -253,11 +262,3 @@ class _Parser:
             )
         pointed = flat.str.replace_all(".", "", literal=True).str.replace(",", ".", literal=True)
         return pointed.zip_with(commas, flat)
-
-    def _sheet(self, frame: pl.DataFrame, lines: np.ndarray) -> Sheet:
-        names = self.dialect.names
-        numeric = [column for column in frame if column.dtype == pl.Float64]
-        loose = [column.alias(names[int(column.name)]) for column in frame if column.dtype == pl.String]
-        block_names = [names[int(column.name)] for column in numeric]
-        sheet = Sheet.of_matrix(self.source, matrix(pl.DataFrame(numeric)), block_names, pl.DataFrame(loose))
-        return replace(sheet, lines=lines)

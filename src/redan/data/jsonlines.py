@@ -16,11 +16,12 @@ from redan.core.errors import InputError
 from redan.data.cells import canonical_csr, narrowed
 from redan.data.nested import flattened
 from redan.data.sheet import Sheet, stands_apart
-from redan.data.streams import check_unpacked, decode
+from redan.data.streams import decode
 
 _START = re.compile(rb'\s*(\{\s*["}]|\[\s*[\[{\]])')
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _SAMPLE_LINES = 200
+_FEW_CELLS = 2**22
 
 
 def is_json(start: bytes) -> bool:
@@ -81,25 +82,33 @@ def _records(source: str, lines: list[tuple[int, str]]) -> Iterator[dict[str, An
 
 
 def _frame(source: str, lines: list[tuple[int, str]]) -> pl.DataFrame:
-    text = "\n".join(line for _, line in lines).encode()
+    text = "\n".join(line for _, line in lines)
+    # Every key will be a column of every row.
+    keys = pl.Series([text]).str.extract_all(r'"(?:[^"\\]|\\.)*"\s*:').explode().n_unique()
+    _check_cells(len(lines) * keys, len(text), source)
     try:
-        schema = pl.scan_ndjson(text, infer_schema_length=None).collect_schema()
-        check_unpacked(8 * len(lines) * len(str(schema).split(",")), 16 * len(text), source)
-        frame = pl.read_ndjson(text, schema=schema)
+        frame = pl.read_ndjson(text.encode(), infer_schema_length=None)
         if frame.height == len(lines):
             return frame
     except pl.exceptions.PolarsError:
         pass
     # Python's parser names the faulty line, and takes the NaN and Infinity that Python writes.
     records = list(_records(source, lines))
-    keys = dict.fromkeys(key for record in records for key in record)
-    check_unpacked(8 * len(lines) * len(keys), 16 * len(text), source)
+    names = dict.fromkeys(key for record in records for key in record)
     try:
-        return pl.DataFrame([_column(key, [record.get(key) for record in records]) for key in keys])
+        return pl.DataFrame([_column(key, [record.get(key) for record in records]) for key in names])
     except (pl.exceptions.PolarsError, TypeError, ValueError, OverflowError) as error:
         raise InputError(
             f"{source} mixes lists, objects and plain values under one key. Give each key one type."
         ) from error
+
+
+def _check_cells(cells: int, size: int, source: str) -> None:
+    if cells > max(_FEW_CELLS, 8 * size):
+        raise InputError(
+            f"{source} has records that share few of their keys, so its table would be nearly all gaps. "
+            "List only the features that are 1, or store it sparse, as NPZ or svmlight."
+        )
 
 
 def _column(name: str, cells: list[Any]) -> pl.Series:
@@ -147,7 +156,7 @@ def _present(source: str, lines: list[tuple[int, str]]) -> Sheet:
     keys = dict.fromkeys(key for other in others for key in other)
     if twice := keys.keys() & column.keys():
         raise InputError(f"{source} has both text and numbers under {min(twice)!r}. Give each key one type.")
-    check_unpacked(8 * len(lines) * len(keys), 16 * sum(len(line) for _, line in lines), source)
+    _check_cells(len(lines) * len(keys), sum(len(line) for _, line in lines), source)
     frame = pl.DataFrame([_column(key, [other.get(key) for other in others]) for key in keys])
     sheet = Sheet.of_matrix(source, narrowed(canonical_csr(X)), list(column), frame)
     return replace(sheet, open_ended=True, notes=("A feature that a record leaves out is 0.",))

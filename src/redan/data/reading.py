@@ -14,8 +14,9 @@ from redan.data.delimited import read_delimited
 from redan.data.dialect import sniff
 from redan.data.labels import AUTOMATIC, Labels
 from redan.data.layouts import in_own_spelling, recognise
-from redan.data.sheet import Sheet, stack, stands_apart
-from redan.data.streams import chunks, reading
+from redan.data.sheet import Sheet, stands_apart
+from redan.data.stacking import stack
+from redan.data.streams import ahead, chunks, reading
 from redan.data.table import Table
 
 _PACKED = {".gz", ".bz2", ".xz", ".zip"}
@@ -131,7 +132,7 @@ def _read(path: Path) -> Sheet:
         return sheet
     source, rest = str(path), chunks(path)
     start = next(rest, b"")
-    text = chain([start], rest)
+    text = ahead(chain([start], rest))
     if zeek.is_log(start):
         parts = zeek.read_log(source, text)
     elif jsonlines.is_json(start) or (start and _suffix(path) in _JSON):
@@ -140,7 +141,7 @@ def _read(path: Path) -> Sheet:
         parts = svmlight.read_svmlight(source, text)
     else:
         parts = read_delimited(source, text, sniff(start, source))
-    return zeek.unglued(stack(source, parts))
+    return zeek.unglued(stack(source, ahead(parts)))
 
 
 def _alike(sheets: Iterator[Sheet]) -> Iterator[Sheet]:

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import polars as pl
@@ -13,7 +13,7 @@ from scipy import sparse
 from redan.core import limits
 from redan.core.arrays import Bools, Ints, Matrix, blocks, take_columns, to_dense
 from redan.data import roles
-from redan.data.cells import compact, is_number, to_text
+from redan.data.cells import compact, is_number
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Sheet:
     def of_frame(cls, source: str, frame: pl.DataFrame) -> Self:
         schema = frame.schema
         names = [name for name, dtype in schema.items() if is_number(dtype) and not stands_apart(name)]
-        block = matrix(frame.select(pl.nth(_positions(frame.columns, names)))) if names else None
+        block = matrix(frame.select(pl.nth(positions(frame.columns, names)))) if names else None
         rest = _without(frame, names)
         sheet = cls.of_matrix(
             source, np.empty((frame.height, 0), np.uint8) if block is None else block, names, rest
@@ -122,91 +122,14 @@ def matrix(numbers: pl.DataFrame) -> Matrix:
 
 
 def join_rows(pieces: list[Matrix]) -> Matrix:
-    """Stack matrices, emptying the list on the way so that the rows are never held twice."""
     if len(pieces) == 1:
-        return pieces.pop()
+        return pieces[0]
     if any(sparse.issparse(piece) for piece in pieces):
         return sparse.vstack([sparse.csr_array(piece) for piece in pieces], format="csr")
-    dtype = np.result_type(*{piece.dtype for piece in pieces})
-    X = np.empty((sum(map(len, pieces)), pieces[0].shape[1]), dtype)
-    end = len(X)
-    while pieces:
-        piece = pieces.pop()
-        X[end - len(piece) : end] = piece
-        end -= len(piece)
-    return X
+    return np.concatenate(pieces)
 
 
-def stack(source: str, sheets: Iterable[Sheet]) -> Sheet:
-    """Put sheets one under another, matching columns by name. A column that one lacks is missing there,
-    or 0 if all are open-ended."""
-    parts: list[Sheet] = []
-    cells = 0
-    for sheet in sheets:
-        parts.append(sheet)
-        cells += len(sheet) * (
-            sheet.frame.width + (0 if sparse.issparse(sheet.block) else sheet.block.shape[1])
-        )
-        limits.DENSE_CELLS.check(cells, source)
-    if len(parts) < 2:
-        return parts[0] if parts else Sheet.of_frame(source, pl.DataFrame())
-    columns = _union(part.columns for part in parts)
-    limits.COLUMNS.check(len(columns), source)
-    open_ended = all(part.open_ended for part in parts)
-    names = _union(part.block_names for part in parts)
-    if open_ended:
-        loose = {name for part in parts for name in part.frame.columns}
-    else:
-        loose = set(names) - set.intersection(*map(set, {part.block_names for part in parts}))
-    names = tuple(name for name in names if name not in loose)
-    parts = [part.spill(loose) for part in parts]
-    starts = np.cumsum([0, *(len(part) + sum(part.skipped.values()) for part in parts)]).tolist()
-    placed = list(zip(starts, parts, strict=False))
-    details: dict[str, Any] = {
-        "frame": _join_frames(parts),
-        "rows": np.concatenate([part.rows + start for start, part in placed]),
-        "lines": np.concatenate([part.lines for part in parts]),
-        "files": tuple(
-            (start + at, name) for start, part in placed for at, name in part.files or [(0, part.source)]
-        ),
-        "named": all(part.named for part in parts),
-        "notes": _union(part.notes for part in parts),
-        "skipped": dict(sum((Counter(part.skipped) for part in parts), Counter[str]())),
-    }
-    pieces = [_arranged(part, names) for part in parts]
-    del parts, placed, sheet
-    return Sheet(source, columns, join_rows(pieces), names, open_ended=open_ended, **details)
-
-
-def _arranged(sheet: Sheet, names: tuple[str, ...]) -> Matrix:
-    if sheet.block_names == names:
-        return sheet.block
-    return take_columns(sheet.block, np.array(_positions(sheet.block_names, names), np.int64))
-
-
-def _join_frames(parts: list[Sheet]) -> pl.DataFrame:
-    kinds: dict[str, set[pl.DataType]] = {}
-    for part in parts:
-        for name, dtype in part.frame.schema.items():
-            kinds.setdefault(name, set()).add(dtype)
-    if not kinds:
-        return pl.DataFrame()
-    mixed = {name for name, seen in kinds.items() if len(seen) > 1 and not all(map(is_number, seen))}
-    frames = [
-        pl.DataFrame(
-            [to_text(column) if column.name in mixed else column for column in part.frame]
-            or [pl.repeat(None, len(part), eager=True).alias(next(iter(kinds)))]
-        )
-        for part in parts
-    ]
-    return pl.concat(frames, how="diagonal_relaxed")
-
-
-def _union(groups: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name for group in dict.fromkeys(groups) for name in group))
-
-
-def _positions(among: Sequence[str], names: Iterable[str]) -> list[int]:
+def positions(among: Sequence[str], names: Iterable[str]) -> list[int]:
     position = {name: at for at, name in enumerate(among)}
     return [position.get(name, -1) for name in names]
 

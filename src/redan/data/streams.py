@@ -5,15 +5,20 @@ import gzip
 import lzma
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
+
+import polars as pl
 
 from redan.core import limits
 from redan.core.errors import InputError, listing
 
-CHUNK_BYTES = 8 * 2**20
+T = TypeVar("T")
+CHUNK_BYTES = 4 * 2**20
 # Expansion is judged only past this size, since small files of real data pack very well.
 SMALL_BYTES = 32 * 2**20
 ZIP = b"PK\x03\x04"
@@ -71,15 +76,19 @@ def _blocks(path: Path) -> Iterator[bytes]:
             stream = unpack(file)
         except RuntimeError as error:
             raise InputError(f"Cannot open {path}: {error}. Unpack it yourself.") from error
-        unpacked = 0
+        unpacked, held = 0, []
         while block := stream.read(CHUNK_BYTES):
             unpacked += len(block)
             packed = file.tell() if size else unpacked
             check_unpacked(unpacked, packed, path)
+            # Nothing is handed on until the expansion can be judged, so a bomb is never parsed.
+            held.append(block)
             if unpacked > SMALL_BYTES:
                 # The size that it will reach at this rate: waiting for it would fill the memory first.
                 limits.UNPACKED_BYTES.check(unpacked * size // packed, f"At the rate it unpacks, {path}")
-            yield block
+                yield from held
+                held = []
+        yield from held
 
 
 def chunks(path: Path) -> Iterator[bytes]:
@@ -110,6 +119,19 @@ def _checked_start(block: bytes, path: Path) -> bytes:
             "Save it as UTF-8 CSV, or as Parquet or NPZ."
         )
     return block.removeprefix(b"\xef\xbb\xbf")
+
+
+def ahead(items: Iterable[T]) -> Iterator[T]:
+    """The same items, each made while the one before is used, unless Polars is held to one thread."""
+    source = iter(items)
+    if pl.thread_pool_size() == 1:
+        yield from source
+        return
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(list, islice(source, 1))
+        while made := coming.result():
+            coming = pool.submit(list, islice(source, 1))
+            yield made.pop()
 
 
 def decode(data: bytes) -> str:

@@ -1,12 +1,11 @@
 """Tables to files that `read_table` reads back, and their digest."""
 
 import bz2
-import csv
 import gzip
 import hashlib
-import io
 import json
 import lzma
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -87,10 +86,12 @@ def _bits(table: Table, file: IO[bytes], separator: str) -> None:
     """0/1 cells go straight to bytes: through a frame, a wide table would take minutes."""
 
     def joined(cells: Iterable[str | None]) -> bytes:
-        text = io.StringIO()
-        csv.writer(text, delimiter=separator).writerow(cells)
-        return text.getvalue().removesuffix("\r\n").encode()
+        quoted = (
+            '"' + cell.replace('"', '""') + '"' if cell and special.search(cell) else cell for cell in cells
+        )
+        return separator.join(cell or "" for cell in quoted).encode()
 
+    special = re.compile(f'[{separator}"\r\n]')
     side = {column.name: to_text(column).to_list() for column in _side(table)}
     order = _in_order(table, [*table.names, *side])
     before = list(takewhile(side.__contains__, order))

@@ -1,0 +1,115 @@
+"""Several sheets as one: the chunks of a file, or the files of a folder."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import polars as pl
+from scipy import sparse
+
+from redan.core import limits
+from redan.core.arrays import Matrix, take_columns
+from redan.data.cells import is_number, to_text
+from redan.data.sheet import Sheet, join_rows, positions
+
+
+def stack(source: str, sheets: Iterable[Sheet]) -> Sheet:
+    """Put sheets one under another, matching columns by name. Their blocks are used up.
+
+    A column that one lacks is missing there, or 0 if all are open-ended.
+    """
+    parts, pile = _gather(source, sheets)
+    if len(parts) < 2:
+        return parts[0] if parts else Sheet.of_frame(source, pl.DataFrame())
+    columns = _union(part.columns for part in parts)
+    limits.COLUMNS.check(len(columns), source)
+    open_ended = all(part.open_ended for part in parts)
+    names = _union(part.block_names for part in parts)
+    if open_ended:
+        loose = {name for part in parts for name in part.frame.columns}
+    else:
+        loose = set(names) - set.intersection(*map(set, {part.block_names for part in parts}))
+    names = tuple(name for name in names if name not in loose)
+    parts = [part.spill(loose) for part in parts]
+    if pile is None or pile.shape[1] != len(names):
+        pile = join_rows([_arranged(part, names) for part in parts])
+    starts = np.cumsum([0, *(len(part) + sum(part.skipped.values()) for part in parts)]).tolist()
+    placed = list(zip(starts, parts, strict=False))
+    return Sheet(
+        source,
+        columns,
+        pile,
+        names,
+        _join_frames(parts),
+        rows=np.concatenate([part.rows + start for start, part in placed]),
+        lines=np.concatenate([part.lines for part in parts]),
+        files=tuple(
+            (start + at, name) for start, part in placed for at, name in part.files or [(0, part.source)]
+        ),
+        named=all(part.named for part in parts),
+        open_ended=open_ended,
+        notes=_union(part.notes for part in parts),
+        skipped=dict(sum((Counter(part.skipped) for part in parts), Counter[str]())),
+    )
+
+
+def _gather(source: str, sheets: Iterable[Sheet]) -> tuple[list[Sheet], Any]:
+    """The sheets, and all their blocks as one array if they are dense and alike.
+
+    That array grows in place as they arrive, so the rows are never held twice.
+    """
+    parts: list[Sheet] = []
+    pile: Any = None
+    piled = cells = 0
+    for sheet in sheets:
+        dense = not sparse.issparse(sheet.block)
+        cells += len(sheet) * (sheet.frame.width + dense * sheet.block.shape[1])
+        limits.DENSE_CELLS.check(cells, source)
+        if dense and piled == len(parts) and (not parts or sheet.block_names == parts[0].block_names):
+            pile = _grown(pile, sheet.block, ours=piled > 1) if parts else sheet.block
+            piled += 1
+            sheet = replace(sheet, block=None)
+        parts.append(sheet)
+    start = 0
+    for at, part in enumerate(parts[:piled]):
+        parts[at] = replace(part, block=pile[start : start + len(part)])
+        start += len(part)
+    return parts, pile if piled == len(parts) else None
+
+
+def _grown(pile: np.ndarray, block: np.ndarray, ours: bool) -> np.ndarray:
+    height = len(pile)
+    pile = pile.astype(np.result_type(pile, block), order="C", copy=not ours)
+    pile.resize((height + len(block), block.shape[1]), refcheck=False)
+    pile[height:] = block
+    return pile
+
+
+def _arranged(sheet: Sheet, names: tuple[str, ...]) -> Matrix:
+    if sheet.block_names == names:
+        return sheet.block
+    return take_columns(sheet.block, np.array(positions(sheet.block_names, names), np.int64))
+
+
+def _join_frames(parts: list[Sheet]) -> pl.DataFrame:
+    kinds: dict[str, set[pl.DataType]] = {}
+    for part in parts:
+        for name, dtype in part.frame.schema.items():
+            kinds.setdefault(name, set()).add(dtype)
+    if not kinds:
+        return pl.DataFrame()
+    mixed = {name for name, seen in kinds.items() if len(seen) > 1 and not all(map(is_number, seen))}
+    frames = [
+        pl.DataFrame(
+            [to_text(column) if column.name in mixed else column for column in part.frame]
+            or [pl.repeat(None, len(part), eager=True).alias(next(iter(kinds)))]
+        )
+        for part in parts
+    ]
+    return pl.concat(frames, how="diagonal_relaxed")
+
+
+def _union(groups: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for group in dict.fromkeys(groups) for name in group))

@@ -1,0 +1,96 @@
+import numpy as np
+import polars as pl
+import pytest
+from tables import cells, read, said
+
+from redan.core.errors import InputError
+from redan.data import align, table_from
+
+FLOWS = "id,a b,Dport,Size,proto,label\n7,2,80,30,tcp,1\n9,3,53,40,udp,0\n"
+
+
+def inputs(table, names, width=None, also=()):
+    """The aligned table, and what the model would be given."""
+    table, source = align(table, names, width, also)
+    return table, [[row[at] for at in source] for row in cells(table)]
+
+
+def test_by_name_in_any_order_and_spelling(tmp_path):
+    table, given = inputs(read(tmp_path, FLOWS), (" size", "a_b"))
+    assert (table.names, given) == (("Size", "a b"), [[30, 2], [40, 3]])
+    assert "Not read by the model: 'proto=tcp', 'proto=udp'" in said(table)
+
+
+def test_exact_names_win_and_doubt_is_an_error():
+    table = table_from(pl.DataFrame({"ab": [2], "AB": [3], "c ": [4], "c": [5]}))
+    assert inputs(table, ("AB", "ab", "c", "c_"))[1] == [[3, 2, 5, 4]]
+    with pytest.raises(InputError, match="'Ab'"):
+        align(table, ("Ab",), None)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("Sise", "lacks 1 of the model's columns: 'Sise'. Did you mean 'Size'"),
+        ("proto_count", "lacks 1"),
+        ("Dport_count", "lacks 1"),
+        ("label", "the label column"),
+        ("proto", "holds text"),
+    ],
+)
+def test_columns_that_cannot_be_given(tmp_path, name, message):
+    with pytest.raises(InputError, match=message):
+        align(read(tmp_path, FLOWS), ("a b", name), None)
+
+
+def test_side_columns_are_promoted_with_a_note(tmp_path):
+    table, given = inputs(read(tmp_path, FLOWS), ("Dport", "Size", "id=9"))
+    assert given == [[80, 30, 0], [53, 40, 1]]
+    assert table.categories == {"id": ("7", "9")}
+    assert "the model or the rules read them: 'Dport', 'id'" in said(table)
+
+
+@pytest.mark.parametrize("mark", "=_")
+def test_text_columns_take_the_union_of_values(tmp_path, mark):
+    table, given = inputs(read(tmp_path, FLOWS), (f"proto{mark}icmp", f"proto{mark}tcp"))
+    assert given == [[0, 1], [0, 0]]
+    assert table.categories == {"proto": ("icmp", "tcp", "udp")}
+    assert set(table.names) == {"proto=icmp", "proto=tcp", "proto=udp"}
+
+
+def test_a_text_column_whose_values_here_are_all_numbers(tmp_path):
+    assert inputs(read(tmp_path, FLOWS), ("Size=30", "Size=big"))[1] == [[1, 0], [0, 0]]
+
+
+def test_columns_of_the_rules_are_kept_but_never_invented(tmp_path):
+    also = ["a b", "Dport", "proto=tcp", "proto=typo", "typo", "label"]
+    table, given = inputs(read(tmp_path, FLOWS), ("Size",), also=also)
+    assert set(table.names) == {"Size", "a b", "Dport", "proto=tcp", "proto=udp"}
+    assert given == [[30], [40]]
+
+
+def test_by_position(tmp_path):
+    table = read(tmp_path, FLOWS.replace(",proto", "").replace(",tcp", "").replace(",udp", ""))
+    assert inputs(table, None, 2)[1] == inputs(table, ("f0", "f1"))[1] == [[2, 30], [3, 40]]
+    wider, given = inputs(table, None, 4)
+    assert given == [[7, 2, 80, 30], [9, 3, 53, 40]]
+    assert "'id', 'Dport'" in wider.notes[-1]
+    with pytest.raises(InputError, match=r"takes 3 columns.* has 2 features.*'id', 'Dport'"):
+        align(table, None, 3)
+
+
+def test_an_unnamed_table_takes_the_models_names():
+    table = table_from(np.array([[2.0, 3.0, 4.0]]))
+    assert align(table, ("a", "b", "c"), None)[0].names == ("a", "b", "c")
+    assert inputs(table, ("f2", "f0", "f1"))[1] == [[4, 2, 3]]
+    for names in [("a", "b"), ("f0", "f1")]:
+        with pytest.raises(InputError, match="takes 2 columns"):
+            align(table, names, None)
+
+
+def test_a_feature_list_must_share_a_name_with_the_model(tmp_path):
+    table = read(tmp_path, '{"features": ["p::a"], "label": 1}\n', "data.jsonl")
+    with pytest.raises(InputError, match="lacks 2"):
+        align(table, ("x", "y"), None)
+    with pytest.raises(InputError, match="no names"):
+        align(table, None, 1)
