@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from scipy import sparse
 
 from redan.auditor.referee import Verdicts
 from redan.auditor.runner import run
@@ -18,6 +19,10 @@ from redan.search.problem import Problem
 
 def margins(lowered: Lowered, X: Matrix) -> Floats:
     return lowered.form.margin(lowered.filled(X))
+
+
+def stacked(parts: list[Matrix]) -> Matrix:
+    return sparse.vstack(parts, format="csr") if sparse.issparse(parts[0]) else np.vstack(parts)
 
 
 def search(task: Task, lowered: Lowered, X: Matrix, cut: float, effort: float) -> tuple[Ints, Verdicts]:

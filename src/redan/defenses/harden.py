@@ -27,7 +27,7 @@ from redan.models.detector import Detector, Options
 from redan.models.forms import Dense, Forest, Linear, Lowered
 from redan.models.saved import Model
 from redan.rules import choose as rule_choice
-from redan.rules.resolve import mentioned, resolve
+from redan.rules.resolve import mentioned, resolve, with_actions
 from redan.rules.schema import Rules
 from redan.rules.threat import Threat, settle
 from redan.training import fit as training
@@ -104,7 +104,7 @@ def harden_table(
     whole = Task(
         table, threat, float(settle(budget)), wishes.fpr, inputs, wishes.seed, options.jobs, progress
     )
-    task = _on_distinct(whole, parts.train, "Training")
+    task = _on_distinct(whole, parts.train)
     notes = [*parts.notes]
     candidates = _candidates(whole, wishes, own, notes)
     # A library's sums depend on its number of threads. Ours are spent on whole fits, which keeps one result.
@@ -112,11 +112,12 @@ def harden_table(
         chosen, trials = choose(task, candidates)
         lowered = build(task, chosen)
         before, threshold = _before(task, own, notes)
-        final = (
-            build(_on_distinct(whole, np.arange(len(table)), "Training on all rows"), chosen)
-            if wishes.refit
-            else lowered
-        )
+        final = lowered
+        if wishes.refit:
+            again = replace(
+                whole, progress=lambda _, done, total: progress("Training on all rows", done, total)
+            )
+            final = build(_on_distinct(again, np.arange(len(table))), chosen)
     bench = Bench.of(task, rules, table.take(parts.test))
     after = bind(_model(whole, lowered, chosen), table, options, table.names).detector
     record = {
@@ -161,10 +162,10 @@ def _bound(
     inputs: Ints = np.arange(len(table.names))
     if also := mentioned(rules, table) - set(table.names):
         table, inputs = align(table, table.names, len(table.names), sorted(also))
-    return table, inputs, rules, resolve(rules, table, source), None
+    return with_actions(rules, table), inputs, rules, resolve(rules, table, source), None
 
 
-def _on_distinct(task: Task, rows: Ints, stage: str) -> Task:
+def _on_distinct(task: Task, rows: Ints) -> Task:
     """The task on `rows` without repeats: a copy of a fitted row is not an unseen row."""
     y = labels_of(task.table)
     rows = rows[distinct(row_groups(task.visible(task.table.X[rows])), y[rows])]
@@ -173,7 +174,7 @@ def _on_distinct(task: Task, rows: Ints, stage: str) -> Task:
             f"A false-positive rate of {task.fpr:g} needs at least {needed:,} distinct benign rows besides the "
             f"held-out ones, and {task.table.source} has {benign:,}. Add benign rows, or raise --fpr."
         )
-    return replace(task, table=task.table.take(rows), progress=lambda _, *steps: task.progress(stage, *steps))
+    return replace(task, table=task.table.take(rows))
 
 
 def _candidates(task: Task, wishes: Wishes, own: Detector | None, notes: list[str]) -> list[Candidate]:

@@ -38,7 +38,10 @@ class Bench:
         known = task.table.X[np.sort(rng.permutation(len(task.table))[:NEIGHBOURS])]
         distances = _nearest(task.visible(test.X[audited]), task.visible(known), task.table.zero_one)
         least = np.quantile(distances, 0.75, method="higher")
-        return cls(task, rules, test, audited, distances >= least, round(least) if task.binary else None)
+        if task.binary:
+            return cls(task, rules, test, audited, distances >= least, round(least))
+        far = np.argsort(np.argsort(distances, kind="stable")) >= 3 * len(distances) // 4
+        return cls(task, rules, test, audited, far, None)
 
     @property
     def budgets(self) -> list[float]:
@@ -97,4 +100,4 @@ def _nearest(rows: Matrix, known: Matrix, zero_one: Bools) -> Any:
         shared = rows @ known[block].T
         apart = (known[block] * known[block]).sum(axis=1) - 2 * (shared.toarray() if thin else shared)
         nearest = np.minimum(nearest, apart.min(axis=1))
-    return np.round(own + nearest, 6)
+    return np.round(own + nearest, 9)

@@ -1,7 +1,8 @@
 """The kind and settings of the user's own model, so that a hardened one can take its place."""
 
+import json
 import os
-from contextlib import suppress
+import re
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,15 @@ from redan.training.kinds import KINDS
 
 RETRAINED = ("xgboost", "lightgbm", "mlp", "forest")
 # Settings that belong to one run, one machine or one set of labels and columns, not to the kind of model.
-_NOT_KEPT = frozenset(
-    ["n_jobs", "nthread", "num_threads", "random_state", "seed", "device", "verbose", "verbosity", "objective", "num_class", "base_score", "early_stopping_rounds", "early_stopping_round", "eval_metric", "missing", "enable_categorical", "feature_types", "warm_start", "oob_score", "class_weight"]
+_NOT_KEPT = re.compile(
+    "n_jobs|nthread|num_threads|random_state|seed|device|verbose|verbosity|objective|num_class|base_score|"
+    "early_stopping_rounds?|eval_metric|missing|enable_categorical|feature_types|warm_start|oob_score"
 )
-_LIGHTGBM = ["num_leaves", "max_depth", "learning_rate", "min_data_in_leaf", "min_sum_hessian_in_leaf", "feature_fraction", "bagging_fraction", "bagging_freq", "lambda_l1", "lambda_l2", "max_bin"]
-_LIGHTGBM_NAMES = {"min_data_in_leaf": "min_child_samples"}
+# A line of LightGBM's file that gives a setting worth keeping.
+_LIGHTGBM = re.compile(
+    r"\[(num_leaves|max_depth|learning_rate|min_data_in_leaf|min_sum_hessian_in_leaf|feature_fraction|"
+    r"bagging_fraction|bagging_freq|lambda_l[12]|max_bin): (-?\d+(?:\.\d+)?(?:e-?\d+)?)\]"
+)
 
 
 def recipe_of(model: Any, detector: Detector, zero_one: Any) -> tuple[str | None, dict[str, Any], str]:
@@ -59,7 +64,7 @@ def recipe_of(model: Any, detector: Detector, zero_one: Any) -> tuple[str | None
 def _plain(parameters: dict[str, Any]) -> dict[str, Any]:
     """The parameters that are set, and that JSON can hold."""
     values = {name: np.asarray(value) for name, value in parameters.items() if _flat(value)}
-    return {name: value.tolist() for name, value in values.items() if name not in _NOT_KEPT}
+    return {name: value.tolist() for name, value in values.items() if not _NOT_KEPT.fullmatch(name)}
 
 
 def _flat(value: Any) -> bool:
@@ -84,12 +89,5 @@ def _lightgbm_settings(model: Any) -> dict[str, Any]:
             lines = [line for line in file if line.startswith("[")]
     else:
         return {}
-    saved = {}
-    for line in lines:
-        name, _, value = line.strip().strip("[]").partition(": ")
-        if name in _LIGHTGBM and value.lstrip("-").isdigit():
-            saved[_LIGHTGBM_NAMES.get(name, name)] = int(value)
-        elif name in _LIGHTGBM:
-            with suppress(ValueError):
-                saved[name] = float(value)
-    return saved
+    saved = {found[1]: json.loads(found[2]) for line in lines if (found := _LIGHTGBM.match(line))}
+    return {name.replace("min_data_in_leaf", "min_child_samples"): value for name, value in saved.items()}

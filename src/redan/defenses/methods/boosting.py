@@ -1,148 +1,95 @@
-"""Boosted trees for numeric rows, each malicious row scored at the worst point that it can reach.
+"""Boosted trees for numeric rows, trained on the whole box that each malicious row can reach.
 
-Every such row keeps a pool of reachable points, which evolves against the trees as they grow. The loss is
-bounded, so a row that can reach the heart of benign traffic is given up and costs no false positives.
+Each column that can move is given twice, as the low and the high end of a range, and the trees may only rise
+with the first and fall with the second. Their score for a box is then a floor under their score for every
+point in it, so ordinary boosting trains a proof. The finished model reads a row as a box of no size.
+Training on sampled or exact evasions does not get there: trees keep a pinhole around each benign flow.
 """
 
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
-from redan.core.arrays import Floats, Matrix, take_columns, to_dense
-from redan.defenses.attacker import Wanderer, evasions
+from redan.core.arrays import Floats, Ints, Matrix, blocks, take_columns, to_dense
+from redan.core.errors import InputError
 from redan.defenses.task import Fit, Method, Task
 from redan.models.forms import Forest, Lowered
 from redan.models.forms.base import filled
-from redan.models.trees import Nodes, Tree, float32_at_most
-from redan.training.metrics import threshold_at_fpr
+from redan.models.load import as_detector
+from redan.models.trees import float32_at_most
 from redan.training.prepare import LARGEST, fill_values, informative
 
-POOL = 8
-# Trees between two generations of the pools.
-GENERATION = 3
-RATE = 0.25
-# The most rows of each class, and of cells in all, to learn from.
-MALICIOUS, BENIGN, CELLS = 3_000, 50_000, 2**24
-# Points that one tree is fitted on, drawn by the size of their gradient.
-DRAWN = 4_000
-PATIENCE = 0.2
+# The most rows of each class, and the most cells, to learn from.
+MALICIOUS, BENIGN, CELLS = 20_000, 100_000, 2**24
+TREES = 150
 
 
-def fit(task: Task, clean: float, depth: int = 6, trees: int = 150) -> Fit:
-    """`clean` weighs catching a malicious row as it is against holding it at its worst."""
-    grower = _Grower(task, clean, depth)
-    trees = trees // 3 if task.trial else trees
-    for done in range(trees):
-        if done % GENERATION == 0:
-            grower.evolve()
-        if not task.trial and done in (trees * 6 // 10, trees * 8 // 10):
-            grower.learn_evasions()
-        grower.grow()
-        task.progress("Training", done + 1, trees)
-    return Fit(grower.lowered())
+def fit(task: Task, clean: float, reach: float = 1.0) -> Fit:
+    """`clean` weighs catching a malicious row as it is against holding its whole box.
+
+    `reach` shrinks the boxes. Where costs add up, no attacker can afford a box's far corner.
+    """
+    from sklearn.ensemble import HistGradientBoostingClassifier
+
+    X, y, rng = task.table.X, np.asarray(task.table.y), np.random.default_rng(task.seed)
+    fill = fill_values(X, task.table.zero_one, apart=True)
+    kept = informative(filled(task.visible(X), fill), 1)
+    if not len(kept):
+        raise InputError(f"{task.table.source} has no feature that tells rows apart. Check its columns.")
+    moving = ~task.threat.frozen[kept]
+    room = max(200, CELLS // (len(kept) + moving.sum()))
+    good = X[rng.permutation(np.flatnonzero(y == 0))[: min(BENIGN, room // 2)]]
+    bad = X[rng.permutation(np.flatnonzero(y == 1))[: min(MALICIOUS, room // 6)]]
+    # Rows, the share of the budget that their boxes take, and their weight in all.
+    parts = [(good, 0, 3), (bad, 0, clean), (bad, 0.4 * reach, clean / 2), (bad, reach, 1)]
+    ends = [_ends(task, rows, share, fill, kept) for rows, share, _ in parts]
+    sizes = [len(low) for low, _ in ends]
+    learner = HistGradientBoostingClassifier(
+        learning_rate=0.15,
+        max_iter=TREES // 2 if task.trial else TREES,
+        max_leaf_nodes=16,
+        min_samples_leaf=5,
+        l2_regularization=1.0,
+        monotonic_cst=np.concatenate([moving.astype(int), np.full(moving.sum(), -1)]),
+        early_stopping=False,
+        random_state=task.seed,
+    )
+    task.progress("Training", 0, 1)
+    learner.fit(
+        np.vstack([np.hstack([low, high[:, moving]]) for low, high in ends]),
+        np.repeat([0, 1, 1, 1], sizes),
+        np.repeat([weight * sizes[1] / size for (*_, weight), size in zip(parts, sizes, strict=True)], sizes),
+    )
+    forest = as_detector(learner).lower().form.remap(np.concatenate([kept, kept[moving]]), len(fill))
+    assert isinstance(forest, Forest)
+    # The splits compare in float32, as an export to XGBoost must.
+    return Fit(Lowered(replace(forest, threshold=float32_at_most(forest.threshold)), fill=fill))
 
 
-class _Grower:
-    def __init__(self, task: Task, clean: float, depth: int) -> None:
-        self.task, self.clean, self.depth, self.rng = task, clean, depth, np.random.default_rng(task.seed)
-        X, y = task.table.X, np.asarray(task.table.y)
-        self.fill = fill_values(X, task.table.zero_one, apart=True)
-        self.kept = informative(filled(task.visible(X), self.fill), 1)
-        room = max(100, CELLS // max(len(self.kept), 1))
-        malicious = self.rng.permutation(np.flatnonzero(y == 1))[
-            : min(MALICIOUS, max(100, room // POOL // 4))
-        ]
-        self.rows = X[malicious]
-        self.benign = self._cells(X[self.rng.permutation(np.flatnonzero(y == 0))[: min(BENIGN, room)]])
-        self.trees: list[Tree] = []
-        self.wanderer = Wanderer.of(task)
-        # Place 0 of a pool is the row itself, and place 1 its last exact evasion.
-        self.moves = np.zeros((len(malicious), POOL, len(self.wanderer.free)))
-        self.points = np.repeat(self._cells(self.rows)[:, None], POOL, axis=1)
-        self.margin, self.benign_margin = np.zeros(self.points.shape[:2]), np.zeros(len(self.benign))
+def _ends(task: Task, X: Matrix, share: float, fill: Floats, kept: Ints) -> tuple[Floats, Floats]:
+    """The least and the most that the model can read in the columns `kept`, for this share of the budget."""
+    from redan.search.boxes.reach import reach
 
-    def _cells(self, X: Matrix) -> Any:
-        cells = to_dense(take_columns(filled(X, self.fill), self.kept))
-        return np.clip(cells, -LARGEST, LARGEST).astype(np.float32)
-
-    def _forest(self) -> Forest:
-        return Nodes.of(self.trees).forest(len(self.kept))
-
-    def lowered(self) -> Lowered:
-        return Lowered(self._forest().remap(self.kept, len(self.fill)), fill=self.fill)
-
-    def evolve(self) -> None:
-        """Cross each pool's moves with random ones, and keep the lowest points of old and new."""
-        count, places = len(self.moves), POOL - 2
-        old = self.moves[:, 2:]
-        fresh = self.wanderer.moves(count * places, self.rng).reshape(old.shape)
-        moves = np.where(self.rng.random(old.shape) < self.rng.random((count, places, 1)), fresh, old)
-        rows = np.repeat(np.arange(count), places)
-        cells = self._cells(self.wanderer.apply(self.rows, rows, moves.reshape(len(rows), -1)))
-        margin = self._forest().margin(cells) if self.trees else np.full(len(rows), -1.0)
-        # Each place competes only with its own child, which keeps the pool diverse.
-        lower = margin.reshape(count, places) <= self.margin[:, 2:]
-        self.moves[:, 2:][lower] = moves[lower]
-        self.points[:, 2:][lower] = cells[lower.ravel()]
-        self.margin[:, 2:][lower] = margin[lower.ravel()] if self.trees else 0
-
-    def learn_evasions(self) -> None:
-        """Let the exact search find what the pools missed, on some of the rows that they take for safe."""
-        cut = max(threshold_at_fpr(self.benign_margin, self.task.fpr), 0.0)
-        safe = self.rng.permutation(np.flatnonzero(self.margin.min(axis=1) > cut))[:300]
-        rows, edited = evasions(self.task, self.lowered(), self.rows[safe], cut, effort=0.1)
-        self.points[safe[rows], 1] = self._cells(edited)
-        self.margin[safe[rows], 1] = self._forest().margin(self.points[safe[rows], 1])
-
-    def _slopes(self) -> tuple[Floats, Floats]:
-        """The loss's gradient, negated, and its curvature: for every point of the pools, then benign rows."""
-        lowest = self.margin.min(axis=1, keepdims=True)
-        share = np.exp(2 * (lowest - self.margin))
-        pull, bend = (part * share / share.sum(axis=1, keepdims=True) for part in _loss(lowest, PATIENCE))
-        for total, part in zip((pull, bend), _loss(self.margin[:, 0], 0), strict=True):
-            total[:, 0] += self.clean * part
-        push, benign_bend = np.multiply(_loss(-self.benign_margin, 0), len(pull) / len(self.benign) * 3)
-        return np.concatenate([pull.ravel(), -push]), np.concatenate([bend.ravel(), benign_bend])
-
-    def grow(self) -> None:
-        """Add one tree, by a Newton step."""
-        from sklearn.tree import DecisionTreeRegressor
-
-        points, (pull, bend) = self.points.reshape(-1, len(self.kept)), self._slopes()
-        chance = np.minimum(1, DRAWN * np.abs(pull) / np.abs(pull).sum())
-        drawn = np.flatnonzero(self.rng.random(len(pull)) < chance)
-        cells = np.vstack(
-            [points[drawn[drawn < len(points)]], self.benign[drawn[drawn >= len(points)] - len(points)]]
-        )
-        learner = DecisionTreeRegressor(
-            max_depth=self.depth,
-            min_weight_fraction_leaf=0.002,
-            max_features=min(len(self.kept), max(8, len(self.kept) // 4), 32),
-            random_state=int(self.rng.integers(2**31)),
-        )
-        nodes = learner.fit(cells, pull[drawn] / bend[drawn], bend[drawn] / chance[drawn]).tree_
-        leaf = np.concatenate([nodes.apply(points), nodes.apply(self.benign)])
-        pulled, bent = (np.bincount(leaf, part, nodes.node_count) for part in (pull, bend))
-        value = (RATE * np.clip(pulled / (bent + 1), -3, 3)).astype(np.float32).astype(float)
-        self.margin += value[leaf[: len(points)]].reshape(self.margin.shape)
-        self.benign_margin += value[leaf[len(points) :]]
-        cuts, absent = float32_at_most(nodes.threshold), np.zeros(nodes.node_count, bool)
-        self.trees.append(Tree(nodes.feature, cuts, absent, nodes.children_left, nodes.children_right, value))
-
-
-def _loss(margin: Floats, patience: float) -> tuple[Floats, Floats]:
-    """For rows that should have a high margin: the pull upwards, and a positive stand-in for curvature."""
-    right = 1 / (1 + np.exp(-np.clip(margin, -30, 30)))
-    pull = (1 - right) * right**patience
-    return pull, pull * np.maximum(right, 0.25)
+    if share:
+        parts = []
+        for block in blocks(*X.shape):
+            box = reach(task.threat, X[block], share * task.budget)
+            low = np.where(box.missing, np.minimum(box.low, fill), box.low)
+            high = np.where(box.missing, np.maximum(box.high, fill), box.high)
+            parts.append(np.stack([low[:, kept], high[:, kept]]))
+        ends = np.concatenate(parts, axis=1)
+    else:
+        ends = np.stack([to_dense(take_columns(filled(X, fill), kept))] * 2)
+    low, high = np.clip(ends, -LARGEST, LARGEST).astype(np.float32).astype(float)
+    return low, high
 
 
 METHODS = [
     Method(
         "boosting",
-        "trees boosted on worst cases",
+        "trees boosted on reachable boxes",
         fit,
-        ({"clean": 0.5}, {"clean": 0.1}, {"clean": 2.0}),
+        ({"clean": 0.5}, {"clean": 0.1}, {"clean": 0.5, "reach": 0.5}),
         suits=("numeric",),
         competes=("numeric",),
         rank=0,

@@ -5,10 +5,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from redan.core.arrays import Matrix
-from redan.defenses.attacker import Wanderer, evasions, margins
+from redan.defenses.attacker import Wanderer, evasions, margins, stacked
 from redan.defenses.task import Fit, Method, Task
 from redan.models.forms import Lowered
 from redan.training import fit as training
@@ -32,8 +31,7 @@ def fit(kind: str, task: Task, **settings: Any) -> Fit:
         found.append(wanderer.apply(table.X, rows, wanderer.moves(len(rows), rng)))
 
     def learn(rows: Any) -> Lowered:
-        parts = [table.X[rows], *found]
-        X = task.visible(sparse.vstack(parts, format="csr") if sparse.issparse(table.X) else np.vstack(parts))
+        X = task.visible(stacked([table.X[rows], *found]))
         y = np.concatenate([np.asarray(table.y)[rows], np.ones(X.shape[0] - len(rows), np.int8)])
         grown = replace(table, X=X, y=y, rows=np.arange(len(y)), side=None)
         return training.fit(grown, kind, settings, seed=task.seed, jobs=task.jobs).lowered
