@@ -4,7 +4,24 @@ from redan.models.forms.base import Form, Lowered
 from redan.models.forms.blend import Blend
 from redan.models.forms.dense import Dense, Layer
 from redan.models.forms.forest import Forest
+from redan.models.forms.kernel import Kernel, Likeness
 from redan.models.forms.linear import Linear
 from redan.models.forms.link import DOUBLE, SINGLE, Link, Step
+from redan.models.forms.neighbours import Neighbours
 
-__all__ = ["DOUBLE", "SINGLE", "Blend", "Dense", "Forest", "Form", "Layer", "Linear", "Link", "Lowered", "Step"]
+__all__ = [
+    "DOUBLE",
+    "SINGLE",
+    "Blend",
+    "Dense",
+    "Forest",
+    "Form",
+    "Kernel",
+    "Layer",
+    "Likeness",
+    "Linear",
+    "Link",
+    "Lowered",
+    "Neighbours",
+    "Step",
+]

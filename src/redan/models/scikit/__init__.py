@@ -44,7 +44,9 @@ def adapt(model: Any, options: Options) -> Detector:
         vars(quiet).pop("feature_names_in_", None)
     framed = layout.fitted is not None and not alone
     answer = partial(respond, quiet, flagged=flagged, probability=probability, core=layers[-1])
-    feed = Feed(answer, layout, description, framed, not framed and _takes_sparse(seen), not alone)
+    takes_sparse = not framed and _takes_sparse(seen)
+    searches = any("_fit_X" in vars(part) for part in seen)
+    feed = Feed(answer, layout, description, framed, takes_sparse, not alone, takes_sparse and searches)
 
     @cache
     def lowered() -> Lowered:

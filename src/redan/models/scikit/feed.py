@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from redan.core.arrays import Bools, Floats, Matrix, blocks, to_dense
+from redan.core.arrays import Bools, Floats, Matrix, blocks, to_csr, to_dense
 from redan.core.errors import InputError, first_line
 from redan.models.scikit.layout import Layout
 
@@ -46,8 +46,11 @@ class Feed:
     framed: bool
     takes_sparse: bool
     writes: bool
+    # Whether even dense rows go to it as sparse ones.
+    packs: bool = False
 
     def __call__(self, X: Matrix) -> Floats:
+        X = to_csr(X) if self.packs else X
         with silence():
             if self.takes_sparse and sparse.issparse(X) and X.shape[0] and X.nnz < 2**31:
                 odd = np.zeros(X.shape[0], bool)

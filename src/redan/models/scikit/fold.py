@@ -45,7 +45,9 @@ def missing_fill(columns: Columns) -> Floats | None:
 
 def linear_only(columns: Columns) -> Columns:
     if reason := next(filter(None, numeric(columns).bent), None):
-        raise NotLowerable(f"its step {reason} is not linear, and only trees are followed through such a step")
+        raise NotLowerable(
+            f"its step {reason} is not linear, and only trees are followed through such a step"
+        )
     return columns
 
 

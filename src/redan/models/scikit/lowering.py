@@ -10,7 +10,7 @@ from redan.core.arrays import Floats
 from redan.models.detector import NotLowerable
 from redan.models.forms import DOUBLE, SINGLE, Blend, Forest, Linear, Link, Lowered, Step
 from redan.models.load import as_detector
-from redan.models.scikit import ensembles, sums
+from redan.models.scikit import ensembles, points, sums
 from redan.models.scikit.columns import Columns, agreed_fill
 from redan.models.scikit.fold import fold
 from redan.models.scikit.kinds import BOOSTERS, Ask, delegate, kind, library, stages
@@ -46,6 +46,10 @@ def lower(model: Any, columns: Columns, ask: Ask) -> Lowered:
         return lower(model.estimator_, trace(model, columns), ask)
     if name == "BaggingClassifier":
         return _bagged(model, columns, ask)
+    if name in points.MACHINES:
+        return points.machine(model, columns, ask)
+    if name == "KNeighborsClassifier":
+        return points.neighbours(model, columns, ask)
     if name == "HistGradientBoostingClassifier" and model._preprocessor is not None:
         columns = _own_encoding(model._preprocessor, columns)
     single = columns.dtype is None or np.result_type(columns.dtype, np.float32) == np.float32

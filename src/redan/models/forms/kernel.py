@@ -1,0 +1,102 @@
+"""Kernel machines, and the likeness of a row to stored points that they share with nearest neighbours."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+import numpy as np
+
+from redan.core.arrays import Floats, Ints, Matrix, blocks, selector, to_csr, to_dense
+from redan.models.forms.link import DOUBLE
+
+
+@dataclass(frozen=True)
+class Likeness:
+    """For each stored point i: row @ pull[:, i] + bias[i] + row @ linear + row**2 @ square.
+
+    That is a scaled dot product or minus a scaled squared distance, with any scaler folded in. The last
+    two terms are the same for all points, which keeps `pull` as sparse as the points are.
+    """
+
+    pull: Matrix  # CSR, columns by points
+    bias: Floats
+    linear: Floats
+    square: Floats
+    # The terms stay within (norm(row * reach) + radius)**2, and their sum errs by `error` times that.
+    reach: Floats
+    radius: float
+    error: float
+
+    def __post_init__(self) -> None:
+        width, points = self.pull.shape
+        columns = (self.linear, self.square, self.reach)
+        if self.bias.shape != (points,) or any(column.shape != (width,) for column in columns) or not points:
+            raise ValueError("the points' arrays do not fit together")
+        finite = all(np.isfinite(array).all() for array in (self.pull.data, self.bias, *columns))
+        if not (finite and self.pull.format == "csr" and (self.reach >= 0).all() and self.radius >= 0):
+            raise ValueError("a point is not finite, or its size is negative")
+
+    def of(self, X: Matrix) -> Iterator[Floats]:
+        """Rows by points, a block of rows at a time. A row with a missing cell is like none."""
+        for block in blocks(X.shape[0], 4 * len(self.bias)):
+            rows = to_csr(X[block])
+            with np.errstate(invalid="ignore", over="ignore"):
+                shared = rows @ self.linear + rows.power(2) @ self.square
+                yield to_dense(rows @ self.pull) + self.bias + shared[:, None]
+
+    def size(self, X: Matrix, flips: int) -> Floats:
+        """A bound on every likeness of the rows that `Form.slack` covers."""
+        flipped = np.sort(self.reach**2)[::-1][:flips].sum()
+        with np.errstate(invalid="ignore", over="ignore"):
+            return (np.sqrt(to_csr(X).power(2) @ self.reach**2 + flipped) + self.radius) ** 2
+
+    def remap(self, source: Ints, width: int) -> Self:
+        gather = selector(source, width)
+        columns = {name: gather @ getattr(self, name) for name in ("linear", "square", "reach")}
+        return replace(self, pull=to_csr(gather @ self.pull), **columns)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The margin is `bias` plus the sum of dual[i] * curve(likeness to point i).
+
+    An `exp` curve is the RBF kernel, whose likeness is never positive; `power` raises it to `degree`.
+    """
+
+    likeness: Likeness
+    dual: Floats
+    bias: float
+    curve: Literal["exp", "power", "tanh"] = "exp"
+    degree: int = 1
+
+    def __post_init__(self) -> None:
+        if self.dual.shape != self.likeness.bias.shape or not np.isfinite(self.dual).all() or self.degree < 0:
+            raise ValueError("a kernel machine needs one finite weight for each point")
+        if self.curve != "exp" and (self.likeness.linear.any() or self.likeness.square.any()):
+            raise ValueError("only the RBF kernel has terms that all points share")
+
+    @property
+    def width(self) -> int:
+        return int(self.likeness.pull.shape[0])
+
+    def margin(self, X: Matrix) -> Floats:
+        curve = {"exp": np.exp, "tanh": np.tanh, "power": lambda t: t**self.degree}[self.curve]
+        with np.errstate(invalid="ignore", over="ignore"):
+            return np.concatenate([[], *(curve(t) @ self.dual + self.bias for t in self.likeness.of(X))])
+
+    def slack(self, X: Matrix, flips: int = 0) -> Floats:
+        error, weights = self.likeness.error * self.likeness.size(X, flips), np.abs(self.dual)
+        adding = 16 * (len(self.dual) + self.degree + 8) * DOUBLE
+        with np.errstate(invalid="ignore", over="ignore"):
+            if self.curve != "power":
+                return weights.sum() * (np.expm1(error) + adding) + adding * abs(self.bias)
+            pull = abs(self.likeness.pull)
+            fixed = np.abs(self.likeness.bias) + flips * to_dense(pull.max(axis=0)).ravel()
+            for block in blocks(X.shape[0], 4 * len(weights)):
+                highest = to_dense(abs(to_csr(X[block])) @ pull) + fixed + error[block, None]
+                steepest = self.degree * highest ** max(self.degree - 1, 0)
+                error[block] = (error[block, None] * steepest + adding * highest**self.degree) @ weights
+            return error + adding * abs(self.bias)
+
+    def remap(self, source: Ints, width: int) -> Self:
+        return replace(self, likeness=self.likeness.remap(source, width))
