@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -36,6 +37,8 @@ _ARITY |= {"when": 3, "between": 2, "old": 1}
 Cells: TypeAlias = Callable[[int], Floats]
 # Gives a share from 0 to 1: one for all rows, or one for each.
 Luck: TypeAlias = Callable[[], Any]
+# Named formulas, which stand for themselves wherever they are used.
+Terms: TypeAlias = Mapping[str, "Expression"]
 _SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
 _COMPARISONS = {ast.LtE: "<=", ast.Lt: "<", ast.GtE: ">=", ast.Gt: ">", ast.Eq: "=="}
 # Constraints forgive this much relative rounding, so that 0.1 + 0.2 <= 0.3 holds.
@@ -59,6 +62,12 @@ class Expression:
         """The columns whose unedited values it reads."""
         own = {self.column} if self.operation == "old" else set()
         return own.union(*(operand.recalled() for operand in self.operands))
+
+    @cached_property
+    def extent(self) -> tuple[int, int]:
+        """Its nodes and its depth, with every use of a term written out."""
+        sizes, depths = zip((0, 0), *(operand.extent for operand in self.operands), strict=True)
+        return 1 + sum(sizes), 1 + max(depths)
 
     @property
     def ranged(self) -> bool:
@@ -122,18 +131,22 @@ class Constraint:
         return equal if self.comparison == "==" else equal | (left < right)
 
 
-def parse_formula(text: str, position: Mapping[str, int]) -> Expression:
+def parse_formula(text: str, position: Mapping[str, int], terms: Terms | None = None) -> Expression:
     """Parse arithmetic over the columns in `position`. Backticks quote a name that is no identifier."""
     tree, quoted = _syntax(text)
-    return _Reader(text, position, quoted).read(tree)
+    return _Reader(text, position, quoted, terms or {}).whole(tree)
 
 
-def parse_constraints(text: str, position: Mapping[str, int]) -> list[Constraint]:
+def parse_constraints(text: str, position: Mapping[str, int], terms: Terms | None = None) -> list[Constraint]:
     """Parse a comparison. A chain such as `0 <= a <= b` gives one constraint for each link."""
     tree, quoted = _syntax(text)
     if not isinstance(tree, ast.Compare) or any(type(sign) not in _COMPARISONS for sign in tree.ops):
         raise InputError(f"the constraint {text!r} compares nothing. Use <=, <, >=, > or ==.")
-    sides = [_Reader(text, position, quoted).read(side) for side in (tree.left, *tree.comparators)]
+    sides = [
+        _Reader(text, position, quoted, terms or {}).whole(side) for side in (tree.left, *tree.comparators)
+    ]
+    if any(side.ranged for side in sides):
+        raise InputError(f"the constraint {text!r} has a range in it. Compare with one of the range's ends.")
     constraints = []
     for left, sign, right in zip(sides, tree.ops, sides[1:], strict=False):
         comparison = _COMPARISONS[type(sign)]
@@ -171,6 +184,14 @@ class _Reader:
     text: str
     position: Mapping[str, int]
     quoted: dict[str, str]
+    terms: Terms
+
+    def whole(self, node: ast.expr) -> Expression:
+        expression = self.read(node)
+        if self.terms:
+            limits.FORMULA.check(expression.extent[0], f"the expression {self.text[:60]!r}")
+            limits.NESTING.check(expression.extent[1], f"the expression {self.text[:60]!r}")
+        return expression
 
     def read(self, node: ast.expr, depth: int = 0) -> Expression:
         limits.NESTING.check(depth, f"the expression {self.text[:60]!r}")
@@ -179,8 +200,10 @@ class _Reader:
                 return Expression("number", number=float(value))
             case ast.Name(id=key):
                 name = self.quoted.get(key, key)
+                if name in self.terms:
+                    return self.terms[name]
                 if name not in self.position:
-                    hint = suggestion(name, self.position) or " Check its spelling."
+                    hint = suggestion(name, [*self.position, *self.terms]) or " Check its spelling."
                     raise InputError(f"{name!r}, in {self.text!r}, is not a column of the data.{hint}")
                 return Expression("column", column=self.position[name])
             case ast.UnaryOp(op=ast.USub(), operand=operand):

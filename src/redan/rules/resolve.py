@@ -12,6 +12,7 @@ from redan.data.table import Table, indicator
 from redan.rules.expressions import (
     Constraint,
     Expression,
+    Terms,
     names_in,
     parse_constraints,
     parse_formula,
@@ -25,7 +26,9 @@ ZERO_ONE_BUDGET = 10.0
 
 def mentioned(rules: Rules, table: Table) -> set[str]:
     """The features that the rules need, whether or not the model reads them."""
-    names = set(rules.derived).union(*map(names_in, [*rules.constraints, *rules.derived.values()]))
+    texts = [*rules.constraints, *rules.terms.values(), *rules.derived.values()]
+    own = {*rules.terms, *(action.name for action in rules.actions)}
+    names = set(rules.derived).union(*map(names_in, texts)) - own
     for columns in [*rules.features, *rules.one_hot]:
         names.update(columns.names)
         for pattern in columns.match:
@@ -35,10 +38,20 @@ def mentioned(rules: Rules, table: Table) -> set[str]:
     return names
 
 
+def with_actions(rules: Rules, table: Table) -> Table:
+    """The table with a column of zeros at its end for each action, unless it has them already."""
+    names = tuple(action.name for action in rules.actions)
+    if not names or (table.names[-len(names) :] == names and not abs(table.X[:, -len(names) :]).sum()):
+        return table
+    if taken := [name for k, name in enumerate(names) if name in table.position or name in names[:k]]:
+        raise InputError(f"the action {taken[0]!r} has the name of a column or of another action. Rename it.")
+    return table.keep(table.names + names)
+
+
 def resolve(rules: Rules, table: Table, source: str) -> Threat:
-    """Apply the rules to the table's columns. `source` names them in errors."""
+    """Apply the rules to the columns of `with_actions(rules, table)`. `source` names them in errors."""
     try:
-        return _resolve(rules, table, source)
+        return _resolve(rules, with_actions(rules, table), source)
     except InputError as error:
         raise InputError(f"{source}: {error}") from error
 
@@ -58,11 +71,13 @@ def _resolve(rules: Rules, table: Table, source: str) -> Threat:
     for number, group in enumerate(rules.one_hot, 1):
         groups[f"one_hot entry {number}"] = _select(group, lookup, f"one_hot entry {number}")
 
-    entries = [Entry(allow=rules.default or "none"), *rules.features]
+    entries = [Entry(allow=rules.default or "none"), *rules.features, *(a.entry() for a in rules.actions)]
     chosen = np.zeros(width, np.int64)
     for number, entry in enumerate(rules.features, 1):
         chosen[_select(entry, lookup, f"features entry {number}")] = number
-    derived = _derived(rules.derived, table)
+    chosen[width - len(rules.actions) :] = np.arange(len(entries) - len(rules.actions), len(entries))
+    terms = _terms(rules, table)
+    derived = _derived(rules.derived, table, terms)
     is_derived = np.zeros(width, bool)
     is_derived[[column for column, _ in derived]] = True
 
@@ -87,7 +102,16 @@ def _resolve(rules: Rules, table: Table, source: str) -> Threat:
     # Changing a text column moves two of its features, and is one change.
     share = np.where(is_text & (rules.combine == "sum"), 0.5, 1.0)
 
-    constraints = [c for text in rules.constraints for c in parse_constraints(text, table.position)]
+    constraints = [c for text in rules.constraints for c in parse_constraints(text, table.position, terms)]
+    unsettled: set[int] = set()
+    for column, formula in derived:
+        if formula.ranged or formula.columns() & unsettled:
+            unsettled.add(column)
+    for constraint in constraints:
+        if constraint.columns() & unsettled:
+            raise InputError(
+                f"the constraint {constraint.text!r} reads a ranged column. Compare with an end."
+            )
     for name, members in groups.items():
         faulty = np.zeros(width, bool)
         faulty[members] = ~(table.zero_one & (binary | ~free))[members]
@@ -114,6 +138,8 @@ def _resolve(rules: Rules, table: Table, source: str) -> Threat:
         if rules.budget is not None or not binary[free].all() or not plain
         else ZERO_ONE_BUDGET,
         source=source,
+        phrases={int(j): tuple(says) for j in np.flatnonzero(free) if (says := entries[chosen[j]].says)},
+        actions=len(rules.actions),
     )
 
 
@@ -144,13 +170,25 @@ def _select(columns: Columns, lookup: Mapping[str, list[int]], place: str) -> li
     return sorted({column for name in names for column in lookup[name]})
 
 
-def _derived(formulas: Mapping[str, str], table: Table) -> tuple[tuple[int, Expression], ...]:
+def _terms(rules: Rules, table: Table) -> Terms:
+    """Each term may use those above it."""
+    terms: dict[str, Expression] = {}
+    for name, text in rules.terms.items():
+        if name in table.position:
+            raise InputError(f"the term {name!r} has the name of a column or an action. Rename it.")
+        terms[name] = parse_formula(text, table.position, terms)
+    if both := [action.name for action in rules.actions if action.name in rules.derived]:
+        raise InputError(f"{both[0]!r} is an action, so it can have no formula. Delete one or the other.")
+    return terms
+
+
+def _derived(formulas: Mapping[str, str], table: Table, terms: Terms) -> tuple[tuple[int, Expression], ...]:
     parsed = {}
     for name, text in formulas.items():
         if name not in table.position:
             hint = suggestion(name, table.names) or " Delete its formula."
             raise InputError(f"the derived column {name!r} is not among the data's features.{hint}")
-        parsed[table.position[name]] = parse_formula(text, table.position)
+        parsed[table.position[name]] = parse_formula(text, table.position, terms)
     needs = {column: sorted(formula.columns() & set(parsed)) for column, formula in parsed.items()}
     try:
         return tuple((column, parsed[column]) for column in graphlib.TopologicalSorter(needs).static_order())
@@ -163,16 +201,15 @@ def as_resolved(rules: Rules, threat: Threat) -> dict[str, Any]:
     """The rules as a result stores them: every free column named, with every setting spelled out."""
     alike: dict[tuple[Any, ...], list[str]] = {}
     settings = (threat.increase, threat.decrease, threat.price, threat.binary, threat.integer)
-    for name, *key in zip(
-        threat.names, *(a.tolist() for a in (*settings, threat.low, threat.high)), strict=True
-    ):
-        if key[0] or key[1]:
-            alike.setdefault(tuple(key), []).append(name)
+    keys = zip(*(a.tolist() for a in (*settings, threat.low, threat.high)), strict=True)
+    for column, key in enumerate(keys):
+        if (key[0] or key[1]) and column < len(threat.names) - threat.actions:
+            alike.setdefault((*key, threat.phrases.get(column)), []).append(threat.names[column])
     features = []
-    for (up, down, price, binary, integer, low, high), names in alike.items():
+    for (up, down, price, binary, integer, low, high, says), names in alike.items():
         entry = {"allow": "both" if up and down else "increase" if up else "decrease", "price": price}
         bounds = {key: value for key, value in (("min", low), ("max", high)) if np.isfinite(value)}
         features.append(entry | {"binary": binary} | ({} if binary else {"integer": integer} | bounds))
-        features[-1]["names"] = names
+        features[-1] |= {"names": names} | ({"says": list(says)} if says else {})
     written = rules.model_dump(exclude_none=True, exclude={"budget"})
     return {"source": threat.source} | written | {"default": "none", "features": features}

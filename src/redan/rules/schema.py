@@ -31,6 +31,22 @@ class Entry(Columns):
     integer: bool | None = None
     min: float | None = None
     max: float | None = None
+    # How an increase reads, then a decrease, with {} for the amount: "hold {} s longer".
+    says: Annotated[Names, Field(max_length=2)] | None = None
+
+
+class Action(Section):
+    """Something that the attacker does, which no column records. Its amount starts at 0 and can rise."""
+
+    name: str
+    price: Cost
+    integer: bool | None = None
+    min: float | None = None
+    max: float | None = None
+    says: str | None = None
+
+    def entry(self) -> Entry:
+        return Entry(names=[self.name], allow="increase", binary=False, **self.model_dump(exclude={"name"}))
 
 
 class Rules(Section):
@@ -40,6 +56,8 @@ class Rules(Section):
     constraints: Names = []
     features: list[Entry] = []
     one_hot: list[Columns] = []
+    actions: list[Action] = []
+    terms: dict[str, str] = {}
     derived: dict[str, str] = {}
 
 
@@ -70,7 +88,7 @@ def check_rules(written: Any, source: str) -> Rules:
             if not top and key in Rules.model_fields:
                 remedy = " Move it above the first [[table]]."
             else:
-                keys = (Rules if top else Entry).model_fields
+                keys = (Rules if top else Action if fault["loc"][0] == "actions" else Entry).model_fields
                 remedy = suggestion(key, keys) or f" The keys are {', '.join(keys)}."
             raise InputError(f"{source}: {place}: no such key.{remedy}") from error
         if fault["type"] == "missing":

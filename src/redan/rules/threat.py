@@ -1,6 +1,7 @@
 """Rules resolved against a table's columns: what may change, and at what price."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
@@ -41,6 +42,10 @@ class Threat:
     budget: float | None = None
     # Where the rules came from, for messages.
     source: str = "the rules"
+    # For some columns, how an increase reads and how a decrease does.
+    phrases: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
+    # The last columns are this many actions: 0 in every row, and read by no model.
+    actions: int = 0
 
     @property
     def free(self) -> Bools:

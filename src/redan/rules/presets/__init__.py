@@ -3,11 +3,14 @@
 from collections.abc import Callable
 
 from redan.data.table import Table
-from redan.rules.presets import android
+from redan.rules.presets import android, cicflowmeter, flows
 from redan.rules.schema import Rules
 
-# A flow preset has the name of the layout that it is for. Its docstring heads the file that `redan rules` prints.
+# A flow preset has the name of its layout. A docstring heads the file that `redan rules` prints.
 PRESETS: dict[str, Callable[[Table], Rules]] = {
     "add-only": android.add_only,
     "drebin": android.drebin,
+    "argus": flows.argus,
+    "cicflowmeter": cicflowmeter.cicflowmeter,
+    "zeek": flows.zeek,
 }

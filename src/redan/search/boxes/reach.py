@@ -31,7 +31,7 @@ class Box:
 
 def reach(threat: Threat, X: Matrix, cost: float | Floats) -> Box:
     """For each row, a box around every valid edit of it that costs at most `cost` (one, or one a row)."""
-    program = Program(threat, np.flatnonzero(threat.free))
+    program = Program(threat, np.flatnonzero(~threat.frozen))
     inner = spans(program, program.rows(X), cost)
     X = to_dense(X)
     missing = np.isnan(X)

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from redan.core.arrays import Floats
+from redan.core.arrays import Bools, Floats
 from redan.search.boxes.bounds import Desk
 from redan.search.boxes.branch import drifts, explore, under
 from redan.search.boxes.cells import INF, entry, kernel
 from redan.search.boxes.intervals import load
 from redan.search.boxes.packing import Model
-from redan.search.boxes.points import DOUBTFUL, PASSES, assign, tidy
+from redan.search.boxes.points import DOUBTFUL, PASSES, assign, tidy, verdict
 from redan.search.boxes.reach import SETTLING, begin
 from redan.search.boxes.tape import Tape
 
@@ -34,11 +34,8 @@ class Plan(NamedTuple):
 def _close(tape: Tape, model: Model, desk: Desk, plan: Plan, luck: float) -> float:
     """Search within the budget. Returns a cost up to which nothing passes, or -1."""
     state = desk.state[0]
-    lower, top, gap = (
-        -1.0,
-        min(state.budget * SETTLING + 1e-300, under(desk, state.upper, plan.gap)),
-        plan.gap,
-    )
+    lower, gap = -1.0, plan.gap
+    top = min(state.budget * SETTLING + 1e-300, under(desk, state.upper, gap))
     limit, steps = state.work + plan.steps, plan.steps / 2 / 3 ** (_ROUNDS - 1)
     start = state.work
     while state.work < limit and top > lower:
@@ -65,6 +62,24 @@ def _close(tape: Tape, model: Model, desk: Desk, plan: Plan, luck: float) -> flo
     return lower
 
 
+@kernel
+def _open(tape: Tape, desk: Desk, row: Floats) -> None:
+    begin(tape, desk.unedited, desk.binds, row)
+    for cells in (desk.box, desk.spot, desk.trial):
+        load(tape, cells, row)
+    for j in range(tape.width):
+        desk.box[j].at = row[j]
+
+
+@entry
+def judge_edits(tape: Tape, model: Model, desk: Desk, rows: Floats, edits: Floats, passes: Bools) -> None:
+    """For each row, whether its edit can pass wherever its ranged columns fall."""
+    for i in range(len(rows)):
+        _open(tape, desk, rows[i])
+        assign(desk.point, edits[i])
+        passes[i] = verdict(tape, model, desk) >= DOUBTFUL
+
+
 @entry
 def search_rows(
     tape: Tape, model: Model, desk: Desk, plan: Plan, rows: Floats, lower: Floats, found: Floats
@@ -75,11 +90,7 @@ def search_rows(
     """
     state = desk.state[0]
     for i in range(len(rows)):
-        begin(tape, desk.unedited, desk.binds, rows[i])
-        for cells in (desk.box, desk.spot, desk.trial):
-            load(tape, cells, rows[i])
-        for j in range(tape.width):
-            desk.box[j].at = rows[i, j]
+        _open(tape, desk, rows[i])
         state.upper = state.maybe = INF
         state.work, state.drifts = 0.0, drifts(tape, desk)
         for turn in range(1 + len(_LUCKS)):

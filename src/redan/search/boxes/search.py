@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from redan.core.arrays import Floats, Ints, Matrix
+from redan.core.arrays import Bools, Floats, Ints, Matrix
 from redan.models.forms import Forest, Linear
 from redan.rules.edits import Proposals
 from redan.rules.threat import settle
 from redan.search.boxes import packing
-from redan.search.boxes.bounds import desk
+from redan.search.boxes.bounds import Desk, desk
 from redan.search.boxes.reach import SETTLING
-from redan.search.boxes.schedule import Plan, search_rows
+from redan.search.boxes.schedule import Plan, judge_edits, search_rows
 from redan.search.boxes.tape import Program
 from redan.search.problem import Findings, Problem
 
@@ -37,16 +37,29 @@ class BoxSearch:
         exact = plain or isinstance(form, Forest) or bool(tape.rules["integer"][: tape.free].all())
         self.plan = Plan(float(STEPS * problem.effort), GAP, exact, 40 if plain else 0)
 
+    def _desk(self) -> Desk:
+        space = desk(self.program, self.model, self.depth)
+        space.state[["sure", "doubt", "budget"]] = (*self.cuts, self.problem.budget)
+        return space
+
+    def confirms(self, X: Matrix, edits: Proposals) -> Bools:
+        """For each candidate, whether the form passes it for every value of its ranged columns."""
+        tape, rows = self.program.tape, self.program.rows(X[edits.row])
+        values, cells = rows[:, : tape.free].copy(), self.program.cell[edits.column]
+        own = (cells >= 0) & (cells < tape.free)
+        values[edits.owner[own], cells[own]] = edits.value[own]
+        passes = np.zeros(len(rows), bool)
+        judge_edits(tape, self.model, self._desk(), rows, values, passes)
+        return passes
+
     def __call__(self, X: Matrix) -> Findings:
         tape, budget = self.program.tape, self.problem.budget
         rows = self.program.rows(X)
         if tape.free == 0:
             return Findings(np.full(len(rows), 2 * budget + 1.0), Proposals.none())
-        space = desk(self.program, self.model, self.depth)
-        space.state[["sure", "doubt", "budget"]] = (*self.cuts, budget)
         lower = np.zeros(len(rows))
         found = np.repeat(rows[:, None, : tape.free], 2, axis=1)
-        search_rows(tape, self.model, space, self.plan, rows, lower, found)
+        search_rows(tape, self.model, self._desk(), self.plan, rows, lower, found)
         # A network that cannot score the row as it stands is not the model that flagged it.
         networks = self.model.networks
         lower[(np.isnan(rows) & networks.read & np.isnan(networks.fill)).any(axis=1)] = 0

@@ -45,13 +45,14 @@ class Program:
 
     def __init__(self, threat: Threat, read: Ints) -> None:
         """`read` lists the columns that the model reads. Free columns that affect nothing stay fixed."""
+        formulas = _needed(threat, read)
         mentioned = set().union(
-            *(formula.columns() for _, formula in threat.derived),
+            *(formula.columns() for _, formula in formulas),
             *(constraint.columns() for constraint in threat.constraints),
         )
-        recalled = set().union(*(formula.recalled() for _, formula in threat.derived))
+        recalled = set().union(*(formula.recalled() for _, formula in formulas))
         recalled.update(*(constraint.recalled() for constraint in threat.constraints))
-        derived = [column for column, _ in threat.derived]
+        derived = [column for column, _ in formulas]
         others = np.setdiff1d(np.union1d(read, list(mentioned | recalled)), derived).astype(np.int64)
         free = threat.free[others]
         self.columns: Ints = np.concatenate([others[free], np.array(derived, np.int64), others[~free]])
@@ -62,7 +63,7 @@ class Program:
         self._known: dict[object, int] = {}
 
         inputs: list[int] = []
-        for column, formula in threat.derived:
+        for column, formula in formulas:
             result, first = self._compile(formula), len(inputs)
             inputs += [self.cell[source] for source in sorted(formula.columns())]
             self._steps.append((0.0, DERIVE, self.cell[column], result, first, len(inputs)))
@@ -111,6 +112,15 @@ class Program:
     def rows(self, X: Matrix) -> Floats:
         """The rows' recorded values, cell by cell, in an array of their own."""
         return np.array(to_dense(take_columns(X, self.columns)))
+
+
+def _needed(threat: Threat, read: Ints) -> list[tuple[int, Expression]]:
+    """The formulas that bear on the model, on a constraint or on a bound."""
+    wanted = set(read.tolist()).union(*(constraint.columns() for constraint in threat.constraints))
+    for column, formula in reversed(threat.derived):
+        if column in wanted or threat.low[column] > -np.inf or threat.high[column] < np.inf:
+            wanted |= {column, *formula.columns()}
+    return [(column, formula) for column, formula in threat.derived if column in wanted]
 
 
 def _rules(threat: Threat, columns: Ints, mentioned: list[int]) -> Records:
