@@ -226,3 +226,8 @@ def test_digest_follows_content_and_not_storage():
         replace(table, names=("a", "b", "c")),
     ]
     assert len({digest(other) for other in [table, *changed]}) == 6
+
+
+def test_half_a_surrogate_pair_is_refused(tmp_path):
+    with pytest.raises(InputError, match="line 1, is not valid JSON"):
+        read(tmp_path, '{"\\ud800": 1, "label": 1}\n', "data.jsonl")

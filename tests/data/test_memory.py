@@ -118,3 +118,10 @@ def test_no_heavy_library_is_imported():
     code = "import sys, redan.data as d; d.table_from([[1, 2]], [1]); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert {"pandas", "sklearn", "numba", "pyarrow"}.isdisjoint(loaded.split())
+
+
+def test_a_declared_category_is_text_even_if_most_values_are_numbers():
+    frame = pd.DataFrame({"service": ["80", "443", "ssh"]})
+    assert table_from(frame.astype("category")).categories == {"service": ("443", "80", "ssh")}
+    with pytest.raises(InputError, match="row 2, has 'ssh'"):
+        table_from(frame)

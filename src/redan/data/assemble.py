@@ -11,7 +11,7 @@ from scipy import sparse
 from redan.core.arrays import Matrix, blocks, stored, take_columns, to_dense
 from redan.core.errors import InputError, listing
 from redan.data import roles
-from redan.data.cells import count, to_text
+from redan.data.cells import count, to_numbers, to_text
 from redan.data.features import Features, numbers_or_none
 from redan.data.label_column import find_label
 from redan.data.labels import REASONS, Labels, classify
@@ -137,7 +137,8 @@ def _add(features: Features, column: pl.Series, sheet: Sheet, layout: Layout | N
     """Make features of a column, unless it is an identifier."""
     if not layout and roles.is_identifier(column):
         return False
-    is_text = layout is not None and column.name in layout.text
+    declared = column.dtype in (pl.Categorical, pl.Enum) and to_numbers(column)[1].any()
+    is_text = declared or (layout is not None and column.name in layout.text)
     numbers = None if is_text else numbers_or_none(column, sheet.where)
     if numbers is not None:
         features.add_numbers(numbers.cast(pl.Float32) if column.dtype == pl.Float32 else numbers)

@@ -24,8 +24,17 @@ from redan.data.table import numbered
 _MATRIX = ("X", "x", "features", "data", "arr_0")
 _LABELS = ("y", "Y", "labels", "label", "target", "arr_1")
 _NAMES = ("names", "feature_names", "columns")
-# Redan's own entry: the columns that are not numbers, and the order of all of them, as JSON.
-_REST = "other_columns"
+# Redan's own entry: names, text columns and the order of both, as JSON. NumPy would pad each to the longest.
+_REST = "redan"
+_MALFORMED = (
+    ValueError,
+    KeyError,
+    TypeError,
+    AttributeError,
+    MemoryError,
+    RuntimeError,
+    pl.exceptions.PolarsError,
+)
 
 
 def read_binary(path: Path) -> Sheet | None:
@@ -50,7 +59,7 @@ def read_binary(path: Path) -> Sheet | None:
             return _npz(str(path), np.load(file, allow_pickle=False), size)
         except InputError:
             raise
-        except (ValueError, KeyError, TypeError, AttributeError, MemoryError, RuntimeError) as error:
+        except _MALFORMED as error:
             cause = "holds pickled objects" if "allow_pickle" in str(error) else f"is damaged ({error})"
             raise InputError(
                 f"{path} {cause}. Save it again with np.savez(path, X=X, y=y), as arrays of numbers or str."
@@ -79,12 +88,12 @@ def _npz(source: str, arrays: Mapping[str, Any], size: int) -> Sheet:
             f"{source} holds {listing(arrays)} but no 'X'. Save it with np.savez(path, X=X, y=y)."
         )
     X = compact(numeric_matrix(X, source))
+    if _REST in arrays:
+        return _restored(source, X, json.loads(arrays[_REST].tobytes()))
     written, y = first(_NAMES), first(_LABELS)
     names = numbered(X.shape[1]) if written is None else tuple(written.astype(str).ravel().tolist())
     if len(names) != X.shape[1]:
         raise InputError(f"{source} has {X.shape[1]:,} columns but {len(names):,} names. Give one for each.")
-    if _REST in arrays:
-        return _restored(source, X, names, json.loads(arrays[_REST].tobytes()))
     names = clean_names(names)
     frame = (
         None
@@ -111,15 +120,14 @@ def _sparse(arrays: Mapping[str, Any], source: str, size: int) -> Matrix:
     return X
 
 
-def _restored(source: str, X: Matrix, names: tuple[str, ...], rest: dict[str, Any]) -> Sheet:
+def _restored(source: str, X: Matrix, rest: dict[str, Any]) -> Sheet:
     columns = [pl.Series(name, cells, pl.String) for name, cells in rest["text"].items()]
-    sheet = Sheet.of_matrix(source, X, names, pl.DataFrame(columns))
+    sheet = Sheet.of_matrix(
+        source, X, pl.Series(rest["names"], dtype=pl.String).to_list(), pl.DataFrame(columns)
+    )
     order = tuple(rest["order"])
-    if (
-        sorted(order) != sorted({*sheet.columns})
-        or len(order) != len(sheet.columns)
-        or any(len(c) != len(sheet) for c in columns)
-    ):
+    fits = len(sheet.block_names) == X.shape[1] and all(len(column) == len(sheet) for column in columns)
+    if not fits or sorted(order) != sorted(sheet.columns) or len(set(order)) != len(order):
         raise ValueError("its columns do not fit together")
     return replace(sheet, columns=order, open_ended=bool(rest["open_ended"]), named=bool(rest["named"]))
 
@@ -132,10 +140,12 @@ def write_npz(sheet: Sheet, y: np.ndarray | None, file: IO[bytes]) -> None:
         arrays = {"format": "csr", "shape": X.shape, "data": X.data, "indices": X.indices, "indptr": X.indptr}
     else:
         arrays = {"X": X}
-    text = sheet.frame.to_dict(as_series=False)
-    rest = {"order": sheet.columns, "text": text, "open_ended": sheet.open_ended, "named": sheet.named}
-    arrays |= {
-        "names": np.array(sheet.block_names, str),
-        _REST: np.frombuffer(json.dumps(rest).encode(), np.uint8),
+    rest = {
+        "names": sheet.block_names,
+        "text": sheet.frame.to_dict(as_series=False),
+        "order": sheet.columns,
+        "open_ended": sheet.open_ended,
+        "named": sheet.named,
     }
+    arrays[_REST] = np.frombuffer(json.dumps(rest).encode(), np.uint8)
     np.savez_compressed(file, **(arrays if y is None else arrays | {"y": y}))

@@ -59,7 +59,10 @@ def _check_nesting(text: bytes, source: str) -> None:
 
 def _parse(text: str, where: str) -> Any:
     try:
-        return json.loads(text)
+        value = json.loads(text)
+        if "\\u" in text:
+            json.dumps(value, ensure_ascii=False).encode()  # Half a surrogate pair is no text.
+        return value
     except (ValueError, RecursionError) as error:
         raise InputError(
             f"{where} is not valid JSON ({error}). Give one whole record on each line."

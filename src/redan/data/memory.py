@@ -115,7 +115,12 @@ def _series(name: str, column: Any) -> pl.Series:
         return _from_array(name, column.to_numpy())
     cells = column.to_numpy(object, copy=True)
     cells[column.isna().to_numpy(bool)] = None
-    return _from_array(name, cells)
+    series = _from_array(name, cells)
+    return (
+        series.cast(pl.Categorical)
+        if column.dtype.name == "category" and series.dtype == pl.String
+        else series
+    )
 
 
 def _from_array(name: str, array: np.ndarray) -> pl.Series:

@@ -107,13 +107,9 @@ def _names(start: bytes, source: str) -> tuple[str, ...] | None:
         return None
     try:
         names = json.loads(line[0].removeprefix(_NAMES))
-        if (
-            isinstance(names, list)
-            and all(isinstance(name, str) for name in names)
-            and len({*names, "label"}) > len(names)
-        ):
+        if isinstance(names, list) and "".join(names).encode() and len({*names, "label"}) > len(names):
             return tuple(names)
-    except (ValueError, RecursionError):
+    except (ValueError, TypeError, RecursionError):
         pass
     raise InputError(f"{source}, line 2, is not a list of distinct column names. Write the file again.")
 
