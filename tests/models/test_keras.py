@@ -1,7 +1,7 @@
 import keras
 import numpy as np
 import pytest
-from graph_checks import assert_faithful
+from graph_checks import assert_exact, assert_faithful
 from keras import layers
 
 from redan.core.errors import InputError
@@ -50,6 +50,15 @@ def test_its_own_files_open_only_when_trusted(suffix, tmp_path):
     with pytest.raises(InputError, match=r"onnx.*--trust-pickle"):
         as_detector(path)
     assert_faithful(as_detector(path, Options(trust_pickle=True)), X, model.predict(X, verbose=0)[:, 0])
+
+
+def test_an_audit_agrees_with_brute_force():
+    model = network(layers.Dense(1, "sigmoid"))
+
+    def score(rows):
+        return model.predict_on_batch(rows)[:, 0]
+
+    assert_exact(model, score, X, float(np.quantile(score(X), 0.3)) + 1e-3)
 
 
 def branching(x):

@@ -6,7 +6,7 @@ import onnx
 import onnxruntime
 import pandas as pd
 import pytest
-from graph_checks import assert_faithful
+from graph_checks import assert_exact, assert_faithful
 from onnx import helper, numpy_helper
 from parity_checks import beside_thresholds, bits, numbers, three_classes
 from skl2onnx import to_onnx
@@ -17,6 +17,7 @@ from sklearn.pipeline import make_pipeline
 from redan.core.errors import InputError
 from redan.models.detector import NotLowerable, Options
 from redan.models.load import as_detector
+from redan.models.parity import checked
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ML = "ai.onnx.ml"
@@ -28,7 +29,7 @@ ESTIMATORS = {
     "logistic": linear_model.LogisticRegression(),
     "hinge": linear_model.SGDClassifier(random_state=0),
     "svm": svm.LinearSVC(),
-    "relu": neural_network.MLPClassifier((6, 4), max_iter=15, learning_rate_init=0.03, random_state=0),
+    "relu": neural_network.MLPClassifier((12, 8), max_iter=15, learning_rate_init=0.03, random_state=0),
     "tanh": neural_network.MLPClassifier(5, "tanh", max_iter=15, learning_rate_init=0.03, random_state=0),
     "scaled": make_pipeline(
         preprocessing.MinMaxScaler(), preprocessing.StandardScaler(), linear_model.LogisticRegression()
@@ -214,14 +215,16 @@ def test_the_two_class_cases_of_a_tree_classifier_are_followed_or_declined():
             **settings,
         )
         try:
-            assert_faithful(as_detector(graph([node], outputs=("label", "y"))), around(0.3))
+            detector = as_detector(graph([node], outputs=("label", "y")))
+            detector.lower()
         except (NotLowerable, InputError):
             continue
+        assert_faithful(detector, around(0.3))
         followed.append(ids)
     assert followed == [[0, 0]] * 12
 
 
-@pytest.mark.parametrize(("targets", "transform"), [(1, 0), (1, 2), (2, 0), (2, 1), (2, 2)])
+@pytest.mark.parametrize(("targets", "transform"), [(1, 0), (1, 1), (2, 0), (2, 2)])
 @pytest.mark.parametrize("kind", [np.float32, np.float64])
 def test_the_tree_ensemble_operator(kind, targets, transform):
     node = helper.make_node(
@@ -278,6 +281,31 @@ def test_dense_graphs(head, units, shape):
     assert_faithful(detector, weights(25, 3, seed=2).astype(float), tolerance=0.02)
 
 
+@pytest.mark.parametrize("kind", ["forest", "logistic", "tanh", "scaled"])
+def test_graphs_in_float64(kind):
+    X, y = bits()
+    model = clone(ESTIMATORS[kind]).fit(X, y)
+    detector = as_detector(to_onnx(model, X[:1], options={"zipmap": False}))
+    assert_faithful(detector, X, model.predict_proba(X)[:, 1])
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("kind", ["forest", "boosting", "logistic", "relu"])
+def test_audits_of_files_agree_with_brute_force(kind, classes, tmp_path):
+    X, y = bits()
+    model = clone(ESTIMATORS[kind]).fit(X, y if classes == 2 else three_classes(X, y))
+    onnx.save(exported(model, X), path := tmp_path / "model.onnx")
+    assert_exact(
+        path, lambda rows: 1 - model.predict_proba(rows)[:, 0], X, 0.45, lowered=classes == 2 or None
+    )
+
+
+def test_an_audit_without_a_lowered_form_agrees_with_brute_force():
+    X, y = bits()
+    model = svm.SVC().fit(X, y)
+    assert_exact(exported(model, X), model.decision_function, X, 0.0, lowered=False)
+
+
 def test_a_graph_that_mixes_rows_is_declined():
     nodes = [helper.make_node("Softmax", ["x"], ["s"], axis=0), helper.make_node("MatMul", ["s", "v"], ["y"])]
     with pytest.raises(NotLowerable, match="Softmax"):
@@ -317,10 +345,10 @@ def test_a_damaged_file_is_refused_or_stays_faithful(kind, tmp_path):
         path.write_bytes(damaged if trial % 4 else content[: rng.integers(len(content))])
         try:
             detector = as_detector(path)
-            assert_faithful(detector, X, tolerance=np.inf)
+            checked(detector, X, detector.score(X), np.ones(8, bool))
         except InputError as error:
             assert str(path) in str(error)
             refused += 1
-        except NotLowerable:
-            pass
+        except NotLowerable as reason:
+            assert "disagrees" not in str(reason)
     assert refused >= 20

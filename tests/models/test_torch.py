@@ -5,7 +5,7 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from graph_checks import assert_faithful
+from graph_checks import assert_exact, assert_faithful
 from torch import nn
 from torch.nn import functional
 
@@ -37,7 +37,7 @@ def body(m, x):
     return m.last(functional.dropout(m.norm(m.first(x)).relu_(), 0.5, m.training))
 
 
-def answer(module):
+def answer(module, X=X):
     with torch.no_grad():
         return copy.deepcopy(module).float().eval()(torch.tensor(X, dtype=torch.float32)).double().numpy()
 
@@ -176,6 +176,21 @@ def test_exported_programs_even_from_training_mode(forward, free, tmp_path, monk
     monkeypatch.delattr(torch.export, "load")
     for given in (path, program):
         assert_faithful(as_detector(given), X, expected)
+
+
+@pytest.mark.parametrize(("forward", "saved"), [(residual, False), (body, True), (overwritten, False)])
+def test_audits_agree_with_brute_force(forward, saved, tmp_path):
+    module, path = Custom(forward), tmp_path / "model.pt2"
+    if saved:
+        save(module, path)
+    threshold = float(np.quantile(answer(module), 0.2)) + 1e-3
+    assert_exact(path if saved else module, lambda rows: answer(module, rows)[:, 0], X, threshold)
+
+
+def test_a9_a_network_with_a_root_at_zero_is_searched_on_its_scores():
+    module = Custom(lambda m, x: body(m, x.sqrt()) + 0 * (1 - x[:, :2].sum(1, keepdim=True)).sqrt())
+    rows, threshold = X[X[:, :2].sum(axis=1) < 2], float(np.nanquantile(answer(module), 0.3)) + 1e-3
+    assert_exact(module, lambda rows: answer(module, rows)[:, 0], rows, threshold, lowered=False, exact=False)
 
 
 @pytest.fixture(scope="module")

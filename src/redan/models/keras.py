@@ -63,7 +63,7 @@ def adapt(model: Any, options: Options) -> Detector:
             (answer,) = keras.tree.flatten(answer)
             return answer.cpu().double().numpy() if on_torch else keras.ops.convert_to_numpy(answer)
 
-    last = model.layers[-1] if model.layers else None
+    last: Any = model.layers[-1] if model.layers else None
     linear = type(last) is keras.layers.Dense and last.activation is keras.activations.linear
     reading = Reading.of(run, width, NAME, options, linear and type(model).__name__ in _LAYERS.split())
 

@@ -187,7 +187,7 @@ def exponential(x: Any) -> Signal | Shares:
     return replace(x, log=False)
 
 
-def narrowed(x: Any) -> Signal | Shares:
+def narrowed(x: Any) -> Any:
     """`x` cast to float32."""
     return replace(x, logits=narrowed(x.logits)) if isinstance(x, Shares) else replace(x, single=True)
 

@@ -20,7 +20,7 @@ def apply(kind: str, settings: dict[str, Any], x: Any) -> Signal | Shares:
     transform = settings.get("post_transform", "NONE")
     transform = _TRANSFORMS[transform] if isinstance(transform, int) else transform
     if kind == "Normalizer":
-        return _normalised(x, settings.get("norm", "MAX"))
+        return normalised(x, settings.get("norm", "MAX"))
     if x.shape not in ((x.rows, x.units), (x.units,)):
         raise Unsupported
     match kind:
@@ -32,8 +32,8 @@ def apply(kind: str, settings: dict[str, Any], x: Any) -> Signal | Shares:
             weights = np.array(settings["coefficients"], np.float64).reshape(-1, x.units).T
             sums = ops.narrowed(signal(x).then(weights, np.array(settings.get("intercepts") or 0.0)))
             if kind == "LinearClassifier" and sums.units == 1:
-                return _second_class(signal(sums), transform, 1)
-            return _transformed(signal(sums), transform)
+                return _second_class(sums, transform, 1)
+            return _transformed(sums, transform)
         case "TreeEnsembleRegressor" | "TreeEnsemble":
             return _transformed(ensembles.sums(kind, settings, signal(x)), transform)
         case "TreeEnsembleClassifier":
@@ -47,6 +47,8 @@ def _transformed(sums: Signal, transform: str) -> Signal | Shares:
     # A single output is left as it is, whatever the transform.
     if transform == "NONE" or sums.units == 1:
         return sums
+    # The transforms work in float32, whatever the type of the sums.
+    sums = replace(sums, single=True)
     return ops.softmax(sums, 1) if transform == "SOFTMAX" else sums.activated("sigmoid")
 
 
@@ -89,7 +91,7 @@ def _imputed(x: Signal, settings: dict[str, Any]) -> Signal:
     return replace(x, fill=fill)
 
 
-def _normalised(x: Any, norm: str) -> Signal | Shares:
+def normalised(x: Any, norm: str) -> Signal | Shares:
     """Converters divide probabilities by their sum even where that is 1 already."""
     if (
         norm == "L1"

@@ -1,6 +1,7 @@
 """Following an ONNX graph from its inputs to its scores."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -61,6 +62,14 @@ def _needed(graph: Any, output: str) -> tuple[list[Any], set[str]]:
     return nodes[::-1], wanted
 
 
+@dataclass(frozen=True)
+class _Norm:
+    """The absolute values of a signal, or their sum."""
+
+    of: Any
+    summed: bool
+
+
 class _Graph:
     def __init__(self, model: Any, integers: bool) -> None:
         self.model, self.integers = model, integers
@@ -75,6 +84,11 @@ class _Graph:
         chancy = kind.startswith("Random") or kind in ("Bernoulli", "Multinomial")
         if node.domain not in ("", "ai.onnx", "ai.onnx.ml") or graphs or chancy:
             raise ops.declined(kind, False)
+        if (total := self.summing(kind, settings, given)) is not None:
+            return [total]
+        if any(isinstance(part, _Norm) and part.summed for part in given):
+            raise Unsupported
+        given = [ops.rectify(part.of, -1) if isinstance(part, _Norm) else part for part in given]
         if kind == "Dropout" and len(given) > 2 and (varies(given[2]) or given[2]):
             raise Unsupported
         if kind in ("Identity", "Dropout", "ZipMap"):
@@ -95,6 +109,19 @@ class _Graph:
             return [None, scores] if kind.endswith("Classifier") else [scores]
         return [self.compute(kind, settings, *given)]
 
+    def summing(self, kind: str, settings: dict[str, Any], given: list[Any]) -> Any:
+        """Follow x / sum(abs(x)), which is how float64 graphs spell a Normalizer."""
+        x = given[0] if given else None
+        if kind == "Abs" and varies(x):
+            return _Norm(x, False)
+        if kind == "ReduceSum" and isinstance(x, _Norm) and not x.summed and settings.get("keepdims", 1):
+            axes = settings.get("axes", given[-1])
+            if len(x.of.shape) == 2 and isinstance(axes, list | np.ndarray) and list(axes) in ([1], [-1]):
+                return _Norm(x.of, True)
+        if kind == "Div" and isinstance(given[1], _Norm) and given[1].summed and given[1].of is x:
+            return classical.normalised(x, "L1")
+        return None
+
     def run(self, node: Any, given: list[Any]) -> list[Any]:
         """One node's outputs for constant inputs, from onnxruntime itself."""
         feed = {name: np.asarray(cells) for name, cells in zip(node.input, given, strict=True) if name}
@@ -114,7 +141,8 @@ class _Graph:
             raise Unsupported from error
 
     def compute(self, kind: str, settings: dict[str, Any], x: Any, *rest: Any) -> Any:
-        other, third = (*rest, None, None)[:2]
+        padded: tuple[Any, ...] = (*rest, None, None)
+        other, third = padded[:2]
         # Arithmetic on integers rounds and overflows in ways of its own.
         if kind in ("Add", "Sum", "Sub", "Mul", "Div", "MatMul", "Gemm", "Clip", "PRelu") and any(
             isinstance(part, np.ndarray) and part.dtype.kind != "f" for part in (x, *rest)
@@ -151,11 +179,13 @@ class _Graph:
             case "BatchNormalization":
                 if settings.get("training_mode"):
                     raise Unsupported
-                return ops.batch_norm(x, rest[2], rest[3], other, third, settings.get("epsilon", 1e-5))
+                return ops.batch_norm(
+                    x, rest[2], rest[3], other, third, settings.get("epsilon", np.float32(1e-5))
+                )
             case "Relu":
                 return ops.rectify(x)
             case "LeakyRelu":
-                return ops.rectify(x, settings.get("alpha", 0.01))
+                return ops.rectify(x, settings.get("alpha", np.float32(0.01)))
             case "PRelu":
                 return ops.rectify(x, other)
             case "Clip":

@@ -175,7 +175,7 @@ class Hunt:
     def prune(self, edits: Ints) -> Asking[None]:
         """Drop moves from an evasion until none can go."""
         moves = self.moves
-        while (size := np.count_nonzero(edits < moves.count)) > 1 and self.work > -8 * PROBE_SIZE:
+        while (size := int(np.count_nonzero(edits < moves.count))) > 1 and self.work > -8 * PROBE_SIZE:
             own = edits[0]
             if size > 12:
                 # Random parts of every size shrink a large probe for fewer questions than its moves.

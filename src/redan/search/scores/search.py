@@ -27,7 +27,7 @@ class ScoreSearch:
         self.problem = problem
         threat = problem.threat
         # Every hunt of a batch remembers its answers, and holds a few arrays as wide as the table.
-        held = self._work(np.count_nonzero(threat.free)) + len(threat.names)
+        held = self._work(int(threat.free.sum())) + len(threat.names)
         self.batch = int(np.clip(2**19 // held, 1, 64))
         # Cells that are not 0/1 are not searched, so their edits bound nothing.
         self._complete = bool(threat.binary[threat.free].all())
