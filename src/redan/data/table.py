@@ -82,6 +82,17 @@ class Table:
                 plain &= ~_other(self.X[block]).any(axis=0)
         return plain
 
+    @cached_property
+    def gaps(self) -> frozenset[str]:
+        """The features that have missing cells."""
+        if self.X.dtype.kind != "f" or not len(self):
+            return frozenset()
+        if stored(self.X) is self.X:
+            columns = np.flatnonzero(np.isnan(self.X.min(axis=0)))
+        else:
+            columns = np.unique(self.X.indices[np.isnan(self.X.data)])
+        return frozenset(self.names[column] for column in columns)
+
     def take(self, index: Ints) -> Self:
         """The rows at these positions of the table."""
         return replace(
