@@ -1,0 +1,161 @@
+"""Flow presets, against a packet-level meter and on synthetic records."""
+
+import itertools
+import tomllib
+
+import numpy as np
+import pytest
+from box_worlds import dense
+from flow_meter import attacked, measure, random_packets
+
+import redan
+from redan.core.errors import InputError
+from redan.data import Table, read_table
+from redan.data.argus import FEATURES
+from redan.rules.draft import draft
+from redan.rules.edits import apply
+from redan.rules.presets import PRESETS
+from redan.rules.resolve import resolve, with_actions
+from redan.rules.schema import check_rules
+from redan.rules.wording import sentences
+from redan.search.boxes.reach import reach
+from redan.training.fit import fit
+
+
+def table_of(records, names=None, **more):
+    names = tuple(names or records[0])
+    X = np.array([[record[name] for name in names] for record in records], float)
+    return Table(names, X, np.ones(len(X), np.int8), np.arange(len(X)), **more)
+
+
+def preset(name, table):
+    """The preset as `redan rules` prints it, read back."""
+    rules = check_rules(tomllib.loads(draft(table, name)), name)
+    assert rules == PRESETS[name](table)
+    return resolve(rules, table, name), with_actions(rules, table)
+
+
+def edit(threat, X, row, values):
+    columns = np.array([threat.names.index(name) for name in values])
+    return apply(threat, X, dense(row, columns, np.array([list(values.values())], float)))
+
+
+def extremes(threat, X, proposals):
+    """The least and the most of each column, over many mixtures of the ranges' ends."""
+    rng = np.random.default_rng(0)
+    lucks = [lambda: 0.0, lambda: 1.0, *[lambda: float(rng.integers(2))] * 30]
+    rows = np.array([apply(threat, X, proposals, luck).X for luck in lucks])
+    return rows.min(axis=0), rows.max(axis=0)
+
+
+def attacks(rng, flows):
+    count = rng.integers(0, 6, len(flows))
+    delay = np.where(count > 0, (10 ** rng.uniform(-3, 1.6, len(flows))).round(3), 0)
+    payload, padding = rng.integers(0, 200, (2, len(flows))) * rng.integers(0, 2, (2, len(flows)))
+    return np.stack([delay, count, payload * (count > 0), padding], axis=1)
+
+
+@pytest.mark.parametrize("original", [True, False])
+def test_cicflowmeter_columns_follow_the_packets(original):
+    rng = np.random.default_rng(0)
+    flows = [random_packets(rng) for _ in range(400)]
+    threat, table = preset("cicflowmeter", table_of([measure(flow, original) for flow in flows]))
+    actions = attacks(rng, flows)
+    truth = table_of(
+        [
+            measure(attacked(f, d, int(k), s, p), original)
+            for f, (d, k, s, p) in zip(flows, actions, strict=True)
+        ]
+    ).X
+    width = truth.shape[1]
+    every = dense(0, np.arange(width, width + 4), actions)
+    every = type(every)(np.arange(len(flows)), every.start, every.column, every.value)
+    low, high = (side[:, :width] for side in extremes(threat, table.X, every))
+    np.testing.assert_array_equal(np.isnan(truth), np.isnan(low))
+    room = 1e-7 * np.abs(truth) + 1e-4
+    assert not ((truth < low - room) | (truth > high + room)).any()
+    ranged = {table.names[column] for column in np.flatnonzero((high > low).any(axis=0))}
+    assert all(name.startswith(("idle", "active")) or "_b_" in name or "blk" in name for name in ranged)
+    assert apply(threat, table.X, every).valid.mean() > 0.95
+
+
+@pytest.mark.parametrize("original", [True, False])
+@pytest.mark.parametrize("seed", range(6))
+def test_any_subset_of_cicflowmeter_columns_is_covered(seed, original):
+    rng = np.random.default_rng(seed)
+    flows = [random_packets(rng) for _ in range(60)]
+    records = [measure(flow, original) for flow in flows]
+    names = [name for name in records[0] if rng.random() < (0.3 if seed % 2 else 0.8)]
+    threat, table = preset("cicflowmeter", table_of(records, names))
+    for row, (delay, count, payload, padding) in enumerate(attacks(rng, flows)):
+        after = measure(attacked(flows[row], delay, int(count), payload, padding), original)
+        if after["flow_duration"] <= 120e6:
+            box = reach(threat, table.X[row : row + 1], max(delay, count, payload / 10, padding / 10))
+            truth = table_of([after], names).X[0]
+            low, high, missing = (part[0, : len(names)] for part in (box.low, box.high, box.missing))
+            inside = (low <= truth * (1 + 1e-7) + 1e-4) & (truth * (1 - 1e-7) - 1e-4 <= high)
+            assert np.where(np.isnan(truth), missing, inside).all()
+
+
+def argus_record(seconds, packets, sent, received):
+    total = sent + received
+    rates = (total / seconds, packets / seconds) if seconds else (np.nan, np.nan)
+    return dict(
+        zip(FEATURES, (seconds, packets, sent, received, total, *rates, total / packets), strict=True)
+    )
+
+
+def test_argus_edits_are_flows_and_read_as_sentences():
+    threat, table = preset("argus", table_of([argus_record(0, 1, 62, 0)]))
+    held = edit(threat, table.X, 0, {"Dur": 2.1, "TotPkts": 4, "SrcBytes": 262})
+    assert held.valid[0]
+    assert held.cost[0] == 3
+    np.testing.assert_allclose(held.X[0], list(argus_record(2.1, 4, 262, 0).values()))
+    assert sentences(threat, table.X, held.changes) == [
+        "hold 2.1 s longer, send 3 more packets, send 200 more bytes"
+    ]
+    for impossible in ({"Dur": 1}, {"TotPkts": 2}, {"SrcBytes": 2000}, {"SrcBytes": 61}):
+        assert not edit(threat, table.X, 0, impossible).valid[0]
+
+
+def test_every_subset_of_argus_columns_is_covered():
+    before, after = argus_record(1.5, 4, 300, 100), argus_record(3.5, 6, 450, 150)
+    for names in itertools.chain(*(itertools.combinations(FEATURES, size) for size in (1, 2, 4, 7))):
+        threat, table = preset("argus", table_of([before], names))
+        box, truth = reach(threat, table.X, 2.0), np.array([after[name] for name in names])
+        assert (box.low[0, : len(names)] <= truth * (1 + 1e-12)).all()
+        assert (box.high[0, : len(names)] >= truth * (1 - 1e-12)).all()
+
+
+def test_zeek_adds_headers_and_keeps_a_silent_responder_silent():
+    record = {"duration": 0, "orig_pkts": 1, "orig_bytes": 0, "orig_ip_bytes": 60, "resp_pkts": 0}
+    record |= {"resp_bytes": 0, "resp_ip_bytes": 0}
+    records = [record | {"proto=tcp": tcp, "proto=udp": 1 - tcp} for tcp in (1, 0)]
+    threat, table = preset("zeek", table_of(records, categories={"proto": ("tcp", "udp")}))
+    for row, header in enumerate((40, 28)):
+        sent = edit(threat, table.X, row, {"duration": 1, "orig_pkts": 3, "orig_bytes": 10})
+        assert sent.valid[0]
+        assert sent.X[0, table.position["orig_ip_bytes"]] == 60 + 10 + 2 * header
+    for impossible in ({"resp_pkts": 1}, {"resp_bytes": 1}, {"duration": 1}):
+        assert not edit(threat, table.X, 0, impossible).valid[0]
+
+
+@pytest.mark.parametrize("name", ["argus", "zeek", "cicflowmeter"])
+def test_a_preset_for_other_data_is_refused(name):
+    with pytest.raises(InputError, match="none of the columns"):
+        PRESETS[name](table_of([{"entropy": 3.5}]))
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["iot23/34-1*", "cicids2017/cicids2017_sample*", "cicids2017-improved/B*", "cse-cic-ids2018-tiny/*.csv"],
+)
+def test_real_flows_are_audited_with_no_rules_file(real_data, pattern):
+    table = read_table(sorted(real_data.glob(pattern)))
+    model = fit(table, "xgboost", {"n_estimators": 20})
+    rows = redan.audit(model, table, limit=20, jobs=1).rows
+    assert (rows["status"] == "open").mean() < 0.2
+    for row in rows.filter(status="evaded").iter_rows(named=True):
+        cells = table.X[np.searchsorted(table.rows, row["row"])]
+        edited = [row["edits"].get(name, cell) for name, cell in zip(table.names, cells, strict=True)]
+        assert model.lowered.score(np.array([edited], float))[0] <= model.threshold
