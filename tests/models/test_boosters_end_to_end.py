@@ -1,0 +1,128 @@
+"""Audits of each booster, as an object and as a file, against exhaustive search with its own library."""
+
+import catboost as cb
+import joblib
+import lightgbm as lgb
+import numpy as np
+import pandas as pd
+import pytest
+import skops.io
+import xgboost as xgb
+from exhaustive import assert_agrees, cheapest, random_rules
+from parity_checks import bits, three_classes
+from scipy import sparse
+from sklearn.base import clone
+
+import redan
+
+pytestmark = pytest.mark.filterwarnings("ignore:X does not have valid feature names")
+X, y = bits(400)
+ROWS = X[y == 1][:25]
+
+
+def xgboost(**settings):
+    return xgb.XGBClassifier(n_estimators=10, n_jobs=1, **{"max_depth": 3} | settings)
+
+
+def lightgbm(**settings):
+    return lgb.LGBMClassifier(
+        n_estimators=15, num_leaves=6, min_child_samples=5, n_jobs=1, verbose=-1, **settings
+    )
+
+
+def catboost(**settings):
+    return cb.CatBoostClassifier(15, 0.4, 3, verbose=0, allow_writing_files=False, thread_count=1, **settings)
+
+
+MODELS = {
+    "xgboost": xgboost(),
+    "xgboost dart": xgboost(booster="dart", rate_drop=0.5),
+    "xgboost linear": xgboost(booster="gblinear", max_depth=None),
+    "xgboost forest": xgb.XGBRFClassifier(n_estimators=10, max_depth=4, n_jobs=1),
+    "lightgbm": lightgbm(),
+    "lightgbm dart": lightgbm(boosting_type="dart"),
+    "lightgbm forest": lightgbm(boosting_type="rf", subsample=0.7, subsample_freq=1),
+    "lightgbm zero as missing": lightgbm(zero_as_missing=True),
+    "catboost": catboost(),
+    "catboost lossguide": catboost(grow_policy="Lossguide"),
+}
+
+
+def check(given, score, rows=ROWS, **options):
+    rules = random_rules(np.random.default_rng(3), X.shape[1])
+    result = redan.audit(
+        given, rows, np.ones(len(ROWS), int), rules=rules, budget=3, threshold=0.5, **options
+    )
+    assert result.record["model"]["no_form"] is None
+    truth = cheapest(score, ROWS, rules)
+    assert len(set(truth)) > 2
+    assert_agrees(result, truth)
+
+
+@pytest.mark.parametrize("many", [False, True], ids=["two classes", "three classes"])
+@pytest.mark.parametrize("name", MODELS)
+def test_objects(name, many):
+    model = clone(MODELS[name]).fit(X, three_classes(X, y) if many else y)
+    check(model, lambda rows: model.predict_proba(rows)[:, 1:].sum(axis=1), benign=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("xgboost", lambda model, path: path.write_bytes(model.get_booster().save_raw("json"))),
+        ("xgboost", lambda model, path: path.write_bytes(model.get_booster().save_raw("ubj"))),
+        ("xgboost", skops.io.dump),
+        ("lightgbm", lambda model, path: model.booster_.save_model(path)),
+        ("lightgbm", skops.io.dump),
+        ("catboost", lambda model, path: model.save_model(str(path))),
+        ("catboost", lambda model, path: model.save_model(str(path), "json")),
+        ("catboost", joblib.dump),
+    ],
+)
+def test_files(tmp_path, name, save):
+    model = clone(MODELS[name]).fit(X, y)
+    save(model, tmp_path / "model")
+    check(tmp_path / "model", lambda rows: model.predict_proba(rows)[:, 1], trust_pickle=save is joblib.dump)
+
+
+@pytest.mark.parametrize("audited_as", [np.asarray, sparse.csr_matrix])
+@pytest.mark.parametrize("fitted_as", [np.asarray, sparse.csr_matrix])
+def test_b6_the_convention_is_the_models(fitted_as, audited_as):
+    model = xgboost().fit(fitted_as(X), y)
+    check(model, lambda rows: model.predict_proba(fitted_as(rows))[:, 1], audited_as(ROWS))
+
+
+@pytest.mark.parametrize("fitted_on", ["sparse", "dense with gaps"])
+def test_b6_gaps_in_the_data_settle_what_real_valued_splits_leave_open(fitted_on):
+    rng = np.random.default_rng(0)
+    rows = X * rng.random(X.shape)
+    if fitted_on == "dense with gaps":
+        rows[rng.random(X.shape) < 0.1] = np.nan
+    given = sparse.csr_matrix(rows) if fitted_on == "sparse" else rows
+    model = xgboost().fit(given, y)
+    rules = {"features": [{"match": ["*"], "allow": "increase", "price": 1.0}]}
+    result = redan.audit(model, rows, y, rules=rules, budget=0)
+    assert (result.rows["status"] != "missed").to_list() == model.predict(given)[y == 1].tolist()
+
+
+def test_b6_a_model_misread_as_constant_is_refused():
+    with pytest.raises(ValueError, match="same score"):
+        redan.audit(xgboost().fit(sparse.csr_matrix(X), y), X, y, zeros="value")
+
+
+def test_b9_columns_are_matched_by_name():
+    frame = pd.DataFrame(X, columns=[f"call {number}" for number in range(8)])
+    model = lightgbm().fit(frame, y)
+    backwards = frame[y == 1][:25].iloc[:, ::-1]
+    result = redan.audit(model.booster_, backwards, np.ones(25, int), budget=3)
+    assert_agrees(result, cheapest(model.booster_.predict, ROWS))
+    with pytest.raises(ValueError, match=r"call.3"):
+        redan.audit(model.booster_, backwards.drop(columns="call 3"), np.ones(25, int))
+
+
+def test_linear_leaves_are_searched_by_their_scores():
+    model = lightgbm(linear_tree=True).fit(X, y)
+    result = redan.audit(model, ROWS, np.ones(25, int), budget=3)
+    assert_agrees(result, cheapest(model.booster_.predict, ROWS), exact=False)
+    assert "linear_tree" in result.record["model"]["no_form"]
+    assert (result.rows["status"] == "evaded").any()
