@@ -1,1 +1,1 @@
-"""auditor"""
+"""The audit: the referee, the runner and the result."""

@@ -68,3 +68,21 @@ def last_float(passes: Callable[[Floats], Bools], count: int) -> Floats:
         held = passes(number(middle))
         low, high = np.where(held, middle, low), np.where(held, high, middle)
     return number(low)
+
+
+def cells_at(X: Matrix, row: Ints, column: Ints) -> Floats:
+    """X[row[k], column[k]] for each k."""
+    return np.asarray(X[row, column], np.float64).ravel() if len(row) else np.empty(0)
+
+
+def with_cells(X: Matrix, row: Ints, column: Ints, value: Floats) -> Matrix:
+    """`X` with these distinct cells set. A dense `X` is written to, so it must be the caller's own copy."""
+    if not sparse.issparse(X):
+        X[row, column] = value
+        return X
+    held, width = X.tocoo(), np.int64(X.shape[1])
+    kept = ~np.isin(held.row * width + held.col, row * width + column)
+    places = (np.r_[held.row[kept], row].astype(np.int32), np.r_[held.col[kept], column].astype(np.int32))
+    X = sparse.csr_array((np.r_[held.data[kept], value].astype(X.dtype), places), shape=X.shape)
+    X.eliminate_zeros()
+    return X

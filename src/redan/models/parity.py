@@ -27,14 +27,14 @@ def checked(detector: Detector, X: Matrix, scores: Floats, editable: Bools, seed
         raise NotLowerable(f"its conversion failed: {error}") from error
     if lowered.form.width != X.shape[1]:
         raise NotLowerable(f"its conversion reads {lowered.form.width:,} columns, not {X.shape[1]:,}")
-    _compare(lowered, X, scores, "audited")
+    compare(lowered, X, scores, "audited")
     if X.shape[0] and editable.any():
         edited = _edit(lowered.form, X, editable, np.random.default_rng(seed))
-        _compare(lowered, edited, detector.score(edited), "edited")
+        compare(lowered, edited, detector.score(edited), "edited")
     return lowered
 
 
-def _compare(lowered: Lowered, X: Matrix, scores: Floats, kind: str) -> None:
+def compare(lowered: Lowered, X: Matrix, scores: Floats, kind: str) -> None:
     # A comparison with NaN is false, which passes over rows that either side cannot score.
     low, high = lowered.score_range(X)
     wrong = np.flatnonzero((scores < low) | (scores > high))

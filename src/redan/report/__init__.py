@@ -1,1 +1,1 @@
-"""report"""
+"""Terminal and HTML views of saved results."""

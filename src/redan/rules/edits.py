@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from scipy import sparse
 
-from redan.core.arrays import Bools, Floats, Ints, Matrix, take_columns, to_dense
+from redan.core.arrays import Bools, Floats, Ints, Matrix, cells_at, take_columns, to_dense, with_cells
 from redan.rules.expressions import Luck
 from redan.rules.threat import Threat, settle
 
@@ -64,7 +63,7 @@ def apply(threat: Threat, X: Matrix, proposals: Proposals, luck: Luck = lambda: 
     """Make each candidate's edits to a copy of its row of `X`. Ranged columns fall where `luck` says."""
     count, rows = len(proposals.row), X[proposals.row]
     owner, column, value = proposals.owner, proposals.column, proposals.value
-    old = _cells(rows, owner, column)
+    old = cells_at(rows, owner, column)
     moved = value != old
     owner, column, value, old = owner[moved], column[moved], value[moved], old[moved]
 
@@ -87,7 +86,9 @@ def apply(threat: Threat, X: Matrix, proposals: Proposals, luck: Luck = lambda: 
     order = np.lexsort((column, owner))
     owner, column, value = owner[order], column[order], value[order]
     changes = Proposals(proposals.row, np.searchsorted(owner, np.arange(count + 1)), column, value)
-    return Applied(_written(rows, owner, column, value), valid, settle(cost), changes)
+    if not ((value == 0) | (value == 1)).all():
+        rows = rows.astype(np.float64, copy=False)
+    return Applied(with_cells(rows, owner, column, value), valid, settle(cost), changes)
 
 
 def broken(threat: Threat, X: Matrix) -> Bools:
@@ -99,10 +100,6 @@ def broken(threat: Threat, X: Matrix) -> Bools:
 
 def _fits(threat: Threat, column: Ints | int, value: Floats) -> Bools:
     return ~(value < threat.low[column]) & ~(value > threat.high[column])
-
-
-def _cells(rows: Matrix, owner: Ints, column: Ints) -> Floats:
-    return np.asarray(rows[owner, column], np.float64).ravel() if len(owner) else np.empty(0)
 
 
 def _involved(threat: Threat, rows: Matrix) -> dict[int, Floats]:
@@ -138,19 +135,3 @@ def _follow(
         valid &= excused | constraint.holds(cells.__getitem__, old.__getitem__)
     owner, column, value = (np.concatenate(part) for part in zip(*parts, strict=True))
     return owner, column, value
-
-
-def _written(rows: Matrix, owner: Ints, column: Ints, value: Floats) -> Matrix:
-    """`rows`, which is already a copy, with the cells set."""
-    if not ((value == 0) | (value == 1)).all():
-        rows = rows.astype(np.float64, copy=False)
-    if not sparse.issparse(rows):
-        rows[owner, column] = value
-        return rows
-    held = rows.tocoo()
-    width = np.int64(rows.shape[1])
-    kept = ~np.isin(held.row * width + held.col, owner * width + column)
-    places = (np.r_[held.row[kept], owner].astype(np.int32), np.r_[held.col[kept], column].astype(np.int32))
-    rows = sparse.csr_array((np.r_[held.data[kept], value].astype(rows.dtype), places), shape=rows.shape)
-    rows.eliminate_zeros()
-    return rows

@@ -206,7 +206,7 @@ def _look_up(xs: Floats, ys: Floats, low: int, high: int, x: float) -> float:
 
 @inner
 def _add_credits(parts: Sum, member: int, walk: Walk, base: float, count: int, room: float) -> float:
-    """Add the credits that a member has just listed to the blend's, as score. Returns its share of the base."""
+    """Add the credits that a member has just listed to the blend's. Returns its share of the base."""
     top, listed, largest = _score(parts, member, base), 0, 0.0
     for k in range(count):
         if room < 0 or walk.price[walk.column[k]] <= room:

@@ -33,6 +33,8 @@ class LeaningSearch:
         spent = np.cumsum(prices) if problem.threat.combine == "sum" else prices
         self.flips = int(np.count_nonzero(spent <= 1.001 * self.horizon))
         self.least = np.maximum(self._slacks(to_csr(np.zeros((1, form.width))))[:, 0], 1e-300)
+        # A lean of 0 guesses how the library breaks ties between neighbours.
+        self.retries = (0, 1) if isinstance(form, Neighbours) else (1,)
         self.searches: dict[tuple[int, int], FlipSearch] = {}
         self.lock = threading.Lock()
 
@@ -47,8 +49,10 @@ class LeaningSearch:
             found = self._search(int(value), -1)(X[rows])
             lower[rows] = np.minimum(found.lower, self.horizon)
             parts.append(replace(found.proposals, row=rows[found.proposals.row]))
-            if len(again := self._refused(X, parts[-1])):
-                more = self._search(int(value), 1)(X[again]).proposals
+            for lean in self.retries:
+                if not len(again := self._refused(X, parts[-1])):
+                    break
+                more = self._search(int(value), lean)(X[again]).proposals
                 parts.append(replace(more, row=again[more.row]))
         return Findings(lower, Proposals.joined(*parts))
 
@@ -82,6 +86,9 @@ def _settled(lowered: Lowered, threshold: float, lean: int, slacks: Floats) -> L
             return Lowered(
                 Race(form, 1), Link((Step("table", xs=(0.0,), ys=(threshold + 2.0 * flagged[0] - 1,)),))
             )
+        if lean == 0:
+            bias = form.likeness.bias - np.linspace(0, slacks[0], len(form.malicious))
+            form = replace(form, likeness=replace(form.likeness, bias=bias))
         race = Race(form, int(np.argmax(flagged)), -lean * slacks[0])
         verdict = Step("above"), Step("affine", 2.0, threshold - 1)
         return Lowered(race, Link(verdict), lowered.fill)

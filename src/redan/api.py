@@ -1,0 +1,139 @@
+"""Redan from Python."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import polars as pl
+from scipy import sparse
+
+from redan.auditor.audit import audit_table
+from redan.auditor.result import Result
+from redan.auditor.settings import Settings
+from redan.core.errors import InputError
+from redan.core.progress import Progress, silent
+from redan.core.threads import thread_count
+from redan.data import Labels, Table, read_table, table_from
+from redan.models.detector import Options
+from redan.models.saved import Model, open_model
+from redan.rules.choose import RulesSource
+
+if TYPE_CHECKING:
+    from redan.defenses.harden import Hardened
+
+LabelValues = str | int | Iterable[str | int] | None
+
+
+def load(path: str | os.PathLike[str]) -> Model:
+    """Open a `.redan` file as a detector with scikit-learn's interface."""
+    return open_model(path)
+
+
+def audit(
+    model: Any,
+    X: Any,
+    y: Any = None,
+    *,
+    rules: RulesSource = None,
+    budget: float | None = None,
+    threshold: float | None = None,
+    fpr: float | None = None,
+    attack: str | None = None,
+    limit: int | None = None,
+    require: float | None = None,
+    effort: float = 1.0,
+    out: str | os.PathLike[str] | None = None,
+    label: str | None = None,
+    malicious: LabelValues = None,
+    benign: LabelValues = None,
+    seed: int = 0,
+    jobs: int | None = None,
+    trust_pickle: bool = False,
+    zeros: Literal["missing", "value"] | None = None,
+    index_base: int | None = None,
+    progress: Progress = silent,
+) -> Result:
+    """Find the cheapest evasion of each malicious row, and prove that none is cheaper.
+
+    `model` is a fitted object, a path, or a function from a batch of rows to scores. `X` is a NumPy
+    array, a SciPy sparse matrix, a pandas or Polars frame, or the path of labelled data; `y` is 1 for
+    malicious. `rules` is a file, a preset's name, or a dict shaped like the file. The other keywords
+    are the options of `redan audit`. Neither the model nor the data is altered.
+    """
+    settings = Settings(budget, threshold, fpr, attack, limit, require, effort, seed)
+    if zeros not in (None, "missing", "value"):
+        raise InputError(f"zeros is {zeros!r}. Give 'missing' or 'value'.")
+    labels = Labels(label, _texts(malicious), _texts(benign))
+    options = Options(
+        labels.malicious, labels.benign, zeros, trust_pickle, container=_container(X), jobs=thread_count(jobs)
+    )
+    result = audit_table(model, _table(X, y, labels, index_base), rules, settings, options, progress)
+    if out is not None:
+        result.save(out)
+    return result
+
+
+def harden(
+    X: Any,
+    y: Any = None,
+    *,
+    rules: RulesSource = None,
+    budget: float | None = None,
+    fpr: float = 0.01,
+    method: str | None = None,
+    like: Any = None,
+    refit: bool = True,
+    test_share: float = 0.3,
+    split: Literal["auto", "time", "host", "random"] = "auto",
+    label: str | None = None,
+    malicious: LabelValues = None,
+    benign: LabelValues = None,
+    seed: int = 0,
+    jobs: int | None = None,
+    trust_pickle: bool = False,
+    zeros: Literal["missing", "value"] | None = None,
+    index_base: int | None = None,
+    progress: Progress = silent,
+) -> "Hardened":
+    """Train a detector that is proven to hold against `rules` within `budget`, at `fpr` false positives.
+
+    It has scikit-learn's interface, `save`, `export`, and a `report` on the rows `held_out`. With `refit`
+    it is then fitted again on all rows. `like` is a model whose kind and settings to keep. The data and
+    the other keywords are as in `audit` and `redan harden`.
+    """
+    from redan.defenses.harden import Wishes, harden_table
+
+    wishes = Wishes(budget, fpr, method, like, refit, test_share, split, seed)
+    labels = Labels(label, _texts(malicious), _texts(benign))
+    options = Options(
+        labels.malicious, labels.benign, zeros, trust_pickle, container=_container(X), jobs=thread_count(jobs)
+    )
+    return harden_table(_table(X, y, labels, index_base), rules, wishes, options, progress)
+
+
+def _texts(values: LabelValues) -> tuple[str, ...]:
+    if values is None:
+        return ()
+    return tuple(
+        map(str, values if isinstance(values, Iterable) and not isinstance(values, str) else [values])
+    )
+
+
+def _container(X: Any) -> Literal["array", "sparse", "pandas", "polars"]:
+    if isinstance(X, pl.DataFrame | pl.LazyFrame):
+        return "polars"
+    return "sparse" if sparse.issparse(X) else "pandas" if hasattr(X, "iloc") else "array"
+
+
+def _table(X: Any, y: Any, labels: Labels, index_base: int | None = None) -> Table:
+    if isinstance(X, Table):
+        return X
+    paths = X if isinstance(X, list | tuple) else [X]
+    if paths and all(isinstance(path, str | os.PathLike) for path in paths):
+        if y is not None:
+            raise InputError(
+                "X is a file, which brings its own labels. Leave y out, or name them with label=."
+            )
+        return read_table([Path(path) for path in paths], labels, index_base=index_base)
+    return table_from(X, y, labels)

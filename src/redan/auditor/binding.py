@@ -1,0 +1,99 @@
+"""Joining a model, a table and rules, so that all three speak of the same columns."""
+
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from redan.core.arrays import Floats, Matrix, take_columns
+from redan.core.errors import InputError
+from redan.data import Table, align
+from redan.models.detector import Detector, Options
+from redan.models.forms import Lowered
+from redan.models.load import as_detector
+from redan.rules.choose import RulesSource, choose
+from redan.rules.resolve import mentioned, resolve, with_actions
+from redan.rules.schema import Rules
+from redan.rules.threat import Threat
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A detector that reads this table's columns, in this table's order."""
+
+    detector: Detector
+    table: Table
+
+
+def bind(
+    model: Any, table: Table, options: Options, also: Iterable[str] = (), rules: Rules | None = None
+) -> Bound:
+    """Open `model` for `table`, which keeps the model's columns and `also`, and gains the rules' actions."""
+    detector = open_for(model, table, options)
+    table, source = align(table, detector.names, detector.width, also)
+    table = table if rules is None else with_actions(rules, table)
+    width, lock = len(table.names), threading.Lock()
+    same = np.array_equal(source, np.arange(width))
+
+    def score(X: Matrix) -> Floats:
+        if not X.shape[0]:
+            return np.empty(0)
+        X = X if same else take_columns(X, source)
+        # The user's model need not be safe to call from two threads.
+        with lock:
+            return detector.score(X)
+
+    def lower() -> Lowered:
+        return detector.lower() if same else detector.lower().remap(source, width)
+
+    return Bound(replace(detector, score=score, lower=lower, names=table.names, width=width), table)
+
+
+def open_for(model: Any, table: Table, options: Options) -> Detector:
+    """The detector, read with what the table shows about its input."""
+    dtype = np.float32 if table.X.dtype == np.float32 else np.float64
+    options = replace(options, dtype=dtype, names=table.names, categories=table.categories)
+    if options.container == "array" and sparse.issparse(table.X) and table.open_ended:
+        options = replace(options, container="sparse")
+    return as_detector(model, options)
+
+
+def bind_rules(model: Any, table: Table, options: Options, given: RulesSource) -> tuple[Bound, Rules, Threat]:
+    """As `bind`, keeping too the columns that only the rules read."""
+    detector = open_for(model, table, options)
+    bound = bind(detector, table, options)
+    # A flow preset works from the whole record, whichever of its columns the model reads.
+    rules, source = choose(given, table if table.layout else bound.table)
+    if (also := mentioned(rules, table) - set(bound.table.names)) or rules.actions:
+        bound = bind(detector, table, options, sorted(also), rules)
+    return bound, rules, resolve(rules, bound.table, source)
+
+
+def own_threshold(detector: Detector) -> tuple[float, str]:
+    """The threshold to use when the user gives none, and where it comes from: "model" or "assumed"."""
+    if detector.threshold is not None:
+        return float(detector.threshold), "model"
+    return 0.5 if detector.probability else 0.0, "assumed"
+
+
+def refuse_constant(bound: Bound, scores: Floats) -> None:
+    """A model that gives one score to everything is being misread, and any proof about it would be empty."""
+    table, known = bound.table, scores[~np.isnan(scores)]
+    if not len(known):
+        raise InputError(
+            f"The model can score no row of {table.source}. Fill missing cells as you did for training."
+        )
+    both = table.y is not None and table.y.min() != table.y.max()
+    if known.min() != known.max() or not (both or len(known) >= 100):
+        return
+    rng = np.random.default_rng(0)
+    probes = (rng.random((33, len(table.names))) < np.linspace(0, 1, 33)[:, None]).astype(np.uint8)
+    others = bound.detector.score(probes)
+    if (others[~np.isnan(others)] == known[0]).all():
+        raise InputError(
+            f"The model gives every row of {table.source} the same score, {known[0]:.6g}. Check that it was "
+            "fitted on these columns, at this scale; for XGBoost, try --zeros missing or --zeros value."
+        )

@@ -1,0 +1,39 @@
+"""The options of an audit, checked."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+from redan.core.errors import InputError
+
+
+@dataclass(frozen=True)
+class Settings:
+    budget: float | None = None
+    threshold: float | None = None
+    fpr: float | None = None
+    attack: str | None = None
+    limit: int | None = None
+    require: float | None = None
+    effort: float = 1.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.threshold is not None and self.fpr is not None:
+            raise InputError("--threshold and --fpr both set the threshold. Give one of them.")
+        ranges = {
+            "budget": (Real, 0, 1e15, "a cost of 0 or more"),
+            "threshold": (Real, -1e300, 1e300, "a finite score"),
+            "fpr": (Real, 0, math.nextafter(1, 0), "a share from 0 to below 1, such as 0.01 for 1%"),
+            "limit": (Integral, 1, math.inf, "a number of rows, 1 or more"),
+            "require": (Real, 0, 1, "a share from 0 to 1, such as 0.8 for 80%"),
+            "effort": (Real, 1e-9, 1e6, "a positive factor, up to a million"),
+            "seed": (Integral, 0, 2**32 - 1, "a whole number from 0 to 4294967295"),
+        }
+        for name, (kind, least, most, wanted) in ranges.items():
+            value = getattr(self, name)
+            if value is None:
+                continue
+            if not isinstance(value, kind) or not least <= float(value) <= most:  # type: ignore[arg-type]
+                raise InputError(f"--{name} is {value!r}. Give {wanted}.")
+            object.__setattr__(self, name, int(value) if kind is Integral else float(value))  # type: ignore[call-overload, arg-type]

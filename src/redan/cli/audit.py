@@ -1,0 +1,73 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from redan.cli import common
+from redan.cli.common import progress_bar, say
+
+
+def audit(
+    model: common.ModelFile,
+    data: common.DataFiles,
+    rules: common.RulesFile = None,
+    budget: common.Budget = None,
+    threshold: common.Threshold = None,
+    fpr: Annotated[
+        float | None,
+        Option(metavar="F", help="Take the lowest threshold with at most this share of false positives."),
+    ] = None,
+    attack: Annotated[
+        str | None, Option(metavar="NAME", help="Run a published attack in place of the search.")
+    ] = None,
+    limit: Annotated[
+        int | None, Option(metavar="N", help="Audit a seeded sample of N malicious rows.")
+    ] = None,
+    require: Annotated[
+        float | None, Option(metavar="FRACTION", help="Exit with 1 unless this share is proven caught.")
+    ] = None,
+    effort: Annotated[float, Option(metavar="FACTOR", help="Multiplies the work that a row may take.")] = 1.0,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Write result.json, rows.jsonl and report.html here.")
+    ] = None,
+    label: common.Label = None,
+    malicious: common.Malicious = None,
+    benign: common.Benign = None,
+    seed: common.Seed = 0,
+    jobs: common.Jobs = None,
+    trust_pickle: common.TrustPickle = False,
+    zeros: common.Zeros = None,
+    index_base: common.IndexBase = None,
+) -> None:
+    """Find the cheapest evasion of each malicious row, with its proof."""
+    keywords = {name: value for name, value in locals().items() if name not in ("model", "data")}
+    from redan import api
+    from redan.auditor.result import FILES
+    from redan.core.atomic import check_outputs
+    from redan.report.terminal import audit_lines
+
+    if out is not None:
+        check_outputs(*(out / name for name in FILES), inputs=(model, *data))
+    with progress_bar() as progress:
+        result = api.audit(model, data, progress=progress, **keywords)
+    say(*audit_lines(result.record))
+    say(
+        f"{'Report':<14}{out / 'report.html'}"
+        if out
+        else "\nAdd --out DIR for every row's edits, and a report."
+    )
+    if not result.passed:
+        raise Exit(1)
+
+
+def report(folder: Annotated[Path, Argument(metavar="DIR", help="The --out folder of an audit.")]) -> None:
+    """Show a saved result again, and rebuild its report.html."""
+    from redan.auditor.result import Result
+    from redan.core.atomic import replacing
+    from redan.report.html import audit_page
+    from redan.report.terminal import audit_lines
+
+    result = Result.load(folder)
+    with replacing(folder / "report.html") as (page,):
+        page.write_text(audit_page(result.record, result.rows), encoding="utf-8")
+    say(*audit_lines(result.record), f"{'Report':<14}{folder / 'report.html'}")

@@ -1,0 +1,2 @@
+def audit_page(record, rows):
+    return ""

@@ -1,0 +1,98 @@
+"""An audit in a few lines of text."""
+
+from typing import Any
+
+from redan.core.errors import listing
+from redan.core.text import counted, percent
+
+Record = dict[str, Any]
+
+
+def audit_lines(record: Record) -> list[str]:
+    """The answers first, then what they rest on."""
+    lines = [f"{title:<14}{text}" for title, text in answers(record)]
+    if record["threshold_from"] == "assumed":
+        lines.insert(0, f"Threshold {record['threshold']:g} assumed: the model has none of its own.")
+    summary, budget = record["summary"], f"{record['budget']:g}"
+    meanings = {
+        "missed": "not flagged even unedited",
+        "evaded": f"an evasion costs {budget} or less",
+        "proven": f"no evasion costs {budget} or less",
+        "open": "no evasion found, and no proof",
+    }
+    lines.append("")
+    for status, meaning in meanings.items():
+        share = percent(summary[status], summary["malicious"])
+        lines.append(f"  {status:<7}{summary[status]:>10,}{share:>8}  {meaning}")
+    return [*lines, "", *(f"{title:<14}{text}" for title, text in assumptions(record))]
+
+
+def answers(record: Record) -> list[tuple[str, str]]:
+    """How much is caught, what evasion costs, how much is proven, and which features evasions lean on."""
+    summary = record["summary"]
+    total, caught, alarms = summary["malicious"], summary["detected"], summary["false_positives"]
+    sample = f" (a sample of {record['data']['malicious']:,})" if total < record["data"]["malicious"] else ""
+    beside = (
+        f"at {percent(alarms, summary['benign'])} false positives ({alarms:,} of {summary['benign']:,})"
+        if summary["benign"]
+        else "with no benign rows to measure false positives on"
+    )
+    proven = f"{percent(summary['proven'], total)} stay caught against any edits that cost up to {record['budget']:g}"
+    if summary["open"]:
+        proven += f"; {percent(summary['open'], total)} more are open"
+    found = [
+        ("Caught", f"{percent(caught, total)} of {counted(total, 'malicious row')}{sample}, {beside}"),
+        ("Evasion cost", _median(summary)),
+        ("Proven", proven),
+    ]
+    if summary["features"]:
+        uses = [
+            f"{feature['change']} {feature['name']} ({percent(feature['evasions'], summary['evaded'])})"
+            for feature in summary["features"][:4]
+        ]
+        found.append(("Evasions use", ", ".join(uses)))
+    if record["require"] is not None:
+        met = "met" if summary["proven_share"] >= record["require"] else "NOT met"
+        found.append(("Required", f"{percent(record['require'])} proven: {met}"))
+    return found
+
+
+def _median(summary: Record) -> str:
+    low, high, caught = summary["median_lower"], summary["median_upper"], summary["detected"]
+    if not caught:
+        return "undefined, since no row is caught"
+    if high is None:
+        return f"median at least {low:g}; no evasion was found for half or more of the caught rows"
+    cost = f"{high:.4g}" if f"{low:.4g}" == f"{high:.4g}" else f"between {low:.4g} and {high:.4g}"
+    exact = f"; exact for {percent(summary['exact'], caught)} of them" if summary["exact"] else ""
+    return f"median {cost} over the caught rows{exact}"
+
+
+def assumptions(record: Record) -> list[tuple[str, str]]:
+    """What the figures rest on, and what was left out of them."""
+    summary, model, data = record["summary"], record["model"], record["data"]
+    origin = {"model": "the model's own", "given": "as given", "assumed": "assumed"}.get(
+        record["threshold_from"]
+    )
+    origin = origin or f"set for at most {percent(record['fpr'])} false positives on these rows"
+    free = sum(len(entry["names"]) for entry in record["rules"]["features"])
+    frozen = f"frozen: {listing(summary['frozen'], 8)}" if summary["frozen"] else "none is frozen"
+    notes = [*model["notes"], *data["notes"]]
+    notes += [f"{counted(count, 'row')} left out: {reason}." for reason, count in data["skipped"].items()]
+    if summary["unscored"]:
+        notes.append(f"Open because the model gives no score (NaN): {counted(summary['unscored'], 'row')}.")
+    if summary["broke_constraints"]:
+        rows = counted(summary["broke_constraints"], "row")
+        notes.append(f"Not held to a constraint that they break unedited: {rows}.")
+    if model["no_form"]:
+        notes.append(
+            f"Bounds come only from trying the cheapest edits, because {model['no_form'].rstrip('.')}."
+        )
+    elif summary["open"] > summary["unscored"] and not record["attack"]:
+        notes.append(f"Open is not safe. --effort {10 * record['effort']:g} searches ten times as long.")
+    return [
+        ("Model", f"{model['description']}; flags scores above {record['threshold']:.6g} ({origin})"),
+        ("Rules", f"{record['rules']['source']}: {counted(free, 'feature')} may change; {frozen}"),
+        ("Data", data["source"]),
+        *(("Note", note) for note in notes),
+    ]
