@@ -1,0 +1,1 @@
+"""Attacks from the literature. They propose evasions and prove nothing."""
