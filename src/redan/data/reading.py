@@ -21,19 +21,9 @@ from redan.data.table import Table
 
 _PACKED = {".gz", ".bz2", ".xz", ".zip"}
 _JSON = {".json", ".jsonl", ".ndjson"}
-_TABLES = _JSON | {".csv", ".tsv", ".tab", ".parquet", ".pq", ".npz"}
-_DATA = _TABLES | {
-    ".svm",
-    ".svmlight",
-    ".libsvm",
-    ".binetflow",
-    ".log",
-    ".labeled",
-    ".txt",
-    ".data",
-    ".dat",
-    "",
-}
+_TABLES = _JSON | {".csv", ".tsv", ".tab", ".parquet", ".pq", ".npz", ".svm", ".svmlight", ".libsvm"}
+_TABLES |= {".binetflow", ".log", ".labeled"}
+_DATA = _TABLES | {".txt", ".data", ".dat", ""}
 _PAPERWORK = ("readme", "license", "licence", "notice", "changelog")
 
 
