@@ -31,7 +31,8 @@ def make_safe(model: Any) -> None:
                 pending.append(child)
     limits.TREES.check(sum(isinstance(part, NativeTree) for part in parts), "The model")
     # Other parts are rebuilt from sparse matrices, and vetting a histogram booster runs its preprocessor.
-    for part in sorted(parts[::-1], key=lambda part: isinstance(part, _BINNED) - sparse.issparse(part)):
+    parts.reverse()
+    for part in sorted(parts, key=lambda part: isinstance(part, _BINNED) - sparse.issparse(part)):
         _vet(part)
 
 
