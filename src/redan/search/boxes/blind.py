@@ -38,7 +38,8 @@ class BlindSearch:
         self._ask(X, hunts, listed)
         for row in listed:
             if not problem.threat.ranged:
-                lower[row] = hunts[row].cost
+                # Only the edits within the budget were tried.
+                lower[row] = min(hunts[row].cost, max(lower[row], problem.budget * (1 + 2e-9)))
         sampled = [row for row in every if row not in listed]
         for turn in range(self.rounds):
             self._ask(X, hunts, {row: hunts[row].draw(turn) for row in sampled})
