@@ -91,6 +91,9 @@ def refuse_constant(bound: Bound, scores: Floats) -> None:
         return
     rng = np.random.default_rng(0)
     probes = (rng.random((33, len(table.names))) < np.linspace(0, 1, 33)[:, None]).astype(np.uint8)
+    if not both and not table.zero_one.all():
+        # Flows of one attack often share a leaf in every tree, and so do rows of zeros and ones.
+        probes = probes * np.where(table.zero_one, 1, np.round(10 ** rng.uniform(0, 8, probes.shape)))
     others = bound.detector.score(probes)
     if (others[~np.isnan(others)] == known[0]).all():
         raise InputError(
