@@ -271,8 +271,9 @@ def worst_scores(rows: Rows, attacker: Attacker, s: Scratch, weights: Any, bias:
     """Rows `which` by pieces: about the least that the attacker can make of each score."""
     scores = np.empty((len(which), len(bias)), F)
     _list_additions(weights, attacker, s, len(which) > 0)
+    noise = np.ones(len(weights), F)
     for k, row in enumerate(which):
-        count = _load(rows, row, row, F(0), np.ones(len(weights), F)[0:], s)
+        count = _load(rows, row, row, F(0), noise, s)
         _score(weights, bias, s.active[:count], scores[k])
         if attacker.budget > 0:
             _attack(weights, attacker, s, count, F(1), scores[k])

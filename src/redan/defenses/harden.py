@@ -171,8 +171,8 @@ def _on_distinct(task: Task, rows: Ints) -> Task:
     rows = rows[distinct(row_groups(task.visible(task.table.X[rows])), y[rows])]
     if (benign := int((y[rows] == 0).sum())) < (needed := 2 * fewest_benign(task.fpr)):
         raise InputError(
-            f"A false-positive rate of {task.fpr:g} needs at least {needed:,} distinct benign rows besides the "
-            f"held-out ones, and {task.table.source} has {benign:,}. Add benign rows, or raise --fpr."
+            f"A false-positive rate of {task.fpr:g} needs at least {needed:,} distinct benign rows "
+            f"to train on, and {task.table.source} leaves {benign:,}. Add benign rows, or raise --fpr."
         )
     return replace(task, table=task.table.take(rows))
 
@@ -185,8 +185,8 @@ def _candidates(task: Task, wishes: Wishes, own: Detector | None, notes: list[st
         name = name or kind
         if name is None:
             raise InputError(
-                f"Redan cannot retrain a model like this one ({own.description}); it retrains "
-                f"{', '.join(RETRAINED)}. Add --method auto to compare it with the best that Redan can build."
+                f"Redan cannot retrain a model like yours ({own.description}); it retrains "
+                f"{', '.join(RETRAINED)}. Add --method auto to compare it with Redan's best."
             )
     named = (
         [m for m in methods().values() if data in m.competes]

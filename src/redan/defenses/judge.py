@@ -9,6 +9,7 @@ from scipy import sparse
 from redan.auditor.audit import audit_table
 from redan.auditor.settings import Settings
 from redan.core.arrays import Bools, Ints, Matrix, blocks, stored, to_csr
+from redan.core.progress import silent
 from redan.data.table import Table
 from redan.defenses.task import Task
 from redan.models.detector import Detector, Options
@@ -78,9 +79,8 @@ class Bench:
 
     def _audit(self, detector: Detector, rows: Ints, threshold: float, budget: float) -> tuple[Any, Any]:
         settings, options = Settings(budget, threshold, seed=self.task.seed), Options(jobs=self.task.jobs)
-        found = audit_table(
-            detector, self.test.take(rows), self.rules, settings, options, lambda *_: None
-        ).rows
+        rows = np.union1d(rows, np.flatnonzero(np.asarray(self.test.y) == 0))
+        found = audit_table(detector, self.test.take(rows), self.rules, settings, options, silent).rows
         return found["lower"].to_numpy().copy(), found["status"].to_numpy()
 
 

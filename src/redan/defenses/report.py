@@ -43,17 +43,17 @@ class Report:
         add_pair(f"With both thresholds moved to {100 * fpr:g}% false positives on these rows:", "at_fpr")
         first, second = (max(len(row[k]) for row in rows if len(row) > 1) + 3 for k in (0, 1))
         caught, total = after["at_fpr"]["detected"]
+        benign = after["false_positives"][1]
         change = 100 * (caught - before["at_fpr"]["detected"][0]) / total
+        cost = f"{-change:.1f} points of" if change < 0 else "no"
         return [
             f"before: {before['description']}",
             f"after:  {after['description']}",
-            f"Held out: {total:,} malicious and {after['false_positives'][1]:,} benign rows, with 95% intervals.",
+            f"Held out: {total:,} malicious and {benign:,} benign rows, with 95% intervals.",
             "",
             *(row[0] if len(row) == 1 else f"{row[0]:<{first}}{row[1]:<{second}}{row[2]}" for row in rows),
             "",
-            f"At equal false positives, robustness cost {-change:.1f} points of clean detection."
-            if change < 0
-            else f"At equal false positives, robustness cost no clean detection: it rose {change:.1f} points.",
+            f"At equal false positives, robustness cost {cost} clean detection.",
             *self._warnings(),
             "",
             *record["notes"],
@@ -65,8 +65,8 @@ class Report:
         lines = []
         if wilson(*after["false_positives"])[0] > record["fpr"]:
             lines.append(
-                "The held-out false-positive rate is above the one asked for: those benign rows differ from the "
-                "training ones. Harden on more recent or more varied benign rows."
+                "The held-out false-positive rate is above the one asked for: those benign rows differ from "
+                "the training ones. Harden on more recent or more varied benign rows."
             )
         if after["at_fpr"]["proven"][0] <= before["at_fpr"]["proven"][0]:
             lines.append(

@@ -27,8 +27,8 @@ def fit(task: Task) -> Fit:
     one_way = np.intersect1d(np.flatnonzero((threat.increase ^ threat.decrease) | threat.frozen), task.inputs)
     if not len(one_way):
         raise InputError(
-            f"Under {threat.source} every column can move both ways or is derived, so no monotone model exists. "
-            "Choose another --method."
+            f"Under {threat.source} every column can move both ways or is derived, so no monotone model "
+            "exists. Choose another --method."
         )
     kept = Bits.of(replace(task, inputs=one_way), COLUMNS).kept if task.binary else one_way
     fill = fill_values(table.X, table.zero_one, apart=False)

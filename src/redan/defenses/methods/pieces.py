@@ -1,12 +1,12 @@
 """A maximum of linear scores, built to be proven: a row is safe once one piece survives its worst case.
 
-Several sets of pieces are trained apart and averaged, which removes much of the luck of one run. An average of
-maxima is no maximum of linear scores, but its tangents at the malicious rows are, and they lose nothing that
-can be measured. A second average, trained without an attacker, adds the rows that can be caught but not held.
+Several sets of pieces are trained apart and averaged, which removes much of the luck of one run. The average
+has far too many pieces to save, so its tangents at the malicious rows stand for it. A second average, trained
+without an attacker, adds the rows that can be caught but not held.
 """
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,7 +24,7 @@ BATCH = 128
 # The saved weights are dense, so a wide table gets fewer pieces.
 MOST_WEIGHTS = 2**24
 MOST_PIECES = 1_024
-MEMBERS = 8
+MEMBERS, PIECES = 8, 256
 # Malicious rows at which tangents are taken.
 ANCHORS = 3_000
 # Weights, features by pieces, and biases.
@@ -45,19 +45,17 @@ class Branch:
     benign_mixing: float = 0.0
     # Added to the finished scores. It sets the branch's part of the false positives.
     lift: float = 0.0
-    decay: float = 0.05
+    decay: float = 0.04
     rate: float = 0.02
     softness: float = 0.7
     patience: tuple[float, float] = (0.2, 0.1)
 
 
-def fit(task: Task, mixing: float, monotone: bool = False) -> Fit:
-    """With `monotone`, no addition ever lowers a score."""
+def fit(task: Task, mixing: float) -> Fit:
     bits, rng = Bits.of(task, COLUMNS), np.random.default_rng(task.seed)
-    if monotone:
-        bits = replace(bits, add=np.where(np.isfinite(bits.add), 0.0, np.inf))
-    robust = Branch(128 if task.trial else 256, 40 if task.trial else 60, 1.1, mixing)
-    clean = Branch(64 if task.trial else 128, 30, 0.0, mixing, benign_mixing=0.75 * mixing, lift=4 * mixing)
+    pieces = PIECES // 2 if task.trial else PIECES
+    robust = Branch(pieces, 40 if task.trial else 60, 1.1, mixing)
+    clean = Branch(pieces // 2, 30, 0.0, mixing, benign_mixing=0.75 * mixing, lift=4 * mixing)
     # Each member is kept from one fold of the benign rows, and scores it for the threshold.
     members, benign = 1 if task.trial else MEMBERS, rng.permutation(np.flatnonzero(bits.y == 0))
     folds = [benign[member::MEMBERS] for member in range(members)]
