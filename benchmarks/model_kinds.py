@@ -63,11 +63,9 @@ def main() -> None:
         spent = time.process_time() - start
         found = found.filter(found["status"] != "missed")
         exact = (found["lower"] == found["upper"]).fill_null(False).mean()
-        print(
-            f"| {name} | {len(found)} | {exact:.0%} | {(found['status'] == 'open').sum()} "
-            f"| {found['lower'].mean():.2f} | {found['upper'].mean():.2f} | {1000 * spent / len(found):.0f} |",
-            flush=True,
-        )
+        bounds = f"{found['lower'].mean():.2f} | {found['upper'].mean():.2f}"
+        cells = f"{len(found)} | {exact:.0%} | {(found['status'] == 'open').sum()} | {bounds}"
+        print(f"| {name} | {cells} | {1000 * spent / len(found):.0f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -36,7 +36,9 @@ def adapt(model: Any, options: Options) -> Detector:
     probability, threshold = verdict(model, flagged)
     layers = chain(model)
     seen: list[Any] = []
-    quiet = twin(model, options, seen)
+    assumed: list[str] = []
+    quiet = twin(model, options, seen, assumed)
+    notes += tuple(dict.fromkeys(assumed))
     layout, description = Layout.of(model, seen, options), _describe(model)
     # A lone estimator does nothing with its columns' names but check them, and a frame is slow to make.
     alone = bool(kind(model)) and all(hasattr(part, "tree_") for part in seen[1:]) and not layout.text

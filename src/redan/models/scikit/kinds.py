@@ -68,12 +68,15 @@ class Ask:
     def for_member(self, model: Any, packed: bool) -> Options:
         """Options for another library's model inside a wrapper; `packed` where it is given sparse rows."""
         labels = np.array([str(label) for label in model.classes_])
-        return Options(
+        return replace(
+            self.options,
+            names=(),
+            categories={},
+            dtype=np.float64,
             malicious=tuple(labels[self.flagged].tolist()),
             benign=tuple(labels[~self.flagged].tolist()),
             zeros=self.options.zeros or ("missing" if packed else None),
             gaps=self.options.gaps,
-            jobs=self.options.jobs,
         )
 
     def by(self, probability: bool) -> Self:

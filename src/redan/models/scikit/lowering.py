@@ -169,18 +169,14 @@ def _mean(members: Sequence[Lowered], weights: Floats) -> Lowered:
 
 def _shared_fill(members: Sequence[Lowered]) -> Floats | None:
     """One value for each missing cell that serves every member; NaN where they treat it differently."""
-    width = members[0].form.width
-    wanted = []
+    fills = [member.fill for member in members if member.fill is not None]
+    if not fills:
+        return None
+    fill = agreed_fill(fills)
     for member in members:
-        fill = np.full(width, np.nan) if member.fill is None else member.fill
-        parts = (
-            [part.form for part in member.form.members] if isinstance(member.form, Blend) else [member.form]
-        )
-        for part in parts:
-            if isinstance(part, Forest):
-                # Trees have their own way with a missing cell, which no value may replace.
-                fill = fill.copy()
-                fill[part.used] = np.inf
-        wanted.append(fill)
-    fill = agreed_fill(wanted)
+        parts = member.form.members if isinstance(member.form, Blend) else [member]
+        for forest in (part.form for part in parts if isinstance(part.form, Forest)):
+            # Trees have their own way with a missing cell. A value may stand in only if it goes that way.
+            differs = (fill[forest.feature] <= forest.threshold) != forest.missing_left
+            fill[forest.feature[differs & (forest.feature >= 0)]] = np.nan
     return np.where(np.isfinite(fill), fill, np.nan) if np.isfinite(fill).any() else None

@@ -19,15 +19,17 @@ _HOLDERS = (
 )
 
 
-def twin(thing: Any, options: Options, seen: list[Any]) -> Any:
-    """A copy that shares the fitted arrays. Every estimator met is added to `seen`."""
+def twin(thing: Any, options: Options, seen: list[Any], notes: list[str]) -> Any:
+    """A copy that shares the fitted arrays. It adds its estimators to `seen`, and assumptions to `notes`."""
     if type(thing) in (list, tuple):
-        return type(thing)(twin(item, options, seen) for item in thing)
+        return type(thing)(twin(item, options, seen, notes) for item in thing)
     if library(thing) in BOOSTERS:
         seen.append(thing)
-        if library(thing) == "xgboost" and hasattr(thing, "classes_"):
-            return Booster(thing, options, packs(seen))
-        return thing
+        if library(thing) != "xgboost" or not hasattr(thing, "classes_"):
+            return thing
+        booster = Booster(thing, options, packs(seen))
+        notes += () if booster.encoded else booster.zeros_notes()
+        return booster
     if not isinstance(thing, BaseEstimator) and library(thing) != "sklearn":
         return thing
     seen.append(thing)
@@ -40,7 +42,7 @@ def twin(thing: Any, options: Options, seen: list[Any]) -> Any:
     fitted = any(name.endswith("_") for name in state)
     for name in _HOLDERS:
         if name in state and not (name == "estimator" and fitted):
-            vars(made)[name] = twin(state[name], options, seen)
+            vars(made)[name] = twin(state[name], options, seen, notes)
     return made
 
 
@@ -68,6 +70,9 @@ class Booster(ClassifierMixin, BaseEstimator):
             ask = Ask(np.arange(len(self.classes_)) == column, True, self.options)
             self.detectors[column, packed] = as_detector(self.model, ask.for_member(self.model, packed))
         return self.detectors[column, packed]
+
+    def zeros_notes(self) -> list[str]:
+        return [note for note in self.detector(1).notes if note.startswith("XGBoost")]
 
     def predict_proba(self, X: Any) -> Any:
         packed = self.encoded and hasattr(X, "tocsr")
