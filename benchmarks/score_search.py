@@ -46,7 +46,8 @@ def main() -> None:
 
     print(f"{args.rows:,} rows, of which {min(distinct, args.rows):,} are distinct and held out.\n")
     print(
-        "| model | gives | effort | compared | evaded | optimal | cost / optimum | proven exact | asked a row | CPU s |"
+        "| model | gives | effort | compared | evaded | optimal | cost / optimum "
+        "| exact | asked a row | CPU s |"
     )
     print("|---|---|--:|--:|--:|--:|--:|--:|--:|--:|")
     models = {

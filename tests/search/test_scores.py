@@ -106,6 +106,16 @@ def test_findings_do_not_depend_on_the_batch_or_its_storage(seed):
     np.testing.assert_array_equal(X, before)
 
 
+def test_rows_keep_their_places_in_a_batch_of_several_groups():
+    threat, X = make_threat(5), np.tile(np.tril(np.ones((5, 5))), (30, 1))
+
+    def score(X):
+        return X.sum(axis=1)
+
+    findings = search(threat, score, X)
+    assert (uppers(threat, score, X, findings) == score(X)).all() and (findings.lower == score(X)).all()
+
+
 def test_hard_labels_that_need_four_edits_at_once():
     def score(X):
         return 1.0 - X[:, [7, 50, 90, 140]].all(axis=1)

@@ -39,7 +39,7 @@ class Hunt:
         # The most that each move was seen to lower the level.
         self.merit = np.zeros(moves.count + 1)
         self.empty = np.full((1, 1), moves.count)
-        self.base = 0.0
+        self.base, self.grain = 0.0, 2.0**-500
         self._key = np.append(rng.integers(1, 2**63, moves.count), 0)
         self._seen: dict[int, float] = {}
 
@@ -55,6 +55,9 @@ class Hunt:
     def run(self) -> Asking[None]:
         self.base, again = yield np.vstack([self.empty, self.empty])
         self._seen[0] = self.base
+        # Levels are rounded, so that moves of equal worth are not ranked by a batch's rounding errors.
+        gap = np.ptp(self.level(np.array([self.base, self.threshold])))
+        self.grain = 2.0 ** (np.frexp(min(gap, 1e30))[1] - 18)
         doubt = DOUBT * max(1, abs(self.threshold), abs(np.nan_to_num(self.base, posinf=0, neginf=0)))
         steady = self.unchanged(again, doubt)
         if steady:
@@ -97,7 +100,8 @@ class Hunt:
         if 0 < self.threshold < 1 and 0 <= self.base <= 1:
             scores = np.clip(scores, 1e-16, 1 - 1e-16)
             scores = np.log(scores / (1 - scores))
-        return np.clip(np.where(np.isnan(scores), np.inf, scores), -1e100, 1e100)
+        levels = np.clip(np.where(np.isnan(scores), np.inf, scores), -1e100, 1e100)
+        return np.round(levels / self.grain) * self.grain
 
     def pool(self, most: int | None = None) -> Ints:
         """The moves that could be part of a cheaper evasion, or the most promising of them."""
@@ -140,7 +144,7 @@ class Hunt:
             sets, parent, extra = moves.stack([sets[valid], mended]), parent[valid], extra[valid]
         levels = self.level((yield from self.ask(moves.stack([beam, sets]))))
         before, levels = levels[: len(beam)], levels[len(beam) :]
-        known = before[parent] < 1e100
+        known = before[parent] < 1e99
         np.maximum.at(self.merit, extra[known], (before[parent] - levels[: len(parent)])[known])
         return sets, levels
 
@@ -189,7 +193,7 @@ class Hunt:
             valid = moves.valid(singles)
             levels = self.level((yield from self.ask(moves.stack([edits, singles[valid]]))))
             loss = np.zeros(size)
-            loss[valid] = np.where(levels[1:] < 1e100, levels[1:] - levels[0], 0)
+            loss[valid] = np.where(levels[1:] < 1e99, levels[1:] - levels[0], 0)
             self.merit[own] = np.maximum(self.merit[own], loss)
             rank = np.argsort(np.lexsort((-moves.price[own], loss / (moves.price[own] + 1e-12))))
             runs = np.where(rank < np.arange(2, size)[:, None], moves.count, own)
