@@ -178,7 +178,9 @@ class _Matcher:
             keys.append(cicflowmeter.canonical if self.table.layout == "cicflowmeter" else roles.key)
         pairs: dict[str, str] = {}
         for key in keys:
-            left = _unique({name: None for name in names if name not in pairs}, key)
+            # `proto=` is the empty cell of a text column, which a loose key would take for `proto` itself.
+            rest = (name for name in names if name not in pairs and (key is str or not name.endswith("=")))
+            left = _unique(dict.fromkeys(rest), key)
             if left:
                 taken = set(pairs.values())
                 right = _unique([column for column in self.columns if column not in taken], key)
