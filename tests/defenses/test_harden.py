@@ -15,6 +15,7 @@ from redan.defenses.methods import methods, minmax, pieces, retrain, secsvm
 from redan.defenses.task import Method, Task
 from redan.rules.resolve import resolve
 from redan.rules.schema import Rules
+from redan.training import fit as training
 
 BOTH = {"default": "both"}
 
@@ -189,6 +190,24 @@ def test_like_keeps_the_kind_settings_and_columns_of_the_users_model(tmp_path):
         assert model.recipe["kind"] == kind and settings.items() <= model.recipe["settings"].items()
         assert model.names == tuple(frame.columns[5:] if kind == "xgboost" else frame.columns)
         assert str(settings.get("n_estimators", "")) in model.report.record["before"]["description"]
+
+
+def test_a_model_file_cannot_pass_file_names_to_the_library_or_crash_it(tmp_path):
+    X, y = apps(400)
+    own = training.fit(table_from(X, y), "lightgbm", {"n_estimators": 5})
+    settings = {"n_estimators": 5, "forcedsplits_filename": str(tmp_path / "other.json")}
+    model = harden(X, y, like=replace(own, recipe={"kind": "lightgbm", "settings": settings}))
+    assert model.recipe["settings"] == {"n_estimators": 5}
+    with pytest.raises(redan.InputError, match="settings of the --like model"):
+        harden(X, y, like=replace(own, recipe={"kind": "lightgbm", "settings": {"num_leaves": -3}}))
+
+
+def test_frozen_numbers_beside_the_bits_do_not_rule_out_pieces():
+    X, y = apps(900)
+    X = np.column_stack([X, np.random.default_rng(0).lognormal(8, 2, len(X))])
+    bits = {"names": [f"f{j}" for j in range(40)], "allow": "both", "binary": True}
+    model = harden(X, y, rules={"default": "none", "features": [bits]})
+    assert model.recipe["kind"] == "pieces" and share(model, "after") > 0.6
 
 
 def test_a_clearly_better_candidate_displaces_the_trusted_one(monkeypatch):

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from redan.core.arrays import Floats, Ints, Matrix, take_columns, to_csr
-from redan.core.errors import InputError
+from redan.defenses.learners import telling
 from redan.defenses.task import Task
 from redan.models.forms import Form, Lowered
 from redan.rules.threat import settle
@@ -29,29 +29,22 @@ class Bits:
 
     @classmethod
     def of(cls, task: Task, most: int) -> Self:
-        """The `most` columns that say most about the label. Constraints are ignored, which errs on safety."""
-        X, y, threat = ones(task.visible(task.table.X)), np.asarray(task.table.y, np.int8), task.threat
+        """The `most` 0/1 columns that say most about the label. Ignoring constraints errs on safety."""
+        table, threat = task.table, task.threat
         price = np.where(settle(threat.price) <= task.budget, threat.price, np.inf)
         if threat.combine == "max":
             price = np.where(np.isfinite(price), 0.0, np.inf)
         add, remove = np.where(threat.increase, price, np.inf), np.where(threat.decrease, price, np.inf)
         # No price can be put on a derived column, and one that is free both ways says nothing.
-        usable = (threat.free | threat.frozen) & ((add > 0) | (remove > 0))
-        counts = X.T @ np.ones(len(y))
-        usable &= (counts >= (1 if len(counts) <= most else 2)) & (counts < len(y))
-        if not usable.any():
-            raise InputError(
-                f"{task.table.source} has no feature that tells rows apart and that the attacker cannot set "
-                f"at will. Check its columns, the prices in {threat.source} and the budget."
-            )
-        # Chi-squared, up to a factor.
-        telling = np.square(X.T @ (y - y.mean())) / np.maximum(counts * (len(y) - counts), 1)
-        kept = np.sort(np.argsort(np.where(usable, -telling, 1), kind="stable")[: min(most, usable.sum())])
+        kept = telling(
+            task, table.zero_one & (threat.free | threat.frozen) & ((add > 0) | (remove > 0)), most
+        )
         add, remove, budget = add[kept], remove[kept], task.budget
         prices = np.setdiff1d(np.concatenate([add, remove]), [0, np.inf])
         if len(prices) == 1:
             budget = float(prices[0] * np.floor(budget / prices[0] + 1e-9))
-        return cls(to_csr(take_columns(X, kept), np.float32), y, kept, X.shape[1], add, remove, budget)
+        X = to_csr(take_columns(table.X, kept) == 1, np.float32)
+        return cls(X, np.asarray(table.y, np.int8), kept, len(table.names), add, remove, budget)
 
     def take(self, rows: Ints) -> Self:
         return replace(self, X=self.X[rows], y=self.y[rows])
@@ -78,8 +71,3 @@ class Bits:
     def widened(self, form: Form) -> Lowered:
         """A form over the kept columns as a model of the whole table."""
         return Lowered(form.remap(self.kept, self.width), fill=np.zeros(self.width))
-
-
-def ones(X: Matrix) -> Matrix:
-    """The cells that are 1, as CSR."""
-    return to_csr(X == 1, np.float32)

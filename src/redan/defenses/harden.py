@@ -178,8 +178,7 @@ def _on_distinct(task: Task, rows: Ints) -> Task:
 
 
 def _candidates(task: Task, wishes: Wishes, own: Detector | None, notes: list[str]) -> list[Candidate]:
-    data = "binary" if task.binary else "numeric"
-    name, kind, settings, origin = wishes.method, None, {}, ""
+    name, kind, settings, origin = wishes.method, None, dict[str, Any](), ""
     if own is not None and name != "auto":
         kind, settings, origin = recipe_of(wishes.like, own, task.table.zero_one)
         name = name or kind
@@ -189,12 +188,12 @@ def _candidates(task: Task, wishes: Wishes, own: Detector | None, notes: list[st
                 f"{', '.join(RETRAINED)}. Add --method auto to compare it with Redan's best."
             )
     named = (
-        [m for m in methods().values() if data in m.competes]
+        [m for m in methods().values() if task.kinds & set(m.competes)]
         if name in (None, "auto")
         else [method_named(name)]
     )
-    if data not in named[0].suits:
-        suited = ", ".join(method.name for method in methods().values() if data in method.suits)
+    if not task.kinds & set(named[0].suits):
+        suited = ", ".join(method.name for method in methods().values() if task.kinds & set(method.suits))
         raise InputError(
             f"The method {name!r} is not for the {'0/1' if task.binary else 'numeric'} columns of "
             f"{task.table.source}. Choose from {suited}."
@@ -222,8 +221,8 @@ def _before(task: Task, own: Detector | None, notes: list[str]) -> tuple[Detecto
         own = training.fit(plain, kind, seed=task.seed).detector()
     else:
         notes.append(
-            f"Your model's threshold was set for {100 * task.fpr:g}% false positives too. If it was fitted on "
-            "these rows, its figures flatter it."
+            f"Your model's threshold was set for {100 * task.fpr:g}% false positives too. If it was fitted "
+            "on these rows, its figures flatter it."
         )
     return own, lasting_threshold(own.score(task.table.X[reserved]), task.fpr)
 

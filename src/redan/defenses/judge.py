@@ -8,9 +8,10 @@ from scipy import sparse
 
 from redan.auditor.audit import audit_table
 from redan.auditor.settings import Settings
-from redan.core.arrays import Bools, Ints, Matrix, blocks, stored, to_csr
+from redan.core.arrays import Bools, Ints, Matrix, blocks, to_csr
 from redan.core.progress import silent
 from redan.data.table import Table
+from redan.defenses.learners import logarithms
 from redan.defenses.task import Task
 from redan.models.detector import Detector, Options
 from redan.rules.schema import Rules
@@ -91,10 +92,7 @@ def _count(marks: Bools) -> list[int]:
 def _nearest(rows: Matrix, known: Matrix, zero_one: Bools) -> Any:
     """Each row's squared distance to the nearest known one. Numeric columns count by their logarithm."""
     thin = sparse.issparse(rows) or (zero_one.all() and len(zero_one) > 1_000)
-    rows, known = (to_csr(X, float).copy() if thin else X.astype(float) for X in (rows, known))
-    for X in (rows, known):
-        cells = np.nan_to_num(stored(X), copy=False, posinf=1e30, neginf=-1e30)
-        cells[:] = np.sign(cells) * np.log2(1 + np.abs(cells))
+    rows, known = (logarithms(to_csr(X) if thin else X) for X in (rows, known))
     own, nearest = (rows * rows).sum(axis=1), np.full(rows.shape[0], np.inf)
     for block in blocks(known.shape[0], rows.shape[0]):
         shared = rows @ known[block].T

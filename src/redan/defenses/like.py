@@ -17,7 +17,13 @@ RETRAINED = ("xgboost", "lightgbm", "mlp", "forest")
 # Settings that belong to one run, one machine or one set of labels and columns, not to the kind of model.
 _NOT_KEPT = re.compile(
     "n_jobs|nthread|num_threads|random_state|seed|device|verbose|verbosity|objective|num_class|base_score|"
-    "early_stopping_rounds?|eval_metric|missing|enable_categorical|feature_types|warm_start|oob_score"
+    "early_stopping_rounds?|eval_metric|missing|enable_categorical|feature_types|warm_start|oob_score|"
+    "num_machines?"
+)
+# Other text settings can name files and machines, which a model file must not make Redan touch.
+_WORDS = re.compile(
+    "activation|solver|learning_rate|booster|boosting_type|tree_method|grow_policy|criterion|max_features|"
+    "class_weight"
 )
 # A line of LightGBM's file that gives a setting worth keeping.
 _LIGHTGBM = re.compile(
@@ -32,8 +38,9 @@ def recipe_of(model: Any, detector: Detector, zero_one: Any) -> tuple[str | None
     if is_file and os.fspath(model).endswith(".redan"):
         model = open_model(model)
     if isinstance(model, Model):
-        kind = model.recipe.get("kind")
-        return kind if kind in RETRAINED else None, dict(model.recipe.get("settings", {})), "its recipe"
+        kind, settings = model.recipe.get("kind"), model.recipe.get("settings")
+        settings = settings if isinstance(settings, dict) else {}
+        return kind if kind in RETRAINED else None, _plain(settings), "its recipe"
     while hasattr(model, "best_estimator_") or hasattr(model, "steps"):
         model = model.best_estimator_ if hasattr(model, "best_estimator_") else model.steps[-1][1]
     for kind in RETRAINED:
@@ -63,14 +70,16 @@ def recipe_of(model: Any, detector: Detector, zero_one: Any) -> tuple[str | None
 
 def _plain(parameters: dict[str, Any]) -> dict[str, Any]:
     """The parameters that are set, and that JSON can hold."""
-    values = {name: np.asarray(value) for name, value in parameters.items() if _flat(value)}
+    values = {name: np.asarray(value) for name, value in parameters.items() if _flat(name, value)}
     return {name: value.tolist() for name, value in values.items() if not _NOT_KEPT.fullmatch(name)}
 
 
-def _flat(value: Any) -> bool:
+def _flat(name: str, value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(isinstance(item, int | np.integer) for item in value)
-    return isinstance(value, str | int | float | np.number) and value == value
+    if isinstance(value, str):
+        return bool(_WORDS.fullmatch(name))
+    return isinstance(value, int | float | np.number) and value == value
 
 
 def _depth(left: Any, right: Any) -> int:

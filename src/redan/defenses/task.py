@@ -34,6 +34,12 @@ class Task:
         """Whether every column is 0/1, and stays so under the rules."""
         return bool(self.table.zero_one.all() and self.threat.binary[self.threat.free].all())
 
+    @property
+    def kinds(self) -> set[str]:
+        """The kinds of method that apply. 0/1 edits beside frozen numeric columns suit both."""
+        flips = self.threat.free.any() and self.threat.binary[self.threat.free].all()
+        return {"binary"} if self.binary else {"numeric", "binary"} if flips else {"numeric"}
+
     def visible(self, X: Matrix) -> Matrix:
         """The rows with zeros in the columns that a model may not read."""
         source = np.full(X.shape[1], -1)
@@ -58,7 +64,7 @@ class Method:
     fit: Callable[..., Fit]
     # The candidates that validation rows choose among, the most trusted first. Their values are JSON.
     settings: tuple[Mapping[str, Any], ...] = ({},)
-    # The tables that it can learn from, and those on which it competes when no method is named.
+    # The `Task.kinds` that it can learn from, and those on which it competes when no method is named.
     suits: tuple[str, ...] = ("binary", "numeric")
     competes: tuple[str, ...] = ()
     # Lower ranks are trusted more: a later candidate must win clearly to be chosen.

@@ -66,12 +66,9 @@ def fit(task: Task, mixing: float) -> Fit:
 
     trained: list[Member] = []
     with ThreadPoolExecutor(task.jobs) as pool:
-        try:
-            for done in pool.map(member, plan, rng.integers(2**63, size=len(plan))):
-                trained.append(done)
-                task.progress("Training", len(trained), len(plan))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        for done in pool.map(member, plan, rng.integers(2**63, size=len(plan))):
+            trained.append(done)
+            task.progress("Training", len(trained), len(plan))
     unseen = np.full(len(bits.y), -np.inf)
     for (_, fold), own in zip(plan, trained, strict=True):
         unseen[fold] = np.maximum(unseen[fold], _form(*own).margin(bits.X[fold]))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from redan.core.arrays import Matrix
+from redan.core.errors import InputError
 from redan.defenses.attacker import Wanderer, evasions, margins, stacked
 from redan.defenses.task import Fit, Method, Task
 from redan.models.forms import Lowered
@@ -18,7 +19,7 @@ ROUNDS = 12
 ATTACKED = 1_000
 
 
-def fit(kind: str, task: Task, **settings: Any) -> Fit:
+def fit(kind: str, task: Task, /, **settings: Any) -> Fit:
     """`settings` go to the library's classifier."""
     table, rng = task.table, np.random.default_rng(task.seed)
     malicious, benign = (rng.permutation(np.flatnonzero(table.y == label)) for label in (1, 0))
@@ -34,7 +35,18 @@ def fit(kind: str, task: Task, **settings: Any) -> Fit:
         X = task.visible(stacked([table.X[rows], *found]))
         y = np.concatenate([np.asarray(table.y)[rows], np.ones(X.shape[0] - len(rows), np.int8)])
         grown = replace(table, X=X, y=y, rows=np.arange(len(y)), side=None)
-        return training.fit(grown, kind, settings, seed=task.seed, jobs=task.jobs).lowered
+        try:
+            return training.fit(grown, kind, settings, seed=task.seed).lowered
+        except InputError:
+            raise
+        except Exception as error:
+            # Each library has its own error for settings that it dislikes.
+            if not settings:
+                raise
+            raise InputError(
+                f"Cannot fit {kind} with the settings of the --like model ({str(error)[:200]}). "
+                f"Give --method {kind} without --like."
+            ) from error
 
     rounds = 3 if task.trial else ROUNDS
     for done in range(rounds):

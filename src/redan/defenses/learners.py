@@ -1,0 +1,63 @@
+"""What several methods need: the columns worth learning from, and monotone boosted trees."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from redan.core.arrays import Bools, Floats, Ints, Matrix, stored, to_csr
+from redan.core.errors import InputError
+from redan.defenses.task import Task
+from redan.models.forms import Forest
+from redan.models.load import as_detector
+from redan.models.trees import float32_at_most
+from redan.training.prepare import LARGEST, informative
+
+
+def logarithms(X: Matrix) -> Matrix:
+    """A copy with heavy tails tamed and missing cells 0. Zeros and ones stay as they are."""
+    X = X.astype(float)
+    cells = np.nan_to_num(stored(X), copy=False, posinf=LARGEST, neginf=-LARGEST)
+    cells[:] = np.sign(cells) * np.log2(1 + np.abs(cells))
+    return X
+
+
+def telling(task: Task, usable: Bools, most: int) -> Ints:
+    """Of the usable inputs that vary, the `most` whose correlation with the label is strongest."""
+    X, y = logarithms(to_csr(task.table.X)), np.asarray(task.table.y, float)
+    kept = np.intersect1d(informative(X, 1), task.inputs[usable[task.inputs]])
+    if not len(kept):
+        raise InputError(
+            f"{task.table.source} has no feature that tells rows apart and that the attacker cannot set at "
+            f"will. Check its columns, the prices in {task.threat.source} and the budget."
+        )
+    spread = (X * X).sum(axis=0) - np.square(X.sum(axis=0)) / len(y)
+    strength = np.square(X.T @ (y - y.mean()))[kept] / np.maximum(spread[kept], 1e-12)
+    return np.sort(kept[np.argsort(-strength, kind="stable")[:most]])
+
+
+def monotone_trees(
+    task: Task, cells: Floats, y: Any, directions: Ints, trees: int, leaves: int, weights: Any = None
+) -> Forest:
+    """Boosted trees that rise with the columns of direction 1, and fall with those of direction -1."""
+    from sklearn.ensemble import HistGradientBoostingClassifier
+
+    learner = HistGradientBoostingClassifier(
+        learning_rate=0.3 if task.trial else 0.15,
+        max_iter=trees // 3 if task.trial else trees,
+        max_leaf_nodes=leaves,
+        min_samples_leaf=5,
+        l2_regularization=1.0,
+        monotonic_cst=directions,
+        early_stopping=False,
+        random_state=task.seed,
+    )
+    task.progress("Training", 0, 1)
+    cells = np.clip(cells, -LARGEST, LARGEST).astype(np.float32)
+    with threadpool_limits(1, "openmp"):
+        forest = as_detector(learner.fit(cells, y, weights)).lower().form
+    task.progress("Training", 1, 1)
+    assert isinstance(forest, Forest)
+    # The splits compare in float32, as an export to XGBoost must.
+    return replace(forest, threshold=float32_at_most(forest.threshold))
