@@ -16,7 +16,7 @@ from redan.core.errors import InputError
 from redan.data.cicflowmeter import canonical
 from redan.data.table import Table
 from redan.rules.edits import Proposals, apply
-from redan.rules.threat import settle
+from redan.rules.threat import Threat, settle
 from redan.search.problem import Findings, Problem
 
 # Up to this many factors, every subset is a mask. The paper's four give its 15.
@@ -56,6 +56,17 @@ def masks(promise: Floats) -> Bools:
     return np.array([np.isin(np.arange(count), own) for own in subsets])
 
 
+def gauges(threat: Threat, factors: Ints) -> tuple[Ints, Floats]:
+    """The column that shows where each factor stands, and what turns it into the factor's units."""
+    shown, scale = factors.copy(), np.ones(len(factors))
+    columns = {canonical(name): column for column, name in enumerate(threat.names)} if threat.actions else {}
+    for at in np.flatnonzero(factors >= len(threat.names) - threat.actions):
+        key, unit = _GAUGES.get(threat.names[factors[at]], ("", 1.0))
+        if key in columns:
+            shown[at], scale[at] = columns[key], unit
+    return shown, scale
+
+
 class AdvBot:
     """A `Search` on verdicts alone. Its factors are the numeric columns that the rules leave free.
 
@@ -78,7 +89,7 @@ class AdvBot:
                 f"{traffic.source} does not have both. Add the other class, or leave --attack out."
             )
         self.acts = self.factors >= len(threat.names) - threat.actions
-        self.gauges, self.scale = self._gauges()
+        self.gauges, self.scale = gauges(threat, self.factors)
         cells = np.ma.masked_invalid(self._readings(traffic.X))
         self.target, malicious = (cells[traffic.y == label].mean(axis=0).filled(np.nan) for label in (0, 1))
         self.low, self.high = cells.min(axis=0).filled(-np.inf), cells.max(axis=0).filled(np.inf)
@@ -123,17 +134,6 @@ class AdvBot:
             rows.append(batch[first.row])
             flows.append(to_dense(apply(self.problem.threat, X[batch], first).X))
         return np.concatenate(rows), np.vstack(flows)
-
-    def _gauges(self) -> tuple[Ints, Floats]:
-        """The column that shows where each factor stands, and what turns it into the factor's units."""
-        names = self.problem.threat.names
-        gauges, scale = self.factors.copy(), np.ones(len(self.factors))
-        columns = {canonical(name): column for column, name in enumerate(names)} if self.acts.any() else {}
-        for at in np.flatnonzero(self.acts):
-            key, factor = _GAUGES.get(names[self.factors[at]], ("", 1.0))
-            if key in columns:
-                gauges[at], scale[at] = columns[key], factor
-        return gauges, scale
 
     def _readings(self, X: Matrix) -> Floats:
         return to_dense(take_columns(X, self.gauges)) * self.scale

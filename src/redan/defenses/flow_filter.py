@@ -11,6 +11,7 @@ from typing import Any, Literal, Self, TypeAlias, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from redan.attacks.adv_bot import gauges
 from redan.core.arrays import Floats, Matrix, to_dense
 from redan.core.errors import InputError
 from redan.data.table import Table
@@ -28,6 +29,10 @@ Fusion: TypeAlias = Literal["weighted", "dempster-shafer"]
 NETWORK = {"hidden_layer_sizes": [32, 16]}
 # No detector is taken as certain, since Dempster's rule is undefined where two certainties conflict.
 _SUREST = 0.999
+
+
+class TooFewEvasions(InputError):
+    """There is nothing for a filter to learn."""
 
 
 def fuse(
@@ -81,7 +86,7 @@ class FlowFilter:
     def fit(cls, detector: Model, threat: Threat, clean: Table, adversarial: Matrix, seed: int = 0) -> Self:
         """Learn to tell the `adversarial` flows from the `clean` ones, benign and malicious alike."""
         if len(np.unique(row_groups(adversarial))) < 2 * FEWEST:
-            raise InputError(
+            raise TooFewEvasions(
                 f"Adv-Bot gets too few flows of {clean.source} past this detector under {threat.source} "
                 "for a filter to learn from. Give more malicious flows, or wider rules."
             )
@@ -91,14 +96,17 @@ class FlowFilter:
         table = replace(table, X=filled(table.X, fill))
         parts = split(table, seed=seed, by="random")
         known, unseen = table.take(parts.train), table.take(parts.test)
+        # Where the attacker's moves are actions, the columns that show them stand in as the modifiable ones.
+        modifiable = np.isin(np.arange(len(threat.names)), gauges(threat, np.flatnonzero(threat.free))[0])
         groups = {
-            "modifiable": threat.free,
-            "dependent": ~threat.free & ~threat.frozen,
-            "fixed": threat.frozen,
+            "modifiable": modifiable,
+            "dependent": ~modifiable & ~threat.frozen,
+            "fixed": ~modifiable & threat.frozen,
         }
+        recorded = informative(known.X[:, : len(threat.names) - threat.actions], 1)
         members, weights = {}, []
         for name, group in groups.items():
-            columns = np.intersect1d(np.flatnonzero(group), informative(known.X, 1))
+            columns = np.intersect1d(np.flatnonzero(group), recorded)
             if len(columns):
                 own = fit(
                     known.keep(tuple(table.names[at] for at in columns)), "mlp", NETWORK, seed=seed

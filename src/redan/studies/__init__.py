@@ -1,0 +1,1 @@
+"""The experiments of published papers, run again on the data at hand."""
