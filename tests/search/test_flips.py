@@ -1,5 +1,7 @@
 """The 0/1 search against exhaustive search, on small random models of every form."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from exhaustive import assert_agrees, cheapest, every_row, random_rules
@@ -48,10 +50,7 @@ def dense(rng):
     def draw(*shape):
         return rng.integers(-2, 3, shape).astype(float) if whole else rng.normal(size=shape)
 
-    layers = [
-        Layer(draw(a, b), draw(b), *kinds[rng.integers(len(kinds))])
-        for a, b in zip(sizes, sizes[1:], strict=False)
-    ]
+    layers = [Layer(draw(a, b), draw(b), *kinds[rng.integers(len(kinds))]) for a, b in pairwise(sizes)]
     return Dense((*layers, Layer(draw(sizes[-1], 1), draw(1))))
 
 
@@ -146,7 +145,7 @@ def test_a_missing_cell_may_be_filled(combine):
 
 def test_too_many_missing_cells_lower_the_bound():
     for seed in range(4):
-        rng, detector, X = case("forest", seed)
+        _, detector, X = case("forest", seed)
         X[:4, 1:] = np.nan
         check(detector, X[:4], None, 6, exact=False)
 

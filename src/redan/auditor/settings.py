@@ -34,6 +34,6 @@ class Settings:
             value = getattr(self, name)
             if value is None:
                 continue
-            if not isinstance(value, kind) or not least <= float(value) <= most:  # type: ignore[arg-type]
+            if not isinstance(value, kind) or not least <= float(value) <= most:
                 raise InputError(f"--{name} is {value!r}. Give {wanted}.")
-            object.__setattr__(self, name, int(value) if kind is Integral else float(value))  # type: ignore[call-overload, arg-type]
+            object.__setattr__(self, name, int(value) if kind is Integral else float(value))  # type: ignore[call-overload]

@@ -148,7 +148,7 @@ def _visit(groups: Any, task: int, at: int, parts: Sum, walk: Walk, depth: int, 
     raise NotImplementedError
 
 
-@overload(_visit, jit_options=OPTIONS, strict=False)
+@overload(_visit, jit_options=OPTIONS | {"_nrt": True}, strict=False)
 def _visit_groups(groups: Any, *_: Any) -> Any:
     def none(groups: Any, task: int, at: int, parts: Sum, walk: Walk, depth: int, room: float) -> float:
         return 0.0

@@ -6,7 +6,7 @@ import numpy as np
 
 from redan.core.arrays import Floats, Ints
 from redan.search.flips.greedy import TINY
-from redan.search.flips.hooks import Walk, floor, inner, margin
+from redan.search.flips.hooks import Walk, floor, inlined, inner, margin
 from redan.search.flips.ties import Ties, first_broken, flip, list_repairs
 
 # Sums of prices that differ by less than this, relatively, are one cost added up in different orders.
@@ -41,8 +41,11 @@ def new_stack(width: int, most_edits: int) -> Stack:
         np.empty(pool, np.int64),
         np.empty(pool),
         np.empty(pool),
-        *np.zeros((3, levels), np.int64),
-        *np.zeros((2, levels)),
+        np.zeros(levels, np.int64),
+        np.zeros(levels, np.int64),
+        np.zeros(levels, np.int64),
+        np.zeros(levels),
+        np.zeros(levels),
         np.zeros(most_edits, np.int64),
         np.zeros(1, np.int64),
         np.zeros(1),
@@ -63,13 +66,13 @@ def keep(walk: Walk, stack: Stack, depth: int) -> None:
 
 @inner
 def just_below(cost: float, unit: float) -> float:
-    """The most that a set of edits can cost while costing less than `cost`; all costs are multiples of `unit`."""
+    """The most that edits can cost while costing less than `cost`. Costs are multiples of `unit`."""
     if cost == 0:
         return -1.0
     return (np.rint(cost / unit) - 1) * unit * (1 + SAME) if unit > 0 else cost * (1 - SAME)
 
 
-@inner
+@inlined
 def exhaust(
     state: Any,
     walk: Walk,
@@ -120,7 +123,7 @@ def exhaust(
     return finished
 
 
-@inner
+@inlined
 def _expand(
     state: Any, walk: Walk, ties: Ties, stack: Stack, depth: int, room: float, cut: float, tie: int
 ) -> bool:

@@ -1,7 +1,12 @@
-"""The floor under a network: lines round each unit's activation, passed back to the edits (CROWN).
+"""The floor under a network.
 
-Each hidden layer's sums are bounded in turn, the first directly and the others through parallel
-lines round the layers before, which bound both sides with one product of matrices.
+An activation is its tangent at the row plus a bend, which is convex in the unit's change or lies
+under something that is. An edit takes the share price / room of the cost that is left, so by Jensen's
+inequality the bend of a sum of changes is at most the sum of share * bend(change / share). An edit's
+credit is therefore its effect along the tangents, plus its own part of each bend that helps the
+attacker. Unlike lines drawn round each unit's whole range, this is exact at the row itself.
+
+An edit may take a cheaper credit instead, from the range of the gradient over all inputs.
 """
 
 from typing import NamedTuple
@@ -19,14 +24,16 @@ from redan.search.flips.first_layer import (
     fresh,
     gather,
     list_credits,
-    reach,
     start_row,
     update,
 )
+from redan.search.flips.greedy import TINY
 from redan.search.flips.hooks import Moves, Plugin, Walk, implement, inner
 
-WORK = 2e7
+WORK = 1e8
 TANH = -1.0
+# Half the largest second derivative of tanh, rounded up.
+CURVE = 0.385
 solve = solver("dense", "first_layer")
 
 
@@ -38,17 +45,17 @@ class DenseState(NamedTuple):
     start: Ints
     weights: Floats
     bias: Floats
-    # By layer and unit: the sum as the row stands, its bounds, and the lines round its activation:
-    # slope * z + below <= activation(z) <= slope * z + above.
+    # The leading units of each layer whose bends can matter.
+    bending: Ints
+    # The least and the most of the margin's gradient in the first layer's sums, and its greatest length.
+    steepest: Floats
+    length: float
+    # By layer and unit, as the row stands: the sum, the activation's slope, the gradient in the activation.
     sums: Floats
-    low: Floats
-    high: Floats
     slope: Floats
-    below: Floats
-    above: Floats
-    # Scratch: two matrices for passing back, the edits' effects, some vectors and the units in use.
-    passed: Floats
-    effects: Floats
+    gradient: Floats
+    # Scratch. For two layers in turn, one edit's change of each sum, and how far above and below that.
+    change: Floats
     vectors: Floats
     live: Ints
 
@@ -80,44 +87,34 @@ def plain_layers(form: Dense) -> list[Layer]:
 
 
 def build(form: Dense, moves: Moves) -> Plugin:
-    layers = plain_layers(form)
+    *layers, hidden, last = plain_layers(form)
+    # A last ReLU bends upwards, which helps the attacker only through a negative weight. Those go first.
+    order = np.argsort(last.weights[:, 0], kind="stable")
+    layers += [Layer(hidden.weights[:, order], hidden.bias[order], hidden.activation, hidden.leak)]
+    layers += [Layer(last.weights[order], last.bias)]
     units = np.array([len(layer.bias) for layer in layers])
-    most = int(units.max())
-    first = first_layer(layers[0], moves, most)
+    bending, most = units.copy(), int(units.max())
+    if hidden.activation == "relu":
+        bending[-2] = np.count_nonzero(last.weights < 0)
+    first = first_layer(layers[0], moves)
     leak = np.array([TANH if layer.activation == "tanh" else layer.leak for layer in layers[:-1]], np.float64)
     start = np.cumsum([0, *(layer.weights.size for layer in layers[1:])])
     weights = np.concatenate([layer.weights.ravel() for layer in layers[1:]], dtype=np.float64)
     bias = np.array([np.pad(layer.bias, (0, most - len(layer.bias))) for layer in layers], np.float64)
+    low = high = np.ones(1)
+    for layer, flattest in zip(layers[:0:-1], np.maximum(leak, 0)[::-1], strict=True):
+        up, down = np.maximum(layer.weights, 0), np.minimum(layer.weights, 0)
+        low, high = up @ low + down @ high, up @ high + down @ low
+        low, high = np.minimum(low, flattest * low), np.maximum(high, flattest * high)
+    steepest, length = np.array([low, high]), float(np.linalg.norm(np.maximum(-low, high)))
 
     def state() -> DenseState:
-        return DenseState(
-            fresh(first),
-            units,
-            leak,
-            start,
-            weights,
-            bias,
-            *np.zeros((6, len(layers), most)),
-            np.empty((2, most * int(units[1:].max()))),
-            np.empty(min(form.width + 4, 8192) * int(units[1:].max())),
-            np.zeros((4, most)),
-            np.zeros(most + 4, np.int64),
-        )
+        sums, slope, gradient = np.zeros((3, len(layers), most))
+        scratch = np.zeros((2, 3, most)), np.zeros((3, most)), np.zeros((len(layers), most + 1), np.int64)
+        fixed = units, leak, start, weights, bias, bending, steepest, length
+        return DenseState(fresh(first), *fixed, sums, slope, gradient, *scratch)
 
     return Plugin(solve, state, form.slack, WORK)
-
-
-@inner
-def _out_of(state: DenseState, layer: int, unit: int) -> Floats:
-    """The weights from one hidden unit to the next layer."""
-    size = state.units[layer + 1]
-    at = state.start[layer] + unit * size
-    return state.weights[at : at + size]
-
-
-@inner
-def _activate(leak: float, z: float) -> float:
-    return np.tanh(z) if leak == TANH else z if z > 0 else leak * z
 
 
 @inner
@@ -128,188 +125,153 @@ def _begin(state: DenseState, walk: Walk) -> None:
 @inner
 def _margin(state: DenseState, walk: Walk, depth: int) -> float:
     update(state.first, walk, depth)
-    sums, weights = state.sums, state.weights
+    sums, values = state.sums, state.vectors[0]
     for unit in range(state.units[0]):
         sums[0, unit] = state.first.sums[unit]
     for layer in range(len(state.leak)):
-        size, leak, steps = state.units[layer + 1], state.leak[layer], 0
-        total = sums[layer + 1, :size]
-        for unit in range(size):
-            total[unit] = state.bias[layer + 1, unit]
+        size, leak, live, count = state.units[layer + 1], state.leak[layer], state.live[layer], 0
         for unit in range(state.units[layer]):
-            value = _activate(leak, sums[layer, unit])
-            if value != 0:
-                at = state.start[layer] + unit * size
-                add_scaled(total, value, weights[at : at + size])
-                steps += 4 + size // 8
-        walk.work[0] += steps
+            z = sums[layer, unit]
+            values[unit] = np.tanh(z) if leak == TANH else z if z > 0 else leak * z
+            state.slope[layer, unit] = 1 - values[unit] ** 2 if leak == TANH else 1.0 if z > 0 else leak
+            live[count] = unit
+            count += (z > 0) | (leak != 0) | (z != z)
+        live[-1] = count
+        total = sums[layer + 1, :size]
+        _combine(total, values, live, state.weights[state.start[layer] :], size)
+        add_scaled(total, 1.0, state.bias[layer + 1])
+        walk.work[0] += count * (2 + size // 8) + 2 * state.units[layer]
     return sums[-1, 0]
 
 
 @inner
-def _floor(state: DenseState, walk: Walk, depth: int, room: float) -> tuple[float, int]:
-    _margin(state, walk, depth)
-    first = state.first
-    guess = room < 0 or room == np.inf
-    count = 0 if guess else gather(first, walk, room)
-    for layer in range(len(state.leak)):
-        size = state.units[layer]
-        low, high = state.low[layer, :size], state.high[layer, :size]
-        if guess:
-            for unit in range(size):
-                # With no limit on cost, lines over a wide range see past units that are off.
-                spread = 1e-6 if room < 0 else 1 + 2 * abs(state.sums[layer, unit])
-                low[unit], high[unit] = state.sums[layer, unit] - spread, state.sums[layer, unit] + spread
-        elif layer == 0:
-            for unit in range(size):
-                low[unit], high[unit] = first.tail[0, unit], first.tail[1, unit]
-            reach(first, walk, count, first.weights, True, -1.0, room, low)
-            reach(first, walk, count, first.weights, True, 1.0, room, high)
-            for unit in range(size):
-                low[unit], high[unit] = first.sums[unit] - low[unit], first.sums[unit] + high[unit]
-        else:
-            _bound_layer(state, walk, layer, count, room)
-        _draw_lines(state, layer)
-    base = _pass_back(state, walk, room == np.inf)
-    return base, list_credits(first, walk, state.vectors[0, : state.units[0]], guess)
-
-
-@inner
-def _draw_lines(state: DenseState, layer: int) -> None:
-    leak = state.leak[layer]
-    for unit in range(state.units[layer]):
-        low, high = state.low[layer, unit], state.high[layer, unit]
-        below = above = 0.0
-        if leak == TANH:
-            slope = min(max((np.tanh(high) - np.tanh(low)) / (high - low), 0.0), 1.0) if high > low else 0.0
-            # tanh(z) - slope * z is extreme at the ends, or where tanh's own slope is the same.
-            turn = np.arctanh(np.sqrt(1 - slope)) if slope > 1e-15 else 40.0
-            below = above = np.tanh(low) - slope * low
-            for z in (high, min(max(turn, low), high), min(max(-turn, low), high)):
-                gap = np.tanh(z) - slope * z
-                below, above = min(below, gap - 1e-13), max(above, gap + 1e-13)
-        elif low >= 0:
-            slope = 1.0
-        elif high <= 0:
-            slope = leak
-        else:
-            slope = (high - leak * low) / (high - low)
-            above = (leak - slope) * low
-        state.slope[layer, unit], state.below[layer, unit], state.above[layer, unit] = slope, below, above
-
-
-@inner
-def _bound_layer(state: DenseState, walk: Walk, layer: int, count: int, room: float) -> None:
-    """Bound a later layer's sums by intervals, and more tightly as linear functions of the edits."""
-    first, size = state.first, state.units[layer]
-    low, high = state.low[layer, :size], state.high[layer, :size]
-    least, most = state.vectors[0, :size], state.vectors[1, :size]
-    for unit in range(size):
-        low[unit] = high[unit] = least[unit] = most[unit] = state.bias[layer, unit]
-    # `factors` gives this layer's sums from an earlier layer's activations, then from its sums.
-    factors = state.passed[0]
-    for earlier in range(layer - 1, -1, -1):
-        after, factors = factors, state.passed[earlier % 2]
-        for unit in range(state.units[earlier]):
-            row, out = factors[unit * size : (unit + 1) * size], _out_of(state, earlier, unit)
-            if earlier == layer - 1:
-                for k in range(size):
-                    row[k] = out[k]
-                a = _activate(state.leak[earlier], state.low[earlier, unit])
-                _add_range(low, high, row, a, _activate(state.leak[earlier], state.high[earlier, unit]))
-            else:
-                for k in range(size):
-                    row[k] = 0.0
-                for k in range(len(out)):
-                    add_scaled(row, out[k], after[k * size : (k + 1) * size])
-                walk.work[0] += len(out) * (2 + size // 8)
-            slope = state.slope[earlier, unit]
-            fixed = slope * (first.sums[unit] if earlier == 0 else state.bias[earlier, unit])
-            _add_range(
-                least, most, row, fixed + state.below[earlier, unit], fixed + state.above[earlier, unit]
-            )
-            for k in range(size):
-                row[k] *= slope
-        walk.work[0] += state.units[earlier] * (16 + size // 2)
-    if (count + 4) * size > len(state.effects):
-        return
-
-    live = 0
-    down, up = state.vectors[2, :size], state.vectors[3, :size]
-    for k in range(size):
-        up[k] = 0.0
-    for unit in range(state.units[0]):
-        if state.slope[0, unit] != 0:
-            state.live[live] = unit
-            live += 1
-            for k in range(size):
-                up[k] += factors[unit * size + k] ** 2
-    for k in range(size):
-        down[k] = up[k] = np.sqrt(up[k]) * first.weight[first.head] if first.head < len(first.heavy) else 0.0
-    effects = state.effects[: (count + 4) * size].reshape((count + 4, size))
-    _multiply(first.weights, first.listed[:count], state.live[:live], factors, effects)
-    walk.work[0] += count * live * (1 + size // 16)
-    reach(first, walk, count, effects, False, -1.0, room, down)
-    reach(first, walk, count, effects, False, 1.0, room, up)
-    for unit in range(size):
-        low[unit], high[unit] = (
-            max(low[unit], least[unit] - down[unit]),
-            min(high[unit], most[unit] + up[unit]),
+def _combine(total: Floats, factors: Floats, live: Ints, weights: Floats, stride: int) -> None:
+    """total = the sum over the live[-1] units in `live` of their factor times their row of weights."""
+    count = live[-1]
+    for k in range(len(total)):
+        total[k] = 0.0
+    for at in range(0, count - 3, 4):
+        a, b, c, d = live[at], live[at + 1], live[at + 2], live[at + 3]
+        fa, fb, fc, fd = factors[a], factors[b], factors[c], factors[d]
+        wa, wb, wc, wd = (
+            np.uint64(a * stride),
+            np.uint64(b * stride),
+            np.uint64(c * stride),
+            np.uint64(d * stride),
         )
-
-
-@inner
-def _add_range(low: Floats, high: Floats, factors: Floats, least: float, most: float) -> None:
-    for k in range(len(low)):
-        a, b = factors[k] * least, factors[k] * most
-        low[k] += a if a < b else b
-        high[k] += b if a < b else a
-
-
-@inner
-def _multiply(weights: Floats, columns: Ints, live: Ints, factors: Floats, effects: Floats) -> None:
-    """effects[k] = the sum over live units of weights[columns[k], unit] * that unit's row of factors."""
-    size, count = effects.shape[1], len(live)
-    for k in range(len(columns)):
-        weight, total = weights[columns[k]], effects[k]
-        for j in range(size):
-            total[j] = 0.0
-        for at in range(0, count - 3, 4):
-            a, b, c, d = live[at], live[at + 1], live[at + 2], live[at + 3]
-            wa, wb, wc, wd = weight[a], weight[b], weight[c], weight[d]
-            fa, fb, fc, fd = (
-                factors[a * size :],
-                factors[b * size :],
-                factors[c * size :],
-                factors[d * size :],
+        for k in range(np.uint64(len(total))):
+            total[k] += (
+                fa * weights[wa + k] + fb * weights[wb + k] + fc * weights[wc + k] + fd * weights[wd + k]
             )
-            for j in range(size):
-                total[j] += wa * fa[j] + wb * fb[j] + wc * fc[j] + wd * fd[j]
-        for unit in live[count - count % 4 :]:
-            add_scaled(total, weight[unit], factors[unit * size :])
+    for at in range(count - count % 4, count):
+        add_scaled(total, factors[live[at]], weights[live[at] * stride :])
 
 
 @inner
-def _pass_back(state: DenseState, walk: Walk, parallel: bool) -> float:
-    """Leave in vectors[0] the floor's slopes in the first layer's sums, and return its value at the row."""
-    layers = len(state.leak)
-    after = state.vectors[layers % 2]
-    after[0], base = 1.0, state.bias[layers, 0]
-    for layer in range(layers - 1, -1, -1):
-        slopes, leak = state.vectors[layer % 2], state.leak[layer]
+def _floor(state: DenseState, walk: Walk, depth: int, room: float) -> tuple[float, int]:
+    base, first = _margin(state, walk, depth), state.first
+    slopes = state.vectors[2]
+    slopes[0] = 1.0
+    for layer in range(len(state.leak) - 1, -1, -1):
+        size = state.units[layer + 1]
         for unit in range(state.units[layer]):
-            factor, slope = dot(_out_of(state, layer, unit), after), state.slope[layer, unit]
-            if factor < 0:
-                base += factor * state.above[layer, unit]
-            elif leak == TANH or parallel:
-                base += factor * state.below[layer, unit]
-            elif state.low[layer, unit] < 0 < state.high[layer, unit]:
-                slope = 1.0 if state.high[layer, unit] > -state.low[layer, unit] else leak
-            slopes[unit] = factor * slope
-            base += slopes[unit] * (state.first.sums[unit] if layer == 0 else state.bias[layer, unit])
-        walk.work[0] += state.units[layer] * (12 + state.units[layer + 1] // 8)
-        after = slopes
-    return base
+            state.gradient[layer, unit] = dot(
+                slopes[:size], state.weights[state.start[layer] + unit * size :]
+            )
+        for unit in range(state.units[layer]):
+            slopes[unit] = state.gradient[layer, unit] * state.slope[layer, unit]
+        walk.work[0] += state.units[layer] * (6 + size // 8)
+    if room < 0:
+        return base, list_credits(first, walk, slopes[: state.units[0]], True)
+
+    listed, count, best = gather(first, walk, room), 0, 0.0
+    for k in range(listed + len(first.heavy) - first.head):
+        at = first.head + k - listed
+        column = first.listed[k] if k < listed else first.heavy[at]
+        price, credit = walk.price[column], np.inf
+        if k >= listed:
+            if not (walk.open[column] and walk.x[column] == 0 and price <= room):
+                continue
+            credit = state.length * first.weight[at] * price
+        # Far below the best, a credit is not worth sharpening.
+        if credit > best * price / 3:
+            credit = _steep_credit(state.steepest, first.weights[column], 2.0 * walk.x[column] - 1.0)
+            walk.work[0] += 10 + state.units[0] // 6
+        if credit > best * price / 3:
+            credit = min(credit, _credit(state, walk, column, price / room if price > 0 else 0.0))
+        if credit > 0:
+            walk.column[count], walk.credit[count] = column, credit
+            best = max(best, credit / max(price, TINY))
+            count += 1
+    walk.work[0] += 3 * len(first.heavy)
+    return base, count
+
+
+@inner
+def _steep_credit(steepest: Floats, weights: Floats, sign: float) -> float:
+    credit = 0.0
+    for unit in range(len(weights)):
+        a, b = sign * weights[unit] * steepest[0, unit], sign * weights[unit] * steepest[1, unit]
+        credit += a if a > b else b
+    return credit
+
+
+@inner
+def _credit(state: DenseState, walk: Walk, column: int, share: float) -> float:
+    """Carry one edit through the layers."""
+    weights, sign = state.first.weights[column], 1.0 - 2.0 * walk.x[column]
+    credit = -sign * dot(weights, state.vectors[2])
+    rises, falls = state.vectors[0], state.vectors[1]
+    for unit in range(state.bending[0]):
+        state.change[0, 0, unit], state.change[0, 1, unit], state.change[0, 2, unit] = (
+            sign * weights[unit],
+            0,
+            0,
+        )
+    for layer in range(len(state.leak)):
+        now, after = state.change[layer % 2], state.change[1 - layer % 2]
+        along, above, below = now[0], now[1], now[2]
+        sums, gradient, slope = state.sums[layer], state.gradient[layer], state.slope[layer]
+        leak, units = state.leak[layer], state.bending[layer]
+        if leak == TANH:
+            for unit in range(units):
+                size = max(along[unit] + above[unit], below[unit] - along[unit])
+                bend = CURVE * size**2 / share if 2 * CURVE * size < share else size - share / (4 * CURVE)
+                rises[unit] = falls[unit] = bend
+                credit += bend * abs(gradient[unit])
+        else:
+            for unit in range(units):
+                z, up, down = sums[unit], along[unit] + above[unit], below[unit] - along[unit]
+                past = (down if z > 0 else up) - share * abs(z)
+                rises[unit], falls[unit] = (1 - leak) * past if past > 0 else 0.0, 0.0
+                credit -= rises[unit] * (gradient[unit] if gradient[unit] < 0 else 0.0)
+        walk.work[0] += 20 + units // 2
+        if layer + 1 == len(state.leak):
+            break
+        size, stride, out = (
+            state.bending[layer + 1],
+            state.units[layer + 1],
+            state.weights[state.start[layer] :],
+        )
+        for unit in range(units):
+            along[unit] *= slope[unit]
+            rises[unit] += slope[unit] * above[unit]
+            falls[unit] += slope[unit] * below[unit]
+        _combine(after[0, :size], along, state.live[layer], out, stride)
+        above, below, steps = after[1], after[2], state.live[layer, -1]
+        for k in range(size):
+            above[k] = below[k] = 0.0
+        for unit in range(units):
+            rise, fall = rises[unit], falls[unit]
+            if rise + fall > 0:
+                row = out[unit * stride :]
+                for k in range(size):
+                    weight = row[k]
+                    above[k] += weight * (rise if weight > 0 else -fall)
+                    below[k] += weight * (fall if weight > 0 else -rise)
+                steps += 4
+        walk.work[0] += units + steps * (1 + size // 12)
+    return credit
 
 
 implement(DenseState, _begin, _margin, _floor)

@@ -11,7 +11,7 @@ from numba import njit
 from redan.core.arrays import Bools, Floats, Ints
 from redan.search.flips.branch import SAME, Stack, exhaust, just_below, keep
 from redan.search.flips.greedy import greedy
-from redan.search.flips.hooks import Moves, Walk, begin, inner, margin
+from redan.search.flips.hooks import OPTIONS, Moves, Walk, begin, inlined, margin
 from redan.search.flips.ties import Ties
 
 # Wider than the rounding of costs, so that no cost which rounds to the budget is left out.
@@ -52,10 +52,10 @@ def solver(*modules: str) -> Callable[..., None]:
         return stamp
 
     solve.__qualname__ = f"solve_{modules[0]}"
-    return njit(cache=True, nogil=True)(solve)
+    return njit(cache=True, nogil=True, **OPTIONS)(solve)
 
 
-@inner
+@inlined
 def _solve_rows(
     state: Any, walk: Walk, moves: Moves, ties: Ties, stack: Stack, batch: Batch, unit: float, work: float
 ) -> None:
@@ -71,7 +71,7 @@ def _solve_rows(
             walk.x[column], walk.active[k - first] = value, column
             may = moves.remove[column] if value == 1 else value == 0 and moves.add[column]
             walk.open[column] = may and not batch.locked[k]
-        walk.count[0], walk.work[0] = end - first, 0
+        walk.active_count[0], walk.work[0] = end - first, 0
         stack.size[0], stack.cost[0] = -1, np.inf
         begin(state, walk)
         batch.lower[row] = _solve_row(state, walk, ties, stack, batch, row, unit, cheapest, work)
@@ -87,7 +87,7 @@ def _solve_rows(
             walk.x[batch.column[k]], walk.open[batch.column[k]] = 0.0, moves.add[batch.column[k]]
 
 
-@inner
+@inlined
 def _solve_row(
     state: Any,
     walk: Walk,

@@ -15,7 +15,7 @@ from redan.models.forms import Forest
 from redan.search.flips.engine import solver
 from redan.search.flips.hooks import Moves, Plugin, Walk, implement, inner
 
-WORK = 6e8
+WORK = 1e9
 solve = solver("forest")
 
 
@@ -109,7 +109,7 @@ def _begin(state: ForestState, walk: Walk) -> None:
         for node in state.by_column[state.column_start[column] : state.column_start[column + 1]]:
             state.nodes[node, 1] = state.children[node, 2]
     count = 0
-    for column in walk.active[: walk.count[0]]:
+    for column in walk.active[: walk.active_count[0]]:
         cell = walk.x[column]
         if cell != 0 and cell != 1:
             state.settled[count] = column

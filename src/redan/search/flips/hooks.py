@@ -4,14 +4,23 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from numba import njit
 from numba.extending import overload, register_jitable
 
 from redan.core.arrays import Bools, Floats, Ints, Matrix
 
 # Sums may be reordered and fused, which the slack allows for. Infinities and NaN keep their meaning.
-OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}}
+# Kernels allocate nothing, so they do without reference counts, which threads would contend for.
+OPTIONS = {
+    "error_model": "numpy",
+    "fastmath": {"reassoc", "contract"},
+    "no_cfunc_wrapper": True,
+    "_nrt": False,
+}
 # For functions that only other kernels call. They are cached as part of their caller.
 inner = register_jitable(**OPTIONS)
+# For those with one caller. Every level of calls has all below it optimised again, which takes seconds.
+inlined = njit(inline="always")
 
 # As `room`, asks `floor` for its best guess at what each single edit gains. A guess need not be sound.
 GUESS = -1.0
@@ -38,9 +47,9 @@ class Walk(NamedTuple):
     tied: Bools
     # The columns flipped so far: path[:depth].
     path: Ints
-    # The columns that were not zero in the unedited row: active[:count[0]].
+    # The columns that were not zero in the unedited row: active[:active_count[0]].
     active: Ints
-    count: Ints
+    active_count: Ints
     # Where `floor` lists its credits.
     column: Ints
     credit: Floats

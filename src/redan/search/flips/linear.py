@@ -13,13 +13,14 @@ from redan.search.flips.first_layer import (
     fresh,
     gather,
     list_credits,
-    reach,
     start_row,
     update,
 )
+from redan.search.flips.greedy import TINY
 from redan.search.flips.hooks import Moves, Plugin, Walk, implement, inner
 
 WORK = 1e8
+MOST_RANKS = 16
 solve = solver("linear", "first_layer")
 
 
@@ -28,23 +29,31 @@ class LinearState(NamedTuple):
     # With one piece: the helpful additions in groups of one price, best first.
     additions: Ints
     group_end: Ints
+    # With several: the most that adding a column beyond the head lowers each, over price; a typical price.
+    tail: Floats
+    usual_price: float
+    # Scratch.
     slopes: Floats
+    ranks: Floats
 
 
 def build(form: Linear, moves: Moves) -> Plugin:
-    """`moves.tied` must mark every column if the floor is to be one term of a larger sum."""
-    first = first_layer(form.layer, moves, len(form.layer.bias))
+    first = first_layer(form.layer, moves)
     weights = first.weights[:, 0]
     helpful = np.flatnonzero(moves.add & (weights < 0))
     group = np.where(moves.tied[helpful], -1.0, moves.price[helpful])
     order = np.lexsort((weights[helpful], group))
     group_end = np.cumsum(np.unique(group, return_counts=True)[1])
-    return Plugin(
-        solve,
-        lambda: LinearState(fresh(first), helpful[order], group_end, first.bias.copy()),
-        form.slack,
-        WORK,
-    )
+    rest = first.heavy[first.head :]
+    tail = -(first.weights[rest] / np.maximum(moves.price[rest, None], TINY)).min(axis=0, initial=0)
+    paid = moves.price[(moves.add | moves.remove) & (moves.price > 0)]
+    usual = float(np.percentile(paid, 25)) if len(paid) else 1.0
+
+    def state() -> LinearState:
+        scratch = np.zeros(len(tail)), np.zeros((MOST_RANKS + 1, len(tail)))
+        return LinearState(fresh(first), helpful[order], group_end, tail, usual, *scratch)
+
+    return Plugin(solve, state, form.slack, WORK)
 
 
 @inner
@@ -72,10 +81,7 @@ def _floor(state: LinearState, walk: Walk, depth: int, room: float) -> tuple[flo
             slopes[piece] = np.exp(first.sums[piece] - highest)
         return highest, list_credits(first, walk, slopes, True)
     # Every piece is a floor under the maximum. Take the one that stays highest.
-    for piece in range(len(slopes)):
-        slopes[piece] = first.tail[0, piece]
-    room = min(room, 1e30)
-    reach(first, walk, gather(first, walk, room), first.weights, True, -1.0, room, slopes)
+    _bound_falls(state, walk, min(room, 1e30), slopes)
     best = 0
     for piece in range(len(slopes)):
         if first.sums[piece] - slopes[piece] > first.sums[best] - slopes[best]:
@@ -86,6 +92,40 @@ def _floor(state: LinearState, walk: Walk, depth: int, room: float) -> tuple[flo
 
 
 @inner
+def _bound_falls(state: LinearState, walk: Walk, room: float, most: Floats) -> None:
+    """Bound how far edits within `room` can lower each piece.
+
+    For any rate r no less than the tail's, the fall is at most r * room plus each edit's excess over
+    r * price. The best r is that of the last edit that fits, so r is taken at about that rank.
+    """
+    first, top, carried = state.first, state.ranks, state.ranks[MOST_RANKS]
+    listed = first.listed[: gather(first, walk, room)]
+    ranks = max(int(min(room / state.usual_price, MOST_RANKS) + 1e-6), 1)
+    for rank in range(ranks):
+        for piece in range(len(most)):
+            top[rank, piece] = state.tail[piece]
+    for column in listed:
+        if walk.price[column] > 0:
+            weights, factor = first.weights[column], (2.0 * walk.x[column] - 1.0) / walk.price[column]
+            for piece in range(len(most)):
+                carried[piece] = factor * weights[piece]
+            for rank in range(ranks):
+                held = top[rank]
+                for piece in range(len(most)):
+                    a, b = held[piece], carried[piece]
+                    held[piece], carried[piece] = (a if a > b else b), (b if a > b else a)
+    rate = top[ranks - 1]
+    for piece in range(len(most)):
+        most[piece] = rate[piece] * room
+    for column in listed:
+        weights, price, sign = first.weights[column], walk.price[column], 2.0 * walk.x[column] - 1.0
+        for piece in range(len(most)):
+            excess = sign * weights[piece] - rate[piece] * price
+            most[piece] += excess if excess > 0 else 0.0
+    walk.work[0] += len(listed) * (ranks + 2) * (4 + len(most) // 8)
+
+
+@inner
 def _shortlist(state: LinearState, walk: Walk, room: float) -> int:
     """List the removals that help and, of the additions at each price, only as many as `room` buys.
 
@@ -93,7 +133,7 @@ def _shortlist(state: LinearState, walk: Walk, room: float) -> int:
     a listed one in its place. Columns in constraints cannot be swapped so, and are all listed.
     """
     weights, count, start = state.first.weights, 0, 0
-    for column in walk.active[: walk.count[0]]:
+    for column in walk.active[: walk.active_count[0]]:
         if walk.open[column] and walk.x[column] == 1 and weights[column, 0] > 0:
             walk.column[count], walk.credit[count] = column, weights[column, 0]
             count += 1
@@ -107,7 +147,7 @@ def _shortlist(state: LinearState, walk: Walk, room: float) -> int:
                 if left < 0 and not walk.tied[column]:
                     break
         start = end
-    walk.work[0] += 4 * (count + walk.count[0])
+    walk.work[0] += 4 * (count + walk.active_count[0])
     return count
 
 

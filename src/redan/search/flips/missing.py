@@ -59,7 +59,7 @@ def variants(threat: Threat, X: Matrix, columns: Ints) -> Variants:
     row, cost = list(range(count)), [0.0] * count
     chosen: list[tuple[tuple[int, float], ...]] = []
     total = sum if threat.combine == "sum" else max
-    for original in np.flatnonzero(np.diff(gaps.indptr)):
+    for original in np.flatnonzero(np.diff(gaps.indptr)).tolist():
         missing = gaps.indices[gaps.indptr[original] : gaps.indptr[original + 1]]
         for number, fills in enumerate(_fillings(threat, missing.tolist())):
             if number == MOST_VARIANTS:

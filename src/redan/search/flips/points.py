@@ -82,7 +82,7 @@ def start_row(held: Points, walk: Walk) -> None:
     root, shared = held.root, 0.0
     for i in range(len(root)):
         root[i] = held.bias[i]
-    for column in walk.active[: walk.count[0]]:
+    for column in walk.active[: walk.active_count[0]]:
         cell = walk.x[column]
         shared += cell * held.linear[column] + cell * cell * held.square[column]
         for k in range(held.start[column], held.start[column + 1]):
@@ -111,7 +111,7 @@ def update(held: Points, walk: Walk, depth: int) -> None:
 def list_removable(table: Effects, walk: Walk) -> int:
     """Fill `removable`, ending it with a rank that no column has. Returns its length without that."""
     count = 0
-    for column in walk.active[: walk.count[0]]:
+    for column in walk.active[: walk.active_count[0]]:
         if walk.open[column] and walk.x[column] == 1:
             at = count
             while at > 0 and table.removable[at - 1] > table.rank[column]:

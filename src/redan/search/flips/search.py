@@ -50,9 +50,8 @@ class FlipSearch:
             lowered = lowered.remap(source, len(self.columns))
         self.lowered, self.ties = lowered, inequalities.over(self.columns)
         self.cuts = lowered.link.cuts(problem.threshold)
-        moves = Moves(
-            *(each[self.columns] for each in (threat.increase, threat.decrease, threat.price, tied))
-        )
+        up, down, price = (each[self.columns] for each in (threat.increase, threat.decrease, threat.price))
+        moves = Moves(np.array(up, bool), np.array(down, bool), np.array(price, float), tied[self.columns])
         if threat.combine == "sum":
             self.stages = [(0.0, problem.budget, moves, BUILDERS[type(form)](lowered.form, moves))]
         else:

@@ -31,7 +31,8 @@ class Inequalities:
     def __init__(self, threat: Threat) -> None:
         self.threat = threat
         places: list[tuple[int, int, float]] = []
-        origin, bounds = [], []
+        origin: list[int] = []
+        bounds: list[float] = []
         for number, constraint in enumerate(threat.constraints):
             if not threat.free[sorted(constraint.columns())].any():
                 continue
@@ -62,7 +63,7 @@ class Inequalities:
         return Ties(*parts[0], *parts[1])
 
     def spare(self, unedited: Matrix, X: Matrix) -> Floats:
-        """Rows by inequalities: how far each row of `X` is from breaking it; infinite where it does not bind."""
+        """Rows by inequalities: how far each row of `X` is from breaking it; inf where it does not bind."""
         if not len(self.origin):
             return np.empty((X.shape[0], 0))
         used = (X @ self.matrix.T).toarray()
