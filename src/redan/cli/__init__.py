@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from redan.cli import audit, demo, predict, rules, train
+from redan.cli import audit, demo, harden, predict, rules, train
 from redan.core.errors import InputError
 from redan.core.text import printable
 
@@ -15,7 +15,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo.demo, train.train, predict.predict, rules.rules, audit.audit, audit.report):
+for command in (
+    demo.demo,
+    train.train,
+    predict.predict,
+    rules.rules,
+    audit.audit,
+    harden.harden,
+    audit.report,
+):
     app.command()(command)
 
 
