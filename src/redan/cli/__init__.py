@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from redan.cli import audit, demo, harden, predict, rules, train
+from redan.cli import audit, demo, flow_filter, harden, predict, reproduce, rules, train
 from redan.core.errors import InputError
 from redan.core.text import printable
 
@@ -23,6 +23,8 @@ for command in (
     audit.audit,
     harden.harden,
     audit.report,
+    flow_filter.flow_filter,
+    reproduce.reproduce,
 ):
     app.command()(command)
 
