@@ -40,7 +40,7 @@ MODELS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=os.environ.get("REDAN_DATA"))
-    parser.add_argument("--rows", type=int, default=40)
+    parser.add_argument("--rows", type=int, default=100)
     parser.add_argument("--only", default="", help="part of a model's name")
     given = parser.parse_args()
     folder = given.data / "drebin215"

@@ -78,8 +78,9 @@ ASKED = {
 }
 
 
-def flags(model, benign=0):
+def flags(model):
     """1 where the model's own `predict` flags a row."""
+    benign = 0 if hasattr(model, "classes_") else 1
     return lambda rows: (model.predict(rows) != benign).astype(float)
 
 
@@ -101,7 +102,7 @@ def test_proven_kinds(name):
     for seed, given in ((0, rows), (2, sparse.csr_array(rows))):
         result, rules = audit(model, given, seed)
         assert searches(result) == {f"{PROVEN[name][1]}-search"}
-        assert_agrees(result, cheapest(flags(model, 0 if hasattr(model, "classes_") else 1), rows, rules))
+        assert_agrees(result, cheapest(flags(model), rows, rules))
 
 
 @pytest.mark.parametrize("name", MANY_CLASSES)
@@ -150,9 +151,7 @@ def test_missing_cells_behind_an_imputer(last):
     assert_agrees(result, cheapest(flags(model), X[:40], rules))
 
 
-@pytest.mark.parametrize(
-    "name", ["logistic", "scaled forest", "histogram boosting", "network", "RBF", "soft vote"]
-)
+@pytest.mark.parametrize("name", PROVEN)
 def test_files(name, tmp_path):
     X, y = bits()
     model, rows = fitted(clone(PROVEN[name][0]), X, y), every_row(8)[::5]
@@ -166,10 +165,20 @@ def test_files(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "last", [LINEAR, FOREST, NETWORK, svm.SVC(), ensemble.VotingClassifier(VOTERS, voting="soft")]
+    "name",
+    [
+        "logistic",
+        "random forest",
+        "boosting",
+        "network",
+        "RBF",
+        "sigmoid calibration",
+        "soft vote",
+        "hard vote",
+    ],
 )
-def test_a5_a10_numeric_edits_of_a_frame_in_raw_units(last):
-    rng = np.random.default_rng(0)
+def test_a5_a10_numeric_edits_of_a_frame_in_raw_units(name):
+    rng, last = np.random.default_rng(0), PROVEN[name][0]
     frame = pd.DataFrame({"bytes": rng.integers(0, 30, 300), "rate": rng.normal(500, 90, 300)})
     frame.index = rng.permutation(300)
     y = (frame["rate"] / 20 - frame["bytes"] + rng.normal(size=300) > 10).to_numpy(int)
@@ -179,9 +188,9 @@ def test_a5_a10_numeric_edits_of_a_frame_in_raw_units(last):
     result = redan.audit(model, rows[["rate", "bytes"]], np.ones(12, int), rules=rules, budget=4, jobs=1)
     passes = np.array([model.predict(rows.assign(bytes=rows["bytes"] + more)) == 0 for more in range(200)])
     truth = np.where(passes.any(axis=0), passes.argmax(axis=0) / 2, np.inf)
-    # A kernel machine has no proof for numeric edits.
-    assert_agrees(result, truth, exact=not isinstance(last, svm.SVC))
-    assert (result.rows["status"] == "evaded").any()
+    assert_agrees(result, truth)
+    # A kernel machine's few affordable edits are tried one by one.
+    assert (searches(result) == {"sample-search"}) == (name == "RBF")
 
 
 @pytest.mark.parametrize("last", [LINEAR, FOREST])
@@ -197,3 +206,30 @@ def test_a_text_column_may_change_to_a_value_that_only_the_model_has_seen(last, 
         redan.audit(model, tmp_path / "rows.csv"),
     ):
         assert_agrees(result, np.ones(len(rows)))
+
+
+def test_a_pipeline_fitted_on_a_whole_flow_file_reads_it_as_published(real_data, tmp_path):
+    flows = pd.read_csv(real_data / "ctu13" / "capture20110816.binetflow.gz", nrows=200_000)
+    flows = flows[flows["Label"].str.contains("Botnet|Normal")]
+    flows.to_csv(tmp_path / "flows.binetflow", index=False)
+    frame, y = flows.drop(columns="Label"), flows["Label"].str.contains("Botnet").to_numpy(int)
+    columns = make_column_transformer(
+        (prep.OneHotEncoder(handle_unknown="ignore"), ["Proto", "Dir", "State"]),
+        (make_pipeline(SimpleImputer(), SCALER), ["Dur", "TotPkts", "TotBytes", "SrcBytes", "dTos"]),
+    )
+    model = fitted(clone(make_pipeline(columns, FOREST)), frame, y)
+    rules = {
+        "default": "none",
+        "features": [{"names": ["TotPkts"], "allow": "increase", "price": 1.0, "integer": True}],
+    }
+    result = redan.audit(model, tmp_path / "flows.binetflow", rules=rules, budget=8, limit=40, jobs=1)
+    rows = frame.iloc[result.rows["row"].to_list()]
+    passes = np.array([model.predict(rows.assign(TotPkts=rows["TotPkts"] + more)) == 0 for more in range(60)])
+    assert_agrees(result, np.where(passes.any(axis=0), passes.argmax(axis=0), np.inf))
+
+
+def test_a_row_that_the_model_refuses_stays_in_the_count():
+    X, y = bits()
+    model = fitted(clone(LINEAR), X, y)
+    X[0, 0] = np.nan
+    assert audit(model, X[:9])[0].rows["status"].to_list()[0] == "open"

@@ -87,7 +87,7 @@ def test_a_vote_that_is_exactly_at_the_threshold_passes():
 
 
 def floors(module, form, rng, room):
-    """A floor and the true margin, for each set of edits that `room` buys. The kernels run as plain Python."""
+    """A floor and the true margin for each set of edits that `room` buys, from uncompiled kernels."""
     x, price = rng.integers(0, 2, WIDTH).astype(float), rng.choice([1.0, 1.0, 1.5], WIDTH)
     moves = Moves(np.ones(WIDTH, bool), rng.random(WIDTH) < 0.8, price, np.zeros(WIDTH, bool))
     is_open, active = (x == 0) | moves.remove, np.flatnonzero(x)

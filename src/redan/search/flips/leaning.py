@@ -93,10 +93,10 @@ def _settled(lowered: Lowered, threshold: float, lean: int, slacks: Floats) -> L
         verdict = Step("above"), Step("affine", 2.0, threshold - 1)
         return Lowered(race, Link(verdict), lowered.fill)
     assert isinstance(form, Blend)
-    members, weights, shifts = [], [], []
+    terms: list[tuple[Lowered, float, float]] = []
     for member, weight, slack in zip(form.members, form.weights, slacks, strict=True):
         if not isinstance(member.form, Neighbours):
-            members, weights, shifts = [*members, member], [*weights, weight], [*shifts, slack]
+            terms.append((member, weight, slack))
             continue
         # A vote's score is its lowest level, and one rise for each race that a malicious point wins.
         levels = _levels(member, lean)
@@ -104,9 +104,9 @@ def _settled(lowered: Lowered, threshold: float, lean: int, slacks: Floats) -> L
             if rise > 0 or place == 1:
                 ends = (levels[0], levels[1]) if place == 1 else (0.0, rise)
                 link = Link((Step("above"), Step("table", xs=(0.0, 1.0), ys=ends)))
-                race = Lowered(Race(member.form, place, -lean * slack), link)
-                members, weights, shifts = [*members, race], [*weights, weight], [*shifts, 0.0]
-    blend = replace(form, members=tuple(members), weights=np.array(weights))
+                terms.append((Lowered(Race(member.form, place, -lean * slack), link), weight, 0.0))
+    members, weights, shifts = zip(*terms, strict=True)
+    blend = replace(form, members=members, weights=np.array(weights))
     return replace(lowered, form=Leaning(blend, lean, np.array(shifts)))
 
 
