@@ -41,9 +41,9 @@ def edit(threat, X, row, values):
 
 
 def extremes(threat, X, proposals):
-    """The least and the most of each column, over many mixtures of the ranges' ends."""
+    """The least and the most of each column, over many mixtures of values in the ranges."""
     rng = np.random.default_rng(0)
-    lucks = [lambda: 0.0, lambda: 1.0, *[lambda: float(rng.integers(2))] * 30]
+    lucks = [lambda: 0.0, lambda: 1.0, *[lambda: rng.choice([1e-12, 1.0, rng.random()])] * 200]
     rows = np.array([apply(threat, X, proposals, luck).X for luck in lucks])
     return rows.min(axis=0), rows.max(axis=0)
 

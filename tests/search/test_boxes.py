@@ -204,6 +204,36 @@ def test_dozens_of_free_columns(combine):
     assert np.median(found.lower / upper) > 0.95
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_crediting_many_columns_matches_enumeration(seed):
+    rng = np.random.default_rng(seed)
+    sample = rng.integers(0, 5, (200, 9)).astype(float)
+    threat = replace(plain_rules(9, integer=True), price=rng.choice([1.0, 1.3, 2.0], 9))
+    lowered = Lowered(random_forest(rng, sample, trees=25, depth=4))
+    problem, X = problem_of(threat, lowered, sample, sample[:10], 4.0)
+    moves = np.concatenate([np.zeros((1, 9)), np.eye(9), -np.eye(9)])
+    steps = np.unique(moves[list(itertools.combinations_with_replacement(range(19), 4))].sum(axis=1), axis=0)
+    every = Proposals.joined(*(dense(row, np.arange(9), X[row] + steps) for row in range(len(X))))
+    truth = np.minimum(cheapest(problem, X, every), 4.00001)
+    found = BoxSearch(problem)(X)
+    assert ((0.989 * truth <= found.lower) & (found.lower <= truth)).all()
+
+
+@pytest.mark.parametrize("kind", ["forest", "relu"])
+@pytest.mark.parametrize("combine", ["sum", "max"])
+def test_local_search_finds_valid_evasions_where_branching_runs_out(kind, combine):
+    rng = np.random.default_rng(2)
+    sample = rng.normal(size=(300, 60))
+    lowered = (
+        Lowered(random_forest(rng, sample, 80, 5)) if kind == "forest" else random_model(rng, kind, sample)
+    )
+    problem, X = problem_of(plain_rules(60, combine), lowered, sample, sample[:6], 30.0, effort=0.2)
+    found = BoxSearch(problem)(X)
+    upper, blind = (cheapest(problem, X, f.proposals) for f in (found, BlindSearch(problem)(X)))
+    assert (found.lower <= np.minimum(upper, blind)).all()
+    assert np.median(upper / blind) <= 1.02
+
+
 @pytest.mark.parametrize("search", [BoxSearch, BlindSearch])
 def test_a_row_does_not_depend_on_its_batch_or_its_storage(search):
     _, problem, X = next(worlds("blend", [1]))

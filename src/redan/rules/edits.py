@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from redan.core.arrays import Bools, Floats, Ints, Matrix, cells_at, take_columns, to_dense, with_cells
-from redan.rules.expressions import Luck
+from redan.rules.expressions import Constraint, Expression, Luck
 from redan.rules.threat import Threat, settle
 
 
@@ -105,7 +105,8 @@ def _fits(threat: Threat, column: Ints | int, value: Floats) -> Bools:
 def _involved(threat: Threat, rows: Matrix) -> dict[int, Floats]:
     """A copy of each column that a formula or a constraint reads or writes."""
     columns = {column for column, _ in threat.derived}
-    for reader in (*(formula for _, formula in threat.derived), *threat.constraints):
+    readers: list[Expression | Constraint] = [*threat.constraints, *(f for _, f in threat.derived)]
+    for reader in readers:
         columns |= reader.columns() | reader.recalled()
     block = to_dense(take_columns(rows, np.array(sorted(columns), np.int64)))
     return dict(zip(sorted(columns), block.T.copy(), strict=True))

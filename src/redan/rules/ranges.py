@@ -7,6 +7,7 @@ import numpy as np
 
 from redan.core.arrays import Floats, Matrix
 from redan.rules.edits import Applied, Proposals, apply
+from redan.rules.expressions import Luck
 from redan.rules.threat import Threat
 
 DRAWS = 32
@@ -23,7 +24,7 @@ def worst_scores(
     middle = apply(threat, X, proposals)
     worst = _scores(middle, score)
     rng = np.random.default_rng(0)
-    lucks = [lambda: 0.0, lambda: 1.0, lambda: float(rng.integers(2)), rng.random]
+    lucks: list[Luck] = [lambda: 0.0, lambda: 1.0, lambda: float(rng.integers(2)), rng.random]
     for draw in range(draws if threat.ranged else 0):
         luck = lucks[draw if draw < 2 else 2 + (draw % 4 == 3)]
         other = apply(threat, X, proposals, luck)

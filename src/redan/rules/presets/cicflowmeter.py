@@ -61,9 +61,20 @@ _TERMS = {
     "fwd_gap_apart": "abs(ratio(fwd_iat_tot, fwd_gaps) - gap - wait / added)",
     "fwd_gap_squares": "fwd_iat_std * fwd_iat_std * max(fwd_gaps - 1, 0) + wait * wait * (1 - 1 / added)"
     " + (fwd_gaps - fwd_gaps * fwd_gaps / (fwd_gaps + added)) * fwd_gap_apart * fwd_gap_apart",
-    # A gap of over 5 s is idle time, and closes an active period, whose length is known if it is the first.
+    # A gap of over 5 s is idle time, and closes the last active period. The record does not count either
+    # kind, but the idle ones fit in the duration (with 1% to spare, for files that round to three digits).
     "idles": "gap - 5e6",
-    "period": "max(active_max, flow_duration - idle_max)",
+    "most_idles": "max(floor(ratio(1.01 * flow_duration, idle_mean)), 1)",
+    "idled": "when(idle_max, between(1, most_idles), 0)",
+    "idle_apart": "abs(idle_mean - gap)",
+    "idle_squares": "idle_std * idle_std * max(idled - 1, 0)"
+    " + added * (1 - added / (idled + added)) * idle_apart * idle_apart",
+    "rest": "max(flow_duration - idle_max - active_max, 0)",
+    "period": "when(idles, when(most_idles - 1, between(0, rest), rest), 0)",
+    "periods": "when(active_max, between(1, most_idles), 0)",
+    "period_apart": "abs(active_mean - period)",
+    "period_squares": "active_std * active_std * max(periods - 1, 0)"
+    " + (1 - 1 / (periods + 1)) * period_apart * period_apart",
     # A bulk is four packets with payload, each within 1 s of the last.
     "with_data": "when(padding, tot_fwd_pkts - 1 + first_counts, fwd_act_data_pkts)"
     " + when(payload, packets, 0)",
@@ -106,14 +117,12 @@ _FORMULAS = {
     "total_tcp_flow_time": "total_tcp_flow_time + tcp * 1e6 * delay",
     "idle_max": "when(idles, max(idle_max, gap), idle_max)",
     "idle_min": "when(idles, when(idle_max, min(idle_min, gap), gap), idle_min)",
-    "idle_mean": "when(idles, when(idle_max, between(idle_mean, gap), gap), idle_mean)",
-    "idle_std": "when(idles, when(idle_max, between(0, 0.71 * (max(idle_max, gap) - min(idle_min, gap))), 0),"
-    " idle_std)",
-    "active_max": "when(idles, when(idle_max, between(active_max, period), flow_duration), active_max)",
-    "active_min": "when(idles, when(idle_max, between(0, when(active_max, active_min, period)),"
-    " flow_duration), active_min)",
-    "active_mean": "when(idles, when(idle_max, between(0, period), flow_duration), active_mean)",
-    "active_std": "when(idles, when(idle_max, between(0, 0.71 * period), 0), active_std)",
+    "idle_mean": "when(idles, idle_mean + (gap - idle_mean) * (added / (idled + added)), idle_mean)",
+    "idle_std": "when(idles, sqrt(max(idle_squares, 0) / max(idled + added - 1, 1)), idle_std)",
+    "active_max": "max(active_max, period)",
+    "active_min": "when(period, when(active_max, min(active_min, period), period), active_min)",
+    "active_mean": "when(period, active_mean + (period - active_mean) / (periods + 1), active_mean)",
+    "active_std": "when(period, sqrt(period_squares / max(periods, 1)), active_std)",
 }
 _SUBFLOWS = {
     "subflow_fwd_pkts": "sent",
@@ -159,8 +168,8 @@ _OTHERWISE = (
         for group in ("flow_iat", "fwd_iat")
         for k in ("min", "max", "std")
     }
-    | {f"idle_{k}": "between(0, flow_iat_max)" for k in ("min", "max", "mean")}
-    | {f"active_{k}": "between(0, flow_duration)" for k in ("min", "max")}
+    | {f"idle_{k}": "between(0, flow_iat_max)" for k in ("min", "max", "mean", "std")}
+    | {f"active_{k}": "between(0, flow_duration)" for k in ("min", "max", "mean", "std")}
     | {
         f"{way}_pkt_len_min": f"between(0, ratio(totlen_{way}_pkts, tot_{way}_pkts))"
         for way in ("fwd", "bwd")

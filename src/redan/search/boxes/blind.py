@@ -11,6 +11,7 @@ from redan.rules.edits import Proposals
 from redan.rules.ranges import worst_scores
 from redan.rules.threat import settle
 from redan.search.boxes.moves import Space
+from redan.search.boxes.reach import SETTLING
 from redan.search.problem import Findings, Problem
 
 ROUNDS, WIDTH = 24, 96
@@ -38,8 +39,7 @@ class BlindSearch:
         self._ask(X, hunts, listed)
         for row in listed:
             if not problem.threat.ranged:
-                # Only the edits within the budget were tried.
-                lower[row] = min(hunts[row].cost, max(lower[row], problem.budget * (1 + 2e-9)))
+                lower[row] = hunts[row].cost
         sampled = [row for row in every if row not in listed]
         for turn in range(self.rounds):
             self._ask(X, hunts, {row: hunts[row].draw(turn) for row in sampled})
@@ -50,7 +50,8 @@ class BlindSearch:
             self._ask(X, hunts, asked)
         self._ask(X, hunts, {row: hunt.roundings() for row, hunt in enumerate(hunts) if hunt.found}, 5e-4)
         found = [hunt.space.proposals(row, hunt.best[None]) for row, hunt in enumerate(hunts) if hunt.found]
-        lower = settle(np.minimum(lower, min(2 * problem.budget + 1, 1e300)))
+        # Nothing is known of edits beyond the budget.
+        lower = settle(np.minimum(lower, problem.budget * SETTLING + 1e-300))
         return Findings(lower, Proposals.joined(Proposals.none(), *found))
 
     def _ask(self, X: Matrix, hunts: list["_Hunt"], asked: dict[int, Floats], leeway: float = 0.0) -> None:

@@ -6,18 +6,20 @@ import numpy as np
 
 from redan.core.arrays import Bools, Floats
 from redan.search.boxes import packing
-from redan.search.boxes.cells import INF, SPAN, Record, Records, kernel, record
+from redan.search.boxes.cells import INF, SPAN, Record, Records, kernel, part, record
 from redan.search.boxes.networks import Sheet, ceiling, network_floor, sheet, sweep, view
 from redan.search.boxes.packing import Model
 from redan.search.boxes.tape import Program, Tape
-from redan.search.boxes.trees import DETOUR, forest_floor, leaf_sum
+from redan.search.boxes.trees import Trail, forest_floor, leaf_sum, trail
 
 # sure, doubt   a margin at most `sure` passes, and one above `doubt` is flagged
 # upper, maybe  the costs of the cheapest edit that surely passes, and of one that might
 # cap           the search looks at costs up to this
 # work          steps taken, each about as long as visiting a tree's node
+# margin        the most that it can be at the point last judged
 # drifts        the row's recorded values disagree with the formulas
-STATE = record("sure doubt budget upper maybe cap work", bools="drifts")
+# thrifty       the search is after evasions, not a proof
+STATE = record("sure doubt budget upper maybe cap work margin random", bools="drifts thrifty")
 _STACK_CELLS = 1 << 21
 # A slack this large means sums near the end of float32's range, where a library may answer anything.
 _OVERFLOW = 1e28
@@ -32,28 +34,28 @@ class Desk(NamedTuple):
     trial: Records
     unedited: Records
     binds: Bools
-    # Values of the free columns: the point in hand, a spare one, and those of `upper` and `maybe`.
+    # Values of the free columns: the point in hand, two spare ones, and those of `upper` and `maybe`.
     point: Floats
     held: Floats
+    walker: Floats
     best: Floats
     doubtful: Floats
     stack: Records
-    detours: Records
+    trail: Trail
     sheet: Sheet
 
 
-def desk(program: Program, model: Model, depth: int) -> Desk:
-    """`depth` is that of the deepest tree."""
+def desk(program: Program, model: Model) -> Desk:
     tape = program.tape
     boxes = min(max(_STACK_CELLS // max(tape.moving, 1), 32), 512)
     return Desk(
-        np.zeros(1, STATE),
-        *(program.cells() for _ in range(4)),
-        np.zeros(len(tape.checks), bool),
-        *(np.zeros(tape.free) for _ in range(4)),
-        np.zeros((boxes, tape.moving), SPAN),
-        np.zeros(depth + 2, DETOUR),
-        sheet(tape, model.networks),
+        state=np.zeros(1, STATE),
+        binds=np.zeros(len(tape.checks), bool),
+        stack=np.zeros((boxes, tape.moving), SPAN),
+        trail=trail(tape, model.trees),
+        sheet=sheet(tape, model.networks),
+        **{name: program.cells() for name in ("box", "spot", "trial", "unedited")},
+        **{name: np.zeros(tape.free) for name in ("point", "held", "walker", "best", "doubtful")},
     )
 
 
@@ -113,7 +115,9 @@ def floor(tape: Tape, model: Model, desk: Desk, cells: Records, spare: float) ->
     for k in range(len(model.members)):
         member = model.members[k]
         if member.forest:
-            least, here, work = forest_floor(tape, model.trees, member, cells, spare, 1.0, desk.detours)
+            least, here, work = forest_floor(
+                tape, model.trees, member, cells, spare, 1.0, state.thrifty, desk.trail
+            )
         else:
             count, work = sweep(tape, model.networks, member, cells, spare, desk.sheet)
             least = -INF
@@ -130,7 +134,7 @@ def floor(tape: Tape, model: Model, desk: Desk, cells: Records, spare: float) ->
     return total, reference
 
 
-@kernel
+@part
 def roof(tape: Tape, model: Model, desk: Desk, cells: Records, exact: bool) -> tuple[float, float]:
     """The most margin that the library can give for one edit, whose ranged columns may take any value.
 
@@ -148,7 +152,9 @@ def roof(tape: Tape, model: Model, desk: Desk, cells: Records, exact: bool) -> t
         elif exact:
             value, work = leaf_sum(model.trees, member.start, member.stop, cells)
         else:
-            value, _, work = forest_floor(tape, model.trees, member, cells, 0.0, -1.0, desk.detours)
+            value, _, work = forest_floor(
+                tape, model.trees, member, cells, 0.0, -1.0, state.thrifty, desk.trail
+            )
             value = -value
         state.work += work
         slack = _slack(tape, model, k, cells)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from redan.search.boxes.bounds import Desk, floor
-from redan.search.boxes.cells import INF, Record, copy, holds, kernel, nearest, put, same, single
+from redan.search.boxes.cells import INF, Record, copy, holds, kernel, nearest, part, put, same, single
 from redan.search.boxes.narrow import COST_ERROR, least_cost, narrow, satisfied
 from redan.search.boxes.packing import Model
 from redan.search.boxes.points import (
@@ -18,17 +18,19 @@ from redan.search.boxes.points import (
     shrink,
     verdict,
 )
-from redan.search.boxes.reach import widen
+from redan.search.boxes.reach import SETTLING
 from redan.search.boxes.slopes import spread
 from redan.search.boxes.tape import Tape
 from redan.search.boxes.trees import goes_left
 
 # A free column is not split finer than this share of its value.
 _FINEST = 1e-11
+# The gap at which bounds are equal, once rounded.
+EXACT = 1e-12
 
 
 @kernel
-def _refer(tape: Tape, desk: Desk, luck: float) -> bool:
+def refer(tape: Tape, desk: Desk, luck: float) -> bool:
     """Set `at` to the box's cheapest corner. True if that corner is valid and in the box."""
     box, spot = desk.box, desk.spot
     for j in range(tape.free):
@@ -41,7 +43,7 @@ def _refer(tape: Tape, desk: Desk, luck: float) -> bool:
 
 
 @kernel
-def _aim(tape: Tape, desk: Desk) -> None:
+def aim(tape: Tape, desk: Desk) -> None:
     """Take in hand the point where a network's bound is lowest, without leaving the cost."""
     for j in range(tape.free):
         cell = desk.box[j]
@@ -54,7 +56,7 @@ def _aim(tape: Tape, desk: Desk) -> None:
 
 
 @kernel
-def _claim(tape: Tape, model: Model, desk: Desk, proving: bool) -> int:
+def claim(tape: Tape, model: Model, desk: Desk, proving: bool) -> int:
     """Judge the point in hand, and keep it if it is the best of its kind."""
     state = desk.state[0]
     found = verdict(tape, model, desk)
@@ -107,7 +109,7 @@ def _middle(rule: Record, cell: Record, drifts: bool) -> float:
     return middle if middle < hi else lo
 
 
-@kernel
+@part
 def _choose(tape: Tape, desk: Desk, networks: bool) -> tuple[int, float]:
     """The free column to halve, and where; -1 if there is none."""
     box, state = desk.box, desk.state[0]
@@ -144,7 +146,7 @@ def _push(tape: Tape, desk: Desk, top: int, j: int, cut: float, missing_left: bo
     put(right[j], max(cell.lo, np.nextafter(cut, INF)), cell.hi, cell.nan and not missing_left)
 
 
-@kernel
+@part
 def _split(tape: Tape, model: Model, desk: Desk, top: int, by_trees: bool) -> bool:
     box = desk.box
     if top + 2 > len(desk.stack):
@@ -167,12 +169,16 @@ def _split(tape: Tape, model: Model, desk: Desk, top: int, by_trees: bool) -> bo
 @kernel
 def under(desk: Desk, cost: float, gap: float) -> float:
     """The highest cost still worth searching, once something costs `cost`; negative if none is."""
-    return cost * (1 - gap) if cost > 10 * NEGLIGIBLE * desk.state[0].budget else -1.0
+    budget = desk.state[0].budget
+    if cost > budget:
+        # No gap may leave the budget itself undecided.
+        return max(cost * (1 - gap), min(budget * SETTLING + 1e-300, cost * (1 - EXACT)))
+    return cost * (1 - gap) if cost > 10 * NEGLIGIBLE * budget else -1.0
 
 
 @kernel
 def explore(tape: Tape, model: Model, desk: Desk, cap: float, gap: float, steps: float, luck: float) -> bool:
-    """Search the costs up to `cap`, lowering `state.cap` to `gap` under whatever is found. True if finished.
+    """Search `desk.box` up to the cost `cap`, lowering `state.cap` to `gap` under each find. True if done.
 
     With `luck` NaN this is a proof: once finished, no valid edit that costs at most `state.cap` can pass.
     A box that can be neither refuted nor split lowers the cap as an evasion would. Otherwise ranges are
@@ -180,8 +186,7 @@ def explore(tape: Tape, model: Model, desk: Desk, cap: float, gap: float, steps:
     """
     state, box = desk.state[0], desk.box
     proving, networks, trees = luck != luck, len(model.networks.layers) > 0, len(model.trees.roots) > 0
-    limit, state.cap = state.work + steps, cap
-    widen(tape, box)
+    limit, state.cap, state.thrifty = state.work + steps, cap, not proving
     copy(box, desk.stack[0], tape.moving)
     top, visited = 0, 0
     while top >= 0 and state.cap >= 0:
@@ -195,7 +200,7 @@ def explore(tape: Tape, model: Model, desk: Desk, cap: float, gap: float, steps:
         if not narrow(tape, box, desk.binds, state.cap, luck):
             continue
         cost = least_cost(tape, box)
-        inside = _refer(tape, desk, luck)
+        inside = refer(tape, desk, luck)
         least, here = floor(tape, model, desk, box, max(state.cap * (1 + 2 * COST_ERROR) - cost, 0.0))
         cut = state.doubt if proving else state.sure
         if least > cut:
@@ -204,16 +209,16 @@ def explore(tape: Tape, model: Model, desk: Desk, cap: float, gap: float, steps:
         before, stuck = state.cap, False
         if here <= cut:
             if networks:
-                _aim(tape, desk)
+                aim(tape, desk)
                 inside = place(tape, desk, luck)
                 _accuse(tape, desk, min(cut - least, 1e100))
             elif not inside:
                 for j in range(tape.moving):
                     box[j].blame = 0.0 if j < tape.free or holds(desk.spot[j], box[j].at) else 1.0
                 _accuse(tape, desk, 1.0)
-            found = _claim(tape, model, desk, proving) if inside else INVALID
+            found = claim(tape, model, desk, proving) if inside else INVALID
             if found < DOUBTFUL and not (networks and inside) and complete(tape, desk, luck):
-                found = _claim(tape, model, desk, proving)
+                found = claim(tape, model, desk, proving)
             state.cap = min(state.cap, under(desk, min(state.upper, state.maybe if proving else INF), gap))
             # The reference point passes, but only if its ranged columns are lucky.
             stuck = inside and not networks

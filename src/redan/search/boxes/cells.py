@@ -18,6 +18,9 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
 entry = njit(cache=True, **_OPTIONS)
 # Only other kernels may call these: leaving out the Python wrapper halves the time to compile.
 kernel = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+# Numba optimises a kernel's callees afresh with it. One that is called from a single place, and calls
+# large ones itself, is therefore quicker to compile as part of its caller.
+part = njit(inline="always", **_OPTIONS)
 
 
 def record(floats: str = "", ints: str = "", bools: str = "") -> np.dtype[Any]:

@@ -8,6 +8,7 @@ import numpy as np
 from redan.core.arrays import Bools, Floats, Ints, Matrix, take_columns, to_dense
 from redan.rules.edits import Proposals
 from redan.rules.threat import Threat
+from redan.search.boxes.reach import SETTLING
 
 # A free column at no price is tried up to this many times its own size away.
 _FREE_REACH = 1e6
@@ -44,7 +45,7 @@ class Space:
             old, prices = np.where(missing, 0.5, old), threat.price[free] * np.where(missing, 2, 1)
             with np.errstate(divide="ignore", invalid="ignore"):
                 unpriced = _FREE_REACH * np.maximum(np.abs(old), 1)
-                reach = np.where(prices > 0, budget * (1 + 2e-9) / prices, unpriced)
+                reach = np.where(prices > 0, budget * SETTLING / prices, unpriced)
                 low = np.maximum(threat.low[free], np.where(threat.decrease[free], old - reach, old))
                 high = np.minimum(threat.high[free], np.where(threat.increase[free], old + reach, old))
                 whole = not ((prices == 0) & ((low == old - reach) | (high == old + reach))).any()
@@ -120,7 +121,7 @@ class Space:
                 return None
             edits = np.repeat(edits, len(values), axis=0)
             edits[:, j] = np.resize(values, len(edits))
-            edits = edits[self.price(edits) <= self.budget * (1 + 2e-9)]
+            edits = edits[self.price(edits) <= self.budget * SETTLING]
             if len(edits) > most:
                 return None
         return edits
@@ -160,7 +161,7 @@ class Space:
         spread = 10 ** (-2 * rng.random((count, 1)))
         scaled = change * np.exp(spread * rng.normal(size=(count, len(change))))
         scaled = np.where(self.integer & (rng.random(scaled.shape) < 0.5), change, scaled)
-        scaled *= rng.random(scaled.shape) > 0.3 / max(1, np.count_nonzero(change))
+        scaled *= rng.random(scaled.shape) > 0.3 / max(1, int(np.count_nonzero(change)))
         moved = scaled + self._directions(rng, count, caps * spread[:, 0]) * (rng.random((count, 1)) < 0.7)
         return self.edited(self.limited(moved, caps))
 

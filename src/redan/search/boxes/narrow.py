@@ -5,7 +5,19 @@ import numpy as np
 from redan.core.arrays import Bools
 from redan.rules.expressions import TOLERANCE
 from redan.search.boxes import tape as op
-from redan.search.boxes.cells import INF, Record, Records, empty, finite, holds, kernel, nearest, put, same
+from redan.search.boxes.cells import (
+    INF,
+    Record,
+    Records,
+    empty,
+    finite,
+    holds,
+    kernel,
+    nearest,
+    part,
+    put,
+    same,
+)
 from redan.search.boxes.intervals import changes, forward
 from redan.search.boxes.tape import Tape
 
@@ -88,7 +100,7 @@ def _confine_to(cell: Record, w: float, x: float, y: float, z: float) -> None:
         _confine(cell, min(min(w, x), min(y, z)), max(max(w, x), max(y, z)))
 
 
-@kernel
+@part
 def _invert(code: int, out: Record, a: Record, b: Record) -> None:
     """Confine two finite operands, given their finite result."""
     lo, hi = _below(out.lo, 4e-16), _above(out.hi, 4e-16)
@@ -127,7 +139,7 @@ def _invert(code: int, out: Record, a: Record, b: Record) -> None:
         _confine(a, _below(np.expm1(lo), 1e-11), _above(np.expm1(hi), 1e-11))
 
 
-@kernel
+@part
 def _backward(tape: Tape, cells: Records) -> bool:
     for k in range(len(tape.steps) - 1, -1, -1):
         step = tape.steps[k]

@@ -12,7 +12,7 @@ import numpy as np
 
 from redan.core.arrays import Floats, Ints
 from redan.search.boxes.cells import INF, Record, Records, kernel
-from redan.search.boxes.packing import IDENTITY, RELU, SIGMOID, Networks
+from redan.search.boxes.packing import IDENTITY, RELU, SIGMOID, Model, Networks
 from redan.search.boxes.slopes import descend, priced, substitute
 from redan.search.boxes.tape import Tape
 
@@ -163,8 +163,10 @@ def sweep(
                     error[u] += doubt * abs(row[u])
             if slope != 0:
                 for k in range(count):
-                    _add(forms[k, a:b], slope * forms[k, v], weights, start)
-                work += count * (layer.units + 16)
+                    if forms[k, v] != 0:
+                        _add(forms[k, a:b], slope * forms[k, v], weights, start)
+                        work += layer.units + 16
+                work += 4 * count
         _ranges(tape, cells, spare, sheet, count, a, b)
         work += (4 * count + (200 if layer.activation > RELU else 20)) * layer.units
         for u in range(a, b):
@@ -182,6 +184,19 @@ def ceiling(networks: Networks, member: Record, sheet: Sheet) -> float:
     for u in range(last.first, last.first + last.units):
         most = max(most, sheet.units[HIGH, u])
     return most
+
+
+@kernel
+def gradient(tape: Tape, model: Model, cells: Records, sheet: Sheet) -> None:
+    """After `network_floor` at a point, set each moving column's slope to the networks' there."""
+    for j in range(tape.moving):
+        cells[j].slope = 0.0
+        for member in model.members:
+            if not member.forest:
+                first = model.networks.layers[member.start]
+                weights = model.networks.weights[first.weights + j * first.units :]
+                for u in range(first.units):
+                    cells[j].slope += member.weight * sheet.units[PULL, first.first + u] * weights[u]
 
 
 @kernel

@@ -80,7 +80,8 @@ def pack(lowered: Lowered, program: Program) -> Model:
     fill = np.full(lowered.form.width, np.nan) if lowered.fill is None else lowered.fill
     blend = lowered.form if isinstance(lowered.form, Blend) else None
     forms = [member.form for member in members(lowered)]
-    entries, links, table = [], [], [np.empty((2, 0))]
+    links: list[tuple[float, ...]] = []
+    entries, table = [], [np.empty((2, 0))]
     trees = layers = points = 0
     growth = np.zeros((len(forms), len(program.columns)))
     for index, member in enumerate(members(lowered)):
@@ -130,9 +131,9 @@ def _trees(forests: list[Forest], program: Program, fill: Floats) -> Trees:
         filler = fill[forest.feature]
         nodes["missing_left"] = np.where(np.isnan(filler), forest.missing_left, filler <= forest.threshold)
         parts.append(nodes)
-        roots.append(forest.roots + offset)
+        roots.append(forest.roots.astype(np.int64) + offset)
         offset += len(nodes)
-    return Trees(np.concatenate(parts, dtype=NODE), np.concatenate(roots).astype(np.int64))
+    return Trees(np.concatenate(parts, dtype=NODE), np.concatenate(roots))
 
 
 def _networks(networks: list[tuple[Layer, ...]], program: Program, fill: Floats) -> Networks:
@@ -150,11 +151,3 @@ def _networks(networks: list[tuple[Layer, ...]], program: Program, fill: Floats)
             offset, first = offset + 2 * matrix.size, first + len(layer.bias)
     filler = np.array(fill[program.columns], np.float64)
     return Networks(np.array(entries, LAYER), np.concatenate(weights), np.concatenate(biases), read, filler)
-
-
-def depth(trees: Trees) -> int:
-    """The most splits on any path."""
-    level, count = trees.roots, 0
-    while len(inner := trees.nodes[level][trees.nodes["cell"][level] >= 0]):
-        level, count = np.unique(np.concatenate([inner["left"], inner["right"]])), count + 1
-    return count

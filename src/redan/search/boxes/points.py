@@ -5,7 +5,7 @@ import numpy as np
 from redan.core.arrays import Floats
 from redan.search.boxes import tape as op
 from redan.search.boxes.bounds import Desk, roof
-from redan.search.boxes.cells import INF, Record, copy, kernel, nearest, pin, same, single
+from redan.search.boxes.cells import INF, Record, copy, kernel, nearest, part, pin, same, single
 from redan.search.boxes.intervals import changes, forward, release
 from redan.search.boxes.narrow import narrow, price, satisfied, snap
 from redan.search.boxes.packing import Model
@@ -58,6 +58,7 @@ def place(tape: Tape, desk: Desk, luck: float) -> bool:
 def verdict(tape: Tape, model: Model, desk: Desk) -> int:
     """What the detector makes of the point in hand. It PASSES only if it does for all its ranged values."""
     cells, state = desk.spot, desk.state[0]
+    state.margin = INF
     if not place(tape, desk, np.nan):
         return INVALID
     exact = True
@@ -79,6 +80,7 @@ def verdict(tape: Tape, model: Model, desk: Desk) -> int:
             if formula.lo < rule.low or formula.hi > rule.high:
                 return INVALID
     most, least = roof(tape, model, desk, cells, exact)
+    state.margin = most
     return PASSES if most <= state.sure else DOUBTFUL if least <= state.doubt else FLAGGED
 
 
@@ -119,7 +121,7 @@ def _toward(rule: Record, old: float, value: float, share: float) -> float:
     return old if (between - old) * (value - old) <= 0 else between
 
 
-@kernel
+@part
 def _retreat(tape: Tape, model: Model, desk: Desk, column: int, goal: int, halvings: int) -> None:
     """Bisect one column back toward the row or, with `column` -1, all that cost more than some level."""
     point, held = desk.point, desk.held
@@ -134,8 +136,8 @@ def _retreat(tape: Tape, model: Model, desk: Desk, column: int, goal: int, halvi
         moved = False
         for j in range(tape.free) if column < 0 else range(column, column + 1):
             rule, old = tape.rules[j], desk.spot[j].old
-            part = share if column >= 0 or tape.summed else share * top / price(rule, old, held[j])
-            value = old if share == 0 else _toward(rule, old, held[j], part if part == part else 1.0)
+            own = share if column >= 0 or tape.summed else share * top / price(rule, old, held[j])
+            value = old if share == 0 else _toward(rule, old, held[j], own if own == own else 1.0)
             moved = moved or not same(value, held[j])
             point[j] = value
         if turn == halvings + 2:
@@ -168,7 +170,7 @@ def shrink(tape: Tape, model: Model, desk: Desk, goal: int, halvings: int) -> No
         cells[column].aim = -1.0
 
 
-@kernel
+@part
 def _undo_pairs(tape: Tape, model: Model, desk: Desk, goal: int) -> None:
     """Drop needless changes that a constraint ties together, such as the two of a one-hot group."""
     point, cells, tries = desk.point, desk.spot, _PAIRS**2
@@ -182,7 +184,7 @@ def _undo_pairs(tape: Tape, model: Model, desk: Desk, goal: int) -> None:
                     point[j], point[k] = before
 
 
-@kernel
+@part
 def tidy(tape: Tape, model: Model, desk: Desk, goal: int) -> None:
     """Drop what the point in hand does not need, and round its changes where that costs next to nothing."""
     point, budget = desk.point, desk.state[0].budget

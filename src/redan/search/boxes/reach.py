@@ -32,21 +32,15 @@ class Box:
 def reach(threat: Threat, X: Matrix, cost: float | Floats) -> Box:
     """For each row, a box around every valid edit of it that costs at most `cost` (one, or one a row)."""
     program = Program(threat, np.flatnonzero(~threat.frozen))
-    inner = spans(program, program.rows(X), cost)
+    rows, binds = program.rows(X), np.zeros(len(program.tape.checks), bool)
+    found = np.zeros(rows.shape, SPAN)
+    _reach(program.tape, rows, np.full(len(rows), cost * SETTLING), program.cells(), binds, found)
     X = to_dense(X)
     missing = np.isnan(X)
     box = Box(np.where(missing, INF, X), np.where(missing, -INF, X), missing)
-    for name in ("low", "high", "missing"):
-        getattr(box, name)[:, program.columns] = getattr(inner, name)
+    for part, name in ((box.low, "lo"), (box.high, "hi"), (box.missing, "nan")):
+        part[:, program.columns] = found[name]
     return box
-
-
-def spans(program: Program, rows: Floats, cost: float | Floats) -> Box:
-    """`reach`, cell by cell, for rows from `program.rows`."""
-    found = np.zeros(rows.shape, SPAN)
-    caps = np.full(len(rows), cost * SETTLING)
-    _reach(program.tape, rows, caps, program.cells(), np.zeros(len(program.tape.checks), bool), found)
-    return Box(found["lo"], found["hi"], found["nan"])
 
 
 @kernel

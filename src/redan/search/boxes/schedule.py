@@ -6,16 +6,15 @@ import numpy as np
 
 from redan.core.arrays import Bools, Floats
 from redan.search.boxes.bounds import Desk
-from redan.search.boxes.branch import drifts, explore, under
-from redan.search.boxes.cells import INF, entry, kernel
+from redan.search.boxes.branch import EXACT, drifts, explore, under
+from redan.search.boxes.cells import INF, entry, kernel, part
 from redan.search.boxes.intervals import load
+from redan.search.boxes.local import climb, glide, rebuild
 from redan.search.boxes.packing import Model
 from redan.search.boxes.points import DOUBTFUL, PASSES, assign, tidy, verdict
-from redan.search.boxes.reach import SETTLING, begin
+from redan.search.boxes.reach import SETTLING, begin, widen
 from redan.search.boxes.tape import Tape
 
-# The gap at which bounds are equal, once rounded.
-EXACT = 1e-12
 _ROUNDS = 3
 _PROBES = 5
 _LUCKS = (0.5, 1.0, 0.0)
@@ -28,15 +27,17 @@ class Plan(NamedTuple):
     # Whether to try for no gap at all afterwards, with this many bisections of the cost first.
     exact: bool
     bisections: int
+    # From 1 to 2^31 - 2.
+    seed: int
 
 
-@kernel
+@part
 def _close(tape: Tape, model: Model, desk: Desk, plan: Plan, luck: float) -> float:
     """Search within the budget. Returns a cost up to which nothing passes, or -1."""
     state = desk.state[0]
     lower, gap = -1.0, plan.gap
     top = min(state.budget * SETTLING + 1e-300, under(desk, state.upper, gap))
-    limit, steps = state.work + plan.steps, plan.steps / 2 / 3 ** (_ROUNDS - 1)
+    limit, steps = state.work + plan.steps, plan.steps / 4 / 3 ** (_ROUNDS - 1)
     start = state.work
     while state.work < limit and top > lower:
         # A hard row is bisected with cheap probes: low ones prove something, high ones find something.
@@ -44,6 +45,7 @@ def _close(tape: Tape, model: Model, desk: Desk, plan: Plan, luck: float) -> flo
         for probe in range(1 + max(_PROBES, plan.bisections)):
             cap = top if probe == 0 else low + (high - low) / (2 if low > 0 else 3)
             allowed = min(steps if probe == 0 else steps / _PROBES, limit - state.work)
+            widen(tape, desk.box)
             finished = explore(tape, model, desk, cap, gap, allowed, luck)
             if state.cap < cap:
                 top = min(top, state.cap)
@@ -54,8 +56,15 @@ def _close(tape: Tape, model: Model, desk: Desk, plan: Plan, luck: float) -> flo
             if top <= lower or high - low <= gap * high:
                 break
         if top > lower:
+            if gap > EXACT and state.work < limit:
+                climb(tape, model, desk, steps)
+                if len(model.trees.roots):
+                    rebuild(tape, model, desk, steps)
+                else:
+                    glide(tape, model, desk, steps)
+                top = min(top, under(desk, state.upper, gap))
             steps *= 3
-        elif gap > EXACT and plan.exact and min(state.upper, state.maybe) < INF and luck != luck:
+        elif gap > EXACT and plan.exact and min(state.upper, state.maybe) <= state.budget and luck != luck:
             gap, top = EXACT, under(desk, min(state.upper, state.maybe), EXACT)
             steps = min((state.work - start) / 2 + plan.steps / 1000, plan.steps / 20)
             limit = state.work + 2 * steps
@@ -92,9 +101,9 @@ def search_rows(
     for i in range(len(rows)):
         _open(tape, desk, rows[i])
         state.upper = state.maybe = INF
-        state.work, state.drifts = 0.0, drifts(tape, desk)
+        state.work, state.random, state.drifts = 0.0, plan.seed, drifts(tape, desk)
         for turn in range(1 + len(_LUCKS)):
-            share = Plan(plan.steps / (6 if turn else 1), plan.gap, plan.exact, plan.bisections)
+            share = Plan(plan.steps / (6 if turn else 1), plan.gap, plan.exact, plan.bisections, plan.seed)
             cost = _close(tape, model, desk, share, _LUCKS[turn - 1] if turn else np.nan)
             if turn == 0:
                 lower[i] = cost

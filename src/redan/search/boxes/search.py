@@ -1,5 +1,7 @@
 """The search for forests, linear models, networks and blends of them."""
 
+from copy import deepcopy
+
 import numpy as np
 
 from redan.core.arrays import Bools, Floats, Ints, Matrix
@@ -7,7 +9,7 @@ from redan.models.forms import Forest, Linear
 from redan.rules.edits import Proposals
 from redan.rules.threat import settle
 from redan.search.boxes import packing
-from redan.search.boxes.bounds import Desk, desk
+from redan.search.boxes.bounds import desk
 from redan.search.boxes.reach import SETTLING
 from redan.search.boxes.schedule import Plan, judge_edits, search_rows
 from redan.search.boxes.tape import Program
@@ -30,17 +32,21 @@ class BoxSearch:
         self.problem = problem
         self.program = Program(problem.threat, packing.columns_read(lowered))
         self.model = packing.pack(lowered, self.program)
-        self.cuts = lowered.link.cuts(problem.threshold)
-        self.depth = packing.depth(self.model.trees)
+        self._blank = desk(self.program, self.model)
+        self._blank.state[["sure", "doubt", "budget"]] = (
+            *lowered.link.cuts(problem.threshold),
+            problem.budget,
+        )
         tape, form = self.program.tape, lowered.form
         plain = isinstance(form, Linear) and len(form.layer.bias) == 1 and tape.moving == tape.free
         exact = plain or isinstance(form, Forest) or bool(tape.rules["integer"][: tape.free].all())
-        self.plan = Plan(float(STEPS * problem.effort), GAP, exact, 40 if plain else 0)
-
-    def _desk(self) -> Desk:
-        space = desk(self.program, self.model, self.depth)
-        space.state[["sure", "doubt", "budget"]] = (*self.cuts, self.problem.budget)
-        return space
+        self.plan = Plan(
+            float(STEPS * problem.effort),
+            GAP,
+            exact,
+            40 if plain else 0,
+            1 + (12345 + problem.seed) % (2**31 - 2),
+        )
 
     def confirms(self, X: Matrix, edits: Proposals) -> Bools:
         """For each candidate, whether the form passes it for every value of its ranged columns."""
@@ -49,7 +55,7 @@ class BoxSearch:
         own = (cells >= 0) & (cells < tape.free)
         values[edits.owner[own], cells[own]] = edits.value[own]
         passes = np.zeros(len(rows), bool)
-        judge_edits(tape, self.model, self._desk(), rows, values, passes)
+        judge_edits(tape, self.model, deepcopy(self._blank), rows, values, passes)
         return passes
 
     def __call__(self, X: Matrix) -> Findings:
@@ -59,7 +65,7 @@ class BoxSearch:
             return Findings(np.full(len(rows), 2 * budget + 1.0), Proposals.none())
         lower = np.zeros(len(rows))
         found = np.repeat(rows[:, None, : tape.free], 2, axis=1)
-        search_rows(tape, self.model, self._desk(), self.plan, rows, lower, found)
+        search_rows(tape, self.model, deepcopy(self._blank), self.plan, rows, lower, found)
         # A network that cannot score the row as it stands is not the model that flagged it.
         networks = self.model.networks
         lower[(np.isnan(rows) & networks.read & np.isnan(networks.fill)).any(axis=1)] = 0
