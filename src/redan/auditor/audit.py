@@ -2,6 +2,7 @@
 
 import hashlib
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
@@ -32,7 +33,7 @@ from redan.search.problem import Problem, Search
 from redan.training.metrics import threshold_at_fpr
 
 # What --attack can name in place of the full search: a function of the problem and the whole table.
-ATTACKS: dict[str, Any] = {"adv-bot": AdvBot}
+ATTACKS: dict[str, Callable[[Problem, Table], Search]] = {"adv-bot": AdvBot}
 _LIBRARIES = ("numpy", "scipy", "numba", "polars", "sklearn", "xgboost", "lightgbm", "catboost", "torch")
 
 
@@ -42,7 +43,7 @@ def audit_table(
     """Bound the cost of evading `model` for each malicious row of `table`."""
     if table.y is None or not table.y.any():
         raise InputError(
-            f"{table.source} has no malicious rows to audit. Name their label with --malicious; in Python, y is 1."
+            f"{table.source} has no malicious rows to audit. Name their label with --malicious, or give y."
         )
     if settings.attack is not None and settings.attack not in ATTACKS:
         hint = suggestion(settings.attack, ATTACKS) or f" Choose from: {', '.join(ATTACKS)}."
@@ -69,7 +70,7 @@ def audit_table(
     verdicts, search, fallback = _search(bound, problem, X, scores[flagged], settings, options.jobs, progress)
     rows = tabulate(table, threat, audited, scores <= threshold, flagged, verdicts, budget, search.name)
 
-    summary = summarise(table, problem, rows, verdicts, X, benign_scores)
+    summary = summarise(table, problem, rows, verdicts, X, table.rows[audited[flagged]], benign_scores)
     summary["unscored"] = int(np.isnan(scores).sum())
     summary["broke_constraints"] = int(broken(threat, table.X[audited]).any(axis=1).sum())
     record = {

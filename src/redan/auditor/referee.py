@@ -51,8 +51,9 @@ def judge(problem: Problem, X: Matrix, findings: Findings) -> Verdicts:
     # A sum of prices that lies on the edge between two roundings may land on either.
     if (wrong := np.flatnonzero(~(lower <= upper * (1 + 1.5e-9)))).size:
         raise ProofError(
-            f"An evasion of cost {upper[wrong[0]]:g} was confirmed for a row proven to need {lower[wrong[0]]:g}. "
-            "This is a bug in Redan, unless the model answers one row in different ways. No result was written."
+            f"An evasion of cost {upper[wrong[0]]:g} was confirmed for a row proven to need "
+            f"{lower[wrong[0]]:g}. This is a bug in Redan, unless the model answers one row in different "
+            "ways. No result was written."
         )
     return Verdicts(np.minimum(lower, upper), upper, applied.changes.take(best))
 

@@ -59,7 +59,7 @@ class Result:
                     row["edits"] = {name: _short(value) for name, value in row["edits"].items()}
                     row["lower"], row["upper"] = _short(row["lower"]), _short(row["upper"])
                     file.write(json.dumps(row) + "\n")
-            report.write_text(audit_page(self.record, self.rows), encoding="utf-8")
+            report.write_text(audit_page(self.record), encoding="utf-8")
             record.write_text(json.dumps(self.record, indent=1, allow_nan=False) + "\n", encoding="utf-8")
 
     @classmethod

@@ -6,13 +6,15 @@ import numpy as np
 import polars as pl
 
 from redan.auditor.referee import Verdicts
-from redan.core.arrays import Bools, Floats, Matrix, cells_at
+from redan.core.arrays import Bools, Floats, Ints, Matrix, cells_at
 from redan.data import Table
 from redan.rules.threat import Threat, settle
+from redan.rules.wording import sentences
 from redan.search.problem import Problem
 
 CURVE_POINTS = 100
 MOST_FEATURES = 30
+EXAMPLES = 11
 
 
 def summarise(
@@ -21,9 +23,10 @@ def summarise(
     rows: pl.DataFrame,
     verdicts: Verdicts,
     X: Matrix,
+    positions: Ints,
     benign_scores: Floats,
 ) -> dict[str, Any]:
-    """Counts and medians. `verdicts` are for the rows `X`, which the detector flags unedited."""
+    """Counts and medians. `verdicts` are for the rows `X`, at `positions` of the input."""
     counts = {
         status: int((rows["status"] == status).sum()) for status in ("missed", "evaded", "proven", "open")
     }
@@ -43,6 +46,7 @@ def summarise(
         "benign": int((~np.isnan(benign_scores)).sum()),
         "false_positives": int((benign_scores > problem.threshold).sum()),
         "features": _leaned_on(table, threat, verdicts, X, evaded),
+        "examples": _examples(threat, verdicts, X, positions, evaded),
         "frozen": [table.names[column] for column in np.flatnonzero(threat.frozen)],
     }
 
@@ -68,6 +72,20 @@ def _leaned_on(
             "evasions": int(counts[k]),
         }
         for k in np.argsort(-counts, kind="stable")[:MOST_FEATURES]
+    ]
+
+
+def _examples(
+    threat: Threat, verdicts: Verdicts, X: Matrix, positions: Ints, evaded: Bools
+) -> list[dict[str, Any]]:
+    """Evasions within the budget, evenly spaced from the cheapest to the dearest."""
+    ranked = np.flatnonzero(evaded)[np.argsort(verdicts.upper[verdicts.edits.row[evaded]], kind="stable")]
+    edits = verdicts.edits.take(
+        ranked[np.linspace(0, len(ranked) - 1, min(EXAMPLES, len(ranked))).astype(int)]
+    )
+    return [
+        {"row": int(positions[row]), "cost": float(verdicts.upper[row]), "says": says}
+        for row, says in zip(edits.row, sentences(threat, X, edits), strict=True)
     ]
 
 

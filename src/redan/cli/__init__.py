@@ -1,11 +1,12 @@
 """The `redan` command. Its modules import little at the top, so that `--help` answers at once."""
 
+import signal
 import sys
 
 import typer
 
 from redan.cli import audit, demo, flow_filter, harden, predict, reproduce, rules, train
-from redan.core.errors import InputError
+from redan.core.errors import InputError, ProofError
 from redan.core.text import printable
 
 app = typer.Typer(
@@ -46,8 +47,15 @@ def _options(
 
 def main() -> None:
     """Run a command. Bad input ends it with one message and status 2."""
+    if hasattr(signal, "SIGPIPE"):
+        # `redan ... | head` ends as other commands do, and not with status 1, which --require owns.
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
         app(prog_name="redan")
     except InputError as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
+    except ProofError as error:
+        # Not status 1, which a release gate reads as a finding about the detector.
+        print(f"Internal error: {error}", file=sys.stderr)
+        sys.exit(70)

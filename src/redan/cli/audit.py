@@ -69,5 +69,5 @@ def report(folder: Annotated[Path, Argument(metavar="DIR", help="The --out folde
 
     result = Result.load(folder)
     with replacing(folder / "report.html") as (page,):
-        page.write_text(audit_page(result.record, result.rows), encoding="utf-8")
+        page.write_text(audit_page(result.record), encoding="utf-8")
     say(*audit_lines(result.record), f"{'Report':<14}{folder / 'report.html'}")

@@ -13,18 +13,22 @@ def audit_lines(record: Record) -> list[str]:
     lines = [f"{title:<14}{text}" for title, text in answers(record)]
     if record["threshold_from"] == "assumed":
         lines.insert(0, f"Threshold {record['threshold']:g} assumed: the model has none of its own.")
-    summary, budget = record["summary"], f"{record['budget']:g}"
-    meanings = {
-        "missed": "not flagged even unedited",
-        "evaded": f"an evasion costs {budget} or less",
-        "proven": f"no evasion costs {budget} or less",
-        "open": "no evasion found, and no proof",
-    }
+    summary = record["summary"]
     lines.append("")
-    for status, meaning in meanings.items():
+    for status, meaning in meanings(record).items():
         share = percent(summary[status], summary["malicious"])
         lines.append(f"  {status:<7}{summary[status]:>10,}{share:>8}  {meaning}")
     return [*lines, "", *(f"{title:<14}{text}" for title, text in assumptions(record))]
+
+
+def meanings(record: Record) -> dict[str, str]:
+    """What each status says."""
+    return {
+        "missed": "not flagged even unedited",
+        "evaded": f"an evasion costs {record['budget']:g} or less",
+        "proven": f"no evasion costs {record['budget']:g} or less",
+        "open": "no evasion found within the budget, and no proof",
+    }
 
 
 def answers(record: Record) -> list[tuple[str, str]]:
@@ -37,7 +41,8 @@ def answers(record: Record) -> list[tuple[str, str]]:
         if summary["benign"]
         else "with no benign rows to measure false positives on"
     )
-    proven = f"{percent(summary['proven'], total)} stay caught against any edits that cost up to {record['budget']:g}"
+    proven = f"{percent(summary['proven'], total)} stay caught against any edits"
+    proven += f" that cost up to {record['budget']:g}"
     if summary["open"]:
         proven += f"; {percent(summary['open'], total)} more are open"
     found = [
@@ -51,6 +56,8 @@ def answers(record: Record) -> list[tuple[str, str]]:
             for feature in summary["features"][:4]
         ]
         found.append(("Evasions use", ", ".join(uses)))
+        example = summary["examples"][len(summary["examples"]) // 2]
+        found.append(("For example", f"row {example['row']}, cost {example['cost']:.4g}: {example['says']}"))
     if record["require"] is not None:
         met = "met" if summary["proven_share"] >= record["require"] else "NOT met"
         found.append(("Required", f"{percent(record['require'])} proven: {met}"))
@@ -62,7 +69,7 @@ def _median(summary: Record) -> str:
     if not caught:
         return "undefined, since no row is caught"
     if high is None:
-        return f"median at least {low:g}; no evasion was found for half or more of the caught rows"
+        return f"median at least {low:.4g}; no evasion was found for half or more of the caught rows"
     cost = f"{high:.4g}" if f"{low:.4g}" == f"{high:.4g}" else f"between {low:.4g} and {high:.4g}"
     exact = f"; exact for {percent(summary['exact'], caught)} of them" if summary["exact"] else ""
     return f"median {cost} over the caught rows{exact}"
@@ -76,6 +83,8 @@ def assumptions(record: Record) -> list[tuple[str, str]]:
     )
     origin = origin or f"set for at most {percent(record['fpr'])} false positives on these rows"
     free = sum(len(entry["names"]) for entry in record["rules"]["features"])
+    actions = len(record["rules"].get("actions", ()))
+    moves = f"{counted(free, 'feature')} may change" + (f", {counted(actions, 'action')}" if actions else "")
     frozen = f"frozen: {listing(summary['frozen'], 8)}" if summary["frozen"] else "none is frozen"
     notes = [*model["notes"], *data["notes"]]
     notes += [f"{counted(count, 'row')} left out: {reason}." for reason, count in data["skipped"].items()]
@@ -92,7 +101,7 @@ def assumptions(record: Record) -> list[tuple[str, str]]:
         notes.append(f"Open is not safe. --effort {10 * record['effort']:g} searches ten times as long.")
     return [
         ("Model", f"{model['description']}; flags scores above {record['threshold']:.6g} ({origin})"),
-        ("Rules", f"{record['rules']['source']}: {counted(free, 'feature')} may change; {frozen}"),
+        ("Rules", f"{record['rules']['source']}: {moves}; {frozen}"),
         ("Data", data["source"]),
         *(("Note", note) for note in notes),
     ]

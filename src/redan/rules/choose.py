@@ -35,6 +35,6 @@ def choose(given: RulesSource, table: Table) -> tuple[Rules, str]:
         return PRESETS[given](table), f"the {given} preset"
     if not isinstance(given, str | os.PathLike) or not os.path.exists(given):
         raise InputError(
-            f"{given} is neither a file nor a preset ({', '.join(PRESETS)}). `redan rules` drafts a rules file."
+            f"{given} is neither a file nor a preset ({', '.join(PRESETS)}). `redan rules` drafts a file."
         )
     return read_rules(Path(given)), os.fspath(given)

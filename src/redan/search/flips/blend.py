@@ -25,7 +25,11 @@ AFFINE, SIGMOID, EXP, SOFTPLUS, ODDS, ABOVE, TABLE = range(len(KINDS))
 BEGIN, MARGIN, FLOOR = range(3)
 # A link is sampled in this many cells. The line under it loses one cell's worth.
 CELLS = 64
-solve = solver("blend", "forest", "dense", "linear", "first_layer", "kernel", "neighbours", "points")
+# Lists of members need the reference counts that other kernels do without.
+COUNTED = OPTIONS | {"_nrt": True}
+solve = solver(
+    "blend", "forest", "dense", "linear", "first_layer", "kernel", "neighbours", "points", options=COUNTED
+)
 
 
 @dataclass(frozen=True)
@@ -148,7 +152,7 @@ def _visit(groups: Any, task: int, at: int, parts: Sum, walk: Walk, depth: int, 
     raise NotImplementedError
 
 
-@overload(_visit, jit_options=OPTIONS | {"_nrt": True}, strict=False)
+@overload(_visit, jit_options=COUNTED, strict=False)
 def _visit_groups(groups: Any, *_: Any) -> Any:
     def none(groups: Any, task: int, at: int, parts: Sum, walk: Walk, depth: int, room: float) -> float:
         return 0.0

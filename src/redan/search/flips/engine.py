@@ -38,7 +38,7 @@ class Batch(NamedTuple):
     margin: Floats
 
 
-def solver(*modules: str) -> Callable[..., None]:
+def solver(*modules: str, options: dict[str, Any] = OPTIONS) -> Callable[..., None]:
     """The compiled search for the form whose kernels are in these files of this package."""
     shared = ("hooks", "ties", "greedy", "branch", "engine")
     sources = (Path(__file__).with_name(f"{name}.py").read_bytes() for name in (*shared, *modules))
@@ -52,7 +52,7 @@ def solver(*modules: str) -> Callable[..., None]:
         return stamp
 
     solve.__qualname__ = f"solve_{modules[0]}"
-    return njit(cache=True, nogil=True, **OPTIONS)(solve)
+    return njit(cache=True, nogil=True, **options)(solve)
 
 
 @inlined

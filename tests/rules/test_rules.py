@@ -1,0 +1,114 @@
+import tomllib
+
+import numpy as np
+import polars as pl
+import pytest
+
+from redan import InputError
+from redan.data import table_from
+from redan.rules.choose import choose
+from redan.rules.draft import draft
+from redan.rules.resolve import resolve
+from redan.rules.threat import settle
+
+FLAGS = table_from(pl.DataFrame({"permission :: SMS": [0, 1], "permission :: NET": [1, 1], "exec": [1, 0]}))
+MIXED = table_from(pl.DataFrame({"bytes": [10, 900, 40, 7], "retries": [0, 0, 0, 0], "tls": [0, 1, 1, 0]}))
+
+
+def threat_of(text, table=FLAGS):
+    rules, source = choose(tomllib.loads(text), table)
+    return resolve(rules, table, source)
+
+
+def test_a_later_entry_overrides_an_earlier_one():
+    threat = threat_of("""
+        default = "none"
+        features = [
+            {match = ["permission :: *"], allow = "increase", price = 2},
+            {names = ["permission :: NET"], allow = "decrease"},
+        ]""")
+    assert threat.increase.tolist() == [True, False, False] and threat.decrease.tolist() == [
+        False,
+        True,
+        False,
+    ]
+    assert threat.price[:2].tolist() == [2, 1] and threat.frozen.tolist() == [False, False, True]
+    assert threat.budget == 10
+
+
+def test_a_count_that_happens_to_be_0_or_1_is_not_capped():
+    counted = threat_of(
+        'default = "both"\nfeatures = [{names = "exec", allow = "both", price = 1, integer = true}]'
+    )
+    assert counted.binary.tolist() == [True, True, False] and counted.high[2] == np.inf
+    mixed = threat_of('features = [{match = "*", allow = "increase", price = 1}]', MIXED)
+    assert not mixed.binary.any() and mixed.budget is None
+
+
+@pytest.mark.parametrize(
+    ("text", "table", "cause"),
+    [
+        ('features = [{names = "exec", allow = "both"}]', FLAGS, "no entry covers 'permission :: SMS'"),
+        ('features = [{names = "exce", allow = "both"}]', FLAGS, "Did you mean 'exec'"),
+        ('features = [{match = "Permission*", allow = "both"}]', FLAGS, "matches no feature"),
+        ('features = [{allow = "both"}]', FLAGS, "names no column"),
+        ('features = [{match = "*"}]', FLAGS, "allow is missing"),
+        ('features = [{match = "*", allow = "add"}]', FLAGS, "'increase'"),
+        ('features = [{match = "*", allow = "both", prize = 2}]', FLAGS, "Did you mean 'price'"),
+        ('features = [{match = "*", allow = "both", price = -1}]', FLAGS, "price is -1"),
+        ('features = [{match = "*", allow = "both", price = nan}]', FLAGS, "price is nan"),
+        ('features = [{match = "*", allow = "both", default = "none"}]', FLAGS, "Move it above"),
+        ('default = "both"\nconstraints = ["exec <= SMS"]', FLAGS, "'SMS'.* is not a column"),
+        ('default = "both"\nconstraints = ["exec + 1"]', FLAGS, "compares nothing"),
+        ("default = 'both'\nconstraints = ['__import__(\"os\") <= 1']", FLAGS, "something other than"),
+        (f'default = "both"\nconstraints = ["{"-" * 100}exec <= 1"]', FLAGS, "nesting"),
+        ('default = "both"', MIXED, "these are numeric: 'bytes'"),
+        ('features = [{match = "*", allow = "both"}]', MIXED, "no price"),
+        ('features = [{match = "*", allow = "both", binary = true}]', MIXED, "other than 0 and 1"),
+        (
+            'features = [{match = "*", allow = "both", price = 1, min = 2, max = 1}]',
+            MIXED,
+            "min is above max",
+        ),
+        ('default = "none"\nderived = {bytes = "tls", tls = "bytes"}', MIXED, "depend on themselves"),
+        ('default = "none"\none_hot = [{match = "*"}]', MIXED, "needs 0/1 features"),
+    ],
+)
+def test_a_slip_is_an_error_that_names_it(text, table, cause):
+    with pytest.raises(InputError, match=cause):
+        threat_of(text, table)
+
+
+def test_numeric_data_needs_rules():
+    with pytest.raises(InputError, match="redan rules"):
+        choose(None, MIXED)
+
+
+def test_a_file_saved_on_windows_reads_the_same(tmp_path):
+    (tmp_path / "rules.toml").write_bytes(b'\xef\xbb\xbfdefault = "increase"\r\n')
+    assert choose(tmp_path / "rules.toml", FLAGS)[0] == choose("add-only", FLAGS)[0]
+
+
+def test_the_drebin_preset_goes_by_family():
+    ways = {
+        "increase": ["feature::android.hardware.wifi", "permission::SEND_SMS", "intent::MAIN", "SEND_SMS"],
+        "both": ["activity::.Main", "api_call::exec", "call::getDeviceId", "url::a.example", "bindService"],
+        "none": ["real_permission::SEND_SMS"],
+    }
+    table = table_from(pl.DataFrame({name: [0, 1] for names in ways.values() for name in names}))
+    threat = resolve(choose("drebin", table)[0], table, "")
+    assert threat.increase.tolist() == [True] * 9 + [False]
+    assert threat.decrease.tolist() == [False] * 4 + [True] * 5 + [False]
+
+
+def test_a_draft_reads_back_whatever_the_names():
+    names = ['a"b\\', "x\ny\x1b\x7f", "[*]", "ü\U0001f600"]
+    table = table_from(pl.DataFrame([[0, 1, 0, 2.5], [1, 1, 1, 12.5]], names, orient="row"))
+    text = draft(table)
+    threat = threat_of(text, table)
+    assert "\x1b" not in text and threat.free.all()
+    assert threat.binary.tolist() == [True, True, True, False] and threat.price[3] == 0.2
+
+
+def test_costs_are_rounded_as_people_add_them():
+    assert settle([0.1 + 0.1 + 0.1, 1 / 3 + 2 / 3, 1e-12]).tolist() == [0.3, 1, 1e-12]
