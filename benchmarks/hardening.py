@@ -99,7 +99,7 @@ def measure(
             100 * marks.mean() for marks in (status != "missed", status == "proven", status == "open")
         ]
         chosen.append(hardened.recipe["kind"])
-        for k, kind in enumerate(("proven", "evaded") if attack else ()):
+        for k, kind in enumerate(("proven", "evaded") if attack and seed == 0 else ()):
             broken = attack(model, test, result, np.flatnonzero(test.y)[status == kind])
             tally[k] += broken.sum(), len(broken)
     titles = {"before": "plain XGBoost", "after": method or f"**default** ({', '.join(sorted(set(chosen)))})"}
@@ -112,7 +112,9 @@ def measure(
             flush=True,
         )
     (wrong, proofs), (found, evasions) = tally
-    note = f"{name}: the outside attack broke {wrong}/{proofs} proven rows, {found}/{evasions} evaded."
+    note = (
+        f"{name}: on one split, an outside attack broke {wrong}/{proofs} proven, {found}/{evasions} evaded."
+    )
     return [note] if attack else []
 
 

@@ -11,6 +11,8 @@ from numba import njit
 
 F = np.float32
 kernel = njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
+# For kernels that allocate nothing: counting references to their many arrays would cost as much as the work.
+inner = njit(cache=True, nogil=True, fastmath=True, error_model="numpy", _nrt=False)
 HALVINGS = 7
 # Steps between two rankings of each piece's best additions.
 RANKED_EVERY = 8
@@ -65,7 +67,7 @@ def scratch_for(width: int, pieces: int, depth: int) -> Scratch:
     )
 
 
-@kernel
+@inner
 def _list_additions(weights: Any, attacker: Attacker, s: Scratch, rank: bool) -> None:
     width, pieces = weights.shape
     listed, best, last = s.listed, s.listed_gain, attacker.depth - 1
@@ -91,7 +93,7 @@ def _list_additions(weights: Any, attacker: Attacker, s: Scratch, rank: bool) ->
                 s.price[t, p] = attacker.add[listed[t, p]]
 
 
-@kernel
+@inner
 def _load(rows: Rows, row: int, donor: int, share: float, noise: Any, s: Scratch) -> int:
     """Make `s` hold the row, with about `share` of its cells overwritten by the donor's."""
     lacks, active, count = s.lacks, s.active, 0
@@ -111,7 +113,7 @@ def _load(rows: Rows, row: int, donor: int, share: float, noise: Any, s: Scratch
     return count
 
 
-@kernel
+@inner
 def _score(weights: Any, bias: Any, active: Any, z: Any) -> None:
     for p in range(len(z)):
         z[p] = bias[p]
@@ -121,7 +123,7 @@ def _score(weights: Any, bias: Any, active: Any, z: Any) -> None:
             z[p] += column[p]
 
 
-@kernel
+@inner
 def _attack(weights: Any, attacker: Attacker, s: Scratch, count: int, strength: float, z: Any) -> int:
     """Lower each score by `strength` times what the budget can take from it. Returns the number of edits.
 
@@ -175,22 +177,26 @@ def _bought(gain: float, price: float, low: float, high: float, share: float) ->
     return F(1) if gain > high * price else (share if gain > low * price else F(0))
 
 
-@kernel
+@inner
 def _soften(z: Any, softness: float) -> Any:
     """The log-mean-exp of the scores, which are replaced by their shares in it."""
     top, total = z[0], F(0)
     for p in range(len(z)):
         top = max(top, z[p])
     for p in range(len(z)):
+        # The exponential as (1 + x / 256) ** 256, which is close enough, and is vectorised.
         below = (z[p] - top) / softness
-        z[p] = np.exp(below) if below > -8 else F(0)
+        power = F(1) + max(below, F(-8)) / F(256)
+        for _ in range(8):
+            power *= power
+        z[p] = power if below > -8 else F(0)
         total += z[p]
     for p in range(len(z)):
         z[p] /= total
     return top + softness * np.log(total / len(z))
 
 
-@kernel
+@inner
 def adam(values: Any, gradient: Any, mean: Any, square: Any, rate: Any, keep: Any) -> None:
     # The tiny terms keep the averages of idle weights from turning subnormal, which is slow.
     for k in range(len(values)):

@@ -45,7 +45,7 @@ class Branch:
     benign_mixing: float = 0.0
     # Added to the finished scores. It sets the branch's part of the false positives.
     lift: float = 0.0
-    decay: float = 0.04
+    decay: float = 0.05
     rate: float = 0.02
     softness: float = 0.7
     patience: tuple[float, float] = (0.2, 0.1)
@@ -55,7 +55,7 @@ def fit(task: Task, mixing: float) -> Fit:
     bits, rng = Bits.of(task, COLUMNS), np.random.default_rng(task.seed)
     pieces = PIECES // 2 if task.trial else PIECES
     robust = Branch(pieces, 40 if task.trial else 60, 1.1, mixing)
-    clean = Branch(pieces // 2, 30, 0.0, mixing, benign_mixing=0.75 * mixing, lift=4 * mixing)
+    clean = Branch(pieces // 2, 30, 0.0, mixing, benign_mixing=0.75 * mixing, lift=mixing)
     # Each member is kept from one fold of the benign rows, and scores it for the threshold.
     members, benign = 1 if task.trial else MEMBERS, rng.permutation(np.flatnonzero(bits.y == 0))
     folds = [benign[member::MEMBERS] for member in range(members)]
