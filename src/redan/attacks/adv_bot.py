@@ -74,6 +74,7 @@ class AdvBot:
     """
 
     name = "adv-bot"
+    elastic = False
 
     def __init__(self, problem: Problem, traffic: Table, walk: Walk = Walk()) -> None:
         self.problem, self.walk, threat = problem, walk, problem.threat

@@ -41,15 +41,16 @@ def run(problem: Problem, search: Search, X: Matrix, jobs: int, progress: Progre
 
 def _search(search: Search, X: Matrix, jobs: int, advance: Callable[[int], None]) -> Findings:
     total, cursor, lock = X.shape[0], 0, threading.Lock()
+    shrinks = search.elastic and jobs > 1
     found: dict[int, Findings] = {}
 
     def work() -> None:
         nonlocal cursor
-        size = max(1, search.batch // 16)
+        size = max(1, search.batch // 16) if search.elastic else search.batch
         while True:
             with lock:
                 # Batches shrink towards the end, so that the threads finish together.
-                fair = total if jobs == 1 else max((total - cursor) // (2 * jobs), size // 8, 1)
+                fair = max((total - cursor) // (2 * jobs), size // 8, 1) if shrinks else size
                 first, cursor = cursor, min(total, cursor + min(size, fair))
                 end = cursor
             if first == end:
@@ -57,7 +58,8 @@ def _search(search: Search, X: Matrix, jobs: int, advance: Callable[[int], None]
             started = time.perf_counter()
             found[first] = search(X[first:end])
             pace = (end - first) * BATCH_SECONDS / max(time.perf_counter() - started, 1e-6)
-            size = int(min(max(pace, search.batch / 64, 1), 8 * size, search.batch))
+            if search.elastic:
+                size = int(min(max(pace, search.batch / 128, 1), 16 * size, search.batch))
             with lock:
                 advance(end - first)
 

@@ -1,6 +1,5 @@
 """The `redan` command. Its modules import little at the top, so that `--help` answers at once."""
 
-import signal
 import sys
 
 import typer
@@ -47,9 +46,6 @@ def _options(
 
 def main() -> None:
     """Run a command. Bad input ends it with one message and status 2."""
-    if hasattr(signal, "SIGPIPE"):
-        # `redan ... | head` ends as other commands do, and not with status 1, which --require owns.
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
         app(prog_name="redan")
     except InputError as error:

@@ -1,5 +1,6 @@
 """Options and progress display that the commands share."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -61,8 +62,11 @@ def labels_of(label: str | None, malicious: list[str] | None, benign: list[str] 
 
 def say(*lines: str) -> None:
     """Print results. Users' text in them stays text."""
-    for line in lines:
-        print(printable(line))
+    try:
+        print("\n".join(map(printable, lines)), flush=True)
+    except BrokenPipeError:
+        # The reader, `head` perhaps, has had enough. The exit status should still be the command's own.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @contextmanager

@@ -2,7 +2,7 @@ from typing import Annotated
 
 from typer import Option
 
-from redan.cli.common import Benign, DataFiles, IndexBase, Label, Malicious, labels_of
+from redan.cli.common import Benign, DataFiles, IndexBase, Label, Malicious, labels_of, say
 
 
 def rules(
@@ -20,4 +20,4 @@ def rules(
     from redan.rules.draft import draft
 
     table = read_table(data, labels_of(label, malicious, benign), need_labels=False, index_base=index_base)
-    print(draft(table, preset), end="")
+    say(*draft(table, preset).splitlines())

@@ -55,13 +55,16 @@ class Expression:
     column: int = -1
 
     def columns(self) -> set[int]:
-        own = {self.column} if self.operation == "column" else set()
-        return own.union(*(operand.columns() for operand in self.operands))
+        return {column for operation, column in self._reads if operation == "column"}
 
     def recalled(self) -> set[int]:
         """The columns whose unedited values it reads."""
-        own = {self.column} if self.operation == "old" else set()
-        return own.union(*(operand.recalled() for operand in self.operands))
+        return {column for operation, column in self._reads if operation == "old"}
+
+    @cached_property
+    def _reads(self) -> frozenset[tuple[str, int]]:
+        own = [(self.operation, self.column)] if self.column >= 0 else []
+        return frozenset(own).union(*(operand._reads for operand in self.operands))
 
     @cached_property
     def extent(self) -> tuple[int, int]:

@@ -41,5 +41,8 @@ class Search(Protocol):
     name: str
     # Rows a call, enough to hide the call's overhead.
     batch: int
+    # Whether the runner may size batches by the clock. Not for a search that steers by the model's own
+    # scores, since a library may round a row differently in another batch.
+    elastic: bool
 
     def __call__(self, X: Matrix) -> Findings: ...

@@ -24,6 +24,7 @@ class BlindSearch:
 
     name = "sample-search"
     batch = 32
+    elastic = False
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem

@@ -23,7 +23,8 @@ class BoxSearch:
     """Proves a lower bound for each row and proposes the cheapest evasion found."""
 
     name = "box-search"
-    batch = 32
+    batch = 128
+    elastic = True
 
     def __init__(self, problem: Problem) -> None:
         lowered = problem.lowered

@@ -22,6 +22,7 @@ class LeaningSearch:
     """For a `Blend` or `Neighbours`, where every free column is 0/1 and none is derived."""
 
     batch = 64
+    elastic = True
 
     def __init__(self, problem: Problem, lowered: Lowered) -> None:
         self.problem, self.lowered, form = problem, lowered, lowered.form

@@ -34,7 +34,8 @@ FAR_EDITS = 128
 class FlipSearch:
     """The cheapest evasion and its proof, where every free column is 0/1 and none is derived."""
 
-    batch = 512
+    batch = 1024
+    elastic = True
 
     def __init__(self, problem: Problem, lowered: Lowered) -> None:
         threat, form = problem.threat, lowered.form

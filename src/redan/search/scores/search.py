@@ -22,15 +22,14 @@ class ScoreSearch:
     """`upper` comes from a local search on the model's scores, and `lower` from enumeration alone."""
 
     name = "score-search"
+    elastic = False
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         threat = problem.threat
         # Every hunt of a batch remembers its answers, and holds a few arrays as wide as the table.
         held = self._work(int(threat.free.sum())) + len(threat.names)
-        self._together = int(np.clip(2**19 // held, 1, 64))
-        # A model's cost for each call is shared by the rows, so even a small part of a batch must be many.
-        self.batch = 64 * self._together
+        self.batch = int(np.clip(2**19 // held, 1, 64))
         # Cells that are not 0/1 are not searched, so their edits bound nothing.
         self._complete = bool(threat.binary[threat.free].all())
         # Hunts ask about valid edits only.
@@ -40,12 +39,6 @@ class ScoreSearch:
         return max(1, int(self.problem.effort * (WORK + LOOKS * moves)))
 
     def __call__(self, X: Matrix) -> Findings:
-        starts = range(0, X.shape[0], self._together)
-        parts = [self._group(X[start : start + self._together], start) for start in starts]
-        lower = np.concatenate([np.empty(0), *(part.lower for part in parts)])
-        return Findings(lower, Proposals.joined(Proposals.none(), *(part.proposals for part in parts)))
-
-    def _group(self, X: Matrix, first: int) -> Findings:
         hunts = [self._hunt(X[row : row + 1]) for row in range(X.shape[0])]
         runs = {row: hunt.run() for row, hunt in enumerate(hunts)}
         asked = {row: next(run) for row, run in runs.items()}
@@ -62,7 +55,7 @@ class ScoreSearch:
         beyond = min(2 * self.problem.budget + 1, 1e300)
         # The referee may add the same prices in another order, so the last digit is rounded down.
         lower = settle(np.where(np.isfinite(lower), lower * (1 - 2 * TIE), beyond))
-        return Findings(lower, Proposals.joined(Proposals.none(), *self._proposals(hunts, first)))
+        return Findings(lower, Proposals.joined(Proposals.none(), *self._proposals(hunts)))
 
     def _hunt(self, row: Matrix) -> Hunt:
         cells = to_dense(row)[0]
@@ -71,8 +64,8 @@ class ScoreSearch:
         rng = np.random.default_rng([self.problem.seed % 2**64, content])
         return Hunt(self.problem, moves, self._work(moves.count), rng)
 
-    def _proposals(self, hunts: list[Hunt], first: int) -> Iterator[Proposals]:
-        for row, hunt in enumerate(hunts, first):
+    def _proposals(self, hunts: list[Hunt]) -> Iterator[Proposals]:
+        for row, hunt in enumerate(hunts):
             # The runners-up stand in if the referee's batch rounds the best one the other way.
             for edits in hunt.found[-3:]:
                 if hunt.moves.cost(edits)[0] < hunt.budget:
