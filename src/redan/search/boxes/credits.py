@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from redan.core.arrays import Ints
+from redan.core.arrays import Bools, Ints
 from redan.search.boxes.cells import INF, Records, kernel, record
 
 BINS = 12
@@ -20,21 +20,31 @@ CREDIT = record("own total cost")
 
 
 class Ledger(NamedTuple):
-    """credits[2 * j + rising, bin] for each free cell j, and the rows of it that the current tree wrote."""
+    """credits[2 * j + rising, bin] for each free cell j, and the rows of it that the current tree wrote.
+
+    `listed` says which cells have any credit, and `cells` lists them, with their number last.
+    """
 
     credits: Records
     written: Ints
+    listed: Bools
+    cells: Ints
 
 
 def ledger(free: int) -> Ledger:
-    return Ledger(np.zeros((2 * free, BINS), CREDIT), np.zeros(2 * free, np.int64))
+    credits = np.zeros((2 * free, BINS), CREDIT)
+    credits["cost"] = INF
+    return Ledger(credits, np.zeros(2 * free, np.int64), np.zeros(free, bool), np.zeros(free + 1, np.int64))
 
 
 @kernel
 def reset(ledger: Ledger) -> None:
-    for way in range(len(ledger.written)):
-        for credit in ledger.credits[way]:
-            credit.own, credit.total, credit.cost = 0.0, 0.0, INF
+    for j in ledger.cells[: ledger.cells[-1]]:
+        ledger.listed[j] = False
+        for way in range(2 * j, 2 * j + 2):
+            for credit in ledger.credits[way]:
+                credit.total, credit.cost = 0.0, INF
+    ledger.cells[-1] = 0
 
 
 @kernel
@@ -42,6 +52,9 @@ def share(ledger: Ledger, count: int, way: int, cost: float, spare: float, amoun
     """Credit one move of a leaf. Returns the new number of rows written."""
     credit = ledger.credits[way, min(int(cost / spare * BINS), BINS - 1)]
     credit.own, credit.cost = max(credit.own, amount), min(credit.cost, cost)
+    if not ledger.listed[way // 2]:
+        ledger.listed[way // 2], ledger.cells[ledger.cells[-1]] = True, way // 2
+        ledger.cells[-1] += 1
     for k in range(count):
         if ledger.written[k] == way:
             return count
@@ -66,7 +79,7 @@ def most_gain(ledger: Ledger, spare: float, gain: float) -> float:
     for _ in range(_HALVINGS):
         rate = (low + high) / 2
         total, spent = rate * spare, 0.0
-        for j in range(len(ledger.written) // 2):
+        for j in ledger.cells[: ledger.cells[-1]]:
             best = cost = 0.0
             for way in range(2 * j, 2 * j + 2):
                 for credit in ledger.credits[way]:

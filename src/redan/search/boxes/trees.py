@@ -111,7 +111,9 @@ def forest_floor(
                 if open_ and far != near and _floor(nodes[far], sign) < bar:
                     cost, extra, way = 0.0, 0.0, 2 * node.cell + rising
                     if tape.summed and node.cell < tape.free and abs(cell.at) < INF:
-                        cost = tape.rules[node.cell].price * abs(node.threshold - cell.at)
+                        rule = tape.rules[node.cell]
+                        edge = np.floor(node.threshold) + rising if rule.integer else node.threshold
+                        cost = rule.price * abs(edge - cell.at)
                         extra = max(cost - _paid(moves, count, way), 0.0)
                     if not spent + extra > spare:
                         detour = detours[pending]
@@ -157,5 +159,5 @@ def forest_floor(
                 cell.gain, cell.cut = gain, first_fork
     if crediting and unpaid > total:
         total = max(total, unpaid - most_gain(trail.ledger, spare, unpaid - total))
-        work += BINS * len(trail.ledger.written)
+        work += 4 * BINS * trail.ledger.cells[-1]
     return total, reference, work
