@@ -54,8 +54,9 @@ def bind(
 
 def open_for(model: Any, table: Table, options: Options) -> Detector:
     """The detector, read with what the table shows about its input."""
-    dtype = np.float32 if table.X.dtype == np.float32 else np.float64
-    options = replace(options, dtype=dtype, names=table.names, categories=table.categories, gaps=table.gaps)
+    options = replace(
+        options, dtype=table.dtype, names=table.names, categories=table.categories, gaps=table.gaps
+    )
     if options.container == "array" and sparse.issparse(table.X) and table.open_ended:
         options = replace(options, container="sparse")
     return as_detector(model, options)

@@ -130,6 +130,7 @@ def _with_features(sheet: Sheet, layout: Layout | None, aside: list[str], from_f
         skipped=sheet.skipped,
         columns=columns,
         open_ended=sheet.open_ended,
+        single=sheet.single,
     )
 
 

@@ -87,7 +87,7 @@ def _npz(source: str, arrays: Mapping[str, Any], size: int) -> Sheet:
         raise InputError(
             f"{source} holds {listing(arrays)} but no 'X'. Save it with np.savez(path, X=X, y=y)."
         )
-    X = compact(numeric_matrix(X, source))
+    single, X = X.dtype == np.float32, compact(numeric_matrix(X, source))
     if _REST in arrays:
         return _restored(source, X, json.loads(arrays[_REST].tobytes()))
     written, y = first(_NAMES), first(_LABELS)
@@ -100,7 +100,7 @@ def _npz(source: str, arrays: Mapping[str, Any], size: int) -> Sheet:
         if y is None
         else label_series(y, X.shape[0], source).alias(clean_names([*names, "label"])[-1]).to_frame()
     )
-    return replace(Sheet.of_matrix(source, X, names, frame), named=written is not None)
+    return replace(Sheet.of_matrix(source, X, names, frame), named=written is not None, single=single)
 
 
 def _sparse(arrays: Mapping[str, Any], source: str, size: int) -> Matrix:

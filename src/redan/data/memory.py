@@ -81,8 +81,8 @@ def _sheet(X: Any) -> Sheet:
         if X.ndim == 2 and X.dtype.kind in "OUS":
             columns = map(_from_array, numbered(X.shape[1]), X.T)
             return replace(Sheet.of_frame(SOURCE, pl.DataFrame(list(columns))), named=False)
-    X = numeric_matrix(X, SOURCE)
-    return replace(Sheet.of_matrix(SOURCE, X, numbered(X.shape[1])), named=False)
+    single, X = X.dtype == np.float32, numeric_matrix(X, SOURCE)
+    return replace(Sheet.of_matrix(SOURCE, X, numbered(X.shape[1])), named=False, single=single)
 
 
 def _is_pandas(value: Any) -> bool:
@@ -106,7 +106,7 @@ def _from_pandas(frame: Any) -> Sheet:
     sheet = Sheet.of_matrix(
         SOURCE, numeric_matrix(block, SOURCE), [names[at] for at in bulk], pl.DataFrame(rest)
     )
-    return replace(sheet, columns=names, named=named)
+    return replace(sheet, columns=names, named=named, single=block.dtype == np.float32)
 
 
 def _series(name: str, column: Any) -> pl.Series:

@@ -33,6 +33,8 @@ class Sheet:
     files: tuple[tuple[int, str], ...] = ()
     named: bool = True
     open_ended: bool = False
+    # As in `Table`.
+    single: bool = False
     notes: tuple[str, ...] = ()
     skipped: Mapping[str, int] = field(default_factory=dict)
 
@@ -54,7 +56,8 @@ class Sheet:
         sheet = cls.of_matrix(
             source, np.empty((frame.height, 0), np.uint8) if block is None else block, names, rest
         )
-        return replace(sheet, columns=tuple(schema))
+        single = {schema[name] for name in names} == {pl.Float32}
+        return replace(sheet, columns=tuple(schema), single=single)
 
     def __len__(self) -> int:
         return len(self.rows)

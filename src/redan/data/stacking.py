@@ -50,6 +50,7 @@ def stack(source: str, sheets: Iterable[Sheet]) -> Sheet:
         ),
         named=all(part.named for part in parts),
         open_ended=open_ended,
+        single=all(part.single for part in parts),
         notes=_union(part.notes for part in parts),
         skipped=dict(sum((Counter(part.skipped) for part in parts), Counter[str]())),
     )

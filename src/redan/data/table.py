@@ -60,9 +60,17 @@ class Table:
     columns: tuple[str, ...] = ()
     # True where the input lists only what a row has, so that any feature it never names is 0.
     open_ended: bool = False
+    # True where the input held its numbers as float32, which `X` does not show if they are all 0 or 1.
+    single: bool = False
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def dtype(self) -> type[np.floating[Any]]:
+        """The type in which a model is to be handed these rows."""
+        single = self.X.dtype == np.float32 or (self.single and self.X.dtype == np.uint8)
+        return np.float32 if single else np.float64
 
     @cached_property
     def position(self) -> dict[str, int]:

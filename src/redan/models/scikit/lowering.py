@@ -64,7 +64,8 @@ def _plain(model: Any, ask: Ask, packed: bool) -> Lowered:
     if name == "OneVsRestClassifier":
         if ask.probability or any(kind(member) not in sums.LINEAR for member in model.estimators_):
             raise NotLowerable("it is one model a class, and those are not linear decision values")
-        return Lowered(Linear(sums.differences(sums.logits(model.estimators_), ask), sums.precision_of(ask)))
+        precision = sums.precision_of(ask, model.estimators_[0])
+        return Lowered(Linear(sums.differences(sums.logits(model.estimators_), ask), precision))
     if library(model) in BOOSTERS:
         return _booster(model, ask, packed)
     if name or not any(str(parent.__module__).startswith("sklearn.") for parent in type(model).__mro__[:2]):

@@ -20,8 +20,10 @@ LINEAR = {
 }
 
 
-def precision_of(ask: Ask) -> float:
-    return SINGLE if ask.options.dtype == np.float32 else DOUBLE
+def precision_of(ask: Ask, model: Any) -> float:
+    """A model fitted on float32 keeps float32 weights, and then adds bytes and booleans in float32 too."""
+    weights = getattr(model, "coef_", None)
+    return SINGLE if np.float32 in (ask.options.dtype, getattr(weights, "dtype", np.float64)) else DOUBLE
 
 
 def signed(form: Form, ask: Ask) -> Form:
@@ -65,7 +67,7 @@ def logits(models: Sequence[Any]) -> Layer:
 
 
 def linear(model: Any, ask: Ask) -> Lowered:
-    layer, precision = logits([model]), precision_of(ask)
+    layer, precision = logits([model]), precision_of(ask, model)
     if len(ask.flagged) == 2:
         form = signed(Linear(layer, precision), ask)
         if not ask.probability:
@@ -86,7 +88,7 @@ def perceptron(model: Any, ask: Ask) -> Lowered:
     activation = {"logistic": "sigmoid"}.get(model.activation, model.activation)
     pairs: list[tuple[Floats, Floats]] = list(zip(model.coefs_, model.intercepts_, strict=True))
     hidden = tuple(layer_of(*pair, activation) for pair in pairs[:-1])
-    last, precision = layer_of(*pairs[-1]), precision_of(ask)
+    last, precision = layer_of(*pairs[-1]), precision_of(ask, model)
     if len(ask.flagged) == 2:
         return softmax([signed(Dense((*hidden, last), precision), ask)], precision)
     return softmax([Dense((*hidden, unit), precision) for unit in _units(differences(last, ask))], precision)
