@@ -126,3 +126,15 @@ def test_linear_leaves_are_searched_by_their_scores():
     assert_agrees(result, cheapest(model.booster_.predict, ROWS), exact=False)
     assert "linear_tree" in result.record["model"]["no_form"]
     assert (result.rows["status"] == "evaded").any()
+
+
+@pytest.mark.parametrize("model", [xgboost(enable_categorical=True), lightgbm()], ids=["xgboost", "lightgbm"])
+def test_the_attacker_can_use_a_category_that_no_audited_row_has(model):
+    rng = np.random.default_rng(0)
+    kinds = pd.Categorical(rng.choice(["tcp", "udp", "icmp"], 400))
+    frame = pd.DataFrame({"proto": kinds, "bit": X[:, 0]})
+    model = clone(model).fit(frame, kinds != "icmp")
+    attacks = frame[kinds != "icmp"][:20]
+    rows = redan.audit(model, attacks, np.ones(20), budget=2).rows
+    assert rows["upper"].to_list() == rows["lower"].to_list() == [1] * 20
+    assert rows["edits"].to_list() == [{"proto": "icmp"}] * 20

@@ -43,7 +43,10 @@ class Coding:
             if categories and (name in options.categories or (is_text and name not in options.names)):
                 code = {str(category).strip(): k for k, category in enumerate(categories)}
                 code |= {str(category): k for k, category in enumerate(categories)}
-                values = options.categories.get(name) or tuple(map(str, categories))
+                # An attacker can use a category that the model knows and no audited row has.
+                seen = options.categories.get(name, ())
+                held = {code.get(value) for value in seen}
+                values = (*seen, *(str(category) for k, category in enumerate(categories) if k not in held))
                 texts[column] = np.array([code.get(value, np.nan) for value in values], np.float64)
                 features += [indicator(name, value) for value in values]
             else:
