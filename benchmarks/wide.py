@@ -1,6 +1,5 @@
 """Audits at DREBIN's width, on synthetic rows: the time and peak memory of the whole `redan` process."""
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -15,6 +14,10 @@ from sklearn.datasets import dump_svmlight_file
 from redan import Result
 
 WIDTH, SET = 58_975, 60
+# A child's peak memory starts from its parent's, so a small process stands between.
+WATCHER = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
 def apps(labels: Any, seed: int) -> Any:
@@ -34,17 +37,9 @@ def apps(labels: Any, seed: int) -> Any:
 
 def run(folder: str, *words: str) -> tuple[float, float]:
     """Seconds, and peak MiB."""
-
-    def job() -> float:
-        line = [Path(sys.executable).with_name("redan"), *words]
-        child = subprocess.Popen(line, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        _, status, usage = os.wait4(child.pid, 0)
-        if status:
-            raise SystemExit(f"redan {' '.join(words)} failed")
-        return usage.ru_maxrss / 1024
-
-    memory, seconds = timed(job)
-    return seconds, memory
+    line = [sys.executable, "-c", WATCHER, Path(sys.executable).with_name("redan"), *words]
+    done, seconds = timed(lambda: subprocess.run(line, cwd=folder, check=True, capture_output=True))
+    return seconds, int(done.stdout.split()[-1]) / 1024
 
 
 def main() -> None:

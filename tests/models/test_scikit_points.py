@@ -68,6 +68,8 @@ def test_the_score_of_a_machine_with_probabilities_is_what_its_predict_follows()
     detector = check(model, X)
     assert not detector.probability
     assert "decision value" in detector.notes[0]
+    given = check(model, X, tight=0.5, given_threshold=True)
+    np.testing.assert_allclose(given.score(X), model.predict_proba(X)[:, 1])
     vote = fitted(VotingClassifier([("a", model), ("b", KNeighborsClassifier())], voting="soft"), X, y)
     for malicious in "01":
         check(vote, X, tight=0.5, malicious=(malicious,))

@@ -12,6 +12,7 @@ import numpy as np
 
 from redan.attacks.adv_bot import AdvBot
 from redan.auditor.binding import Bound, bind_rules, own_threshold, refuse_constant
+from redan.auditor.caveats import Watched, text_notes
 from redan.auditor.referee import Verdicts
 from redan.auditor.result import FORMAT, Result
 from redan.auditor.rows import tabulate
@@ -49,6 +50,7 @@ def audit_table(
         hint = suggestion(settings.attack, ATTACKS) or f" Choose from: {', '.join(ATTACKS)}."
         raise InputError(f"There is no attack {settings.attack!r}.{hint}")
     malicious, benign = np.flatnonzero(table.y == 1), np.flatnonzero(table.y == 0)
+    options = replace(options, given_threshold=settings.threshold is not None)
     bound, written, threat = bind_rules(model, table, options, rules)
     detector, table = bound.detector, bound.table
     budget = threat.budget if settings.budget is None else settings.budget
@@ -66,7 +68,8 @@ def audit_table(
 
     flagged = np.flatnonzero(scores > threshold)
     X = table.X[audited[flagged]]
-    problem = Problem(threat, detector.score, None, threshold, budget, settings.effort, settings.seed)
+    watched = Watched(detector.score)
+    problem = Problem(threat, watched, None, threshold, budget, settings.effort, settings.seed)
     verdicts, search, fallback = _search(bound, problem, X, scores[flagged], settings, options.jobs, progress)
     rows = tabulate(table, threat, audited, scores <= threshold, flagged, verdicts, budget, search.name)
 
@@ -81,13 +84,17 @@ def audit_table(
         "threshold": threshold,
         "threshold_from": origin,
         "access": "full",
-        "model": {"description": detector.description, "notes": list(detector.notes), "no_form": fallback},
+        "model": {
+            "description": detector.description,
+            "notes": [*detector.notes, *watched.notes],
+            "no_form": fallback,
+        },
         "data": {
             "source": table.source,
             "malicious": len(malicious),
             "benign": len(benign),
             "skipped": dict(table.skipped),
-            "notes": list(table.notes),
+            "notes": [*table.notes, *text_notes(table, threat)],
         },
         "digests": {"model": detector.digest or _behaviour(scores, benign_scores), "data": digest(table)},
         "versions": _versions(),

@@ -53,7 +53,9 @@ def predict(
     check_outputs(out, inputs=(model, *files_in(data)))
     labels = labels_of(label, malicious, benign)
     table = read_table(data, labels, need_labels=False, index_base=index_base)
-    options = Options(labels.malicious, labels.benign, zeros, trust_pickle, jobs=thread_count(jobs))
+    options = Options(
+        labels.malicious, labels.benign, zeros, trust_pickle, threshold is not None, jobs=thread_count(jobs)
+    )
     bound = bind(model, table, options)
     scores = bound.detector.score(bound.table.X)
     unscored = np.isnan(scores)

@@ -24,6 +24,8 @@ class Options:
     # Whether XGBoost sees a zero as missing or as a value. None infers it from the splits.
     zeros: Literal["missing", "value"] | None = None
     trust_pickle: bool = False
+    # Whether the user names a threshold, so that the score need not be the one that `predict` follows.
+    given_threshold: bool = False
     # The type in which the model is handed its rows: float32 only where the user's data is.
     dtype: Any = np.float64
     # What the user's data came in, which is what a plain function is handed.
@@ -57,5 +59,5 @@ class Detector:
     width: int | None = None
     # Sentences for the user: the conventions inferred or assumed.
     notes: tuple[str, ...] = ()
-    # SHA-256 of the file that it was read from.
+    # SHA-256 of the file that it was read from, and of any weights that the file keeps beside it.
     digest: str | None = None

@@ -82,6 +82,8 @@ def assumptions(record: Record) -> list[tuple[str, str]]:
         record["threshold_from"]
     )
     origin = origin or f"set for at most {percent(record['fpr'])} false positives on these rows"
+    # A model that flags a tie at 0 has the float just below as its threshold.
+    threshold = record["threshold"] if abs(record["threshold"]) > 1e-300 else 0
     free = sum(len(entry["names"]) for entry in record["rules"]["features"])
     actions = len(record["rules"].get("actions", ()))
     moves = f"{counted(free, 'feature')} may change" + (f", {counted(actions, 'action')}" if actions else "")
@@ -100,7 +102,7 @@ def assumptions(record: Record) -> list[tuple[str, str]]:
     elif summary["open"] > summary["unscored"] and not record["attack"]:
         notes.append(f"Open is not safe. --effort {10 * record['effort']:g} searches ten times as long.")
     return [
-        ("Model", f"{model['description']}; flags scores above {record['threshold']:.6g} ({origin})"),
+        ("Model", f"{model['description']}; flags scores above {threshold:.6g} ({origin})"),
         ("Rules", f"{record['rules']['source']}: {moves}; {frozen}"),
         ("Data", data["source"]),
         *(("Note", note) for note in notes),

@@ -34,6 +34,8 @@ _SPARSE_ALIKE = {
 def adapt(model: Any, options: Options) -> Detector:
     flagged, notes = _classes(model, options)
     probability, threshold = verdict(model, flagged)
+    if options.given_threshold and not probability and hasattr(model, "predict_proba"):
+        probability, threshold = True, None
     layers = chain(model)
     seen: list[Any] = []
     assumed: list[str] = []
