@@ -135,6 +135,8 @@ def test_the_attacker_can_use_a_category_that_no_audited_row_has(model):
     frame = pd.DataFrame({"proto": kinds, "bit": X[:, 0]})
     model = clone(model).fit(frame, kinds != "icmp")
     attacks = frame[kinds != "icmp"][:20]
-    rows = redan.audit(model, attacks, np.ones(20), budget=2).rows
+    result = redan.audit(model, attacks, np.ones(20), budget=2)
+    assert "known from the data or the model: 'icmp', 'tcp', 'udp'." in repr(result)
+    rows = result.rows
     assert rows["upper"].to_list() == rows["lower"].to_list() == [1] * 20
     assert rows["edits"].to_list() == [{"proto": "icmp"}] * 20

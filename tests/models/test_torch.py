@@ -9,6 +9,7 @@ from graph_checks import assert_exact, assert_faithful
 from torch import nn
 from torch.nn import functional
 
+import redan
 from redan.core.errors import InputError
 from redan.models.detector import NotLowerable, Options
 from redan.models.load import as_detector
@@ -191,6 +192,9 @@ def test_a9_a_network_with_a_root_at_zero_is_searched_on_its_scores():
     module = Custom(lambda m, x: body(m, x.sqrt()) + 0 * (1 - x[:, :2].sum(1, keepdim=True)).sqrt())
     rows, threshold = X[X[:, :2].sum(axis=1) < 2], float(np.nanquantile(answer(module), 0.3)) + 1e-3
     assert_exact(module, lambda rows: answer(module, rows)[:, 0], rows, threshold, lowered=False, exact=False)
+    result = redan.audit(module, rows, np.ones(len(rows)), budget=3, threshold=threshold)
+    assert "sqrt" in result.record["model"]["no_form"] and "(NaN) for some edited rows" in repr(result)
+    assert "NaN" not in repr(redan.audit(Custom(body), rows, np.ones(len(rows)), threshold=threshold))
 
 
 @pytest.fixture(scope="module")
