@@ -1,4 +1,5 @@
 import itertools
+import hashlib
 import warnings
 
 import numpy as np
@@ -310,6 +311,16 @@ def test_a_graph_that_mixes_rows_is_declined():
     nodes = [helper.make_node("Softmax", ["x"], ["s"], axis=0), helper.make_node("MatMul", ["s", "v"], ["y"])]
     with pytest.raises(NotLowerable, match="Softmax"):
         as_detector(graph(nodes, (None, 7), v=weights(7, 1))).lower()
+
+
+def test_the_digest_covers_external_weights(tmp_path):
+    path, beside = tmp_path / "model.onnx", tmp_path / "weights"
+    onnx.save(network("Sigmoid", units=1), path)
+    assert as_detector(path).digest == hashlib.sha256(path.read_bytes()).hexdigest()
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location=beside.name, size_threshold=0)
+    before, content = as_detector(path).digest, beside.read_bytes()
+    beside.write_bytes(bytes([content[0] ^ 1]) + content[1:])
+    assert as_detector(path).digest != before
 
 
 def test_external_weights_are_read_from_the_models_folder_only(tmp_path):

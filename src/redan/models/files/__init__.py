@@ -44,6 +44,8 @@ def open_detector(path: Path, options: Options) -> Detector:
             raise InputError(f"{path} {state}. Give the path of a model file.")
         limits.MODEL_BYTES.check(path.stat().st_size, path)
         detector = _open(path, options)
+        if detector.digest:
+            return detector
         with path.open("rb") as file:
             return replace(detector, digest=hashlib.file_digest(file, "sha256").hexdigest())
     except InputError as error:

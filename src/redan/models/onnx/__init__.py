@@ -1,5 +1,6 @@
 """ONNX models, scored by onnxruntime."""
 
+import hashlib
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -26,7 +27,8 @@ def open_file(path: Path, options: Options) -> Detector:
     _libraries()
     from redan.models.onnx.files import read_model
 
-    return adapt(read_model(path), options)
+    digest = hashlib.sha256()
+    return replace(adapt(read_model(path, digest.update), options), digest=digest.hexdigest())
 
 
 def adapt(model: Any, options: Options) -> Detector:

@@ -1,6 +1,6 @@
 """Reading an ONNX file, and the weights that it keeps in files beside it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,15 @@ from redan.core import limits
 from redan.core.errors import InputError, first_line
 
 
-def read_model(path: Path) -> onnx.ModelProto:
-    """The model with all its weights in memory, so that onnxruntime never opens a path that it names."""
+def read_model(path: Path, saw: Callable[[bytes], None] = lambda _: None) -> onnx.ModelProto:
+    """The model with all its weights in memory, so that onnxruntime never opens a path that it names.
+
+    `saw` is given every byte that is read.
+    """
     try:
         limits.MODEL_BYTES.check(size := path.stat().st_size, path)
-        model = onnx.ModelProto.FromString(path.read_bytes())
+        saw(content := path.read_bytes())
+        model = onnx.ModelProto.FromString(content)
         for tensor in _external(model):
             entries = {entry.key: entry.value for entry in tensor.external_data}
             source = (path.parent / entries["location"]).resolve()
@@ -32,7 +36,8 @@ def read_model(path: Path) -> onnx.ModelProto:
             limits.MODEL_BYTES.check(size := size + length, path)
             with source.open("rb") as file:
                 file.seek(offset)
-                tensor.raw_data = file.read(length)
+                saw(content := file.read(length))
+            tensor.raw_data = content
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
     except InputError:
