@@ -1,6 +1,8 @@
 """The `redan` command. Its modules import little at the top, so that `--help` answers at once."""
 
+import io
 import sys
+import traceback
 
 import typer
 
@@ -46,6 +48,9 @@ def _options(
 
 def main() -> None:
     """Run a command. Bad input ends it with one message and status 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A column's name need not fit the locale's encoding, and a rules file is UTF-8 whatever that is.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     try:
         app(prog_name="redan")
     except InputError as error:
@@ -54,4 +59,11 @@ def main() -> None:
     except ProofError as error:
         # Not status 1, which a release gate reads as a finding about the detector.
         print(f"Internal error: {error}", file=sys.stderr)
+        sys.exit(70)
+    except MemoryError:
+        print("Error: out of memory. Give fewer rows, or wide data in a sparse format.", file=sys.stderr)
+        sys.exit(2)
+    except Exception:
+        traceback.print_exc()
+        print("Internal error: this is a bug in Redan, and no finding about the detector.", file=sys.stderr)
         sys.exit(70)
