@@ -94,3 +94,18 @@ def test_help_loads_no_numerical_library():
         "import sys, redan.cli; print(*sorted({'numpy', 'polars', 'numba', 'pydantic'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.strip() == b""
+
+
+def test_without_out_the_last_line_offers_it(trained):
+    assert "\n\nAdd --out DIR" in trained("redan audit m.redan test.csv")[1]
+
+
+def test_a_result_with_any_part_missing_or_wrong_is_shown_or_refused(trained):
+    assert trained("redan audit m.redan test.csv --out run")[0] == 0
+    record = json.loads(Path("run/result.json").read_text())
+    for key in record:
+        for damaged in ({k: v for k, v in record.items() if k != key}, record | {key: "?"}):
+            Path("run/result.json").write_text(json.dumps(damaged))
+            status, said = trained("redan report run")
+            assert status == 0 or (status == 2 and len(said.splitlines()) == 1), (key, said)
+            assert status == 2 or key not in ("curve", "rules", "summary", "digests")

@@ -51,23 +51,29 @@ def audit(
     with progress_bar() as progress:
         result = api.audit(model, data, progress=progress, **keywords)
     say(*audit_lines(result.record))
-    say(
-        f"{'Report':<14}{out / 'report.html'}"
-        if out
-        else "\nAdd --out DIR for every row's edits, and a report."
-    )
+    if out is None:
+        say("", "Add --out DIR for every row's edits, and a report.")
+    else:
+        say(f"{'Report':<14}{out / 'report.html'}")
     if not result.passed:
         raise Exit(1)
 
 
 def report(folder: Annotated[Path, Argument(metavar="DIR", help="The --out folder of an audit.")]) -> None:
     """Show a saved result again, and rebuild its report.html."""
+    from jinja2 import UndefinedError
+
     from redan.auditor.result import Result
     from redan.core.atomic import replacing
+    from redan.core.errors import InputError
     from redan.report.html import audit_page
     from redan.report.terminal import audit_lines
 
     result = Result.load(folder)
+    try:
+        lines, html = audit_lines(result.record), audit_page(result.record)
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, UndefinedError) as error:
+        raise InputError(f"{folder / 'result.json'} is damaged ({error!r}). Run the audit again.") from error
     with replacing(folder / "report.html") as (page,):
-        page.write_text(audit_page(result.record), encoding="utf-8")
-    say(*audit_lines(result.record), f"{'Report':<14}{folder / 'report.html'}")
+        page.write_text(html, encoding="utf-8")
+    say(*lines, f"{'Report':<14}{folder / 'report.html'}")

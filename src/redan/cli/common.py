@@ -103,7 +103,7 @@ def progress_bar() -> Iterator[Progress]:
         def on_start(self, _: Any) -> None:
             if not self.told:
                 self.told = True
-                console.print("Compiling for this machine. It takes some seconds, and is not needed again.")
+                console.print("Compiling for this machine. The compiled code is kept for later runs.")
 
         def on_end(self, _: Any) -> None:
             pass
