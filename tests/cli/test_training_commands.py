@@ -1,3 +1,4 @@
+import gzip
 
 import numpy as np
 import polars as pl
@@ -52,6 +53,7 @@ def test_predict_gives_no_verdict_where_a_foreign_model_has_no_score(run):
         ("train few.csv --out m.redan", "too few rows"),
         ("train absent.csv --out m.redan", "absent.csv"),
         ("predict m.redan apps.csv --out scores.csv", "m.redan"),
+        ("predict m.redan apps.csv --out scores.parquet", "would hold CSV"),
         ("predict m.redan apps.csv --out m.redan", "also uses that file"),
         ("predict m.redan apps.csv --out scores.csv --threshold nan", "finite"),
     ],
@@ -83,3 +85,10 @@ def test_the_demo_writes_over_nothing_of_the_users(run, tmp_path):
     (tmp_path / "synthetic-apps.csv").touch()
     assert run("redan demo --out .")[0] == 0
     assert (tmp_path / "rules.toml").read_text() == 'default = "none"'
+
+
+def test_predict_compresses_as_the_name_says(run, tmp_path):
+    run("redan train apps.csv --model linear --out m.redan")
+    for name in ("s.csv", "s.csv.gz"):
+        assert run(f"redan predict m.redan apps.csv --out {name}")[0] == 0
+    assert gzip.decompress((tmp_path / "s.csv.gz").read_bytes()) == (tmp_path / "s.csv").read_bytes()

@@ -45,12 +45,14 @@ def predict(
     from redan.core.threads import thread_count
     from redan.data import read_table
     from redan.data.reading import files_in
+    from redan.data.writing import csv_opener
     from redan.models.detector import Options
     from redan.training.metrics import Metrics
 
     if threshold is not None and not math.isfinite(threshold):
         raise InputError(f"--threshold is {threshold}. Give a finite score.")
     check_outputs(out, inputs=(model, *files_in(data)))
+    opener = csv_opener(out)
     labels = labels_of(label, malicious, benign)
     table = read_table(data, labels, need_labels=False, index_base=index_base)
     options = Options(
@@ -65,8 +67,8 @@ def predict(
     flagged = scores > threshold
     # A row without a score gets no verdict either, so that nothing downstream takes it for benign.
     columns = {"row": table.rows, "score": scores, "flagged": np.where(unscored, np.nan, flagged)}
-    with replacing(out) as (scratch,):
-        pl.DataFrame(columns).fill_nan(None).cast({"flagged": pl.Int8}).write_csv(scratch)
+    with replacing(out) as (scratch,), opener(scratch, "wb") as file:
+        file.write(pl.DataFrame(columns).fill_nan(None).cast({"flagged": pl.Int8}).write_csv().encode())
 
     assumed = " (assumed: the model has none)" if origin == "assumed" else ""
     say(

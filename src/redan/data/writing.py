@@ -50,6 +50,15 @@ def writer_for(path: Path) -> tuple[Callable[..., Any], Callable[[Table, IO[byte
     return packer or open, _WRITERS[suffix]
 
 
+def csv_opener(path: Path) -> Callable[..., Any]:
+    """What opens a CSV file of this name. Refuses a suffix that promises another format."""
+    packer = _PACKERS.get(path.suffix.lower())
+    suffix = (Path(path.stem) if packer else path).suffix.lower()
+    if suffix != ".csv" and suffix in (*_WRITERS, ".json", ".xlsx", ".zip", ".zst"):
+        raise InputError(f"Cannot write {path}: it would hold CSV. End the name in .csv or .csv.gz.")
+    return packer or open
+
+
 def _side(table: Table) -> list[pl.Series]:
     """The columns to write beside the features."""
     own = {TIME, HOST, *table.names, *table.categories}
