@@ -1,4 +1,5 @@
 import errno
+from pathlib import Path
 
 import pytest
 
@@ -28,3 +29,15 @@ def test_an_output_may_not_be_an_input_or_a_folder(tmp_path):
     for target, cause in (("link", "also uses"), (".", "not a plain file"), ("a/b", "not a folder")):
         with pytest.raises(InputError, match=cause):
             check_outputs(tmp_path / target, inputs=(tmp_path / "a",))
+
+
+def test_the_file_behind_a_stream_is_not_replaced(tmp_path):
+    with (tmp_path / "log").open("a") as log, pytest.raises(InputError, match="stream"):
+        check_outputs(Path(f"/dev/fd/{log.fileno()}"))
+
+
+def test_a_loop_of_links_is_bad_input(tmp_path):
+    (loop := tmp_path / "loop").symlink_to("loop")
+    check_outputs(tmp_path / "a", inputs=(loop,))
+    with pytest.raises(InputError, match="Cannot write"), replacing(loop / "a"):
+        pass

@@ -16,7 +16,7 @@ def replacing(*targets: Path) -> Iterator[list[Path]]:
     A scratch name ends as its target's does, for writers that choose a format by suffix.
     """
     check_outputs(*targets)
-    final = [target.resolve() for target in targets]
+    final = [_real(target) for target in targets]
     scratch = [path.with_name(f".{secrets.token_hex(4)}.{path.name}") for path in final]
     try:
         for path in final:
@@ -41,9 +41,12 @@ def replacing(*targets: Path) -> Iterator[list[Path]]:
 
 def check_outputs(*targets: Path, inputs: tuple[Path, ...] = ()) -> None:
     """Refuse, before any work is done, outputs that cannot be written or that would destroy other files."""
-    taken = {path.resolve() for path in inputs}
+    taken = set(map(_real, inputs))
     for target in targets:
-        path = target.resolve()
+        path = _real(target)
+        if os.path.abspath(target).startswith(("/dev/std", "/dev/fd/")):
+            # It leads to whatever file the shell is appending to, which would be replaced.
+            raise InputError(f"Cannot write {target}: it is a stream. Give the name of a file.")
         if path in taken:
             raise InputError(f"Cannot write {target}: this command also uses that file. Choose another name.")
         if os.path.exists(path) and not path.is_file():
@@ -52,3 +55,8 @@ def check_outputs(*targets: Path, inputs: tuple[Path, ...] = ()) -> None:
         if not folder.is_dir():
             raise InputError(f"Cannot write {target}: {folder} is a file, not a folder. Choose another name.")
         taken.add(path)
+
+
+def _real(path: Path) -> Path:
+    """As `Path.resolve`, which raises on a loop of links."""
+    return Path(os.path.realpath(path))
