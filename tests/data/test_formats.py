@@ -231,3 +231,12 @@ def test_digest_follows_content_and_not_storage():
 def test_half_a_surrogate_pair_is_refused(tmp_path):
     with pytest.raises(InputError, match="line 1, is not valid JSON"):
         read(tmp_path, '{"\\ud800": 1, "label": 1}\n', "data.jsonl")
+
+
+def test_a_result_saved_among_the_data_is_passed_over(tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/result.json").write_text('{\n"format": 1}')
+    (tmp_path / "run/rows.jsonl").write_text(lines({"row": 0}))
+    (tmp_path / "rows.jsonl").write_text(lines({"a": 2, "label": 1}))
+    table = read_table(tmp_path)
+    assert cells(table) == [[2]] and "Passed over, as not data: 'result.json'" in said(table)

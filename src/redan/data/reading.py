@@ -24,6 +24,7 @@ _JSON = {".json", ".jsonl", ".ndjson"}
 _TABLES = _JSON | {".csv", ".tsv", ".tab", ".parquet", ".pq", ".npz", ".svm", ".svmlight", ".libsvm"}
 _TABLES |= {".binetflow", ".log", ".labeled"}
 _DATA = _TABLES | {".txt", ".data", ".dat", ""}
+_RESULT = ("result.json", "rows.jsonl")
 _PAPERWORK = ("readme", "license", "licence", "notice", "changelog")
 
 
@@ -54,7 +55,7 @@ def read_sheet(paths: Path | Sequence[Path], index_base: int | None = None) -> S
     if _are_feature_lists(apps):
         beside = (folder / nested.FAMILIES for path in given for folder in [path.absolute().parent])
         families = next(chain(set(files) - set(apps), filter(Path.is_file, beside)), None)
-        sheet = nested.read_feature_lists(source, apps, families)
+        sheet, files = nested.read_feature_lists(source, apps, families), apps
     else:
         sheet = replace(stack(source, _alike(map(_read, files))), source=source)
     if sheet.open_ended and not sheet.named and sheet.lines.any():
@@ -88,6 +89,9 @@ def _files(given: list[Path]) -> tuple[list[Path], list[Path]]:
         with reading(path):
             inside = sorted(_walk(path))
         data = [f for f in inside if _suffix(f) in _DATA and not f.name.lower().startswith(_PAPERWORK)]
+        # An earlier audit may have written its result among the data.
+        runs = set.intersection(*({f.parent for f in data if f.name == name} for name in _RESULT))
+        data = [file for file in data if file.name not in _RESULT or file.parent not in runs]
         # A folder of Zeek's logs holds many kinds, and only one has connections.
         if any(file.name.startswith("conn.") for file in data):
             data = [file for file in data if file.name.startswith("conn.") or _suffix(file) != ".log"]
