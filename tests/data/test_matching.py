@@ -94,3 +94,10 @@ def test_a_feature_list_must_share_a_name_with_the_model(tmp_path):
         align(table, ("x", "y"), None)
     with pytest.raises(InputError, match="no names"):
         align(table, None, 1)
+
+
+def test_named_columns_matched_by_position_are_said_to_be():
+    named, bare = table_from(pl.DataFrame({"a": [2], "b": [3]})), table_from(np.array([[2, 3]]))
+    assert "in its order" in said(align(named, None, 2)[0])
+    assert "in its order" in said(align(named, ("f0", "f1"), None)[0])
+    assert "in its order" not in said(align(named, ("b", "a"), None)[0]) + said(align(bare, None, 2)[0])

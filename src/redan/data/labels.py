@@ -124,7 +124,8 @@ def _decide(spelling: dict[str, str], labels: Labels, where: str, attack_names: 
             hint = suggestion(str(given[0]), spelling.values())
             if hint or len(rest) > 1 or wanted == MALICIOUS or plain is not None:
                 raise InputError(
-                    f"{where} never holds {listing(given)}, only {listing(spelling.values())}.{hint}"
+                    f"{where} never holds {listing(given)}, only {listing(spelling.values())}."
+                    + (hint or " Name one of those.")
                 )
     if "-1" in rest and len(spelling.keys() - _UNLABELLED) > 2 and not (malicious and benign):
         rest.remove("-1")

@@ -38,8 +38,13 @@ def align(
     """
     if names is not None and _share_names(table, names):
         return _by_name(table, names, also)
+    # A function has no width, and is handed the columns as they are.
+    unchecked = (names is not None or width is not None) and table.named
     width = len(names) if names is not None else len(table.names) if width is None else width
     table, inputs = _by_position(table, width)
+    if unchecked and inputs == table.names:
+        note = "The model has no column names, so the data's columns are taken to be in its order."
+        table = replace(table, notes=(*table.notes, note))
     if names is not None and not table.named and names != inputs:
         table = table.keep(inputs)
         table = replace(table, names=names, named=names != numbered(width), categories={}, columns=())
