@@ -41,6 +41,14 @@ def test_float32_bits_reach_the_model_as_float32(scaled, held):
     assert_agrees(redan.audit(model, held(X), y, budget=2), truth)
 
 
+def test_splits_lost_to_another_precision_are_named(scaled):
+    model, X, y, _, other = scaled
+    result = redan.audit(model, X.astype(np.float64), y, budget=2)
+    assert_agrees(result, other)
+    assert "another precision" in repr(result)
+    assert "another precision" not in repr(redan.audit(model, X, y, budget=2))
+
+
 def test_files_keep_their_float32(scaled, tmp_path):
     model, X, y, truth, _ = scaled
     np.savez(tmp_path / "rows.npz", X=X, y=y)

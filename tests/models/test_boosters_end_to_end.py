@@ -12,8 +12,11 @@ from exhaustive import assert_agrees, cheapest, random_rules
 from parity_checks import bits, three_classes
 from scipy import sparse
 from sklearn.base import clone
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import redan
+from redan.models.load import as_detector
 
 pytestmark = pytest.mark.filterwarnings("ignore:X does not have valid feature names")
 X, y = bits(400)
@@ -140,3 +143,21 @@ def test_the_attacker_can_use_a_category_that_no_audited_row_has(model):
     rows = result.rows
     assert rows["upper"].to_list() == rows["lower"].to_list() == [1] * 20
     assert rows["edits"].to_list() == [{"proto": "icmp"}] * 20
+
+
+@pytest.mark.parametrize("method", ["hist", "exact"])
+@pytest.mark.parametrize("held", [sparse.csr_matrix, np.array])
+def test_b6_behind_a_scaler(method, held):
+    model = make_pipeline(StandardScaler(with_mean=False), xgboost(tree_method=method)).fit(held(X), y)
+    for rows in (ROWS, sparse.csr_matrix(ROWS)):
+        check(model, lambda rows: model.predict_proba(held(rows))[:, 1], rows)
+
+
+def test_b6_with_few_bits_among_numbers():
+    numbers = np.random.default_rng(0).normal(size=(len(X), 5))
+    rows = np.c_[X[:, :2], numbers]
+    labels = (3 * rows[:, 0] - 3 * rows[:, 1] + numbers.sum(axis=1) > 0).astype(int)
+    model = xgboost().fit(sparse.csr_matrix(rows), labels)
+    expected = model.predict_proba(sparse.csr_matrix(rows))[:, 1]
+    assert (model.predict_proba(rows)[:, 1] != expected).any()
+    np.testing.assert_array_equal(as_detector(model).score(rows), expected)

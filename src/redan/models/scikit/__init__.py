@@ -18,6 +18,7 @@ from redan.models.scikit.feed import Feed, silence
 from redan.models.scikit.kinds import BOOSTERS, Ask, chain, kind, library
 from redan.models.scikit.layout import Layout
 from redan.models.scikit.lowering import lower
+from redan.models.scikit.scaled import reviewed
 from redan.models.scikit.transformers import SELECTORS
 from redan.models.scikit.twin import packs, twin
 from redan.models.scikit.verdict import hard_vote, respond, verdict
@@ -63,7 +64,10 @@ def adapt(model: Any, options: Options) -> Detector:
         notes += (
             "The model's score is its decision value, which its `predict` follows, not its probability.",
         )
-    return Detector(description, feed, lowered, threshold, probability, layout.names, layout.width, notes)
+    detector = Detector(description, feed, lowered, threshold, probability, layout.names, layout.width, notes)
+    if "xgboost" in map(library, seen) and any(kind(part).endswith("Scaler") for part in seen):
+        return reviewed(detector, options, partial(adapt, model))
+    return detector
 
 
 def _classes(model: Any, options: Options) -> tuple[Bools, tuple[str, ...]]:

@@ -16,6 +16,11 @@ _MEANING = {
 }
 
 
+def inferred(missing: bool) -> str:
+    other = "value" if missing else "missing"
+    return f"{_MEANING[missing]} (inferred from its splits; --zeros {other} overrides)."
+
+
 def zeros_missing(document: Document, marker: float, options: Options) -> tuple[bool, str]:
     """Whether zeros take the missing branch, and a sentence that says so. `marker` is `missing=`."""
     if options.zeros is not None:
@@ -24,9 +29,9 @@ def zeros_missing(document: Document, marker: float, options: Options) -> tuple[
     if marker == 0:
         return True, f"{_MEANING[True]} (the model has missing=0)."
     missing, sure = _infer(document, options)
-    other = f"--zeros {'value' if missing else 'missing'}"
     if sure:
-        return missing, f"{_MEANING[missing]} (inferred from its splits; {other} overrides)."
+        return missing, inferred(missing)
+    other = f"--zeros {'value' if missing else 'missing'}"
     fitted = "a dense array" if missing else "a sparse matrix"
     return (
         missing,
@@ -66,6 +71,9 @@ def _infer(document: Document, options: Options) -> tuple[bool, bool]:
 
     # Some cells were absent. Unless the data's own gaps account for that, they were zeros.
     unexplained = ~_has_gaps(document, used, options)
+    bits = ones_only & any_split(cut > 1)
+    if bits.sum() > 1 or (bits & unexplained).any():
+        return True, False
     shares = [(any_split(presence | (missing_left == way)) & unexplained)[column].mean() for way in (0, 1)]
     signed = any_split((cut < 0) & ~under)[column].mean()
     return bool(min(shares) >= 0.2 and signed < 0.5), False
