@@ -9,12 +9,13 @@ import polars as pl
 from scipy import sparse
 
 from redan.auditor.audit import audit_table
+from redan.auditor.binding import open_for
 from redan.auditor.result import Result
 from redan.auditor.settings import Settings
 from redan.core.errors import InputError
 from redan.core.progress import Progress, silent
 from redan.core.threads import thread_count
-from redan.data import Labels, Table, read_table, table_from
+from redan.data import Labels, Table, read_table, svmlight, table_from
 from redan.models.detector import Options
 from redan.models.saved import Model, open_model
 from redan.rules.choose import RulesSource
@@ -68,7 +69,8 @@ def audit(
     options = Options(
         labels.malicious, labels.benign, zeros, trust_pickle, container=_container(X), jobs=thread_count(jobs)
     )
-    result = audit_table(model, _table(X, y, labels, index_base), rules, settings, options, progress)
+    model, table = settle_base(model, _table(X, y, labels, index_base), options)
+    result = audit_table(model, table, rules, settings, options, progress)
     if out is not None:
         result.save(out)
     return result
@@ -110,6 +112,15 @@ def harden(
         labels.malicious, labels.benign, zeros, trust_pickle, container=_container(X), jobs=thread_count(jobs)
     )
     return harden_table(_table(X, y, labels, index_base), rules, wishes, options, progress)
+
+
+def settle_base(model: Any, table: Table, options: Options) -> tuple[Any, Table]:
+    """Let the model decide an svmlight file's index base where the file leaves it open."""
+    if not svmlight.base_is_guessed(table):
+        return model, table
+    detector = open_for(model, table, options)
+    width = detector.width if detector.names is None else len(detector.names)
+    return detector, table if width is None else svmlight.based_for(table, width, detector.score)
 
 
 def _texts(values: LabelValues) -> tuple[str, ...]:

@@ -38,6 +38,7 @@ def predict(
     import numpy as np
     import polars as pl
 
+    from redan.api import settle_base
     from redan.auditor.binding import bind, own_threshold
     from redan.core.atomic import check_outputs, replacing
     from redan.core.errors import InputError
@@ -58,7 +59,7 @@ def predict(
     options = Options(
         labels.malicious, labels.benign, zeros, trust_pickle, threshold is not None, jobs=thread_count(jobs)
     )
-    bound = bind(model, table, options)
+    bound = bind(*settle_base(model, table, options), options)
     scores = bound.detector.score(bound.table.X)
     unscored = np.isnan(scores)
     if unscored.all():

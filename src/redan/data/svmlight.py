@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import IO
 
@@ -11,7 +11,7 @@ import polars as pl
 from scipy import sparse
 
 from redan.core import limits
-from redan.core.arrays import to_csr
+from redan.core.arrays import Floats, Matrix, to_csr
 from redan.core.errors import InputError
 from redan.data.cells import canonical_csr, narrowed, to_text
 from redan.data.sheet import Sheet
@@ -27,6 +27,15 @@ _START = re.compile(
 _DECLARATIONS = (b"# Column indices are zero-based", b"# Column indices are one-based")
 _DECLARED = tuple(f"The file says that its indices start at {base}." for base in (0, 1))
 _HAS_ZERO = "Indices start at 0, since 0 occurs."
+_GUESSED = (
+    "Indices are guessed to start at 1, since 0 never occurs. If they start at 0, "
+    "as scikit-learn's do by default, give --index-base 0."
+)
+_FITTED = (
+    "Indices are guessed to start at {}: 0 never occurs, and the model tells the classes apart better "
+    "that way. --index-base overrides."
+)
+_TRIAL_ROWS = 1000
 _NAMES = b"# Column names: "
 
 
@@ -93,12 +102,41 @@ def rebased(sheet: Sheet, base: int | None) -> Sheet:
     if has_zero or declared == [0] or base == 0:
         return sheet
     if base is None and not declared:
-        sheet = sheet.noting(
-            "Indices are guessed to start at 1, since 0 never occurs. If they start at 0, "
-            "as scikit-learn's do by default, give --index-base 0."
-        )
+        sheet = sheet.noting(_GUESSED)
     names = numbered(len(sheet.block_names) - 1)
     return replace(sheet, block=sheet.block[:, 1:], block_names=names, columns=(*names, "label"))
+
+
+def base_is_guessed(table: Table) -> bool:
+    return _GUESSED in table.notes
+
+
+def based_for(table: Table, width: int, score: Callable[[Matrix], Floats]) -> Table:
+    """A table whose index base was guessed, under the base at which a model best separates its classes.
+
+    A wide file seldom uses its first feature, and one column's shift makes any result meaningless.
+    """
+    have = len(table.names)
+    if have >= width or table.y is None or table.y.min() == table.y.max():
+        return table
+    limits.COLUMNS.check(width, "The model")
+    classes = [np.flatnonzero(table.y == label) for label in (0, 1)]
+    benign, malicious = (table.X[rows[:: -(-len(rows) // _TRIAL_ROWS)]] for rows in classes)
+
+    def moved(X: Matrix, by: int, width: int) -> Matrix:
+        return sparse.csr_array((X.data, X.indices + by, X.indptr), shape=(X.shape[0], width))
+
+    gaps = [
+        score(moved(malicious, by, width)).mean() - score(moved(benign, by, width)).mean() for by in (0, 1)
+    ]
+    if not abs(gaps[1] - gaps[0]) > 0:
+        return table
+    base = 0 if gaps[1] > gaps[0] else 1
+    notes = tuple(_FITTED.format(base) if note == _GUESSED else note for note in table.notes)
+    if base == 1:
+        return replace(table, notes=notes)
+    names = numbered(have + 1)
+    return replace(table, X=moved(table.X, 1, have + 1), names=names, columns=(*names, "label"), notes=notes)
 
 
 def _names(start: bytes, source: str) -> tuple[str, ...] | None:
