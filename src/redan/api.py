@@ -10,8 +10,9 @@ from scipy import sparse
 
 from redan.auditor.audit import audit_table
 from redan.auditor.binding import open_for
-from redan.auditor.result import Result
+from redan.auditor.result import FILES, Result
 from redan.auditor.settings import Settings
+from redan.core.atomic import check_outputs
 from redan.core.errors import InputError
 from redan.core.progress import Progress, silent
 from redan.core.threads import thread_count
@@ -63,6 +64,8 @@ def audit(
     are the options of `redan audit`. Neither the model nor the data is altered.
     """
     settings = Settings(budget, threshold, fpr, attack, limit, require, effort, seed)
+    if out is not None:
+        check_outputs(*(Path(out, name) for name in FILES))
     if zeros not in (None, "missing", "value"):
         raise InputError(f"zeros is {zeros!r}. Give 'missing' or 'value'.")
     labels = Labels(label, _texts(malicious), _texts(benign))
@@ -147,4 +150,8 @@ def _table(X: Any, y: Any, labels: Labels, index_base: int | None = None) -> Tab
                 "X is a file, which brings its own labels. Leave y out, or name them with label=."
             )
         return read_table([Path(path) for path in paths], labels, index_base=index_base)
-    return table_from(X, y, labels)
+    table = table_from(X, y, labels)
+    if table.y is None and not table.named:
+        raise InputError("X comes with no labels. Give y: one for each row, 1 for malicious.")
+    # A frame's label column is read as a file's is: unlabelled rows are left out, and a doubt is named.
+    return table if table.y is not None else table_from(X, y, labels, need_labels=True)

@@ -34,7 +34,7 @@ def assemble(
             f"{sheet.source} has a column {odd[0]!r}, which Polars takes for a pattern. Rename it."
         )
     layout = recognise(sheet)
-    sheet, label, aside = find_label(sheet, labels, need_labels and y is None, y)
+    sheet, label, aside = find_label(sheet, labels, need_labels and y is None, y, from_file)
     written = sheet.frame[label] if label else y
     codes = None
     if written is not None:

@@ -13,7 +13,7 @@ from redan.data.sheet import Sheet
 
 
 def find_label(
-    sheet: Sheet, labels: Labels, needed: bool, y: pl.Series | None
+    sheet: Sheet, labels: Labels, needed: bool, y: pl.Series | None, from_file: bool
 ) -> tuple[Sheet, str | None, list[str]]:
     """The label column, if there is a plain one and `y` is not given, and all the columns that hold labels.
 
@@ -34,9 +34,8 @@ def find_label(
         chosen = found[0] if len(found) == 1 else None
         if chosen is None and needed:
             problem = "more than one label column" if found else "no plain label column"
-            raise InputError(
-                f"{sheet.source} has {problem}. Name it with --label COLUMN. {_candidates(sheet, aside)}"
-            )
+            remedy = "Name it with --label COLUMN" if from_file else "Give y, or name it with label="
+            raise InputError(f"{sheet.source} has {problem}. {remedy}. {_candidates(sheet, aside)}")
     truth = sheet.frame[chosen] if y is None and chosen else y
     aside = [name for name in aside if truth is None or not _is_mere_flag(sheet.frame[name], truth)]
     return sheet, chosen if y is None else None, list(dict.fromkeys([*filter(None, [chosen]), *aside]))
