@@ -125,3 +125,11 @@ def test_a_declared_category_is_text_even_if_most_values_are_numbers():
     assert table_from(frame.astype("category")).categories == {"service": ("443", "80", "ssh")}
     with pytest.raises(InputError, match="row 2, has 'ssh'"):
         table_from(frame)
+
+
+def test_dicts_that_list_what_a_row_has_read_as_json_lines_do():
+    table = table_from([{"a": 1}, {}, {"b": np.int64(1), "a": True}])
+    assert table.open_ended and table.names == ("a", "b")
+    assert table.X.toarray().tolist() == [[1, 0], [0, 0], [1, 1]]
+    with pytest.raises(InputError, match="every row as a dict"):
+        table_from([{"a": 1}, [1]])

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ _START = re.compile(rb'\s*(\{\s*["}]|\[\s*[\[{\]])')
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _SAMPLE_LINES = 200
 _FEW_CELLS = 2**22
+_NUMBER = int | float | None | np.integer | np.floating | np.bool_
 
 
 def is_json(start: bytes) -> bool:
@@ -42,9 +43,13 @@ def read_json(source: str, chunks: Iterable[bytes]) -> Iterator[Sheet]:
         if not filled:
             continue
         if listing_ones is None:
-            listing_ones = _lists_ones(list(_records(source, filled[:_SAMPLE_LINES])))
-        sheet = _present(source, filled) if listing_ones else flattened(source, _frame(source, filled))
-        yield sheet if is_array else replace(sheet, lines=np.array([number for number, _ in filled]))
+            listing_ones = lists_ones(_records(source, filled))
+        numbers = [number for number, _ in filled]
+        if listing_ones:
+            sheet = listed(source, zip(numbers, _records(source, filled), strict=True), len(chunk))
+        else:
+            sheet = flattened(source, _frame(source, filled))
+        yield sheet if is_array else replace(sheet, lines=np.array(numbers))
 
 
 def _check_nesting(text: bytes, source: str) -> None:
@@ -131,21 +136,22 @@ def _features(record: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     return {key: value for key, value in record.items() if key not in other}, other
 
 
-def _lists_ones(sample: list[dict[str, Any]]) -> bool:
+def lists_ones(records: Iterable[dict[str, Any]]) -> bool:
     """Whether records name only the 0/1 features that are 1, so that the others are 0."""
-    values = [value for record in sample for value in _features(record)[0].values()]
-    return bool(values) and all(value == 1 for value in values)
+    values = [value for record in islice(records, _SAMPLE_LINES) for value in _features(record)[0].values()]
+    return bool(values) and all(isinstance(value, _NUMBER) and value == 1 for value in values)
 
 
-def _present(source: str, lines: list[tuple[int, str]]) -> Sheet:
+def listed(source: str, records: Iterable[tuple[int, dict[str, Any]]], size: int) -> Sheet:
+    """The sheet of such records, each with its line. `size` is about the bytes that they take."""
     column: dict[str, int] = {}
     indices: list[int] = []
     values: list[float | None] = []
     starts, others = [0], []
-    for (number, _), record in zip(lines, _records(source, lines), strict=True):
+    for number, record in records:
         features, other = _features(record)
         for name, value in features.items():
-            if not isinstance(value, int | float | None) or abs(value or 0) > 1e308:
+            if not isinstance(value, _NUMBER) or abs(value or 0) > 1e308:
                 raise InputError(
                     f"{source}, line {number}, has {str(value)[:60]!r} for {name!r}. Write 1 there."
                 )
@@ -154,12 +160,12 @@ def _present(source: str, lines: list[tuple[int, str]]) -> Sheet:
         starts.append(len(indices))
         others.append({key: None if value is None else str(value) for key, value in other.items()})
     X = sparse.csr_array(
-        (np.array(values, np.float64), np.array(indices, np.int64), starts), (len(lines), len(column))
+        (np.array(values, np.float64), np.array(indices, np.int64), starts), (len(others), len(column))
     )
     keys = dict.fromkeys(key for other in others for key in other)
     if twice := keys.keys() & column.keys():
         raise InputError(f"{source} has both text and numbers under {min(twice)!r}. Give each key one type.")
-    _check_cells(len(lines) * len(keys), sum(len(line) for _, line in lines), source)
+    _check_cells(len(others) * len(keys), size, source)
     frame = pl.DataFrame([_column(key, [other.get(key) for other in others]) for key in keys])
     sheet = Sheet.of_matrix(source, narrowed(canonical_csr(X)), list(column), frame)
     return replace(sheet, open_ended=True, notes=("A feature that a record leaves out is 0.",))

@@ -12,6 +12,7 @@ from redan.core.arrays import Matrix
 from redan.core.errors import InputError
 from redan.data.assemble import assemble
 from redan.data.cells import canonical_csr, narrowed
+from redan.data.jsonlines import listed, lists_ones
 from redan.data.labels import AUTOMATIC, Labels
 from redan.data.sheet import Sheet, clean_names, stands_apart
 from redan.data.table import Table, numbered
@@ -64,6 +65,10 @@ def _sheet(X: Any) -> Sheet:
     if isinstance(X, pl.LazyFrame):
         X = X.collect()
     if isinstance(X, list | tuple) and X and isinstance(X[0], dict):
+        if not all(isinstance(row, dict) and all(isinstance(key, str) for key in row) for row in X):
+            raise InputError(f"{SOURCE}: X is not a table. Give every row as a dict from names to values.")
+        if lists_ones(X):
+            return listed(SOURCE, enumerate(X, 1), 8 * sum(map(len, X)))
         X = pl.DataFrame(X, infer_schema_length=None, strict=False)
     if isinstance(X, pl.DataFrame):
         return Sheet.of_frame(SOURCE, X)
