@@ -12,8 +12,10 @@ from exhaustive import assert_agrees, cheapest, random_rules
 from parity_checks import bits, three_classes
 from scipy import sparse
 from sklearn.base import clone
+from sklearn.compose import make_column_transformer
+from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import redan
 from redan.models.load import as_detector
@@ -131,7 +133,18 @@ def test_linear_leaves_are_searched_by_their_scores():
     assert (result.rows["status"] == "evaded").any()
 
 
-@pytest.mark.parametrize("model", [xgboost(enable_categorical=True), lightgbm()], ids=["xgboost", "lightgbm"])
+WITH_TEXT = {
+    "xgboost": xgboost(enable_categorical=True),
+    "lightgbm": lightgbm(),
+    "encoder of an array": make_pipeline(
+        make_column_transformer((SimpleImputer(strategy="most_frequent"), ["proto"])),
+        OneHotEncoder(),
+        xgboost(),
+    ),
+}
+
+
+@pytest.mark.parametrize("model", WITH_TEXT.values(), ids=WITH_TEXT)
 def test_the_attacker_can_use_a_category_that_no_audited_row_has(model):
     rng = np.random.default_rng(0)
     kinds = pd.Categorical(rng.choice(["tcp", "udp", "icmp"], 400))

@@ -1,7 +1,7 @@
 """A model's input columns, and the features of the table that they are made of."""
 
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -38,7 +38,7 @@ class Layout:
         if names is None:
             inputs = getattr(model, "n_features_in_", getattr(entry, "n_features_in_", None))
             return cls(None, inputs or len(options.names) or None, {}, frozenset(), options.dtype)
-        fitted, known, text = tuple(map(str, names)), _vocabulary(parts), {}
+        fitted, known, text = tuple(map(str, names)), _vocabulary(parts, options.categories), {}
         for name in fitted:
             seen = options.categories.get(name, options.categories.get(name.strip()))
             if seen is not None or any(isinstance(value, str) for value in known.get(name, ())):
@@ -136,7 +136,7 @@ def _entry(model: Any) -> Any:
     return layers[-1]
 
 
-def _vocabulary(parts: Sequence[Any]) -> dict[str, list[Any]]:
+def _vocabulary(parts: Sequence[Any], seen: Mapping[str, Sequence[str]]) -> dict[str, list[Any]]:
     """The categories that the model's encoders know, by the name of the column."""
     known: dict[str, list[Any]] = {}
     for part in parts:
@@ -146,6 +146,13 @@ def _vocabulary(parts: Sequence[Any]) -> dict[str, list[Any]]:
         if len(names) and len(names) == len(getattr(encoder, "categories_", ())):
             for name, values in zip(names, encoder.categories_, strict=True):  # type: ignore[union-attr]
                 known.setdefault(name, []).extend(values.tolist())
+    # An encoder that was handed an array has no names, so its columns are told by their values.
+    nameless = (part for part in parts if not hasattr(part, "feature_names_in_"))
+    lists = [values.tolist() for part in nameless for values in getattr(part, "categories_", ())]
+    for name in seen.keys() - known.keys():
+        shared = [len({*seen[name]} & {*values}) for values in lists]
+        if most := max(shared, default=0):
+            known[name] = [v for values, n in zip(lists, shared, strict=True) if n == most for v in values]
     return known
 
 
