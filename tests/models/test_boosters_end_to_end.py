@@ -14,6 +14,7 @@ from scipy import sparse
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
+from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
@@ -136,6 +137,8 @@ def test_linear_leaves_are_searched_by_their_scores():
 WITH_TEXT = {
     "xgboost": xgboost(enable_categorical=True),
     "lightgbm": lightgbm(),
+    "searched xgboost": GridSearchCV(xgboost(enable_categorical=True), {"max_depth": [2]}, cv=2),
+    "searched lightgbm": GridSearchCV(lightgbm(), {"num_leaves": [4]}, cv=2),
     "encoder of an array": make_pipeline(
         make_column_transformer((SimpleImputer(strategy="most_frequent"), ["proto"])),
         OneHotEncoder(),

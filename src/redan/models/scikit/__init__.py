@@ -1,5 +1,6 @@
 """scikit-learn estimators, as people fit them: alone, in pipelines, searched, calibrated or voting."""
 
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -14,8 +15,9 @@ from redan.core.errors import InputError, first_line
 from redan.models.classes import class_notes, malicious_classes
 from redan.models.detector import Detector, Options
 from redan.models.forms import Lowered
+from redan.models.load import as_detector
 from redan.models.scikit.feed import Feed, silence
-from redan.models.scikit.kinds import BOOSTERS, Ask, chain, kind, library
+from redan.models.scikit.kinds import BOOSTERS, SEARCHES, Ask, chain, kind, library
 from redan.models.scikit.layout import Layout
 from redan.models.scikit.lowering import lower
 from redan.models.scikit.scaled import reviewed
@@ -38,6 +40,9 @@ def adapt(model: Any, options: Options) -> Detector:
     if options.given_threshold and not probability and hasattr(model, "predict_proba"):
         probability, threshold = True, None
     layers = chain(model)
+    if library(layers[-1]) in BOOSTERS and all(kind(layer) in SEARCHES for layer in layers[:-1]):
+        # A search only passes the call on, and a booster's own adapter knows its categorical columns.
+        return replace(as_detector(layers[-1], options), description=_describe(model))
     seen: list[Any] = []
     assumed: list[str] = []
     quiet = twin(model, options, seen, assumed)
