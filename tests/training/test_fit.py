@@ -121,3 +121,16 @@ def test_refitting_uses_every_row_and_keeps_the_held_out_figures():
 def test_a_mistyped_kind_gets_a_suggestion():
     with pytest.raises(InputError, match="Did you mean 'xgboost'"):
         fit(heavy_flows(50), "xgbost")
+
+
+def test_ctrl_c_gives_no_half_trained_network(monkeypatch):
+    def interrupt(*_):
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        calls.append(1)
+
+    calls = []
+    monkeypatch.setattr("sklearn.neural_network.MLPClassifier._update_no_improvement_count", interrupt)
+    X = np.random.default_rng(0).random((60, 5)) < 0.5
+    with pytest.raises(KeyboardInterrupt):
+        fit(table_from(X, X[:, 0]), "mlp")

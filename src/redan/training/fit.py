@@ -100,9 +100,7 @@ def fit(
         rows = rows.copy()
         np.clip(stored(rows), -recipe.reach, recipe.reach, out=stored(rows))
     estimator = recipe.build(rows, binary, settings, seed, jobs)
-    # The limits on iterations are deliberate, and the held-out figures say whether they were enough.
-    with warnings.catch_warnings(action="ignore"):
-        estimator.fit(rows, y)
+    fitted(estimator, rows, y)
     del rows
 
     # XGBoost reads what a sparse matrix leaves out as missing. The form keeps that reading on any rows.
@@ -123,6 +121,17 @@ def fit(
     names = table.names if table.named else None
     record = {"kind": kind, "settings": settings, "seed": seed, "rows": len(y)}
     return Model(_in_double(lowered), names, 0.5, inner.description, record)
+
+
+def fitted(estimator: Any, X: Matrix, y: Any) -> Any:
+    """The estimator, fitted to the end: scikit-learn's networks take Ctrl-C for a wish to stop early."""
+    # The limits on iterations are deliberate, and the held-out figures say whether they were enough.
+    with warnings.catch_warnings(action="ignore"):
+        warnings.filterwarnings("error", "Training interrupted")
+        try:
+            return estimator.fit(X, y)
+        except UserWarning:
+            raise KeyboardInterrupt from None
 
 
 def _library_csr(X: Matrix, dtype: Any) -> Matrix:

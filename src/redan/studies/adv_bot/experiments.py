@@ -2,7 +2,6 @@
 
 import math
 import time
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -27,6 +26,7 @@ from redan.rules.resolve import resolve
 from redan.rules.schema import check_rules
 from redan.search.problem import Problem
 from redan.studies.adv_bot.flows import FACTORS, Corpus
+from redan.training.fit import fitted
 from redan.training.metrics import Metrics
 
 Figure: TypeAlias = tuple[str, str, str, float]
@@ -86,11 +86,10 @@ class Trial:
             RandomForestClassifier(trees, random_state=seed),
             KNeighborsClassifier(neighbours, algorithm="kd_tree"),
         )
-        with warnings.catch_warnings(action="ignore"):
-            return {
-                name: as_detector(model.fit(table.X, table.y))
-                for name, model in zip(MODELS, models, strict=True)
-            }
+        return {
+            name: as_detector(fitted(model, table.X, table.y))
+            for name, model in zip(MODELS, models, strict=True)
+        }
 
     def _malicious(self, table: Table) -> Table:
         return table.take(np.flatnonzero(table.y == 1)[: self.size.attacked])
