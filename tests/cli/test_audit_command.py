@@ -109,3 +109,10 @@ def test_a_result_with_any_part_missing_or_wrong_is_shown_or_refused(trained):
             status, said = trained("redan report run")
             assert status == 0 or (status == 2 and len(said.splitlines()) == 1), (key, said)
             assert status == 2 or key not in ("curve", "rules", "summary", "digests")
+
+
+def test_a_model_that_does_worse_than_chance_is_questioned(trained):
+    assert (
+        "Check the labels" in trained("redan audit m.redan test.csv --malicious benign --benign malicious")[1]
+    )
+    assert "Check the labels" not in trained("redan audit m.redan test.csv")[1]

@@ -92,7 +92,7 @@ def progress_bar() -> Iterator[Progress]:
         if stage not in tasks:
             for earlier in tasks.values():
                 display.update(earlier, visible=False)
-            tasks[stage] = display.add_task(printable(stage))
+            tasks[stage] = display.add_task(printable(stage), total=total)
             if not shown:
                 console.print(f"{printable(stage)}...")
         display.update(tasks[stage], completed=done, total=total, visible=True)

@@ -90,6 +90,11 @@ def assumptions(record: Record) -> list[tuple[str, str]]:
     frozen = f"frozen: {listing(summary['frozen'], 8)}" if summary["frozen"] else "none is frozen"
     notes = [*model["notes"], *data["notes"]]
     notes += [f"{counted(count, 'row')} left out: {reason}." for reason, count in data["skipped"].items()]
+    if summary["false_positives"] * summary["malicious"] > summary["detected"] * summary["benign"]:
+        notes.append(
+            "Benign rows are flagged more often than malicious ones. Check the labels, the order of the "
+            "columns, and that the model belongs to this data."
+        )
     if summary["unscored"]:
         notes.append(f"Open because the model gives no score (NaN): {counted(summary['unscored'], 'row')}.")
     if summary["broke_constraints"]:
