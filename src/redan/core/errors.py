@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import shlex
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -20,7 +21,8 @@ def require(module: str, purpose: str, package: str | None = None) -> ModuleType
         return importlib.import_module(module)
     except ImportError as error:
         package = package or module
-        raise InputError(f"{purpose} needs {package}. Install it with: pip install {package}") from error
+        command = shlex.join(["pip", "install", package])
+        raise InputError(f"{purpose} needs {package}. Install it with: {command}") from error
 
 
 def listing(items: Iterable[object], most: int = 6) -> str:
