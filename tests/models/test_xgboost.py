@@ -7,6 +7,7 @@ import xgboost as xgb
 from parity_checks import assert_parity, beside_thresholds, bits, numbers, three_classes
 from scipy import sparse
 
+import redan
 from redan.core.errors import InputError
 from redan.models.detector import NotLowerable, Options
 from redan.models.load import as_detector
@@ -241,3 +242,16 @@ def test_unfitted_and_many_target_models_are_refused():
         as_detector(xgb.XGBClassifier())
     with pytest.raises(InputError, match="2 targets"):
         as_detector(fit(X, np.column_stack([y, 1 - y])))
+
+
+def test_a_release_gate_does_not_rest_on_a_guess_about_zeros():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(300, 4))
+    y = X[:, 0] + X[:, 1] > 0
+    X[rng.random(X.shape) < 0.3] = np.nan
+    model = fit(X, y)
+    settings = {"rules": {"default": "none"}, "budget": 1}
+    assert "doubt" in repr(redan.audit(model, X, y, **settings))
+    with pytest.raises(InputError, match="--zeros"):
+        redan.audit(model, X, y, require=0.5, **settings)
+    assert redan.audit(model, X, y, require=0.5, zeros="value", **settings).passed

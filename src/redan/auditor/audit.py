@@ -50,7 +50,9 @@ def audit_table(
         hint = suggestion(settings.attack, ATTACKS) or f" Choose from: {', '.join(ATTACKS)}."
         raise InputError(f"There is no attack {settings.attack!r}.{hint}")
     malicious, benign = np.flatnonzero(table.y == 1), np.flatnonzero(table.y == 0)
-    options = replace(options, given_threshold=settings.threshold is not None)
+    options = replace(
+        options, given_threshold=settings.threshold is not None, gated=settings.require is not None
+    )
     bound, written, threat = bind_rules(model, table, options, rules)
     detector, table = bound.detector, bound.table
     budget = threat.budget if settings.budget is None else settings.budget

@@ -26,6 +26,8 @@ class Options:
     trust_pickle: bool = False
     # Whether the user names a threshold, so that the score need not be the one that `predict` follows.
     given_threshold: bool = False
+    # Whether a release gate rests on the result, so that a convention in doubt is refused and not guessed.
+    gated: bool = False
     # The type in which the model is handed its rows: float32 only where the user's data is.
     dtype: Any = np.float64
     # What the user's data came in, which is what a plain function is handed.

@@ -7,6 +7,7 @@ value. A saved model does not say which it met, and on the other kind it is anot
 import numpy as np
 
 from redan.core.arrays import Bools, Ints
+from redan.core.errors import InputError
 from redan.models.detector import Options
 from redan.models.xgboost.document import Document
 
@@ -31,6 +32,12 @@ def zeros_missing(document: Document, marker: float, options: Options) -> tuple[
     missing, sure = _infer(document, options)
     if sure:
         return missing, inferred(missing)
+    if options.gated:
+        raise InputError(
+            "The XGBoost model's splits leave a doubt whether it reads a zero as missing, and --require "
+            "should not rest on a guess. Give --zeros missing if it was fitted on a sparse matrix, or else "
+            "--zeros value."
+        )
     other = f"--zeros {'value' if missing else 'missing'}"
     fitted = "a dense array" if missing else "a sparse matrix"
     return (
