@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -11,6 +11,9 @@ from redan.cli.common import (
     Label,
     Malicious,
     Seed,
+    SplitBy,
+    TestOut,
+    TestShare,
     labels_of,
     progress_bar,
     say,
@@ -26,15 +29,9 @@ def train(
     model: Annotated[
         str, Option(metavar="KIND", help="linear, forest, xgboost, lightgbm, mlp or knn.")
     ] = "forest",
-    test_out: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="Write the held-out rows here, and keep them out of the saved model."),
-    ] = None,
-    test_share: Annotated[float, Option(metavar="F", help="The share of each class to hold out.")] = 0.25,
-    split: Annotated[
-        Literal["auto", "time", "host", "random"],
-        Option(help="How rows are held out. auto takes the first of the others that the data allows."),
-    ] = "auto",
+    test_out: TestOut = None,
+    test_share: TestShare = 0.25,
+    split: SplitBy = "auto",
     label: Label = None,
     malicious: Malicious = None,
     benign: Benign = None,
