@@ -22,7 +22,7 @@ _START = re.compile(rb'\s*(\{\s*["}]|\[\s*[\[{\]])')
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _SAMPLE_LINES = 200
 _FEW_CELLS = 2**22
-_NUMBER = int | float | None | np.integer | np.floating | np.bool_
+_NUMBER: Any = int | float | None | np.integer | np.floating | np.bool_
 
 
 def is_json(start: bytes) -> bool:
