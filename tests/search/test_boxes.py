@@ -168,6 +168,15 @@ def test_a_stale_derived_value_stays_until_an_input_changes():
     assert found.lower[1] > 5
 
 
+def test_a_jump_in_a_formula_does_not_stop_a_proof():
+    rules = {"features": [{"names": "f0", "allow": "increase", "price": 1.0}]}
+    rules["derived"] = {"f1": "when(3 * f0 - 5, 9, 0)", "f2": "when(3 * f0 - 5, 0, 9)"}
+    X = np.array([[1.0, 0.0, 9.0]])
+    lowered = Lowered(Linear(Layer(np.array([[-1.0], [1.0], [1.0]]), np.array([-2.0]))))
+    found, upper = solve(threat_of(rules, names(3), X), lowered, X, 10.0)
+    assert 5.9 < found.lower[0] <= 6 <= upper[0] < 6.07
+
+
 def test_a_free_column_at_no_price_is_searched_to_any_distance():
     X = np.array([[3.0]])
     found, upper = solve(plain_rules(1, price=0.0), stumps(1, [(0, 1e12, -2.0)], 1.0), X, 0.0)

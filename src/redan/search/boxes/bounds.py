@@ -40,7 +40,9 @@ class Desk(NamedTuple):
     walker: Floats
     best: Floats
     doubtful: Floats
+    # The boxes still to search: their moving cells, and the sides of their tests.
     stack: Records
+    sides: Floats
     trail: Trail
     sheet: Sheet
 
@@ -52,6 +54,7 @@ def desk(program: Program, model: Model) -> Desk:
         state=np.zeros(1, STATE),
         binds=np.zeros(len(tape.checks), bool),
         stack=np.zeros((boxes, tape.moving), SPAN),
+        sides=np.zeros((boxes, len(tape.tests))),
         trail=trail(tape, model.trees),
         sheet=sheet(tape, model.networks),
         **{name: program.cells() for name in ("box", "spot", "trial", "unedited")},

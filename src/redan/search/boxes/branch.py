@@ -105,6 +105,9 @@ def _middle(rule: Record, cell: Record, drifts: bool) -> float:
         return start + np.sqrt(scale) * (
             np.sqrt(hi - start) if hi - start > start - lo else -np.sqrt(start - lo)
         )
+    if rule.feeds and not rule.integer and 0 < 100 * lo < hi:
+        # Rates and logarithms change most near 0.
+        return max(np.sqrt(lo) * np.sqrt(hi), hi / 1000)
     middle = lo / 2 + hi / 2
     return middle if middle < hi else lo
 
@@ -136,12 +139,19 @@ def _choose(tape: Tape, desk: Desk, networks: bool) -> tuple[int, float]:
 
 
 @kernel
+def _save(tape: Tape, desk: Desk, top: int) -> None:
+    copy(desk.box, desk.stack[top], tape.moving)
+    for k in range(len(tape.tests)):
+        desk.sides[top, k] = desk.box[tape.tests[k]].side
+
+
+@kernel
 def _push(tape: Tape, desk: Desk, top: int, j: int, cut: float, missing_left: bool, left_first: bool) -> None:
     """Stack the two halves of the box at `top` and above it."""
     left, right = desk.stack[top + left_first], desk.stack[top + (not left_first)]
     cell = desk.box[j]
-    copy(desk.box, left, tape.moving)
-    copy(desk.box, right, tape.moving)
+    _save(tape, desk, top)
+    _save(tape, desk, top + 1)
     put(left[j], cell.lo, min(cell.hi, cut), cell.nan and missing_left)
     put(right[j], max(cell.lo, np.nextafter(cut, INF)), cell.hi, cell.nan and not missing_left)
 
@@ -161,6 +171,16 @@ def _split(tape: Tape, model: Model, desk: Desk, top: int, by_trees: bool) -> bo
             return True
     networks = len(model.networks.layers) > 0
     j, cut = _choose(tape, desk, networks)
+    # Halving a column never gets rid of the jump in a `when`, so the box is split on its test.
+    test, most = -1, box[j].blame / 3 if j >= 0 else 0.0
+    for k in range(len(tape.tests)):
+        if box[tape.tests[k]].gain > most:
+            test, most = k, box[tape.tests[k]].gain
+    if test >= 0:
+        for half in range(2):
+            _save(tape, desk, top + half)
+            desk.sides[top + half, test] = 1.0 - 2 * half
+        return True
     if j >= 0:
         _push(tape, desk, top, j, cut, j >= 0, not (box[j].aim if networks else box[j].at) > cut)
     return j >= 0
@@ -187,7 +207,7 @@ def explore(tape: Tape, model: Model, desk: Desk, cap: float, gap: float, steps:
     state, box = desk.state[0], desk.box
     proving, networks, trees = luck != luck, len(model.networks.layers) > 0, len(model.trees.roots) > 0
     limit, state.cap, state.thrifty = state.work + steps, cap, not proving
-    copy(box, desk.stack[0], tape.moving)
+    _save(tape, desk, np.int64(0))
     top, visited = 0, 0
     while top >= 0 and state.cap >= 0:
         if state.work > limit:
@@ -195,6 +215,8 @@ def explore(tape: Tape, model: Model, desk: Desk, cap: float, gap: float, steps:
         visited += 1
         copy(desk.unedited, box, tape.width)
         copy(desk.stack[top], box, tape.moving)
+        for k in range(len(tape.tests)):
+            box[tape.tests[k]].side = desk.sides[top, k]
         top -= 1
         state.work += 20 * len(tape.steps) + 6 * tape.width + 40
         if not narrow(tape, box, desk.binds, state.cap, luck):

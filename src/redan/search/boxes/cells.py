@@ -35,8 +35,9 @@ def record(floats: str = "", ints: str = "", bools: str = "") -> np.dtype[Any]:
 # least, most, mid   lo, hi and at as a network reads them, a missing cell being filled
 # slope, aim    its coefficient in a linear bound, and its value where that bound is lowest
 # blame         how much of the bound's looseness is due to it
-# gain, cut     for trees: the most that one split on it can give, and that split's node
-CELL = record("lo hi old at least most mid slope aim blame gain", "cut", "nan")
+# gain, cut     the most that one split on it can give and, for trees, that split's node
+# side          for the test of a `when`: 1 where the box holds it above 0, -1 where not, otherwise 0
+CELL = record("lo hi old at least most mid slope aim blame gain side", "cut", "nan")
 SPAN = record("lo hi", bools="nan")
 
 

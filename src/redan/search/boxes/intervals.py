@@ -137,6 +137,12 @@ def forward(tape: Tape, cells: Records, luck: float) -> bool:
                 return False
         elif code == op.WHEN:
             test = cells[step.c]
+            if test.side > 0:
+                put(test, max(test.lo, TINY), test.hi, False)
+            elif test.side < 0:
+                put(test, test.lo, min(test.hi, 0.0), test.nan)
+            if empty(test):
+                return False
             put(out, INF, -INF, False)
             if test.hi > 0:
                 put(out, a.lo, a.hi, a.nan)
@@ -170,4 +176,6 @@ def load(tape: Tape, cells: Records, row: np.ndarray) -> None:
     for j in range(tape.width):
         cells[j].old = row[j]
         pin(cells[j], row[j])
+    for j in tape.tests:
+        cells[j].side = 0.0
     forward(tape, cells, np.nan)

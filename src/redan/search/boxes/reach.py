@@ -56,6 +56,8 @@ def widen(tape: Tape, cells: Records) -> None:
     """Let every free and derived column take any value."""
     for j in range(tape.moving):
         put(cells[j], -INF, INF, True)
+    for j in tape.tests:
+        cells[j].side = 0.0
 
 
 @entry

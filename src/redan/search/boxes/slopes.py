@@ -168,6 +168,7 @@ def spread(tape: Tape, cells: Records) -> None:
             test = cells[step.c]
             if test.hi > 0 and (test.lo <= 0 or test.nan):
                 test.blame += blame
+                test.gain += blame if step.c >= tape.width else 0.0
                 continue
             p, q = (p, 0.0) if test.hi > 0 else (0.0, q)
         elif op.MULTIPLY <= code <= op.RATIO:

@@ -38,6 +38,8 @@ class Tape(NamedTuple):
     steps: Records
     inputs: Ints
     checks: Records
+    # The intermediate results that some `when` tests.
+    tests: Ints
 
 
 class Program:
@@ -72,16 +74,17 @@ class Program:
             (self._compile(rule.left), self._compile(rule.right), comparisons[rule.comparison])
             for rule in threat.constraints
         ]
-        count = int(free.sum())
+        count, width = int(free.sum()), len(self.columns)
         self.tape = Tape(
             count,
             count + len(derived),
-            len(self.columns),
+            width,
             threat.combine == "sum",
             _rules(threat, self.columns[: count + len(derived)], list(mentioned)),
             np.array(self._steps, STEP),
             np.array(inputs, np.int32),
             np.array(checks, CHECK),
+            np.array(sorted({c for _, code, *_, c in self._steps if code == WHEN and c >= width}), np.int32),
         )
 
     def _compile(self, node: Expression) -> int:
