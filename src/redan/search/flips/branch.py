@@ -29,6 +29,9 @@ class Stack(NamedTuple):
     # What the node's edits have cost, and the credit that further ones must gather to reach the threshold.
     spent: Floats
     need: Floats
+    # The columns that each node has ruled out: ruled_out[ruled[depth] : ruled[depth + 1]].
+    ruled_out: Ints
+    ruled: Ints
     # The best evasion is best[:size[0]] at cost[0]; size[0] is -1 while there is none.
     best: Ints
     size: Ints
@@ -46,6 +49,8 @@ def new_stack(width: int, most_edits: int) -> Stack:
         np.zeros(levels, np.int64),
         np.zeros(levels),
         np.zeros(levels),
+        np.empty(width, np.int64),
+        np.zeros(levels, np.int64),
         np.zeros(most_edits, np.int64),
         np.zeros(1, np.int64),
         np.zeros(1),
@@ -95,16 +100,19 @@ def exhaust(
     while depth >= 0:
         if entering:
             stack.first[depth + 1], stack.ranked[depth], stack.tried[depth] = stack.first[depth], 0, 0
+            stack.ruled[depth + 1] = stack.ruled[depth]
             room, tie = cap - stack.spent[depth], first_broken(walk, spare)
             walk.work[0] += 50
             if tie < 0 and margin(state, walk, depth) <= cut:
                 keep(walk, stack, depth)
                 cap = min(cap, just_below(stack.cost[0], unit))
             elif room >= cheapest:
-                finished = walk.work[0] <= work and _expand(state, walk, ties, stack, depth, room, cut, tie)
+                finished = walk.work[0] <= work and _expand(
+                    state, walk, ties, stack, depth, room, cheapest, cut, tie
+                )
         room, k, last = cap - stack.spent[depth], stack.tried[depth], stack.first[depth + 1] - 1
         entering = False
-        if finished and room >= cheapest and _may_reach(walk, stack, depth, k, room):
+        if finished and room >= cheapest and _shortfall(walk, stack, depth, k, room) <= 0:
             column = stack.column[last - k]
             stack.tried[depth] += 1
             walk.open[column] = False
@@ -117,6 +125,8 @@ def exhaust(
         else:
             for j in range(k):
                 walk.open[stack.column[last - j]] = True
+            for j in range(stack.ruled[depth], stack.ruled[depth + 1]):
+                walk.open[stack.ruled_out[j]] = True
             depth -= 1
             if depth >= 0:
                 flip(walk, ties, spare, walk.path[depth])
@@ -125,7 +135,15 @@ def exhaust(
 
 @inlined
 def _expand(
-    state: Any, walk: Walk, ties: Ties, stack: Stack, depth: int, room: float, cut: float, tie: int
+    state: Any,
+    walk: Walk,
+    ties: Ties,
+    stack: Stack,
+    depth: int,
+    room: float,
+    cheapest: float,
+    cut: float,
+    tie: int,
 ) -> bool:
     """List a node's candidates. False if they do not fit, or if the form cannot bound this node."""
     if stack.first[depth] + len(walk.x) > len(stack.column):
@@ -147,12 +165,38 @@ def _expand(
         for k in range(listed):
             walk.open[walk.column[k]] = True
     _push(walk, stack, depth, count, room)
-    if not _may_reach(walk, stack, depth, 0, room) and (tie < 0 or need > 0):
+    if need > 0 and _shortfall(walk, stack, depth, 0, room) > 0:
         _push(walk, stack, depth, 0, room)
-    elif tie >= 0:
+        return True
+    if need > 0 and room >= 2 * cheapest:
+        # Whatever edit an evasion makes, the rest have at most this much room.
+        least = min(_shortfall(walk, stack, depth, 0, (room - cheapest) * (1 + SAME)), need)
+        if least > 0:
+            _push(walk, stack, depth, _rule_out(walk, stack, depth, count, least), room)
+    if tie >= 0:
         stack.need[depth] = 0.0
         _push(walk, stack, depth, list_repairs(walk, ties, tie), room)
     return depth < len(walk.path) or stack.first[depth + 1] == stack.first[depth]
+
+
+@inner
+def _rule_out(walk: Walk, stack: Stack, depth: int, count: int, least: float) -> int:
+    """Close, for the whole node, every column with less credit than `least`. Returns how many stay listed."""
+    kept, end = 0, stack.ruled[depth]
+    for k in range(count):
+        if not walk.credit[k] * (1 + 1e-11) < least:
+            walk.column[kept], walk.credit[kept] = walk.column[k], walk.credit[k]
+            walk.open[walk.column[kept]] = False
+            kept += 1
+    for column in range(len(walk.open)):
+        if walk.open[column]:
+            stack.ruled_out[end], walk.open[column] = column, False
+            end += 1
+    for k in range(kept):
+        walk.open[walk.column[k]] = True
+    stack.ruled[depth + 1] = end
+    walk.work[0] += count + len(walk.open)
+    return kept
 
 
 @inner
@@ -171,8 +215,11 @@ def _push(walk: Walk, stack: Stack, depth: int, count: int, room: float) -> None
 
 
 @inner
-def _may_reach(walk: Walk, stack: Stack, depth: int, k: int, room: float) -> bool:
-    """Whether there is a k-th candidate, and `room` buys enough credit from it on, in fractions too."""
+def _shortfall(walk: Walk, stack: Stack, depth: int, k: int, room: float) -> float:
+    """The credit that a node lacks once `room` is spent, in fractions too, from its k-th candidate on.
+
+    It is 0 where that is enough, and positive where no candidate is left.
+    """
     first, count = stack.first[depth], stack.first[depth + 1] - stack.first[depth]
     gain, left = 0.0, room
     while k < count:
@@ -186,12 +233,12 @@ def _may_reach(walk: Walk, stack: Stack, depth: int, k: int, room: float) -> boo
         if price <= room:
             gain += stack.credit[at] if price <= left else stack.credit[at] * left / price
             if not gain * (1 + 1e-11) < stack.need[depth]:
-                return True
+                return 0.0
             left -= price
             if left < 0:
                 break
         k += 1
-    return False
+    return max(stack.need[depth] - gain * (1 + 1e-11), 1e-300)
 
 
 @inner

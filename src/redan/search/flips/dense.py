@@ -194,16 +194,17 @@ def _floor(state: DenseState, walk: Walk, depth: int, room: float) -> tuple[floa
                 continue
             credit = state.length * first.weight[at] * price
         # Far below the best, a credit is not worth sharpening.
-        if credit > best * price / 3:
+        worth = best * price * (0.3 if k < listed else 0.6)
+        if credit > worth:
             credit = _steep_credit(state.steepest, first.weights[column], 2.0 * walk.x[column] - 1.0)
             walk.work[0] += 10 + state.units[0] // 6
-        if credit > best * price / 3:
+        if credit > worth:
             credit = min(credit, _credit(state, walk, column, price / room if price > 0 else 0.0))
         if credit > 0:
             walk.column[count], walk.credit[count] = column, credit
             best = max(best, credit / max(price, TINY))
             count += 1
-    walk.work[0] += 3 * len(first.heavy)
+    walk.work[0] += len(first.heavy)
     return base, count
 
 
