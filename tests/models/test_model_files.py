@@ -192,3 +192,13 @@ def test_limits_refuse_within_a_cap_on_memory_and_time(tmp_path, saved):
     }
     outcomes = open_all_capped(tmp_path)
     assert {name: words for name, words in expected.items() if words in outcomes[name]} == expected
+
+
+def test_a_file_that_needs_a_missing_library_names_the_install_command(tmp_path, monkeypatch):
+    (tmp_path / "model.pkl").write_bytes(
+        pickle.dumps(xgb.XGBClassifier(n_estimators=1).fit([[0], [1]], [0, 1]))
+    )
+    for name in [name for name in sys.modules if name.partition(".")[0] == "xgboost"]:
+        monkeypatch.setitem(sys.modules, name, None)
+    with pytest.raises(InputError, match="pip install xgboost"):
+        as_detector(tmp_path / "model.pkl", Options(trust_pickle=True))

@@ -32,7 +32,7 @@ class Settings:
         }
         for name, (kind, least, most, wanted) in ranges.items():
             value = getattr(self, name)
-            if value is None:
+            if value is None and name not in ("effort", "seed"):
                 continue
             if not isinstance(value, kind) or not least <= float(value) <= most:
                 raise InputError(f"--{name} is {value!r}. Give {wanted}.")

@@ -80,7 +80,10 @@ def _by_position(table: Table, width: int) -> tuple[Table, tuple[str, ...]]:
     aside = [name for name in side if name != table.label and name in table.columns]
     hint = "Give exactly the model's columns, in its order."
     if table.open_ended:
-        hint = "Check --index-base, and that model and data belong together."
+        hint = (
+            "Check --index-base, and that model and data belong together. If the model never saw the "
+            "last features, train it on both files as one table, with --test-out."
+        )
     elif aside:
         hint = f"Set aside, and not counted: {listing(aside, 12)}. {hint}"
     raise InputError(f"The model takes {width:,} columns, but {table.source} has {have:,} features. {hint}")

@@ -66,7 +66,7 @@ def add_filter(
     attack = AdvBot(Problem(threat, detector.score, None, threshold, math.inf), known)
 
     def perturbed(rows: Table) -> Floats:
-        return attack.flows(rows.X[rng.permutation(np.flatnonzero(rows.y))[:ATTACKED]])[1]
+        return attack.flows(rows.X[rng.permutation(np.flatnonzero(rows.y == 1))[:ATTACKED]])[1]
 
     progress("Running Adv-Bot", 0, 1)
     rehearsed, sent = perturbed(known), perturbed(unseen)

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from redan.core.errors import InputError
+from redan.core.errors import InputError, require
 from redan.models.detector import Detector, Options
 from redan.models.function import from_function, from_object
 
@@ -20,6 +20,12 @@ ADAPTERS = {
     "torch": "torch",
     "sklearn": "scikit",
 }
+
+
+def require_missing(error: Exception, path: Path) -> None:
+    """Fail with the install command if `error` is about a library of ADAPTERS. A file can name any other."""
+    if (library := str(getattr(error, "name", "")).partition(".")[0]) in ADAPTERS:
+        require(library, str(path))
 
 
 def as_detector(model: Any, options: Options = Options()) -> Detector:  # noqa: B008

@@ -187,5 +187,5 @@ def _read(contents: container.Contents, digest: str | None) -> Model:
         raise ValueError(f"it reads more than {limits.COLUMNS.most:,} columns")
     if names is not None and not (len(names) == len({n for n in names if isinstance(n, str)}) == width):
         raise ValueError("it does not have one name for each column")
-    names = None if names is None else tuple(names)
-    return Model(lowered, names, threshold, description, recipe, probability, digest)
+    columns = None if names is None else tuple(names)
+    return Model(lowered, columns, threshold, description, recipe, probability, digest)

@@ -8,7 +8,7 @@ from redan.core.arrays import take_columns, to_dense
 from redan.core.errors import InputError
 from redan.data.table import Table, indicator
 from redan.rules.presets import PRESETS
-from redan.rules.resolve import resolve
+from redan.rules.resolve import ZERO_ONE_BUDGET, resolve
 from redan.rules.schema import Entry, Rules, to_toml
 
 _GUIDE = """\
@@ -42,6 +42,9 @@ def draft(table: Table, preset: str | None = None) -> str:
 
 
 def _open_rules(table: Table) -> tuple[Rules, dict[int, str]]:
+    if table.open_ended and table.zero_one.all():
+        # Such a file names only the features that its rows have, and a model may know more.
+        return Rules(default="both", budget=ZERO_ONE_BUDGET), {}
     text = {indicator(column, value) for column, values in table.categories.items() for value in values}
     flags = [
         name for name, plain in zip(table.names, table.zero_one, strict=True) if plain and name not in text
@@ -69,5 +72,5 @@ def _open_rules(table: Table) -> tuple[Rules, dict[int, str]]:
             )
         )
         comments.append(f"a cost of 1 moves it by its spread, {spread:.3g}")
-    budget = 10.0 if table.zero_one.all() else 1.0
+    budget = ZERO_ONE_BUDGET if table.zero_one.all() else 1.0
     return Rules(combine="sum", budget=budget, features=entries), dict(enumerate(comments))

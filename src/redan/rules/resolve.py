@@ -95,7 +95,8 @@ def _resolve(rules: Rules, table: Table, source: str) -> Threat:
     free = (allow != "none") & ~is_derived
     if rules.default is None:
         uncovered = (chosen == 0) & ~is_derived
-        refuse(uncovered, 'no entry covers {}. Add one, or write default = "none" to freeze the rest.')
+        rest = 'default = "both" to free the rest, or "none" to' if plain else 'default = "none" to'
+        refuse(uncovered, f"no entry covers {{}}. Add one, or write {rest} freeze them.")
     refuse(binary & ~table.zero_one, "values other than 0 and 1 stand in {}. Remove `binary = true`.")
     refuse(free & ~binary & (each("price", -1.0) < 0), "there is no price for {}. Numeric features need one.")
     refuse(~(low <= high), "min is above max for {}. Mend them.")

@@ -13,6 +13,7 @@ from redan.core import container, limits
 from redan.core.errors import InputError, first_line
 from redan.models.detector import Detector, Options
 from redan.models.files import packed, pickles
+from redan.models.load import require_missing
 
 _HEAD = 2**16
 _FORMATS = ".redan, skops, XGBoost (JSON or UBJSON), LightGBM (text), CatBoost, ONNX and torch.export"
@@ -55,6 +56,7 @@ def open_detector(path: Path, options: Options) -> Detector:
     except PermissionError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
     except ImportError as error:
+        require_missing(error, path)
         raise InputError(
             f"{path} needs a library that fails to load: {first_line(error)}. Install it."
         ) from error

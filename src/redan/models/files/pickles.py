@@ -8,7 +8,7 @@ from pathlib import Path
 
 from redan.core.errors import InputError, first_line, require
 from redan.models.detector import Detector, Options
-from redan.models.load import as_detector
+from redan.models.load import as_detector, require_missing
 
 OLD_TORCH = b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
 _SAFE_EXPORTS = (
@@ -44,6 +44,7 @@ def open_pickle(path: Path, options: Options, torch: bool) -> Detector:
                 library.load(file, map_location="cpu", weights_only=False) if torch else library.load(file)
             )
     except (ImportError, AttributeError) as error:
+        require_missing(error, path)
         raise InputError(
             f"{path} needs code that is not installed here: {first_line(error)}. "
             "Install it, or load the model in Python and pass it to redan.audit."

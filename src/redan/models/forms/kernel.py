@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -80,7 +80,7 @@ class Kernel:
         return int(self.likeness.pull.shape[0])
 
     def margin(self, X: Matrix) -> Floats:
-        curve = {"exp": np.exp, "tanh": np.tanh, "power": lambda t: t**self.degree}[self.curve]
+        curve: Any = {"exp": np.exp, "tanh": np.tanh, "power": lambda t: t**self.degree}[self.curve]
         with np.errstate(invalid="ignore", over="ignore"):
             return np.concatenate([[], *(curve(t) @ self.dual + self.bias for t in self.likeness.of(X))])
 

@@ -36,6 +36,8 @@ _SPARSE_ALIKE = {
 
 def adapt(model: Any, options: Options) -> Detector:
     flagged, notes = _classes(model, options)
+    if kind(model) == "Pipeline" and kind(model.steps[0][1]) == "DictVectorizer":
+        return _after_vectorizer(model, options)
     probability, threshold = verdict(model, flagged)
     if options.given_threshold and not probability and hasattr(model, "predict_proba"):
         probability, threshold = True, None
@@ -73,6 +75,20 @@ def adapt(model: Any, options: Options) -> Detector:
     if "xgboost" in map(library, seen) and any(kind(part).endswith("Scaler") for part in seen):
         return reviewed(detector, options, partial(adapt, model))
     return detector
+
+
+def _after_vectorizer(model: Any, options: Options) -> Detector:
+    """A pipeline that takes a dict for each row is the rest of it, on the columns that the keys name."""
+    vectorizer, rest = model[0], model[1:]
+    if vectorizer.sparse and not all(kind(step) in SELECTORS for _, step in rest.steps[:-1]):
+        raise InputError(
+            "The model transforms a DictVectorizer's sparse rows further. Audit `model[1:]` on "
+            "`model[0].transform(rows)`, from Python."
+        )
+    zeros = options.zeros or ("missing" if vectorizer.sparse else "value")
+    dtype = np.float32 if vectorizer.dtype == np.float32 else np.float64
+    detector = adapt(rest, replace(options, zeros=zeros, dtype=dtype, categories={}))
+    return replace(detector, names=tuple(map(str, vectorizer.feature_names_)))
 
 
 def _classes(model: Any, options: Options) -> tuple[Bools, tuple[str, ...]]:

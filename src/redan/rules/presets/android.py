@@ -3,7 +3,7 @@
 import re
 
 from redan.data.table import Table
-from redan.rules.schema import Entry, Rules
+from redan.rules.schema import Allow, Entry, Rules
 
 # DREBIN's prefixes for hardware, requested permissions and intents, and those names without a prefix.
 _MANIFEST = re.compile(
@@ -24,6 +24,13 @@ def drebin(table: Table) -> Rules:
     Hardware, requested permissions and intents can only be added. Used permissions are frozen.
     Components, API calls, addresses and anything unrecognised can be added or removed.
     """
-    manifest = Entry(allow="increase", names=list(filter(_MANIFEST.fullmatch, table.names)))
-    used = Entry(allow="none", names=list(filter(_USED_PERMISSION.fullmatch, table.names)))
-    return Rules(default="both", features=[entry for entry in (manifest, used) if entry.names])
+    entries = (_family(table, _MANIFEST, "increase"), _family(table, _USED_PERMISSION, "none"))
+    return Rules(default="both", features=[entry for entry in entries if entry.names or entry.match])
+
+
+def _family(table: Table, members: re.Pattern[str], allow: Allow) -> Entry:
+    """Prefixed names go by pattern, so that the printed rules suit other files of the same kind."""
+    names = list(filter(members.fullmatch, table.names))
+    patterns = sorted({name.partition("::")[0] + "::*" for name in names if "::" in name})
+    lists = {"match": patterns, "names": [name for name in names if "::" not in name]}
+    return Entry.model_validate({"allow": allow} | {key: value for key, value in lists.items() if value})

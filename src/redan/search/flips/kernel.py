@@ -82,7 +82,7 @@ def build(form: Kernel, moves: Moves) -> Plugin:
     def state() -> KernelState:
         fixed = np.array(form.dual), float(form.bias), curve, cheapest, np.ascontiguousarray(shrink), stake
         scratch = np.zeros(len(form.dual) + 1), np.zeros(free), np.zeros((side, side)), np.zeros(free + 2)
-        return KernelState(*fresh(held, table), *fixed, *scratch)
+        return KernelState(*fresh(held, table), *fixed, *scratch)  # type: ignore[arg-type]
 
     return Plugin(solve, state, form.slack, WORK)
 

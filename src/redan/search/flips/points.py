@@ -61,7 +61,8 @@ def effects(pull: Matrix, moves: Moves, low: Floats, high: Floats) -> Effects:
     span = (high - low)[column]
     indices = table.indptr.astype(np.int64), table.indices.astype(np.int64)
     scratch = *np.zeros((2, len(column) + 1), np.int64), np.zeros(len(column) + 1)
-    return Effects(column, rank, *indices, table.data, span[table.indices] - table.data, span, *scratch)
+    changes = table.data, span[table.indices] - table.data, span
+    return Effects(column, rank, *indices, *changes, *scratch)  # type: ignore[arg-type]
 
 
 def extremes(pull: Matrix) -> tuple[Floats, Floats]:
