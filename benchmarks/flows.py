@@ -2,7 +2,7 @@
 
 One thread: python benchmarks/flows.py [--data DIR] [--rows N] [--peer PYTHON] [--only PART...]
 
-PYTHON is an interpreter with tabularbench 0.1.0, pymoo 0.5.0, NumPy 1.23 and XGBoost; see flows_moeva.py.
+PYTHON has tabularbench 0.1.0, pymoo 0.5.0, NumPy 1.23, PyTorch and XGBoost; see flows_moeva.py.
 Models are fitted on 70% of the distinct rows and audited on the rest. A row is closed when it is proven
 at the budget, or `upper` is within 5% of `lower`. Times are for the whole of `redan.audit`.
 """
