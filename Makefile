@@ -3,10 +3,10 @@ BIN := .venv/bin
 
 .PHONY: demo test lint
 
-demo: .venv/core
+demo: .venv/core .venv/kernels
 	PATH="$(CURDIR)/$(BIN):$$PATH" redan demo
 
-test: .venv/test
+test: .venv/test .venv/kernels
 	$(BIN)/pytest -n auto --dist loadfile
 
 lint: .venv/test
@@ -19,6 +19,11 @@ $(BIN)/python:
 
 .venv/core: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+# Numba does not notice a change to a kernel that a kernel in another file calls.
+.venv/kernels: $(wildcard src/redan/search/boxes/*.py) | $(BIN)/python
+	rm -f src/redan/search/boxes/__pycache__/*.nb[ic]
 	touch $@
 
 # PyTorch goes first, so that no other package picks its version.
