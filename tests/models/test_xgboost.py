@@ -255,3 +255,13 @@ def test_a_release_gate_does_not_rest_on_a_guess_about_zeros():
     with pytest.raises(InputError, match="--zeros"):
         redan.audit(model, X, y, require=0.5, **settings)
     assert redan.audit(model, X, y, require=0.5, zeros="value", **settings).passed
+
+
+def test_a_cut_at_one_among_fractions_does_not_hide_a_sparse_fit():
+    rng = np.random.default_rng(0)
+    X = np.c_[rng.poisson(1.5, (600, 5)), np.round(2 * rng.exponential(1, 600)) / 2]
+    y = X[:, :5] @ [1, -1, 1, -1, 0.5] + 4 * (X[:, 5] == 0.5) > 1
+    rows = sparse.csr_matrix(X)
+    model = fit(rows, y, n_estimators=20)
+    assert_parity(as_detector(model, Options(container="sparse")), X, model.predict_proba(rows)[:, 1])
+    assert "doubt" in as_detector(model).notes[0]

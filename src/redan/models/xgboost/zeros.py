@@ -67,23 +67,26 @@ def _infer(document: Document, options: Options) -> tuple[bool, bool]:
     # Only a zero lies below 1 in a column of counts, and only a zero in the data puts a cut at 0.
     counts = ~any_split(~presence & ((cut < 0) | (2 * cut != np.round(2 * cut))))
     saw_zero = (counts & any_split((cut == 1) | (cut == 0.5))) | any_split(cut == 0)
+    # Where the data's own gaps do not account for cells that were absent, those were zeros.
+    unexplained = ~_has_gaps(document, used, options)
+    absent = min((any_split(presence | (missing_left == way)) & unexplained)[column].mean() for way in (0, 1))
     if saw_zero.any() or ones_only.mean() > 0.5:
         few, many = sorted((int(ones_only.sum()), int(saw_zero.sum())))
-        return bool(ones_only.sum() > saw_zero.sum()), 4 * few < many
+        if ones_only.sum() > saw_zero.sum():
+            return True, 4 * few < many
+        # A column of fractions with a cut at 0.5 or 1 passes for counts, so a few such prove little.
+        sure = bool(4 * few < many and (absent < 0.2 or saw_zero.mean() > 0.5))
+        return not sure and options.container == "sparse", sure
     # Without missing cells in training, every split sends them one way, which depends on the method.
     if not presence.any() and missing_left.min() == missing_left.max():
         return False, True
     if options.container == "sparse":
         return True, False
-
-    # Some cells were absent. Unless the data's own gaps account for that, they were zeros.
-    unexplained = ~_has_gaps(document, used, options)
     bits = ones_only & any_split(cut > 1)
     if bits.sum() > 1 or (bits & unexplained).any():
         return True, False
-    shares = [(any_split(presence | (missing_left == way)) & unexplained)[column].mean() for way in (0, 1)]
     signed = any_split((cut < 0) & ~under)[column].mean()
-    return bool(min(shares) >= 0.2 and signed < 0.5), False
+    return bool(absent >= 0.2 and signed < 0.5), False
 
 
 def _has_gaps(document: Document, columns: Ints, options: Options) -> Bools:
