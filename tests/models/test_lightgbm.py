@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from parity_checks import assert_parity, beside_thresholds, numbers, three_classes
 
+import redan
 from redan.core.errors import InputError
 from redan.models.detector import NotLowerable, Options
 from redan.models.lightgbm import open_bytes
@@ -156,3 +157,14 @@ def test_b9_names_are_spelt_as_the_data_spells_them():
 def test_an_unfitted_model_is_refused():
     with pytest.raises(InputError, match="not fitted"):
         as_detector(lgb.LGBMClassifier())
+
+
+@pytest.mark.parametrize(("allow", "start", "way"), [("increase", 0, 1), ("decrease", 1, -1)])
+def test_bounds_and_edits_hold_in_the_float32_of_the_data(allow, start, way):
+    X = np.repeat(2.0**24 + 2 * np.arange(40), 10).astype(np.float32)[:, None]
+    y = (X[:, 0] >= 2**24 + 40) == start
+    model, row = fit(X, y), X[y][-start:][:1]
+    rules = {"features": [{"names": ["f0"], "allow": allow, "price": 1, "integer": True}]}
+    found = redan.audit(model, row, [1], rules=rules, budget=100).rows.row(0, named=True)
+    tried = (row.astype(float) + way * np.arange(100)[:, None]).astype(np.float32)
+    assert found["lower"] == found["upper"] == np.argmin(model.predict(tried))

@@ -1,6 +1,7 @@
 """LightGBM: its scikit-learn wrappers, bare boosters, and text files."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from redan.models.forms import Form, Lowered, Step
 from redan.models.function import from_object, overrides
 from redan.models.heads import Head, describe, softmax_rows
 from redan.models.lightgbm.text import ZERO, Text
-from redan.models.trees import below
+from redan.models.trees import below, float32_at_most
 
 # Every other objective answers with the margin itself.
 _STEPS: dict[str, Any] = {
@@ -55,11 +56,16 @@ def _detector(booster: Any, text: Text, options: Options, labels: Any) -> Detect
     head = Head(malicious_classes(classes, options), step, one_vs_rest=objective == "multiclassova")
     names = _names(text.names, options)
     coding = Coding.of(names, text.width, _categories(text, names, options), options)
+    # LightGBM compares in float64, so it is the caller's own type that rounds an edited cell.
+    single = options.dtype == np.float32
 
     def score(X: Matrix) -> Floats:
         X = coding.encode(X)
         if not X.shape[0]:
             return np.empty(0)
+        if single:
+            with np.errstate(over="ignore"):
+                X = X.astype(np.float32, copy=False)
         if sparse.issparse(X):
             # The library drops tiny cells from dense rows only.
             cells = np.where(np.abs(X.data) <= ZERO, 0, X.data).astype(np.float64)
@@ -83,7 +89,8 @@ def _detector(booster: Any, text: Text, options: Options, labels: Any) -> Detect
         scale = 1 / rounds if "average_output" in text.header else 1
 
         def form(signs: Floats) -> Form:
-            return nodes.forest(coding.width, weights=scale * np.tile(signs, rounds))
+            forest = nodes.forest(coding.width, weights=scale * np.tile(signs, rounds))
+            return replace(forest, threshold=float32_at_most(forest.threshold)) if single else forest
 
         return head.lower(text.outputs, form)
 
