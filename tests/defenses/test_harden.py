@@ -238,3 +238,11 @@ def test_a_clearly_better_candidate_displaces_the_trusted_one(monkeypatch):
 def test_what_cannot_be_done_is_refused(options, words):
     with pytest.raises(redan.InputError, match=words):
         harden(*apps(300), **options)
+
+
+def test_the_rate_holds_where_one_benign_flow_is_much_of_the_traffic():
+    X, y = flows(1_500)
+    heartbeat = X.filter(y == 1).head(1)
+    X, y = pl.concat([X, *[heartbeat] * 300]), np.r_[y, np.zeros(300, np.int8)]
+    flagged = harden(X, y, rules=FLOW_RULES).predict(X)
+    assert flagged[y == 0].mean() <= 0.02 and flagged[y == 1].mean() > 0.9

@@ -1,14 +1,15 @@
 """Choosing a method on validation rows, and fitting it with a threshold that holds on new rows."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from redan.core.arrays import Floats, Ints
+from redan.core.arrays import Floats, Ints, Matrix
 from redan.core.errors import InputError
 from redan.core.progress import silent
 from redan.defenses.attacker import margins, search
@@ -83,8 +84,14 @@ def build(task: Task, candidate: Candidate) -> Lowered:
         rest, reserved = reserve(task)
         fit = candidate.method.fit(replace(task, table=task.table.take(rest)), **candidate.settings)
         unseen = margins(fit.lowered, task.table.X[reserved])
-    link = Link((Step("sigmoid", 1.0, -_clear_of(lasting_threshold(unseen, task.fpr))),))
-    return replace(fit.lowered, link=link)
+    cut = threshold_for(task, unseen, partial(margins, fit.lowered))
+    return replace(fit.lowered, link=Link((Step("sigmoid", 1.0, -_clear_of(cut)),)))
+
+
+def threshold_for(task: Task, unseen: Floats, score: Callable[[Matrix], Floats]) -> float:
+    """A threshold for new benign rows and for repeats of known ones, one of which can be half the traffic."""
+    cut = lasting_threshold(unseen, task.fpr)
+    return cut if task.traffic is None else max(cut, threshold_at_fpr(score(task.traffic), task.fpr))
 
 
 def reserve(task: Task) -> tuple[Ints, Ints]:

@@ -16,7 +16,7 @@ from redan.core.errors import InputError
 from redan.core.progress import Progress
 from redan.core.text import counted
 from redan.data import Table, align
-from redan.defenses.choice import Candidate, Trial, build, choose, fewest_benign, lasting_threshold, reserve
+from redan.defenses.choice import Candidate, Trial, build, choose, fewest_benign, reserve, threshold_for
 from redan.defenses.export import exported, exporter_for, refuse_without_trees
 from redan.defenses.judge import Bench
 from redan.defenses.like import RETRAINED, recipe_of
@@ -168,13 +168,14 @@ def _bound(
 def _on_distinct(task: Task, rows: Ints) -> Task:
     """The task on `rows` without repeats: a copy of a fitted row is not an unseen row."""
     y = labels_of(task.table)
+    traffic = task.table.X[rows[y[rows] == 0]]
     rows = rows[distinct(row_groups(task.visible(task.table.X[rows])), y[rows])]
     if (benign := int((y[rows] == 0).sum())) < (needed := 2 * fewest_benign(task.fpr)):
         raise InputError(
             f"A false-positive rate of {task.fpr:g} needs at least {needed:,} distinct benign rows "
             f"to train on, and {task.table.source} leaves {benign:,}. Add benign rows, or raise --fpr."
         )
-    return replace(task, table=task.table.take(rows))
+    return replace(task, table=task.table.take(rows), traffic=traffic)
 
 
 def _candidates(task: Task, wishes: Wishes, own: Detector | None, notes: list[str]) -> list[Candidate]:
@@ -224,7 +225,7 @@ def _before(task: Task, own: Detector | None, notes: list[str]) -> tuple[Detecto
             f"Your model's threshold was set for {100 * task.fpr:g}% false positives too. If it was fitted "
             "on these rows, its figures flatter it."
         )
-    return own, lasting_threshold(own.score(task.table.X[reserved]), task.fpr)
+    return own, threshold_for(task, own.score(task.table.X[reserved]), own.score)
 
 
 def _model(task: Task, lowered: Lowered, chosen: Candidate) -> Model:

@@ -28,6 +28,8 @@ class Task:
     progress: Progress = silent
     # A fit that is only compared with others on validation rows, and may be smaller than the real one.
     trial: bool = False
+    # The benign rows of `table` with their repeats, as a detector meets them.
+    traffic: Matrix | None = None
 
     @property
     def binary(self) -> bool:
