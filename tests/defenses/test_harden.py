@@ -246,3 +246,17 @@ def test_the_rate_holds_where_one_benign_flow_is_much_of_the_traffic():
     X, y = pl.concat([X, *[heartbeat] * 300]), np.r_[y, np.zeros(300, np.int8)]
     flagged = harden(X, y, rules=FLOW_RULES).predict(X)
     assert flagged[y == 0].mean() <= 0.02 and flagged[y == 1].mean() > 0.9
+
+
+def test_a_second_fit_that_belies_the_table_is_not_kept():
+    X, y = flows(1_500)
+    first = harden(X, y, rules=FLOW_RULES)
+    # Held-out benign rows that look malicious, as after a drift, push the second fit's threshold up.
+    drifted = first.held_out[y[first.held_out] == 0][:200]
+    cells = X.to_numpy().copy()
+    cells[drifted] = cells[y == 1][:200] * (1 + 1e-9)
+    X = pl.DataFrame(cells, X.columns)
+    model = harden(X, y, rules=FLOW_RULES, refit=True)
+    malicious = model.held_out[y[model.held_out] == 1]
+    assert model.report.record["after"]["detected"] == [model.predict(X[malicious]).sum(), len(malicious)]
+    assert "judged here is kept" in repr(model.report) and not model.recipe["refit"]

@@ -81,8 +81,10 @@ def harden(
             write_table(table.take(model.held_out), scratch[-1])
     say(*model.report.lines(), *table.notes)
     say(*(f"Left out {count:,} rows: {reason}." for reason, count in table.skipped.items()), "")
-    if test_out is None:
+    if model.recipe["refit"]:
         say(f"Saved {out}, fitted again on all rows. To keep the very model judged above, add --test-out.")
+    elif test_out is None:
+        say(f"Saved {out}, the very model judged above.")
     else:
         say(f"Saved {out}, and the held-out rows that it never saw as {test_out}.")
     if export is not None:

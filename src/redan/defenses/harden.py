@@ -43,7 +43,7 @@ class Wishes:
     fpr: float = 0.01
     method: str | None = None
     like: Any = None
-    # Whether the model returned is fitted again, on the held-out rows too.
+    # Whether the model returned is fitted again, on the held-out rows too, unless that makes it worse.
     refit: bool = True
     test_share: float = 0.3
     split: By = "auto"
@@ -120,7 +120,7 @@ def harden_table(
             final = build(_on_distinct(again, np.arange(len(table))), chosen)
     bench = Bench.of(task, rules, table.take(parts.test))
     after = bind(_model(whole, lowered, chosen), table, options, table.names).detector
-    record = {
+    record: dict[str, Any] = {
         "budget": task.budget,
         "fpr": task.fpr,
         "budgets": bench.budgets,
@@ -130,14 +130,23 @@ def harden_table(
         "trials": [_trial_record(trial) for trial in trials],
         "notes": [*notes, *_choice_note(chosen, trials)],
     }
-    model = _model(whole, final, chosen)
+    model, refit = _model(whole, final, chosen), wishes.refit
+    # A second fit has a threshold of its own, and the table must stay true of the model that is saved.
+    if refit and (
+        fault := bench.shortfall(bind(model, table, options, table.names).detector, record["after"])
+    ):
+        model, refit = _model(whole, lowered, chosen), False
+        record["notes"].append(
+            f"Fitted again on all rows, the model {fault} of the held-out malicious rows, "
+            "so the one judged here is kept."
+        )
     rows = np.sort(np.random.default_rng(wishes.seed).permutation(len(table))[: training.CHECKED_ROWS])
     return Hardened(
         model.lowered,
         model.names,
         model.threshold,
         model.description,
-        model.recipe | {"refit": wishes.refit, "report": record},
+        model.recipe | {"refit": refit, "report": record},
         held_out=parts.test,
         sample=take_columns(table.X[rows], inputs),
         zero_one=(table.zero_one & (threat.binary | threat.frozen))[inputs],

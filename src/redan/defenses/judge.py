@@ -10,13 +10,14 @@ from redan.auditor.audit import audit_table
 from redan.auditor.settings import Settings
 from redan.core.arrays import Bools, Ints, Matrix, blocks, to_csr
 from redan.core.progress import silent
+from redan.core.text import percent
 from redan.data.table import Table
 from redan.defenses.learners import logarithms
 from redan.defenses.task import Task
 from redan.models.detector import Detector, Options
 from redan.rules.schema import Rules
 from redan.rules.threat import settle
-from redan.training.metrics import threshold_at_fpr
+from redan.training.metrics import threshold_at_fpr, wilson
 
 # The most malicious rows that are audited, and the most training rows that they are compared with.
 AUDITED, NEIGHBOURS = 2_000, 200_000
@@ -77,6 +78,18 @@ class Bench:
             "far": {"detected": _count(caught[self.far]), "proven": _count(status[self.far] == "proven")},
             "at_fpr": {"detected": _count(matched != "missed"), "proven": _count(matched == "proven")},
         }
+
+    def shortfall(self, detector: Detector, figures: dict[str, Any]) -> str | None:
+        """How a detector with the threshold 0.5 falls below the intervals of these figures, if it does."""
+        status = self._audit(detector, self.audited, 0.5, self.task.budget)[1]
+        proven = figures["proven"][self.budgets.index(self.task.budget)]
+        for verb, marks, shown in (
+            ("detected", status != "missed", figures["detected"]),
+            ("proved", status == "proven", proven),
+        ):
+            if marks.mean() < wilson(*shown)[0]:
+                return f"{verb} only {percent(*_count(marks))}"
+        return None
 
     def _audit(self, detector: Detector, rows: Ints, threshold: float, budget: float) -> tuple[Any, Any]:
         settings, options = Settings(budget, threshold, seed=self.task.seed), Options(jobs=self.task.jobs)
