@@ -59,3 +59,6 @@ class Detector:
     notes: tuple[str, ...] = ()
     # SHA-256 of the file that it was read from.
     digest: str | None = None
+    # A randomised or stateful target: given a seed, a fresh live instance, whose calls answer rows in order,
+    # one draw a row. `score` is then the chance that a row is flagged, and the threshold is 0.5.
+    session: Callable[[int], Callable[[Matrix], Floats]] | None = None
