@@ -1,0 +1,189 @@
+"""White-box attacks on 0/1 features, as "Effectiveness of Moving Target Defenses for Adversarial Attacks in
+ML-based Malware Detection" runs them: perturb, round, then revert what the rules forbid.
+
+They read a lowered form, so they need no deep-learning library.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from redan.core.arrays import Bools, Floats, Matrix, blocks, to_dense
+from redan.models.forms import Dense, Forest, Linear, Lowered
+from redan.rules.edits import Proposals, apply
+from redan.rules.threat import Threat, settle
+
+BIM_STEPS, BIM_STEP = 100, 0.02
+
+
+@dataclass(frozen=True)
+class Task:
+    """Dense rows to perturb, with no missing cells."""
+
+    lowered: Lowered
+    threshold: float
+    rows: Floats
+    # The cells that the rules let flip.
+    allowed: Bools
+
+    def gains(self, rows: Floats) -> Floats:
+        """To first order at `rows`, how far flipping each cell of the original lowers the margin."""
+        return gradient(self.lowered, rows) * (2 * self.rows - 1)
+
+
+# The perturbed rows, and for each cell how much its flip matters, which decides what a budget keeps.
+Crafted = tuple[Floats, Floats]
+
+
+def gradient(lowered: Lowered, rows: Floats) -> Floats:
+    """The margin's gradient at each row, for a `Dense` or `Linear` form."""
+    form = lowered.form
+    if isinstance(form, Linear):
+        return form.layer.weights.T[(rows @ form.layer.weights + form.layer.bias).argmax(axis=1)]
+    if not isinstance(form, Dense):
+        raise TypeError(f"a {type(form).__name__} has no gradient")
+    outputs = [rows]
+    for layer in form.layers:
+        outputs.append(layer.activate(outputs[-1] @ layer.weights + layer.bias))
+    slope = np.ones((len(rows), 1))
+    for layer, output in zip(form.layers[::-1], outputs[::-1], strict=False):
+        if layer.activation == "relu":
+            slope = slope * np.where(output > 0, 1, layer.leak)
+        elif layer.activation != "identity":
+            slope = slope * (1 - output**2 if layer.activation == "tanh" else output * (1 - output))
+        slope = slope @ layer.weights.T
+    return slope
+
+
+def fgsm(task: Task) -> Crafted:
+    """One step of 1 against the gradient's sign. A step under 0.5 would vanish on rounding."""
+    gains = task.gains(task.rows)
+    return np.where(gains > 0, 1 - task.rows, task.rows), gains
+
+
+def bim(task: Task) -> Crafted:
+    """Many small steps against the gradient's sign."""
+    rows, total = task.rows, np.zeros(task.rows.shape)
+    for _ in range(BIM_STEPS):
+        slope = gradient(task.lowered, rows)
+        rows, total = np.clip(rows - BIM_STEP * np.sign(slope), 0, 1), total + slope
+    return rows, total * (2 * task.rows - 1)
+
+
+def jsma(task: Task) -> Crafted:
+    """The most salient allowed flip, again and again, until the row passes."""
+    rows, order = task.rows.copy(), np.zeros(task.rows.shape)
+    active, step = np.arange(len(rows)), 0
+    while len(active := active[task.lowered.score(rows[active]) > task.threshold]):
+        unused = task.allowed[active] & (order[active] == 0)
+        gains = np.where(unused, gradient(task.lowered, rows[active]) * (2 * rows[active] - 1), 0)
+        helped, step = gains.max(axis=1) > 0, step + 1
+        active, best = active[helped], gains.argmax(axis=1)[helped]
+        rows[active, best], order[active, best] = 1 - rows[active, best], 1 / step
+    return rows, order
+
+
+def tree(task: Task) -> Crafted:
+    """Climb from the row's leaf to the nearest ancestor with an allowed path to a benign leaf, and take it."""
+    form, count, width = task.lowered.form, *task.rows.shape
+    if not isinstance(form, Forest) or len(form.roots) != 1:
+        raise TypeError("the tree attack needs a single tree")
+    benign = task.lowered.link(form.bias + form.span[0]) <= task.threshold
+    # A path is ranked by the depth at which it leaves the row's own, then by the flips that it needs.
+    best, chosen = np.full(count, -np.inf), np.full(count, -1)
+    paths: list[dict[int, int]] = []
+    pending: list[tuple[int, dict[int, int], Floats]] = [(int(form.roots[0]), {}, np.zeros(count))]
+    while pending:
+        node, path, rank = pending.pop()
+        if not benign[node]:
+            continue
+        if (column := int(form.feature[node])) < 0:
+            chosen[rank > best], best = len(paths), np.maximum(best, rank)
+            paths.append(path)
+            continue
+        sides = [int((form.left if value <= form.threshold[node] else form.right)[node]) for value in (0, 1)]
+        if column in path or sides[0] == sides[1]:
+            pending.append((sides[path.get(column, 0)], path, rank))
+            continue
+        flipped = np.where(rank == 0, (len(path) - width) * (width + 1), rank - 1)
+        flipped = np.where(task.allowed[:, column], flipped, -np.inf)
+        for value, child in enumerate(sides):
+            pending.append(
+                (child, path | {column: value}, np.where(task.rows[:, column] == value, rank, flipped))
+            )
+    rows = task.rows.copy()
+    for row in np.flatnonzero(chosen >= 0):
+        rows[row, list(paths[chosen[row]])] = list(paths[chosen[row]].values())
+    return rows, np.ones(rows.shape)
+
+
+# On 0/1 features, a step against a linear model's weights takes the flips in the order that JSMA does.
+CRAFTS: dict[str, Callable[[Task], Crafted]] = {
+    "bim": bim,
+    "fgsm": fgsm,
+    "jsma": jsma,
+    "tree": tree,
+    "svm": jsma,
+}
+
+
+def suited(lowered: Lowered) -> tuple[str, ...]:
+    """The attacks that the paper runs on this kind of model. It has none for a forest."""
+    form = lowered.form
+    if isinstance(form, Forest):
+        return ("tree",) if len(form.roots) == 1 else ()
+    return {Dense: ("bim", "fgsm", "jsma"), Linear: ("svm",)}.get(type(form), ())
+
+
+def flippable(threat: Threat, rows: Floats) -> Bools:
+    """The cells of dense rows that the rules let flip. A missing cell stays as it is."""
+    up, down = threat.increase & ~(threat.high < 1), threat.decrease & ~(threat.low > 0)
+    return threat.binary & (((rows == 0) & up) | ((rows == 1) & down))
+
+
+def craft(
+    name: str, lowered: Lowered, threat: Threat, X: Matrix, budget: float = np.inf, threshold: float = 0.5
+) -> Proposals:
+    """One valid candidate for each row, in order, which may have no edits and need not evade.
+
+    Where the attack's flips cost more than `budget`, those that matter most are kept.
+    """
+    parts = [Proposals.none()]
+    for block in blocks(X.shape[0], 4 * X.shape[1]):
+        raw = to_dense(X[block])
+        task = Task(lowered, threshold, np.nan_to_num(lowered.filled(raw)), flippable(threat, raw))
+        moved, matter = CRAFTS[name](task)
+        row, column = np.nonzero(task.allowed & ((moved >= 0.5) != (raw == 1)))
+        order = np.lexsort((-matter[row, column] / np.maximum(threat.price[column], 1e-12), row))
+        row, column = row[order], column[order]
+        start = np.searchsorted(row, np.arange(len(raw) + 1))
+        parts.append(Proposals(np.arange(block.start, block.stop), start, column, 1 - raw[row, column]))
+    return permitted(threat, X, Proposals.joined(*parts), budget)
+
+
+def crafted_rows(
+    name: str, lowered: Lowered, threat: Threat, X: Matrix, budget: float = np.inf, threshold: float = 0.5
+) -> Matrix:
+    """`X` with the edits of `craft` made, sparse if it is."""
+    return apply(threat, X, craft(name, lowered, threat, X, budget, threshold)).X
+
+
+def permitted(threat: Threat, X: Matrix, flips: Proposals, budget: float) -> Proposals:
+    """Each candidate cut to its first flips within the budget, with those that break a constraint reverted."""
+    spent = threat.price[flips.column]
+    if threat.combine == "sum":
+        total = np.concatenate([[0], np.cumsum(spent)])
+        spent = total[1:] - total[flips.start[flips.owner]]
+    flips = _only(flips, settle(spent) <= budget)
+    if not (threat.constraints or threat.derived):
+        return flips
+    valid = apply(threat, X, flips).valid[flips.owner]
+    bound = {column for rule in threat.constraints for column in rule.columns()}
+    bound.update(*(formula.columns() for _, formula in threat.derived))
+    return _only(flips, valid | ~np.isin(flips.column, list(bound)))
+
+
+def _only(flips: Proposals, kept: Bools) -> Proposals:
+    start = np.concatenate([[0], np.cumsum(kept)])[flips.start]
+    return Proposals(flips.row, start, flips.column[kept], flips.value[kept])
