@@ -25,7 +25,8 @@ from redan.cli.common import (
 
 METHODS = (
     "pieces, sec-svm or min-max on 0/1 data; boosting on numeric data; monotone, xgboost, lightgbm, mlp or "
-    "forest on either.  [default: auto, which chooses on validation rows]"
+    "forest on either. To compare, on 0/1 data: deepmtd, morphence, mtdeep, stratdef, majority, veto, nn-at."
+    "  [default: auto, which chooses on validation rows]"
 )
 
 

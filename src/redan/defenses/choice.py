@@ -12,6 +12,7 @@ from redan.core.arrays import Floats, Ints
 from redan.core.errors import InputError
 from redan.core.progress import silent
 from redan.defenses.attacker import margins, search
+from redan.defenses.pools.cuts import recut
 from redan.defenses.task import Method, Task
 from redan.models.forms import Link, Lowered, Step
 from redan.training.metrics import threshold_at_fpr
@@ -82,6 +83,8 @@ def build(task: Task, candidate: Candidate) -> Lowered:
     else:
         rest, reserved = reserve(task)
         fit = candidate.method.fit(replace(task, table=task.table.take(rest)), **candidate.settings)
+        if candidate.method.pooled:
+            return recut(fit.lowered, task.table.X[reserved], task.fpr)
         unseen = margins(fit.lowered, task.table.X[reserved])
     link = Link((Step("sigmoid", 1.0, -_clear_of(lasting_threshold(unseen, task.fpr))),))
     return replace(fit.lowered, link=link)

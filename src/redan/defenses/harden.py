@@ -17,14 +17,14 @@ from redan.core.progress import Progress
 from redan.core.text import counted
 from redan.data import Table, align
 from redan.defenses.choice import Candidate, Trial, build, choose, fewest_benign, lasting_threshold, reserve
-from redan.defenses.export import exported, exporter_for, refuse_without_trees
+from redan.defenses.export import exported, exporter_for, refuse_pool, refuse_without_trees
 from redan.defenses.judge import Bench
 from redan.defenses.like import RETRAINED, recipe_of
 from redan.defenses.methods import method_named, methods
 from redan.defenses.report import Report
 from redan.defenses.task import Task
 from redan.models.detector import Detector, Options
-from redan.models.forms import Dense, Forest, Linear, Lowered
+from redan.models.forms import Dense, Forest, Linear, Lowered, Pool
 from redan.models.saved import Model
 from redan.rules import choose as rule_choice
 from redan.rules.resolve import mentioned, resolve, with_actions
@@ -198,6 +198,8 @@ def _candidates(task: Task, wishes: Wishes, own: Detector | None, notes: list[st
             f"The method {name!r} is not for the {'0/1' if task.binary else 'numeric'} columns of "
             f"{task.table.source}. Choose from {suited}."
         )
+    if wishes.export is not None and named[0].pooled:
+        refuse_pool(wishes.export)
     if wishes.export is not None and not all(method.trees for method in named):
         refuse_without_trees(wishes.export)
     if name in RETRAINED:
@@ -242,6 +244,8 @@ def _size(lowered: Lowered) -> str:
     match lowered.form:
         case Forest(roots=roots):
             return f", {counted(len(roots), 'tree')}"
+        case Pool(members=members, policy=policy):
+            return f", {counted(len(members), 'generation' if policy == 'turns' else 'member')}"
         case Linear(layer=layer) if len(layer.bias) > 1:
             return f", {counted(len(layer.bias), 'piece')}"
         case Dense(layers=layers):

@@ -8,15 +8,15 @@ from scipy import sparse
 
 from redan.auditor.audit import audit_table
 from redan.auditor.settings import Settings
-from redan.core.arrays import Bools, Ints, Matrix, blocks, to_csr
+from redan.core.arrays import Bools, Floats, Ints, Matrix, blocks, to_csr
 from redan.core.progress import silent
 from redan.data.table import Table
 from redan.defenses.learners import logarithms
+from redan.defenses.pools.cuts import at_fpr, flag_chance
 from redan.defenses.task import Task
 from redan.models.detector import Detector, Options
 from redan.rules.schema import Rules
 from redan.rules.threat import settle
-from redan.training.metrics import threshold_at_fpr
 
 # The most malicious rows that are audited, and the most training rows that they are compared with.
 AUDITED, NEIGHBOURS = 2_000, 200_000
@@ -56,7 +56,7 @@ class Bench:
     def figures(self, detector: Detector, threshold: float, stage: str) -> dict[str, Any]:
         """Counts as [hits, rows]. `at_fpr` has the threshold that `redan audit --fpr` would take here."""
         task, budget = self.task, self.task.budget
-        benign = detector.score(self.test.X[np.flatnonzero(np.asarray(self.test.y) == 0)])
+        benign = self.test.X[np.flatnonzero(np.asarray(self.test.y) == 0)]
         task.progress(stage, 0, 3)
         lower, status = self._audit(detector, self.audited, threshold, budget)
         task.progress(stage, 1, 3)
@@ -65,12 +65,13 @@ class Bench:
             further = self._audit(detector, self.audited[held], threshold, 2 * budget)[0]
             lower[held] = np.maximum(lower[held], further)
         task.progress(stage, 2, 3)
-        matched = self._audit(detector, self.audited, threshold_at_fpr(benign, task.fpr), budget)[1]
+        moved, level = at_fpr(detector, benign, task.fpr)
+        matched = self._audit(moved, self.audited, level, budget)[1]
         task.progress(stage, 3, 3)
         caught = detector.score(self.test.X[self.audited]) > threshold
         return {
             "description": detector.description,
-            "false_positives": _count(benign > threshold),
+            "false_positives": _count(flag_chance(detector, benign, threshold)),
             "detected": _count(caught),
             "proven": [_count(lower > step) for step in self.budgets],
             "open": _count(status == "open"),
@@ -85,8 +86,8 @@ class Bench:
         return found["lower"].to_numpy().copy(), found["status"].to_numpy()
 
 
-def _count(marks: Bools) -> list[int]:
-    return [int(marks.sum()), len(marks)]
+def _count(marks: Bools | Floats) -> list[int]:
+    return [round(float(marks.sum())), len(marks)]
 
 
 def _nearest(rows: Matrix, known: Matrix, zero_one: Bools) -> Any:

@@ -73,3 +73,5 @@ class Method:
     cross_fits: bool = False
     # Whether it builds a sum of trees, which XGBoost's format can hold.
     trees: bool = False
+    # Whether it builds a `Pool`, which only a .redan file can hold.
+    pooled: bool = False

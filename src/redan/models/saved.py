@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,9 +17,11 @@ from redan.core.arrays import Floats, Ints, Matrix, take_columns
 from redan.core.atomic import replacing
 from redan.core.errors import InputError
 from redan.models.detector import Detector, Options
-from redan.models.forms import Lowered, storage
+from redan.models.forms import Lowered, Pool, storage
+from redan.models.forms.pool import Session
 
 KIND = "model"
+MOVES = "This model moves: a row's score is the chance that it is flagged."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,7 +61,19 @@ class Model:
             names=self.names,
             width=self.n_features_in_,
             digest=self.digest,
+            notes=(MOVES,) if self._sessions else (),
+            session=self._sessions,
         )
+
+    @property
+    def _sessions(self) -> Callable[[int | None], Session] | None:
+        form = self.lowered.form
+        return partial(Session, form, self.lowered.fill) if isinstance(form, Pool) and form.moves else None
+
+    @cached_property
+    def _live(self) -> Session | None:
+        # It has no seed, since draws that an attacker could work out would not move for them.
+        return self._sessions(None) if self._sessions else None
 
     def pack(self) -> bytes:
         """The bytes of its file. They are read back first, so that no file is written that would not open."""
@@ -96,8 +111,8 @@ class Model:
         return np.array(self.names, object)
 
     def predict(self, X: Any) -> Ints:
-        """1 for each row that is flagged, otherwise 0."""
-        return (self._scores(X) > self.threshold).astype(np.int64)
+        """1 for each row that is flagged, otherwise 0. A moving target answers each row as one query."""
+        return (self._scores(X, self._live) > self.threshold).astype(np.int64)
 
     def decision_function(self, X: Any) -> Floats:
         """The score less the threshold: positive where a row is flagged."""
@@ -135,8 +150,8 @@ class Model:
         scores = np.clip(self._scores(X), 0, 1)
         return np.column_stack([1 - scores, scores])
 
-    def _scores(self, X: Any) -> Floats:
-        scores = self.lowered.score(self._rows(X))
+    def _scores(self, X: Any, live: Session | None = None) -> Floats:
+        scores = (live or self.lowered.score)(self._rows(X))
         if np.isnan(scores).any():
             raise InputError(
                 f"The model cannot score row {np.isnan(scores).argmax()}: it has a missing or infinite cell. "

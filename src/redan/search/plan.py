@@ -1,6 +1,7 @@
 """Which search suits a problem."""
 
-from redan.models.forms import Blend, Neighbours
+from redan.models.forms import Blend, Neighbours, Pool
+from redan.search.pools import PoolSearch
 from redan.search.problem import Problem, Search
 
 
@@ -9,6 +10,8 @@ def plan(problem: Problem) -> Search:
     from redan.search.flips.search import BUILDERS, FlipSearch
 
     threat, lowered = problem.threat, problem.lowered
+    if lowered is not None and isinstance(lowered.form, Pool):
+        return PoolSearch(problem, lowered.form, plan)
     moving = {column for _, formula in threat.derived for column in formula.columns() if threat.free[column]}
     if moving or not threat.binary[threat.free].all():
         from redan.search.boxes import blind, packing, search

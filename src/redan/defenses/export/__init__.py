@@ -8,7 +8,7 @@ import numpy as np
 
 from redan.core.arrays import Bools, Matrix, blocks, to_dense
 from redan.core.errors import InputError, require
-from redan.models.forms import Forest
+from redan.models.forms import Forest, Pool
 from redan.models.saved import Model
 
 # Each suffix's module here, and the libraries that write and run the format.
@@ -34,9 +34,15 @@ def refuse_without_trees(path: Path) -> None:
         )
 
 
+def refuse_pool(path: Path) -> None:
+    raise InputError(f"Cannot export to {path}: that format cannot hold a pool. Use the .redan file.")
+
+
 def exported(model: Model, path: Path, rows: Matrix, zero_one: Bools) -> bytes:
     """The file's bytes, once its own library gives the model's scores and verdicts on `rows`."""
     exporter = exporter_for(path)
+    if isinstance(model.lowered.form, Pool):
+        refuse_pool(path)
     if not isinstance(model.lowered.form, Forest):
         refuse_without_trees(path)
     data = exporter.written(model, zero_one, path.suffix.lower())

@@ -8,6 +8,7 @@ from redan.models.forms.kernel import Kernel, Likeness
 from redan.models.forms.linear import Linear
 from redan.models.forms.link import DOUBLE, SINGLE, Link, Step
 from redan.models.forms.neighbours import Neighbours
+from redan.models.forms.pool import Pool
 
 __all__ = [
     "DOUBLE",
@@ -23,5 +24,6 @@ __all__ = [
     "Link",
     "Lowered",
     "Neighbours",
+    "Pool",
     "Step",
 ]

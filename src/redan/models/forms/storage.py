@@ -30,6 +30,7 @@ from redan.models.forms import (
     Link,
     Lowered,
     Neighbours,
+    Pool,
     Step,
 )
 
@@ -41,6 +42,7 @@ FORMS: dict[str, type] = {
     "blend": Blend,
     "kernel": Kernel,
     "neighbours": Neighbours,
+    "pool": Pool,
 }
 PARTS: dict[str, type] = {
     "lowered": Lowered,
@@ -163,7 +165,10 @@ def _sound(record: Any) -> bool:
         case Kernel():
             return record.degree <= 1024
         case Blend():
-            return bool(np.isfinite(record.weights).all())
+            nested = any(isinstance(member.form, Pool) for member in record.members)
+            return bool(np.isfinite(record.weights).all()) and not nested
+        case Lowered(form=Pool()) if record.link.steps:
+            return False
         case Lowered():
             return record.fill is None or record.fill.shape == (record.form.width,)
     return True
