@@ -85,7 +85,7 @@ def jsma(task: Task) -> Crafted:
 
 
 def tree(task: Task) -> Crafted:
-    """Climb from the row's leaf to the nearest ancestor with an allowed path to a benign leaf, and take it."""
+    """Climb from the row's leaf to the nearest ancestor with an allowed path to a benign leaf."""
     form, count, width = task.lowered.form, *task.rows.shape
     if not isinstance(form, Forest) or len(form.roots) != 1:
         raise TypeError("the tree attack needs a single tree")
@@ -170,7 +170,7 @@ def crafted_rows(
 
 
 def permitted(threat: Threat, X: Matrix, flips: Proposals, budget: float) -> Proposals:
-    """Each candidate cut to its first flips within the budget, with those that break a constraint reverted."""
+    """Each candidate cut to its first flips within the budget, less those that break a constraint."""
     spent = threat.price[flips.column]
     if threat.combine == "sum":
         total = np.concatenate([[0], np.cumsum(spent)])

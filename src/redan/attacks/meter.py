@@ -1,0 +1,136 @@
+"""All that an attacker with limited access has: what it is granted, and a meter in front of the target."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+import numpy as np
+
+from redan.core.arrays import Bools, Floats, Ints, Matrix
+from redan.core.errors import InputError
+from redan.core.progress import Progress, silent
+from redan.rules.edits import Proposals, apply
+from redan.rules.threat import Threat
+
+
+@dataclass(frozen=True)
+class Grant:
+    """What the threat model grants, beside the rows to get past the target."""
+
+    threat: Threat
+    budget: float
+    benign: Matrix
+    # Further malicious rows, which only the published attacks read. None leaves them the rows under attack.
+    malicious: Matrix | None = None
+    seed: int = 0
+
+    def need_benign(self, attack: str) -> None:
+        if not self.benign.shape[0]:
+            raise InputError(
+                f"The attack {attack} learns from benign rows, and the data has none. "
+                "Add some, or use --access labels without --attack."
+            )
+
+    def need_flips(self, attack: str) -> None:
+        if not self.threat.binary[self.threat.free].all():
+            raise InputError(
+                f"The attack {attack} flips 0/1 features, and {self.threat.source} frees numeric columns. "
+                "Use --access labels or --access transfer without --attack."
+            )
+
+
+@dataclass(frozen=True)
+class Answers:
+    """One entry for each candidate. One that breaks the rules was not sent, and did not pass."""
+
+    valid: Bools
+    cost: Floats
+    passed: Bools
+    # NaN where the attacker sees labels only.
+    score: Floats
+
+
+@dataclass(frozen=True)
+class Claims:
+    """Edits that the attacker holds to be evasions. Only the referee can accept one."""
+
+    proposals: Proposals
+    # The queries that the row had taken when the claim was made.
+    spent: Ints
+
+    @classmethod
+    def joined(cls, *parts: "Claims") -> Self:
+        spent = np.concatenate([np.empty(0, np.int64), *(part.spent for part in parts)])
+        return cls(Proposals.joined(Proposals.none(), *(part.proposals for part in parts)), spent)
+
+
+class OverLimitError(RuntimeError):
+    """An attack asked for more than it was allowed, which is a bug in that attack."""
+
+
+class Meter:
+    """The only way to the target. Every row that it sends is charged to one of the attacker's rows, `X`."""
+
+    def __init__(
+        self,
+        target: Callable[[Matrix], Floats],
+        threshold: float,
+        threat: Threat,
+        X: Matrix,
+        limit: int,
+        scores: bool = False,
+        progress: Progress = silent,
+    ) -> None:
+        self._target, self._threshold, self._threat, self._progress = target, threshold, threat, progress
+        self.X, self.limit, self.spent = X, limit, np.zeros(X.shape[0], np.int64)
+        # None where the attacker sees labels only.
+        self.threshold = threshold if scores else None
+        # An edit that leaves some columns to chance passes only if it does with them midway, low and high.
+        self._lucks = (0.5, 0.0, 1.0)[: max(1, limit) if threat.ranged else 1]
+
+    @property
+    def open(self) -> Bools:
+        """The rows that can afford another candidate."""
+        return self.spent + len(self._lucks) <= self.limit
+
+    def ask(self, candidates: Proposals) -> Answers:
+        """Send each candidate that keeps to the rules, in order."""
+        first = apply(self._threat, self.X, candidates)
+        score, passed = np.full(len(first.valid), np.nan), first.valid.copy()
+        for luck in self._lucks:
+            applied = first if luck == 0.5 else apply(self._threat, self.X, candidates, partial(float, luck))
+            passed &= applied.valid
+            sent = np.flatnonzero(passed)
+            answer = self._send(applied.X[sent], candidates.row[sent])
+            score[sent], passed[sent] = np.fmax(score[sent], answer), answer <= self._threshold
+        if self.threshold is None:
+            score[:] = np.nan
+        return Answers(first.valid, first.cost, passed, score)
+
+    def spare(self, kept: int = 0) -> int:
+        """The queries left over all rows, if each keeps `kept` back."""
+        return int(np.maximum(self.limit - kept - self.spent, 0).sum())
+
+    def flagged(self, rows: Matrix) -> Bools:
+        """The verdicts on rows of the attacker's choice, charged evenly to the rows that it attacks."""
+        payers, spent = np.empty(0, np.int64), self.spent.copy()
+        while len(spent) and len(payers) < rows.shape[0]:
+            poorest = np.flatnonzero(spent == spent.min())[: rows.shape[0] - len(payers)]
+            payers = np.concatenate([payers, poorest])
+            spent[poorest] += 1
+        return ~(self._send(rows, payers) <= self._threshold)
+
+    def claim(self, proposals: Proposals) -> Claims:
+        return Claims(proposals, self.spent[proposals.row])
+
+    def _send(self, rows: Matrix, payers: Ints) -> Floats:
+        spent = self.spent + np.bincount(payers, minlength=len(self.spent))
+        if len(payers) != rows.shape[0] or (spent > self.limit).any():
+            raise OverLimitError(f"An attack asked for more than {self.limit} queries a row.")
+        self.spent = spent
+        self._progress("Querying", int(spent.sum()), self.limit * len(spent))
+        return np.asarray(self._target(rows), np.float64) if len(payers) else np.empty(0)
+
+
+Attack = Callable[[Meter, Grant], Claims]

@@ -1,0 +1,84 @@
+"""Universal perturbations: one set of flips for many rows, found on gray-box substitutes."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from redan.attacks.crafting import flippable, gradient, permitted
+from redan.attacks.meter import Claims, Grant, Meter
+from redan.attacks.transfer import Transfer, learning_set, substitutes, transfer_examples, try_in_turn
+from redan.core.arrays import Floats, Ints, Matrix, cells_at, to_dense
+from redan.models.forms import Forest, Lowered
+from redan.rules.edits import Proposals
+
+FLIPS = 10
+# The optimised set is grown on this many rows, trying this many flips at each step.
+ROWS, SHORTLIST = 256, 24
+
+
+def reused(examples: Proposals) -> Proposals:
+    """The paper's universal examples: those whose exact set of flips also serves another row."""
+    sets = [
+        frozenset(zip(examples.column[first:end].tolist(), examples.value[first:end].tolist(), strict=True))
+        for first, end in zip(examples.start, examples.start[1:], strict=False)
+    ]
+    rows = Counter(flips for flips, _ in set(zip(sets, examples.row.tolist(), strict=True)))
+    return examples.take(np.flatnonzero([rows[flips] > 1 for flips in sets]))
+
+
+def optimised(models: Sequence[Lowered], grant: Grant, X: Matrix, flips: int = FLIPS) -> tuple[Ints, Floats]:
+    """Columns and their values, chosen one at a time to lower the substitutes' mean score on `X` most."""
+    threat = grant.threat
+    rows = to_dense(X[np.random.default_rng(grant.seed).permutation(X.shape[0])[:ROWS]])
+    chosen: dict[int, float] = {}
+
+    def mean_score(cells: Floats) -> float:
+        return float(np.mean([model.score(cells) for model in models]))
+
+    def with_flip(column: int, value: float) -> Floats:
+        cells = rows.copy()
+        cells[allowed[:, column], column] = value
+        return cells
+
+    for _ in range(flips):
+        spent = threat.price[list(chosen)].sum() if threat.combine == "sum" else 0
+        allowed = flippable(threat, rows) & (spent + threat.price <= grant.budget * (1 + 1e-9))
+        allowed[:, list(chosen)] = False
+        known = np.nan_to_num(rows)
+        slope = sum(gradient(model, known) for model in models if not isinstance(model.form, Forest))
+        promise = np.r_[(slope * (allowed & (rows == 1))).sum(0), -(slope * (allowed & (rows == 0))).sum(0)]
+        moves = np.argsort(-promise, kind="stable")[: min(SHORTLIST, np.count_nonzero(promise > 0))]
+        trials = [(int(move % rows.shape[1]), float(move // rows.shape[1])) for move in moves]
+        scores = [mean_score(with_flip(*trial)) for trial in trials]
+        if not trials or min(scores) >= mean_score(rows):
+            break
+        column, value = trials[int(np.argmin(scores))]
+        rows, chosen[column] = with_flip(column, value), value
+    return np.array(list(chosen), np.int64), np.array(list(chosen.values()))
+
+
+def everywhere(grant: Grant, X: Matrix, columns: Ints, values: Floats) -> Proposals:
+    """One candidate for each row: the set, less the flips that the row does not need or may not make."""
+    count = X.shape[0]
+    row, column, value = (
+        np.repeat(np.arange(count), len(columns)),
+        *(np.tile(a, count) for a in (columns, values)),
+    )
+    kept = cells_at(X, row, column) == 1 - value
+    start = np.searchsorted(row[kept], np.arange(count + 1))
+    return permitted(
+        grant.threat, X, Proposals(np.arange(count), start, column[kept], value[kept]), grant.budget
+    )
+
+
+def universal_attack(meter: Meter, grant: Grant, optimise: bool = False) -> Claims:
+    """The paper's reused sets, or one set grown on the granted malicious rows."""
+    name, settings = "uap-optimised" if optimise else "uap", Transfer(gray=True)
+    grant.need_flips(name)
+    grant.need_benign(name)
+    if not optimise:
+        return try_in_turn(meter, reused(transfer_examples(meter, grant, settings).reaching(settings.theta)))
+    X, y = learning_set(meter, grant, settings)
+    flips = optimised(substitutes(X, y, seed=grant.seed), grant, X[np.flatnonzero(y)])
+    return try_in_turn(meter, everywhere(grant, meter.X, *flips))
