@@ -11,6 +11,7 @@ import numpy as np
 
 from redan.attacks.adv_bot import AdvBot
 from redan.auditor.binding import Bound, bind_rules, own_threshold, refuse_constant
+from redan.auditor.chances import chances, over_every_draw, refuse_fpr
 from redan.auditor.referee import Verdicts
 from redan.auditor.result import FORMAT, Result
 from redan.auditor.rows import tabulate
@@ -67,11 +68,15 @@ def audit_table(
     X = table.X[audited[flagged]]
     problem = Problem(threat, detector.score, None, threshold, budget, settings.effort, settings.seed)
     verdicts, search, fallback = _search(bound, problem, X, scores[flagged], settings, options.jobs, progress)
+    if detector.session is not None:
+        verdicts = over_every_draw(verdicts, search)
     rows = tabulate(table, threat, audited, scores <= threshold, flagged, verdicts, budget, search.name)
 
     summary = summarise(table, problem, rows, verdicts, X, benign_scores)
     summary["unscored"] = int(np.isnan(scores).sum())
     summary["broke_constraints"] = int(broken(threat, table.X[audited]).any(axis=1).sum())
+    if detector.session is not None:
+        summary["mean_chances"] = chances(problem, verdicts, X, scores[flagged], benign_scores)
     record = {
         "format": FORMAT,
         "kind": "audit",
@@ -107,6 +112,7 @@ def _threshold(
     detector: Detector, benign_scores: Floats, settings: Settings, source: str
 ) -> tuple[float, str]:
     if settings.fpr is not None:
+        refuse_fpr(detector)
         if not len(benign_scores):
             raise InputError(
                 f"--fpr needs benign rows, and {source} has none. Add some, or give --threshold."

@@ -21,7 +21,10 @@ from redan.models.forms import Lowered, Pool, storage
 from redan.models.forms.pool import Session
 
 KIND = "model"
-MOVES = "This model moves: a row's score is the chance that it is flagged."
+MOVES = (
+    "This model moves: a row's score is the chance that it is flagged. "
+    "An evasion passes at least half the time, and a proof covers every draw."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -45,6 +45,8 @@ def answers(record: Record) -> list[tuple[str, str]]:
         ("Evasion cost", _median(summary)),
         ("Proven", proven),
     ]
+    if means := summary.get("mean_chances"):
+        found.append(("Mean chances", _chances(means)))
     if summary["features"]:
         uses = [
             f"{feature['change']} {feature['name']} ({percent(feature['evasions'], summary['evaded'])})"
@@ -55,6 +57,17 @@ def answers(record: Record) -> list[tuple[str, str]]:
         met = "met" if summary["proven_share"] >= record["require"] else "NOT met"
         found.append(("Required", f"{percent(record['require'])} proven: {met}"))
     return found
+
+
+def _chances(means: Record) -> str:
+    wording = {
+        "detected": "a caught row passes {} of queries under attack",
+        "evaded": "an evasion passes {}",
+        "false_positive": "a benign row is flagged in {}",
+    }
+    return "; ".join(
+        text.format(percent(means[key])) for key, text in wording.items() if means[key] is not None
+    )
 
 
 def _median(summary: Record) -> str:

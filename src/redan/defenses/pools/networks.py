@@ -1,4 +1,4 @@
-"""Small networks, their perturbed students, and the one network that answers as the most confident of many."""
+"""Small networks, their perturbed students, and one network that answers as the most confident of four."""
 
 import copy
 import math

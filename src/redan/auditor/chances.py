@@ -1,0 +1,41 @@
+"""What a full-access audit adds for a target that moves, whose score is the chance of being flagged."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from redan.auditor.referee import Verdicts
+from redan.core.arrays import Floats, Matrix, with_cells
+from redan.core.errors import InputError
+from redan.models.detector import Detector
+from redan.search.pools import PoolSearch
+from redan.search.problem import Problem, Search
+
+
+def refuse_fpr(detector: Detector) -> None:
+    """A threshold on the chance would not change what any draw answers."""
+    if detector.session is not None:
+        raise InputError(
+            "This model moves, so no threshold on its score sets its false-positive rate. "
+            "Leave out --fpr, or build it again with `redan harden --fpr`."
+        )
+
+
+def over_every_draw(verdicts: Verdicts, search: Search) -> Verdicts:
+    """Only a pool's own search bounds each draw. Any other's bound is on passing half the time."""
+    return (
+        verdicts if isinstance(search, PoolSearch) else replace(verdicts, lower=np.zeros_like(verdicts.lower))
+    )
+
+
+def chances(
+    problem: Problem, verdicts: Verdicts, X: Matrix, scores: Floats, benign_scores: Floats
+) -> dict[str, float | None]:
+    """Mean chances. The detected rows `X` have their evasions where those are within the budget."""
+    edits = verdicts.edits.take(np.flatnonzero(verdicts.upper[verdicts.edits.row] <= problem.budget))
+    passing = 1 - scores
+    edited = with_cells(X[edits.row].astype(np.float64), edits.owner, edits.column, edits.value)
+    passing[edits.row] = 1 - problem.score(edited)
+    parts = {"detected": passing, "evaded": passing[edits.row], "false_positive": benign_scores}
+    known = {name: values[~np.isnan(values)] for name, values in parts.items()}
+    return {name: float(values.mean()) if len(values) else None for name, values in known.items()}
