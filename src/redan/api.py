@@ -39,7 +39,10 @@ def audit(
     budget: float | None = None,
     threshold: float | None = None,
     fpr: float | None = None,
+    access: Literal["full", "scores", "labels", "transfer"] = "full",
+    queries: int | None = None,
     attack: str | None = None,
+    fingerprint: bool = False,
     limit: int | None = None,
     require: float | None = None,
     effort: float = 1.0,
@@ -61,7 +64,9 @@ def audit(
     malicious. `rules` is a file, a preset's name, or a dict shaped like the file. The other keywords
     are the options of `redan audit`. Neither the model nor the data is altered.
     """
-    settings = Settings(budget, threshold, fpr, attack, limit, require, effort, seed)
+    settings = Settings(
+        budget, threshold, fpr, attack, limit, require, effort, seed, access, queries, fingerprint
+    )
     if zeros not in (None, "missing", "value"):
         raise InputError(f"zeros is {zeros!r}. Give 'missing' or 'value'.")
     labels = Labels(label, _texts(malicious), _texts(benign))

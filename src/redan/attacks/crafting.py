@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from redan.core.arrays import Bools, Floats, Matrix, blocks, to_dense
+from redan.core.arrays import Bools, Floats, Ints, Matrix, blocks, to_dense
 from redan.models.forms import Dense, Forest, Linear, Lowered
 from redan.rules.edits import Proposals, apply
 from redan.rules.threat import Threat, settle
@@ -136,10 +136,10 @@ def suited(lowered: Lowered) -> tuple[str, ...]:
     return {Dense: ("bim", "fgsm", "jsma"), Linear: ("svm",)}.get(type(form), ())
 
 
-def flippable(threat: Threat, rows: Floats) -> Bools:
-    """The cells of dense rows that the rules let flip. A missing cell stays as it is."""
+def flippable(threat: Threat, rows: Floats, columns: Ints | slice = slice(None)) -> Bools:
+    """The cells of dense rows over these columns that the rules let flip. A missing cell stays as it is."""
     up, down = threat.increase & ~(threat.high < 1), threat.decrease & ~(threat.low > 0)
-    return threat.binary & (((rows == 0) & up) | ((rows == 1) & down))
+    return threat.binary[columns] & (((rows == 0) & up[columns]) | ((rows == 1) & down[columns]))
 
 
 def craft(

@@ -10,9 +10,12 @@ from typing import Any
 import numpy as np
 
 from redan.attacks.adv_bot import AdvBot
+from redan.attacks.catalogue import PUBLISHED
 from redan.auditor.binding import Bound, bind_rules, own_threshold, refuse_constant
-from redan.auditor.chances import chances, over_every_draw, refuse_fpr
+from redan.auditor.limited import Inquiry, Outcome, fingerprinted
+from redan.auditor.moving import chances, over_every_draw, refuse_fpr
 from redan.auditor.referee import Verdicts
+from redan.auditor.repeats import UnsteadyError, differ, watched
 from redan.auditor.result import FORMAT, Result
 from redan.auditor.rows import tabulate
 from redan.auditor.runner import run
@@ -45,8 +48,8 @@ def audit_table(
         raise InputError(
             f"{table.source} has no malicious rows to audit. Name their label with --malicious; in Python, y is 1."
         )
-    if settings.attack is not None and settings.attack not in ATTACKS:
-        hint = suggestion(settings.attack, ATTACKS) or f" Choose from: {', '.join(ATTACKS)}."
+    if settings.attack is not None and settings.attack not in (known := [*ATTACKS, *PUBLISHED]):
+        hint = suggestion(settings.attack, known) or f" Choose from: {', '.join(known)}."
         raise InputError(f"There is no attack {settings.attack!r}.{hint}")
     malicious, benign = np.flatnonzero(table.y == 1), np.flatnonzero(table.y == 0)
     bound, written, threat = bind_rules(model, table, options, rules)
@@ -64,19 +67,19 @@ def audit_table(
     scores, benign_scores = np.split(scores, [len(audited)])
     threshold, origin = _threshold(detector, benign_scores, settings, table.source)
 
-    flagged = np.flatnonzero(scores > threshold)
-    X = table.X[audited[flagged]]
     problem = Problem(threat, detector.score, None, threshold, budget, settings.effort, settings.seed)
-    verdicts, search, fallback = _search(bound, problem, X, scores[flagged], settings, options.jobs, progress)
-    if detector.session is not None:
-        verdicts = over_every_draw(verdicts, search)
-    rows = tabulate(table, threat, audited, scores <= threshold, flagged, verdicts, budget, search.name)
+    found, fallback = _examine(
+        bound, problem, audited, scores, benign_scores, settings, options.jobs, progress
+    )
+    flagged, verdicts = found.caught, found.verdicts
+    X = table.X[audited[flagged]]
+    rows = tabulate(table, threat, audited, found.missed, flagged, verdicts, budget, found.attack)
+    rows = rows.with_columns(found.columns)
 
     summary = summarise(table, problem, rows, verdicts, X, benign_scores)
     summary["unscored"] = int(np.isnan(scores).sum())
     summary["broke_constraints"] = int(broken(threat, table.X[audited]).any(axis=1).sum())
-    if detector.session is not None:
-        summary["mean_chances"] = chances(problem, verdicts, X, scores[flagged], benign_scores)
+    summary |= found.summary
     record = {
         "format": FORMAT,
         "kind": "audit",
@@ -84,7 +87,7 @@ def audit_table(
         "budget": budget,
         "threshold": threshold,
         "threshold_from": origin,
-        "access": "full",
+        "fingerprint": fingerprinted(bound, problem, X, verdicts) if settings.fingerprint else None,
         "model": {"description": detector.description, "notes": list(detector.notes), "no_form": fallback},
         "data": {
             "source": table.source,
@@ -129,6 +132,42 @@ def _threshold(
     return threshold, origin
 
 
+def _examine(
+    bound: Bound,
+    problem: Problem,
+    audited: Ints,
+    scores: Floats,
+    benign_scores: Floats,
+    settings: Settings,
+    jobs: int,
+    progress: Progress,
+) -> tuple[Outcome, str | None]:
+    """Search with full access if the settings grant it and the model's answers are steady; else attack."""
+    if settings.access == "full":
+        flagged, moves = np.flatnonzero(scores > problem.threshold), bound.detector.session is not None
+        X, missed = bound.table.X[audited[flagged]], scores <= problem.threshold
+        try:
+            verdicts, search, fallback = _search(bound, problem, X, scores[flagged], settings, jobs, progress)
+            if fallback and differ(scores, problem.score(bound.table.X[audited])).any():
+                raise UnsteadyError
+        except UnsteadyError:
+            if settings.attack is not None:
+                raise InputError(
+                    f"The model gives one row different scores, which {settings.attack} would take for "
+                    "evasions. Leave out --attack."
+                ) from None
+        else:
+            verdicts = over_every_draw(verdicts, search) if moves else verdicts
+            means = (
+                {"mean_chances": chances(problem, verdicts, X, scores[flagged], benign_scores)}
+                if moves
+                else {}
+            )
+            return Outcome(search.name, flagged, missed, verdicts, [], means), fallback
+    inquiry = Inquiry(bound, problem, bound.table.X[audited], settings, progress)
+    return inquiry.run(scores, benign_scores), None
+
+
 def _search(
     bound: Bound,
     problem: Problem,
@@ -139,17 +178,19 @@ def _search(
     progress: Progress,
 ) -> tuple[Verdicts, Search, str | None]:
     """The verdicts, the search that gave them and, where it had to do without a lowered form, why."""
+    # Without a form, all rests on the model's single answers.
+    asked = replace(problem, score=watched(problem.score))
     if settings.attack is not None:
         search = ATTACKS[settings.attack](problem, bound.table)
-        return run(problem, search, X, jobs, progress), search, None
+        return run(asked, search, X, jobs, progress), search, None
     try:
         lowered = checked(bound.detector, X, scores, ~problem.threat.frozen, settings.seed)
         full = replace(problem, lowered=lowered)
         search = plan(full)
         return run(full, search, X, jobs, progress), search, None
     except NotLowerable as reason:
-        search = plan(problem)
-        return run(problem, search, X, jobs, progress), search, str(reason)
+        search = plan(asked)
+        return run(asked, search, X, jobs, progress), search, str(reason)
 
 
 def _behaviour(*scores: Floats) -> str:

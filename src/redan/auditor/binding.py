@@ -1,7 +1,7 @@
 """Joining a model, a table and rules, so that all three speak of the same columns."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -49,7 +49,15 @@ def bind(
     def lower() -> Lowered:
         return detector.lower() if same else detector.lower().remap(source, width)
 
-    return Bound(replace(detector, score=score, lower=lower, names=table.names, width=width), table)
+    changes: dict[str, Any] = {"score": score, "lower": lower, "names": table.names, "width": width}
+    if start := detector.session:
+
+        def session(seed: int) -> Callable[[Matrix], Floats]:
+            live = start(seed)
+            return lambda X: live(X if same else take_columns(X, source))
+
+        changes["session"] = session
+    return Bound(replace(detector, **changes), table)
 
 
 def open_for(model: Any, table: Table, options: Options) -> Detector:

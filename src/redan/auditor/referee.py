@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from redan.core.arrays import Bools, Floats, Matrix
+from redan.core.arrays import Bools, Floats, Ints, Matrix
 from redan.core.errors import ProofError
 from redan.models.parity import compare
-from redan.rules.edits import Proposals, apply
+from redan.rules.edits import Applied, Proposals, apply
 from redan.rules.ranges import worst_scores
 from redan.rules.threat import settle
 from redan.search.problem import Findings, Problem
@@ -37,13 +37,7 @@ def judge(problem: Problem, X: Matrix, findings: Findings) -> Verdicts:
     if problem.threat.ranged:
         passed = passed[_without_luck(problem, X, findings.proposals.take(passed))]
 
-    row, cost, size = (
-        applied.changes.row[passed],
-        applied.cost[passed],
-        np.diff(applied.changes.start)[passed],
-    )
-    order = np.lexsort((size, cost, row))
-    best = passed[order[np.unique(row[order], return_index=True)[1]]]
+    best = cheapest(applied, passed)
     upper = np.full(X.shape[0], np.inf)
     upper[applied.changes.row[best]] = applied.cost[best]
 
@@ -55,6 +49,13 @@ def judge(problem: Problem, X: Matrix, findings: Findings) -> Verdicts:
             "This is a bug in Redan, unless the model answers one row in different ways. No result was written."
         )
     return Verdicts(np.minimum(lower, upper), upper, applied.changes.take(best))
+
+
+def cheapest(applied: Applied, among: Ints) -> Ints:
+    """Of these candidates, the cheapest of each row, in the rows' order. Fewer changes break a tie."""
+    row = applied.changes.row[among]
+    order = np.lexsort((np.diff(applied.changes.start)[among], applied.cost[among], row))
+    return among[order[np.unique(row[order], return_index=True)[1]]]
 
 
 def _without_luck(problem: Problem, X: Matrix, proposals: Proposals) -> Bools:

@@ -8,7 +8,7 @@ from typing import Any
 
 import polars as pl
 
-from redan.auditor.rows import SCHEMA
+from redan.auditor.rows import CHANCE_SCHEMA, SCHEMA
 from redan.core.atomic import replacing
 from redan.core.errors import InputError
 from redan.core.text import printable
@@ -73,6 +73,7 @@ class Result:
                 rows = [json.loads(line) for line in file]
             text = any(isinstance(value, str) for row in rows for value in row["edits"].values())
             schema = SCHEMA | ({"edits": pl.Object} if text else {})
+            schema |= CHANCE_SCHEMA if rows and "chance" in rows[0] else {}
             columns = [
                 pl.Series(name, [row[name] for row in rows], kind, strict=False)
                 for name, kind in schema.items()

@@ -20,6 +20,8 @@ SCHEMA: dict[str, Any] = {
     "attack": pl.String,
     "queries": pl.Int64,
 }
+# Further fields, where an attack with limited access meets a randomised target.
+CHANCE_SCHEMA: dict[str, Any] = dict.fromkeys(("chance", "chance_low", "chance_high"), pl.Float64)
 
 
 def tabulate(

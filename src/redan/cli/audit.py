@@ -17,6 +17,16 @@ def audit(
         float | None,
         Option(metavar="F", help="Take the lowest threshold with at most this share of false positives."),
     ] = None,
+    access: Annotated[
+        str, Option(metavar="KIND", help="What the attacker sees: full, scores, labels or transfer.")
+    ] = "full",
+    queries: Annotated[
+        int | None, Option(metavar="N", help="With limited access, the queries a row (100; transfer 0).")
+    ] = None,
+    fingerprint: Annotated[
+        bool,
+        Option("--fingerprint", help="Spend 10,000 more queries on whether the model moves, and how often."),
+    ] = False,
     attack: Annotated[
         str | None, Option(metavar="NAME", help="Run a published attack in place of the search.")
     ] = None,

@@ -4,6 +4,7 @@ from typing import Any
 
 from redan.core.errors import listing
 from redan.core.text import counted, percent
+from redan.report.access import access_answers, access_notes, fingerprint_text, interval_text
 
 Record = dict[str, Any]
 
@@ -45,8 +46,12 @@ def answers(record: Record) -> list[tuple[str, str]]:
         ("Evasion cost", _median(summary)),
         ("Proven", proven),
     ]
+    if "queries" in summary:
+        found[1:] = access_answers(record)
     if means := summary.get("mean_chances"):
-        found.append(("Mean chances", _chances(means)))
+        found.append(("Mean chances", _chances(means) + interval_text(means)))
+    if record.get("fingerprint"):
+        found.append(("Fingerprint", fingerprint_text(record["fingerprint"])))
     if summary["features"]:
         uses = [
             f"{feature['change']} {feature['name']} ({percent(feature['evasions'], summary['evaded'])})"
@@ -97,7 +102,9 @@ def assumptions(record: Record) -> list[tuple[str, str]]:
     if summary["broke_constraints"]:
         rows = counted(summary["broke_constraints"], "row")
         notes.append(f"Not held to a constraint that they break unedited: {rows}.")
-    if model["no_form"]:
+    if "queries" in summary:
+        notes += access_notes(record)
+    elif model["no_form"]:
         notes.append(
             f"Bounds come only from trying the cheapest edits, because {model['no_form'].rstrip('.')}."
         )

@@ -37,7 +37,7 @@ class Space:
     @classmethod
     def of(cls, threat: Threat, X: Matrix, budget: float) -> list[Self]:
         free = np.flatnonzero(threat.free)
-        groups = _one_hot(threat)
+        groups = one_hot(threat)
         spaces = []
         for old in to_dense(take_columns(X, free)):
             missing = np.isnan(old) & threat.binary[free]
@@ -165,7 +165,7 @@ class Space:
         return self.edited(self.limited(moved, caps))
 
 
-def _one_hot(threat: Threat) -> list[Ints]:
+def one_hot(threat: Threat) -> list[Ints]:
     """The groups of 0/1 columns that the constraints hold to a sum of at least 1 and at most 1."""
     sides: dict[tuple[int, ...], set[bool]] = {}
     for rule in threat.constraints:
