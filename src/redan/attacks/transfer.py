@@ -18,7 +18,7 @@ from redan.data.table import Table, numbered
 from redan.models.forms import Layer, Linear, Link, Lowered, Step
 from redan.models.forms.base import filled
 from redan.rules.edits import Proposals, apply
-from redan.training.fit import fit
+from redan.training.fit import fit, library_csr
 
 Strategy = Literal["diverse", "single-dnn", "ensemble-dnn"]
 
@@ -77,7 +77,7 @@ def substitute(X: Matrix, y: Bools, kind: str, settings: dict[str, Any], seed: i
 
     fill = np.zeros(X.shape[1])
     with warnings.catch_warnings(action="ignore"):
-        svm = LinearSVC(random_state=seed % 2**31).fit(sparse.csr_matrix(filled(X, fill), dtype=float), y)
+        svm = LinearSVC(random_state=seed % 2**31).fit(library_csr(filled(X, fill), np.float64), y)
     return Lowered(Linear(Layer(svm.coef_.T, svm.intercept_)), Link((Step("sigmoid"),)), fill)
 
 

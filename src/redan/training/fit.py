@@ -92,7 +92,7 @@ def fit(
 
     def prepared(rows: Matrix, dtype: Any = np.float64) -> Matrix:
         rows = scaling(take_columns(filled(rows, fill), kept))
-        return _library_csr(rows, dtype) if thin else rows.astype(dtype, copy=False)
+        return library_csr(rows, dtype) if thin else rows.astype(dtype, copy=False)
 
     binary = bool(zero_one[kept].all())
     rows = prepared(X, np.float32 if binary else np.float64)
@@ -125,7 +125,7 @@ def fit(
     return Model(_in_double(lowered), names, 0.5, inner.description, record)
 
 
-def _library_csr(X: Matrix, dtype: Any) -> Matrix:
+def library_csr(X: Matrix, dtype: Any) -> Matrix:
     """CSR with the 32-bit indices that scikit-learn's trees insist on."""
     X = to_csr(X, dtype)
     return sparse.csr_matrix((X.data, X.indices.astype(np.int32), X.indptr.astype(np.int32)), shape=X.shape)

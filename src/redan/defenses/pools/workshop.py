@@ -19,6 +19,7 @@ from redan.defenses.task import Task
 from redan.models.forms import Form, Lowered, Pool
 from redan.models.load import as_detector
 from redan.rules.threat import Threat
+from redan.training.fit import library_csr
 from redan.training.splits import split
 
 COLUMNS = 768
@@ -148,7 +149,7 @@ class Workshop:
             "svm": LinearSVC(random_state=seed),
         }[family]
         if sparse.issparse(X):
-            X = sparse.csr_matrix((X.data, X.indices.astype(np.int32), X.indptr.astype(np.int32)), X.shape)
+            X = library_csr(X, np.float32)
         with warnings.catch_warnings(action="ignore"):
             detector = as_detector(estimator.fit(X, y))
         lowered = detector.lower()
