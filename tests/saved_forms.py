@@ -16,6 +16,7 @@ from redan.models.forms import (
     Link,
     Lowered,
     Neighbours,
+    Pool,
     Step,
 )
 from redan.models.saved import Model
@@ -54,5 +55,6 @@ def small_models():
         "forest": Lowered(forest, SIGMOID),
         "dense": Lowered(dense, SIGMOID),
         "blend": Lowered(blend),
+        "pool": Lowered(Pool((forest, dense), np.array([0.0, 0.25]), np.array([1, 3]), "vote", quorum=2)),
     }
     return {name: Model(form, NAMES, 0.5, f"a small {name}", {"kind": name}) for name, form in forms.items()}

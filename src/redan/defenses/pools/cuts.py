@@ -31,12 +31,18 @@ def recut(lowered: Lowered, benign: Matrix, fpr: float, lasting: bool = True) ->
         scores = pool.level(pool.tickets @ (margins > ranked[:, [rank]]))
         return float((scores if pool.moves else scores > 0.5).sum())
 
-    allowed, rank = math.floor(fpr * (count + lasting) + 1e-9), 0
+    allowed = math.floor(fpr * (count + lasting) + 1e-9)
+
+    def keeps(rank: int) -> bool:
+        if not lasting:
+            return rank < count and alarms(rank) <= allowed + 1e-9
+        # A row that is left out faces cuts one rank lower, and one alarm is kept for the new row itself.
+        return rank + 1 < count and max(alarms(rank + 1), alarms(rank) + 1) <= allowed + 1e-9
+
+    rank = 0
     for step in reversed(range(count.bit_length())):
-        if rank + 2**step < count and alarms(rank + 2**step) <= allowed + 1e-9:
-            rank += 2**step
-    # A row that is left out faces the cut one rank lower, as it is counted above.
-    return replace(lowered, form=replace(pool, cuts=ranked[:, max(rank - lasting, 0)]))
+        rank += 2**step * keeps(rank + 2**step)
+    return replace(lowered, form=replace(pool, cuts=ranked[:, rank]))
 
 
 def at_fpr(detector: Detector, benign: Matrix, fpr: float) -> tuple[Detector, float]:
