@@ -7,7 +7,7 @@ from redan.cli.common import Jobs, Seed, progress_bar, say
 
 
 def reproduce(
-    paper: Annotated[Literal["adv-bot"], Argument(metavar="PAPER", help="adv-bot.")],
+    paper: Annotated[Literal["adv-bot", "mtd"], Argument(metavar="PAPER", help="adv-bot or mtd.")],
     data: Annotated[Path, Option(metavar="DIR", help="The folder of data sets, searched at any depth.")],
     out: Annotated[Path | None, Option(metavar="DIR", help="Write PAPER.json and PAPER.md here.")] = None,
     quick: Annotated[bool, Option("--quick", help="One seed and few rows, to see that it runs.")] = False,

@@ -1,19 +1,16 @@
 """`redan reproduce adv-bot`: the paper's experiments on the flows at hand, its figures beside ours."""
 
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from redan.core.progress import Progress
-from redan.core.text import printable
 from redan.studies.adv_bot.experiments import SETTINGS, Size, Trial
 from redan.studies.adv_bot.flows import Corpus, find_corpora
 from redan.studies.adv_bot.paper import DIFFERENCES, SECTIONS, TITLE
+from redan.studies.tables import cell, escaped, line
 
 SEEDS = 3
 QUICK = Size(flows=600, attacked=60, audited=4)
@@ -62,16 +59,16 @@ def markdown(result: dict[str, Any]) -> str:
     seeds = ", ".join(map(str, result["seeds"]))
     lines = [f"# {TITLE}", "", f"Seeds: {seeds}. A cell is their mean, with the range where they differ."]
     for data in result["data"]:
-        counts = ", ".join(f"{_text(name)} {count:,}" for name, count in data["flows"].items())
-        lines += ["", f"## {_text(data['name'])}", ""]
+        counts = ", ".join(f"{escaped(name)} {count:,}" for name, count in data["flows"].items())
+        lines += ["", f"## {escaped(data['name'])}", ""]
         lines.append(
             f"Distinct TCP flows: {counts}. Each side has {data['flows_a_side']:,}, half of them malicious. "
             f"{data['attacked']:,} are attacked and up to {result['size']['audited']} audited for each seed."
         )
         for key, section in SECTIONS.items():
             lines += ["", f"### {section.title}", "", section.explanation, "", *_table(key, data)]
-    lines += ["", "## Differences from the paper", "", *(f"- {line}" for line in result["differences"])]
-    return "\n".join([*lines, *(f"- {_text(note)}" for note in result["notes"])]) + "\n"
+    lines += ["", "## Differences from the paper", "", *(f"- {text}" for text in result["differences"])]
+    return "\n".join([*lines, *(f"- {escaped(note)}" for note in result["notes"])]) + "\n"
 
 
 def _table(key: str, data: dict[str, Any]) -> Iterator[str]:
@@ -83,27 +80,8 @@ def _table(key: str, data: dict[str, Any]) -> Iterator[str]:
     which = data["layout"] != "argus"
     paper = {row: pair[which] for row, pair in section.paper.items() if data["botnet"] and row in rows}
     beside = [f"paper, {('CTU-13', 'CSE-CIC-IDS2018')[which]}"] if any(paper.values()) else []
-    yield _line(["", *columns, *beside])
-    yield _line(["---", *["--:"] * len(columns), *["---"] * len(beside)])
+    yield line(["", *columns, *beside])
+    yield line(["---", *["--:"] * len(columns), *["---"] * len(beside)])
     for row, cells in rows.items():
-        ours = (_cell(cells.get(column, []), 100 if section.shares else 1) for column in columns)
-        yield _line([_text(row), *ours, *[paper.get(row, "")] * len(beside)])
-
-
-def _line(cells: list[str]) -> str:
-    return f"| {' | '.join(cells)} |"
-
-
-def _cell(values: list[float | None], scale: float) -> str:
-    known = scale * np.array([value for value in values if value is not None])
-    if not len(known):
-        return "-"
-    digits = 1 if scale > 1 or known.max() >= 10 or not known.any() else 3 if known.max() < 1 else 2
-    mean, low, high = (f"{value:,.{digits}f}" for value in (known.mean(), known.min(), known.max()))
-    partly = f" [{len(known)} of {len(values)} seeds]" if len(known) < len(values) else ""
-    return (mean if low == high else f"{mean} ({low} to {high})") + partly
-
-
-def _text(name: str) -> str:
-    """A name from the user's files, which must not become markup."""
-    return re.sub(r"([\\`*_\[\]<>|&])", r"\\\1", printable(name))
+        ours = (cell(cells.get(column, []), 100 if section.shares else 1) for column in columns)
+        yield line([escaped(row), *ours, *[paper.get(row, "")] * len(beside)])
