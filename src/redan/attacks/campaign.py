@@ -44,6 +44,8 @@ def adaptive_attack(meter: Meter, grant: Grant) -> Claims:
     from redan.attacks.flipping import Flipping
     from redan.attacks.stretching import Stretching
 
+    if not meter.open.any():
+        return Claims.joined()
     kind = Flipping if grant.threat.binary[grant.threat.free].all() else Stretching
     tactic: Tactic = kind(meter, grant)
     campaign, count = Campaign(meter, tactic, grant.seed), meter.X.shape[0]

@@ -54,7 +54,8 @@ def fingerprint(flagged: Callable[[Matrix], Bools], probes: Matrix, queries: int
             fitting = _periods(moves, STEADY * cycle)
             if not len(fitting):
                 return Fingerprint("hybrid", *seen)
-            roundest = max(fitting.tolist(), key=lambda count: len(str(count)) - len(str(count).rstrip("0")))
+            central = fitting[np.abs(fitting - np.median(fitting)) <= 1 + 0.01 * fitting]
+            roundest = max(central.tolist(), key=lambda count: len(str(count)) - len(str(count).rstrip("0")))
             return Fingerprint("hybrid", *seen, roundest, (int(fitting[0]), int(fitting[-1])))
     return Fingerprint("dynamic", *seen)
 

@@ -1,12 +1,16 @@
 """Redan's transfer attack: rehearse on substitutes, and commit to one edit a row without trying it."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import chain
+
 import numpy as np
 from scipy.special import expit, logit
 
 from redan.attacks.campaign import adaptive_attack
 from redan.attacks.meter import Claims, Grant, Meter
 from redan.attacks.transfer import stacked, substitute
-from redan.core.arrays import Bools, Floats, Ints, Matrix, to_dense
+from redan.core.arrays import Floats, Ints, Matrix, blocks, take_columns, to_dense
 from redan.rules.edits import Proposals, apply
 
 KINDS = {"linear": {}, "mlp": {"hidden_layer_sizes": [64], "max_iter": 60}, "forest": {"n_estimators": 50}}
@@ -15,6 +19,8 @@ KINDS = {"linear": {}, "mlp": {"hidden_layer_sizes": [64], "max_iter": 60}, "for
 DEPTHS = (-7.0, -5.5, -4.0, -2.5, -1.0, 1.0)
 # Queries a row to the substitutes at each depth, which cost nothing.
 REHEARSALS = 10
+# Each row also imitates this many benign rows, and keeps whichever edit the substitutes like best.
+MIMICS = 12
 # The most rows of each class to learn from, and the most edited rows to have labelled.
 ROWS, LABELLED = 4000, 20_000
 
@@ -29,9 +35,12 @@ def rehearsed_attack(meter: Meter, grant: Grant) -> Claims:
     benign, own = (X[np.sort(rng.permutation(X.shape[0])[:ROWS])] for X in (grant.benign, meter.X))
     parts = [(benign, np.zeros(benign.shape[0], bool)), (own, np.ones(own.shape[0], bool))]
     for _ in range(min(meter.limit, -(-LABELLED // count))):
-        parts.append(
-            _labelled_steps(meter, grant, rng.permutation(np.flatnonzero(meter.open))[:LABELLED], rng)
+        steps = _steps(
+            grant, meter.X, rng.permutation(np.flatnonzero(meter.open))[:LABELLED], rng, whole=False
         )
+        answers = meter.ask(steps)
+        sent = apply(grant.threat, meter.X, steps.take(np.flatnonzero(answers.valid)))
+        parts.append((sent.X, ~answers.passed[answers.valid]))
     X, y = stacked(*(rows for rows, _ in parts)), np.concatenate([labels for _, labels in parts])
     # With few malicious rows, a model that flags nothing would fit well.
     extra = np.resize(np.flatnonzero(y), max(0, (len(y) - 3 * y.sum()) // 2))
@@ -45,42 +54,50 @@ def rehearsed_attack(meter: Meter, grant: Grant) -> Claims:
             np.mean([logit(model.score(rows).clip(least, 1 - least)) for model, least in doubts], axis=0)
         )
 
-    left, chosen = np.arange(count), [Proposals.none()]
+    best, lowest = [Proposals.none()], np.full(count, np.inf)
+    mimics = (_steps(grant, meter.X, np.arange(count), rng, whole=True) for _ in range(MIMICS))
+    for edits in chain(_rehearse(score, grant, meter.X), mimics):
+        applied = apply(grant.threat, meter.X, edits)
+        scores = np.where(applied.valid & (applied.cost <= grant.budget), score(applied.X), np.inf)
+        better = np.flatnonzero(scores < lowest[edits.row])
+        lowest[edits.row[better]] = scores[better]
+        best.insert(0, edits.take(better))
+    latest = Proposals.joined(*best)
+    return meter.claim(latest.take(np.unique(latest.row, return_index=True)[1]))
+
+
+def _rehearse(score: Callable[[Matrix], Floats], grant: Grant, X: Matrix) -> Iterator[Proposals]:
+    """Redan's attack on the substitutes at one depth after another, for the rows that are still left."""
+    left = np.arange(X.shape[0])
     for depth in DEPTHS:
-        if not len(left):
-            break
-        rehearsal = Meter(score, expit(depth), grant.threat, meter.X[left], REHEARSALS, scores=True)
+        rehearsal = Meter(score, expit(depth), grant.threat, X[left], REHEARSALS, scores=True)
         found = adaptive_attack(rehearsal, grant).proposals
-        cost = apply(grant.threat, rehearsal.X, found).cost
-        order = np.argsort(cost, kind="stable")[: np.count_nonzero(cost <= grant.budget)]
-        done, first = np.unique(found.row[order], return_index=True)
-        best = found.take(order[first])
-        chosen.append(Proposals(left[done], best.start, best.column, best.value))
+        within = np.flatnonzero(apply(grant.threat, rehearsal.X, found).cost <= grant.budget)
+        done, first = np.unique(found.row[within], return_index=True)
+        if len(done):
+            yield replace(found.take(within[first]), row=left[done])
         left = np.delete(left, done)
-    return meter.claim(Proposals.joined(*chosen))
 
 
-def _labelled_steps(meter: Meter, grant: Grant, rows: Ints, rng: np.random.Generator) -> tuple[Matrix, Bools]:
-    """Each row moved part of the way to a random benign one, as the rules allow, and its verdict."""
+def _steps(grant: Grant, X: Matrix, rows: Ints, rng: np.random.Generator, whole: bool) -> Proposals:
+    """Each row moved towards a random benign one: as far as the budget goes, or a random part of that."""
     threat, free = grant.threat, np.flatnonzero(grant.threat.free)
     parts = [Proposals.none()]
-    for some in np.array_split(rows, 1 + len(rows) * len(free) // 2**22):
-        old = to_dense(meter.X[some][:, free])
-        step = np.nan_to_num(
-            to_dense(grant.benign[rng.integers(grant.benign.shape[0], size=len(some))][:, free]) - old
-        )
+    for block in blocks(len(rows), 4 * len(free)):
+        some = rows[block]
+        donors = grant.benign[rng.integers(grant.benign.shape[0], size=len(some))]
+        old, goal = (to_dense(take_columns(cells, free)) for cells in (X[some], donors))
+        step = np.nan_to_num(goal - old)
         step *= np.where(step > 0, threat.increase[free], threat.decrease[free])
-        step *= rng.random(step.shape) < rng.random((len(some), 1))
+        reach = np.full((len(some), 1), grant.budget * (1 - 1e-9))
+        if not whole:
+            step *= rng.random(step.shape) < rng.random(reach.shape)
+            reach *= rng.random(reach.shape)
         spent = np.abs(step) * threat.price[free]
         spent = spent.sum(axis=1, keepdims=True) if threat.combine == "sum" else spent
-        share = np.minimum(1, grant.budget * rng.random((len(some), 1)) / np.maximum(spent, 1e-300))
+        share = np.minimum(1, reach / np.maximum(spent, 1e-300))
         step = np.where(threat.binary[free], step * (rng.random(step.shape) < share), step * share)
         owner, at = np.nonzero(step := np.where(threat.integer[free], np.trunc(step), step))
-        parts.append(
-            Proposals(
-                some, np.searchsorted(owner, np.arange(len(some) + 1)), free[at], (old + step)[owner, at]
-            )
-        )
-    steps = Proposals.joined(*parts)
-    answers = meter.ask(steps)
-    return apply(threat, meter.X, steps.take(np.flatnonzero(answers.valid))).X, ~answers.passed[answers.valid]
+        start = np.searchsorted(owner, np.arange(len(some) + 1))
+        parts.append(Proposals(some, start, free[at], (old + step)[owner, at]))
+    return Proposals.joined(*parts)

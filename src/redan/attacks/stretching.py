@@ -162,14 +162,14 @@ class Stretching:
                 held, mine * np.exp(uniform() * rng.normal(size=shape)) ** (uniform() < 0.5), scattered()
             )
         )
-        edits = np.concatenate(kinds, axis=1).clip(low, high)
+        edits = _within(np.concatenate(kinds, axis=1), low, high)
         # Most edits aim a little below the cost to beat, and some far below.
         beat = np.where(cost <= self.budget, 0.98 * cost, self.budget)[:, None, None]
         depth = rng.random((*edits.shape[:2], 1))
         caps = beat * 10 ** (-1.5 * np.maximum(1.25 * depth - 0.25, 0) ** 3)
         caps = np.where(~held & (rng.random(caps.shape) < 0.25), 0.9 * self.ceiling, caps)
         caps[:, -DRAWS:] *= np.where(held, uniform(0.5, 1), 1)
-        return self._rounded(self._limited(edits, caps), old).clip(low, high)
+        return _within(self._rounded(self._limited(edits, caps), old), low, high)
 
     def _limited(self, edits: Floats, caps: Floats) -> Floats:
         spent = np.abs(edits) * self.threat.price[self.free]
@@ -184,3 +184,9 @@ class Stretching:
         return np.where(
             self.threat.integer[self.free], whole, np.trunc(edits / digit + 1e-9 * np.sign(edits)) * digit
         )
+
+
+def _within(edits: Floats, low: Floats, high: Floats) -> Floats:
+    """The nearest changes in the same direction. A cell that starts outside its range may stay there."""
+    clipped = edits.clip(low, high)
+    return np.where(clipped * edits > 0, clipped, 0)

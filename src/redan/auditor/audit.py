@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from redan.attacks.adv_bot import AdvBot
-from redan.attacks.catalogue import PUBLISHED
 from redan.auditor.binding import Bound, bind_rules, own_threshold, refuse_constant
 from redan.auditor.limited import Inquiry, Outcome, fingerprinted
 from redan.auditor.moving import chances, over_every_draw, refuse_fpr
@@ -22,7 +21,7 @@ from redan.auditor.runner import run
 from redan.auditor.settings import Settings
 from redan.auditor.summary import curve, summarise
 from redan.core.arrays import Floats, Ints, Matrix
-from redan.core.errors import InputError, suggestion
+from redan.core.errors import InputError
 from redan.core.progress import Progress
 from redan.data import Table, digest
 from redan.models.detector import Detector, NotLowerable, Options
@@ -48,9 +47,6 @@ def audit_table(
         raise InputError(
             f"{table.source} has no malicious rows to audit. Name their label with --malicious; in Python, y is 1."
         )
-    if settings.attack is not None and settings.attack not in (known := [*ATTACKS, *PUBLISHED]):
-        hint = suggestion(settings.attack, known) or f" Choose from: {', '.join(known)}."
-        raise InputError(f"There is no attack {settings.attack!r}.{hint}")
     malicious, benign = np.flatnonzero(table.y == 1), np.flatnonzero(table.y == 0)
     bound, written, threat = bind_rules(model, table, options, rules)
     detector, table = bound.detector, bound.table
@@ -63,7 +59,9 @@ def audit_table(
     scored = np.r_[audited, benign]
     scores = detector.score(table.X if len(audited) == len(malicious) else table.X[scored])
     scores = scores[scored] if len(audited) == len(malicious) else scores
-    refuse_constant(bound, scores)
+    # Labels are all alike on malicious rows alone, and a target that is paid by the query is not probed.
+    if settings.access == "full" or len(benign) or np.isnan(scores).all():
+        refuse_constant(bound, scores)
     scores, benign_scores = np.split(scores, [len(audited)])
     threshold, origin = _threshold(detector, benign_scores, settings, table.source)
 
@@ -80,6 +78,9 @@ def audit_table(
     summary["unscored"] = int(np.isnan(scores).sum())
     summary["broke_constraints"] = int(broken(threat, table.X[audited]).any(axis=1).sum())
     summary |= found.summary
+    if detector.session is not None:
+        # The number expected in one query each: a benign row that few draws flag still raises alarms.
+        summary["false_positives"] = round(float(np.nansum(benign_scores)))
     record = {
         "format": FORMAT,
         "kind": "audit",

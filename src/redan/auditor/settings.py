@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 
 from redan.attacks.catalogue import OWN, PUBLISHED
-from redan.core.errors import InputError
+from redan.core.errors import InputError, suggestion
 
 # Queries a row with limited access, where the user names no number.
 QUERIES = 100
@@ -51,6 +51,9 @@ class Settings:
         """A published attack brings its own access, and each access its own number of queries."""
         if self.access not in ("full", *OWN):
             raise InputError(f"--access is {self.access!r}. Give full, scores, labels or transfer.")
+        if self.attack is not None and self.attack not in (known := ["adv-bot", *PUBLISHED]):
+            hint = suggestion(self.attack, known) or f" Choose from: {', '.join(known)}."
+            raise InputError(f"There is no attack {self.attack!r}.{hint}")
         access = PUBLISHED.get(self.attack or "", "full" if self.attack else self.access)
         if self.access not in ("full", access):
             names = ", ".join(name for name, own in PUBLISHED.items() if own == self.access)
