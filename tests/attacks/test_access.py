@@ -178,3 +178,47 @@ def test_the_command_writes_queries_and_reads_them_back(tmp_path):
     first = json.loads((tmp_path / "run" / "rows.jsonl").read_text().splitlines()[0])
     assert 1 <= first["queries"] <= 9
     assert Result.load(out).record["access"] == "labels"
+
+
+@pytest.mark.parametrize("access", ["labels", "transfer"])
+@pytest.mark.parametrize(("budget", "least", "most"), [(0, 0, 0), (1e9, 0.7, 1)])
+def test_extreme_budgets(access, budget, least, most):
+    assert least <= audit(access=access, budget=budget, queries=10).summary["evasion_rate"] <= most
+    options = {"rules": adv_bot_world.RULES, "access": access, "budget": budget, "queries": 10}
+    flows = redan.audit(lambda frame: frame["Out"] < 600, adv_bot_world.flows(40), **options)
+    assert least <= flows.summary["evasion_rate"] <= most
+
+
+def test_an_edit_that_gets_no_score_is_no_evasion():
+    def patchy(X):
+        return np.where((X[:, 0] * X[:, 15] == 1) & (margin(X) < 1), np.nan, score(X))
+
+    found = audit(patchy, access="scores", queries=60)
+    assert found.summary["evaded"] >= 0.8 * audit(patchy, access="full", queries=None).summary["evaded"] > 0
+    for row in found.rows.filter(status="evaded").iter_rows(named=True):
+        assert not edited(X, row)[[0, 15]].all()
+
+
+def test_a_text_column_changes_beside_numeric_ones():
+    frame = adv_bot_world.flows(80).with_columns(Proto=pl.Series(["udp", "tcp", "icmp", "tcp"] * 20))
+    text = {"match": ["Proto=*"], "allow": "both", "binary": True}
+    rules = adv_bot_world.RULES | {"features": [*adv_bot_world.RULES["features"], text]}
+    found = redan.audit(
+        lambda rows: rows["Proto"] == "tcp", frame, rules=rules, access="labels", queries=20
+    ).rows
+    assert (found["upper"] == 1).all()
+    assert all(edits["Proto"] in ("udp", "icmp") for edits in found["edits"])
+
+
+def test_a_wide_sparse_table_is_attacked_in_several_cohorts():
+    many, y = rows(1100, 300)
+    wide = sparse.csr_array(
+        sparse.hstack([sparse.csr_array(many), sparse.csr_array((len(y), 20_000), dtype=np.uint8)])
+    )
+
+    def target(batch):
+        assert sparse.issparse(batch)
+        return score(batch[:, :16])
+
+    result = audit(target, wide, y, queries=4)
+    assert result.summary["evaded"] >= 0.9 * sum(optimum(row) <= 6 for row in many[y == 1])

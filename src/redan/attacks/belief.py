@@ -17,18 +17,22 @@ STEPS = 40
 
 
 class Shared:
-    """Logistic regression on the benign rows, the attacker's rows and the answers to its edits."""
+    """Logistic regression on the benign rows, the attacker's rows and the answers to its edits.
 
-    def __init__(self, benign: Matrix, own: Matrix) -> None:
+    `expected` are the weights before any of that: zeros, or what earlier rows taught.
+    """
+
+    def __init__(self, benign: Matrix, own: Matrix, expected: Floats) -> None:
         self.rows, self.benign = sparse.csr_array(sparse.vstack([benign, own])), benign.shape[0]
         count, width = self.rows.shape
-        self.weights, self.bias = np.zeros(width), 0.0
+        self.weights, self.bias = expected, 0.0
         self.doubt = np.full(width, WEIGHT)
-        self._found = np.zeros(width + 1 + count)
+        self._found = self._expected = np.r_[expected, np.zeros(1 + count)]
         self._answers: list[tuple[Ints, Matrix, Floats]] = []
 
-    def margin(self, own: Ints) -> Floats:
-        return self.rows[self.benign + own] @ self.weights + self.bias
+    def margins(self) -> Floats:
+        """Of the attacker's rows, unedited."""
+        return self.rows[self.benign :] @ self.weights + self.bias
 
     def add(self, own: Ints, changes: Matrix, flagged: Floats) -> None:
         """Answers for the attacker's rows `own` with these changes: the chance that each is flagged."""
@@ -63,9 +67,9 @@ class Shared:
 
         def loss(scaled: Floats) -> tuple[float, Floats]:
             found = scaled * unit
-            margin = margins(found)
-            value = np.logaddexp(0, margin).sum() - flagged @ margin + prior @ found**2 / 2
-            return value, unit * (gathered(expit(margin) - flagged, changes_back) + prior * found)
+            margin, off = margins(found), found - self._expected
+            value = np.logaddexp(0, margin).sum() - flagged @ margin + prior @ off**2 / 2
+            return value, unit * (gathered(expit(margin) - flagged, changes_back) + prior * off)
 
         fitted = minimize(loss, self._found / unit, jac=True, method="L-BFGS-B", options={"maxiter": STEPS})
         self._found = fitted.x * unit
@@ -90,7 +94,7 @@ class Local:
     def moves(self, rows: Ints) -> tuple[Floats, Floats]:
         """Each move's expected gain, and its standard deviation."""
         variance = np.einsum("rkk->rk", self.covariance)[rows, 1:]
-        return -self.mean[rows, 1:], np.sqrt(np.maximum(variance, 0))
+        return np.negative(self.mean[rows, 1:]), np.sqrt(np.maximum(variance, 0))
 
     def log_passing(self, rows: Ints, sets: Bools, noise: float) -> Floats:
         """Rows by sets: the logarithm of the chance that the set passes."""

@@ -12,7 +12,7 @@ from redan.attacks.belief import Local, Shared
 from redan.attacks.campaign import worth
 from redan.attacks.crafting import flippable
 from redan.attacks.meter import Answers, Grant, Meter
-from redan.core.arrays import Bools, Floats, Ints, cells_at, to_csr, to_dense
+from redan.core.arrays import Bools, Floats, Ints, Matrix, cells_at, to_csr, to_dense
 from redan.rules.edits import Proposals
 
 SETS, SHORTLIST, LONGEST = 24, 48, 192
@@ -35,8 +35,8 @@ class Flipping:
         self.meter, self.threat, self.budget = meter, grant.threat, grant.budget
         self.rng = np.random.default_rng(grant.seed)
         benign = grant.benign[np.sort(self.rng.permutation(grant.benign.shape[0])[:BENIGN])]
-        self.shared = Shared(*(to_csr(to_csr(X) == 1) for X in (benign, meter.X)))
-        free, common = np.flatnonzero(self.threat.free), self.shared.rows.sum(axis=0)
+        self.benign, self.weights = _ones(benign), np.zeros(benign.shape[1])
+        free, common = np.flatnonzero(self.threat.free), self.benign.sum(axis=0) + _ones(meter.X).sum(axis=0)
         self.columns = np.sort(free[np.argsort(-common[free], kind="stable")[:COLUMNS]])
         prices = self.threat.price[self.columns]
         self.unit = float(np.median(prices[prices > 0])) if prices.any() else 1.0
@@ -51,13 +51,17 @@ class Flipping:
 
     def begin(self, rows: Ints) -> None:
         self.rows, self.X = rows, self.meter.X[rows]
+        self.shared = Shared(self.benign, _ones(self.X), self.weights)
         cells = to_dense(self.X[:, self.columns], np.float32)
         # +1 where a flip clears the cell, -1 where it sets it, and 0 where the rules allow neither.
         self.way = flippable(self.threat, cells, self.columns) * np.where(cells == 1, 1, -1).astype(np.int8)
         self.listed = np.zeros((len(rows), self.width), np.int64)
         # Moves that have been part of a pass stay on the shortlist.
         self.kept = np.zeros(self.listed.shape, bool)
-        self.history: list[tuple[Ints, Bools, Bools, Floats]] = []
+        # Rows, their sets, whether those passed, and their margins. Unedited, every row is flagged.
+        self.history: list[tuple[Ints, Bools, Bools, Floats]] = [
+            (np.arange(len(rows)), self.kept.copy(), np.zeros(len(rows), bool), np.full(len(rows), np.nan))
+        ]
         self.asked = np.zeros((len(rows), 1), np.int64)
         self.partners: dict[tuple[int, int], Ints] = {}
         self.turn = self.due = 0
@@ -96,7 +100,7 @@ class Flipping:
         self.local.observe(rows, sets, passed, margin, self.noise)
         made, shape = self.proposals(rows, sets.astype(float)), (len(rows), len(self.threat.names))
         changes = sparse.csr_array((2 * made.value - 1, made.column, made.start), shape=shape)
-        self.shared.add(made.row, changes, np.where(np.isnan(margin), ~passed, expit(margin)))
+        self.shared.add(rows, changes, np.where(np.isnan(margin), ~passed, expit(margin)))
 
     def _key(self, rows: Ints, sets: Bools) -> Ints:
         """A number that stands for each set of each row."""
@@ -119,7 +123,7 @@ class Flipping:
     def _rethink(self) -> None:
         """Fit the shared model again, renew the shortlists by it, and replay each row's answers."""
         self.shared.fit()
-        weights, every = self.shared.weights, np.arange(len(self.rows))[:, None]
+        self.weights = weights = self.shared.weights
         doubt = np.sqrt(self.shared.doubt**2 + SPREAD**2 + (SHARE * weights) ** 2)
         hope = self.way * weights[self.columns] + doubt[self.columns] * self.rng.random(self.way.shape) * 1.5
         prices = self.threat.price[self.columns]
@@ -130,24 +134,18 @@ class Flipping:
         chosen = np.argpartition(-merit, self.width - 1, axis=1)[:, : self.width]
         # A move that stays keeps its place. One that goes was only in sets that failed, and is forgotten.
         same = self.listed[:, :, None] == chosen[:, None] if self.turn else np.zeros((*chosen.shape, 1), bool)
-        stays = same.any(axis=2)
+        stays = np.asarray(same.any(axis=2))
         self.listed[~stays] = chosen[~np.broadcast_to(same.any(axis=1), chosen.shape)]
 
         self._complete()
         flips, made = np.maximum(self.flips, 0), self.flips >= 0
-        owner = np.broadcast_to(every[:, :, None], flips.shape)
+        owner = np.broadcast_to(np.arange(len(flips))[:, None, None], flips.shape)
         way = (2 * np.nan_to_num(cells_at(self.X, owner.ravel(), flips.ravel())) - 1).reshape(flips.shape)
         price = self.threat.price[flips] * made
         self.price = price.sum(axis=2) if self.summed else price.max(axis=2)
         gain = (way * weights[flips] * made).sum(axis=2)
-        self.local = Local(self.shared.margin(self.rows), gain, doubt[flips[..., 0]])
-        unedited = (
-            every[:, 0],
-            np.zeros_like(stays),
-            np.zeros(len(stays), bool),
-            np.full(len(stays), np.nan),
-        )
-        for rows, sets, passed, margin in (unedited, *self.history):
+        self.local = Local(self.shared.margins(), gain, doubt[flips[..., 0]])
+        for rows, sets, passed, margin in self.history:
             sets &= stays[rows]
             self.local.observe(rows, sets, passed, margin, self.noise)
 
@@ -188,6 +186,9 @@ class Flipping:
         drawn[:, 1::3] += (best * 2 * doubt[:, 0])[:, None]
         hopeless = np.where(cost <= self.budget, 0, -rng.random(len(rows)) * (self.turn > 2))
         usable = (drawn > hopeless[:, None, None]) & (self.flips[rows, None, :, 0] >= 0)
+        # A move that looks good may be what gives a row away, so a stuck row sometimes does without a few.
+        stuck = np.isinf(cost) & (self.turn > 3) & (rng.random(len(rows)) < 0.5)
+        usable[stuck] &= rng.random((np.count_nonzero(stuck), 1, self.width)) > 0.3
         share = np.where(rng.random(shape[:2]) < 0.5, 1, rng.uniform(0.15, 1, shape[:2]))
         cap = share * np.minimum(cost, self.ceiling)[:, None] * (1 - 2e-3)
         cap[:, ::4] = np.where(
@@ -215,3 +216,7 @@ class Flipping:
                 own = merit[at][:, rivals]
                 beaten[at][:, rivals] |= own < own.max(axis=1, keepdims=True)
         return beaten
+
+
+def _ones(X: Matrix) -> Matrix:
+    return to_csr(X == 1)

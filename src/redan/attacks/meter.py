@@ -65,6 +65,10 @@ class Claims:
         return cls(Proposals.joined(Proposals.none(), *(part.proposals for part in parts)), spent)
 
 
+class TooFewLabelsError(InputError):
+    """The rows that a substitute would learn from are all of one class."""
+
+
 class OverLimitError(RuntimeError):
     """An attack asked for more than it was allowed, which is a bug in that attack."""
 

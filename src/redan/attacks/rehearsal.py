@@ -3,17 +3,23 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain
+from typing import Any
 
 import numpy as np
 from scipy.special import expit, logit
 
 from redan.attacks.campaign import adaptive_attack
 from redan.attacks.meter import Claims, Grant, Meter
+from redan.attacks.stretching import affordable
 from redan.attacks.transfer import stacked, substitute
 from redan.core.arrays import Floats, Ints, Matrix, blocks, take_columns, to_dense
 from redan.rules.edits import Proposals, apply
 
-KINDS = {"linear": {}, "mlp": {"hidden_layer_sizes": [64], "max_iter": 60}, "forest": {"n_estimators": 50}}
+KINDS: dict[str, dict[str, Any]] = {
+    "linear": {},
+    "mlp": {"hidden_layer_sizes": [64], "max_iter": 60},
+    "forest": {"n_estimators": 50},
+}
 # An edit should take the substitutes' mean logit below the first of these that the budget allows.
 # With no answer to go by, a margin of safety is worth more than a low cost.
 DEPTHS = (-7.0, -5.5, -4.0, -2.5, -1.0, 1.0)
@@ -45,7 +51,7 @@ def rehearsed_attack(meter: Meter, grant: Grant) -> Claims:
     # With few malicious rows, a model that flags nothing would fit well.
     extra = np.resize(np.flatnonzero(y), max(0, (len(y) - 3 * y.sum()) // 2))
     X, y = stacked(X, X[extra]), np.r_[y, y[extra]]
-    models = [substitute(X, y, kind, dict(settings), grant.seed) for kind, settings in KINDS.items()]
+    models = [substitute(X, y, kind, settings, grant.seed) for kind, settings in KINDS.items()]
 
     def score(rows: Matrix) -> Floats:
         # A forest that is unanimous is no surer than one more tree could make it.
@@ -93,9 +99,7 @@ def _steps(grant: Grant, X: Matrix, rows: Ints, rng: np.random.Generator, whole:
         if not whole:
             step *= rng.random(step.shape) < rng.random(reach.shape)
             reach *= rng.random(reach.shape)
-        spent = np.abs(step) * threat.price[free]
-        spent = spent.sum(axis=1, keepdims=True) if threat.combine == "sum" else spent
-        share = np.minimum(1, reach / np.maximum(spent, 1e-300))
+        share = affordable(threat, step, reach)
         step = np.where(threat.binary[free], step * (rng.random(step.shape) < share), step * share)
         owner, at = np.nonzero(step := np.where(threat.integer[free], np.trunc(step), step))
         start = np.searchsorted(owner, np.arange(len(some) + 1))

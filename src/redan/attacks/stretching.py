@@ -13,6 +13,7 @@ from redan.attacks.campaign import worth
 from redan.attacks.meter import Answers, Grant, Meter
 from redan.core.arrays import Bools, Floats, Ints, Matrix, take_columns, to_dense
 from redan.rules.edits import Proposals, apply
+from redan.rules.threat import Threat
 from redan.search.boxes.moves import Space, one_hot
 
 # Edits drawn of each kind, and the trees that judge them.
@@ -169,12 +170,7 @@ class Stretching:
         caps = beat * 10 ** (-1.5 * np.maximum(1.25 * depth - 0.25, 0) ** 3)
         caps = np.where(~held & (rng.random(caps.shape) < 0.25), 0.9 * self.ceiling, caps)
         caps[:, -DRAWS:] *= np.where(held, uniform(0.5, 1), 1)
-        return _within(self._rounded(self._limited(edits, caps), old), low, high)
-
-    def _limited(self, edits: Floats, caps: Floats) -> Floats:
-        spent = np.abs(edits) * self.threat.price[self.free]
-        spent = spent.sum(axis=2, keepdims=True) if self.threat.combine == "sum" else spent
-        return edits * np.minimum(1, caps / np.maximum(spent, 1e-300))
+        return _within(self._rounded(edits * affordable(self.threat, edits, caps), old), low, high)
 
     def _rounded(self, edits: Floats, old: Floats) -> Floats:
         """Whole numbers where the rules want them, and elsewhere three digits, which read well."""
@@ -190,3 +186,10 @@ def _within(edits: Floats, low: Floats, high: Floats) -> Floats:
     """The nearest changes in the same direction. A cell that starts outside its range may stay there."""
     clipped = edits.clip(low, high)
     return np.where(clipped * edits > 0, clipped, 0)
+
+
+def affordable(threat: Threat, changes: Floats, caps: Floats) -> Floats:
+    """The share of each change, over the free columns, that keeps its edit's cost within the cap."""
+    spent = np.abs(changes) * threat.price[threat.free]
+    spent = spent.sum(axis=-1, keepdims=True) if threat.combine == "sum" else spent
+    return np.divide(caps, spent, out=np.ones_like(spent), where=spent > caps)

@@ -11,9 +11,8 @@ import numpy as np
 from scipy import sparse
 
 from redan.attacks.crafting import craft, suited
-from redan.attacks.meter import Claims, Grant, Meter
+from redan.attacks.meter import Claims, Grant, Meter, TooFewLabelsError
 from redan.core.arrays import Bools, Floats, Matrix
-from redan.core.errors import InputError
 from redan.data.table import Table, numbered
 from redan.models.forms import Layer, Linear, Link, Lowered, Step
 from redan.models.forms.base import filled
@@ -66,7 +65,7 @@ def stacked(*parts: Matrix) -> Matrix:
 def substitute(X: Matrix, y: Bools, kind: str, settings: dict[str, Any], seed: int) -> Lowered:
     """One model of these rows, which flags scores above 0.5."""
     if y.all() or not y.any():
-        raise InputError(
+        raise TooFewLabelsError(
             f"The {len(y):,} rows that the substitutes learn from all have one label. "
             "Give more --queries, or more rows of both classes."
         )

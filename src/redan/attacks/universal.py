@@ -61,10 +61,8 @@ def optimised(models: Sequence[Lowered], grant: Grant, X: Matrix, flips: int = F
 def everywhere(grant: Grant, X: Matrix, columns: Ints, values: Floats) -> Proposals:
     """One candidate for each row: the set, less the flips that the row does not need or may not make."""
     count = X.shape[0]
-    row, column, value = (
-        np.repeat(np.arange(count), len(columns)),
-        *(np.tile(a, count) for a in (columns, values)),
-    )
+    row = np.repeat(np.arange(count), len(columns))
+    column, value = np.tile(columns, count), np.tile(values, count)
     kept = cells_at(X, row, column) == 1 - value
     start = np.searchsorted(row[kept], np.arange(count + 1))
     return permitted(

@@ -1,5 +1,6 @@
 """An audit by an attacker with limited access. It finds evasions, and proves nothing."""
 
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from redan.attacks.catalogue import OWN, run_attack
-from redan.attacks.meter import Claims, Grant, Meter
+from redan.attacks.meter import Claims, Grant, Meter, TooFewLabelsError
 from redan.auditor.binding import Bound
 from redan.auditor.referee import Verdicts, cheapest
 from redan.auditor.repeats import Chances, Witness, sampled
@@ -73,7 +74,8 @@ class Inquiry:
             if not self.stated:
                 # A row that first passed by luck has not been attacked yet.
                 lucky, missed = missed, scored & (unedited.chance >= 0.5)
-                claims = Claims.joined(claims, self._attack(np.flatnonzero(lucky & ~missed)))
+                with suppress(TooFewLabelsError):
+                    claims = Claims.joined(claims, self._attack(np.flatnonzero(lucky & ~missed)))
                 kept = np.flatnonzero(~missed[claims.proposals.row])
                 claims = Claims(claims.proposals.take(kept), claims.spent[kept])
                 applied = apply(problem.threat, self.X, claims.proposals)
@@ -123,8 +125,10 @@ class Inquiry:
 
         limit, scores = settings.queries or 0, settings.access == "scores"
         meter = Meter(target, threshold, self.problem.threat, self.X[rows], limit, scores, self.progress)
-        claims = run_attack(self.name, meter, self.grant)
-        self.queries[rows] = meter.spent
+        try:
+            claims = run_attack(self.name, meter, self.grant)
+        finally:
+            self.queries[rows] = meter.spent
         return replace(claims, proposals=replace(claims.proposals, row=rows[claims.proposals.row]))
 
     def _ask(self, X: Matrix) -> Floats:

@@ -39,15 +39,15 @@ def access_answers(record: Record) -> list[tuple[str, str]]:
 def access_notes(record: Record) -> list[str]:
     if "mean_chances" in record["summary"]:
         return ["The model's answers vary, so an edit evades only if it passes at least half the time."]
-    return ["Open is not safe. --access full looks for cheaper evasions, and for proofs."] * bool(
-        record["summary"]["open"]
-    )
+    if record["summary"]["open"]:
+        return ["Open is not safe. --access full looks for more evasions, and for proofs."]
+    return []
 
 
 def interval_text(means: Record) -> str:
     """The interval of a caught row's mean chance, where that chance is an estimate."""
     low, high = means.get("interval", (0, 0))
-    return f" (95% interval of the first: {percent(low)} to {percent(high)})" if low < high else ""
+    return f" (95% interval {percent(low)} to {percent(high)})" if low < high else ""
 
 
 def fingerprint_text(found: Record) -> str:

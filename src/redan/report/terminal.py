@@ -49,7 +49,7 @@ def answers(record: Record) -> list[tuple[str, str]]:
     if "queries" in summary:
         found[1:] = access_answers(record)
     if means := summary.get("mean_chances"):
-        found.append(("Mean chances", _chances(means) + interval_text(means)))
+        found.append(("Mean chances", _chances(means)))
     if record.get("fingerprint"):
         found.append(("Fingerprint", fingerprint_text(record["fingerprint"])))
     if summary["features"]:
@@ -66,7 +66,7 @@ def answers(record: Record) -> list[tuple[str, str]]:
 
 def _chances(means: Record) -> str:
     wording = {
-        "detected": "a caught row passes {} of queries under attack",
+        "detected": "a caught row passes {} of queries under attack" + interval_text(means),
         "evaded": "an evasion passes {}",
         "false_positive": "a benign row is flagged in {}",
     }
