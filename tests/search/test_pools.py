@@ -115,3 +115,10 @@ def test_a_rare_draw_blocks_the_proof_even_without_a_form():
 def test_a_moving_pool_refuses_a_false_positive_rate():
     with pytest.raises(InputError, match="redan harden --fpr"):
         redan.audit(rare_hole(), np.eye(2), [1, 0], fpr=0.1)
+
+
+def test_a_rare_draws_false_positives_count():
+    pool = Pool(lines([0, 0], [-2, 0]), np.zeros(2), np.array([1, 9]), "draw")
+    X, y = np.array([[0, 0]] + [[1, 0]] * 20), [1] + [0] * 20
+    summary = redan.audit(Model(Lowered(pool), None, 0.5, "a pool"), X, y, budget=1).summary
+    assert summary["false_positives"] == 2 and summary["mean_chances"]["false_positive"] == pytest.approx(0.1)

@@ -226,7 +226,7 @@ def _before(task: Task, own: Detector | None, notes: list[str]) -> tuple[Detecto
             f"Your model's threshold was set for {100 * task.fpr:g}% false positives too. If it was fitted "
             "on these rows, its figures flatter it."
         )
-    return own, lasting_threshold(own.score(task.table.X[reserved]), task.fpr)
+    return own, 0.5 if own.session else lasting_threshold(own.score(task.table.X[reserved]), task.fpr)
 
 
 def _model(task: Task, lowered: Lowered, chosen: Candidate) -> Model:

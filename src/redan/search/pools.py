@@ -62,6 +62,9 @@ class PoolSearch:
         for place, member in enumerate(self.members):
             flagged = np.flatnonzero(member.score(X) > self.pool.cuts[place])
             each[place, flagged] = run(self.alone[place], flagged)
+        if self.problem.threat.ranged:
+            # Where columns are left to chance, different members may pass each outcome.
+            each[:] = 0
         lower = self._deciding(each)
         if self.together:
             exact, guided = self.together

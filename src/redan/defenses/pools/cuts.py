@@ -28,7 +28,7 @@ def recut(lowered: Lowered, benign: Matrix, fpr: float, lasting: bool = True) ->
     ranked, count = clear(-np.sort(-margins, axis=1)), benign.shape[0]
 
     def alarms(rank: int) -> float:
-        scores = pool.level(pool.tickets @ (margins > ranked[:, [rank]]))
+        scores = pool.level(pool.tally.weights @ (margins > ranked[:, [rank]]))
         return float((scores if pool.moves else scores > 0.5).sum())
 
     allowed = math.floor(fpr * (count + lasting) + 1e-9)

@@ -97,7 +97,8 @@ def _table(key: str, rows: Rows) -> Iterator[str]:
         return
     section, columns = SECTIONS[key], list(dict.fromkeys(name for cells in rows.values() for name in cells))
     if key == "ranking":
-        merit = {row: [-np.mean(rows[row][by]) for by in ("unbroken", "proven", "detected")] for row in rows}
+        order = ("unbroken", "proven", "detected")
+        merit = {row: [-np.array(rows[row][by]).mean() for by in order] for row in rows}
         rows = {row: rows[row] for row in sorted(rows, key=merit.__getitem__)}
     if section.averaged:
         rows = rows | {"mean": {name: _means([cells[name] for cells in rows.values()]) for name in columns}}

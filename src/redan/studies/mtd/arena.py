@@ -9,7 +9,7 @@ import numpy as np
 from redan.attacks.catalogue import run_attack
 from redan.attacks.meter import Claims, Grant, Meter
 from redan.auditor.referee import judge
-from redan.core.arrays import Floats, Ints, Matrix
+from redan.core.arrays import Bools, Floats, Ints, Matrix
 from redan.defenses.pools.recipes import RECIPES
 from redan.defenses.pools.workshop import Workshop
 from redan.defenses.task import Task
@@ -59,7 +59,7 @@ class Target:
         return self.detector.session(seed) if self.detector.session else self.detector.score
 
 
-def mean(values: Floats) -> float:
+def mean(values: Floats | Ints | Bools) -> float:
     return float(np.mean(values)) if len(values) else np.nan
 
 
