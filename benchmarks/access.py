@@ -1,8 +1,8 @@
 """Redan's attack on labels alone, against the proven optimum, the published query attack and HopSkipJump.
 
-Budget 40, on held-out malware without duplicate rows. The figures are counts, so any machine gives them.
+Budget 40, on held-out malware without duplicate rows. The figures are counts, not timings.
 python benchmarks/access.py [--data DIR] [--rows N] [--cases NAME...]
-HopSkipJump needs `pip install --no-deps adversarial-robustness-toolbox tqdm`.
+HopSkipJump needs `pip install --no-deps adversarial-robustness-toolbox tqdm`, and varies between runs.
 """
 
 import argparse
