@@ -41,7 +41,10 @@ def audit(
     budget: float | None = None,
     threshold: float | None = None,
     fpr: float | None = None,
+    access: Literal["full", "scores", "labels", "transfer"] = "full",
+    queries: int | None = None,
     attack: str | None = None,
+    fingerprint: bool = False,
     limit: int | None = None,
     require: float | None = None,
     effort: float = 1.0,
@@ -63,7 +66,9 @@ def audit(
     malicious. `rules` is a file, a preset's name, or a dict shaped like the file. The other keywords
     are the options of `redan audit`. Neither the model nor the data is altered.
     """
-    settings = Settings(budget, threshold, fpr, attack, limit, require, effort, seed)
+    settings = Settings(
+        budget, threshold, fpr, attack, limit, require, effort, seed, access, queries, fingerprint
+    )
     if out is not None:
         check_outputs(*(Path(out, name) for name in FILES))
     if zeros not in (None, "missing", "value"):

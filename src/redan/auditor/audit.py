@@ -13,14 +13,17 @@ import numpy as np
 from redan.attacks.adv_bot import AdvBot
 from redan.auditor.binding import Bound, bind_rules, own_threshold, refuse_constant
 from redan.auditor.caveats import Watched, text_notes
+from redan.auditor.limited import Inquiry, Outcome, fingerprinted
+from redan.auditor.moving import chances, over_every_draw, refuse_fpr
 from redan.auditor.referee import Verdicts
+from redan.auditor.repeats import UnsteadyError, differ, watched
 from redan.auditor.result import FORMAT, Result
 from redan.auditor.rows import tabulate
 from redan.auditor.runner import run
 from redan.auditor.settings import Settings
 from redan.auditor.summary import curve, summarise
 from redan.core.arrays import Floats, Ints, Matrix
-from redan.core.errors import InputError, suggestion
+from redan.core.errors import InputError
 from redan.core.progress import Progress
 from redan.data import Table, digest
 from redan.models.detector import Detector, NotLowerable, Options
@@ -46,9 +49,6 @@ def audit_table(
         raise InputError(
             f"{table.source} has no malicious rows to audit. Name their label with --malicious, or give y."
         )
-    if settings.attack is not None and settings.attack not in ATTACKS:
-        hint = suggestion(settings.attack, ATTACKS) or f" Choose from: {', '.join(ATTACKS)}."
-        raise InputError(f"There is no attack {settings.attack!r}.{hint}")
     malicious, benign = np.flatnonzero(table.y == 1), np.flatnonzero(table.y == 0)
     options = replace(
         options, given_threshold=settings.threshold is not None, gated=settings.require is not None
@@ -64,20 +64,29 @@ def audit_table(
     scored = np.r_[audited, benign]
     scores = detector.score(table.X if len(audited) == len(malicious) else table.X[scored])
     scores = scores[scored] if len(audited) == len(malicious) else scores
-    refuse_constant(bound, scores)
+    # Labels are all alike on malicious rows alone, and a target that is paid by the query is not probed.
+    if settings.access == "full" or len(benign) or np.isnan(scores).all():
+        refuse_constant(bound, scores)
     scores, benign_scores = np.split(scores, [len(audited)])
     threshold, origin = _threshold(detector, benign_scores, settings, table.source)
 
-    flagged = np.flatnonzero(scores > threshold)
+    noting = Watched(detector.score)
+    problem = Problem(threat, noting, None, threshold, budget, settings.effort, settings.seed)
+    found, fallback = _examine(
+        bound, problem, audited, scores, benign_scores, settings, options.jobs, progress
+    )
+    flagged, verdicts = found.caught, found.verdicts
     X = table.X[audited[flagged]]
-    watched = Watched(detector.score)
-    problem = Problem(threat, watched, None, threshold, budget, settings.effort, settings.seed)
-    verdicts, search, fallback = _search(bound, problem, X, scores[flagged], settings, options.jobs, progress)
-    rows = tabulate(table, threat, audited, scores <= threshold, flagged, verdicts, budget, search.name)
+    rows = tabulate(table, threat, audited, found.missed, flagged, verdicts, budget, found.attack)
+    rows = rows.with_columns(found.columns)
 
     summary = summarise(table, problem, rows, verdicts, X, table.rows[audited[flagged]], benign_scores)
     summary["unscored"] = int(np.isnan(scores).sum())
     summary["broke_constraints"] = int(broken(threat, table.X[audited]).any(axis=1).sum())
+    summary |= found.summary
+    if detector.session is not None:
+        # The number expected in one query each: a benign row that few draws flag still raises alarms.
+        summary["false_positives"] = round(float(np.nansum(benign_scores)))
     record = {
         "format": FORMAT,
         "kind": "audit",
@@ -85,10 +94,10 @@ def audit_table(
         "budget": budget,
         "threshold": threshold,
         "threshold_from": origin,
-        "access": "full",
+        "fingerprint": fingerprinted(bound, problem, X, verdicts) if settings.fingerprint else None,
         "model": {
             "description": detector.description,
-            "notes": [*detector.notes, *watched.notes],
+            "notes": [*detector.notes, *noting.notes],
             "no_form": fallback,
         },
         "data": {
@@ -117,6 +126,7 @@ def _threshold(
     detector: Detector, benign_scores: Floats, settings: Settings, source: str
 ) -> tuple[float, str]:
     if settings.fpr is not None:
+        refuse_fpr(detector)
         if not len(benign_scores):
             raise InputError(
                 f"--fpr needs benign rows, and {source} has none. Add some, or give --threshold."
@@ -133,6 +143,42 @@ def _threshold(
     return threshold, origin
 
 
+def _examine(
+    bound: Bound,
+    problem: Problem,
+    audited: Ints,
+    scores: Floats,
+    benign_scores: Floats,
+    settings: Settings,
+    jobs: int,
+    progress: Progress,
+) -> tuple[Outcome, str | None]:
+    """Search with full access if the settings grant it and the model's answers are steady; else attack."""
+    if settings.access == "full":
+        flagged, moves = np.flatnonzero(scores > problem.threshold), bound.detector.session is not None
+        X, missed = bound.table.X[audited[flagged]], scores <= problem.threshold
+        try:
+            verdicts, search, fallback = _search(bound, problem, X, scores[flagged], settings, jobs, progress)
+            if fallback and differ(scores, problem.score(bound.table.X[audited])).any():
+                raise UnsteadyError
+        except UnsteadyError:
+            if settings.attack is not None:
+                raise InputError(
+                    f"The model gives one row different scores, which {settings.attack} would take for "
+                    "evasions. Leave out --attack."
+                ) from None
+        else:
+            verdicts = over_every_draw(verdicts, search) if moves else verdicts
+            means = (
+                {"mean_chances": chances(problem, verdicts, X, scores[flagged], benign_scores)}
+                if moves
+                else {}
+            )
+            return Outcome(search.name, flagged, missed, verdicts, [], means), fallback
+    inquiry = Inquiry(bound, problem, bound.table.X[audited], settings, progress)
+    return inquiry.run(scores, benign_scores), None
+
+
 def _search(
     bound: Bound,
     problem: Problem,
@@ -143,17 +189,19 @@ def _search(
     progress: Progress,
 ) -> tuple[Verdicts, Search, str | None]:
     """The verdicts, the search that gave them and, where it had to do without a lowered form, why."""
+    # Without a form, all rests on the model's single answers.
+    asked = replace(problem, score=watched(problem.score))
     if settings.attack is not None:
         search = ATTACKS[settings.attack](problem, bound.table)
-        return run(problem, search, X, jobs, progress), search, None
+        return run(asked, search, X, jobs, progress), search, None
     try:
         lowered = checked(bound.detector, X, scores, ~problem.threat.frozen, settings.seed)
         full = replace(problem, lowered=lowered)
         search = plan(full)
         return run(full, search, X, jobs, progress), search, None
     except NotLowerable as reason:
-        search = plan(problem)
-        return run(problem, search, X, jobs, progress), search, str(reason)
+        search = plan(asked)
+        return run(asked, search, X, jobs, progress), search, str(reason)
 
 
 def _behaviour(*scores: Floats) -> str:
