@@ -126,3 +126,15 @@ def test_the_command_refuses_before_any_work(command, tmp_path, options, words):
     status, _, err = command(options)
     assert status == 2 and words in err and "Training" not in err
     assert [path.name for path in tmp_path.iterdir()] == ["apps.csv"]
+
+
+def test_an_audit_of_the_onnx_file_finds_its_columns_by_name(tmp_path):
+    frame, y = flows(400)
+    model = harden(frame, y, "boosting", FLOW_RULES)
+    model.export(tmp_path / "m.onnx")
+    turned = frame.select(frame.columns[::-1])
+    saved, exported = (
+        redan.audit(one, turned, y, rules=FLOW_RULES, budget=1, limit=20).rows["status"]
+        for one in (model, tmp_path / "m.onnx")
+    )
+    assert saved.equals(exported) and (saved == "proven").any()

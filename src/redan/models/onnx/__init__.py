@@ -1,6 +1,7 @@
 """ONNX models, scored by onnxruntime."""
 
 import hashlib
+import json
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -74,10 +75,20 @@ def adapt(model: Any, options: Options) -> Detector:
         lower,
         threshold,
         reading.probability,
-        run.names,
+        run.names or _listed_names(session, run.width),
         run.width,
         reading.notes,
     )
+
+
+def _listed_names(session: Any, width: int) -> tuple[str, ...] | None:
+    """The columns as Redan's own exports list them in the metadata."""
+    try:
+        names = json.loads(session.get_modelmeta().custom_metadata_map.get("feature_names", ""))
+    except (ValueError, RecursionError):
+        return None
+    texts = isinstance(names, list) and all(isinstance(name, str) for name in names)
+    return tuple(names) if texts and len(set(names)) == len(names) == width else None
 
 
 def _threshold(run: Any, reading: Reading) -> float | None:
