@@ -69,9 +69,9 @@ def test_past_an_evasion_over_the_budget_it_goes_on_to_one_within():
 
 def test_as_an_audit_it_proves_nothing_and_never_beats_a_proof():
     model = fit(TABLE, "forest", {"n_estimators": 10})
-    attack, search = (
-        redan.audit(model, TABLE, rules=RULES, limit=20, attack=a).rows for a in ("adv-bot", None)
-    )
+    results = [redan.audit(model, TABLE, rules=RULES, limit=20, attack=a) for a in ("adv-bot", None)]
+    assert ["It proves nothing" in " ".join(repr(result).split()) for result in results] == [True, False]
+    attack, search = (result.rows for result in results)
     assert set(attack["attack"]) == {"adv-bot"} and (attack["lower"] == 0).all()
     assert (attack["status"] == "evaded").sum() >= 15 and (attack["upper"] >= search["lower"]).all()
 

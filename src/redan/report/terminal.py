@@ -100,6 +100,10 @@ def assumptions(record: Record) -> list[tuple[str, str]]:
     if summary["broke_constraints"]:
         rows = counted(summary["broke_constraints"], "row")
         notes.append(f"Not held to a constraint that they break unedited: {rows}.")
+    if record["attack"]:
+        notes.append(
+            f"Only the attack {record['attack']} ran. It proves nothing; for proofs, leave --attack out."
+        )
     if model["no_form"]:
         notes.append(
             f"Bounds come only from trying the cheapest edits, because {model['no_form'].rstrip('.')}."
