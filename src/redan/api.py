@@ -104,8 +104,8 @@ def harden(
     """Train a detector that is proven to hold against `rules` within `budget`, at `fpr` false positives.
 
     It has scikit-learn's interface, `save`, `export`, and a `report` on the rows `held_out`. With `refit`
-    it is then fitted again on all rows. `like` is a model whose kind and settings to keep. The data and
-    the other keywords are as in `audit` and `redan harden`.
+    it is then fitted again on all rows, unless that falls short of the report. `like` is a model whose kind
+    and settings to keep. The data and the other keywords are as in `audit` and `redan harden`.
     """
     from redan.defenses.harden import Wishes, harden_table
 

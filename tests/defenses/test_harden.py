@@ -260,3 +260,10 @@ def test_a_second_fit_that_belies_the_table_is_not_kept():
     malicious = model.held_out[y[model.held_out] == 1]
     assert model.report.record["after"]["detected"] == [model.predict(X[malicious]).sum(), len(malicious)]
     assert "judged here is kept" in repr(model.report) and not model.recipe["refit"]
+
+
+def test_too_few_malicious_rows_are_counted_after_the_split():
+    X, y = apps(600)
+    kept = np.r_[np.flatnonzero(y)[:4], np.flatnonzero(y == 0)]
+    with pytest.raises(redan.InputError, match="leaves 3 once some are held out"):
+        harden(X[kept], y[kept])

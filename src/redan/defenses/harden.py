@@ -32,7 +32,7 @@ from redan.rules.schema import Rules
 from redan.rules.threat import Threat, settle
 from redan.training import fit as training
 from redan.training.kinds import kind_named
-from redan.training.splits import By, distinct, labels_of, row_groups, split
+from redan.training.splits import FEWEST, By, distinct, labels_of, row_groups, split
 
 
 @dataclass(frozen=True)
@@ -183,6 +183,11 @@ def _on_distinct(task: Task, rows: Ints) -> Task:
         raise InputError(
             f"A false-positive rate of {task.fpr:g} needs at least {needed:,} distinct benign rows "
             f"to train on, and {task.table.source} leaves {benign:,}. Add benign rows, or raise --fpr."
+        )
+    if (malicious := len(rows) - benign) < FEWEST:
+        raise InputError(
+            f"Hardening needs at least {FEWEST} distinct malicious rows to train on, and {task.table.source} "
+            f"leaves {malicious} once some are held out. Add malicious rows."
         )
     return replace(task, table=task.table.take(rows), traffic=traffic)
 

@@ -70,7 +70,8 @@ class Report:
             )
         if after["at_fpr"]["proven"][0] <= before["at_fpr"]["proven"][0]:
             lines.append(
-                "Hardening proved no more rows than before. Try another --method, or a lower --budget."
+                "At equal false positives, hardening proved no more rows than before. "
+                "Try another --method, or a lower --budget."
             )
         return lines
 
