@@ -120,6 +120,10 @@ def assumptions(record: Record) -> list[tuple[str, str]]:
         notes.append(f"Not held to a constraint that they break unedited: {rows}.")
     if "queries" in summary:
         notes += access_notes(record)
+    elif record["attack"]:
+        notes.append(
+            f"Only the attack {record['attack']} ran. It proves nothing; for proofs, leave --attack out."
+        )
     elif model["no_form"]:
         notes.append(
             f"Bounds come only from trying the cheapest edits, because {model['no_form'].rstrip('.')}."

@@ -19,6 +19,7 @@ class PoolSearch:
 
     name = "pool-search"
     batch = 64
+    elastic = False
 
     def __init__(self, problem: Problem, pool: Pool, plan: Callable[[Problem], Search]) -> None:
         assert problem.lowered is not None

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from scipy.linalg import block_diag
 
 from redan.core.arrays import Floats, Matrix
 from redan.models.forms import Dense, Layer
+from redan.training.fit import fitted
 
 BATCH = 128
 # A fit takes about this many steps, and a student's retraining up to ROUNDS rounds of a tenth of them.
@@ -33,9 +33,7 @@ def carried_on(network: Any, X: Matrix, y: Any, steps: int, epochs: int = 1) -> 
     """The network itself, after about `steps` more steps and at least `epochs` passes."""
     batch = min(BATCH, len(y))
     network.set_params(batch_size=batch, max_iter=max(epochs, math.ceil(steps * batch / len(y))))
-    # The limit on passes is deliberate.
-    with warnings.catch_warnings(action="ignore"):
-        return network.fit(X, y)
+    return fitted(network, X, y)
 
 
 def student(

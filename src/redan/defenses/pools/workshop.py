@@ -1,7 +1,6 @@
 """The rows and the trained members that the defenses of one task share."""
 
 import math
-import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -19,7 +18,7 @@ from redan.defenses.task import Task
 from redan.models.forms import Form, Lowered, Pool
 from redan.models.load import as_detector
 from redan.rules.threat import Threat
-from redan.training.fit import library_csr
+from redan.training.fit import fitted, library_csr
 from redan.training.splits import split
 
 COLUMNS = 768
@@ -150,8 +149,7 @@ class Workshop:
         }[family]
         if sparse.issparse(X):
             X = library_csr(X, np.float32)
-        with warnings.catch_warnings(action="ignore"):
-            detector = as_detector(estimator.fit(X, y))
+        detector = as_detector(fitted(estimator, X, y))
         lowered = detector.lower()
         assert detector.threshold is not None
         return Member(lowered.form, float(clear(np.array(lowered.link.cuts(detector.threshold)[0]))), family)
