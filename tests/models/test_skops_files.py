@@ -97,7 +97,7 @@ def test_xgboost_keeps_its_names_and_its_best_round(tmp_path):
         preprocessing.FunctionTransformer(lgb.LGBMClassifier),
         CountVectorizer(input="filename"),
     ],
-    ids=lambda step: " ".join(str(step).split())[:50],
+    ids=lambda step: type(step).__name__,
 )
 def test_code_is_refused(tmp_path, step):
     with pytest.raises(InputError, match=r"model\.pkl holds types that Redan does not trust"):
