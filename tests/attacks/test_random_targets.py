@@ -51,6 +51,18 @@ def test_rounding_noise_is_not_randomness():
     assert result.summary["queries"]["referee"] == 3 * Y.sum()
 
 
+@pytest.mark.parametrize("options", [{"access": "labels"}, {"access": "scores"}, {}])
+@pytest.mark.parametrize(("noise", "random"), [(3e-6, False), (1e-3, True)])
+def test_a_margin_near_zero_keeps_the_rounding_of_its_terms(options, noise, random):
+    rng = np.random.default_rng(0)
+
+    def rounded(X):
+        """Evasions land just under the threshold, where float32 sums differ from batch to batch."""
+        return np.maximum(margin(X), -1e-4) + noise * rng.uniform(-1, 1, len(X))
+
+    assert ("mean_chances" in audit(rounded, threshold=0, effort=0.05, **options).summary) == random
+
+
 def test_chances_and_their_intervals_match_the_truth(tmp_path):
     target = Counted(drawing(score))
     result = audit(target, access="labels", queries=60, out=tmp_path)

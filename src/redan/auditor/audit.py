@@ -16,7 +16,7 @@ from redan.auditor.caveats import Watched, text_notes
 from redan.auditor.limited import Inquiry, Outcome, fingerprinted
 from redan.auditor.moving import chances, over_every_draw, refuse_fpr
 from redan.auditor.referee import Verdicts
-from redan.auditor.repeats import UnsteadyError, differ, watched
+from redan.auditor.repeats import UnsteadyError, differ, slack_of, watched
 from redan.auditor.result import FORMAT, Result
 from redan.auditor.rows import tabulate
 from redan.auditor.runner import run
@@ -159,7 +159,7 @@ def _examine(
         X, missed = bound.table.X[audited[flagged]], scores <= problem.threshold
         try:
             verdicts, search, fallback = _search(bound, problem, X, scores[flagged], settings, jobs, progress)
-            if fallback and differ(scores, problem.score(bound.table.X[audited])).any():
+            if fallback and differ(scores, problem.score(bound.table.X[audited]), slack_of(scores)).any():
                 raise UnsteadyError
         except UnsteadyError:
             if settings.attack is not None:
@@ -190,7 +190,7 @@ def _search(
 ) -> tuple[Verdicts, Search, str | None]:
     """The verdicts, the search that gave them and, where it had to do without a lowered form, why."""
     # Without a form, all rests on the model's single answers.
-    asked = replace(problem, score=watched(problem.score))
+    asked = replace(problem, score=watched(problem.score, slack_of(scores)))
     if settings.attack is not None:
         search = ATTACKS[settings.attack](problem, bound.table)
         return run(asked, search, X, jobs, progress), search, None

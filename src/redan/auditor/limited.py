@@ -11,7 +11,7 @@ from redan.attacks.catalogue import OWN, run_attack
 from redan.attacks.meter import Claims, Grant, Meter, TooFewLabelsError
 from redan.auditor.binding import Bound
 from redan.auditor.referee import Verdicts, cheapest
-from redan.auditor.repeats import Chances, Witness, sampled
+from redan.auditor.repeats import Chances, Witness, sampled, slack_of
 from redan.auditor.rows import CHANCE_SCHEMA
 from redan.auditor.settings import Settings
 from redan.core.arrays import Bools, Floats, Ints, Matrix, with_cells
@@ -49,7 +49,7 @@ class Inquiry:
         self.stated = detector.session is not None
         self.target = detector.session(settings.seed) if detector.session else problem.score
         # An audit with full access comes here only when its model has been caught answering at random.
-        self.witness = Witness(self.stated or settings.access == "full")
+        self.known_random = self.stated or settings.access == "full"
         if settings.access == "full":
             settings = replace(settings, access="scores", queries=max(1, round(AMPLE * settings.effort)))
         self.problem, self.X, self.settings, self.progress = problem, X, settings, progress
@@ -64,6 +64,7 @@ class Inquiry:
     def run(self, scores: Floats, benign_scores: Floats) -> Outcome:
         """`scores` are the first answers for the unedited rows."""
         problem, scored = self.problem, ~np.isnan(scores)
+        self.witness = Witness(self.known_random, slack_of(scores))
         self.witness.hear(self.X, scores)
         missed = scores <= problem.threshold
         claims = self._attack(np.flatnonzero(scored & ~missed))

@@ -23,18 +23,28 @@ class UnsteadyError(Exception):
     """The model gave one row two different scores, so nothing can be proven from its answers."""
 
 
-def differ(first: Floats, second: Floats) -> Bools:
-    return ~np.isclose(first, second, rtol=ROUNDING, atol=ROUNDING / 100, equal_nan=True)
+def slack_of(scores: Floats) -> float:
+    """How far rounding may move a score near 0, for a model that gives the unedited rows these `scores`.
+
+    A margin near 0 is what is left of larger terms and keeps their rounding, and attacks end up there.
+    """
+    known = scores[np.isfinite(scores)]
+    margins = ((known < 0) | (known > 1)).any()
+    return ROUNDING / 10 * max(0.1, float(np.median(np.abs(known))) if margins else 0)
 
 
-def watched(score: Callable[[Matrix], Floats]) -> Callable[[Matrix], Floats]:
+def differ(first: Floats, second: Floats, slack: float) -> Bools:
+    return ~np.isclose(first, second, rtol=ROUNDING, atol=slack, equal_nan=True)
+
+
+def watched(score: Callable[[Matrix], Floats], slack: float) -> Callable[[Matrix], Floats]:
     """`score`, which asks again about a spread of each batch and its lowest rows. Raises UnsteadyError."""
 
     def checked(X: Matrix) -> Floats:
         scores = score(X)
         count = min(len(scores), 2 + int(SPOT_CHECK / 2 * len(scores)))
         again = np.union1d(np.argsort(scores)[:count], np.linspace(0, len(scores) - 1, count).astype(int))
-        if count and differ(scores[again], score(X[again])).any():
+        if count and differ(scores[again], score(X[again]), slack).any():
             raise UnsteadyError
         return scores
 
@@ -44,8 +54,8 @@ def watched(score: Callable[[Matrix], Floats]) -> Callable[[Matrix], Floats]:
 class Witness:
     """Notices when one row gets two different scores. It asks nothing itself."""
 
-    def __init__(self, random: bool) -> None:
-        self.random = random
+    def __init__(self, random: bool, slack: float) -> None:
+        self.random, self.slack = random, slack
         self._first: dict[int, float] = {}
 
     def hear(self, X: Matrix, scores: Floats, remember: Bools | bool = True) -> None:
@@ -57,7 +67,7 @@ class Witness:
             own = slice(ends[at], ends[at + 1])
             key = hash(columns[own].tobytes() + rows.data[own].tobytes())
             first[at] = (self._first.setdefault if kept else self._first.get)(key, scores[at])
-        self.random = bool(differ(first, scores).any())
+        self.random = bool(differ(first, scores, self.slack).any())
 
 
 @dataclass(frozen=True)
