@@ -8,8 +8,10 @@ from exhaustive import assert_agrees, cheapest, every_row, random_rules
 from scikit_checks import fitted
 from scipy import sparse
 from sklearn.ensemble import RandomForestClassifier
+from typer.testing import CliRunner
 
 import redan
+from redan.cli import app
 from redan.core.errors import InputError
 from redan.models.detector import NotLowerable
 from redan.models.forms import Dense, Layer, Linear, Lowered, Pool
@@ -117,8 +119,14 @@ def test_a_moving_pool_refuses_a_false_positive_rate():
         redan.audit(rare_hole(), np.eye(2), [1, 0], fpr=0.1)
 
 
-def test_a_rare_draws_false_positives_count():
+def test_a_rare_draws_false_positives_count(tmp_path):
     pool = Pool(lines([0, 0], [-2, 0]), np.zeros(2), np.array([1, 9]), "draw")
     X, y = np.array([[0, 0]] + [[1, 0]] * 20), [1] + [0] * 20
     summary = redan.audit(Model(Lowered(pool), None, 0.5, "a pool"), X, y, budget=1).summary
     assert summary["false_positives"] == 2 and summary["mean_chances"]["false_positive"] == pytest.approx(0.1)
+
+    files = [tmp_path / name for name in ("pool.redan", "rows.csv", "scores.csv")]
+    Model(Lowered(pool), None, 0.5, "a pool").save(files[0])
+    np.savetxt(files[1], np.c_[X, y], "%d", ",", header="a,b,label", comments="")
+    said = CliRunner().invoke(app, ["predict", *map(str, files[:2]), "--out", str(files[2])]).output
+    assert "2 of 20 benign rows" in said

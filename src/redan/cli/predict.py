@@ -34,6 +34,7 @@ def predict(
 ) -> None:
     """Score every row with a model."""
     import math
+    from dataclasses import replace
 
     import numpy as np
     import polars as pl
@@ -77,7 +78,11 @@ def predict(
         f"({percent(flagged.sum(), len(table))}) at the threshold {threshold:.6g}{assumed}."
     )
     if table.y is not None:
-        say(*Metrics.of(table.y, scores, threshold).lines())
+        metrics = Metrics.of(table.y, scores, threshold)
+        if bound.detector.session:
+            # As in an audit: a benign row that few draws flag still raises alarms.
+            metrics = replace(metrics, false_alarms=round(float(np.nansum(scores[table.y == 0]))))
+        say(*metrics.lines())
     say("", *bound.detector.notes, *bound.table.notes)
     say(*(f"Left out {counted(count, 'row')}: {reason}." for reason, count in table.skipped.items()))
     if unscored.any():
