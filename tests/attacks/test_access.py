@@ -72,6 +72,14 @@ def test_nothing_is_proven_even_where_nothing_passes():
     assert not result.passed
 
 
+def test_the_page_leads_with_evasions_and_not_with_a_proof_that_was_never_sought(tmp_path):
+    evaded = audit(out=tmp_path).summary["evaded"]
+    page = (tmp_path / "report.html").read_text()
+    assert f"<h1>{evaded} of {Y.sum()} caught rows were evaded" in page
+    assert "never their absence" in page
+    assert "proven to stay caught" not in page and "share proven" not in page
+
+
 def test_malicious_rows_alone_are_enough():
     assert audit(X=X[Y == 1], y=Y[Y == 1]).summary["evasion_rate"] > 0.8
     many, target = rows(100, 0)[0], Counted(lambda X: margin(X) > 0)

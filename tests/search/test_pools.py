@@ -130,3 +130,15 @@ def test_a_rare_draws_false_positives_count(tmp_path):
     np.savetxt(files[1], np.c_[X, y], "%d", ",", header="a,b,label", comments="")
     said = CliRunner().invoke(app, ["predict", *map(str, files[:2]), "--out", str(files[2])]).output
     assert "2 of 20 benign rows" in said
+
+
+@pytest.mark.parametrize(
+    ("threshold", "often"),
+    [(0.5, "at least half the time"), (0, "on every draw"), (0.95, "at least 5.0% of")],
+)
+def test_the_report_says_how_often_an_evasion_passes(threshold, often):
+    said = repr(
+        redan.audit(rare_hole(), np.zeros((1, 2)), [1], budget=2, threshold=threshold, access="labels")
+    )
+    assert f"and passes {often}" in said
+    assert ("half the time" in said) == (threshold == 0.5)

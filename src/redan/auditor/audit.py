@@ -99,6 +99,7 @@ def audit_table(
             "description": detector.description,
             "notes": [*detector.notes, *noting.notes],
             "no_form": fallback,
+            "moves": detector.session is not None,
         },
         "data": {
             "source": table.source,

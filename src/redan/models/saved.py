@@ -21,10 +21,7 @@ from redan.models.forms import Lowered, Pool, storage
 from redan.models.forms.pool import Session
 
 KIND = "model"
-MOVES = (
-    "This model moves: a row's score is the chance that it is flagged. "
-    "An evasion passes at least half the time, and a proof covers every draw."
-)
+MOVES = "This model moves: a row's score is the chance that it is flagged. A proof covers every draw."
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -36,12 +36,22 @@ def access_answers(record: Record) -> list[tuple[str, str]]:
     return [*found, ("Proven", "nothing: answers to queries show evasions, never their absence")]
 
 
+def passing(record: Record) -> str | None:
+    """How often a row must pass to count, where the model's answers vary."""
+    if "mean_chances" not in record["summary"]:
+        return None
+    # The threshold of a model that moves is on its chance of flagging.
+    share = 1 - record["threshold"] if record["model"].get("moves") else 0.5
+    if share >= 1:
+        return "on every draw"
+    return "at least half the time" if share == 0.5 else f"at least {percent(max(share, 0))} of the time"
+
+
 def access_notes(record: Record) -> list[str]:
-    if "mean_chances" in record["summary"]:
-        return ["The model's answers vary, so an edit evades only if it passes at least half the time."]
-    if record["summary"]["open"]:
-        return ["Open is not safe. --access full looks for more evasions, and for proofs."]
-    return []
+    if not record["summary"]["open"]:
+        return []
+    more = "" if record["access"] == "full" else " --access full looks for more evasions, and for proofs."
+    return [f"Open is not safe.{more}"]
 
 
 def interval_text(means: Record) -> str:

@@ -4,7 +4,7 @@ from typing import Any
 
 from redan.core.errors import listing
 from redan.core.text import counted, percent
-from redan.report.access import access_answers, access_notes, fingerprint_text, interval_text
+from redan.report.access import access_answers, access_notes, fingerprint_text, interval_text, passing
 
 Record = dict[str, Any]
 
@@ -24,9 +24,11 @@ def audit_lines(record: Record) -> list[str]:
 
 def meanings(record: Record) -> dict[str, str]:
     """What each status says."""
+    often = passing(record)
     return {
-        "missed": "not flagged even unedited",
-        "evaded": f"an evasion costs {record['budget']:g} or less",
+        "missed": f"passes {often} even unedited" if often else "not flagged even unedited",
+        "evaded": f"an evasion costs {record['budget']:g} or less"
+        + (f", and passes {often}" if often else ""),
         "proven": f"no evasion costs {record['budget']:g} or less",
         "open": "no evasion found within the budget, and no proof",
     }
@@ -130,6 +132,8 @@ def assumptions(record: Record) -> list[tuple[str, str]]:
         )
     elif summary["open"] > summary["unscored"] and not record["attack"]:
         notes.append(f"Open is not safe. --effort {10 * record['effort']:g} searches ten times as long.")
+        if model.get("moves"):
+            notes.append("No effort closes a row whose best edits pass some draws, but too few to evade.")
     return [
         ("Model", f"{model['description']}; flags scores above {threshold:.6g} ({origin})"),
         ("Rules", f"{record['rules']['source']}: {moves}; {frozen}"),
