@@ -87,6 +87,14 @@ def test_malicious_rows_alone_are_enough():
     assert audit(X=X[:1], y=Y[:1], budget=10).summary["evaded"] == 1
 
 
+def test_a_target_that_punishes_rare_additions_is_evaded_by_removals():
+    rng, y = np.random.default_rng(0), 1 * (np.arange(320) < 20)
+    cells = rng.random((320, 600)) < np.r_[np.full(20, 0.7), np.full(580, 0.01)]
+    cells[:20, 20:] |= rng.random((20, 580)) < 0.02
+    result = audit(lambda X: X[:, 20:].sum(axis=1) > 6, 1 * cells, y, rules={"default": "both"}, budget=40)
+    assert result.summary["evaded"] == 20
+
+
 def test_transfer_evades_without_a_query():
     result = audit(access="transfer", queries=None)
     assert result.summary["queries"]["spent"] == 0

@@ -19,7 +19,7 @@ STEPS = 40
 class Shared:
     """Logistic regression on the benign rows, the attacker's rows and the answers to its edits.
 
-    `expected` are the weights before any of that: zeros, or what earlier rows taught.
+    `expected` are the weights before any of that: a first guess, or what earlier rows taught.
     """
 
     def __init__(self, benign: Matrix, own: Matrix, expected: Floats) -> None:

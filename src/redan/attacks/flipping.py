@@ -22,6 +22,9 @@ COLUMNS, BENIGN = 4096, 8192
 SPREAD, SHARE = 0.35, 0.35
 # In logits: what a sum of gains cannot explain, against a steady target and against a random one.
 NOISE, NOISY = 0.35, 1.0
+# In logits: what a feature is expected to weigh if no benign row has it, and the negative if all do.
+# Without this, a row whose sets keep failing turns to ever rarer additions, which a hardened model punishes.
+UNUSUAL = 0.7
 # A set with less chance of passing than this is not worth a query.
 HOPELESS = 1e-5
 # A move is one flip, and up to this many more that the constraints demand with it.
@@ -35,7 +38,8 @@ class Flipping:
         self.meter, self.threat, self.budget = meter, grant.threat, grant.budget
         self.rng = np.random.default_rng(grant.seed)
         benign = grant.benign[np.sort(self.rng.permutation(grant.benign.shape[0])[:BENIGN])]
-        self.benign, self.weights = _ones(benign), np.zeros(benign.shape[1])
+        self.benign, count = _ones(benign), benign.shape[0]
+        self.weights = UNUSUAL * (count - 2.0 * self.benign.sum(axis=0)) / max(count, 1)
         free, common = np.flatnonzero(self.threat.free), self.benign.sum(axis=0) + _ones(meter.X).sum(axis=0)
         self.columns = np.sort(free[np.argsort(-common[free], kind="stable")[:COLUMNS]])
         prices = self.threat.price[self.columns]
