@@ -106,7 +106,7 @@ def measure(
     for side in ("after",) if method else sides:
         detected, proven, undecided, far, alarms, seconds = np.array(sides[side]).T
         print(
-            f"| {name} | {titles[side]} | {detected.mean():.1f}% | {proven.mean():.1f}% | "
+            f"| {name} | {titles[side]} | {detected.mean():.1f}% | {proven.mean():.2f}% | "
             f"{proven.min():.1f} to {proven.max():.1f} | {undecided.mean():.1f}% | {far.mean():.1f}% | "
             f"{alarms.mean():.2f}% | {f'{np.median(seconds):.0f}' if side == 'after' else ''} |",
             flush=True,
