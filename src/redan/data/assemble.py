@@ -10,8 +10,9 @@ from scipy import sparse
 
 from redan.core.arrays import Matrix, blocks, stored, take_columns, to_dense
 from redan.core.errors import InputError, listing
+from redan.core.text import counted
 from redan.data import roles
-from redan.data.cells import count, to_numbers, to_text
+from redan.data.cells import to_numbers, to_text
 from redan.data.features import Features, numbers_or_none
 from redan.data.label_column import find_label
 from redan.data.labels import REASONS, Labels, classify
@@ -209,6 +210,6 @@ def _missing_cells(X: Matrix, names: tuple[str, ...], from_file: bool) -> list[s
     affected = listing((names[column] for column in np.flatnonzero(np.bincount(columns))), 4)
     were = f" ({infinite:,} infinite in the file)" if infinite else ""
     return [
-        f"Kept as missing values: {count(len(at), 'cell')}{were} of "
-        f"{count(int(np.count_nonzero(np.diff(rows))) + 1, 'row')}, in {affected}."
+        f"Kept as missing values: {counted(len(at), 'cell')}{were} of "
+        f"{counted(int(np.count_nonzero(np.diff(rows))) + 1, 'row')}, in {affected}."
     ]

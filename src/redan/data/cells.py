@@ -103,7 +103,3 @@ def canonical_csr(X: Matrix) -> Matrix:
         csr.sum_duplicates()
         csr.eliminate_zeros()
     return csr
-
-
-def count(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"

@@ -11,7 +11,8 @@ import polars as pl
 from redan.core import limits
 from redan.core.arrays import Ints
 from redan.core.errors import InputError
-from redan.data.cells import compact, count, is_missing, number
+from redan.core.text import counted
+from redan.data.cells import compact, is_missing, number
 from redan.data.dialect import Dialect
 from redan.data.sheet import Sheet, stands_apart
 from redan.data.streams import decode
@@ -222,7 +223,7 @@ class _Parser:
                     continue
                 if len(cells) < width or any(map(str.strip, cells[width:])):
                     raise InputError(
-                        f"{self.source}, line {lines[line - 1]}, has {count(len(cells), 'cell')} where the "
+                        f"{self.source}, line {lines[line - 1]}, has {counted(len(cells), 'cell')} where the "
                         f"table has {width:,} columns; it starts {cells[0][:40]!r}. Complete or delete that "
                         f"line, and quote any text that holds {self.dialect.separator!r}."
                     )

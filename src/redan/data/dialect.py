@@ -9,8 +9,9 @@ from itertools import groupby, islice
 
 from redan.core import limits
 from redan.core.errors import InputError
+from redan.core.text import counted
 from redan.data import roles
-from redan.data.cells import MISSING, count
+from redan.data.cells import MISSING
 from redan.data.sheet import clean_names
 from redan.data.streams import decode
 from redan.data.table import numbered
@@ -62,7 +63,7 @@ def sniff(start: bytes, source: str) -> Dialect:
     at = _header_at(records, width)
     line, cells = records[at]
     body = [row for _, row in records[at + 1 :] if len(row) == width]
-    notes = [f"Passed over {count(at, 'line')} above the table."] if at else []
+    notes = [f"Passed over {counted(at, 'line')} above the table."] if at else []
     if _is_row(cells, body):
         notes.append("The file has no header, so its columns are f0, f1, ...")
         bits = _longest_run([cells, *body])

@@ -83,7 +83,10 @@ def _gather(source: str, sheets: Iterable[Sheet]) -> tuple[list[Sheet], Any]:
 def _grown(pile: np.ndarray, block: np.ndarray, ours: bool) -> np.ndarray:
     height = len(pile)
     pile = pile.astype(np.result_type(pile, block), order="C", copy=not ours)
+    # NumPy would zero a writable array's new rows while holding the lock that the parser's thread needs.
+    pile.flags.writeable = False
     pile.resize((height + len(block), block.shape[1]), refcheck=False)
+    pile.flags.writeable = True
     pile[height:] = block
     return pile
 

@@ -18,7 +18,7 @@ from redan.core import limits
 from redan.core.errors import InputError, listing
 
 T = TypeVar("T")
-CHUNK_BYTES = 4 * 2**20
+CHUNK_BYTES = 16 * 2**20
 # Expansion is judged only past this size, since small files of real data pack very well.
 SMALL_BYTES = 32 * 2**20
 ZIP = b"PK\x03\x04"

@@ -8,7 +8,8 @@ from itertools import chain
 import polars as pl
 
 from redan.core.errors import InputError, listing
-from redan.data.cells import count, to_text
+from redan.core.text import counted
+from redan.data.cells import to_text
 from redan.data.delimited import read_delimited
 from redan.data.dialect import Dialect
 from redan.data.records import frame_of, marked, numbers, ports, seconds, with_frame, words
@@ -106,7 +107,8 @@ def prepare(sheet: Sheet) -> tuple[Sheet, tuple[str, ...]]:
     )
     if unset:
         sheet = sheet.noting(
-            f"An unset duration or byte count means that none elapsed, and reads as 0: {count(unset, 'row')}."
+            "An unset duration or byte count means that none elapsed, and reads as 0: "
+            f"{counted(unset, 'row')}."
         )
     return marked(
         sheet, frame.get_column("ts", default=None), frame.get_column("id.orig_h", default=None)
