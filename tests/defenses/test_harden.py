@@ -113,7 +113,7 @@ def test_held_out_rows_reach_the_model_only_with_refit():
     assert not np.array_equal(apart.predict_proba(X), whole.predict_proba(X))
 
 
-@pytest.mark.parametrize("method", ["monotone", "min-max", "xgboost", "lightgbm"])
+@pytest.mark.parametrize("method", ["monotone", "min-max", "xgboost", "lightgbm", "forest"])
 def test_each_method_leaves_fewer_rows_evadable_than_a_plain_model(method):
     X, y = apps(700)
     model = harden(X, y, method=method, rules="add-only", budget=4)

@@ -1,10 +1,19 @@
-"""The Markdown that every study's tables are made of."""
+"""What every study's tables are made of."""
 
+import math
 import re
+from typing import Any
 
 import numpy as np
 
 from redan.core.text import printable
+
+
+def enter(tables: dict[str, Any], figure: tuple[str, str, str, float], at: int, seeds: int) -> None:
+    """Put the figure of seed number `at` in its table, row and column."""
+    table, row, column, value = figure
+    cells = tables.setdefault(table, {}).setdefault(row, {}).setdefault(column, [None] * seeds)
+    cells[at] = float(value) if math.isfinite(value) else None
 
 
 def line(cells: list[str]) -> str:

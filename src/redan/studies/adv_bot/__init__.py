@@ -1,6 +1,5 @@
 """`redan reproduce adv-bot`: the paper's experiments on the flows at hand, its figures beside ours."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -10,7 +9,7 @@ from redan.core.progress import Progress
 from redan.studies.adv_bot.experiments import SETTINGS, Size, Trial
 from redan.studies.adv_bot.flows import Corpus, find_corpora
 from redan.studies.adv_bot.paper import DIFFERENCES, SECTIONS, TITLE
-from redan.studies.tables import cell, escaped, line
+from redan.studies.tables import cell, enter, escaped, line
 
 SEEDS = 3
 QUICK = Size(flows=600, attacked=60, audited=4)
@@ -28,11 +27,8 @@ def run(folder: Path, quick: bool, seed: int, jobs: int, progress: Progress) -> 
         for at, own in enumerate(seeds):
             progress("Running the experiments", number * len(seeds) + at, len(corpora) * len(seeds))
             trial = Trial(corpus, size, own, jobs)
-            for table, row, column, value in trial.figures():
-                cells = (
-                    tables.setdefault(table, {}).setdefault(row, {}).setdefault(column, [None] * len(seeds))
-                )
-                cells[at] = float(value) if math.isfinite(value) else None
+            for figure in trial.figures():
+                enter(tables, figure, at, len(seeds))
         data.append(_described(corpus, trial) | {"tables": tables})
     return {
         "format": 1,

@@ -1,6 +1,5 @@
 """`redan reproduce mtd`: the paper's experiments on the tables at hand, its figures beside ours."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -16,7 +15,7 @@ from redan.studies.mtd.paper import DIFFERENCES, SECTIONS, TITLE
 from redan.studies.mtd.queries import feature_figures, query_figures
 from redan.studies.mtd.ranking import ranking_figures
 from redan.studies.mtd.transfers import Transfers, metrics
-from redan.studies.tables import cell, escaped, line
+from redan.studies.tables import cell, enter, escaped, line
 
 SEEDS = 3
 QUICK = Size(rows=1000, attacked=30, audited=40, synthetic=(10,), training=(25,), effort=0.05)
@@ -35,12 +34,9 @@ def run(folder: Path, quick: bool, seed: int, jobs: int, progress: Progress) -> 
             arena = Arena(corpus, size, own, jobs)
             # A library's sums depend on its number of threads, and one seed must give one result.
             with threadpool_limits(1):
-                for table, row, column, value in _figures(arena):
+                for figure in _figures(arena):
                     progress(f"Experiments on {corpus.name}", at, len(seeds))
-                    cells = tables.setdefault(table, {}).setdefault(row, {})
-                    cells.setdefault(column, [None] * len(seeds))[at] = (
-                        value if math.isfinite(value) else None
-                    )
+                    enter(tables, figure, at, len(seeds))
         counts = {part: len(rows) for part, rows in vars(arena.parts).items()}
         counts |= {"victims": arena.victims.shape[0], "audited": min(size.audited, counts["test"] // 2)}
         about = {"name": corpus.name, "features": len(corpus.table.names), "rules": corpus.threat.source}
