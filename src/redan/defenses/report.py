@@ -65,8 +65,8 @@ class Report:
         lines = []
         if wilson(*after["false_positives"])[0] > record["fpr"]:
             lines.append(
-                "The held-out false-positive rate is above the one asked for: those benign rows differ from "
-                "the training ones. Harden on more recent or more varied benign rows."
+                "The held-out false-positive rate is above the one asked for: few benign rows set the "
+                "threshold, or the held-out ones differ from them. Harden on more, or more recent, ones."
             )
         if after["at_fpr"]["proven"][0] <= before["at_fpr"]["proven"][0]:
             lines.append(
