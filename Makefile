@@ -4,7 +4,8 @@ BIN := .venv/bin
 .PHONY: demo test lint
 
 demo: .venv/core .venv/kernels
-	PATH="$(CURDIR)/$(BIN):$$PATH" redan demo
+	$(BIN)/redan demo
+	@echo "To run these, first: . $(BIN)/activate"
 
 test: .venv/test .venv/kernels
 	$(BIN)/pytest -n auto --dist loadfile
