@@ -51,7 +51,7 @@ def test_b1_cells_are_cast_to_float32_and_compared_strictly():
 def test_parity_beside_thresholds(settings):
     X, y = numbers(missing=0.05)
     model = fit(X, y, **settings)
-    detector = as_detector(model)
+    detector = as_detector(model, Options(zeros="value"))
     X = np.vstack([X, beside_thresholds(detector, X)])
     assert_parity(detector, X, model.predict_proba(X)[:, 1])
     assert np.array_equal(detector.score(X) > detector.threshold, model.predict(X))
@@ -264,4 +264,5 @@ def test_a_cut_at_one_among_fractions_does_not_hide_a_sparse_fit():
     rows = sparse.csr_matrix(X)
     model = fit(rows, y, n_estimators=20)
     assert_parity(as_detector(model, Options(container="sparse")), X, model.predict_proba(rows)[:, 1])
-    assert "doubt" in as_detector(model).notes[0]
+    with pytest.raises(InputError, match="--zeros missing"):
+        as_detector(model)

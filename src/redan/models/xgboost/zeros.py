@@ -30,13 +30,12 @@ def zeros_missing(document: Document, marker: float, options: Options) -> tuple[
     if marker == 0:
         return True, f"{_MEANING[True]} (the model has missing=0)."
     missing, sure = _infer(document, options)
-    if sure:
+    if sure and missing is not None:
         return missing, inferred(missing)
-    if options.gated:
+    if missing is None or options.gated:
         raise InputError(
-            "The XGBoost model's splits leave a doubt whether it reads a zero as missing, and --require "
-            "should not rest on a guess. Give --zeros missing if it was fitted on a sparse matrix, or else "
-            "--zeros value."
+            "The XGBoost model's splits do not settle whether it reads a zero as missing. Give --zeros missing "
+            "if it was fitted on a sparse matrix, or else --zeros value."
         )
     other = f"--zeros {'value' if missing else 'missing'}"
     fitted = "a dense array" if missing else "a sparse matrix"
@@ -46,8 +45,8 @@ def zeros_missing(document: Document, marker: float, options: Options) -> tuple[
     )
 
 
-def _infer(document: Document, options: Options) -> tuple[bool, bool]:
-    """The convention, and whether the splits settle it."""
+def _infer(document: Document, options: Options) -> tuple[bool | None, bool]:
+    """The convention, or None where the signs conflict, and whether the splits settle it."""
     nodes = document.nodes
     at = np.flatnonzero(nodes.left >= 0)
     # Categorical columns come from frames.
@@ -70,13 +69,15 @@ def _infer(document: Document, options: Options) -> tuple[bool, bool]:
     # Where the data's own gaps do not account for cells that were absent, those were zeros.
     unexplained = ~_has_gaps(document, used, options)
     absent = min((any_split(presence | (missing_left == way)) & unexplained)[column].mean() for way in (0, 1))
+    # Short of certainty, dense is a fair guess only if the data's gaps explain every absent cell.
+    dense = None if absent else False
     if saw_zero.any() or ones_only.mean() > 0.5:
         few, many = sorted((int(ones_only.sum()), int(saw_zero.sum())))
         if ones_only.sum() > saw_zero.sum():
             return True, 4 * few < many
         # A column of fractions with a cut at 0.5 or 1 passes for counts, so a few such prove little.
         sure = bool(4 * few < many and (absent < 0.2 or saw_zero.mean() > 0.5))
-        return not sure and options.container == "sparse", sure
+        return (False, True) if sure else (options.container == "sparse" or dense, False)
     # Without missing cells in training, every split sends them one way, which depends on the method.
     if not presence.any() and missing_left.min() == missing_left.max():
         return False, True
@@ -86,7 +87,7 @@ def _infer(document: Document, options: Options) -> tuple[bool, bool]:
     if bits.sum() > 1 or (bits & unexplained).any():
         return True, False
     signed = any_split((cut < 0) & ~under)[column].mean()
-    return bool(absent >= 0.2 and signed < 0.5), False
+    return bool(absent >= 0.2 and signed < 0.5) or dense, False
 
 
 def _has_gaps(document: Document, columns: Ints, options: Options) -> Bools:
