@@ -56,7 +56,7 @@ def test_parity_beside_thresholds(settings):
     assert_parity(detector, X, model.predict_proba(X)[:, 1])
     assert np.array_equal(detector.score(X) > detector.threshold, model.predict(X))
 
-    flipped = as_detector(model, Options(malicious=("0",)))
+    flipped = as_detector(model, Options(malicious=("0",), zeros="value"))
     assert np.array_equal(flipped.score(X) > flipped.threshold, model.predict(X) == 0)
     assert_parity(flipped, X, flipped.probability - model.predict_proba(X)[:, 1])
 

@@ -34,8 +34,8 @@ def zeros_missing(document: Document, marker: float, options: Options) -> tuple[
         return missing, inferred(missing)
     if missing is None or options.gated:
         raise InputError(
-            "The XGBoost model's splits do not settle whether it reads a zero as missing. Give --zeros missing "
-            "if it was fitted on a sparse matrix, or else --zeros value."
+            "The XGBoost model's splits do not settle whether it reads a zero as missing. "
+            "Give --zeros missing if it was fitted on a sparse matrix, or else --zeros value."
         )
     other = f"--zeros {'value' if missing else 'missing'}"
     fitted = "a dense array" if missing else "a sparse matrix"
