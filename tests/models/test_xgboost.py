@@ -9,6 +9,7 @@ from scipy import sparse
 
 import redan
 from redan.core.errors import InputError
+from redan.data import table_from
 from redan.models.detector import NotLowerable, Options
 from redan.models.load import as_detector
 from redan.models.xgboost import open_bytes
@@ -50,13 +51,13 @@ def test_b1_cells_are_cast_to_float32_and_compared_strictly():
 )
 def test_parity_beside_thresholds(settings):
     X, y = numbers(missing=0.05)
-    model = fit(X, y, **settings)
-    detector = as_detector(model, Options(zeros="value"))
+    model, gaps = fit(X, y, **settings), table_from(X, y).gaps
+    detector = as_detector(model, Options(gaps=gaps))
     X = np.vstack([X, beside_thresholds(detector, X)])
     assert_parity(detector, X, model.predict_proba(X)[:, 1])
     assert np.array_equal(detector.score(X) > detector.threshold, model.predict(X))
 
-    flipped = as_detector(model, Options(malicious=("0",), zeros="value"))
+    flipped = as_detector(model, Options(malicious=("0",), gaps=gaps))
     assert np.array_equal(flipped.score(X) > flipped.threshold, model.predict(X) == 0)
     assert_parity(flipped, X, flipped.probability - model.predict_proba(X)[:, 1])
 

@@ -25,8 +25,8 @@ def inferred(missing: bool) -> str:
 def zeros_missing(document: Document, marker: float, options: Options) -> tuple[bool, str]:
     """Whether zeros take the missing branch, and a sentence that says so. `marker` is `missing=`."""
     if options.zeros is not None:
-        missing = options.zeros == "missing"
-        return missing, f"{_MEANING[missing]} (set by --zeros)."
+        given = options.zeros == "missing"
+        return given, f"{_MEANING[given]} (set by --zeros)."
     if marker == 0:
         return True, f"{_MEANING[True]} (the model has missing=0)."
     missing, sure = _infer(document, options)
