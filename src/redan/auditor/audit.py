@@ -31,7 +31,6 @@ from redan.models.parity import checked
 from redan.rules.choose import RulesSource
 from redan.rules.edits import broken
 from redan.rules.resolve import as_resolved
-from redan.rules.threat import settle
 from redan.search.plan import plan
 from redan.search.problem import Problem, Search
 from redan.training.metrics import threshold_at_fpr
@@ -55,10 +54,7 @@ def audit_table(
     )
     bound, written, threat = bind_rules(model, table, options, rules)
     detector, table = bound.detector, bound.table
-    budget = threat.budget if settings.budget is None else settings.budget
-    if budget is None:
-        raise InputError(f"{threat.source} sets no budget for these numeric columns. Give one with --budget.")
-    budget = float(settle(budget))
+    budget = threat.budget_for(settings.budget)
     audited = _sample(malicious, settings)
 
     scored = np.r_[audited, benign]

@@ -37,6 +37,23 @@ def blocks(rows: int, width: int) -> Iterator[slice]:
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
+def zero_one(X: Matrix) -> Bools:
+    """For each column, whether all its cells are 0, 1 or missing."""
+
+    def other(values: NDArray[Any]) -> Bools:
+        return (values != 0) & (values != 1) & ~np.isnan(values)
+
+    plain = np.ones(X.shape[1], bool)
+    if X.dtype == np.uint8:
+        return plain
+    if sparse.issparse(X):
+        plain[X.indices[other(X.data)]] = False
+    else:
+        for block in blocks(*X.shape):
+            plain &= ~other(X[block]).any(axis=0)
+    return plain
+
+
 def selector(source: Ints, width: int) -> Matrix:
     """The matrix S for which column j of `X @ S` is column `source[j]` of X, or 0 where that is -1."""
     kept = np.flatnonzero(source >= 0)

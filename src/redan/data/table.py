@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from redan.core.arrays import Bools, Ints, Matrix, blocks, stored, take_columns
+from redan.core.arrays import Bools, Ints, Matrix, stored, take_columns, zero_one
 
 # Columns that a flow layout adds to `Table.side` where the records allow: the flow's start in
 # seconds since 1970 (Float64; a time with no zone is taken as UTC), and its source address.
@@ -80,15 +80,7 @@ class Table:
     @cached_property
     def zero_one(self) -> Bools:
         """For each column, whether all its cells are 0, 1 or missing."""
-        plain = np.ones(len(self.names), bool)
-        if self.X.dtype == np.uint8:
-            return plain
-        if stored(self.X) is not self.X:
-            plain[self.X.indices[_other(self.X.data)]] = False
-        else:
-            for block in blocks(*self.X.shape):
-                plain &= ~_other(self.X[block]).any(axis=0)
-        return plain
+        return zero_one(self.X)
 
     @cached_property
     def gaps(self) -> frozenset[str]:
@@ -121,7 +113,3 @@ class Table:
             if (left := tuple(value for value in values if indicator(column, value) in kept))
         }
         return replace(self, names=names, X=take_columns(self.X, source), categories=categories)
-
-
-def _other(values: NDArray[Any]) -> Bools:
-    return (values != 0) & (values != 1) & ~np.isnan(values)

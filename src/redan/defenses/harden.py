@@ -29,7 +29,7 @@ from redan.models.saved import Model
 from redan.rules import choose as rule_choice
 from redan.rules.resolve import mentioned, resolve, with_actions
 from redan.rules.schema import Rules
-from redan.rules.threat import Threat, settle
+from redan.rules.threat import Threat
 from redan.training import fit as training
 from redan.training.kinds import kind_named
 from redan.training.splits import FEWEST, By, distinct, labels_of, row_groups, split
@@ -97,13 +97,9 @@ def harden_table(
     """Build a detector that holds against the rules, at the budget and false-positive rate wished for."""
     labels_of(table)
     table, inputs, rules, threat, own = _bound(table, given, wishes.like, options)
-    budget = threat.budget if wishes.budget is None else wishes.budget
-    if budget is None:
-        raise InputError(f"{threat.source} sets no budget for these numeric columns. Give one with --budget.")
+    budget = threat.budget_for(wishes.budget)
     parts = split(table, wishes.test_share, wishes.seed, wishes.split)
-    whole = Task(
-        table, threat, float(settle(budget)), wishes.fpr, inputs, wishes.seed, options.jobs, progress
-    )
+    whole = Task(table, threat, budget, wishes.fpr, inputs, wishes.seed, options.jobs, progress)
     task = _on_distinct(whole, parts.train)
     notes = [*parts.notes]
     candidates = _candidates(whole, wishes, own, notes)

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 
 import numpy as np
-from scipy import sparse
 
-from redan.core.arrays import Bools, Floats, Ints, Matrix, stored, to_csr, to_dense
+from redan.core.arrays import Bools, Floats, Matrix, cells_at, with_cells, zero_one
 from redan.core.errors import InputError
 from redan.models.detector import Detector, NotLowerable
 from redan.models.forms import Blend, Forest, Form, Lowered
@@ -69,18 +68,11 @@ def _edit(form: Form, X: Matrix, editable: Bools, rng: np.random.Generator) -> M
     once = np.unique(row * X.shape[1] + column, return_index=True)[1]
     row, column, cut = row[once], column[once], cut[once]
 
-    old = np.asarray(rows[row, column], np.float64).ravel()
+    old = cells_at(rows, row, column)
     new = (old == 0).astype(X.dtype)
     if X.dtype.kind == "f":
-        new = np.where(_zero_one(X)[column], new, _moved(old, cut, X.dtype, rng))
-    return _written(rows, row, column, new)
-
-
-def _zero_one(X: Matrix) -> Bools:
-    other = (stored(X) != 0) & (stored(X) != 1) & ~np.isnan(stored(X))
-    if sparse.issparse(X):
-        return np.bincount(X.indices[other], minlength=X.shape[1]) == 0
-    return ~other.any(axis=0)
+        new = np.where(zero_one(X)[column], new, _moved(old, cut, X.dtype, rng))
+    return with_cells(rows, row, column, new)
 
 
 def _moved(old: Floats, cut: Floats, dtype: np.dtype, rng: np.random.Generator) -> Floats:
@@ -93,17 +85,3 @@ def _moved(old: Floats, cut: Floats, dtype: np.dtype, rng: np.random.Generator) 
         for near in (value, np.nextafter(value, np.inf), np.nextafter(value, -np.inf))
     ]
     return np.array(choices, dtype)[rng.integers(len(choices), size=len(on)), np.arange(len(on))]
-
-
-def _written(rows: Matrix, row: Ints, column: Ints, new: Floats) -> Matrix:
-    if not sparse.issparse(rows):
-        rows = to_dense(rows, rows.dtype)
-        rows[row, column] = new
-        return rows
-    cells = rows.tocoo()
-    width = np.int64(rows.shape[1])
-    kept = ~np.isin(cells.row * width + cells.col, row * width + column)
-    place = np.array([np.append(cells.row[kept], row), np.append(cells.col[kept], column)], np.int32)
-    rows = to_csr(sparse.coo_array((np.append(cells.data[kept], new), tuple(place)), rows.shape), rows.dtype)
-    rows.eliminate_zeros()
-    return rows

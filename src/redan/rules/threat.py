@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from redan.core.arrays import Bools, Floats
+from redan.core.errors import InputError
 from redan.rules.expressions import Constraint, Expression
 
 COST_DIGITS = 10
@@ -63,3 +64,12 @@ class Threat:
     def ranged(self) -> bool:
         """Whether some derived column is known only to lie in a range."""
         return any(formula.ranged for _, formula in self.derived)
+
+    def budget_for(self, given: float | None) -> float:
+        """The user's budget, or else the rules' own, rounded as costs are."""
+        budget = self.budget if given is None else given
+        if budget is None:
+            raise InputError(
+                f"{self.source} sets no budget for these numeric columns. Give one with --budget."
+            )
+        return float(settle(budget))
