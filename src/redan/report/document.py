@@ -1,0 +1,99 @@
+"""What a report says, apart from how it looks. Every string here is plain text, never markup."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+# A colour's meaning: proven or held, undecided, evaded or broken, and missed or for reference.
+Tone = Literal["good", "doubt", "bad", "quiet"]
+Scale = Literal["linear", "log", "share"]
+
+
+@dataclass(frozen=True)
+class Facts:
+    """Short titles, each with its sentence."""
+
+    items: Sequence[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Table:
+    head: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    caption: str = ""
+    searchable: bool = False
+
+
+@dataclass(frozen=True)
+class Command:
+    """Something to run, and why. The words are quoted for the shell when shown."""
+
+    words: Sequence[str]
+    why: str = ""
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    x: Sequence[float]
+    y: Sequence[float | None]
+    # With `high`, the band between `y` and it is shaded; with `low` too, the band between those two.
+    high: Sequence[float] | None = None
+    low: Sequence[float] | None = None
+    tone: Tone | None = None
+    dashed: bool = False
+
+
+@dataclass(frozen=True)
+class Lines:
+    """On the scale "share", values from 0 to 1 are shown as percentages."""
+
+    series: Sequence[Series]
+    x_label: str
+    y_label: str
+    caption: str = ""
+    x_scale: Scale = "linear"
+    y_scale: Scale = "linear"
+    style: Literal["lines", "steps", "points"] = "lines"
+
+
+@dataclass(frozen=True)
+class Bars:
+    """A group of bars for each label, with one bar for each named series."""
+
+    labels: Sequence[str]
+    series: Sequence[tuple[str, Sequence[float | None]]]
+    value_label: str
+    caption: str = ""
+    scale: Scale = "linear"
+
+
+@dataclass(frozen=True)
+class Heat:
+    rows: Sequence[str]
+    columns: Sequence[str]
+    values: Sequence[Sequence[float | None]]
+    value_label: str
+    caption: str = ""
+    scale: Scale = "linear"
+
+
+# A bare string is a paragraph.
+Block = str | Facts | Table | Command | Lines | Bars | Heat
+
+
+@dataclass(frozen=True)
+class Section:
+    heading: str
+    blocks: Sequence[Block]
+
+
+@dataclass(frozen=True)
+class Document:
+    # What was examined: "Audit of XGBoost, 100 trees".
+    subject: str
+    # The finding, as one plain sentence for someone who never ran Redan.
+    verdict: str
+    # The rest of the first screen: the key figures, what they rest on, and the one chart that matters most.
+    lead: Sequence[Block]
+    sections: Sequence[Section] = ()
