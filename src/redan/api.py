@@ -12,12 +12,14 @@ from redan.auditor.audit import audit_table
 from redan.auditor.binding import open_for
 from redan.auditor.result import FILES, Result
 from redan.auditor.settings import Settings
+from redan.auditor.stateful import within_cap
 from redan.core.atomic import check_outputs
 from redan.core.errors import InputError
 from redan.core.progress import Progress, silent
 from redan.core.threads import thread_count
 from redan.data import Labels, Table, read_table, svmlight, table_from
 from redan.models.detector import Options
+from redan.models.remote import MAX_QUERIES, RATE, TIMEOUT, Remote, is_url
 from redan.models.saved import Model, open_model
 from redan.rules.choose import RulesSource
 
@@ -57,6 +59,10 @@ def audit(
     trust_pickle: bool = False,
     zeros: Literal["missing", "value"] | None = None,
     index_base: int | None = None,
+    api_key: str | None = None,
+    rate: float = RATE,
+    timeout: float = TIMEOUT,
+    max_queries: int = MAX_QUERIES,
     progress: Progress = silent,
 ) -> Result:
     """Find the cheapest evasion of each malicious row, and prove that none is cheaper.
@@ -65,7 +71,12 @@ def audit(
     array, a SciPy sparse matrix, a pandas or Polars frame, or the path of labelled data; `y` is 1 for
     malicious. `rules` is a file, a preset's name, or a dict shaped like the file. The other keywords
     are the options of `redan audit`. Neither the model nor the data is altered.
+
+    `model` may also be the URL of a service that you run, which `api_key` to `max_queries` apply to.
     """
+    if is_url(model):
+        model = Remote(model, api_key, rate, timeout, max_queries)
+        access = "labels" if access == "full" and attack is None else access
     settings = Settings(
         budget, threshold, fpr, attack, limit, require, effort, seed, access, queries, fingerprint
     )
@@ -78,6 +89,8 @@ def audit(
         labels.malicious, labels.benign, zeros, trust_pickle, container=_container(X), jobs=thread_count(jobs)
     )
     model, table = settle_base(model, _table(X, y, labels, index_base), options)
+    if isinstance(model, Remote):
+        table, settings = within_cap(model, table, settings)
     result = audit_table(model, table, rules, settings, options, progress)
     if out is not None:
         result.save(out)
@@ -124,7 +137,7 @@ def harden(
 
 def settle_base(model: Any, table: Table, options: Options) -> tuple[Any, Table]:
     """Let the model decide an svmlight file's index base where the file leaves it open."""
-    if not svmlight.base_is_guessed(table):
+    if isinstance(model, Remote) or not svmlight.base_is_guessed(table):
         return model, table
     detector = open_for(model, table, options)
     width = detector.width if detector.names is None else len(detector.names)

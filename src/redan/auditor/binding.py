@@ -95,6 +95,8 @@ def refuse_constant(bound: Bound, scores: Floats) -> None:
         raise InputError(
             f"The model can score no row of {table.source}. Fill missing cells as you did for training."
         )
+    if bound.detector.stateful:
+        return
     both = table.y is not None and table.y.min() != table.y.max()
     if known.min() != known.max() or not (both or len(known) >= 100):
         return

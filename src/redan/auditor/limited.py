@@ -14,6 +14,7 @@ from redan.auditor.referee import Verdicts, cheapest
 from redan.auditor.repeats import Chances, Witness, sampled, slack_of
 from redan.auditor.rows import CHANCE_SCHEMA
 from redan.auditor.settings import Settings
+from redan.auditor.stateful import Transcript
 from redan.core.arrays import Bools, Floats, Ints, Matrix, with_cells
 from redan.core.progress import Progress
 from redan.rules.edits import Applied, apply
@@ -48,6 +49,7 @@ class Inquiry:
         # A target with sessions states each row's chance itself, and the attacker faces one live instance.
         self.stated = detector.session is not None
         self.target = detector.session(settings.seed) if detector.session else problem.score
+        self.transcript = Transcript() if detector.stateful else None
         # An audit with full access comes here only when its model has been caught answering at random.
         self.known_random = self.stated or settings.access == "full"
         if settings.access == "full":
@@ -60,6 +62,7 @@ class Inquiry:
             problem.threat, problem.budget, benign, malicious if settings.attack else None, settings.seed
         )
         self.queries, self.refereed = np.zeros(X.shape[0], np.int64), X.shape[0]
+        self.refereed += benign.shape[0] if detector.stateful else 0
 
     def run(self, scores: Floats, benign_scores: Floats) -> Outcome:
         """`scores` are the first answers for the unedited rows."""
@@ -69,8 +72,9 @@ class Inquiry:
         missed = scores <= problem.threshold
         claims = self._attack(np.flatnonzero(scored & ~missed))
         applied = apply(problem.threat, self.X, claims.proposals)
-        held = applied.valid & self._repeat(claims, applied)
-        if self.witness.random:
+        held = applied.valid & (self._received(applied) if self.transcript else self._repeat(claims, applied))
+        random = self.witness.random and not self.transcript
+        if random:
             unedited = Chances.exactly(1 - scores) if self.stated else self._chances(self.X)
             if not self.stated:
                 # A row that first passed by luck has not been attacked yet.
@@ -92,7 +96,7 @@ class Inquiry:
         affordable = applied.valid & (applied.cost <= problem.budget)
         columns = [pl.Series("queries", self.queries)]
         summary: dict[str, Any] = {"queries": self._spending(claims, held & affordable, applied.cost, rows)}
-        if self.witness.random:
+        if random:
             # A row's chance is that of its evasion; with none, of its best attempt; with none, its own.
             chance, draws = unedited.chance.copy(), unedited.draws.copy()
             attempts = np.flatnonzero(affordable)[np.argsort(claimed.chance[affordable], kind="stable")]
@@ -122,6 +126,8 @@ class Inquiry:
         def target(batch: Matrix) -> Floats:
             scores = self.target(batch)
             self.witness.hear(batch, scores, scores <= threshold)
+            if self.transcript:
+                self.transcript.hear(batch, scores <= threshold)
             return scores
 
         limit, scores = settings.queries or 0, settings.access == "scores"
@@ -137,6 +143,14 @@ class Inquiry:
         scores = self.problem.score(X)
         self.witness.hear(X, scores)
         return scores
+
+    def _received(self, applied: Applied) -> Bools:
+        """The claims that passed when the attacker sent them. A row's cheapest unsent one is sent now."""
+        assert self.transcript is not None
+        sent, passed = self.transcript.recall(applied.X)
+        untried = cheapest(applied, np.flatnonzero(applied.valid & ~sent))
+        passed[untried] = self._ask(applied.X[untried]) <= self.problem.threshold
+        return passed
 
     def _repeat(self, claims: Claims, applied: Applied) -> Bools:
         """Ask again about each row's cheapest claim, or about the row itself if it has none.

@@ -8,7 +8,7 @@ from redan.cli.common import progress_bar, say
 
 
 def audit(
-    model: common.ModelFile,
+    model: common.ModelOrUrl,
     data: common.DataFiles,
     rules: common.RulesFile = None,
     budget: common.Budget = None,
@@ -48,6 +48,9 @@ def audit(
     trust_pickle: common.TrustPickle = False,
     zeros: common.Zeros = None,
     index_base: common.IndexBase = None,
+    rate: common.QueryRate = 500,
+    timeout: common.QueryTimeout = 10,
+    max_queries: common.MaxQueries = 50_000,
 ) -> None:
     """Find the cheapest evasion of each malicious row, with its proof."""
     keywords = {name: value for name, value in locals().items() if name not in ("model", "data")}
@@ -57,7 +60,7 @@ def audit(
     from redan.report.terminal import audit_lines
 
     if out is not None:
-        check_outputs(*(out / name for name in FILES), inputs=(model, *data))
+        check_outputs(*(out / name for name in FILES), inputs=(Path(model), *data))
     with progress_bar() as progress:
         result = api.audit(model, data, progress=progress, **keywords)
     say(*audit_lines(result.record))

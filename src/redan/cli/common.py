@@ -16,6 +16,12 @@ if TYPE_CHECKING:
     from redan.data import Labels
 
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A .redan file, or a model saved by its library.")]
+ModelOrUrl = Annotated[
+    str, Argument(metavar="MODEL", help="A model file, or the URL of your service (key: $REDAN_API_KEY).")
+]
+QueryRate = Annotated[float, Option(metavar="N", help="For a URL: the most queries a second.")]
+QueryTimeout = Annotated[float, Option(metavar="SECONDS", help="For a URL: the longest wait for an answer.")]
+MaxQueries = Annotated[int, Option(metavar="N", help="For a URL: the most queries in all.")]
 DataFiles = Annotated[
     list[Path], Argument(metavar="DATA...", help="Data files or folders, read as one table.")
 ]

@@ -32,4 +32,5 @@ FORMULA = Limit(100_000, "operations, with its terms written out", "Make some of
 RULES_BYTES = Limit(64 * 2**20, "bytes", "Use `match` patterns in place of long lists of names.")
 EXPANSION = Limit(900, "bytes unpacked for each packed byte", "If it is real data, decompress it yourself.")
 LINE_BYTES = Limit(128 * 2**20, "bytes in one line", "Check that it is a data file with one row a line.")
+ANSWER_BYTES = Limit(64 * 2**20, "bytes", "Check that the address is a detection service.")
 DENSE_CELLS = Limit(2**32, "cells", "Split it, or store it sparse, as NPZ or svmlight.")

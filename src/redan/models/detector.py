@@ -66,3 +66,6 @@ class Detector:
     # A randomised or stateful target: given a seed, a fresh live instance, whose calls answer rows in order,
     # one draw a row. `score` is then the chance that a row is flagged, and the threshold is 0.5.
     session: Callable[[int], Callable[[Matrix], Floats]] | None = None
+    # Whether `score` itself remembers its queries, as a live service may. It is then never probed or asked
+    # twice, and a verdict is the one that the attacker received.
+    stateful: bool = False
