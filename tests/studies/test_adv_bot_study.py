@@ -9,6 +9,7 @@ from adv_bot_world import flows
 from redan.cli import main
 from redan.core.errors import InputError
 from redan.core.progress import silent
+from redan.report.markdown import markdown
 from redan.rules.resolve import resolve
 from redan.rules.schema import Rules
 from redan.studies import adv_bot
@@ -90,7 +91,7 @@ def test_the_command_writes_every_table_beside_the_papers_figures(ctu, tmp_path,
     assert tables["protection"]["fusion (Eq. 7)"]["all"] > tables["protection"]["none"]["all"]
 
     tables["classes"]["<b>|"] = {"own models": [0.25, 0.75, None]}
-    assert r"| \<b\>\| | 50.0 (25.0 to 75.0) [2 of 3 seeds] | - |" in adv_bot.markdown(result)
+    assert r"| \<b\>\| | 50.0 (25.0 to 75.0) [2 of 3 seeds] | - |" in markdown(adv_bot.document(result))
 
 
 def test_a_folder_without_enough_flows_is_refused(tmp_path):

@@ -13,6 +13,7 @@ from redan.core.errors import InputError
 from redan.defenses.methods import methods
 from redan.defenses.pools import networks
 from redan.defenses.pools.recipes import RECIPES
+from redan.report.markdown import markdown
 from redan.studies import mtd
 from redan.studies.mtd import arena, ranking
 from redan.studies.mtd.apps import divide, find_corpora
@@ -100,4 +101,4 @@ def test_the_command_writes_every_table_beside_the_papers_figures(tmp_path, monk
         )
 
     tables["ranking"][veto]["unbroken"] = [1.5]
-    assert "| veto voting |" in mtd.markdown(result).split("| --- |")[1].splitlines()[1]
+    assert "| veto voting |" in markdown(mtd.document(result)).split("| --- |")[1].splitlines()[1]

@@ -51,7 +51,8 @@ class Result:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write result.json, rows.jsonl and report.html, or leave the folder as it was."""
-        from redan.report.html import audit_page
+        from redan.report.audit import document
+        from redan.report.folder import write
 
         with replacing(*(Path(folder, name) for name in FILES)) as (rows, report, record):
             with rows.open("w", encoding="utf-8") as file:
@@ -59,8 +60,7 @@ class Result:
                     row["edits"] = {name: _short(value) for name, value in row["edits"].items()}
                     row["lower"], row["upper"] = _short(row["lower"]), _short(row["upper"])
                     file.write(json.dumps(row) + "\n")
-            report.write_text(audit_page(self.record), encoding="utf-8")
-            record.write_text(json.dumps(self.record, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+            write(report, record, self.record, document(self.record))
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Result":

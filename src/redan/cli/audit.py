@@ -1,7 +1,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
 from redan.cli import common
 from redan.cli.common import progress_bar, say
@@ -70,23 +70,3 @@ def audit(
         say(f"{'Report':<14}{out / 'report.html'}")
     if not result.passed:
         raise Exit(1)
-
-
-def report(folder: Annotated[Path, Argument(metavar="DIR", help="The --out folder of an audit.")]) -> None:
-    """Show a saved result again, and rebuild its report.html."""
-    from jinja2 import UndefinedError
-
-    from redan.auditor.result import Result
-    from redan.core.atomic import replacing
-    from redan.core.errors import InputError
-    from redan.report.html import audit_page
-    from redan.report.terminal import audit_lines
-
-    result = Result.load(folder)
-    try:
-        lines, html = audit_lines(result.record), audit_page(result.record)
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, UndefinedError) as error:
-        raise InputError(f"{folder / 'result.json'} is damaged ({error!r}). Run the audit again.") from error
-    with replacing(folder / "report.html") as (page,):
-        page.write_text(html, encoding="utf-8")
-    say(*lines, f"{'Report':<14}{folder / 'report.html'}")

@@ -1,34 +1,58 @@
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from typer import Argument, Option
 
 from redan.cli.common import Jobs, Seed, progress_bar, say
 
+# Each is a package in redan.studies, with `run` and `document`. One that can do without --data sets
+# `NEEDS_DATA = False`, and its `run` may then get None.
+Paper = Literal["adv-bot", "mtd"]
+PAPERS = get_args(Paper)
+
+
+def study_module(paper: str) -> str:
+    return f"redan.studies.{paper.replace('-', '_')}"
+
 
 def reproduce(
-    paper: Annotated[Literal["adv-bot", "mtd"], Argument(metavar="PAPER", help="adv-bot or mtd.")],
-    data: Annotated[Path, Option(metavar="DIR", help="The folder of data sets, searched at any depth.")],
-    out: Annotated[Path | None, Option(metavar="DIR", help="Write PAPER.json and PAPER.md here.")] = None,
+    paper: Annotated[Paper, Argument(metavar="PAPER", help=f"One of: {', '.join(PAPERS)}.")],
+    data: Annotated[
+        Path | None, Option(metavar="DIR", help="The folder of data sets, searched at any depth.")
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Write PAPER.json, PAPER.md and PAPER.html here.")
+    ] = None,
     quick: Annotated[bool, Option("--quick", help="One seed and few rows, to see that it runs.")] = False,
     seed: Seed = 0,
     jobs: Jobs = None,
 ) -> None:
     """Run a paper's experiments on the data at hand, and show its figures beside ours."""
     import importlib
-    import json
 
     from redan.core.atomic import check_outputs, replacing
+    from redan.core.errors import InputError
     from redan.core.threads import thread_count
+    from redan.report.folder import write
+    from redan.report.markdown import markdown
 
-    outputs = [] if out is None else [out / f"{paper}.json", out / f"{paper}.md"]
+    outputs = [] if out is None else [out / f"{paper}.{suffix}" for suffix in ("html", "md", "json")]
     check_outputs(*outputs)
-    study = importlib.import_module(f"redan.studies.{paper.replace('-', '_')}")
+    study = importlib.import_module(study_module(paper))
+    if data is None and getattr(study, "NEEDS_DATA", True):
+        raise InputError(f"The study {paper} runs on data sets. Name their folder with --data.")
     with progress_bar() as progress:
         result = study.run(data, quick, seed, thread_count(jobs), progress)
-    report = study.markdown(result)
-    say(*report.splitlines())
+    result["command"] = [
+        *("redan", "reproduce", paper),
+        *(() if data is None else ("--data", str(data))),
+        *(("--quick",) if quick else ()),
+        *("--seed", str(seed)),
+    ]
+    document = study.document(result)
+    text = markdown(document)
+    say(*text.splitlines())
     if outputs:
-        with replacing(*outputs) as (record, page):
-            record.write_text(json.dumps(result, indent=1, allow_nan=False) + "\n", encoding="utf-8")
-            page.write_text(report, encoding="utf-8")
+        with replacing(*outputs) as (page, tables, record):
+            write(page, record, result, document)
+            tables.write_text(text, encoding="utf-8")

@@ -19,3 +19,8 @@ def percent(part: float, whole: float = 1) -> str:
 def counted(count: int, noun: str) -> str:
     """ "1 row", "2,000 rows"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def shortened(text: str, most: int) -> str:
+    """At most `most` characters. The middle goes, since long names tend to differ at either end."""
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[len(text) - (most - 1) // 2 :]}"

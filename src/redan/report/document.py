@@ -1,5 +1,7 @@
 """What a report says, apart from how it looks. Every string here is plain text, never markup."""
 
+import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -7,6 +9,8 @@ from typing import Literal
 # A colour's meaning: proven or held, undecided, evaded or broken, and missed or for reference.
 Tone = Literal["good", "doubt", "bad", "quiet"]
 Scale = Literal["linear", "log", "share"]
+
+_FIGURE = re.compile(r"[-+<>≤≥]? ?\d.{0,44}")
 
 
 @dataclass(frozen=True)
@@ -17,11 +21,35 @@ class Facts:
 
 
 @dataclass(frozen=True)
+class Figures:
+    """Up to four key figures, shown large: the figure, what it counts, and its tone."""
+
+    items: Sequence[tuple[str, str, Tone | None]]
+
+
+@dataclass(frozen=True)
+class Bullets:
+    items: Sequence[str]
+
+
+@dataclass(frozen=True)
 class Table:
+    """Columns of numbers are aligned to the right. A row of one cell is a heading for the rows below it."""
+
     head: Sequence[str]
     rows: Sequence[Sequence[str]]
     caption: str = ""
     searchable: bool = False
+
+    @property
+    def numeric(self) -> list[bool]:
+        """For each column, whether it holds figures."""
+        full = [row for row in self.rows if len(row) == len(self.head)]
+        figures = [
+            [bool(_FIGURE.fullmatch(row[at])) for row in full if row[at] not in ("", "-")]
+            for at in range(len(self.head))
+        ]
+        return [sum(found) > 0.6 * len(found) for found in figures]
 
 
 @dataclass(frozen=True)
@@ -30,6 +58,10 @@ class Command:
 
     words: Sequence[str]
     why: str = ""
+
+    @property
+    def line(self) -> str:
+        return shlex.join(self.words)
 
 
 @dataclass(frozen=True)
@@ -78,14 +110,19 @@ class Heat:
     scale: Scale = "linear"
 
 
-# A bare string is a paragraph.
-Block = str | Facts | Table | Command | Lines | Bars | Heat
-
-
 @dataclass(frozen=True)
 class Section:
+    """It can stand among another section's blocks. A folded one opens on a click."""
+
     heading: str
-    blocks: Sequence[Block]
+    blocks: Sequence["Block"]
+    folded: bool = False
+
+
+# Only the page draws charts, so a figure that matters also belongs in a table or a sentence.
+Chart = Lines | Bars | Heat
+# A bare string is a paragraph.
+Block = str | Figures | Facts | Bullets | Table | Command | Chart | Section
 
 
 @dataclass(frozen=True)

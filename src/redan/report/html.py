@@ -1,65 +1,63 @@
-"""An audit as one page that opens offline."""
+"""A document as one page that opens offline."""
 
+import base64
+import hashlib
+from importlib.resources import files
+from itertools import count, groupby
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
 
-from redan.core.text import percent, printable
-from redan.report.terminal import Record, answers, assumptions, meanings
-
-# The plot's area within its picture.
-LEFT, TOP, WIDTH, HEIGHT = 52, 12, 570, 250
+from redan.core.text import printable
+from redan.report.document import Chart, Document, Figures
 
 _pages = Environment(
     loader=PackageLoader("redan.report"),
     autoescape=True,
     undefined=StrictUndefined,
-    finalize=lambda value: printable(value) if type(value) is str else value,
+    finalize=lambda value: (
+        printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+    ),
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_pages.globals["percent"] = percent
 
 
-def audit_page(record: Record) -> str:
-    """The page for what result.json holds."""
-    return _pages.get_template("audit.html").render(
-        record=record,
-        summary=record["summary"],
-        answers=answers(record),
-        assumptions=assumptions(record),
-        meanings=meanings(record),
-        plot=_plot(record["curve"], record["budget"]),
+def page(document: Document) -> str:
+    """The page may load nothing, and may run only its own search."""
+    style, script = (
+        files("redan.report").joinpath("templates", name).read_text("utf-8")
+        for name in ("page.css", "search.js")
+    )
+    numbers = count()
+
+    def drawn(chart: Chart) -> tuple[Markup, list[tuple[str, str, bool]]]:
+        from redan.report import charts
+
+        return Markup(charts.svg(chart, str(next(numbers)))), charts.legend(chart)
+
+    return _pages.get_template("page.html").render(
+        document=document,
+        style=Markup(style),
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        drawn=drawn,
+        kind=lambda block: "str" if isinstance(block, str) else type(block).__name__,
+        runs=lambda blocks: [(charts, list(run)) for charts, run in groupby(blocks, _is_chart)],
+        figures=[block for block in document.lead if isinstance(block, Figures)],
+        chart=next(filter(_is_chart, document.lead), None),
     )
 
 
-def _plot(curve: list[dict[str, float]], budget: float) -> dict[str, Any]:
-    """Steps, since a share holds until the next cost at which it falls."""
-
-    def x(cost: float) -> float:
-        return round(LEFT + WIDTH * cost / (budget or 1), 1)
-
-    def y(share: float) -> float:
-        return round(TOP + HEIGHT * (1 - share), 1)
-
-    ends = [x(point["budget"]) for point in curve[1:]] + [LEFT + WIDTH]
-    proven, unbroken = (
-        [
-            f"{at},{y(point[key])}"
-            for point, end in zip(curve, ends, strict=True)
-            for at in (x(point["budget"]), end)
-        ]
-        for key in ("proven", "unbroken")
+def framed(document: Document) -> str:
+    """The page for a notebook's cell. The frame keeps its styles and its script to itself."""
+    return (
+        f'<iframe title="{escape(printable(document.subject))}" sandbox="allow-scripts" '
+        f'style="width:100%;height:720px;border:0;resize:vertical" '
+        f'srcdoc="{escape(page(document))}"></iframe>'
     )
-    costs = [budget * k / 5 for k in range(6)] if budget else [0]
-    return {
-        "proven": " ".join(proven),
-        "unbroken": " ".join(unbroken),
-        "under": " ".join([f"{LEFT},{y(0)}", *proven, f"{LEFT + WIDTH},{y(0)}"]),
-        "band": " ".join([*proven, *reversed(unbroken)]),
-        "costs": [(x(cost), f"{cost:.3g}") for cost in costs],
-        "shares": [(y(k / 4), f"{k / 4:.0%}") for k in range(5)],
-        "left": LEFT,
-        "right": LEFT + WIDTH,
-        "bottom": y(0),
-    }
+
+
+def _is_chart(block: Any) -> bool:
+    return isinstance(block, Chart)

@@ -1,12 +1,14 @@
 """What every study's tables are made of."""
 
 import math
-import re
 from typing import Any
 
 import numpy as np
 
-from redan.core.text import printable
+from redan.report.document import Bars, Bullets, Command, Section
+
+# A table's figures: for each row and column, one from each seed.
+Rows = dict[str, dict[str, list[float | None]]]
 
 
 def enter(tables: dict[str, Any], figure: tuple[str, str, str, float], at: int, seeds: int) -> None:
@@ -14,10 +16,6 @@ def enter(tables: dict[str, Any], figure: tuple[str, str, str, float], at: int, 
     table, row, column, value = figure
     cells = tables.setdefault(table, {}).setdefault(row, {}).setdefault(column, [None] * seeds)
     cells[at] = float(value) if math.isfinite(value) else None
-
-
-def line(cells: list[str]) -> str:
-    return f"| {' | '.join(cells)} |"
 
 
 def cell(values: list[float | None], scale: float) -> str:
@@ -30,6 +28,27 @@ def cell(values: list[float | None], scale: float) -> str:
     return (mean if low == high else f"{mean} ({low} to {high})") + partly
 
 
-def escaped(name: str) -> str:
-    """A name from the user's files, which must not become markup."""
-    return re.sub(r"([\\`*_\[\]<>|&])", r"\\\1", printable(name))
+def mean(values: list[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return float(np.mean(known)) if known else None
+
+
+def bars(rows: Rows, columns: dict[str, str], title: str, caption: str, unit: float = 1) -> Bars:
+    """The seeds' mean shares in some columns, each under a name for the legend. `unit` is a whole share."""
+    means = {
+        name: [mean(cells.get(column, [])) for cells in rows.values()] for column, name in columns.items()
+    }
+    series = [(name, [value and value / unit for value in values]) for name, values in means.items()]
+    return Bars(list(rows), series, title, caption, "share")
+
+
+def seeds_text(result: dict[str, Any]) -> str:
+    return f"{', '.join(map(str, result['seeds']))}. A cell is their mean, with the range where they differ."
+
+
+def closing(result: dict[str, Any]) -> list[Section]:
+    """How the study differs from its paper, and the command that ran it."""
+    sections = [Section("Differences from the paper", [Bullets([*result["differences"], *result["notes"]])])]
+    if "command" in result:
+        sections.append(Section("How to repeat this run", [Command(result["command"])]))
+    return sections

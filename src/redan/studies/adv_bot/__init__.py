@@ -1,6 +1,5 @@
 """`redan reproduce adv-bot`: the paper's experiments on the flows at hand, its figures beside ours."""
 
-from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -8,8 +7,11 @@ from typing import Any
 from redan.core.progress import Progress
 from redan.studies.adv_bot.experiments import SETTINGS, Size, Trial
 from redan.studies.adv_bot.flows import Corpus, find_corpora
-from redan.studies.adv_bot.paper import DIFFERENCES, SECTIONS, TITLE
-from redan.studies.tables import cell, enter, escaped, line
+from redan.studies.adv_bot.paper import DIFFERENCES, TITLE
+from redan.studies.adv_bot.view import document
+from redan.studies.tables import enter
+
+__all__ = ["document", "run"]
 
 SEEDS = 3
 QUICK = Size(flows=600, attacked=60, audited=4)
@@ -48,36 +50,3 @@ def _described(corpus: Corpus, trial: Trial) -> dict[str, Any]:
     own = {"flows": dict(families.rows()), "flows_a_side": sum(map(len, trial.sides["attacker"]))}
     names = {"name": corpus.name, "layout": corpus.layout, "botnet": corpus.botnet}
     return names | own | {"attacked": len(trial.victims), "features": list(trial.victims.names)}
-
-
-def markdown(result: dict[str, Any]) -> str:
-    """The report of what `run` returned."""
-    seeds = ", ".join(map(str, result["seeds"]))
-    lines = [f"# {TITLE}", "", f"Seeds: {seeds}. A cell is their mean, with the range where they differ."]
-    for data in result["data"]:
-        counts = ", ".join(f"{escaped(name)} {count:,}" for name, count in data["flows"].items())
-        lines += ["", f"## {escaped(data['name'])}", ""]
-        lines.append(
-            f"Distinct TCP flows: {counts}. Each side has {data['flows_a_side']:,}, half of them malicious. "
-            f"{data['attacked']:,} are attacked and up to {result['size']['audited']} audited for each seed."
-        )
-        for key, section in SECTIONS.items():
-            lines += ["", f"### {section.title}", "", section.explanation, "", *_table(key, data)]
-    lines += ["", "## Differences from the paper", "", *(f"- {text}" for text in result["differences"])]
-    return "\n".join([*lines, *(f"- {escaped(note)}" for note in result["notes"])]) + "\n"
-
-
-def _table(key: str, data: dict[str, Any]) -> Iterator[str]:
-    section, rows = SECTIONS[key], data["tables"].get(key)
-    if not rows:
-        yield "No figures: the attack got too few flows past the defender's models to train a defense."
-        return
-    columns = list(dict.fromkeys(column for cells in rows.values() for column in cells))
-    which = data["layout"] != "argus"
-    paper = {row: pair[which] for row, pair in section.paper.items() if data["botnet"] and row in rows}
-    beside = [f"paper, {('CTU-13', 'CSE-CIC-IDS2018')[which]}"] if any(paper.values()) else []
-    yield line(["", *columns, *beside])
-    yield line(["---", *["--:"] * len(columns), *["---"] * len(beside)])
-    for row, cells in rows.items():
-        ours = (cell(cells.get(column, []), 100 if section.shares else 1) for column in columns)
-        yield line([escaped(row), *ours, *[paper.get(row, "")] * len(beside)])

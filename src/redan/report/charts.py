@@ -1,0 +1,226 @@
+"""Charts as inline SVG. Axis titles and legends are left to the page, where they can wrap."""
+
+import io
+import re
+import threading
+import warnings
+from collections.abc import Sequence
+from itertools import cycle
+
+import matplotlib
+import numpy as np
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.backends.backend_svg import FigureCanvasSVG
+from matplotlib.colors import LinearSegmentedColormap, LogNorm, Normalize
+from matplotlib.figure import Figure
+
+from redan.core.text import printable, shortened
+from redan.report.document import Bars, Chart, Heat, Lines, Scale
+
+# In points. It is little wider than a phone, so that text keeps a legible size at every width of page.
+WIDTH = 480
+_SERIES = ("one", "two", "three", "four", "five", "six", "seven", "eight")
+# Each of the style sheet's colours is drawn as a stand-in, and swapped for its variable afterwards.
+_PAINT = {
+    name: f"#0102{at:02x}"
+    for at, name in enumerate(("ink", "soft", "line", "good", "doubt", "bad", "quiet", *_SERIES))
+}
+_STYLE = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "font.size": 13,
+    "font.family": "DejaVu Sans",
+    "text.color": _PAINT["ink"],
+    "axes.edgecolor": _PAINT["line"],
+    "axes.axisbelow": True,
+    "axes.facecolor": "none",
+    "figure.facecolor": "none",
+    "grid.color": _PAINT["line"],
+    **{f"axes.spines.{side}": False for side in ("left", "right", "top")},
+    **{f"{axis}tick.labelcolor": _PAINT["soft"] for axis in "xy"},
+    **{f"{axis}tick.{kind}.size": 0 for axis in "xy" for kind in ("major", "minor")},
+    **{f"{axis}tick.major.pad": 7 for axis in "xy"},
+}
+# Matplotlib's settings are global.
+_drawing = threading.Lock()
+
+
+def legend(chart: Chart) -> list[tuple[str, str, bool]]:
+    """Each series' name, its colour's name, and whether it is dashed."""
+    spare = cycle(_SERIES)
+    if isinstance(chart, Lines):
+        return [(one.name, one.tone or next(spare), one.dashed) for one in chart.series]
+    return [(name, next(spare), False) for name, _ in chart.series] if isinstance(chart, Bars) else []
+
+
+def svg(chart: Chart, salt: str) -> str:
+    """The same chart and salt give the same text. Charts on one page need different salts."""
+    defaults = {key: value for key, value in matplotlib.rcParamsDefault.items() if key != "backend"}
+    with (
+        _drawing,
+        matplotlib.rc_context(defaults | _STYLE | {"svg.hashsalt": salt}),
+        warnings.catch_warnings(),
+    ):
+        # Of glyphs that the browser's fonts will supply, and of axes with nothing on them.
+        warnings.simplefilter("ignore")
+        axes = (
+            _lines(chart)
+            if isinstance(chart, Lines)
+            else _bars(chart)
+            if isinstance(chart, Bars)
+            else _heat(chart)
+        )
+        text = io.StringIO()
+        FigureCanvasSVG(axes.figure).print_svg(
+            text, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        )
+    drawn = text.getvalue()
+    drawn = re.sub(r"<style.*?</style>", "", drawn[drawn.index("<svg") :], flags=re.DOTALL)
+    # Text is escaped, so only tags match.
+    return re.sub(r"<[^>]+>\s*", lambda tag: _restyled(tag[0]), drawn)
+
+
+def _restyled(tag: str) -> str:
+    for name, stand_in in _PAINT.items():
+        tag = tag.replace(stand_in, f"var(--{name})")
+    tag = re.sub(r'(?<=<g) id="[^"]*"| xmlns(:\w+)?="[^"]*"|font(-family|-size)?: [^;"]*;? ?', "", tag)
+    return re.sub(r"(\.\d\d)\d+", r"\1", " ".join(tag.split())) if "transform" not in tag else tag.rstrip()
+
+
+def _axes(height: float, left: float, right: float = 24, top: float = 12, bottom: float = 30) -> Axes:
+    figure = Figure((WIDTH / 72, height / 72))
+    return figure.add_axes(
+        (left / WIDTH, bottom / height, 1 - (left + right) / WIDTH, 1 - (top + bottom) / height)
+    )
+
+
+def _lines(chart: Lines) -> Axes:
+    axes = _axes(290, 54)
+    step = chart.style == "steps"
+    for one, (_, colour, _) in zip(chart.series, legend(chart), strict=True):
+        y, paint = np.array(one.y, float), _PAINT[colour]
+        if one.high is not None:
+            low = y if one.low is None else np.array(one.low, float)
+            # Between a proof and a bound on it lies what is undecided.
+            shade = _PAINT["doubt"] if colour == "good" and one.low is None else paint
+            high = np.array(one.high, float)
+            axes.fill_between(one.x, low, high, step="post" if step else None, color=shade, alpha=0.22, lw=0)
+        dots = chart.style == "points" or len(y) == 1 or (not step and len(y) <= 12)
+        axes.plot(
+            one.x,
+            y,
+            color=paint,
+            linewidth=1.6 if one.dashed else 2.4,
+            linestyle="" if chart.style == "points" else "--" if one.dashed else "-",
+            drawstyle="steps-post" if step else "default",
+            marker="o" if dots else "",
+            markersize=6 if chart.style == "points" else 4,
+            clip_on=False,
+            zorder=3 if one.dashed else 4,
+        )
+    axes.set(xscale=_spacing(chart.x_scale), yscale=_spacing(chart.y_scale))
+    axes.margins(x=0.04 if chart.style == "points" else 0)
+    if chart.y_scale != "log":
+        low, high = axes.get_ylim()
+        floor = low if axes.dataLim.ymin < 0 else 0
+        axes.set_ylim(floor, 1 if chart.y_scale == "share" and 0.5 < axes.dataLim.ymax <= 1 else max(high, 0))
+    _ticks(axes.xaxis, chart.x_scale, all(float(x).is_integer() for one in chart.series for x in one.x))
+    _ticks(axes.yaxis, chart.y_scale)
+    axes.grid(axis="y")
+    return axes
+
+
+def _bars(chart: Bars) -> Axes:
+    """Each label stands above its bars, where a long one has the whole width."""
+    count, thick = len(chart.series), 16
+    pitch = 28 + thick * count
+    height = pitch * max(len(chart.labels), 1)
+    axes = _axes(height + 6, 2, 66, 0, 6)
+    axes.set_xscale(_spacing(chart.scale))
+    tops = pitch * np.arange(len(chart.labels))
+    for at, ((_, values), (_, colour, _)) in enumerate(zip(chart.series, legend(chart), strict=True)):
+        lengths = [value or 0 for value in values]
+        bars = axes.barh(tops + 24 + thick * (at + 0.5), lengths, thick - 3, color=_PAINT[colour])
+        figures = ["-" if value is None else _number(value, chart.scale) for value in values]
+        for bar, figure, length in zip(bars, figures, lengths, strict=True):
+            middle = bar.get_y() + bar.get_height() / 2
+            place = ((length, middle), "data") if length > 0 else ((0, middle), axes.get_yaxis_transform())
+            axes.annotate(
+                figure, place[0], (5, 0), place[1], "offset points", va="center", color=_PAINT["soft"]
+            )
+    for top, label in zip(tops, chart.labels, strict=True):
+        axes.text(0, top + 19, shortened(printable(label), 52), transform=axes.get_yaxis_transform())
+    axes.margins(x=0.05 if chart.scale == "log" else 0)
+    axes.set_ylim(height, 0)
+    axes.set_axis_off()
+    return axes
+
+
+def _heat(chart: Heat) -> Axes:
+    rows, columns = (
+        [shortened(printable(name), 16) for name in names] for names in (chart.rows, chart.columns)
+    )
+    values = np.ma.masked_invalid(np.array(chart.values, float).reshape(len(rows), len(columns)))
+    left, longest = 14 + 8.5 * max(map(len, rows), default=0), max(map(len, columns), default=0)
+    room = (WIDTH - left - 24) / max(len(columns), 1)
+    slanted = longest > 3 and 8.5 * longest > room
+    top, cells = 26 + 7.5 * longest * slanted, min(26 * max(len(rows), 1), 620)
+    height = top + cells + 54
+    axes = _axes(height, left, 24, top, 54)
+    # One colour at rising opacity suits a light page and a dark one.
+    shades = LinearSegmentedColormap.from_list("", [(_PAINT["bad"], 0.06), (_PAINT["bad"], 1)])
+    logarithmic = chart.scale == "log" and bool((values > 0).filled(False).any())
+    norm = (
+        LogNorm()
+        if logarithmic
+        else Normalize(min(values.filled(0).min(initial=0), 0), values.filled(0).max(initial=0) or 1)
+    )
+    mesh = axes.pcolormesh(values, cmap=shades, norm=norm, linewidth=0)
+    axes.set_xticks(*_thinned(columns, room / (18 if slanted else 8.5 * longest + 6)), rotation=90 * slanted)
+    axes.set_yticks(*_thinned(rows, cells / max(len(rows), 1) / 18))
+    axes.xaxis.tick_top()
+    axes.invert_yaxis()
+    key = axes.figure.add_axes((left / WIDTH, 28 / height, 1 - (left + 24) / WIDTH, 10 / height))
+    bar = axes.figure.colorbar(
+        mesh, key, orientation="horizontal", values=norm.inverse(np.linspace(0, 1, 21))
+    )
+    bar.outline.set_visible(False)
+    _ticks(key.xaxis, chart.scale if logarithmic or chart.scale == "share" else "linear")
+    return axes
+
+
+def _thinned(labels: Sequence[str], fit: float) -> tuple[Sequence[float], Sequence[str]]:
+    """Every label, or every few where only the share `fit` of them has room."""
+    every = int(np.ceil(1 / fit))
+    return [at + 0.5 for at in range(0, len(labels), every)], labels[::every]
+
+
+def _spacing(scale: Scale) -> str:
+    return "log" if scale == "log" else "linear"
+
+
+def _ticks(axis: Axis, scale: Scale, whole: bool = False) -> None:
+    low, high = sorted(axis.get_view_interval())
+    if scale == "log" and high > 20 * low:
+        axis.set_major_locator(ticker.LogLocator(numticks=6))
+    else:
+        axis.set_major_locator(
+            ticker.MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], integer=whole and scale != "share")
+        )
+    axis.set_minor_locator(ticker.NullLocator())
+    axis.set_major_formatter(lambda value, _: _number(value, scale))
+
+
+def _number(value: float, scale: Scale) -> str:
+    if scale == "share":
+        return f"{100 * value:.3g}%"
+    for size, letter in ((1e15, ""), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e4, "k")):
+        if abs(value) >= size:
+            return (
+                f"{value / min(size, 1e3 if letter == 'k' else size):.4g}{letter}"
+                if letter
+                else f"{value:.2g}"
+            )
+    return f"{value:,.4g}"

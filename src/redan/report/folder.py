@@ -1,0 +1,54 @@
+"""A result's folder: result.json, and the report.html that is made from it."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from redan.core.atomic import replacing
+from redan.core.errors import InputError
+from redan.report.document import Document
+
+FORMAT = 1
+FILES = ("report.html", "result.json")
+Record = dict[str, Any]
+
+
+def save(folder: str | os.PathLike[str], record: Record, document: Document) -> None:
+    """Write both files, or leave the folder as it was."""
+    with replacing(*(Path(folder, name) for name in FILES)) as (report, result):
+        write(report, result, record, document)
+
+
+def write(report: Path, result: Path, record: Record, document: Document) -> None:
+    """For a caller that has further files in the same `replacing`."""
+    from redan.report.html import page
+
+    result.write_text(json.dumps(record, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+    report.write_text(page(document), encoding="utf-8")
+
+
+def read(path: Path) -> Record:
+    """The record in a result's JSON file."""
+    with reading(path):
+        record: Record = json.loads(path.read_bytes())
+        if record["format"] != FORMAT:
+            raise InputError(f"{path} has format {record['format']!r}, not {FORMAT}. Upgrade Redan.")
+    return record
+
+
+@contextmanager
+def reading(path: object) -> Iterator[None]:
+    """Whatever a missing or damaged result makes its reader raise becomes one message."""
+    try:
+        yield
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {error.filename}: {error.strerror}. Give the --out folder of a run."
+        ) from error
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise InputError(f"{path} is damaged ({error!r}). Repeat the run.") from error
