@@ -11,7 +11,7 @@ FEATURES = ("Dur", "TotPkts", "SrcBytes", "DstBytes", "TotBytes", "BytesPerSec",
 _COUNTS = {"Dur", "TotPkts", "TotBytes", "SrcBytes"}
 _WORDS = ("Proto", "SrcAddr", "Dir", "DstAddr", "State")
 FIELDS = (*FEATURES, *_WORDS, "StartTime", "Sport", "Dport")
-_RATIOS = {
+RATIOS = {
     "BytesPerSec": ("TotBytes", "Dur"),
     "PktsPerSec": ("TotPkts", "Dur"),
     "BytesPerPkt": ("TotBytes", "TotPkts"),
@@ -46,7 +46,7 @@ def prepare(sheet: Sheet) -> tuple[Sheet, tuple[str, ...]]:
     frame = records(sheet)
     derived = {"DstBytes": pl.col("TotBytes") - pl.col("SrcBytes")} | {
         name: pl.when(pl.col(below) != 0).then(pl.col(above) / pl.col(below))
-        for name, (above, below) in _RATIOS.items()
+        for name, (above, below) in RATIOS.items()
     }
     frame = frame.with_columns(**{name: formula for name, formula in derived.items() if name not in frame})
     sheet = with_frame(sheet, frame).noting(
