@@ -27,7 +27,11 @@ def train(
     data: DataFiles,
     out: Annotated[Path, Option(metavar="FILE.redan", help="Where to save the model.")],
     model: Annotated[
-        str, Option(metavar="KIND", help="linear, forest, xgboost, lightgbm, mlp or knn.")
+        str,
+        Option(
+            metavar="KIND",
+            help="linear, forest, xgboost, lightgbm, mlp, knn, svm, nystrom, rbf, hmm or lstm.",
+        ),
     ] = "forest",
     test_out: TestOut = None,
     test_share: TestShare = 0.25,

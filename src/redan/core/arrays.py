@@ -71,6 +71,11 @@ def take_columns(X: Matrix, source: Ints) -> Matrix:
     return taken
 
 
+def moved_columns(columns: Ints, source: Ints) -> Ints:
+    """Column numbers after input j has become column `source[j]`. -1, a column of zeros, stays."""
+    return np.where(columns >= 0, source[columns], -1)
+
+
 def last_float(passes: Callable[[Floats], Bools], count: int) -> Floats:
     """For `count` tests that each hold up to some float64 and not beyond it, those floats."""
 

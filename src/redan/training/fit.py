@@ -80,6 +80,13 @@ def fit(
     recipe, y = kind_named(kind), labels_of(table)
     settings = {**recipe.settings, **(settings or {})}
     width, zero_one = len(table.names), table.zero_one
+    if recipe.binary and not zero_one.all():
+        raise InputError(
+            f"The {kind} kind reads 0/1 features, and {table.names[zero_one.argmin()]!r} of {table.source} "
+            "holds other numbers. Choose another kind."
+        )
+    if recipe.rows is not None:
+        recipe.rows.check(len(y), table.source)
     # Libraries are far quicker on a wide table of few ones when it is sparse.
     thin = sparse.issparse(table.X) or (width >= WIDE and zero_one.all() and (table.X != 0).mean() < 0.1)
     if fill is None:
@@ -120,7 +127,8 @@ def fit(
         ) from None
     names = table.names if table.named else None
     record = {"kind": kind, "settings": settings, "seed": seed, "rows": len(y)}
-    return Model(_in_double(lowered), names, 0.5, inner.description, record)
+    threshold = 0.5 if inner.probability else 0.0
+    return Model(_in_double(lowered), names, threshold, inner.description, record, inner.probability)
 
 
 def fitted(estimator: Any, X: Matrix, y: Any) -> Any:

@@ -1,5 +1,6 @@
 """The kinds of detector that `redan train` builds. A new kind is one entry of KINDS."""
 
+import importlib
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -8,10 +9,11 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from redan.core.arrays import Bools, Matrix
+from redan.core import limits
+from redan.core.arrays import Bools, Matrix, stored
 from redan.core.errors import InputError, listing, require, suggestion
 from redan.models.forms import Link, Lowered, Step
-from redan.training.prepare import Affine, Ramps, Scaling
+from redan.training.prepare import Affine, Ramps, Raw, Scaling
 
 # From this many columns on, a table counts as wide.
 WIDE = 1_000
@@ -36,10 +38,18 @@ class Kind:
     reach: float | None = None
     # Restates the lowered model without changing its function.
     restate: Callable[[Any], Lowered] = field(default=lambda lowered: lowered)
+    # The module of `redan.training.learners` that holds the classifier, where the library has none.
+    learner: str | None = None
+    # Whether it can learn from 0/1 features only.
+    binary: bool = False
+    # Where training takes time in the square of the rows, their limit.
+    rows: limits.Limit | None = None
 
     def build(self, X: Matrix, binary: bool, settings: Mapping[str, Any], seed: int, jobs: int) -> Any:
         """The library's classifier, not yet fitted."""
         library = require(self.module, "This kind of model", self.package)
+        if self.learner:
+            library = importlib.import_module(f"redan.training.learners.{self.learner}")
         estimator = getattr(library, self.estimator)()
         shared = {"random_state": seed % 2**31} | ({"n_jobs": jobs} if self.scaling is None else {})
         known = {name: value for name, value in shared.items() if name in estimator.get_params()}
@@ -78,6 +88,17 @@ def _knn(X: Matrix, binary: bool) -> dict[str, Any]:
     return {"algorithm": "brute" if binary or sparse.issparse(X) else "auto"}
 
 
+def _rbf(X: Matrix, binary: bool) -> dict[str, Any]:
+    # The paper's 1 / columns makes all rows of a wide and thin table look alike. There, the mean squared
+    # length of a row takes the place of the columns.
+    length = float(np.square(stored(X), dtype=np.float64).sum()) / X.shape[0]
+    return {"gamma": 1 / (X.shape[1] if X.shape[1] < WIDE else length)}
+
+
+def _lstm(X: Matrix, binary: bool) -> dict[str, Any]:
+    return {"updates": min(max(X.shape[0] // 10, 60), 600)}
+
+
 def _in_votes(lowered: Any) -> Lowered:
     """A forest that adds whole votes. Fifty hundredths add up to just over 0.5, which would flag a tie."""
     trees = len(lowered.form.roots)
@@ -109,6 +130,28 @@ KINDS: dict[str, Kind] = {
         Affine.of,
         _knn,
         reach=100,
+    ),
+    # With `mlp`, the models of "On the Effect of Bit-Level Parameter Perturbations in Machine Learning and
+    # Deep Learning Models".
+    "svm": Kind(
+        "sklearn.svm", "scikit-learn", "LinearSVC", {"C": 1.0, "max_iter": 5000}, Affine.of, reach=100
+    ),
+    "nystrom": Kind(
+        "sklearn.svm",
+        "scikit-learn",
+        "NystromSvm",
+        {"anchors": 300, "C": 1.0, "max_iter": 5000},
+        Affine.of,
+        _rbf,
+        reach=100,
+        learner="nystrom",
+    ),
+    "rbf": Kind(
+        "sklearn.svm", "scikit-learn", "SVC", {"C": 1.0}, Affine.of, _rbf, reach=100, rows=limits.KERNEL_ROWS
+    ),
+    "hmm": Kind("hmmlearn", "hmmlearn", "HmmPair", {"states": 6}, Raw.of, learner="hmm", binary=True),
+    "lstm": Kind(
+        "torch", "torch", "LstmClassifier", {"hidden": 64}, Affine.of, _lstm, reach=100, learner="lstm"
     ),
 }
 

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from redan.core.arrays import Bools, Floats, Ints, Matrix, stored, to_csr
-from redan.models.forms import Dense, Layer, Likeness, Linear, Neighbours
+from redan.models.forms import Dense, Kernel, Layer, Likeness, Linear, Lstm, Neighbours
 
 # Libraries that learn in float32 refuse larger cells.
 LARGEST = 1e30
@@ -124,8 +124,11 @@ class Affine:
         return self(X.toarray()) if self.centre.any() else scaled
 
     def fold(self, form: Any) -> Any:
-        if isinstance(form, Neighbours):
+        if isinstance(form, Neighbours | Kernel):
             return replace(form, likeness=self._fold_likeness(form.likeness))
+        if isinstance(form, Lstm):
+            scale = np.where(form.columns >= 0, form.scale / self.spread[form.columns], 0)
+            return replace(form, scale=scale, shift=form.shift - scale * self.centre[form.columns])
         first = form.layer if isinstance(form, Linear) else form.layers[0]
         weights = first.weights / self.spread[:, None]
         first = replace(first, weights=weights, bias=first.bias - self.centre @ weights)
@@ -134,14 +137,16 @@ class Affine:
         return replace(form, layers=(first, *form.layers[1:]), centre=self.centre)
 
     def _fold_likeness(self, likeness: Likeness) -> Likeness:
-        # A vote has no terms that all points share, so there are none to fold.
         pull, reach = (
             to_csr(sparse.diags_array(1 / self.spread) @ likeness.pull),
             likeness.reach / self.spread,
         )
         radius = likeness.radius + float(np.abs(self.centre) @ reach)
-        bias = likeness.bias - self.centre @ pull
-        return replace(likeness, pull=pull, bias=bias, reach=reach, radius=radius, error=2 * likeness.error)
+        linear, square = likeness.linear / self.spread, likeness.square / self.spread / self.spread
+        bias = likeness.bias - self.centre @ pull + self.centre @ (square * self.centre - linear)
+        return Likeness(
+            pull, bias, linear - 2 * square * self.centre, square, reach, radius, 2 * likeness.error
+        )
 
 
 @dataclass(frozen=True)

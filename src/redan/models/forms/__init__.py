@@ -4,9 +4,11 @@ from redan.models.forms.base import Form, Lowered
 from redan.models.forms.blend import Blend
 from redan.models.forms.dense import Dense, Layer
 from redan.models.forms.forest import Forest
+from redan.models.forms.hmm import Chain, Hmm
 from redan.models.forms.kernel import Kernel, Likeness
 from redan.models.forms.linear import Linear
 from redan.models.forms.link import DOUBLE, SINGLE, Link, Step
+from redan.models.forms.lstm import Lstm
 from redan.models.forms.neighbours import Neighbours
 from redan.models.forms.pool import Pool
 
@@ -14,15 +16,18 @@ __all__ = [
     "DOUBLE",
     "SINGLE",
     "Blend",
+    "Chain",
     "Dense",
     "Forest",
     "Form",
+    "Hmm",
     "Kernel",
     "Layer",
     "Likeness",
     "Linear",
     "Link",
     "Lowered",
+    "Lstm",
     "Neighbours",
     "Pool",
     "Step",

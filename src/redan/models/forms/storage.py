@@ -20,15 +20,18 @@ from redan.core.arrays import Bools, Floats, Ints, Matrix
 from redan.models.forms import (
     DOUBLE,
     Blend,
+    Chain,
     Dense,
     Forest,
     Form,
+    Hmm,
     Kernel,
     Layer,
     Likeness,
     Linear,
     Link,
     Lowered,
+    Lstm,
     Neighbours,
     Pool,
     Step,
@@ -43,6 +46,8 @@ FORMS: dict[str, type] = {
     "kernel": Kernel,
     "neighbours": Neighbours,
     "pool": Pool,
+    "hmm": Hmm,
+    "lstm": Lstm,
 }
 PARTS: dict[str, type] = {
     "lowered": Lowered,
@@ -50,6 +55,7 @@ PARTS: dict[str, type] = {
     "step": Step,
     "layer": Layer,
     "likeness": Likeness,
+    "chain": Chain,
 }
 _CLASSES = FORMS | PARTS
 _NAMES = {kind: name for name, kind in _CLASSES.items()}
@@ -165,8 +171,8 @@ def _sound(record: Any) -> bool:
         case Kernel():
             return record.degree <= 1024
         case Blend():
-            nested = any(isinstance(member.form, Pool) for member in record.members)
-            return bool(np.isfinite(record.weights).all()) and not nested
+            unbounded = any(isinstance(member.form, Pool | Hmm | Lstm) for member in record.members)
+            return bool(np.isfinite(record.weights).all()) and not unbounded
         case Lowered(form=Pool()) if record.link.steps:
             return False
         case Lowered():

@@ -44,7 +44,7 @@ def machine(model: Any, columns: Columns, ask: Ask) -> Lowered:
     if model.kernel == "rbf":
         if np.diff(linear_only(columns).weights.indptr).max() > 1:
             raise NotLowerable("its RBF kernel reads columns that each mix several features")
-        form = Kernel(_nearness(points, columns, model._gamma), dual, bias)
+        form = Kernel(nearness(points, columns, model._gamma), dual, bias)
     else:
         likeness = _products(points, linear_only(columns), model._gamma, model.coef0)
         form = Kernel(likeness, dual, bias, "power" if model.kernel == "poly" else "tanh", int(model.degree))
@@ -69,13 +69,13 @@ def neighbours(model: Any, columns: Columns, ask: Ask) -> Lowered:
     if not (euclidean or counting):
         raise NotLowerable(f"it measures {getattr(metric, '__name__', metric)} distances on these columns")
     # The terms that all points share play no part in ranking them, so any linear steps will do.
-    likeness = _nearness(model._fit_X, linear_only(columns), 1.0)
+    likeness = nearness(model._fit_X, linear_only(columns), 1.0)
     likeness = replace(likeness, linear=0 * likeness.linear, square=0 * likeness.square)
     form = Neighbours(likeness, ask.flagged[model._y], int(model.n_neighbors), not euclidean)
     return Lowered(form, fill=missing_fill(columns))
 
 
-def _nearness(points: Any, columns: Columns, gamma: float) -> Likeness:
+def nearness(points: Any, columns: Columns, gamma: float) -> Likeness:
     """Minus `gamma` times the squared distance, where no column mixes features."""
     # Measured from the image of the zero row, the points are as sparse as the rows that they came from.
     origin = columns.shift.copy()

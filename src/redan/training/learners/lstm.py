@@ -1,0 +1,78 @@
+"""An LSTM over a row's cells in column order, fitted by PyTorch."""
+
+import math
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator
+
+from redan.core.arrays import Floats, Ints, Matrix, blocks, take_columns, to_dense
+from redan.models.detector import Detector, Options
+from redan.models.forms import Link, Lowered, Lstm, Step
+
+# A row is read one cell a step. A wider one is read several cells at a time, to keep within these steps.
+MOST_STEPS = 256
+
+
+class LstmClassifier(BaseEstimator):
+    def __init__(
+        self, hidden: int = 64, updates: int = 600, batch: int = 64, rate: float = 0.01, random_state: int = 0
+    ) -> None:
+        self.hidden, self.updates, self.batch = hidden, updates, batch
+        self.rate, self.random_state = rate, random_state
+
+    def fit(self, X: Matrix, y: Ints) -> Self:
+        rows, width = X.shape
+        each = math.ceil(width / MOST_STEPS)
+        self.columns_ = np.append(np.full(-width % each, -1), np.arange(width)).reshape(-1, each)
+        rng = np.random.default_rng(self.random_state)
+        self._start(rng)
+        parameters = [*self.lstm_.parameters(), *self.head_.parameters()]
+        optimiser = torch.optim.Adam(parameters)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, self.rate, total_steps=self.updates)
+        for _ in range(self.updates):
+            batch = rng.integers(rows, size=self.batch)
+            labels = torch.from_numpy(y[batch].astype(np.float32))
+            optimiser.zero_grad()
+            logits = self._logits(X[batch], np.float32)
+            torch.nn.functional.binary_cross_entropy_with_logits(logits, labels).backward()
+            torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+            optimiser.step()
+            schedule.step()
+        # Gates that saturate make float32 answers differ from one processor to the next.
+        self.lstm_.double()
+        self.head_.double()
+        return self
+
+    def _start(self, rng: np.random.Generator) -> None:
+        steps, each = self.columns_.shape
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.manual_seed(self.random_state)
+            self.lstm_ = torch.nn.LSTM(each, self.hidden, batch_first=True)
+            self.head_ = torch.nn.Linear(self.hidden, 1)
+            # Units start with memories of every length up to the row's (Tallec and Ollivier, "Can recurrent
+            # neural networks warp time?"). Otherwise the first columns are forgotten before they are learnt.
+            lasting = torch.from_numpy(np.log(rng.uniform(1, max(steps, 2), self.hidden)))
+            self.lstm_.bias_hh_l0.zero_()
+            self.lstm_.bias_ih_l0[: 2 * self.hidden] = torch.cat([-lasting, lasting])
+            self.lstm_.weight_ih_l0.normal_()
+
+    def _logits(self, X: Matrix, dtype: Any) -> Any:
+        cells = to_dense(take_columns(X, self.columns_.ravel()), dtype).reshape(-1, *self.columns_.shape)
+        return self.head_(self.lstm_(torch.from_numpy(cells))[1][0][0])[:, 0]
+
+    def _scores(self, X: Matrix) -> Floats:
+        cells = self.columns_.size + len(self.columns_) * self.hidden
+        with torch.no_grad():
+            logits = [self._logits(X[block], np.float64) for block in blocks(X.shape[0], cells)]
+        return torch.cat(logits).sigmoid().numpy()
+
+    def detector(self, options: Options) -> Detector:
+        inputs, recurrent, bias, second_bias = (part.detach().numpy() for part in self.lstm_.parameters())
+        head, head_bias = (part.detach().numpy()[0] for part in self.head_.parameters())
+        columns = self.columns_
+        reading = columns, np.ones(columns.shape), np.zeros(columns.shape), int(columns.max()) + 1
+        form = Lstm(inputs.T.copy(), recurrent.T.copy(), bias + second_bias, head, float(head_bias), *reading)
+        lowered = Lowered(form, Link((Step("sigmoid"),)))
+        return Detector(f"LSTM, {self.hidden} units", self._scores, lambda: lowered, 0.5)

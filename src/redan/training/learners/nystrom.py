@@ -1,0 +1,49 @@
+"""A linear SVM on a row's RBF similarities to a few training rows."""
+
+from typing import Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.svm import LinearSVC
+
+from redan.core.arrays import Floats, Ints, Matrix
+from redan.models.detector import Detector, Options
+from redan.models.forms import Kernel, Lowered
+from redan.models.scikit.columns import Columns
+from redan.models.scikit.points import nearness
+
+
+class NystromSvm(BaseEstimator):
+    """The similarities are not whitened, so the SVM's weights are the lowered kernel machine's `dual`."""
+
+    def __init__(
+        self,
+        anchors: int = 300,
+        gamma: float | None = None,
+        C: float = 1.0,
+        max_iter: int = 5000,
+        random_state: int = 0,
+    ) -> None:
+        self.anchors, self.gamma, self.C = anchors, gamma, C
+        self.max_iter, self.random_state = max_iter, random_state
+
+    def fit(self, X: Matrix, y: Ints) -> Self:
+        chosen = np.random.default_rng(self.random_state).permutation(X.shape[0])[: self.anchors]
+        self.anchors_, self.gamma_ = X[chosen].astype(np.float64), self.gamma or 1 / X.shape[1]
+        self.svm_ = LinearSVC(C=self.C, max_iter=self.max_iter, dual=False).fit(self._similarities(X), y)
+        return self
+
+    def _similarities(self, X: Matrix) -> Floats:
+        return rbf_kernel(X.astype(np.float64), self.anchors_, gamma=self.gamma_)
+
+    def decision_function(self, X: Matrix) -> Floats:
+        return self.svm_.decision_function(self._similarities(X))
+
+    def detector(self, options: Options) -> Detector:
+        count, width = self.anchors_.shape
+        columns = Columns.raw([""] * width, np.arange(width), width, np.float64)
+        likeness = nearness(self.anchors_, columns, self.gamma_)
+        lowered = Lowered(Kernel(likeness, self.svm_.coef_[0].copy(), float(self.svm_.intercept_[0])))
+        description = f"Nyström RBF SVM, {count:,} anchors"
+        return Detector(description, self.decision_function, lambda: lowered, 0.0, probability=False)
