@@ -21,10 +21,12 @@ from redan.data import Labels, Table, read_table, svmlight, table_from
 from redan.models.detector import Options
 from redan.models.remote import MAX_QUERIES, RATE, TIMEOUT, Remote, is_url
 from redan.models.saved import Model, open_model
+from redan.report.commands import inputs
 from redan.rules.choose import RulesSource
 
 if TYPE_CHECKING:
     from redan.defenses.harden import Hardened
+    from redan.report.comparison import Comparison
 
 LabelValues = str | int | Iterable[str | int] | None
 
@@ -88,10 +90,19 @@ def audit(
     options = Options(
         labels.malicious, labels.benign, zeros, trust_pickle, container=_container(X), jobs=thread_count(jobs)
     )
+    reading = {"label": label, "malicious": labels.malicious, "benign": labels.benign, "zeros": zeros}
+    given = inputs(
+        model.url if isinstance(model, Remote) else model,
+        X,
+        **reading,
+        trust_pickle=trust_pickle,
+        index_base=index_base,
+    )
     model, table = settle_base(model, _table(X, y, labels, index_base), options)
     if isinstance(model, Remote):
         table, settings = within_cap(model, table, settings)
     result = audit_table(model, table, rules, settings, options, progress)
+    result.record["inputs"] = given
     if out is not None:
         result.save(out)
     return result
@@ -133,6 +144,16 @@ def harden(
         labels.malicious, labels.benign, zeros, trust_pickle, container=_container(X), jobs=thread_count(jobs)
     )
     return harden_table(_table(X, y, labels, index_base), rules, wishes, options, progress)
+
+
+def compare(*runs: Any) -> "Comparison":
+    """Set audits side by side. Each run is a folder or a Result; one dict of such runs gives them names.
+
+    Its `ranking()` is refused where their data, sample, rules, budget or attacker differ.
+    """
+    from redan.report import comparison
+
+    return comparison.compare(*runs)
 
 
 def settle_base(model: Any, table: Table, options: Options) -> tuple[Any, Table]:

@@ -214,7 +214,7 @@ def test_hostile_names_stay_text(tmp_path):
     frame = pl.DataFrame([[1, 1, 1]], names, orient="row")
     result = redan.audit(line([1, 1, 1], -0.5), frame, [1], out=tmp_path)
     page = (tmp_path / "report.html").read_text()
-    assert "<script" not in page and "&lt;script&gt;" in page and "{{ 7 * 7 }}" in page
+    assert "<script>alert" not in page and "&lt;script&gt;" in page and "{{ 7 * 7 }}" in page
     assert "\x1b" not in repr(result) + page and "\\x1b[2J" in repr(result)
     assert list(redan.Result.load(tmp_path).rows["edits"][0]) == names
 

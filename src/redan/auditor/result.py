@@ -12,6 +12,8 @@ from redan.auditor.rows import CHANCE_SCHEMA, SCHEMA
 from redan.core.atomic import replacing
 from redan.core.errors import InputError
 from redan.core.text import printable
+from redan.report.document import Document
+from redan.report.shown import Shown
 from redan.report.terminal import audit_lines
 
 FORMAT = 1
@@ -19,7 +21,7 @@ FILES = ("rows.jsonl", "report.html", "result.json")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Result:
+class Result(Shown):
     """`record` is what result.json holds, and `rows` what rows.jsonl does."""
 
     record: dict[str, Any]
@@ -49,9 +51,14 @@ class Result:
     def __repr__(self) -> str:
         return "\n".join(map(printable, audit_lines(self.record)))
 
+    def document(self) -> Document:
+        from redan.report import audit, evasions
+
+        evaded = (self.rows["status"] == "evaded").arg_true().gather(evasions.shown(self.record))
+        return audit.document(self.record, self.rows[evaded].iter_rows(named=True))
+
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write result.json, rows.jsonl and report.html, or leave the folder as it was."""
-        from redan.report.audit import document
         from redan.report.folder import write
 
         with replacing(*(Path(folder, name) for name in FILES)) as (rows, report, record):
@@ -60,7 +67,7 @@ class Result:
                     row["edits"] = {name: _short(value) for name, value in row["edits"].items()}
                     row["lower"], row["upper"] = _short(row["lower"]), _short(row["upper"])
                     file.write(json.dumps(row) + "\n")
-            write(report, record, self.record, document(self.record))
+            write(report, record, self.record, self.document())
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Result":

@@ -6,7 +6,7 @@ import traceback
 
 import typer
 
-from redan.cli import audit, demo, flow_filter, harden, predict, report, reproduce, rules, train
+from redan.cli import audit, compare, demo, flow_filter, harden, predict, report, reproduce, rules, train
 from redan.core.errors import InputError, ProofError
 from redan.core.text import printable
 
@@ -24,6 +24,7 @@ for command in (
     rules.rules,
     audit.audit,
     harden.harden,
+    compare.compare,
     report.report,
     flow_filter.flow_filter,
     reproduce.reproduce,

@@ -43,6 +43,9 @@ def harden(
     export: Annotated[
         Path | None, Option(metavar="FILE", help="Also write ONNX (.onnx) or native XGBoost (.json, .ubj).")
     ] = None,
+    report: Annotated[
+        Path | None, Option(metavar="DIR", help="Write result.json and report.html here.")
+    ] = None,
     test_out: TestOut = None,
     test_share: TestShare = 0.3,
     split: SplitBy = "auto",
@@ -63,8 +66,10 @@ def harden(
     from redan.data.writing import writer_for
     from redan.defenses.harden import Wishes, harden_table
     from redan.models.detector import Options
+    from redan.report import commands, folder
 
-    outputs = [path for path in (out, export, test_out) if path is not None]
+    pages = [] if report is None else [report / name for name in folder.FILES]
+    outputs = [path for path in (out, export, *pages, test_out) if path is not None]
     check_outputs(*outputs, inputs=(*files_in(data), *(Path(path) for path in (rules, like) if path)))
     if test_out is not None:
         writer_for(test_out)
@@ -74,10 +79,16 @@ def harden(
     table = read_table(data, labels, index_base=index_base)
     with progress_bar() as progress:
         model = harden_table(table, rules, wishes, options, progress)
+    reading = {"label": label, "malicious": malicious, "benign": benign, "index_base": index_base}
+    given = commands.inputs(out, data, **reading, trust_pickle=trust_pickle, zeros=zeros)
+    model.setting["inputs"] = given | {"held_out": commands.path_of(test_out)}
     with replacing(*outputs) as scratch:
         scratch[0].write_bytes(model.pack())
         if export is not None:
             scratch[1].write_bytes(model.exported(export))
+        if report is not None:
+            page, record = (scratch[outputs.index(path)] for path in pages)
+            folder.write(page, record, model.report.result, model.report.document())
         if test_out is not None:
             write_table(table.take(model.held_out), scratch[-1])
     say(*model.report.lines(), *table.notes)
@@ -90,3 +101,5 @@ def harden(
         say(f"Saved {out}, and the held-out rows that it never saw as {test_out}.")
     if export is not None:
         say(f"Exported {export}, which gives the same scores. It flags a row whose score is above 0.5.")
+    if report is not None:
+        say(f"{'Report':<14}{report / 'report.html'}")

@@ -1,4 +1,5 @@
 import importlib
+from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
@@ -8,19 +9,23 @@ from redan.cli.common import say
 from redan.cli.reproduce import PAPERS, study_module
 
 # A result's "kind", and the module whose `document(record)` describes it. If the module also has
-# `lines(record)`, the terminal gets those in place of the whole document.
+# `lines(record)`, the terminal gets those in place of the whole document. One that needs the folder's
+# other files has `saved(record, folder)`.
 VIEWS = {
     "audit": "redan.report.audit",
+    "comparison": "redan.report.comparison",
+    "hardening": "redan.defenses.view",
 }
+
+Markdown = Annotated[bool, Option("--markdown", help="Print a summary for a pull request.")]
 
 
 def report(
     folder: Annotated[Path, Argument(metavar="DIR", help="The --out folder of a run.")],
-    markdown: Annotated[
-        bool, Option("--markdown", help="Print a summary for a pull request, and write nothing.")
-    ] = False,
+    markdown: Markdown = False,
+    csv: Annotated[bool, Option("--csv", help="Print every evasion of an audit as CSV.")] = False,
 ) -> None:
-    """Show a saved result again, and rebuild its report."""
+    """Show a saved result again, and rebuild its report. With --markdown or --csv, no file is written."""
     from redan.core.atomic import replacing
     from redan.core.errors import InputError
     from redan.report.folder import read, reading
@@ -28,15 +33,19 @@ def report(
     from redan.report.markdown import summary
     from redan.report.text import document_lines
 
+    if csv and markdown:
+        raise InputError("--csv and --markdown both take standard output. Give one of them.")
+    if csv:
+        return _evasions(folder)
     results = [folder / f"{name}.json" for name in ("result", *PAPERS)]
     for path in [path for path in results if path.exists()] or results[:1]:
         record, is_study = read(path), path.stem in PAPERS
-        with reading(path):
+        with reading(folder):
             module = study_module(path.stem) if is_study else VIEWS.get(record["kind"])
             if module is None:
                 raise InputError(f"{path} is a result of the unknown kind {record['kind']!r}. Upgrade Redan.")
             view = importlib.import_module(module)
-            document = view.document(record)
+            document = view.saved(record, folder) if hasattr(view, "saved") else view.document(record)
             if markdown:
                 say(*summary(document).splitlines())
                 continue
@@ -46,3 +55,17 @@ def report(
         with replacing(target) as (scratch,):
             scratch.write_text(html, encoding="utf-8")
         say(*lines, f"{'Report':<14}{target}")
+
+
+def _evasions(folder: Path) -> None:
+    from redan.core.errors import InputError
+    from redan.report import evasions
+    from redan.report.folder import read, reading
+
+    record = read(folder / "result.json")
+    if record.get("kind") != "audit":
+        raise InputError(f"{folder} is not an audit, so it has no evasions to list. Leave out --csv.")
+    with reading(folder):
+        lines = evasions.csv_lines(record, evasions.read(folder / "rows.jsonl", record, every=True))
+        while batch := list(islice(lines, 4096)):
+            say(*batch)

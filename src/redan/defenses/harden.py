@@ -26,8 +26,9 @@ from redan.defenses.task import Task
 from redan.models.detector import Detector, Options
 from redan.models.forms import Dense, Forest, Linear, Lowered, Pool
 from redan.models.saved import Model
+from redan.report import commands
 from redan.rules import choose as rule_choice
-from redan.rules.resolve import mentioned, resolve, with_actions
+from redan.rules.resolve import as_resolved, mentioned, resolve, with_actions
 from redan.rules.schema import Rules
 from redan.rules.threat import Threat
 from redan.training import fit as training
@@ -64,6 +65,16 @@ class Wishes:
         if self.export is not None:
             exporter_for(self.export)
 
+    def flags(self) -> list[str]:
+        """As options of the command, apart from the budget and the files that it writes."""
+        changed = {
+            name: getattr(self, name)
+            for name in ("method", "test_share", "split", "seed")
+            if getattr(self, name) != getattr(Wishes, name)
+        }
+        like = None if self.like is None else commands.path_of(self.like) or "MODEL"
+        return commands.flags(fpr=self.fpr, like=like, **changed)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Hardened(Model):
@@ -74,11 +85,16 @@ class Hardened(Model):
     # Rows on which an export is compared with the model, and which columns are 0/1.
     sample: Matrix = field(kw_only=True)
     zero_one: Any = field(kw_only=True)
+    # The resolved rules and the data's name, for the report.
+    setting: dict[str, Any] = field(kw_only=True, default_factory=dict)
 
     @property
     def report(self) -> Report:
         """Before and after, on held-out rows. A saved file keeps its record under `recipe["report"]`."""
-        return Report(self.recipe["report"])
+        return Report(self.recipe["report"], self.setting)
+
+    def _repr_html_(self) -> str:
+        return self.report._repr_html_()
 
     def exported(self, path: str | os.PathLike[str]) -> bytes:
         """The bytes of an export to `path`, checked in the library that will run it."""
@@ -146,6 +162,7 @@ def harden_table(
         held_out=parts.test,
         sample=take_columns(table.X[rows], inputs),
         zero_one=(table.zero_one & (threat.binary | threat.frozen))[inputs],
+        setting={"source": table.source, "rules": as_resolved(rules, threat), "wishes": wishes.flags()},
     )
 
 

@@ -1,22 +1,43 @@
 """The before-and-after table of a hardening run."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
 from typing import Any
 
 from redan.core.text import counted, percent, printable
+from redan.report import folder
+from redan.report.document import Document
+from redan.report.shown import Shown
 from redan.training.metrics import wilson
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class Report(Shown):
     """`record` is JSON. Every rate in it is a pair: hits, and rows in all."""
 
     record: dict[str, Any]
+    # The rules and the files' names, which a saved model does not carry.
+    setting: dict[str, Any] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return "\n".join(map(printable, self.lines()))
 
-    def lines(self) -> list[str]:
+    @property
+    def result(self) -> dict[str, Any]:
+        """What result.json holds."""
+        return {"format": folder.FORMAT, "kind": "hardening", **self.record, **self.setting}
+
+    def document(self) -> Document:
+        from redan.defenses.view import document
+
+        return document(self.result)
+
+    def save(self, out: str | os.PathLike[str]) -> None:
+        """Write result.json and report.html."""
+        folder.save(out, self.result, self.document())
+
+    def rows(self) -> list[tuple[str, ...]]:
+        """The table, from its head down. A row of one cell is a heading."""
         record = self.record
         before, after, budget, fpr = (record[key] for key in ("before", "after", "budget", "fpr"))
         rows: list[tuple[str, ...]] = [("", "before", "after")]
@@ -41,25 +62,34 @@ class Report:
         else:
             add_pair(f"The {far} at least {counted(distance, 'feature')} from every training row:", "far")
         add_pair(f"With both thresholds moved to {100 * fpr:g}% false positives on these rows:", "at_fpr")
+        return rows
+
+    def held_out(self) -> str:
+        total, benign = (self.record["after"][key][1] for key in ("detected", "false_positives"))
+        return f"Held out: {total:,} malicious and {benign:,} benign rows"
+
+    def cost(self) -> str:
+        (was, total), (now, _) = (self.record[side]["at_fpr"]["detected"] for side in ("before", "after"))
+        lost = f"{100 * (was - now) / total:.1f} points of" if now < was else "no"
+        return f"At equal false positives, robustness cost {lost} clean detection."
+
+    def lines(self) -> list[str]:
+        record, rows = self.record, self.rows()
         first, second = (max(len(row[k]) for row in rows if len(row) > 1) + 3 for k in (0, 1))
-        caught, total = after["at_fpr"]["detected"]
-        benign = after["false_positives"][1]
-        change = 100 * (caught - before["at_fpr"]["detected"][0]) / total
-        cost = f"{-change:.1f} points of" if change < 0 else "no"
         return [
-            f"before: {before['description']}",
-            f"after:  {after['description']}",
-            f"Held out: {total:,} malicious and {benign:,} benign rows, with 95% intervals.",
+            f"before: {record['before']['description']}",
+            f"after:  {record['after']['description']}",
+            f"{self.held_out()}, with 95% intervals.",
             "",
             *(row[0] if len(row) == 1 else f"{row[0]:<{first}}{row[1]:<{second}}{row[2]}" for row in rows),
             "",
-            f"At equal false positives, robustness cost {cost} clean detection.",
-            *self._warnings(),
+            self.cost(),
+            *self.warnings(),
             "",
             *record["notes"],
         ]
 
-    def _warnings(self) -> list[str]:
+    def warnings(self) -> list[str]:
         record = self.record
         before, after = record["before"], record["after"]
         lines = []

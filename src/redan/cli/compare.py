@@ -1,0 +1,28 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from redan.cli.common import say
+from redan.cli.report import Markdown
+
+
+def compare(
+    folders: Annotated[list[Path], Argument(metavar="DIR...", help="The --out folders of audits.")],
+    out: Annotated[Path | None, Option(metavar="DIR", help="Write result.json and report.html here.")] = None,
+    markdown: Markdown = False,
+) -> None:
+    """Set audits side by side, and rank them if their data, rules, budget and attacker are the same."""
+    from redan.core.atomic import check_outputs
+    from redan.report.comparison import compare, lines
+
+    if out is not None:
+        check_outputs(out / "result.json", inputs=tuple(folder / "result.json" for folder in folders))
+    comparison = compare(*folders)
+    if out is not None:
+        comparison.save(out)
+    if markdown:
+        say(*comparison.markdown().splitlines())
+    else:
+        say(*lines(comparison.record), *([] if out is None else [f"{'Report':<14}{out / 'report.html'}"]))
+    comparison.ranking()

@@ -1,0 +1,107 @@
+"""A hardening run as a document."""
+
+from redan.core.text import percent
+from redan.defenses.report import Report
+from redan.report.commands import flags, repeating, rules_word
+from redan.report.document import (
+    Block,
+    Bullets,
+    Command,
+    Document,
+    Facts,
+    Figures,
+    Lines,
+    Section,
+    Series,
+    Table,
+)
+from redan.report.folder import Record
+from redan.report.rules import cost_label, prices, rules_section, spending
+
+
+def lines(record: Record) -> list[str]:
+    return [*Report(record).lines(), ""]
+
+
+def document(record: Record) -> Document:
+    """Records in released `.redan` files have no rules and no command."""
+    report, rules, budget = Report(record), record.get("rules"), record["budget"]
+    before, after = record["before"], record["after"]
+    at = record["budgets"].index(budget)
+    was, now = before["proven"][at], after["proven"][at]
+    spend = spending(rules, budget) if rules else f"spend up to {budget:g}"
+    # The plain model's open rows may hold too, so its proofs alone would flatter the hardened one.
+    most = percent(was[0] + before["open"][0], was[1])
+    verdict = (
+        f"When an attacker may {spend}, the hardened detector is proven to keep {percent(*now)} of the "
+        f"malicious rows caught. The one before keeps {'at most ' * bool(before['open'][0])}{most}."
+    )
+    figures = Figures(
+        [
+            (
+                percent(*now),
+                f"proven to stay caught; before, {percent(*was)}",
+                "good" if now > was else "bad",
+            ),
+            (percent(*after["detected"]), f"caught unedited; before, {percent(*before['detected'])}", None),
+            (
+                percent(*after["false_positives"]),
+                f"false positives; before, {percent(*before['false_positives'])}",
+                None,
+            ),
+        ]
+    )
+    facts = [("Before", before["description"]), ("After", after["description"]), ("Cost", report.cost())]
+    facts += [("Rules", f"{rules['source']}. {prices(rules)}")] if rules else []
+    facts += [
+        ("Data", f"{record['source']}. {report.held_out()}" if "source" in record else report.held_out()),
+        *(("Warning", warning) for warning in report.warnings()),
+        ("Scope", "An attacker who can change more than these rules allow is outside this result."),
+    ]
+    head, *rows = report.rows()
+    table = Table(head, [[cell.strip() for cell in row] for row in rows], "With 95% intervals.")
+    sections = [Section("Before and after", [table, Bullets(record["notes"])]), *_trials(record["trials"])]
+    sections += [rules_section(rules, [])] if rules else []
+    lead = [figures, _curve(record), Facts(facts)]
+    return Document(after["description"], verdict, lead, [*sections, *_commands(record)])
+
+
+def _curve(record: Record) -> Lines:
+    costs, series = [0, *record["budgets"]], []
+    for name, tone in (("after", "good"), ("before", "quiet")):
+        shares = [hits / rows for hits, rows in (record[name]["detected"], *record[name]["proven"])]
+        series.append(Series(name, costs, shares, tone=tone))  # type: ignore[arg-type]
+    label = cost_label(record["rules"]) if "rules" in record else "cost of the edits"
+    caption = "On held-out rows. Each dot is proven; the lines only join them."
+    return Lines(series, label, "Malicious rows proven to stay caught", caption, y_scale="share")
+
+
+def _trials(trials: list[Record]) -> list[Section]:
+    rows = [
+        (
+            trial["method"] + "".join(f", {name} {value}" for name, value in trial["settings"].items()),
+            percent(trial["detected"]),
+            percent(trial["proven"]),
+        )
+        for trial in trials
+    ]
+    table = Table(("method", "caught", "proven"), rows, "On validation rows, apart from the held-out ones.")
+    return [Section("The methods tried", [table])] if rows else []
+
+
+def _commands(record: Record) -> list[Section]:
+    given, rules = (
+        record.get("inputs", {}),
+        rules_word(record["rules"]["source"]) if "rules" in record else "RULES",
+    )
+    shared = flags(rules=rules, budget=record["budget"])
+    model, held_out = given.get("model") or "hardened.redan", given.get("held_out")
+    why = "Audit it on the held-out rows" if held_out else "Audit it on DATA, rows that it never saw,"
+    why += " for the evasions that remain:"
+    reading = given.get("options", ())
+    audit: list[Block] = [
+        Command(["redan", "audit", model, held_out or "DATA", *reading, *shared, "--out", "run"], why)
+    ]
+    words = ["redan", "harden", *(given.get("data") or ["DATA"]), *reading, *shared]
+    words += [*record.get("wishes", flags(fpr=record["fpr"])), *flags(test_out=held_out, out=model)]
+    return [Section("What to do next", audit), repeating(Command(words), [])]
