@@ -69,3 +69,5 @@ class Detector:
     # Whether `score` itself remembers its queries, as a live service may. It is then never probed or asked
     # twice, and a verdict is the one that the attacker received.
     stateful: bool = False
+    # The library's own object or document, from which bit faults take the parameters as it holds them.
+    source: Any = field(default=None, repr=False, compare=False)

@@ -79,7 +79,9 @@ def adapt(model: Any, options: Options) -> Detector:
 
     description = f"Keras, {model.count_params():,} parameters"
     score = reading.scorer(run, NAME)
-    return Detector(description, score, lower, None, reading.probability, width=width, notes=reading.notes)
+    return Detector(
+        description, score, lower, None, reading.probability, width=width, notes=reading.notes, source=model
+    )
 
 
 def _shape(model: Any, options: Options) -> tuple[int, ...]:

@@ -79,10 +79,14 @@ class Kernel:
     def width(self) -> int:
         return int(self.likeness.pull.shape[0])
 
-    def margin(self, X: Matrix) -> Floats:
+    def similarity(self, likeness: Floats) -> Floats:
         curve: Any = {"exp": np.exp, "tanh": np.tanh, "power": lambda t: t**self.degree}[self.curve]
+        return curve(likeness)
+
+    def margin(self, X: Matrix) -> Floats:
         with np.errstate(invalid="ignore", over="ignore"):
-            return np.concatenate([[], *(curve(t) @ self.dual + self.bias for t in self.likeness.of(X))])
+            parts = [self.similarity(t) @ self.dual + self.bias for t in self.likeness.of(X)]
+        return np.concatenate([[], *parts])
 
     def slack(self, X: Matrix, flips: int = 0) -> Floats:
         error, weights = self.likeness.error * self.likeness.size(X, flips), np.abs(self.dual)

@@ -118,7 +118,7 @@ def matmul(x: Any, matrix: Any) -> Signal:
     if varies(matrix) or np.ndim(matrix) not in (1, 2) or x.shape[-1] != x.units:
         raise Unsupported
     matrix = np.asarray(matrix, np.float64)
-    return replace(x.then(matrix.reshape(x.units, -1)), shape=x.shape[:-1] + matrix.shape[1:])
+    return replace(x.times(matrix.reshape(x.units, -1)), shape=x.shape[:-1] + matrix.shape[1:])
 
 
 def batch_norm(x: Any, mean: Any, variance: Any, scale: Any, shift: Any, epsilon: float) -> Signal:

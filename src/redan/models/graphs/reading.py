@@ -165,7 +165,8 @@ def _linked(score: Signal) -> Lowered:
     """One unit as a form, with a final sigmoid or tanh moved into the link."""
     weights, gross = to_dense(score.weights)[:, 0], to_dense(score.gross)[:, 0]
     used = np.flatnonzero(gross)
-    if not score.layers or score.layers[-1].activation == "relu" or len(used) != 1 or not weights[used[0]]:
+    curved = score.layers and score.layers[-1].activation in ("sigmoid", "tanh")
+    if not curved or len(used) != 1 or not weights[used[0]]:
         return Lowered(score.form())
     scale, shift, steepness = float(weights[used[0]]), float(score.bias[0]), 1.0
     if score.layers[-1].activation == "tanh":

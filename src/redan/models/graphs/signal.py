@@ -1,6 +1,7 @@
 """A tensor of a graph, held as a function of the row."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -9,10 +10,20 @@ from scipy import sparse
 
 from redan.core.arrays import Bools, Floats, Ints, selector, to_dense
 from redan.models.detector import NotLowerable
-from redan.models.forms import DOUBLE, SINGLE, Dense, Forest, Form, Layer, Linear
+from redan.models.forms import DOUBLE, SINGLE, Dense, Forest, Form, Layer, Linear, Lowered
 from redan.models.trees import Nodes
 
 MOST_WEIGHTS = 2**27
+_APART = ContextVar("apart", default=False)
+
+
+def matrices_apart(lower: Callable[[], Lowered]) -> Lowered:
+    """Lower a graph with each of its matrices as a layer of its own, and no scaler folded into one."""
+    token = _APART.set(True)
+    try:
+        return lower()
+    finally:
+        _APART.reset(token)
 
 
 @dataclass(frozen=True)
@@ -94,6 +105,15 @@ class Signal:
             roundings=self.roundings + terms + roundings + 2,
             cellwise=False,
         )
+
+    def times(self, matrix: Floats) -> Self:
+        """The product with one of the model's own matrices."""
+        if not _APART.get():
+            return self.then(matrix)
+        same = (
+            self._unmixed() and self.weights.shape[0] == self.units and (self.weights.diagonal() == 1).all()
+        )
+        return (self if same else self.activated("identity")).then(matrix).activated("identity")
 
     def _unmixed(self) -> bool:
         if not sparse.issparse(self.gross) or self.gross_bias.any():

@@ -106,6 +106,7 @@ def _detector(booster: Any, text: Text, options: Options, labels: Any) -> Detect
         coding.names,
         coding.width,
         class_notes(classes, head.flagged),
+        source=text,
     )
 
 

@@ -78,6 +78,7 @@ def adapt(model: Any, options: Options) -> Detector:
         run.names or _listed_names(session, run.width),
         run.width,
         reading.notes,
+        source=model,
     )
 
 

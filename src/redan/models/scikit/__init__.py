@@ -72,6 +72,7 @@ def adapt(model: Any, options: Options) -> Detector:
             "The model's score is its decision value, which its `predict` follows, not its probability.",
         )
     detector = Detector(description, feed, lowered, threshold, probability, layout.names, layout.width, notes)
+    detector = replace(detector, source=model)
     if "xgboost" in map(library, seen) and any(kind(part).endswith("Scaler") for part in seen):
         return reviewed(detector, options, partial(adapt, model))
     return detector

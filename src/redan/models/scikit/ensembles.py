@@ -76,7 +76,7 @@ def histogram_boosting(model: Any, ask: Ask) -> Lowered:
 
     def build(outputs: dict[int, float], bias: float, error: float) -> Forest:
         predictors = [stage[k] for stage in model._predictors for k in outputs]
-        nodes = Nodes.of(_histogram_tree(predictor.nodes) for predictor in predictors)
+        nodes = Nodes.of(histogram_tree(predictor.nodes) for predictor in predictors)
         sets = {}
         for root, predictor in zip(nodes.roots, predictors, strict=True):
             for node in np.flatnonzero(predictor.nodes["is_categorical"] & ~predictor.nodes["is_leaf"]):
@@ -89,7 +89,7 @@ def histogram_boosting(model: Any, ask: Ask) -> Lowered:
     return boosted(ask, model._baseline_prediction.ravel(), build)
 
 
-def _histogram_tree(nodes: Any) -> Tree:
+def histogram_tree(nodes: Any) -> Tree:
     left = np.where(nodes["is_leaf"], -1, nodes["left"].astype(np.int64))
     split = nodes["feature_idx"], nodes["num_threshold"], nodes["missing_go_to_left"]
     return Tree(*split, left, nodes["right"], nodes["value"])

@@ -76,6 +76,7 @@ def adapt(model: Any, options: Options) -> Detector:
         reading.probability,
         width=network.width,
         notes=(*reading.notes, *notes),
+        source=network.module,
     )
 
 

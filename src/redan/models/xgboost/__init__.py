@@ -112,7 +112,10 @@ def _detector(
     # The classifier cuts at 0.5 even where its objective answers with a margin.
     tie = 0.5 if head.probability or head.flagged[-1] else -0.5
     threshold = None if labels is None else own_threshold(head.flagged, tie)
-    return Detector(description, score, lower, threshold, head.probability, coding.names, coding.width, notes)
+    found = Detector(
+        description, score, lower, threshold, head.probability, coding.names, coding.width, notes
+    )
+    return replace(found, source=(document, count, absent))
 
 
 def _predictor(
