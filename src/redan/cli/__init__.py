@@ -6,7 +6,19 @@ import traceback
 
 import typer
 
-from redan.cli import audit, compare, demo, flow_filter, harden, predict, report, reproduce, rules, train
+from redan.cli import (
+    audit,
+    compare,
+    demo,
+    flow_filter,
+    harden,
+    predict,
+    report,
+    reproduce,
+    rules,
+    serve,
+    train,
+)
 from redan.core.errors import InputError, ProofError
 from redan.core.text import printable
 
@@ -26,6 +38,7 @@ for command in (
     harden.harden,
     compare.compare,
     report.report,
+    serve.serve,
     flow_filter.flow_filter,
     reproduce.reproduce,
 ):
