@@ -20,7 +20,7 @@ from redan.models.detector import Detector, Options
 from redan.models.forms import Lowered, Pool, storage
 from redan.models.forms.pool import Session
 
-KIND = "model"
+KIND, SCAN_KIND = "model", "scan-detector"
 MOVES = "This model moves: a row's score is the chance that it is flagged. A proof covers every draw."
 
 
@@ -170,6 +170,10 @@ def open_model(path: str | os.PathLike[str]) -> Model:
     """Read a `.redan` file. Nothing in it is run."""
     path = Path(path)
     contents = container.unpack(path)
+    if contents.kind == SCAN_KIND:
+        raise InputError(
+            f"{path} is a scan detector, which reads connection logs. Use `redan watch` or `redan scan audit`."
+        )
     if contents.kind != KIND:
         raise InputError(
             f"{path} holds a {str(contents.kind)[:40]!r}, which this release lacks. Upgrade Redan."

@@ -75,6 +75,15 @@ class Forest:
             _add_leaves(rows, self.roots, *nodes, total[block])
         return total
 
+    def dense_margin(self, rows: Floats) -> Floats:
+        """`margin` for contiguous float64 rows, which it spares a copy: it counts when they come singly."""
+        if rows.shape[1] != self.width:
+            raise ValueError("the rows are not as wide as the forest")
+        total = np.full(len(rows), float(self.bias))
+        nodes = (self.feature, self.threshold, self.missing_left, self.left, self.right, self.value)
+        _add_leaves(rows, self.roots, *nodes, total)
+        return total
+
     def slack(self, X: Matrix, flips: int = 0) -> Floats:
         low, high = self.span
         size = abs(self.bias) + np.maximum(-low[self.roots], high[self.roots]).sum()

@@ -1,0 +1,7 @@
+"""`redan scan`: the commands for port scans."""
+
+import typer
+
+app = typer.Typer(
+    help="Train a port-scan detector, attack it and harden it.", no_args_is_help=True, rich_markup_mode=None
+)

@@ -1,0 +1,137 @@
+"""The scan detector, its `.redan` file, and the monitor that runs it on live records."""
+
+import copy
+import math
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from redan.core import container
+from redan.core.arrays import Floats
+from redan.core.atomic import replacing
+from redan.core.errors import InputError
+from redan.models.saved import SCAN_KIND
+from redan.scan.classifier import Classifier
+from redan.scan.features import WIDTH, Windows
+from redan.scan.memory import Limits, Memory
+from redan.scan.records import CONNECTION, Records, joined
+
+# Records are taken this many at a time, so that their features stay in the processor's cache.
+_BLOCK = 512
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ScanDetector:
+    """A classifier of single records, and in a hardened detector the long memory that weighs its scores.
+
+    `dataclasses.replace(detector, limits=...)` gives the same classifier other limits, or none.
+    """
+
+    classifier: Classifier
+    # None for the paper's detector, where each score above the threshold is an alarm.
+    limits: Limits | None
+    # For people: "XGBoost, 100 trees".
+    description: str
+    threshold: float = 0.5
+    # Keys the randomised limits and the hash tables.
+    secret: int = 0
+    # How it was built, as JSON: "kind", "seed", "data", and for XGBoost each feature's "gains".
+    recipe: dict[str, Any] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return f"<ScanDetector: {self.title}>"
+
+    @property
+    def title(self) -> str:
+        return f"{self.description}; {'hardened' if self.limits else 'plain'}"
+
+    def monitor(self, seed: int | None = None) -> "Monitor":
+        """A live instance that has seen nothing. A seed stands in for the model's own secret."""
+        return Monitor(self, seed)
+
+    def detector(self, options: object = None) -> NoReturn:
+        """Refuse. This is how `redan.audit` asks a model for its scores of single rows."""
+        raise InputError("This is a scan detector, which reads connection logs. Use `redan scan audit`.")
+
+    def pack(self) -> bytes:
+        """The bytes of its file."""
+        arrays: dict[str, NDArray[Any]] = {}
+        meta = {
+            "model": self.classifier.encode(arrays),
+            "limits": self.limits and {name: float(value) for name, value in asdict(self.limits).items()},
+            "description": self.description,
+            "threshold": float(self.threshold),
+            "secret": int(self.secret),
+            "recipe": self.recipe,
+        }
+        return container.pack(container.Contents(SCAN_KIND, meta, arrays))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the `.redan` file, or leave what was there."""
+        packed = self.pack()
+        with replacing(Path(path)) as (scratch,):
+            scratch.write_bytes(packed)
+
+
+def open_detector(path: str | os.PathLike[str]) -> ScanDetector:
+    """Read a scan detector's `.redan` file. Nothing in it is run."""
+    contents = container.unpack(Path(path))
+    if contents.kind != SCAN_KIND:
+        raise InputError(f"{path} is not a scan detector. Make one with: redan scan train --out scan.redan")
+    try:
+        match contents.meta:
+            case {
+                "model": node,
+                "limits": dict() | None as limits,
+                "description": str(description),
+                "threshold": float(threshold),
+                "secret": int(secret),
+                "recipe": dict(recipe),
+            } if math.isfinite(threshold) and 0 <= secret < 2**62:
+                classifier = Classifier.decode(node, contents.arrays)
+                memory = None if limits is None else Limits(**limits)
+                return ScanDetector(classifier, memory, description, threshold, secret, recipe)
+        raise ValueError("its header is incomplete")
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InputError(
+            f"{path} is not a valid scan detector: {error}. Train it again, or upgrade Redan if it is newer."
+        ) from error
+
+
+class Monitor:
+    """A detector at work. Give it records in order of time, one or many at once: the verdicts are alike."""
+
+    def __init__(self, detector: ScanDetector, seed: int | None = None) -> None:
+        self.detector = detector
+        self._secret = detector.secret
+        self.reset(seed)
+
+    def reset(self, seed: int | None = None) -> None:
+        """Forget every record. A seed also draws the randomised limits anew."""
+        self._secret = self._secret if seed is None else int(seed) % 2**62
+        self.windows = Windows(self._secret)
+        self._memory = Memory(self.detector.limits, self.detector.threshold, self._secret)
+        # The features of the last record.
+        self.features: Floats = np.zeros(WIDTH)
+
+    def copy(self) -> Self:
+        """A monitor that knows the same, and goes its own way from here."""
+        twin = copy.copy(self)
+        twin.windows, twin._memory = self.windows.copy(), self._memory.copy()
+        return twin
+
+    def observe(self, records: Records) -> Records:
+        """A `memory.VERDICT` for each record: its fields "score" and "alarm" are arrays."""
+        if records.dtype != CONNECTION:
+            raise InputError("A monitor takes connection records. Read them with redan.scan.logs.read_log.")
+        if records.ndim != 1 or not records.flags.c_contiguous:
+            records = joined([np.ravel(records)])
+        scores = np.empty(len(records))
+        for at in range(0, len(records), _BLOCK):
+            rows = self.windows.push(records[at : at + _BLOCK])
+            scores[at : at + _BLOCK], self.features = self.detector.classifier.scores(rows), rows[-1]
+        return self._memory.judge(records, scores)

@@ -1,0 +1,255 @@
+"""What the hardened detector remembers for hours: first contacts that failed, by source and by target.
+
+A first contact is a source's first connection to a host and port, as in Threshold Random Walk (Jung et al.,
+"Fast Portscan Detection Using Sequential Hypothesis Testing"). Retries and polls therefore count once.
+"""
+
+import copy
+import math
+from dataclasses import astuple, dataclass
+from enum import IntEnum
+from typing import Self
+
+import numpy as np
+from numba import njit
+
+from redan.core.arrays import Floats, Ints
+from redan.scan.features import copied, mixed
+from redan.scan.records import Proto, Records, State, history_bits
+
+# Why a record raised an alarm.
+Reason = IntEnum("Reason", "NONE SCORE PORTS WALK SWEEP TARGET", start=0)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """When failed first contacts make an alarm. A limit of 0 is switched off.
+
+    A failure weighs 1, plus `boost` times the classifier's score.
+    """
+
+    # One source on one host. No success takes any away, so cover traffic is of no use.
+    ports: float = 10.0
+    # One source anywhere, less `credit` for each first contact that succeeds: Threshold Random Walk,
+    # started again at each benign verdict.
+    walk: float = 24.0
+    # The same walk for one source and one port.
+    sweep: float = 12.0
+    # The ports that failed on one host, whoever tried them. Past it, half of `ports` is enough.
+    target: float = 24.0
+    boost: float = 1.0
+    credit: float = 1.0
+    # Each source's limits are lowered by a secret share of at most this.
+    jitter: float = 0.2
+    # The weight that is forgotten in an hour.
+    leak: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not all(math.isfinite(value) and value >= 0 for value in astuple(self)) or self.jitter >= 1:
+            raise ValueError("a limit is negative or not finite, or the jitter is not below 1")
+
+
+VERDICT = np.dtype(
+    [
+        ("score", "f8"),  # The classifier's.
+        ("pressure", "f8"),  # The fullest tally that the record added to, as a share of its limit.
+        ("since", "f8"),  # That tally's first failure,
+        ("trail", "i8"),  # the last four ports, 16 bits each,
+        ("failures", "i4"),  # and their number.
+        ("reason", "u1"),
+        ("alarm", "?"),
+        ("first", "?"),  # Whether the alarm opens a scan: its source had none for QUIET seconds.
+    ],
+    align=True,
+)
+QUIET = 3600.0
+CONTACT_SECONDS = 86_400.0
+# Each of the two tables has at most this many buckets of _WAYS entries.
+MOST_BUCKETS, _WAYS = 2**17, 8
+# An entry's worth falls to nothing at `ends`. For a tally, the worth is its weight.
+_ENTRY = np.dtype(
+    [("key", "i8"), ("ends", "f8"), ("since", "f8"), ("trail", "i8"), ("worth", "f4"), ("count", "i4")]
+)
+_TCP, _UDP = int(Proto.TCP), int(Proto.UDP)
+_ESTABLISHED = sum(1 << State[name] for name in ("SF", "S1", "S2", "S3"))
+_SYN, _ACK = history_bits("S"), history_bits("A")
+_SCORE, _PORTS = int(Reason.SCORE), int(Reason.PORTS)
+_TARGET = int(Reason.TARGET)
+
+
+class Memory:
+    """Turns scores into verdicts. Without limits, a score above the threshold is an alarm, as in the paper.
+
+    When a table is full, the entry of least worth makes way. So a flood of sources that fail once each
+    displaces its own kind, and not a scanner that has failed twice.
+    """
+
+    def __init__(self, limits: Limits | None, threshold: float, secret: int) -> None:
+        self._limits = np.array(astuple(limits) if limits else (), np.float64)
+        self._threshold, self._secret = threshold, secret
+        self._tables = [np.zeros((16, _WAYS), _ENTRY), np.zeros((16, _WAYS), _ENTRY)]
+        # The entries made in each table, and the latest time in microseconds.
+        self._marks = np.zeros(3, np.int64)
+
+    def copy(self) -> Self:
+        twin = copy.copy(self)
+        twin._tables, twin._marks = [copied(table) for table in self._tables], self._marks.copy()
+        return twin
+
+    def judge(self, records: Records, scores: Floats) -> Records:
+        """A VERDICT for each record."""
+        verdicts, done = np.zeros(len(records), VERDICT), 0
+        settings = (self._limits, self._threshold, self._secret, MOST_BUCKETS)
+        while True:
+            done = _judge(records, scores, done, verdicts, self._marks, *self._tables, *settings)
+            if done == len(records):
+                return verdicts
+            for at, table in enumerate(self._tables):
+                if self._marks[at] > len(table) < MOST_BUCKETS:
+                    self._tables[at] = _doubled(table)
+
+
+def _doubled(table: Records) -> Records:
+    larger = np.tile(table, (2, 1))
+    larger["ends"][larger["key"] & (len(larger) - 1) != np.arange(len(larger))[:, None]] = 0
+    return larger
+
+
+@njit(cache=True, nogil=True)
+def outcome(record: np.void) -> int:
+    """1 for an attempt that came to nothing, -1 for a success, 0 for a record that is neither."""
+    if record["proto"] == _UDP:
+        # Much UDP expects no answer, and traceroute counts up through these ports.
+        return 0 if record["resp_pkts"] > 0 or 33_434 <= record["port"] < 33_690 else 1
+    if record["proto"] != _TCP:
+        return 0
+    opened = record["history"] & _SYN != 0
+    if _ESTABLISHED >> record["state"] & 1 or (record["resp_bytes"] > 0 and opened):
+        return -1
+    # Acknowledgements with no handshake are the middle of a connection that the sensor joined late.
+    return 0 if not opened and (record["history"] & _ACK or record["resp_bytes"] > 0) else 1
+
+
+@njit(cache=True, nogil=True)
+def _entry(table: Records, key: int, now: float, marks: Ints, made: int) -> np.void:
+    """The key's entry, with a count of 0 if it is new. It is the caller's to set `ends` and `worth`."""
+    bucket = table[key & (len(table) - 1)]
+    for way in range(_WAYS):
+        if bucket[way]["key"] == key and bucket[way]["ends"] > now:
+            return bucket[way]
+    weakest, least = 0, np.inf
+    for way in range(_WAYS):
+        if bucket[way]["ends"] <= now:
+            weakest = way
+            break
+        # Lots are drawn among equals, so that a slow scanner has a chance however fast the flood.
+        worth = np.ceil(bucket[way]["worth"]) + (mixed(key, bucket[way]["key"]) & 0xFFFF) / 0x10000
+        if worth < least:
+            weakest, least = way, worth
+    marks[made] += 1
+    entry = bucket[weakest]
+    entry["key"], entry["ends"], entry["count"], entry["trail"] = key, now, 0, 0
+    return entry
+
+
+@njit(cache=True, nogil=True)
+def _tally(table: Records, key: int, step: float, record: np.void, marks: Ints, rate: float) -> np.void:
+    """Add a failure. The weight is kept as the time at which it will have leaked away."""
+    now = marks[2] / 1e6
+    entry = _entry(table, key, now, marks, 1)
+    entry["since"] = min(entry["since"], record["ts"]) if entry["count"] else record["ts"]
+    entry["count"] += 1
+    entry["trail"] = entry["trail"] << 16 | record["port"]
+    entry["ends"] = min(entry["ends"] + step / rate, now + _FULLEST / rate)
+    entry["worth"] = entry["count"]
+    return entry
+
+
+# No tally weighs more, so that a host is not held under suspicion for weeks after one scan.
+_FULLEST = 64.0
+
+
+@njit(cache=True, nogil=True)
+def _judge(
+    records: Records,
+    scores: Floats,
+    start: int,
+    verdicts: Records,
+    marks: Ints,
+    contacts: Records,
+    tallies: Records,
+    limits: Floats,
+    threshold: float,
+    secret: int,
+    most: int,
+) -> int:
+    """Fill `verdicts` from `start` on. Gives the record at which a table must grow, or else their number."""
+    for at in range(start, len(records)):
+        if marks[0] > len(contacts) < most or marks[1] > len(tallies) < most:
+            return at
+        record, verdict = records[at], verdicts[at]
+        marks[2] = max(marks[2], np.int64(np.rint(record["ts"] * 1e6)))
+        now = marks[2] / 1e6
+        source = mixed(mixed(secret, record["source_high"]), record["source"])
+        verdict["score"] = scores[at]
+        if len(limits):
+            _weigh(record, verdict, source, marks, contacts, tallies, limits, secret)
+        elif scores[at] > threshold:
+            verdict["reason"] = _SCORE
+        if verdict["reason"]:
+            scan = _entry(tallies, source + 1, now, marks, 1)
+            verdict["alarm"], verdict["first"] = True, scan["count"] == 0
+            scan["ends"], scan["worth"], scan["count"] = now + QUIET, _FULLEST, 1
+    return len(records)
+
+
+@njit(cache=True, nogil=True)
+def _weigh(
+    record: np.void,
+    verdict: np.void,
+    source: int,
+    marks: Ints,
+    contacts: Records,
+    tallies: Records,
+    limits: Floats,
+    secret: int,
+) -> None:
+    result, now = outcome(record), marks[2] / 1e6
+    if result == 0:
+        return
+    boost, credit, jitter, rate = limits[4], limits[5], limits[6], max(limits[7], 1e-3) / 3600
+    port = np.int64(record["port"]) + (np.int64(record["proto"]) << 16)
+    host = mixed(mixed(secret + 1, record["target_high"]), record["target"])
+    keys = (mixed(source, host), source, mixed(source + 2, port))
+    contact = _entry(contacts, mixed(keys[0], port), now, marks, 0)
+    known = contact["count"]
+    contact["ends"], contact["worth"], contact["count"] = now + CONTACT_SECONDS, 1 + known, 1
+    if known:
+        return
+    if result < 0:
+        for key in keys[1:]:
+            for entry in tallies[key & (len(tallies) - 1)]:
+                if entry["key"] == key:
+                    entry["ends"] -= credit / rate
+        return
+
+    step = 1 + boost * verdict["score"]
+    scale = 1 - jitter * (mixed(source, secret) & 0xFFFF) / 0x10000
+    tried = _entry(contacts, mixed(host, port), now, marks, 0)
+    surveyed = _tally(tallies, host, 0.0 if tried["count"] else 1.0, record, marks, rate)
+    tried["ends"], tried["worth"], tried["count"] = now + CONTACT_SECONDS, 1 + tried["count"], 1
+    shared = 0 < limits[3] < (surveyed["ends"] - now) * rate
+    # UDP goes unanswered too often for the walks, and counts half on one host.
+    for kind in range(3 if record["proto"] == _TCP else 1):
+        tally = _tally(
+            tallies, keys[kind], step if record["proto"] == _TCP else step / 2, record, marks, rate
+        )
+        if limits[kind] == 0:
+            continue
+        pressure, reason = (tally["ends"] - now) * rate / (limits[kind] * scale), _PORTS + kind
+        if kind == 0 and shared:
+            pressure, reason = 2 * pressure, reason if pressure > 1 else _TARGET
+        if pressure > verdict["pressure"]:
+            verdict["pressure"], verdict["reason"] = pressure, reason if pressure > 1 else 0
+            verdict["since"], verdict["trail"] = tally["since"], tally["trail"]
+            verdict["failures"] = tally["count"]

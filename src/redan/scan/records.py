@@ -1,0 +1,92 @@
+"""The one schema for connections, whether a sensor logged them or Redan simulated them.
+
+Fields and states mean what they do in Zeek's conn.log. An unset duration or count is 0.
+"""
+
+import ipaddress
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Records: TypeAlias = NDArray[np.void]
+
+AMOUNTS = (
+    "duration",
+    "missed_bytes",
+    "orig_bytes",
+    "resp_bytes",
+    "orig_pkts",
+    "resp_pkts",
+    "orig_ip_bytes",
+    "resp_ip_bytes",
+)
+CONNECTION = np.dtype(
+    [
+        ("ts", "f8"),  # The first packet, in seconds since 1970.
+        # The low and the high half of an IPv6 address. For IPv4, `address` gives the one and the other is 0.
+        ("source", "i8"),
+        ("source_high", "i8"),
+        ("target", "i8"),
+        ("target_high", "i8"),
+        *((name, "f4") for name in AMOUNTS),
+        ("source_port", "u2"),
+        ("port", "u2"),
+        ("history", "u2"),  # See `history_bits`.
+        ("proto", "u1"),
+        ("state", "u1"),
+        ("service", "u1"),
+        ("label", "i1"),  # 1 scan, 0 benign, -1 unknown. No detector reads it.
+    ],
+    align=True,
+)
+
+Proto = IntEnum("Proto", "TCP UDP ICMP OTHER", start=0)
+State = IntEnum("State", "S0 REJ SF RSTO RSTR RSTRH SH OTH S1 S2 S3 RSTOS0 SHR", start=0)
+# NONE is a connection whose protocol the sensor did not recognise.
+Service = IntEnum("Service", "NONE DNS HTTP SSL SSH SMTP FTP DHCP NTP OTHER", start=0)
+_LETTERS = "SHADFRshadfr"
+_IPV4 = 0xFFFF << 32
+
+
+def address(text: str) -> int:
+    """An IPv4 address as `source` and `target` hold it. Adding 1 gives the next address."""
+    return _IPV4 + int(ipaddress.IPv4Address(text))
+
+
+def address_text(low: int, high: int = 0) -> str:
+    found = ipaddress.IPv6Address((int(high) % 2**64) << 64 | int(low) % 2**64)
+    return str(found.ipv4_mapped or found)
+
+
+def history_bits(history: str) -> int:
+    """Which kinds of packet each side sent, from Zeek's history. Order and repeats are dropped."""
+    return sum(1 << bit for bit, letter in enumerate(_LETTERS) if letter in history)
+
+
+def history_text(bits: int) -> str:
+    """The letters that `history_bits` kept, the originator's first."""
+    return "".join(letter for bit, letter in enumerate(_LETTERS) if bits >> bit & 1)
+
+
+def unsolicited(records: Records) -> NDArray[np.bool_]:
+    """SYN-ACKs that answer no SYN: a probe, or the echo of a flood that forged the target's address."""
+    history = records["history"]
+    return (history & history_bits("Hh") != 0) & (history & history_bits("SsDd") == 0)
+
+
+def joined(parts: Iterable[Records]) -> Records:
+    """One array. Copied as plain bytes, which is many times quicker than field by field."""
+    whole = np.dtype((np.void, CONNECTION.itemsize))
+    return np.concatenate([np.empty(0, whole), *(part.view(whole) for part in parts)]).view(CONNECTION)
+
+
+def in_order(*parts: Records) -> Records:
+    """The records by time. Ties go by their addresses and ports, so the order they came in never shows."""
+    records = joined(parts)
+    ends = (records["source"] * 31 + records["target"]) % 1_000_003
+    key = np.empty(len(records), np.complex128)
+    key.real, key.imag = records["ts"], (ends * 2**16 + records["port"]) * 2**16 + records["source_port"]
+    return records.take(np.argsort(key, kind="stable"))
