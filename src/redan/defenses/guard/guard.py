@@ -1,9 +1,10 @@
 """The guard: a detector's verdicts, made careful near rows that it has flagged."""
 
+import copy
 import hashlib
 import secrets
 import threading
-from collections import Counter
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +12,22 @@ from typing import Any
 import numpy as np
 
 from redan.auditor.binding import own_threshold
+from redan.core import limits
 from redan.core.arrays import Bools, Matrix
+from redan.core.errors import InputError
+from redan.defenses.guard.nearness import EXCUSED, FLAGGED, KNOWN, PASSED, SUSPECTED, scale_of
+from redan.defenses.guard.panel import Opinions, Panel
 from redan.defenses.guard.settings import GuardSettings
+from redan.defenses.guard.shelf import Shelf
 from redan.defenses.guard.sketch import RECORD, Sketcher
 from redan.models.detector import Detector
 
-PASSED, FLAGGED, SUSPECTED, KNOWN = range(4)
+# Within this multiple of the reach, any member of a pool can flag a row.
+WARY = 2.0
+# Once this many different numeric rows with one sketch have been suspected, they are a service's
+# ordinary flows: the rest pass, or one false positive could block that service for good.
+CROWD = 16
+_LOTS, _TAG, _EVENT_ROWS = 1024, 8, 4096
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,7 @@ class Alert:
     # Its position in the batch.
     row: int
     # "walk": near a flagged query. "known-bad": near a preloaded row. "repeat": suspected before.
+    # "veto": farther from either, and flagged by a member of the pool that was not drawn.
     reason: str
     # Edits to that row.
     distance: int
@@ -46,9 +58,10 @@ class Answer:
 class Guard:
     """A detector with a memory. Every method is safe to call from several threads.
 
-    Workers act as one guard when they have the same model, threshold, settings and `secret`, and each
-    passes what the others `publish` to `absorb`. Without a secret, a random one is made. `publish` is
-    called with one event (96 bytes a row) by each `answer` that met new rows, and should only queue it.
+    It only ever adds flags to the model's. Workers act as one guard when they have the same model, threshold,
+    settings and `secret`, and each passes what the others `publish` to `absorb`. Without a secret, a random
+    one is made. `publish` is called with one event (80 bytes a row) by each `answer` that met new rows, and
+    should only queue it. `clock` gives the seconds by which a pool moves.
     """
 
     def __init__(
@@ -58,80 +71,153 @@ class Guard:
         settings: GuardSettings | None = None,
         secret: bytes | None = None,
         publish: Callable[[bytes], None] | None = None,
+        clock: Callable[[], float] = time.time,
     ) -> None:
+        if detector.stateful:
+            raise InputError("This target remembers its queries already. Guard the model behind it.")
         self.model, self.settings, self.publish = detector, settings or GuardSettings(), publish
-        self.threshold = own_threshold(detector)[0] if threshold is None else threshold
-        secret = hashlib.sha256(secrets.token_bytes(32) if secret is None else secret).digest()
-        self._tag = hashlib.blake2b(
-            repr((detector.digest, self.threshold)).encode(), key=secret, digest_size=8
-        ).digest()
-        self._sketcher, self._lock = Sketcher(secret), threading.Lock()
-        self._kinds: dict[int, int] = {}
-        self._counts: Counter[str] = Counter()
-        self._flagged = np.zeros(0, RECORD)
+        self.threshold = own_threshold(detector)[0] if threshold is None else float(threshold)
+        if not np.isfinite(self.threshold) or (detector.session and self.threshold != 0.5):
+            raise InputError(
+                f"The threshold is {threshold!r}. Give a finite score, or none for a pool that moves."
+            )
+        self._secret = hashlib.sha256(secrets.token_bytes(32) if secret is None else secret).digest()
+        self._tag = self._keyed(b"events", repr((RECORD.descr, detector.digest, self.threshold)), _TAG)
+        self._sketcher = Sketcher(self._secret)
+        self._panel = Panel(detector, self.threshold, self._secret, self.settings.period, clock)
+        # The user's model need not be safe to call from two threads.
+        self._lock, self._scoring = threading.Lock(), threading.Lock()
+        # Flagged rows share one lot, or a client could make its own probes the first to be forgotten.
+        self._passed, self._flagged = Shelf(self.settings.memory, _LOTS), Shelf(self.settings.memory)
+        self._known = Shelf(limits.KNOWN_ROWS.most)
+        self._counts = dict.fromkeys(("queries", "flagged", "suspected", "repeats", "absorbed", "refused"), 0)
 
     def answer(self, X: Matrix, client: str = "") -> Answer:
         """Verdicts on rows in the model's column order, dense or CSR, as if they came one by one."""
-        records, alerts = self._sketcher.records(X), []
-        with self._lock:
-            scores = self.model.score(X)
-            flagged, fresh = ~(scores <= self.threshold), []
-            for row, record in enumerate(records):
-                if (kind := self._kinds.get(int(record["key"]))) is None:
-                    apart = np.bitwise_count(self._flagged["code"] ^ record["code"]).sum(axis=1)
-                    near = len(apart) and apart.min() <= record["size"] / 2
-                    record["kind"] = kind = FLAGGED if flagged[row] else SUSPECTED if near else PASSED
-                    if kind == SUSPECTED:
-                        alerts.append(Alert(row, "walk", int(apart.min()), True))
-                    self._keep(records[row : row + 1])
+        flagged, alerts, fresh = np.ones(X.shape[0], bool), list[Alert](), []
+        if not len(flagged):
+            return Answer(flagged, alerts, flagged)
+        records, owner = self._sketcher.records(X), int.from_bytes(self._keyed(b"client", client, 4))
+        records["owner"], keys, kinds = owner, records["key"], records["kind"]
+        with self._scoring:
+            opinions = self._panel.opinions(X, keys)
+        for row, key in enumerate(keys.tolist()):
+            if opinions.unscored[row]:
+                continue
+            with self._lock:
+                if (record := self._recall(key)) is None:
+                    kind, alert = self._judge(records, row, opinions)
+                    kinds[row] = kind
+                    (self._passed if kind < FLAGGED else self._flagged).add(records, row, key, owner)
                     fresh.append(row)
-                flagged[row] = kind != PASSED
-            self._counts.update(queries=len(records), flagged=int(flagged.sum()), suspected=len(alerts))
+                else:
+                    kind, alert = int(record["kind"]), None
+                    self._counts["repeats"] += 1
+                    if kind > FLAGGED and not opinions.every[row]:
+                        reason = "known-bad" if kind == KNOWN else "repeat"
+                        alert = Alert(row, reason, 0, bool(record["owner"] == owner))
+            flagged[row] = kind >= FLAGGED or opinions.every[row]
+            if alert:
+                alerts.append(alert)
+        with self._lock:
+            self._counts["queries"] += len(flagged)
+            self._counts["flagged"] += int(np.count_nonzero(flagged))
+            self._counts["suspected"] += len(alerts)
         if fresh and self.publish:
-            self.publish(self._tag + records[fresh].tobytes())
-        return Answer(flagged, alerts, np.isnan(scores))
+            self.publish(self._tag + (records if len(fresh) == len(records) else records[fresh]).tobytes())
+        return Answer(flagged, alerts, opinions.unscored)
 
     def preload(self, X: Matrix) -> None:
         """Flag these known-bad rows, and suspect their neighbours, for good. Each worker loads its own."""
+        limits.KNOWN_ROWS.check(len(self._known) + X.shape[0], "The list of known-bad rows")
         records = self._sketcher.records(X)
         records["kind"] = KNOWN
         with self._lock:
-            self._keep(records)
+            for row, key in enumerate(records["key"].tolist()):
+                if key not in self._known.slots:
+                    self._known.add(records, row, key, 0)
+                if (passed := self._passed.recall(key)) is not None:
+                    passed["kind"] = EXCUSED
 
     def absorb(self, event: bytes) -> int:
         """Remember what a worker published, and count the rows that were new.
 
-        Events may come twice, in any order, or from this guard itself. One that is malformed, or was made
-        with another secret, model or threshold, is counted as `refused` and changes nothing.
+        Events may come twice, in any order, or from this guard itself. Where workers raced to different
+        verdicts, the pass stands. An event that is malformed, or was made with another secret, model or
+        threshold, is counted as `refused` and changes nothing.
         """
+        whole = event[:_TAG] == self._tag and len(event) % RECORD.itemsize == _TAG
+        records = np.frombuffer(bytearray(event[_TAG:] if whole else b""), RECORD)
+        kinds, new = records["kind"].tolist(), 0
         with self._lock:
-            if event[:8] != self._tag or len(event) % RECORD.itemsize != 8:
+            if not whole or max(kinds, default=0) >= KNOWN:
                 self._counts["refused"] += 1
                 return 0
-            return self._keep(np.frombuffer(event, RECORD, offset=8))
+            for row, (key, owner) in enumerate(
+                zip(records["key"].tolist(), records["owner"].tolist(), strict=True)
+            ):
+                shelf = self._passed if kinds[row] < FLAGGED else self._flagged
+                if not (key in shelf.slots or key in self._passed.slots or key in self._known.slots):
+                    shelf.add(records, row, key, owner)
+                    new += 1
+            self._counts["absorbed"] += new
+        return new
 
     def snapshot(self) -> list[bytes]:
-        """Events that hold all that is remembered, to fill a store that has lost them."""
+        """Events that hold all that is remembered of queries, to fill a store that has lost them."""
         with self._lock:
-            return [self._tag + self._flagged.tobytes()]
+            records = np.concatenate([self._flagged.in_order(), self._passed.in_order()])
+        starts = range(0, len(records), _EVENT_ROWS)
+        return [self._tag + records[start : start + _EVENT_ROWS].tobytes() for start in starts]
 
     def counters(self) -> dict[str, int]:
         """`remembered` and `preloaded` are numbers of rows held now. The others only rise."""
-        names = (
-            "queries",
-            "flagged",
-            "suspected",
-            "repeats",
-            "absorbed",
-            "refused",
-            "forgotten",
-            "preloaded",
-        )
         with self._lock:
-            return {name: self._counts[name] for name in names} | {"remembered": len(self._kinds)}
+            return self._counts | {
+                "forgotten": self._passed.forgotten + self._flagged.forgotten,
+                "preloaded": len(self._known),
+                "remembered": len(self._passed) + len(self._flagged),
+            }
 
-    def _keep(self, records: Any) -> int:
-        records = records[[key not in self._kinds for key in records["key"].tolist()]]
-        self._kinds.update(zip(records["key"].tolist(), records["kind"].tolist(), strict=True))
-        self._flagged = np.r_[self._flagged, records[records["kind"] % 2 == 1]]
-        return len(records)
+    def copy(self) -> "Guard":
+        """A guard that remembers what this one does now, goes its own way, and publishes nothing."""
+        twin = copy.copy(self)
+        with self._lock:
+            state = copy.deepcopy((self._passed, self._flagged, self._known, self._counts))
+        twin._passed, twin._flagged, twin._known, twin._counts = state
+        twin._lock, twin.publish = threading.Lock(), None
+        return twin
+
+    def _keyed(self, purpose: bytes, text: str, size: int) -> bytes:
+        data = text.encode(errors="surrogatepass")
+        return hashlib.blake2b(data, key=self._secret, digest_size=size, person=purpose).digest()
+
+    def _recall(self, key: int) -> Any:
+        for shelf in (self._known, self._passed, self._flagged):
+            if key in shelf.slots:
+                return shelf.recall(key)
+        return None
+
+    def _judge(self, records: Any, row: int, opinions: Opinions) -> tuple[int, Alert | None]:
+        """A new row's kind. The searches come first, so that their time does not tell the model's verdict."""
+        passed, reach = self._passed, self.settings.reach
+        scale = scale_of(records, row, passed.held, len(passed), self._flagged.held, len(self._flagged))
+        near, crowd = self._nearest(records, row, scale, reach)
+        wary = near or (self._nearest(records, row, scale, WARY * reach)[0] if self._panel.moves else None)
+        excused = wary is not None and passed.vouches(records, row, scale, wary.distance)
+        if opinions.drawn[row]:
+            return FLAGGED, None
+        if near and not excused and not (crowd >= CROWD and records["numeric"][row]):
+            return SUSPECTED, near
+        if wary and not excused and opinions.some[row]:
+            return SUSPECTED, Alert(row, "veto", wary.distance, wary.same_client)
+        return EXCUSED if near or opinions.some[row] else PASSED, None
+
+    def _nearest(self, records: Any, row: int, scale: float, reach: float) -> tuple[Alert | None, int]:
+        edits, slot, crowd = self._flagged.nearest(records, row, scale, reach)
+        if (known := self._known.nearest(records, row, scale, reach)[0]) >= 0 and not 0 <= edits < known:
+            return Alert(row, "known-bad", known, False), crowd
+        if edits < 0:
+            return None, crowd
+        same = self._flagged.held["owner"][slot] == records["owner"][row]
+        return Alert(row, "walk", edits, bool(same)), crowd

@@ -13,17 +13,25 @@ import numpy as np
 from numba import njit
 from scipy import sparse
 
-from redan.core.arrays import Matrix, to_csr
+from redan.core.arrays import BLOCK_CELLS, Matrix, blocks, to_csr
 
 WORDS = 8
 BITS = 64 * WORDS
 # Magnitudes beyond this many doublings from 1 are all alike.
 OCTAVES = 40
-# What is kept of a row, and what workers send each other. `key` stands for its exact cells, and `size`
-# counts those that are not 0.
+# What is kept of a row, and what workers send each other. `key` stands for its exact cells, `size` counts its
+# tokens, and `numeric` says whether any cell is a number other than 0 and 1.
 RECORD = np.dtype(
-    [("code", "<u8", WORDS), ("key", "<u8"), ("size", "<i4"), ("owner", "<u4"), ("kind", "<i8")]
+    [
+        ("code", "<u8", WORDS),
+        ("key", "<u8"),
+        ("owner", "<u4"),
+        ("size", "<i2"),
+        ("kind", "u1"),
+        ("numeric", "u1"),
+    ]
 )
+LARGEST = 2**14
 
 
 class Sketcher:
@@ -34,6 +42,8 @@ class Sketcher:
 
     def records(self, X: Matrix) -> Any:
         """A RECORD for each row, the same whether it came dense or sparse, and in whatever type."""
+        if not sparse.issparse(X) and X.size > BLOCK_CELLS and len(X) > 1:
+            return np.concatenate([self.records(X[block]) for block in blocks(*X.shape)])
         if sparse.issparse(X):
             X = to_csr(X)
             if not X.has_canonical_format:
@@ -85,17 +95,21 @@ def _append(cells: Any, count: int, column: int, value: float) -> int:
 @njit(cache=True, nogil=True)
 def _encode(cells: Any, starts: Any, places: Any, salt: int, records: Any) -> None:
     for row in range(len(records)):
-        code = records[row].code
-        records[row].size = starts[row + 1] - starts[row]
+        code, size = records[row].code, 0
         for at in range(starts[row], starts[row + 1]):
             column, value = int(cells[at, 0]), cells[at, 1]
             _toggle(code, places[column] if column < BITS else _scatter(salt, column, 0))
+            size += 1
             if not value > 0:
                 _toggle(code, _scatter(salt, column, OCTAVES + 1 + (value < 0)))
+                size += 1
             if value != 1 and value == value:
+                records[row].numeric = 1
                 level = round(min(max(math.log2(abs(value)), -OCTAVES), OCTAVES))
                 for step in range(1, abs(level) + 1):
                     _toggle(code, _scatter(salt, column, step if level > 0 else -step))
+                size += abs(level)
+        records[row].size = min(size, LARGEST)
 
 
 @njit(cache=True, nogil=True, inline="always")

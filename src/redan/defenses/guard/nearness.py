@@ -1,0 +1,128 @@
+"""When a row counts as near a remembered one, and exact searches for such rows.
+
+Distances are edits: the bits in which two sketches differ. A sketch folded to one word differs in no more
+bits than the whole, so a vectorised pass over the folds rules out nearly every row, and never a near one.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import njit
+from numba.extending import intrinsic
+
+from redan.defenses.guard.sketch import WORDS
+
+# What became of a row. EXCUSED rows passed near a flagged one: they vouch for no other, or a walk could
+# bring its own witnesses along. SUSPECTED rows passed the model only, and KNOWN ones were preloaded.
+PASSED, EXCUSED, FLAGGED, SUSPECTED, KNOWN = range(5)
+# A flagged row reaches this share of a query's scale, less SPARED edits, since small rows are alike by
+# chance; but at least one edit and at most FARTHEST.
+SHARE, SPARED, FARTHEST = 0.55, 3, 32
+# A suspected row reaches only as far as a walk's next step, so that suspicion does not spread.
+STEP = 0.1
+# Evasions keep what the malware needs, while unrelated rows lack some of it. So a removal costs this much
+# more than an addition, up to twice the distance in all.
+REMOVAL = 5
+# The next version of a passed row differs from it in at most this share of its scale, or in two edits.
+VERSION = 0.2
+# A query's scale is its size, or its mean distance to SAMPLE remembered rows where that is less.
+SAMPLE = 32
+_BLOCK = 128
+
+
+@intrinsic
+def _bits(context: Any, word: Any) -> Any:
+    from numba import int64
+
+    return int64(word), lambda context, builder, signature, values: builder.ctpop(values[0])
+
+
+@njit(cache=True, nogil=True, inline="always")
+def _fold(code: Any) -> Any:
+    folded = code[0]
+    for word in range(1, WORDS):
+        folded ^= code[word]
+    return folded
+
+
+@njit(cache=True, nogil=True, inline="always")
+def _apart(a: Any, b: Any) -> int:
+    edits = 0
+    for word in range(WORDS):
+        edits += _bits(a[word] ^ b[word])
+    return edits
+
+
+@njit(cache=True, nogil=True, inline="always")
+def _double_cost(edits: int, growth: int) -> int:
+    """Twice what the edits cost. Those beyond the row's growth are half removals, half additions."""
+    return min(2 * edits + REMOVAL * max(edits - growth, 0), 4 * edits)
+
+
+@njit(cache=True, nogil=True)
+def put(held: Any, folds: Any, sizes: Any, slot: int, records: Any, row: int) -> None:
+    held[slot] = records[row]
+    folds[slot], sizes[slot] = _fold(records[row].code), records[row].size
+
+
+@njit(cache=True, nogil=True)
+def scale_of(records: Any, row: int, passed: Any, passes: int, flagged: Any, flags: int) -> float:
+    """How many edits make a row another. The traffic tells where all rows share most of their cells."""
+    size, count, total = records[row].size, passes + flags, 0
+    taken = min(count, SAMPLE)
+    for turn in range(taken):
+        at = turn * count // taken
+        total += _apart(records[row].code, passed[at].code if at < passes else flagged[at - passes].code)
+    # A few rows may all be one walk, so they count for little against the row's own size.
+    return min(size, (count * total / max(taken, 1) + SAMPLE * size) / (count + SAMPLE))
+
+
+@njit(cache=True, nogil=True)
+def nearest_flagged(
+    held: Any, folds: Any, sizes: Any, count: int, records: Any, row: int, scale: float, reach: float
+) -> tuple[int, int, int]:
+    """Of the rows that reach this one: the least distance or -1, its slot, and the suspected ones at 0."""
+    code, size, owner = records[row].code, np.int64(records[row].size), records[row].owner
+    far, step = (
+        int(2 * reach * min(SHARE * scale - SPARED, FARTHEST)),
+        reach * min(STEP * scale, FARTHEST / 4),
+    )
+    near = max(1, int(step))
+    folded, best, slot, crowd = _fold(code), max(near, far // 2), -1, 0
+    hits = np.empty(_BLOCK, np.bool_)
+    for start in range(0, count, _BLOCK):
+        own_folds, own_sizes, found = folds[start : min(start + _BLOCK, count)], sizes[start:], 0
+        for at in range(len(own_folds)):
+            least = _bits(own_folds[at] ^ folded)
+            hit = (least <= best) & ((least <= near) | (_double_cost(least, size - own_sizes[at]) <= far))
+            hits[at] = hit
+            found += hit
+        for at in range(len(own_folds) if found else 0):
+            if not hits[at]:
+                continue
+            other = held[start + at]
+            edits, chained = _apart(code, other.code), other.kind == SUSPECTED
+            if edits <= best and (
+                edits <= near or (not chained and _double_cost(edits, size - other.size) <= far)
+            ):
+                crowd += chained and edits == 0
+                if slot < 0 or edits < best or other.owner == owner:
+                    best, slot = edits, start + at
+    return (best if slot >= 0 else -1), slot, crowd
+
+
+@njit(cache=True, nogil=True)
+def vouched_for(held: Any, folds: Any, count: int, records: Any, row: int, scale: float, edits: int) -> bool:
+    """Whether this is the next version of a PASSED row, no farther from it than `edits`."""
+    code, most = records[row].code, min(edits, max(2, int(VERSION * scale)))
+    folded = _fold(code)
+    for start in range(0, count, _BLOCK):
+        own_folds, found = folds[start : min(start + _BLOCK, count)], 0
+        for at in range(len(own_folds)):
+            found += _bits(own_folds[at] ^ folded) <= most
+        for at in range(len(own_folds) if found else 0):
+            if _bits(own_folds[at] ^ folded) <= most:
+                other = held[start + at]
+                if other.kind == PASSED and _apart(code, other.code) <= most:
+                    return True
+    return False
