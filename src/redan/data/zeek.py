@@ -17,9 +17,10 @@ from redan.data.sheet import Sheet, clean_names
 from redan.data.streams import decode
 
 # Zeek leaves these unset where a connection never got going.
-UNSET_IS_ZERO = ("duration", "orig_bytes", "resp_bytes")
+_COUNTS = ("duration", "orig_bytes", "resp_bytes")
+UNSET_IS_ZERO = (*_COUNTS, "missed_bytes")
 _PACKETS = ("orig_pkts", "resp_pkts", "orig_ip_bytes", "resp_ip_bytes")
-NUMBERS = (*UNSET_IS_ZERO, *_PACKETS, "missed_bytes")
+NUMBERS = (*_COUNTS, *_PACKETS, "missed_bytes")
 TEXT = ("proto", "conn_state")
 FEATURES = (*NUMBERS, *TEXT)
 _WORDS = (*TEXT, "uid", "id.orig_h", "id.resp_h", "service", "history", "tunnel_parents")
@@ -100,9 +101,8 @@ def prepare(sheet: Sheet) -> tuple[Sheet, tuple[str, ...]]:
     if lacking := [name for name in _PACKETS if name not in frame]:
         raise InputError(f"{sheet.source} is a Zeek conn.log without {listing(lacking)}. Export every field.")
     frame = frame.with_columns(pl.lit(None, pl.Float64).alias(name) for name in NUMBERS if name not in frame)
-    zeroed = (*UNSET_IS_ZERO, "missed_bytes")
-    unset = frame.select(pl.any_horizontal(pl.col(zeroed).is_null()).sum()).item()
-    sheet = with_frame(sheet, frame.with_columns(pl.col(zeroed).fill_null(0.0))).noting(
+    unset = frame.select(pl.any_horizontal(pl.col(UNSET_IS_ZERO).is_null()).sum()).item()
+    sheet = with_frame(sheet, frame.with_columns(pl.col(UNSET_IS_ZERO).fill_null(0.0))).noting(
         "Zeek connections: the features are duration, bytes, packets, protocol and state."
     )
     if unset:

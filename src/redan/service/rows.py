@@ -121,7 +121,7 @@ class Reader:
             raise Refusal(
                 422,
                 f"Row {at} lacks {listing(self.names[column] for column in sorted(lacking))}. Give a number, "
-                "or null for a missing value. Only features that the service knows to be 0/1 may be left out.",
+                "or null for a missing value. Only features known to be 0/1 may be left out.",
             )
         return row
 

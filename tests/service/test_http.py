@@ -1,0 +1,189 @@
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from serving import NAMES, family, save_model, served, until
+
+from redan.core.errors import InputError
+from redan.service import listener, server
+from redan.service.gate import Keys
+from redan.service.settings import Settings
+
+KEY, OTHER, OPERATOR = "k" * 20, "o" * 20, "m" * 20
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    with served(
+        save_model(tmp_path_factory.mktemp("http") / "m.redan"), max_rows=50, max_bytes=5000
+    ) as client:
+        yield client
+
+
+@pytest.fixture
+def keys(monkeypatch, tmp_path):
+    (tmp_path / "keys").write_bytes(f"\ufeff# the gateway\r\n{KEY} \r\n\r\n".encode())
+    monkeypatch.setenv("REDAN_API_KEYS", OTHER)
+    monkeypatch.setenv("REDAN_OPERATOR_KEY", OPERATOR)
+    return Keys.read(tmp_path / "keys")
+
+
+def metrics(client, key):
+    text = client.get("/metrics", headers={"authorization": f"Bearer {key}"}).text
+    families = text_string_to_metric_families(text)
+    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+
+
+def test_it_answers_with_verdicts_alone(client):
+    assert client.ask(family(0)[0], {"good": True}, {}).json() == {"flagged": [True, False, False]}
+    assert client.flagged() == []
+    assert client.get("/healthz").json() == {"status": "ok", "model": "intact"}
+    assert client.get("/v1/features").json() == {"features": list(NAMES)}
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "cause"),
+    [
+        (b"", 400, "not JSON"),
+        (b'{"rows": [{"bad": NaN}]}', 400, "not JSON"),
+        (b'{"rows": [{"\xff": 1}]}', 400, "not JSON"),
+        (b"[" * 4000, 422, "wrong shape"),
+        (b'{"row": []}', 422, "`row`"),
+        (b'{"rows": {"bad": 1}}', 422, "$.rows"),
+        (b'{"rows": [{"bad": [1]}]}', 422, "$.rows[0]"),
+        (b'{"rows": [{"bad": 1e999}]}', 422, "out of range"),
+        (b'{"rows": [{}, {"baad": 1}]}', 422, "Row 1 has the unknown feature 'baad'. Did you mean 'bad'?"),
+        (b'{"rows": [{"bad": "yes"}]}', 422, "text 'yes' for 'bad'"),
+        (b'{"rows": [{"bad": 1, "bad ": 0}]}', 422, "twice"),
+        (b'{"rows": [{"bad": 3.5}]}', 422, "lacks 'good'"),
+        (b'{"rows": [' + b"{}," * 50 + b"{}]}", 413, "51 rows"),
+        (b" " * 5001, 413, "5,000 bytes"),
+        ([b" " * 3000] * 2, 413, "5,000 bytes"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_body_is_refused_with_its_cause(client, body, status, cause):
+    response = client.post("/v1/predict", content=iter(body) if isinstance(body, list) else body)
+    assert (response.status_code, cause in response.json()["detail"]) == (status, True), response.text
+
+
+def test_a_row_without_a_score_gets_no_verdict_and_fails_no_other_request(client):
+    blank = dict.fromkeys(NAMES, 0)
+    rows = [blank | {"bad": None}, family(0)[0], {}] * 10
+    with ThreadPoolExecutor(10) as pool:
+        answers = [response.json() for response in pool.map(client.ask, rows)]
+    assert all("cannot score row 0" in answer["detail"] for answer in answers[::3])
+    assert [answer["flagged"] for k, answer in enumerate(answers) if k % 3] == [[True], [False]] * 10
+
+
+def test_a_web_page_cannot_use_a_service_that_has_no_keys(client):
+    for headers in ({"origin": "https://page.example"}, {"origin": "null"}, {"host": "page.example"}):
+        assert client.post("/v1/predict", json={"rows": [{}]}, headers=headers).status_code == 403
+    assert client.post("/v1/predict", json={"rows": [{}]}, headers={"host": "[::1]:80"}).status_code == 200
+
+
+def test_it_describes_itself_without_a_network(client):
+    operation = client.get("/openapi.json").json()["paths"]["/v1/predict"]["post"]
+    assert operation["requestBody"]["content"]["application/json"]["schema"]["required"] == ["rows"]
+    page = client.get("/docs").text
+    assert "POST /v1/predict" in page and "https://" not in page
+    assert client.get("/v1/predict").status_code == 405
+
+
+def test_an_endless_or_stalled_request_is_cut_off(client, monkeypatch):
+    def hung_up(sent):
+        with socket.create_connection(("127.0.0.1", client.base_url.port), timeout=10) as peer:
+            peer.sendall(sent)
+            try:
+                return peer.recv(100) == b""
+            except ConnectionResetError:
+                return True
+
+    assert hung_up(b"GET /healthz HTTP/1.1\r\nx: " + b"x" * 2 * listener.HEAD_BYTES)
+    monkeypatch.setattr(listener, "PATIENCE", 0.05)
+    assert hung_up(b"") and hung_up(b"POST /v1/predict HTTP/1.1\r\ncontent-length: 9\r\n\r\n{")
+
+
+def test_the_guard_alerts_the_log_and_shows_a_client_nothing(model, keys):
+    (row, evasion), other = family(0), family(1)[0]
+    with served(model, guard=None) as bare:
+        assert bare.flagged(row, evasion) == [True, False]
+    seen = []
+    for second in (evasion, other):
+        with served(model, keys=keys) as client:
+            client.flagged(row, key=KEY)
+            response = client.ask({}, second, key=KEY)
+            client.desk.record()
+            headers = {k: v for k, v in response.headers.items() if k not in ("date", "x-request-id")}
+            seen.append((response.content, headers, metrics(client, KEY), client.get("/healthz").content))
+            alerts = [(line["request"], line["row"]) for line in client.lines if line["event"] == "alert"]
+            assert alerts == [(response.headers["x-request-id"], 1)] * (second is evasion)
+            assert metrics(client, OPERATOR)["redan_guard_suspected_total",] == len(alerts)
+            assert KEY not in str(client.lines)
+    assert seen[0] == seen[1] and seen[0][2]["redan_rows_total",] == 3
+
+
+def test_known_bad_rows_are_flagged_from_the_start(model, tmp_path):
+    rows = {"malware": family(0)[1], "benign": family(1)[1]}
+    lines = [
+        ",".join([*(str(row.get(name, 0)) for name in NAMES[::-1]), label]) for label, row in rows.items()
+    ]
+    (tmp_path / "bad.csv").write_text("\n".join([",".join([*NAMES[::-1], "label"]), *lines]))
+    with served(model, known_bad=(tmp_path / "bad.csv",)) as client:
+        assert client.flagged(*rows.values()) == [True, False]
+
+
+def test_keys_are_checked_and_each_has_its_own_rate(model, keys):
+    with served(model, keys=keys, rate=0.5) as client:
+        assert [client.ask({}, key=key).status_code for key in (None, KEY[1:], OPERATOR)] == [401] * 3
+        assert [client.get(path).status_code for path in ("/metrics", "/v1/features", "/healthz")] == [
+            401,
+            401,
+            200,
+        ]
+        assert len(client.flagged(*[{}] * 5, key=KEY)) == 5
+        refused = client.ask(*[{}] * 5, key=KEY)
+        assert refused.status_code == 429 and 1 <= int(refused.headers["retry-after"]) <= 10
+        assert (
+            client.post("/v1/predict", json={"rows": [{}]}, headers={"x-api-key": OTHER}).status_code == 200
+        )
+        assert client.ask(*[{}] * 6, key=OTHER).status_code == 413
+
+
+def test_unsafe_settings_are_refused_before_anything_listens(model, monkeypatch, tmp_path):
+    monkeypatch.setattr(server, "listen", lambda *_: pytest.fail("it listened"))
+    for host in ("0.0.0.0", "::", "", "192.0.2.1", "localhost.example"):
+        with pytest.raises(InputError, match="needs API keys"):
+            server.serve(Settings(model, host=host), print)
+    with pytest.raises(InputError, match="--redis"):
+        Settings(model, workers=2)
+    for text, cause in (("# none\n", "holds no key"), ("short\n", "line 1, is not a key")):
+        (tmp_path / "keys").write_text(text)
+        with pytest.raises(InputError, match=cause):
+            Keys.read(tmp_path / "keys")
+    monkeypatch.setenv("REDAN_API_KEYS", KEY)
+    assert Settings(model, host="192.0.2.1", keys=Keys.read()).rate == 1000
+    monkeypatch.setenv("REDAN_OPERATOR_KEY", KEY)
+    with pytest.raises(InputError, match="a client's key"):
+        Keys.read()
+
+
+def test_a_damaged_model_gives_no_verdict_until_its_own_file_restores_it(model):
+    with served(model, check_every=0.05) as client:
+        saved = model.read_bytes()
+        model.write_bytes(saved[:-1] + bytes([saved[-1] ^ 1]))
+        weights = client.desk.engine.detector.lower().form.layer.weights
+        flip(weights)
+        until(lambda: client.get("/healthz").status_code == 503)
+        assert client.ask(family(0)[0]).status_code == 503
+        model.write_bytes(saved)
+        until(lambda: client.get("/healthz").status_code == 200)
+        assert client.flagged(family(0)[0], {}) == [True, False]
+        assert {"integrity_failure", "model_restored"} <= {line["event"] for line in client.lines}
+
+
+def flip(array):
+    import ctypes
+
+    ctypes.c_uint8.from_address(array.ctypes.data + 7).value ^= 128

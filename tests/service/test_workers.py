@@ -1,0 +1,117 @@
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+from serving import Client, family, served, until
+
+from redan.core.errors import InputError
+from redan.defenses.guard import GuardSettings
+from redan.service.shared import agreed_secret, connect
+
+
+def redis_is(state, *clients):
+    until(lambda: all(client.get("/healthz").json()["redis"] == state for client in clients))
+
+
+def test_workers_act_as_one_guard_through_an_outage(model, redis):
+    rows, evasions = zip(*map(family, range(5)), strict=True)
+    with served(model, redis=redis.url) as one, served(model, redis=redis.url) as two:
+        one.flagged(rows[0], rows[1])
+        assert two.flagged(evasions[0], evasions[4]) == [True, False]
+        redis.stop()
+        assert one.flagged(rows[2], rows[3], evasions[3]) == [True] * 3
+        redis_is("down", one, two)
+        assert one.get("/healthz").json()["status"] == "degraded"
+        assert "redan_redis_up 0" in until(lambda: (t := one.get("/metrics").text).endswith(" 0.0\n") and t)
+        redis.start()
+        redis_is("up", one, two)
+        assert two.flagged(evasions[2]) == [True]
+        assert [line["event"] for line in two.lines if "redis" in line["event"]] == [
+            "redis_lost",
+            "redis_back",
+        ]
+    # Redis came back empty, and was refilled.
+    assert agreed_secret(redis.url) == b"a secret for tests"
+    with served(model, redis=redis.url) as late:
+        assert late.flagged(evasions[1], evasions[4]) == [True, False]
+
+
+def test_the_rate_is_shared(model, redis):
+    with served(model, redis=redis.url, rate=1) as one, served(model, redis=redis.url, rate=1) as two:
+        one.flagged(*[{}] * 10)
+        two.desk.shared.sync()
+        assert two.ask(*[{}] * 10).status_code == 429
+
+
+def test_the_history_is_bounded_and_keeps_what_the_guard_keeps(model, redis):
+    settings, (row, evasion) = {"redis": redis.url, "guard": GuardSettings(memory=10)}, family(0)
+    with served(model, **settings) as client, connect(redis.url) as store:
+        client.flagged(row)
+        for k in range(128):
+            client.flagged({f"p{50 + bit}": k >> bit & 1 for bit in range(7)})
+        assert store.xlen(store.keys("*:events")[0]) < 40
+    with served(model, **settings) as late:
+        assert late.flagged(evasion) == [True]
+
+
+class Touch:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_foreign_entries_change_nothing(model, redis, tmp_path):
+    foreign = pickle.dumps(Touch(tmp_path / "touched"))
+    with served(model, redis=redis.url, rate=100) as client, connect(redis.url) as store:
+        client.flagged(family(0)[0])
+        for fields in ({"event": foreign}, {"other": "x"}):
+            store.xadd(store.keys("*:events")[0], fields)
+        for rows in (foreign, '{"local": -1e30}', '{"stranger": 1}'):
+            store.xadd("redan:spent", {"rows": rows})
+        assert client.flagged(family(0)[1], {}) == [True, False]
+        until(lambda: any(line["event"] == "events_refused" for line in client.lines))
+    assert not (tmp_path / "touched").exists()
+
+
+def test_a_bad_redis_address_is_named_without_its_password(tmp_path):
+    for url in ("http://:hunter2@127.0.0.1", f"unix://:hunter2@{tmp_path}/none"):
+        with pytest.raises(InputError, match="--redis") as caught:
+            agreed_secret(url)
+        assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_the_command_replaces_dead_workers_and_stops_cleanly(model, redis, workers):
+    options = ["--port", "0", *(["--workers", "2", "--redis", redis.url] if workers > 1 else [])]
+    command, lines = [sys.executable, "-c", "from redan.cli import main; main()", "serve", model], []
+    with subprocess.Popen([*command, *options], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        reader = threading.Thread(target=lambda: [lines.append(json.loads(line)) for line in process.stdout])
+        reader.start()
+
+        def said(event):
+            return [line for line in lines if line["event"] == event]
+
+        try:
+            with Client(until(lambda: said("started"), 180)[0]["url"]) as client:
+                client.flagged(family(0)[0])
+            if workers > 1:
+                killed = said("worker_ready")[0]["pid"]
+                os.kill(killed, signal.SIGKILL)
+                until(lambda: len(said("worker_ready")) == 3, 180)
+            with Client(client.url) as client:
+                assert client.flagged(family(0)[1]) == [True]
+                assert "redan_rows_total 2.0" in client.get("/metrics").text
+        finally:
+            process.terminate()
+        assert process.wait(60) == 0
+        reader.join()
+        assert len(said("alert")) == 1 and lines[-1]["event"] == "stopped"
+        assert b"Serving Tiny" in (errors := process.stderr.read()) and b"Traceback" not in errors
