@@ -2,15 +2,19 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import polars as pl
 from scipy import sparse
 
+from redan.auditor import journal
 from redan.auditor.audit import audit_table
 from redan.auditor.binding import open_for
+from redan.auditor.census import granted
 from redan.auditor.result import FILES, Result
+from redan.auditor.searching import Site
 from redan.auditor.settings import Settings
 from redan.auditor.stateful import within_cap
 from redan.core.atomic import check_outputs
@@ -26,6 +30,7 @@ from redan.rules.choose import RulesSource
 
 if TYPE_CHECKING:
     from redan.defenses.harden import Hardened
+    from redan.faults.bitflip import Bitflips
     from redan.report.comparison import Comparison
 
 LabelValues = str | int | Iterable[str | int] | None
@@ -65,6 +70,7 @@ def audit(
     rate: float = RATE,
     timeout: float = TIMEOUT,
     max_queries: int = MAX_QUERIES,
+    scheduler: str | None = None,
     progress: Progress = silent,
 ) -> Result:
     """Find the cheapest evasion of each malicious row, and prove that none is cheaper.
@@ -98,13 +104,20 @@ def audit(
         trust_pickle=trust_pickle,
         index_base=index_base,
     )
-    model, table = settle_base(model, _table(X, y, labels, index_base), options)
-    if isinstance(model, Remote):
-        table, settings = within_cap(model, table, settings)
-    result = audit_table(model, table, rules, settings, options, progress)
-    result.record["inputs"] = given
-    if out is not None:
-        result.save(out)
+    with ExitStack() as stack:
+        folder = None if out is None else Path(out)
+        if folder is not None:
+            stack.enter_context(journal.holding(folder))
+        site = Site(stack.enter_context(_cluster(scheduler, model, settings)), folder)
+        table = _table(X, y, labels, index_base)
+        model, table = settle_base(model, table, settings.shown_in(options))
+        if isinstance(model, Remote):
+            table, settings = within_cap(model, granted(table, seed), settings)
+        result = audit_table(model, table, rules, settings, options, progress, site)
+        result.record["inputs"] = given
+        if folder is not None:
+            result.write(folder)
+            journal.forget(folder)
     return result
 
 
@@ -146,6 +159,62 @@ def harden(
     return harden_table(_table(X, y, labels, index_base), rules, wishes, options, progress)
 
 
+def bitflip(
+    model: Any,
+    X: Any,
+    y: Any = None,
+    *,
+    flips: int | None = None,
+    storage: Literal["int8", "float32"] = "int8",
+    aim: Literal["accuracy", "quiet"] = "accuracy",
+    sign_bit: bool = False,
+    beam: int = 1,
+    tensor: str | Iterable[str] | None = None,
+    by_tensor: bool = False,
+    ber: float | Iterable[float] | None = None,
+    trials: int | None = None,
+    threshold: float | None = None,
+    limit: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    label: str | None = None,
+    malicious: LabelValues = None,
+    benign: LabelValues = None,
+    seed: int = 0,
+    jobs: int | None = None,
+    trust_pickle: bool = False,
+    zeros: Literal["missing", "value"] | None = None,
+    index_base: int | None = None,
+    progress: Progress = silent,
+) -> "Bitflips":
+    """Find the bits of the model's parameters whose flips do the most damage, and how many are spare.
+
+    The model and data are as in `audit`, and the keywords are the options of `redan bitflip`. The result has
+    `baseline`, `flips`, `record` and `save`. Neither the model nor the data is altered.
+    """
+    from redan.faults import settings as faults
+    from redan.faults.bitflip import bitflip_table
+    from redan.report import folder
+
+    rates = faults.RATES if ber is None else tuple(map(float, ber if isinstance(ber, Iterable) else [ber]))
+    settings = faults.Settings(
+        flips, storage, aim, sign_bit, beam, _texts(tensor), by_tensor, rates, trials, threshold, limit, seed
+    )
+    if out is not None:
+        check_outputs(*(Path(out, name) for name in folder.FILES))
+    labels = Labels(label, _texts(malicious), _texts(benign))
+    options = Options(
+        labels.malicious, labels.benign, zeros, trust_pickle, container=_container(X), jobs=thread_count(jobs)
+    )
+    reading = {"label": label, "malicious": labels.malicious, "benign": labels.benign, "zeros": zeros}
+    given = inputs(model, X, **reading, trust_pickle=trust_pickle, index_base=index_base)
+    model, table = settle_base(model, _table(X, y, labels, index_base), options)
+    result = bitflip_table(model, table, settings, options, progress)
+    result.record["inputs"] = given
+    if out is not None:
+        result.save(out)
+    return result
+
+
 def compare(*runs: Any) -> "Comparison":
     """Set audits side by side. Each run is a folder or a Result; one dict of such runs gives them names.
 
@@ -163,6 +232,18 @@ def settle_base(model: Any, table: Table, options: Options) -> tuple[Any, Table]
     detector = open_for(model, table, options)
     width = detector.width if detector.names is None else len(detector.names)
     return detector, table if width is None else svmlight.based_for(table, width, detector.score)
+
+
+def _cluster(address: str | None, model: Any, settings: Settings) -> AbstractContextManager[Any]:
+    if address is None:
+        return nullcontext()
+    if settings.access != "full" or settings.attack is not None:
+        raise InputError(
+            "--scheduler shares out the full search only. Leave it out, or --access and --attack."
+        )
+    from redan.auditor.cluster import Cluster
+
+    return closing(Cluster(address, Path(model) if isinstance(model, str | os.PathLike) else model))
 
 
 def _texts(values: LabelValues) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.tree import DecisionTreeClassifier
 
 import redan
-from redan.auditor import audit, runner
+from redan.auditor import runner, searching
 from redan.auditor.referee import judge
 from redan.data import read_table, table_from
 from redan.models.detector import Detector
@@ -157,7 +157,7 @@ def test_an_unfaithful_form_proves_nothing(apps):
 
 def test_a_form_found_unfaithful_by_the_referee_proves_nothing(apps, monkeypatch):
     true, wrong = line(np.linspace(3, -1, 10), -5), line(np.linspace(3, -1, 10), -1)
-    monkeypatch.setattr(audit, "checked", lambda *_: wrong.lower())
+    monkeypatch.setattr(searching, "checked_in_chunks", lambda *_: wrong.lower())
     result = redan.audit(true, *apps)
     assert "disagrees" in repr(result)
     assert_agrees(result, cheapest(true.score, apps[0][apps[1] == 1], threshold=0), exact=False)

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from redan.core.arrays import Floats, Matrix, take_columns
+from redan.core.arrays import Floats, Ints, Matrix, take_columns
 from redan.core.errors import InputError
+from redan.core.spool import Values
 from redan.data import Table, align
 from redan.models.detector import Detector, Options
 from redan.models.forms import Lowered
@@ -26,16 +27,24 @@ class Bound:
 
     detector: Detector
     table: Table
+    # How the model was opened, and the place in the table of each of its inputs.
+    options: Options
+    source: Ints
 
 
 def bind(
     model: Any, table: Table, options: Options, also: Iterable[str] = (), rules: Rules | None = None
 ) -> Bound:
     """Open `model` for `table`, which keeps the model's columns and `also`, and gains the rules' actions."""
-    detector = open_for(model, table, options)
+    detector, options = open_for(model, table, options), _options_for(table, options)
     table, source = align(table, detector.names, detector.width, also)
     table = table if rules is None else with_actions(rules, table)
-    width, lock = len(table.names), threading.Lock()
+    return Bound(reading_columns(detector, source, table.names), table, options, source)
+
+
+def reading_columns(detector: Detector, source: Ints, names: tuple[str, ...]) -> Detector:
+    """The detector over the columns `names`, of which it reads those at `source`."""
+    width, lock = len(names), threading.Lock()
     same = np.array_equal(source, np.arange(width))
 
     def score(X: Matrix) -> Floats:
@@ -49,7 +58,7 @@ def bind(
     def lower() -> Lowered:
         return detector.lower() if same else detector.lower().remap(source, width)
 
-    changes: dict[str, Any] = {"score": score, "lower": lower, "names": table.names, "width": width}
+    changes: dict[str, Any] = {"score": score, "lower": lower, "names": names, "width": width}
     if start := detector.session:
 
         def session(seed: int) -> Callable[[Matrix], Floats]:
@@ -57,17 +66,21 @@ def bind(
             return lambda X: live(X if same else take_columns(X, source))
 
         changes["session"] = session
-    return Bound(replace(detector, **changes), table)
+    return replace(detector, **changes)
 
 
 def open_for(model: Any, table: Table, options: Options) -> Detector:
     """The detector, read with what the table shows about its input."""
+    return as_detector(model, _options_for(table, options))
+
+
+def _options_for(table: Table, options: Options) -> Options:
     options = replace(
         options, dtype=table.dtype, names=table.names, categories=table.categories, gaps=table.gaps
     )
     if options.container == "array" and sparse.issparse(table.X) and table.open_ended:
         options = replace(options, container="sparse")
-    return as_detector(model, options)
+    return options
 
 
 def bind_rules(model: Any, table: Table, options: Options, given: RulesSource) -> tuple[Bound, Rules, Threat]:
@@ -88,17 +101,18 @@ def own_threshold(detector: Detector) -> tuple[float, str]:
     return 0.5 if detector.probability else 0.0, "assumed"
 
 
-def refuse_constant(bound: Bound, scores: Floats) -> None:
+def refuse_constant(bound: Bound, *scores: Values) -> None:
     """A model that gives one score to everything is being misread, and any proof about it would be empty."""
-    table, known = bound.table, scores[~np.isnan(scores)]
-    if not len(known):
+    table, count = bound.table, sum(part.count for part in scores)
+    low, high = min(part.low for part in scores), max(part.high for part in scores)
+    if not count:
         raise InputError(
             f"The model can score no row of {table.source}. Fill missing cells as you did for training."
         )
     if bound.detector.stateful:
         return
-    both = table.y is not None and table.y.min() != table.y.max()
-    if known.min() != known.max() or not (both or len(known) >= 100):
+    both = all(table.counts)
+    if low != high or not (both or count >= 100):
         return
     rng = np.random.default_rng(0)
     probes = (rng.random((33, len(table.names))) < np.linspace(0, 1, 33)[:, None]).astype(np.uint8)
@@ -106,8 +120,8 @@ def refuse_constant(bound: Bound, scores: Floats) -> None:
         # Flows of one attack often share a leaf in every tree, and so do rows of zeros and ones.
         probes = probes * np.where(table.zero_one, 1, np.round(10 ** rng.uniform(0, 8, probes.shape)))
     others = bound.detector.score(probes)
-    if (others[~np.isnan(others)] == known[0]).all():
+    if (others[~np.isnan(others)] == low).all():
         raise InputError(
-            f"The model gives every row of {table.source} the same score, {known[0]:.6g}. Check that it was "
+            f"The model gives every row of {table.source} the same score, {low:.6g}. Check that it was "
             "fitted on these columns, at this scale; for XGBoost, try --zeros missing or --zeros value."
         )

@@ -21,12 +21,15 @@ class Watched:
     def __call__(self, X: Matrix) -> Floats:
         scores = self.score(X)
         if np.isnan(scores).any():
-            self.notes = (
-                "The model gives no score (NaN) for some edited rows, as after a root or logarithm of a "
-                "negative number, or an unknown category. These do not count as evasions: make sure that "
-                "your system flags such rows.",
-            )
+            self.note()
         return scores
+
+    def note(self) -> None:
+        self.notes = (
+            "The model gives no score (NaN) for some edited rows, as after a root or logarithm of a "
+            "negative number, or an unknown category. These do not count as evasions: make sure that "
+            "your system flags such rows.",
+        )
 
 
 def text_notes(table: Table, threat: Threat) -> list[str]:

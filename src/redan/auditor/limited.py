@@ -1,7 +1,7 @@
 """An audit by an attacker with limited access. It finds evasions, and proves nothing."""
 
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from redan.attacks.meter import Claims, Grant, Meter, TooFewLabelsError
 from redan.auditor.binding import Bound
 from redan.auditor.referee import Verdicts, cheapest
 from redan.auditor.repeats import Chances, Witness, sampled, slack_of
-from redan.auditor.rows import CHANCE_SCHEMA
+from redan.auditor.rows import CHANCE_SCHEMA, Outcome
 from redan.auditor.settings import Settings
 from redan.auditor.stateful import Transcript
 from redan.core.arrays import Bools, Floats, Ints, Matrix, with_cells
@@ -24,19 +24,6 @@ from redan.search.problem import Problem
 REPEATS = 2
 # Queries a row, at effort 1, in place of the full search of a model that answers at random.
 AMPLE = 500
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """`missed` and `columns` cover the audited rows; `verdicts`, those that are `caught`."""
-
-    attack: str
-    caught: Ints
-    missed: Bools
-    verdicts: Verdicts
-    # Further fields of rows.jsonl and of the summary.
-    columns: list[pl.Series]
-    summary: dict[str, Any]
 
 
 class Inquiry:

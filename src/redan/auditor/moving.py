@@ -1,12 +1,15 @@
 """What a full-access audit adds for a target that moves, whose score is the chance of being flagged."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
 from redan.auditor.referee import Verdicts
-from redan.core.arrays import Floats, Matrix, with_cells
+from redan.auditor.rows import Part
+from redan.core.arrays import with_cells
 from redan.core.errors import InputError
+from redan.core.spool import Values
 from redan.models.detector import Detector
 from redan.search.pools import PoolSearch
 from redan.search.problem import Problem, Search
@@ -28,14 +31,16 @@ def over_every_draw(verdicts: Verdicts, search: Search) -> Verdicts:
     )
 
 
-def chances(
-    problem: Problem, verdicts: Verdicts, X: Matrix, scores: Floats, benign_scores: Floats
-) -> dict[str, float | None]:
-    """Mean chances. The detected rows `X` have their evasions where those are within the budget."""
-    edits = verdicts.edits.take(np.flatnonzero(verdicts.upper[verdicts.edits.row] <= problem.budget))
-    passing = 1 - scores
-    edited = with_cells(X[edits.row].astype(np.float64), edits.owner, edits.column, edits.value)
-    passing[edits.row] = 1 - problem.score(edited)
-    parts = {"detected": passing, "evaded": passing[edits.row], "false_positive": benign_scores}
-    known = {name: values[~np.isnan(values)] for name, values in parts.items()}
-    return {name: float(values.mean()) if len(values) else None for name, values in known.items()}
+def chances(problem: Problem, parts: Iterable[Part], benign: Values) -> dict[str, float | None]:
+    """Mean chances. The detected rows have their evasions where those are within the budget."""
+    detected, evaded = Values(), Values()
+    for part in parts:
+        verdicts = part.outcome.verdicts
+        edits = verdicts.edits.take(np.flatnonzero(verdicts.upper[verdicts.edits.row] <= problem.budget))
+        passing = 1 - part.chunk.scores[part.outcome.caught]
+        edited = with_cells(part.X[edits.row].astype(np.float64), edits.owner, edits.column, edits.value)
+        passing[edits.row] = 1 - problem.score(edited)
+        detected.add(passing)
+        evaded.add(passing[edits.row])
+    named = {"detected": detected, "evaded": evaded, "false_positive": benign}
+    return {name: values.total / values.count if values.count else None for name, values in named.items()}

@@ -2,30 +2,50 @@
 
 import json
 import os
-from dataclasses import dataclass
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
-from redan.auditor.rows import CHANCE_SCHEMA, SCHEMA
+from redan.auditor.journal import holding
+from redan.auditor.rows import CHANCE_SCHEMA, SCHEMA, evaded_at, stacked
 from redan.core.atomic import replacing
-from redan.core.errors import InputError
 from redan.core.text import printable
 from redan.report.document import Document
+from redan.report.folder import read, reading, write
 from redan.report.shown import Shown
 from redan.report.terminal import audit_lines
 
+# A saved rows.jsonl is read about this much at a time.
+READ_BYTES = 4 * 2**20
 FORMAT = 1
 FILES = ("rows.jsonl", "report.html", "result.json")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Result(Shown):
     """`record` is what result.json holds, and `rows` what rows.jsonl does."""
 
-    record: dict[str, Any]
-    rows: pl.DataFrame
+    def __init__(
+        self, record: dict[str, Any], rows: pl.DataFrame | Callable[[], Iterable[pl.DataFrame]]
+    ) -> None:
+        self.record, self._rows = record, rows
+
+    def chunks(self) -> Iterator[pl.DataFrame]:
+        """The rows a few thousand at a time, for a result that is too large for `rows`."""
+        return iter([self._rows] if isinstance(self._rows, pl.DataFrame) else self._rows())
+
+    @cached_property
+    def rows(self) -> pl.DataFrame:
+        """Every row, loaded on first use."""
+        return stacked(list(self.chunks()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Result, (self.record, self.rows)
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -54,48 +74,77 @@ class Result(Shown):
     def document(self) -> Document:
         from redan.report import audit, evasions
 
-        evaded = (self.rows["status"] == "evaded").arg_true().gather(evasions.shown(self.record))
-        return audit.document(self.record, self.rows[evaded].iter_rows(named=True))
+        shown = evaded_at(self.chunks(), evasions.shown(self.record))
+        return audit.document(
+            self.record, (row for _, _, rows in shown for row in rows.iter_rows(named=True))
+        )
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write result.json, rows.jsonl and report.html, or leave the folder as it was."""
-        from redan.report.folder import write
+        with holding(Path(folder)):
+            self.write(Path(folder))
 
-        with replacing(*(Path(folder, name) for name in FILES)) as (rows, report, record):
+    def write(self, folder: Path) -> None:
+        """As `save`, for a caller that is `holding` the folder."""
+        for name in FILES:
+            # The scratch files of a run that was killed.
+            for path in folder.glob(f".{'[0-9a-f]' * 8}.{name}"):
+                with suppress(OSError):
+                    path.unlink()
+        with ExitStack() as stack, replacing(*(folder / name for name in FILES)) as (rows, report, record):
             with rows.open("w", encoding="utf-8") as file:
-                for row in self.rows.iter_rows(named=True):
-                    row["edits"] = {name: _short(value) for name, value in row["edits"].items()}
-                    row["lower"], row["upper"] = _short(row["lower"]), _short(row["upper"])
-                    file.write(json.dumps(row) + "\n")
+                for chunk in self.chunks():
+                    for row in chunk.iter_rows(named=True):
+                        row["edits"] = {name: _short(value) for name, value in row["edits"].items()}
+                        row["lower"], row["upper"] = _short(row["lower"]), _short(row["upper"])
+                        file.write(json.dumps(row) + "\n")
             write(report, record, self.record, self.document())
+            if os.name == "posix":
+                # Freeing a large file takes seconds, which must not pass between the three renames.
+                with suppress(OSError):
+                    stack.enter_context((folder / FILES[0]).open("rb"))
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Result":
-        """Read what `save` wrote."""
-        try:
-            record = json.loads(Path(folder, "result.json").read_text(encoding="utf-8"))
-            if record["format"] != FORMAT:
-                raise InputError(f"{folder} has format {record['format']!r}, not {FORMAT}. Upgrade Redan.")
-            with Path(folder, "rows.jsonl").open(encoding="utf-8") as file:
-                rows = [json.loads(line) for line in file]
-            text = any(isinstance(value, str) for row in rows for value in row["edits"].values())
-            schema = SCHEMA | ({"edits": pl.Object} if text else {})
-            schema |= CHANCE_SCHEMA if rows and "chance" in rows[0] else {}
-            columns = [
-                pl.Series(name, [row[name] for row in rows], kind, strict=False)
-                for name, kind in schema.items()
-            ]
-            if len(rows) != record["summary"]["malicious"]:
-                raise ValueError("rows.jsonl does not have the rows that result.json counts")
-        except InputError:
-            raise
-        except OSError as error:
-            raise InputError(
-                f"Cannot read {error.filename}: {error.strerror}. Give the --out folder of an audit."
-            ) from error
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise InputError(f"The result in {folder} is damaged ({error}). Run the audit again.") from error
-        return cls(record, pl.DataFrame(columns))
+        """Read what `save` wrote. The rows of a large result stay on disk until they are used."""
+        record, path = read(Path(folder, "result.json")), Path(folder, "rows.jsonl")
+        with reading(path):
+            saved = _Saved(path)
+            if sum(map(len, saved.lines())) != record["summary"]["malicious"]:
+                raise ValueError("it does not have the rows that result.json counts")
+            return cls(record, saved if path.stat().st_size > READ_BYTES else next(saved()))
+
+
+class _Saved:
+    """A rows.jsonl. It stays open, so that a later audit in its folder cannot put other rows in its place."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.file, self.lock = path, path.open("rb"), threading.Lock()
+        weakref.finalize(self, self.file.close)
+
+    def lines(self) -> Iterator[list[bytes]]:
+        at = 0
+        while True:
+            with self.lock:
+                self.file.seek(at)
+                lines, at = self.file.readlines(READ_BYTES), self.file.tell()
+            if not lines:
+                return
+            yield lines
+
+    def __call__(self) -> Iterator[pl.DataFrame]:
+        with reading(self.path):
+            for lines in self.lines():
+                rows = list(map(json.loads, lines))
+                text = any(isinstance(value, str) for row in rows for value in row["edits"].values())
+                schema = SCHEMA | ({"edits": pl.Object} if text else {})
+                schema |= CHANCE_SCHEMA if "chance" in rows[0] else {}
+                yield pl.DataFrame(
+                    [
+                        pl.Series(key, [row[key] for row in rows], kind, strict=False)
+                        for key, kind in schema.items()
+                    ]
+                )
 
 
 def _short(value: Any) -> Any:

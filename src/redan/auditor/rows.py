@@ -1,16 +1,20 @@
 """One line of results for each audited row."""
 
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import polars as pl
 
+from redan.auditor.census import Chunk
 from redan.auditor.referee import Verdicts
-from redan.core.arrays import Bools, Ints
-from redan.data import Table, indicator
+from redan.core.arrays import Bools, Floats, Ints, Matrix
+from redan.data import indicator
 from redan.rules.edits import Proposals
 from redan.rules.threat import Threat
 
+STATUSES = ("missed", "evaded", "proven", "open")
 SCHEMA: dict[str, Any] = {
     "row": pl.Int64,
     "status": pl.String,
@@ -24,54 +28,102 @@ SCHEMA: dict[str, Any] = {
 CHANCE_SCHEMA: dict[str, Any] = dict.fromkeys(("chance", "chance_low", "chance_high"), pl.Float64)
 
 
+@dataclass(frozen=True)
+class Outcome:
+    """`missed` and `columns` cover the audited rows; `verdicts`, those that are `caught`."""
+
+    attack: str
+    caught: Ints
+    missed: Bools
+    verdicts: Verdicts
+    # Further fields of rows.jsonl and of the summary.
+    columns: list[pl.Series]
+    summary: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A chunk of an audit, finished. A row that is neither missed nor caught has no score."""
+
+    chunk: Chunk
+    outcome: Outcome
+
+    @property
+    def X(self) -> Matrix:
+        """The caught rows, which the verdicts are about."""
+        return self.chunk.X[self.outcome.caught]
+
+    def bounds(self) -> tuple[Floats, Floats]:
+        """`lower` and `upper` of every row."""
+        found = self.outcome
+        lower, upper = np.zeros(len(found.missed)), np.where(found.missed, 0, np.inf)
+        lower[found.caught], upper[found.caught] = found.verdicts.lower, found.verdicts.upper
+        return lower, upper
+
+    def statuses(self, budget: float) -> Ints:
+        """Each row's place in STATUSES."""
+        lower, upper = self.bounds()
+        return np.select([self.outcome.missed, upper <= budget, lower > budget], [0, 1, 2], 3)
+
+
 def tabulate(
-    table: Table,
-    threat: Threat,
-    audited: Ints,
-    missed: Bools,
-    searched: Ints,
-    verdicts: Verdicts,
-    budget: float,
-    attack: str,
-) -> pl.DataFrame:
-    """`verdicts` are for audited[searched]. A row that is neither missed nor searched has no score."""
-    count = len(audited)
-    lower, upper = np.zeros(count), np.where(missed, 0, np.inf)
-    lower[searched], upper[searched] = verdicts.lower, verdicts.upper
-    status = np.select([missed, upper <= budget, lower > budget], [0, 1, 2], 3)
-    evader = np.zeros(count, np.int64)
-    evader[searched[verdicts.edits.row]] = np.arange(1, len(verdicts.edits.row) + 1)
-    return pl.DataFrame(
-        {
-            "row": pl.Series(table.rows[audited], dtype=pl.Int64),
-            "status": pl.Series(["missed", "evaded", "proven", "open"]).gather(status),
+    parts: Iterable[Part], threat: Threat, categories: Mapping[str, tuple[str, ...]], budget: float
+) -> Iterator[pl.DataFrame]:
+    """The rows of each part. `categories` are the table's text columns."""
+    named = {
+        indicator(column, value): (column, value) for column in categories for value in categories[column]
+    }
+    text = {
+        name: named[name]
+        for name, free in zip(threat.names, threat.free, strict=True)
+        if free and name in named
+    }
+    names = pl.Series(threat.names, dtype=pl.String)
+    for part in parts:
+        found, (lower, upper) = part.outcome, part.bounds()
+        edits, evader = found.verdicts.edits, np.zeros(len(lower), np.int64)
+        evader[found.caught[edits.row]] = np.arange(1, len(edits.row) + 1)
+        columns = {
+            "row": pl.Series(part.chunk.rows, dtype=pl.Int64),
+            "status": pl.Series(STATUSES).gather(part.statuses(budget)),
             "lower": lower,
             "upper": pl.Series(np.where(np.isinf(upper), np.nan, upper), nan_to_null=True),
-            "edits": _edits(table, threat, verdicts.edits, evader),
-            "attack": pl.Series([None, attack], dtype=pl.String).gather((evader > 0).astype(np.int64)),
-            "queries": pl.repeat(None, count, dtype=pl.Int64, eager=True),
+            "edits": _edits(names, text, edits, evader),
+            "attack": pl.Series([None, found.attack], dtype=pl.String).gather((evader > 0).astype(np.int64)),
+            "queries": pl.repeat(None, len(lower), dtype=pl.Int64, eager=True),
         }
-    )
+        yield pl.DataFrame(columns).with_columns(found.columns)
 
 
-def _edits(table: Table, threat: Threat, edits: Proposals, evader: Ints) -> pl.Series:
+def stacked(chunks: list[pl.DataFrame]) -> pl.DataFrame:
+    if any(chunk["edits"].dtype == pl.Object for chunk in chunks):
+        chunks = [c.with_columns(pl.Series("edits", c["edits"].to_list(), pl.Object)) for c in chunks]
+    return pl.concat(chunks)
+
+
+def evaded_at(chunks: Iterable[pl.DataFrame], places: Any) -> Iterator[tuple[int, Ints, pl.DataFrame]]:
+    """The rows at these ascending places among the evaded, after their chunk's number and index in it."""
+    places = np.asarray(places, np.int64)
+    for number, chunk in enumerate(chunks):
+        evaded = (chunk["status"] == "evaded").arg_true().to_numpy()
+        if len(index := evaded[places[places < len(evaded)]]):
+            yield number, index, chunk[index]
+        if not len(places := places[len(index) :] - len(evaded)):
+            return
+
+
+def _edits(names: pl.Series, text: dict[str, tuple[str, str]], edits: Proposals, evader: Ints) -> pl.Series:
     """Row i gets the edits of candidate evader[i] - 1, or none."""
     pairs = pl.DataFrame(
         {
             "owner": edits.owner + 1,
-            "key": pl.Series(table.names, dtype=pl.String).gather(edits.column),
+            "key": names.gather(edits.column),
             "value": pl.Series(edits.value, dtype=pl.Float64, nan_to_null=True),
         }
     )
     grouped = pairs.group_by("owner").agg(edits=pl.struct("key", "value"))
     spread = pl.DataFrame({"owner": evader}).join(grouped, "owner", "left", maintain_order="left")
     maps = spread["edits"].fill_null([]).cast(SCHEMA["edits"])
-    text = {
-        indicator(column, value): (column, value)
-        for column, values in table.categories.items()
-        for value in values
-        if threat.free[table.position[indicator(column, value)]]
-    }
     if not text:
         return maps
     # A text column that changes stands as its new text, which a map of numbers cannot hold.

@@ -2,9 +2,9 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -20,29 +20,57 @@ CHUNK = 8192
 BATCH_SECONDS = 0.25
 
 
+@dataclass(frozen=True)
+class Task:
+    """Rows to search, and what is known of them so far."""
+
+    X: Matrix
+    # Told of each batch as it is finished, by one thread at a time.
+    finished: Callable[[int, Findings], None]
+    # By each batch's first row.
+    found: dict[int, Findings] = field(default_factory=dict)
+
+    def finish(self, first: int, findings: Findings) -> None:
+        self.found[first] = findings
+        self.finished(first, findings)
+
+    def gap(self, first: int, size: int) -> tuple[int, int]:
+        """The next rows that have no findings: from `first` or later, and at most `size` of them."""
+        while first in self.found:
+            first += len(self.found[first].lower)
+        return first, min(first + size, self.X.shape[0], *(at for at in self.found if at > first))
+
+    def gaps(self, size: int) -> Iterator[tuple[int, int]]:
+        span = 0, 0
+        while (span := self.gap(span[1], size))[0] < span[1]:
+            yield span
+
+
 def run(problem: Problem, search: Search, X: Matrix, jobs: int, progress: Progress) -> Verdicts:
     """Search and judge every row of `X`."""
     total, done = X.shape[0], 0
 
-    def advance(rows: int) -> None:
+    def advance(_: int, findings: Findings) -> None:
         nonlocal done
-        done += rows
+        done += len(findings.lower)
         progress("Searching", done, total)
 
     parts = [Verdicts(np.empty(0), np.empty(0), Proposals.none())]
     for first in range(0, total, CHUNK):
-        advance(0)
+        progress("Searching", done, total)
         chunk = X[first : first + CHUNK]
-        verdicts = judge(problem, chunk, _search(search, chunk, jobs, advance))
+        verdicts = judge(problem, chunk, searched(search, Task(chunk, advance), jobs))
         parts.append(replace(verdicts, edits=_shifted(verdicts.edits, first)))
     lower, upper = (np.concatenate([getattr(part, key) for part in parts]) for key in ("lower", "upper"))
     return Verdicts(lower, upper, Proposals.joined(*(part.edits for part in parts)))
 
 
-def _search(search: Search, X: Matrix, jobs: int, advance: Callable[[int], None]) -> Findings:
-    total, cursor, lock = X.shape[0], 0, threading.Lock()
+def searched(search: Search, task: Task, jobs: int) -> Findings:
+    """Finish the task on threads."""
+    total, cursor, lock = task.X.shape[0], 0, threading.Lock()
     shrinks = search.elastic and jobs > 1
-    found: dict[int, Findings] = {}
+    # The threads do not look among their own findings for gaps, which would take ever longer.
+    before = replace(task, found=dict(task.found))
 
     def work() -> None:
         nonlocal cursor
@@ -51,17 +79,17 @@ def _search(search: Search, X: Matrix, jobs: int, advance: Callable[[int], None]
             with lock:
                 # Batches shrink towards the end, so that the threads finish together.
                 fair = max((total - cursor) // (2 * jobs), size // 8, 1) if shrinks else size
-                first, cursor = cursor, min(total, cursor + min(size, fair))
-                end = cursor
+                first, end = before.gap(cursor, min(size, fair))
+                cursor = end
             if first == end:
                 return
             started = time.perf_counter()
-            found[first] = search(X[first:end])
+            findings = search(task.X[first:end])
             pace = (end - first) * BATCH_SECONDS / max(time.perf_counter() - started, 1e-6)
             if search.elastic:
                 size = int(min(max(pace, search.batch / 128, 1), 16 * size, search.batch))
             with lock:
-                advance(end - first)
+                task.finish(first, findings)
 
     def share() -> None:
         nonlocal cursor
@@ -76,7 +104,12 @@ def _search(search: Search, X: Matrix, jobs: int, advance: Callable[[int], None]
         share()
         for other in others:
             other.result()
-    ordered = sorted(found.items())
+    return joined(task.found)
+
+
+def joined(found: dict[int, Findings]) -> Findings:
+    """Batches' findings, given by their first rows, as one."""
+    ordered = sorted(found.items()) or [(0, Findings(np.empty(0), Proposals.none()))]
     proposals = Proposals.joined(*(_shifted(part.proposals, first) for first, part in ordered))
     lower = np.concatenate([part.lower for _, part in ordered])
     return Findings(lower, proposals.take(np.argsort(proposals.row, kind="stable")))

@@ -1,11 +1,12 @@
 """The options of an audit, checked."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 
 from redan.attacks.catalogue import OWN, PUBLISHED
 from redan.core.errors import InputError, suggestion
+from redan.models.detector import Options
 
 # Queries a row with limited access, where the user names no number.
 QUERIES = 100
@@ -46,6 +47,10 @@ class Settings:
                 raise InputError(f"--{name} is {value!r}. Give {wanted}.")
             object.__setattr__(self, name, int(value) if kind is Integral else float(value))  # type: ignore[call-overload]
         self._settle_access()
+
+    def shown_in(self, options: Options) -> Options:
+        """The options, with what these settings say about how to read the model."""
+        return replace(options, given_threshold=self.threshold is not None, gated=self.require is not None)
 
     def _settle_access(self) -> None:
         """A published attack brings its own access, and each access its own number of queries."""

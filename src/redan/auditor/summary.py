@@ -1,13 +1,15 @@
-"""The figures that stand for a whole audit."""
+"""The figures that stand for a whole audit. Each is exact, and none needs all the rows in memory."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from redan.auditor.referee import Verdicts
-from redan.core.arrays import Bools, Floats, Ints, Matrix, cells_at
-from redan.data import Table
+from redan.auditor.rows import STATUSES, Part
+from redan.core.arrays import Floats, Ints, cells_at
+from redan.core.spool import Spool, Values
+from redan.rules.edits import broken
 from redan.rules.threat import Threat, settle
 from redan.rules.wording import sentences
 from redan.search.problem import Problem
@@ -15,89 +17,137 @@ from redan.search.problem import Problem
 CURVE_POINTS = 100
 MOST_FEATURES = 30
 EXAMPLES = 11
+# The largest families are listed, out of the first names that occur. The others share one entry.
+MOST_FAMILIES, COUNTED_FAMILIES, OTHERS = 50, 100_000, "(others)"
 
 
-def summarise(
-    table: Table,
-    problem: Problem,
-    rows: pl.DataFrame,
-    verdicts: Verdicts,
-    X: Matrix,
-    positions: Ints,
-    benign_scores: Floats,
-) -> dict[str, Any]:
-    """Counts and medians. `verdicts` are for the rows `X`, at `positions` of the input."""
-    counts = {
-        status: int((rows["status"] == status).sum()) for status in ("missed", "evaded", "proven", "open")
-    }
-    threat, caught = problem.threat, len(verdicts.lower)
-    evaded = verdicts.upper[verdicts.edits.row] <= problem.budget
+def summarise(problem: Problem, parts: Spool[Part], benign: Values) -> dict[str, Any]:
+    """Counts and medians."""
+    threat, lower, upper = problem.threat, Values(), Values()
+    statuses, uses = np.zeros(len(STATUSES), np.int64), np.zeros(2 * len(threat.names), np.int64)
+    exact = unscored = broke = 0
+    for part in parts:
+        verdicts = part.outcome.verdicts
+        lower.add(verdicts.lower)
+        upper.add(verdicts.upper)
+        statuses += np.bincount(part.statuses(problem.budget), minlength=len(STATUSES))
+        np.add.at(uses, _uses(problem, part), 1)
+        exact += int((verdicts.lower == verdicts.upper).sum())
+        unscored += int(np.isnan(part.chunk.scores).sum())
+        broke += int(broken(threat, part.chunk.X).any(axis=1).sum())
+    counts, total = dict(zip(STATUSES, statuses.tolist(), strict=True)), int(statuses.sum())
     return {
-        "malicious": len(rows),
-        "detected": caught,
+        "malicious": total,
+        "detected": lower.count,
         **counts,
         # Of the detected rows: those whose cheapest evasion is known.
-        "exact": int((verdicts.lower == verdicts.upper).sum()),
-        "evasion_rate": counts["evaded"] / caught if caught else None,
-        "proven_share": counts["proven"] / len(rows),
+        "exact": exact,
+        "evasion_rate": counts["evaded"] / lower.count if lower.count else None,
+        "proven_share": counts["proven"] / total,
         # The true median over detected rows lies between these. A row with no evasion counts as dearest.
-        "median_lower": _median(verdicts.lower),
-        "median_upper": _median(verdicts.upper),
-        "benign": int((~np.isnan(benign_scores)).sum()),
-        "false_positives": int((benign_scores > problem.threshold).sum()),
-        "features": _leaned_on(table, threat, verdicts, X, evaded),
-        "examples": _examples(threat, verdicts, X, positions, evaded),
-        "frozen": [table.names[column] for column in np.flatnonzero(threat.frozen)],
+        "median_lower": _median(lower),
+        "median_upper": _median(upper),
+        "benign": benign.count,
+        "false_positives": benign.above(problem.threshold),
+        "features": _leaned_on(threat, uses),
+        "examples": _examples(problem, parts, upper),
+        "frozen": [threat.names[column] for column in np.flatnonzero(threat.frozen)],
+        "unscored": unscored,
+        "broke_constraints": broke,
+        "families": _families(parts, problem.budget),
     }
 
 
-def _median(costs: Floats) -> float | None:
-    median = float(settle(np.median(costs))) if len(costs) else np.inf
+def _median(costs: Values) -> float | None:
+    median = float(settle(costs.median()))
     return median if np.isfinite(median) else None
 
 
-def _leaned_on(
-    table: Table, threat: Threat, verdicts: Verdicts, X: Matrix, evaded: Bools
-) -> list[dict[str, Any]]:
-    """The edits that evasions within the budget use most."""
-    edits = verdicts.edits.take(np.flatnonzero(evaded))
-    old = cells_at(X, edits.row[edits.owner], edits.column)
+def _uses(problem: Problem, part: Part) -> Ints:
+    """The edits of the evasions within the budget, each as twice its column, plus 1 for an increase."""
+    verdicts = part.outcome.verdicts
+    edits = verdicts.edits.take(np.flatnonzero(verdicts.upper[verdicts.edits.row] <= problem.budget))
+    old = cells_at(part.chunk.X, part.outcome.caught[edits.row[edits.owner]], edits.column)
     rises = np.where(np.isnan(old), edits.value > 0, edits.value > old)
-    keys, counts = np.unique((2 * edits.column + rises)[threat.free[edits.column]], return_counts=True)
-    words = (("decrease", "increase"), ("remove", "add"))
+    return (2 * edits.column + rises)[problem.threat.free[edits.column]]
+
+
+def _leaned_on(threat: Threat, uses: Ints) -> list[dict[str, Any]]:
+    """The edits that evasions within the budget use most."""
+    keys, words = np.flatnonzero(uses), (("decrease", "increase"), ("remove", "add"))
     return [
         {
-            "name": table.names[keys[k] // 2],
-            "change": words[bool(threat.binary[keys[k] // 2])][keys[k] % 2],
-            "evasions": int(counts[k]),
+            "name": threat.names[key // 2],
+            "change": words[bool(threat.binary[key // 2])][key % 2],
+            "evasions": int(uses[key]),
         }
-        for k in np.argsort(-counts, kind="stable")[:MOST_FEATURES]
+        for key in keys[np.argsort(-uses[keys], kind="stable")[:MOST_FEATURES]]
     ]
 
 
-def _examples(
-    threat: Threat, verdicts: Verdicts, X: Matrix, positions: Ints, evaded: Bools
-) -> list[dict[str, Any]]:
+def _examples(problem: Problem, parts: Spool[Part], upper: Values) -> list[dict[str, Any]]:
     """Evasions within the budget, evenly spaced from the cheapest to the dearest."""
-    ranked = np.flatnonzero(evaded)[np.argsort(verdicts.upper[verdicts.edits.row[evaded]], kind="stable")]
-    edits = verdicts.edits.take(
-        ranked[np.linspace(0, len(ranked) - 1, min(EXAMPLES, len(ranked))).astype(int)]
-    )
+    count = upper.count - upper.above(problem.budget)
+    ranks = np.linspace(0, count - 1, min(EXAMPLES, count)).astype(int)
+    costs = np.array(upper.ranked(ranks.tolist()))
+    # Each one's place among the rows of its cost, which go by their order in the input.
+    places = ranks - sum(np.searchsorted(np.sort(piece), costs) for piece in upper)
+    examples: list[Any] = [None] * len(ranks)
+    for part in parts:
+        verdicts, caught = part.outcome.verdicts, part.outcome.caught
+        ties = [np.flatnonzero(verdicts.upper[verdicts.edits.row] == cost) for cost in costs]
+        here = [at for at, tied in enumerate(ties) if 0 <= places[at] < len(tied)]
+        edits = verdicts.edits.take(np.array([ties[at][places[at]] for at in here], np.int64))
+        said = sentences(problem.threat, part.X, edits) if here else []
+        for at, row, says in zip(here, part.chunk.rows[caught[edits.row]].tolist(), said, strict=True):
+            examples[at] = {"row": row, "cost": float(costs[at]), "says": says}
+        places -= np.array([len(tied) for tied in ties], np.int64)
+    return examples
+
+
+def _families(parts: Spool[Part], budget: float) -> list[dict[str, Any]]:
+    """The counts of each family, the largest first. `median` is as `median_upper`."""
+    sizes = Counter[str]()
+    for part in parts:
+        family = part.chunk.family
+        for name, size in zip(family.unique(maintain_order=True), family.unique_counts(), strict=True):
+            sizes[name if name in sizes or len(sizes) < COUNTED_FAMILIES else OTHERS] += size
+    names = sorted(sizes.keys() - {OTHERS}, key=lambda name: (-sizes[name], name))[:MOST_FAMILIES]
+    names += [OTHERS] if len(sizes) > len(names) else []
+    counts, costs = np.zeros((len(names), len(STATUSES)), np.int64), [Values(1 / 64) for _ in names]
+    for part in parts:
+        codes = part.chunk.family.cast(pl.Enum(names), strict=False).to_physical()
+        group = codes.fill_null(len(names) - 1).to_numpy()
+        np.add.at(counts, (group, part.statuses(budget)), 1)
+        caught = group[part.outcome.caught]
+        for at in np.unique(caught):
+            costs[at].add(part.outcome.verdicts.upper[caught == at])
     return [
-        {"row": int(positions[row]), "cost": float(verdicts.upper[row]), "says": says}
-        for row, says in zip(edits.row, sentences(threat, X, edits), strict=True)
+        {
+            "name": name,
+            "malicious": sum(own),
+            **dict(zip(STATUSES, own, strict=True)),
+            "median": _median(cost),
+        }
+        for name, own, cost in zip(names, counts.tolist(), costs, strict=True)
     ]
 
 
-def curve(rows: pl.DataFrame, budget: float) -> list[dict[str, float]]:
+def curve(parts: Spool[Part], budget: float) -> list[dict[str, float]]:
     """The shares proven and unbroken at each cost where they change, or at even steps if those are many."""
-    lower, upper = np.sort(rows["lower"].to_numpy()), np.sort(rows["upper"].fill_null(np.inf).to_numpy())
-    steps = np.union1d(lower[lower <= budget], upper[upper <= budget])
+    steps: Floats = np.empty(0)
+    for part in parts:
+        costs = np.concatenate(part.bounds())
+        if len(steps := np.union1d(steps, costs[costs <= budget])) > CURVE_POINTS:
+            break
     if len(steps) > CURVE_POINTS:
         steps = settle(np.linspace(0, budget, CURVE_POINTS + 1))
     elif budget <= CURVE_POINTS:
         steps = np.union1d(steps, np.arange(np.floor(budget) + 1))
     steps = np.union1d(steps, [0, budget])
-    proven, unbroken = ((len(rows) - np.searchsorted(a, steps, "right")) / len(rows) for a in (lower, upper))
-    points = zip(steps.tolist(), proven.tolist(), unbroken.tolist(), strict=True)
+    total, within = 0, np.zeros((2, len(steps)), np.int64)
+    for part in parts:
+        total += len(part.chunk.rows)
+        within += [np.searchsorted(np.sort(costs), steps, "right") for costs in part.bounds()]
+    points = zip(steps.tolist(), *((total - within) / total).tolist(), strict=True)
     return [dict(zip(("budget", "proven", "unbroken"), point, strict=True)) for point in points]

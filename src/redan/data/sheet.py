@@ -8,10 +8,10 @@ from typing import Self
 
 import numpy as np
 import polars as pl
-from scipy import sparse
 
 from redan.core import limits
 from redan.core.arrays import Bools, Ints, Matrix, blocks, take_columns, to_dense
+from redan.core.spool import join_rows
 from redan.data import roles
 from redan.data.cells import compact, is_number
 
@@ -122,14 +122,6 @@ def matrix(numbers: pl.DataFrame) -> Matrix:
         part = numbers[block] if plain else numbers[block].cast(pl.Float64)
         pieces.append(compact(part.to_numpy(order="c", writable=True)))
     return join_rows(pieces) if pieces else np.empty(numbers.shape)
-
-
-def join_rows(pieces: list[Matrix]) -> Matrix:
-    if len(pieces) == 1:
-        return pieces[0]
-    if any(sparse.issparse(piece) for piece in pieces):
-        return sparse.vstack([sparse.csr_array(piece) for piece in pieces], format="csr")
-    return np.concatenate(pieces)
 
 
 def positions(among: Sequence[str], names: Iterable[str]) -> list[int]:

@@ -11,8 +11,9 @@ from scipy import sparse
 
 from redan.core import limits
 from redan.core.arrays import Matrix, take_columns
+from redan.core.spool import join_rows
 from redan.data.cells import is_number, to_text
-from redan.data.sheet import Sheet, join_rows, positions
+from redan.data.sheet import Sheet, positions
 
 
 def stack(source: str, sheets: Iterable[Sheet]) -> Sheet:

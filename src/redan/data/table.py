@@ -1,6 +1,6 @@
 """Rows of features, with what is known about where they came from."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, Self
@@ -8,8 +8,10 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
+from scipy import sparse
 
-from redan.core.arrays import Bools, Ints, Matrix, stored, take_columns, zero_one
+from redan.core.arrays import Bools, Ints, Matrix, stored, take_columns, to_csr, zero_one
+from redan.core.spool import Spool, join_rows
 
 # Columns that a flow layout adds to `Table.side` where the records allow: the flow's start in
 # seconds since 1970 (Float64; a time with no zone is taken as UTC), and its source address.
@@ -30,7 +32,11 @@ def numbered(width: int) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Table:
-    """Features and labels. Nothing in it is ever written to: `X` may be the caller's own array."""
+    """Features and labels. Nothing in it is ever written to: `X` may be the caller's own array.
+
+    Where `whole` is set, `X`, `y`, `rows`, `side` and the length are only those of the input's first chunk.
+    Everything else speaks for all of it, and `chunks` gives its rows.
+    """
 
     names: tuple[str, ...]
     # uint8 where every cell is 0 or 1, float32 only where the caller's data was, otherwise float64.
@@ -62,6 +68,10 @@ class Table:
     open_ended: bool = False
     # True where the input held its numbers as float32, which `X` does not show if they are all 0 or 1.
     single: bool = False
+    # The column of `side` that names each malicious row's family or attack class.
+    family: str | None = None
+    # All the chunks, for an input from `stream_table` that has more than one.
+    whole: "Whole | None" = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -80,21 +90,64 @@ class Table:
     @cached_property
     def zero_one(self) -> Bools:
         """For each column, whether all its cells are 0, 1 or missing."""
-        return zero_one(self.X)
+        return zero_one(self.X) if self.whole is None else self.whole.zero_one
 
     @cached_property
     def gaps(self) -> frozenset[str]:
         """The features that have missing cells."""
-        if self.X.dtype.kind != "f" or not len(self):
-            return frozenset()
-        if stored(self.X) is self.X:
-            columns = np.flatnonzero(np.isnan(self.X.min(axis=0)))
-        else:
-            columns = np.unique(self.X.indices[np.isnan(self.X.data)])
-        return frozenset(self.names[column] for column in columns)
+        gaps = _gaps(self.X) if self.whole is None else self.whole.gaps
+        return frozenset(self.names[column] for column in np.flatnonzero(gaps))
+
+    @cached_property
+    def counts(self) -> tuple[int, int]:
+        """The benign rows and the malicious rows."""
+        return _counts(self.y) if self.whole is None else (self.whole.counts[0], self.whole.counts[1])
+
+    def chunks(self, side: bool = False) -> Iterator[Self]:
+        """All the rows, in tables that fit in memory. Without `side`, they may have only its `family`."""
+        if self.whole is None:
+            yield self
+            return
+        for at, (X, y, rows, brief) in enumerate(self.whole.chunks):
+            X = to_csr(X, self.whole.dtype) if self.whole.sparse else X.astype(self.whole.dtype, copy=False)
+            yield replace(self, X=X, y=y, rows=rows, side=self.whole.side(at) if side else brief, whole=None)
+
+    def over(self, whole: "Whole") -> Self:
+        """This table's description, for those rows."""
+        first = next(replace(self, whole=whole).chunks(side=True))
+        return replace(first, whole=whole) if len(whole.chunks) > 1 else first
+
+    def remade(self, make: Callable[["Table"], Matrix], side: bool = False, **changes: Any) -> Self:
+        """The same rows, with the features that `make` gives for each chunk."""
+        if self.whole is None:
+            return replace(self, X=make(self), **changes)
+        chunks = (replace(chunk, X=make(chunk)) for chunk in self.chunks(side))
+        return replace(self, **changes).over(Whole(chunks, self.whole.side))
+
+    def gather(self, benign: Ints | None = None, malicious: Ints | None = None) -> Self:
+        """In memory, the rows of each class that have these sorted places in it. None takes them all."""
+        parts = [chunk.take(index) for chunk, index in self.picks(benign, malicious)]
+        X, y, rows = (join_rows([getattr(part, name) for part in parts]) for name in ("X", "y", "rows"))
+        sides = [part.side for part in parts if part.side is not None]
+        return replace(parts[0], X=X, y=y, rows=rows, side=join_rows(sides) if sides else None)
+
+    def picks(self, benign: Ints | None, malicious: Ints | None) -> Iterator[tuple[Self, Ints]]:
+        """Each chunk, with the positions in it of the rows that `gather` would take."""
+        seen = [0, 0]
+        for chunk in self.chunks():
+            taken = np.ones(len(chunk), bool)
+            for label, places in enumerate((benign, malicious)):
+                if places is not None:
+                    own = np.flatnonzero(chunk.y == label)
+                    first, end = np.searchsorted(places, [seen[label], seen[label] + len(own)])
+                    taken[own] = False
+                    taken[own[places[first:end] - seen[label]]] = True
+                    seen[label] += len(own)
+            yield chunk, np.flatnonzero(taken)
 
     def take(self, index: Ints) -> Self:
         """The rows at these positions of the table."""
+        assert self.whole is None, "only a table in memory has positions"
         return replace(
             self,
             X=self.X[index],
@@ -112,4 +165,39 @@ class Table:
             for column, values in self.categories.items()
             if (left := tuple(value for value in values if indicator(column, value) in kept))
         }
-        return replace(self, names=names, X=take_columns(self.X, source), categories=categories)
+        return self.remade(lambda chunk: take_columns(chunk.X, source), names=names, categories=categories)
+
+
+class Whole:
+    """The chunks of a table, kept on disk, and what holds over all of them.
+
+    `side` gives a chunk's other columns, by its number. They are seldom read, and so are kept apart.
+    """
+
+    def __init__(self, chunks: Iterable[Table], side: Callable[[int], pl.DataFrame | None]) -> None:
+        self.chunks, self.side = Spool[tuple[Matrix, Any, Ints, pl.DataFrame | None]](), side
+        self.dtype, self.sparse, self.length, self.counts = np.dtype(np.uint8), False, 0, [0, 0]
+        self.zero_one: Any = True
+        self.gaps: Any = False
+        for chunk in chunks:
+            family = None if chunk.side is None or chunk.family is None else chunk.side[chunk.family]
+            self.chunks.append((chunk.X, chunk.y, chunk.rows, None if family is None else family.to_frame()))
+            self.dtype = np.result_type(self.dtype, chunk.X.dtype)
+            self.sparse |= sparse.issparse(chunk.X)
+            self.length += len(chunk)
+            self.counts = np.add(self.counts, _counts(chunk.y)).tolist()
+            self.zero_one, self.gaps = self.zero_one & zero_one(chunk.X), self.gaps | _gaps(chunk.X)
+
+
+def _counts(y: NDArray[np.int8] | None) -> tuple[int, int]:
+    return (0, 0) if y is None else (len(y) - (ones := int(np.count_nonzero(y))), ones)
+
+
+def _gaps(X: Matrix) -> Bools:
+    gaps = np.zeros(X.shape[1], bool)
+    if X.dtype.kind != "f" or not X.shape[0]:
+        return gaps
+    if stored(X) is X:
+        return np.isnan(X.min(axis=0))
+    gaps[X.indices[np.isnan(X.data)]] = True
+    return gaps

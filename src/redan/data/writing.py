@@ -156,25 +156,28 @@ _WRITERS: dict[str, Callable[[Table, IO[bytes]], None]] = {
 
 
 def digest(table: Table) -> str:
-    """SHA-256 of the names, values and labels: the same however the values are stored."""
-    sha = hashlib.sha256(json.dumps([table.names, len(table), table.y is None]).encode())
-    where, what = hashlib.sha256(), hashlib.sha256()
-    X, width = table.X, len(table.names)
-    for block in [slice(0, len(table))] if sparse.issparse(X) else blocks(*X.shape):
-        if sparse.issparse(X):
-            at = np.repeat(np.arange(len(table), dtype=np.int64) * width, np.diff(X.indptr)) + X.indices
-            values = X.data
-        else:
-            cells = to_dense(X[block], X.dtype).ravel()
-            found = np.flatnonzero(cells != 0)
-            at, values = found + block.start * width, cells[found]
-        where.update(at.astype("<i8", copy=False).data)
-        # NaN has many bit patterns, and 1, the commonest value by far, needs no bytes of its own.
-        other = values != 1
-        what.update(
-            np.column_stack([at[other], np.where(np.isnan(values[other]), np.nan, values[other])]).tobytes()
-        )
+    """SHA-256 of the names, values and labels: the same however the values are stored or cut in chunks."""
+    where, what, width, length = hashlib.sha256(), hashlib.sha256(), len(table.names), 0
+    for chunk in table.chunks():
+        X = chunk.X
+        for block in [slice(0, len(chunk))] if sparse.issparse(X) else blocks(*X.shape):
+            if sparse.issparse(X):
+                at = np.repeat(np.arange(len(chunk), dtype=np.int64) * width, np.diff(X.indptr)) + X.indices
+                values = X.data
+            else:
+                cells = to_dense(X[block], X.dtype).ravel()
+                at = np.flatnonzero(cells != 0)
+                values = cells[at]
+            at += (length + block.start) * width
+            where.update(at.astype("<i8", copy=False).data)
+            # NaN has many bit patterns, and 1, the commonest value by far, needs no bytes of its own.
+            other = values != 1
+            values = np.where(np.isnan(values[other]), np.nan, values[other])
+            what.update(np.column_stack([at[other], values]).tobytes())
+        length += len(chunk)
+    sha = hashlib.sha256(json.dumps([table.names, length, table.y is None]).encode())
     sha.update(where.digest() + what.digest())
-    if table.y is not None:
-        sha.update(table.y.astype(np.int8).tobytes())
+    for chunk in table.chunks():
+        if chunk.y is not None:
+            sha.update(chunk.y.astype(np.int8).tobytes())
     return sha.hexdigest()

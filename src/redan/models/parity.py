@@ -1,11 +1,12 @@
 """The check that stands between a converted model and any proof about it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from redan.core.arrays import Bools, Floats, Matrix, cells_at, with_cells, zero_one
 from redan.core.errors import InputError
+from redan.core.spool import join_rows
 from redan.models.detector import Detector, NotLowerable
 from redan.models.forms import Blend, Forest, Form, Lowered
 
@@ -18,17 +19,33 @@ def checked(detector: Detector, X: Matrix, scores: Floats, editable: Bools, seed
 
     `scores` are the library's for `X`, and `editable` marks the columns that an attacker may change.
     """
+    return checked_in_chunks(detector, lambda: [(X, scores)], editable, seed)
+
+
+def checked_in_chunks(
+    detector: Detector, chunks: Callable[[], Iterable[tuple[Matrix, Floats]]], editable: Bools, seed: int
+) -> Lowered:
+    """As `checked`, for rows and scores that come in chunks. How they are cut changes no probe."""
     try:
         lowered = detector.lower()
     except InputError:
         raise
     except ValueError as error:
         raise NotLowerable(f"its conversion failed: {error}") from error
-    if lowered.form.width != X.shape[1]:
-        raise NotLowerable(f"its conversion reads {lowered.form.width:,} columns, not {X.shape[1]:,}")
-    compare(lowered, X, scores, "audited")
-    if X.shape[0] and editable.any():
-        edited = _edit(lowered.form, X, editable, np.random.default_rng(seed))
+    if lowered.form.width != len(editable):
+        raise NotLowerable(f"its conversion reads {lowered.form.width:,} columns, not {len(editable):,}")
+    count, plain = 0, np.ones(len(editable), bool)
+    for X, scores in chunks():
+        compare(lowered, X, scores, "audited")
+        count, plain = count + len(scores), plain & zero_one(X)
+    if count and editable.any():
+        rng = np.random.default_rng(seed)
+        wanted, back = np.unique(rng.integers(count, size=PROBES), return_inverse=True)
+        parts = []
+        for X, scores in chunks():
+            parts.append(X[wanted[(wanted >= 0) & (wanted < len(scores))]])
+            wanted = wanted - len(scores)
+        edited = _edit(lowered.form, join_rows(parts)[back], plain, editable, rng)
         compare(lowered, edited, detector.score(edited), "edited")
     return lowered
 
@@ -50,9 +67,8 @@ def _forests(form: Form) -> Iterator[Forest]:
     return (member for member in members if isinstance(member, Forest))
 
 
-def _edit(form: Form, X: Matrix, editable: Bools, rng: np.random.Generator) -> Matrix:
-    """Rows of `X` with a few cells changed: 0/1 cells flipped, others moved onto or beside a split."""
-    rows = X[rng.integers(X.shape[0], size=PROBES)]
+def _edit(form: Form, X: Matrix, plain: Bools, editable: Bools, rng: np.random.Generator) -> Matrix:
+    """`X` with a few cells a row changed: `plain` cells flipped, others moved onto or beside a split."""
     row = np.repeat(np.arange(PROBES), rng.integers(1, _MOST_EDITS + 1, PROBES))
     column = rng.choice(np.flatnonzero(editable), len(row))
     cut = np.full(len(row), np.nan)
@@ -68,11 +84,11 @@ def _edit(form: Form, X: Matrix, editable: Bools, rng: np.random.Generator) -> M
     once = np.unique(row * X.shape[1] + column, return_index=True)[1]
     row, column, cut = row[once], column[once], cut[once]
 
-    old = cells_at(rows, row, column)
+    old = cells_at(X, row, column)
     new = (old == 0).astype(X.dtype)
     if X.dtype.kind == "f":
-        new = np.where(zero_one(X)[column], new, _moved(old, cut, X.dtype, rng))
-    return with_cells(rows, row, column, new)
+        new = np.where(plain[column], new, _moved(old, cut, X.dtype, rng))
+    return with_cells(X, row, column, new)
 
 
 def _moved(old: Floats, cut: Floats, dtype: np.dtype, rng: np.random.Generator) -> Floats:

@@ -30,10 +30,14 @@ def threshold_at_fpr(benign_scores: Floats, fpr: float) -> float:
     scores = scores[~np.isnan(scores)]
     if not len(scores):
         raise InputError("A false-positive rate needs benign rows. Add some, or give a threshold instead.")
-    # The margin lets 0.29 of 100 rows be 29, which the product of the floats falls just short of.
-    allowed = min(math.floor(fpr * len(scores) + 1e-9), len(scores) - 1)
-    rank = len(scores) - 1 - allowed
+    rank = rank_at_fpr(len(scores), fpr)
     return float(np.partition(scores, rank)[rank])
+
+
+def rank_at_fpr(count: int, fpr: float) -> int:
+    """The place of that threshold among `count` benign scores, sorted."""
+    # The margin lets 0.29 of 100 rows be 29, which the product of the floats falls just short of.
+    return max(0, count - 1 - math.floor(fpr * count + 1e-9))
 
 
 def auc(y: Any, scores: Floats) -> float:
