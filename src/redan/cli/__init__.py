@@ -8,11 +8,13 @@ import typer
 
 from redan.cli import (
     audit,
+    bitflip,
     compare,
     demo,
     flow_filter,
     harden,
     predict,
+    protect,
     report,
     reproduce,
     rules,
@@ -36,6 +38,8 @@ for command in (
     rules.rules,
     audit.audit,
     harden.harden,
+    bitflip.bitflip,
+    protect.protect,
     compare.compare,
     report.report,
     serve.serve,

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
 
-from redan.core import limits
+from redan.core import limits, sealing
 from redan.core.errors import InputError
 
 FORMAT = 1
@@ -23,6 +23,8 @@ class Contents:
     kind: str
     meta: dict[str, Any]
     arrays: Mapping[str, NDArray[Any]]
+    # Of the file that it was read from, if that was a protected one.
+    protection: sealing.Protection | None = None
 
     def digest(self) -> str:
         """SHA-256 over the JSON and over every array's name, type, shape and bytes."""
@@ -42,20 +44,31 @@ def pack(contents: Contents) -> bytes:
 
 def is_container(head: bytes) -> bool:
     """Whether a file that starts with these 64 bytes is a `.redan` file."""
-    return head[8:].startswith(b'{"__metadata__":{"redan"')
+    return head[8:].startswith(b'{"__metadata__":{"redan"') or sealing.is_sealed(head)
 
 
-def unpack(path: Path) -> Contents:
-    """Read and verify a `.redan` file."""
-    remedy = "Restore it from a copy, or train it again."
+def unpack(path: Path, signing: bool = False) -> Contents:
+    """Read and verify a `.redan` file, repairing what was read if it is protected.
+
+    Where a model key is set, the file must be signed with it, unless it is opened for `signing`.
+    """
+    remedy, key, protection = "Restore it from a copy, or train it again.", sealing.model_key(), None
     try:
         limits.MODEL_BYTES.check(path.stat().st_size, path)
-        with safe_open(path, framework="np") as file:
-            header = json.loads(file.metadata()["redan"])
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        # One reading serves the checks and the arrays, so that the file cannot change in between.
+        with path.open("rb") as file:
+            data = file.read(path.stat().st_size)
+        if sealing.is_sealed(data):
+            data, protection = sealing.unseal(data, key, path)
+        if not signing:
+            sealing.require_signed(protection, key, path)
+        arrays = load(data)
+        header = json.loads(
+            json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]["redan"]
+        )
         if header["format"] != FORMAT:
             raise InputError(f"{path} has format {header['format']!r}, not {FORMAT}. Upgrade Redan.")
-        contents, checksum = Contents(header["kind"], header["meta"], arrays), header["sha256"]
+        contents, checksum = Contents(header["kind"], header["meta"], arrays, protection), header["sha256"]
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
     except (SafetensorError, json.JSONDecodeError, KeyError, TypeError, RecursionError) as error:

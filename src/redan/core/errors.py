@@ -11,6 +11,10 @@ class InputError(ValueError):
     """Bad input. The message names the file, the cause and the remedy."""
 
 
+class IntegrityError(InputError):
+    """A model is damaged beyond repair, or lacks the signature that a key calls for. It gives no answers."""
+
+
 class ProofError(RuntimeError):
     """The referee confirmed an evasion below a proven bound: a bug in Redan, never in the input."""
 

@@ -39,6 +39,8 @@ class Options:
     gaps: frozenset[str] = frozenset()
     # Threads that the model's library may use.
     jobs: int = 1
+    # Whether it is opened in order to be signed, and so need not be signed yet though a model key is set.
+    signing: bool = False
 
 
 @dataclass(frozen=True)

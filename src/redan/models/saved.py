@@ -11,11 +11,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 
-from redan.core import container, limits
+from redan.core import container, limits, sealing
 from redan.core.arrays import Floats, Ints, Matrix, take_columns
 from redan.core.atomic import replacing
 from redan.core.errors import InputError
+from redan.core.integrity import Watch
 from redan.models.detector import Detector, Options
 from redan.models.forms import Lowered, Pool, storage
 from redan.models.forms.pool import Session
@@ -44,6 +46,15 @@ class Model:
     probability: bool = True
     # SHA-256 of the file that it was read from.
     digest: str | None = None
+    # What opening its file showed, if that was protected. It then checks itself, with `watch`, as it scores.
+    protection: sealing.Protection | None = None
+    watch: Watch | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        if self.protection:
+            # What scoring caches must be there to be covered.
+            _ = self._live, self.lowered.score(sparse.csr_array((1, self.n_features_in_)))
+            object.__setattr__(self, "watch", Watch(self))
 
     def __repr__(self) -> str:
         return (
@@ -52,18 +63,22 @@ class Model:
 
     def detector(self, options: Options | None = None) -> Detector:
         """The model as the auditor sees it. No option changes how a saved model is read."""
+        start, found = self._sessions, self.protection.notes if self.protection else ()
         return Detector(
             description=self.description,
-            score=self.lowered.score,
+            score=self._watched(self.lowered.score),
             lower=lambda: self.lowered,
             threshold=self.threshold,
             probability=self.probability,
             names=self.names,
             width=self.n_features_in_,
             digest=self.digest,
-            notes=(MOVES,) if self._sessions else (),
-            session=self._sessions,
+            notes=(MOVES, *found) if start else found,
+            session=(lambda seed: self._watched(start(seed))) if start and self.watch else start,
         )
+
+    def _watched(self, score: Callable[[Matrix], Floats]) -> Callable[[Matrix], Floats]:
+        return partial(self.watch.scores, score) if self.watch else score
 
     @property
     def _sessions(self) -> Callable[[int | None], Session] | None:
@@ -77,6 +92,8 @@ class Model:
 
     def pack(self) -> bytes:
         """The bytes of its file. They are read back first, so that no file is written that would not open."""
+        if self.watch:
+            self.watch.check()
         arrays: dict[str, NDArray[Any]] = {}
         meta = {
             "model": storage.encode(self.lowered, arrays),
@@ -88,7 +105,8 @@ class Model:
         }
         contents = container.Contents(KIND, meta, arrays)
         _read(contents, None)
-        return container.pack(contents)
+        plain = container.pack(contents)
+        return sealing.seal(plain, sealing.model_key()) if self.protection else plain
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the `.redan` file, or leave what was there."""
@@ -151,7 +169,9 @@ class Model:
         return np.column_stack([1 - scores, scores])
 
     def _scores(self, X: Any, live: Session | None = None) -> Floats:
-        scores = (live or self.lowered.score)(self._rows(X))
+        if self.watch:
+            self.watch.keep_up()
+        scores = self._watched(live or self.lowered.score)(self._rows(X))
         if np.isnan(scores).any():
             raise InputError(
                 f"The model cannot score row {np.isnan(scores).argmax()}: it has a missing or infinite cell. "
@@ -166,13 +186,15 @@ class Model:
         return take_columns(table.X, inputs)
 
 
-def open_model(path: str | os.PathLike[str]) -> Model:
-    """Read a `.redan` file. Nothing in it is run."""
-    path = Path(path)
-    contents = container.unpack(path)
+def open_model(path: str | os.PathLike[str], signing: bool = False) -> Model:
+    """Read a `.redan` file. Nothing in it is run. `signing` is as in `container.unpack`."""
+    return model_from(container.unpack(Path(path), signing), Path(path))
+
+
+def model_from(contents: container.Contents, path: Path) -> Model:
     if contents.kind == SCAN_KIND:
         raise InputError(
-            f"{path} is a scan detector, which reads connection logs. Use `redan watch` or `redan scan audit`."
+            f"{path} is a scan detector, for connection logs. Use `redan watch` or `redan scan audit`."
         )
     if contents.kind != KIND:
         raise InputError(
@@ -207,4 +229,4 @@ def _read(contents: container.Contents, digest: str | None) -> Model:
     if names is not None and not (len(names) == len({n for n in names if isinstance(n, str)}) == width):
         raise ValueError("it does not have one name for each column")
     columns = None if names is None else tuple(names)
-    return Model(lowered, columns, threshold, description, recipe, probability, digest)
+    return Model(lowered, columns, threshold, description, recipe, probability, digest, contents.protection)

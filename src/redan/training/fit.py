@@ -128,7 +128,7 @@ def fit(
     names = table.names if table.named else None
     record = {"kind": kind, "settings": settings, "seed": seed, "rows": len(y)}
     threshold = 0.5 if inner.probability else 0.0
-    return Model(_in_double(lowered), names, threshold, inner.description, record, inner.probability)
+    return Model(in_double(lowered), names, threshold, inner.description, record, inner.probability)
 
 
 def fitted(estimator: Any, X: Matrix, y: Any) -> Any:
@@ -148,7 +148,7 @@ def library_csr(X: Matrix, dtype: Any) -> Matrix:
     return sparse.csr_matrix((X.data, X.indices.astype(np.int32), X.indptr.astype(np.int32)), shape=X.shape)
 
 
-def _in_double(lowered: Lowered) -> Lowered:
+def in_double(lowered: Lowered) -> Lowered:
     """The form without the allowance for its library's float32: from here on it is the model itself."""
     form = lowered.form
     own = {"precision": DOUBLE, "extra_slack": 0.0}

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from redan.core import container, limits
+from redan.core import container, limits, sealing
 from redan.core.errors import InputError, first_line
 from redan.models.detector import Detector, Options
 from redan.models.files import packed, pickles
@@ -79,7 +79,9 @@ def _open(path: Path, options: Options) -> Detector:
     with path.open("rb") as file:
         head = file.read(_HEAD)
     if container.is_container(head):
-        return _module("saved").open_model(path).detector(options)
+        return _module("saved").open_model(path, options.signing).detector(options)
+    if not options.signing:
+        sealing.require_signed(None, sealing.model_key(), path)
     if head.startswith(b"PK\x03\x04"):
         return _open_archive(path, options)
     if re.match(_ONNX, head):

@@ -1,0 +1,166 @@
+"""Checks of a model's parameters while they are in memory, and their repair."""
+
+import dataclasses
+import threading
+import time
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from redan.core import correction
+from redan.core.arrays import Floats, Matrix
+from redan.core.errors import IntegrityError
+
+# A check holds for this many seconds, or for PACE times what it took if that is longer.
+PERIOD, PACE = 1.0, 100
+_TEXT = ("utf-32-le", "surrogatepass")
+# Shared, so that a watch can be copied and pickled with its model.
+_LOCK = threading.Lock()
+
+
+class Watch:
+    """Keeps parity, about 3% of their size, for the arrays, numbers and names in some dataclasses.
+
+    It covers their fields, those of the dataclasses within, and what they have cached so far, so score a
+    row first. What they cache later is dropped at each check, to be worked out again from checked values.
+    """
+
+    def __init__(self, *records: Any) -> None:
+        self._records = list({id(found): found for record in records for found in _within(record)}.values())
+        for record in filter(sparse.issparse, self._records):
+            # SciPy would otherwise sort its indices in place some day, which would look like damage.
+            record.sum_duplicates()
+        self._cells = [(record, name) for record in self._records for name in _plain(record)]
+        self._covered = [set(vars(record)) for record in self._records]
+        parts = self._parts()
+        self._layout = _layout(parts)
+        self._tail = correction.tail_for(b"".join(map(_bytes, parts)))
+        self._checked, self._period, self._failed = time.monotonic(), PERIOD, False
+        # Flipped bits repaired so far.
+        self.repaired = 0
+
+    def check(self) -> int:
+        """The number of flipped bits found and repaired: 0 if all was intact.
+
+        Raises IntegrityError where the damage is beyond repair, and at every check from then on.
+        """
+        with _LOCK:
+            began, spent = time.monotonic(), time.thread_time()
+            try:
+                flips = 0 if self._failed else self._mend()
+            except (correction.BeyondRepair, UnicodeError):
+                self._failed = True
+            if self._failed:
+                raise IntegrityError(
+                    "The model is damaged in memory beyond repair, and gives no answers. Load it again, and "
+                    "test this machine's memory."
+                )
+            for record, covered in zip(self._records, self._covered, strict=True):
+                for name in set(vars(record)) - covered:
+                    if isinstance(getattr(type(record), name, None), cached_property):
+                        vars(record).pop(name, None)
+            if not flips:
+                self._period = max(PERIOD, PACE * (time.thread_time() - spent))
+            self._checked, self.repaired = began, self.repaired + flips
+            return flips
+
+    def keep_up(self) -> None:
+        """Check, if the last check no longer holds."""
+        if self._failed or not 0 <= time.monotonic() - self._checked < self._period:
+            self.check()
+
+    def scores(self, score: Callable[[Matrix], Floats], X: Matrix) -> Floats:
+        """`score(X)`, with the checks that are due before and after it. A repair has it worked out again."""
+        self.keep_up()
+        while True:
+            before = self.repaired
+            try:
+                scores = score(X)
+            except (IndexError, ValueError):
+                # A flipped index shows in this way, or as a row without a score.
+                self.check()
+                if self.repaired == before:
+                    raise
+                continue
+            if np.isnan(scores).any():
+                self.check()
+            self.keep_up()
+            if self.repaired == before:
+                return scores
+
+    def _parts(self) -> list[NDArray[Any]]:
+        return [_as_array(getattr(record, name)) for record, name in self._cells]
+
+    def _mend(self) -> int:
+        parts = self._parts()
+        if _layout(parts) != self._layout:
+            raise correction.BeyondRepair
+        if correction.intact(map(_bytes, parts), self._tail):
+            return 0
+        # An array that two records share is repaired through the first, so compare with a copy.
+        found = b"".join(map(_bytes, parts))
+        data, self._tail, flips = correction.mend(found, self._tail)
+        spans = pairwise(accumulate((part.nbytes for part in parts), initial=0))
+        for (record, name), part, (start, end) in zip(self._cells, parts, spans, strict=True):
+            if data[start:end] != found[start:end]:
+                _restore(record, name, np.frombuffer(data[start:end], part.dtype).reshape(part.shape))
+        # A memory cell that is stuck takes no repair.
+        if not correction.intact(map(_bytes, self._parts()), self._tail):
+            raise correction.BeyondRepair
+        return flips
+
+
+def _is_record(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) or sparse.issparse(value)
+
+
+def _within(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple):
+        for item in value:
+            yield from _within(item)
+    elif _is_record(value):
+        yield value
+        yield from _within(tuple(vars(value).values()))
+
+
+def _plain(record: Any) -> list[str]:
+    """The attributes that are an array, a number or text, or a tuple of one of these."""
+    if sparse.issparse(record):
+        return ["data", "indices", "indptr", "_shape"]
+    firsts = {name: (v[0] if v else None) if isinstance(v, tuple) else v for name, v in vars(record).items()}
+    return [name for name, v in firsts.items() if isinstance(v, np.ndarray | np.generic | int | float | str)]
+
+
+def _as_array(value: Any) -> NDArray[Any]:
+    if isinstance(value[0] if isinstance(value, tuple) else value, str):
+        return np.frombuffer((value if isinstance(value, str) else "".join(value)).encode(*_TEXT), np.uint8)
+    return np.asarray(value)
+
+
+def _restore(record: Any, name: str, good: NDArray[Any]) -> None:
+    old = getattr(record, name)
+    new: Any
+    if isinstance(old, np.ndarray) and old.flags.writeable:
+        old[...], new = good, old
+    elif isinstance(old[0] if isinstance(old, tuple) else old, str):
+        new = good.tobytes().decode(*_TEXT)
+        if isinstance(old, tuple):
+            new = tuple(new[start:end] for start, end in pairwise(accumulate(map(len, old), initial=0)))
+    elif isinstance(old, tuple):
+        new = tuple(good.tolist() if good.ndim == 1 else good.copy())
+    else:
+        new = good.copy() if isinstance(old, np.ndarray) else good.item()
+    vars(record)[name] = new
+
+
+def _bytes(part: NDArray[Any]) -> memoryview:
+    return np.ascontiguousarray(part).reshape(-1).view(np.uint8).data
+
+
+def _layout(parts: list[NDArray[Any]]) -> list[tuple[Any, ...]]:
+    return [(part.dtype, part.shape) for part in parts]
