@@ -127,11 +127,20 @@ def _add_leaves(
     value: Floats,
     total: Floats,
 ) -> None:
+    """An index that a memory fault has flipped gives NaN, not a crash or a loop. Unsigned is quicker."""
+    nodes, width = np.uint64(len(slot)), np.uint64(rows.shape[1])
     for root in roots:
         for row in range(len(rows)):
-            node = root
-            while slot[node] >= 0:
-                cell = rows[row, slot[node]]
+            node, leaf = np.uint64(root), np.nan
+            while node < nodes:
+                column = np.uint64(slot[node])
+                if column >= width:
+                    leaf = value[node] if slot[node] < 0 else np.nan
+                    break
+                cell = rows[row, column]
                 goes_left = missing_left[node] if cell != cell else cell <= threshold[node]
-                node = left[node] if goes_left else right[node]
-            total[row] += value[node]
+                child = np.uint64(left[node] if goes_left else right[node])
+                if child <= node:
+                    break
+                node = child
+            total[row] += leaf
