@@ -18,8 +18,10 @@ from redan.cli import (
     report,
     reproduce,
     rules,
+    scan,
     serve,
     train,
+    watch,
 )
 from redan.core.errors import InputError, ProofError
 from redan.core.text import printable
@@ -45,8 +47,10 @@ for command in (
     serve.serve,
     flow_filter.flow_filter,
     reproduce.reproduce,
+    watch.watch,
 ):
     app.command()(command)
+app.add_typer(scan.app, name="scan")
 
 
 def _show_version(wanted: bool) -> None:

@@ -38,5 +38,6 @@ ANSWER_BYTES = Limit(64 * 2**20, "bytes", "Check that the address is a detection
 KEYS_BYTES = Limit(2**20, "bytes", "Check that it is the file of API keys.")
 FAULT_CELLS = Limit(2**28, "cells to hold for a bit search", "Take a sample of rows with --limit.")
 FAULT_BITS = Limit(2**26, "bits to search", "Search fewer tensors with --tensor, or in int8.")
+CONNECTIONS = Limit(50_000_000, "connections", "Train on fewer days.")
 DENSE_CELLS = Limit(2**32, "cells", "Split it, or store it sparse, as NPZ or svmlight.")
 KNOWN_ROWS = Limit(1_000_000, "rows", "Preload the latest, or one of each family.")

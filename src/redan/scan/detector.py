@@ -16,12 +16,13 @@ from redan.core.atomic import replacing
 from redan.core.errors import InputError
 from redan.models.saved import SCAN_KIND
 from redan.scan.classifier import Classifier
-from redan.scan.features import WIDTH, Windows
+from redan.scan.features import NAMES, WIDTH, Windows
 from redan.scan.memory import Limits, Memory
 from redan.scan.records import CONNECTION, Records, joined
 
 # Records are taken this many at a time, so that their features stay in the processor's cache.
 _BLOCK = 512
+_MINUTE = NAMES.index("flows_60s")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -130,8 +131,11 @@ class Monitor:
             raise InputError("A monitor takes connection records. Read them with redan.scan.logs.read_log.")
         if records.ndim != 1 or not records.flags.c_contiguous:
             records = joined([np.ravel(records)])
-        scores = np.empty(len(records))
+        scores, minute = np.empty(len(records)), np.empty((len(records), 3))
         for at in range(0, len(records), _BLOCK):
             rows = self.windows.push(records[at : at + _BLOCK])
             scores[at : at + _BLOCK], self.features = self.detector.classifier.scores(rows), rows[-1]
-        return self._memory.judge(records, scores)
+            minute[at : at + _BLOCK] = rows[:, _MINUTE : _MINUTE + 3]
+        verdicts = self._memory.judge(records, scores)
+        verdicts["minute"] = np.exp(minute) - 0.5
+        return verdicts

@@ -56,6 +56,7 @@ VERDICT = np.dtype(
         ("since", "f8"),  # That tally's first failure,
         ("trail", "i8"),  # the last four ports, 16 bits each,
         ("failures", "i4"),  # and their number.
+        ("minute", "i4", 3),  # The source's flows, hosts and ports in the last 60 s.
         ("reason", "u1"),
         ("alarm", "?"),
         ("first", "?"),  # Whether the alarm opens a scan: its source had none for QUIET seconds.
@@ -72,7 +73,11 @@ _ENTRY = np.dtype(
 )
 _TCP, _UDP = int(Proto.TCP), int(Proto.UDP)
 _ESTABLISHED = sum(1 << State[name] for name in ("SF", "S1", "S2", "S3"))
-_SYN, _ACK = history_bits("S"), history_bits("A")
+_RESET = 1 << State.RSTO | 1 << State.RSTR
+_SYN, _SYN_ACK, _ACK, _RST, _HANDSHAKE, _REPLIES = map(history_bits, ("S", "H", "A", "R", "hA", "hadf"))
+# An ECHO is a SYN-ACK that answers nothing. Floods that forge addresses spray those over whole networks, so
+# it counts on one host only. So does a DOUBTFUL failure, which may be harmless, at half the weight.
+NEUTRAL, SUCCESS, FAILURE, ECHO, DOUBTFUL = range(5)
 _SCORE, _PORTS = int(Reason.SCORE), int(Reason.PORTS)
 _TARGET = int(Reason.TARGET)
 
@@ -117,17 +122,24 @@ def _doubled(table: Records) -> Records:
 
 @njit(cache=True, nogil=True)
 def outcome(record: np.void) -> int:
-    """1 for an attempt that came to nothing, -1 for a success, 0 for a record that is neither."""
-    if record["proto"] == _UDP:
-        # Much UDP expects no answer, and traceroute counts up through these ports.
-        return 0 if record["resp_pkts"] > 0 or 33_434 <= record["port"] < 33_690 else 1
-    if record["proto"] != _TCP:
-        return 0
-    opened = record["history"] & _SYN != 0
-    if _ESTABLISHED >> record["state"] & 1 or (record["resp_bytes"] > 0 and opened):
-        return -1
-    # Acknowledgements with no handshake are the middle of a connection that the sensor joined late.
-    return 0 if not opened and (record["history"] & _ACK or record["resp_bytes"] > 0) else 1
+    """What a record says about its first contact: one of the five codes above."""
+    history, tcp = record["history"], record["proto"] == _TCP
+    if record["proto"] == _UDP and record["resp_pkts"] == 0:
+        # Calls, games and traceroute go unanswered on high ports all day.
+        return DOUBTFUL if record["port"] < 1024 else NEUTRAL
+    if not tcp or record["orig_pkts"] == 0 < record["resp_pkts"]:
+        return NEUTRAL
+    if _ESTABLISHED >> record["state"] & 1:
+        return SUCCESS
+    if history & _SYN:
+        if not _RESET >> record["state"] & 1:
+            return FAILURE
+        talked = record["resp_bytes"] > 0 or history & _HANDSHAKE == _HANDSHAKE
+        return SUCCESS if talked else FAILURE
+    # Without a SYN, it may be the middle or the end of a connection that the sensor joined late.
+    if history & _REPLIES or history & _RST and not history & _SYN_ACK:
+        return NEUTRAL
+    return ECHO if history & _SYN_ACK else DOUBTFUL if history & _ACK else FAILURE
 
 
 @njit(cache=True, nogil=True)
@@ -215,7 +227,7 @@ def _weigh(
     secret: int,
 ) -> None:
     result, now = outcome(record), marks[2] / 1e6
-    if result == 0:
+    if result == NEUTRAL:
         return
     boost, credit, jitter, rate = limits[4], limits[5], limits[6], max(limits[7], 1e-3) / 3600
     port = np.int64(record["port"]) + (np.int64(record["proto"]) << 16)
@@ -226,24 +238,21 @@ def _weigh(
     contact["ends"], contact["worth"], contact["count"] = now + CONTACT_SECONDS, 1 + known, 1
     if known:
         return
-    if result < 0:
+    if result == SUCCESS:
         for key in keys[1:]:
             for entry in tallies[key & (len(tallies) - 1)]:
                 if entry["key"] == key:
                     entry["ends"] -= credit / rate
         return
 
-    step = 1 + boost * verdict["score"]
+    step = 0.5 if result == DOUBTFUL else 1 + boost * verdict["score"]
     scale = 1 - jitter * (mixed(source, secret) & 0xFFFF) / 0x10000
     tried = _entry(contacts, mixed(host, port), now, marks, 0)
     surveyed = _tally(tallies, host, 0.0 if tried["count"] else 1.0, record, marks, rate)
     tried["ends"], tried["worth"], tried["count"] = now + CONTACT_SECONDS, 1 + tried["count"], 1
     shared = 0 < limits[3] < (surveyed["ends"] - now) * rate
-    # UDP goes unanswered too often for the walks, and counts half on one host.
-    for kind in range(3 if record["proto"] == _TCP else 1):
-        tally = _tally(
-            tallies, keys[kind], step if record["proto"] == _TCP else step / 2, record, marks, rate
-        )
+    for kind in range(3 if result == FAILURE else 1):
+        tally = _tally(tallies, keys[kind], step, record, marks, rate)
         if limits[kind] == 0:
             continue
         pressure, reason = (tally["ends"] - now) * rate / (limits[kind] * scale), _PORTS + kind

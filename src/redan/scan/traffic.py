@@ -13,7 +13,7 @@ from redan.scan.records import Proto, Records, Service, State, address, history_
 START = 1_767_225_600.0  # 2026-01-01, midnight UTC
 HOSTS = 40
 _SERVERS = address("10.0.0.10") + np.arange(16)
-_CLIENTS, _INTERNET, _OUTSIDE = address("10.0.1.1"), address("198.18.0.0"), address("100.64.0.0")
+_CLIENTS, _INTERNET, _OUTSIDE = address("10.0.1.1"), address("198.18.0.0"), address("240.0.0.1")
 _COMMON = np.array([22, 25, 80, 110, 139, 143, 443, 445, 631, 993, 1433, 3306, 3389, 5432, 8080, 9100])
 _SERVICES = {22: "SSH", 25: "SMTP", 53: "DNS", 80: "HTTP", 123: "NTP", 443: "SSL", 993: "SSL", 8080: "HTTP"}
 # The paper's detectors know only scans of ordinary speed: the least and most seconds between probes.

@@ -10,12 +10,15 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from redan.core.arrays import Ints
-from redan.core.errors import InputError
+from redan.core.errors import InputError, listing
+from redan.core.text import counted
+from redan.data.labels import AUTOMATIC, Labels
 from redan.scan import traffic
 from redan.scan.detector import ScanDetector
 from redan.scan.features import WIDTH, Windows, features
 from redan.scan.learners import Rows, learner
-from redan.scan.memory import Limits
+from redan.scan.logs import Paths, Tally, log_files, read_log
+from redan.scan.memory import Limits, Memory
 from redan.scan.records import Records, in_order
 from redan.training.metrics import Metrics
 
@@ -35,6 +38,8 @@ class Corpus:
     origin: str
     split: Literal["time", "random"] = "time"
     seed: int = 0
+    # Sentences for the user: what was simulated, assumed or left out.
+    notes: tuple[str, ...] = ()
 
     @cached_property
     def parts(self) -> tuple[Ints, ...]:
@@ -44,7 +49,7 @@ class Corpus:
             index = np.flatnonzero(self.records["label"] == label)
             if len(index) < _FEWEST:
                 raise InputError(
-                    f"{self.origin} has only {len(index)} {name} records. Give at least {_FEWEST}."
+                    f"{self.origin} has only {len(index)} {name} records. Give a log with at least {_FEWEST}."
                 )
             index = rng.permutation(index) if self.split == "random" else index
             pieces.append(np.split(index, [int(len(index) * share) for share in (_FIT, _FIT + _CHECK)]))
@@ -69,7 +74,38 @@ class Corpus:
 def simulated(hours: float = 24, seed: int = 0, split: Literal["time", "random"] = "time") -> Corpus:
     """The simulated office, with six plain scans an hour."""
     scans = traffic.plain_scans(max(round(6 * hours), 24), hours, seed)
-    return Corpus(in_order(traffic.benign(hours, seed=seed), scans), "simulated traffic", split, seed)
+    records = in_order(traffic.benign(hours, seed=seed), scans)
+    note = "No log was given, so all traffic is simulated, and these figures describe no real network."
+    return Corpus(records, "simulated traffic", split, seed, (note,))
+
+
+def from_logs(
+    paths: Paths, labels: Labels = AUTOMATIC, seed: int = 0, split: Literal["time", "random"] = "time"
+) -> Corpus:
+    """The user's records. Where they have no labelled scans, simulated ones are mixed in."""
+    tally = Tally()
+    records = read_log(paths, labels, tally)
+    origin, notes = listing((file.name for file in log_files(paths)), 3), tally.notes()
+    scans = int((records["label"] == 1).sum())
+    if labels.malicious and not scans:
+        raise InputError(f"{origin}: no record has the label {listing(labels.malicious)}. Check --malicious.")
+    if tally.labels:
+        others = counted(int((records["label"] < 0).sum()), "record")
+        notes.append(f"Labels are in {listing(tally.labels)}. Not learnt from, as neither class: {others}.")
+    else:
+        notes.append("The log has no labels, so it is taken as benign.")
+        # A real log has real scans in it, which must not be learnt as benign.
+        alarms = Memory(Limits(), 1.0, seed).judge(records, np.zeros(len(records)))["alarm"]
+        if len(suspects := np.unique(records["source"][alarms])):
+            records["label"][np.isin(records["source"], suspects)] = -1
+            notes.append(f"Not learnt from, as plainly scanning: {counted(len(suspects), 'source')}.")
+    if scans < _FEWEST <= len(records):
+        first, last = np.quantile(records["ts"], [0.01, 0.99])
+        records = in_order(records, traffic.plain_scans(144, (last - first) / 3600, seed, first))
+        notes.append("Simulated scans are mixed in, so detection is measured on simulated scans.")
+    if (records["label"] == 0).sum() < 5_000:
+        notes.append("That is little benign traffic to learn from. A day of it gives fewer false alarms.")
+    return Corpus(records, origin, split, seed, tuple(notes))
 
 
 def fit(

@@ -2,6 +2,9 @@
 
 import typer
 
+from redan.cli.scan import train
+
 app = typer.Typer(
     help="Train a port-scan detector, attack it and harden it.", no_args_is_help=True, rich_markup_mode=None
 )
+app.command()(train.train)

@@ -1,0 +1,151 @@
+"""From a connection log to one alert for each scan."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from os import PathLike
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+import numpy as np
+
+from redan.core.text import counted
+from redan.scan import following
+from redan.scan.detector import ScanDetector, open_detector
+from redan.scan.logs import Paths, Tally, pieces
+from redan.scan.memory import Reason
+from redan.scan.records import Proto, Records, State, address_text, in_order, joined
+
+Alert = dict[str, Any]
+# A sensor logs a connection when it ends. This many records are held back to be put in order of their start,
+# and judged BLOCK at a time. Both count records, so that the pieces in which a log is read do not show.
+HELD, BLOCK = 2**17, 2**16
+# The seconds that a followed log's records wait for earlier ones, and between looks at the file.
+HOLD, POLL = 2.0, 0.1
+_DAY = 86_400
+
+
+class Watcher:
+    """Puts records in order, and turns a monitor's alarms into alerts. Its memory is bounded."""
+
+    def __init__(self, model: ScanDetector | str | PathLike[str]) -> None:
+        self.detector = model if isinstance(model, ScanDetector) else open_detector(model)
+        self.tally = Tally()
+        self.alerts = 0
+        # Records that came after later ones had been judged, and records dated in the future.
+        self.late = self.postdated = 0
+        self._monitor = self.detector.monitor()
+        self._held: list[Records] = []
+        self._clock = 0.0
+
+    def feed(self, records: Records) -> Iterator[Alert]:
+        """Take records, and give the alerts among those that need wait no longer."""
+        self._held.append(records)
+        while sum(map(len, self._held)) >= HELD + BLOCK:
+            held, self._held = joined(self._held), []
+            ordered, rest = in_order(held[: HELD + BLOCK]), joined([held[HELD + BLOCK :]])
+            del held
+            self._held = [ordered[BLOCK:], rest]
+            yield from self._judge(ordered[:BLOCK])
+
+    def flush(self, until: float = np.inf) -> Iterator[Alert]:
+        """Judge the held records up to this time."""
+        ordered = in_order(*self._held)
+        due = np.searchsorted(ordered["ts"], until, "right")
+        self._held = [ordered[due:]]
+        for start in range(0, due, BLOCK):
+            yield from self._judge(ordered[start : min(start + BLOCK, due)])
+
+    def read(self, logs: Paths) -> Iterator[Alert]:
+        """The alerts of finished logs."""
+        for records in pieces(logs, self.tally):
+            yield from self.feed(records)
+        yield from self.flush()
+
+    def follow(
+        self, log: str | PathLike[str], stop: Event | None = None, hold: float = HOLD
+    ) -> Iterator[Alert]:
+        """The alerts of a growing log, until `stop` is set."""
+        stop = stop or Event()
+        # When each piece is due, and its latest time.
+        waiting: deque[tuple[float, float]] = deque(maxlen=4096)
+        for records in following.follow(Path(log), self.tally):
+            if records is not None:
+                # One such record would stop the windows' clock until its date.
+                timely = records["ts"] < time.time() + _DAY
+                self.postdated += int((~timely).sum())
+                waiting.append((time.monotonic() + hold, records["ts"].max(initial=0, where=timely)))
+                yield from self.feed(records if timely.all() else records[timely])
+            else:
+                due = []
+                while waiting and waiting[0][0] <= time.monotonic():
+                    due.append(waiting.popleft()[1])
+                if due:
+                    yield from self.flush(max(due))
+            if stop.wait(POLL if records is None else 0):
+                break
+        yield from self.flush()
+
+    def notes(self) -> list[str]:
+        """What the user should know about the records so far."""
+        told = (
+            (self.late, "came too late to be put in order, and counted as of their arrival"),
+            (self.postdated, "lay more than a day in the future, and were passed over"),
+            (self._monitor.windows.crowded, "left the 60 s window early, to bound the memory"),
+        )
+        return [
+            *self.tally.notes(),
+            *(f"{counted(count, 'record')} {what}." for count, what in told if count),
+        ]
+
+    def _judge(self, records: Records) -> Iterator[Alert]:
+        if len(records) == BLOCK and records["ts"][-1] < self._clock - 60:
+            # Not stragglers: the log has gone back in time, as files given in the wrong order do.
+            self._monitor.reset()
+            self._clock = 0.0
+        self.late += int(np.searchsorted(records["ts"], self._clock))
+        self._clock = max(self._clock, records["ts"][-1])
+        verdicts = self._monitor.observe(records)
+        for at in np.flatnonzero(verdicts["first"]):
+            self.alerts += 1
+            yield _alert(records[at], verdicts[at])
+
+
+def watch(
+    model: ScanDetector | str | PathLike[str], log: Any, *, follow: bool = False, stop: Event | None = None
+) -> Iterator[Alert]:
+    """The alerts that `redan watch` writes. Without `follow`, `log` may be several files or folders."""
+    watcher = Watcher(model)
+    return watcher.follow(log, stop) if follow else watcher.read(log)
+
+
+def _alert(record: np.void, verdict: np.void) -> Alert:
+    source = address_text(record["source"], record["source_high"])
+    target = address_text(record["target"], record["target_high"])
+    ts, port, failures = float(record["ts"]), int(record["port"]), int(verdict["failures"])
+    reason = Reason(verdict["reason"])
+    evidence: dict[str, Any] = {"state": State(record["state"]).name, "score": float(verdict["score"])}
+    evidence["last_minute"] = dict(zip(("flows", "hosts", "ports"), verdict["minute"].tolist(), strict=True))
+    if failures:
+        ports = [int(verdict["trail"]) >> 16 * back & 0xFFFF for back in reversed(range(min(failures, 4)))]
+        evidence |= {"failures": failures, "since": float(verdict["since"]), "last_ports": ports}
+    told = {
+        Reason.SCORE: f"made a connection to {target} that the classifier takes for a probe",
+        Reason.PORTS: f"tried {failures} ports of {target} in vain",
+        Reason.WALK: f"failed at {failures} first contacts, with few successes between",
+        Reason.SWEEP: f"tried port {port} of {failures} hosts in vain",
+        Reason.TARGET: f"tried {failures} ports of {target} in vain, and other sources tried more",
+    }
+    return {
+        "ts": ts,
+        "time": datetime.fromtimestamp(ts, UTC).isoformat(timespec="microseconds"),
+        "source": source,
+        "target": target,
+        "port": port,
+        "proto": Proto(record["proto"]).name.lower(),
+        "reason": reason.name.lower(),
+        "summary": f"{source} {told[reason]}.",
+        "evidence": evidence,
+    }
