@@ -1,6 +1,6 @@
 """When a row counts as near a remembered one, and exact searches for such rows.
 
-Distances are edits: the bits in which two sketches differ. A sketch folded to one word differs in no more
+Distances are edits: the bits in which two sketches differ. A sketch folded to two words differs in no more
 bits than the whole, so a vectorised pass over the folds rules out nearly every row, and never a near one.
 """
 
@@ -27,7 +27,7 @@ REMOVAL = 5
 VERSION = 0.2
 # A query's scale is its size, or its mean distance to SAMPLE remembered rows where that is less.
 SAMPLE = 32
-_BLOCK = 128
+_BLOCK = 64
 
 
 @intrinsic
@@ -38,11 +38,20 @@ def _bits(context: Any, word: Any) -> Any:
 
 
 @njit(cache=True, nogil=True, inline="always")
-def _fold(code: Any) -> Any:
-    folded = code[0]
-    for word in range(1, WORDS):
-        folded ^= code[word]
-    return folded
+def _lowest(word: Any) -> tuple[int, Any]:
+    """The place of the lowest bit that is set, and the word without it."""
+    below = word - np.uint64(1)
+    return _bits(word ^ below) - 1, word & below
+
+
+@njit(cache=True, nogil=True, inline="always")
+def _fold(code: Any) -> tuple[Any, Any]:
+    return code[0] ^ code[2] ^ code[4] ^ code[6], code[1] ^ code[3] ^ code[5] ^ code[7]
+
+
+@njit(cache=True, nogil=True, inline="always")
+def _at_least(folds: Any, slot: Any, folded: tuple[Any, Any]) -> int:
+    return _bits(folds[0, slot] ^ folded[0]) + _bits(folds[1, slot] ^ folded[1])
 
 
 @njit(cache=True, nogil=True, inline="always")
@@ -62,7 +71,8 @@ def _double_cost(edits: int, growth: int) -> int:
 @njit(cache=True, nogil=True)
 def put(held: Any, folds: Any, sizes: Any, slot: int, records: Any, row: int) -> None:
     held[slot] = records[row]
-    folds[slot], sizes[slot] = _fold(records[row].code), records[row].size
+    folds[0, slot], folds[1, slot] = _fold(records[row].code)
+    sizes[slot] = records[row].size
 
 
 @njit(cache=True, nogil=True)
@@ -89,17 +99,16 @@ def nearest_flagged(
     )
     near = max(1, int(step))
     folded, best, slot, crowd = _fold(code), max(near, far // 2), -1, 0
-    hits = np.empty(_BLOCK, np.bool_)
     for start in range(0, count, _BLOCK):
-        own_folds, own_sizes, found = folds[start : min(start + _BLOCK, count)], sizes[start:], 0
-        for at in range(len(own_folds)):
-            least = _bits(own_folds[at] ^ folded)
-            hit = (least <= best) & ((least <= near) | (_double_cost(least, size - own_sizes[at]) <= far))
-            hits[at] = hit
-            found += hit
-        for at in range(len(own_folds) if found else 0):
-            if not hits[at]:
-                continue
+        # Bit k of `hits` stands for slot start + k. Unsigned indices let the loop be vectorised.
+        hits = np.uint64(0)
+        for at in range(min(_BLOCK, count - start)):
+            place = np.uint64(start + at)
+            least = _at_least(folds, place, folded)
+            hit = (least <= best) & ((least <= near) | (_double_cost(least, size - sizes[place]) <= far))
+            hits |= np.uint64(hit) << np.uint64(at)
+        while hits:
+            at, hits = _lowest(hits)
             other = held[start + at]
             edits, chained = _apart(code, other.code), other.kind == SUSPECTED
             if edits <= best and (
@@ -117,12 +126,12 @@ def vouched_for(held: Any, folds: Any, count: int, records: Any, row: int, scale
     code, most = records[row].code, min(edits, max(2, int(VERSION * scale)))
     folded = _fold(code)
     for start in range(0, count, _BLOCK):
-        own_folds, found = folds[start : min(start + _BLOCK, count)], 0
-        for at in range(len(own_folds)):
-            found += _bits(own_folds[at] ^ folded) <= most
-        for at in range(len(own_folds) if found else 0):
-            if _bits(own_folds[at] ^ folded) <= most:
-                other = held[start + at]
-                if other.kind == PASSED and _apart(code, other.code) <= most:
-                    return True
+        hits = np.uint64(0)
+        for at in range(min(_BLOCK, count - start)):
+            hits |= np.uint64(_at_least(folds, np.uint64(start + at), folded) <= most) << np.uint64(at)
+        while hits:
+            at, hits = _lowest(hits)
+            other = held[start + at]
+            if other.kind == PASSED and _apart(code, other.code) <= most:
+                return True
     return False

@@ -20,7 +20,7 @@ class Shelf:
         self.capacity, self.forgotten = capacity, 0
         self.held, self._folds, self._sizes = (
             np.zeros(0, RECORD),
-            np.zeros(0, np.uint64),
+            np.zeros((2, 0), np.uint64),
             np.zeros(0, np.int16),
         )
         # Each key's slot, and each lot's keys, the stalest first.
@@ -49,7 +49,7 @@ class Shelf:
         elif slot == len(self.held):
             room = min(max(1024, 2 * slot), self.capacity) - slot
             self.held, self._folds, self._sizes = (
-                np.concatenate([part, np.zeros(room, part.dtype)])
+                np.concatenate([part, np.zeros((*part.shape[:-1], room), part.dtype)], axis=-1)
                 for part in (self.held, self._folds, self._sizes)
             )
         nearness.put(self.held, self._folds, self._sizes, slot, records, row)

@@ -1,0 +1,83 @@
+"""A guard round whatever model the user holds, for rows in whatever form."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from redan.auditor.binding import open_for
+from redan.core.arrays import Floats, Ints, Matrix, take_columns
+from redan.data import Table, align
+from redan.defenses.guard.guard import Answer, Guard
+from redan.models.detector import Detector, Options
+from redan.models.function import unlowerable
+from redan.models.load import as_detector
+
+REMEMBERS = "The guard has seen each malicious row unedited, and the table's benign rows, before the attack."
+
+
+class Guarded:
+    """What `redan.guard` returns. The model is opened on the first rows, which show how to call it."""
+
+    def __init__(
+        self, model: Any, start: Callable[[Detector], Guard], read: Callable[[Any], tuple[Table, Options]]
+    ) -> None:
+        self._model, self._start, self._read = model, start, read
+        self._guard: Guard | None = None
+        self._opening = threading.Lock()
+
+    def predict(self, X: Any, client: str = "") -> Ints:
+        """1 for each row that is flagged, otherwise 0. Each row is one query."""
+        return self.answer(X, client).flagged.astype(np.int64)
+
+    def answer(self, X: Any, client: str = "") -> Answer:
+        """The verdicts, with alerts for your log."""
+        guard, rows = self._rows(X)
+        return guard.answer(rows, str(client))
+
+    def preload(self, X: Any) -> None:
+        """Flag these known-bad rows, and suspect their neighbours, for good."""
+        guard, rows = self._rows(X)
+        guard.preload(rows)
+
+    def detector(self, options: Options) -> Detector:
+        """As the auditor sees it. An audit questions a copy, and leaves no trace in this guard."""
+        return as_target(
+            self._guard.copy() if self._guard else self._start(as_detector(self._model, options))
+        )
+
+    def _rows(self, X: Any) -> tuple[Guard, Matrix]:
+        table, options = self._read(X)
+        with self._opening:
+            if self._guard is None:
+                detector = open_for(self._model, table, options)
+                first, inputs = align(table, detector.names, detector.width)
+                # A model without names is held to these, so that a row has one sketch in any column order.
+                names = tuple(first.names[column] for column in inputs) if first.named else None
+                self._guard = self._start(replace(detector, names=detector.names or names, width=len(inputs)))
+        model = self._guard.model
+        table, inputs = align(table, model.names, model.width)
+        return self._guard, take_columns(table.X, inputs)
+
+
+def as_target(guard: Guard) -> Detector:
+    """A stateful detector, whose scores are 1 for flagged and 0 otherwise."""
+
+    def score(X: Matrix) -> Floats:
+        answer = guard.answer(X)
+        return np.where(answer.unscored, np.nan, answer.flagged)
+
+    model = guard.model
+    return Detector(
+        f"{model.description}, behind a guard",
+        score,
+        unlowerable("its guard gives verdicts only"),
+        0.5,
+        names=model.names,
+        width=model.width,
+        notes=(*(() if model.session else model.notes), REMEMBERS),
+        digest=model.digest,
+        stateful=True,
+    )
