@@ -13,8 +13,10 @@ from redan.cli.reproduce import PAPERS, study_module
 # other files has `saved(record, folder)`.
 VIEWS = {
     "audit": "redan.report.audit",
+    "bitflip": "redan.faults.view",
     "comparison": "redan.report.comparison",
     "hardening": "redan.defenses.view",
+    "scan-lab": "redan.scan.lab.view",
 }
 
 Markdown = Annotated[bool, Option("--markdown", help="Print a summary for a pull request.")]

@@ -2,9 +2,10 @@
 
 import typer
 
-from redan.cli.scan import train
+from redan.cli.scan import lab, train
 
 app = typer.Typer(
     help="Train a port-scan detector, attack it and harden it.", no_args_is_help=True, rich_markup_mode=None
 )
 app.command()(train.train)
+app.command()(lab.lab)

@@ -1,0 +1,1 @@
+"""Real probes between two network namespaces that can reach nothing else."""

@@ -1,0 +1,99 @@
+"""The lab's three experiments. Each gives its part of the result, as JSON."""
+
+import re
+import time
+from collections.abc import Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from redan.core.progress import Progress
+from redan.scan import probes
+from redan.scan.detector import ScanDetector
+from redan.scan.lab.inside import SOURCES
+from redan.scan.lab.live import LiveNetwork
+from redan.scan.network import KIND_NAMES
+from redan.scan.probes import PAYLOADS, Port, Probe
+from redan.scan.records import AMOUNTS, Records, State, address
+from redan.scan.watch import Watcher
+
+Record = dict[str, Any]
+# nmap's letter for each type of scan.
+SCANS = {"SYN": "S", "connect": "T", "FIN": "F", "NULL": "N", "Xmas": "X", "ACK": "A"}
+# For each of nmap's timings: the ports to scan, and the most seconds to give it. -T0 waits five minutes a probe.
+TIMINGS = {0: (12, 9_000), 1: (12, 600), 2: (30, 120), 3: (200, 120), 4: (200, 120), 5: (200, 120)}
+_COMPARED = ("state", *(name for name in AMOUNTS if name != "duration"))
+
+
+def against_simulator(network: LiveNetwork) -> list[Record]:
+    """Every probe and payload on every state of port: the real record beside the simulated one."""
+    cases = list(product(Probe, Port, PAYLOADS))
+    sent = [network.send(0, int(network.ports(state)[0]), kind, size) for kind, state, size in cases]
+    records = network.sensor.records(network.log())
+    return [
+        {
+            "probe": KIND_NAMES[kind],
+            "port": state.name.lower(),
+            "payload": size,
+            "real": _fields(network.matched(records, 0, source_port)),
+            "simulated": _fields(probes.probe(kind, state, size, ts=0, port=1)),
+        }
+        for (kind, state, size), source_port in zip(cases, sent, strict=True)
+    ]
+
+
+def _fields(records: Records) -> Record:
+    return {name: int(records[name][0]) for name in _COMPARED} | {"state": State(records["state"][0]).name}
+
+
+def learn_live(
+    network: LiveNetwork, detector: ScanDetector, episodes: int, length: int, seed: int, progress: Progress
+) -> Record:
+    """A black-box DQN learns on the lab. Its moves are then made again in the simulator, on the same ports."""
+    from redan.scan.agents import learn, replay
+    from redan.scan.environment import ScanEnv
+
+    began = time.monotonic()
+    live = learn(ScanEnv(detector, network=network, length=length), "dqn", episodes, seed, progress).trace
+    seconds = time.monotonic() - began
+    moves = iter(live.action.ravel().tolist())
+    simulated = replay(ScanEnv(detector, length=length), lambda _: next(moves), episodes, seed)
+    return {
+        "seconds": round(seconds, 1),
+        "probes": live.action.size,
+        "evasion": (~live.flagged).mean(axis=1).tolist(),
+        "simulated_evasion": (~simulated.flagged).mean(axis=1).tolist(),
+        "same_verdict": int((live.flagged == simulated.flagged).sum()),
+        "same_finding": int((live.resolved == simulated.resolved).sum()),
+    }
+
+
+def against_nmap(
+    network: LiveNetwork, detector: ScanDetector, scans: Sequence[tuple[str, int]], progress: Progress
+) -> list[Record]:
+    """Each type and timing of scan, beside a bystander's traffic, judged by a fresh `watch`."""
+    found = []
+    for source, (kind, timing) in enumerate(scans):
+        progress("Scanning with nmap", source, len(scans))
+        ports, seconds = TIMINGS[timing]
+        network.bystand()
+        said = network.hosts.ask("nmap", source, SCANS[kind], timing, list(range(1, ports + 1)), seconds)
+        network.bystand()
+        records, watcher = network.sensor.records(network.log()), Watcher(detector)
+        alerts = [*watcher.feed(records), *watcher.flush()]
+        own = records[records["source"] == address(SOURCES[source])]
+        times = [alert["ts"] for alert in alerts if alert["source"] == SOURCES[source]]
+        found.append(
+            {
+                "scan": kind,
+                "timing": timing,
+                "ports": len(np.unique(own["port"])),
+                "seconds": round(float(np.ptp(own["ts"])), 2),
+                "open_found": sorted(map(int, re.findall(r"(\d+)/open/", said))),
+                "alerts": len(times),
+                "ports_before_alert": len(np.unique(own["port"][own["ts"] < times[0]])) if times else None,
+                "other_alerts": len(alerts) - len(times),
+            }
+        )
+    return found

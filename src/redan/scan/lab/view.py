@@ -1,0 +1,82 @@
+"""The lab's result as a report."""
+
+from redan.core.text import counted, percent
+from redan.report.document import Block, Command, Document, Facts, Lines, Section, Series, Table
+from redan.report.folder import Record
+
+
+def document(record: Record) -> Document:
+    findings, sections = [], []
+    for part, describe in (("nmap", _nmap), ("records", _records), ("agent", _agent)):
+        if part in record:
+            finding, section = describe(record[part])
+            findings.append(finding)
+            sections.append(section)
+    facts = [
+        ("Detector", record["detector"]),
+        ("Sensor", f"{record['sensor']}, run on the packets at the target's interface"),
+        (
+            "Network",
+            "Linux's own TCP, between two namespaces with no route out and no other traffic to speak of",
+        ),
+    ]
+    again = Section("How to repeat this run", [Command(record["command"], "Timings will differ a little.")])
+    return Document("Port-scan lab", findings[0], [*findings[1:], Facts(facts)], [*sections, again])
+
+
+def _nmap(scans: list[Record]) -> tuple[str, Section]:
+    caught, others = sum(scan["alerts"] > 0 for scan in scans), sum(scan["other_alerts"] for scan in scans)
+    rows = [
+        (
+            scan["scan"],
+            f"-T{scan['timing']}",
+            str(scan["ports"]),
+            f"{scan['seconds']:.1f}",
+            str(len(scan["open_found"])),
+            str(scan["alerts"]),
+            "no alert" if scan["ports_before_alert"] is None else str(scan["ports_before_alert"]),
+        )
+        for scan in scans
+    ]
+    head = ("scan", "timing", "ports", "seconds", "found open", "alerts", "ports before the alert")
+    finding = f"The detector caught {caught} of {len(scans)} real nmap scans, with {counted(others, 'alert')} on others."
+    return finding, Section("nmap against the detector", [Table(head, rows)])
+
+
+def _records(cases: list[Record]) -> tuple[str, Section]:
+    differing = [case for case in cases if case["real"] != case["simulated"]]
+    rows = [
+        (case["probe"], case["port"], str(case["payload"]), name, str(real), str(case["simulated"][name]))
+        for case in differing
+        for name, real in case["real"].items()
+        if real != case["simulated"][name]
+    ]
+    blocks: list[Block] = [
+        "Each of the five probes, with each payload, went to an open, a closed and a filtered port. "
+        "The state, and the packets and bytes each way, were compared."
+    ]
+    if rows:
+        blocks.append(Table(("probe", "port", "payload", "field", "real", "simulated"), rows))
+    finding = f"{len(cases) - len(differing)} of {len(cases)} simulated records equal the real ones."
+    return finding, Section("The simulator against real TCP", blocks)
+
+
+def _agent(run: Record) -> tuple[str, Section]:
+    episodes, probes = range(1, len(run["evasion"]) + 1), run["probes"]
+    lines = [
+        Series("lab", episodes, run["evasion"]),
+        Series("simulator, same moves", episodes, run["simulated_evasion"], dashed=True),
+    ]
+    facts = [
+        ("Run", f"{counted(len(episodes), 'episode')}, {probes} probes, {run['seconds']:.0f} s"),
+        ("Unflagged", f"{percent(run['evasion'][-1])} of the last episode's probes"),
+        ("Same finding", f"{run['same_finding']} of {probes} probes told as much of their port as simulated"),
+    ]
+    note = (
+        "The paper trains for 500 episodes. A run of a few shows that the loop works, not what can be learnt."
+    )
+    finding = (
+        f"The simulator gave the lab's verdict on {run['same_verdict']} of a live agent's {probes} probes."
+    )
+    chart = Lines(lines, "episode", "probes not flagged", y_scale="share")
+    return finding, Section("A DQN learning live", [Facts(facts), chart, note])
