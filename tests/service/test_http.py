@@ -1,3 +1,4 @@
+import ctypes
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -169,21 +170,18 @@ def test_unsafe_settings_are_refused_before_anything_listens(model, monkeypatch,
         Keys.read()
 
 
-def test_a_damaged_model_gives_no_verdict_until_its_own_file_restores_it(model):
-    with served(model, check_every=0.05) as client:
+def test_a_flipped_bit_is_repaired_and_worse_damage_stops_verdicts_until_the_file_restores_them(model):
+    with served(model, check_every=0.05, guard=None) as client:
+        weights = client.desk.engine.detector.lower().form.layer.weights
+        ctypes.c_uint8.from_address(weights.ctypes.data + 7).value ^= 128
+        until(lambda: {"event": "model_repaired", "bits": 1} in client.lines)
+        assert client.flagged(family(0)[0]) == [True]
+
         saved = model.read_bytes()
         model.write_bytes(saved[:-1] + bytes([saved[-1] ^ 1]))
-        weights = client.desk.engine.detector.lower().form.layer.weights
-        flip(weights)
+        ctypes.memset(weights.ctypes.data, 0x5B, weights.nbytes)
         until(lambda: client.get("/healthz").status_code == 503)
         assert client.ask(family(0)[0]).status_code == 503
         model.write_bytes(saved)
         until(lambda: client.get("/healthz").status_code == 200)
         assert client.flagged(family(0)[0], {}) == [True, False]
-        assert {"integrity_failure", "model_restored"} <= {line["event"] for line in client.lines}
-
-
-def flip(array):
-    import ctypes
-
-    ctypes.c_uint8.from_address(array.ctypes.data + 7).value ^= 128

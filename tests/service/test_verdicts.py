@@ -10,7 +10,7 @@ from scipy import sparse
 from serving import served
 
 from redan.auditor.binding import bind
-from redan.core.errors import InputError
+from redan.core.errors import InputError, IntegrityError
 from redan.data import read_table
 from redan.models.detector import Options
 from redan.models.forms import Layer, Linear, Lowered, Pool
@@ -18,7 +18,7 @@ from redan.models.load import as_detector
 from redan.models.saved import Model
 from redan.service.engine import Engine
 from redan.service.refusal import Refusal
-from redan.service.scoring import faithful, probes
+from redan.service.scoring import faithful
 from redan.service.settings import Settings
 
 xgboost = pytest.importorskip("xgboost")
@@ -64,9 +64,9 @@ def test_unnamed_columns_and_thresholds_that_rows_lie_on(tmp_path, kind):
 def test_a_form_is_used_only_if_it_agrees_with_its_library(tmp_path):
     boosted(tmp_path / "m.json", BITS, Y)
     detector = as_detector(tmp_path / "m.json")
-    lowered = faithful(detector, probes(20))
+    lowered = faithful(detector, BITS)
     wrong = replace(lowered, form=replace(lowered.form, bias=lowered.form.bias + 0.01))
-    assert faithful(replace(detector, lower=lambda: wrong), probes(20)) is None
+    assert faithful(replace(detector, lower=lambda: wrong), BITS) is None
 
 
 def test_a_number_may_be_missing_but_not_left_out(tmp_path):
@@ -114,7 +114,9 @@ def test_data_supplies_the_categories_that_a_file_lacks(tmp_path):
 def test_a_raw_flow_record_is_read_as_in_a_file(tmp_path, layout):
     counts = rng.integers(0, 4, (300, 4)) * 100.0
     if layout == "argus":
-        records = pd.DataFrame(counts + [0, 1, 300, 0], columns=["Dur", "TotPkts", "TotBytes", "SrcBytes"])
+        records = pd.DataFrame(
+            np.add(counts, [0, 1, 300, 0]), columns=["Dur", "TotPkts", "TotBytes", "SrcBytes"]
+        )
         records = records.assign(Proto="tcp", SrcAddr="192.0.2.1")
     else:
         records = pd.DataFrame(counts, columns=["orig_pkts", "resp_pkts", "orig_ip_bytes", "resp_ip_bytes"])
@@ -143,3 +145,12 @@ def test_a_bare_pool_draws_for_each_query_and_a_guarded_one_does_not(tmp_path):
 def test_a_worker_will_not_serve_a_file_that_has_changed(model):
     with pytest.raises(InputError, match="has changed"):
         Engine(Settings(model), b"", digest="0" * 64)
+
+
+def test_a_library_that_has_changed_in_memory_is_noticed(tmp_path, monkeypatch):
+    boosted(tmp_path / "m.json", BITS, Y)
+    engine, predict = Engine(Settings(tmp_path / "m.json", guard=None), b""), xgboost.Booster.inplace_predict
+    assert engine.check() == 0
+    monkeypatch.setattr(xgboost.Booster, "inplace_predict", lambda *a, **k: predict(*a, **k) * 0.99)
+    with pytest.raises(IntegrityError):
+        engine.check()

@@ -45,7 +45,7 @@ def serve(
     ] = None,
     check_every: Annotated[
         float, Option(metavar="SECONDS", help="Between checks of the model's integrity.")
-    ] = 60,
+    ] = 5,
     label: common.Label = None,
     malicious: common.Malicious = None,
     benign: common.Benign = None,

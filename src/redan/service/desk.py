@@ -8,7 +8,8 @@ from dataclasses import asdict
 from itertools import chain
 from typing import Any, NamedTuple
 
-from redan.core.errors import InputError, first_line
+from redan.core.errors import InputError, IntegrityError, first_line
+from redan.core.integrity import PACE
 from redan.service.engine import Engine
 from redan.service.gate import Allowance
 from redan.service.log import Log
@@ -57,8 +58,7 @@ class Desk:
         """Load the model, and learn what the other workers know before answering anything."""
         settings, secret = self.settings, self._secret
         engine, self.shared = Engine(settings, secret.value, digest), None
-        if fault := engine.fault():
-            raise InputError(f"{settings.model} failed its integrity check: {fault}. Restore it from a copy.")
+        engine.check()
         self.metrics.add("integrity_checks")
         if settings.redis:
             name = hashlib.sha256(f"{engine.detector.digest} {engine.threshold!r}".encode()).hexdigest()[:16]
@@ -134,19 +134,30 @@ class Desk:
             self.record()
 
     def _check(self) -> None:
-        self._next_check = time.monotonic() + self.settings.check_every
+        """Repair the model, or else load its file again. Until one of these works there are no verdicts."""
+        started = time.thread_time()
         if self.intact:
             self.metrics.add("integrity_checks")
-            if not (fault := self.engine.fault()):
-                return
-            self.intact = False
-            self.metrics.add("integrity_failures")
-            self.log("integrity_failure", "error", cause=fault)
-        try:
-            self._open(self.engine.detector.digest)
-            self.log("model_restored")
-        except InputError as error:
-            self.log("model_not_restored", "error", cause=str(error))
+            try:
+                if bits := self.engine.check():
+                    self.metrics.add("integrity_repairs", bits)
+                    self.log("model_repaired", "warning", bits=bits)
+            except Exception as error:
+                self._fail(error)
+        if not self.intact:
+            try:
+                self._open(self.engine.detector.digest)
+                self.log("model_restored")
+            except InputError as error:
+                self.log("model_not_restored", "error", cause=str(error))
+        # However large the model, checks take a small share of the time.
+        pace = PACE * (time.thread_time() - started) if self.intact else 0
+        self._next_check = time.monotonic() + max(self.settings.check_every, min(pace, 60))
+
+    def _fail(self, error: Exception) -> None:
+        self.intact, self._next_check = False, 0.0
+        self.metrics.add("integrity_failures")
+        self.log("integrity_failure", "error", cause=first_line(error))
 
     def _answer(self, jobs: list[Job]) -> list[list[bool] | Refusal]:
         """Redis is read before and written after, so a client's next query finds this one on any worker."""
@@ -171,6 +182,9 @@ class Desk:
         try:
             X = self.engine.reader.matrix(list(chain.from_iterable(job.rows for job in jobs)))
             answer = self.engine.answer(X, jobs[0].client)
+        except IntegrityError as error:
+            self._fail(error)
+            return [Refusal(503, _DAMAGED, 5)] * len(jobs)
         except Exception as error:
             # A row that the model's library rejects must not fail the requests beside it.
             if len(jobs) > 1:

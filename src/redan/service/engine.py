@@ -8,15 +8,20 @@ import numpy as np
 
 from redan.api import settle_base
 from redan.auditor.binding import bind, open_for, own_threshold
-from redan.core.arrays import Matrix, take_columns
-from redan.core.errors import InputError
+from redan.core import container
+from redan.core.arrays import Matrix, take_columns, to_csr, to_dense
+from redan.core.errors import InputError, IntegrityError
+from redan.core.integrity import Watch
 from redan.data import Table, align, read_table
+from redan.data.cells import WIDE
 from redan.data.table import numbered
-from redan.defenses.guard import Answer, Guard
+from redan.defenses.guard import Answer, Guard, GuardSettings
 from redan.models.detector import Detector, Options
+from redan.models.forms import Lowered
+from redan.models.graphs.reading import probes
 from redan.models.load import as_detector
 from redan.service.rows import Kinds, Reader, text_columns
-from redan.service.scoring import faithful, hastened, kinds_from, probes
+from redan.service.scoring import faithful, hastened, kinds_from
 from redan.service.settings import Settings
 
 _SAMPLE = 64
@@ -28,21 +33,27 @@ class Engine:
     def __init__(self, settings: Settings, secret: bytes, digest: str | None = None) -> None:
         # A service acts on its verdicts, so a convention in doubt is refused and not guessed.
         options = replace(settings.options, given_threshold=settings.threshold is not None, gated=True)
-        library, X, kinds = _with_data(settings, options) if settings.data else _alone(settings, options)
+        library, X, table = _open(settings, options)
         if digest not in (None, library.digest):
             raise InputError(f"{settings.model} has changed since the service started. Restart the service.")
-        names = library.names or numbered(X.shape[1])
-        lowered = faithful(library, X)
-        self.reader = Reader(names, kinds or kinds_from(lowered, names), settings.most_rows)
         given = settings.threshold
         self.threshold, self.origin = own_threshold(library) if given is None else (given, "given")
-        self.detector = library
-        # A saved model is its own form. A library has its own view of a text column with two values set.
-        if lowered and getattr(library.score, "__self__", None) is not lowered and not self.reader.texts:
-            self.detector = hastened(library, lowered, self.threshold)
-        self._library, self._probes, self._expected = library, X, (library.score(X), self.detector.score(X))
-        self.guard = settings.guard and Guard(self.detector, self.threshold, settings.guard, secret)
-        self._live = library.session(secrets.randbits(64)) if library.session else None
+        self.detector, lowered = _quickest(library, X, self.threshold, settings)
+        scorers = [library] if self.detector is library else [library, self.detector]
+        self._tests = [(scorer.score, X, scorer.score(X)) for scorer in scorers]
+        self._watch = Watch(lowered) if lowered else None
+        if table is None:
+            names = library.names or numbered(X.shape[1])
+            kinds = kinds_from(lowered, names)
+        else:
+            bound = bind(self.detector, table, options)
+            self.detector, table, names = bound.detector, bound.table, bound.table.names
+            numeric = () if table.open_ended else [names[j] for j in np.flatnonzero(~table.zero_one)]
+            kinds = Kinds(numeric, closed=_unlisted(settings, options, library, table))
+            X = _sample(table)
+        self.reader = Reader(names, kinds, settings.most_rows)
+        self._live = self.detector.session(secrets.randbits(64)) if self.detector.session else None
+        self.guard = _guard(self.detector, self.threshold, settings, secret, X) if settings.guard else None
         if self.guard and settings.known_bad:
             self.guard.preload(_known_bad(settings, names))
 
@@ -50,37 +61,56 @@ class Engine:
         if self.guard:
             return self.guard.answer(X, client)
         scores = (self._live or self.detector.score)(X)
-        return Answer(scores > (0.5 if self._live else self.threshold), [], np.isnan(scores))
+        return Answer(scores > self.threshold, [], np.isnan(scores))
 
-    def fault(self) -> str | None:
-        """What is wrong with the model in memory, if anything."""
-        now = (self._library.score(self._probes), self.detector.score(self._probes))
-        if not np.allclose(now, self._expected, rtol=1e-5, atol=1e-7, equal_nan=True):
-            return "it scores its test rows differently"
-        return None
-
-
-def _alone(settings: Settings, options: Options) -> tuple[Detector, Matrix, None]:
-    detector = as_detector(settings.model, options)
-    width = len(detector.names) if detector.names else detector.width
-    if not width:
-        raise InputError(
-            f"{settings.model} does not say how many features it reads. Give --data with some rows."
-        )
-    return replace(detector, width=width), probes(width), None
+    def check(self) -> int:
+        """The number of flipped bits that were repaired. Raises IntegrityError for any other damage."""
+        repaired = self._watch.check() if self._watch else 0
+        # A library keeps its parameters out of reach, so it is known by its answers.
+        for score, X, expected in self._tests:
+            if not np.allclose(score(X), expected, rtol=1e-5, atol=1e-7, equal_nan=True):
+                raise IntegrityError("The model does not score its test rows as it did. Check the model.")
+        return repaired
 
 
-def _with_data(settings: Settings, options: Options) -> tuple[Detector, Matrix, Kinds]:
-    assert settings.data is not None
+def _open(settings: Settings, options: Options) -> tuple[Detector, Matrix, Table | None]:
+    """The model, rows in its column order to test it on, and the user's table."""
+    if settings.data is None:
+        detector = as_detector(settings.model, options)
+        if not (width := len(detector.names) if detector.names else detector.width):
+            raise InputError(f"{settings.model} does not say how many features it reads. Give --data.")
+        return detector, probes(width) if width < WIDE else to_csr(probes(width)), None
     table = read_table([settings.data], settings.labels, need_labels=False)
     model, table = settle_base(settings.model, table, options)
     detector = open_for(model, table, options)
-    bound = bind(detector, table, options)
-    table = bound.table
-    numeric = () if table.open_ended else [table.names[j] for j in np.flatnonzero(~table.zero_one)]
-    rows = np.unique(np.linspace(0, len(table) - 1, _SAMPLE).astype(int))
-    kinds = Kinds(numeric, closed=_unlisted(settings, options, detector, table))
-    return bound.detector, table.X[rows].astype(np.float64), kinds
+    aligned, source = align(table, detector.names, detector.width)
+    return detector, take_columns(_sample(aligned), source), table
+
+
+def _sample(table: Table) -> Matrix:
+    X = table.X[np.unique(np.linspace(0, len(table) - 1, _SAMPLE).astype(int))]
+    return to_dense(X) if X.shape[1] < WIDE else to_csr(X)
+
+
+def _quickest(
+    library: Detector, X: Matrix, threshold: float, settings: Settings
+) -> tuple[Detector, Lowered | None]:
+    """The detector to ask, and its form if that is known to be faithful."""
+    with settings.model.open("rb") as file:
+        if container.is_container(file.read(64)):
+            return library, library.lower()
+    lowered = faithful(library, X)
+    # A library has its own view of a text column with two values set.
+    plain = not text_columns(library.names or ())
+    return hastened(library, lowered, threshold) if lowered and plain else library, lowered
+
+
+def _guard(detector: Detector, threshold: float, settings: Settings, secret: bytes, X: Matrix) -> Guard:
+    # A rehearsal loads the compiled searches, so that no client waits for them.
+    rehearsal = Guard(detector, threshold, GuardSettings(reach=4))
+    rehearsal.preload(X[::2])
+    rehearsal.answer(X)
+    return Guard(detector, threshold, settings.guard, secret)
 
 
 def _unlisted(settings: Settings, options: Options, detector: Detector, table: Table) -> set[str]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from redan.report.document import Command, Document, Facts, Section, Table
+from redan.report.document import Block, Command, Document, Facts, Section, Table
 from redan.service.rows import Body
 from redan.service.settings import Settings
 
@@ -47,7 +47,7 @@ def document(openapi: dict[str, Any], settings: Settings) -> Document:
     ]
     key = ["-H", "Authorization: Bearer KEY"] if settings.keys.clients else []
     limits = f"{settings.most_rows:,} rows and {settings.max_bytes:,} bytes a request"
-    lead = [
+    lead: list[Block] = [
         Table(("Route", "Answer"), [*routes, ("GET /openapi.json", "This interface, for code generators.")]),
         Facts([("Rows", str(Body.__doc__)), ("Limits", limits)]),
         Command(["curl", *key, "--json", '{"rows": [{"FEATURE": 1}]}', "URL/v1/predict"], "Ask about a row"),

@@ -15,7 +15,8 @@ SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0, np.inf)
 _OPEN = {
     "rows": "Rows answered.",
     "integrity_checks": "Checks of the model's integrity.",
-    "integrity_failures": "Checks that found the model damaged.",
+    "integrity_repairs": "Flipped bits of the model that were repaired.",
+    "integrity_failures": "Checks that found the model damaged beyond repair.",
 }
 GUARD_TOTALS = {
     "suspected": "Rows that the guard flagged and the model alone would have passed.",
@@ -43,7 +44,7 @@ class Metrics:
         self._own[_PLACE[cell]] += amount
 
     def set(self, cell: str, value: float) -> None:
-        self._own[_PLACE[cell]] = value  # type: ignore[call-overload]
+        self._own[_PLACE[cell]] = value
 
     def request(self, status: int, seconds: float) -> None:
         self._own[_PLACE[status]] += 1

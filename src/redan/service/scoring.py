@@ -1,34 +1,18 @@
-"""A model opened with no table to go by, and a quicker way to its own verdicts."""
+"""What a lowered form adds to a library: a quicker way to its verdicts, and the kinds of its features."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-from scipy import sparse
 
-from redan.core.arrays import Floats, Matrix, blocks, stored, to_csr
-from redan.data.cells import WIDE
+from redan.core.arrays import Floats, Matrix, stored
 from redan.models.detector import Detector, NotLowerable
 from redan.models.forms import Blend, Dense, Forest, Linear, Lowered
 from redan.models.parity import checked
 from redan.service.rows import Kinds
 
-_PROBES = 64
 # Libraries cast to float32 and refuse what overflows, each in its own way.
 _ORDINARY = 1e30
-
-
-def probes(width: int, seed: int = 0) -> Matrix:
-    """Synthetic rows: 0/1 ones from empty to half full, and then counts of every size."""
-    rng = np.random.default_rng(seed)
-    most = min(width, WIDE) / width / 2
-    parts = []
-    for block in blocks(_PROBES, width):
-        row = np.arange(_PROBES)[block, None]
-        cells = rng.random((len(row), width)) < np.where(row < 48, most * row / 48, 2 * most)
-        parts.append(to_csr(cells * np.where(row < 48, 1, np.round(10 ** rng.uniform(0, 6, cells.shape)))))
-    X = sparse.vstack(parts, format="csr")
-    return X if width >= WIDE else X.toarray()
 
 
 def faithful(detector: Detector, X: Matrix) -> Lowered | None:

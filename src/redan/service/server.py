@@ -162,8 +162,8 @@ class _Worker:
 
 def _supervise(post: Post, log: Log, ready: Callable[[Facts], None]) -> None:
     stopping = threading.Event()
-    for number in _SIGNALS:
-        signal.signal(number, lambda *_: stopping.set())
+    for kind in _SIGNALS:
+        signal.signal(kind, lambda *_: stopping.set())
     workers = [_Worker(replace(post, number=number)) for number in range(post.settings.workers)]
     first: dict[int, Facts] = {}
     try:

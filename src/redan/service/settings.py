@@ -36,7 +36,7 @@ class Settings:
     workers: int = 1
     redis: str | None = field(default=None, repr=False)
     # Seconds between checks of the model's integrity.
-    check_every: float = 60.0
+    check_every: float = 5.0
 
     def __post_init__(self) -> None:
         if not is_loopback(self.host) and not self.keys.clients:
