@@ -1,8 +1,9 @@
 """Redan from Python."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -21,7 +22,10 @@ from redan.core.atomic import check_outputs
 from redan.core.errors import InputError
 from redan.core.progress import Progress, silent
 from redan.core.threads import thread_count
-from redan.data import Labels, Table, read_table, svmlight, table_from
+from redan.data import Labels, Table, read_table, stream_table, svmlight, table_from
+from redan.defenses.guard import Guard, GuardSettings
+from redan.defenses.guard.audited import behind_guard
+from redan.defenses.guard.guarded import Guarded
 from redan.models.detector import Options
 from redan.models.remote import MAX_QUERIES, RATE, TIMEOUT, Remote, is_url
 from redan.models.saved import Model, open_model
@@ -54,6 +58,7 @@ def audit(
     queries: int | None = None,
     attack: str | None = None,
     fingerprint: bool = False,
+    guard: bool = False,
     limit: int | None = None,
     require: float | None = None,
     effort: float = 1.0,
@@ -66,6 +71,7 @@ def audit(
     trust_pickle: bool = False,
     zeros: Literal["missing", "value"] | None = None,
     index_base: int | None = None,
+    family: str | None = None,
     api_key: str | None = None,
     rate: float = RATE,
     timeout: float = TIMEOUT,
@@ -81,9 +87,14 @@ def audit(
     are the options of `redan audit`. Neither the model nor the data is altered.
 
     `model` may also be the URL of a service that you run, which `api_key` to `max_queries` apply to.
+    It may be what `redan.guard` returns, of which a copy is attacked; `guard` puts a new one round the model.
     """
+    guard = guard or isinstance(model, Guarded)
     if is_url(model):
+        if guard:
+            raise InputError("A service has its own guard, if any. Leave out --guard.")
         model = Remote(model, api_key, rate, timeout, max_queries)
+    if guard or isinstance(model, Remote):
         access = "labels" if access == "full" and attack is None else access
     settings = Settings(
         budget, threshold, fpr, attack, limit, require, effort, seed, access, queries, fingerprint
@@ -92,7 +103,7 @@ def audit(
         check_outputs(*(Path(out, name) for name in FILES))
     if zeros not in (None, "missing", "value"):
         raise InputError(f"zeros is {zeros!r}. Give 'missing' or 'value'.")
-    labels = Labels(label, _texts(malicious), _texts(benign))
+    labels = Labels(label, _texts(malicious), _texts(benign), family)
     options = Options(
         labels.malicious, labels.benign, zeros, trust_pickle, container=_container(X), jobs=thread_count(jobs)
     )
@@ -103,22 +114,63 @@ def audit(
         **reading,
         trust_pickle=trust_pickle,
         index_base=index_base,
+        family=family,
     )
     with ExitStack() as stack:
         folder = None if out is None else Path(out)
         if folder is not None:
             stack.enter_context(journal.holding(folder))
         site = Site(stack.enter_context(_cluster(scheduler, model, settings)), folder)
-        table = _table(X, y, labels, index_base)
-        model, table = settle_base(model, table, settings.shown_in(options))
+        table = _table(X, y, labels, index_base, partial(stream_table, progress=progress))
+        behind: dict[str, Any] = {}
+        if not isinstance(model, Guarded):
+            model, table = settle_base(model, table, settings.shown_in(options))
+        if guard:
+            table = granted(table, seed)
+            model, settings, behind = behind_guard(model, table, settings, options)
         if isinstance(model, Remote):
             table, settings = within_cap(model, granted(table, seed), settings)
         result = audit_table(model, table, rules, settings, options, progress, site)
-        result.record["inputs"] = given
+        result.record.update(behind, inputs=given)
         if folder is not None:
             result.write(folder)
             journal.forget(folder)
     return result
+
+
+def guard(
+    model: Any,
+    *,
+    threshold: float | None = None,
+    known_bad: Any = None,
+    memory: int = 100_000,
+    reach: float = 1.0,
+    period: float = 3600.0,
+    secret: str | bytes | None = None,
+    malicious: LabelValues = None,
+    benign: LabelValues = None,
+    trust_pickle: bool = False,
+    zeros: Literal["missing", "value"] | None = None,
+) -> Guarded:
+    """Put a detector behind the guard of `redan serve`, which flags walks away from rows that it flagged.
+
+    `predict(X, client)` gives the verdicts, `answer` adds alerts for your log, and `audit` measures it.
+    `model` and rows are as in `audit`. `known_bad` holds rows to preload. Without a `secret`, one is drawn.
+    """
+    labels, settings = Labels(None, _texts(malicious), _texts(benign)), GuardSettings(memory, reach, period)
+    given = Settings(threshold=threshold).threshold is not None
+
+    def read(X: Any) -> tuple[Table, Options]:
+        options = Options(
+            labels.malicious, labels.benign, zeros, trust_pickle, given, container=_container(X)
+        )
+        return X if isinstance(X, Table) else table_from(X), options
+
+    key = secret.encode() if isinstance(secret, str) else secret
+    guarded = Guarded(model, partial(Guard, threshold=threshold, settings=settings, secret=key), read)
+    if known_bad is not None:
+        guarded.preload(known_bad)
+    return guarded
 
 
 def harden(
@@ -260,7 +312,9 @@ def _container(X: Any) -> Literal["array", "sparse", "pandas", "polars"]:
     return "sparse" if sparse.issparse(X) else "pandas" if hasattr(X, "iloc") else "array"
 
 
-def _table(X: Any, y: Any, labels: Labels, index_base: int | None = None) -> Table:
+def _table(
+    X: Any, y: Any, labels: Labels, index_base: int | None = None, read: Callable[..., Table] = read_table
+) -> Table:
     if isinstance(X, Table):
         return X
     paths = X if isinstance(X, list | tuple) else [X]
@@ -269,7 +323,7 @@ def _table(X: Any, y: Any, labels: Labels, index_base: int | None = None) -> Tab
             raise InputError(
                 "X is a file, which brings its own labels. Leave y out, or name them with label=."
             )
-        return read_table([Path(path) for path in paths], labels, index_base=index_base)
+        return read([Path(path) for path in paths], labels, index_base=index_base)
     table = table_from(X, y, labels)
     if table.y is None and not table.named:
         raise InputError("X comes with no labels. Give y: one for each row, 1 for malicious.")

@@ -1,11 +1,10 @@
 """An audit from start to finish."""
 
 import sys
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NoReturn
 
 from redan.auditor import freezing
 from redan.auditor.binding import Bound, bind_rules, own_threshold, refuse_constant
@@ -86,12 +85,15 @@ def audit_table(
     if site.folder and searched.lowered and summary["features"]:
         sample = list(evaded_at(rows(), freezing.sample(summary, settings.seed)))
         X = join_rows([parts[number].chunk.X[index] for number, index, _ in sample])
-        # Only the audit itself may find the form unfaithful, or add a note.
-        with suppress(NotLowerable):
+        try:
             again = replace(searched, score=detector.score)
             summary["freezing"] = freezing.freezing(
                 again, X, stacked([s[2] for s in sample]), summary, options.jobs
             )
+        except NotLowerable as reason:
+            # The model disagreed with its form, so no proof from that form may stand.
+            formless = replace(detector, lower=partial(_refuse_form, reason))
+            return audit_table(formless, table, rules, settings, options, progress, site)
     notes = [*table.notes, *text_notes(table, threat)]
     if (settings.attack or first.outcome.summary) and max(table.counts) > GRANTED_ROWS:
         notes.append(f"The attacker learns from a sample of at most {GRANTED_ROWS:,} rows of each class.")
@@ -116,6 +118,10 @@ def audit_table(
         "curve": curve(parts, budget),
     }
     return Result(record, rows)
+
+
+def _refuse_form(reason: NotLowerable) -> NoReturn:
+    raise reason
 
 
 def _threshold(detector: Detector, benign: Values, settings: Settings, source: str) -> tuple[float, str]:

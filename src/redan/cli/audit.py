@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -27,6 +28,9 @@ def audit(
         bool,
         Option("--fingerprint", help="Spend 10,000 more queries on whether the model moves, and how often."),
     ] = False,
+    guard: Annotated[
+        bool, Option("--guard", help="Attack the model behind the guard of `redan serve`, for labels.")
+    ] = False,
     attack: Annotated[
         str | None, Option(metavar="NAME", help="Run a published attack in place of the search.")
     ] = None,
@@ -38,13 +42,23 @@ def audit(
     ] = None,
     effort: Annotated[float, Option(metavar="FACTOR", help="Multiplies the work that a row may take.")] = 1.0,
     out: Annotated[
-        Path | None, Option(metavar="DIR", help="Write result.json, rows.jsonl and report.html here.")
+        Path | None,
+        Option(
+            metavar="DIR", help="Write result.json, rows.jsonl and report.html here. A stopped run resumes."
+        ),
     ] = None,
     label: common.Label = None,
     malicious: common.Malicious = None,
     benign: common.Benign = None,
+    family: Annotated[
+        str | None,
+        Option(metavar="COLUMN", help="Break the results down by this column, which is no feature."),
+    ] = None,
     seed: common.Seed = 0,
     jobs: common.Jobs = None,
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Search on the Dask cluster that has this scheduler.")
+    ] = None,
     trust_pickle: common.TrustPickle = False,
     zeros: common.Zeros = None,
     index_base: common.IndexBase = None,
@@ -55,6 +69,7 @@ def audit(
     """Find the cheapest evasion of each malicious row, with its proof."""
     keywords = {name: value for name, value in locals().items() if name not in ("model", "data")}
     from redan import api
+    from redan.auditor.journal import FOLDER
     from redan.auditor.result import FILES
     from redan.core.atomic import check_outputs
     from redan.report.terminal import audit_lines
@@ -62,7 +77,12 @@ def audit(
     if out is not None:
         check_outputs(*(out / name for name in FILES), inputs=(Path(model), *data))
     with progress_bar() as progress:
-        result = api.audit(model, data, progress=progress, **keywords)
+        try:
+            result = api.audit(model, data, progress=progress, **keywords)
+        except KeyboardInterrupt:
+            if out is not None and (out / FOLDER).exists():
+                print("Stopped. The same command goes on from the rows that are finished.", file=sys.stderr)
+            raise
     say(*audit_lines(result.record))
     if out is None:
         say("", "Add --out DIR for every row's edits, and a report.")

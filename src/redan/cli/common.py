@@ -98,10 +98,10 @@ def progress_bar() -> Iterator[Progress]:
         if stage not in tasks:
             for earlier in tasks.values():
                 display.update(earlier, visible=False)
-            tasks[stage] = display.add_task(printable(stage), total=total)
+            tasks[stage] = display.add_task(printable(stage), total=total or None)
             if not shown:
                 console.print(f"{printable(stage)}...")
-        display.update(tasks[stage], completed=done, total=total, visible=True)
+        display.update(tasks[stage], completed=done, total=total or None, visible=True)
 
     class Compiling(event.Listener):
         told = False

@@ -1,5 +1,6 @@
 """Files, arrays and frames as tables of features."""
 
+from redan.data.chunking import stream_table
 from redan.data.features import to_frame
 from redan.data.labels import Labels
 from redan.data.matching import align
@@ -17,6 +18,7 @@ __all__ = [
     "digest",
     "indicator",
     "read_table",
+    "stream_table",
     "table_from",
     "to_frame",
     "write_table",

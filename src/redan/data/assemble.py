@@ -1,49 +1,94 @@
-"""From a sheet to a table: find the labels, set identifiers aside, and make features of the rest."""
+"""From sheets to a table: find the labels, set identifiers aside, and make features of the rest.
 
+The sheets are the chunks of one input. Every decision is taken over all of them before any is applied.
+"""
+
+import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
+from typing import Protocol
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
-from scipy import sparse
 
-from redan.core.arrays import Matrix, blocks, stored, take_columns, to_dense
+from redan.core.arrays import take_columns, to_dense
 from redan.core.errors import InputError, listing
+from redan.core.progress import Progress, silent
+from redan.core.spool import Spool
 from redan.core.text import counted
-from redan.data import roles
-from redan.data.cells import to_numbers, to_text
-from redan.data.features import Features, numbers_or_none
-from redan.data.label_column import find_label
-from redan.data.labels import REASONS, Labels, classify
+from redan.data import families
+from redan.data.columns import Column
+from redan.data.features import Features
+from redan.data.gaps import Gaps
+from redan.data.label_column import Labelling, family_column, find_label, label_sample, with_labels_loose
+from redan.data.labels import Labels
 from redan.data.layouts import Layout, recognise
 from redan.data.sheet import Sheet
-from redan.data.table import Table, indicator, numbered
+from redan.data.table import Table, Whole, indicator, numbered
+
+# A note that counts rows, or that names the first row of some kind.
+_TALLY = re.compile(r"(.*: )([\d,]+) rows?\.|(Times are not used).*", re.DOTALL)
+
+
+class Sheets(Protocol):
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[Sheet]: ...
 
 
 def assemble(
-    sheet: Sheet, labels: Labels, *, need_labels: bool, from_file: bool, y: pl.Series | None = None
+    sheets: Sheets,
+    labels: Labels,
+    *,
+    need_labels: bool,
+    from_file: bool,
+    y: pl.Series | None = None,
+    progress: Progress = silent,
 ) -> Table:
-    """The table of a sheet. `y` gives the labels where they are not among its columns.
+    """The table of the sheets. `y` gives a lone sheet's labels where they are not among its columns.
 
     Only a file's cells are tidied (text trimmed, infinities made missing); a caller's stay as they are.
     """
-    if not len(sheet):
-        raise InputError(f"{sheet.source} has no rows. Give data with at least one row.")
-    if odd := [name for name in sheet.frame.columns if name[:1] + name[-1:] == "^$"]:
+    first = next((sheet for sheet in sheets if len(sheet)), None)
+    if first is None:
+        raise InputError(f"{next(iter(sheets)).source} has no rows. Give data with at least one row.")
+    if odd := [name for name in first.frame.columns if name[:1] + name[-1:] == "^$"]:
         raise InputError(
-            f"{sheet.source} has a column {odd[0]!r}, which Polars takes for a pattern. Rename it."
+            f"{first.source} has a column {odd[0]!r}, which Polars takes for a pattern. Rename it."
         )
-    layout = recognise(sheet)
-    sheet, label, aside = find_label(sheet, labels, need_labels and y is None, y, from_file)
-    written = sheet.frame[label] if label else y
-    codes = None
-    if written is not None:
-        sheet, codes = _labelled(sheet, written, labels, layout, need_labels)
+    layout, many = recognise(first), len(sheets) > 1
+    sample = label_sample(sheets, labels) if many else with_labels_loose(first, labels)
+    label, aside = find_label(sample, labels, need_labels and y is None, y, from_file)
+    family = family_column(sample, labels) or families.column_among([n for n in aside if n != label]) or label
+    aside += [family] if family and family not in aside else []
+    labelling = Labelling(sample.frame[label] if label else y, labels, sample.source, layout, need_labels)
+    notes = list(labelling.notes)
     if others := [name for name in aside if name != label]:
-        sheet = sheet.noting(f"Not features, since they describe the label: {listing(others)}.")
-    table = replace(_with_features(sheet, layout, aside, from_file), y=codes, label=label)
-    return _renumbered(table) if not sheet.named and sheet.frame.width and not table.categories else table
+        notes.append(f"Not features, since they describe the label: {listing(others)}.")
+
+    survey, prepared = _Survey(layout, aside, from_file), Spool[tuple[Sheet, NDArray[np.int8] | None]]()
+    for at, sheet in enumerate(sheets if many else [sample]):
+        if len(sheets) > 2:
+            progress("Preparing", at, len(sheets))
+        sheet, codes = labelling.applied(with_labels_loose(sheet, labels) if many else sheet, many)
+        survey.skipped.update(sheet.skipped)
+        if len(sheet):
+            prepared.append((survey.see(sheet.noting(*notes)), codes))
+    survey.settle()
+
+    def built(at: int) -> Table:
+        sheet, codes = prepared[at]
+        table = replace(survey.table(sheet), y=codes, label=label, family=family)
+        return _renumbered(table) if not sheet.named and sheet.frame.width and not table.categories else table
+
+    gaps = Gaps(from_file)
+    table = gaps.count(built(0))
+    if len(prepared) > 1:
+        rest = (gaps.count(built(at)) for at in range(1, len(prepared)))
+        table = table.over(Whole(chain([table], rest), lambda at: built(at).side))
+    return replace(table, notes=(*table.notes, *gaps.notes(survey.names)))
 
 
 def _renumbered(table: Table) -> Table:
@@ -54,102 +99,96 @@ def _renumbered(table: Table) -> Table:
     new = {name: f"column {name[1:]}" for name in table.side.columns}
     order = new | dict(zip(table.names, names, strict=True))
     columns = tuple(order[name] for name in table.columns)
-    return replace(
-        table, names=names, side=table.side.rename(new), label=new.get(table.label or ""), columns=columns
-    )
+    label, family = new.get(table.label or ""), new.get(table.family or "")
+    side = table.side.rename(new)
+    return replace(table, names=names, side=side, label=label, family=family, columns=columns)
 
 
-def _labelled(
-    sheet: Sheet, written: pl.Series, labels: Labels, layout: Layout | None, needed: bool
-) -> tuple[Sheet, NDArray[np.int8] | None]:
-    family = layout.family if layout else str
-    try:
-        y, note = classify(written, labels, sheet.source, family=family, attack_names=layout is not None)
-    except InputError:
-        if needed:
-            raise
-        return sheet, None
-    keep = y >= 0
-    if keep.all():
-        return sheet.noting(note), y
-    if not needed:
-        return sheet, None
-    if not keep.any():
-        raise InputError(
-            f"{sheet.source} has no malicious or benign row. {note} Choose with --malicious and --benign."
-        )
-    left_out = Counter({reason: int((y == code).sum()) for code, reason in REASONS.items()})
-    sheet = replace(sheet.filter(keep), skipped=dict(Counter(sheet.skipped) + left_out))
-    return sheet.noting(note), y[keep]
+class _Survey:
+    """Which columns are features, and of what kind. It must `see` every sheet before it makes a `table`."""
 
+    def __init__(self, layout: Layout | None, aside: list[str], from_file: bool) -> None:
+        self.layout, self.aside, self.from_file = layout, aside, from_file
+        self.kinds: dict[str, Column] = {}
+        self.skipped, self.tallies = Counter[str](), Counter[str]()
+        self.notes: dict[str, str] = {}
+        # How far the first column is from each row's position, while it may be numbering the rows.
+        self.offsets: set[float] = set()
+        self.rows = 0
+        self.common: set[str] = set()
 
-def _with_features(sheet: Sheet, layout: Layout | None, aside: list[str], from_file: bool) -> Table:
-    columns = sheet.columns
-    if layout:
-        sheet, wanted = layout.prepare(sheet)
-        wanted = tuple(name for name in wanted if name not in aside)
-        sheet = sheet.spill(set(sheet.block_names) - set(wanted))
-        chosen = set(wanted)
-        if unused := [name for name in columns if name not in chosen and name not in aside]:
-            sheet = sheet.noting(f"Not features: {listing(unused, 12)}.")
-    else:
-        if sheet.named and from_file and _starts_with_row_numbers(sheet):
-            aside = [*aside, columns[0]]
-            sheet = sheet.spill(columns[:1]).noting(
-                f"Not a feature, since it numbers the rows: {columns[0]!r}."
+    def see(self, sheet: Sheet) -> Sheet:
+        """The sheet, with a flow layout's own columns added."""
+        layout, self.columns = self.layout, sheet.columns
+        if layout:
+            sheet, wanted = layout.prepare(sheet)
+            self.wanted = tuple(name for name in wanted if name not in self.aside)
+            chosen = set(self.wanted)
+            sheet = sheet.spill(set(sheet.block_names) - chosen)
+            if unused := [name for name in self.columns if name not in chosen and name not in self.aside]:
+                sheet = sheet.noting(f"Not features: {listing(unused, 12)}.")
+        else:
+            self.wanted, chosen = self.columns, set(sheet.frame.columns) - set(self.aside)
+            self.offsets |= (
+                _offsets(sheet) if sheet.named and self.from_file and len(self.offsets) < 2 else {-1}
             )
-        wanted, chosen = columns, set(sheet.frame.columns) - set(aside)
-    features, side, identifiers = Features(len(sheet)), [], []
-    features.add_matrix(sheet.block, sheet.block_names)
-    for column in sheet.frame:
-        if column.name not in chosen:
-            side.append(column)
-        elif not _add(features, column, sheet, layout, from_file):
-            side.append(column)
-            identifiers.append(column.name)
-    names = _ordered(wanted, features, side, sheet.source)
-    X = features.join(names) if sheet.frame.width or names != sheet.block_names else sheet.block
-    notes = list(sheet.notes)
-    if identifiers:
-        notes.append(f"Not features, since they look like identifiers: {listing(identifiers, 12)}.")
-    if features.categories:
-        notes.append(f"Text, with one 0/1 feature for each value: {listing(features.categories)}.")
-    if twins := _case_twins(features.categories):
-        notes.append(f"These differ only in case, and are kept apart: {listing(twins)}.")
-    notes += _missing_cells(X, names, from_file)
-    return Table(
-        names,
-        X,
-        None,
-        sheet.rows,
-        sheet.source,
-        named=sheet.named and names != numbered(len(names)),
-        categories=features.categories,
-        side=pl.DataFrame(side) if side else None,
-        layout=layout.name if layout else None,
-        notes=tuple(notes),
-        skipped=sheet.skipped,
-        columns=columns,
-        open_ended=sheet.open_ended,
-        single=sheet.single,
-    )
+        for column in sheet.frame:
+            if (name := column.name) in chosen:
+                text = layout is not None and name in layout.text
+                kind = self.kinds.setdefault(name, Column(layout is not None, text, self.from_file))
+                kind.see(column, sheet.where)
+        for note in sheet.notes:
+            found = _TALLY.fullmatch(note) if layout else None
+            self.notes.setdefault((found[1] or found[3]) if found else note, note)
+            if found and found[2]:
+                self.tallies[found[1]] += int(found[2].replace(",", ""))
+        self.common = self.common & {*sheet.frame.columns} if self.rows else {*sheet.frame.columns}
+        self.rows += len(sheet)
+        return sheet
 
+    def settle(self) -> None:
+        for kind in self.kinds.values():
+            kind.settle()
+        self.notes |= {start: f"{start}{counted(count, 'row')}." for start, count in self.tallies.items()}
+        self.counter = self.columns[:1] if self.rows >= 20 and self.offsets in ({0}, {1}) else ()
+        for name in self.counter:
+            self.notes[name] = f"Not a feature, since it numbers the rows: {name!r}."
 
-def _add(features: Features, column: pl.Series, sheet: Sheet, layout: Layout | None, trim: bool) -> bool:
-    """Make features of a column, unless it is an identifier."""
-    if not layout and roles.is_identifier(column):
-        return False
-    declared = column.dtype in (pl.Categorical, pl.Enum) and to_numbers(column)[1].any()
-    is_text = declared or (layout is not None and column.name in layout.text)
-    numbers = None if is_text else numbers_or_none(column, sheet.where)
-    if numbers is not None:
-        features.add_numbers(numbers.cast(pl.Float32) if column.dtype == pl.Float32 else numbers)
-        return True
-    text = to_text(column).str.strip_chars() if trim else to_text(column)
-    if not is_text and roles.too_varied(text):
-        return False
-    features.add_text(text)
-    return True
+    def table(self, sheet: Sheet) -> Table:
+        sheet, features, side, identifiers = sheet.spill(self.counter), Features(len(sheet)), [], []
+        features.add_matrix(sheet.block, sheet.block_names)
+        for column in sheet.frame:
+            kind = self.kinds.get(column.name)
+            if kind and not kind.identifier:
+                kind.add(features, column)
+            elif column.name in self.common or column.name in self.counter:
+                side.append(column)
+                identifiers += [column.name] if kind else []
+        names = self.names = _ordered(self.wanted, features, side, sheet.source)
+        X = features.join(names) if sheet.frame.width or names != sheet.block_names else sheet.block
+        notes = list(self.notes.values())
+        if identifiers:
+            notes.append(f"Not features, since they look like identifiers: {listing(identifiers, 12)}.")
+        if features.categories:
+            notes.append(f"Text, with one 0/1 feature for each value: {listing(features.categories)}.")
+        if twins := _case_twins(features.categories):
+            notes.append(f"These differ only in case, and are kept apart: {listing(twins)}.")
+        return Table(
+            names,
+            X,
+            None,
+            sheet.rows,
+            sheet.source,
+            named=sheet.named and names != numbered(len(names)),
+            categories=features.categories,
+            side=pl.DataFrame(side) if side else None,
+            layout=self.layout.name if self.layout else None,
+            notes=tuple(notes),
+            skipped=dict(self.skipped),
+            columns=self.columns,
+            open_ended=sheet.open_ended,
+            single=sheet.single,
+        )
 
 
 def _ordered(
@@ -179,37 +218,9 @@ def _case_twins(categories: dict[str, tuple[str, ...]]) -> list[str]:
     return [name for name in names if seen[name.casefold()] > 1]
 
 
-def _starts_with_row_numbers(sheet: Sheet) -> bool:
-    if len(sheet) < 20 or sheet.columns[:1] != sheet.block_names[:1] or sheet.block.dtype == np.uint8:
-        return False
-    first = to_dense(take_columns(sheet.block, np.array([0])))[:, 0]
-    return first[0] - sheet.rows[0] in (0, 1) and np.array_equal(np.diff(first), np.diff(sheet.rows))
-
-
-def _missing_cells(X: Matrix, names: tuple[str, ...], from_file: bool) -> list[str]:
-    """Count the missing cells, after making a file's infinite ones missing in place."""
-    if X.dtype == np.uint8:
-        return []
-    values, width = stored(X), len(names)
-    found, infinite = [], 0
-    for block in blocks(len(values), 16 * values.size // max(1, len(values))):
-        piece = values[block]
-        finite = np.isfinite(piece)
-        if finite.all():
-            continue
-        if from_file and (endless := np.isinf(piece)).any():
-            infinite += int(endless.sum())
-            piece[endless] = np.nan
-        found.append(np.flatnonzero(np.isnan(piece)) + block.start * (piece.size // len(piece)))
-    if not found or not len(at := np.concatenate(found)):
-        return []
-    if sparse.issparse(X):
-        rows, columns = np.searchsorted(X.indptr, at, side="right"), X.indices[at]
-    else:
-        rows, columns = np.divmod(at, width)
-    affected = listing((names[column] for column in np.flatnonzero(np.bincount(columns))), 4)
-    were = f" ({infinite:,} infinite in the file)" if infinite else ""
-    return [
-        f"Kept as missing values: {counted(len(at), 'cell')}{were} of "
-        f"{counted(int(np.count_nonzero(np.diff(rows))) + 1, 'row')}, in {affected}."
-    ]
+def _offsets(sheet: Sheet) -> set[float]:
+    """The first column less the rows' positions, if that is one number; otherwise -1."""
+    if sheet.columns[:1] != sheet.block_names[:1] or sheet.block.dtype == np.uint8:
+        return {-1}
+    offsets = to_dense(take_columns(sheet.block, np.array([0])))[:, 0] - sheet.rows
+    return {float(offsets[0]) if (offsets == offsets[0]).all() else -1}

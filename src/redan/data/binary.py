@@ -2,7 +2,7 @@
 
 import json
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -26,6 +26,8 @@ _LABELS = ("y", "Y", "labels", "label", "target", "arr_1")
 _NAMES = ("names", "feature_names", "columns")
 # Redan's own entry: names, text columns and the order of both, as JSON. NumPy would pad each to the longest.
 _REST = "redan"
+# A Parquet file is streamed in slices of about this many cells.
+SLICE_CELLS = 2**22
 _MALFORMED = (
     ValueError,
     KeyError,
@@ -37,8 +39,8 @@ _MALFORMED = (
 )
 
 
-def read_binary(path: Path) -> Sheet | None:
-    """The sheet of a Parquet or NPZ file; None for any other."""
+def read_binary(path: Path, streamed: bool) -> Iterator[Sheet] | None:
+    """The parts of a Parquet or NPZ file; None for any other."""
     if not path.is_file():
         return None
     with reading(path), path.open("rb") as file:
@@ -47,7 +49,7 @@ def read_binary(path: Path) -> Sheet | None:
         magic = file.read(4)
         file.seek(0)
         if magic == b"PAR1":
-            return _parquet(path, size)
+            return _parquet(path, size, streamed)
         if magic != ZIP:
             return None
         members = zipfile.ZipFile(file).infolist()
@@ -56,7 +58,7 @@ def read_binary(path: Path) -> Sheet | None:
         check_unpacked(sum(member.file_size for member in members), size, path)
         file.seek(0)
         try:
-            return _npz(str(path), np.load(file, allow_pickle=False), size)
+            return iter([_npz(str(path), np.load(file, allow_pickle=False), size)])
         except InputError:
             raise
         except _MALFORMED as error:
@@ -66,13 +68,20 @@ def read_binary(path: Path) -> Sheet | None:
             ) from error
 
 
-def _parquet(path: Path, size: int) -> Sheet:
+def _parquet(path: Path, size: int, streamed: bool) -> Iterator[Sheet]:
     try:
         scan = pl.scan_parquet(path.absolute(), glob=False, hive_partitioning=False)
-        width = len(scan.collect_schema())
+        width, height = len(scan.collect_schema()), scan.select(pl.len()).collect().item()
         limits.COLUMNS.check(width, path)
-        check_unpacked(width * scan.select(pl.len()).collect().item(), size, path)
-        return flattened(str(path), scan.collect())
+        check_unpacked(width * height, size, path, limits.DATA_BYTES if streamed else limits.UNPACKED_BYTES)
+        step = max(height, 1)
+        if streamed and width * height > 0:
+            # A list counts for all its cells.
+            first = flattened(str(path), scan.head(1).collect())
+            # The columns that lists of strings become are sorted, which takes all the rows.
+            step = step if first.open_ended else max(1, SLICE_CELLS // max(1, len(first.columns)))
+        for start in range(0, max(height, 1), step):
+            yield flattened(str(path), scan.slice(start, step).collect())
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"{path} is damaged or cut short ({cause}). Copy or export it again.") from error

@@ -33,9 +33,9 @@ class Features:
     def add_numbers(self, column: pl.Series) -> None:
         self.add_matrix(narrowed(column.to_numpy(writable=True)[:, None]), [column.name])
 
-    def add_text(self, column: pl.Series) -> None:
-        text = to_text(column).fill_null("")
-        values = tuple(text.unique().sort())
+    def add_text(self, column: pl.Series, known: Iterable[str]) -> None:
+        """`known` are all the values that the column has, in any chunk."""
+        text, values = to_text(column).fill_null(""), tuple(sorted(known))
         codes = text.cast(pl.Enum(values)).to_physical().to_numpy().astype(np.int32)
         ones = np.ones(self.height, np.uint8), codes, np.arange(self.height + 1, dtype=np.int32)
         X = sparse.csr_array(ones, shape=(self.height, len(values)))
@@ -75,20 +75,24 @@ def _place(X: np.ndarray, target: np.ndarray, piece: np.ndarray) -> None:
             X[:, target[run[0]] : target[run[-1]] + 1] = piece[:, run[0] : run[-1] + 1]
 
 
-def numbers_or_none(
-    column: pl.Series, where: Callable[[int], str], *, required: bool = False
-) -> pl.Series | None:
-    """The column as numbers, or None if it is text. Numbers with stray text among them are an error."""
+def as_numbers(column: pl.Series, where: Callable[[int], str]) -> pl.Series:
+    """A column that must be numeric."""
     numbers, bad = to_numbers(column)
-    if not bad.any():
-        return numbers
-    text = to_text(column)
-    dressed = int(text.filter(bad).str.contains(_DRESSED).sum())
-    if not required and numbers.count() + dressed < int(bad.sum()) - dressed:
-        return None
+    if bad.any():
+        raise stray_text(column, bad, where)
+    return numbers
+
+
+def dressed_count(column: pl.Series, bad: pl.Series) -> int:
+    """How many of the cells that are no numbers look meant as numbers."""
+    return int(to_text(column).filter(bad).str.contains(_DRESSED).sum())
+
+
+def stray_text(column: pl.Series, bad: pl.Series, where: Callable[[int], str]) -> InputError:
     at = bad.arg_true()[0]
-    raise InputError(
-        f"{where(at)}, has {text[at][:60]!r} in the numeric column {column.name!r}. Write a plain number "
+    text = to_text(column.slice(at, 1))[0]
+    return InputError(
+        f"{where(at)}, has {text[:60]!r} in the numeric column {column.name!r}. Write a plain number "
         "such as 1234.5 there, or leave the cell empty if the value is missing."
     )
 

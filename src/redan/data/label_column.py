@@ -1,30 +1,73 @@
 """Which column holds the labels, and which others would give them away."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
+from itertools import combinations
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from redan.core.errors import InputError, listing, suggestion
 from redan.data import roles
 from redan.data.cells import MISSING, to_text
-from redan.data.labels import Labels, classify, fold, is_plain
+from redan.data.labels import REASONS, Labels, classify, fold, is_plain
+from redan.data.layouts import Layout
 from redan.data.sheet import Sheet
+
+# The distinct values of a label column that `label_sample` keeps.
+MOST_LABELS = 100_000
+
+
+def with_labels_loose(sheet: Sheet, labels: Labels) -> Sheet:
+    """The sheet with every column that may hold labels in its frame."""
+    suspects = filter(roles.names_label, sheet.block_names) if sheet.named and not sheet.open_ended else ()
+    named = (_named_column(name, sheet.columns) for name in (labels.column, labels.family) if name)
+    return sheet.spill([*suspects, *filter(None, named)])
+
+
+def label_sample(sheets: Iterable[Sheet], labels: Labels) -> Sheet:
+    """A sheet whose frame tells of the labels all that the whole input's would. Only the frame counts.
+
+    It has the first rows, each value of every column that could be the label, and each pair of such values.
+    """
+    sample = None
+    for sheet in (with_labels_loose(sheet, labels) for sheet in sheets):
+        frame = sheet.frame if sample is None else pl.concat([sample.frame, sheet.frame])
+        chosen = labels.column and _named_column(labels.column, sheet.columns)
+        named = [c for c in frame if c.name == chosen or _key(c) in roles.LABELS | roles.MAYBE_LABELS]
+        texts = [] if sheet.named else [c for c in frame if c.dtype == pl.String and c.name != chosen]
+        pairs = combinations(named + [c for c in texts if c.n_unique() <= roles.MOST_VALUES], 2)
+        kept = np.arange(frame.height) < roles.HEAD
+        for column in (*named, *texts, *(pl.DataFrame(list(pair)).to_struct() for pair in pairs)):
+            kept[column.is_first_distinct().arg_true().head(MOST_LABELS).to_numpy()] = True
+        sample = replace(sheet, frame=frame.filter(kept))
+    assert sample is not None
+    return sample
+
+
+def family_column(sheet: Sheet, labels: Labels) -> str | None:
+    """The column that --family names."""
+    chosen = labels.family and _named_column(labels.family, sheet.columns)
+    if labels.family and not chosen:
+        hint = suggestion(labels.family, sheet.columns) or f" {_candidates(sheet, [])}"
+        raise InputError(f"{sheet.source} has no column {labels.family!r} for --family.{hint}")
+    return chosen or None
 
 
 def find_label(
     sheet: Sheet, labels: Labels, needed: bool, y: pl.Series | None, from_file: bool
-) -> tuple[Sheet, str | None, list[str]]:
+) -> tuple[str | None, list[str]]:
     """The label column, if there is a plain one and `y` is not given, and all the columns that hold labels.
 
-    In the sheet that is returned, all of them are in the frame.
+    The sheet is one from `with_labels_loose`.
     """
     chosen = _named_column(labels.column, sheet.columns) if labels.column else None
     if labels.column and chosen is None and needed:
         hint = suggestion(labels.column, sheet.columns) or f" {_candidates(sheet, [])}"
         raise InputError(f"{sheet.source} has no column {labels.column!r} for --label.{hint}")
-    suspects = filter(roles.names_label, sheet.block_names) if sheet.named and not sheet.open_ended else ()
-    sheet = sheet.spill([*suspects, *filter(None, [chosen])])
     found, aside = label_columns(sheet.frame)
     if not sheet.named and not found:
         aside = [column.name for column in sheet.frame if column.dtype == pl.String and is_plain(column)]
@@ -38,7 +81,53 @@ def find_label(
             raise InputError(f"{sheet.source} has {problem}. {remedy}. {_candidates(sheet, aside)}")
     truth = sheet.frame[chosen] if y is None and chosen else y
     aside = [name for name in aside if truth is None or not _is_mere_flag(sheet.frame[name], truth)]
-    return sheet, chosen if y is None else None, list(dict.fromkeys([*filter(None, [chosen]), *aside]))
+    return chosen if y is None else None, list(dict.fromkeys([*filter(None, [chosen]), *aside]))
+
+
+class Labelling:
+    """The meaning of each label. `written` has every value that the input's label column has."""
+
+    def __init__(
+        self, written: pl.Series | None, labels: Labels, source: str, layout: Layout | None, needed: bool
+    ) -> None:
+        self.written, self.notes = written, list[str]()
+        self.y: NDArray[np.int8] | None = None
+        if written is None:
+            return
+        family = layout.family if layout else str
+        try:
+            y, note = classify(written, labels, source, family=family, attack_names=layout is not None)
+        except InputError:
+            if needed:
+                raise
+            return
+        if needed and not (y >= 0).any():
+            raise InputError(
+                f"{source} has no malicious or benign row. {note} Choose with --malicious and --benign."
+            )
+        if needed or (y >= 0).all():
+            self.y, self.notes = y, [note]
+
+    def applied(self, sheet: Sheet, sampled: bool) -> tuple[Sheet, NDArray[np.int8] | None]:
+        """The labelled rows and their classes. Unless `sampled`, `written` is the sheet's own column."""
+        if self.written is None or (y := self.y) is None:
+            return sheet, None
+        if sampled:
+            known = to_text(self.written)
+            first = known.is_first_distinct()
+            codes = to_text(sheet.frame[known.name]).replace_strict(
+                known.filter(first), pl.Series(y).filter(first), default=None, return_dtype=pl.Int8
+            )
+            if codes.has_nulls():
+                raise InputError(
+                    f"{sheet.source} has over {MOST_LABELS:,} different labels in {known.name!r}. "
+                    "Name the true label column with --label."
+                )
+            y = codes.to_numpy()
+        if (keep := y >= 0).all():
+            return sheet, y
+        left_out = Counter({reason: int((y == code).sum()) for code, reason in REASONS.items()})
+        return replace(sheet.filter(keep), skipped=dict(Counter(sheet.skipped) + left_out)), y[keep]
 
 
 def _is_mere_flag(column: pl.Series, truth: pl.Series) -> bool:
@@ -75,7 +164,7 @@ def _named_column(name: str, columns: Iterable[str]) -> str | None:
 
 def label_columns(frame: pl.DataFrame) -> tuple[list[str], list[str]]:
     """The columns that could be the label, and every column that holds a label of any sort."""
-    keyed = [(roles.key(re.sub(r"\.\d+$", "", column.name)), column) for column in frame]
+    keyed = [(_key(column), column) for column in frame]
     sure = [column.name for key, column in keyed if key in roles.LABELS]
     likely = [column.name for key, column in keyed if key in roles.MAYBE_LABELS and is_plain(column)]
     second = [
@@ -86,6 +175,10 @@ def label_columns(frame: pl.DataFrame) -> tuple[list[str], list[str]]:
     return sure or likely, list(dict.fromkeys([*sure, *likely, *second]))
 
 
+def _key(column: pl.Series) -> str:
+    return roles.key(re.sub(r"\.\d+$", "", column.name))
+
+
 def _has_words(column: pl.Series) -> bool:
-    values = (fold(text) for text in to_text(column.head(1000).unique()).drop_nulls())
+    values = (fold(text) for text in to_text(column.head(roles.HEAD).unique()).drop_nulls())
     return any(value not in MISSING and value[:1].isalpha() and value != "inf" for value in values)

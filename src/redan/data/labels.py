@@ -42,11 +42,12 @@ _UNLABELLED = {*MISSING, "background", "unknown", "unlabelled", "unlabeled"} - {
 
 @dataclass(frozen=True)
 class Labels:
-    """The user's word on labels: `--label`, `--malicious` and `--benign`."""
+    """The user's word on labels: `--label`, `--malicious`, `--benign` and `--family`."""
 
     column: str | None = None
     malicious: tuple[str, ...] = ()
     benign: tuple[str, ...] = ()
+    family: str | None = None
 
 
 AUTOMATIC = Labels()

@@ -3,16 +3,17 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import polars as pl
 
 from redan.core import limits
-from redan.core.arrays import Ints, take_columns, to_dense
+from redan.core.arrays import Ints, Matrix, take_columns, to_dense
 from redan.core.errors import InputError, listing, suggestion
 from redan.data import cicflowmeter, roles
 from redan.data.cells import to_numbers, to_text
-from redan.data.features import Features, numbers_or_none
+from redan.data.features import Features, as_numbers
 from redan.data.label_column import label_columns
 from redan.data.labels import fold
 from redan.data.table import Table, indicator, numbered
@@ -93,12 +94,25 @@ def _numeric_columns(table: Table) -> tuple[str, ...]:
     """The input's own numeric columns, identifiers included and labels not."""
     side = pl.DataFrame() if table.side is None else table.side
     labels = {table.label, *label_columns(side)[1]}
-    usable = {column.name for column in side if column.name not in labels and _is_numeric(column)}
+    usable = {column.name for column in side if column.name not in labels and _is_numeric(table, column.name)}
     return tuple(name for name in table.columns if name in table.position or name in usable)
 
 
-def _is_numeric(column: pl.Series) -> bool:
-    return not to_numbers(column)[1].any()
+def _is_numeric(table: Table, name: str) -> bool:
+    return not any(to_numbers(_side(chunk, name))[1].any() for chunk in table.chunks(side=True))
+
+
+def _side(table: Table, name: str) -> pl.Series:
+    assert table.side is not None
+    return table.side[name]
+
+
+def _as_text(table: Table, name: str) -> pl.Series:
+    """A numeric feature or a side column."""
+    if name not in table.position:
+        return to_text(_side(table, name)).str.strip_chars().fill_null("")
+    cells = take_columns(table.X, np.array([table.position[name]]))
+    return to_text(pl.Series(name, to_dense(cells)[:, 0])).fill_null("")
 
 
 def _by_name(table: Table, names: tuple[str, ...], also: Iterable[str]) -> tuple[Table, Ints]:
@@ -116,9 +130,9 @@ class _Matcher:
 
     def __init__(self, table: Table) -> None:
         self.table = table
-        self.side = {} if table.side is None else {column.name: column for column in table.side}
-        self.features = Features(len(table))
-        self.features.add_matrix(table.X, table.names)
+        self.side = [] if table.side is None else table.side.columns
+        # The columns that become features here: text ones with their values, numeric ones with None.
+        self.made: list[tuple[str, set[str] | None]] = []
         self.values = {column: set(values) for column, values in table.categories.items()}
         self.columns = list(dict.fromkeys([*table.names, *self.values, *self.side]))
         # Columns whose values a name may spell out. An open-ended table's names are never taken apart.
@@ -163,7 +177,7 @@ class _Matcher:
         found = self._pair(names)
         for column in found.values():
             if column in self.side and column != table.label and column not in table.position:
-                if column in self.values or not _is_numeric(self.side[column]):
+                if column in self.values or not _is_numeric(table, column):
                     self._known(column, "")
                 elif column not in self.promoted:
                     self._promote_number(column)
@@ -207,10 +221,7 @@ class _Matcher:
                 f"The model reads {name!r} as a number, but in {table.source} it holds text "
                 f"({listing(sorted(self.values[name]), 3)}). Encode it as you did for training."
             )
-        column = self.side[name]
-        numbers = numbers_or_none(column, lambda at: f"{table.source}, row {table.rows[at]}", required=True)
-        assert numbers is not None
-        self.features.add_numbers(numbers)
+        self.made.append((name, None))
         self.promoted.append(name)
 
     def _split(self, name: str) -> tuple[str, str] | None:
@@ -228,13 +239,11 @@ class _Matcher:
     def _known(self, column: str, value: str) -> str | None:
         """The column's spelling of a value, if it occurs. The column becomes text here if it was not."""
         if column not in self.values:
-            if column in self.table.position:
-                cells = take_columns(self.table.X, np.array([self.table.position[column]]))
-                self.features.add_text(pl.Series(column, to_dense(cells)[:, 0]))
-            else:
-                self.features.add_text(to_text(self.side[column]).str.strip_chars())
-                self.promoted.append(column)
-            self.values[column] = set(self.features.categories[column])
+            side = column not in self.table.position
+            seen = {text for chunk in self.table.chunks(side) for text in _as_text(chunk, column).unique()}
+            self.made.append((column, seen))
+            self.promoted += [column] if side else []
+            self.values[column] = set(seen)
         values = self.values[column]
         if value in values:
             return value
@@ -259,7 +268,25 @@ class _Matcher:
             "Not read by the model": [name for name in table.names if name not in kept],
         }
         notes = (*table.notes, *(f"{what}: {listing(which, 4)}." for what, which in told.items() if which))
-        return replace(table, names=names, X=self.features.join(names), categories=categories, notes=notes)
+        return table.remade(
+            partial(self._features, names),
+            bool(self.promoted),
+            names=names,
+            categories=categories,
+            notes=notes,
+        )
+
+    def _features(self, names: tuple[str, ...], chunk: Table) -> Matrix:
+        features = Features(len(chunk))
+        features.add_matrix(chunk.X, chunk.names)
+        for name, values in self.made:
+            if values is None:
+                features.add_numbers(
+                    as_numbers(_side(chunk, name), lambda at: f"{chunk.source}, row {chunk.rows[at]}")
+                )
+            else:
+                features.add_text(_as_text(chunk, name), values)
+        return features.join(names)
 
 
 def _plain_value(value: str) -> str:

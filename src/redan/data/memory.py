@@ -30,7 +30,7 @@ def table_from(X: Any, y: Any = None, labels: Labels = AUTOMATIC, *, need_labels
     limits.COLUMNS.check(len(sheet.columns), SOURCE)
     written = None if y is None else label_series(y, len(sheet), SOURCE)
     needed = need_labels or y is not None or labels != AUTOMATIC
-    return assemble(sheet, labels, need_labels=needed, from_file=False, y=written)
+    return assemble([sheet], labels, need_labels=needed, from_file=False, y=written)
 
 
 def label_series(y: Any, height: int, source: str) -> pl.Series:

@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
+from typing import Self
 
+from redan.core import limits
 from redan.core.errors import InputError, listing
 from redan.data import cicflowmeter, jsonlines, nested, svmlight, zeek
 from redan.data.assemble import assemble
@@ -39,34 +41,59 @@ def read_table(
 
     Without `need_labels`, no row is left out for its label, and `y` is None unless every row has a plain one.
     """
-    return assemble(read_sheet(paths, index_base), labels, need_labels=need_labels, from_file=True)
+    return assemble([read_sheet(paths, index_base)], labels, need_labels=need_labels, from_file=True)
 
 
 def read_sheet(paths: Path | Sequence[Path], index_base: int | None = None) -> Sheet:
     """The cells of files and folders, before labels and features are chosen."""
-    given = [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
-    if not given:
-        raise InputError("No data was given. Name a file or a folder.")
-    if index_base not in (None, 0, 1):
-        raise InputError(f"--index-base is {index_base}. Give 0 or 1.")
-    source = str(given[0]) + (f" and {len(given) - 1} more" if len(given) > 1 else "")
-    files, passed = _files(given)
-    apps = [file for file in files if file.name != nested.FAMILIES]
-    if _are_feature_lists(apps):
-        beside = (folder / nested.FAMILIES for path in given for folder in [path.absolute().parent])
-        families = next(chain(set(files) - set(apps), filter(Path.is_file, beside)), None)
-        sheet, files = nested.read_feature_lists(source, apps, families), apps
+    given = Input.of(paths, index_base)
+    if given.apps:
+        beside = (path.absolute().parent / nested.FAMILIES for path in given.paths)
+        families = next(chain(set(given.files) - set(given.apps), filter(Path.is_file, beside)), None)
+        sheet = nested.read_feature_lists(given.source, given.apps, families)
     else:
-        sheet = replace(stack(source, _alike(map(_read, files))), source=source)
-    if sheet.open_ended and not sheet.named and sheet.lines.any():
-        sheet = svmlight.rebased(sheet, index_base)
-    if len(files) > 1:
-        sheet = sheet.noting(
-            f"Read {len(files):,} files as one table: {listing((file.name for file in files), 3)}."
-        )
-    if passed:
-        sheet = sheet.noting(f"Passed over, as not data: {listing((file.name for file in passed), 3)}.")
-    return sheet
+        sheet = stack(given.source, alike(stack(str(path), read_parts(path)) for path in given.files))
+    return given.finished(sheet, bool(sheet.lines.any()))
+
+
+@dataclass(frozen=True)
+class Input:
+    """What the user named, and the files that it comes to."""
+
+    paths: list[Path]
+    index_base: int | None
+    files: list[Path]
+    # Files in a folder that are not data.
+    passed: list[Path]
+    # The files again, where each is one app's list of features.
+    apps: list[Path]
+
+    @classmethod
+    def of(cls, paths: Path | Sequence[Path], index_base: int | None) -> Self:
+        given = [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
+        if not given:
+            raise InputError("No data was given. Name a file or a folder.")
+        if index_base not in (None, 0, 1):
+            raise InputError(f"--index-base is {index_base}. Give 0 or 1.")
+        files, passed = _files(given)
+        apps = [file for file in files if file.name != nested.FAMILIES]
+        return cls(given, index_base, files, passed, apps if _are_feature_lists(apps) else [])
+
+    @property
+    def source(self) -> str:
+        return str(self.paths[0]) + (f" and {len(self.paths) - 1} more" if len(self.paths) > 1 else "")
+
+    def finished(self, sheet: Sheet, lined: bool) -> Sheet:
+        """The sheet, with what only all the files together settle. `lined` is whether they are text."""
+        sheet, files = replace(sheet, source=self.source), self.apps or self.files
+        if sheet.open_ended and not sheet.named and lined:
+            sheet = svmlight.rebased(sheet, self.index_base)
+        if len(files) > 1:
+            names = listing((file.name for file in files), 3)
+            sheet = sheet.noting(f"Read {len(files):,} files as one table: {names}.")
+        if self.passed:
+            sheet = sheet.noting(f"Passed over, as not data: {listing((f.name for f in self.passed), 3)}.")
+        return sheet
 
 
 def files_in(paths: Sequence[Path]) -> tuple[Path, ...]:
@@ -121,10 +148,11 @@ def _are_feature_lists(files: list[Path]) -> bool:
     return nested.is_feature_list(next(filter(bytes.strip, starts), b""))
 
 
-def _read(path: Path) -> Sheet:
-    if (sheet := read_binary(path)) is not None:
-        return sheet
-    source, rest = str(path), chunks(path)
+def read_parts(path: Path, streamed: bool = False) -> Iterator[Sheet]:
+    """A file's rows, a part at a time. One that is `streamed` is never whole in memory, so may be larger."""
+    if (binary := read_binary(path, streamed)) is not None:
+        return binary
+    source, rest = str(path), chunks(path, limits.DATA_BYTES if streamed else limits.UNPACKED_BYTES)
     start = next(rest, b"")
     text = ahead(chain([start], rest))
     if zeek.is_log(start):
@@ -135,10 +163,10 @@ def _read(path: Path) -> Sheet:
         parts = svmlight.read_svmlight(source, text)
     else:
         parts = read_delimited(source, text, sniff(start, source))
-    return zeek.unglued(stack(source, ahead(parts)))
+    return map(zeek.unglued, ahead(parts))
 
 
-def _alike(sheets: Iterator[Sheet]) -> Iterator[Sheet]:
+def alike(sheets: Iterator[Sheet]) -> Iterator[Sheet]:
     """The sheets under the first one's spelling, refusing any with other features."""
     first: tuple[str, tuple[str, ...], tuple[object, ...]] | None = None
     for sheet in sheets:

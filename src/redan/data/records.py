@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from redan.data.cells import is_missing, to_numbers, to_text
-from redan.data.features import numbers_or_none
+from redan.data.features import as_numbers
 from redan.data.sheet import Sheet
 from redan.data.table import HOST, TIME
 
@@ -36,8 +36,7 @@ def with_frame(sheet: Sheet, frame: pl.DataFrame) -> Sheet:
 
 def numbers(frame: pl.DataFrame, names: Iterable[str], sheet: Sheet) -> list[pl.Series]:
     """Those of the named columns that exist, as Float64."""
-    found = (numbers_or_none(frame[name], sheet.where, required=True) for name in names if name in frame)
-    return [column.fill_nan(None) for column in found if column is not None]
+    return [as_numbers(frame[name], sheet.where).fill_nan(None) for name in names if name in frame]
 
 
 def words(column: pl.Series) -> pl.Series:
@@ -53,7 +52,7 @@ def ports(column: pl.Series) -> pl.Series:
     text = words(column)
     decimal = text.str.strip_suffix(".0").cast(pl.Int64, strict=False)
     port = decimal.fill_null(text.str.extract(r"^0[xX](\w+)$").str.to_integer(base=16, strict=False))
-    return port if port.null_count() == text.null_count() else text
+    return port if port.null_count() == text.null_count() else port.cast(pl.String).fill_null(text)
 
 
 def seconds(column: pl.Series) -> pl.Series:

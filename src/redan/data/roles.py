@@ -42,6 +42,8 @@ _IDENTIFYING_TEXT = (
 )
 _PUNCTUATION = re.compile(r"[\W_]+")
 MOST_VALUES = 256
+# The filled cells that a column is judged by, where its first ones will do.
+HEAD = 1000
 
 
 @lru_cache(maxsize=2**17)
@@ -64,7 +66,7 @@ def is_identifier(column: pl.Series) -> bool:
     """Whether a column says which row this is, or where or when it was seen, rather than what it is like."""
     if column.dtype.is_temporal() or column.dtype in (pl.Binary, pl.Object) or column.dtype.is_nested():
         return True
-    head = column.drop_nulls().head(1000)
+    head = column.drop_nulls().head(HEAD)
     if names_identifier(column.name):
         # Tables of API calls have 0/1 features called `time` and `index`.
         numbers, bad = to_numbers(head)
@@ -73,7 +75,6 @@ def is_identifier(column: pl.Series) -> bool:
     return column.dtype == pl.String and 2 * head.str.contains(_IDENTIFYING_TEXT).sum() > len(head)
 
 
-def too_varied(text: pl.Series) -> bool:
+def too_varied(distinct: int, rows: int) -> bool:
     """Whether a text column has too many values for each to be a feature."""
-    distinct = text.n_unique()
-    return distinct > MOST_VALUES or (distinct > 10 and 2 * distinct > len(text))
+    return distinct > MOST_VALUES or (distinct > 10 and 2 * distinct > rows)

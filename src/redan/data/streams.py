@@ -16,6 +16,7 @@ import polars as pl
 
 from redan.core import limits
 from redan.core.errors import InputError, listing
+from redan.core.limits import Limit
 
 T = TypeVar("T")
 CHUNK_BYTES = 16 * 2**20
@@ -57,13 +58,13 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path} is damaged or cut short ({error}). Copy or export it again.") from error
 
 
-def check_unpacked(unpacked: int, packed: int, source: object) -> None:
-    limits.UNPACKED_BYTES.check(unpacked, source)
+def check_unpacked(unpacked: int, packed: int, source: object, most: Limit = limits.UNPACKED_BYTES) -> None:
+    most.check(unpacked, source)
     if unpacked > SMALL_BYTES:
         limits.EXPANSION.check(unpacked // max(packed, 1), source)
 
 
-def _blocks(path: Path) -> Iterator[bytes]:
+def _blocks(path: Path, most: Limit) -> Iterator[bytes]:
     size = path.stat().st_size
     limits.DATA_BYTES.check(size, path)
     with path.open("rb") as file:
@@ -80,23 +81,23 @@ def _blocks(path: Path) -> Iterator[bytes]:
         while block := stream.read(CHUNK_BYTES):
             unpacked += len(block)
             packed = file.tell() if size else unpacked
-            check_unpacked(unpacked, packed, path)
+            check_unpacked(unpacked, packed, path, most)
             # Nothing is handed on until the expansion can be judged, so a bomb is never parsed.
             held.append(block)
             if unpacked > SMALL_BYTES:
                 # The size that it will reach at this rate: waiting for it would fill the memory first.
-                limits.UNPACKED_BYTES.check(unpacked * size // packed, f"At the rate it unpacks, {path}")
+                most.check(unpacked * size // packed, f"At the rate it unpacks, {path}")
                 yield from held
                 held = []
         yield from held
 
 
-def chunks(path: Path) -> Iterator[bytes]:
+def chunks(path: Path, most: Limit = limits.UNPACKED_BYTES) -> Iterator[bytes]:
     """The text in pieces that each end with a line feed."""
     pending: list[bytes | memoryview] = []
     old_mac = None
     with reading(path):
-        for block in _blocks(path):
+        for block in _blocks(path, most):
             if old_mac is None:
                 block = _checked_start(block, path)
                 old_mac = b"\n" not in block and b"\r" in block[:-1]

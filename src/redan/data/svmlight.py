@@ -117,11 +117,11 @@ def based_for(table: Table, width: int, score: Callable[[Matrix], Floats]) -> Ta
     A wide file seldom uses its first feature, and one column's shift makes any result meaningless.
     """
     have = len(table.names)
-    if have >= width or table.y is None or table.y.min() == table.y.max():
+    if have >= width or not all(table.counts):
         return table
     limits.COLUMNS.check(width, "The model")
-    classes = [np.flatnonzero(table.y == label) for label in (0, 1)]
-    benign, malicious = (table.X[rows[:: -(-len(rows) // _TRIAL_ROWS)]] for rows in classes)
+    trial = table.gather(*(np.arange(0, count, -(-count // _TRIAL_ROWS)) for count in table.counts))
+    benign, malicious = (trial.X[np.flatnonzero(trial.y == label)] for label in (0, 1))
 
     def moved(X: Matrix, by: int, width: int) -> Matrix:
         return sparse.csr_array((X.data, X.indices + by, X.indptr), shape=(X.shape[0], width))
@@ -136,7 +136,9 @@ def based_for(table: Table, width: int, score: Callable[[Matrix], Floats]) -> Ta
     if base == 1:
         return replace(table, notes=notes)
     names = numbered(have + 1)
-    return replace(table, X=moved(table.X, 1, have + 1), names=names, columns=(*names, "label"), notes=notes)
+    return table.remade(
+        lambda chunk: moved(chunk.X, 1, have + 1), names=names, columns=(*names, "label"), notes=notes
+    )
 
 
 def _names(start: bytes, source: str) -> tuple[str, ...] | None:

@@ -98,6 +98,11 @@ class Table:
         gaps = _gaps(self.X) if self.whole is None else self.whole.gaps
         return frozenset(self.names[column] for column in np.flatnonzero(gaps))
 
+    @property
+    def length(self) -> int:
+        """The rows of all the chunks."""
+        return len(self) if self.whole is None else self.whole.length
+
     @cached_property
     def counts(self) -> tuple[int, int]:
         """The benign rows and the malicious rows."""

@@ -67,8 +67,9 @@ def unglued(sheet: Sheet) -> Sheet:
     """IoT-23 joins its two labels to the last field with spaces, in the header and in the rows."""
     name = sheet.columns[-1] if sheet.columns else ""
     parts = re.split(_GLUE, name)
-    if len(parts) < 2 or "label" not in parts or name not in sheet.frame or set(parts) & set(sheet.columns):
+    if len(parts) < 2 or "label" not in parts or set(parts) & set(sheet.columns):
         return sheet
+    sheet = sheet.spill([name])
     cells = to_text(sheet.frame[name]).str.replace_all(_GLUE, "\t").str.splitn("\t", len(parts))
     frame = sheet.frame.drop(name).hstack(cells.struct.rename_fields(parts).struct.unnest().get_columns())
     return replace(sheet, columns=(*sheet.columns[:-1], *parts), frame=frame)

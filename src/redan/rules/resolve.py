@@ -41,7 +41,8 @@ def mentioned(rules: Rules, table: Table) -> set[str]:
 def with_actions(rules: Rules, table: Table) -> Table:
     """The table with a column of zeros at its end for each action, unless it has them already."""
     names = tuple(action.name for action in rules.actions)
-    if not names or (table.names[-len(names) :] == names and not abs(table.X[:, -len(names) :]).sum()):
+    used = (abs(chunk.X[:, -len(names) :]).sum() for chunk in table.chunks())
+    if not names or (table.names[-len(names) :] == names and not any(used)):
         return table
     if taken := [name for k, name in enumerate(names) if name in table.position or name in names[:k]]:
         raise InputError(f"the action {taken[0]!r} has the name of a column or of another action. Rename it.")

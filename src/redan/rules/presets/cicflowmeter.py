@@ -209,19 +209,25 @@ def cicflowmeter(table: Table) -> Rules:
 
 def _edition(table: Table, names: dict[str, str]) -> str:
     """Which of the meter's editions the rows show. Where they show none, the formulas cover all."""
+    if not {"subflow_fwd_pkts", "tot_fwd_pkts", "tot_bwd_pkts"} <= names.keys():
+        return "unknown"
+    silent, original, corrected = np.all([_signs(chunk, names) for chunk in table.chunks()], axis=0)
+    return "unknown" if silent else "original" if original else "corrected" if corrected else "unknown"
+
+
+def _signs(table: Table, names: dict[str, str]) -> tuple[bool, bool, bool]:
+    """Whether these rows tell nothing, whether they fit the original meter, and whether the corrected."""
 
     def column(key: str) -> Floats:
         return to_dense(take_columns(table.X, np.array([table.position[names[key]]])))[:, 0]
 
-    if not {"subflow_fwd_pkts", "tot_fwd_pkts", "tot_bwd_pkts"} <= names.keys():
-        return "unknown"
     subflow, forward, backward = map(column, ("subflow_fwd_pkts", "tot_fwd_pkts", "tot_bwd_pkts"))
     telling = (forward + backward > 1) & (forward > 0) & ~np.isnan(subflow)
     counts_flags = "ack_flag_cnt" in names and (column("ack_flag_cnt") > 1).any()
-    if telling.any() and (subflow == forward)[telling].all() and not counts_flags:
-        return "original"
-    if telling.any() and (subflow == (backward == 0))[telling].all():
-        once = {"pkt_len_mean", "pkt_size_avg"} <= names.keys()
-        if once and np.allclose(column("pkt_len_mean"), column("pkt_size_avg"), equal_nan=True):
-            return "corrected"
-    return "unknown"
+    means = [column(key) for key in ("pkt_len_mean", "pkt_size_avg") if key in names]
+    once = len(means) == 2 and np.allclose(means[0], means[1], equal_nan=True)
+    return (
+        not telling.any(),
+        bool((subflow == forward)[telling].all() and not counts_flags),
+        bool((subflow == (backward == 0))[telling].all() and once),
+    )
