@@ -13,9 +13,8 @@ from redan.data import Table, align
 from redan.defenses.guard.guard import Answer, Guard
 from redan.models.detector import Detector, Options
 from redan.models.function import unlowerable
-from redan.models.load import as_detector
 
-REMEMBERS = "The guard has seen each malicious row unedited, and the table's benign rows, before the attack."
+REMEMBERS = "The guard is sent the unedited rows first, in the data's order, and remembers them."
 
 
 class Guarded:
@@ -42,11 +41,12 @@ class Guarded:
         guard, rows = self._rows(X)
         guard.preload(rows)
 
-    def detector(self, options: Options) -> Detector:
-        """As the auditor sees it. An audit questions a copy, and leaves no trace in this guard."""
-        return as_target(
-            self._guard.copy() if self._guard else self._start(as_detector(self._model, options))
-        )
+    def fork(self, table: Table, shown: Options) -> Guard:
+        """A copy for an audit to question, which leaves no trace in this guard."""
+        if self._guard:
+            return self._guard.copy()
+        options = replace(self._read(table)[1], container=shown.container)
+        return self._start(open_for(self._model, table, options))
 
     def _rows(self, X: Any) -> tuple[Guard, Matrix]:
         table, options = self._read(X)
