@@ -21,7 +21,7 @@ from redan.scan.watch import Watcher
 Record = dict[str, Any]
 # nmap's letter for each type of scan.
 SCANS = {"SYN": "S", "connect": "T", "FIN": "F", "NULL": "N", "Xmas": "X", "ACK": "A"}
-# For each of nmap's timings: the ports to scan, and the most seconds to give it. -T0 waits five minutes a probe.
+# For each of nmap's timings: the ports to scan, and the most seconds. -T0 waits five minutes a probe.
 TIMINGS = {0: (12, 9_000), 1: (12, 600), 2: (30, 120), 3: (200, 120), 4: (200, 120), 5: (200, 120)}
 _COMPARED = ("state", *(name for name in AMOUNTS if name != "duration"))
 
@@ -50,7 +50,7 @@ def _fields(records: Records) -> Record:
 def learn_live(
     network: LiveNetwork, detector: ScanDetector, episodes: int, length: int, seed: int, progress: Progress
 ) -> Record:
-    """A black-box DQN learns on the lab. Its moves are then made again in the simulator, on the same ports."""
+    """A black-box DQN learns on the lab. The simulator then gets the same moves, on the same ports."""
     from redan.scan.agents import learn, replay
     from redan.scan.environment import ScanEnv
 

@@ -43,7 +43,8 @@ class Hosts:
         answer = json.loads(line) if line else {"error": self._errors.read().strip()[-300:]}
         if "error" in answer:
             raise InputError(
-                f"The lab stopped: {answer['error']}. It needs root, or a kernel that lets users make namespaces."
+                f"The lab stopped: {answer['error']}. "
+                "It needs root, or a kernel that lets users make namespaces."
             )
         return answer["value"]
 

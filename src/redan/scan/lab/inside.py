@@ -151,6 +151,15 @@ class Hosts:
 
 def serve() -> None:
     """Answer one JSON request a line, until the other end closes."""
+
+    def leave_with_the_lab() -> None:
+        # A closed pipe wakes this even while nmap runs, as when the lab is killed.
+        poll = select.poll()
+        poll.register(sys.stdin, select.POLLHUP)
+        poll.poll()
+        os._exit(0)
+
+    threading.Thread(target=leave_with_the_lab, daemon=True).start()
     hosts = None
     for line in sys.stdin:
         name, *arguments = json.loads(line)

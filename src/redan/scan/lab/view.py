@@ -39,7 +39,8 @@ def _nmap(scans: list[Record]) -> tuple[str, Section]:
         for scan in scans
     ]
     head = ("scan", "timing", "ports", "seconds", "found open", "alerts", "ports before the alert")
-    finding = f"The detector caught {caught} of {len(scans)} real nmap scans, with {counted(others, 'alert')} on others."
+    finding = f"The detector caught {caught} of {counted(len(scans), 'real nmap scan')}"
+    finding += f", and raised {counted(others, 'alert')} on the ordinary client beside them."
     return finding, Section("nmap against the detector", [Table(head, rows)])
 
 
