@@ -27,7 +27,7 @@ import numpy as np
 import psutil
 import redis
 from common import print_row
-from services import SERVE, World, free_port, running
+from services import SERVE, World, free_port, metric, running
 
 # The guard's memory is small and full from the start, so that it turns over during the run.
 MEMORY = 10_000
@@ -130,7 +130,7 @@ def main(stack: ExitStack, seconds: int, rate: int, sabotage: str | None) -> boo
             if store.poll() is None:
                 memory["Redis"].append(psutil.Process(store.pid).memory_info().rss)
         if phase == "steady" and share > KILL:
-            # Its last alerts are written within a tick, and then it dies with a request on its way.
+            # Its last alerts are written within a tick, and the checks need them.
             time.sleep(1)
             victim.kill()
             phase = "killed"
@@ -141,7 +141,7 @@ def main(stack: ExitStack, seconds: int, rate: int, sabotage: str | None) -> boo
         elif phase == "down" and share > REDIS_UP and len(events(log, "redis_lost")) >= 2:
             checker.note("the outage is reported", client.get("/healthz").json()["status"] == "degraded")
             store, phase = start_redis(stack, port, folder), "up"
-        elif (phase == "killed" and len(ready) > 2) or (phase == "up" and len(events(log, "redis_back")) > 1):
+        elif (phase == "killed" and len(ready) > 2) or (phase == "up" and metric(client, "redan_redis_up")):
             what, phase = ("the kill", "replaced") if phase == "killed" else ("the outage", "recovered")
             while held:
                 checker.expect(f"evasions, after {what}", held.pop(), True)

@@ -60,6 +60,20 @@ def test_the_history_is_bounded_and_keeps_what_the_guard_keeps(model, redis):
         assert late.flagged(evasion) == [True]
 
 
+def test_full_memories_that_meet_again_keep_the_newest_rows_of_both(model, redis):
+    settings = {"redis": redis.url, "guard": GuardSettings(memory=20)}
+    with served(model, **settings) as one, served(model, **settings) as two:
+        one.flagged(*({"bad": 1} | {f"p{50 + bit}": k >> bit & 1 for bit in range(5)} for k in range(20)))
+        two.flagged({})
+        redis.stop()
+        one.flagged(family(0)[0], family(1)[0])
+        two.flagged(family(2)[0])
+        redis_is("down", one, two)
+        redis.start()
+        redis_is("up", one, two)
+        assert one.flagged(family(0)[1]) + two.flagged(family(2)[1], family(1)[1]) == [True] * 3
+
+
 class Touch:
     def __init__(self, path):
         self.path = path

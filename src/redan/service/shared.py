@@ -100,12 +100,12 @@ class Shared:
     def _tell(self, event: bytes) -> None:
         self._unsent.append(event)
         self._unsent_bytes += len(event) + _OVERHEAD
-        if self._unsent_bytes > self._span:
+        if self._unsent_bytes > self._span and not self.up:
             # The outage is a long one, and its end is treated as the start of an empty Redis.
             self._unsent, self._unsent_bytes, self._epoch = [], 0, None
 
     def _exchange(self) -> bool:
-        """One round trip. Returns whether more is to be done."""
+        """One round trip. Returns whether Redis is new to this worker, which takes another."""
         pipe, added = self._redis.pipeline(transaction=False), self._unsent_bytes
         pipe.get(self._epoch_key).incrby(self._written, added)
         for event in self._unsent:
@@ -117,17 +117,31 @@ class Shared:
         if epoch is None or epoch != self._epoch:
             self._join()
             return True
-        for stream, entries in streams or ():
-            self._cursors[stream] = entries[-1][0]
-            for _, fields in entries:
-                if fields.get(b"from") != self._me:
-                    self._hear(stream, fields)
+        self._read(streams)
         if written // self._span > (written - added) // self._span:
             # Exactly one worker's events cross each mark. A worker that lags gets the snapshot instead.
             self._snapshot().xtrim(
                 self._events, minid=self._cursors[self._events], approximate=False
             ).execute()
-        return any(len(entries) == _PAGE for _, entries in streams or ())
+        return False
+
+    def _read(self, streams: Any) -> None:
+        """These entries and all that follow them, at one go, since a snapshot must be absorbed whole."""
+        cursors, news = dict(self._cursors), {stream: list[Any]() for stream in self._cursors}
+        while streams:
+            for stream, entries in streams:
+                cursors[stream] = entries[-1][0]
+                news[stream] += [fields for _, fields in entries if fields.get(b"from") != self._me]
+            streams = any(len(entries) == _PAGE for _, entries in streams) and self._redis.xread(
+                cursors, _PAGE
+            )
+        self._cursors = cursors
+        if self._guard:
+            self._guard.absorb(*(fields.get(b"event", b"") for fields in news[self._events]))
+        # A worker that has just started, or been cut off, does not charge old spending as if it were new.
+        for fields in news[_SPENT] if self.up else ():
+            with suppress(msgspec.DecodeError, UnicodeError):
+                self._allowance.debit(msgspec.json.decode(fields.get(b"rows", b""), type=_Spent))
 
     def _join(self) -> None:
         """Give Redis all that this worker knows, and start reading from the beginning."""
@@ -138,15 +152,7 @@ class Shared:
         self._cursors = {self._events: 0, _SPENT: 0}
 
     def _snapshot(self) -> Any:
-        pipe = self._redis.pipeline(transaction=False)
+        pipe = self._redis.pipeline(transaction=True)
         for event in self._guard.snapshot() if self._guard else ():
             pipe.xadd(self._events, {b"from": self._me, b"event": event})
         return pipe
-
-    def _hear(self, stream: bytes, fields: dict[bytes, bytes]) -> None:
-        if stream == self._events and self._guard:
-            self._guard.absorb(fields.get(b"event", b""))
-        # A worker that has just started, or been cut off, does not charge old spending as if it were new.
-        elif stream == _SPENT and self.up:
-            with suppress(msgspec.DecodeError, UnicodeError):
-                self._allowance.debit(msgspec.json.decode(fields.get(b"rows", b""), type=_Spent))

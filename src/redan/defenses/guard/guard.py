@@ -139,29 +139,33 @@ class Guard:
                 if (passed := self._passed.recall(key)) is not None:
                     passed["kind"] = EXCUSED
 
-    def absorb(self, event: bytes) -> int:
+    def absorb(self, *events: bytes) -> int:
         """Remember what a worker published, and count the rows that were new.
 
         Events may come twice, in any order, or from this guard itself. Where workers raced to different
         verdicts, the pass stands. An event that is malformed, or was made with another secret, model or
-        threshold, is counted as `refused` and changes nothing.
+        threshold, is counted as `refused` and changes nothing. Pass a snapshot's events in one call.
         """
-        whole = event[:_TAG] == self._tag and len(event) % RECORD.itemsize == _TAG
-        records = np.frombuffer(bytearray(event[_TAG:] if whole else b""), RECORD)
-        kinds, new = records["kind"].tolist(), 0
+        # What is new is settled first. Otherwise each row added could push out the next one of a snapshot,
+        # which would then be added in its turn, until the snapshot had replaced the whole memory.
+        new: dict[int, tuple[Shelf, Any, int, int]] = {}
         with self._lock:
-            if not whole or max(kinds, default=0) >= KNOWN:
-                self._counts["refused"] += 1
-                return 0
-            for row, (key, owner) in enumerate(
-                zip(records["key"].tolist(), records["owner"].tolist(), strict=True)
-            ):
-                shelf = self._passed if kinds[row] < FLAGGED else self._flagged
-                if not (key in shelf.slots or key in self._passed.slots or key in self._known.slots):
-                    shelf.add(records, row, key, owner)
-                    new += 1
-            self._counts["absorbed"] += new
-        return new
+            for event in events:
+                whole = event[:_TAG] == self._tag and len(event) % RECORD.itemsize == _TAG
+                records = np.frombuffer(bytearray(event[_TAG:] if whole else b""), RECORD)
+                kinds, owners = records["kind"].tolist(), records["owner"].tolist()
+                if not whole or max(kinds, default=0) >= KNOWN:
+                    self._counts["refused"] += 1
+                    continue
+                for row, key in enumerate(records["key"].tolist()):
+                    shelf = self._passed if kinds[row] < FLAGGED else self._flagged
+                    held = key in shelf.slots or key in self._passed.slots or key in self._known.slots
+                    if not held and (key not in new or shelf is self._passed):
+                        new[key] = shelf, records, row, owners[row]
+            for key, (shelf, records, row, owner) in new.items():
+                shelf.add(records, row, key, owner)
+            self._counts["absorbed"] += len(new)
+        return len(new)
 
     def snapshot(self) -> list[bytes]:
         """Events that hold all that is remembered of queries, to fill a store that has lost them."""
