@@ -1,6 +1,7 @@
 """Redan from Python."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import partial
@@ -41,8 +42,11 @@ LabelValues = str | int | Iterable[str | int] | None
 
 
 def load(path: str | os.PathLike[str]) -> Model:
-    """Open a `.redan` file as a detector with scikit-learn's interface."""
-    return open_model(path)
+    """Open a `.redan` file as a detector with scikit-learn's interface. A repair gives a warning."""
+    model = open_model(path)
+    for note in model.protection.notes if model.protection else ():
+        warnings.warn(note, stacklevel=2)
+    return model
 
 
 def audit(

@@ -36,6 +36,8 @@ def watch(
     if out is not None:
         check_outputs(out, inputs=(model, *log_files(logs)))
     watcher, stop = Watcher(model), Event()
+    for note in watcher.detector.notes:
+        print(printable(note), file=sys.stderr)
     if follow:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stop.set())

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,41 @@ _TEXT = ("utf-32-le", "surrogatepass")
 _LOCK = threading.Lock()
 
 
+class _Cell(NamedTuple):
+    """An attribute that holds an array, numbers or text; with `at`, one array of a tuple of them."""
+
+    record: Any
+    name: str
+    at: int | None = None
+
+    def value(self) -> Any:
+        value = getattr(self.record, self.name)
+        return value if self.at is None else value[self.at]
+
+    def as_array(self) -> NDArray[Any]:
+        value = self.value()
+        texts = value if isinstance(value, tuple) else (value,)
+        if isinstance(texts[0], str):
+            return np.frombuffer("".join(texts).encode(*_TEXT), np.uint8)
+        return np.asarray(value)
+
+    def restore(self, good: NDArray[Any]) -> None:
+        old = self.value()
+        if isinstance(old, np.ndarray) and old.flags.writeable:
+            old[...] = good
+            return
+        items, new = old if isinstance(old, tuple) else (old,), list[Any]()
+        if isinstance(items[0], str):
+            text = good.tobytes().decode(*_TEXT)
+            new += (text[start:end] for start, end in pairwise(accumulate(map(len, items), initial=0)))
+        else:
+            new += [good.copy()] if isinstance(old, np.ndarray) else good.ravel().tolist()
+        held = vars(self.record)
+        if self.at is not None:
+            new = [*held[self.name][: self.at], *new, *held[self.name][self.at + 1 :]]
+        held[self.name] = tuple(new) if isinstance(held[self.name], tuple) else new[0]
+
+
 class Watch:
     """Keeps parity, about 3% of their size, for the arrays, numbers and names in some dataclasses.
 
@@ -35,7 +70,7 @@ class Watch:
         for record in filter(sparse.issparse, self._records):
             # SciPy would otherwise sort its indices in place some day, which would look like damage.
             record.sum_duplicates()
-        self._cells = [(record, name) for record in self._records for name in _plain(record)]
+        self._cells = [cell for record in self._records for cell in _cells(record)]
         self._covered = [set(vars(record)) for record in self._records]
         parts = self._parts()
         self._layout = _layout(parts)
@@ -94,7 +129,7 @@ class Watch:
                 return scores
 
     def _parts(self) -> list[NDArray[Any]]:
-        return [_as_array(getattr(record, name)) for record, name in self._cells]
+        return [cell.as_array() for cell in self._cells]
 
     def _mend(self) -> int:
         parts = self._parts()
@@ -106,9 +141,9 @@ class Watch:
         found = b"".join(map(_bytes, parts))
         data, self._tail, flips = correction.mend(found, self._tail)
         spans = pairwise(accumulate((part.nbytes for part in parts), initial=0))
-        for (record, name), part, (start, end) in zip(self._cells, parts, spans, strict=True):
+        for cell, part, (start, end) in zip(self._cells, parts, spans, strict=True):
             if data[start:end] != found[start:end]:
-                _restore(record, name, np.frombuffer(data[start:end], part.dtype).reshape(part.shape))
+                cell.restore(np.frombuffer(data[start:end], part.dtype).reshape(part.shape))
         # A memory cell that is stuck takes no repair.
         if not correction.intact(map(_bytes, self._parts()), self._tail):
             raise correction.BeyondRepair
@@ -128,34 +163,14 @@ def _within(value: Any) -> Iterator[Any]:
         yield from _within(tuple(vars(value).values()))
 
 
-def _plain(record: Any) -> list[str]:
-    """The attributes that are an array, a number or text, or a tuple of one of these."""
-    if sparse.issparse(record):
-        return ["data", "indices", "indptr", "_shape"]
-    firsts = {name: (v[0] if v else None) if isinstance(v, tuple) else v for name, v in vars(record).items()}
-    return [name for name, v in firsts.items() if isinstance(v, np.ndarray | np.generic | int | float | str)]
-
-
-def _as_array(value: Any) -> NDArray[Any]:
-    if isinstance(value[0] if isinstance(value, tuple) else value, str):
-        return np.frombuffer((value if isinstance(value, str) else "".join(value)).encode(*_TEXT), np.uint8)
-    return np.asarray(value)
-
-
-def _restore(record: Any, name: str, good: NDArray[Any]) -> None:
-    old = getattr(record, name)
-    new: Any
-    if isinstance(old, np.ndarray) and old.flags.writeable:
-        old[...], new = good, old
-    elif isinstance(old[0] if isinstance(old, tuple) else old, str):
-        new = good.tobytes().decode(*_TEXT)
-        if isinstance(old, tuple):
-            new = tuple(new[start:end] for start, end in pairwise(accumulate(map(len, old), initial=0)))
-    elif isinstance(old, tuple):
-        new = tuple(good.tolist() if good.ndim == 1 else good.copy())
-    else:
-        new = good.copy() if isinstance(old, np.ndarray) else good.item()
-    vars(record)[name] = new
+def _cells(record: Any) -> Iterator[_Cell]:
+    for name in ("data", "indices", "indptr", "_shape") if sparse.issparse(record) else list(vars(record)):
+        value = getattr(record, name)
+        first = value[0] if isinstance(value, tuple) and value else value
+        if isinstance(first, np.ndarray) and first is not value:
+            yield from (_Cell(record, name, at) for at in range(len(value)))
+        elif isinstance(first, np.ndarray | np.generic | int | float | str):
+            yield _Cell(record, name)
 
 
 def _bytes(part: NDArray[Any]) -> memoryview:

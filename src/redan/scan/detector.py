@@ -4,6 +4,7 @@ import copy
 import math
 import os
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -14,6 +15,7 @@ from redan.core import container
 from redan.core.arrays import Floats
 from redan.core.atomic import replacing
 from redan.core.errors import InputError
+from redan.core.integrity import Watch
 from redan.models.saved import SCAN_KIND
 from redan.scan.classifier import Classifier
 from redan.scan.features import NAMES, WIDTH, Windows
@@ -42,6 +44,9 @@ class ScanDetector:
     secret: int = 0
     # How it was built, as JSON: "kind", "seed", "data", and for XGBoost each feature's "gains".
     recipe: dict[str, Any] = field(default_factory=dict)
+    # From a protected file: what checks the classifier in memory, and what opening the file showed.
+    watch: Watch | None = None
+    notes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         return f"<ScanDetector: {self.title}>"
@@ -95,7 +100,8 @@ def open_detector(path: str | os.PathLike[str]) -> ScanDetector:
             } if math.isfinite(threshold) and 0 <= secret < 2**62:
                 classifier = Classifier.decode(node, contents.arrays)
                 memory = None if limits is None else Limits(**limits)
-                return ScanDetector(classifier, memory, description, threshold, secret, recipe)
+                kept = (Watch(classifier), contents.protection.notes) if contents.protection else (None, ())
+                return ScanDetector(classifier, memory, description, threshold, secret, recipe, *kept)
         raise ValueError("its header is incomplete")
     except (ValueError, TypeError, OverflowError) as error:
         raise InputError(
@@ -132,9 +138,11 @@ class Monitor:
         if records.ndim != 1 or not records.flags.c_contiguous:
             records = joined([np.ravel(records)])
         scores, minute = np.empty(len(records)), np.empty((len(records), 3))
+        watch, score = self.detector.watch, self.detector.classifier.scores
+        checked = partial(watch.scores, score) if watch else score
         for at in range(0, len(records), _BLOCK):
             rows = self.windows.push(records[at : at + _BLOCK])
-            scores[at : at + _BLOCK], self.features = self.detector.classifier.scores(rows), rows[-1]
+            scores[at : at + _BLOCK], self.features = checked(rows), rows[-1]
             minute[at : at + _BLOCK] = rows[:, _MINUTE : _MINUTE + 3]
         verdicts = self._memory.judge(records, scores)
         verdicts["minute"] = np.exp(minute) - 0.5
