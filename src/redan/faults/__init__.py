@@ -1,0 +1,1 @@
+"""Bit-level faults in a model's parameters, and protection against them."""
