@@ -7,14 +7,17 @@ from scipy import sparse
 
 from redan.models.forms import (
     Blend,
+    Chain,
     Dense,
     Forest,
+    Hmm,
     Kernel,
     Layer,
     Likeness,
     Linear,
     Link,
     Lowered,
+    Lstm,
     Neighbours,
     Pool,
     Step,
@@ -48,7 +51,14 @@ def small_models():
     near = Likeness(
         sparse.csr_array(2 * points.T), -(points**2).sum(axis=1), np.zeros(3), -np.ones(3), *sizes
     )
+    moves, emits = np.array([[0.75, 0.25], [0.5, 0.5]]), np.array([[0.5, 0.25, 0.25], [0.125, 0.125, 0.75]])
+    chains = Chain(moves[0], moves, emits), Chain(moves[1], moves[::-1], emits[:, [1, 2, 0]])
+    gates = np.linspace(-1, 1, 32).reshape(4, 8)
+    steps = np.array([[2], [0], [1]]), np.ones((3, 1)), np.zeros((3, 1))
+    lstm = Lstm(2 * gates[:1], gates[1:3], gates[3], np.array([3.0, -1.0]), -0.75, *steps, 3)
     forms = {
+        "hmm": Lowered(Hmm(*chains, np.arange(3), 3), SIGMOID),
+        "lstm": Lowered(lstm, SIGMOID),
         "kernel": Lowered(Kernel(near, np.array([-1.0, 2.0, -1.0, 0.5]), 0.125), SIGMOID),
         "neighbours": Lowered(Neighbours(replace(near, square=np.zeros(3)), points[:, 0] > 0, 3)),
         "linear": Lowered(Linear(layer), SIGMOID, fill=np.array([0.0, 1.0, 0.5])),

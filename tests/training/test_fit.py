@@ -13,6 +13,7 @@ from redan.training.fit import fit, train
 from redan.training.kinds import KINDS
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
+numeric_kinds = pytest.mark.parametrize("kind", [name for name, kind in KINDS.items() if not kind.binary])
 
 
 def heavy_flows(rows=1200):
@@ -39,7 +40,7 @@ def thin_apps(rows=400, width=20_000, values=1):
     return table_from(X, y)
 
 
-@every_kind
+@numeric_kinds
 def test_heavy_tails_and_missing_cells_train_well(kind, tmp_path):
     table = heavy_flows()
     before = table.X.copy()
@@ -49,18 +50,25 @@ def test_heavy_tails_and_missing_cells_train_well(kind, tmp_path):
     trained.model.save(tmp_path / "m.redan")
     rows = table.X[10:]
     assert np.array_equal(
-        open_model(tmp_path / "m.redan").predict_proba(rows), trained.model.predict_proba(rows)
+        open_model(tmp_path / "m.redan").decision_function(rows), trained.model.decision_function(rows)
     )
 
 
 @every_kind
 @pytest.mark.parametrize("values", [1, 9])
-def test_sparse_rows_stay_sparse_and_mean_the_same_when_dense(kind, values):
+def test_sparse_rows_stay_sparse_and_mean_the_same_when_dense(kind, values, monkeypatch):
+    if kind == "lstm":
+        monkeypatch.setattr("redan.training.learners.lstm.MOST_STEPS", 8)
     table = thin_apps(values=values)
+    if KINDS[kind].binary and values > 1:
+        with pytest.raises(InputError, match="reads 0/1 features"):
+            train(table, kind)
+        return
     trained = train(table, kind, refit=False)
     assert trained.metrics.auc > 0.95
     rows = table.X[:20]
-    assert trained.model.predict_proba(rows.toarray()) == pytest.approx(trained.model.predict_proba(rows))
+    scores = trained.model.decision_function
+    assert scores(rows.toarray()) == pytest.approx(scores(rows))
 
 
 def test_a_wide_table_is_never_made_dense():
@@ -73,7 +81,7 @@ def test_a_wide_table_is_never_made_dense():
     assert peak < 2000 * 58_975 / 4
 
 
-@every_kind
+@numeric_kinds
 def test_the_smallest_table_trains(kind):
     X = np.column_stack([np.arange(8.0), np.arange(8) % 2])
     assert train(table_from(X, np.arange(8) >= 4), kind).model.predict(X)[[0, -1]].tolist() == [0, 1]

@@ -14,7 +14,7 @@ from redan.core.text import counted
 from redan.data import Table, align
 from redan.faults.scrub import Scrubbed, scrub
 from redan.models.detector import Detector, NotLowerable, Options
-from redan.models.forms import DOUBLE, Forest
+from redan.models.forms import DOUBLE, Forest, Step
 from redan.models.graphs.reading import probes
 from redan.models.load import as_detector
 from redan.models.parity import checked
@@ -126,7 +126,8 @@ def _converted(detector: Detector, table: Table | None, threshold: float | None,
         ) from None
     cut, origin = own_threshold(detector) if threshold is None else (threshold, "given")
     lowered, own = in_double(exact), cut
-    if isinstance(exact.form, Forest) and exact.form.precision == DOUBLE and not exact.link.steps:
+    averages = all(step == Step("affine") for step in exact.link.steps)
+    if isinstance(exact.form, Forest) and exact.form.precision == DOUBLE and averages:
         # A tied vote is not flagged, but its shares may add up to a rounding above the threshold.
         own += float(exact.form.slack(X[:1])[0])
     changed = int((((lowered.score(X) > own) != (scores > cut)) & ~np.isnan(scores)).sum())

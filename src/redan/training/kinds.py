@@ -96,7 +96,7 @@ def _rbf(X: Matrix, binary: bool) -> dict[str, Any]:
 
 
 def _lstm(X: Matrix, binary: bool) -> dict[str, Any]:
-    return {"updates": min(max(X.shape[0] // 10, 60), 600)}
+    return {"updates": min(max(X.shape[0] // 8, 100), 600)}
 
 
 def _in_votes(lowered: Any) -> Lowered:

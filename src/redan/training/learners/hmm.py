@@ -16,7 +16,7 @@ from redan.models.forms.hmm import FLOOR
 class HmmPair(BaseEstimator):
     """A row is the sequence of the columns that it has. The class whose model likes it better wins."""
 
-    def __init__(self, states: int = 6, iterations: int = 100, random_state: int = 0) -> None:
+    def __init__(self, states: int = 6, iterations: int = 10, random_state: int = 0) -> None:
         self.states, self.iterations, self.random_state = states, iterations, random_state
 
     def fit(self, X: Matrix, y: Ints) -> Self:

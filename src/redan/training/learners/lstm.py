@@ -1,4 +1,4 @@
-"""An LSTM over a row's cells in column order, fitted by PyTorch."""
+"""An LSTM over a row's cells, fitted by PyTorch."""
 
 import math
 from typing import Any, Self
@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator
+from sklearn.linear_model import LogisticRegression
 
 from redan.core.arrays import Floats, Ints, Matrix, blocks, take_columns, to_dense
 from redan.models.detector import Detector, Options
@@ -16,16 +17,31 @@ MOST_STEPS = 256
 
 
 class LstmClassifier(BaseEstimator):
+    """With `sort`, columns are read from the most benign to the most malicious, as a linear model has them.
+
+    Fed one cell a step, an LSTM knows a feature only by counting steps. Where neighbours mean much the
+    same, a rough count will do, and it learns in a fraction of the updates.
+    """
+
     def __init__(
-        self, hidden: int = 64, updates: int = 600, batch: int = 64, rate: float = 0.01, random_state: int = 0
+        self,
+        hidden: int = 64,
+        updates: int = 600,
+        batch: int = 32,
+        rate: float = 0.02,
+        sort: bool = True,
+        random_state: int = 0,
     ) -> None:
         self.hidden, self.updates, self.batch = hidden, updates, batch
-        self.rate, self.random_state = rate, random_state
+        self.rate, self.sort, self.random_state = rate, sort, random_state
 
     def fit(self, X: Matrix, y: Ints) -> Self:
         rows, width = X.shape
         each = math.ceil(width / MOST_STEPS)
-        self.columns_ = np.append(np.full(-width % each, -1), np.arange(width)).reshape(-1, each)
+        order = np.arange(width)
+        if self.sort:
+            order = np.argsort(LogisticRegression().fit(X, y).coef_[0], kind="stable")
+        self.columns_ = np.append(np.full(-width % each, -1), order).reshape(-1, each)
         rng = np.random.default_rng(self.random_state)
         self._start(rng)
         parameters = [*self.lstm_.parameters(), *self.head_.parameters()]
