@@ -51,8 +51,19 @@ def _trees(train: Rows, check: Rows, seed: int) -> Learnt:
         random_state=seed,
     )
     checks = {"X_val": check.X, "y_val": check.y, "sample_weight_val": check.weights}
-    form: Any = as_detector(model.fit(train.X, train.y, train.weights, **checks)).lower().form
-    return Learnt(Classifier(form), f"Boosted trees, {len(form.roots)}")
+    form: Any = as_detector(model.fit(_snapped(train.X), train.y, train.weights, **checks)).lower().form
+    return Learnt(Classifier(form), f"Gradient boosting, {len(form.roots)} trees")
+
+
+def _snapped(X: Floats) -> Floats:
+    """Each cell at the nearest of its column's 255 quantiles. Given weights, scikit-learn bins very slowly."""
+    snapped = np.empty(X.shape, order="F")
+    for at, column in enumerate(X.T):
+        levels = np.unique(column)
+        if len(levels) > 255:
+            levels = np.unique(np.quantile(column, np.linspace(0, 1, 255), method="lower"))
+        snapped[:, at] = levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, column)]
+    return snapped
 
 
 def _xgboost(train: Rows, check: Rows, seed: int) -> Learnt:

@@ -1,4 +1,4 @@
-"""Connection logs as records, a piece at a time. A broken line is counted and passed over, as a watch must."""
+"""Connection logs as records, a piece at a time. A broken line is counted and passed over."""
 
 import json
 import re

@@ -63,29 +63,32 @@ VERDICT = np.dtype(
     ],
     align=True,
 )
-QUIET = 3600.0
-CONTACT_SECONDS = 86_400.0
+# A scan is over, and a failed contact forgotten, after QUIET seconds without another.
+QUIET, SUCCESS_SECONDS = 3600.0, 86_400.0
 # Each of the two tables has at most this many buckets of _WAYS entries.
 MOST_BUCKETS, _WAYS = 2**17, 8
-# An entry's worth falls to nothing at `ends`. For a tally, the worth is its weight.
+# An entry is free again once it `ends`. `over` is the reason of a tally that has passed its limit.
 _ENTRY = np.dtype(
-    [("key", "i8"), ("ends", "f8"), ("since", "f8"), ("trail", "i8"), ("worth", "f4"), ("count", "i4")]
+    [("key", "i8"), ("ends", "f8"), ("since", "f8"), ("trail", "i8"), ("count", "i4"), ("over", "i4")]
 )
+_MOST_COUNT = 2**30
+# Places in `marks`: the entries made in each table, and the latest time in microseconds.
+_CONTACTS, _TALLIES, _CLOCK = range(3)
 _TCP, _UDP = int(Proto.TCP), int(Proto.UDP)
 _ESTABLISHED = sum(1 << State[name] for name in ("SF", "S1", "S2", "S3"))
 _RESET = 1 << State.RSTO | 1 << State.RSTR
 _SYN, _SYN_ACK, _ACK, _RST, _HANDSHAKE, _REPLIES = map(history_bits, ("S", "H", "A", "R", "hA", "hadf"))
+_REFUSAL = history_bits("r")
 # An ECHO is a SYN-ACK that answers nothing. Floods that forge addresses spray those over whole networks, so
 # it counts on one host only. So does a DOUBTFUL failure, which may be harmless, at half the weight.
 NEUTRAL, SUCCESS, FAILURE, ECHO, DOUBTFUL = range(5)
-_SCORE, _PORTS = int(Reason.SCORE), int(Reason.PORTS)
-_TARGET = int(Reason.TARGET)
+_SCORE, _PORTS, _TARGET = int(Reason.SCORE), int(Reason.PORTS), int(Reason.TARGET)
 
 
 class Memory:
     """Turns scores into verdicts. Without limits, a score above the threshold is an alarm, as in the paper.
 
-    When a table is full, the entry of least worth makes way. So a flood of sources that fail once each
+    When a table is full, the entry with the lowest count makes way. So a flood of sources that fail once each
     displaces its own kind, and not a scanner that has failed twice.
     """
 
@@ -93,7 +96,6 @@ class Memory:
         self._limits = np.array(astuple(limits) if limits else (), np.float64)
         self._threshold, self._secret = threshold, secret
         self._tables = [np.zeros((16, _WAYS), _ENTRY), np.zeros((16, _WAYS), _ENTRY)]
-        # The entries made in each table, and the latest time in microseconds.
         self._marks = np.zeros(3, np.int64)
 
     def copy(self) -> Self:
@@ -137,15 +139,15 @@ def outcome(record: np.void) -> int:
         talked = record["resp_bytes"] > 0 or history & _HANDSHAKE == _HANDSHAKE
         return SUCCESS if talked else FAILURE
     # Without a SYN, it may be the middle or the end of a connection that the sensor joined late.
-    if history & _REPLIES or history & _RST and not history & _SYN_ACK:
+    if history & _REPLIES or (history & _RST and not history & _REFUSAL):
         return NEUTRAL
     return ECHO if history & _SYN_ACK else DOUBTFUL if history & _ACK else FAILURE
 
 
 @njit(cache=True, nogil=True)
-def _entry(table: Records, key: int, now: float, marks: Ints, made: int) -> np.void:
-    """The key's entry, with a count of 0 if it is new. It is the caller's to set `ends` and `worth`."""
-    bucket = table[key & (len(table) - 1)]
+def _entry(table: Records, key: int, marks: Ints, made: int) -> np.void:
+    """The key's entry. A new one has a count of 0, and ends now unless the caller gives it longer."""
+    bucket, now = table[key & (len(table) - 1)], marks[_CLOCK] / 1e6
     for way in range(_WAYS):
         if bucket[way]["key"] == key and bucket[way]["ends"] > now:
             return bucket[way]
@@ -155,30 +157,22 @@ def _entry(table: Records, key: int, now: float, marks: Ints, made: int) -> np.v
             weakest = way
             break
         # Lots are drawn among equals, so that a slow scanner has a chance however fast the flood.
-        worth = np.ceil(bucket[way]["worth"]) + (mixed(key, bucket[way]["key"]) & 0xFFFF) / 0x10000
+        worth = bucket[way]["count"] + (mixed(key, bucket[way]["key"]) & 0xFFFF) / 0x10000
         if worth < least:
             weakest, least = way, worth
     marks[made] += 1
     entry = bucket[weakest]
-    entry["key"], entry["ends"], entry["count"], entry["trail"] = key, now, 0, 0
+    entry["key"], entry["ends"], entry["count"], entry["over"] = key, now, 0, 0
     return entry
 
 
 @njit(cache=True, nogil=True)
-def _tally(table: Records, key: int, step: float, record: np.void, marks: Ints, rate: float) -> np.void:
-    """Add a failure. The weight is kept as the time at which it will have leaked away."""
-    now = marks[2] / 1e6
-    entry = _entry(table, key, now, marks, 1)
-    entry["since"] = min(entry["since"], record["ts"]) if entry["count"] else record["ts"]
-    entry["count"] += 1
-    entry["trail"] = entry["trail"] << 16 | record["port"]
-    entry["ends"] = min(entry["ends"] + step / rate, now + _FULLEST / rate)
-    entry["worth"] = entry["count"]
-    return entry
-
-
-# No tally weighs more, so that a host is not held under suspicion for weeks after one scan.
-_FULLEST = 64.0
+def _is_first(contacts: Records, key: int, seconds: float, marks: Ints) -> bool:
+    """Whether the contact is new. It is remembered from now on for at least this long."""
+    contact = _entry(contacts, key, marks, _CONTACTS)
+    contact["ends"] = max(contact["ends"], marks[_CLOCK] / 1e6 + seconds)
+    contact["count"] = min(contact["count"] + 1, 2)
+    return contact["count"] == 1
 
 
 @njit(cache=True, nogil=True)
@@ -197,11 +191,10 @@ def _judge(
 ) -> int:
     """Fill `verdicts` from `start` on. Gives the record at which a table must grow, or else their number."""
     for at in range(start, len(records)):
-        if marks[0] > len(contacts) < most or marks[1] > len(tallies) < most:
+        if marks[_CONTACTS] > len(contacts) < most or marks[_TALLIES] > len(tallies) < most:
             return at
         record, verdict = records[at], verdicts[at]
-        marks[2] = max(marks[2], np.int64(np.rint(record["ts"] * 1e6)))
-        now = marks[2] / 1e6
+        marks[_CLOCK] = max(marks[_CLOCK], np.int64(np.rint(record["ts"] * 1e6)))
         source = mixed(mixed(secret, record["source_high"]), record["source"])
         verdict["score"] = scores[at]
         if len(limits):
@@ -209,9 +202,9 @@ def _judge(
         elif scores[at] > threshold:
             verdict["reason"] = _SCORE
         if verdict["reason"]:
-            scan = _entry(tallies, source + 1, now, marks, 1)
+            scan = _entry(tallies, source + 1, marks, _TALLIES)
             verdict["alarm"], verdict["first"] = True, scan["count"] == 0
-            scan["ends"], scan["worth"], scan["count"] = now + QUIET, _FULLEST, 1
+            scan["ends"], scan["count"] = marks[_CLOCK] / 1e6 + QUIET, min(scan["count"] + 1, _MOST_COUNT)
     return len(records)
 
 
@@ -226,39 +219,58 @@ def _weigh(
     limits: Floats,
     secret: int,
 ) -> None:
-    result, now = outcome(record), marks[2] / 1e6
+    """Enter a record in the tallies. A tally's weight is kept as the time at which it will have leaked away."""
+    result, now = outcome(record), marks[_CLOCK] / 1e6
     if result == NEUTRAL:
         return
-    boost, credit, jitter, rate = limits[4], limits[5], limits[6], max(limits[7], 1e-3) / 3600
+    crowd, boost, credit, jitter, lasts = (
+        limits[3],
+        limits[4],
+        limits[5],
+        limits[6],
+        3600 / max(limits[7], 1e-3),
+    )
     port = np.int64(record["port"]) + (np.int64(record["proto"]) << 16)
     host = mixed(mixed(secret + 1, record["target_high"]), record["target"])
     keys = (mixed(source, host), source, mixed(source + 2, port))
-    contact = _entry(contacts, mixed(keys[0], port), now, marks, 0)
-    known = contact["count"]
-    contact["ends"], contact["worth"], contact["count"] = now + CONTACT_SECONDS, 1 + known, 1
-    if known:
+    # A cheap first contact must not make the real probe after it look like a retry.
+    contact = mixed(keys[0] + max(result - FAILURE, 0), port)
+    if not _is_first(contacts, contact, SUCCESS_SECONDS if result == SUCCESS else QUIET, marks):
         return
     if result == SUCCESS:
         for key in keys[1:]:
             for entry in tallies[key & (len(tallies) - 1)]:
-                if entry["key"] == key:
-                    entry["ends"] -= credit / rate
+                if entry["key"] == key and not entry["over"]:
+                    entry["ends"] -= credit * lasts
         return
 
+    target = _entry(tallies, host, marks, _TALLIES)
+    if _is_first(contacts, mixed(host, port), QUIET, marks):
+        # Capped, so that a host's clients are not held to the lower limit for days after one scan.
+        target["ends"] = min(target["ends"] + lasts, now + (crowd + 2) * lasts)
+        target["count"] = min(target["count"] + 1, _MOST_COUNT)
+    shared = 0 < crowd < (target["ends"] - now) / lasts
     step = 0.5 if result == DOUBTFUL else 1 + boost * verdict["score"]
     scale = 1 - jitter * (mixed(source, secret) & 0xFFFF) / 0x10000
-    tried = _entry(contacts, mixed(host, port), now, marks, 0)
-    surveyed = _tally(tallies, host, 0.0 if tried["count"] else 1.0, record, marks, rate)
-    tried["ends"], tried["worth"], tried["count"] = now + CONTACT_SECONDS, 1 + tried["count"], 1
-    shared = 0 < limits[3] < (surveyed["ends"] - now) * rate
     for kind in range(3 if result == FAILURE else 1):
-        tally = _tally(tallies, keys[kind], step, record, marks, rate)
         if limits[kind] == 0:
             continue
-        pressure, reason = (tally["ends"] - now) * rate / (limits[kind] * scale), _PORTS + kind
-        if kind == 0 and shared:
+        tally = _entry(tallies, keys[kind], marks, _TALLIES)
+        tally["since"] = min(tally["since"], record["ts"]) if tally["count"] else record["ts"]
+        tally["trail"] = (tally["trail"] << 16 if tally["count"] else 0) | record["port"]
+        tally["ends"], tally["count"] = tally["ends"] + step * lasts, min(tally["count"] + 1, _MOST_COUNT)
+        pressure, reason = (tally["ends"] - now) / lasts / (limits[kind] * scale), _PORTS + kind
+        if tally["over"]:
+            pressure, reason = 2.0, tally["over"]
+        elif kind == 0 and shared:
             pressure, reason = 2 * pressure, reason if pressure > 1 else _TARGET
+        if pressure > 1:
+            # It stays over its limit while the scan lasts, and then starts afresh.
+            tally["over"], tally["ends"] = reason, now + QUIET
         if pressure > verdict["pressure"]:
-            verdict["pressure"], verdict["reason"] = pressure, reason if pressure > 1 else 0
+            verdict["pressure"], verdict["reason"], verdict["failures"] = (
+                pressure,
+                tally["over"],
+                tally["count"],
+            )
             verdict["since"], verdict["trail"] = tally["since"], tally["trail"]
-            verdict["failures"] = tally["count"]

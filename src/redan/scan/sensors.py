@@ -57,6 +57,7 @@ _PROTOS = {
     "17": 1,
     "1": 2,
 }
+_SUMMARIES = {"CON", "EST", "FIN", "RST", "REQ", "ACC", "CLO"}
 _MAPPED, _ETHERNET, _LARGEST = bytes(10) + b"\xff\xff", 14, 1e15
 # Years 1970 to 2255: microseconds in this range are exact as floats.
 _LATEST = 9e9
@@ -165,12 +166,11 @@ def tcp_state(history: str) -> State:
 
 def _complete_argus(records: Records, columns: Mapping[str, pl.Series], source: str) -> None:
     tcp, udp = records["proto"] == Proto.TCP, records["proto"] == Proto.UDP
-    if odd := [text for text in to_text(columns["flags"]).filter(tcp).unique() if text and "_" not in text]:
-        if any(text.strip() in ("CON", "EST", "FIN", "RST", "REQ", "ACC", "INT", "CLO") for text in odd):
-            raise InputError(
-                f"{source} gives TCP states such as {odd[0]!r}, which hide who reset or answered. "
-                "Export the flags with: ra -n -Z b"
-            )
+    if odd := _SUMMARIES.intersection(to_text(columns["flags"]).filter(tcp).unique().str.strip_chars()):
+        raise InputError(
+            f"{source} gives TCP states such as {min(odd)!r}, which hide who reset or answered. "
+            "Export the flags with: ra -n -Z b"
+        )
     total, sent = _amounts(columns["packets"]), _amounts(columns["orig_frames"])
     received = np.maximum(_amounts(columns["frames"]) - sent, 0)
     if "orig_pkts" not in columns:
