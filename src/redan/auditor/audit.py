@@ -63,13 +63,14 @@ def audit_table(
         "threshold": threshold,
         "threshold_from": origin,
         "digests": {"model": detector.digest or census.behaviour(), "data": digest(table)},
-        "versions": _versions(),
         "rules": as_resolved(written, threat),
     }
 
     noting = Watched(detector.score)
     problem = Problem(threat, noting, None, threshold, budget, settings.effort, settings.seed)
-    inputs = record | {"reading": [options.zeros, options.malicious, options.benign, detector.notes]}
+    inputs = record | {
+        "read by": [_own_version(), options.zeros, options.malicious, options.benign, detector.notes]
+    }
     parts, searched, fallback = _examine(
         Searching(bound, census, noting, site, inputs, progress), problem, settings
     )
@@ -114,6 +115,7 @@ def audit_table(
             "skipped": dict(table.skipped),
             "notes": notes,
         },
+        "versions": _versions(),
         "summary": summary,
         "curve": curve(parts, budget),
     }

@@ -38,7 +38,8 @@ def label_sample(sheets: Iterable[Sheet], labels: Labels) -> Sheet:
         frame = sheet.frame if sample is None else pl.concat([sample.frame, sheet.frame])
         chosen = labels.column and _named_column(labels.column, sheet.columns)
         named = [c for c in frame if c.name == chosen or _key(c) in roles.LABELS | roles.MAYBE_LABELS]
-        texts = [] if sheet.named else [c for c in frame if c.dtype == pl.String and c.name != chosen]
+        rest = () if sheet.named else frame.drop(c.name for c in named)
+        texts = [c for c in rest if c.dtype == pl.String]
         pairs = combinations(named + [c for c in texts if c.n_unique() <= roles.MOST_VALUES], 2)
         kept = np.arange(frame.height) < roles.HEAD
         for column in (*named, *texts, *(pl.DataFrame(list(pair)).to_struct() for pair in pairs)):
