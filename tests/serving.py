@@ -69,10 +69,11 @@ def served(model, **settings):
     def log(event, level="info", **fields):
         lines.append({"event": event} | fields)
 
+    scheme = "https" if settings.certificate else "http"
     desk = Desk(settings, Secret(b"a secret for tests", True), metrics, log)
     with (
         listen("127.0.0.1", 0) as listener,
-        Client(f"http://127.0.0.1:{listener.getsockname()[1]}") as client,
+        Client(f"{scheme}://127.0.0.1:{listener.getsockname()[1]}") as client,
     ):
         server = web_server(desk)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

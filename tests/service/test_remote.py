@@ -1,4 +1,6 @@
 import json
+import shutil
+import subprocess
 import threading
 import time
 from contextlib import contextmanager
@@ -170,3 +172,15 @@ def test_it_measures_the_guard_of_a_real_service(model, monkeypatch, tmp_path):
             )
             evaded.append(result.record["summary"]["evaded"])
     assert evaded == [4, 0] and key not in (tmp_path / "result.json").read_text()
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="install openssl")
+def test_https_needs_a_trusted_certificate(model, monkeypatch, tmp_path):
+    request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    made = subprocess.run([*request.split(), "-keyout", "-"], capture_output=True, check=True)
+    (pem := tmp_path / "both.pem").write_bytes(made.stdout)
+    with served(model, certificate=pem, guard=None) as client:
+        with pytest.raises(redan.InputError, match="certificate"):
+            redan.audit(client.url, X, Y, **OPTIONS)
+        monkeypatch.setenv("SSL_CERT_FILE", str(pem))
+        assert redan.audit(client.url, X, Y, **OPTIONS).record["summary"]["evaded"] == 4

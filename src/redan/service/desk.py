@@ -23,8 +23,6 @@ TICK = 0.25
 # A batch that should take longer than this many seconds goes to a thread, and the sockets are still served.
 _BRIEF = 0.02
 _BATCH_ROWS = 1024
-# Alerts wait for the next tick, so that writing one does not show in the time of its answer.
-_MOST_ALERTS = 5000
 _DAMAGED = "The model failed its integrity check, and gives no verdicts until it is restored."
 
 
@@ -50,22 +48,24 @@ class Desk:
         self.settings, self.metrics, self.log, self._secret = settings, metrics, log, secret
         self.allowance = Allowance(settings.rate, settings.keys.names)
         self._jobs: deque[Job] = deque()
-        self._alerts: deque[dict[str, Any]] = deque(maxlen=_MOST_ALERTS)
+        # Alerts wait for the next tick, so that writing one does not show in the time of its answer.
+        self._alerts: deque[dict[str, Any]] = deque()
         self._wake, self._busy, self._per_row = asyncio.Event(), asyncio.Lock(), _BRIEF
         self._open(digest)
 
     def _open(self, digest: str | None) -> None:
         """Load the model, and learn what the other workers know before answering anything."""
         settings, secret = self.settings, self._secret
-        engine, self.shared = Engine(settings, secret.value, digest), None
+        engine, shared = Engine(settings, secret.value, digest), None
         engine.check()
         self.metrics.add("integrity_checks")
         if settings.redis:
             name = hashlib.sha256(f"{engine.detector.digest} {engine.threshold!r}".encode()).hexdigest()[:16]
             stored = secret.value if secret.stored else None
-            self.shared = Shared(settings.redis, name, engine.guard, self.allowance, stored, self.log)
-            self.shared.sync()
-        self.engine, self.intact, self._counted = engine, True, dict.fromkeys(GUARD_TOTALS, 0)
+            shared = Shared(settings.redis, name, engine.guard, self.allowance, stored, self.log)
+            shared.sync()
+        self.engine, self.shared, self.intact = engine, shared, True
+        self._counted = dict.fromkeys(GUARD_TOTALS, 0)
         self._next_check = time.monotonic() + settings.check_every
         self.record()
 

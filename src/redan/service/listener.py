@@ -26,11 +26,10 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Protocol(HttpToolsProtocol):
-    """Hangs up on a head that is too long, a request that is too slow, and a connection too many."""
+    """Hangs up on headers that do not end, a request that is too slow, and a connection too many."""
 
-    # The bytes of an unfinished head; None while a body is being read.
-    _head: int | None = 0
-    _between = False
+    # Bytes that have come since the last piece of a body, or the end of a head or request.
+    _overhead = 0
     _patience: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: Any) -> None:
@@ -44,22 +43,24 @@ class Protocol(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._between = False
+        self._overhead, self._whole = self._overhead + len(data), False
         super().data_received(data)
-        if self._between and self.cycle and not self.cycle.response_complete:
-            return
-        self._patience = self._patience or self.loop.call_later(PATIENCE, self.transport.close)
-        if self._head is not None and not self._between:
-            self._head += len(data)
-            if self._head > HEAD_BYTES:
-                self.transport.close()
+        if self._overhead > HEAD_BYTES:
+            self.transport.close()
+        # While a whole request is being answered, it is not the client who takes the time.
+        elif not (self._whole and self.cycle and not self.cycle.response_complete):
+            self._patience = self._patience or self.loop.call_later(PATIENCE, self.transport.close)
 
     def on_headers_complete(self) -> None:
-        self._head = None
+        self._overhead = 0
         super().on_headers_complete()
 
+    def on_body(self, body: bytes) -> None:
+        self._overhead = 0
+        super().on_body(body)
+
     def on_message_complete(self) -> None:
-        self._head, self._between = 0, True
+        self._overhead, self._whole = 0, True
         self._relax()
         super().on_message_complete()
 
