@@ -51,7 +51,13 @@ def access_notes(record: Record) -> list[str]:
     if not record["summary"]["open"]:
         return []
     more = "" if record["access"] == "full" else " --access full looks for more evasions, and for proofs."
+    if is_service(record):
+        more = " An audit of the model's file looks for more evasions, and for proofs."
     return [f"Open is not safe.{more}"]
+
+
+def is_service(record: Record) -> bool:
+    return "://" in str(record.get("inputs", {}).get("model"))
 
 
 def interval_text(means: Record) -> str:

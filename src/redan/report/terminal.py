@@ -4,7 +4,14 @@ from typing import Any
 
 from redan.core.errors import listing
 from redan.core.text import counted, percent
-from redan.report.access import access_answers, access_notes, fingerprint_text, interval_text, passing
+from redan.report.access import (
+    access_answers,
+    access_notes,
+    fingerprint_text,
+    interval_text,
+    is_service,
+    passing,
+)
 
 Record = dict[str, Any]
 
@@ -134,8 +141,9 @@ def assumptions(record: Record) -> list[tuple[str, str]]:
         notes.append(f"Open is not safe. --effort {10 * record['effort']:g} searches ten times as long.")
         if model.get("moves"):
             notes.append("No effort closes a row whose best edits pass some draws, but too few to evade.")
+    flags = "" if is_service(record) else f"; flags scores above {threshold:.6g} ({origin})"
     return [
-        ("Model", f"{model['description']}; flags scores above {threshold:.6g} ({origin})"),
+        ("Model", f"{model['description']}{flags}"),
         ("Rules", f"{record['rules']['source']}: {moves}; {frozen}"),
         ("Data", data["source"]),
         *(("Note", note) for note in notes),
