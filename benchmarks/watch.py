@@ -1,4 +1,4 @@
-"""`redan watch` on one core: its speed beside a per-flow loop, its memory in a flood, its alarms on real logs.
+"""`redan watch` on one core: speed beside a per-flow loop, memory in a flood, and alarms on real logs.
 
 python benchmarks/watch.py [--flows N] [--only speed|alarms]
 """
@@ -23,7 +23,7 @@ from redan.scan import traffic, training
 from redan.scan.detector import ScanDetector
 from redan.scan.features import NAMES
 from redan.scan.logs import read_log
-from redan.scan.probes import SCANNER, Port, Probe, probe
+from redan.scan.probes import SCANNER, Port, Probe, connection, probe
 from redan.scan.records import Proto, Records, State, address, address_text, in_order, unsolicited
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -60,12 +60,17 @@ def per_flow_loop(corpus: training.Corpus, trees: int, records: Records) -> floa
     return len(records) / (time.process_time() - began)
 
 
-def flood(sources: int) -> Records:
-    """Forged sources at 20,000 a second, one SYN each, and among them a scanner of 30 ports."""
-    ts = traffic.START + np.arange(sources) / 20_000
-    forged = probe(Probe.SYN, Port.FILTERED, ts=ts, port=80, source=address("11.0.0.0") + np.arange(sources))
+def flood(flows: int) -> Records:
+    """20,000 flows a second that fill every table, and among them a scanner of 30 ports.
+
+    First 5,000 hosts connect to ever new addresses. Three quarters are forged sources, one SYN each.
+    """
+    ts, number, busy = traffic.START + np.arange(flows) / 20_000, np.arange(flows), flows // 4
+    ends = {"source": address("10.1.0.0") + number[:busy] % 5000, "target": address("12.0.0.0") + number[:busy]}
     return in_order(
-        forged, probe(Probe.SYN, Port.CLOSED, ts=np.linspace(ts[0], ts[-1], 30), port=np.arange(30))
+        connection(ts=ts[:busy], port=443, **ends),
+        probe(Probe.SYN, Port.FILTERED, ts=ts[busy:], port=80, source=address("11.0.0.0") + number[busy:]),
+        probe(Probe.SYN, Port.CLOSED, ts=np.linspace(ts[busy], ts[-1], 30), port=np.arange(30)),
     )
 
 
@@ -91,7 +96,7 @@ def speed(corpus: training.Corpus, detector: ScanDetector, flows: int, folder: P
 
 
 def random_walk(records: Records, failures: set[State]) -> np.ndarray:
-    """The alarms of Threshold Random Walk on first TCP contacts with a host and port, at its usual settings."""
+    """Threshold Random Walk's alarms on first TCP contacts with a host and port, at its usual settings."""
     alarms, seen, walks = np.zeros(len(records), bool), set(), defaultdict(int)
     columns = (records[name].tolist() for name in ("source", "target", "port", "proto", "state"))
     for at, (source, target, port, proto, state) in enumerate(zip(*columns, strict=True)):

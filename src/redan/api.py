@@ -19,6 +19,7 @@ from redan.auditor.result import FILES, Result
 from redan.auditor.searching import Site
 from redan.auditor.settings import Settings
 from redan.auditor.stateful import within_cap
+from redan.core import container
 from redan.core.atomic import check_outputs
 from redan.core.errors import InputError
 from redan.core.progress import Progress, silent
@@ -29,7 +30,7 @@ from redan.defenses.guard.audited import behind_guard
 from redan.defenses.guard.guarded import Guarded
 from redan.models.detector import Options
 from redan.models.remote import MAX_QUERIES, RATE, TIMEOUT, Remote, is_url
-from redan.models.saved import Model, open_model
+from redan.models.saved import SCAN_KIND, Model, model_from
 from redan.report.commands import inputs
 from redan.rules.choose import RulesSource
 
@@ -37,16 +38,21 @@ if TYPE_CHECKING:
     from redan.defenses.harden import Hardened
     from redan.faults.bitflip import Bitflips
     from redan.report.comparison import Comparison
+    from redan.scan.detector import ScanDetector
 
 LabelValues = str | int | Iterable[str | int] | None
 
 
-def load(path: str | os.PathLike[str]) -> Model:
-    """Open a `.redan` file as a detector with scikit-learn's interface. A repair gives a warning."""
-    model = open_model(path)
-    for note in model.protection.notes if model.protection else ():
+def load(path: str | os.PathLike[str]) -> "Model | ScanDetector":
+    """Open a `.redan` file: a model with scikit-learn's interface, or a scan detector. A repair warns."""
+    contents = container.unpack(Path(path))
+    for note in contents.protection.notes if contents.protection else ():
         warnings.warn(note, stacklevel=2)
-    return model
+    if contents.kind == SCAN_KIND:
+        from redan.scan.detector import detector_from
+
+        return detector_from(contents, Path(path))
+    return model_from(contents, Path(path))
 
 
 def audit(

@@ -64,21 +64,21 @@ def check_unpacked(unpacked: int, packed: int, source: object, most: Limit = lim
         limits.EXPANSION.check(unpacked // max(packed, 1), source)
 
 
-def _blocks(path: Path, most: Limit) -> Iterator[bytes]:
+def _blocks(path: Path, most: Limit, step: int) -> Iterator[bytes]:
     size = path.stat().st_size
     limits.DATA_BYTES.check(size, path)
     with path.open("rb") as file:
         head = file.peek(16)
         unpack = next((unpack for magic, unpack in _UNPACKERS.items() if head.startswith(magic)), None)
         if unpack is None:
-            yield from iter(lambda: file.read(CHUNK_BYTES), b"")
+            yield from iter(lambda: file.read(step), b"")
             return
         try:
             stream = unpack(file)
         except RuntimeError as error:
             raise InputError(f"Cannot open {path}: {error}. Unpack it yourself.") from error
         unpacked, held = 0, []
-        while block := stream.read(CHUNK_BYTES):
+        while block := stream.read(step):
             unpacked += len(block)
             packed = file.tell() if size else unpacked
             check_unpacked(unpacked, packed, path, most)
@@ -92,12 +92,12 @@ def _blocks(path: Path, most: Limit) -> Iterator[bytes]:
         yield from held
 
 
-def chunks(path: Path, most: Limit = limits.UNPACKED_BYTES) -> Iterator[bytes]:
+def chunks(path: Path, most: Limit = limits.UNPACKED_BYTES, size: int | None = None) -> Iterator[bytes]:
     """The text in pieces that each end with a line feed."""
     pending: list[bytes | memoryview] = []
     old_mac = None
     with reading(path):
-        for block in _blocks(path, most):
+        for block in _blocks(path, most, size or CHUNK_BYTES):
             if old_mac is None:
                 block = _checked_start(block, path)
                 old_mac = b"\n" not in block and b"\r" in block[:-1]

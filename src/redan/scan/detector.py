@@ -85,7 +85,10 @@ class ScanDetector:
 
 def open_detector(path: str | os.PathLike[str]) -> ScanDetector:
     """Read a scan detector's `.redan` file. Nothing in it is run."""
-    contents = container.unpack(Path(path))
+    return detector_from(container.unpack(Path(path)), Path(path))
+
+
+def detector_from(contents: container.Contents, path: Path) -> ScanDetector:
     if contents.kind != SCAN_KIND:
         raise InputError(f"{path} is not a scan detector. Make one with: redan scan train --out scan.redan")
     try:

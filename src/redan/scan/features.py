@@ -33,7 +33,7 @@ NAMES = (*_OWN, *(f"{name}_{seconds}s" for seconds in WINDOWS for name in _WINDO
 WIDTH = len(NAMES)
 
 # Past any of these the oldest records leave the windows early, so that memory is bounded.
-MOST_RECORDS, MOST_KEYS, MOST_SOURCES = 2**18, 2**19, 2**15
+MOST_RECORDS, MOST_KEYS, MOST_SOURCES = 2**17, 2**18, 2**15
 
 # A window's totals stand in the order of its features. They are integers, so what is taken away
 # is exactly what was added, however long the log.

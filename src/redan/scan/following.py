@@ -8,10 +8,10 @@ from typing import BinaryIO
 
 from redan.core.errors import InputError
 from redan.data.streams import reading
-from redan.scan.logs import Parser, Tally
+from redan.scan.logs import PIECE, Parser, Tally
 from redan.scan.records import Records
 
-_BLOCK, _TAIL, _LONGEST_LINE = 2**21, 256, 2**20
+_TAIL, _LONGEST_LINE = 256, 2**20
 
 
 def follow(path: Path, tally: Tally) -> Iterator[Records | None]:
@@ -33,7 +33,7 @@ def _until_replaced(path: Path, file: BinaryIO, tally: Tally) -> Iterator[Record
     parser, partial, tail, replaced = Parser(str(path), tally), b"", b"", False
     while True:
         place = file.tell()
-        block = file.read(_BLOCK)
+        block = file.read(PIECE)
         # A file that was emptied may have grown past this place again, so its size alone does not tell.
         file.seek(place - len(tail))
         if file.read(len(tail)) != tail:

@@ -56,7 +56,7 @@ def _trees(train: Rows, check: Rows, seed: int) -> Learnt:
 
 
 def _snapped(X: Floats) -> Floats:
-    """Each cell at the nearest of its column's 255 quantiles. Given weights, scikit-learn bins very slowly."""
+    """Each cell at the nearest of its column's 255 quantiles: with weights, scikit-learn bins slowly."""
     snapped = np.empty(X.shape, order="F")
     for at, column in enumerate(X.T):
         levels = np.unique(column)

@@ -23,7 +23,7 @@ from redan.scan.records import AMOUNTS, Records, in_order
 from redan.scan.sensors import FIELDS, converted, fields_in
 
 Paths = str | PathLike[str] | Sequence[str | PathLike[str]]
-_PIECE = 2**21
+PIECE = 2**20
 # No sensor writes a longer line of JSON, and a parser could exhaust its stack on one.
 _LONGEST_JSON = 2**13
 _DIRECTIVES = re.compile(rb"(?:#[^\n]*\n)+")
@@ -58,6 +58,8 @@ class Parser:
         self._columns: list[str] = []
         self._fields: dict[str, str] = {}
         self._quoted = False
+        # The keys of JSON records that hold numbers.
+        self._numeric: set[str] = set()
 
     def feed(self, text: bytes) -> Iterator[Records]:
         """The records of the next whole lines."""
@@ -68,8 +70,8 @@ class Parser:
                 self._obey(header[0])
                 self._line += header[0].count(b"\n")
             else:
-                end = text.find(b"\n", start + _PIECE) + 1 or len(text)
-                end = text.find(b"\n#", start, end) + 1 or end
+                # A search for one byte is much the quicker.
+                end = (text.find(b"#", start) > 0 and text.find(b"\n#", start) + 1) or len(text)
                 if len(records := self._records(text[start:end])):
                     yield records
             start = end
@@ -122,6 +124,8 @@ class Parser:
             # Zeek leaves out what is unset, so its own names stand in for those that this record lacks.
             self._fields = {key: names[0] for key, names in FIELDS.items()} | fields_in(record, self._source)
             self._columns = list(dict.fromkeys([*record, *self._fields.values()]))
+            self._numeric = {name for name, value in record.items() if type(value) in (int, float)}
+            self._numeric |= {self._fields[key] for key in AMOUNTS} - record.keys()
             return 0
         dialect = sniff(text, self._source)
         self._separator, self._quoted = dialect.separator, True
@@ -159,8 +163,7 @@ class Parser:
 
     def _json(self, text: bytes) -> pl.DataFrame:
         """One row for each line; of nulls, where it is no record."""
-        numeric = {name for key, name in self._fields.items() if key in AMOUNTS or key.endswith("port")}
-        schema = {name: pl.Float64 if name in numeric else pl.String for name in self._wanted()}
+        schema = {name: pl.Float64 if name in self._numeric else pl.String for name in self._wanted()}
         ends = np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n"))
         if np.diff(ends, prepend=0).max() <= _LONGEST_JSON and text.startswith(b"{"):
             try:
@@ -229,7 +232,7 @@ def pieces(paths: Paths, tally: Tally, labels: Labels | None = None) -> Iterator
     """The records of finished logs, which may be compressed, as they stand in the files."""
     for path in log_files(paths):
         parser, before = Parser(str(path), tally, labels), (tally.records, tally.unreadable)
-        for text in chunks(path):
+        for text in chunks(path, limits.DATA_BYTES, PIECE):
             yield from parser.feed(text)
         if tally.unreadable - before[1] > max(tally.records - before[0], 1):
             raise InputError(

@@ -66,11 +66,10 @@ VERDICT = np.dtype(
 # A scan is over, and a failed contact forgotten, after QUIET seconds without another.
 QUIET, SUCCESS_SECONDS = 3600.0, 86_400.0
 # Each of the two tables has at most this many buckets of _WAYS entries.
-MOST_BUCKETS, _WAYS = 2**17, 8
+MOST_BUCKETS, _WAYS = 2**16, 8
 # An entry is free again once it `ends`. `over` is the reason of a tally that has passed its limit.
-_ENTRY = np.dtype(
-    [("key", "i8"), ("ends", "f8"), ("since", "f8"), ("trail", "i8"), ("count", "i4"), ("over", "i4")]
-)
+_CONTACT = np.dtype([("key", "i8"), ("ends", "f8"), ("count", "i4"), ("over", "i4")])
+_TALLY = np.dtype([*_CONTACT.descr, ("since", "f8"), ("trail", "i8")])
 _MOST_COUNT = 2**30
 # Places in `marks`: the entries made in each table, and the latest time in microseconds.
 _CONTACTS, _TALLIES, _CLOCK = range(3)
@@ -95,7 +94,7 @@ class Memory:
     def __init__(self, limits: Limits | None, threshold: float, secret: int) -> None:
         self._limits = np.array(astuple(limits) if limits else (), np.float64)
         self._threshold, self._secret = threshold, secret
-        self._tables = [np.zeros((16, _WAYS), _ENTRY), np.zeros((16, _WAYS), _ENTRY)]
+        self._tables = [np.zeros((16, _WAYS), _CONTACT), np.zeros((16, _WAYS), _TALLY)]
         self._marks = np.zeros(3, np.int64)
 
     def copy(self) -> Self:
@@ -117,8 +116,9 @@ class Memory:
 
 
 def _doubled(table: Records) -> Records:
-    larger = np.tile(table, (2, 1))
-    larger["ends"][larger["key"] & (len(larger) - 1) != np.arange(len(larger))[:, None]] = 0
+    """One more bit of each key now says in which half it belongs."""
+    larger, upper = np.tile(table.view(np.uint8), (2, 1)).view(table.dtype), table["key"] & len(table) != 0
+    larger["ends"][: len(table)][upper] = larger["ends"][len(table) :][~upper] = 0
     return larger
 
 
@@ -219,7 +219,7 @@ def _weigh(
     limits: Floats,
     secret: int,
 ) -> None:
-    """Enter a record in the tallies. A tally's weight is kept as the time at which it will have leaked away."""
+    """Enter a record in the tallies. A weight is kept as the time at which it will have leaked away."""
     result, now = outcome(record), marks[_CLOCK] / 1e6
     if result == NEUTRAL:
         return

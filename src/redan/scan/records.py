@@ -48,12 +48,13 @@ State = IntEnum("State", "S0 REJ SF RSTO RSTR RSTRH SH OTH S1 S2 S3 RSTOS0 SHR",
 # NONE is a connection whose protocol the sensor did not recognise.
 Service = IntEnum("Service", "NONE DNS HTTP SSL SSH SMTP FTP DHCP NTP OTHER", start=0)
 _LETTERS = "SHADFRshadfr"
-_IPV4 = 0xFFFF << 32
+# IPv4 addresses are held as IPv6 maps them.
+IPV4 = 0xFFFF << 32
 
 
 def address(text: str) -> int:
     """An IPv4 address as `source` and `target` hold it. Adding 1 gives the next address."""
-    return _IPV4 + int(ipaddress.IPv4Address(text))
+    return IPV4 + int(ipaddress.IPv4Address(text))
 
 
 def address_text(low: int, high: int = 0) -> str:
@@ -85,7 +86,7 @@ def joined(parts: Iterable[Records]) -> Records:
 
 def in_order(*parts: Records) -> Records:
     """The records by time. Ties go by their addresses and ports, so the order they came in never shows."""
-    records = joined(parts)
+    records = parts[0] if len(parts) == 1 else joined(parts)
     ends = (records["source"] * 31 + records["target"]) % 1_000_003
     key = np.empty(len(records), np.complex128)
     key.real, key.imag = records["ts"], (ends * 2**16 + records["port"]) * 2**16 + records["source_port"]

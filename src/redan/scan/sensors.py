@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+from numba import njit
 from numpy.typing import NDArray
 
-from redan.core.arrays import Bools, Floats
+from redan.core.arrays import Bools, Floats, Ints
 from redan.core.errors import InputError, listing
 from redan.data import roles
 from redan.data.cells import MISSING, to_text
 from redan.data.records import seconds
-from redan.scan.records import AMOUNTS, CONNECTION, Proto, Records, Service, State, history_bits
+from redan.scan.records import AMOUNTS, CONNECTION, IPV4, Proto, Records, Service, State, history_bits
 
 # Each field under the names that Zeek, TON_IoT and Argus give it. Case and punctuation do not count.
 FIELDS = {
@@ -58,7 +59,7 @@ _PROTOS = {
     "1": 2,
 }
 _SUMMARIES = {"CON", "EST", "FIN", "RST", "REQ", "ACC", "CLO"}
-_MAPPED, _ETHERNET, _LARGEST = bytes(10) + b"\xff\xff", 14, 1e15
+_ETHERNET, _LARGEST = 14, 1e15
 # Years 1970 to 2255: microseconds in this range are exact as floats.
 _LATEST = 9e9
 
@@ -222,19 +223,40 @@ def _amounts(column: pl.Series) -> Floats:
     return np.minimum(np.fmax(_numbers(column), 0), _LARGEST).round(6)
 
 
-def _addresses(column: pl.Series) -> tuple[NDArray[Any], NDArray[Any], Bools]:
-    texts = to_text(column).fill_null("").to_list()
-    known = np.ones(len(texts), bool)
-    packed = []
-    for text in texts:
-        try:
-            packed.append(_MAPPED + socket.inet_pton(socket.AF_INET, text))
-        except (OSError, ValueError):
-            text = text.strip()
-            try:
-                packed.append(socket.inet_pton(socket.AF_INET6, text if ":" in text else f"::ffff:{text}"))
-            except (OSError, ValueError):
-                known[len(packed)] = False
-                packed.append(bytes(16))
-    halves = np.frombuffer(b"".join(packed), ">i8")
-    return halves[::2], halves[1::2], known
+def _addresses(column: pl.Series) -> tuple[Ints, Ints, Bools]:
+    """The high and the low halves, and which cells are addresses."""
+    texts = to_text(column).fill_null("").str.strip_chars()
+    joined = np.frombuffer(texts.str.join("").item().encode(), np.uint8)
+    low = _dotted(joined, np.cumsum(texts.str.len_bytes().to_numpy(), dtype=np.int64))
+    high, known = np.zeros_like(low), low >= 0
+    low += IPV4
+    if len(others := np.flatnonzero(~known)):
+        packed = list(map(_ipv6, texts.gather(others)))
+        known[others] = list(map(bool, packed))
+        halves = np.frombuffer(b"".join(packed), ">i8")
+        high[others[known[others]]], low[others[known[others]]] = halves[::2], halves[1::2]
+    return high, low, known
+
+
+def _ipv6(text: str) -> bytes:
+    try:
+        return socket.inet_pton(socket.AF_INET6, text)
+    except (OSError, ValueError):
+        return b""
+
+
+@njit(cache=True, nogil=True)
+def _dotted(text: NDArray[np.uint8], ends: Ints) -> Ints:
+    """The IPv4 addresses that are written end to end in `text`; -1 for a cell that is something else."""
+    values = np.empty(len(ends), np.int64)
+    for row in range(len(ends)):
+        value, part, dots = 0, -1, 0
+        for at in range(ends[row - 1] if row else 0, ends[row]):
+            if 48 <= text[at] <= 57 and part <= 25:
+                part = 10 * max(part, 0) + text[at] - 48
+            elif text[at] == 46 and 0 <= part <= 255:
+                value, part, dots = value * 256 + part, -1, dots + 1
+            else:
+                dots = 4
+        values[row] = value * 256 + part if dots == 3 and 0 <= part <= 255 else -1
+    return values

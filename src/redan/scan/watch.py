@@ -21,7 +21,7 @@ from redan.scan.records import Proto, Records, State, address_text, in_order, jo
 Alert = dict[str, Any]
 # A sensor logs a connection when it ends. This many records are held back to be put in order of their start,
 # and judged BLOCK at a time. Both count records, so that the pieces in which a log is read do not show.
-HELD, BLOCK = 2**17, 2**16
+HELD, BLOCK = 2**17, 2**15
 # The seconds that a followed log's records wait for earlier ones, and between looks at the file.
 HOLD, POLL = 2.0, 0.1
 _DAY = 86_400
@@ -44,11 +44,13 @@ class Watcher:
         """Take records, and give the alerts among those that need wait no longer."""
         self._held.append(records)
         while sum(map(len, self._held)) >= HELD + BLOCK:
-            held, self._held = joined(self._held), []
-            ordered, rest = in_order(held[: HELD + BLOCK]), joined([held[HELD + BLOCK :]])
-            del held
-            self._held = [ordered[BLOCK:], rest]
+            last = self._held.pop()
+            room = HELD + BLOCK - sum(map(len, self._held))
+            self._held = [joined([*self._held, last[:room]])]
+            ordered = in_order(self._held.pop())
+            self._held = [ordered[BLOCK:], last[room:]]
             yield from self._judge(ordered[:BLOCK])
+            del ordered
 
     def flush(self, until: float = np.inf) -> Iterator[Alert]:
         """Judge the held records up to this time."""
