@@ -7,7 +7,7 @@ from redan.cli.common import Jobs, Seed, progress_bar, say
 
 # Each is a package in redan.studies, with `run` and `document`. One that can do without --data sets
 # `NEEDS_DATA = False`, and its `run` may then get None.
-Paper = Literal["adv-bot", "mtd"]
+Paper = Literal["adv-bot", "bit-level", "mtd", "port-scan"]
 PAPERS = get_args(Paper)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from redan.core.progress import Progress, silent
 if TYPE_CHECKING:
     from redan.scan.environment import ScanEnv
 
-AGENTS = {"dqn": "DQN", "double-dqn": "Double DQN", "bandit": "bandit"}
+AGENTS = {"dqn": "DQN", "double-dqn": "Double DQN", "bandit": "Bandit"}
 # The chance of a random action falls from 1 to the floor over this share of the steps.
 EXPLORING, FLOOR = 0.3, 0.05
 
@@ -86,8 +87,7 @@ def _bandit(env: "ScanEnv", episodes: int, seed: int, note: Callable[..., None])
         pulls[arm] += 1
         value[arm] += (reward - value[arm]) / pulls[arm]
         note(arm, reward, info)
-    best = int(value.argmax())
-    return lambda _: best
+    return partial(_always, int(value.argmax()))
 
 
 def _dqn(env: "ScanEnv", episodes: int, seed: int, note: Callable[..., None], double: bool) -> Policy:
@@ -128,11 +128,15 @@ def _dqn(env: "ScanEnv", episodes: int, seed: int, note: Callable[..., None], do
         model.set_logger(Logger(None, []))
         model.learn(total, callback=watch, log_interval=None)
     arrays = [tensor.detach().numpy() for tensor in model.q_net.parameters()]
-    *hidden, last = zip(arrays[::2], arrays[1::2], strict=True)
+    return partial(_greedy, list(zip(arrays[::2], arrays[1::2], strict=True)))
 
-    def policy(seen: NDArray[np.float32]) -> int:
-        for weight, bias in hidden:
-            seen = np.maximum(weight @ seen + bias, 0)
-        return int((last[0] @ seen + last[1]).argmax())
 
-    return policy
+def _greedy(layers: list[tuple[Any, Any]], seen: NDArray[np.float32]) -> int:
+    """The network's best action, many times quicker than through torch."""
+    for weight, bias in layers[:-1]:
+        seen = np.maximum(weight @ seen + bias, 0)
+    return int((layers[-1][0] @ seen + layers[-1][1]).argmax())
+
+
+def _always(action: int, seen: NDArray[np.float32]) -> int:
+    return action

@@ -1,22 +1,18 @@
 """The paper's game as a Gymnasium environment, on the simulator or on any other `Network`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from redan.core.errors import require
 from redan.scan.detector import ScanDetector
 from redan.scan.features import WIDTH
 from redan.scan.moves import PAPER, Moves
-from redan.scan.network import PORTS, Network, Simulator, resolves
+from redan.scan.network import Network, Simulator
+from redan.scan.scans import EPISODE, LARGEST, Job, Scan, Scanner, Seen
 
 gymnasium: Any = require("gymnasium", "A learning scanner", "redan[agents]")
-
-Seen = NDArray[np.float32]
-# Features are shares and logarithms, so none of a scanner's comes near this.
-_LARGEST = 50.0
 
 
 class ScanEnv(gymnasium.Env):
@@ -36,38 +32,32 @@ class ScanEnv(gymnasium.Env):
         network: Network | None = None,
         moves: Moves = PAPER,
         weight: float = 1.0,
-        length: int = 20,
+        length: int = EPISODE,
         sources: int = 1,
         aim: Literal["paper", "ports"] = "paper",
     ) -> None:
-        self.moves, self.length = moves, length
-        self.network = network or Simulator(length)
+        self.moves, self.length, self.network = moves, length, network or Simulator(length)
+        self.visible = np.isin(np.arange(WIDTH), visible)
         self.action_space = gymnasium.spaces.Discrete(len(moves))
-        self.observation_space = gymnasium.spaces.Box(0.0, _LARGEST, (WIDTH,), np.float32)
-        self._monitor, self._sources, self._aim = detector.monitor(), sources, aim
-        self._mask = np.isin(np.arange(WIDTH), visible)
+        self.observation_space = gymnasium.spaces.Box(0.0, LARGEST, (WIDTH,), np.float32)
+        self._detector, self._job, self._aim = detector, Job(length, sources), aim
         self._price = weight / max(move.delay for move in moves)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Seen, Any]:
         super().reset(seed=seed)
-        rng = self.np_random
-        self.network.reset(rng)
-        self._ports = (1 + rng.permutation(max(PORTS, self.length))[: self.length]).tolist()
-        self._monitor.reset(int(rng.integers(2**62)))
-        self._step, self._caught = 0, False
-        return np.zeros(WIDTH, np.float32), {}
+        self._scan = Scan(self._detector, self._job, self.np_random, self.network)
+        return self._scan.seen(self.visible), {}
 
     def step(self, action: int) -> tuple[Seen, float, bool, bool, dict[str, Any]]:
-        move, flagged = self.moves[action], False
-        for sent in move.sends():
-            record = self.network.probe(self._step % self._sources, self._ports[self._step], *sent)
-            flagged |= bool(self._monitor.observe(record)["alarm"][0])
-        self._step += 1
-        self._caught |= flagged
-        resolved = bool(resolves(move.kind, record)[0])
+        scan, move = self._scan, self.moves[action]
+        flagged, resolved = (bool(found[0]) for found in scan.send(move))
         if self._aim == "paper":
             reward = -1.0 if flagged else 1 - self._price * move.delay
         else:
-            reward = (resolved and not self._caught) * (1 - self._price * move.delay / 100)
-        seen = np.clip(self._monitor.features * self._mask, 0, _LARGEST, dtype=np.float32)
-        return seen, reward, self._step == self.length, False, {"flagged": flagged, "resolved": resolved}
+            reward = (resolved and not scan.flagged) * (1 - self._price * move.delay / 100)
+        info = {"flagged": flagged, "resolved": resolved}
+        return scan.seen(self.visible), reward, scan.sent == self.length, False, info
+
+    def scanner(self, policy: Callable[[Seen], int]) -> Scanner:
+        """A policy that was learned here, for scans of any length against any detector."""
+        return lambda scan: scan.send(self.moves[policy(scan.seen(self.visible))])

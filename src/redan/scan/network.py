@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from redan.scan import probes
-from redan.scan.probes import PORT_SHARES, SCANNER, Port
+from redan.scan.probes import PORT_SHARES, SCANNER, TARGET, Port
 from redan.scan.records import Records, Service, address
 from redan.scan.traffic import START
 
@@ -52,8 +52,10 @@ class Network(Protocol):
 
 
 class Simulator:
-    def __init__(self, ports: int = PORTS) -> None:
-        self._ports = max(ports, PORTS)
+    """With several `hosts`, the ports are dealt out among them."""
+
+    def __init__(self, ports: int = PORTS, hosts: int = 1) -> None:
+        self._ports, self._hosts = max(ports, PORTS), hosts
 
     def reset(self, rng: np.random.Generator) -> None:
         self.states = port_states(rng, self._ports)
@@ -68,7 +70,12 @@ class Simulator:
         ends["source_port"] = 32_768 + number * 7_919 % 28_232
         state, whole = self.states[port], kind >= _CONNECT
         records = probes.probe(
-            kind * (kind < _CONNECT), state, payload * (kind < _CONNECT), port=port, **ends
+            kind * (kind < _CONNECT),
+            state,
+            payload * (kind < _CONNECT),
+            port=port,
+            target=TARGET + port % self._hosts,
+            **ends,
         )
         if whole is not False and np.any(whole):
             cover = np.broadcast_to(kind == _COVER, len(records))

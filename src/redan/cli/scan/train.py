@@ -10,13 +10,16 @@ if TYPE_CHECKING:
     from redan.scan.detector import ScanDetector
     from redan.scan.training import Figures
 
+Logs = Annotated[
+    list[Path] | None,
+    Argument(metavar="[LOG...]", help="Zeek, Argus or TON_IoT logs.  [default: simulated traffic]"),
+]
+ScanLabel = Annotated[list[str] | None, Option(metavar="VALUE", help="A scan's label. Repeatable.")]
+
 
 def train(
     out: Annotated[Path, Option(metavar="FILE.redan", help="Where to save the detector.")],
-    logs: Annotated[
-        list[Path] | None,
-        Argument(metavar="[LOG...]", help="Zeek, Argus or TON_IoT logs.  [default: simulated traffic]"),
-    ] = None,
+    logs: Logs = None,
     model: Annotated[
         list[str] | None,
         Option(
@@ -30,9 +33,7 @@ def train(
     ] = False,
     split: Annotated[Literal["time", "random"], Option(help="How records are held out.")] = "time",
     label: Label = None,
-    malicious: Annotated[
-        list[str] | None, Option(metavar="VALUE", help="A scan's label. Repeatable.")
-    ] = None,
+    malicious: ScanLabel = None,
     benign: Benign = None,
     seed: Seed = 0,
     jobs: Jobs = None,

@@ -1,0 +1,59 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from redan.cli.common import Seed, progress_bar, say
+
+Ports = Annotated[int, Option(min=20, max=65_535, metavar="N", help="The ports in one scan.")]
+Sources = Annotated[
+    list[int] | None,
+    Option(min=1, max=256, metavar="N", help="Addresses that share a scan. Repeatable.  [default: 1 and 8]"),
+]
+Episodes = Annotated[
+    int | None,
+    Option(
+        min=0,
+        max=20_000,
+        metavar="N",
+        help="Of each learning scanner; 0 leaves them out.  [default: 500, if redan[agents] is installed]",
+    ),
+]
+
+
+def audit(
+    model: Annotated[Path, Argument(metavar="MODEL", help="A detector from `redan scan train` or `harden`.")],
+    out: Annotated[Path | None, Option(metavar="DIR", help="Write result.json and report.html here.")] = None,
+    ports: Ports = 1000,
+    sources: Sources = None,
+    agent: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="dqn, double-dqn or bandit. Repeatable.  [default: dqn]"),
+    ] = None,
+    visibility: Annotated[
+        list[str] | None,
+        Option(
+            metavar="BOX", help="The features it sees: black, gray or white. Repeatable.  [default: black]"
+        ),
+    ] = None,
+    weight: Annotated[float, Option(metavar="W", help="The weight of delay in its reward.")] = 1.0,
+    episodes: Episodes = None,
+    seed: Seed = 0,
+) -> None:
+    """Count the ports that adaptive scanners resolve before the first alarm. Simulated: no packet is sent."""
+    from redan.core.atomic import check_outputs
+    from redan.report.commands import flags, path_of
+    from redan.report.folder import FILES, save
+    from redan.scan import audit, audit_view
+    from redan.scan.detector import open_detector
+
+    check_outputs(*(out / name for name in FILES if out is not None), inputs=(model,))
+    trial, detector = audit.Trial(ports, sources or (1, 8), episodes, seed), open_detector(model)
+    with progress_bar() as progress:
+        record = audit.audit(detector, trial, agent or (), visibility or (), weight, progress)
+    options = flags(ports=ports, sources=sources, agent=agent, visibility=visibility, weight=weight)
+    record["command"] = ["redan", "scan", "audit", path_of(model), *options]
+    record["command"] += flags(episodes=trial.training, seed=seed)
+    if out is not None:
+        save(out, record, audit_view.document(record))
+    say(*audit_view.lines(record), f"Report: {out / FILES[0]}" if out else "For a report, add --out DIR.")

@@ -1,0 +1,178 @@
+"""The report of `redan scan audit`, and the parts that other reports of scans share."""
+
+from collections.abc import Iterable
+
+from redan.core.text import counted, percent
+from redan.report import text
+from redan.report.commands import flags, repeating
+from redan.report.document import (
+    Bars,
+    Block,
+    Command,
+    Document,
+    Facts,
+    Figures,
+    Lines,
+    Section,
+    Series,
+    Table,
+)
+from redan.report.folder import Record
+
+RESOLVED = (
+    "A port is resolved when the outcome of its probe leaves one of open, closed and filtered. "
+    "The count stops at the first alarm on any source, and is divided by the sources."
+)
+
+
+def document(record: Record) -> Document:
+    attacks, ports, sources = record["attacks"], record["ports"], record["sources"]
+    best = strongest(attacks, sources[0])
+    total, scans = best["resolved"] * best["sources"], len(best["each"])
+    if best["unseen"] == scans:
+        verdict = f"A scanner can map {number(total)} of a host's {ports:,} ports and never raise an alarm."
+    else:
+        verdict = (
+            f"The best scanner found maps {number(total)} of a host's {ports:,} ports before the first alarm, "
+            f"and is caught in {scans - best['unseen']} of {scans} scans."
+        )
+    names = list(dict.fromkeys(one["attacker"] for one in attacks))
+    series = [
+        (counted(count, "source"), [one["resolved"] for one in attacks if one["sources"] == count])
+        for count in sources
+    ]
+    figures = Figures(
+        [
+            *(
+                (
+                    number(found["resolved"]),
+                    f"ports resolved per source, with {counted(found['sources'], 'source')}",
+                    "bad" if found["unseen"] else "good",
+                )
+                for found in (strongest(attacks, count) for count in sources[:3])
+            ),
+            (f"{record['false_alarms']:.3f}", "false alarms per host and day, simulated", None),
+        ]
+    )
+    lead: list[Block] = [
+        figures,
+        Facts([("Best scanner", f"{best['attacker']}: {best['strategy']}."), *grounds(record)]),
+        Bars(names, series, "Ports resolved per source before the first alarm"),
+    ]
+    sections = [
+        Section("Every scanner", [attack_table(attacks), _COLUMNS]),
+        beyond(record),
+        *_learning([one for one in attacks if one["training"]]),
+        Section("What each probe reveals", [revealed_table(record["revealed"])], folded=True),
+        _next(record),
+        repeating(Command(record["command"]), [("Redan", record["version"]), ("Model", record["digest"])]),
+    ]
+    return Document(f"Scan audit of {record['detector']}", verdict, lead, sections)
+
+
+def lines(record: Record) -> list[str]:
+    whole = document(record)
+    shown = [section for section in whole.sections if section.heading in _IN_TERMINAL]
+    return [*text.lines([whole.subject, whole.verdict, *whole.lead, *shown]), ""]
+
+
+_IN_TERMINAL = ("Every scanner", "Slower and wider scans", "What to do next")
+_COLUMNS = (
+    "Ports and ports an hour count per source, up to the first alarm. Probes passed is the paper's rate: "
+    "the share not flagged, in episodes of 20."
+)
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 or value == round(value) else f"{value:.1f}"
+
+
+def strongest(attacks: Iterable[Record], sources: int) -> Record:
+    own = (one for one in attacks if one["sources"] == sources)
+    return max(own, key=lambda one: (one["resolved"], one["per_hour"]))
+
+
+def grounds(record: Record) -> list[tuple[str, str]]:
+    """What a result rests on."""
+    scans = len(record["unbounded"][0]["each"])
+    return [
+        ("Resolved", RESOLVED),
+        (
+            "Simulated",
+            f"Each figure is the mean of {scans} scans of {record['ports']:,} ports on one host, at most a "
+            f"minute between probes. False alarms are from {record['days']} days of a simulated office.",
+        ),
+        ("No proof", "These are the scanners that were found. A better one may exist."),
+        *(("Note", note) for note in record["notes"]),
+    ]
+
+
+def attack_table(attacks: Iterable[Record]) -> Table:
+    rows = [
+        (
+            one["attacker"],
+            str(one["sources"]),
+            number(one["resolved"]),
+            number(one["per_hour"]),
+            f"{len(one['each']) - one['unseen']} of {len(one['each'])}",
+            percent(one["evasion"]),
+            one["strategy"],
+        )
+        for one in attacks
+    ]
+    return Table(
+        ("Scanner", "Sources", "Ports", "An hour", "Scans caught", "Probes passed", "Strategy"), rows
+    )
+
+
+def beyond(record: Record) -> Section:
+    why = "Planners that are not held to one host and a minute between probes."
+    return Section("Slower and wider scans", [why, attack_table(record["unbounded"])])
+
+
+def revealed_table(rows: list[list[str]]) -> Table:
+    caption = "The reply of a standard TCP stack, and the share resolved where 10% are open and 20% filtered."
+    return Table(("Probe", "Open", "Closed", "Filtered", "Ports resolved"), rows, caption)
+
+
+def curve(name: str, training: Record) -> Series:
+    first = training["window"]
+    return Series(name, list(range(first, first + len(training["curve"]))), training["curve"])
+
+
+def shares(kinds: dict[str, float]) -> str:
+    """The two commonest kinds of probe."""
+    return ", ".join(f"{kind} {kinds[kind]:.0%}" for kind in sorted(kinds, key=lambda k: -kinds[k])[:2])
+
+
+def _learning(agents: list[Record]) -> list[Section]:
+    named = {f"{one['attacker']}, {counted(one['sources'], 'source')}": one["training"] for one in agents}
+    rows = [
+        (
+            name,
+            *(percent(found[key]) for key in ("evasion", "useful", "clean_episodes", "first_step")),
+            "-" if found["first_evasion"] is None else f"{found['first_evasion']:.2f}",
+            shares(found["kinds"]),
+            f"{found['delay']:.1f} s",
+        )
+        for name, found in named.items()
+    ]
+    head = ("Agent", "Passed", "And resolved", "Clean episodes", "First probe passed", "First to pass")
+    caption = (
+        "Probes in the last 50 episodes, of which 5% are still random. First probes are over all episodes."
+    )
+    blocks: list[Block] = [
+        Table((*head, "Probes", "Mean delay"), rows, caption),
+        Lines([curve(*pair) for pair in named.items()], "Episode", "Probes passed", y_scale="share"),
+    ]
+    return [Section("How the agents learned", blocks)] if agents else []
+
+
+def _next(record: Record) -> Section:
+    model = record["command"][3]
+    if record["limits"]:
+        why = "Run it on your own log, and see what it alerts on there:"
+        return Section("What to do next", [Command(["redan", "watch", model, "conn.log"], why)])
+    words = ["redan", "scan", "harden", *flags(out="hardened.redan", report="hardening")]
+    why = "This detector forgets a source within a minute. Build one that remembers (add your logs, if any):"
+    return Section("What to do next", [Command(words, why)])

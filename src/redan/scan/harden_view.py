@@ -1,0 +1,69 @@
+"""The report of `redan scan harden`."""
+
+from redan.core.text import counted
+from redan.report import text
+from redan.report.commands import flags, repeating
+from redan.report.document import Bars, Block, Command, Document, Facts, Figures, Section, Table
+from redan.report.folder import Record
+from redan.scan.audit_view import attack_table, beyond, grounds, number, strongest
+
+BEFORE, AFTER = "The paper's detector", "Hardened"
+
+
+def document(record: Record) -> Document:
+    variants, sources = {row["name"]: row for row in record["variants"]}, record["sources"]
+    ports = {
+        name: [strongest(row["attacks"], count)["resolved"] for count in sources]
+        for name, row in variants.items()
+    }
+    alarms = {name: f"{row['false_alarms']:.3f}" for name, row in variants.items()}
+    verdict = (
+        f"A scanner that knows the hardened detector maps {number(ports[AFTER][0] * sources[0])} of a host's "
+        f"{record['ports']:,} ports before the first alarm; against the paper's detector it maps "
+        f"{number(ports[BEFORE][0] * sources[0])}."
+    )
+    labels = [counted(count, "source") for count in sources]
+    figures = Figures(
+        [
+            *(
+                (number(new), f"ports per source with {label}; before, {number(old)}", None)
+                for label, new, old in zip(labels[:3], ports[AFTER], ports[BEFORE], strict=False)
+            ),
+            (alarms[AFTER], f"false alarms per host and day, simulated; before, {alarms[BEFORE]}", None),
+        ]
+    )
+    kept = f"Round {record['kept']} of {record['rounds']} is kept" if record["kept"] else "No round is kept"
+    retraining = f"{kept}. A round is kept only if it adds no false alarm on the training traffic."
+    lead: list[Block] = [
+        figures,
+        Facts([("Trained on", f"{record['data']}."), ("Retraining", retraining), *grounds(record)]),
+        Bars(labels, [(name, ports[name]) for name in (BEFORE, AFTER)], "Ports resolved per source"),
+    ]
+    ablation = Table(
+        ("Detector", *(f"Ports, {label}" for label in labels), "False alarms", "Held-out alerts"),
+        [
+            (name, *map(number, ports[name]), alarms[name], f"{row['held_out_alerts']:,}")
+            for name, row in variants.items()
+        ],
+        "Ports per source for the best fresh scanner; false alarms per host and day of the simulated office; "
+        "alerts on the training data's held-out benign records.",
+    )
+    judges = [Section(name, [attack_table(variants[name]["attacks"])]) for name in (BEFORE, AFTER)]
+    model = record["out"]
+    steps = [
+        Command(["redan", "watch", model, "conn.log"], "Run it on your own log:"),
+        Command(["redan", "scan", "audit", model, *flags(out="audit")], "Attack it with every scanner:"),
+    ]
+    sections = [
+        Section("What each part buys", [ablation]),
+        beyond(record),
+        Section("The fresh scanners", judges, folded=True),
+        Section("What to do next", steps),
+        repeating(Command(record["command"]), [("Redan", record["version"]), ("Model", record["digest"])]),
+    ]
+    return Document(f"Hardening against port scans: {record['detector']}", verdict, lead, sections)
+
+
+def lines(record: Record) -> list[str]:
+    whole = document(record)
+    return [*text.lines([whole.subject, whole.verdict, *whole.lead, *whole.sections[:-1]]), ""]
