@@ -8,11 +8,13 @@ Word i belongs to codeword i mod the number of codewords, which spreads a burst 
 import hashlib
 import importlib.util
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from reedsolo import gf_mult_noLUT
 
 from redan.core import limits
 
@@ -119,12 +121,15 @@ def _errors(left: list[int], words: int) -> NDArray[np.uint16]:
 @cache
 def _multiples() -> NDArray[np.uint16]:
     """The generator polynomial, less its leading 1, times every word. Rows are padded to 128 bytes."""
-    library = _library()
-    generator, table = library.rs_generator_poly(_SPARE)[1:], np.zeros((2**16, 64), np.uint16)
+    # Without the library's tables, which take longer to build than most models take to load.
+    times = partial(gf_mult_noLUT, prim=_POLYNOMIAL, field_charac_full=2**16)
+    generator, root, table = [1], 1, np.zeros((2**16, 64), np.uint16)
+    for _ in range(_SPARE):
+        generator = [high ^ times(low, root) for low, high in pairwise([0, *generator, 0])]
+        root = times(root, 2)
     for bit in (1 << shift for shift in range(16)):
-        table[bit : 2 * bit] = table[:bit] ^ np.array(
-            [*library.gf_poly_scale(generator, bit), 0, 0, 0, 0], np.uint16
-        )
+        table[bit, :_SPARE] = [times(factor, bit) for factor in generator[1:]]
+        table[bit : 2 * bit] = table[:bit] ^ table[bit]
     return table
 
 

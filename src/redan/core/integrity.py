@@ -1,6 +1,7 @@
 """Checks of a model's parameters while they are in memory, and their repair."""
 
 import dataclasses
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -104,14 +105,10 @@ class Watch:
             self._checked, self.repaired = began, self.repaired + flips
             return flips
 
-    def keep_up(self) -> None:
-        """Check, if the last check no longer holds."""
-        if self._failed or not 0 <= time.monotonic() - self._checked < self._period:
-            self.check()
-
     def scores(self, score: Callable[[Matrix], Floats], X: Matrix) -> Floats:
         """`score(X)`, with the checks that are due before and after it. A repair has it worked out again."""
-        self.keep_up()
+        if self._failed or not 0 <= time.monotonic() - self._checked < self._period:
+            self.check()
         while True:
             before = self.repaired
             try:
@@ -122,9 +119,10 @@ class Watch:
                 if self.repaired == before:
                     raise
                 continue
-            if np.isnan(scores).any():
+            # The largest score is NaN if any is, and far quicker to find for a single row.
+            unscored = len(scores) and math.isnan(scores[scores.argmax()])
+            if unscored or self._failed or time.monotonic() - self._checked >= self._period:
                 self.check()
-            self.keep_up()
             if self.repaired == before:
                 return scores
 

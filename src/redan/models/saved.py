@@ -169,9 +169,10 @@ class Model:
         return np.column_stack([1 - scores, scores])
 
     def _scores(self, X: Any, live: Session | None = None) -> Floats:
-        if self.watch:
-            self.watch.keep_up()
-        scores = self._watched(live or self.lowered.score)(self._rows(X))
+        def score(X: Any) -> Floats:
+            return (live or self.lowered.score)(self._rows(X))
+
+        scores = self.watch.scores(score, X) if self.watch else score(X)
         if np.isnan(scores).any():
             raise InputError(
                 f"The model cannot score row {np.isnan(scores).argmax()}: it has a missing or infinite cell. "

@@ -48,6 +48,8 @@ def train(
 ) -> Trained:
     """Fit a detector and judge it on held-out rows. With `refit`, the model returned has seen all rows."""
     parts = split(table, share, seed, by)
+    if refit and (most := kind_named(kind).rows):
+        most.check(len(table), table.source)
     progress("Training", 0, 1 + refit)
     model = fit(table.take(parts.train), kind, seed=seed, jobs=jobs)
     metrics = evaluate(model, table.take(parts.test))

@@ -72,6 +72,7 @@ def encode(value: Any, arrays: dict[str, NDArray[Any]], path: str = "model") -> 
     if isinstance(value, tuple):
         return [encode(item, arrays, f"{path}.{index}") for index, item in enumerate(value)]
     if sparse.issparse(value):
+        value = value.sorted_indices()
         parts = (value.data, value.indices, value.indptr)
         return {"csr": encode(parts, arrays, path), "shape": list(value.shape)}
     if isinstance(value, np.ndarray):
