@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import tracemalloc
 
 import numpy as np
 import polars as pl
@@ -183,6 +184,20 @@ def test_order_statistics_on_disk_are_exact():
         values.add(piece)
     ranks = [0, 1, 500, 751, 1000, 1500, 1501]
     assert values.ranked(ranks) == np.sort(every)[ranks].tolist() and values.median() == np.nanmedian(every)
+
+
+def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
+    small_chunks(monkeypatch, 2**18)
+    monkeypatch.setattr(spool, "HELD_BYTES", 2**20)
+    rows = frame(**{f"c{at}": late([2, 3], 4) for at in range(30)})
+    peaks = []
+    for copies in (20, 100):
+        pl.concat([rows] * copies).write_csv(tmp_path / "t.csv")
+        tracemalloc.start()
+        assert stream_table(tmp_path / "t.csv").length == copies * ROWS
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.2 * peaks[0]
 
 
 def test_no_room_for_working_files_is_one_message(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Sequences that may outgrow memory: read in order, as often as needed, from a file with no name."""
 
 import io
+import math
 import os
 import pickle
 import tempfile
@@ -92,12 +93,13 @@ def _size(item: Any) -> int:
     if isinstance(item, np.ndarray):
         return item.nbytes + 128
     if isinstance(item, pl.DataFrame | pl.Series):
-        return 2 * int(item.estimated_size())
+        # The estimate leaves out the 16 bytes that point to each string.
+        return int(item.estimated_size()) + 16 * math.prod(item.shape)
     if sparse.issparse(item):
         return item.data.nbytes + item.indices.nbytes + item.indptr.nbytes
     if isinstance(item, tuple | list):
         return 8 * len(item) if item and isinstance(item[0], str) else sum(map(_size, item))
-    return _size(list(vars(item).values())) if is_dataclass(item) else 8
+    return sum(map(_size, vars(item).values())) if is_dataclass(item) else 8
 
 
 class Values:
