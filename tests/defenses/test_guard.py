@@ -9,7 +9,7 @@ from redan.core.errors import InputError
 from redan.defenses.guard import Guard, GuardSettings, nearness
 from redan.defenses.guard.guard import CROWD
 from redan.defenses.guard.shelf import Shelf
-from redan.defenses.guard.sketch import Sketcher
+from redan.defenses.guard.sketch import RECORD, Sketcher
 from redan.models.detector import Detector
 from redan.models.forms import Layer, Linear, Lowered, Pool
 from redan.models.saved import Model
@@ -44,7 +44,7 @@ def apart(records, record):
 def test_sketches_count_the_edits_of_narrow_rows_exactly_and_of_wide_ones_nearly():
     X = noise(50, 1)
     records = Sketcher(b"key").records(X)
-    assert (apart(records, records[0]) == (X != X[0]).sum(axis=1)).all()
+    assert np.array_equal(apart(records, records[0]), (X != X[0]).sum(axis=1))
     wide = sparse.csr_array(rows(*(range(0, 999 * count, 999) for count in range(40, 61)), width=100_000))
     records = Sketcher(b"key").records(wide)
     assert set(np.arange(21) - apart(records, records[0])) <= {0, 2}
@@ -73,22 +73,27 @@ def test_the_pruned_searches_agree_with_brute_force(reach):
     families = rng.random((6, 700)) < np.linspace(0.01, 0.1, 6)[:, None]
     X = families[rng.integers(6, size=700)] ^ (rng.random((700, 700)) < 0.03 * rng.random((700, 1)) ** 2)
     records, shelf, outcomes = Sketcher(b"key").records(X), Shelf(300), set()
-    records["kind"] = rng.integers(5, size=700)
+    records["kind"], records["owner"], records["numbers"] = rng.integers([5, 3, 3], size=(700, 3)).T
     for row, record in enumerate(records):
         held, scale = shelf.held[: len(shelf)], float(record["size"])
         edits = apart(held, record)
         removed = np.maximum(edits - (int(record["size"]) - held["size"]), 0) / 2
         cost = np.minimum(edits + nearness.REMOVAL * removed, 2 * edits)
         far = reach * min(nearness.SHARE * scale - nearness.SPARED, nearness.FARTHEST)
-        step = max(1, reach * min(nearness.STEP * scale, nearness.FARTHEST / 4))
-        near = (edits <= step) | ((held["kind"] != nearness.SUSPECTED) & (cost <= far))
-        least, slot, crowd = shelf.nearest(records, row, scale, reach)
+        step = max(1, reach * min(nearness.STEP * scale, nearness.FARTHEST))
+        near = (edits <= step) | (
+            (held["kind"] != nearness.SUSPECTED) & (held["numbers"] < 2) & (cost <= far)
+        )
+        least, slot = shelf.nearest(records, row, scale, reach)
         assert least == (edits[near].min() if near.any() else -1)
-        assert least < 0 or (near[slot] and edits[slot] == least)
-        assert crowd == ((edits == 0) & (held["kind"] == nearness.SUSPECTED)).sum()
-        version = (held["kind"] == nearness.PASSED) & (edits <= min(9, max(2, nearness.VERSION * scale)))
-        assert shelf.vouches(records, row, scale, 9) == version.any()
-        outcomes.add((near.any(), version.any()))
+        own = held["owner"] == record["owner"]
+        assert least < 0 or (
+            near[slot] and edits[slot] == least and own[slot] == own[near & (edits == least)].any()
+        )
+        alike = (held["kind"] == 0) & (edits <= 9) & ((held["numbers"] == 0) | (record["numbers"] > 0))
+        assert shelf.among(records, row, 0, 9, 3) == (alike.sum() >= 3)
+        assert shelf.among(records, row, 0, 9, own=True) == (alike & own).any()
+        outcomes.add((near.any(), alike.sum() >= 3))
         shelf.add(records, row, row, 0)
     assert len(outcomes) >= 3 and len(shelf) == 300
 
@@ -124,6 +129,15 @@ def test_poison_spares_a_passed_row_and_its_next_version_but_no_walk_from_there(
     assert verdicts(guard, rows([*app, 0], app)) == [True, False]
 
 
+def test_a_walk_gets_no_cover_from_other_clients_rows():
+    app = list(range(10, 40))
+    for walker, flagged in (("gateway", False), ("stranger", True)):
+        guard = Guard(MODEL)
+        guard.answer(rows(app), "gateway")
+        assert verdicts(guard, rows([*app, 0, 50], [*app, 50]), walker) == [True, flagged]
+        assert verdicts(guard, rows([*app, 60]), "gateway") == [False]
+
+
 def test_the_guard_shortens_its_reach_where_all_rows_share_most_cells():
     rng = np.random.default_rng(0)
     X = np.hstack(
@@ -137,6 +151,14 @@ def test_a_creeping_flow_is_flagged_but_a_crowd_of_like_flows_is_let_through():
     guard = Guard(Detector("short", lambda X: -X[:, 0], None, -10.0))
     flows = np.column_stack([np.r_[9.9, np.linspace(10.1, 11, 40)], np.full((41, 3), [8, 900, 4000])])
     assert verdicts(guard, flows) == [True] * (1 + CROWD) + [False] * (40 - CROWD)
+
+
+def test_repeats_clear_a_flow_and_never_a_row_of_zeros_and_ones():
+    guard = Guard(Detector("short", lambda X: -X[:, 0], None, -10.0))
+    flows = np.column_stack([np.r_[9.9, np.full(40, 10.1)], np.full((41, 3), [8, 900, 4000])])
+    assert verdicts(guard, flows) == [True] * (1 + CROWD) + [False] * (40 - CROWD)
+    assert all(verdicts(guard, flows[[0] * 40]))
+    assert all(verdicts(Guard(MODEL), rows(BAD, *[[*BAD, 1]] * 100)))
 
 
 def test_a_crowd_of_jittered_rows_does_not_clear_the_row_of_zeros_and_ones():
@@ -192,7 +214,7 @@ def test_workers_share_what_they_saw_once_and_refuse_foreign_events():
         Guard(replace(MODEL, digest="0"), secret=b"key"),
     )
     assert [(guard.absorb(events[0]), guard.counters()["refused"]) for guard in strangers] == [(0, 1)] * 3
-    assert not any(map(second.absorb, (b"", events[0][:-1], events[0][:8] + b"\xff" * 80)))
+    assert not any(map(second.absorb, (b"", events[0][:-1], events[0][:8] + b"\xff" * RECORD.itemsize)))
     assert second.counters()["refused"] == 3
 
 

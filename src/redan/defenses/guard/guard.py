@@ -24,8 +24,10 @@ from redan.models.detector import Detector
 
 # Within this multiple of the reach, any member of a pool can flag a row.
 WARY = 2.0
-# Once this many different numeric rows with one sketch have been suspected, they are a service's
-# ordinary flows: the rest pass, or one false positive could block that service for good.
+# The next version of a passed row differs from it in at most this share of its scale, or in two edits.
+VERSION = 0.2
+# This many suspected versions or repeats of a row with numbers are a service's ordinary flows. The next one
+# passes and vouches for the rest, or one false positive could block that service for good.
 CROWD = 16
 _LOTS, _TAG, _EVENT_ROWS = 1024, 8, 4096
 
@@ -60,7 +62,7 @@ class Guard:
 
     It only ever adds flags to the model's. Workers act as one guard when they have the same model, threshold,
     settings and `secret`, and each passes what the others `publish` to `absorb`. Without a secret, a random
-    one is made. `publish` is called with one event (80 bytes a row) by each `answer` that met new rows, and
+    one is made. `publish` is called with one event (88 bytes a row) by each `answer` that met new rows, and
     should only queue it. `clock` gives the seconds by which a pool moves.
     """
 
@@ -105,8 +107,9 @@ class Guard:
             if opinions.unscored[row]:
                 continue
             with self._lock:
-                if (record := self._recall(key)) is None:
-                    kind, alert = self._judge(records, row, opinions)
+                record = self._recall(key)
+                if record is None or (_is_routine(record) and not opinions.some[row]):
+                    kind, alert = self._judge(records, row, opinions) if record is None else (PASSED, None)
                     kinds[row] = kind
                     (self._passed if kind < FLAGGED else self._flagged).add(records, row, key, owner)
                     fresh.append(row)
@@ -206,22 +209,35 @@ class Guard:
         """A new row's kind. The searches come first, so that their time does not tell the model's verdict."""
         passed, reach = self._passed, self.settings.reach
         scale = scale_of(records, row, passed.held, len(passed), self._flagged.held, len(self._flagged))
-        near, crowd = self._nearest(records, row, scale, reach)
-        wary = near or (self._nearest(records, row, scale, WARY * reach)[0] if self._panel.moves else None)
-        excused = wary is not None and passed.vouches(records, row, scale, wary.distance)
+        near = self._nearest(records, row, scale, reach)
+        wary = near or (self._nearest(records, row, scale, WARY * reach) if self._panel.moves else None)
+        excused = crowded = False
+        if wary:
+            # A client that walks from its own flagged row gets no cover from other clients' traffic.
+            version = max(2, int(VERSION * scale))
+            excused = passed.among(records, row, PASSED, min(version, wary.distance), own=wary.same_client)
+            if records["numbers"][row] and not excused:
+                crowded = self._flagged.among(records, row, SUSPECTED, version, CROWD)
         if opinions.drawn[row]:
             return FLAGGED, None
-        if near and not excused and not (crowd >= CROWD and records["numeric"][row]):
+        if near and not (excused or crowded):
             return SUSPECTED, near
         if wary and not excused and opinions.some[row]:
             return SUSPECTED, Alert(row, "veto", wary.distance, wary.same_client)
-        return EXCUSED if near or opinions.some[row] else PASSED, None
+        return EXCUSED if (near and excused) or opinions.some[row] else PASSED, None
 
-    def _nearest(self, records: Any, row: int, scale: float, reach: float) -> tuple[Alert | None, int]:
-        edits, slot, crowd = self._flagged.nearest(records, row, scale, reach)
+    def _nearest(self, records: Any, row: int, scale: float, reach: float) -> Alert | None:
+        edits, slot = self._flagged.nearest(records, row, scale, reach)
         if (known := self._known.nearest(records, row, scale, reach)[0]) >= 0 and not 0 <= edits < known:
-            return Alert(row, "known-bad", known, False), crowd
+            return Alert(row, "known-bad", known, False)
         if edits < 0:
-            return None, crowd
-        same = self._flagged.held["owner"][slot] == records["owner"][row]
-        return Alert(row, "walk", edits, bool(same)), crowd
+            return None
+        return Alert(row, "walk", edits, bool(self._flagged.held["owner"][slot] == records["owner"][row]))
+
+
+def _is_routine(record: Any) -> bool:
+    """Count a repeat of a suspected row with numbers, and say whether it has become a crowd by itself."""
+    if record["kind"] != SUSPECTED or not record["numbers"]:
+        return False
+    record["repeats"] += 1
+    return bool(record["repeats"] >= CROWD)

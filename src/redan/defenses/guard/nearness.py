@@ -10,7 +10,7 @@ import numpy as np
 from numba import njit
 from numba.extending import intrinsic
 
-from redan.defenses.guard.sketch import WORDS
+from redan.defenses.guard.sketch import MOSTLY, WORDS
 
 # What became of a row. EXCUSED rows passed near a flagged one: they vouch for no other, or a walk could
 # bring its own witnesses along. SUSPECTED rows passed the model only, and KNOWN ones were preloaded.
@@ -18,13 +18,12 @@ PASSED, EXCUSED, FLAGGED, SUSPECTED, KNOWN = range(5)
 # A flagged row reaches this share of a query's scale, less SPARED edits, since small rows are alike by
 # chance; but at least one edit and at most FARTHEST.
 SHARE, SPARED, FARTHEST = 0.55, 3, 32
-# A suspected row reaches only as far as a walk's next step, so that suspicion does not spread.
-STEP = 0.1
+# A suspected row reaches only as far as a walk's next step, so that suspicion does not spread. So does a row
+# of mostly numbers: a flow that has jumped is as near to ordinary flows as they are to each other.
+STEP = 0.125
 # Evasions keep what the malware needs, while unrelated rows lack some of it. So a removal costs this much
 # more than an addition, up to twice the distance in all.
-REMOVAL = 5
-# The next version of a passed row differs from it in at most this share of its scale, or in two edits.
-VERSION = 0.2
+REMOVAL = 3
 # A query's scale is its size, or its mean distance to SAMPLE remembered rows where that is less.
 SAMPLE = 32
 _BLOCK = 64
@@ -63,16 +62,20 @@ def _apart(a: Any, b: Any) -> int:
 
 
 @njit(cache=True, nogil=True, inline="always")
-def _double_cost(edits: int, growth: int) -> int:
-    """Twice what the edits cost. Those beyond the row's growth are half removals, half additions."""
-    return min(2 * edits + REMOVAL * max(edits - growth, 0), 4 * edits)
+def _reaches(edits: int, size: int, other: int, near: int, far: int) -> bool:
+    """`far` is in half edits: those beyond the row's growth are half removals and half additions."""
+    cost = min(2 * edits + REMOVAL * max(edits - size + other, 0), 4 * edits)
+    return (edits <= near) | ((other >= 0) & (cost <= far))
 
 
 @njit(cache=True, nogil=True)
 def put(held: Any, folds: Any, sizes: Any, slot: int, records: Any, row: int) -> None:
     held[slot] = records[row]
     folds[0, slot], folds[1, slot] = _fold(records[row].code)
-    sizes[slot] = records[row].size
+    # No size marks a row that reaches one step only.
+    sizes[slot] = (
+        -1 if records[row].kind == SUSPECTED or records[row].numbers == MOSTLY else records[row].size
+    )
 
 
 @njit(cache=True, nogil=True)
@@ -90,41 +93,39 @@ def scale_of(records: Any, row: int, passed: Any, passes: int, flagged: Any, fla
 @njit(cache=True, nogil=True)
 def nearest_flagged(
     held: Any, folds: Any, sizes: Any, count: int, records: Any, row: int, scale: float, reach: float
-) -> tuple[int, int, int]:
-    """Of the rows that reach this one: the least distance or -1, its slot, and the suspected ones at 0."""
+) -> tuple[int, int]:
+    """Of the rows that reach this one, the least distance or -1, and a slot: the same client's, if one is."""
     code, size, owner = records[row].code, np.int64(records[row].size), records[row].owner
-    far, step = (
-        int(2 * reach * min(SHARE * scale - SPARED, FARTHEST)),
-        reach * min(STEP * scale, FARTHEST / 4),
-    )
-    near = max(1, int(step))
-    folded, best, slot, crowd = _fold(code), max(near, far // 2), -1, 0
+    far = int(2 * reach * min(SHARE * scale - SPARED, FARTHEST))
+    near = max(1, int(reach * min(STEP * scale, FARTHEST)))
+    folded, best, slot = _fold(code), max(near, far // 2), -1
     for start in range(0, count, _BLOCK):
         # Bit k of `hits` stands for slot start + k. Unsigned indices let the loop be vectorised.
         hits = np.uint64(0)
         for at in range(min(_BLOCK, count - start)):
             place = np.uint64(start + at)
             least = _at_least(folds, place, folded)
-            hit = (least <= best) & ((least <= near) | (_double_cost(least, size - sizes[place]) <= far))
+            hit = (least <= best) & _reaches(least, size, sizes[place], near, far)
             hits |= np.uint64(hit) << np.uint64(at)
         while hits:
             at, hits = _lowest(hits)
-            other = held[start + at]
-            edits, chained = _apart(code, other.code), other.kind == SUSPECTED
-            if edits <= best and (
-                edits <= near or (not chained and _double_cost(edits, size - other.size) <= far)
-            ):
-                crowd += chained and edits == 0
-                if slot < 0 or edits < best or other.owner == owner:
-                    best, slot = edits, start + at
-    return (best if slot >= 0 else -1), slot, crowd
+            edits = _apart(code, held[start + at].code)
+            better = edits < best or (edits == best and (slot < 0 or held[start + at].owner == owner))
+            if better and _reaches(edits, size, sizes[start + at], near, far):
+                best, slot = edits, start + at
+    return (best if slot >= 0 else -1), slot
 
 
 @njit(cache=True, nogil=True)
-def vouched_for(held: Any, folds: Any, count: int, records: Any, row: int, scale: float, edits: int) -> bool:
-    """Whether this is the next version of a PASSED row, no farther from it than `edits`."""
-    code, most = records[row].code, min(edits, max(2, int(VERSION * scale)))
-    folded = _fold(code)
+def among(
+    held: Any, folds: Any, count: int, records: Any, row: int, kind: int, most: int, enough: int, own: bool
+) -> bool:
+    """Whether `enough` rows of this kind, the same client's if `own`, lie within `most` edits.
+
+    Rows with numbers do not count for a row of 0/1 cells, whose sketch they could copy by writing 1.01.
+    """
+    query = records[row]
+    folded = _fold(query.code)
     for start in range(0, count, _BLOCK):
         hits = np.uint64(0)
         for at in range(min(_BLOCK, count - start)):
@@ -132,6 +133,9 @@ def vouched_for(held: Any, folds: Any, count: int, records: Any, row: int, scale
         while hits:
             at, hits = _lowest(hits)
             other = held[start + at]
-            if other.kind == PASSED and _apart(code, other.code) <= most:
-                return True
+            counts = other.kind == kind and (query.numbers > 0 or other.numbers == 0)
+            if counts and (not own or other.owner == query.owner) and _apart(query.code, other.code) <= most:
+                enough -= 1
+                if not enough:
+                    return True
     return False

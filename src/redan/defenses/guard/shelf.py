@@ -56,15 +56,15 @@ class Shelf:
         self.slots[key], self._lots[lot][key] = slot, None
         self._filled[lot] += 1
 
-    def nearest(self, records: Any, row: int, scale: float, reach: float) -> tuple[int, int, int]:
+    def nearest(self, records: Any, row: int, scale: float, reach: float) -> tuple[int, int]:
         if not self.slots:
-            return -1, -1, 0
+            return -1, -1
         return nearness.nearest_flagged(
             self.held, self._folds, self._sizes, len(self), records, row, scale, reach
         )
 
-    def vouches(self, records: Any, row: int, scale: float, edits: int) -> bool:
-        return nearness.vouched_for(self.held, self._folds, len(self), records, row, scale, edits)
+    def among(self, records: Any, row: int, kind: int, most: int, enough: int = 1, own: bool = False) -> bool:
+        return nearness.among(self.held, self._folds, len(self), records, row, kind, most, enough, own)
 
     def in_order(self) -> Any:
         """A copy of the records, each lot's stalest first."""

@@ -20,7 +20,7 @@ BITS = 64 * WORDS
 # Magnitudes beyond this many doublings from 1 are all alike.
 OCTAVES = 40
 # What is kept of a row, and what workers send each other. `key` stands for its exact cells, `size` counts its
-# tokens, and `numeric` says whether any cell is a number other than 0 and 1.
+# tokens, and `numbers` says whether none, SOME or MOSTLY all of its cells are neither 0 nor 1.
 RECORD = np.dtype(
     [
         ("code", "<u8", WORDS),
@@ -28,9 +28,11 @@ RECORD = np.dtype(
         ("owner", "<u4"),
         ("size", "<i2"),
         ("kind", "u1"),
-        ("numeric", "u1"),
+        ("numbers", "u1"),
+        ("repeats", "<i8"),
     ]
 )
+SOME, MOSTLY = 1, 2
 LARGEST = 2**14
 
 
@@ -95,7 +97,7 @@ def _append(cells: Any, count: int, column: int, value: float) -> int:
 @njit(cache=True, nogil=True)
 def _encode(cells: Any, starts: Any, places: Any, salt: int, records: Any) -> None:
     for row in range(len(records)):
-        code, size = records[row].code, 0
+        code, size, numbers = records[row].code, 0, 0
         for at in range(starts[row], starts[row + 1]):
             column, value = int(cells[at, 0]), cells[at, 1]
             _toggle(code, places[column] if column < BITS else _scatter(salt, column, 0))
@@ -104,12 +106,14 @@ def _encode(cells: Any, starts: Any, places: Any, salt: int, records: Any) -> No
                 _toggle(code, _scatter(salt, column, OCTAVES + 1 + (value < 0)))
                 size += 1
             if value != 1 and value == value:
-                records[row].numeric = 1
+                numbers += 1
                 level = round(min(max(math.log2(abs(value)), -OCTAVES), OCTAVES))
                 for step in range(1, abs(level) + 1):
                     _toggle(code, _scatter(salt, column, step if level > 0 else -step))
                 size += abs(level)
         records[row].size = min(size, LARGEST)
+        if numbers:
+            records[row].numbers = MOSTLY if 2 * numbers > starts[row + 1] - starts[row] else SOME
 
 
 @njit(cache=True, nogil=True, inline="always")
