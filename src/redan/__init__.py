@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from redan.core.errors import InputError, ProofError
 
 if TYPE_CHECKING:
-    from redan.api import Result, audit, compare, harden, load
+    from redan.api import Result, audit, bitflip, compare, guard, harden, load
 
-__all__ = ["InputError", "ProofError", "Result", "audit", "compare", "harden", "load"]
+__all__ = ["InputError", "ProofError", "Result", "audit", "bitflip", "compare", "guard", "harden", "load"]
 
 
 def __getattr__(name: str) -> Any:

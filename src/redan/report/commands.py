@@ -8,10 +8,11 @@ from redan.report.document import Block, Command, Facts, Section
 from redan.report.folder import Record
 
 
-def inputs(model: Any, X: Any, **options: Any) -> Record:
+def inputs(model: Any, X: Any, family: str | None = None, **options: Any) -> Record:
     """What a record needs beside its settings for the run to be repeated. An object in memory is None."""
     files = [path_of(part) for part in (X if isinstance(X, list | tuple) and 0 < len(X) <= 1000 else [X])]
-    return {"model": path_of(model), "data": files if all(files) else None, "options": flags(**options)}
+    paths = {"model": path_of(model), "data": files if all(files) else None}
+    return paths | {"family": family, "options": flags(**options)}
 
 
 def path_of(given: Any) -> str | None:
@@ -54,8 +55,10 @@ def audit_command(record: Record, why: str = "", **changes: Any) -> Command:
         "access": None if record["access"] == "full" else record["access"],
         **{name: record[name] for name in ("fpr", "queries", "attack", "limit", "require")},
         "fingerprint": bool(record["fingerprint"]),
+        "guard": record.get("guard"),
         "effort": None if record["effort"] == 1 else record["effort"],
         "seed": record["seed"] or None,
+        "family": given.get("family"),
     }
     files = [given.get("model") or "MODEL", *(given.get("data") or ["DATA"])]
     return Command(["redan", "audit", *files, *given.get("options", ()), *flags(**options | changes)], why)
@@ -70,7 +73,7 @@ def next_steps(record: Record) -> Section:
         steps.append(audit_command(record, why, fpr=0.01))
     if record["access"] != "full" or record["attack"]:
         why = "This attacker proves nothing. With the model's file, search every edit that the rules allow:"
-        command = audit_command(record, why, access=None, queries=None, attack=None)
+        command = audit_command(record, why, access=None, queries=None, attack=None, guard=None)
         if "://" in command.words[2]:
             local = record | {"inputs": given | {"model": None}}
             command = audit_command(local, why, access=None, queries=None, attack=None)
