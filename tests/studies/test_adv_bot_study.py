@@ -7,6 +7,7 @@ import pytest
 from adv_bot_world import flows
 
 from redan.cli import main
+from redan.cli.report import report as rebuild
 from redan.core.errors import InputError
 from redan.core.progress import silent
 from redan.report.markdown import markdown
@@ -83,6 +84,12 @@ def test_the_command_writes_every_table_beside_the_papers_figures(ctu, tmp_path,
     assert stop.value.code == 0
     result, report = json.loads((out / "adv-bot.json").read_text()), (out / "adv-bot.md").read_text()
     assert capsys.readouterr().out == report and "Differences from the paper" in report and "96.9" in report
+    page = (out / "adv-bot.html").read_text()
+    (out / "adv-bot.html").unlink()
+    rebuild(out)
+    assert (out / "adv-bot.html").read_text() == page and "redan reproduce adv-bot --data" in page
+    # A released result has no command.
+    del result["command"]
     tables = result["data"][0]["tables"]
     assert tables.keys() == SECTIONS.keys() and tables["classes"].keys() == {"Neris", "Rbot"}
     for name in ("MLP", "RF", "KNN"):

@@ -79,8 +79,16 @@ def harden(
     table = read_table(data, labels, index_base=index_base)
     with progress_bar() as progress:
         model = harden_table(table, rules, wishes, options, progress)
-    reading = {"label": label, "malicious": malicious, "benign": benign, "index_base": index_base}
-    given = commands.inputs(out, data, **reading, trust_pickle=trust_pickle, zeros=zeros)
+    given = commands.inputs(
+        out,
+        data,
+        label=label,
+        malicious=malicious,
+        benign=benign,
+        index_base=index_base,
+        trust_pickle=trust_pickle,
+        zeros=zeros,
+    )
     model.setting["inputs"] = given | {"held_out": commands.path_of(test_out)}
     with replacing(*outputs) as scratch:
         scratch[0].write_bytes(model.pack())

@@ -62,7 +62,7 @@ def document(record: Record) -> Document:
     table = Table(head, [[cell.strip() for cell in row] for row in rows], "With 95% intervals.")
     sections = [Section("Before and after", [table, Bullets(record["notes"])]), *_trials(record["trials"])]
     sections += [rules_section(rules, [])] if rules else []
-    lead = [figures, _curve(record), Facts(facts)]
+    lead: list[Block] = [figures, _curve(record), Facts(facts)]
     return Document(after["description"], verdict, lead, [*sections, *_commands(record)])
 
 

@@ -23,6 +23,7 @@ from redan.report.document import (
 from redan.report.folder import Record
 from redan.report.rules import cost_label, prices, rules_section, spending
 from redan.report.terminal import answers, assumptions, audit_lines, meanings
+from redan.training.metrics import wilson
 
 lines = audit_lines
 _MOST_FAMILIES, _MOST_BARS = 500, 8
@@ -35,32 +36,16 @@ def saved(record: Record, folder: Path) -> Document:
 
 def document(record: Record, rows: Iterable[Record] = ()) -> Document:
     """`rows` are the evaded rows to list: see `evasions.shown`."""
-    found, assumed, listed = answers(record), assumptions(record), evasions.table(record, rows)
-    # How the data was read is told further down. Every other note bears on the verdict.
+    listed = evasions.table(record, rows)
+    sections = [*_queries(record), *_features(record), *_families(record["summary"])]
+    sections += [Section("The evasions", [listed])] if listed.rows else []
     reading = record["data"]["notes"]
-    first = [fact for fact in found if fact[0] in ("Evasion cost", "Attacker", "Mean chances", "Fingerprint")]
-    first += [
-        ("Proven", text) for title, text in found if title == "Proven" and "queries" in record["summary"]
-    ]
-    first += [(title, text) for title, text in assumed if text not in reading and title != "Data"]
-    first.insert([title for title, _ in first].index("Rules") + 1, ("Prices", prices(record["rules"])))
-    first.insert([title for title, _ in first].index("Prices") + 1, ("Data", _rows_text(record)))
-    scope = "An attacker who can change more than these rules allow, or other rows, are outside this result."
-    lead: list[Block] = [_figures(record), _chart(record), Facts([*first, ("Scope", scope)])]
-
-    sections = [*_queries(record, found), *_features(record), *_families(record["summary"])]
-    if listed.rows:
-        numeric = any(not entry["binary"] for entry in record["rules"]["features"]) or record["rules"].get(
-            "actions"
-        )
-        typical = [f"For example, {text}." for title, text in found if title == "For example" and numeric]
-        sections.append(Section("The evasions", [*typical, listed]))
     summary, digests = record["summary"], record["digests"]
     statuses = [
         (status, f"{summary[status]:,}", percent(summary[status], summary["malicious"]), meaning)
         for status, meaning in meanings(record).items()
     ]
-    counted_as = [
+    counted_as: list[Block] = [
         Table(("status", "rows", "share", "meaning"), statuses),
         *([Bullets(reading)] if reading else []),
     ]
@@ -74,6 +59,7 @@ def document(record: Record, rows: Iterable[Record] = ()) -> Document:
         next_steps(record),
         repeating(audit_command(record, out="run"), run),
     ]
+    lead: list[Block] = [_figures(record), _chart(record), _facts(record)]
     return Document(f"Audit of {record['model']['description']}", _verdict(record), lead, sections)
 
 
@@ -112,7 +98,12 @@ def _verdict(record: Record) -> str:
     elif proven == caught:
         verdict += f", and is proven to keep every one of those when {attacker}."
     elif not summary["open"]:
-        verdict += f", but {f'only {held}' if proven else 'none'} when {attacker}."
+        verdict += (
+            f", {'but only' if 2 * proven < caught else 'and is proven to keep'} {held}"
+            if proven
+            else ", but none"
+        )
+        verdict += f" when {attacker}."
     elif not proven:
         verdict += f". When {attacker}, it keeps at most {most}, and none is proven."
     else:
@@ -128,15 +119,34 @@ def _figures(record: Record) -> Figures:
     alarms = percent(summary["false_positives"], summary["benign"])
     beside = f"at {alarms} false positives" if summary["benign"] else "false positives not measured"
     parts: list[tuple[str, str, Tone | None]] = [
-        ("detected", f"of malicious rows caught unedited, {beside}", None),
+        ("detected", f"caught unedited, {beside}", None),
         ("evaded", "caught, but evaded within the budget", "bad"),
         ("open", "undecided: no evasion found, and no proof", "doubt"),
-        ("proven", "proven to stay caught, whatever the edits", "good"),
+        ("proven", "proven to stay caught within the budget", "good"),
     ]
     return Figures(
         [
             (percent(summary[key], summary["malicious"]), label, tone if summary[key] else None)
             for key, label, tone in parts[: 3 + proves(record)]
+        ]
+    )
+
+
+def _facts(record: Record) -> Facts:
+    """What evasion takes, then what the verdict rests on. How the data was read is told further down."""
+    summary, found, assumed = record["summary"], dict(answers(record)), assumptions(record)
+    titles = ["Attacker", "Proven"] if "queries" in summary else ["Evasion cost"]
+    facts = [(title, found[title]) for title in (*titles, "Mean chances", "Fingerprint") if title in found]
+    if examples := summary["examples"]:
+        facts.append(("For example", shortened(examples[len(examples) // 2]["says"], 200)))
+    return Facts(
+        [
+            *facts,
+            ("Model", dict(assumed)["Model"]),
+            ("Rules", f"{dict(assumed)['Rules']}. {prices(record['rules'])}"),
+            ("Data", _rows_text(record)),
+            *(fact for fact in assumed if fact[0] == "Note" and fact[1] not in record["data"]["notes"]),
+            ("Scope", "These rows and these rules only. An attacker who can change more is not covered."),
         ]
     )
 
@@ -167,15 +177,19 @@ def _curve(record: Record) -> Lines:
     if proves(record):
         series.insert(0, Series("proven caught", costs, proven, high=unbroken, tone="good"))
         caption = "The truth lies in the band between the two lines."
-        caption = "The two lines coincide, so the curve is exact." if proven == unbroken else caption
+        if proven == unbroken:
+            series, caption = (
+                series[:1],
+                "Exact: every row under the line is proven, and every other one passes.",
+            )
     title = "Malicious rows still caught"
     return Lines(series, cost_label(record["rules"]), title, caption, y_scale="share", style="steps")
 
 
-def _queries(record: Record, found: list[tuple[str, str]]) -> list[Section]:
+def _queries(record: Record) -> list[Section]:
     if "queries" not in record["summary"]:
         return []
-    facts = Facts([fact for fact in found if fact[0] in ("Evaded", "By queries", "Queries")])
+    facts = Facts([fact for fact in answers(record) if fact[0] in ("Evaded", "By queries", "Queries")])
     curve = [_curve(record)] if record["summary"]["queries"]["limit"] else []
     return [Section("What the attack took", [facts, *curve])]
 
@@ -198,18 +212,18 @@ def _features(record: Record) -> list[Section]:
 def _freezing(record: Record) -> list[Block]:
     summary = record["summary"]
     if not (measured := summary.get("freezing")):
-        return ["What freezing these would buy is measured only by a full search that is given --out."]
+        return ["Freezing was not measured. That takes full access, a model that can be proven, and --out."]
     size, evaded, rows = measured["rows"], summary["evaded"], []
     for trial in measured["trials"]:
         names, dearer = trial["frozen"], trial["extra_cost"]
         rows.append(
             [
-                shortened(names[0], 200) if len(names) == 1 else f"all {len(names)} together",
+                shortened(names[0], 200) if len(names) == 1 else "these together",
                 f"{trial['evaded']:,}",
                 "-" if dearer is None else f"{dearer:+.2g}",
                 f"{trial['open']:,}",
                 f"{trial['proven']:,}",
-                percent(summary["proven"] + evaded * trial["proven"] / size, summary["malicious"]),
+                _scaled(summary, trial, size),
             ]
         )
     which = (
@@ -220,13 +234,24 @@ def _freezing(record: Record) -> list[Block]:
         "A freeze is real only if you can put the feature out of the attacker's reach."
     )
     whole = (
-        f"The last column is the proven share of all malicious rows, now {percent(summary['proven_share'])}."
+        "The last column is the share of all malicious rows that stay caught, from proven to unbroken. "
+        f"It is now {_scaled(summary, {'proven': 0, 'open': 0}, evaded)}."
     )
     if size < evaded:
-        whole += " It scales up the sample, and is no proof: for one, freeze the feature in the rules."
-    last = "proven in all" if size == evaded else "estimate for all"
-    head = ("frozen", "still evaded", "at a mean extra cost of", "open", "now proven", last)
+        whole += " It allows for sampling error (95%), and proves nothing until you audit with the freeze."
+    last = "caught in all" if size == evaded else "estimate for all"
+    head = ("frozen", "still evaded", "mean extra cost", "open", "now proven", last)
     return [Section("What freezing them would buy", [about, Table(head, rows), whole])]
+
+
+def _scaled(summary: Record, trial: Record, size: int) -> str:
+    """The least and the most of all rows that stay caught, if the evaded fare as `size` of them did."""
+    proven, unbroken = trial["proven"], trial["proven"] + trial["open"]
+    if size < summary["evaded"]:
+        proven = summary["evaded"] * wilson(proven, size)[0]
+        unbroken = summary["evaded"] * wilson(unbroken, size)[1]
+    ends = (summary["proven"] + proven, summary["proven"] + summary["open"] + unbroken)
+    return " to ".join(dict.fromkeys(percent(end, summary["malicious"]) for end in ends))
 
 
 def _families(summary: Record) -> list[Section]:

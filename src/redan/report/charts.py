@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections.abc import Sequence
 from itertools import cycle
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -15,12 +16,16 @@ from matplotlib.axis import Axis
 from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.colors import LinearSegmentedColormap, LogNorm, Normalize
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.textpath import text_to_path
+from rich.cells import cell_len
 
 from redan.core.text import printable, shortened
 from redan.report.document import Bars, Chart, Heat, Lines, Scale
 
 # In points. It is little wider than a phone, so that text keeps a legible size at every width of page.
 WIDTH = 480
+_LARGEST = 15.5
 _SERIES = ("one", "two", "three", "four", "five", "six", "seven", "eight")
 # Each of the style sheet's colours is drawn as a stand-in, and swapped for its variable afterwards.
 _PAINT = {
@@ -57,7 +62,7 @@ def legend(chart: Chart) -> list[tuple[str, str, bool]]:
 
 def svg(chart: Chart, salt: str) -> str:
     """The same chart and salt give the same text. Charts on one page need different salts."""
-    defaults = {key: value for key, value in matplotlib.rcParamsDefault.items() if key != "backend"}
+    defaults: Any = {key: value for key, value in matplotlib.rcParamsDefault.items() if key != "backend"}
     with (
         _drawing,
         matplotlib.rc_context(defaults | _STYLE | {"svg.hashsalt": salt}),
@@ -73,7 +78,7 @@ def svg(chart: Chart, salt: str) -> str:
             else _heat(chart)
         )
         text = io.StringIO()
-        FigureCanvasSVG(axes.figure).print_svg(
+        FigureCanvasSVG(axes.figure.figure).print_svg(
             text, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
         )
     drawn = text.getvalue()
@@ -89,7 +94,7 @@ def _restyled(tag: str) -> str:
     return re.sub(r"(\.\d\d)\d+", r"\1", " ".join(tag.split())) if "transform" not in tag else tag.rstrip()
 
 
-def _axes(height: float, left: float, right: float = 24, top: float = 12, bottom: float = 30) -> Axes:
+def _axes(height: float, left: float, right: float = 28, top: float = 12, bottom: float = 30) -> Axes:
     figure = Figure((WIDTH / 72, height / 72))
     return figure.add_axes(
         (left / WIDTH, bottom / height, 1 - (left + right) / WIDTH, 1 - (top + bottom) / height)
@@ -107,6 +112,8 @@ def _lines(chart: Lines) -> Axes:
             shade = _PAINT["doubt"] if colour == "good" and one.low is None else paint
             high = np.array(one.high, float)
             axes.fill_between(one.x, low, high, step="post" if step else None, color=shade, alpha=0.22, lw=0)
+        if colour == "good" and step:
+            axes.fill_between(one.x, y, step="post", color=paint, alpha=0.1, linewidth=0)
         dots = chart.style == "points" or len(y) == 1 or (not step and len(y) <= 12)
         axes.plot(
             one.x,
@@ -115,20 +122,25 @@ def _lines(chart: Lines) -> Axes:
             linewidth=1.6 if one.dashed else 2.4,
             linestyle="" if chart.style == "points" else "--" if one.dashed else "-",
             drawstyle="steps-post" if step else "default",
-            marker="o" if dots else "",
-            markersize=6 if chart.style == "points" else 4,
+            marker="o" if dots or step else "",
+            # The last step has no length.
+            markevery=slice(-1, None) if step else None,
+            markersize=4 if chart.style == "lines" else 6,
             clip_on=False,
             zorder=3 if one.dashed else 4,
         )
     axes.set(xscale=_spacing(chart.x_scale), yscale=_spacing(chart.y_scale))
     axes.margins(x=0.04 if chart.style == "points" else 0)
     if chart.y_scale != "log":
-        low, high = axes.get_ylim()
-        floor = low if axes.dataLim.ymin < 0 else 0
-        axes.set_ylim(floor, 1 if chart.y_scale == "share" and 0.5 < axes.dataLim.ymax <= 1 else max(high, 0))
+        bottom, top = axes.get_ylim()
+        floor = bottom if axes.dataLim.ymin < 0 else 0
+        axes.set_ylim(floor, 1 if chart.y_scale == "share" and 0.5 < axes.dataLim.ymax <= 1 else max(top, 0))
     _ticks(axes.xaxis, chart.x_scale, all(float(x).is_integer() for one in chart.series for x in one.x))
     _ticks(axes.yaxis, chart.y_scale)
     axes.grid(axis="y")
+    widest = max(_width(_number(tick, chart.y_scale)) for tick in axes.get_yticks())
+    area = axes.get_position()
+    axes.set_position(area.from_extents(max(10 + widest, 30) / WIDTH, *area.extents[1:]))
     return axes
 
 
@@ -137,7 +149,7 @@ def _bars(chart: Bars) -> Axes:
     count, thick = len(chart.series), 16
     pitch = 28 + thick * count
     height = pitch * max(len(chart.labels), 1)
-    axes = _axes(height + 6, 2, 66, 0, 6)
+    axes = _axes(height + 6, 2, 72, 0, 6)
     axes.set_xscale(_spacing(chart.scale))
     tops = pitch * np.arange(len(chart.labels))
     for at, ((_, values), (_, colour, _)) in enumerate(zip(chart.series, legend(chart), strict=True)):
@@ -150,8 +162,8 @@ def _bars(chart: Bars) -> Axes:
             axes.annotate(
                 figure, place[0], (5, 0), place[1], "offset points", va="center", color=_PAINT["soft"]
             )
-    for top, label in zip(tops, chart.labels, strict=True):
-        axes.text(0, top + 19, shortened(printable(label), 52), transform=axes.get_yaxis_transform())
+    for top, label in zip(tops.tolist(), chart.labels, strict=True):
+        axes.text(0, top + 19, _fitted(label, WIDTH - 4), transform=axes.get_yaxis_transform())
     axes.margins(x=0.05 if chart.scale == "log" else 0)
     axes.set_ylim(height, 0)
     axes.set_axis_off()
@@ -159,16 +171,14 @@ def _bars(chart: Bars) -> Axes:
 
 
 def _heat(chart: Heat) -> Axes:
-    rows, columns = (
-        [shortened(printable(name), 16) for name in names] for names in (chart.rows, chart.columns)
-    )
+    rows, columns = ([_fitted(name, 170) for name in names] for names in (chart.rows, chart.columns))
     values = np.ma.masked_invalid(np.array(chart.values, float).reshape(len(rows), len(columns)))
-    left, longest = 14 + 8.5 * max(map(len, rows), default=0), max(map(len, columns), default=0)
-    room = (WIDTH - left - 24) / max(len(columns), 1)
-    slanted = longest > 3 and 8.5 * longest > room
-    top, cells = 26 + 7.5 * longest * slanted, min(26 * max(len(rows), 1), 620)
+    left, longest = 10 + max(map(_width, rows), default=0), max(map(_width, columns), default=0)
+    room = (WIDTH - left - 28) / max(len(columns), 1)
+    slanted = longest > 32 and longest > room - 6
+    top, cells = 14 + (longest if slanted else 12), min(26 * max(len(rows), 1), 620)
     height = top + cells + 54
-    axes = _axes(height, left, 24, top, 54)
+    axes = _axes(height, left, 28, top, 54)
     # One colour at rising opacity suits a light page and a dark one.
     shades = LinearSegmentedColormap.from_list("", [(_PAINT["bad"], 0.06), (_PAINT["bad"], 1)])
     logarithmic = chart.scale == "log" and bool((values > 0).filled(False).any())
@@ -178,17 +188,30 @@ def _heat(chart: Heat) -> Axes:
         else Normalize(min(values.filled(0).min(initial=0), 0), values.filled(0).max(initial=0) or 1)
     )
     mesh = axes.pcolormesh(values, cmap=shades, norm=norm, linewidth=0)
-    axes.set_xticks(*_thinned(columns, room / (18 if slanted else 8.5 * longest + 6)), rotation=90 * slanted)
+    axes.set_xticks(*_thinned(columns, room / (18 if slanted else longest + 6)), rotation=90 * slanted)
     axes.set_yticks(*_thinned(rows, cells / max(len(rows), 1) / 18))
     axes.xaxis.tick_top()
     axes.invert_yaxis()
-    key = axes.figure.add_axes((left / WIDTH, 28 / height, 1 - (left + 24) / WIDTH, 10 / height))
+    key = axes.figure.add_axes((left / WIDTH, 28 / height, 1 - (left + 28) / WIDTH, 10 / height))
     bar = axes.figure.colorbar(
         mesh, key, orientation="horizontal", values=norm.inverse(np.linspace(0, 1, 21))
     )
     bar.outline.set_visible(False)
     _ticks(key.xaxis, chart.scale if logarithmic or chart.scale == "share" else "linear")
     return axes
+
+
+def _width(text: str) -> float:
+    """In the largest type that the style sheet uses. The font at hand is a wide one, but lacks CJK."""
+    drawn = text_to_path.get_text_width_height_descent(text, FontProperties(size=_LARGEST), ismath=False)[0]
+    return max(drawn, 0.5 * _LARGEST * cell_len(text))
+
+
+def _fitted(label: str, room: float) -> str:
+    text = shortened(printable(label), 80)
+    while (width := _width(text)) > room:
+        text = shortened(text, int(len(text) * room / width))
+    return text
 
 
 def _thinned(labels: Sequence[str], fit: float) -> tuple[Sequence[float], Sequence[str]]:
@@ -215,7 +238,7 @@ def _ticks(axis: Axis, scale: Scale, whole: bool = False) -> None:
 
 def _number(value: float, scale: Scale) -> str:
     if scale == "share":
-        return f"{100 * value:.3g}%"
+        return f"{100 * value:.{2 if abs(value) < 0.1 else 3 if value <= 0.999 else 6}g}%"
     for size, letter in ((1e15, ""), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e4, "k")):
         if abs(value) >= size:
             return (

@@ -46,7 +46,7 @@ class Comparison(Shown):
         if differences := self.differences:
             raise InputError(
                 f"Cannot rank {listing(run['name'] for run in runs)}: they differ in "
-                f"{' and '.join(differences)}. " + " ".join(_TERMS[term] for term in differences)
+                f"{_joined(differences)}. " + " ".join(_TERMS[term] for term in differences)
             )
         return {run["name"]: rank for rank, run in _ranked(runs)}
 
@@ -129,6 +129,10 @@ def _differences(runs: list[Record]) -> list[str]:
     return [term for term in _TERMS if len({run[term] for run in runs}) > 1]
 
 
+def _joined(terms: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(terms[:-1]), terms[-1]]))
+
+
 def _kept(run: Record, runs: list[Record]) -> tuple[int, int]:
     """The least and the most rows that stay caught. Where no run seeks proofs, against that attacker."""
     unbroken = run["proven"] + run["open"]
@@ -163,7 +167,7 @@ def _alarms(run: Record) -> str:
 
 def _verdict(runs: list[Record]) -> str:
     if differences := _differences(runs):
-        return f"These runs are not ranked, because they differ in {' and '.join(differences)}."
+        return f"These runs are not ranked, because they differ in {_joined(differences)}."
     (_, best), (rank, second) = _ranked(runs)[:2]
     least, most = _kept(best, runs)[0], _kept(second, runs)[1]
     if least <= most:
@@ -224,21 +228,19 @@ def lines(record: Record) -> list[str]:
 
 
 def document(record: Record) -> Document:
-    runs: list[dict[str, Any]] = record["runs"]
+    runs = record["runs"]
     differences = _differences(runs)
     shared = [(term.capitalize(), _term(runs[0], term)) for term in _TERMS if term not in differences]
     if differences:
         lead: list[Block] = [_table(runs), *_what_differs(runs), Facts(shared)]
         advice = [_TERMS[term] for term in differences]
-        sections = []
     else:
         order = [run for _, run in _ranked(runs)]
         how = (
             "A run ranks above another when the least that it keeps is above the most that the other keeps, "
             "unless it has clearly more false positives."
         )
-        lead = [_curves(order[:_MOST_CURVES]), Facts([*shared, ("Ranking", how)])]
-        sections = [Section("Side by side", [_table(runs)])]
+        lead = [_table(runs), _curves(order[:_MOST_CURVES]), Facts([*shared, ("Ranking", how)])]
         advice = [
             *["Audit with benign rows too: a detector that flags everything cannot be evaded."]
             * (not runs[0]["benign"]),
@@ -247,7 +249,7 @@ def document(record: Record) -> Document:
             *["Raise --effort to decide the open rows."] * any(run["proves"] and run["open"] for run in runs),
             *["Audit with full access for proofs."] * (not any(run["proves"] for run in runs)),
         ]
-    sections += [Section("What to do next", [Bullets(advice)])] * bool(advice)
+    sections = [Section("What to do next", [Bullets(advice)])] * bool(advice)
     command = Command(
         ["redan", "compare", *(str(path_of(run["name"])) for run in runs), "--out", "comparison"]
     )

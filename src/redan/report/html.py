@@ -1,16 +1,21 @@
 """A document as one page that opens offline."""
 
 import base64
+import gc
 import hashlib
+from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
 from importlib.resources import files
 from itertools import count, groupby
+from types import ModuleType
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from redan.core.text import printable
-from redan.report.document import Chart, Document, Figures
+from redan.report.document import Block, Chart, Document, Figures, Table
 
 _pages = Environment(
     loader=PackageLoader("redan.report"),
@@ -33,8 +38,7 @@ def page(document: Document) -> str:
     numbers = count()
 
     def drawn(chart: Chart) -> tuple[Markup, list[tuple[str, str, bool]]]:
-        from redan.report import charts
-
+        charts = _charts()
         return Markup(charts.svg(chart, str(next(numbers)))), charts.legend(chart)
 
     return _pages.get_template("page.html").render(
@@ -45,8 +49,7 @@ def page(document: Document) -> str:
         drawn=drawn,
         kind=lambda block: "str" if isinstance(block, str) else type(block).__name__,
         runs=lambda blocks: [(charts, list(run)) for charts, run in groupby(blocks, _is_chart)],
-        figures=[block for block in document.lead if isinstance(block, Figures)],
-        chart=next(filter(_is_chart, document.lead), None),
+        **_first_screen(document.lead),
     )
 
 
@@ -59,5 +62,31 @@ def framed(document: Document) -> str:
     )
 
 
-def _is_chart(block: Any) -> bool:
+@cache
+def _charts() -> ModuleType:
+    """Matplotlib loads only for a page with a chart, and a third faster with the collector paused."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return import_module("redan.report.charts")
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _first_screen(lead: Sequence[Block]) -> dict[str, Any]:
+    """The first chart has text beside it. Figures and tables need the whole width, above it or below."""
+    at = next((at for at, block in enumerate(lead) if _is_chart(block)), None)
+    if at is None:
+        return {"above": lead, "chart": None, "beside": [], "below": []}
+    places: dict[str, list[Block]] = {"above": [], "beside": [], "below": []}
+    for place, block in enumerate(lead):
+        if isinstance(block, Figures | Table):
+            places["above" if place < at or isinstance(block, Figures) else "below"].append(block)
+        elif place != at:
+            places["below" if _is_chart(block) else "beside"].append(block)
+    return {"chart": lead[at], **places}
+
+
+def _is_chart(block: Block) -> bool:
     return isinstance(block, Chart)

@@ -1,5 +1,6 @@
 """A document as GitHub's Markdown, without its charts."""
 
+import html
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -7,7 +8,7 @@ from redan.core.text import printable
 from redan.report.document import Block, Bullets, Command, Document, Facts, Figures, Section, Table
 
 # What would start markup, a list, a link or an emoji.
-_MARKUP = re.compile(r"[\\`*_\[\]<>|&~$#]|^[-+=]|:(?=\S)|(?<=www)\.", re.IGNORECASE)
+_MARKUP = re.compile(r"[\\`*_<>|&~$#]|^[-+=\[]|\](?=[(\[:])|:(?=\S)|(?<=www)\.", re.IGNORECASE)
 # GitHub takes at most 65,536 characters in a comment.
 _SUMMARY_CHARACTERS, _SUMMARY_ROWS = 60_000, 10
 
@@ -24,8 +25,8 @@ def summary(document: Document) -> str:
     text = "\n\n".join([*head, *_blocks(document.lead, 4, _SUMMARY_ROWS)])
     for section in document.sections:
         body = "\n\n".join(_blocks(section.blocks, 4, _SUMMARY_ROWS))
-        # The blank lines make GitHub read the heading as Markdown, in which it is escaped.
-        folded = f"\n\n<details><summary>\n\n{_text(section.heading)}\n\n</summary>\n\n{body}\n\n</details>"
+        heading = _unlinked(html.escape(printable(section.heading), quote=False))
+        folded = f"\n\n<details><summary>{heading}</summary>\n\n{body}\n\n</details>"
         if body and len(text) + len(folded) <= _SUMMARY_CHARACTERS:
             text += folded
     return text + "\n"
@@ -43,7 +44,7 @@ def _blocks(blocks: Iterable[Block], level: int, most: int | None = None) -> Ite
             case Bullets(items):
                 yield "\n".join(f"- {_text(text)}" for text in items)
             case Table():
-                yield from _table(block, most if block.searchable else None)
+                yield from _table(block, most if most and len(block.rows) > 2 * most else None)
             case Command():
                 line = printable(block.line)
                 fence = "`" * max([2, *map(len, re.findall("`+", line))]) + "`"
@@ -75,5 +76,9 @@ def _text(text: str, within: bool = False) -> str:
     """`within` is for text that does not start a line, and so cannot start a list."""
     text = _MARKUP.sub(r"\\\g<0>", " " * within + printable(text).strip()).lstrip()
     text = text if within else re.sub(r"^(\d+)([.)])(?= |$)", r"\1\\\2", text)
-    # A backslash does not keep GitHub from notifying @someone, or from linking #12.
+    return _unlinked(text)
+
+
+def _unlinked(text: str) -> str:
+    """A backslash does not keep GitHub from notifying @someone, or from linking #12."""
     return re.sub(r"@(?=\w)|#(?=\d)", r"\g<0><!-- -->", text)

@@ -43,7 +43,8 @@ def bars(rows: Rows, columns: dict[str, str], title: str, caption: str, unit: fl
 
 
 def seeds_text(result: dict[str, Any]) -> str:
-    return f"{', '.join(map(str, result['seeds']))}. A cell is their mean, with the range where they differ."
+    means = ". A cell is their mean, with the range where they differ." * (len(result["seeds"]) > 1)
+    return ", ".join(map(str, result["seeds"])) + means
 
 
 def closing(result: dict[str, Any]) -> list[Section]:

@@ -15,7 +15,7 @@ def document(result: dict[str, Any]) -> Document:
     facts = [
         ("Attack", "Adv-Bot stretches a botnet's flows until a detector passes them."),
         ("Defense", "The paper's filter learns to spot such flows, and stands in front of the detector."),
-        ("Data", ", ".join(data["name"] for data in result["data"])),
+        ("Data", "; ".join(data["name"] for data in result["data"])),
         ("Seeds", seeds_text(result)),
     ]
     lead: list[Block] = [Facts(facts)]
@@ -25,13 +25,13 @@ def document(result: dict[str, Any]) -> Document:
         stopped = mean(data["tables"]["protection"][_FILTER]["all"])
         evaded, alarms = (mean(knowing[_FILTER][key]) or 0 for key in ("evaded, %", "false positives, %"))
         verdict = (
-            f"On {data['name']}, the detector and the paper's filter stop "
+            "The detector and the paper's filter stop "
             f"{'none' if stopped is None else percent(stopped)} of the paper's attack, at "
             f"{percent(alarms, 100)} false positives. An attacker who knows the filter gets "
-            f"{percent(evaded, 100)} of the flows past them."
+            f"{percent(evaded, 100)} of the flows past them ({data['name']})."
         )
         columns = {"Adv-Bot evades, %": "by Adv-Bot", "evaded, %": "by Redan's search"}
-        caption = f"{data['name']}. Both attackers know the defense."
+        caption = f"Up to {result['size']['audited']} flows a seed. Both attackers know the defense."
         lead.append(bars(knowing, columns, "Malicious flows evaded, by defense", caption, 100))
     sections = [_data_set(data, result["size"]["audited"]) for data in result["data"]]
     return Document(TITLE, verdict, lead, [*sections, *closing(result)])

@@ -68,7 +68,7 @@ def find_corpora(folder: Path) -> tuple[list[Corpus], list[str]]:
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give --data the folder that holds the tables.")
     found, notes = [], []
-    for name, preset, files in _named_files(folder):
+    for name, preset, files in named_files(folder):
         reasons = []
         for path in files:
             try:
@@ -87,7 +87,7 @@ def find_corpora(folder: Path) -> tuple[list[Corpus], list[str]]:
     return found, notes
 
 
-def _named_files(folder: Path) -> Iterator[tuple[str, str, list[Path]]]:
+def named_files(folder: Path) -> Iterator[tuple[str, str, list[Path]]]:
     """Each data set's files, the largest first."""
     files = sorted(files_in([folder]), key=lambda path: (-path.stat().st_size, path))
     for key, name, preset in KNOWN:

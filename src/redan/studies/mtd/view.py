@@ -26,7 +26,7 @@ def document(result: dict[str, Any]) -> Document:
             "A moving target changes the model that answers, so that an evasion may not work twice.",
         ),
         ("Ranking", SECTIONS["ranking"].explanation),
-        ("Data", ", ".join(data["name"] for data in result["data"])),
+        ("Data", ", ".join(f"{d['name']} ({d['rows']['audited']:,} audited a seed)" for d in result["data"])),
         ("Seeds", seeds_text(result)),
         ("Tables", "Shares are in percent. The paper's triples are for DREBIN, SLEIPNIR and AndroZoo."),
     ]
