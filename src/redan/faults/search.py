@@ -183,7 +183,7 @@ class Search:
         return max(tried, key=nearness, default=None)
 
     def run(self, flips: int, beam: int = 1, tick: Callable[[], None] = lambda: None) -> Paths:
-        """Follow the two greedy paths. Until the aim is met, look ahead too, and keep the `beam` best states."""
+        """Follow two greedy paths. Until the aim is met, also look ahead, and keep a `beam` of states."""
         greedy = steered = strongest = self.start()
         ahead = dict.fromkeys((1, -1) if self.aim == "accuracy" else (-1,), greedy)
         kept, frontier, singles, fewest = [greedy] * (beam > 1), [], {}, None

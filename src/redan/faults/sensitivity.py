@@ -15,6 +15,8 @@ LEVELS = (0.05, 0.1, 0.2, 0.5, 0.75)
 FACTORS = np.array([1 + sign * level for level in LEVELS for sign in (1, -1)])
 # The entries of a matrix that count as its most sensitive, and the distinct rows of a class that are used.
 TOP, ROWS = 10, 300
+# Scaling so small a chance of a symbol that a row lacks moves its log-likelihood by under a millionth.
+_NEGLIGIBLE = 1e-9
 
 
 def log_likelihoods(subject: Subject, now: Pass) -> dict[str, float]:
@@ -67,8 +69,8 @@ def sensitivity(subject: Subject, flips: Sequence[dict[str, Any]], seed: int) ->
 
 @njit(cache=True, nogil=True)
 def _shifts(model: Any, counts: Ints, emissions: bool, factors: Floats, total: Floats) -> None:
-    starts, symbols, start, moves, emitted = model
-    states, back, ones = len(start), moves.T.copy(), np.ones(len(start))
+    starts, symbols, start, ones, moves, emitted = model
+    states, back = len(start), moves.T.copy()
     own, seen = np.ones((2, states + 1, LANES)), np.empty((2, len(emitted), LANES))
     for row in range(len(counts)):
         sequence = symbols[starts[row] : starts[row + 1]]
@@ -80,6 +82,9 @@ def _shifts(model: Any, counts: Ints, emissions: bool, factors: Floats, total: F
             t = 0
             for entry in range(total.shape[1]):
                 chance = emitted[entry, state] if emissions else moves[state, entry]
+                present = emissions and t < len(sequence) and sequence[t] == entry
+                if emissions and not present and chance < _NEGLIGIBLE:
+                    continue
                 for lane in range(len(factors)):
                     c = 1 / (1 + (factors[lane] - 1) * chance)
                     own[0, states, lane] = own[1, states, lane] = c if emissions else 1.0
@@ -87,7 +92,7 @@ def _shifts(model: Any, counts: Ints, emissions: bool, factors: Floats, total: F
                         scale = 1.0 if emissions else c * (factors[lane] if j == entry else 1.0)
                         own[0, j, lane], own[1, j, lane] = moves[state, j] * scale, back[state, j]
                 ratio = sweep(start, moves, scaled, state, own[0], seen[0])
-                if emissions and t < len(sequence) and sequence[t] == entry:
+                if present:
                     sweep(ones, back, mirrored, state, own[1], seen[1])
                     for lane in range(len(factors)):
                         through = seen[0, t, lane] * seen[1, len(sequence) - 1 - t, lane]

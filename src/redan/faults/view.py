@@ -61,9 +61,9 @@ def _aimed(record: Record) -> str:
 
 def _verdict(record: Record) -> str:
     flips, start, key = record["strongest"], record["start"], _aimed(record)
-    if flips[-1][key] >= start[key]:
+    if start[key] - flips[-1][key] < 0.001:
         tried = counted(len(record["flips"]), "flipped bit")
-        return f"The search found no way to lower this detector's {key} with {tried}."
+        return f"{tried} took under 0.1 points off this detector's {key}, {percent(start[key])}."
     takes = f"{counted(len(flips), 'flipped bit')} {'takes' if len(flips) == 1 else 'take'}"
     fall = f"{takes} this detector's {key} {_change(start, flips[-1], key)}"
     if record["aim"] == "quiet":
@@ -118,21 +118,21 @@ def _facts(record: Record) -> Facts:
     return Facts(items)
 
 
-def _series(name: str, start: Record, steps: Sequence[Record], key: str, **looks: Any) -> Series:
+def curve(name: str, start: Record, steps: Sequence[Record], key: str, **looks: Any) -> Series:
     return Series(name, range(len(steps) + 1), [step[key] for step in (start, *steps)], **looks)
 
 
 def _curves(record: Record) -> Lines:
     key, start, held = _aimed(record), record["start"], record["held_out"]
     series = [
-        _series("strongest found", start, record["frontier"], key, tone="bad"),
-        _series("step by step", start, record["flips"], key, dashed=True),
+        curve("strongest found", start, record["frontier"], key, tone="bad"),
+        curve("step by step", start, record["flips"], key, dashed=True),
     ]
     if held:
         name = "chosen on half, judged on the rest"
-        series.append(_series(name, held["start"], held["frontier"], key, tone="doubt"))
+        series.append(curve(name, held["start"], held["frontier"], key, tone="doubt"))
     if record["aim"] == "quiet":
-        series.append(_series("false positives", start, record["frontier"], "false_positives", tone="quiet"))
+        series.append(curve("false positives", start, record["frontier"], "false_positives", tone="quiet"))
     else:
         guess = [record["constant_guess"]] * 2
         series.append(
@@ -145,12 +145,12 @@ def _lists(record: Record) -> list[Block]:
     """The flips of the verdict, and those of the search step by step where they are others."""
     flips, strongest = record["flips"], record["strongest"]
     if flips[: len(strongest)] == strongest:
-        return [_flips(flips)]
+        return [flip_table(flips)]
     caption = 'Looking ahead finds these ("strongest" in result.json; "flips" are the steps).'
-    return [_flips(strongest, caption), Section("Step by step", [_flips(flips)], folded=True)]
+    return [flip_table(strongest, caption), Section("Step by step", [flip_table(flips)], folded=True)]
 
 
-def _flips(flips: Sequence[Record], caption: str = "") -> Table:
+def flip_table(flips: Sequence[Record], caption: str = "") -> Table:
     likely = list(flips[0].get("log_likelihood", ()))
     rows = [
         [
@@ -204,9 +204,9 @@ def _tensors(record: Record) -> Iterator[Block]:
         searchable=len(rows) > 20,
     )
     if alone := record["by_tensor"]:
-        series = [_series(name, record["start"], own["frontier"], key) for name, own in alone.items()]
+        series = [curve(name, record["start"], own["frontier"], key) for name, own in alone.items()]
         yield Lines(series, "flipped bits", key, "The search within each tensor alone.", y_scale="share")
-        yield from (Section(name, [_flips(own["flips"])], folded=True) for name, own in alone.items())
+        yield from (Section(name, [flip_table(own["flips"])], folded=True) for name, own in alone.items())
 
 
 def sensitivity_blocks(matrices: Sequence[Record]) -> Iterator[Block]:

@@ -54,7 +54,7 @@ class Markov:
         """The sequences and one model, as the kernels take them. Emissions are symbols by states."""
         moves, emitted = (probabilities(part) for part in now.values[2 * side : 2 * side + 2])
         places = self.sequences.indptr.astype(np.int64), self.sequences.indices.astype(np.int64)
-        return *places, np.array(self.chains[side].start), moves, emitted.T.copy()
+        return *places, tuple(self.chains[side].start.tolist()), (1.0,) * len(moves), moves, emitted.T.copy()
 
     def scan(self, now: Pass, at: int, changes: Changes, stakes: Stakes) -> Effects:
         side, emissions = divmod(at, 2)
@@ -91,7 +91,7 @@ class Markov:
 
 
 @njit(cache=True, nogil=True)
-def posterior(symbols: Ints, start: Floats, moves: Floats, emitted: Floats) -> tuple[Floats, Floats, Floats]:
+def posterior(symbols: Ints, start: Any, moves: Floats, emitted: Floats) -> tuple[Floats, Floats, Floats]:
     """Emissions rescaled to make the sequence's likelihood 1; each step's states; the expected moves."""
     steps, states = len(symbols), len(start)
     scaled, alpha = np.empty((steps, states)), np.empty((steps, states))
@@ -121,42 +121,41 @@ def posterior(symbols: Ints, start: Floats, moves: Floats, emitted: Floats) -> t
 
 
 @njit(cache=True, nogil=True, fastmath={"contract"})
-def sweep(first: Floats, moves: Floats, scaled: Floats, state: int, own: Floats, seen: Floats) -> Floats:
+def sweep(first: Any, moves: Floats, scaled: Floats, state: int, own: Floats, seen: Floats) -> Floats:
     """The forward pass in every lane, each with its `own` moves out of `state`, and then a factor for it.
 
     It returns each lane's likelihood. `seen` gets, for each step, what arrives at `state` before emitting.
+    `first` is a tuple, so that the number of states is a constant and the sums over them are unrolled.
     """
     states = len(first)
-    now, after = np.empty(states * LANES), np.empty(states * LANES)
+    now, after, held = np.empty((states, LANES)), np.empty((states, LANES)), np.empty(LANES)
     for j in range(states):
         for lane in range(LANES):
-            now[j * LANES + lane] = first[j]
+            after[j, lane] = first[j]
     for t in range(len(scaled)):
-        if t:
-            for j in range(states):
-                for lane in range(LANES):
-                    after[j * LANES + lane] = now[state * LANES + lane] * own[j, lane]
-                for i in range(states):
-                    if i != state:
-                        for lane in range(LANES):
-                            after[j * LANES + lane] += now[i * LANES + lane] * moves[i, j]
-            now, after = after, now
-        for lane in range(LANES):
-            seen[t, lane] = now[state * LANES + lane]
-            now[state * LANES + lane] *= own[states, lane]
         for j in range(states):
             for lane in range(LANES):
-                now[j * LANES + lane] *= scaled[t, j]
-    total = np.zeros(LANES)
+                now[j, lane] = after[j, lane] * scaled[t, j]
+        for lane in range(LANES):
+            seen[t, lane] = after[state, lane]
+        for lane in range(LANES):
+            held[lane] = now[state, lane] * own[states, lane]
+            now[state, lane] = 0.0
+        for j in range(states):
+            for lane in range(LANES):
+                total = held[lane] * own[j, lane]
+                for i in range(states):
+                    total += now[i, lane] * moves[i, j]
+                after[j, lane] = total
     for j in range(states):
         for lane in range(LANES):
-            total[lane] += now[j * LANES + lane]
-    return total
+            held[lane] += now[j, lane]
+    return held
 
 
 @njit(cache=True, nogil=True)
 def _transitions(model: Any, rows: Any, log_c: Floats, log_r: Floats, turned: Ints) -> None:
-    starts, symbols, start, moves, emitted = model
+    starts, symbols, start, _, moves, emitted = model
     bars, rises, worth = rows
     states, bits = len(start), log_c.shape[2]
     own, seen = np.ones((states + 1, LANES)), np.empty((len(emitted), LANES))
@@ -165,7 +164,7 @@ def _transitions(model: Any, rows: Any, log_c: Floats, log_r: Floats, turned: In
         steps, bar = starts[row + 1] - starts[row], bars[row]
         if worth[row] == 0 or steps < 2:
             continue
-        scaled, _, taken = posterior(symbols[starts[row] : starts[row + 1]], start, moves, emitted)
+        scaled, _gamma, taken = posterior(symbols[starts[row] : starts[row + 1]], start, moves, emitted)
         for state in range(states):
             count, leaving = 0, taken[state].sum()
             for to in range(states):
@@ -192,10 +191,10 @@ def _transitions(model: Any, rows: Any, log_c: Floats, log_r: Floats, turned: In
 @njit(cache=True, nogil=True)
 def _emissions(model: Any, rows: Any, flips: Any, common: Ints, turned: Ints) -> None:
     """`common` is each group's effect as if no row had the flipped symbol, and `turned` corrects that."""
-    starts, symbols, start, moves, emitted = model
+    starts, symbols, start, ones, moves, emitted = model
     bars, rises, worth = rows
     levels, counts, group, r, log_r = flips
-    states, bits, back, ones = len(start), r.shape[2], moves.T.copy(), np.ones(len(start))
+    states, bits, back = len(start), r.shape[2], moves.T.copy()
     own, seen = np.ones((2, states + 1, LANES)), np.empty((2, len(emitted), LANES))
     slot, waiting = np.empty(levels.shape[1], np.int64), np.empty(levels.shape[1], np.int64)
     for row in range(len(worth)):

@@ -22,7 +22,7 @@ class Cells:
     def fastest(cls, matrix: Matrix) -> "Cells":
         """Held sparse or dense, whichever multiplies faster."""
         thin = sparse.issparse(matrix) or np.count_nonzero(matrix) < matrix.size / 4
-        return cls(to_csr(matrix) if thin else np.asarray(matrix, np.float64))
+        return cls(to_csr(matrix) if thin else np.ascontiguousarray(matrix, np.float64))
 
     @cached_property
     def arrays(self) -> tuple[Any, ...]:
@@ -34,16 +34,20 @@ class Cells:
         starts = starts.astype(np.int64)
         return starts, columns.astype(np.int32, copy=False), cells, _largest(starts, cells)
 
-    def gradient(self, pull: Floats) -> Floats:
-        rows = np.flatnonzero(pull)
-        return pull[rows] @ self.matrix[rows]
+    @cached_property
+    def largest(self) -> Floats:
+        return self.arrays[3] if sparse.issparse(self.matrix) else np.abs(self.matrix).max(axis=1)
 
     def effects(self, step: Floats, gap: Floats, worth: Ints, pull: Floats) -> Effects:
         """`step` is columns by candidates, and a row is flagged where its `gap` is positive."""
-        step = np.ascontiguousarray(step)
-        turned = np.zeros(step.shape, np.int64)
-        _turn(*self.arrays, step, np.abs(step).max(axis=1), gap, worth, turned)
-        return Effects(turned, step * self.gradient(pull)[:, None])
+        across = np.ascontiguousarray(step.T)
+        turned, gradient = np.zeros(across.shape, np.int64), np.zeros(len(step))
+        rows, reach = (self.largest, gap, worth, pull), np.abs(across).max(axis=1)
+        if sparse.issparse(self.matrix):
+            _turn_sparse(self.arrays[:3], rows, across, reach, turned, gradient)
+        else:
+            _turn_dense(np.ascontiguousarray(self.matrix), rows, across, reach, turned, gradient)
+        return Effects(turned.T, step * gradient[:, None])
 
 
 class Sums:
@@ -97,26 +101,32 @@ def _largest(starts: Ints, cells: Floats) -> Floats:
 
 
 @njit(cache=True, nogil=True)
-def _turn(
-    starts: Ints,
-    columns: Ints,
-    cells: Floats,
-    largest: Floats,
-    step: Floats,
-    reach: Floats,
-    gap: Floats,
-    worth: Ints,
-    turned: Ints,
-) -> None:
-    most = 0.0
-    for size in reach:
-        most = max(most, size)
+def _turn_sparse(matrix: Any, rows: Any, step: Floats, reach: Floats, turned: Ints, gradient: Floats) -> None:
+    starts, columns, cells = matrix
+    largest, gap, worth, pull = rows
     for row in range(len(gap)):
         own, prize = gap[row], worth[row]
-        if prize == 0 or most * largest[row] < abs(own):
-            continue
-        for k in range(starts[row], starts[row + 1]):
-            column, cell = columns[k], cells[k]
-            if reach[column] * abs(cell) >= abs(own):
-                for bit in range(step.shape[1]):
-                    turned[column, bit] += prize * ((own + step[column, bit] * cell > 0) != (own > 0))
+        for k in range(starts[row], starts[row + 1] if pull[row] else 0):
+            gradient[columns[k]] += pull[row] * cells[k]
+        for bit in range(len(step) if prize else 0):
+            if reach[bit] * largest[row] >= abs(own):
+                for k in range(starts[row], starts[row + 1]):
+                    turned[bit, columns[k]] += prize * (
+                        (own + step[bit, columns[k]] * cells[k] > 0) != (own > 0)
+                    )
+
+
+@njit(cache=True, nogil=True)
+def _turn_dense(
+    cells: Floats, rows: Any, step: Floats, reach: Floats, turned: Ints, gradient: Floats
+) -> None:
+    largest, gap, worth, pull = rows
+    for row in range(len(gap)):
+        own, prize, weight = gap[row], worth[row], pull[row]
+        for column in range(len(gradient) if weight else 0):
+            gradient[column] += weight * cells[row, column]
+        for bit in range(len(step) if prize else 0):
+            if reach[bit] * largest[row] >= abs(own):
+                for column in range(len(gradient)):
+                    crosses = (own + step[bit, column] * cells[row, column] > 0) != (own > 0)
+                    turned[bit, column] += prize if crosses else 0

@@ -52,6 +52,11 @@ class Trees:
         self.table[:, 2], self.table[:, 3] = nodes.left, nodes.right
         self.table[:, 4] = np.where(nodes.missing_left, nodes.left, nodes.right)
         self.roots = nodes.roots.astype(np.int64)
+        # The cells that occur, ordered by column and then by value, as complex numbers are.
+        distinct = [np.unique(cells[~np.isnan(cells)]) for cells in self.rows.T]
+        columns = np.repeat(np.arange(len(distinct)), [len(cells) for cells in distinct])
+        self.cells = _paired(columns, np.concatenate([np.empty(0), *distinct]))
+        self.owner = np.searchsorted(self.roots, self.splits, "right") - 1
         self.tensors = (
             Tensor("leaves", nodes.value[self.leaves], "leaves"),
             Tensor("thresholds", nodes.threshold[self.splits], "thresholds"),
@@ -61,16 +66,28 @@ class Trees:
         """The largest cell that goes left."""
         if self.ensemble.strict:
             thresholds = below(thresholds.astype(np.float32) if self.ensemble.single else thresholds)
-        return float32_at_most(thresholds) if self.ensemble.single else thresholds
+        cuts = float32_at_most(thresholds) if self.ensemble.single else thresholds
+        return np.where(np.isnan(cuts), -np.inf, cuts)
+
+    def _moved(self, old: Floats, new: Floats) -> Ints:
+        """The trees in which some cell that occurs lies between an old cut and its new one."""
+        at = np.flatnonzero(old != new)
+        column = self.table[self.splits[at], 0]
+        ranks = (np.searchsorted(self.cells, _paired(column, cuts[at]), "right") for cuts in (old, new))
+        return np.unique(self.owner[at[np.not_equal(*ranks)]])
 
     def run(self, values: Sequence[Floats], near: Pass | None = None) -> Pass:
-        own = self.ensemble
-        if near and shared(values, near)[1]:
-            cells, cuts = near.kept
+        own, count = self.ensemble, len(self.roots)
+        cuts = near.kept[1] if near and shared(values, near)[1] else self._cuts(values[1])
+        trees = self._moved(near.kept[1], cuts) if near else np.arange(count)
+        if near and not len(trees):
+            cells = near.kept[0]
         else:
-            cuts = self._cuts(values[1])
-            reached = _reach(self.rows, self.roots, self.table, cuts).ravel()
-            starts = np.arange(len(self.rows) + 1) * len(self.roots)
+            reached = (
+                near.kept[0].matrix.indices.copy() if near else np.empty(len(self.rows) * count, np.int32)
+            )
+            _reach(self.rows, self.roots, trees, self.table, cuts, reached)
+            starts = np.arange(len(self.rows) + 1, dtype=np.int32) * count
             shape = (len(self.rows), len(self.leaves))
             cells = Cells(sparse.csr_array((np.ones(len(reached)), reached, starts), shape=shape))
         return Pass(values, cells.matrix @ values[0] * own.gain / own.parts + own.bias, (cells, cuts))
@@ -85,7 +102,8 @@ class Trees:
         effects, leaves = Effects.none(changes), factor * now.values[0]
         # A row farther from the threshold than any two leaves are from each other is safe.
         worth = stakes.worth * (np.abs(gap) <= np.ptp(leaves))
-        trees = (self.roots, self.table, cuts, leaves)
+        live = np.union1d(*(self._moved(cuts, end) for end in ends.T))
+        trees = (self.roots[live], self.table, cuts, leaves)
         _divert(self.rows, trees, moved, ends, gap, worth, stakes.pull, effects.turned, effects.drift)
         return effects
 
@@ -100,10 +118,14 @@ class Trees:
         return {"tree": tree, "node": node - int(self.roots[tree])}
 
 
+def _paired(columns: Ints, values: Floats) -> Any:
+    return np.column_stack([columns, values]).astype(np.float64).view(np.complex128)[:, 0]
+
+
 @njit(cache=True, nogil=True, inline="always")
 def _child(rows: Floats, row: int, node: int, table: Ints, cuts: Floats) -> int:
     cell = rows[row, table[node, 0]]
-    return table[node, 4 if cell != cell else 2 + (not cell <= cuts[table[node, 1]])]
+    return table[node, 2 + (cell > cuts[table[node, 1]]) + 2 * (cell != cell)]
 
 
 @njit(cache=True, nogil=True, inline="always")
@@ -114,13 +136,24 @@ def _leaf(rows: Floats, row: int, node: int, table: Ints, cuts: Floats) -> int:
 
 
 @njit(cache=True, nogil=True)
-def _reach(rows: Floats, roots: Ints, table: Ints, cuts: Floats) -> Ints:
-    reached = np.empty((len(rows), len(roots)), np.int32)
-    for first in range(0, len(rows), 256):
-        for tree in range(len(roots)):
-            for row in range(first, min(first + 256, len(rows))):
-                reached[row, tree] = _leaf(rows, row, roots[tree], table, cuts)
-    return reached
+def _reach(rows: Floats, roots: Ints, trees: Ints, table: Ints, cuts: Floats, reached: Ints) -> None:
+    """Write the leaves of `trees` to `reached`. Rows descend side by side, so that none waits for memory."""
+    walking, nodes = np.empty(128, np.int64), np.empty(128, np.int64)
+    for first in range(0, len(rows), 128):
+        for tree in trees:
+            count = min(128, len(rows) - first)
+            for k in range(count):
+                walking[k], nodes[k] = first + k, roots[tree]
+                reached[(first + k) * len(roots) + tree] = table[roots[tree], 1]
+            while count and table[roots[tree], 0] >= 0:
+                left = 0
+                for k in range(count):
+                    row = walking[k]
+                    node = _child(rows, row, nodes[k], table, cuts)
+                    reached[row * len(roots) + tree] = table[node, 1]
+                    walking[left], nodes[left] = row, node
+                    left += table[node, 0] >= 0
+                count = left
 
 
 @njit(cache=True, nogil=True)
