@@ -24,12 +24,11 @@ class Attacker:
     name: str
     scanner: Scanner
     job: Job
-    strategy: str
     # For an agent, `learning.summary` of its training.
     training: dict[str, Any] | None = None
 
     def against(self, detector: ScanDetector, seed: int) -> dict[str, Any]:
-        about = {"attacker": self.name, "strategy": self.strategy, "training": self.training}
+        about = {"attacker": self.name, "training": self.training}
         return about | measure(detector, self.scanner, self.job, seed)
 
 
@@ -38,14 +37,13 @@ def has_agents() -> bool:
 
 
 def plain(job: Job) -> Attacker:
-    return Attacker("Plain scan", steady(PLAIN), job, str(PLAIN))
+    return Attacker("Plain scan", steady(PLAIN), job)
 
 
 def planner(
     detector: ScanDetector, job: Job, seed: int, moves: Moves = KNOWING, name: str = "Knowing planner"
 ) -> Attacker:
-    move = plan(detector, job, moves, seed)
-    return Attacker(name, steady(move), job, str(move))
+    return Attacker(name, steady(plan(detector, job, moves, seed)), job)
 
 
 def paper_planner(detector: ScanDetector, job: Job, seed: int) -> Attacker:
@@ -97,4 +95,4 @@ def _trained(
     stage = f"Training: {name}, sources: {job.sources}"
     learned = learn(env, agent, episodes, seed, lambda _, done, total: report(stage, done, total))
     training = learning.summary(learned.trace, env.moves)
-    return Attacker(name, env.scanner(learned.policy), job, f"most often {training['favourite']}", training)
+    return Attacker(name, env.scanner(learned.policy), job, training)

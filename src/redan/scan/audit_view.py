@@ -33,7 +33,7 @@ def document(record: Record) -> Document:
         verdict = f"A scanner can map {number(total)} of a host's {ports:,} ports and never raise an alarm."
     else:
         verdict = (
-            f"The best scanner found maps {number(total)} of a host's {ports:,} ports before the first alarm, "
+            f"The best scanner maps {number(total)} of a host's {ports:,} ports before the first alarm, "
             f"and is caught in {scans - best['unseen']} of {scans} scans."
         )
     names = list(dict.fromkeys(one["attacker"] for one in attacks))

@@ -28,7 +28,6 @@ def summary(trace: Trace, moves: Moves) -> dict[str, Any]:
         "first_evasion": float(firsts.mean()) if len(firsts) else None,
         "kinds": {KIND_NAMES[kind]: float(share) for kind, share in enumerate(kinds) if share},
         "delay": float(np.mean([moves[action].delay for action in late])),
-        "favourite": str(moves[np.bincount(late).argmax()]),
         # The moving average that ends at each episode from `window` on.
         "window": window,
         "curve": sliding_window_view(passed.mean(axis=1), window).mean(axis=1).round(4).tolist(),

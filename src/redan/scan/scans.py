@@ -1,5 +1,6 @@
 """One scan against a detector, and the figure that counts: the ports resolved before the first alarm."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -39,6 +40,7 @@ class Scan:
         self._order = 1 + rng.permutation(max(PORTS, job.ports))[: job.ports]
         self.monitor = detector.monitor(int(rng.integers(2**62)))
         self.records: list[Records] = []
+        self.made: Counter[Move] = Counter()
         self.sent = self.flagged = 0
         # Both stop at the first alarm on any source. The probe that raises it resolves nothing.
         self.resolved, self.seconds = 0, 0.0
@@ -46,6 +48,11 @@ class Scan:
     def seen(self, visible: NDArray[np.bool_]) -> Seen:
         """The features of the last probe, with zeros for the hidden ones."""
         return np.minimum(self.monitor.features * visible, LARGEST, dtype=np.float32)
+
+    def resolvable(self, kind: int) -> int:
+        """The ports that this kind of probe would resolve on the simulator, with no detector to stop it."""
+        records = self._network.probe(0, self._order, kind, 0, np.zeros(self.job.ports))
+        return int(np.count_nonzero(resolves(kind, records)))
 
     def send(self, move: Move, count: int = 1) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
         """Probe the next ports. For each: was the probe or its cover flagged, and did it resolve the port?
@@ -67,6 +74,7 @@ class Scan:
             self.resolved += int(np.count_nonzero(resolved[:quiet]))
             self.seconds += move.delay * min(quiet + 1, count)
         self.records.append(records)
+        self.made[move] += count
         self.sent, self.flagged = self.sent + count, self.flagged + alarms
         return flagged, resolved
 
@@ -90,16 +98,17 @@ def run(detector: ScanDetector, scanner: Scanner, job: Job, seed: Any, whole: bo
 
 def measure(detector: ScanDetector, scanner: Scanner, job: Job, seed: int, scans: int = 20) -> dict[str, Any]:
     """A scanner's figures on targets and secrets that it never met. Ports count per source."""
-    resolved, seconds, flagged = np.array(
-        [
-            (scan.resolved / job.sources, scan.seconds, scan.flagged)
-            for scan in (run(detector, scanner, job, [seed, 1, number]) for number in range(scans))
-        ]
-    ).T
+    figures, made = [], Counter[Move]()
+    for number in range(scans):
+        scan = run(detector, scanner, job, [seed, 1, number])
+        figures.append((scan.resolved / job.sources, scan.seconds, scan.flagged))
+        made += scan.made
+    resolved, seconds, flagged = np.array(figures).T
     short = replace(job, ports=EPISODE)
     episodes = [run(detector, scanner, short, [seed, 2, number], whole=True) for number in range(50)]
     return {
         "sources": job.sources,
+        "strategy": f"{'most often ' * (len(made) > 1)}{made.most_common(1)[0][0]}",
         "resolved": float(resolved.mean()),
         "each": resolved.tolist(),
         "per_hour": float(3600 * resolved.sum() / seconds.sum()),

@@ -1,4 +1,4 @@
-"""The paper's experiments in the simulator. As there, the detectors are trained once and the agents by seed."""
+"""The paper's experiments in the simulator. As there, only the agents are trained again for each seed."""
 
 import multiprocessing
 from collections.abc import Iterator

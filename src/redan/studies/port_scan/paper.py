@@ -5,7 +5,7 @@ from typing import NamedTuple
 TITLE = "Adversarial RL for Port-Scan Evasion: Attacker Feature Visibility in Edge-Deployed IDS"
 
 DIFFERENCES = (
-    "All traffic for training and attack is simulated. The paper trains on TON_IoT and probes a Raspberry Pi.",
+    "Traffic for training and attack is simulated. The paper trains on TON_IoT and probes a Raspberry Pi.",
     "Only a summary of the paper was at hand. The 154 features, the payload sizes, the networks' shapes and "
     "most of the DQN's settings are Redan's own choices within what it states.",
     "A target's ports are 10% open, 70% closed and 20% filtered, and the windows start each episode empty.",
