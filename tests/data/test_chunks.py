@@ -188,7 +188,7 @@ def test_order_statistics_on_disk_are_exact():
 
 def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
     small_chunks(monkeypatch, 2**18)
-    monkeypatch.setattr(spool, "HELD_BYTES", 2**20)
+    monkeypatch.setattr(spool, "HELD_BYTES", 2**18)
     rows = frame(**{f"c{at}": late([2, 3], 4) for at in range(30)})
     peaks = []
     for copies in (20, 100):

@@ -7,9 +7,9 @@ from importlib.metadata import version
 from typing import Any, NoReturn
 
 from redan.auditor import freezing
-from redan.auditor.binding import Bound, bind_rules, own_threshold, refuse_constant
+from redan.auditor.binding import Bound, bind_rules, open_for, own_threshold, refuse_constant
 from redan.auditor.caveats import Watched, text_notes
-from redan.auditor.census import GRANTED_ROWS, Census, Chunk, granted, take_census
+from redan.auditor.census import GRANTED_ROWS, SAMPLED, Census, Chunk, granted, take_census
 from redan.auditor.limited import Inquiry, fingerprinted
 from redan.auditor.moving import chances, refuse_fpr
 from redan.auditor.repeats import UnsteadyError
@@ -46,7 +46,8 @@ def audit_table(
         raise InputError(
             f"{table.source} has no malicious rows to audit. Name their label with --malicious, or give y."
         )
-    bound, written, threat = bind_rules(model, table, settings.shown_in(options), rules)
+    given, options = table, settings.shown_in(options)
+    bound, written, threat = bind_rules(model, given, options, rules)
     detector, table = bound.detector, bound.table
     budget = threat.budget_for(settings.budget)
 
@@ -93,11 +94,11 @@ def audit_table(
             )
         except NotLowerable as reason:
             # The model disagreed with its form, so no proof from that form may stand.
-            formless = replace(detector, lower=partial(_refuse_form, reason))
-            return audit_table(formless, table, rules, settings, options, progress, site)
+            formless = replace(open_for(model, given, options), lower=partial(_refuse_form, reason))
+            return audit_table(formless, given, rules, settings, options, progress, site)
     notes = [*table.notes, *text_notes(table, threat)]
     if (settings.attack or first.outcome.summary) and max(table.counts) > GRANTED_ROWS:
-        notes.append(f"The attacker learns from a sample of at most {GRANTED_ROWS:,} rows of each class.")
+        notes.append(SAMPLED)
     record |= {
         "fingerprint": fingerprinted(_in_memory(bound, settings), problem, first.X, first.outcome.verdicts)
         if settings.fingerprint

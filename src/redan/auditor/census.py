@@ -2,12 +2,12 @@
 
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
-import polars as pl
+from numpy.typing import NDArray
 
 from redan.auditor import runner
 from redan.auditor.binding import Bound
@@ -22,6 +22,7 @@ from redan.data import Table, families
 SCORED_ROWS, SCORED_CELLS = 2**17, 2**25
 # An attacker who is granted the data's rows gets at most this many of each class.
 GRANTED_ROWS = 2_000_000
+SAMPLED = f"The attack draws on a seeded sample of at most {GRANTED_ROWS:,} rows of each class."
 
 
 class Chunk(NamedTuple):
@@ -29,7 +30,7 @@ class Chunk(NamedTuple):
 
     X: Matrix
     rows: Ints
-    family: pl.Series
+    family: NDArray[np.object_]
     scores: Floats
 
 
@@ -74,7 +75,7 @@ def take_census(bound: Bound, settings: Settings, progress: Progress) -> Census:
             audited.add(scores[own])
             benign.add(scores[y == 0])
             done += len(y)
-            yield X[own], rows[own], families.named(family.gather(own), table.layout), scores[own]
+            yield X[own], rows[own], families.named(family[own], table.layout), scores[own]
 
     return Census(Spool(Chunk(*piece) for piece in recut(scored(), runner.CHUNK)), audited, benign)
 
@@ -87,9 +88,10 @@ def scored_rows(table: Table) -> int:
 
 def granted(table: Table, seed: int) -> Table:
     """The table in memory, for the attacks that learn from it: a seeded sample, if it is very large."""
-    if table.whole is None and max(table.counts) <= GRANTED_ROWS:
-        return table
-    return table.gather(*(_sample(count, GRANTED_ROWS, seed) for count in table.counts))
+    if max(table.counts) <= GRANTED_ROWS:
+        return table if table.whole is None else table.gather()
+    sample = table.gather(*(_sample(count, GRANTED_ROWS, seed) for count in table.counts))
+    return replace(sample, notes=(*table.notes, SAMPLED))
 
 
 def _sample(count: int, limit: int | None, seed: int) -> Ints | None:

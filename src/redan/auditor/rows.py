@@ -114,16 +114,13 @@ def evaded_at(chunks: Iterable[pl.DataFrame], places: Any) -> Iterator[tuple[int
 
 def _edits(names: pl.Series, text: dict[str, tuple[str, str]], edits: Proposals, evader: Ints) -> pl.Series:
     """Row i gets the edits of candidate evader[i] - 1, or none."""
-    pairs = pl.DataFrame(
-        {
-            "owner": edits.owner + 1,
-            "key": names.gather(edits.column),
-            "value": pl.Series(edits.value, dtype=pl.Float64, nan_to_null=True),
-        }
-    )
-    grouped = pairs.group_by("owner").agg(edits=pl.struct("key", "value"))
-    spread = pl.DataFrame({"owner": evader}).join(grouped, "owner", "left", maintain_order="left")
-    maps = spread["edits"].fill_null([]).cast(SCHEMA["edits"])
+    values = pl.Series("value", edits.value, pl.Float64, nan_to_null=True)
+    pairs = pl.DataFrame([names.gather(edits.column).alias("key"), values]).to_struct()
+    lists = pl.DataFrame({"pair": pairs, "owner": edits.owner}).group_by("owner", maintain_order=True).all()
+    # An evasion that changes nothing has no list, and shares the empty one with the rows that have none.
+    filled = np.r_[0, np.diff(edits.start) > 0]
+    every = pairs.clear().implode().append(lists["pair"])
+    maps = every.gather((np.cumsum(filled) * filled)[evader]).cast(SCHEMA["edits"])
     if not text:
         return maps
     # A text column that changes stands as its new text, which a map of numbers cannot hold.

@@ -4,7 +4,6 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
-import polars as pl
 
 from redan.auditor.rows import STATUSES, Part
 from redan.core.arrays import Floats, Ints, cells_at
@@ -95,7 +94,8 @@ def _examples(problem: Problem, parts: Spool[Part], upper: Values) -> list[dict[
     examples: list[Any] = [None] * len(ranks)
     for part in parts:
         verdicts, caught = part.outcome.verdicts, part.outcome.caught
-        ties = [np.flatnonzero(verdicts.upper[verdicts.edits.row] == cost) for cost in costs]
+        found = verdicts.upper[verdicts.edits.row]
+        ties = [np.flatnonzero(found == cost) for cost in costs]
         here = [at for at, tied in enumerate(ties) if 0 <= places[at] < len(tied)]
         edits = verdicts.edits.take(np.array([ties[at][places[at]] for at in here], np.int64))
         said = sentences(problem.threat, part.X, edits) if here else []
@@ -109,15 +109,14 @@ def _families(parts: Spool[Part], budget: float) -> list[dict[str, Any]]:
     """The counts of each family, the largest first. `median` is as `median_upper`."""
     sizes = Counter[str]()
     for part in parts:
-        family = part.chunk.family
-        for name, size in zip(family.unique(maintain_order=True), family.unique_counts(), strict=True):
+        for name, size in Counter(part.chunk.family.tolist()).items():
             sizes[name if name in sizes or len(sizes) < COUNTED_FAMILIES else OTHERS] += size
     names = sorted(sizes.keys() - {OTHERS}, key=lambda name: (-sizes[name], name))[:MOST_FAMILIES]
     names += [OTHERS] if len(sizes) > len(names) else []
     counts, costs = np.zeros((len(names), len(STATUSES)), np.int64), [Values(1 / 64) for _ in names]
+    place = {name: at for at, name in enumerate(names)}
     for part in parts:
-        codes = part.chunk.family.cast(pl.Enum(names), strict=False).to_physical()
-        group = codes.fill_null(len(names) - 1).to_numpy()
+        group = np.array([place.get(name, len(names) - 1) for name in part.chunk.family.tolist()])
         np.add.at(counts, (group, part.statuses(budget)), 1)
         caught = group[part.outcome.caught]
         for at in np.unique(caught):

@@ -155,7 +155,7 @@ class Values:
     def median(self) -> float:
         """NaN where there are none."""
         middle = [(self.count - 1) // 2, self.count // 2]
-        return float(np.mean(self.ranked(middle))) if self.count else np.nan
+        return sum(self.ranked(middle)) / 2 if self.count else np.nan
 
 
 def recut(pieces: Iterable[tuple[Any, ...]], size: int) -> Iterator[tuple[Any, ...]]:

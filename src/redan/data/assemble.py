@@ -68,7 +68,10 @@ def assemble(
     if others := [name for name in aside if name != label]:
         notes.append(f"Not features, since they describe the label: {listing(others)}.")
 
-    survey, prepared = _Survey(layout, aside, from_file), Spool[tuple[Sheet, NDArray[np.int8] | None]]()
+    survey, prepared = (
+        _Survey(layout, aside, from_file),
+        Spool[tuple[Sheet, NDArray[np.int8] | None]](share=4),
+    )
     for at, sheet in enumerate(sheets if many else [sample]):
         if len(sheets) > 2:
             progress("Preparing", at, len(sheets))

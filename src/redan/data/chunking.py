@@ -41,7 +41,7 @@ class _Sheets:
     def __init__(self, given: Input, progress: Progress) -> None:
         self.given, self.lined = given, False
         # Each part, after the number of its file, and how many parts each chunk takes.
-        self.parts, self.sizes = Spool[tuple[int, Sheet]](), list[int]()
+        self.parts, self.sizes = Spool[tuple[int, Sheet]](share=4), list[int]()
         # For each file: the position of its first row, its name, and the columns that it spells otherwise.
         self.files: list[tuple[int, str]] = []
         self.spellings: dict[int, dict[str, str]] = {}

@@ -1,9 +1,11 @@
 """Which family or attack class each malicious row belongs to."""
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from redan.data import roles
-from redan.data.cells import is_missing, to_text
+from redan.data.cells import MISSING, to_text
 from redan.data.table import Table
 
 UNNAMED = "(unnamed)"
@@ -24,14 +26,13 @@ def column_among(aside: list[str]) -> str | None:
 def written(table: Table) -> pl.Series:
     """Each row's family, as the input has it."""
     if table.side is None or table.family not in table.side.columns:
-        return pl.repeat("malicious", len(table), eager=True)
+        return pl.Series(["malicious"]).new_from_index(0, len(table))
     return table.side[table.family]
 
 
-def named(cells: pl.Series, layout: str | None) -> pl.Series:
+def named(cells: pl.Series, layout: str | None) -> NDArray[np.object_]:
     """Those cells as names to show."""
-    text = to_text(cells)
-    distinct, cell = text.unique(), pl.first()
-    name = cell.str.strip_chars().str.strip_prefix("flow=" if layout == "argus" else "")
-    names = distinct.to_frame().select(pl.when(is_missing(cell)).then(pl.lit(UNNAMED)).otherwise(name))
-    return text.replace_strict(distinct, names.to_series(), return_dtype=pl.String).alias("family")
+    texts, prefix = to_text(cells).to_list(), "flow=" if layout == "argus" else ""
+    trimmed = {text: (text or "").strip().removeprefix(prefix) for text in set(texts)}
+    names = {text: UNNAMED if name.lower() in MISSING else name for text, name in trimmed.items()}
+    return np.array([names[text] for text in texts], object)
