@@ -1,9 +1,13 @@
 """One worker's work: requests that arrive together are answered together, with chores in between."""
 
 import asyncio
+import ctypes
 import hashlib
+import sys
 import time
 from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from itertools import chain
 from typing import Any, NamedTuple
@@ -24,6 +28,7 @@ TICK = 0.25
 _BRIEF = 0.02
 _BATCH_ROWS = 1024
 _DAMAGED = "The model failed its integrity check, and gives no verdicts until it is restored."
+_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", int) if sys.platform == "linux" else int
 
 
 class Secret(NamedTuple):
@@ -51,6 +56,8 @@ class Desk:
         # Alerts wait for the next tick, so that writing one does not show in the time of its answer.
         self._alerts: deque[dict[str, Any]] = deque()
         self._wake, self._busy, self._per_row = asyncio.Event(), asyncio.Lock(), _BRIEF
+        # Always the same thread, since the allocator keeps freed memory apart for each.
+        self._thread = ThreadPoolExecutor(1)
         self._open(digest)
 
     def _open(self, digest: str | None) -> None:
@@ -88,7 +95,7 @@ class Desk:
                     self._wake.clear()
                 started, brief = time.perf_counter(), rows * self._per_row < _BRIEF and not self._linked
                 try:
-                    results = self._answer(jobs) if brief else await asyncio.to_thread(self._answer, jobs)
+                    results = self._answer(jobs) if brief else await self._aside(self._answer, jobs)
                 except Exception as error:
                     self.log("internal_error", "error", cause=first_line(error))
                     results = [Refusal(500, "The service failed. Its log has the cause.")] * len(jobs)
@@ -124,13 +131,16 @@ class Desk:
     def _linked(self) -> bool:
         return bool(self.shared and self.shared.up)
 
+    def _aside(self, work: Callable[..., Any], *arguments: Any) -> "asyncio.Future[Any]":
+        return asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+
     async def _tend(self) -> None:
         if self.shared and (self.shared.up or await asyncio.to_thread(self.shared.reachable)):
             async with self._busy:
-                await asyncio.to_thread(self.shared.sync)
+                await self._aside(self.shared.sync)
         async with self._busy:
             if time.monotonic() >= self._next_check:
-                await asyncio.to_thread(self._check)
+                await self._aside(self._check)
             self.record()
 
     def _check(self) -> None:
@@ -150,6 +160,8 @@ class Desk:
                 self.log("model_restored")
             except InputError as error:
                 self.log("model_not_restored", "error", cause=str(error))
+        # Snapshots and large requests leave much freed memory behind, which glibc would keep.
+        _TRIM(0)
         # However large the model, checks take a small share of the time.
         pace = PACE * (time.thread_time() - started) if self.intact else 0
         self._next_check = time.monotonic() + max(self.settings.check_every, min(pace, 60))
