@@ -1,5 +1,7 @@
 """The `redan` command. Its modules import little at the top, so that `--help` answers at once."""
 
+import atexit
+import gc
 import io
 import sys
 import traceback
@@ -73,6 +75,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A column's name need not fit the locale's encoding, and a rules file is UTF-8 whatever that is.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
+    # Collecting the libraries' objects on the way out would add tenths of a second to every run.
+    atexit.register(gc.freeze)
     try:
         app(prog_name="redan")
     except InputError as error:

@@ -146,24 +146,32 @@ def _lines(chart: Lines) -> Axes:
 
 def _bars(chart: Bars) -> Axes:
     """Each label stands above its bars, where a long one has the whole width."""
-    count, thick = len(chart.series), 16
-    pitch = 28 + thick * count
-    height = pitch * max(len(chart.labels), 1)
-    axes = _axes(height + 6, 2, 72, 0, 6)
+    colours, thick = [colour for _, colour, _ in legend(chart)], 16
+    groups = [
+        [(values[at], colour) for (_, values), colour in zip(chart.series, colours, strict=True)]
+        for at in range(len(chart.labels))
+    ]
+    # A series with no value for a label leaves no gap there.
+    groups = [[bar for bar in group if bar[0] is not None] or group[:1] for group in groups]
+    height = max(sum(28 + thick * len(group) for group in groups), 28)
+    axes, top = _axes(height + 6, 2, 72, 0, 6), 0
     axes.set_xscale(_spacing(chart.scale))
-    tops = pitch * np.arange(len(chart.labels))
-    for at, ((_, values), (_, colour, _)) in enumerate(zip(chart.series, legend(chart), strict=True)):
-        lengths = [value or 0 for value in values]
-        bars = axes.barh(tops + 24 + thick * (at + 0.5), lengths, thick - 3, color=_PAINT[colour])
-        figures = ["-" if value is None else _number(value, chart.scale) for value in values]
-        for bar, figure, length in zip(bars, figures, lengths, strict=True):
-            middle = bar.get_y() + bar.get_height() / 2
-            place = ((length, middle), "data") if length > 0 else ((0, middle), axes.get_yaxis_transform())
+    edge = axes.get_yaxis_transform()
+    for label, group in zip(chart.labels, groups, strict=True):
+        axes.text(0, top + 19, _fitted(label, WIDTH - 4), transform=edge)
+        for at, (value, colour) in enumerate(group):
+            length, middle = value or 0, top + 24 + thick * (at + 0.5)
+            axes.barh(middle, length, thick - 3, color=_PAINT[colour])
             axes.annotate(
-                figure, place[0], (5, 0), place[1], "offset points", va="center", color=_PAINT["soft"]
+                "-" if value is None else _number(value, chart.scale),
+                (max(length, 0), middle),
+                (5, 0),
+                "data" if length > 0 or chart.scale != "log" else edge,
+                "offset points",
+                va="center",
+                color=_PAINT["soft"],
             )
-    for top, label in zip(tops.tolist(), chart.labels, strict=True):
-        axes.text(0, top + 19, _fitted(label, WIDTH - 4), transform=axes.get_yaxis_transform())
+        top += 28 + thick * len(group)
     axes.margins(x=0.05 if chart.scale == "log" else 0)
     axes.set_ylim(height, 0)
     axes.set_axis_off()
