@@ -66,7 +66,10 @@ def flood(flows: int) -> Records:
     First 5,000 hosts connect to ever new addresses. Three quarters are forged sources, one SYN each.
     """
     ts, number, busy = traffic.START + np.arange(flows) / 20_000, np.arange(flows), flows // 4
-    ends = {"source": address("10.1.0.0") + number[:busy] % 5000, "target": address("12.0.0.0") + number[:busy]}
+    ends = {
+        "source": address("10.1.0.0") + number[:busy] % 5000,
+        "target": address("12.0.0.0") + number[:busy],
+    }
     return in_order(
         connection(ts=ts[:busy], port=443, **ends),
         probe(Probe.SYN, Port.FILTERED, ts=ts[busy:], port=80, source=address("11.0.0.0") + number[busy:]),

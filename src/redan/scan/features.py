@@ -39,6 +39,8 @@ MOST_RECORDS, MOST_KEYS, MOST_SOURCES = 2**17, 2**18, 2**15
 # is exactly what was added, however long the log.
 _ENTROPY, _STATES, _UNANSWERED, _GAPS, _SQUARES, _MEANS = 5, 6, 14, 15, 16, 17
 _FIXED = 2.0**32
+# Above these bits a key says its kind, so that two of a record's keys never share an entry.
+_HASH = 2**60 - 1
 _SPANS = tuple(seconds * 10**6 for seconds in WINDOWS)
 _LONGEST = len(WINDOWS) - 1
 # Records stand in a ring, each with its source, its four keys, and the gap to its source's next record.
@@ -123,7 +125,7 @@ def _entries(size: int, old: Records | None = None) -> Records:
 @njit(cache=True, nogil=True)
 def mixed(key: int, value: int) -> int:
     """A hash of two integers (SplitMix64's finaliser)."""
-    x = np.uint64(key) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(value)
+    x = (np.uint64(key) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(value)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return np.int64(x ^ (x >> np.uint64(31)))  # type: ignore[return-value]
@@ -247,7 +249,7 @@ def _push(
             mixed(own + 2, np.int64(record["source_port"])),
         )
         for kind in range(4):
-            item["ids"][kind + 1] = _claim(keys, named[kind], marks, _KEYS)
+            item["ids"][kind + 1] = _claim(keys, named[kind] & _HASH | kind << 60, marks, _KEYS)
         item["time"], item["gap"], item["state"] = now, 0, record["state"]
         means = (record["orig_pkts"], record["resp_pkts"], record["orig_ip_bytes"], record["resp_ip_bytes"])
         item["amounts"][0] = np.rint(min(record["duration"] * 1e6, 1e13))

@@ -79,8 +79,8 @@ _RESET = 1 << State.RSTO | 1 << State.RSTR
 _SYN, _SYN_ACK, _ACK, _RST, _HANDSHAKE, _REPLIES = map(history_bits, ("S", "H", "A", "R", "hA", "hadf"))
 _REFUSAL = history_bits("r")
 # An ECHO is a SYN-ACK that answers nothing. Floods that forge addresses spray those over whole networks, so
-# it counts on one host only. So does a DOUBTFUL failure, which may be harmless, at half the weight.
-NEUTRAL, SUCCESS, FAILURE, ECHO, DOUBTFUL = range(5)
+# it counts on one host only. So do failures that are often harmless: DOUBTFUL ones weigh 1/2, FAINT 1/12.
+NEUTRAL, SUCCESS, FAILURE, ECHO, DOUBTFUL, FAINT = range(6)
 _SCORE, _PORTS, _TARGET = int(Reason.SCORE), int(Reason.PORTS), int(Reason.TARGET)
 
 
@@ -124,11 +124,11 @@ def _doubled(table: Records) -> Records:
 
 @njit(cache=True, nogil=True)
 def outcome(record: np.void) -> int:
-    """What a record says about its first contact: one of the five codes above."""
+    """What a record says about its first contact: one of the codes above."""
     history, tcp = record["history"], record["proto"] == _TCP
     if record["proto"] == _UDP and record["resp_pkts"] == 0:
         # Calls, games and traceroute go unanswered on high ports all day.
-        return DOUBTFUL if record["port"] < 1024 else NEUTRAL
+        return DOUBTFUL if record["port"] < 1024 else FAINT
     if not tcp or record["orig_pkts"] == 0 < record["resp_pkts"]:
         return NEUTRAL
     if _ESTABLISHED >> record["state"] & 1:
@@ -245,12 +245,12 @@ def _weigh(
         return
 
     target = _entry(tallies, host, marks, _TALLIES)
-    if _is_first(contacts, mixed(host, port), QUIET, marks):
+    if result != FAINT and _is_first(contacts, mixed(host, port), QUIET, marks):
         # Capped, so that a host's clients are not held to the lower limit for days after one scan.
         target["ends"] = min(target["ends"] + lasts, now + (crowd + 2) * lasts)
         target["count"] = min(target["count"] + 1, _MOST_COUNT)
-    shared = 0 < crowd < (target["ends"] - now) / lasts
-    step = 0.5 if result == DOUBTFUL else 1 + boost * verdict["score"]
+    shared = result != FAINT and 0 < crowd < (target["ends"] - now) / lasts
+    step = 1 / 12 if result == FAINT else 0.5 if result == DOUBTFUL else 1 + boost * verdict["score"]
     scale = 1 - jitter * (mixed(source, secret) & 0xFFFF) / 0x10000
     for kind in range(3 if result == FAILURE else 1):
         if limits[kind] == 0:

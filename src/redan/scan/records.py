@@ -87,7 +87,9 @@ def joined(parts: Iterable[Records]) -> Records:
 def in_order(*parts: Records) -> Records:
     """The records by time. Ties go by their addresses and ports, so the order they came in never shows."""
     records = parts[0] if len(parts) == 1 else joined(parts)
-    ends = (records["source"] * 31 + records["target"]) % 1_000_003
+    ends = (
+        (records["source"] * 31 + records["target"]) * 64 + records["state"] * 4 + records["proto"]
+    ) % 1_000_003
     key = np.empty(len(records), np.complex128)
     key.real, key.imag = records["ts"], (ends * 2**16 + records["port"]) * 2**16 + records["source_port"]
     return records.take(np.argsort(key, kind="stable"))

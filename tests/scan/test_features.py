@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+from connection_logs import as_dicts, slow_features
+
+from redan.scan import features as module
+from redan.scan.features import NAMES, Windows, features
+from redan.scan.records import AMOUNTS, CONNECTION
+
+
+def random_records(seed, count=300):
+    """Few addresses and ports, and times on a grid, so that repeats, ties and windows' edges all occur."""
+    rng = np.random.default_rng(seed)
+    records = np.zeros(count, CONNECTION)
+    records["ts"] = 1.7e9 + np.cumsum(rng.choice([0, 0.25, 1, 3, 70], count, p=[0.3, 0.4, 0.2, 0.09, 0.01]))
+    for name, kinds in {"source": 3 + 9 * seed, "target": 4, "proto": 4, "state": 13, "service": 10}.items():
+        records[name] = rng.integers(kinds, size=count)
+    for name in ("port", "source_port"):
+        records[name] = rng.choice([0, 22, 1023, 1024, 49151, 49152, 65535], count)
+    for name in AMOUNTS:
+        records[name] = rng.integers(3, size=count) * rng.integers(10**6, size=count)
+    return records
+
+
+def slowly(records, kept=None):
+    every = as_dicts(records)
+    starts = (0 if kept is None else max(at + 1 - kept, 0) for at in range(len(every)))
+    pasts = (every[start : at + 1] for at, start in enumerate(starts))
+    return [slow_features([each for each in past if each["source"] == past[-1]["source"]]) for past in pasts]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_features_match_their_definitions(seed):
+    records = random_records(seed)
+    assert len(set(NAMES)) == 154
+    np.testing.assert_allclose(features(records), slowly(records), atol=1e-6)
+
+
+def test_pieces_and_copies_change_nothing():
+    records, windows, rows = random_records(1), Windows(secret=7), []
+    for piece in np.array_split(records, 70):
+        windows.copy().push(records)
+        rows.append(windows.push(piece))
+    assert np.array_equal(np.vstack(rows), features(records))
+
+
+def test_full_windows_keep_the_latest_records(monkeypatch):
+    monkeypatch.setattr(module, "MOST_RECORDS", 32)
+    records, windows = random_records(0), Windows()
+    np.testing.assert_allclose(windows.push(records), slowly(records, kept=32), atol=1e-6)
+    assert windows.crowded > 0
+
+
+@pytest.mark.parametrize(("limit", "most"), [("MOST_SOURCES", 8), ("MOST_KEYS", 128)])
+def test_windows_recover_from_a_crowd(monkeypatch, limit, most):
+    monkeypatch.setattr(module, limit, most)
+    crowd, calm, windows = random_records(20), random_records(0, 20), Windows()
+    windows.push(crowd)
+    calm["ts"] += 1e5
+    assert windows.crowded > 0
+    np.testing.assert_allclose(windows.push(calm), slowly(calm), atol=1e-6)
+
+
+def test_a_late_record_counts_as_of_the_latest_time():
+    records = random_records(0)
+    late = records.copy()
+    late["ts"][100], records["ts"][100] = 5, records["ts"][99]
+    assert np.array_equal(features(late), features(records))

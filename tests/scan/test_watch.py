@@ -1,0 +1,102 @@
+import time
+from dataclasses import replace
+from threading import Event
+
+import numpy as np
+import pytest
+from connection_logs import zeek_json, zeek_tsv
+from scan_detectors import slow_scan, small
+
+from redan import InputError
+from redan.scan import logs, traffic
+from redan.scan import watch as module
+from redan.scan.following import follow
+from redan.scan.logs import Tally
+from redan.scan.probes import SCANNER
+from redan.scan.records import in_order
+from redan.scan.traffic import START
+from redan.scan.watch import Watcher, watch
+
+RECORDS = in_order(traffic.benign(1, 8), slow_scan(), traffic.scan("fin", 300, start=START + 2000))
+
+
+def test_one_alert_for_each_scan_with_its_evidence(tmp_path):
+    (tmp_path / "conn.log").write_bytes(zeek_tsv(RECORDS))
+    slow, fast = watch(small(), tmp_path / "conn.log")
+    assert (slow["source"], slow["target"], fast["source"]) == ("203.0.113.10", "10.0.0.10", "240.0.0.1")
+    port, evidence = slow["port"], slow["evidence"]
+    assert (slow["ts"], evidence["since"], evidence["failures"]) == (START + 60 * (port - 1), START, port)
+    assert evidence["last_ports"] == list(range(port - 3, port + 1))
+    count = fast["evidence"]["failures"]
+    assert fast["evidence"]["last_minute"] == {"flows": count, "hosts": 1, "ports": count}
+
+
+@pytest.mark.parametrize("hardened", [True, False])
+def test_alerts_are_alike_whatever_the_form_the_pieces_and_the_order(tmp_path, monkeypatch, hardened):
+    detector = small() if hardened else replace(small(), limits=None)
+    (tmp_path / "whole.log").write_bytes(zeek_tsv(RECORDS))
+    expected = list(watch(detector, tmp_path / "whole.log"))
+    for name, value in (("HELD", 64), ("BLOCK", 16)):
+        monkeypatch.setattr(module, name, value)
+    monkeypatch.setattr(logs, "PIECE", 30_000)
+    shuffled = RECORDS[
+        np.argsort(np.arange(len(RECORDS)) + np.random.default_rng(0).uniform(0, 60, len(RECORDS)))
+    ]
+    (tmp_path / "conn.00.log").write_bytes(zeek_json(shuffled[:500]))
+    (tmp_path / "conn.01.log").write_bytes(zeek_tsv(shuffled[500:]))
+    assert list(watch(detector, tmp_path)) == expected != []
+
+
+def test_a_log_that_goes_back_in_time_starts_afresh(monkeypatch):
+    monkeypatch.setattr(module, "HELD", 8)
+    monkeypatch.setattr(module, "BLOCK", 4)
+    watcher = Watcher(small())
+    alerts = [*watcher.feed(slow_scan(start=START + 1e6)), *watcher.feed(slow_scan()), *watcher.flush()]
+    assert [alert["ts"] > START + 1e6 for alert in alerts[:2]] == [True, False]
+    assert watcher.late == 0
+
+
+def test_following_misses_nothing_and_repeats_nothing(tmp_path):
+    path, scan, tally = tmp_path / "conn.log", slow_scan(60), Tally()
+    text = zeek_tsv(scan[:20])
+    path.write_bytes(text[:30])
+    pieces = follow(path, tally)
+
+    def new_ports():
+        found = [next(pieces) for _ in range(6)]
+        return [port for records in found if records is not None for port in records["port"]]
+
+    assert new_ports() == []
+    with path.open("ab", buffering=0) as old:
+        old.write(text[30:-20])
+        assert new_ports() == list(range(1, 20))
+        path.rename(tmp_path / "conn.1.log")
+        assert new_ports() == []
+        path.touch()
+        assert new_ports() == []
+        old.write(text[-20:] + b"#close\n")
+    path.write_bytes(zeek_json(scan[20:30]))
+    assert new_ports() == list(range(20, 31))
+    path.write_bytes(zeek_tsv(scan[30:58]))
+    assert new_ports() == list(range(31, 59)), "emptied, and already longer than before"
+    path.write_bytes(zeek_tsv(scan[58:]))
+    assert new_ports() == [59, 60]
+    assert not tally.unreadable
+
+
+def test_a_followed_log_alerts_without_waiting_for_more(tmp_path):
+    path, stop, watcher = tmp_path / "conn.log", Event(), Watcher(small())
+    path.write_bytes(
+        zeek_tsv(in_order(slow_scan(1, start=time.time() + 1e6, source=SCANNER + 1), slow_scan()))
+    )
+    alerts = watcher.follow(path, stop, hold=0.05)
+    assert next(alerts) == next(watch(small(), path))
+    stop.set()
+    assert (list(alerts), watcher.postdated) == ([], 1)
+
+
+def test_only_a_plain_file_is_followed(tmp_path):
+    (tmp_path / "conn.log.gz").write_bytes(b"\x1f\x8b")
+    for name, cause in (("", "not a plain file"), ("none", "Check the path"), ("conn.log.gz", "compressed")):
+        with pytest.raises(InputError, match=cause):
+            next(follow(tmp_path / name, Tally()))
