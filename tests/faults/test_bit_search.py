@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from fault_worlds import brute_force, subject, world
 
 from redan.faults.engines.base import Tensor
 from redan.faults.opening import subject_of
-from redan.faults.search import Search
+from redan.faults.search import Flip, Search
 from redan.faults.words import Words
 from redan.models.forms import Layer, Linear, Lowered
 from redan.models.saved import Model
@@ -47,6 +49,16 @@ def test_every_candidate_gets_the_damage_that_brute_force_finds(kind, storage, a
         assert len({damage for _, damage in slow}) > 3
         assert [damage if damage > -(2**60) else None for damage in fast.tolist()] == [d for _, d in slow]
         state = search.after(state, slow[fast.argmax()][0])
+
+
+@pytest.mark.parametrize("kind", ["linear", "relu", "forest"])
+def test_the_next_flip_is_still_the_best_once_a_float32_weight_is_enormous(kind):
+    search = search_of(subject(kind), "float32", bits=31)
+    small = np.flatnonzero(np.abs(search.memory[0].values) < 1)[0]
+    search = replace(search, memory=search.after(search.start(), Flip(0, small, 30)).memory)
+    assert np.abs(search.memory[0].values).max() > 1e30
+    most = max(damage or 0 for _, damage in brute_force(search, search.start()))
+    assert search.harm(search.run(1).best) == most
 
 
 @pytest.mark.parametrize("kind", ["linear", "relu", "forest", "hmm"])

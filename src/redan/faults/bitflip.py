@@ -106,7 +106,7 @@ def bitflip_table(
     trials = (0 if recurrent else TRIALS) if settings.trials is None else settings.trials
     with threads(options.jobs) as spread:
         experiment = Experiment(subject, settings, spread, progress)
-        found = experiment.main() | {"held_out": experiment.held_out()}
+        found: Entry = experiment.main() | {"held_out": experiment.held_out()}
         found["by_tensor"] = experiment.by_tensor() if settings.by_tensor else None
         found |= _unaimed(experiment, trials)
     if isinstance(subject.engine, Markov):

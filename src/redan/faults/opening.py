@@ -1,6 +1,6 @@
 """From a user's model and table to a `Subject`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -43,7 +43,7 @@ def subject_of(
     """`X` has the detector's own columns, and rows that it can score."""
     groups = row_groups(X)
     X = X[np.unique(groups, return_index=True)[1]]
-    counts = [np.bincount(groups[y == label], minlength=X.shape[0]) for label in (1, 0)]
+    malicious, benign = (np.bincount(groups[y == label], minlength=X.shape[0]) for label in (1, 0))
     scores, reason = detector.score(X), None
     for part, own in _ways(_Part(detector, X, names), options):
         try:
@@ -51,7 +51,7 @@ def subject_of(
         except NotLowerable as error:
             reason = error
             continue
-        return Subject(engine, *counts, cut, part.names or (), "library" if own else "redan")
+        return Subject(engine, malicious, benign, cut, part.names or (), "library" if own else "redan")
     raise InputError(
         f"Redan cannot flip bits in this model ({detector.description}): {reason}. It takes linear models, "
         "feed-forward networks, tree ensembles, kernel SVMs, votes of those, and its own HMM and LSTM."
@@ -117,11 +117,12 @@ def _engine(part: _Part, own: bool, scores: Floats, threshold: float) -> tuple[E
         uncached = getattr(detector.lower, "__wrapped__", detector.lower)
         detector = replace(detector, lower=partial(matrices_apart, uncached))
     lowered = checked(detector, part.X, scores, np.zeros(part.X.shape[1], bool))
-    X, form, link = lowered.filled(part.X), lowered.form, lowered.link
+    X, form = lowered.filled(part.X), lowered.form
+    link: Callable[[Floats], Floats] = lowered.link
     if isinstance(form, Pool):
         if form.moves:
             raise NotLowerable("it is a moving target, which has no one verdict on a row")
-        form, link = form.tally, form.level
+        link, form = form.level, form.tally
     cut = float(last_float(lambda margin: link(margin) <= threshold, 1)[0])
     if not own:
         return engine_for(form, X, column), cut

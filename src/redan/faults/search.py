@@ -186,7 +186,8 @@ class Search:
         """Follow two greedy paths. Until the aim is met, also look ahead, and keep a `beam` of states."""
         greedy = steered = strongest = self.start()
         ahead = dict.fromkeys((1, -1) if self.aim == "accuracy" else (-1,), greedy)
-        kept, frontier, singles, fewest = [greedy] * (beam > 1), [], {}, None
+        kept, frontier, fewest = [greedy] * (beam > 1), [], None
+        singles: dict[int, Errors] = {}
         for step in range(flips):
             # States that hold the same bits share one table.
             states = {state.key: state for state in (greedy, steered, *kept)}

@@ -40,7 +40,7 @@ def document(record: Record) -> Document:
         Section("How it was measured", [Bullets(list(_method(record)))]),
         *_next(record),
     ]
-    lead = [_figures(record), _facts(record), _curves(record)]
+    lead: list[Block] = [_figures(record), _facts(record), _curves(record)]
     return Document(f"Bit faults in {record['model']['description']}", _verdict(record), lead, sections)
 
 

@@ -31,7 +31,7 @@ class Markov:
         self.form, self.sequences, self.column = form, form.sequences(X), column
         self.chains = (form.malicious, form.benign)
         self.tensors = tuple(
-            Tensor(f"{name}.{role}", getattr(chain, role), role)  # type: ignore[arg-type]
+            Tensor(f"{name}.{role}", getattr(chain, role), role)
             for name, chain in zip(CLASSES, self.chains, strict=True)
             for role in ("transitions", "emissions")
         )

@@ -93,7 +93,8 @@ class Network:
         for k in range(len(later) - 1, -1, -1):
             back = (back @ later[k].T) * _slope(self.stages[at + k].after, now.kept[at + k][1][rows])
         drift = step * (back[:, unit].T @ cells.matrix[rows])[:, :, None]
-        return Effects(*(part.transpose(order).reshape(changes.step.shape) for part in (turned, drift)))
+        shape = changes.step.shape
+        return Effects(turned.transpose(order).reshape(shape), drift.transpose(order).reshape(shape))
 
     def _follow(
         self, now: Pass, at: int, later: list[Floats], step: Floats, stakes: Stakes, turned: Ints

@@ -37,7 +37,7 @@ def run(folder: Path, quick: bool, seed: int, jobs: int, progress: Progress) -> 
     with threads(jobs) as spread:
         for split in SPLITS:
             train, test, leaked = divide(table, split, size, seed)
-            models = {}
+            models: dict[str, Any] = {}
             for kind in kinds:
                 progress("Running the experiments", len(splits) * len(kinds) + len(models), 2 * len(kinds))
                 models[kind] = examine(kind, table.take(train), table.take(test), size, seed, spread)

@@ -58,7 +58,7 @@ def examine(
     experiment = Experiment(subject, settings, spread)
     widened = replace(experiment, settings=replace(settings, beam=1 if kind == "lstm" else size.beam))
     noise = Noise(subject, subject.stored("float32"), seed, spread)
-    found = widened.main() | {
+    found: Entry = widened.main() | {
         "rows": len(test),
         "held_out": experiment.held_out(),
         "sweep": noise.sweep(["emissions"] if kind == "hmm" else None),
