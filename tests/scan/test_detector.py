@@ -8,7 +8,9 @@ from scan_detectors import corpus, slow_scan, small
 import redan
 from redan import InputError
 from redan.core import container
+from redan.models.forms import Dense, Layer
 from redan.scan import traffic, training
+from redan.scan.classifier import Classifier
 from redan.scan.detector import open_detector
 from redan.scan.features import features
 from redan.scan.logs import read_log
@@ -27,6 +29,19 @@ def test_each_kind_learns_and_survives_its_file(tmp_path, monkeypatch, kind):
     detector.save(tmp_path / "scan.redan")
     verdicts = redan.load(tmp_path / "scan.redan").monitor().observe(records)
     assert verdicts.tobytes() == detector.monitor().observe(records).tobytes()
+
+
+def test_convolutions_match_torch():
+    import torch
+
+    rng = np.random.default_rng(0)
+    rows, filters = rng.normal(size=(5, 154)), (rng.normal(size=(4, 2)), rng.normal(size=(7, 3)))
+    values = torch.tensor(rows)[:, None]
+    for each in map(torch.tensor, filters):
+        values = torch.conv1d(values, each[:-1].T.reshape(each.shape[1], -1, 3), each[-1], stride=2).relu()
+    head = Dense((Layer(rng.normal(size=(values[0].numel(), 1)) / 30, np.zeros(1)),))
+    expected = torch.tensor(head.margin(values.transpose(1, 2).flatten(1).numpy())).sigmoid()
+    np.testing.assert_allclose(Classifier(head, None, filters).scores(rows), expected, atol=1e-6)
 
 
 def test_one_record_at_a_time_is_as_all_at_once():

@@ -19,6 +19,7 @@ def follow(path: Path, tally: Tally) -> Iterator[Records | None]:
     with reading(path):
         if not stat.S_ISREG(path.stat().st_mode):
             raise InputError(f"Cannot follow {path}: it is not a plain file. Name the live conn.log.")
+        parser = Parser(str(path), tally)
         while True:
             try:
                 file = path.open("rb", buffering=0)
@@ -26,11 +27,12 @@ def follow(path: Path, tally: Tally) -> Iterator[Records | None]:
                 yield None
                 continue
             with file:
-                yield from _until_replaced(path, file, tally)
+                yield from _until_replaced(path, file, parser)
+            parser.restart()
 
 
-def _until_replaced(path: Path, file: BinaryIO, tally: Tally) -> Iterator[Records | None]:
-    parser, partial, tail, replaced = Parser(str(path), tally), b"", b"", False
+def _until_replaced(path: Path, file: BinaryIO, parser: Parser) -> Iterator[Records | None]:
+    partial, tail, replaced = b"", b"", False
     while True:
         place = file.tell()
         block = file.read(PIECE)

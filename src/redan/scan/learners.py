@@ -17,7 +17,7 @@ _TREES, _DEPTH, _EPOCHS, _PATIENCE, _BATCH = 100, 6, 30, 3, 256
 
 @dataclass(frozen=True)
 class Rows:
-    X: Floats
+    X: np.ndarray
     y: np.ndarray
 
     @property

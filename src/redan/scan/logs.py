@@ -52,7 +52,7 @@ class Parser:
 
     def __init__(self, source: str, tally: Tally, labels: Labels | None = None) -> None:
         self._source, self._tally, self._labels = source, tally, labels
-        self._line = 1
+        self._line, self._known = 1, False
         # None for JSON.
         self._separator: str | None = None
         self._columns: list[str] = []
@@ -60,6 +60,10 @@ class Parser:
         self._quoted = False
         # The keys of JSON records that hold numbers.
         self._numeric: set[str] = set()
+
+    def restart(self) -> None:
+        """Take a new file. If it has no header, as when a log was emptied under its writer, the last holds."""
+        self._line, self._known = 1, False
 
     def feed(self, text: bytes) -> Iterator[Records]:
         """The records of the next whole lines."""
@@ -82,18 +86,23 @@ class Parser:
             if line.startswith("#path") and not line[6:].startswith("conn"):
                 raise InputError(f"{self._source} is Zeek's {line[6:46]!r} log. Give its conn.log.")
             if line.startswith("#fields") and line[7:8].isascii() and len(line) > 8:
-                self._separator, self._quoted = line[7], False
-                self._name(line[8:].split(line[7]))
+                self._name(line[8:].split(line[7]), line[7], quoted=False)
 
-    def _name(self, columns: list[str]) -> None:
-        self._columns, self._fields = columns, fields_in(columns, self._source)
+    def _name(self, columns: list[str], separator: str, quoted: bool) -> None:
+        self._fields = fields_in(columns, self._source)
+        self._columns, self._separator, self._quoted, self._known = columns, separator, quoted, True
 
     def _records(self, text: bytes) -> Records:
         first = self._line
         self._line += text.count(b"\n")
-        if not self._fields and text.strip():
-            skipped = self._recognise(text)
-            text, first = text.split(b"\n", skipped)[-1], first + skipped
+        if not self._known and text.strip():
+            try:
+                skipped = self._recognise(text)
+                text, first = text.split(b"\n", skipped)[-1], first + skipped
+            except InputError:
+                if not self._fields:
+                    raise
+            self._known = True
         if not text.strip():
             return in_order()
         frame = self._json(text) if self._separator is None else self._delimited(text)
@@ -102,9 +111,7 @@ class Parser:
             records["label"] = self._labelled(frame, self._labels)
         if not readable.all():
             lines = text.split(b"\n")
-            bad = [
-                at for at in np.flatnonzero(~readable) if not self._is_filler(lines[min(at, len(lines) - 1)])
-            ]
+            bad = [at for at in np.flatnonzero(~readable).tolist() if not self._is_filler(lines[at])]
             self._tally.unreadable += len(bad)
             if bad and not self._tally.first:
                 self._tally.first = f"{self._source}, line {first + bad[0]}"
@@ -114,9 +121,8 @@ class Parser:
 
     def _is_filler(self, line: bytes) -> bool:
         """An empty row, or the header once more."""
-        return not line.strip(b' \t\r,;|"') or all(
-            name.encode() in line for name in self._columns[:3] or "\n"
-        )
+        header = self._quoted and all(name.encode() in line for name in self._fields.values())
+        return header or not line.strip(b' \t\r,;|"')
 
     def _recognise(self, text: bytes) -> int:
         """Learn the layout from the first lines, and say how many of them are no records."""
@@ -126,10 +132,10 @@ class Parser:
             self._columns = list(dict.fromkeys([*record, *self._fields.values()]))
             self._numeric = {name for name, value in record.items() if type(value) in (int, float)}
             self._numeric |= {self._fields[key] for key in AMOUNTS} - record.keys()
+            self._separator, self._quoted = None, False
             return 0
         dialect = sniff(text, self._source)
-        self._separator, self._quoted = dialect.separator, True
-        self._name(list(dialect.names))
+        self._name(list(dialect.names), dialect.separator, quoted=True)
         return dialect.preamble
 
     def _wanted(self) -> list[str]:
