@@ -56,9 +56,10 @@ def test_a_kernel_machines_proofs_hold_beside_a_scaled_column(kind):
     (X, y), rng = apps(), np.random.default_rng(0)
     sizes = rng.normal(1e4 + 50 * y, 100)
     model = fit(table_from(np.column_stack([X, sizes]), y), kind)
-    rows, rules = np.column_stack([X, sizes])[y == 1][:12], random_rules(rng, 9)
-    frozen = {"features": [*rules["features"], {"names": ["f9"], "allow": "none"}]}
-    result = redan.audit(model, rows, np.ones(12), rules=frozen, budget=6, jobs=1)
+    rows, rules = np.column_stack([X, sizes])[:30], random_rules(rng, 9)
+    bits = [entry | {"binary": True} for entry in rules["features"]]
+    frozen = {"features": [*bits, {"names": ["f9"], "allow": "none"}]}
+    result = redan.audit(model, rows, y[:30], rules=frozen, budget=6, jobs=1)
 
     def true_cost(row):
         def score(points):
@@ -66,7 +67,7 @@ def test_a_kernel_machines_proofs_hold_beside_a_scaled_column(kind):
 
         return cheapest(score, [row[:9]], rules, 0)[0]
 
-    assert_agrees(result, np.array([true_cost(row) for row in rows]))
+    assert_agrees(result, np.array([true_cost(row) for row in rows[y[:30] == 1]]))
 
 
 def test_the_forward_pass_is_the_sum_over_every_path_of_states():
