@@ -24,8 +24,9 @@ $(BIN)/python:
 	touch $@
 
 # Numba does not notice a change to a kernel that a kernel in another file calls.
-.venv/kernels: $(wildcard src/redan/search/boxes/*.py) | $(BIN)/python
-	rm -f src/redan/search/boxes/__pycache__/*.nb[ic]
+LINKED := $(addprefix src/redan/,search/boxes/*.py defenses/guard/*.py faults/engines/*.py scan/features.py scan/records.py)
+.venv/kernels: $(wildcard $(LINKED)) | $(BIN)/python
+	find $(sort $(dir $(subst /engines/,/,$?))) -name '*.nb[ic]' -delete
 	touch $@
 
 # PyTorch goes first, so that no other package picks its version.

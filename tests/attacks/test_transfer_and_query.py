@@ -7,7 +7,7 @@ from access_worlds import RULES, WEIGHTS, WIDTH, Counted, edited, grant, margin,
 from scipy import sparse
 
 import redan
-from redan.attacks.catalogue import PUBLISHED
+from redan.attacks.catalogue import published
 from redan.attacks.crafting import craft, crafted_rows, gradient, suited
 from redan.attacks.meter import Meter
 from redan.attacks.query import query_attack
@@ -86,11 +86,11 @@ def test_the_gray_box_query_attack_adds_the_commonest_benign_features():
     assert dict(zip(claims.proposals.row.tolist(), claims.spent.tolist(), strict=True)) == expected
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("name", [name for name, attack in published().items() if attack.access != "full"])
 def test_each_attack_runs_within_its_limits(name):
     target = Counted()
     result = redan.audit(target, X, Y, rules=RULES, budget=6, attack=name, queries=12)
-    assert result.record["access"] == PUBLISHED[name]
+    assert result.record["access"] == ("labels" if name.startswith("query") else "transfer")
     assert result.rows["queries"].max() <= 12
     assert target.count == result.rows["queries"].sum() + 3 * Y.sum() + (Y == 0).sum()
     assert result.summary["evaded"] > 0

@@ -11,6 +11,7 @@ from typing import Literal
 
 import numpy as np
 
+from redan.attacks.catalogue import Attack
 from redan.core.arrays import Bools, Floats, Ints, Matrix, take_columns, to_dense
 from redan.core.errors import InputError
 from redan.data.cicflowmeter import canonical
@@ -183,3 +184,6 @@ class AdvBot:
 def _firsts(trials: Proposals, among: Ints) -> Ints:
     """Of these trials, the first of each row."""
     return among[np.unique(trials.row[among], return_index=True)[1]]
+
+
+ATTACKS = [Attack(AdvBot.name, "full", AdvBot)]

@@ -1,42 +1,37 @@
-"""The attacks with limited access, by name. Each is imported only when it runs."""
+"""The attacks by name. A new one is a module of this package with a list named ATTACKS."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from redan.attacks.meter import Claims, Grant, Meter
+from redan.core.discovery import declared
 
-# Each published attack, and the access that it has.
-PUBLISHED = {
-    "query-black": "labels",
-    "query-gray": "labels",
-    "transfer-black": "transfer",
-    "transfer-gray": "transfer",
-    "single-dnn": "transfer",
-    "ensemble-dnn": "transfer",
-    "uap": "transfer",
-    "uap-optimised": "transfer",
-}
 # Redan's own attack for each access.
 OWN = {"labels": "label-search", "scores": "metered-score-search", "transfer": "substitute-search"}
 
 
+@dataclass(frozen=True)
+class Attack:
+    """What --attack can name."""
+
+    name: str
+    access: Literal["full", "scores", "labels", "transfer"]
+    # From a Meter and a Grant to Claims; with full access, from a Problem and a Table to a Search.
+    run: Callable[[Any, Any], Any]
+
+
+def published() -> dict[str, Attack]:
+    """Every attack but Redan's own. It imports the whole package, so ask only when the user has named one."""
+    return {attack.name: attack for attack in declared("redan.attacks", "ATTACKS")}
+
+
 def run_attack(name: str, meter: Meter, grant: Grant) -> Claims:
-    """Run one of PUBLISHED, or one of the values of OWN."""
+    """Run a published attack with limited access, or one of the values of OWN."""
     if not meter.X.shape[0] or not grant.threat.free.any():
         return Claims.joined()
-    if name in ("query-black", "query-gray"):
-        from redan.attacks.query import query_attack
-
-        return query_attack(meter, grant, gray=name == "query-gray")
-    if name in ("uap", "uap-optimised"):
-        from redan.attacks.universal import universal_attack
-
-        return universal_attack(meter, grant, optimise=name == "uap-optimised")
-    if name in PUBLISHED:
-        from redan.attacks.transfer import Transfer, transfer_attack
-
-        baselines = {
-            "single-dnn": Transfer(strategy="single-dnn"),
-            "ensemble-dnn": Transfer(strategy="ensemble-dnn"),
-        }
-        return transfer_attack(meter, grant, baselines.get(name, Transfer(gray=name == "transfer-gray")))
+    if name not in OWN.values():
+        return published()[name].run(meter, grant)
     if name == OWN["transfer"]:
         from redan.attacks.rehearsal import rehearsed_attack
 

@@ -135,6 +135,3 @@ class Meter:
         self.spent = spent
         self._progress("Querying", int(spent.sum()), self.limit * len(spent))
         return np.asarray(self._target(rows), np.float64) if len(payers) else np.empty(0)
-
-
-Attack = Callable[[Meter, Grant], Claims]

@@ -3,10 +3,12 @@ Detection": transplant one benign feature, ask, and stop at the first benign ver
 """
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 
 import numpy as np
 
+from redan.attacks.catalogue import Attack
 from redan.attacks.crafting import flippable
 from redan.attacks.meter import Claims, Grant, Meter
 from redan.core.arrays import Bools, Floats, Ints, to_dense
@@ -71,3 +73,9 @@ def _proposals(rows: Ints, edits: list[dict[int, float]]) -> Proposals:
     columns = np.array([column for own in edits for column in own], np.int64)
     values = np.array([value for own in edits for value in own.values()], np.float64)
     return Proposals(rows, np.cumsum([0, *map(len, edits)]), columns, values)
+
+
+ATTACKS = [
+    Attack("query-black", "labels", query_attack),
+    Attack("query-gray", "labels", partial(query_attack, gray=True)),
+]

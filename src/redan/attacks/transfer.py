@@ -5,11 +5,13 @@ Detection", and its two baselines: craft on substitutes, and keep what enough of
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 from scipy import sparse
 
+from redan.attacks.catalogue import Attack
 from redan.attacks.crafting import craft, suited
 from redan.attacks.meter import Claims, Grant, Meter, TooFewLabelsError
 from redan.core.arrays import Bools, Floats, Matrix
@@ -135,3 +137,14 @@ def try_in_turn(meter: Meter, candidates: Proposals) -> Claims:
         trials, waiting = candidates.take(waiting[turn]), np.delete(waiting, turn)
         claims.append(meter.claim(trials.take(np.flatnonzero(meter.ask(trials).passed))))
     return Claims.joined(*claims)
+
+
+ATTACKS = [
+    Attack(name, "transfer", partial(transfer_attack, settings=settings))
+    for name, settings in {
+        "transfer-black": Transfer(),
+        "transfer-gray": Transfer(gray=True),
+        "single-dnn": Transfer(strategy="single-dnn"),
+        "ensemble-dnn": Transfer(strategy="ensemble-dnn"),
+    }.items()
+]

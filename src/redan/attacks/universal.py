@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
+from redan.attacks.catalogue import Attack
 from redan.attacks.crafting import flippable, gradient, permitted
 from redan.attacks.meter import Claims, Grant, Meter
 from redan.attacks.transfer import Transfer, learning_set, substitutes, transfer_examples, try_in_turn
@@ -80,3 +82,9 @@ def universal_attack(meter: Meter, grant: Grant, optimise: bool = False) -> Clai
     X, y = learning_set(meter, grant, settings)
     flips = optimised(substitutes(X, y, seed=grant.seed), grant, X[np.flatnonzero(y)])
     return try_in_turn(meter, everywhere(grant, meter.X, *flips))
+
+
+ATTACKS = [
+    Attack("uap", "transfer", universal_attack),
+    Attack("uap-optimised", "transfer", partial(universal_attack, optimise=True)),
+]

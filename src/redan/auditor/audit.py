@@ -23,12 +23,13 @@ from redan.core.progress import Progress
 from redan.core.spool import Spool, Values, join_rows
 from redan.data import Table, digest
 from redan.models.detector import Detector, NotLowerable, Options
+from redan.models.libraries import libraries
 from redan.rules.choose import RulesSource
 from redan.rules.resolve import as_resolved
 from redan.search.problem import Problem
 from redan.training.metrics import rank_at_fpr
 
-_LIBRARIES = ("numpy", "scipy", "numba", "polars", "sklearn", "xgboost", "lightgbm", "catboost", "torch")
+_LIBRARIES = ("numpy", "scipy", "numba", "polars")
 
 
 def audit_table(
@@ -176,7 +177,8 @@ def _in_memory(bound: Bound, settings: Settings) -> Bound:
 
 
 def _versions() -> dict[str, str]:
-    loaded = {name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules}
+    names = [name for name in (*_LIBRARIES, *libraries()) if name in sys.modules]
+    loaded = {name: str(getattr(sys.modules[name], "__version__", "unknown")) for name in names}
     return {"redan": _own_version(), "python": sys.version.split()[0]} | loaded
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from redan.attacks.adv_bot import AdvBot
+from redan.attacks.catalogue import published
 from redan.auditor.binding import Bound
 from redan.auditor.caveats import Watched
 from redan.auditor.census import Census, granted
@@ -23,7 +23,6 @@ from redan.auditor.rows import Outcome, Part
 from redan.auditor.runner import Task, searched
 from redan.core.progress import Progress
 from redan.core.spool import Spool
-from redan.data import Table
 from redan.models.detector import NotLowerable
 from redan.models.parity import checked_in_chunks
 from redan.search.plan import plan
@@ -31,9 +30,6 @@ from redan.search.problem import Findings, Problem, Search
 
 if TYPE_CHECKING:
     from redan.auditor.cluster import Cluster
-
-# What --attack can name in place of the full search: a function of the problem and the whole table.
-ATTACKS: dict[str, Callable[[Problem, Table], Search]] = {"adv-bot": AdvBot}
 
 
 @dataclass(frozen=True)
@@ -60,7 +56,7 @@ class Searching:
         # Without a form, all rests on the model's single answers.
         asked = replace(problem, score=watched(problem.score, slack))
         if attack is not None:
-            search = ATTACKS[attack](problem, granted(self.bound.table, problem.seed))
+            search = published()[attack].run(problem, granted(self.bound.table, problem.seed))
             return self._parts(asked, search, slack), asked, None
         try:
             flagged = partial(self.census.flagged, problem.threshold)

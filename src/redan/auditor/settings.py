@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 
-from redan.attacks.catalogue import OWN, PUBLISHED
+from redan.attacks.catalogue import OWN, published
 from redan.core.errors import InputError, suggestion
 from redan.models.detector import Options
 
@@ -56,12 +56,13 @@ class Settings:
         """A published attack brings its own access, and each access its own number of queries."""
         if self.access not in ("full", *OWN):
             raise InputError(f"--access is {self.access!r}. Give full, scores, labels or transfer.")
-        if self.attack is not None and self.attack not in (known := ["adv-bot", *PUBLISHED]):
+        known = {} if self.attack is None else published()
+        if self.attack is not None and self.attack not in known:
             hint = suggestion(self.attack, known) or f" Choose from: {', '.join(known)}."
             raise InputError(f"There is no attack {self.attack!r}.{hint}")
-        access = PUBLISHED.get(self.attack or "", "full" if self.attack else self.access)
+        access = known[self.attack].access if self.attack else self.access
         if self.access not in ("full", access):
-            names = ", ".join(name for name, own in PUBLISHED.items() if own == self.access)
+            names = ", ".join(name for name, attack in known.items() if attack.access == self.access)
             choice = f", or choose from: {names}" if names else ""
             raise InputError(
                 f"--attack {self.attack} does not go with --access {self.access}. Leave one out{choice}."

@@ -24,9 +24,9 @@ from redan.cli.common import (
 )
 
 METHODS = (
-    "pieces, sec-svm or min-max on 0/1 data; boosting on numeric data; monotone, xgboost, lightgbm, mlp or "
-    "forest on either. To compare, on 0/1 data: deepmtd, morphence, mtdeep, stratdef, majority, veto, nn-at."
-    "  [default: auto, which chooses on validation rows]"
+    "Such as pieces, sec-svm, min-max or adaptive on 0/1 data; boosting on numeric data; monotone, xgboost, "
+    "lightgbm, mlp or forest on either. To compare, on 0/1 data: deepmtd, morphence, mtdeep, stratdef, "
+    "majority, veto, nn-at.  [default: auto, which chooses on validation rows]"
 )
 
 

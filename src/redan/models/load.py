@@ -1,6 +1,5 @@
 """From whatever the user holds to a `Detector`."""
 
-import importlib
 import os
 from pathlib import Path
 from typing import Any
@@ -8,23 +7,12 @@ from typing import Any
 from redan.core.errors import InputError, require
 from redan.models.detector import Detector, Options
 from redan.models.function import from_function, from_object
-
-# The top-level module of a model's class, and the module of this package whose `adapt` reads it.
-ADAPTERS = {
-    "xgboost": "xgboost",
-    "lightgbm": "lightgbm",
-    "catboost": "catboost",
-    "keras": "keras",
-    "onnx": "onnx",
-    "onnxruntime": "onnx",
-    "torch": "torch",
-    "sklearn": "scikit",
-}
+from redan.models.libraries import libraries
 
 
 def require_missing(error: Exception, path: Path) -> None:
-    """Fail with the install command if `error` is about a library of ADAPTERS. A file can name any other."""
-    if (library := str(getattr(error, "name", "")).partition(".")[0]) in ADAPTERS:
+    """Fail with the install command if `error` is about a library that Redan reads. A file can name any."""
+    if (library := str(getattr(error, "name", "")).partition(".")[0]) in libraries():
         require(library, str(path))
 
 
@@ -42,8 +30,8 @@ def as_detector(model: Any, options: Options = Options()) -> Detector:  # noqa: 
         return model.detector(options)
     # The nearest class decides: an XGBClassifier is a scikit-learn estimator too.
     for kind in type(model).__mro__:
-        if adapter := ADAPTERS.get(str(kind.__module__).partition(".")[0]):
-            return importlib.import_module(f"redan.models.{adapter}").adapt(model, options)
+        if library := libraries().get(str(kind.__module__).partition(".")[0]):
+            return library.adapt(model, options)
     if hasattr(model, "predict_proba") or hasattr(model, "decision_function"):
         return from_object(model, options)
     if callable(model):

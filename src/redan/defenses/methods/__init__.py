@@ -1,20 +1,13 @@
 """The hardening methods. A new one is a module here with a list named METHODS."""
 
-import importlib
-import pkgutil
-from functools import cache
-
+from redan.core.discovery import declared
 from redan.core.errors import InputError, listing, suggestion
 from redan.defenses.task import Method
 
 
-@cache
 def methods() -> dict[str, Method]:
     """Every method by name, the most trusted first."""
-    modules = [
-        importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)
-    ]
-    every = [method for module in modules for method in module.METHODS]
+    every = declared(__name__, "METHODS")
     return {method.name: method for method in sorted(every, key=lambda method: (method.rank, method.name))}
 
 

@@ -13,19 +13,10 @@ from redan.core import container, limits, sealing
 from redan.core.errors import InputError, first_line
 from redan.models.detector import Detector, Options
 from redan.models.files import packed, pickles
+from redan.models.libraries import libraries
 from redan.models.load import require_missing
 
 _HEAD = 2**16
-_FORMATS = ".redan, skops, XGBoost (JSON or UBJSON), LightGBM (text), CatBoost, ONNX and torch.export"
-
-# How a file starts, and the module of `redan.models` whose `open_bytes` reads it.
-_BOOSTERS = (
-    (rb"\{[iUIlL].{1,8}learner", "xgboost"),
-    (rb'\s*\{.*"learner"\s*:', "xgboost"),
-    (rb"tree\r?\n", "lightgbm"),
-    (rb"CBM1", "catboost"),
-    (rb'\s*\{.*"(features_info|ctr_data)"\s*:', "catboost"),
-)
 _ONNX = rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]"
 # Files that people take for models, and what to do about each.
 _NEAR_MISSES = (
@@ -83,7 +74,7 @@ def _open(path: Path, options: Options) -> Detector:
     if not options.signing:
         sealing.require_signed(None, sealing.model_key(), path)
     if head.startswith(b"PK\x03\x04"):
-        return _open_archive(path, options)
+        return _open_archive(path, head, options)
     if re.match(_ONNX, head):
         return _module("onnx").open_file(path, options)
     if head.startswith(b"\x89HDF"):
@@ -91,19 +82,10 @@ def _open(path: Path, options: Options) -> Detector:
     inner = packed.start(path, head, _HEAD)
     if pickles.is_pickle(inner):
         return pickles.open_pickle(path, options, torch=inner.startswith(pickles.OLD_TORCH))
-    inner = inner.removeprefix(codecs.BOM_UTF8)
-    for pattern, library in _BOOSTERS:
-        if re.match(pattern, inner, re.DOTALL):
-            return _module(library).open_bytes(
-                packed.whole(path, head).removeprefix(codecs.BOM_UTF8), options
-            )
-    for pattern, advice in _NEAR_MISSES:
-        if re.match(pattern, inner):
-            raise InputError(f"{path} {advice}")
-    raise _unknown(path)
+    return _open_by_start(path, head, inner.removeprefix(codecs.BOM_UTF8), options)
 
 
-def _open_archive(path: Path, options: Options) -> Detector:
+def _open_archive(path: Path, head: bytes, options: Options) -> Detector:
     with zipfile.ZipFile(path) as archive:
         packed.check_archive(archive, path)
         names = {name.rpartition("/")[2] for name in archive.namelist()}
@@ -115,8 +97,18 @@ def _open_archive(path: Path, options: Options) -> Detector:
         return pickles.open_pickle(path, options, torch=True)
     if {"config.json", "metadata.json"} <= names:
         return _module("keras").open_file(path, options)
-    raise _unknown(path)
+    return _open_by_start(path, head, head, options)
 
 
-def _unknown(path: Path) -> InputError:
-    return InputError(f"{path} is not a model file that Redan knows. It reads {_FORMATS} files.")
+def _open_by_start(path: Path, head: bytes, inner: bytes, options: Options) -> Detector:
+    """`head` is the start of the file, and `inner` that of what it holds."""
+    for library in libraries().values():
+        if library.open_bytes and re.match(library.start, inner, re.DOTALL):
+            return library.open_bytes(packed.whole(path, head).removeprefix(codecs.BOM_UTF8), options)
+    for pattern, advice in _NEAR_MISSES:
+        if re.match(pattern, inner):
+            raise InputError(f"{path} {advice}")
+    *most, last = ".redan", *(library.files for library in libraries().values() if library.files)
+    raise InputError(
+        f"{path} is not a model file that Redan knows. It reads {', '.join(most)} and {last} files."
+    )

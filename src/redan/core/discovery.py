@@ -1,0 +1,13 @@
+"""What a package's modules offer, found by looking, so that no list has to name a new one."""
+
+import importlib
+import pkgutil
+from functools import cache
+from typing import Any
+
+
+@cache
+def declared(package: str, name: str) -> tuple[Any, ...]:
+    """The items of every list called `name` in the package's modules, all of which this imports."""
+    found = pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}.")
+    return tuple(item for module in found for item in getattr(importlib.import_module(module.name), name, ()))
