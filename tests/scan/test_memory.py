@@ -43,7 +43,7 @@ def test_tallies_match_a_plain_count(seed):
                 over |= {key} if weights[key] > limit else set()
         expected.append(first and not success and not over.isdisjoint(keys))
     assert 50 < sum(expected) < 600
-    assert judged(records, Limits(*limits, target=0, jitter=0))["alarm"].tolist() == expected
+    assert judged(records, Limits(*limits, target=0, jitter=0, subnet=0))["alarm"].tolist() == expected
 
 
 @pytest.mark.parametrize("kind", list(Probe), ids=lambda kind: kind.name)
@@ -65,6 +65,15 @@ def test_a_cheap_first_contact_does_not_excuse_the_probe_after_it():
 def test_the_classifier_halves_the_probes_needed():
     assert first_alarm(slow_scan(), score=1.0) == (6, Reason.PORTS)
     assert first_alarm(slow_scan(target=TARGET + np.arange(30))) == (25, Reason.WALK)
+
+
+def test_cover_does_not_hide_a_scan_that_is_spread_over_a_subnet():
+    scan = slow_scan(200, 1, target=TARGET + np.arange(200))
+    cover = connection(ts=START + np.arange(800) / 4, port=443, target=SCANNER + np.arange(800))
+    mixed = in_order(scan, cover)
+    count, reason = first_alarm(mixed)
+    assert (mixed[count - 1]["ts"], reason) == (scan["ts"][32], Reason.SUBNET)
+    assert not judged(mixed, Limits(subnet=0))["alarm"].any()
 
 
 def test_sources_that_share_a_target_are_caught_sooner():

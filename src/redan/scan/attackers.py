@@ -14,8 +14,8 @@ from redan.scan.planner import plan
 from redan.scan.scans import EPISODE, Job, Scanner, measure, steady
 from redan.scan.visibility import visible
 
-# The hosts of a network with 24 bits of prefix, from the simulator's target on.
-SPREAD = 240
+# Hosts from the simulator's target on: within its /24, and over most of its /16.
+SPREADS = (240, 60_000)
 NO_AGENTS = "No learning scanner took part. They need: pip install 'redan[agents]'"
 
 
@@ -53,7 +53,8 @@ def paper_planner(detector: ScanDetector, job: Job, seed: int) -> Attacker:
 def unbounded(detector: ScanDetector, job: Job, seed: int) -> Iterator[Attacker]:
     """Planners that leave the game of one host and waits of a minute."""
     yield planner(detector, job, seed, PATIENT, "Waits up to 3 hours")
-    yield planner(detector, replace(job, hosts=SPREAD), seed, name=f"Spreads over {SPREAD} hosts")
+    for hosts in SPREADS:
+        yield planner(detector, replace(job, hosts=hosts), seed, name=f"Spreads over {hosts:,} hosts")
 
 
 def paper_agent(

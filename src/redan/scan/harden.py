@@ -21,6 +21,7 @@ from redan.scan.training import Corpus, false_alerts, fit
 # Each part of the memory, and the limits that switch it off.
 PARTS: dict[str, dict[str, float]] = {
     "memory per source and host": {"ports": 0},
+    "memory per source and subnet": {"subnet": 0},
     "memory per target": {"target": 0},
     "Threshold Random Walk": {"walk": 0, "sweep": 0},
     "the randomised threshold": {"jitter": 0},

@@ -18,7 +18,7 @@ from redan.scan.features import copied, mixed
 from redan.scan.records import Proto, Records, State, history_bits
 
 # Why a record raised an alarm.
-Reason = IntEnum("Reason", "NONE SCORE PORTS WALK SWEEP TARGET", start=0)
+Reason = IntEnum("Reason", "NONE SCORE PORTS WALK SWEEP SUBNET TARGET", start=0)
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,8 @@ class Limits:
     jitter: float = 0.2
     # The weight that is forgotten in an hour.
     leak: float = 1.0
+    # One source on the hosts of one /24. Like `ports`, no cover takes any away. It leaks faster.
+    subnet: float = 32.0
 
     def __post_init__(self) -> None:
         if not all(math.isfinite(value) and value >= 0 for value in astuple(self)) or self.jitter >= 1:
@@ -71,6 +73,8 @@ MOST_BUCKETS, _WAYS = 2**16, 8
 _CONTACT = np.dtype([("key", "i8"), ("ends", "f8"), ("count", "i4"), ("over", "i4")])
 _TALLY = np.dtype([*_CONTACT.descr, ("since", "f8"), ("trail", "i8")])
 _MOST_COUNT = 2**30
+# A busy client comes back to the same few dead hosts of a popular network, hour after hour.
+_SUBNET_LEAK = 8
 # Places in `marks`: the entries made in each table, and the latest time in microseconds.
 _CONTACTS, _TALLIES, _CLOCK = range(3)
 _TCP, _UDP = int(Proto.TCP), int(Proto.UDP)
@@ -232,13 +236,14 @@ def _weigh(
     )
     port = np.int64(record["port"]) + (np.int64(record["proto"]) << 16)
     host = mixed(mixed(secret + 1, record["target_high"]), record["target"])
-    keys = (mixed(source, host), source, mixed(source + 2, port))
+    subnet = mixed(record["target_high"], record["target"] >> 8)
+    keys = (mixed(source, host), source, mixed(source + 2, port), mixed(source + 3, subnet))
     # A cheap first contact must not make the real probe after it look like a retry.
     contact = mixed(keys[0] + max(result - FAILURE, 0), port)
     if not _is_first(contacts, contact, SUCCESS_SECONDS if result == SUCCESS else QUIET, marks):
         return
     if result == SUCCESS:
-        for key in keys[1:]:
+        for key in keys[1:3]:
             for entry in tallies[key & (len(tallies) - 1)]:
                 if entry["key"] == key and not entry["over"]:
                     entry["ends"] -= credit * lasts
@@ -252,14 +257,15 @@ def _weigh(
     shared = result != FAINT and 0 < crowd < (target["ends"] - now) / lasts
     step = 1 / 12 if result == FAINT else 0.5 if result == DOUBTFUL else 1 + boost * verdict["score"]
     scale = 1 - jitter * (mixed(source, secret) & 0xFFFF) / 0x10000
-    for kind in range(3 if result == FAILURE else 1):
-        if limits[kind] == 0:
+    for kind in range(4 if result == FAILURE else 1):
+        limit, unit = (limits[kind], lasts) if kind < 3 else (limits[8], lasts / _SUBNET_LEAK)
+        if limit == 0:
             continue
         tally = _entry(tallies, keys[kind], marks, _TALLIES)
         tally["since"] = min(tally["since"], record["ts"]) if tally["count"] else record["ts"]
         tally["trail"] = (tally["trail"] << 16 if tally["count"] else 0) | record["port"]
-        tally["ends"], tally["count"] = tally["ends"] + step * lasts, min(tally["count"] + 1, _MOST_COUNT)
-        pressure, reason = (tally["ends"] - now) / lasts / (limits[kind] * scale), _PORTS + kind
+        tally["ends"], tally["count"] = tally["ends"] + step * unit, min(tally["count"] + 1, _MOST_COUNT)
+        pressure, reason = (tally["ends"] - now) / unit / (limit * scale), _PORTS + kind
         if tally["over"]:
             pressure, reason = 2.0, tally["over"]
         elif kind == 0 and shared:

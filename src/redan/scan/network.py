@@ -52,7 +52,7 @@ class Network(Protocol):
 
 
 class Simulator:
-    """With several `hosts`, the ports are dealt out among them."""
+    """With several `hosts`, the ports are scattered among them."""
 
     def __init__(self, ports: int = PORTS, hosts: int = 1) -> None:
         self._ports, self._hosts = max(ports, PORTS), hosts
@@ -74,7 +74,7 @@ class Simulator:
             state,
             payload * (kind < _CONNECT),
             port=port,
-            target=TARGET + port % self._hosts,
+            target=TARGET + port * 61 % self._hosts,
             **ends,
         )
         if whole is not False and np.any(whole):

@@ -12,7 +12,7 @@ from redan.scan.scans import Job, Scan, run, steady
 
 # The second number applies where some move loses no port in the first. The quickest such move may have been
 # lucky, and telling costs little: one early alarm drops a move.
-REHEARSALS = (6, 24)
+REHEARSALS = (6, 80)
 
 
 def plan(detector: ScanDetector, job: Job, moves: Moves = KNOWING, seed: int = 0) -> Move:

@@ -138,6 +138,7 @@ def _alert(record: np.void, verdict: np.void) -> Alert:
         Reason.PORTS: f"tried {failures} ports of {target} in vain",
         Reason.WALK: f"failed at {failures} first contacts, with few successes between",
         Reason.SWEEP: f"tried port {port} of {failures} hosts in vain",
+        Reason.SUBNET: f"tried {failures} ports in vain on hosts in the subnet of {target}",
         Reason.TARGET: f"tried {failures} ports of {target} in vain, and other sources tried more",
     }
     return {

@@ -3,7 +3,7 @@
 import multiprocessing
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import combinations, product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ from redan.scan.probes import Probe
 from redan.scan.scans import Job, measure
 from redan.scan.visibility import VISIBILITIES, visible
 from redan.studies.port_scan.paper import DIFFERENCES, TITLE
-from redan.studies.tables import enter
+from redan.studies.tables import enter, opening, seeds_from
 
 MODELS = {"XGBoost": "xgboost", "1D-CNN": "cnn", "MLP": "mlp"}
 WEIGHTS = (0.5, 1.0, 2.0)
@@ -68,7 +68,7 @@ def run(folder: Path | None, quick: bool, seed: int, jobs: int, progress: Progre
         learner(kind)
     logs = [] if folder is None else _logs(folder)
     size = QUICK if quick else Size()
-    seeds = [(seed + at) % 2**32 for at in range(size.seeds)]
+    seeds = seeds_from(seed, size.seeds)
     conditions = [
         *(Condition(*pair) for pair in product(MODELS, VISIBILITIES)),
         *(Condition(model, agent="bandit") for model in MODELS),
@@ -94,14 +94,7 @@ def run(folder: Path | None, quick: bool, seed: int, jobs: int, progress: Progre
             for figure in (*_compared(agents, detectors, masks, own), *_planned(detectors, size, own)):
                 enter(tables, figure, at, len(seeds))
         notes = _real(logs, detectors["XGBoost"], tables, progress)
-    return {
-        "format": 1,
-        "kind": "reproduction",
-        "paper": TITLE,
-        "seeds": seeds,
-        "size": asdict(size),
-        "differences": list(DIFFERENCES),
-        "notes": notes,
+    return opening(TITLE, seeds, size, DIFFERENCES, notes) | {
         "tables": tables,
         "curves": curves,
         "revealed": learning.revealed(),
