@@ -107,7 +107,7 @@ def load_time(path: Path) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kinds", nargs="*", default=["svm", "hmm", "mlp", "xgboost"])
+    parser.add_argument("kinds", nargs="*", default=["svm", "mlp", "xgboost"])
     parser.add_argument("--trials", type=int, default=1000)
     parser.add_argument("--seconds", type=float, default=3, help="for each timing")
     options = parser.parse_args()
