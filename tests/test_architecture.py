@@ -13,6 +13,7 @@ from hardening_worlds import apps
 
 import redan
 from redan.core.discovery import declared
+from redan.defenses.methods import methods
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
@@ -33,6 +34,11 @@ class Card:
         return rows @ self.points
 
 
+def forget():
+    declared.cache_clear()
+    methods.cache_clear()
+
+
 @pytest.fixture
 def extended(tmp_path, monkeypatch):
     """Redan with each of the page's files in its package."""
@@ -46,9 +52,9 @@ def extended(tmp_path, monkeypatch):
     library = type(sys)("scorecard")
     library.Card, library.__version__ = Card, "7.1"
     monkeypatch.setitem(sys.modules, "scorecard", library)
-    declared.cache_clear()
+    forget()
     yield
-    declared.cache_clear()
+    forget()
     for name in added:
         sys.modules.pop(name, None)
 
@@ -65,7 +71,7 @@ def test_one_file_adds_a_model_library(extended, tmp_path):
     with pytest.raises(redan.InputError, match="is damaged"):
         redan.audit(path, X, Y, rules=RULES)
     path.write_text("something else")
-    with pytest.raises(redan.InputError, match="It reads .*scorecard"):
+    with pytest.raises(redan.InputError, match=r"It reads .*scorecard"):
         redan.audit(path, X, Y, rules=RULES)
 
 

@@ -11,8 +11,9 @@ from scipy.special import expit, logit
 from redan.attacks.campaign import adaptive_attack
 from redan.attacks.meter import Claims, Grant, Meter
 from redan.attacks.stretching import affordable
-from redan.attacks.transfer import stacked, substitute
+from redan.attacks.transfer import substitute
 from redan.core.arrays import Floats, Ints, Matrix, blocks, take_columns, to_dense
+from redan.core.spool import join_rows
 from redan.rules.edits import Proposals, apply
 
 KINDS: dict[str, dict[str, Any]] = {
@@ -47,10 +48,10 @@ def rehearsed_attack(meter: Meter, grant: Grant) -> Claims:
         answers = meter.ask(steps)
         sent = apply(grant.threat, meter.X, steps.take(np.flatnonzero(answers.valid)))
         parts.append((sent.X, ~answers.passed[answers.valid]))
-    X, y = stacked(*(rows for rows, _ in parts)), np.concatenate([labels for _, labels in parts])
+    X, y = join_rows([rows for rows, _ in parts]), np.concatenate([labels for _, labels in parts])
     # With few malicious rows, a model that flags nothing would fit well.
     extra = np.resize(np.flatnonzero(y), max(0, (len(y) - 3 * y.sum()) // 2))
-    X, y = stacked(X, X[extra]), np.r_[y, y[extra]]
+    X, y = join_rows([X, X[extra]]), np.r_[y, y[extra]]
     models = [substitute(X, y, kind, settings, grant.seed) for kind, settings in KINDS.items()]
 
     def score(rows: Matrix) -> Floats:

@@ -9,12 +9,12 @@ from functools import partial
 from typing import Any, Literal
 
 import numpy as np
-from scipy import sparse
 
 from redan.attacks.catalogue import Attack
 from redan.attacks.crafting import craft, suited
 from redan.attacks.meter import Claims, Grant, Meter, TooFewLabelsError
 from redan.core.arrays import Bools, Floats, Matrix
+from redan.core.spool import join_rows
 from redan.data.table import Table, numbered
 from redan.models.forms import Layer, Linear, Link, Lowered, Step
 from redan.models.forms.base import filled
@@ -60,10 +60,6 @@ class Examples:
         return self.proposals.take(order[self.reach[order] >= theta])
 
 
-def stacked(*parts: Matrix) -> Matrix:
-    return sparse.csr_array(sparse.vstack(parts)) if sparse.issparse(parts[0]) else np.vstack(parts)
-
-
 def substitute(X: Matrix, y: Bools, kind: str, settings: dict[str, Any], seed: int) -> Lowered:
     """One model of these rows, which flags scores above 0.5."""
     if y.all() or not y.any():
@@ -95,7 +91,7 @@ def learning_set(meter: Meter, grant: Grant, settings: Transfer) -> tuple[Matrix
     # Half of a row's queries, up to one for each attack, are kept for trying its examples.
     size = settings.size if settings.gray else min(settings.size, meter.spare(min(5, meter.limit // 2)))
     parts = [rows[rng.permutation(rows.shape[0])[: size // 2]] for rows in (grant.benign, malicious)]
-    X = stacked(*parts)
+    X = join_rows(parts)
     return X, np.arange(X.shape[0]) >= parts[0].shape[0] if settings.gray else meter.flagged(X)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from redan.auditor import freezing
 from redan.auditor.binding import Bound, bind_rules, open_for, own_threshold, refuse_constant
-from redan.auditor.caveats import Watched, text_notes
+from redan.auditor.caveats import Noting, text_notes
 from redan.auditor.census import GRANTED_ROWS, SAMPLED, Census, Chunk, granted, take_census
 from redan.auditor.limited import Inquiry, fingerprinted
 from redan.auditor.moving import chances, refuse_fpr
@@ -68,7 +68,7 @@ def audit_table(
         "rules": as_resolved(written, threat),
     }
 
-    noting = Watched(detector.score)
+    noting = Noting(detector.score)
     problem = Problem(threat, noting, None, threshold, budget, settings.effort, settings.seed)
     inputs = record | {
         "read by": [_own_version(), options.zeros, options.malicious, options.benign, detector.notes]

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from redan.auditor.binding import Bound, reading_columns
-from redan.auditor.caveats import Watched
-from redan.auditor.repeats import watched
+from redan.auditor.caveats import Noting
+from redan.auditor.repeats import spot_checked
 from redan.auditor.runner import Task, joined
 from redan.core.arrays import Ints, Matrix
 from redan.core.errors import InputError, first_line, require
@@ -31,7 +31,7 @@ IN_FLIGHT = 4
 # How long a scheduler may take to answer, and how long it may be without workers.
 CONNECT_SECONDS, WORKER_SECONDS = 10, 60
 # In a worker: the searches of the latest audits, by their recipes' digests.
-_BUILT: dict[str, tuple[Search, Watched]] = {}
+_BUILT: dict[str, tuple[Search, Noting]] = {}
 _BUILDING = threading.Lock()
 
 
@@ -48,7 +48,7 @@ class Recipe:
     problem: Problem
     slack: float | None
 
-    def build(self) -> tuple[Search, Watched]:
+    def build(self) -> tuple[Search, Noting]:
         if version("redan") != self.version:
             raise InputError(f"A worker has Redan {version('redan')}. Install {self.version} on every one.")
         with tempfile.TemporaryDirectory() as folder:
@@ -58,8 +58,8 @@ class Recipe:
             detector = as_detector(model, replace(self.options, jobs=1))
         if detector.digest != self.digest:
             raise InputError("The model's file changed while the audit ran. Repeat the command.")
-        noting = Watched(reading_columns(detector, self.source, self.problem.threat.names).score)
-        score = noting if self.slack is None else watched(noting, self.slack)
+        noting = Noting(reading_columns(detector, self.source, self.problem.threat.names).score)
+        score = noting if self.slack is None else spot_checked(noting, self.slack)
         return plan(replace(self.problem, score=score)), noting
 
 
@@ -96,7 +96,7 @@ class Cluster:
         problem: Problem,
         slack: float | None,
         batch: int,
-        noting: Watched,
+        noting: Noting,
         tasks: Iterable[Task],
     ) -> Iterator[tuple[Task, Findings]]:
         """Each task's findings, in order. Dask repeats the batches of a worker that dies."""
@@ -124,7 +124,7 @@ class Cluster:
         except ImportError as error:
             raise InputError(f"A worker lacks a library: {first_line(error)}. Install it there.") from error
 
-    def _collect(self, queue: deque[Any], room: int, noting: Watched) -> Iterator[tuple[Task, Findings]]:
+    def _collect(self, queue: deque[Any], room: int, noting: Noting) -> Iterator[tuple[Task, Findings]]:
         while len(queue) > room or (queue and (queue[0][2] is None or queue[0][2].done())):
             task, first, future = queue.popleft()
             if future is None:

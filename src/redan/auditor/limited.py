@@ -17,6 +17,7 @@ from redan.auditor.settings import Settings
 from redan.auditor.stateful import Transcript
 from redan.core.arrays import Bools, Floats, Ints, Matrix, with_cells
 from redan.core.progress import Progress
+from redan.core.spool import join_rows
 from redan.rules.edits import Applied, apply
 from redan.search.problem import Problem
 
@@ -190,11 +191,10 @@ class Inquiry:
 def fingerprinted(bound: Bound, problem: Problem, X: Matrix, verdicts: Verdicts) -> dict[str, Any]:
     """The target's nature, probed with the cheapest evasions of the rows `X`, which lie at its boundary."""
     from redan.attacks.fingerprint import PROBES, fingerprint
-    from redan.attacks.transfer import stacked
 
     rng, edits, session = np.random.default_rng(problem.seed), verdicts.edits, bound.detector.session
     edits = edits.take(rng.permutation(len(edits.row))[: 3 * PROBES // 4])
     probes = with_cells(X[edits.row].astype(np.float64), edits.owner, edits.column, edits.value)
     rest = bound.table.X[rng.permutation(len(bound.table))[: PROBES - len(edits.row)]]
     target, threshold = (session(problem.seed), 0.5) if session else (problem.score, problem.threshold)
-    return asdict(fingerprint(lambda rows: target(rows) > threshold, stacked(probes, rest)))
+    return asdict(fingerprint(lambda rows: target(rows) > threshold, join_rows([probes, rest])))

@@ -35,8 +35,7 @@ def chances(problem: Problem, parts: Iterable[Part], benign: Values) -> dict[str
     """Mean chances. The detected rows have their evasions where those are within the budget."""
     detected, evaded = Values(), Values()
     for part in parts:
-        verdicts = part.outcome.verdicts
-        edits = verdicts.edits.take(np.flatnonzero(verdicts.upper[verdicts.edits.row] <= problem.budget))
+        edits = part.outcome.verdicts.within(problem.budget)
         passing = 1 - part.chunk.scores[part.outcome.caught]
         edited = with_cells(part.X[edits.row].astype(np.float64), edits.owner, edits.column, edits.value)
         passing[edits.row] = 1 - problem.score(edited)

@@ -21,6 +21,10 @@ class Verdicts:
     # The cheapest confirmed evasion of each row that has one, derived columns included.
     edits: Proposals
 
+    def within(self, budget: float) -> Proposals:
+        """The evasions that the budget buys."""
+        return self.edits.take(np.flatnonzero(self.upper[self.edits.row] <= budget))
+
 
 def judge(problem: Problem, X: Matrix, findings: Findings) -> Verdicts:
     """Apply each proposal to its original row, check the rules, price it, and ask the model itself.

@@ -37,7 +37,7 @@ def differ(first: Floats, second: Floats, slack: float) -> Bools:
     return ~np.isclose(first, second, rtol=ROUNDING, atol=slack, equal_nan=True)
 
 
-def watched(score: Callable[[Matrix], Floats], slack: float) -> Callable[[Matrix], Floats]:
+def spot_checked(score: Callable[[Matrix], Floats], slack: float) -> Callable[[Matrix], Floats]:
     """`score`, which asks again about a spread of each batch and its lowest rows. Raises UnsteadyError."""
 
     def checked(X: Matrix) -> Floats:
@@ -51,6 +51,14 @@ def watched(score: Callable[[Matrix], Floats], slack: float) -> Callable[[Matrix
     return checked
 
 
+def row_keys(X: Matrix) -> list[int]:
+    """A hash of each row, the same whether it is dense or sparse."""
+    rows = to_csr(X)
+    parts = map(slice, rows.indptr[:-1].tolist(), rows.indptr[1:].tolist())
+    columns = rows.indices.astype(np.int64)
+    return [hash(columns[own].tobytes() + rows.data[own].tobytes()) for own in parts]
+
+
 class Witness:
     """Notices when one row gets two different scores. It asks nothing itself."""
 
@@ -61,12 +69,9 @@ class Witness:
     def hear(self, X: Matrix, scores: Floats, remember: Bools | bool = True) -> None:
         if self.random:
             return
-        rows, first = to_csr(X), scores.copy()
-        columns, ends = rows.indices.astype(np.int64), rows.indptr.tolist()
+        keys, first = row_keys(X), scores.copy()
         for at, kept in enumerate(np.broadcast_to(remember, len(scores)).tolist()):
-            own = slice(ends[at], ends[at + 1])
-            key = hash(columns[own].tobytes() + rows.data[own].tobytes())
-            first[at] = (self._first.setdefault if kept else self._first.get)(key, scores[at])
+            first[at] = (self._first.setdefault if kept else self._first.get)(keys[at], scores[at])
         self.random = bool(differ(first, scores, self.slack).any())
 
 

@@ -13,12 +13,12 @@ import numpy as np
 
 from redan.attacks.catalogue import published
 from redan.auditor.binding import Bound
-from redan.auditor.caveats import Watched
+from redan.auditor.caveats import Noting
 from redan.auditor.census import Census, granted
 from redan.auditor.journal import Journal
 from redan.auditor.moving import over_every_draw
 from redan.auditor.referee import judge
-from redan.auditor.repeats import UnsteadyError, differ, slack_of, watched
+from redan.auditor.repeats import UnsteadyError, differ, slack_of, spot_checked
 from redan.auditor.rows import Outcome, Part
 from redan.auditor.runner import Task, searched
 from redan.core.progress import Progress
@@ -44,7 +44,7 @@ class Site:
 class Searching:
     bound: Bound
     census: Census
-    noting: Watched
+    noting: Noting
     site: Site
     # The record so far. A journal is followed only if all of it is the same.
     inputs: dict[str, Any]
@@ -54,7 +54,7 @@ class Searching:
         """The outcomes, the problem as searched and, if it has no form, why. Raises UnsteadyError."""
         slack = slack_of(self.census.audited.joined(2**20))
         # Without a form, all rests on the model's single answers.
-        asked = replace(problem, score=watched(problem.score, slack))
+        asked = replace(problem, score=spot_checked(problem.score, slack))
         if attack is not None:
             search = published()[attack].run(problem, granted(self.bound.table, problem.seed))
             return self._parts(asked, search, slack), asked, None

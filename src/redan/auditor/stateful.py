@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from redan.attacks.fingerprint import QUERIES as FINGERPRINT
+from redan.auditor.repeats import row_keys
 from redan.auditor.settings import Settings
-from redan.core.arrays import Bools, Matrix, to_csr
+from redan.core.arrays import Bools, Matrix
 from redan.core.errors import InputError
 from redan.data import Table
 from redan.models.remote import Remote
@@ -24,22 +25,15 @@ class Transcript:
         self._passed: dict[int, bool] = {}
 
     def hear(self, X: Matrix, passed: Bools) -> None:
-        for key, verdict in zip(_keys(X), passed.tolist(), strict=True):
+        for key, verdict in zip(row_keys(X), passed.tolist(), strict=True):
             self._passed[key] = verdict or self._passed.get(key, False)
 
     def recall(self, X: Matrix) -> tuple[Bools, Bools]:
         """For each row, whether it was sent, and whether it ever passed."""
-        verdicts = [self._passed.get(key) for key in _keys(X)]
+        verdicts = [self._passed.get(key) for key in row_keys(X)]
         return np.array([v is not None for v in verdicts], bool), np.array(
             [v is True for v in verdicts], bool
         )
-
-
-def _keys(X: Matrix) -> list[int]:
-    rows = to_csr(X)
-    parts = map(slice, rows.indptr[:-1].tolist(), rows.indptr[1:].tolist())
-    columns = rows.indices.astype(np.int64)
-    return [hash(columns[own].tobytes() + rows.data[own].tobytes()) for own in parts]
 
 
 def within_cap(remote: Remote, table: Table, settings: Settings) -> tuple[Table, Settings]:

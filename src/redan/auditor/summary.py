@@ -64,8 +64,7 @@ def _median(costs: Values) -> float | None:
 
 def _uses(problem: Problem, part: Part) -> Ints:
     """The edits of the evasions within the budget, each as twice its column, plus 1 for an increase."""
-    verdicts = part.outcome.verdicts
-    edits = verdicts.edits.take(np.flatnonzero(verdicts.upper[verdicts.edits.row] <= problem.budget))
+    edits = part.outcome.verdicts.within(problem.budget)
     old = cells_at(part.chunk.X, part.outcome.caught[edits.row[edits.owner]], edits.column)
     rises = np.where(np.isnan(old), edits.value > 0, edits.value > old)
     return (2 * edits.column + rises)[problem.threat.free[edits.column]]

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from scipy import sparse
 
 from redan.auditor.referee import Verdicts
 from redan.auditor.runner import run
@@ -21,10 +20,6 @@ def margins(lowered: Lowered, X: Matrix) -> Floats:
     return lowered.form.margin(lowered.filled(X))
 
 
-def stacked(parts: list[Matrix]) -> Matrix:
-    return sparse.vstack(parts, format="csr") if sparse.issparse(parts[0]) else np.vstack(parts)
-
-
 def search(task: Task, lowered: Lowered, X: Matrix, cut: float, effort: float) -> tuple[Ints, Verdicts]:
     """The rows whose margin is above `cut`, and the auditor's verdicts on bringing it down to there."""
     bare = Lowered(lowered.form, fill=lowered.fill)
@@ -36,7 +31,7 @@ def search(task: Task, lowered: Lowered, X: Matrix, cut: float, effort: float) -
 def evasions(task: Task, lowered: Lowered, X: Matrix, cut: float, effort: float) -> tuple[Ints, Matrix]:
     """The rows that can be brought down to `cut` within the budget, and those rows so edited."""
     flagged, verdicts = search(task, lowered, X, cut, effort)
-    edits = verdicts.edits.take(np.flatnonzero(verdicts.upper[verdicts.edits.row] <= task.budget))
+    edits = verdicts.within(task.budget)
     # The verdicts list derived columns too, which `apply` works out again.
     free = task.threat.free[edits.column]
     start = np.concatenate([[0], np.cumsum(free)])[edits.start]

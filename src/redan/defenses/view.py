@@ -1,7 +1,7 @@
 """A hardening run as a document."""
 
 from redan.core.text import percent
-from redan.defenses.report import Report
+from redan.defenses.terminal import cost, hardening_lines, held_out, table, warnings
 from redan.report.commands import flags, repeating, rules_word
 from redan.report.document import (
     Block,
@@ -20,12 +20,12 @@ from redan.report.rules import cost_label, prices, rules_section, spending
 
 
 def lines(record: Record) -> list[str]:
-    return [*Report(record).lines(), ""]
+    return [*hardening_lines(record), ""]
 
 
 def document(record: Record) -> Document:
     """Records in released `.redan` files have no rules and no command."""
-    report, rules, budget = Report(record), record.get("rules"), record["budget"]
+    rules, budget = record.get("rules"), record["budget"]
     before, after = record["before"], record["after"]
     at = record["budgets"].index(budget)
     was, now = before["proven"][at], after["proven"][at]
@@ -51,16 +51,16 @@ def document(record: Record) -> Document:
             ),
         ]
     )
-    facts = [("Before", before["description"]), ("After", after["description"]), ("Cost", report.cost())]
+    facts = [("Before", before["description"]), ("After", after["description"]), ("Cost", cost(record))]
     facts += [("Rules", f"{rules['source']}. {prices(rules)}")] if rules else []
     facts += [
-        ("Data", f"{record['source']}. {report.held_out()}" if "source" in record else report.held_out()),
-        *(("Warning", warning) for warning in report.warnings()),
+        ("Data", f"{record['source']}. {held_out(record)}" if "source" in record else held_out(record)),
+        *(("Warning", warning) for warning in warnings(record)),
         ("Scope", "An attacker who can change more than these rules allow is outside this result."),
     ]
-    head, *rows = report.rows()
-    table = Table(head, [[cell.strip() for cell in row] for row in rows], "With 95% intervals.")
-    sections = [Section("Before and after", [table, Bullets(record["notes"])]), *_trials(record["trials"])]
+    head, *rows = table(record)
+    compared = Table(head, [[cell.strip() for cell in row] for row in rows], "With 95% intervals.")
+    sections = [Section("Before and after", [compared, Bullets(record["notes"])]), *_trials(record["trials"])]
     sections += [rules_section(rules, [])] if rules else []
     lead: list[Block] = [figures, _curve(record), Facts(facts)]
     return Document(after["description"], verdict, lead, [*sections, *_commands(record)])
@@ -85,8 +85,8 @@ def _trials(trials: list[Record]) -> list[Section]:
         )
         for trial in trials
     ]
-    table = Table(("method", "caught", "proven"), rows, "On validation rows, apart from the held-out ones.")
-    return [Section("The methods tried", [table])] if rows else []
+    tried = Table(("method", "caught", "proven"), rows, "On validation rows, apart from the held-out ones.")
+    return [Section("The methods tried", [tried])] if rows else []
 
 
 def _commands(record: Record) -> list[Section]:
@@ -95,13 +95,13 @@ def _commands(record: Record) -> list[Section]:
         rules_word(record["rules"]["source"]) if "rules" in record else "RULES",
     )
     shared = flags(rules=rules, budget=record["budget"])
-    model, held_out = given.get("model") or "hardened.redan", given.get("held_out")
-    why = "Audit it on the held-out rows" if held_out else "Audit it on DATA, rows that it never saw,"
+    model, unseen = given.get("model") or "hardened.redan", given.get("held_out")
+    why = "Audit it on the held-out rows" if unseen else "Audit it on DATA, rows that it never saw,"
     why += " for the evasions that remain:"
     reading = given.get("options", ())
     audit: list[Block] = [
-        Command(["redan", "audit", model, held_out or "DATA", *reading, *shared, "--out", "run"], why)
+        Command(["redan", "audit", model, unseen or "DATA", *reading, *shared, "--out", "run"], why)
     ]
     words = ["redan", "harden", *(given.get("data") or ["DATA"]), *reading, *shared]
-    words += [*record.get("wishes", flags(fpr=record["fpr"])), *flags(test_out=held_out, out=model)]
+    words += [*record.get("wishes", flags(fpr=record["fpr"])), *flags(test_out=unseen, out=model)]
     return [Section("What to do next", audit), repeating(Command(words), [])]

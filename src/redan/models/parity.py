@@ -8,7 +8,8 @@ from redan.core.arrays import Bools, Floats, Matrix, cells_at, with_cells, zero_
 from redan.core.errors import InputError
 from redan.core.spool import join_rows
 from redan.models.detector import Detector, NotLowerable
-from redan.models.forms import Blend, Forest, Form, Lowered
+from redan.models.forms import Forest, Form, Lowered
+from redan.models.forms.blend import plain_forms
 
 PROBES = 256
 _MOST_EDITS = 12
@@ -63,8 +64,7 @@ def compare(lowered: Lowered, X: Matrix, scores: Floats, kind: str) -> None:
 
 
 def _forests(form: Form) -> Iterator[Forest]:
-    members = [member.form for member in form.members] if isinstance(form, Blend) else [form]
-    return (member for member in members if isinstance(member, Forest))
+    return (member for member in plain_forms(form) if isinstance(member, Forest))
 
 
 def _edit(form: Form, X: Matrix, plain: Bools, editable: Bools, rng: np.random.Generator) -> Matrix:

@@ -1,14 +1,36 @@
 """What every study's tables are made of."""
 
 import math
+from collections.abc import Iterable
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from redan.report.document import Bars, Bullets, Command, Section
+from redan.report.folder import FORMAT
 
 # A table's figures: for each row and column, one from each seed.
 Rows = dict[str, dict[str, list[float | None]]]
+
+
+def seeds_from(seed: int, count: int) -> list[int]:
+    return [(seed + at) % 2**32 for at in range(count)]
+
+
+def opening(
+    title: str, seeds: list[int], size: Any, differences: Iterable[str], notes: list[str]
+) -> dict[str, Any]:
+    """What every study's result starts with. `size` is a dataclass."""
+    return {
+        "format": FORMAT,
+        "kind": "reproduction",
+        "paper": title,
+        "seeds": seeds,
+        "size": asdict(size),
+        "differences": list(differences),
+        "notes": notes,
+    }
 
 
 def enter(tables: dict[str, Any], figure: tuple[str, str, str, float], at: int, seeds: int) -> None:

@@ -1,10 +1,13 @@
 """The hardening methods. A new one is a module here with a list named METHODS."""
 
+from functools import cache
+
 from redan.core.discovery import declared
 from redan.core.errors import InputError, listing, suggestion
 from redan.defenses.task import Method
 
 
+@cache
 def methods() -> dict[str, Method]:
     """Every method by name, the most trusted first."""
     every = declared(__name__, "METHODS")

@@ -8,7 +8,8 @@ import numpy as np
 
 from redan.core.arrays import Matrix
 from redan.core.errors import InputError
-from redan.defenses.attacker import Wanderer, evasions, margins, stacked
+from redan.core.spool import join_rows
+from redan.defenses.attacker import Wanderer, evasions, margins
 from redan.defenses.task import Fit, Method, Task
 from redan.models.forms import Lowered
 from redan.training import fit as training
@@ -32,7 +33,7 @@ def fit(kind: str, task: Task, /, **settings: Any) -> Fit:
         found.append(wanderer.apply(table.X, rows, wanderer.moves(len(rows), rng)))
 
     def learn(rows: Any) -> Lowered:
-        X = task.visible(stacked([table.X[rows], *found]))
+        X = task.visible(join_rows([table.X[rows], *found]))
         y = np.concatenate([np.asarray(table.y)[rows], np.ones(X.shape[0] - len(rows), np.int8)])
         grown = replace(table, X=X, y=y, rows=np.arange(len(y)), side=None)
         try:

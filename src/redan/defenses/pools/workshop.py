@@ -10,7 +10,7 @@ from scipy import sparse
 
 from redan.attacks.crafting import crafted_rows, suited
 from redan.core.arrays import Floats, Ints, Matrix
-from redan.defenses.attacker import stacked
+from redan.core.spool import join_rows
 from redan.defenses.bits import Bits
 from redan.defenses.pools import networks
 from redan.defenses.pools.cuts import clear, recut
@@ -97,7 +97,7 @@ class Workshop:
     def grown(self, examples: Matrix, share: float) -> tuple[Matrix, Any]:
         """The training rows, and up to `share` as many examples."""
         examples = examples[: round(share * len(self.y))].astype(np.float32)
-        return stacked([self.X, examples]), np.concatenate([self.y, np.ones(examples.shape[0], np.int8)])
+        return join_rows([self.X, examples]), np.concatenate([self.y, np.ones(examples.shape[0], np.int8)])
 
     def evading(self, members: list[Member], share: float, purpose: str, quick: bool = False) -> Matrix:
         """Up to about `share` of the training size in edited malware that passes one of the members."""
@@ -108,7 +108,7 @@ class Workshop:
         for member, name in plans:
             rows = self._crafted(member, name, self.X[rng.permutation(malware)[:each]])
             parts.append(rows[np.flatnonzero(~member.flags(rows))])
-        found = stacked(parts)
+        found = join_rows(parts)
         return found[rng.permutation(found.shape[0])]
 
     def attacks(self, members: list[Member]) -> list[Matrix]:

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from redan.core.arrays import Floats, Ints, Matrix
-from redan.models.forms.base import Lowered
+from redan.models.forms.base import Form, Lowered
 from redan.models.forms.link import DOUBLE
 
 
@@ -50,3 +50,8 @@ class Blend:
 
     def remap(self, source: Ints, width: int) -> Self:
         return replace(self, members=tuple(member.remap(source, width) for member in self.members))
+
+
+def plain_forms(form: Form) -> list[Form]:
+    """The forms of a blend's members, or any other form alone."""
+    return [member.form for member in form.members] if isinstance(form, Blend) else [form]

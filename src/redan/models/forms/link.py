@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from redan.core.arrays import Floats
+from redan.core.arrays import Floats, last_float
 
 # The relative error of one rounding.
 SINGLE = 2.0**-24
@@ -65,18 +65,8 @@ class Link:
         return self._last_passing(threshold, 1), self._last_passing(threshold, -1)
 
     def _last_passing(self, threshold: float, lean: int) -> float:
-        # Floats of one sign are ordered as their bit patterns are, so the search runs over integers.
-        def margin(bits: Any) -> Floats:
-            return np.copysign(np.abs(bits).view(np.float64), bits)
-
-        high = int(np.float64(1e300).view(np.int64))
-        low = -high
         if self(1e300, lean) <= threshold:
             return np.inf
         if self(-1e300, lean) > threshold:
             return -np.inf
-        while high - low > 1:
-            grid = np.array([low + (high - low) * k // 64 for k in range(65)], np.int64)
-            last = np.flatnonzero(self(margin(grid), lean) <= threshold)[-1]
-            low, high = int(grid[last]), int(grid[last + 1])
-        return float(margin(np.array([low], np.int64))[0])
+        return float(last_float(lambda margin: self(margin, lean) <= threshold, 1)[0])

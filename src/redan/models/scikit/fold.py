@@ -8,6 +8,7 @@ import numpy as np
 from redan.core.arrays import Bools, Floats, Ints, last_float
 from redan.models.detector import NotLowerable
 from redan.models.forms import SINGLE, Blend, Dense, Forest, Form, Layer, Linear, Lowered
+from redan.models.forms.blend import plain_forms
 from redan.models.scikit.columns import Columns, Lookup
 from redan.models.scikit.encoders import fill_missing
 from redan.models.scikit.transformers import numeric
@@ -22,7 +23,7 @@ def fold(lowered: Lowered, columns: Columns) -> Lowered:
     if lowered.fill is not None:
         columns = fill_missing(columns, lowered.fill)
     form = lowered.form
-    parts = [member.form for member in form.members] if isinstance(form, Blend) else [form]
+    parts = plain_forms(form)
     folded = [_fold_form(part, columns) for part in parts]
     if isinstance(form, Blend):
         members = (replace(member, form=part) for member, part in zip(form.members, folded, strict=True))

@@ -7,7 +7,8 @@ import numpy as np
 
 from redan.core.arrays import Bools
 from redan.models.detector import Detector, NotLowerable, Options
-from redan.models.forms import Blend, Forest
+from redan.models.forms import Forest
+from redan.models.forms.blend import plain_forms
 from redan.models.xgboost.zeros import inferred
 
 _LOST = (
@@ -23,7 +24,7 @@ def reviewed(detector: Detector, options: Options, adapt: Callable[[Options], De
         form = detector.lower().form
     except (NotLowerable, ValueError):
         return detector
-    members = [member.form for member in form.members] if isinstance(form, Blend) else [form]
+    members = plain_forms(form)
     splits = [
         (part.feature, part.threshold, part.missing_left) for part in members if isinstance(part, Forest)
     ]

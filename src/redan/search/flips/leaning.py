@@ -11,6 +11,7 @@ import numpy as np
 
 from redan.core.arrays import Floats, Ints, Matrix, to_csr
 from redan.models.forms import Blend, Link, Lowered, Neighbours, Step
+from redan.models.forms.blend import plain_forms
 from redan.rules.edits import Proposals, apply
 from redan.search.flips.blend import Leaning
 from redan.search.flips.neighbours import Race
@@ -27,7 +28,7 @@ class LeaningSearch:
     def __init__(self, problem: Problem, lowered: Lowered) -> None:
         self.problem, self.lowered, form = problem, lowered, lowered.form
         self.name = f"{type(form).__name__.lower()}-search"
-        self.forms = [member.form for member in form.members] if isinstance(form, Blend) else [form]
+        self.forms = plain_forms(form)
         # Slack grows with the number of edits, so nothing is claimed of evasions far beyond the budget.
         prices = np.sort(problem.threat.price[problem.threat.free])
         self.horizon = 3 * problem.budget + prices.max(initial=1) + 1

@@ -1,6 +1,5 @@
 """`redan reproduce adv-bot`: the paper's experiments on the flows at hand, its figures beside ours."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ from redan.studies.adv_bot.experiments import SETTINGS, Size, Trial
 from redan.studies.adv_bot.flows import Corpus, find_corpora
 from redan.studies.adv_bot.paper import DIFFERENCES, TITLE
 from redan.studies.adv_bot.view import document
-from redan.studies.tables import enter
+from redan.studies.tables import enter, opening, seeds_from
 
 __all__ = ["document", "run"]
 
@@ -19,7 +18,7 @@ QUICK = Size(flows=600, attacked=60, audited=4)
 
 def run(folder: Path, quick: bool, seed: int, jobs: int, progress: Progress) -> dict[str, Any]:
     """Every figure of every seed, as JSON. `quick` takes one seed, few flows and only botnets."""
-    size, seeds = (QUICK, [seed]) if quick else (Size(), [(seed + k) % 2**32 for k in range(SEEDS)])
+    size, seeds = (QUICK, [seed]) if quick else (Size(), seeds_from(seed, SEEDS))
     corpora, notes = find_corpora(folder, size.flows * 4, progress)
     if quick:
         corpora = [corpus for corpus in corpora if corpus.botnet] or corpora[:1]
@@ -32,17 +31,7 @@ def run(folder: Path, quick: bool, seed: int, jobs: int, progress: Progress) -> 
             for figure in trial.figures():
                 enter(tables, figure, at, len(seeds))
         data.append(_described(corpus, trial) | {"tables": tables})
-    return {
-        "format": 1,
-        "kind": "reproduction",
-        "paper": TITLE,
-        "seeds": seeds,
-        "size": asdict(size),
-        "settings": SETTINGS,
-        "differences": list(DIFFERENCES),
-        "notes": notes,
-        "data": data,
-    }
+    return opening(TITLE, seeds, size, DIFFERENCES, notes) | {"settings": SETTINGS, "data": data}
 
 
 def _described(corpus: Corpus, trial: Trial) -> dict[str, Any]:

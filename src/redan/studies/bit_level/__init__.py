@@ -1,6 +1,6 @@
 """`redan reproduce bit-level`: the paper's experiments on Drebin-215, its figures beside ours."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from redan.studies.bit_level.experiments import Size, divide, examine
 from redan.studies.bit_level.paper import DIFFERENCES, MODELS, SPLITS, TITLE
 from redan.studies.bit_level.view import document
 from redan.studies.mtd.apps import FEWEST, named_files
+from redan.studies.tables import opening
 from redan.training.kinds import kind_named
 from redan.training.splits import distinct, labels_of, row_groups
 
@@ -42,16 +43,7 @@ def run(folder: Path, quick: bool, seed: int, jobs: int, progress: Progress) -> 
                 progress("Running the experiments", len(splits) * len(kinds) + len(models), 2 * len(kinds))
                 models[kind] = examine(kind, table.take(train), table.take(test), size, seed, spread)
             splits[split] = {"train": len(train), "test": len(test), "leaked": leaked, "models": models}
-    return {
-        "format": 1,
-        "kind": "reproduction",
-        "paper": TITLE,
-        "seeds": [seed],
-        "size": asdict(size),
-        "differences": list(DIFFERENCES),
-        "notes": notes,
-        "splits": splits,
-    }
+    return opening(TITLE, [seed], size, DIFFERENCES, notes) | {"splits": splits}
 
 
 def _apps(folder: Path) -> Table:

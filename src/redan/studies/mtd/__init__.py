@@ -1,7 +1,6 @@
 """`redan reproduce mtd`: the paper's experiments on the tables at hand, its figures beside ours."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from redan.studies.mtd.queries import feature_figures, query_figures
 from redan.studies.mtd.ranking import ranking_figures
 from redan.studies.mtd.transfers import Transfers, metrics
 from redan.studies.mtd.view import document
-from redan.studies.tables import Rows, enter
+from redan.studies.tables import Rows, enter, opening, seeds_from
 
 __all__ = ["document", "run"]
 
@@ -25,7 +24,7 @@ QUICK = Size(rows=1000, attacked=30, audited=40, synthetic=(10,), training=(25,)
 
 def run(folder: Path, quick: bool, seed: int, jobs: int, progress: Progress) -> dict[str, Any]:
     """Every figure of every seed, as JSON. `quick` takes one seed and few rows."""
-    size, seeds = (QUICK, [seed]) if quick else (Size(), [(seed + k) % 2**32 for k in range(SEEDS)])
+    size, seeds = (QUICK, [seed]) if quick else (Size(), seeds_from(seed, SEEDS))
     corpora, notes = find_corpora(folder)
     data = []
     for corpus in corpora:
@@ -41,16 +40,7 @@ def run(folder: Path, quick: bool, seed: int, jobs: int, progress: Progress) -> 
         counts |= {"victims": arena.victims.shape[0], "audited": min(size.audited, counts["test"] // 2)}
         about = {"name": corpus.name, "features": len(corpus.table.names), "rules": corpus.threat.source}
         data.append(about | {"rows": counts, "tables": tables})
-    return {
-        "format": 1,
-        "kind": "reproduction",
-        "paper": TITLE,
-        "seeds": seeds,
-        "size": asdict(size),
-        "differences": list(DIFFERENCES),
-        "notes": notes,
-        "data": data,
-    }
+    return opening(TITLE, seeds, size, DIFFERENCES, notes) | {"data": data}
 
 
 def _figures(arena: Arena) -> Iterator[Figure]:

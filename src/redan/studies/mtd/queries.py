@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from redan.attacks.fingerprint import fingerprint
-from redan.attacks.transfer import SUBSTITUTES, stacked, substitute
+from redan.attacks.transfer import SUBSTITUTES, substitute
 from redan.core.arrays import take_columns
+from redan.core.spool import join_rows
 from redan.defenses.pools.cuts import flag_chance
 from redan.rules.edits import apply
 from redan.studies.mtd.arena import Arena, Figure, Target, detector_of, mean
@@ -35,7 +36,7 @@ def query_figures(arena: Arena, name: str, target: Target) -> Iterator[Figure]:
 
     # Rows that only just passed lie at the boundary, where a new model shows soonest.
     live = target.live(arena.seed)
-    found = fingerprint(lambda X: live(X) > target.threshold, stacked(*probes, arena.victims))
+    found = fingerprint(lambda X: live(X) > target.threshold, join_rows([*probes, arena.victims]))
     for nature in ("static", "hybrid", "dynamic"):
         yield "fingerprint", name, nature, float(found.nature == nature)
     yield "fingerprint", name, "probes that changed", found.changed / found.probes

@@ -5,9 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from redan.attacks.transfer import SUBSTITUTES, Examples, Strategy, examples, stacked, substitute
+from redan.attacks.transfer import SUBSTITUTES, Examples, Strategy, examples, substitute
 from redan.attacks.universal import everywhere, optimised, reused
 from redan.core.arrays import Bools, Ints, Matrix
+from redan.core.spool import join_rows
 from redan.defenses.pools.cuts import flag_chance
 from redan.models.forms import Lowered
 from redan.rules.edits import Proposals, apply
@@ -105,7 +106,9 @@ class Transfers:
         for intensity in INTENSITIES:
             each = round(TRAFFIC * (1 - intensity) / 2)
             plain = np.concatenate([rng.choice(test[arena.y[test] == label], each) for label in (0, 1)])
-            X = stacked(arena.X[plain], adversarial[rng.integers(len(tried.row), size=TRAFFIC - 2 * each)])
+            X = join_rows(
+                [arena.X[plain], adversarial[rng.integers(len(tried.row), size=TRAFFIC - 2 * each)]]
+            )
             order = rng.permutation(TRAFFIC)
             for metric, value in metrics(target, X[order], order >= each, arena.seed).items():
                 yield metric, name, f"q {intensity:g}", value
