@@ -60,9 +60,10 @@ def test_broken_lines_are_counted_and_passed_over(read, write, place):
     lines = write(RECORDS).splitlines(keepends=True)
     broken = [lines[9][:40] + b"\n", b'\xff"junk\n', b'{"ts":' + b"[" * 4000 + b"]" * 4000 + b"}\n", b"7\n"]
     broken.append(lines[9].replace(b"10.0.0.", b"10.0.256."))
+    broken.append(write(None, frame=FRAME[:1].with_columns(orig_pkts=pl.lit("1,000"))).splitlines(True)[-1])
     records, tally = read(b"".join([*lines[:place], *broken, *lines[place:], lines[9][:25]]))
     assert records.tolist() == RECORDS.tolist()
-    assert tally.unreadable == 6
+    assert tally.unreadable == 7
     assert tally.first.endswith(f"line {place + 1}")
 
 

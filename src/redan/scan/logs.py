@@ -62,7 +62,7 @@ class Parser:
         self._numeric: set[str] = set()
 
     def restart(self) -> None:
-        """Take a new file. If it has no header, as when a log was emptied under its writer, the last holds."""
+        """Take a new file. With no header, as when a log was emptied under its writer, the last one holds."""
         self._line, self._known = 1, False
 
     def feed(self, text: bytes) -> Iterator[Records]:
@@ -126,7 +126,8 @@ class Parser:
 
     def _recognise(self, text: bytes) -> int:
         """Learn the layout from the first lines, and say how many of them are no records."""
-        if (record := next(filter(None, map(_object, text.split(b"\n", 20)[:20])), None)) is not None:
+        objects = filter(None, map(_object, text.split(b"\n", 20)[:20]))
+        if record := {key: value for each in objects for key, value in each.items()}:
             # Zeek leaves out what is unset, so its own names stand in for those that this record lacks.
             self._fields = {key: names[0] for key, names in FIELDS.items()} | fields_in(record, self._source)
             self._columns = list(dict.fromkeys([*record, *self._fields.values()]))

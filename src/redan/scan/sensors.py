@@ -101,14 +101,17 @@ def converted(columns: Mapping[str, pl.Series], source: str) -> tuple[Records, B
     records["proto"] = _coded(columns["proto"], lambda text: _PROTOS.get(text.lower(), Proto.OTHER))
     for name in ("source_port", "port"):
         port = _numbers(columns[name])
-        known = (port >= 0) & (port < 2**16)
+        known = (port >= 0) & (port < 2**16) & (port == np.floor(port))
         records[name] = np.where(known, port, 0)
         readable &= known | (records["proto"] > Proto.UDP)
-    for name in AMOUNTS:
-        if name in columns:
-            records[name] = _amounts(columns[name])
+    amounts = {}
+    for name in columns.keys() & {*AMOUNTS, "packets", "frames", "orig_frames"}:
+        amounts[name], known = _amounts(columns[name], whole=name != "duration")
+        readable &= known
+        if name in AMOUNTS:
+            records[name] = amounts[name]
     if "flags" in columns:
-        _complete_argus(records, columns, source)
+        _complete_argus(records, columns["flags"], amounts, source)
     else:
         state = _coded(columns["state"], lambda text: State.__members__.get(text.upper(), -1))
         records["state"], readable = np.maximum(state, 0), readable & (state >= 0)
@@ -165,34 +168,34 @@ def tcp_state(history: str) -> State:
     return State.OTH
 
 
-def _complete_argus(records: Records, columns: Mapping[str, pl.Series], source: str) -> None:
+def _complete_argus(records: Records, flags: pl.Series, amounts: Mapping[str, Floats], source: str) -> None:
     tcp, udp = records["proto"] == Proto.TCP, records["proto"] == Proto.UDP
-    if odd := _SUMMARIES.intersection(to_text(columns["flags"]).filter(tcp).unique().str.strip_chars()):
+    if odd := _SUMMARIES.intersection(to_text(flags).filter(tcp).unique().str.strip_chars()):
         raise InputError(
             f"{source} gives TCP states such as {min(odd)!r}, which hide who reset or answered. "
             "Export the flags with: ra -n -Z b"
         )
-    total, sent = _amounts(columns["packets"]), _amounts(columns["orig_frames"])
-    received = np.maximum(_amounts(columns["frames"]) - sent, 0)
-    if "orig_pkts" not in columns:
+    total, sent = amounts["packets"], amounts["orig_frames"]
+    received = np.maximum(amounts["frames"] - sent, 0)
+    if "orig_pkts" not in amounts:
         # Packets are shared evenly, as far as the smallest and the largest frame allow.
         half = np.clip(np.ceil(total / 2), total - received // 42, total - np.ceil(received / 1514))
         records["orig_pkts"] = np.clip(np.minimum(half, sent // 42), sent > 0, total - (received > 0))
     records["resp_pkts"] = np.maximum(total - records["orig_pkts"], 0)
-    history = _coded(columns["flags"], lambda flags: history_bits(argus_history(flags)))
+    history = _coded(flags, lambda text: history_bits(argus_history(text)))
     for side, frames, letter in (("orig", sent, "D"), ("resp", received, "d")):
         packets, bit = records[f"{side}_pkts"], history_bits(letter)
         size = records[f"{side}_ip_bytes"] = np.maximum(frames - _ETHERNET * packets, 0)
         history = np.where(
             tcp, history, history & ~history_bits("SHAFRshafr") & ~bit | bit * udp * (packets > 0)
         )
-        if f"{side}_bytes" not in columns:
+        if f"{side}_bytes" not in amounts:
             payload = np.maximum(size - np.where(tcp, 40, 28) * packets, 1)
             records[f"{side}_bytes"] = payload * (history & bit != 0)
     # Zeek leaves the payload's size unset where no time elapsed.
     records["orig_bytes"] *= records["duration"] > 0
     records["history"] = history
-    states = _coded(columns["flags"], lambda flags: tcp_state(argus_history(flags)))
+    states = _coded(flags, lambda text: tcp_state(argus_history(text)))
     answered = np.where(sent == 0, State.SHR, np.where(received > 0, State.SF, State.S0))
     records["state"] = np.where(tcp, states, np.where(udp, answered, State.OTH))
 
@@ -218,9 +221,15 @@ def _numbers(column: pl.Series) -> Floats:
     return numbers.to_numpy()
 
 
-def _amounts(column: pl.Series) -> Floats:
-    """To the microsecond, as Zeek's TSV has it and its JSON has not."""
-    return np.minimum(np.fmax(_numbers(column), 0), _LARGEST).round(6)
+def _amounts(column: pl.Series, whole: bool) -> tuple[Floats, Bools]:
+    """The amounts, 0 where unset, and which cells are amounts or unset."""
+    numbers = _numbers(column)
+    # To the microsecond, as Zeek's TSV has it and its JSON has not.
+    amounts = np.minimum(np.fmax(numbers, 0), _LARGEST).round(6)
+    known = amounts == np.floor(amounts) if whole else np.ones(len(amounts), bool)
+    if column.dtype == pl.String and (unread := np.isnan(numbers)).any():
+        known[unread] = _coded(column.filter(unread), lambda text: text.lower() in MISSING)
+    return amounts, known
 
 
 def _addresses(column: pl.Series) -> tuple[Ints, Ints, Bools]:
