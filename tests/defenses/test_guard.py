@@ -44,7 +44,7 @@ def apart(records, record):
 def test_sketches_count_the_edits_of_narrow_rows_exactly_and_of_wide_ones_nearly():
     X = noise(50, 1)
     records = Sketcher(b"key").records(X)
-    assert np.array_equal(apart(records, records[0]), (X != X[0]).sum(axis=1))
+    assert np.array_equal(apart(records, records[0]), (X[0] != X).sum(axis=1))
     wide = sparse.csr_array(rows(*(range(0, 999 * count, 999) for count in range(40, 61)), width=100_000))
     records = Sketcher(b"key").records(wide)
     assert set(np.arange(21) - apart(records, records[0])) <= {0, 2}

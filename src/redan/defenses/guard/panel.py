@@ -43,7 +43,7 @@ class Panel:
         pool = self._lowered.form
         assert isinstance(pool, Pool)
         # Every member scores every row, so that the time taken does not tell who answered.
-        margins = pool.margins(self._lowered.filled(X))
+        margins: Any = pool.margins(self._lowered.filled(X))
         flags, epoch = ~(margins <= pool.cuts[:, None]), self.epoch()
         shares = np.cumsum(pool.tickets * 2 ** (2 * self._uniform(f"mix {epoch}", len(pool.tickets)) - 1))
         rolls = [self._uniform(f"draw {epoch} {key}", 1)[0] for key in keys.tolist()]

@@ -49,8 +49,7 @@ class Shelf:
         elif slot == len(self.held):
             room = min(max(1024, 2 * slot), self.capacity) - slot
             self.held, self._folds, self._sizes = (
-                np.concatenate([part, np.zeros((*part.shape[:-1], room), part.dtype)], axis=-1)
-                for part in (self.held, self._folds, self._sizes)
+                _longer(part, room) for part in (self.held, self._folds, self._sizes)
             )
         nearness.put(self.held, self._folds, self._sizes, slot, records, row)
         self.slots[key], self._lots[lot][key] = slot, None
@@ -69,3 +68,7 @@ class Shelf:
     def in_order(self) -> Any:
         """A copy of the records, each lot's stalest first."""
         return self.held[[self.slots[key] for lot in self._lots.values() for key in lot]]
+
+
+def _longer(array: Any, room: int) -> Any:
+    return np.concatenate([array, np.zeros((*array.shape[:-1], room), array.dtype)], axis=-1)
