@@ -54,7 +54,7 @@ def test_hardening_saves_the_detector_that_it_judged(run, monkeypatch):
     record = json.loads(Path("h/result.json").read_text())
     ports = {row["name"]: max(one["resolved"] for one in row["attacks"]) for row in record["variants"]}
     assert code == 0
-    assert "redan[agents]" in said
+    assert "pip install gymnasium stable-baselines3" in said
     assert ports["Hardened"] < 13 < ports["Hardened without memory per source and host"]
     assert ports["The paper's detector"] > 90
     assert audit.Trial().record("", open_detector("hard.redan"))["digest"] == record["digest"]

@@ -77,7 +77,7 @@ class Cluster:
     """A connection to the scheduler at `address`. `model` is what the user gave, before it was opened."""
 
     def __init__(self, address: str, model: Any) -> None:
-        self.dask = require("distributed", "--scheduler", "redan[dask]")
+        self.dask = require("distributed", "--scheduler")
         self.address, self.model = address, model
         try:
             self.client = self.dask.Client(str(address), timeout=CONNECT_SECONDS, set_as_default=False)

@@ -57,7 +57,7 @@ def serve(
     from redan.core.errors import require
 
     for library in ("fastapi", "uvicorn", "httptools", "msgspec", "prometheus_client"):
-        require(library, "redan serve", "redan[serve]")
+        require(library, "redan serve")
     from redan.defenses.guard import GuardSettings
     from redan.models.detector import Options
     from redan.service import server

@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import shlex
+import sys
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -19,14 +20,30 @@ class ProofError(RuntimeError):
     """The referee confirmed an evasion below a proven bound: a bug in Redan, never in the input."""
 
 
-def require(module: str, purpose: str, package: str | None = None) -> ModuleType:
-    """Import an optional library, or fail with the command that installs it."""
+# Modules that are used together, and what installs them all. Redan is on no package index, so a message
+# never says `redan[extra]`, which could fetch a stranger's package.
+TOGETHER = {
+    ("onnx", "onnxruntime"): "onnx onnxruntime",
+    ("gymnasium", "stable_baselines3"): "gymnasium stable-baselines3",
+    ("fastapi", "uvicorn", "httptools", "prometheus_client", "msgspec"): (
+        "fastapi uvicorn[standard] prometheus-client msgspec"
+    ),
+    ("distributed",): "dask[distributed]",
+}
+
+
+def install_command(module: str, pip: tuple[str, ...] = ("pip",)) -> str:
+    packages = next((packages for modules, packages in TOGETHER.items() if module in modules), module)
+    return shlex.join([*pip, "install", *packages.split()])
+
+
+def require(module: str, purpose: str) -> ModuleType:
+    """Import an optional library, or fail with the command that installs it for this very Python."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        package = package or module
-        command = shlex.join(["pip", "install", package])
-        raise InputError(f"{purpose} needs {package}. Install it with: {command}") from error
+        command = install_command(module, (sys.executable, "-m", "pip"))
+        raise InputError(f"{purpose} needs {module}. Install it with: {command}") from error
 
 
 def listing(items: Iterable[object], most: int = 6) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from redan.core.arrays import Floats
-from redan.core.errors import InputError, first_line, require
+from redan.core.errors import InputError, first_line, install_command, require
 from redan.models.detector import Detector, NotLowerable, Options
 from redan.models.forms import Lowered
 from redan.models.graphs.reading import Reading
@@ -124,7 +124,7 @@ def _follow(model: Any, spec: Any, options: Options) -> Any:
         from redan.models.onnx.lowering import follow
         from redan.models.onnx.session import Runner, start
     except ImportError as error:
-        raise NotLowerable("that takes ONNX; install it with: pip install 'redan[onnx]'") from error
+        raise NotLowerable(f"that takes ONNX; install it with: {install_command('onnx')}") from error
     # On PyTorch, exporting puts the model's modules in eval mode.
     modes = [(module, module.training) for module in getattr(model, "modules", list)()]
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):

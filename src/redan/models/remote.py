@@ -80,7 +80,7 @@ class Remote:
 
 class _Client:
     def __init__(self, remote: Remote) -> None:
-        self.remote, self.httpx = remote, require("httpx", "Auditing a service", "redan[serve]")
+        self.remote, self.httpx = remote, require("httpx", "Auditing a service")
         parts = urlsplit(remote.url)
         self.base = urlunsplit(parts._replace(path=parts.path.rstrip("/").removesuffix("/v1/predict")))
         key = (os.environ.get(KEY_VARIABLE, "") if remote.api_key is None else remote.api_key).strip()

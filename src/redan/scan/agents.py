@@ -91,7 +91,7 @@ def _bandit(env: "ScanEnv", episodes: int, seed: int, note: Callable[..., None])
 
 
 def _dqn(env: "ScanEnv", episodes: int, seed: int, note: Callable[..., None], double: bool) -> Policy:
-    baselines = require("stable_baselines3", "A DQN", "redan[agents]")
+    baselines = require("stable_baselines3", "A DQN")
     from stable_baselines3.common.logger import Logger
     from threadpoolctl import threadpool_limits
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any
 
+from redan.core.errors import install_command
 from redan.core.progress import Progress, silent
 from redan.scan import learning
 from redan.scan.agents import AGENTS, learn
@@ -16,7 +17,7 @@ from redan.scan.visibility import visible
 
 # Hosts from the simulator's target on: within its /24, and over most of its /16.
 SPREADS = (240, 60_000)
-NO_AGENTS = "No learning scanner took part. They need: pip install 'redan[agents]'"
+NO_AGENTS = f"No learning scanner took part. They need: {install_command('gymnasium')}"
 
 
 @dataclass(frozen=True)

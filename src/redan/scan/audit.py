@@ -37,7 +37,7 @@ class Trial:
         if not self.sources or not all(1 <= count <= self.ports for count in self.sources):
             raise InputError(f"{self.ports:,} ports are too few for so many sources. Lower --sources.")
         if self.episodes:
-            require("stable_baselines3", "A learning scanner", "redan[agents]")
+            require("stable_baselines3", "A learning scanner")
 
     @property
     def jobs(self) -> list[Job]:
@@ -80,7 +80,7 @@ def audit(
     if not 0 <= weight <= 100:
         raise InputError(f"--weight is {weight}. Give a number from 0 to 100; the paper's is 1.")
     if (agents or visibilities) and not trial.training:
-        require("stable_baselines3", "A learning scanner", "redan[agents]")
+        require("stable_baselines3", "A learning scanner")
         raise InputError("--episodes 0 leaves the agents out. Drop it, or drop --agent and --visibility.")
     seed, episodes = trial.seed, trial.training
     learners = dict.fromkeys(product(agents or ["dqn"], visibilities or ["black"]))

@@ -12,7 +12,7 @@ from redan.scan.moves import PAPER, Moves
 from redan.scan.network import Network, Simulator
 from redan.scan.scans import EPISODE, LARGEST, Job, Scan, Scanner, Seen
 
-gymnasium: Any = require("gymnasium", "A learning scanner", "redan[agents]")
+gymnasium: Any = require("gymnasium", "A learning scanner")
 
 
 class ScanEnv(gymnasium.Env):

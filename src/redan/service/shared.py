@@ -26,7 +26,7 @@ _Spent = dict[str, Annotated[int, msgspec.Meta(ge=0, le=2**32)]]
 
 def connect(url: str) -> Any:
     """A client that connects when first used, and fails at once in place of trying again."""
-    redis = require("redis", "--redis", "redan[redis]")
+    redis = require("redis", "--redis")
     from redis.backoff import NoBackoff
     from redis.retry import Retry
 

@@ -21,9 +21,8 @@ WIDE = 1_000
 
 @dataclass(frozen=True)
 class Kind:
-    # The library, as it is imported and installed, and its classifier.
+    # The library, as it is imported, and its classifier.
     module: str
-    package: str
     estimator: str
     # The settings that define the kind. They are saved in the model's recipe.
     settings: Mapping[str, Any]
@@ -47,7 +46,7 @@ class Kind:
 
     def build(self, X: Matrix, binary: bool, settings: Mapping[str, Any], seed: int, jobs: int) -> Any:
         """The library's classifier, not yet fitted."""
-        library = require(self.module, "This kind of model", self.package)
+        library = require(self.module, "This kind of model")
         if self.learner:
             library = importlib.import_module(f"redan.training.learners.{self.learner}")
         estimator = getattr(library, self.estimator)()
@@ -107,15 +106,12 @@ def _in_votes(lowered: Any) -> Lowered:
 
 
 KINDS: dict[str, Kind] = {
-    "linear": Kind("sklearn.linear_model", "scikit-learn", "LogisticRegression", {}, Affine.of, _linear),
-    "forest": Kind(
-        "sklearn.ensemble", "scikit-learn", "RandomForestClassifier", {"n_estimators": 100}, restate=_in_votes
-    ),
-    "xgboost": Kind("xgboost", "xgboost", "XGBClassifier", {"n_estimators": 100}, suited=_xgboost),
-    "lightgbm": Kind("lightgbm", "lightgbm", "LGBMClassifier", {"n_estimators": 100}, suited=_lightgbm),
+    "linear": Kind("sklearn.linear_model", "LogisticRegression", {}, Affine.of, _linear),
+    "forest": Kind("sklearn.ensemble", "RandomForestClassifier", {"n_estimators": 100}, restate=_in_votes),
+    "xgboost": Kind("xgboost", "XGBClassifier", {"n_estimators": 100}, suited=_xgboost),
+    "lightgbm": Kind("lightgbm", "LGBMClassifier", {"n_estimators": 100}, suited=_lightgbm),
     "mlp": Kind(
         "sklearn.neural_network",
-        "scikit-learn",
         "MLPClassifier",
         {"hidden_layer_sizes": [128, 64]},
         Ramps.of,
@@ -124,7 +120,6 @@ KINDS: dict[str, Kind] = {
     ),
     "knn": Kind(
         "sklearn.neighbors",
-        "scikit-learn",
         "KNeighborsClassifier",
         {"n_neighbors": 5},
         Affine.of,
@@ -133,12 +128,9 @@ KINDS: dict[str, Kind] = {
     ),
     # With `mlp`, the models of "On the Effect of Bit-Level Parameter Perturbations in Machine Learning and
     # Deep Learning Models".
-    "svm": Kind(
-        "sklearn.svm", "scikit-learn", "LinearSVC", {"C": 1.0, "max_iter": 5000}, Affine.of, reach=100
-    ),
+    "svm": Kind("sklearn.svm", "LinearSVC", {"C": 1.0, "max_iter": 5000}, Affine.of, reach=100),
     "nystrom": Kind(
         "sklearn.svm",
-        "scikit-learn",
         "NystromSvm",
         {"anchors": 300, "C": 1.0, "max_iter": 5000},
         Affine.of,
@@ -146,13 +138,9 @@ KINDS: dict[str, Kind] = {
         reach=100,
         learner="nystrom",
     ),
-    "rbf": Kind(
-        "sklearn.svm", "scikit-learn", "SVC", {"C": 1.0}, Affine.of, _rbf, reach=100, rows=limits.KERNEL_ROWS
-    ),
-    "hmm": Kind("hmmlearn", "hmmlearn", "HmmPair", {"states": 6}, Raw.of, learner="hmm", binary=True),
-    "lstm": Kind(
-        "torch", "torch", "LstmClassifier", {"hidden": 64}, Affine.of, _lstm, reach=100, learner="lstm"
-    ),
+    "rbf": Kind("sklearn.svm", "SVC", {"C": 1.0}, Affine.of, _rbf, reach=100, rows=limits.KERNEL_ROWS),
+    "hmm": Kind("hmmlearn", "HmmPair", {"states": 6}, Raw.of, learner="hmm", binary=True),
+    "lstm": Kind("torch", "LstmClassifier", {"hidden": 64}, Affine.of, _lstm, reach=100, learner="lstm"),
 }
 
 
@@ -162,5 +150,5 @@ def kind_named(name: str) -> Kind:
         hint = suggestion(name, KINDS) or f" Choose from {listing(KINDS, len(KINDS))}."
         raise InputError(f"{name!r} is not a kind of model.{hint}")
     kind = KINDS[name]
-    require(kind.module, f"The model kind {name!r}", kind.package)
+    require(kind.module, f"The model kind {name!r}")
     return kind

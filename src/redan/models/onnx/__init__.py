@@ -19,9 +19,7 @@ NAME = "ONNX model"
 
 
 def _libraries() -> tuple[Any, Any]:
-    return require("onnx", "An ONNX model", "redan[onnx]"), require(
-        "onnxruntime", "An ONNX model", "redan[onnx]"
-    )
+    return require("onnx", "An ONNX model"), require("onnxruntime", "An ONNX model")
 
 
 def open_file(path: Path, options: Options) -> Detector:

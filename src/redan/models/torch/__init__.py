@@ -17,7 +17,7 @@ from redan.models.detector import Detector, NotLowerable, Options
 from redan.models.forms import Lowered
 from redan.models.graphs.reading import Reading
 
-torch = require("torch", "A PyTorch model", "redan[torch]")
+torch = require("torch", "A PyTorch model")
 
 NAME = "PyTorch model"
 _SUMS = ("Addmm", "Mm", "Mv", "Linear")

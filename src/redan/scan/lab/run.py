@@ -27,9 +27,7 @@ def run_lab(
     if "nmap" in parts:
         need("nmap", "nmap")
     if "agent" in parts:
-        require(
-            "stable_baselines3", "The lab's agent, which `--only records --only nmap` skips,", "redan[agents]"
-        )
+        require("stable_baselines3", "The lab's agent, which `--only records --only nmap` skips,")
     record: Record = {"format": FORMAT, "kind": "scan-lab", "sensor": sensor.name, "detector": detector.title}
     with two_hosts() as hosts:
         network = LiveNetwork(hosts, sensor)

@@ -63,7 +63,7 @@ class Condition(NamedTuple):
 
 def run(folder: Path | None, quick: bool, seed: int, jobs: int, progress: Progress) -> dict[str, Any]:
     """Every figure of every seed, as JSON. `quick` takes one seed, less traffic and fewer episodes."""
-    require("stable_baselines3", "The study port-scan", "redan[agents]")
+    require("stable_baselines3", "The study port-scan")
     for kind in MODELS.values():
         learner(kind)
     logs = [] if folder is None else _logs(folder)
