@@ -1,10 +1,9 @@
-from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Option
 
 from redan.cli import common
-from redan.cli.common import progress_bar, say
+from redan.cli.common import progress_bar, report_line, say
 
 
 def bitflip(
@@ -13,7 +12,7 @@ def bitflip(
     flips: Annotated[
         int | None, Option(metavar="N", help="How many bits to flip.  [default: 20; in float32, 5]")
     ] = None,
-    out: Annotated[Path | None, Option(metavar="DIR", help="Write result.json and report.html here.")] = None,
+    out: common.ReportFolder = None,
     storage: Annotated[Literal["int8", "float32"], Option(help="How the parameters are stored.")] = "int8",
     aim: Annotated[
         Literal["accuracy", "quiet"],
@@ -64,4 +63,4 @@ def bitflip(
     with progress_bar() as progress:
         result = api.bitflip(model, data, progress=progress, **keywords)
     say(*lines(result.record), "")
-    say("Add --out DIR for a report with plots." if out is None else f"{'Report':<14}{out / 'report.html'}")
+    say("Add --out DIR for a report with plots." if out is None else report_line(out))

@@ -37,6 +37,8 @@ OVERLAP = (
 DIFFERENCES = (
     "The paper describes no split. Here a fifth of each class is held out, from one seed.",
     "As in the paper, flips are chosen and scored on the same held-out rows, except where a table says not.",
+    "The paper gives no rule for ties. Its greedy search here takes the first such bit, and so stalls on a "
+    "model where no single flip turns a verdict.",
     "The paper calls 57% chance. Here chance is within one point of always answering with the larger class.",
     "The HMMs are quantised by each row's largest probability, floored at 1e-10 and renormalised. "
     "On one scale for all, most emissions would be 0.",

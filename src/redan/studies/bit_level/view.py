@@ -125,7 +125,7 @@ def _layers(splits: Record) -> Iterator[Block]:
         ]
         for name, paper in zip(both[0]["by_tensor"], LAYERS, strict=True)
     ]
-    head = [f"{name}, {how}" for name in SPLITS.values() for how in ("greedy", "look-ahead")]
+    head = [f"{name}, {how}" for name in SPLITS.values() for how in ("step by step", "look-ahead")]
     yield Table(["layer", *head, "paper"], rows, "Flips to chance within one layer.")
     for split, own in zip(SPLITS.values(), both, strict=True):
         series = [
