@@ -137,7 +137,9 @@ def main() -> None:
         show(flows, "1 thread", alone := audit(folder, data, 1))
         show(flows, "2 threads", audit(folder, data, 2), alone)
         with cluster(2) as address:
-            show(flows, "Dask, 2 workers", audit(folder, data, 2, "--scheduler", address), alone)
+            # New workers must first import the libraries and load the kernels.
+            for state in ("new", "used"):
+                show(flows, f"Dask, 2 {state} workers", audit(folder, data, 2, "--scheduler", address), alone)
         write_flows(source, data, 10 * flows)
         show(10 * flows, "2 threads", audit(folder, data, 2))
     print("\nEfficiency is one thread's time over twice the run's. With Dask, memory is the command's own.")
