@@ -4,19 +4,19 @@ from functools import cache
 
 import numpy as np
 
-from redan.scan import training
 from redan.scan.probes import Port, Probe, probe
 from redan.scan.traffic import START
+from redan.scan.training import fit, simulated
 
 
 @cache
 def corpus():
-    return training.simulated(hours=1)
+    return simulated(hours=1)
 
 
 @cache
 def small(kind="trees"):
-    return training.fit(corpus(), kind)
+    return fit(corpus(), kind)
 
 
 def slow_scan(count=30, delay=60.0, kind=Probe.SYN, start=START, **ends):
