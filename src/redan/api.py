@@ -13,7 +13,7 @@ from scipy import sparse
 
 from redan.auditor import journal
 from redan.auditor.audit import audit_table
-from redan.auditor.binding import open_for
+from redan.auditor.binding import settle_base
 from redan.auditor.census import granted
 from redan.auditor.result import FILES, Result
 from redan.auditor.searching import Site
@@ -24,7 +24,7 @@ from redan.core.atomic import check_outputs
 from redan.core.errors import InputError
 from redan.core.progress import Progress, silent
 from redan.core.threads import thread_count
-from redan.data import Labels, Table, read_table, stream_table, svmlight, table_from
+from redan.data import Labels, Table, read_table, stream_table, table_from
 from redan.defenses.guard import Guard, GuardSettings
 from redan.defenses.guard.audited import behind_guard
 from redan.defenses.guard.guarded import Guarded
@@ -285,15 +285,6 @@ def compare(*runs: Any) -> "Comparison":
     from redan.report import comparison
 
     return comparison.compare(*runs)
-
-
-def settle_base(model: Any, table: Table, options: Options) -> tuple[Any, Table]:
-    """Let the model decide an svmlight file's index base where the file leaves it open."""
-    if isinstance(model, Remote) or not svmlight.base_is_guessed(table):
-        return model, table
-    detector = open_for(model, table, options)
-    width = detector.width if detector.names is None else len(detector.names)
-    return detector, table if width is None else svmlight.based_for(table, width, detector.score)
 
 
 def _cluster(address: str | None, model: Any, settings: Settings) -> AbstractContextManager[Any]:

@@ -11,10 +11,11 @@ from scipy import sparse
 from redan.core.arrays import Floats, Ints, Matrix, take_columns
 from redan.core.errors import InputError
 from redan.core.spool import Values
-from redan.data import Table, align
+from redan.data import Table, align, svmlight
 from redan.models.detector import Detector, Options
 from redan.models.forms import Lowered
 from redan.models.load import as_detector
+from redan.models.remote import Remote
 from redan.rules.choose import RulesSource, choose
 from redan.rules.resolve import mentioned, resolve, with_actions
 from redan.rules.schema import Rules
@@ -72,6 +73,15 @@ def reading_columns(detector: Detector, source: Ints, names: tuple[str, ...]) ->
 def open_for(model: Any, table: Table, options: Options) -> Detector:
     """The detector, read with what the table shows about its input."""
     return as_detector(model, _options_for(table, options))
+
+
+def settle_base(model: Any, table: Table, options: Options) -> tuple[Any, Table]:
+    """Let the model decide an svmlight file's index base where the file leaves it open."""
+    if isinstance(model, Remote) or not svmlight.base_is_guessed(table):
+        return model, table
+    detector = open_for(model, table, options)
+    width = detector.width if detector.names is None else len(detector.names)
+    return detector, table if width is None else svmlight.based_for(table, width, detector.score)
 
 
 def _options_for(table: Table, options: Options) -> Options:

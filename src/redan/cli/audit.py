@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from redan.cli import common
-from redan.cli.common import progress_bar, say
+from redan.cli.common import progress_bar, report_line, say
 
 
 def audit(
@@ -87,6 +87,6 @@ def audit(
     if out is None:
         say("", "Add --out DIR for every row's edits, and a report.")
     else:
-        say(f"{'Report':<14}{out / 'report.html'}")
+        say(report_line(out))
     if not result.passed:
         raise Exit(1)

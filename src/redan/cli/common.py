@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Option
 
 from redan.core.progress import Progress
-from redan.core.text import printable
+from redan.core.text import counted, printable
 
 if TYPE_CHECKING:
-    from redan.data import Labels
+    from redan.data import Labels, Table
 
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A .redan file, or a model saved by its library.")]
 ModelOrUrl = Annotated[
@@ -48,6 +48,7 @@ RulesFile = Annotated[
 Budget = Annotated[
     float | None, Option(metavar="COST", help="The most that the attacker spends.  [default: 10 on 0/1 data]")
 ]
+ReportFolder = Annotated[Path | None, Option(metavar="DIR", help="Write result.json and report.html here.")]
 
 TestOut = Annotated[
     Path | None,
@@ -64,6 +65,15 @@ def labels_of(label: str | None, malicious: list[str] | None, benign: list[str] 
     from redan.data import Labels
 
     return Labels(label, tuple(malicious or ()), tuple(benign or ()))
+
+
+def left_out(table: "Table") -> list[str]:
+    return [f"Left out {counted(count, 'row')}: {reason}." for reason, count in table.skipped.items()]
+
+
+def report_line(folder: Path, page: str = "report.html") -> str:
+    """Where the report is, in line with the facts above it."""
+    return f"{'Report':<14}{folder / page}"
 
 
 def say(*lines: str) -> None:

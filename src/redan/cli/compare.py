@@ -1,15 +1,15 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
-from redan.cli.common import say
+from redan.cli.common import ReportFolder, report_line, say
 from redan.cli.report import Markdown
 
 
 def compare(
     folders: Annotated[list[Path], Argument(metavar="DIR...", help="The --out folders of audits.")],
-    out: Annotated[Path | None, Option(metavar="DIR", help="Write result.json and report.html here.")] = None,
+    out: ReportFolder = None,
     markdown: Markdown = False,
 ) -> None:
     """Set audits side by side, and rank them if their data, rules, budget and attacker are the same."""
@@ -24,5 +24,5 @@ def compare(
     if markdown:
         say(*comparison.markdown().splitlines())
     else:
-        say(*lines(comparison.record), *([] if out is None else [f"{'Report':<14}{out / 'report.html'}"]))
+        say(*lines(comparison.record), *([] if out is None else [report_line(out)]))
     comparison.ranking()

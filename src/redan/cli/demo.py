@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from redan.cli.common import Jobs, Seed, progress_bar, say
+from redan.cli.common import Jobs, Seed, progress_bar, report_line, say
 
 KIND, BUDGET = "linear", 5
 FILES = ("synthetic-apps.csv", "synthetic-test.csv", "rules.toml", "model.redan")
@@ -56,7 +56,7 @@ def demo(
         f"The data is synthetic: {len(table):,} generated Android apps. No figure below is about real ones.",
         "",
     )
-    say(*summary(trained), "", *audit_lines(result.record), f"{'Report':<14}{out / 'report.html'}")
+    say(*summary(trained), "", *audit_lines(result.record), report_line(out))
     forest, forest_test = out / "forest.redan", out / "forest-test.csv"
     say(
         "",

@@ -11,6 +11,7 @@ from redan.cli.common import (
     Jobs,
     Label,
     Malicious,
+    ReportFolder,
     RulesFile,
     Seed,
     SplitBy,
@@ -19,7 +20,9 @@ from redan.cli.common import (
     TrustPickle,
     Zeros,
     labels_of,
+    left_out,
     progress_bar,
+    report_line,
     say,
 )
 
@@ -43,9 +46,7 @@ def harden(
     export: Annotated[
         Path | None, Option(metavar="FILE", help="Also write ONNX (.onnx) or native XGBoost (.json, .ubj).")
     ] = None,
-    report: Annotated[
-        Path | None, Option(metavar="DIR", help="Write result.json and report.html here.")
-    ] = None,
+    report: ReportFolder = None,
     test_out: TestOut = None,
     test_share: TestShare = 0.3,
     split: SplitBy = "auto",
@@ -100,7 +101,7 @@ def harden(
         if test_out is not None:
             write_table(table.take(model.held_out), scratch[-1])
     say(*model.report.lines(), *table.notes)
-    say(*(f"Left out {count:,} rows: {reason}." for reason, count in table.skipped.items()), "")
+    say(*left_out(table), "")
     if model.recipe["refit"]:
         say(f"Saved {out}, fitted again on all rows. To keep the very model judged above, add --test-out.")
     elif test_out is None:
@@ -110,4 +111,4 @@ def harden(
     if export is not None:
         say(f"Exported {export}, which gives the same scores. It flags a row whose score is above 0.5.")
     if report is not None:
-        say(f"{'Report':<14}{report / 'report.html'}")
+        say(report_line(report))

@@ -15,6 +15,7 @@ from redan.cli.common import (
     TrustPickle,
     Zeros,
     labels_of,
+    left_out,
     progress_bar,
     say,
 )
@@ -36,8 +37,7 @@ def predict(
     """Score every row with a model."""
     import math
 
-    from redan.api import settle_base
-    from redan.auditor.binding import bind, own_threshold
+    from redan.auditor.binding import bind, own_threshold, settle_base
     from redan.auditor.predictions import write_predictions
     from redan.core.atomic import check_outputs, replacing
     from redan.core.errors import InputError
@@ -71,7 +71,7 @@ def predict(
     if found.metrics is not None:
         say(*found.metrics.lines())
     say("", *bound.detector.notes, *bound.table.notes)
-    say(*(f"Left out {counted(count, 'row')}: {reason}." for reason, count in table.skipped.items()))
+    say(*left_out(table))
     if found.unscored:
         say(f"The model cannot score {counted(found.unscored, 'row')}; score and flagged are empty there.")
     say(f"Wrote {out}.")

@@ -45,7 +45,7 @@ def protect(
 
     It is signed too if $REDAN_MODEL_KEY_FILE or $REDAN_MODEL_KEY gives a key.
     """
-    from redan.api import settle_base
+    from redan.auditor.binding import settle_base
     from redan.core.atomic import check_outputs, replacing
     from redan.data import read_table
     from redan.data.reading import files_in

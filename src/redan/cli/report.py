@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from redan.cli.common import say
+from redan.cli.common import report_line, say
 from redan.cli.reproduce import PAPERS, study_module
 
 # A result's "kind", and the module whose `document(record)` describes it. If the module also has
@@ -58,7 +58,7 @@ def report(
         target = path.with_suffix(".html") if is_study else folder / "report.html"
         with replacing(target) as (scratch,):
             scratch.write_text(html, encoding="utf-8")
-        say(*lines, f"{'Report':<14}{target}")
+        say(*lines, report_line(folder, target.name))
 
 
 def _evasions(folder: Path) -> None:

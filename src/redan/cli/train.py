@@ -15,6 +15,7 @@ from redan.cli.common import (
     TestOut,
     TestShare,
     labels_of,
+    left_out,
     progress_bar,
     say,
 )
@@ -74,7 +75,7 @@ def train(
         if test_out is not None:
             write_table(table.take(trained.split.test), scratch[1])
     say(*summary(trained), "", *table.notes, *trained.split.notes)
-    say(*(f"Left out {count:,} rows: {reason}." for reason, count in table.skipped.items()), "")
+    say(*left_out(table), "")
     if test_out is None:
         say(f"Saved {out}, fitted again on all {len(table):,} rows. To audit unseen rows, add --test-out.")
     else:

@@ -6,8 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from redan.api import settle_base
-from redan.auditor.binding import bind, open_for, own_threshold
+from redan.auditor.binding import bind, open_for, own_threshold, settle_base
 from redan.core import container
 from redan.core.arrays import Matrix, take_columns, to_csr, to_dense
 from redan.core.errors import InputError, IntegrityError

@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from redan.cli.common import Seed, progress_bar, say
+from redan.cli.common import ReportFolder, Seed, progress_bar, report_line, say
 
 Ports = Annotated[int, Option(min=20, max=65_535, metavar="N", help="The ports in one scan.")]
 Sources = Annotated[
@@ -23,7 +23,7 @@ Episodes = Annotated[
 
 def audit(
     model: Annotated[Path, Argument(metavar="MODEL", help="A detector from `redan scan train` or `harden`.")],
-    out: Annotated[Path | None, Option(metavar="DIR", help="Write result.json and report.html here.")] = None,
+    out: ReportFolder = None,
     ports: Ports = 1000,
     sources: Sources = None,
     agent: Annotated[
@@ -56,4 +56,4 @@ def audit(
     record["command"] += flags(episodes=trial.training, seed=seed)
     if out is not None:
         save(out, record, audit_view.document(record))
-    say(*audit_view.lines(record), f"Report: {out / FILES[0]}" if out else "For a report, add --out DIR.")
+    say(*audit_view.lines(record), report_line(out) if out else "For a report, add --out DIR.")

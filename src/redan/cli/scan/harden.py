@@ -3,7 +3,17 @@ from typing import Annotated
 
 from typer import Option
 
-from redan.cli.common import Benign, Jobs, Label, Seed, labels_of, progress_bar, say
+from redan.cli.common import (
+    Benign,
+    Jobs,
+    Label,
+    ReportFolder,
+    Seed,
+    labels_of,
+    progress_bar,
+    report_line,
+    say,
+)
 from redan.cli.scan.audit import Episodes, Ports, Sources
 from redan.cli.scan.train import Logs, ScanLabel
 
@@ -11,9 +21,7 @@ from redan.cli.scan.train import Logs, ScanLabel
 def harden(
     out: Annotated[Path, Option(metavar="FILE.redan", help="Where to save the detector.")],
     logs: Logs = None,
-    report: Annotated[
-        Path | None, Option(metavar="DIR", help="Write result.json and report.html here.")
-    ] = None,
+    report: ReportFolder = None,
     model: Annotated[str, Option(metavar="KIND", help="trees, xgboost, mlp or cnn.")] = "trees",
     rounds: Annotated[int, Option(min=0, max=20, metavar="N", help="Of retraining against scanners.")] = 3,
     ports: Ports = 1000,
@@ -56,4 +64,4 @@ def harden(
             write(pages[0], pages[1], record, harden_view.document(record))
     say(*harden_view.lines(record), f"Saved {out}, the very detector judged above.")
     if report is not None:
-        say(f"Report: {outputs[1]}")
+        say(report_line(report))

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from redan.cli.common import Seed, progress_bar, say
+from redan.cli.common import ReportFolder, Seed, progress_bar, report_line, say
 
 Part = StrEnum("Part", "records nmap agent")
 
@@ -20,7 +20,7 @@ def lab(
         Option(min=0, max=5, metavar="0..5", help="One of nmap's timings. Repeatable.  [default: 2 to 5]"),
     ] = None,
     episodes: Annotated[int, Option(min=1, metavar="N", help="The agent's, of about a minute each.")] = 2,
-    out: Annotated[Path | None, Option(metavar="DIR", help="Write result.json and report.html here.")] = None,
+    out: ReportFolder = None,
     seed: Seed = 0,
 ) -> None:
     """Test a scan detector with real probes, in a private network that reaches nothing else."""
@@ -45,4 +45,4 @@ def lab(
     say(*document_lines(document(record)))
     if out is not None:
         folder.save(out, record, document(record))
-        say(f"Report: {out / 'report.html'}")
+        say(report_line(out))

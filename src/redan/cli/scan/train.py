@@ -77,7 +77,11 @@ def train(
 
 
 def _table(judged: "list[tuple[ScanDetector, Figures]]") -> list[str]:
-    rows = [("model", "F1", "live detection", "scans caught", "benign sources alarmed", "flows/s", "size")]
+    from redan.report.document import Table
+    from redan.report.text import lines
+
+    head = ("model", "F1", "live detection", "scans caught", "benign sources alarmed", "flows/s", "size")
+    rows = []
     for detector, figures in judged:
         rows.append(
             (
@@ -90,5 +94,4 @@ def _table(judged: "list[tuple[ScanDetector, Figures]]") -> list[str]:
                 f"{figures.size / 1000:,.0f} kB",
             )
         )
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
+    return lines([Table(head, rows)])
