@@ -94,7 +94,8 @@ def audit(
     `model` is a fitted object, a path, or a function from a batch of rows to scores. `X` is a NumPy
     array, a SciPy sparse matrix, a pandas or Polars frame, or the path of labelled data; `y` is 1 for
     malicious. `rules` is a file, a preset's name, or a dict shaped like the file. The other keywords
-    are the options of `redan audit`. Neither the model nor the data is altered.
+    are the options of `redan audit`. Neither the model nor the data is altered. Files are read in chunks,
+    and with `out` a stopped search resumes.
 
     `model` may also be the URL of a service that you run, which `api_key` to `max_queries` apply to.
     It may be what `redan.guard` returns, of which a copy is attacked; `guard` puts a new one round the model.
