@@ -102,8 +102,8 @@ def test_a_flood_does_not_flush_a_scanner(monkeypatch):
     monkeypatch.setattr(memory, "MOST_BUCKETS", 64)
     number = np.arange(60_000)
     flood = probe(Probe.SYN, Port.FILTERED, ts=START + 1.5 + number / 100, port=80, source=1 + number)
-    records = in_order(flood, slow_scan(2, 1, port=np.array([100, 101])), slow_scan(9, start=START + 60))
+    records = in_order(flood, slow_scan(2, 1, port=np.array([100, 101])), slow_scan(18, 30, start=START + 60))
     kept = Memory(EXACT, 0.5, 0)
-    alarms = kept.judge(records, np.zeros(len(records)))["alarm"]
-    assert records["source"][alarms].tolist() == [SCANNER]
+    opening = records[kept.judge(records, np.zeros(len(records)))["first"]]
+    assert opening[["source", "port"]].tolist() == [(SCANNER, 9)], "all 11 failures count, and make one alert"
     assert [len(table) for table in kept._tables] == [64, 64]

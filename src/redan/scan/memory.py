@@ -72,7 +72,8 @@ MOST_BUCKETS, _WAYS = 2**16, 8
 # An entry is free again once it `ends`. `over` is the reason of a tally that has passed its limit.
 _CONTACT = np.dtype([("key", "i8"), ("ends", "f8"), ("count", "i4"), ("over", "i4")])
 _TALLY = np.dtype([*_CONTACT.descr, ("since", "f8"), ("trail", "i8")])
-_MOST_COUNT = 2**30
+# A scan that has had its alert is kept as firmly as a tally of _SCAN_COUNT, or a flood would reopen it.
+_MOST_COUNT, _SCAN_COUNT = 2**30, 16
 # A busy client comes back to the same few dead hosts of a popular network, hour after hour.
 _SUBNET_LEAK = 8
 # Places in `marks`: the entries made in each table, and the latest time in microseconds.
@@ -208,7 +209,7 @@ def _judge(
         if verdict["reason"]:
             scan = _entry(tallies, source + 1, marks, _TALLIES)
             verdict["alarm"], verdict["first"] = True, scan["count"] == 0
-            scan["ends"], scan["count"] = marks[_CLOCK] / 1e6 + QUIET, min(scan["count"] + 1, _MOST_COUNT)
+            scan["ends"], scan["count"] = marks[_CLOCK] / 1e6 + QUIET, _SCAN_COUNT
     return len(records)
 
 
