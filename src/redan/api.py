@@ -269,7 +269,7 @@ def bitflip(
         labels.malicious, labels.benign, zeros, trust_pickle, container=_container(X), jobs=thread_count(jobs)
     )
     reading = {"label": label, "malicious": labels.malicious, "benign": labels.benign, "zeros": zeros}
-    given = inputs(model, X, **reading, trust_pickle=trust_pickle, index_base=index_base)
+    given = inputs(model, X, None, **reading, trust_pickle=trust_pickle, index_base=index_base)
     model, table = settle_base(model, _table(X, y, labels, index_base), options)
     result = bitflip_table(model, table, settings, options, progress)
     result.record["inputs"] = given

@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from redan.attacks.catalogue import Attack
+from redan.attacks.meter import Attack
 from redan.core.arrays import Bools, Floats, Ints, Matrix, take_columns, to_dense
 from redan.core.errors import InputError
 from redan.data.cicflowmeter import canonical

@@ -4,7 +4,6 @@ row a Gaussian over how far that model is off there.
 
 import numpy as np
 from scipy import sparse
-from scipy.optimize import minimize
 from scipy.special import expit, log_ndtr
 
 from redan.core.arrays import Bools, Floats, Ints, Matrix
@@ -41,6 +40,8 @@ class Shared:
             del self._answers[0]
 
     def fit(self) -> None:
+        from scipy.optimize import minimize
+
         count, width = self.rows.shape
         unedited = (np.arange(count), sparse.csr_array((count, width)), np.arange(count) >= self.benign)
         owners, parts, labels = zip(unedited, *self._answers, strict=True)
@@ -120,3 +121,13 @@ class Local:
         shared = design @ self.covariance[rows]
         variance = np.maximum(np.einsum("rck,rck->rc", shared, design, dtype=float), 0) + noise**2
         return shared, np.einsum("rck,rk->rc", design, self.mean[rows], dtype=float), variance
+
+
+def worth(cost: Floats, best: Floats, budget: float, ceiling: float) -> Floats:
+    """What an evasion at `cost` would gain a row whose cheapest so far costs `best`.
+
+    Getting within the budget counts for as much again. No row looks at edits dearer than `ceiling`.
+    """
+    reference = np.minimum(best, ceiling)
+    saving = np.maximum(reference - cost, 0) / np.maximum(reference, 1e-300)
+    return np.where(saving > 1e-3, saving, 0) + ((cost <= budget * (1 + 1e-9)) & (best > budget))

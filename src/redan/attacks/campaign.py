@@ -110,13 +110,3 @@ class Campaign:
             self.noisy, self.lead = True, np.isfinite(self.cost).astype(np.int64)
             self.trial, self.best = self.best, np.zeros(self.best.shape)
             self.cost = np.full(len(cohort), np.inf)
-
-
-def worth(cost: Floats, best: Floats, budget: float, ceiling: float) -> Floats:
-    """What an evasion at `cost` would gain a row whose cheapest so far costs `best`.
-
-    Getting within the budget counts for as much again. No row looks at edits dearer than `ceiling`.
-    """
-    reference = np.minimum(best, ceiling)
-    saving = np.maximum(reference - cost, 0) / np.maximum(reference, 1e-300)
-    return np.where(saving > 1e-3, saving, 0) + ((cost <= budget * (1 + 1e-9)) & (best > budget))

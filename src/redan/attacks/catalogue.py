@@ -1,24 +1,10 @@
 """The attacks by name. A new one is a module of this package with a list named ATTACKS."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal
-
-from redan.attacks.meter import Claims, Grant, Meter
+from redan.attacks.meter import Attack, Claims, Grant, Meter
 from redan.core.discovery import declared
 
 # Redan's own attack for each access.
 OWN = {"labels": "label-search", "scores": "metered-score-search", "transfer": "substitute-search"}
-
-
-@dataclass(frozen=True)
-class Attack:
-    """What --attack can name."""
-
-    name: str
-    access: Literal["full", "scores", "labels", "transfer"]
-    # From a Meter and a Grant to Claims; with full access, from a Problem and a Table to a Search.
-    run: Callable[[Any, Any], Any]
 
 
 def published() -> dict[str, Attack]:

@@ -8,8 +8,7 @@ import numpy as np
 from scipy import sparse
 from scipy.special import expit, logit
 
-from redan.attacks.belief import Local, Shared
-from redan.attacks.campaign import worth
+from redan.attacks.belief import Local, Shared, worth
 from redan.attacks.crafting import flippable
 from redan.attacks.meter import Answers, Grant, Meter
 from redan.core.arrays import Bools, Floats, Ints, Matrix, cells_at, to_csr, to_dense

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -12,6 +12,16 @@ from redan.core.errors import InputError
 from redan.core.progress import Progress, silent
 from redan.rules.edits import Proposals, apply
 from redan.rules.threat import Threat
+
+
+@dataclass(frozen=True)
+class Attack:
+    """What --attack can name."""
+
+    name: str
+    access: Literal["full", "scores", "labels", "transfer"]
+    # From a Meter and a Grant to Claims; with full access, from a Problem and a Table to a Search.
+    run: Callable[[Any, Any], Any]
 
 
 @dataclass(frozen=True)

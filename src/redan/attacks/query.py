@@ -8,9 +8,8 @@ from itertools import islice
 
 import numpy as np
 
-from redan.attacks.catalogue import Attack
 from redan.attacks.crafting import flippable
-from redan.attacks.meter import Claims, Grant, Meter
+from redan.attacks.meter import Attack, Claims, Grant, Meter
 from redan.core.arrays import Bools, Floats, Ints, to_dense
 from redan.rules.edits import Proposals
 from redan.rules.threat import settle

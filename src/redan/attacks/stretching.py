@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from redan.attacks.campaign import worth
+from redan.attacks.belief import worth
 from redan.attacks.meter import Answers, Grant, Meter
 from redan.core.arrays import Bools, Floats, Ints, Matrix, take_columns, to_dense
 from redan.rules.edits import Proposals, apply

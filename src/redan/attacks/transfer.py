@@ -10,9 +10,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from redan.attacks.catalogue import Attack
 from redan.attacks.crafting import craft, suited
-from redan.attacks.meter import Claims, Grant, Meter, TooFewLabelsError
+from redan.attacks.meter import Attack, Claims, Grant, Meter, TooFewLabelsError
 from redan.core.arrays import Bools, Floats, Matrix
 from redan.core.spool import join_rows
 from redan.data.table import Table, numbered

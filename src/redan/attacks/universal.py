@@ -6,9 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from redan.attacks.catalogue import Attack
 from redan.attacks.crafting import flippable, gradient, permitted
-from redan.attacks.meter import Claims, Grant, Meter
+from redan.attacks.meter import Attack, Claims, Grant, Meter
 from redan.attacks.transfer import Transfer, learning_set, substitutes, transfer_examples, try_in_turn
 from redan.core.arrays import Floats, Ints, Matrix, cells_at, to_dense
 from redan.models.forms import Forest, Lowered
