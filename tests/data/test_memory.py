@@ -133,3 +133,10 @@ def test_dicts_that_list_what_a_row_has_read_as_json_lines_do():
     assert table.X.toarray().tolist() == [[1, 0], [0, 0], [1, 1]]
     with pytest.raises(InputError, match="every row as a dict"):
         table_from([{"a": 1}, [1]])
+
+
+def test_a_tensor_that_numpy_cannot_view_is_copied():
+    """One with gradients is refused by `np.asarray`, as one on a GPU is."""
+    torch = pytest.importorskip("torch")
+    table = table_from(torch.eye(2, requires_grad=True), torch.tensor([1.0, 0.0], requires_grad=True))
+    assert table.X.tolist() == [[1, 0], [0, 1]] and table.y.tolist() == [1, 0]

@@ -36,7 +36,7 @@ def table_from(X: Any, y: Any = None, labels: Labels = AUTOMATIC, *, need_labels
 def label_series(y: Any, height: int, source: str) -> pl.Series:
     values = _series("y", y) if _is_pandas(y) and y.ndim == 1 else y
     if not isinstance(values, pl.Series):
-        array = np.asarray(values)
+        array = _array(values)
         if array.ndim != 1 and array.shape[1:] != (1,):
             raise InputError(
                 f"{source}: y has shape {array.shape}. Give one label for each row, 1 for malicious."
@@ -76,7 +76,7 @@ def _sheet(X: Any) -> Sheet:
         return _from_pandas(X)
     if not sparse.issparse(X):
         try:
-            X = np.ma.filled(X.astype(np.float64), np.nan) if np.ma.isMaskedArray(X) else np.asarray(X)
+            X = np.ma.filled(X.astype(np.float64), np.nan) if np.ma.isMaskedArray(X) else _array(X)
         except (ValueError, TypeError) as error:
             raise InputError(f"{SOURCE}: X is not a table ({error}). Give rows of equal length.") from error
         if X.dtype.names:
@@ -88,6 +88,11 @@ def _sheet(X: Any) -> Sheet:
             return replace(Sheet.of_frame(SOURCE, pl.DataFrame(list(columns))), named=False)
     single, X = X.dtype == np.float32, numeric_matrix(X, SOURCE)
     return replace(Sheet.of_matrix(SOURCE, X, numbered(X.shape[1])), named=False, single=single)
+
+
+def _array(values: Any) -> np.ndarray:
+    # A PyTorch tensor may be on a GPU, or carry gradients.
+    return values.numpy(force=True) if hasattr(values, "requires_grad") else np.asarray(values)
 
 
 def _is_pandas(value: Any) -> bool:
