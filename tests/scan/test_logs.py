@@ -11,7 +11,7 @@ from redan.scan import logs, traffic
 from redan.scan.logs import Tally, read_log
 from redan.scan.probes import OUTCOMES
 from redan.scan.records import Proto, State, address_text, history_text, in_order, unsolicited
-from redan.scan.sensors import FIELDS, argus_history, from_argus, tcp_state
+from redan.scan.sensors import FIELDS, argus_history, converted, fields_in, tcp_state
 
 RECORDS = in_order(traffic.benign(0.3, 4), *(traffic.scan(style, 8, seed=3) for style in ("null", "udp")))
 RECORDS["label"] = 0
@@ -105,7 +105,10 @@ def test_other_files_are_refused(read, text, cause):
 
 
 def test_argus_frames_become_packets_and_ip_bytes():
-    records = from_argus(pl.read_csv(ARGUS.encode(), infer_schema=False))
+    frame = pl.read_csv(ARGUS.encode(), infer_schema=False)
+    columns = {field: frame[name] for field, name in fields_in(frame.columns, "flows").items()}
+    records, readable = converted(columns, "flows")
+    records = records[readable]
     names = ["proto", "state", "orig_pkts", "resp_pkts", "orig_ip_bytes", "resp_ip_bytes"]
     expected = [(0, State.RSTO, 2, 1, 80, 44), (1, State.S0, 1, 0, 66, 0), (2, State.OTH, 1, 0, 60, 0)]
     assert records[names].tolist() == expected

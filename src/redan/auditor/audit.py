@@ -7,7 +7,7 @@ from importlib.metadata import version
 from typing import Any, NoReturn
 
 from redan.auditor import freezing
-from redan.auditor.binding import Bound, bind_rules, open_for, own_threshold, refuse_constant
+from redan.auditor.binding import Bound, bind_rules, open_for, refuse_constant, threshold_in_force
 from redan.auditor.caveats import Noting, text_notes
 from redan.auditor.census import GRANTED_ROWS, SAMPLED, Census, Chunk, granted, take_census
 from redan.auditor.limited import Inquiry, fingerprinted
@@ -136,9 +136,7 @@ def _threshold(detector: Detector, benign: Values, settings: Settings, source: s
                 f"--fpr needs benign rows, and {source} has none. Add some, or give --threshold."
             )
         return benign.ranked([rank_at_fpr(benign.count, settings.fpr)])[0], "fpr"
-    if settings.threshold is not None:
-        return settings.threshold, "given"
-    threshold, origin = own_threshold(detector)
+    threshold, origin = threshold_in_force(detector, settings.threshold)
     if origin == "assumed" and settings.require is not None:
         raise InputError(
             "This model has no threshold of its own, and --require should not rest on an assumed one. "

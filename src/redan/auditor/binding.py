@@ -104,8 +104,10 @@ def bind_rules(model: Any, table: Table, options: Options, given: RulesSource) -
     return bound, rules, resolve(rules, bound.table, source)
 
 
-def own_threshold(detector: Detector) -> tuple[float, str]:
-    """The threshold to use when the user gives none, and where it comes from: "model" or "assumed"."""
+def threshold_in_force(detector: Detector, given: float | None = None) -> tuple[float, str]:
+    """The threshold in force, and where it comes from: "given", "model" or "assumed"."""
+    if given is not None:
+        return float(given), "given"
     if detector.threshold is not None:
         return float(detector.threshold), "model"
     return 0.5 if detector.probability else 0.0, "assumed"

@@ -37,7 +37,7 @@ def predict(
     """Score every row with a model."""
     import math
 
-    from redan.auditor.binding import bind, own_threshold, settle_base
+    from redan.auditor.binding import bind, settle_base, threshold_in_force
     from redan.auditor.predictions import write_predictions
     from redan.core.atomic import check_outputs, replacing
     from redan.core.errors import InputError
@@ -59,7 +59,7 @@ def predict(
     with progress_bar() as progress:
         table = stream_table(data, labels, need_labels=False, index_base=index_base, progress=progress)
         bound = bind(*settle_base(model, table, options), options)
-        threshold, origin = own_threshold(bound.detector) if threshold is None else (threshold, "given")
+        threshold, origin = threshold_in_force(bound.detector, threshold)
         with replacing(out) as (scratch,), opener(scratch, "wb") as file:
             found = write_predictions(bound, threshold, file, progress)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from redan.attacks.adv_bot import AdvBot
-from redan.auditor.binding import bind_rules, own_threshold
+from redan.auditor.binding import bind_rules, threshold_in_force
 from redan.auditor.settings import Settings
 from redan.core.arrays import Floats
 from redan.core.errors import InputError
@@ -58,7 +58,7 @@ def add_filter(
     parts, rng = split(table, seed=settings.seed), np.random.default_rng(settings.seed)
     bound, _, threat = bind_rules(model, table, options, rules)
     detector, (known, unseen) = bound.detector, map(bound.table.take, (parts.train, parts.test))
-    threshold = own_threshold(detector)[0] if settings.threshold is None else settings.threshold
+    threshold = threshold_in_force(detector, settings.threshold)[0]
     try:
         lowered = checked(detector, unseen.X, detector.score(unseen.X), ~threat.frozen, settings.seed)
     except NotLowerable as reason:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from redan.auditor.binding import open_for, own_threshold
+from redan.auditor.binding import open_for, threshold_in_force
 from redan.core.arrays import Ints, take_columns
 from redan.core.errors import InputError
 from redan.core.progress import Progress
@@ -96,9 +96,7 @@ def bitflip_table(
             f"The model gives every row of {table.source} the same score. Check that it was fitted on these "
             "columns; for XGBoost, try --zeros missing or --zeros value."
         )
-    threshold, origin = (
-        own_threshold(detector) if settings.threshold is None else (settings.threshold, "given")
-    )
+    threshold, origin = threshold_in_force(detector, settings.threshold)
     names = [table.names[column] for column in inputs] if detector.names is None else detector.names
     subject = subject_of(detector, take_columns(table.X, inputs), table.y, names, threshold, options)
 

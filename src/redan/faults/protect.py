@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from redan.auditor.binding import open_for, own_threshold
+from redan.auditor.binding import open_for, threshold_in_force
 from redan.core import container, sealing
 from redan.core.arrays import Matrix, take_columns
 from redan.core.errors import InputError
@@ -124,7 +124,7 @@ def _converted(detector: Detector, table: Table | None, threshold: float | None,
             f"Cannot protect {detector.description}: {reason}. Redan protects only what it can store as "
             "plain arrays: keep a checksum of this file instead."
         ) from None
-    cut, origin = own_threshold(detector) if threshold is None else (threshold, "given")
+    cut, origin = threshold_in_force(detector, threshold)
     lowered, own = in_double(exact), cut
     averages = all(step == Step("affine") for step in exact.link.steps)
     if isinstance(exact.form, Forest) and exact.form.precision == DOUBLE and averages:

@@ -79,17 +79,6 @@ def fields_in(columns: Iterable[str], source: str) -> dict[str, str]:
     return found
 
 
-def from_argus(frame: pl.DataFrame, source: str = "The Argus output") -> Records:
-    """Records from the columns of `ra -n -u -Z b -c , -s stime dur proto saddr sport daddr dport state ...`.
-
-    It needs `pkts bytes sbytes` too. With `spkts dpkts`, and `sappbytes dappbytes` of `argus -A`, nothing
-    is estimated. Flows without IP addresses, such as Argus's own status lines, are left out.
-    """
-    fields = fields_in(frame.columns, source)
-    records, readable = converted({field: frame[name] for field, name in fields.items()}, source)
-    return records[readable]
-
-
 def converted(columns: Mapping[str, pl.Series], source: str) -> tuple[Records, Bools]:
     """A record for each row of the fields' columns, and which of them could be read."""
     records = np.zeros(len(columns["ts"]), CONNECTION)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from redan.auditor.binding import bind, open_for, own_threshold, settle_base
+from redan.auditor.binding import bind, open_for, settle_base, threshold_in_force
 from redan.core import container
 from redan.core.arrays import Matrix, take_columns, to_csr, to_dense
 from redan.core.errors import InputError, IntegrityError
@@ -35,8 +35,7 @@ class Engine:
         library, X, table = _open(settings, options)
         if digest not in (None, library.digest):
             raise InputError(f"{settings.model} has changed since the service started. Restart the service.")
-        given = settings.threshold
-        self.threshold, self.origin = own_threshold(library) if given is None else (given, "given")
+        self.threshold, self.origin = threshold_in_force(library, settings.threshold)
         self.detector, lowered = _quickest(library, X, self.threshold, settings)
         scorers = [library] if self.detector is library else [library, self.detector]
         self._tests = [(scorer.score, X, scorer.score(X)) for scorer in scorers]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from redan.auditor.binding import bind, open_for, own_threshold
+from redan.auditor.binding import bind, open_for, threshold_in_force
 from redan.auditor.moving import refuse_fpr
 from redan.auditor.settings import Settings
 from redan.core.errors import InputError
@@ -31,16 +31,14 @@ def behind_guard(
         if (settings.threshold, settings.fpr) != (None, None):
             raise InputError("This guard has its threshold already. Leave out threshold and fpr.")
         guard = model.fork(table, options)
-        threshold, origin = guard.threshold, own_threshold(guard.model)
+        threshold, origin = guard.threshold, threshold_in_force(guard.model)
         return (
             as_target(guard),
             settings,
             _fields(threshold, origin[1] if threshold == origin[0] else "given"),
         )
     detector = open_for(model, table, settings.shown_in(options))
-    threshold, source = (
-        own_threshold(detector) if settings.threshold is None else (settings.threshold, "given")
-    )
+    threshold, source = threshold_in_force(detector, settings.threshold)
     if settings.fpr is not None:
         refuse_fpr(detector)
         bound = bind(detector, table, options)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from redan.auditor.binding import own_threshold
+from redan.auditor.binding import threshold_in_force
 from redan.core import limits
 from redan.core.arrays import Bools, Matrix
 from redan.core.errors import InputError
@@ -78,7 +78,7 @@ class Guard:
         if detector.stateful:
             raise InputError("This target remembers its queries already. Guard the model behind it.")
         self.model, self.settings, self.publish = detector, settings or GuardSettings(), publish
-        self.threshold = own_threshold(detector)[0] if threshold is None else float(threshold)
+        self.threshold = threshold_in_force(detector, threshold)[0]
         if not np.isfinite(self.threshold) or (detector.session and self.threshold != 0.5):
             raise InputError(
                 f"The threshold is {threshold!r}. Give a finite score, or none for a pool that moves."
