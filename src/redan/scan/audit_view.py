@@ -38,7 +38,7 @@ def document(record: Record) -> Document:
         )
     names = list(dict.fromkeys(one["attacker"] for one in attacks))
     series = [
-        (counted(count, "source"), [one["resolved"] for one in attacks if one["sources"] == count])
+        (counted(count, "source"), [round(one["resolved"], 1) for one in attacks if one["sources"] == count])
         for count in sources
     ]
     figures = Figures(
@@ -95,7 +95,13 @@ def strongest(attacks: Iterable[Record], sources: int) -> Record:
 def grounds(record: Record) -> list[tuple[str, str]]:
     """What a result rests on."""
     scans = len(record["unbounded"][0]["each"])
+    free = [
+        f"{one['attacker'].lower()} ({number(one['per_hour'])} an hour)"
+        for one in record["unbounded"]
+        if one["unseen"] and one["sources"] == record["sources"][0] and record["limits"]
+    ]
     return [
+        *([("Not stopped", f"A scanner that {', or '.join(free)}.")] if free else []),
         ("Resolved", RESOLVED),
         (
             "Simulated",
@@ -159,7 +165,7 @@ def _learning(agents: list[Record]) -> list[Section]:
     ]
     head = ("Agent", "Passed", "And resolved", "Clean episodes", "First probe passed", "First to pass")
     caption = (
-        "Probes in the last 50 episodes, of which 5% are still random. First probes are over all episodes."
+        "Probes in the last 50 episodes, with at least 5% random moves. First probes are over all episodes."
     )
     blocks: list[Block] = [
         Table((*head, "Probes", "Mean delay"), rows, caption),

@@ -60,14 +60,15 @@ class Scan:
         Only the simulator takes cover, or several probes at once.
         """
         each = move.cover + 1
+        at: Any = self.sent
+        sent: list[Any]
         if count * each == 1:
-            at: Any = self.sent
             port, sent = int(self._order[at]), [move.kind, move.payload, move.delay]
         else:
             at = np.arange(self.sent, self.sent + count).repeat(each)
             port, sent = self._order[at], [np.tile(part, count) for part in zip(*move.sends(), strict=True)]
         records = self._network.probe(at % self.job.sources, port, *sent)
-        flagged = self.monitor.observe(records)["alarm"].reshape(count, each).any(axis=1)
+        flagged: Any = self.monitor.observe(records)["alarm"].reshape(count, each).any(axis=1)
         resolved, alarms = resolves(move.kind, records[move.cover :: each]), int(np.count_nonzero(flagged))
         if not self.flagged:
             quiet = int(flagged.argmax()) if alarms else count
