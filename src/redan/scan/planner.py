@@ -31,13 +31,17 @@ def plan(detector: ScanDetector, job: Job, moves: Moves = KNOWING, seed: int = 0
         return most(move.kind, number) - run(detector, steady(move), job, [seed, 0, number]).resolved
 
     for rehearsals in REHEARSALS:
-        whole = {kind: sum(most(kind, at) for at in range(rehearsals)) for kind in {m.kind for m in moves}}
-        queue = sorted((-whole[move.kind], move.delay, move.cover, move, 0) for move in moves)
+        every, harm = frozenset(range(rehearsals)), [0] * rehearsals
+        whole = {kind: sum(most(kind, at) for at in every) for kind in {move.kind for move in moves}}
+        queue = sorted((-whole[move.kind], move.delay, move.cover, move, every) for move in moves)
         while True:
-            negated, delay, cover, move, done = queue[0]
-            if done == rehearsals:
+            negated, delay, cover, move, left = queue[0]
+            if not left:
                 break
-            heapq.heapreplace(queue, (negated + lost(move, done), delay, cover, move, done + 1))
+            # The rehearsal that cost other moves most is the likeliest to drop this one early.
+            number = max(left, key=harm.__getitem__)
+            harm[number] += lost(move, number)
+            heapq.heapreplace(queue, (negated + lost(move, number), delay, cover, move, left - {number}))
         if -negated < rehearsals * job.ports:
             break
     return move
