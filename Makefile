@@ -1,10 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint lowest
 
 demo: .venv/core .venv/kernels
-	$(BIN)/redan demo
+	$(BIN)/redan demo --out demo
 	@echo "To run these, first: . $(BIN)/activate"
 
 test: .venv/test .venv/kernels
@@ -15,6 +15,18 @@ lint: .venv/test
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
+
+# The tests, with each library at its lower bound in pyproject.toml. A copy of the tree keeps that Numba's
+# cache apart. XGBoost's bound is tested on its CPU build, and PyTorch stays at the tests' version.
+lowest:
+	rm -rf .venv-lowest && $(PYTHON) -m venv .venv-lowest && mkdir .venv-lowest/tree
+	cp -r benchmarks docs src tests LICENSE Makefile README.md pyproject.toml .venv-lowest/tree
+	sed -n '/^dependencies/,/^all =/p' pyproject.toml | grep -oE '"[^"]+>=[0-9.]+' \
+	  | sed -E '/"torch/d; s/"|\[.*\]//g; s/>=/==/' > .venv-lowest/pins
+	.venv-lowest/bin/pip install --quiet torch==2.13.0
+	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/pins --editable '.venv-lowest/tree[test]'
+	.venv-lowest/bin/pip install --quiet --no-deps $$(sed -n 's/^xgboost/&-cpu/p' .venv-lowest/pins)
+	cd .venv-lowest/tree && ../bin/pytest -n auto --dist loadfile $(TESTS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
