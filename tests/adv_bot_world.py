@@ -28,3 +28,21 @@ def flows(rows=400, seed=0):
     )
     rate = pl.when(pl.col("Dur") > 0).then((pl.col("Out") + pl.col("In")) / pl.col("Dur"))
     return frame.with_columns(Rate=rate, Tos=pl.Series(rng.integers(3, size=rows) * 8.0), label=pl.Series(y))
+
+
+def binetflow(path, capture, seed):
+    """Synthetic flows in CTU-13's layout. One in ten is UDP, and lasts far longer than any other."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    udp, bot = pl.int_range(pl.len()) % 20 < 2, pl.lit(f"flow=From-Botnet-V{capture}-TCP")
+    flows(300, seed).select(
+        Dur=pl.col("Dur") + 1000 * udp,
+        Proto=pl.when(udp).then(pl.lit("udp")).otherwise(pl.lit("tcp")),
+        SrcAddr=pl.lit("192.0.2.1"),
+        Sport=1000 + 200 * pl.int_range(pl.len()),
+        Dport=pl.lit(80),
+        sTos="Tos",
+        TotPkts="Pkts",
+        TotBytes=pl.col("Out") + pl.col("In"),
+        SrcBytes="Out",
+        Label=pl.when(pl.col("label") == 1).then(bot).otherwise(pl.lit("flow=From-Normal")),
+    ).write_csv(path)

@@ -4,6 +4,8 @@ import numpy as np
 import polars as pl
 from outside_attacks import flow_columns
 
+from redan.defenses.methods import minmax, pieces, retrain
+
 FLOW = ["Dur", "TotPkts", "SrcBytes", "DstBytes", "Total", "ByteRate", "PacketRate", "Size"]
 FLOW_RULES = {
     "combine": "max",
@@ -38,3 +40,10 @@ def flows(rows, seed=0):
     factors = np.where(y[:, None], probes, benign)
     factors[:, 1:] = np.floor(factors[:, 1:])
     return pl.DataFrame(flow_columns(factors), FLOW), y.astype(np.int8)
+
+
+def small_fits(monkeypatch):
+    monkeypatch.setattr(pieces, "MEMBERS", 2)
+    monkeypatch.setattr(pieces, "PIECES", 16)
+    monkeypatch.setattr(minmax, "STEPS", 50)
+    monkeypatch.setattr(retrain, "ROUNDS", 1)

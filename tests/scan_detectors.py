@@ -4,6 +4,8 @@ from functools import cache
 
 import numpy as np
 
+from redan.scan import attackers, audit, harden, planner, training
+from redan.scan.moves import KNOWING, PAPER
 from redan.scan.probes import Port, Probe, probe
 from redan.scan.traffic import START
 from redan.scan.training import fit, simulated
@@ -22,3 +24,22 @@ def small(kind="trees"):
 def slow_scan(count=30, delay=60.0, kind=Probe.SYN, start=START, **ends):
     ends = {"port": 1 + np.arange(count)} | ends
     return probe(kind, Port.CLOSED, ts=start + delay * np.arange(count), **ends)
+
+
+def little_work(monkeypatch):
+    """Give the scan commands few moves and little traffic."""
+    plan = planner.plan
+    few = {PAPER: PAPER[::50], KNOWING: KNOWING[:2] + KNOWING[-12:-10]}
+    monkeypatch.setattr(
+        attackers, "plan", lambda d, job, moves, seed: plan(d, job, few.get(moves, moves), seed)
+    )
+    monkeypatch.setattr(planner, "REHEARSALS", (2,))
+    monkeypatch.setattr(harden, "KNOWING", KNOWING[::20])
+    for module in (audit, harden):
+        monkeypatch.setattr(module, "false_alerts", lambda detector, _: alerts(detector))
+    monkeypatch.setattr(training, "simulated", lambda **_: corpus())
+
+
+def alerts(detector):
+    benign = corpus().records[corpus().records["label"] == 0]
+    return float(detector.monitor().observe(benign)["first"].sum())

@@ -3,30 +3,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from scan_detectors import corpus, small
+from scan_detectors import little_work, small
 
-from redan.scan import attackers, audit, harden, planner, training
+from redan.scan import attackers, audit
 from redan.scan.detector import open_detector
-from redan.scan.moves import KNOWING, PAPER
 
 
 @pytest.fixture(autouse=True)
-def little_work(monkeypatch):
-    plan = planner.plan
-    few = {PAPER: PAPER[::50], KNOWING: KNOWING[:2] + KNOWING[-12:-10]}
-    monkeypatch.setattr(
-        attackers, "plan", lambda d, job, moves, seed: plan(d, job, few.get(moves, moves), seed)
-    )
-    monkeypatch.setattr(planner, "REHEARSALS", (2,))
-    monkeypatch.setattr(harden, "KNOWING", KNOWING[::20])
-    for module in (audit, harden):
-        monkeypatch.setattr(module, "false_alerts", lambda detector, _: alerts(detector))
-    monkeypatch.setattr(training, "simulated", lambda seed: corpus())
-
-
-def alerts(detector):
-    benign = corpus().records[corpus().records["label"] == 0]
-    return float(detector.monitor().observe(benign)["first"].sum())
+def brief(monkeypatch):
+    little_work(monkeypatch)
 
 
 def test_an_audit_is_saved_shown_again_and_repeated(run):

@@ -6,20 +6,16 @@ import onnxruntime
 import polars as pl
 import pytest
 import xgboost
-from hardening_worlds import FLOW_RULES, apps, flows
+from hardening_worlds import FLOW_RULES, apps, flows, small_fits
 from scipy import sparse
 
 import redan
 from redan.cli import main
-from redan.defenses.methods import minmax, pieces, retrain
 
 
 @pytest.fixture(autouse=True)
-def small_fits(monkeypatch):
-    monkeypatch.setattr(pieces, "MEMBERS", 2)
-    monkeypatch.setattr(pieces, "PIECES", 16)
-    monkeypatch.setattr(minmax, "STEPS", 50)
-    monkeypatch.setattr(retrain, "ROUNDS", 1)
+def brief(monkeypatch):
+    small_fits(monkeypatch)
 
 
 def harden(X, y, method, rules="add-only"):

@@ -4,7 +4,7 @@ import sys
 import numpy as np
 import polars as pl
 import pytest
-from adv_bot_world import flows
+from adv_bot_world import binetflow, flows
 
 from redan.cli import main
 from redan.cli.report import report as rebuild
@@ -16,24 +16,6 @@ from redan.rules.schema import Rules
 from redan.studies import adv_bot
 from redan.studies.adv_bot.flows import find_corpora
 from redan.studies.adv_bot.paper import SECTIONS
-
-
-def binetflow(path, capture, seed):
-    """Synthetic flows in CTU-13's layout. One in ten is UDP, and lasts far longer than any other."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    udp, bot = pl.int_range(pl.len()) % 20 < 2, pl.lit(f"flow=From-Botnet-V{capture}-TCP")
-    flows(300, seed).select(
-        Dur=pl.col("Dur") + 1000 * udp,
-        Proto=pl.when(udp).then(pl.lit("udp")).otherwise(pl.lit("tcp")),
-        SrcAddr=pl.lit("192.0.2.1"),
-        Sport=1000 + 200 * pl.int_range(pl.len()),
-        Dport=pl.lit(80),
-        sTos="Tos",
-        TotPkts="Pkts",
-        TotBytes=pl.col("Out") + pl.col("In"),
-        SrcBytes="Out",
-        Label=pl.when(pl.col("label") == 1).then(bot).otherwise(pl.lit("flow=From-Normal")),
-    ).write_csv(path)
 
 
 @pytest.fixture
