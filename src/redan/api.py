@@ -137,10 +137,10 @@ def audit(
         if not isinstance(model, Guarded):
             model, table = settle_base(model, table, settings.shown_in(options))
         if guard:
-            table = granted(table, seed)
+            table = granted(table, seed, side=True)
             model, settings, behind = behind_guard(model, table, settings, options)
         if isinstance(model, Remote):
-            table, settings = within_cap(model, granted(table, seed), settings)
+            table, settings = within_cap(model, granted(table, seed, side=True), settings)
         result = audit_table(model, table, rules, settings, options, progress, site)
         result.record.update(behind, inputs=given)
         if folder is not None:

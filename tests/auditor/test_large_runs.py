@@ -6,11 +6,14 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import polars as pl
 import pytest
+from report_worlds import line
 from sklearn.linear_model import LogisticRegression
 from small_chunks import small_chunks
 
@@ -18,6 +21,7 @@ import redan
 from redan.auditor import census, cluster, journal, predictions, result, runner, summary
 from redan.cli.predict import predict
 from redan.data import read_table
+from redan.models.detector import Options
 from redan.models.load import as_detector
 from redan.search.flips.search import FlipSearch
 from redan.training.fit import train
@@ -165,6 +169,61 @@ def test_only_the_same_inputs_resume(change, world, tmp_path, monkeypatch, searc
     found = audit(world, **options)
     assert sum(searched) == found.summary["detected"] + (0 if change == "nothing" else before)
     assert found.rows.equals(audit(world, **options | {"out": None}).rows)
+
+
+def test_a_looser_bound_on_a_derived_column_keeps_no_proof(world, tmp_path):
+    def options(most):
+        features = [
+            {"names": "f0", "allow": "increase", "price": 1},
+            {"names": "f1", "allow": "none", "max": most},
+        ]
+        rules = {"derived": {"f1": "f0"}, "features": features}
+        model, X = line([0, -1], 10), np.full((400, 2), 2.0)
+        return {"model": model, "X": X, "y": np.ones(400), "rules": rules, "budget": 20, "out": tmp_path}
+
+    assert audit(world, **options(6)).summary["proven"] == 400
+    interrupt(world, **options(6))
+    assert audit(world, **options(100)).summary["evaded"] == 400
+
+
+class Rule:
+    """Its pickle holds none of this."""
+
+    passes = 99
+
+    def __call__(self, X):
+        return 1.0 * (X.sum(axis=1) < self.passes)
+
+
+def test_a_pickle_whose_code_changed_keeps_no_proof(world, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "house", SimpleNamespace(Rule=Rule))
+    monkeypatch.setattr(Rule, "__module__", "house")
+    (tmp_path / "rule.pkl").write_bytes(pickle.dumps(Rule()))
+    options = {"model": tmp_path / "rule.pkl", "X": np.zeros((400, 2)), "y": np.ones(400), "threshold": 0.5}
+    options |= {"trust_pickle": True, "out": tmp_path / "run"}
+    monkeypatch.setattr("redan.auditor.audit.refuse_constant", lambda *_: None)
+    interrupt(world, **options)
+    monkeypatch.setattr(Rule, "passes", 1)
+    assert audit(world, **options).summary["evaded"] == 400
+
+
+def test_a_guarded_model_reads_its_identifier_column_in_any_chunks(world, tmp_path, monkeypatch):
+    pl.read_csv(world / "data.csv").with_columns(dst_port=443).write_csv(tmp_path / "ports.csv")
+    rules = {"default": "none", "features": [{"names": "c0", "allow": "both", "binary": True}]}
+    options = {
+        "model": line([3, 0.001], names=("c0", "dst_port")),
+        "X": tmp_path / "ports.csv",
+        "rules": rules,
+    }
+    whole = audit(world, guard=True, limit=5, queries=3, **options)
+    small_chunks(monkeypatch, 20_000)
+    assert audit(world, guard=True, limit=5, queries=3, **options).record == whole.record
+
+
+def test_a_worker_that_cannot_open_the_model_says_so():
+    recipe = cluster.Recipe(version("redan"), b"no model", None, Options(), None, None, None)
+    with pytest.raises(redan.InputError, match=r"A worker cannot open .* weights inside"):
+        recipe.build()
 
 
 def test_a_damaged_journal_is_followed_only_up_to_the_damage(world, tmp_path, monkeypatch, searched):

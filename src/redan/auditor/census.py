@@ -86,11 +86,15 @@ def scored_rows(table: Table) -> int:
     return min(SCORED_ROWS, max(1024, SCORED_CELLS // len(table.names)) if dense else SCORED_ROWS // 4)
 
 
-def granted(table: Table, seed: int) -> Table:
-    """The table in memory, for the attacks that learn from it: a seeded sample, if it is very large."""
+def granted(table: Table, seed: int, side: bool = False) -> Table:
+    """The table in memory, for the attacks that learn from it: a seeded sample, if it is very large.
+
+    One that is yet to be bound to a model needs its `side`, since the model may read a column of it.
+    """
     if max(table.counts) <= GRANTED_ROWS:
-        return table if table.whole is None else table.gather()
-    sample = table.gather(*(_sample(count, GRANTED_ROWS, seed) for count in table.counts))
+        return table if table.whole is None else table.gather(side=side)
+    benign, malicious = (_sample(count, GRANTED_ROWS, seed) for count in table.counts)
+    sample = table.gather(benign, malicious, side)
     return replace(sample, notes=(*table.notes, SAMPLED))
 
 

@@ -55,7 +55,13 @@ class Recipe:
             model = self.model
             if isinstance(model, bytes):
                 (model := Path(folder, "model")).write_bytes(self.model)
-            detector = as_detector(model, replace(self.options, jobs=1))
+            try:
+                detector = as_detector(model, replace(self.options, jobs=1))
+            except InputError as error:
+                raise InputError(
+                    f"A worker cannot open its copy of the model ({first_line(error)}). It is sent one file "
+                    "alone: save the model with its weights inside, and install its library on every worker."
+                ) from error
         if detector.digest != self.digest:
             raise InputError("The model's file changed while the audit ran. Repeat the command.")
         noting = Noting(reading_columns(detector, self.source, self.problem.threat.names).score)

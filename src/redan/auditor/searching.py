@@ -90,12 +90,18 @@ class Searching:
         return parts
 
     def _journal(self, problem: Problem, search: Search) -> Journal | None:
-        """Equal scores on the data do not make two models the same. Their files or their forms must be."""
-        if self.site.folder is None or not (problem.lowered or self.bound.detector.digest):
+        """Equal scores on the data do not make two models the same. Their files or their forms must be.
+
+        A pickle's file is not enough: it only names the code that it runs.
+        """
+        bound, table = self.bound, self.bound.table
+        by_file = bound.detector.digest and not bound.options.trust_pickle
+        if self.site.folder is None or not (problem.lowered or by_file):
             return None
         form = hashlib.sha256(pickle.dumps(problem.lowered)).hexdigest()
-        first = len(self.census.chunks[0].rows)
-        return Journal(self.site.folder, [self.inputs, self.census.behaviour(), form, search.name, first])
+        # What the data's digest leaves out.
+        shape = [len(self.census.chunks[0].rows), table.dtype.__name__, list(table.categories)]
+        return Journal(self.site.folder, [self.inputs, self.census.behaviour(), form, search.name, shape])
 
     def _tasks(self, threshold: float, journal: Journal | None) -> Iterator[Task]:
         total, done = self.census.audited.above(threshold), journal.rows if journal else 0

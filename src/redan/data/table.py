@@ -129,17 +129,19 @@ class Table:
         chunks = (replace(chunk, X=make(chunk)) for chunk in self.chunks(side))
         return replace(self, **changes).over(Whole(chunks, self.whole.side))
 
-    def gather(self, benign: Ints | None = None, malicious: Ints | None = None) -> Self:
+    def gather(self, benign: Ints | None = None, malicious: Ints | None = None, side: bool = False) -> Self:
         """In memory, the rows of each class that have these sorted places in it. None takes them all."""
-        parts = [chunk.take(index) for chunk, index in self.picks(benign, malicious)]
+        parts = [chunk.take(index) for chunk, index in self.picks(benign, malicious, side)]
         X, y, rows = (join_rows([getattr(part, name) for part in parts]) for name in ("X", "y", "rows"))
         sides = [part.side for part in parts if part.side is not None]
         return replace(parts[0], X=X, y=y, rows=rows, side=join_rows(sides) if sides else None)
 
-    def picks(self, benign: Ints | None, malicious: Ints | None) -> Iterator[tuple[Self, Ints]]:
+    def picks(
+        self, benign: Ints | None, malicious: Ints | None, side: bool = False
+    ) -> Iterator[tuple[Self, Ints]]:
         """Each chunk, with the positions in it of the rows that `gather` would take."""
         seen = [0, 0]
-        for chunk in self.chunks():
+        for chunk in self.chunks(side):
             taken = np.ones(len(chunk), bool)
             for label, places in enumerate((benign, malicious)):
                 if places is not None:

@@ -214,4 +214,12 @@ def as_resolved(rules: Rules, threat: Threat) -> dict[str, Any]:
         features.append(entry | {"binary": binary} | ({} if binary else {"integer": integer} | bounds))
         features[-1] |= {"names": names} | ({"says": list(says)} if says else {})
     written = rules.model_dump(exclude_none=True, exclude={"budget"})
+    if ranges := [
+        f"{threat.names[column]} {sign} {float(end)!r}"
+        for column, _ in threat.derived
+        for sign, end in ((">=", threat.low[column]), ("<=", threat.high[column]))
+        if np.isfinite(end)
+    ]:
+        # A derived column is not free, but its `min` and `max` still rule out edits.
+        written["derived_ranges"] = sorted(ranges)
     return {"source": threat.source} | written | {"default": "none", "features": features}
