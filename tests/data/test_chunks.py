@@ -100,6 +100,15 @@ def test_several_files_with_other_spellings_and_repeated_headers(tmp_path):
     assert both(tmp_path)[0].skipped == {"repeated header": 1}
 
 
+@pytest.mark.parametrize("word", ["-", "none"])
+def test_a_text_value_that_reads_as_missing_is_kept_until_other_text_comes(word, tmp_path):
+    frame(c=late([word], "http"), d=late([word], "2.5")).write_csv(tmp_path / "1.csv")
+    frame(c=late([word], word), d=late(["1", word], "3")).write_csv(tmp_path / "2.csv")
+    table = both(tmp_path)[1]
+    assert set(table.categories["c"]) == {word, "http"} and table.gaps == {"d"}
+    assert np.nansum(table.X[:, table.position["d"]]) == 2.5 + ROWS / 2 + 3
+
+
 @pytest.mark.parametrize("last", ["0:1", "9:2"])
 def test_svmlight_has_one_base_and_width(last, tmp_path):
     (tmp_path / "t.svm").write_text("1 2:1 3:1\n0 1:1\n" * 600 + f"1 {last}\n")

@@ -48,6 +48,10 @@ def _whole_records(chunks: Iterable[bytes], source: str) -> Iterator[bytes]:
         yield pending
 
 
+def _all_missing(column: pl.Series) -> bool:
+    return column.unique().to_frame().select(is_missing(pl.first()).all()).item()
+
+
 class _Parser:
     """Parses one file's chunks in order. Polars gets positions for names: it reads some as patterns."""
 
@@ -63,6 +67,8 @@ class _Parser:
         self.decimal_comma = False
         # For each numeric column, the word that it was last seen to use for a missing cell.
         self.nulls: dict[str, str] = {}
+        # The columns with such a word and no number. They stay text: a later row may make the word a value.
+        self.blank: set[int] = set()
 
     def parse(self, chunk: bytes) -> Sheet:
         chunk, lines = self._without_blank_lines(chunk)
@@ -154,7 +160,7 @@ class _Parser:
 
     def _typed(self, chunk: bytes, lines: Ints, columns: list[int]) -> Sheet | None:
         """The quick route, for clean rows whose types are known."""
-        text = self.apart | (self.text or set())
+        text = self.apart | self.blank | (self.text or set())
         if text.issuperset(columns) or (self.decimal_comma and b"." in chunk):
             return None
         frame = self._polars(
@@ -162,6 +168,9 @@ class _Parser:
         )
         if frame is None or all(column.has_nulls() for column in frame):
             return None
+        if filled := {at for at in self.blank.intersection(columns) if not _all_missing(frame[str(at)])}:
+            self.blank -= filled
+            return self._typed(chunk, lines, columns)
         names = self.dialect.names
         loose = pl.DataFrame([frame.drop_in_place(str(at)).alias(names[at]) for at in columns if at in text])
         block = compact(frame.to_numpy(order="c", writable=True))
@@ -198,10 +207,12 @@ class _Parser:
         wrong = (unread & ~read["missing"]).to_numpy().reshape(shape).any(axis=1)
         self.text.update(columns[place] for place in np.flatnonzero(wrong))
         words = (unread & (flat != "").fill_null(False)).to_numpy().reshape(shape)
+        numberless, self.blank = unread.to_numpy().reshape(shape), set()
         for place in np.flatnonzero(words.any(axis=1)).tolist():
             if columns[place] not in self.text:
                 self.nulls[str(columns[place])] = flat[place * height + int(words[place].argmax())]
-        names, text = self.dialect.names, self.apart | self.text
+                self.blank.update([columns[place]] if numberless[place].all() else [])
+        names, text = self.dialect.names, self.apart | self.blank | self.text
         numeric = [at not in text for at in columns]
         block = compact(np.array(read["value"].to_numpy().reshape(shape)[numeric].T, order="C"))
         loose = [
