@@ -1,7 +1,8 @@
 import copy
 
+import numpy as np
 import pytest
-from report_worlds import audit, line
+from report_worlds import WEIGHTS, audit, line
 
 import redan
 
@@ -41,6 +42,24 @@ def test_runs_that_asked_different_questions_are_not_ranked(term, options):
     assert "not ranked" in comparison._repr_html_()
     with pytest.raises(redan.InputError, match=f"differ in {term}"):
         comparison.ranking()
+
+
+def test_a_bound_on_a_derived_column_is_a_rule():
+    def run(most):
+        bound = {"names": "f", "allow": "none", "max": most}
+        return audit(rules={"default": "both", "derived": {"f": "e"}, "features": [bound]})
+
+    assert redan.compare(run(0.0), run(1.0)).differences == ["rules"] and "f \\<= 0.0" in run(0.0).markdown()
+
+
+def test_a_lazier_attacker_does_not_rank_a_random_model():
+    def run(effort):
+        rng = np.random.default_rng(0)
+        model = lambda rows: rows.to_numpy() @ WEIGHTS + rng.normal(size=len(rows))  # noqa: E731
+        return audit(model, threshold=1.7, limit=5, effort=effort)
+
+    assert redan.compare(run(0.002), run(0.02)).differences == ["attacker"]
+    assert not redan.compare(run(0.002), run(0.002)).differences
 
 
 def test_only_what_changes_the_question_counts():

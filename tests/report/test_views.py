@@ -76,6 +76,7 @@ def test_matplotlib_waits_for_a_chart():
 
 def test_the_verdict_never_counts_open_rows_as_kept():
     record = audit().record
+    record["data"]["malicious"] = 100
 
     def verdict(proven, open_, **changes):
         counts = {
@@ -97,6 +98,20 @@ def test_the_verdict_never_counts_open_rows_as_kept():
     assert "every one" in verdict(90, 0) and "but none" in verdict(0, 0)
     assert "does not prove them safe" in verdict(0, 90, attack="adv-bot")
     assert "does NOT meet the required 40.0%" in verdict(20, 30, require=0.4)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"limit": 3, "budget": 0}, "100% of a sample of 3 malicious rows"),
+        ({"rules": {"default": "none"}}, "may change nothing"),
+        ({"rules": {"default": "increase"}}, "up to 2 features within the rules"),
+        ({"threshold": -100}, "It flags 100% of the benign rows"),
+        ({"access": "labels", "queries": 0, "threshold": 6}, "catches 2.1% of the malicious rows. 0 of 3"),
+    ],
+)
+def test_a_verdict_that_would_flatter_says_what_it_rests_on(options, words):
+    assert words in audit(**options).document().verdict and words not in audit().document().verdict
 
 
 def test_a_sampled_curve_claims_no_proof_between_its_samples():

@@ -21,12 +21,14 @@ from redan.report.document import (
     Tone,
 )
 from redan.report.folder import Record
-from redan.report.rules import cost_label, prices, rules_section, spending
+from redan.report.rules import cost_label, prices, restricts, rules_section, spending
 from redan.report.terminal import answers, assumptions, audit_lines, meanings
 from redan.training.metrics import wilson
 
 lines = audit_lines
 _MOST_FAMILIES, _MOST_BARS = 500, 8
+# Above this share of false positives the verdict names it: flagging everything cannot be evaded.
+_NOISY = 0.1
 
 
 def saved(record: Record, folder: Path) -> Document:
@@ -84,15 +86,17 @@ def _verdict(record: Record) -> str:
     summary = record["summary"]
     total, caught, proven = summary["malicious"], summary["detected"], summary["proven"]
     held, most = percent(proven, total), percent(proven + summary["open"], total)
-    attacker = f"an attacker may {spending(record['rules'], record['budget'])}"
-    verdict = f"This detector catches {percent(caught, total)} of the malicious rows"
+    may = spending(record["rules"], record["budget"])
+    may += " within the rules" * restricts(record["rules"], summary["frozen"])
+    attacker, audited = f"an attacker may {may}", _audited(record)
+    verdict = f"This detector catches {percent(caught, total)} of {audited}"
     if not caught:
-        verdict = "This detector catches none of the malicious rows, even unedited."
+        verdict = f"This detector catches none of {audited}, even unedited."
     elif not proves(record):
         who = "limited access" if "queries" in summary else f"the attack {record['attack']}"
-        verdict = (
-            f"{summary['evaded']:,} of {caught:,} caught rows were evaded by an attacker with {who}, who may "
-            f"{spending(record['rules'], record['budget'])}."
+        verdict += (
+            f". {summary['evaded']:,} of {caught:,} caught rows were evaded by an attacker with {who}, "
+            f"who may {may}."
         )
         verdict += "" if summary["evaded"] else " That does not prove them safe."
     elif proven == caught:
@@ -108,10 +112,18 @@ def _verdict(record: Record) -> str:
         verdict += f". When {attacker}, it keeps at most {most}, and none is proven."
     else:
         verdict += f". When {attacker}, it keeps at least {held}, proven, and at most {most}."
+    if summary["false_positives"] > _NOISY * summary["benign"]:
+        verdict += f" It flags {percent(summary['false_positives'], summary['benign'])} of the benign rows."
     if record["require"] is not None:
         met = "meets" if summary["proven_share"] >= record["require"] else "does NOT meet"
         verdict += f" It {met} the required {percent(record['require'])} proven."
     return verdict
+
+
+def _audited(record: Record) -> str:
+    total = record["summary"]["malicious"]
+    sampled = total < record["data"]["malicious"]
+    return f"a sample of {counted(total, 'malicious row')}" if sampled else "the malicious rows"
 
 
 def _figures(record: Record) -> Figures:
@@ -234,7 +246,7 @@ def _freezing(record: Record) -> list[Block]:
         "A freeze is real only if you can put the feature out of the attacker's reach."
     )
     whole = (
-        "The last column is the share of all malicious rows that stay caught, from proven to unbroken. "
+        f"The last column is the share of {_audited(record)} that stay caught, from proven to unbroken. "
         f"It is now {_scaled(summary, {'proven': 0, 'open': 0}, evaded)}."
     )
     if size < evaded:

@@ -88,6 +88,8 @@ def next_steps(record: Record) -> Section:
             rules=rules, budget=budget, fpr=record["fpr"] or 0.01, out="hardened.redan", report="hardening"
         )
         why = "Train a detector against these rules, best on all your labelled rows, and compare it:"
+        if given.get("family"):
+            why = f"Make sure that {given['family']!r} is not among its features. {why}"
         steps.append(Command(words, why))
     if floor := math.floor(100 * summary["proven_share"]) / 100:
         why = "Keep what is proven. In CI, this exits with 1 when a new model falls below it:"

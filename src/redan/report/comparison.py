@@ -24,9 +24,9 @@ _TERMS = {
     "sample": "Give the same --limit and --seed, or no --limit.",
     "rules": "Give the same --rules.",
     "budget": "Give the same --budget.",
-    "attacker": "Give the same --access, --queries and --attack.",
+    "attacker": "Give the same --access, --queries, --attack and --effort.",
 }
-_MOST_CURVES = 8
+_MOST_CURVES, _EVERY = 8, "every row"
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,7 +69,7 @@ def compare(*runs: Any) -> Comparison:
         named = {path_of(run) or f"run {number}": run for number, run in enumerate(runs, 1)}
     if len(named) < 2:
         raise InputError("There is nothing to compare. Give two or more different audits.")
-    compared = []
+    compared, asked = [], []
     for name, run in named.items():
         record = folder.read(Path(run, "result.json")) if path_of(run) else getattr(run, "record", None)
         with folder.reading(name):
@@ -79,6 +79,11 @@ def compare(*runs: Any) -> Comparison:
                     "and give the --out folders."
                 )
             compared.append(_run(name, record))
+            if record["access"] == "full" and "queries" in record["summary"]:
+                asked.append(f", {record['summary']['queries']['limit']:,} queries a row")
+    if len(asked) == len(compared):
+        # Models that answer at random are queried, by --effort. Fewer queries would pass for a better model.
+        compared = [run | {"attacker": run["attacker"] + n} for run, n in zip(compared, asked, strict=True)]
     return Comparison({"format": FORMAT, "kind": "comparison", "runs": compared})
 
 
@@ -92,7 +97,7 @@ def _run(name: str, record: Record) -> Record:
         "name": name,
         "model": str(record["model"]["description"]),
         "data": f"digest {record['digests']['data'][:16]}",
-        "sample": f"{summary['malicious']:,} rows, seed {record['seed']}" if sampled else "every row",
+        "sample": f"{summary['malicious']:,} rows, seed {record['seed']}" if sampled else _EVERY,
         "rules": f"digest {_rules_digest(record['rules'])}",
         "budget": f"{record['budget']:.10g}",
         "attacker": attacker
@@ -179,8 +184,9 @@ def _verdict(runs: list[Record]) -> str:
         )
         return f"Neither {best['name']} nor {second['name']} is shown to hold better: {why}."
     keeps = "is proven to keep" if best["proves"] else "keeps, against this attacker,"
+    rows = "malicious" if best["sample"] == _EVERY else "sampled"
     found = (
-        f"{keeps} {percent(least, best['malicious'])} of the malicious rows at {_alarms(best)} false "
+        f"{keeps} {percent(least, best['malicious'])} of the {rows} rows at {_alarms(best)} false "
         f"positives, where {second['name']} keeps at most {percent(most, best['malicious'])} at "
         f"{_alarms(second)}."
     )

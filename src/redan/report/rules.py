@@ -12,9 +12,18 @@ _MOST_ENTRIES, _MOST_NAMES = 200, 2_000
 
 def spending(rules: Record, budget: float) -> str:
     """What the budget lets an attacker do: "change up to 5 features"."""
+    if not _entries(rules):
+        return "change nothing"
     if _counts_features(rules):
         return f"change up to {counted(int(budget), 'feature')}"
     return f"spend up to {budget:g}"
+
+
+def restricts(rules: Record, frozen: list[str]) -> bool:
+    """Whether the rules forbid some edits that the budget would buy."""
+    ties = rules["constraints"] or rules.get("one_hot") or rules.get("derived_ranges")
+    narrow = any(entry["allow"] != "both" or {"min", "max"} & {*entry} for entry in _entries(rules))
+    return bool(frozen or ties or narrow)
 
 
 def cost_label(rules: Record) -> str:
@@ -61,7 +70,7 @@ def rules_section(rules: Record, frozen: list[str]) -> Section:
     formulas = [
         f"{name} = {text}" for key in ("derived", "terms") for name, text in rules.get(key, {}).items()
     ]
-    if ties := [*rules["constraints"], *formulas]:
+    if ties := [*rules["constraints"], *rules.get("derived_ranges", ()), *formulas]:
         listed = [shortened(text, 500) for text in ties[:_MOST_ENTRIES]]
         listed += [f"and {len(ties) - len(listed):,} more"] * (len(listed) < len(ties))
         blocks.append(Section(f"Constraints and formulas ({len(ties):,})", [Bullets(listed)], folded=True))
