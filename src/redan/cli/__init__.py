@@ -26,6 +26,7 @@ from redan.cli import (
     watch,
 )
 from redan.core.errors import InputError, ProofError
+from redan.core.startup import own_process
 from redan.core.text import printable
 
 app = typer.Typer(
@@ -53,6 +54,8 @@ for command in (
 ):
     app.command()(command)
 app.add_typer(scan.app, name="scan")
+# These never train with XGBoost or LightGBM.
+_SCORING = {"predict", "audit", "bitflip", "protect", "serve"}
 
 
 def _show_version(wanted: bool) -> None:
@@ -77,6 +80,7 @@ def main() -> None:
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     # Collecting the libraries' objects on the way out would add tenths of a second to every run.
     atexit.register(gc.freeze)
+    own_process(trains=not _SCORING.intersection(sys.argv[1:2]))
     try:
         app(prog_name="redan")
     except InputError as error:

@@ -11,6 +11,7 @@ from typing import Any
 
 from redan.core import container, limits, sealing
 from redan.core.errors import InputError, first_line
+from redan.core.startup import without
 from redan.models.detector import Detector, Options
 from redan.models.files import packed, pickles
 from redan.models.libraries import libraries
@@ -90,7 +91,10 @@ def _open_archive(path: Path, head: bytes, options: Options) -> Detector:
         packed.check_archive(archive, path)
         names = {name.rpartition("/")[2] for name in archive.namelist()}
     if "schema.json" in names:
-        return _module("files.skops").open_file(path, options)
+        # skops lists scikit-learn's estimators by importing every module, its bridges to these among them.
+        with without("torch", "dask", "cupy", "jax", "pytest"):
+            reader = _module("files.skops")
+        return reader.open_file(path, options)
     if names & {"archive_format", "serialized_exported_program.json"}:
         return _module("torch").open_file(path, options)
     if "data.pkl" in names:

@@ -9,6 +9,7 @@ from scipy import sparse
 
 from redan.core.arrays import Floats, Ints, Matrix
 from redan.core.errors import InputError, listing, require
+from redan.core.startup import booster_library
 from redan.models.classes import class_notes, malicious_classes, own_threshold
 from redan.models.coding import Coding
 from redan.models.detector import Detector, NotLowerable, Options
@@ -42,7 +43,7 @@ def adapt(model: Any, options: Options) -> Detector:
 
 def open_bytes(data: bytes, options: Options) -> Detector:
     """A saved model. Raises ValueError if it is damaged."""
-    lightgbm = require("lightgbm", "A LightGBM model")
+    lightgbm = booster_library("lightgbm", "A LightGBM model")
     text = Text.read(data.decode(errors="replace"))
     return _detector(lightgbm.Booster(model_str=text.vetted()), text, options, None)
 

@@ -13,6 +13,7 @@ from scipy import sparse
 from redan.core import limits
 from redan.core.arrays import Floats, Ints, Matrix, blocks, stored, take_columns, to_dense
 from redan.core.errors import InputError, require
+from redan.core.startup import booster_library
 from redan.models.classes import class_notes, malicious_classes, own_threshold
 from redan.models.coding import Coding
 from redan.models.detector import Detector, NotLowerable, Options
@@ -122,7 +123,7 @@ def _predictor(
     document: Document, raw: bytearray, rounds: int | None, jobs: int
 ) -> Callable[[Any, bool], Any]:
     """The library at work on a copy of the booster, whose threads and device are Redan's to set."""
-    xgboost = require("xgboost", "An XGBoost model")
+    xgboost = booster_library("xgboost", "An XGBoost model")
     with warnings.catch_warnings(action="ignore"):
         booster = xgboost.Booster({"nthread": jobs}, model_file=raw)
         booster.set_param({"nthread": jobs, "device": "cpu"})
