@@ -9,7 +9,7 @@ from scipy import sparse
 
 from redan.core.arrays import Matrix, take_columns
 from redan.core.errors import InputError
-from redan.data.cells import THIN, WIDE, narrowed, to_numbers, to_text
+from redan.data.cells import THIN, WIDE, compact, narrowed, to_numbers, to_text
 from redan.data.table import indicator
 
 # Digits dressed with separators, a currency sign or a unit.
@@ -51,7 +51,7 @@ class Features:
         if len(self.pieces) == 1:
             return narrowed(take_columns(self.pieces[0], source))
         if any(map(sparse.issparse, self.pieces)) or self._is_thin():
-            X = sparse.hstack([sparse.csr_array(piece) for piece in self.pieces], format="csr")
+            X = sparse.hstack([sparse.csr_array(compact(piece)) for piece in self.pieces], format="csr")
             return narrowed(take_columns(X, source))
         X = np.zeros(
             (self.height, len(names)), np.result_type(np.uint8, *{piece.dtype for piece in self.pieces})

@@ -8,7 +8,7 @@ import polars as pl
 from scipy import sparse
 
 from redan.core import limits
-from redan.core.arrays import Matrix
+from redan.core.arrays import Matrix, blocks
 from redan.core.errors import InputError
 from redan.data.assemble import assemble
 from redan.data.cells import canonical_csr, narrowed
@@ -107,16 +107,27 @@ def _from_pandas(frame: Any) -> Sheet:
     thin = [getattr(kind, "fill_value", None) == 0 for kind in kinds]
     plain = thin if any(thin) else [isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in kinds]
     bulk = [at for at, name in enumerate(names) if plain[at] and not stands_apart(name)]
-    numbers = frame if len(bulk) == len(names) else frame.iloc[:, bulk]
     if any(thin) and bulk:
-        block = numbers.sparse.to_coo()
+        block = frame.iloc[:, bulk].sparse.to_coo()
     else:
-        block = np.ascontiguousarray(numbers.to_numpy(np.result_type(np.uint8, *{kinds[at] for at in bulk})))
+        block = _rows_of(frame, bulk, np.result_type(np.uint8, *{kinds[at] for at in bulk}))
+    X = numeric_matrix(block, SOURCE)
     rest = [_series(names[at], frame.iloc[:, at]) for at in sorted(set(range(len(names))) - set(bulk))]
-    sheet = Sheet.of_matrix(
-        SOURCE, numeric_matrix(block, SOURCE), [names[at] for at in bulk], pl.DataFrame(rest)
-    )
+    sheet = Sheet.of_matrix(SOURCE, X, [names[at] for at in bulk], pl.DataFrame(rest))
     return replace(sheet, columns=names, named=named, single=block.dtype == np.float32)
+
+
+def _rows_of(frame: Any, columns: list[int], dtype: np.dtype) -> np.ndarray:
+    """These columns in C order. Integers are often 0/1, so they are narrowed a few columns at a time."""
+    if dtype.kind == "f" or dtype.itemsize == 1:
+        numbers = frame if len(columns) == frame.shape[1] else frame.iloc[:, columns]
+        return np.ascontiguousarray(numbers.to_numpy(dtype))
+    cuts = list(blocks(len(columns), 4 * len(frame)))
+    pieces = [narrowed(frame.iloc[:, columns[cut]].to_numpy(dtype)) for cut in cuts]
+    rows = np.empty((len(frame), len(columns)), np.result_type(*{piece.dtype for piece in pieces}))
+    for cut, piece in zip(cuts, pieces, strict=True):
+        rows[:, cut] = piece
+    return rows
 
 
 def _series(name: str, column: Any) -> pl.Series:
