@@ -25,3 +25,18 @@ def test_redirected_rules_are_utf8_in_any_locale(run, monkeypatch):
         assert run("redan rules apps.csv")[0] == 0
     stdout.flush()
     assert tomllib.loads(stdout.buffer.getvalue().decode())["features"][0]["names"] == ["é権限"]
+
+
+@pytest.mark.parametrize("line", ["redan --help", "redan scan --help", "redan protect --help"])
+def test_help_cuts_no_summary_short_and_doubles_no_mark(run, monkeypatch, line):
+    monkeypatch.setenv("COLUMNS", "80")
+    usage, _, rest = run(line)[1].partition("\n")
+    assert "[[" not in usage and "...\n" not in rest
+
+
+def test_the_shell_completes_commands_and_options(run, monkeypatch):
+    monkeypatch.setenv("_REDAN_COMPLETE", "complete_bash")
+    for typed, expected in (("redan scan h", "harden"), ("redan audit --bu", "--budget")):
+        monkeypatch.setenv("COMP_WORDS", typed)
+        monkeypatch.setenv("COMP_CWORD", "2")
+        assert run("redan") == (0, f"{expected}\n")

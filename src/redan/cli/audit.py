@@ -22,7 +22,8 @@ def audit(
         str, Option(metavar="KIND", help="What the attacker sees: full, scores, labels or transfer.")
     ] = "full",
     queries: Annotated[
-        int | None, Option(metavar="N", help="With limited access, the queries a row (100; transfer 0).")
+        int | None,
+        Option(metavar="N", help="With limited access, the queries a row.  [default: 100; transfer, 0]"),
     ] = None,
     fingerprint: Annotated[
         bool,
@@ -66,7 +67,7 @@ def audit(
     timeout: common.QueryTimeout = 10,
     max_queries: common.MaxQueries = 50_000,
 ) -> None:
-    """Find the cheapest evasion of each malicious row, with its proof."""
+    """Find each malicious row's cheapest evasion, with a proof."""
     keywords = {name: value for name, value in locals().items() if name not in ("model", "data")}
     from redan import api
     from redan.auditor.journal import FOLDER

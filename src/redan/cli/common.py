@@ -22,9 +22,7 @@ ModelOrUrl = Annotated[
 QueryRate = Annotated[float, Option(metavar="N", help="For a URL: the most queries a second.")]
 QueryTimeout = Annotated[float, Option(metavar="SECONDS", help="For a URL: the longest wait for an answer.")]
 MaxQueries = Annotated[int, Option(metavar="N", help="For a URL: the most queries in all.")]
-DataFiles = Annotated[
-    list[Path], Argument(metavar="DATA...", help="Data files or folders, read as one table.")
-]
+DataFiles = Annotated[list[Path], Argument(metavar="DATA", help="Data files or folders, read as one table.")]
 Label = Annotated[str | None, Option(metavar="COLUMN", help="The label column, where it is not plain.")]
 Malicious = Annotated[list[str] | None, Option(metavar="VALUE", help="A malicious label. Repeatable.")]
 Benign = Annotated[list[str] | None, Option(metavar="VALUE", help="A benign label. Repeatable.")]
@@ -43,7 +41,11 @@ Threshold = Annotated[
 ]
 RulesFile = Annotated[
     str | None,
-    Option("--rules", metavar="FILE|PRESET", help="What the attacker may change; see `redan rules`."),
+    Option(
+        "--rules",
+        metavar="FILE|PRESET",
+        help="What the attacker may change: a file from `redan rules`, or a preset.",
+    ),
 ]
 Budget = Annotated[
     float | None, Option(metavar="COST", help="The most that the attacker spends.  [default: 10 on 0/1 data]")

@@ -8,11 +8,14 @@ from redan.cli.report import Markdown
 
 
 def compare(
-    folders: Annotated[list[Path], Argument(metavar="DIR...", help="The --out folders of audits.")],
+    folders: Annotated[list[Path], Argument(metavar="DIR", help="The --out folders of audits.")],
     out: ReportFolder = None,
     markdown: Markdown = False,
 ) -> None:
-    """Set audits side by side, and rank them if their data, rules, budget and attacker are the same."""
+    """Set audits side by side.
+
+    They are ranked if their data, rules, budget and attacker are the same.
+    """
     from redan.core.atomic import check_outputs
     from redan.report.comparison import compare, lines
 

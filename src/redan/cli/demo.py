@@ -15,7 +15,7 @@ def demo(
     seed: Seed = 0,
     jobs: Jobs = None,
 ) -> None:
-    """Generate synthetic Android apps, train a detector on them, and audit it."""
+    """Train a detector on synthetic Android apps, and audit it."""
     from redan import api
     from redan.auditor import result as results
     from redan.cli.train import summary

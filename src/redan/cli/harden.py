@@ -59,7 +59,10 @@ def harden(
     seed: Seed = 0,
     jobs: Jobs = None,
 ) -> None:
-    """Train a detector that is proven to hold against the rules, and show what that gains and costs."""
+    """Train a detector that is proven to hold against the rules.
+
+    Held-out rows show what that gains and costs.
+    """
     from redan.core.atomic import check_outputs, replacing
     from redan.core.threads import thread_count
     from redan.data import read_table, write_table

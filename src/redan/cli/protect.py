@@ -24,7 +24,7 @@ def protect(
     model: ModelFile,
     out: Annotated[Path, Option(metavar="FILE.redan", help="Where to save the protected model.")],
     data: Annotated[
-        list[Path] | None, Argument(metavar="[DATA...]", help="Rows on which to compare verdicts.")
+        list[Path] | None, Argument(metavar="DATA", help="Rows on which to compare verdicts.")
     ] = None,
     scrub: Annotated[
         bool, Option("--scrub", help="Clear the weights' spare low bits, and whatever they hide. Needs DATA.")

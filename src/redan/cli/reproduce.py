@@ -27,7 +27,7 @@ def reproduce(
     seed: Seed = 0,
     jobs: Jobs = None,
 ) -> None:
-    """Run a paper's experiments on the data at hand, and show its figures beside ours."""
+    """Run a paper's experiments, and show its figures beside ours."""
     import importlib
 
     from redan.core.atomic import check_outputs, replacing

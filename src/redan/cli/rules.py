@@ -15,7 +15,7 @@ def rules(
     benign: Benign = None,
     index_base: IndexBase = None,
 ) -> None:
-    """Print a rules file to edit: what an attacker may change, and at what price."""
+    """Draft rules: what an attacker may change, and at what price."""
     from redan.data import read_table
     from redan.rules.draft import draft
 

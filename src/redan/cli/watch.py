@@ -16,7 +16,7 @@ from redan.core.text import counted, printable
 def watch(
     model: Annotated[Path, Argument(metavar="MODEL", help="A detector from `redan scan train`.")],
     logs: Annotated[
-        list[Path], Argument(metavar="LOG...", help="Zeek's conn.log, Argus or TON_IoT flows, or a folder.")
+        list[Path], Argument(metavar="LOG", help="Zeek's conn.log, Argus or TON_IoT flows, or a folder.")
     ],
     follow: Annotated[
         bool, Option("--follow", "-f", help="Keep reading as the log grows and rotates, until stopped.")
@@ -26,7 +26,7 @@ def watch(
         Option(metavar="FILE.jsonl", help="Write the alerts here. With --follow they are appended."),
     ] = None,
 ) -> None:
-    """Find port scans in a connection log, and write one JSON alert for each."""
+    """Find port scans in a connection log, as JSON alerts."""
     from redan.core.atomic import check_outputs
     from redan.scan.logs import log_files
     from redan.scan.watch import Watcher

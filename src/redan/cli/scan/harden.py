@@ -33,7 +33,10 @@ def harden(
     seed: Seed = 0,
     jobs: Jobs = None,
 ) -> None:
-    """Train a detector against adaptive scanners, judge it with fresh ones, and show what each part buys."""
+    """Train a detector against adaptive scanners.
+
+    Fresh scanners judge it, and show what each part buys.
+    """
     from redan.core.atomic import check_outputs, replacing
     from redan.core.threads import thread_count
     from redan.report.commands import flags, path_of

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 Logs = Annotated[
     list[Path] | None,
-    Argument(metavar="[LOG...]", help="Zeek, Argus or TON_IoT logs.  [default: simulated traffic]"),
+    Argument(metavar="LOG", help="Zeek, Argus or TON_IoT logs.  [default: simulated traffic]"),
 ]
 ScanLabel = Annotated[list[str] | None, Option(metavar="VALUE", help="A scan's label. Repeatable.")]
 
@@ -38,7 +38,7 @@ def train(
     seed: Seed = 0,
     jobs: Jobs = None,
 ) -> None:
-    """Train a port-scan detector for `redan watch`, and judge it on held-out records."""
+    """Train a port-scan detector for `redan watch`, and judge it."""
     from redan.core.atomic import check_outputs
     from redan.core.threads import thread_count
     from redan.scan import training
