@@ -13,7 +13,7 @@ from small_chunks import small_chunks
 from redan.core import spool
 from redan.core.arrays import to_dense
 from redan.core.errors import InputError
-from redan.data import Labels, align, digest, label_column, read_table, stream_table, svmlight
+from redan.data import Labels, align, digest, label_column, read_table, stream_table, svmlight, to_frame
 from redan.rules.presets import PRESETS
 
 ROWS = 1200
@@ -214,3 +214,16 @@ def test_no_room_for_working_files_is_one_message(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path / "absent"))
     with pytest.raises(InputError, match="Set TMPDIR"):
         stream_table(tmp_path / "t.csv")
+
+
+@pytest.mark.parametrize("read", [read_table, stream_table])
+def test_a_text_column_that_starts_with_numbers_keeps_their_spelling(tmp_path, read):
+    codes = ["01", "1.0", "True", "1"] * (ROWS // 12) + ["01", *["red"] * 7] * (ROWS // 12)
+    rows = frame(code=codes)
+    rows.write_csv(tmp_path / "t.csv")
+    rows[: ROWS // 3].write_csv(tmp_path / "first.csv")
+    rows[ROWS // 3 :].rename({"code": "Code"}).write_csv(tmp_path / "second.csv")
+    for names in (["t.csv"], ["first.csv", "second.csv"]):
+        table = read([tmp_path / name for name in names]).gather()
+        assert table.categories == {"code": tuple(sorted(set(codes)))}
+        assert to_frame(table.X, table.names, table.categories)["code"].to_list() == codes

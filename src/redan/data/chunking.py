@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice, tee
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from redan.core.arrays import stored
 from redan.core.progress import Progress, silent
 from redan.core.spool import Spool
 from redan.data.assemble import assemble
+from redan.data.delimited import Typing
 from redan.data.labels import AUTOMATIC, Labels
 from redan.data.reading import Input, alike, read_parts, read_sheet
 from redan.data.sheet import Sheet
@@ -29,16 +31,18 @@ def stream_table(
     index_base: int | None = None,
     progress: Progress = silent,
 ) -> Table:
-    """The table that `read_table` gives, with its rows in `chunks`. The files are read once."""
+    """The table that `read_table` gives, with its rows in `chunks`."""
     given = Input.of(paths, index_base)
-    sheets = [read_sheet(paths, index_base)] if given.apps else _Sheets(given, progress)
+    sheets = (
+        [read_sheet(paths, index_base)] if given.apps else given.settled(partial(_Sheets, given, progress))
+    )
     return assemble(sheets, labels, need_labels=need_labels, from_file=True, progress=progress)
 
 
 class _Sheets:
     """The input in chunks, each with the columns and types that it would have in the whole sheet."""
 
-    def __init__(self, given: Input, progress: Progress) -> None:
+    def __init__(self, given: Input, progress: Progress, typing: Typing) -> None:
         self.given, self.lined = given, False
         # Each part, after the number of its file, and how many parts each chunk takes.
         self.parts, self.sizes = Spool[tuple[int, Sheet]](share=4), list[int]()
@@ -46,7 +50,7 @@ class _Sheets:
         self.files: list[tuple[int, str]] = []
         self.spellings: dict[int, dict[str, str]] = {}
         whole = None
-        ours, theirs = tee(form for form in self._read(progress) if len(form) or form.skipped)
+        ours, theirs = tee(form for form in self._read(progress, typing) if len(form) or form.skipped)
         for own, form in zip(ours, alike(theirs), strict=True):
             whole, pairs = _form(whole, form), zip(own.columns, form.columns, strict=True)
             self.spellings[len(self.files) - 1] = {old: new for old, new in pairs if old != new}
@@ -54,13 +58,13 @@ class _Sheets:
         self.form = replace(whole.filter(np.zeros(len(whole), bool)), skipped={})
         self.only = (list(self._chunks()) or [self.form]) if len(self) == 1 else None
 
-    def _read(self, progress: Progress) -> Iterator[Sheet]:
+    def _read(self, progress: Progress, typing: Typing) -> Iterator[Sheet]:
         """Spool each file's parts, and give its form."""
         cells, rows = CHUNK_CELLS, 0
         for file, path in enumerate(self.given.files):
             self.files.append((rows, str(path)))
             form = None
-            for part in read_parts(path, streamed=True):
+            for part in read_parts(path, typing, streamed=True):
                 if cells >= CHUNK_CELLS:
                     self.sizes.append(cells := 0)
                 self.parts.append((file, part))

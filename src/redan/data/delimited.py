@@ -2,7 +2,7 @@
 
 import csv
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import compress
 
 import numpy as np
@@ -25,8 +25,26 @@ _THOUSANDS = r"^\s*[-+]?[1-9]\d{0,2},\d{3}\s*$"
 _POINTED = r"^[-+]?[1-9]\d{0,2}(\.\d{3}){1,2}$"
 
 
-def read_delimited(source: str, chunks: Iterable[bytes], dialect: Dialect) -> Iterator[Sheet]:
-    parser = _Parser(source, dialect)
+@dataclass
+class Typing:
+    """How columns have been read, over all chunks and files. Letter case and padding do not count."""
+
+    text: set[str] = field(default_factory=set)
+    numeric: set[tuple[str, ...]] = field(default_factory=set)
+
+    def mixed(self) -> list[str]:
+        """Text columns that were also read as numbers, which loses spellings such as `01`."""
+        return sorted({name for names in self.numeric for name in names if _key(name) in self.text})
+
+
+def _key(name: str) -> str:
+    return name.strip().casefold()
+
+
+def read_delimited(
+    source: str, chunks: Iterable[bytes], dialect: Dialect, typing: Typing | None = None
+) -> Iterator[Sheet]:
+    parser = _Parser(source, dialect, typing or Typing())
     above = dialect.preamble
     for chunk in _whole_records(chunks, source) if dialect.quoted else chunks:
         while above and chunk:
@@ -55,16 +73,16 @@ def _all_missing(column: pl.Series) -> bool:
 class _Parser:
     """Parses one file's chunks in order. Polars gets positions for names: it reads some as patterns."""
 
-    def __init__(self, source: str, dialect: Dialect) -> None:
-        self.source, self.dialect = source, dialect
+    def __init__(self, source: str, dialect: Dialect, typing: Typing) -> None:
+        self.source, self.dialect, self.typing = source, dialect, typing
         self.line = dialect.preamble
         self.separator = dialect.separator.encode()
         self.all = range(len(dialect.names))
         self.outer = [at for at in self.all if at not in dialect.bits]
         self.apart = {at for at in self.outer if stands_apart(dialect.names[at])}
-        # The columns in which text has been seen; None until the first rows are read.
-        self.text: set[int] | None = None
-        self.decimal_comma = False
+        # The columns in which text has been seen.
+        self.text = {at for at in self.all if _key(dialect.names[at]) in typing.text}
+        self.begun = self.decimal_comma = False
         # For each numeric column, the word that it was last seen to use for a missing cell.
         self.nulls: dict[str, str] = {}
         # The columns with such a word and no number. They stay text: a later row may make the word a value.
@@ -72,9 +90,12 @@ class _Parser:
 
     def parse(self, chunk: bytes) -> Sheet:
         chunk, lines = self._without_blank_lines(chunk)
-        sheet = self._bits(chunk, lines) if self.dialect.bits and chunk else None
+        run = self.dialect.bits
+        sheet = self._bits(chunk, lines) if run and chunk and self.text.isdisjoint(run) else None
         if sheet is None:
             sheet = self._general(chunk, lines, list(self.all))
+        self.typing.text.update(_key(self.dialect.names[at]) for at in self.text)
+        self.typing.numeric.update([sheet.block_names] if len(sheet) else [])
         notes = (*self.dialect.notes, _COMMA_NOTE) if self.decimal_comma else self.dialect.notes
         return replace(sheet, columns=self.dialect.names, named=bool(self.dialect.header), notes=notes)
 
@@ -124,8 +145,8 @@ class _Parser:
         return replace(rest_of_row, block=block, block_names=names[run.start : run.stop], frame=frame)
 
     def _general(self, chunk: bytes, lines: Ints, columns: list[int]) -> Sheet:
-        if self.text is None:
-            self.text = set()
+        if not self.begun:
+            self.begun = True
             start = chunk[: chunk.find(b"\n", 2**14) + 1]
             if start and not start.count(b'"') % 2:
                 self._careful(start, lines[: start.count(b"\n")], columns)
@@ -160,7 +181,7 @@ class _Parser:
 
     def _typed(self, chunk: bytes, lines: Ints, columns: list[int]) -> Sheet | None:
         """The quick route, for clean rows whose types are known."""
-        text = self.apart | self.blank | (self.text or set())
+        text = self.apart | self.blank | self.text
         if text.issuperset(columns) or (self.decimal_comma and b"." in chunk):
             return None
         frame = self._polars(
@@ -203,7 +224,6 @@ class _Parser:
         """Columns, laid end to end, as numbers where they have no text. Later chunks gain from this."""
         read = flat.to_frame().select(value=number(pl.first()), missing=is_missing(pl.first()))
         unread, shape = read["value"].is_null(), (len(columns), height)
-        self.text = self.text or set()
         wrong = (unread & ~read["missing"]).to_numpy().reshape(shape).any(axis=1)
         self.text.update(columns[place] for place in np.flatnonzero(wrong))
         words = (unread & (flat != "").fill_null(False)).to_numpy().reshape(shape)

@@ -1,18 +1,18 @@
 """Tables from files: which files, in what format, and whether they belong together."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 from redan.core import limits
 from redan.core.errors import InputError, listing
 from redan.data import cicflowmeter, jsonlines, nested, svmlight, zeek
 from redan.data.assemble import assemble
 from redan.data.binary import read_binary
-from redan.data.delimited import read_delimited
+from redan.data.delimited import Typing, read_delimited
 from redan.data.dialect import sniff
 from redan.data.labels import AUTOMATIC, Labels
 from redan.data.layouts import in_own_spelling, recognise
@@ -21,6 +21,7 @@ from redan.data.stacking import stack
 from redan.data.streams import ahead, chunks, reading
 from redan.data.table import Table
 
+T = TypeVar("T")
 _PACKED = {".gz", ".bz2", ".xz", ".zip"}
 _JSON = {".json", ".jsonl", ".ndjson"}
 _TABLES = _JSON | {".csv", ".tsv", ".tab", ".parquet", ".pq", ".npz", ".svm", ".svmlight", ".libsvm"}
@@ -52,7 +53,11 @@ def read_sheet(paths: Path | Sequence[Path], index_base: int | None = None) -> S
         families = next(chain(set(given.files) - set(given.apps), filter(Path.is_file, beside)), None)
         sheet = nested.read_feature_lists(given.source, given.apps, families)
     else:
-        sheet = stack(given.source, alike(stack(str(path), read_parts(path)) for path in given.files))
+        sheet = given.settled(
+            lambda typing: stack(
+                given.source, alike(stack(str(path), read_parts(path, typing)) for path in given.files)
+            )
+        )
     return given.finished(sheet, bool(sheet.lines.any()))
 
 
@@ -82,6 +87,20 @@ class Input:
     @property
     def source(self) -> str:
         return str(self.paths[0]) + (f" and {len(self.paths) - 1} more" if len(self.paths) > 1 else "")
+
+    def settled(self, read: Callable[[Typing], T]) -> T:
+        """What `read` gives. It runs again if a column that was read as numbers turns out to be text."""
+        typing = Typing()
+        result = read(typing)
+        if not (mixed := typing.mixed()):
+            return result
+        if not all(map(os.path.isfile, self.files)):
+            raise InputError(
+                f"{self.source} has numbers and then text in {listing(mixed, 3)}, and a pipe cannot be read "
+                "again. Save it as a file."
+            )
+        del result
+        return read(typing)
 
     def finished(self, sheet: Sheet, lined: bool) -> Sheet:
         """The sheet, with what only all the files together settle. `lined` is whether they are text."""
@@ -148,7 +167,7 @@ def _are_feature_lists(files: list[Path]) -> bool:
     return nested.is_feature_list(next(filter(bytes.strip, starts), b""))
 
 
-def read_parts(path: Path, streamed: bool = False) -> Iterator[Sheet]:
+def read_parts(path: Path, typing: Typing, streamed: bool = False) -> Iterator[Sheet]:
     """A file's rows, a part at a time. One that is `streamed` is never whole in memory, so may be larger."""
     if (binary := read_binary(path, streamed)) is not None:
         return binary
@@ -162,7 +181,7 @@ def read_parts(path: Path, streamed: bool = False) -> Iterator[Sheet]:
     elif svmlight.is_svmlight(start):
         parts = svmlight.read_svmlight(source, text)
     else:
-        parts = read_delimited(source, text, sniff(start, source))
+        parts = read_delimited(source, text, sniff(start, source), typing)
     return map(zeek.unglued, ahead(parts))
 
 
