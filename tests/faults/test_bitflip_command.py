@@ -116,6 +116,15 @@ def test_the_half_that_judges_shares_no_row_with_the_half_that_chooses(monkeypat
     assert held["flips"][0]["chosen_on"]["accuracy"] == pytest.approx(1 - most / held["chosen_on"])
 
 
+def test_a_beam_puts_its_flips_where_programs_look():
+    model, X, y = world("linear", 3)
+    plain, wide = (redan.bitflip(model, X, y, flips=6, trials=0, beam=beam).record for beam in (1, 8))
+    assert plain["flips"] == plain["steps"] == wide["steps"] and len(wide["flips"]) == 6
+    count = wide["fewest"]
+    assert wide["flips"][:count] == wide["strongest"]
+    assert wide["flips"][count - 1]["accuracy"] < plain["flips"][count - 1]["accuracy"]
+
+
 def test_rows_that_the_model_cannot_score_are_counted():
     model, X, y = world("linear")
     X[:3, 0] = np.nan

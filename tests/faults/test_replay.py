@@ -70,7 +70,7 @@ def test_a_linear_model_behind_a_scaler(storage):
         own[-1].coef_ = arrays["coef_"]
         return own.predict(X * 10 + 3)
 
-    record = check(model, {"coef_": before}, predict, X * 10 + 3, storage=storage)
+    record = check(model, {"coef_": before}, predict, X * 10 + 3, storage=storage, beam=3)
     assert all(flip["feature"] == f"f{flip['index']}" for flip in record["flips"])
     assert np.array_equal(model[-1].coef_, before)
 
@@ -225,3 +225,69 @@ def test_a_torch_network_with_a_scaler_and_normalisation(outputs):
     check(model, held, predict, X + 1, labels)
     for name in held:
         check(model, held, predict, X + 1, labels, tensor=name)
+
+
+def test_an_exported_torch_program(tmp_path):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    nn, cells = torch.nn, torch.from_numpy(X).float()
+    model = nn.Sequential(nn.Linear(6, 6), nn.ReLU(), nn.Linear(6, 1), nn.Sigmoid())
+    model[2].bias.data -= model[:3](cells).mean().item()
+    torch.export.save(torch.export.export(model, (cells,)), tmp_path / "model.pt2")
+    held = {f"p_{k}_weight": model[k].weight.detach().numpy() for k in (0, 2)}
+
+    def predict(arrays):
+        weights = {f"{k}.weight": torch.from_numpy(arrays[f"p_{k}_weight"]).float() for k in (0, 2)}
+        return (torch.func.functional_call(model, weights, cells)[:, 0] > 0.5).numpy()
+
+    check(tmp_path / "model.pt2", held, predict, y=predict(held).astype(np.int8))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_keras_network_and_its_file(tmp_path):
+    keras = pytest.importorskip("keras")
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Dense(6, "relu", name="hidden"), keras.layers.Dense(1, "sigmoid", name="head")]
+    model = keras.Sequential([keras.Input((6,)), *layers], name="net")
+    model.save(tmp_path / "model.keras")
+    twin = keras.saving.load_model(tmp_path / "model.keras")
+    held = {layer.kernel.path: layer.kernel.numpy() for layer in layers}
+
+    def predict(arrays):
+        for layer, part in zip(twin.layers, arrays.values(), strict=True):
+            layer.kernel.assign(part)
+        return twin.predict_on_batch(X)[:, 0] > 0.5
+
+    for given in (model, tmp_path / "model.keras"):
+        check(given, held, predict, y=predict(held).astype(np.int8), trust_pickle=True)
+
+
+@pytest.mark.parametrize("storage", ["int8", "float32"])
+def test_an_onnx_network(storage, tmp_path):
+    onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+    helper, rng = onnx.helper, np.random.default_rng(0)
+    held = {"first": rng.normal(size=(6, 6)).astype("f"), "second": rng.normal(size=(6, 1)).astype("f")}
+    nodes = [
+        helper.make_node("Gemm", ["rows", "first", "bias"], ["sums"], transB=1),
+        helper.make_node("Tanh", ["sums"], ["hidden"]),
+        helper.make_node("MatMul", ["hidden", "second"], ["margin"]),
+        helper.make_node("Sigmoid", ["margin"], ["score"]),
+    ]
+    ends = [
+        [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [None, width])]
+        for name, width in (("rows", 6), ("score", 1))
+    ]
+
+    def packed(arrays):
+        named = arrays | {"bias": np.full(6, 0.1)}
+        stored = [onnx.numpy_helper.from_array(part.astype("f"), name) for name, part in named.items()]
+        graph = helper.make_graph(nodes, "network", *ends, stored)
+        return helper.make_model(
+            graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]
+        ).SerializeToString()
+
+    def predict(arrays):
+        return runtime.InferenceSession(packed(arrays)).run(None, {"rows": X.astype("f")})[0][:, 0] > 0.5
+
+    (tmp_path / "model.onnx").write_bytes(packed(held))
+    check(tmp_path / "model.onnx", held, predict, y=predict(held).astype(np.int8), storage=storage)

@@ -105,11 +105,14 @@ def bitflip_table(
     with threads(options.jobs) as spread:
         experiment = Experiment(subject, settings, spread, progress)
         found: Entry = experiment.main() | {"held_out": experiment.held_out()}
+        found["steps"] = found["flips"]
+        if settings.beam > 1:
+            found["flips"] = experiment.beamed()
         found["by_tensor"] = experiment.by_tensor() if settings.by_tensor else None
         found |= _unaimed(experiment, trials)
     if isinstance(subject.engine, Markov):
         found["start"]["log_likelihood"] = log_likelihoods(subject, experiment.search.start().now)
-        found["sensitivity"] = sensitivity(subject, found["flips"], settings.seed)
+        found["sensitivity"] = sensitivity(subject, found["steps"], settings.seed)
     record = {
         "format": FORMAT,
         "kind": "bitflip",

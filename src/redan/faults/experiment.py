@@ -59,8 +59,12 @@ class Experiment:
             before = state
         return entries
 
+    @cached_property
+    def paths(self) -> Paths:
+        return self._paths("Searching the bits", self.search)
+
     def main(self) -> Entry:
-        subject, paths = self.subject, self._paths("Searching the bits", self.search)
+        subject, paths = self.subject, self.paths
         start, flips = paths.best.errors[0], self._listed(paths.best.flips)
         tensors = []
         for at, tensor in enumerate(subject.engine.tensors):
@@ -70,8 +74,7 @@ class Experiment:
             tensors.append(
                 about | {"stored": bool(self.search.memory[at]), "flips": hits, "worst_single": worst}
             )
-        # The frontier after the aim is met adds nothing to the finding.
-        strongest = paths.frontier[(paths.fewest or 0) - 1][0]
+        strongest = paths.strongest
         known = paths.best.flips[: len(strongest)] == strongest
         return {
             "original": subject.rates(subject.errors(subject.original.margin)),
@@ -86,6 +89,10 @@ class Experiment:
             "greedy": [subject.rates(errors) for errors in paths.greedy.errors[1:]],
             "tensors": tensors,
         }
+
+    def beamed(self) -> list[Entry]:
+        """The strongest flips, made up to the number asked for by the best step each time."""
+        return self._listed(self.search.continued(self.paths.strongest, self.settings.steps).flips)
 
     def held_out(self) -> Entry | None:
         """Flips chosen on half of the distinct rows of each class, and judged on the others."""

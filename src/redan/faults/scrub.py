@@ -11,6 +11,7 @@ from redan.core.errors import InputError
 from redan.models.forms import Chain, Forest, Kernel, Layer, Lowered, Lstm
 from redan.models.saved import Model
 from redan.models.trees import float32_at_most
+from redan.training.splits import row_groups
 
 # Bits of a float64's fraction, and how many of them to try keeping. 10 is as many as float16 has.
 FRACTION = 52
@@ -41,7 +42,7 @@ class Scrubbed:
 
 
 def scrub(model: Model, X: Matrix, kept: int | None = None) -> Scrubbed:
-    """Round every weight to `kept` bits of fraction: by default, the fewest that spare every other row."""
+    """Round every weight to `kept` bits of fraction: by default, the fewest that spare half of the rows."""
     if kept is not None and not 0 <= kept <= FRACTION:
         raise InputError(f"A weight cannot keep {kept} bits. Give a number from 0 to {FRACTION}.")
     before, seen = model.lowered.score(X), np.zeros(X.shape[0], bool)
@@ -52,12 +53,13 @@ def scrub(model: Model, X: Matrix, kept: int | None = None) -> Scrubbed:
         return ((old > model.threshold) != (new > model.threshold)) | (np.isnan(old) != np.isnan(new))
 
     def spares(bits: int) -> bool:
-        old, new = before[seen], _rounded(model.lowered, bits)[0].score(X[::2])
+        old, new = before[seen], _rounded(model.lowered, bits)[0].score(X[np.flatnonzero(seen)])
         known = before[np.isfinite(before)]
         return not (changed(old, new) | (np.abs(new - old) > _DRIFT * np.ptp(known))).any()
 
     if kept is None:
-        seen[::2] = True
+        # Equal rows stay on one side, or the other half would not be unseen.
+        seen = row_groups(X) % 2 == 0
         kept = next(filter(spares, KEPT), FRACTION)
     lowered, weights = _rounded(model.lowered, kept)
     if not weights:

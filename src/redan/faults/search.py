@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -59,6 +60,11 @@ class Paths:
     fewest: int | None
     # For each tensor searched, the errors after its worst single flip.
     singles: dict[int, Errors]
+
+    @property
+    def strongest(self) -> tuple[Flip, ...]:
+        """The fewest flips that reach the aim, or else the most damaging."""
+        return self.frontier[(self.fewest or 0) - 1][0]
 
 
 @dataclass(frozen=True)
@@ -206,6 +212,13 @@ class Search:
                 fewest, ahead, kept = step + 1, {}, []
             tick()
         return Paths(greedy, max((steered, greedy), key=self._merit), frontier, fewest, singles)
+
+    def continued(self, flips: Sequence[Flip], count: int) -> State:
+        """After these flips, and then step by step until there are `count`."""
+        state = reduce(self.after, flips, self.start())
+        for _ in range(count - len(flips)):
+            state = _Choice(self, state).take(state, True)
+        return state
 
     def _widened(self, choices: Sequence["_Choice"], beam: int) -> list[State]:
         offers = [(offer, choice) for choice in choices for offer in choice.leaders(beam)]

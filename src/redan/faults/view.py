@@ -62,7 +62,7 @@ def _aimed(record: Record) -> str:
 def _verdict(record: Record) -> str:
     flips, start, key = record["strongest"], record["start"], _aimed(record)
     if start[key] - flips[-1][key] < 0.001:
-        tried = counted(len(record["flips"]), "flipped bit")
+        tried = counted(len(record["steps"]), "flipped bit")
         return f"{tried} took under 0.1 points off this detector's {key}, {percent(start[key])}."
     takes = f"{counted(len(flips), 'flipped bit')} {'takes' if len(flips) == 1 else 'take'}"
     fall = f"{takes} this detector's {key} {_change(start, flips[-1], key)}"
@@ -79,7 +79,7 @@ def _figures(record: Record) -> Figures:
     flips, key = record["strongest"], _aimed(record)
     items: list[Any] = [
         (percent(record["start"][key]), f"{key} before any flip", "good"),
-        (percent(record["flips"][0][key]), "after one flip", "doubt"),
+        (percent(record["steps"][0][key]), "after one flip", "doubt"),
         (percent(flips[-1][key]), f"after {len(flips)} flips", "bad"),
     ][: 2 + (len(flips) > 1)]
     if capacity := record["capacity"]:
@@ -94,13 +94,13 @@ def _facts(record: Record) -> Facts:
     every = "all tried at each step" if record["exhaustive"] else "those of the gates shortlisted by gradient"
     threshold = f"threshold {record['threshold']:.6g} ({origin[record['threshold_from']]})"
     stored, given = percent(record["baseline"]), percent(record["original"]["accuracy"])
-    steps = f"{counted(len(record['flips']), 'flip')}, each the most damaging at its turn"
+    steps = f"{counted(len(record['steps']), 'flip')}, each the most damaging at its turn"
     items = [
         ("Model", f"{record['model']['description']}; {threshold}"),
         ("Data", f"{data['malicious']:,} malicious and {data['benign']:,} benign rows of {data['source']}"),
         ("Stored as", f"{record['storage']}: accuracy {stored}; as given, {given}"),
         ("Searched", f"{record['candidates']:,} bits, {signs} sign bits, {every}"),
-        ("Step by step", f"{steps}: {key} {_change(record['start'], record['flips'][-1], key)}"),
+        ("Step by step", f"{steps}: {key} {_change(record['start'], record['steps'][-1], key)}"),
     ]
     if held:
         count, keys = len(record["strongest"]), [key, *["false_positives"] * (key == "detection")]
@@ -126,7 +126,7 @@ def _curves(record: Record) -> Lines:
     key, start, held = _aimed(record), record["start"], record["held_out"]
     series = [
         curve("strongest found", start, record["frontier"], key, tone="bad"),
-        curve("step by step", start, record["flips"], key, dashed=True),
+        curve("step by step", start, record["steps"], key, dashed=True),
     ]
     if held:
         name = "chosen on half, judged on the rest"
@@ -136,17 +136,19 @@ def _curves(record: Record) -> Lines:
     else:
         guess = [record["constant_guess"]] * 2
         series.append(
-            Series("always one answer", [0, len(record["flips"])], guess, tone="quiet", dashed=True)
+            Series("always one answer", [0, len(record["steps"])], guess, tone="quiet", dashed=True)
         )
     return Lines(series, "flipped bits", key, f"The detector's {key} as bits are flipped.", y_scale="share")
 
 
 def _lists(record: Record) -> list[Block]:
     """The flips of the verdict, and those of the search step by step where they are others."""
-    flips, strongest = record["flips"], record["strongest"]
+    flips, strongest = record["steps"], record["strongest"]
     if flips[: len(strongest)] == strongest:
         return [flip_table(flips)]
-    caption = 'Looking ahead finds these ("strongest" in result.json; "flips" are the steps).'
+    caption = 'These do more than as many steps. In result.json they are "strongest", and ' + (
+        '"flips" begins with them.' if record["beam"] > 1 else '"flips" are the steps.'
+    )
     return [flip_table(strongest, caption), Section("Step by step", [flip_table(flips)], folded=True)]
 
 
@@ -183,7 +185,7 @@ def timeline(flips: Sequence[Record], start: float, key: str = "accuracy") -> Ba
 
 
 def _timeline(record: Record) -> Bars:
-    flips = record["flips"] if len(_lists(record)) == 1 else record["strongest"]
+    flips = record["steps"] if len(_lists(record)) == 1 else record["strongest"]
     return timeline(flips[:30], record["start"][_aimed(record)], _aimed(record))
 
 
