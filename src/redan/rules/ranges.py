@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 
-from redan.core.arrays import Floats, Matrix
+from redan.core.arrays import Floats, Matrix, blocks
 from redan.rules.edits import Applied, Proposals, apply
-from redan.rules.expressions import Luck
 from redan.rules.threat import Threat
 
 DRAWS = 32
@@ -21,16 +21,30 @@ def worst_scores(
     Ranges are also tried all low, all high, and at `draws` - 2 mixtures of corners and inner points, which
     are the same for every edit. An edit is valid only if it is in all of them.
     """
-    middle = apply(threat, X, proposals)
-    worst = _scores(middle, score)
-    rng = np.random.default_rng(0)
-    lucks: list[Luck] = [lambda: 0.0, lambda: 1.0, lambda: float(rng.integers(2)), rng.random]
-    for draw in range(draws if threat.ranged else 0):
-        luck = lucks[draw if draw < 2 else 2 + (draw % 4 == 3)]
-        other = apply(threat, X, proposals, luck)
-        worst = np.maximum(worst, _scores(other, score))
-        middle = replace(middle, valid=middle.valid & other.valid)
-    return middle, worst
+    asked = count()
+    middle = apply(threat, X, proposals, lambda: 0.5 + 0 * next(asked))
+    worst, valid, edits = _scores(middle, score), middle.valid, len(proposals.row)
+    if not threat.ranged or not edits:
+        return middle, worst
+    shares = _shares(draws, next(asked))
+    # The formulas cost as much for one row as for a thousand, so several draws go through them together.
+    for block in blocks(draws, 4 * edits * X.shape[1]):
+        together = len(shares[block])
+        luck = (np.repeat(own, edits) for own in shares[block].T).__next__
+        other = apply(threat, X, proposals.take(np.tile(np.arange(edits), together)), luck)
+        worst = np.maximum(worst, _scores(other, score).reshape(together, edits).max(axis=0))
+        valid = valid & other.valid.reshape(together, edits).all(axis=0)
+    return replace(middle, valid=valid), worst
+
+
+def _shares(draws: int, ranges: int) -> Floats:
+    """Where each range falls in each draw."""
+    rng, shares = np.random.default_rng(0), np.empty((draws, ranges))
+    for draw in range(draws):
+        shares[draw] = (
+            draw if draw < 2 else rng.random(ranges) if draw % 4 == 3 else rng.integers(2, size=ranges)
+        )
+    return shares
 
 
 def _scores(applied: Applied, score: Callable[[Matrix], Floats]) -> Floats:
