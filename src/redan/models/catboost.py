@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -89,14 +90,18 @@ def adapt(model: Any, options: Options) -> Detector:
 
 def open_bytes(data: bytes, options: Options) -> Detector:
     """A saved model. Raises ValueError if it is damaged."""
-    catboost = require("catboost", "A CatBoost model")
     layout = "cbm" if data.startswith(b"CBM1") else "json"
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model")
         path.write_bytes(data)
         command = [sys.executable, "-P", "-c", _TRIAL, str(path), layout, str(limits.COLUMNS.most)]
+        # The two processes import the library at the same time.
+        with ThreadPoolExecutor(1) as beside:
+            timeout = 60 + len(data) / 2**20
+            trial = beside.submit(subprocess.run, command, capture_output=True, check=True, timeout=timeout)
+            catboost = require("catboost", "A CatBoost model")
         try:
-            subprocess.run(command, capture_output=True, check=True, timeout=60 + len(data) / 2**20)
+            trial.result()
         except subprocess.SubprocessError as error:
             raise ValueError("CatBoost cannot read it") from error
         return adapt(catboost.CatBoost().load_model(str(path), layout), options)
