@@ -170,6 +170,19 @@ def test_a_wild_index_in_a_forest_is_repaired_between_checks(name, monkeypatch):
     assert np.array_equal(model.predict_proba(ROWS), expected)
 
 
+@pytest.mark.parametrize("form", ["kernel", "neighbours", "hmm", "lstm"])
+def test_a_wild_index_of_points_or_columns_is_repaired_between_checks(form, monkeypatch):
+    monkeypatch.setattr(integrity, "PERIOD", 1e9)
+    model = open_model(saved(small_models()[form]))
+    expected = model.predict_proba(ROWS)
+    for array in (array for array in arrays_in(model.lowered) if array.dtype.kind == "i"):
+        for index in range(array.size):
+            before = model.watch.repaired
+            array.flat[index] ^= 1 << 30
+            assert np.array_equal(model.predict_proba(ROWS), expected) and model.watch.repaired == before + 1
+    assert model.watch.repaired >= 3
+
+
 def test_a_model_beyond_repair_gives_no_answers_and_is_not_saved(always_due):
     model = open_model(saved(small_models()["lstm"]))
     detector, weights = model.detector(), model.lowered.form.recurrent
@@ -257,6 +270,19 @@ def test_scrubbing_counts_the_verdicts_that_change_and_keeps_the_bits_that_matte
         scrub(small_models()["neighbours"], ROWS)
 
 
+def test_the_rows_that_scrubbing_calls_unseen_are_no_copies_of_those_it_saw():
+    rows = np.repeat(ROWS[:3], [6, 2, 2], axis=0)
+    assert scrub(small_models()["linear"], rows).unseen in (2, 6)
+
+
+@pytest.mark.parametrize("size", [0, 1, 1706, 3999, 4000, 4001, 8097])
+def test_even_a_tiny_file_grows_by_no_more_than_15_percent_or_256_bytes(size):
+    plain = bytes(size)
+    sealed = sealing.seal(plain, KEY.encode())
+    assert len(sealed) - size <= max(256, 0.15 * size)
+    assert sealing.unseal(b"\0" + sealed[1:], KEY.encode(), Path())[0] == plain
+
+
 def test_a_library_forest_keeps_its_verdicts_on_tied_votes():
     from sklearn.ensemble import RandomForestClassifier
 
@@ -304,6 +330,27 @@ def test_the_commands_sign_repair_and_refuse(run, monkeypatch):
         assert status == 2 and words in text
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "bitflip p.redan apps.csv --flips 1 --trials 0",
+        "audit p.redan apps.csv --limit 2 --access labels",
+        "harden apps.csv --like p.redan --rules add-only --budget 1 --fpr 0.1 --method sec-svm --out h",
+    ],
+    ids=lambda line: line.split()[0],
+)
+def test_every_command_says_that_it_repaired_and_refuses_what_it_cannot(run, line):
+    apps = synthetic_apps(120)
+    apps.write_csv("apps.csv")
+    path = saved(fit(table_from(apps, need_labels=True), "linear"))
+    damage(path, range(0, 300, 10))
+    status, text = run(f"redan {line}")
+    assert status == 0 and "Repaired 30 flipped bits" in text
+    damage(path, range(400, 20_000, 20))
+    status, text = run(f"redan {line}")
+    assert status == 2 and "beyond repair" in text
+
+
 def test_a_scan_detector_is_protected_too(always_due):
     from redan.scan.classifier import Classifier
     from redan.scan.detector import ScanDetector, open_detector
@@ -319,3 +366,5 @@ def test_a_scan_detector_is_protected_too(always_due):
     assert np.array_equal(detector.monitor().observe(records)["score"], expected)
     assert detector.watch.repaired == 2 and "Repaired 1" in detector.notes[0]
     assert container.unpack(Path("p.redan")).digest() == container.unpack(Path("scan.redan")).digest()
+    detector.classifier.form.value[1] *= -1
+    assert detector.pack() == protect("scan.redan").file

@@ -117,7 +117,7 @@ def harden_table(
     parts = split(table, wishes.test_share, wishes.seed, wishes.split)
     whole = Task(table, threat, budget, wishes.fpr, inputs, wishes.seed, options.jobs, progress)
     task = _on_distinct(whole, parts.train)
-    notes = [*parts.notes]
+    notes = [*parts.notes, *(own.notes if own else ())]
     candidates = _candidates(whole, wishes, own, notes)
     # A library's sums depend on its number of threads. Ours are spent on whole fits, which keeps one result.
     with threadpool_limits(1):

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from redan.core import container
+from redan.core import container, sealing
 from redan.core.arrays import Floats
 from redan.core.atomic import replacing
 from redan.core.errors import InputError
@@ -64,7 +64,9 @@ class ScanDetector:
         raise InputError("This is a scan detector, which reads connection logs. Use `redan scan audit`.")
 
     def pack(self) -> bytes:
-        """The bytes of its file."""
+        """The bytes of its file. One that was read from a protected file stays protected."""
+        if self.watch:
+            self.watch.check()
         arrays: dict[str, NDArray[Any]] = {}
         meta = {
             "model": self.classifier.encode(arrays),
@@ -74,7 +76,8 @@ class ScanDetector:
             "secret": int(self.secret),
             "recipe": self.recipe,
         }
-        return container.pack(container.Contents(SCAN_KIND, meta, arrays))
+        plain = container.pack(container.Contents(SCAN_KIND, meta, arrays))
+        return sealing.seal(plain, sealing.model_key()) if self.watch else plain
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the `.redan` file, or leave what was there."""

@@ -38,11 +38,19 @@ class Likeness:
 
     def of(self, X: Matrix) -> Iterator[Floats]:
         """Rows by points, a block of rows at a time. A row with a missing cell is like none."""
+        self._check_indices()
         for block in blocks(X.shape[0], 4 * len(self.bias)):
             rows = to_csr(X[block])
             with np.errstate(invalid="ignore", over="ignore"):
                 shared = rows @ self.linear + rows.power(2) @ self.square
                 yield to_dense(rows @ self.pull) + self.bias + shared[:, None]
+
+    def _check_indices(self) -> None:
+        """SciPy trusts them, so one that a memory fault has flipped would have it write anywhere."""
+        starts, points = self.pull.indptr, self.pull.indices
+        ordered = starts[0] == 0 and starts[-1] <= len(points) and (starts[:-1] <= starts[1:]).all()
+        if not ordered or points.view(f"u{points.itemsize}").max(initial=0) >= len(self.bias):
+            raise IndexError("an index of the stored points is damaged")
 
     def size(self, X: Matrix, flips: int) -> Floats:
         """A bound on every likeness of the rows that `Form.slack` covers."""
