@@ -240,9 +240,10 @@ def test_a_damaged_journal_is_followed_only_up_to_the_damage(world, tmp_path, mo
 
 # The command, in chunks of 200 rows. It waits for a line of input once 300 are searched.
 PAUSING = """
-import resource, sys
+import resource, signal
 from redan.auditor import runner
 from redan.cli import main
+signal.siginterrupt(signal.SIGINT, True)  # Polars makes system calls restart, so this pause would never end.
 runner.CHUNK, finish, done = 200, runner.Task.finish, 0
 def pausing(task, first, findings):
     global done
