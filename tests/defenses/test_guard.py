@@ -7,9 +7,9 @@ from scipy import sparse
 
 from redan.core.errors import InputError
 from redan.defenses.guard import Guard, GuardSettings, nearness
-from redan.defenses.guard.guard import CROWD
 from redan.defenses.guard.shelf import Shelf
-from redan.defenses.guard.sketch import RECORD, Sketcher
+from redan.defenses.guard.sketch import FLOW, RECORD, Sketcher
+from redan.defenses.guard.trail import CROWD
 from redan.models.detector import Detector
 from redan.models.forms import Layer, Linear, Lowered, Pool
 from redan.models.saved import Model
@@ -81,8 +81,10 @@ def test_the_pruned_searches_agree_with_brute_force(reach):
         cost = np.minimum(edits + nearness.REMOVAL * removed, 2 * edits)
         far = reach * min(nearness.SHARE * scale - nearness.SPARED, nearness.FARTHEST)
         step = max(1, reach * min(nearness.STEP * scale, nearness.FARTHEST))
-        near = (edits <= step) | (
-            (held["kind"] != nearness.SUSPECTED) & (held["numbers"] < 2) & (cost <= far)
+        near = np.where(
+            held["numbers"] == FLOW,
+            (held["kind"] == nearness.KNOWN) & (edits <= step),
+            (edits <= step) | ((held["kind"] != nearness.SUSPECTED) & (cost <= far)),
         )
         least, slot = shelf.nearest(records, row, scale, reach)
         assert least == (edits[near].min() if near.any() else -1)

@@ -8,7 +8,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from serving import Client, family, served, until
+from serving import NAMES, Client, family, served, until
 
 from redan.core.errors import InputError
 from redan.defenses.guard import GuardSettings
@@ -40,6 +40,13 @@ def test_workers_act_as_one_guard_through_an_outage(model, redis):
     assert agreed_secret(redis.url) == b"a secret for tests"
     with served(model, redis=redis.url) as late:
         assert late.flagged(evasions[1], evasions[4]) == [True, False]
+
+
+def test_a_walk_of_numbers_is_followed_from_worker_to_worker(model, redis):
+    walk = [dict.fromkeys(NAMES, 0) | {"bad": 40, "good": 15 * 1.5**k, "p0": 900} for k in range(10)]
+    with served(model, redis=redis.url) as one, served(model, redis=redis.url) as two:
+        assert [(one, two)[k % 2].flagged(step) for k, step in enumerate(walk)] == [[True]] * 10
+        assert one.flagged(walk[0] | {"bad": 0, "p0": 0, "p1": 1e9}) == two.flagged(walk[-1]) == [False]
 
 
 def test_the_rate_is_shared(model, redis):

@@ -19,16 +19,14 @@ from redan.defenses.guard.nearness import EXCUSED, FLAGGED, KNOWN, PASSED, SUSPE
 from redan.defenses.guard.panel import Opinions, Panel
 from redan.defenses.guard.settings import GuardSettings
 from redan.defenses.guard.shelf import Shelf
-from redan.defenses.guard.sketch import RECORD, Sketcher
+from redan.defenses.guard.sketch import FLOW, RECORD, Sketcher
+from redan.defenses.guard.trail import CROWD, ENDS, JOINS, Trails
 from redan.models.detector import Detector
 
 # Within this multiple of the reach, any member of a pool can flag a row.
 WARY = 2.0
 # The next version of a passed row differs from it in at most this share of its scale, or in two edits.
 VERSION = 0.2
-# This many suspected versions or repeats of a row with numbers are a service's ordinary flows. The next one
-# passes and vouches for the rest, or one false positive could block that service for good.
-CROWD = 16
 _LOTS, _TAG, _EVENT_ROWS = 1024, 8, 4096
 
 
@@ -62,8 +60,8 @@ class Guard:
 
     It only ever adds flags to the model's. Workers act as one guard when they have the same model, threshold,
     settings and `secret`, and each passes what the others `publish` to `absorb`. Without a secret, a random
-    one is made. `publish` is called with one event (88 bytes a row) by each `answer` that met new rows, and
-    should only queue it. `clock` gives the seconds by which a pool moves.
+    one is made. `publish` is called with one event (88 bytes a row) by each `answer` that met new rows or
+    numbers, and should only queue it. `clock` gives the seconds by which a pool moves.
     """
 
     def __init__(
@@ -91,7 +89,7 @@ class Guard:
         self._lock, self._scoring = threading.Lock(), threading.Lock()
         # Flagged rows share one lot, or a client could make its own probes the first to be forgotten.
         self._passed, self._flagged = Shelf(self.settings.memory, _LOTS), Shelf(self.settings.memory)
-        self._known = Shelf(limits.KNOWN_ROWS.most)
+        self._known, self._trails = Shelf(limits.KNOWN_ROWS.most), Trails(_LOTS)
         self._counts = dict.fromkeys(("queries", "flagged", "suspected", "repeats", "absorbed", "refused"), 0)
 
     def answer(self, X: Matrix, client: str = "") -> Answer:
@@ -100,7 +98,8 @@ class Guard:
         if not len(flagged):
             return Answer(flagged, alerts, flagged)
         records, owner = self._sketcher.records(X), int.from_bytes(self._keyed(b"client", client, 4))
-        records["owner"], keys, kinds = owner, records["key"], records["kind"]
+        records["owner"], keys, kinds, moves = owner, records["key"], records["kind"], records["move"]
+        numbers = records["numbers"].tolist()
         with self._scoring:
             opinions = self._panel.opinions(X, keys)
         for row, key in enumerate(keys.tolist()):
@@ -108,17 +107,24 @@ class Guard:
                 continue
             with self._lock:
                 record = self._recall(key)
-                if record is None or (_is_routine(record) and not opinions.some[row]):
-                    kind, alert = self._judge(records, row, opinions) if record is None else (PASSED, None)
-                    kinds[row] = kind
-                    (self._passed if kind < FLAGGED else self._flagged).add(records, row, key, owner)
-                    fresh.append(row)
+                self._counts["repeats"] += record is not None
+                # A suspicion of numbers can lapse, or one false positive could block a service for good.
+                lapses = numbers[row] and record is not None and record["kind"] == SUSPECTED
+                if record is None or (lapses and not opinions.some[row] and _is_routine(record)):
+                    kind, alert = self._judge(records, row, opinions, record["repeats"] if lapses else 0)
                 else:
                     kind, alert = int(record["kind"]), None
-                    self._counts["repeats"] += 1
                     if kind > FLAGGED and not opinions.every[row]:
                         reason = "known-bad" if kind == KNOWN else "repeat"
                         alert = Alert(row, reason, 0, bool(record["owner"] == owner))
+                kinds[row] = min(kind, SUSPECTED)
+                if new := record is None or (lapses and kind < FLAGGED):
+                    (self._passed if kind < FLAGGED else self._flagged).add(records, row, key, owner)
+                if numbers[row]:
+                    moves[row] |= ENDS if kind < FLAGGED else JOINS
+                    self._trails.follow(records[row])
+                if new or numbers[row]:
+                    fresh.append(row)
             flagged[row] = kind >= FLAGGED or opinions.every[row]
             if alert:
                 alerts.append(alert)
@@ -160,6 +166,8 @@ class Guard:
                 if not whole or max(kinds, default=0) >= KNOWN:
                     self._counts["refused"] += 1
                     continue
+                for record in records[records["move"] > 0]:
+                    self._trails.follow(record)
                 for row, key in enumerate(records["key"].tolist()):
                     shelf = self._passed if kinds[row] < FLAGGED else self._flagged
                     held = key in shelf.slots or key in self._passed.slots or key in self._known.slots
@@ -174,6 +182,7 @@ class Guard:
         """Events that hold all that is remembered of queries, to fill a store that has lost them."""
         with self._lock:
             records = np.concatenate([self._flagged.in_order(), self._passed.in_order()])
+        records["move"] = 0
         starts = range(0, len(records), _EVENT_ROWS)
         return [self._tag + records[start : start + _EVENT_ROWS].tobytes() for start in starts]
 
@@ -190,8 +199,8 @@ class Guard:
         """A guard that remembers what this one does now, goes its own way, and publishes nothing."""
         twin = copy.copy(self)
         with self._lock:
-            state = copy.deepcopy((self._passed, self._flagged, self._known, self._counts))
-        twin._passed, twin._flagged, twin._known, twin._counts = state
+            state = copy.deepcopy((self._passed, self._flagged, self._known, self._trails, self._counts))
+        twin._passed, twin._flagged, twin._known, twin._trails, twin._counts = state
         twin._lock, twin.publish = threading.Lock(), None
         return twin
 
@@ -205,8 +214,8 @@ class Guard:
                 return shelf.recall(key)
         return None
 
-    def _judge(self, records: Any, row: int, opinions: Opinions) -> tuple[int, Alert | None]:
-        """A new row's kind. The searches come first, so that their time does not tell the model's verdict."""
+    def _judge(self, records: Any, row: int, opinions: Opinions, repeats: int) -> tuple[int, Alert | None]:
+        """A row's kind. The searches come first, so that their time does not tell the model's verdict."""
         passed, reach = self._passed, self.settings.reach
         scale = scale_of(records, row, passed.held, len(passed), self._flagged.held, len(self._flagged))
         near = self._nearest(records, row, scale, reach)
@@ -217,14 +226,19 @@ class Guard:
             version = max(2, int(VERSION * scale))
             excused = passed.among(records, row, PASSED, min(version, wary.distance), own=wary.same_client)
             if records["numbers"][row] and not excused:
-                crowded = self._flagged.among(records, row, SUSPECTED, version, CROWD)
+                crowded = repeats >= CROWD or self._flagged.among(records, row, SUSPECTED, version, CROWD)
+        lead = self._trails.lead(records[row], scale, reach) if records["numbers"][row] else None
+        vouched = lead and passed.among(records, row, PASSED, lead.distance, own=lead.same_client)
         if opinions.drawn[row]:
             return FLAGGED, None
         if near and not (excused or crowded):
             return SUSPECTED, near
+        if lead and not (vouched or lead.crowded):
+            records["move"][row] = ENDS * lead.weak
+            return SUSPECTED, Alert(row, "repeat" if repeats else "walk", lead.distance, lead.same_client)
         if wary and not excused and opinions.some[row]:
             return SUSPECTED, Alert(row, "veto", wary.distance, wary.same_client)
-        return EXCUSED if (near and excused) or opinions.some[row] else PASSED, None
+        return EXCUSED if (near and excused) or vouched or opinions.some[row] else PASSED, None
 
     def _nearest(self, records: Any, row: int, scale: float, reach: float) -> Alert | None:
         edits, slot = self._flagged.nearest(records, row, scale, reach)
@@ -236,8 +250,6 @@ class Guard:
 
 
 def _is_routine(record: Any) -> bool:
-    """Count a repeat of a suspected row with numbers, and say whether it has become a crowd by itself."""
-    if record["kind"] != SUSPECTED or not record["numbers"]:
-        return False
-    record["repeats"] += 1
-    return bool(record["repeats"] >= CROWD)
+    """Count a repeat of a suspected row with numbers, and say whether to judge it again: a flow, at once."""
+    record["repeats"] = min(record["repeats"] + 1, CROWD)
+    return bool(record["numbers"] == FLOW or record["repeats"] == CROWD)

@@ -10,7 +10,7 @@ import numpy as np
 from numba import njit
 from numba.extending import intrinsic
 
-from redan.defenses.guard.sketch import MOSTLY, WORDS
+from redan.defenses.guard.sketch import FLOW, WORDS
 
 # What became of a row. EXCUSED rows passed near a flagged one: they vouch for no other, or a walk could
 # bring its own witnesses along. SUSPECTED rows passed the model only, and KNOWN ones were preloaded.
@@ -18,8 +18,8 @@ PASSED, EXCUSED, FLAGGED, SUSPECTED, KNOWN = range(5)
 # A flagged row reaches this share of a query's scale, less SPARED edits, since small rows are alike by
 # chance; but at least one edit and at most FARTHEST.
 SHARE, SPARED, FARTHEST = 0.55, 3, 32
-# A suspected row reaches only as far as a walk's next step, so that suspicion does not spread. So does a row
-# of mostly numbers: a flow that has jumped is as near to ordinary flows as they are to each other.
+# A suspected row reaches only as far as a walk's next step, so that suspicion does not spread. So does a
+# known-bad flow. Other flows reach nothing from the memory: see trail.py.
 STEP = 0.125
 # Evasions keep what the malware needs, while unrelated rows lack some of it. So a removal costs this much
 # more than an addition, up to twice the distance in all.
@@ -27,6 +27,8 @@ REMOVAL = 3
 # A query's scale is its size, or its mean distance to SAMPLE remembered rows where that is less.
 SAMPLE = 32
 _BLOCK = 64
+# In place of a size, these mark a row's reach.
+_ONE_STEP, _NOWHERE = -1, -2
 
 
 @intrinsic
@@ -65,17 +67,17 @@ def _apart(a: Any, b: Any) -> int:
 def _reaches(edits: int, size: int, other: int, near: int, far: int) -> bool:
     """`far` is in half edits: those beyond the row's growth are half removals and half additions."""
     cost = min(2 * edits + REMOVAL * max(edits - size + other, 0), 4 * edits)
-    return (edits <= near) | ((other >= 0) & (cost <= far))
+    return ((edits <= near) & (other != _NOWHERE)) | ((other >= 0) & (cost <= far))
 
 
 @njit(cache=True, nogil=True)
 def put(held: Any, folds: Any, sizes: Any, slot: int, records: Any, row: int) -> None:
     held[slot] = records[row]
     folds[0, slot], folds[1, slot] = _fold(records[row].code)
-    # No size marks a row that reaches one step only.
-    sizes[slot] = (
-        -1 if records[row].kind == SUSPECTED or records[row].numbers == MOSTLY else records[row].size
-    )
+    if records[row].numbers == FLOW:
+        sizes[slot] = _ONE_STEP if records[row].kind == KNOWN else _NOWHERE
+    else:
+        sizes[slot] = _ONE_STEP if records[row].kind == SUSPECTED else records[row].size
 
 
 @njit(cache=True, nogil=True)

@@ -20,7 +20,8 @@ BITS = 64 * WORDS
 # Magnitudes beyond this many doublings from 1 are all alike.
 OCTAVES = 40
 # What is kept of a row, and what workers send each other. `key` stands for its exact cells, `size` counts its
-# tokens, and `numbers` says whether none, SOME or MOSTLY all of its cells are neither 0 nor 1.
+# tokens, and `numbers` says how many of its cells are other than 0 or 1: none, SOME, or a quarter or more of
+# those set, as in a FLOW. `move` is what it did to its client's trail.
 RECORD = np.dtype(
     [
         ("code", "<u8", WORDS),
@@ -29,10 +30,11 @@ RECORD = np.dtype(
         ("size", "<i2"),
         ("kind", "u1"),
         ("numbers", "u1"),
-        ("repeats", "<i8"),
+        ("repeats", "<i4"),
+        ("move", "<u4"),
     ]
 )
-SOME, MOSTLY = 1, 2
+SOME, FLOW = 1, 2
 LARGEST = 2**14
 
 
@@ -113,7 +115,7 @@ def _encode(cells: Any, starts: Any, places: Any, salt: int, records: Any) -> No
                 size += abs(level)
         records[row].size = min(size, LARGEST)
         if numbers:
-            records[row].numbers = MOSTLY if 2 * numbers > starts[row + 1] - starts[row] else SOME
+            records[row].numbers = FLOW if 4 * numbers >= starts[row + 1] - starts[row] else SOME
 
 
 @njit(cache=True, nogil=True, inline="always")
