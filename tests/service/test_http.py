@@ -57,6 +57,11 @@ def test_it_answers_with_verdicts_alone(client):
         (b'{"rows": [{}, {"baad": 1}]}', 422, "Row 1 has the unknown feature 'baad'. Did you mean 'bad'?"),
         (b'{"rows": [{"bad": "yes"}]}', 422, "text 'yes' for 'bad'"),
         (b'{"rows": [{"bad": 1, "bad ": 0}]}', 422, "twice"),
+        (b'{"rows": [{"bad": 1, "bad": 0}]}', 422, "'bad' twice"),
+        (b'{"rows": [{"bad": true, "b\\u0061d": false}]}', 422, "'bad' twice"),
+        (b'{"rows": [{"bad": 1}], "rows": []}', 422, "'rows' twice"),
+        (b'{"rows": [{"bad": 1' + b"0" * 4500 + b"}]}", 422, "out of range"),
+        (b'{"rows": [{"bad": ' + b"[" * 4000, 422, "wrong shape"),
         (b'{"rows": [{"bad": 3.5}]}', 422, "lacks 'good'"),
         (b'{"rows": [' + b"{}," * 50 + b"{}]}", 413, "51 rows"),
         (b" " * 5001, 413, "5,000 bytes"),
@@ -104,6 +109,17 @@ def test_an_endless_or_stalled_request_is_cut_off(client, monkeypatch):
     assert hung_up(b"GET /healthz HTTP/1.1\r\nx: " + b"x" * 2 * listener.HEAD_BYTES)
     monkeypatch.setattr(listener, "PATIENCE", 0.05)
     assert hung_up(b"") and hung_up(b"POST /v1/predict HTTP/1.1\r\ncontent-length: 9\r\n\r\n{")
+
+
+def test_a_request_that_outlasts_the_shutdown_is_told_so(model, monkeypatch, caplog):
+    monkeypatch.setattr(server, "GRACE", 0.05)
+    with socket.socket() as peer:
+        with served(model) as client:
+            peer.settimeout(30)
+            peer.connect(("127.0.0.1", client.base_url.port))
+            peer.sendall(b"POST /v1/predict HTTP/1.1\r\nexpect: 100-continue\r\ncontent-length: 9\r\n\r\n")
+            assert b" 100 " in peer.recv(999)
+        assert b" 503 " in peer.recv(999) and "Traceback" not in caplog.text
 
 
 def test_the_guard_alerts_the_log_and_shows_a_client_nothing(model, keys):

@@ -78,6 +78,19 @@ def test_a_number_may_be_missing_but_not_left_out(tmp_path):
     assert verdicts(tmp_path / "m.json", [{"size": None}, {"size": 4000}]) == expected
     with pytest.raises(Refusal, match="Row 0 lacks 'size'"):
         verdicts(tmp_path / "m.json", [{"syn": 1}])
+    with pytest.raises(Refusal, match="true for 'size'"):
+        verdicts(tmp_path / "m.json", [{"size": True}])
+
+
+def test_data_of_zeros_and_ones_rules_out_other_numbers(tmp_path):
+    frame = pd.DataFrame(BITS, columns=[f'say "{j}"' for j in range(20)])
+    model = boosted(path := tmp_path / "m.json", frame, Y)
+    frame.to_csv(data := tmp_path / "rows.csv", index=False)
+    rows = [*frame.to_dict("records"), {'say "0"': None, 'say "1"': True}]
+    assert verdicts(path, rows, data=data)[:-1] == model.predict(frame).astype(bool).tolist()
+    for value in (2, 1.01, -1, "Infinity"):
+        with pytest.raises(Refusal, match="Give 0 or 1"):
+            verdicts(path, [{'say "0"': value}], data=data)
 
 
 def test_a_pipeline_takes_text_columns(tmp_path):

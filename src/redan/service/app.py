@@ -54,6 +54,9 @@ class Predict:
         except Refusal as refusal:
             status, body = refusal.status, msgspec.json.encode({"detail": refusal.detail})
             headers += [(name.encode(), value.encode()) for name, value in refusal.headers.items()]
+        except asyncio.CancelledError:
+            # Only uvicorn cancels a request, once the time for shutting down is over.
+            status, body = 503, msgspec.json.encode({"detail": "The service is stopping. Try again."})
         finally:
             self._held -= sum(map(len, chunks))
         desk.metrics.request(status, time.perf_counter() - started)

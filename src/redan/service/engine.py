@@ -47,7 +47,8 @@ class Engine:
             bound = bind(self.detector, table, options)
             self.detector, table, names = bound.detector, bound.table, bound.table.names
             numeric = () if table.open_ended else [names[j] for j in np.flatnonzero(~table.zero_one)]
-            kinds = Kinds(numeric, closed=_unlisted(settings, options, library, table))
+            closed = _unlisted(settings, options, library, table)
+            kinds = Kinds(numeric, closed=closed, zero_one=bool(table.zero_one.all()) and not table.layout)
             X = _sample(table)
         self.reader = Reader(names, kinds, settings.most_rows)
         self._live = self.detector.session(secrets.randbits(64)) if self.detector.session else None

@@ -1,6 +1,8 @@
 """From the body of a request to rows in the model's column order."""
 
+import json
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
@@ -19,6 +21,7 @@ from redan.service.refusal import Refusal
 
 Cell = float | bool | str | None
 _ENDLESS = {"Infinity": math.inf, "-Infinity": -math.inf}
+_BITS = frozenset((0, 1))
 _SHAPE = 'Send JSON such as {"rows": [{"FEATURE": 1}]}.'
 
 
@@ -46,6 +49,8 @@ class Kinds(NamedTuple):
     doubtful: Collection[str] = ()
     # Text columns that take only the values that the names list.
     closed: Collection[str] = ()
+    # Whether all features are known to be 0/1. The guard is lighter on rows with other numbers.
+    zero_one: bool = False
 
 
 class Reader:
@@ -53,6 +58,7 @@ class Reader:
 
     def __init__(self, names: Sequence[str], kinds: Kinds, most: int) -> None:
         self.names, self.most, self.closed = tuple(names), most, kinds.closed
+        self.zero_one = kinds.zero_one
         self.position = {name: column for column, name in enumerate(names)}
         self.spellings = _spellings(self.position)
         self.texts = text_columns(names)
@@ -69,7 +75,9 @@ class Reader:
         with suppress(msgspec.DecodeError, KeyError, UnicodeError):
             given = self._counted(self._numbers.decode(body).rows)
             rows = [Row(list(map(find, row)), list(row.values())) for row in given]
-            if not self.doubtful or not any(map(self._lacking, rows)):
+            _refuse_repeats(body, sum(map(len, given)))
+            odd = self.zero_one and not all(_BITS.issuperset(row.values) for row in rows)
+            if not odd and not (self.doubtful and any(map(self._lacking, rows))):
                 return rows
         try:
             cells = self._counted(self._anything.decode(body).rows)
@@ -77,6 +85,7 @@ class Reader:
             raise Refusal(422, f"The body has the wrong shape: {str(error)[:200]}. {_SHAPE}") from None
         except (msgspec.DecodeError, UnicodeError) as error:
             raise Refusal(400, f"The body is not JSON: {str(error)[:200]}. {_SHAPE}") from None
+        _refuse_repeats(body, sum(1 + isinstance(value, str) for row in cells for value in row.values()))
         return [self._row(row, at) for at, row in enumerate(cells)]
 
     def matrix(self, rows: Sequence[Row]) -> Matrix:
@@ -99,7 +108,7 @@ class Reader:
         return rows
 
     def _lacking(self, row: Row) -> frozenset[int]:
-        return (self.required if {0, 1}.issuperset(row.values) else self.doubtful).difference(row.columns)
+        return (self.required if _BITS.issuperset(row.values) else self.doubtful).difference(row.columns)
 
     def _row(self, given: dict[str, Cell], at: int) -> Row:
         cells: dict[int, float] = {}
@@ -115,6 +124,10 @@ class Reader:
                 raise Refusal(422, f"Row {at} gives {self.names[column]!r} twice. Give it once.")
             if isinstance(value, str) and value not in _ENDLESS:
                 raise Refusal(422, f"Row {at} has the text {value[:60]!r} for {name[:200]!r}. Give a number.")
+            if isinstance(value, bool) and column in self.required:
+                raise Refusal(422, f"Row {at} has {json.dumps(value)} for {name[:200]!r}. Give a number.")
+            if self.zero_one and value is not None and value not in _BITS:
+                raise Refusal(422, f"Row {at} has {value} for the 0/1 feature {name[:200]!r}. Give 0 or 1.")
             cells[column] = math.nan if value is None else _ENDLESS.get(value, value)  # type: ignore[arg-type]
         row = Row(list(cells), list(cells.values()))
         if lacking := self._lacking(row):
@@ -158,6 +171,18 @@ def text_columns(names: Iterable[str]) -> dict[str, list[str]]:
         if mark and column not in names:
             found.setdefault(column, []).append(value)
     return found
+
+
+def _refuse_repeats(body: bytes, texts: int) -> None:
+    """Parsers differ on which of two equal names wins. The quotes show if the rows kept all `texts`."""
+
+    def check(pairs: list[tuple[str, Any]]) -> None:
+        for name, count in Counter(name for name, _ in pairs).items():
+            if count > 1:
+                raise Refusal(422, f"The body gives {name[:200]!r} twice in one object. Give it once.")
+
+    if body.count(b'"') != 2 * (texts + 1):
+        json.loads(body, object_pairs_hook=check, parse_int=str)
 
 
 def _plain(name: str) -> str:
