@@ -5,6 +5,7 @@ python benchmarks/guard.py [--seeds SEED ...] [--only DATA ...]
 Distinct rows are split 70/30. Models are fitted on the first part and cut at 1% false positives. Of the
 second, 200 malicious rows are kept for the attacker, and the rest, with all their repeats, are the stream
 that one client sends before each attack. A row evades when any valid query for it is answered "benign".
+The exit status is 1 if a target is missed. `--reach 0` and `--reach 4` show that they can be.
 """
 
 import os
@@ -12,20 +13,19 @@ import os
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", POLARS_MAX_THREADS="1")
 
 import argparse
-import itertools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from common import TABLES, data_folder, print_row
+from guard_attacks import APPS, FLOW, PAPER, Attack, Fresh, Live, World, jumps, leanings
 from xgboost import XGBClassifier
 
-from redan.attacks.catalogue import run_attack
-from redan.attacks.meter import Grant, Meter
+from redan.attacks.meter import Grant
 from redan.core.arrays import to_dense
 from redan.data import Labels, read_table
 from redan.defenses.choice import Candidate, build, lasting_threshold, reserve
@@ -41,33 +41,25 @@ from redan.models.forms import Lowered, Pool
 from redan.models.load import as_detector
 from redan.models.saved import Model
 from redan.rules.choose import choose
-from redan.rules.edits import Proposals, apply
 from redan.rules.resolve import resolve
 from redan.studies.mtd.arena import EVALUATED
 from redan.training.splits import row_groups
 
-FPR, VICTIMS, QUERIES, TRIES, PADDING, FLOWS = 0.01, 200, 500, 20, 40, 60_000
-SINGLY, CTU = 30, "ctu13/capture20110816.binetflow.gz"
-FALSE = "false positives"
-# A live target, from rows and a client to flags; and a way to get one that has seen the stream and no more.
-Live = Callable[[Any, str], Any]
-Fresh = Callable[[], Live]
-
-
-@dataclass(frozen=True)
-class World:
-    task: Task
-    grant: Grant
-    # The training rows with their repeats; the held-out ones, and their labels; the attacker's malware.
-    traffic: Any
-    stream: Any
-    y: Any
-    victims: Any
+FPR, VICTIMS, FLOWS = 0.01, 200, 60_000
+CTU = "ctu13/capture20110816.binetflow.gz"
+FALSE, ADDED = "false positives", "points of false positives that the guard adds"
+CAPTURES = {
+    "ctu13": CTU,
+    "iot23": "iot23/34-1.conn.log.labeled.gz",
+    "cicids": "cicids2017/cicids2017_sample.first2800.csv.gz",
+    "cicids-improved": "cicids2017-improved/*.csv.gz",
+}
 
 
 def load(name: str) -> tuple[Any, Any]:
-    if name == "ctu13":
-        table = read_table(data_folder() / CTU)
+    if name in CAPTURES:
+        table = read_table(sorted(data_folder().glob(CAPTURES[name])))
+        table = replace(table, X=np.where(np.isinf(table.X), np.nan, table.X))
     elif name == "ctu13-background":
         table = read_table(
             data_folder() / CTU,
@@ -85,7 +77,7 @@ def load(name: str) -> tuple[Any, Any]:
     return replace(table, side=None, label=None), resolve(rules, table, source)
 
 
-def world_of(table: Any, threat: Any, seed: int) -> World:
+def world_of(table: Any, threat: Any, seed: int, settings: GuardSettings) -> World:
     rng, X, y = np.random.default_rng(seed), table.X, table.y
     first, group = np.unique(row_groups(X), return_index=True, return_inverse=True)[1:]
     fitted = rng.random(len(first)) < 0.7
@@ -96,9 +88,8 @@ def world_of(table: Any, threat: Any, seed: int) -> World:
     train, budget = table.take(np.sort(first[fitted])), threat.budget_for(None)
     task = Task(train, threat, budget, FPR, np.arange(X.shape[1]), seed)
     grant = Grant(threat, budget, train.X[train.y == 0], None, seed)
-    return World(
-        task, grant, X[rng.permutation(np.flatnonzero(fitted[group]))], X[stream], y[stream], X[first[kept]]
-    )
+    traffic = X[rng.permutation(np.flatnonzero(fitted[group]))]
+    return World(task, grant, traffic, X[stream], y[stream], X[first[kept]], settings)
 
 
 def plain(world: World) -> Detector:
@@ -132,7 +123,7 @@ def bare(detector: Detector, world: World) -> tuple[Fresh, Any]:
 
 
 def guard_of(detector: Detector, world: World) -> Guard:
-    return Guard(detector, secret=bytes([world.task.seed]), clock=float)
+    return Guard(detector, settings=world.settings, secret=bytes([world.task.seed]), clock=float)
 
 
 def guarded(detector: Detector, world: World) -> tuple[Fresh, Any]:
@@ -144,136 +135,6 @@ def guarded(detector: Detector, world: World) -> tuple[Fresh, Any]:
 def protected(defense: MalProtect, world: World) -> tuple[Fresh, Any]:
     flags = defense.flagged(world.stream)
     return lambda: partial(lambda own, X, client: own.flagged(X), defense.copy()), flags
-
-
-def sent(meter: Meter, steps: Iterator[Any]) -> Any:
-    """Send each step's rows, until they pass. Returns which did, and at what cost."""
-    cost = np.full(len(meter.X), np.inf)
-    for edited in steps:
-        rows = np.flatnonzero(np.isinf(cost))
-        owner, column = np.nonzero((edited[rows] != meter.X[rows]) & ~np.isnan(edited[rows]))
-        starts = np.searchsorted(owner, np.arange(len(rows) + 1))
-        answers = meter.ask(Proposals(rows, starts, column, edited[rows][owner, column].astype(float)))
-        cost[rows[answers.passed]] = answers.cost[answers.passed]
-    return cost
-
-
-def flipped(X: Any, value: int, count: int, merit: Any) -> Any:
-    """The rows with `value` put in the `count` cells of most merit that lack it."""
-    merit, X = np.where(value == X, -np.inf, merit), X.copy()
-    rows, columns = np.arange(len(X))[:, None], np.argsort(-merit, axis=1, kind="stable")[:, :count]
-    X[rows, columns] = np.where(np.isfinite(merit[rows, columns]), value, X[rows, columns])
-    return X
-
-
-def leanings(world: World) -> tuple[Any, Any]:
-    """The log of each feature's share of benign rows, and how much more of the malware has it."""
-    table = world.task.table
-    benign, malicious = (table.X[table.y == label].mean(axis=0) for label in (0, 1))
-    return np.where(world.task.threat.increase, np.log(benign + 1e-6), -np.inf), malicious - benign
-
-
-def jumps(meter: Meter, world: World, added: int, removed: int = 0, walk: bool = False) -> Any:
-    """The commonest benign features, then others drawn by how common they are; less the most telling."""
-    rng, (common, telling) = np.random.default_rng(world.task.seed), leanings(world)
-    X = flipped(meter.X, 0, removed, np.where(world.task.threat.decrease, telling, -np.inf))
-    common = np.where(meter.X == 1, -np.inf, common)
-    if walk:
-        half = added // 2
-        steps = (
-            flipped(meter.X if count < half else X, 1, count + (count < half), common)
-            for count in range(added + 1)
-        )
-        return sent(meter, steps)
-    noises = (bool(turn) * rng.gumbel(size=X.shape) for turn in range(TRIES))
-    return sent(meter, (flipped(X, 1, added, common + noise) for noise in noises))
-
-
-def growth(meter: Meter, world: World, shares: Any) -> Any:
-    """Flows that grow by these shares of what the budget buys, in a random direction of their own."""
-    threat, rng = world.task.threat, np.random.default_rng(np.nan_to_num(meter.X[0]).view(np.uint8))
-    most = np.where(threat.free, world.task.budget / np.maximum(threat.price, 1e-12), 0) * rng.random(
-        meter.X.shape
-    )
-    return sent(
-        meter, (meter.X + np.where(threat.integer, np.floor(share * most), share * most) for share in shares)
-    )
-
-
-def named(name: str, queries: int, meter: Meter, world: World) -> Any:
-    """One of Redan's attacks. A claim that it never sent is sent now."""
-    meter.limit, cost = queries, np.full(len(meter.X), np.inf)
-    claims = run_attack(name, meter, world.grant).proposals
-    meter.limit += len(claims.row)
-    if name == "substitute-search":
-        claims = claims.take(np.unique(claims.row, return_index=True)[1])
-        claims = claims.take(np.flatnonzero(meter.ask(claims).passed))
-    np.minimum.at(cost, claims.row, apply(world.task.threat, meter.X, claims).cost)
-    return cost
-
-
-@dataclass(frozen=True)
-class Attack:
-    run: Callable[[Meter, World], Any]
-    # Whether the malware is first sent unedited, each query has its own account, and the budget binds.
-    opens: bool = True
-    accounts: bool = False
-    budgeted: bool = True
-    # Who sends it, and whether each of a few rows meets a target that the others have not touched.
-    client: str = "attacker"
-    singly: bool = False
-
-    def evaded(self, fresh: Fresh, caught: Any, world: World) -> float:
-        if self.singly:
-            alone = replace(self, singly=False)
-            return float(np.mean([alone.evaded(fresh, row[None], world) for row in caught[:SINGLY]]))
-        live, numbers = fresh(), itertools.count()
-
-        def target(X: Any) -> Any:
-            if self.accounts:
-                return np.concatenate([live(X[row : row + 1], str(next(numbers))) for row in range(len(X))])
-            return live(X, self.client)
-
-        if self.opens:
-            target(caught)
-        cost = self.run(Meter(target, 0.5, world.task.threat, caught, QUERIES), world)
-        return float(np.mean(cost <= world.task.budget * (1 + 1e-9) if self.budgeted else np.isfinite(cost)))
-
-
-PAPER = {
-    "paper's black-box query attack": Attack(partial(named, "query-black", QUERIES)),
-    "paper's gray-box query attack": Attack(partial(named, "query-gray", QUERIES)),
-}
-INFORMED = {
-    "Redan's label-only attack, 100 queries": Attack(partial(named, "label-search", 100)),
-    "a transferred evasion as the first query": Attack(partial(named, "substitute-search", 0), opens=False),
-}
-APPS = (
-    PAPER
-    | {
-        f"{TRIES} jumps of ten edits": Attack(partial(jumps, added=10)),
-        "a walk that removes a feature halfway": Attack(partial(jumps, added=9, removed=1, walk=True)),
-        f"{TRIES} jumps of nine additions and a removal": Attack(partial(jumps, added=9, removed=1)),
-        "gray-box, a new account for each query": Attack(
-            partial(named, "query-gray", QUERIES), accounts=True
-        ),
-        "gray-box, through the gateway's account": Attack(
-            partial(named, "query-gray", QUERIES), client="gateway"
-        ),
-        "gray-box, the original never sent": Attack(partial(named, "query-gray", QUERIES), opens=False),
-        f"{TRIES} random paddings of {PADDING} features": Attack(
-            partial(jumps, added=PADDING), budgeted=False
-        ),
-    }
-    | INFORMED
-)
-WALK = partial(growth, shares=np.geomspace(1e-3, 1, 30))
-FLOW = {
-    "a walk of 30 growing steps": Attack(WALK, singly=True),
-    "that walk through the gateway's account": Attack(WALK, singly=True, client="gateway"),
-    "that walk for all rows together": Attack(WALK),
-    "one jump": Attack(partial(growth, shares=[1.0])),
-} | INFORMED
 
 
 def figures(target: tuple[Fresh, Any], world: World, attacks: dict[str, Attack]) -> dict[str, float]:
@@ -317,7 +178,7 @@ def flushing(detector: Detector, world: World) -> dict[str, float]:
     rng, guard, memory = (
         np.random.default_rng(world.task.seed),
         guard_of(detector, world),
-        GuardSettings().memory,
+        world.settings.memory,
     )
     caught = world.victims[detector.score(world.victims) > detector.threshold]
     guard.answer(np.vstack([world.stream, caught]))
@@ -335,9 +196,42 @@ def flushing(detector: Detector, world: World) -> dict[str, float]:
     return found
 
 
+def orders(detector: Detector, world: World) -> dict[str, float]:
+    """What the guard adds to the false positives, by the order in which the stream arrives."""
+    X, scores, every = world.stream, detector.score(world.stream), np.arange(len(world.y))
+    arrivals = {
+        "as recorded, or shuffled if 0/1": every,
+        "shuffled": np.random.default_rng(world.task.seed).permutation(every),
+        "malware first": np.argsort(-world.y, kind="stable"),
+        "benign first": np.argsort(world.y, kind="stable"),
+        "by falling score": np.argsort(-scores, kind="stable"),
+        "sorted by value": np.lexsort(X.T[::-1]),
+    }
+    # A pool's score is its chance of flagging.
+    found, own = {}, scores if detector.session else 1.0 * (scores > detector.threshold)
+    for title, order in arrivals.items():
+        added = guard_of(detector, world).answer(X[order]).flagged - own[order]
+        found[title] = added[world.y[order] == 0].mean()
+    return found
+
+
+def standardised(detector: Detector, world: World) -> tuple[Detector, World]:
+    """The same verdicts on columns of mean 0 and deviation 1, whose doublings mean little."""
+    stream = (world.stream - np.nanmean(world.traffic, axis=0)) / (np.nanstd(world.traffic, axis=0) + 1e-12)
+    scores = dict(zip(map(bytes, stream), detector.score(world.stream), strict=True))
+    score = lambda X: np.array([scores[bytes(row)] for row in X])  # noqa: E731
+    return replace(detector, score=score), replace(world, stream=stream)
+
+
 def measure(name: str, world: World) -> Iterator[tuple[str, str, dict[str, float]]]:
     """A table's title, a column's, and its figures."""
     detector, attacks = plain(world), APPS if name in TABLES else FLOW
+    yield f"{name}: {ADDED}", "as read", orders(detector, world)
+    if name not in TABLES:
+        yield f"{name}: {ADDED}", "standardised", orders(*standardised(detector, world))
+    if world.task.threat.actions:
+        # Each edit of a CICFlowMeter flow recomputes some 50 formulas, so a few are walked, one at a time.
+        attacks, world = dict([next(iter(FLOW.items()))]), replace(world, victims=world.victims[:10])
     yield name, "XGBoost", figures(bare(detector, world), world, attacks)
     if name == "drebin215":
         baseline = MalProtect(lambda X: detector.score(X) > detector.threshold, world.traffic, world.grant)
@@ -346,13 +240,15 @@ def measure(name: str, world: World) -> Iterator[tuple[str, str, dict[str, float
             ("MalProtect held to 1%", baseline.held_to(FPR)),
         ):
             yield name, title, figures(protected(defense, world), world, attacks)
-    order = np.argsort(-world.y, kind="stable")
-    for title, target in (("XGBoost", bare), ("guard", guarded)):
-        flags = target(detector, replace(world, stream=world.stream[order]))[1]
-        yield "with all the malware sent first", title, {FALSE: flags[world.y[order] == 0].mean()}
     yield name, "guard", figures(guarded(detector, world), world, attacks)
     if name == "drebin215":
+        pieces = method_named("pieces")
+        hardened = detector_of(build(world.task, Candidate(pieces, pieces.settings[0])))
+        yield f"{name}: {ADDED}", "hardened", orders(hardened, world)
+        yield name, "hardened", figures(bare(hardened, world), world, attacks)
+        yield name, "hardened and guard", figures(guarded(hardened, world), world, attacks)
         pool = detector_of(build(world.task, Candidate(method_named("adaptive"), {})))
+        yield f"{name}: {ADDED}", "adaptive pool", orders(pool, world)
         yield name, "adaptive pool alone", figures(bare(pool, world), world, attacks)
         yield name, "pool and guard", figures(guarded(pool, world), world, attacks)
         for title, defense in published(world):
@@ -360,24 +256,47 @@ def measure(name: str, world: World) -> Iterator[tuple[str, str, dict[str, float
         yield "poisoning and flushing", "guard", poisoning(detector, world) | flushing(detector, world)
 
 
-def main() -> None:
+def missed(name: str, tables: dict[str, Any]) -> Iterator[str]:
+    """The targets that one seed's figures miss."""
+    for column, found in tables[f"{name}: {ADDED}"].items():
+        yield from (f"over 1 point added: {column}, {row}" for row, added in found.items() if added > 0.01)
+    if name == "drebin215":
+        found, rivals = tables[name], tables["the paper's defenses"].values()
+        for row in list(APPS)[:5]:
+            if found["guard"][row] > found["XGBoost"][row] / 2:
+                yield f"the guard does not halve {row}"
+        for row in PAPER:
+            if found["pool and guard"][row] > min(rival[row] for rival in rivals) / 2:
+                yield f"the pool and guard do not halve the best defense's {row}"
+
+
+def spread(shares: list[float], digits: int) -> str:
+    mean, low, high = (f"{100 * pick(shares):.{digits}f}" for pick in (np.mean, min, max))
+    return mean if low == high else f"{mean} ({low} to {high})"
+
+
+def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
-    parser.add_argument("--only", nargs="+", default=[*TABLES, "ctu13", "ctu13-background"])
-    args = parser.parse_args()
+    parser.add_argument("--only", nargs="+", default=[*TABLES, *CAPTURES, "ctu13-background"])
+    parser.add_argument("--reach", type=float, default=1.0)
+    args, misses = parser.parse_args(), []
     for name in args.only:
-        tables: Any = defaultdict(lambda: defaultdict(list))
-        table, threat = load(name)
-        for seed in args.seeds:
-            for title, column, found in measure(name, world_of(table, threat, seed)):
-                tables[title][column].append(found)
-        for title, columns in tables.items():
+        (table, threat), runs = load(name), [defaultdict(dict) for _ in args.seeds]
+        for seed, run in zip(args.seeds, runs, strict=True):
+            world = world_of(table, threat, seed, GuardSettings(reach=args.reach))
+            for title, column, found in measure(name, world):
+                run[title][column] = found
+            misses += [f"Missed on {name}, seed {seed}: {miss}" for miss in missed(name, run)]
+        for title, columns in runs[0].items():
             print(f"\n{title}, in percent, at {time.process_time():.0f} CPU-seconds\n")
             print_row(["", *columns], header=True)
-            for row in next(iter(columns.values()))[0]:
-                means = (100 * np.mean([run[row] for run in runs]) for runs in columns.values())
-                print_row([row, *(f"{mean:.{2 if row == FALSE else 1}f}" for mean in means)])
+            for row in next(iter(columns.values())):
+                digits = 2 if row == FALSE or ADDED in title else 1
+                print_row([row, *(spread([run[title][c][row] for run in runs], digits) for c in columns)])
+    print("", *misses or ["Every target is met."], sep="\n")
+    return bool(misses)
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(int(main()))
