@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint lowest
+.PHONY: demo test lint bench lowest
 
 demo: .venv/core .venv/kernels
 	$(BIN)/redan demo --out demo
@@ -27,6 +27,10 @@ lowest:
 	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/pins --editable '.venv-lowest/tree[test]'
 	.venv-lowest/bin/pip install --quiet --no-deps $$(sed -n 's/^xgboost/&-cpu/p' .venv-lowest/pins)
 	cd .venv-lowest/tree && ../bin/pytest -n auto --dist loadfile $(TESTS)
+
+# ONLY="audit watch" picks jobs. REDAN_DATA names the folder of public data.
+bench: .venv/test .venv/kernels
+	$(BIN)/python benchmarks/everything.py $(ONLY)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

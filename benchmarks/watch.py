@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -48,16 +49,19 @@ def watched(model: Path, log: Path) -> tuple[float, float, list[str]]:
     return seconds, peak * 1024 / 1e6, [json.loads(line)["source"] for line in done.stdout.splitlines()]
 
 
-def per_flow_loop(corpus: training.Corpus, trees: int, records: Records) -> float:
-    """Flows a second of the usual pipeline: features in Python, a one-row frame, `predict_proba`."""
+def per_flow_loop(corpus: training.Corpus, trees: int) -> Callable[[Records], None]:
+    """The usual pipeline: features in Python, a one-row frame, `predict_proba`."""
     rows = corpus.rows[0]
     model = XGBClassifier(n_estimators=trees, n_jobs=1).fit(pd.DataFrame(rows.X, columns=NAMES), rows.y)
-    pasts, began = defaultdict(list), time.process_time()
-    for record in as_dicts(records):
-        past = [each for each in pasts[record["source"]] if each["ts"] > record["ts"] - 60]
-        pasts[record["source"]] = [*past, record]
-        model.predict_proba(pd.DataFrame([slow_features([*past, record])], columns=NAMES, dtype=float))
-    return len(records) / (time.process_time() - began)
+
+    def loop(records: Records) -> None:
+        pasts = defaultdict(list)
+        for record in as_dicts(records):
+            past = [each for each in pasts[record["source"]] if each["ts"] > record["ts"] - 60]
+            pasts[record["source"]] = [*past, record]
+            model.predict_proba(pd.DataFrame([slow_features([*past, record])], columns=NAMES, dtype=float))
+
+    return loop
 
 
 def flood(flows: int) -> Records:
@@ -83,7 +87,9 @@ def speed(corpus: training.Corpus, detector: ScanDetector, flows: int, folder: P
     office = in_order(traffic.benign(flows / 1e5, 600, seed=1), traffic.plain_scans(20, flows / 1e5, seed=1))
     log.write_bytes(zeek_tsv(office[:1000]))
     watched(model, log)
-    loop = per_flow_loop(corpus, len(detector.classifier.form.roots), office[:1000])
+    usual, began = per_flow_loop(corpus, len(detector.classifier.form.roots)), time.process_time()
+    usual(office[:1000])
+    loop = 1000 / (time.process_time() - began)
     print_row(["log", "flows", "flows a second", "times the loop", "peak MB", "alerts"], header=True)
     print_row(["per-flow pandas and predict", "1,000", f"{loop:,.0f}", 1, "", ""])
     loads = [("office, TSV", office, zeek_tsv), ("office, JSON", office, zeek_json)]
