@@ -117,7 +117,7 @@ def _checked_start(block: bytes, path: Path) -> bytes:
     if b"\0" in block[:4096]:
         raise InputError(
             f"{path} is not UTF-8 text: it is UTF-16, or a binary format that Redan does not read. "
-            "Save it as UTF-8 CSV, or as Parquet or NPZ."
+            "Save it as UTF-8 CSV, or as Parquet or NPZ. If it is the model, name it before the data."
         )
     return block.removeprefix(b"\xef\xbb\xbf")
 
