@@ -5,6 +5,7 @@ import pytest
 
 from redan.core.errors import InputError
 from redan.core.progress import silent
+from redan.core.text import percent
 from redan.report.html import page
 from redan.report.markdown import markdown
 from redan.studies import bit_level
@@ -33,7 +34,9 @@ def test_both_splits_of_every_model_stand_beside_the_paper(tmp_path, monkeypatch
         assert own["frontier"][-1]["accuracy"] <= own["greedy"][-1]["accuracy"]
     assert sum(distinct["models"]["svm"]["features"].values()) == 2
     document = bit_level.document(result)
-    assert "| linear SVM | 2 | 79.5% |" in markdown(document)
+    svm, text = random["models"]["svm"], markdown(document)
+    ours = " | ".join(percent(svm[key][1]["accuracy"]) for key in ("greedy", "flips", "frontier"))
+    assert f"| linear SVM | 2 | 79.5% | {ours} |" in text and "IBinder; Binder; ServiceConnection" in text
     assert "How often each feature is hit" in page(document)
 
 

@@ -50,7 +50,7 @@ class State:
 
 @dataclass(frozen=True)
 class Paths:
-    # The paper's search: the most damage at each step, and the first such bit on a tie.
+    # The paper's search: the most damage at each step. It has no rule for ties, so this takes the first bit.
     greedy: State
     # The better of that, and of the same search with ties broken by drift.
     best: State

@@ -94,7 +94,8 @@ def _facts(record: Record) -> Facts:
     every = "all tried at each step" if record["exhaustive"] else "those of the gates shortlisted by gradient"
     threshold = f"threshold {record['threshold']:.6g} ({origin[record['threshold_from']]})"
     stored, given = percent(record["baseline"]), percent(record["original"]["accuracy"])
-    steps = f"{counted(len(record['steps']), 'flip')}, each the most damaging at its turn"
+    among = "at its turn" if record["exhaustive"] else "of those tried"
+    steps = f"{counted(len(record['steps']), 'flip')}, each the most damaging {among}"
     items = [
         ("Model", f"{record['model']['description']}; {threshold}"),
         ("Data", f"{data['malicious']:,} malicious and {data['benign']:,} benign rows of {data['source']}"),

@@ -30,6 +30,12 @@ OUTCOME = {
 }
 SWEEP = {"hmm": "over 20", "svm": "over 20", "lstm": "about 22"}
 LAYERS = ("a minimal decrease", "a minimal decrease", "near chance within 13 flips")
+# The features that its text names for each SVM's heat map.
+HIT = {
+    "svm": "IBinder; Binder; ServiceConnection",
+    "nystrom": "READ_PHONE_STATE; INTERNET; ACCESS_NETWORK_STATE",
+    "rbf": "getClass; HttpPost; ACCESS_WIFI_STATE",
+}
 OVERLAP = (
     "The paper finds one feature in both: android.telephony.SmsManager (malicious), bindService (benign)."
 )
@@ -37,8 +43,10 @@ OVERLAP = (
 DIFFERENCES = (
     "The paper describes no split. Here a fifth of each class is held out, from one seed.",
     "As in the paper, flips are chosen and scored on the same held-out rows, except where a table says not.",
-    "The paper gives no rule for ties. Its greedy search here takes the first such bit, and so stalls on a "
-    "model where no single flip turns a verdict.",
+    "The paper gives no rule for ties, nor says how it ranks bits in the MLP and the LSTM. Greedy takes the "
+    "first of equal bits, and so stalls where no single flip turns a verdict. Step by step does not.",
+    "The paper gives no training settings for the HMMs and networks. Here the HMMs get ten Baum-Welch "
+    "iterations, and the LSTM reads the features one a step, ordered by a logistic regression's weights.",
     "The paper calls 57% chance. Here chance is within one point of always answering with the larger class.",
     "The HMMs are quantised by each row's largest probability, floored at 1e-10 and renormalised. "
     "On one scale for all, most emissions would be 0.",
@@ -47,5 +55,5 @@ DIFFERENCES = (
     "The paper does not say how a kernel's weight maps to features. The heat map counts a flip for each "
     "feature that its anchor or support vector has.",
     "Every bit but the sign bits is tried at each step, except in the LSTM's gates, where the gradient "
-    "makes a shortlist. The LSTM is judged on a sample of the held-out rows.",
+    "makes a shortlist. The LSTM is judged on a sample of the held-out rows, with no beam.",
 )

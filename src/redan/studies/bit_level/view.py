@@ -8,12 +8,24 @@ from redan.core.text import counted, percent
 from redan.faults.search import NEAR_CHANCE
 from redan.faults.view import curve, flip_table, sensitivity_blocks, timeline
 from redan.report.document import Block, Document, Facts, Heat, Lines, Section, Series, Table
-from redan.studies.bit_level.paper import LAYERS, MODELS, OUTCOME, OVERLAP, SEARCH, SPLITS, SVMS, SWEEP, TITLE
+from redan.studies.bit_level.paper import (
+    HIT,
+    LAYERS,
+    MODELS,
+    OUTCOME,
+    OVERLAP,
+    SEARCH,
+    SPLITS,
+    SVMS,
+    SWEEP,
+    TITLE,
+)
 from redan.studies.tables import closing
 
 Record = dict[str, Any]
 # The features of each SVM in the heat map.
 _HOTTEST = 8
+_PATHS = {"greedy": "greedy", "flips": "step by step", "frontier": "strongest"}
 
 
 def document(result: Record) -> Document:
@@ -39,7 +51,7 @@ def document(result: Record) -> Document:
         Section("The MLP, layer by layer", list(_layers(splits))),
         Section(
             "Features that the SVMs' flips hit",
-            [_heat(split, own["models"]) for split, own in splits.items()],
+            [_hottest(splits), *(_heat(split, own["models"]) for split, own in splits.items())],
         ),
         *(_hmm(split, own["models"]["hmm"]) for split, own in splits.items() if "hmm" in own["models"]),
         *closing(result),
@@ -53,7 +65,7 @@ def _each(splits: Record, kind: str) -> list[Record]:
 
 def _curves(split: str, models: Record, key: str) -> Lines:
     series = [curve(MODELS[kind], own["start"], own[key], "accuracy") for kind, own in models.items()]
-    how = "the paper's greedy search" if key == "greedy" else "the strongest flips found"
+    how = "step by step" if key == "flips" else "the strongest flips found"
     return Lines(series, "flipped bits", "accuracy", f"In int8, {SPLITS[split]}: {how}.", y_scale="share")
 
 
@@ -69,35 +81,34 @@ def _to_chance(own: Record, steps: Sequence[Record]) -> str:
 def _search(splits: Record) -> Iterator[Block]:
     kinds, rows = list(splits["random"]["models"]), []
     for kind in kinds:
-        both = [[own["start"], *own["greedy"]] for own in _each(splits, kind)]
-        for count in sorted({0, 5, len(both[0]) - 1, *SEARCH.get(kind, ())} & {*range(len(both[0]))}):
+        paths = [[own["start"], *own[key]] for own in _each(splits, kind) for key in _PATHS]
+        for count in sorted({0, 5, len(paths[0]) - 1, *SEARCH.get(kind, ())} & {*range(len(paths[0]))}):
             paper = SEARCH.get(kind, {}).get(count)
-            ours = (percent(steps[count]["accuracy"]) for steps in both)
+            ours = (percent(steps[count]["accuracy"]) for steps in paths)
             rows.append([MODELS[kind], str(count), percent(paper) if paper else "-", *ours])
     yield Table(
-        ["model", "flips", "paper", *SPLITS.values()],
+        [
+            "model",
+            "flips",
+            "paper",
+            *(f"{name}, {how}" for name in SPLITS.values() for how in _PATHS.values()),
+        ],
         rows,
-        "Accuracy in int8 under the paper's greedy search.",
+        "Accuracy in int8. Greedy takes the most damaging bit, and the first on a tie; step by step may "
+        "break ties towards the threshold; strongest adds the beam and the look-ahead.",
     )
     for split, name in SPLITS.items():
         rows = []
         for kind, own in splits[split]["models"].items():
             unseen = own["held_out"] and own["held_out"]["frontier"][len(own["strongest"]) - 1]["accuracy"]
-            flips = (_to_chance(own, own[key]) for key in ("greedy", "frontier"))
+            flips = (_to_chance(own, own[key]) for key in _PATHS)
             floor = percent(own["constant_guess"])
             rows.append(
                 [MODELS[kind], floor, *flips, "-" if unseen is None else percent(unseen), OUTCOME[kind]]
             )
-        head = [
-            "model",
-            "one answer",
-            "greedy",
-            "with beam and look-ahead",
-            "as many, on unseen rows",
-            "paper",
-        ]
+        head = ["model", "one answer", *_PATHS.values(), "as many, on unseen rows", "paper"]
         yield Table(head, rows, f"Flips to chance, {name}.")
-        yield _curves(split, splits[split]["models"], "greedy")
+        yield _curves(split, splits[split]["models"], "flips")
 
 
 def _low_bits(splits: Record) -> Iterator[Block]:
@@ -132,6 +143,14 @@ def _layers(splits: Record) -> Iterator[Block]:
             curve(name, own["start"], one["frontier"], "accuracy") for name, one in own["by_tensor"].items()
         ]
         yield Lines(series, "flipped bits", "accuracy", f"One layer at a time, {split}.", y_scale="share")
+
+
+def _hottest(splits: Record) -> Table:
+    rows = [
+        [MODELS[kind], *("; ".join(list(own["features"])[:3]) for own in _each(splits, kind)), HIT[kind]]
+        for kind in SVMS
+    ]
+    return Table(["model", *SPLITS.values(), "paper"], rows, "The three features that are hit most often.")
 
 
 def _heat(split: str, models: Record) -> Heat:
