@@ -4,6 +4,9 @@ from pathlib import Path
 from connection_logs import zeek_tsv
 from scan_detectors import corpus, slow_scan, small
 
+from redan.scan.records import in_order
+from redan.scan.traffic import START
+
 
 def test_train_then_watch(run, monkeypatch):
     monkeypatch.setattr("redan.scan.training.simulated", lambda **_: corpus())
@@ -13,6 +16,20 @@ def test_train_then_watch(run, monkeypatch):
     Path("conn.log").write_bytes(zeek_tsv(slow_scan()))
     assert run("redan watch scan.redan conn.log --out alerts.jsonl") == (0, "1 alert in 30 connections.\n")
     assert json.loads(Path("alerts.jsonl").read_text())["source"] == "203.0.113.10"
+
+
+def test_a_restart_adds_only_new_alerts(run, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("redan.scan.watch.Watcher.follow", lambda self, log, _: self.read(log))
+    small().save("scan.redan")
+    log, out = Path("conn.log"), Path("alerts.jsonl")
+    out.write_text('{"cut')
+    for more in ((), [slow_scan(start=START + 9000)]):
+        log.write_bytes(zeek_tsv(in_order(slow_scan(), *more)))
+        status, said = run("redan watch scan.redan conn.log --follow --out alerts.jsonl")
+    assert (status, said) == (0, "2 alerts in 60 connections. alerts.jsonl already had 1 of them.\n")
+    cut, *alerts = out.read_text().splitlines()
+    assert (cut, [json.loads(line)["evidence"]["since"] - START for line in alerts]) == ('{"cut', [0, 9000])
 
 
 def test_mistakes_get_one_message_and_spare_the_output(run):

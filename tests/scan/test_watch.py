@@ -50,6 +50,7 @@ def test_alerts_are_alike_whatever_the_form_the_pieces_and_the_order(tmp_path, m
 def test_a_log_that_goes_back_in_time_starts_afresh(monkeypatch):
     monkeypatch.setattr(module, "HELD", 8)
     monkeypatch.setattr(module, "BLOCK", 4)
+    monkeypatch.setattr(module, "BEHIND", 4)
     watcher = Watcher(small())
     alerts = [*watcher.feed(slow_scan(start=START + 1e6)), *watcher.feed(slow_scan()), *watcher.flush()]
     assert [alert["ts"] > START + 1e6 for alert in alerts[:2]] == [True, False]
@@ -92,7 +93,60 @@ def test_a_followed_log_alerts_without_waiting_for_more(tmp_path):
     alerts = watcher.follow(path, stop, hold=0.05)
     assert next(alerts) == next(watch(small(), path))
     stop.set()
-    assert (list(alerts), watcher.postdated) == ([], 1)
+    assert list(alerts) == []
+
+
+def followed(monkeypatch, *parts):
+    """The alerts that come before the end, when the parts are written with a pause after each."""
+    stop = Event()
+
+    def arriving(*_):
+        for part in parts:
+            yield from (part, None)
+        stop.set()
+        yield None
+
+    monkeypatch.setattr(module.following, "follow", arriving)
+    monkeypatch.setattr(module, "POLL", 0)
+    return [alert for alert in Watcher(small()).follow("conn.log", stop, hold=0) if not stop.is_set()]
+
+
+@pytest.mark.parametrize("wrong", [-1e9, 7200, 1e6, 5e9])
+def test_a_wrong_date_does_not_hide_a_followed_scan(monkeypatch, wrong):
+    scan, wild = slow_scan(12), slow_scan(1, start=START + wrong, source=SCANNER + 1)
+    expected = followed(monkeypatch, scan)
+    assert followed(monkeypatch, scan[:4], wild, scan[4:7], wild, scan[7:]) == expected != []
+
+
+def test_a_sensor_whose_clock_is_ahead_is_followed(monkeypatch):
+    assert len(followed(monkeypatch, slow_scan(delay=600, start=time.time() + 1e6))) == 1
+
+
+@pytest.mark.parametrize(("late", "duration"), [(300, 0), (7200, 7200)])
+def test_a_flood_of_late_records_does_not_empty_the_memory(monkeypatch, late, duration):
+    monkeypatch.setattr(module, "BLOCK", 256)
+    scan, flood = slow_scan(12), slow_scan(600, 0.001, start=START + 240 - late, port=80)
+    flood["source"], flood["duration"] = SCANNER + 1 + np.arange(600), duration
+    expected = followed(monkeypatch, scan)
+    assert followed(monkeypatch, scan[:5], flood, scan[5:]) == expected != []
+
+
+@pytest.mark.parametrize("folder", [True, False])
+def test_logrotate_s_files_are_all_read_and_oldest_first(tmp_path, monkeypatch, folder):
+    (tmp_path / "whole").write_bytes(zeek_tsv(RECORDS))
+    expected = list(watch(small(), tmp_path / "whole"))
+    files = [tmp_path / name for name in ("conn.log", "conn.log.1", "conn.log.2", "conn.log-20260101")]
+    for path, part in zip(files, np.array_split(RECORDS, 4)[::-1], strict=True):
+        path.write_bytes(zeek_tsv(part))
+    for name, value in (("HELD", 64), ("BLOCK", 16)):
+        monkeypatch.setattr(module, name, value)
+    assert list(watch(small(), tmp_path if folder else files)) == expected
+
+
+def test_a_followed_log_that_cannot_be_read_is_refused(tmp_path):
+    (tmp_path / "conn.log").write_bytes(zeek_tsv(slow_scan(100)).replace(b"203.0.113.10", b"a.example"))
+    with pytest.raises(InputError, match="Most lines"):
+        next(follow(tmp_path / "conn.log", Tally()))
 
 
 def test_only_a_plain_file_is_followed(tmp_path):

@@ -28,8 +28,9 @@ def watch(
 ) -> None:
     """Find port scans in a connection log, as JSON alerts."""
     from redan.core.atomic import check_outputs
+    from redan.data.streams import reading
     from redan.scan.logs import log_files
-    from redan.scan.watch import Watcher
+    from redan.scan.watch import Watcher, Written
 
     if follow and len(logs) > 1:
         raise InputError(f"--follow takes one log, not {len(logs)}. Name the live conn.log.")
@@ -41,10 +42,18 @@ def watch(
     if follow:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stop.set())
+    written, repeats = Written(), 0
+    if follow and out is not None and out.exists():
+        with reading(out), out.open("rb") as earlier:
+            written = Written(earlier)
     with _output(out, follow) as file:
         for alert in watcher.follow(logs[0], stop) if follow else watcher.read(logs):
-            print(json.dumps(alert), file=file, flush=follow)
+            if alert in written:
+                repeats += 1
+            else:
+                print(json.dumps(alert), file=file, flush=follow)
     total = f"{counted(watcher.alerts, 'alert')} in {counted(watcher.tally.records, 'connection')}."
+    total += f" {out} already had {repeats:,} of them." * (repeats > 0)
     print(*map(printable, [*watcher.notes(), total]), sep="\n", file=sys.stderr)
 
 
@@ -57,7 +66,11 @@ def _output(out: Path | None, follow: bool) -> Iterator[TextIO]:
     elif follow:
         try:
             out.parent.mkdir(parents=True, exist_ok=True)
-            with out.open("a") as file:
+            with out.open("a+") as file:
+                # A crash may have cut the last line short.
+                file.buffer.seek(max(file.tell() - 1, 0))
+                if file.buffer.read() not in (b"", b"\n"):
+                    print(file=file)
                 yield file
         except OSError as error:
             raise InputError(f"Cannot write {out}: {error.strerror}. Choose a writable place.") from error

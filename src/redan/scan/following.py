@@ -12,6 +12,8 @@ from redan.scan.logs import PIECE, Parser, Tally
 from redan.scan.records import Records
 
 _TAIL, _LONGEST_LINE = 256, 2**20
+# So many unreadable lines with no record among them end the watch, which would otherwise see nothing.
+_HOPELESS = 100
 
 
 def follow(path: Path, tally: Tally) -> Iterator[Records | None]:
@@ -27,7 +29,10 @@ def follow(path: Path, tally: Tally) -> Iterator[Records | None]:
                 yield None
                 continue
             with file:
-                yield from _until_replaced(path, file, parser)
+                for records in _until_replaced(path, file, parser):
+                    if tally.unreadable >= _HOPELESS and not tally.records:
+                        raise tally.refusal(path)
+                    yield records
             parser.restart()
 
 

@@ -1,6 +1,7 @@
 """Connection logs as records, a piece at a time. A broken line is counted and passed over."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -45,6 +46,12 @@ class Tally:
     def notes(self) -> list[str]:
         told = f"Passed over {counted(self.unreadable, 'line')} with no readable IP connection"
         return [f"{told}; the first is {self.first}."] if self.unreadable else []
+
+    def refusal(self, path: Path) -> InputError:
+        return InputError(
+            f"Most lines of {path} cannot be read; the first is {self.first}. Each needs a time with "
+            "its date, IP addresses, ports as numbers and a state. With Argus, export with: ra -n -u -Z b"
+        )
 
 
 class Parser:
@@ -231,8 +238,22 @@ def log_files(paths: Paths) -> tuple[Path, ...]:
     files: list[Path] = []
     for path in map(Path, [paths] if isinstance(paths, str | PathLike) else paths):
         inside = files_in([path])
-        files += [file for file in inside if file.name.startswith("conn.")] or inside
+        # The names that logrotate gives, such as conn.log.1, have no suffix that says they are data.
+        rotated = path.rglob("conn.log[.-][0-9]*") if os.path.isdir(path) else ()
+        files += sorted({*rotated, *(file for file in inside if file.name.startswith("conn."))}) or inside
     return tuple(files)
+
+
+def oldest_first(paths: Paths) -> Sequence[Path]:
+    """The files by the time of their first records, which names need not follow. A pipe keeps the order."""
+
+    def beginning(path: Path) -> float:
+        parser = Parser(str(path), Tally())
+        parts = (part for text in chunks(path, limits.DATA_BYTES, 2**16) for part in parser.feed(text))
+        return next((float(np.median(part["ts"] + part["duration"])) for part in parts), 0.0)
+
+    files = log_files(paths)
+    return sorted(files, key=beginning) if len(files) > 1 and all(map(os.path.isfile, files)) else files
 
 
 def pieces(paths: Paths, tally: Tally, labels: Labels | None = None) -> Iterator[Records]:
@@ -242,10 +263,7 @@ def pieces(paths: Paths, tally: Tally, labels: Labels | None = None) -> Iterator
         for text in chunks(path, limits.DATA_BYTES, PIECE):
             yield from parser.feed(text)
         if tally.unreadable - before[1] > max(tally.records - before[0], 1):
-            raise InputError(
-                f"Most lines of {path} cannot be read; the first is {tally.first}. Each needs a time with "
-                "its date, IP addresses, ports as numbers and a state. With Argus, export with: ra -n -u -Z b"
-            )
+            raise tally.refusal(path)
 
 
 def read_log(paths: Paths, labels: Labels = AUTOMATIC, tally: Tally | None = None) -> Records:

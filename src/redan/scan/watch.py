@@ -1,9 +1,12 @@
 """From a connection log to one alert for each scan."""
 
+import json
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
+from heapq import nlargest
 from os import PathLike
 from pathlib import Path
 from threading import Event
@@ -14,8 +17,8 @@ import numpy as np
 from redan.core.text import counted
 from redan.scan import following
 from redan.scan.detector import ScanDetector, open_detector
-from redan.scan.logs import Paths, Tally, pieces
-from redan.scan.memory import Reason
+from redan.scan.logs import Paths, Tally, oldest_first, pieces
+from redan.scan.memory import QUIET, Reason
 from redan.scan.records import Proto, Records, State, address_text, in_order, joined
 
 Alert = dict[str, Any]
@@ -24,7 +27,13 @@ Alert = dict[str, Any]
 HELD, BLOCK = 2**17, 2**15
 # The seconds that a followed log's records wait for earlier ones, and between looks at the file.
 HOLD, POLL = 2.0, 0.1
-_DAY = 86_400
+# A leap of the log's clock by more seconds than this is believed once _WITNESSES of the last _RECENT records
+# have made it. Believing one wrong date would empty the memory, and stop the clock until that date.
+_LEAP, _WITNESSES, _RECENT = 120.0, 4, 64
+# The log has gone back in time when BEHIND records in a row ended _SETBACK seconds before its clock.
+# That is well past a sensor's time-outs, so neither long connections nor an unanswered flood can do it.
+BEHIND, _SETBACK = 256, 900.0
+_MOST_WRITTEN = 50_000
 
 
 class Watcher:
@@ -34,11 +43,13 @@ class Watcher:
         self.detector = model if isinstance(model, ScanDetector) else open_detector(model)
         self.tally = Tally()
         self.alerts = 0
-        # Records that came after later ones had been judged, and records dated in the future.
-        self.late = self.postdated = 0
+        # Records that came after later ones had been judged.
+        self.late = 0
         self._monitor = self.detector.monitor()
         self._held: list[Records] = []
-        self._clock = 0.0
+        # The latest time judged, and when that was by this machine's clock.
+        self._clock, self._moved = 0.0, time.monotonic()
+        self._behind = 0
 
     def feed(self, records: Records) -> Iterator[Alert]:
         """Take records, and give the alerts among those that need wait no longer."""
@@ -62,7 +73,7 @@ class Watcher:
 
     def read(self, logs: Paths) -> Iterator[Alert]:
         """The alerts of finished logs."""
-        for records in pieces(logs, self.tally):
+        for records in pieces(oldest_first(logs), self.tally):
             yield from self.feed(records)
         yield from self.flush()
 
@@ -71,16 +82,17 @@ class Watcher:
     ) -> Iterator[Alert]:
         """The alerts of a growing log, until `stop` is set."""
         stop = stop or Event()
-        # When each piece is due, and its latest time.
-        waiting: deque[tuple[float, float]] = deque(maxlen=4096)
+        # When to judge, and up to which time.
+        waiting: deque[tuple[float, float]] = deque()
+        recent: deque[float] = deque(maxlen=_RECENT)
         for records in following.follow(Path(log), self.tally):
             if records is not None:
-                # One such record would stop the windows' clock until its date.
-                timely = records["ts"] < time.time() + _DAY
-                self.postdated += int((~timely).sum())
-                waiting.append((time.monotonic() + hold, records["ts"].max(initial=0, where=timely)))
-                yield from self.feed(records if timely.all() else records[timely])
+                recent.extend(records["ts"][-_RECENT:].tolist())
+                yield from self.feed(records)
+            elif not any(map(len, self._held)):
+                waiting.clear()
             else:
+                waiting.append((time.monotonic() + hold, self._horizon(min(nlargest(_WITNESSES, recent)))))
                 due = []
                 while waiting and waiting[0][0] <= time.monotonic():
                     due.append(waiting.popleft()[1])
@@ -90,11 +102,20 @@ class Watcher:
                 break
         yield from self.flush()
 
+    def _horizon(self, witnessed: float) -> float:
+        """The latest time that the log has surely reached. Later records wait, as in a finished log."""
+        sure = max(self._clock, witnessed)
+        times = np.append(
+            sure, np.sort(np.concatenate([part["ts"][part["ts"] > sure] for part in self._held]))
+        )
+        # On a quiet network, a gap in the log is time that has really passed.
+        leaps = np.diff(times, append=np.inf) > _LEAP + time.monotonic() - self._moved
+        return float(times[leaps.argmax()])
+
     def notes(self) -> list[str]:
         """What the user should know about the records so far."""
         told = (
             (self.late, "came too late to be put in order, and counted as of their arrival"),
-            (self.postdated, "lay more than a day in the future, and were passed over"),
             (self._monitor.windows.crowded, "left the 60 s window early, to bound the memory"),
         )
         return [
@@ -103,16 +124,32 @@ class Watcher:
         ]
 
     def _judge(self, records: Records) -> Iterator[Alert]:
-        if len(records) == BLOCK and records["ts"][-1] < self._clock - 60:
-            # Not stragglers: the log has gone back in time, as files given in the wrong order do.
+        stale = (records["ts"] + records["duration"]).max() < self._clock - _SETBACK
+        self._behind = (self._behind + len(records)) * bool(stale)
+        if self._behind >= BEHIND:
             self._monitor.reset()
-            self._clock = 0.0
+            self._clock, self._behind = 0.0, 0
         self.late += int(np.searchsorted(records["ts"], self._clock))
-        self._clock = max(self._clock, records["ts"][-1])
+        if records["ts"][-1] > self._clock:
+            self._clock, self._moved = records["ts"][-1], time.monotonic()
         verdicts = self._monitor.observe(records)
         for at in np.flatnonzero(verdicts["first"]):
             self.alerts += 1
             yield _alert(records[at], verdicts[at])
+
+
+class Written:
+    """The alerts in an earlier run's output, so that a restart does not repeat them."""
+
+    def __init__(self, lines: Iterable[bytes] = ()) -> None:
+        self._times: dict[str, list[float]] = {}
+        for line in deque(lines, _MOST_WRITTEN):
+            with suppress(ValueError, TypeError, KeyError, RecursionError, OverflowError):
+                alert = json.loads(line)
+                self._times.setdefault(alert["source"], []).append(float(alert["ts"]))
+
+    def __contains__(self, alert: Alert) -> bool:
+        return any(abs(alert["ts"] - ts) < QUIET for ts in self._times.get(alert["source"], ()))
 
 
 def watch(
