@@ -81,6 +81,15 @@ def test_the_planner_matches_brute_force(seed, monkeypatch):
     assert planner.plan(detector, job, moves, seed) == best
 
 
+@pytest.mark.parametrize("payload", [0, 64])
+def test_xmas_is_fin_to_the_planner(payload):
+    fin, xmas = (
+        run(counter(5), steady(Move(3.0, kind, payload)), Job(60), 0) for kind in (Kind.FIN, Kind.XMAS)
+    )
+    assert fin.resolved == xmas.resolved > 0
+    assert np.array_equal(np.concatenate(fin.records), np.concatenate(xmas.records))
+
+
 def test_the_planner_finds_the_quickest_pace_that_passes():
     assert planner.plan(counter(5), Job(100), PAPER) == Move(2.0, Kind.SYN, 0)
 

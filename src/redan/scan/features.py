@@ -90,10 +90,10 @@ class Windows:
         marks = self._marks
         if marks[_END] - marks[_LONGEST] == len(self._ring) < MOST_RECORDS:
             # Each record's place is its number modulo the size, in the doubled ring too.
-            self._ring = np.tile(self._ring, 2)
+            self._ring = twice(self._ring)
         if marks[_SOURCES] == len(self._sources) < MOST_SOURCES:
             self._sources = _entries(2 * len(self._sources), self._sources)
-            self._totals = np.pad(self._totals, ((0, len(self._totals)), (0, 0)))
+            self._totals = np.concatenate([self._totals, np.zeros_like(self._totals)])
         if marks[_KEYS] + 4 > len(self._keys) < MOST_KEYS:
             self._keys = _entries(2 * len(self._keys), self._keys)
 
@@ -108,6 +108,11 @@ def copied(array: np.ndarray) -> np.ndarray:
     return array.view(np.uint8).copy().view(array.dtype)
 
 
+def twice(array: np.ndarray) -> np.ndarray:
+    """The array followed by itself, copied as in `copied`."""
+    return np.concatenate([array.view(np.uint8)] * 2).view(array.dtype)
+
+
 def _limits() -> tuple[int, int, int]:
     return MOST_RECORDS, MOST_SOURCES, MOST_KEYS
 
@@ -116,7 +121,7 @@ def _entries(size: int, old: Records | None = None) -> Records:
     table = np.zeros(size, _ENTRY)
     table["free"], table["head"] = np.arange(size), -1
     if old is not None:
-        table[: len(old)] = old
+        table[: len(old)].view(np.uint8)[:] = old.view(np.uint8)
         table["head"] = -1
         _rechain(table)
     return table

@@ -14,7 +14,7 @@ import numpy as np
 from numba import njit
 
 from redan.core.arrays import Floats, Ints
-from redan.scan.features import copied, mixed
+from redan.scan.features import copied, mixed, twice
 from redan.scan.records import Proto, Records, State, history_bits
 
 # Why a record raised an alarm.
@@ -122,7 +122,7 @@ class Memory:
 
 def _doubled(table: Records) -> Records:
     """One more bit of each key now says in which half it belongs."""
-    larger, upper = np.tile(table.view(np.uint8), (2, 1)).view(table.dtype), table["key"] & len(table) != 0
+    larger, upper = twice(table), table["key"] & len(table) != 0
     larger["ends"][: len(table)][upper] = larger["ends"][len(table) :][~upper] = 0
     return larger
 

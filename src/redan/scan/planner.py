@@ -8,7 +8,8 @@ from functools import cache
 
 from redan.scan.detector import ScanDetector
 from redan.scan.moves import KNOWING, Move, Moves
-from redan.scan.scans import Job, Scan, run, steady
+from redan.scan.network import Kind
+from redan.scan.scans import Job, Scan, steady
 
 # The second number applies where some move loses no port in the first. The quickest such move may have been
 # lucky, and telling costs little: one early alarm drops a move.
@@ -23,12 +24,19 @@ def plan(detector: ScanDetector, job: Job, moves: Moves = KNOWING, seed: int = 0
     """
 
     @cache
+    def start(number: int) -> Scan:
+        return Scan(detector, job, [seed, 0, number])
+
+    @cache
     def most(kind: int, number: int) -> int:
-        return Scan(detector, job, [seed, 0, number]).resolvable(kind)
+        return start(number).copy().resolvable(kind)
 
     @cache
     def lost(move: Move, number: int) -> int:
-        return most(move.kind, number) - run(detector, steady(move), job, [seed, 0, number]).resolved
+        # An Xmas probe leaves the record of a FIN.
+        if move.kind == Kind.XMAS:
+            return lost(move._replace(kind=int(Kind.FIN)), number)
+        return most(move.kind, number) - start(number).copy().finish(steady(move)).resolved
 
     for rehearsals in REHEARSALS:
         every, harm = frozenset(range(rehearsals)), [0] * rehearsals

@@ -1,9 +1,10 @@
 """One scan against a detector, and the figure that counts: the ports resolved before the first alarm."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,6 +45,19 @@ class Scan:
         self.sent = self.flagged = 0
         # Both stop at the first alarm on any source. The probe that raises it resolves nothing.
         self.resolved, self.seconds = 0, 0.0
+
+    def copy(self) -> Self:
+        """The same scan on the simulator, which goes its own way from here. It is quicker than a new one."""
+        twin = copy.copy(self)
+        twin._network, twin.monitor = copy.copy(self._network), self.monitor.copy()
+        twin.records, twin.made = self.records.copy(), self.made.copy()
+        return twin
+
+    def finish(self, scanner: "Scanner", whole: bool = False) -> Self:
+        """Go on to the first alarm, or with `whole` to the last port."""
+        while self.sent < self.job.ports and (whole or not self.flagged):
+            scanner(self)
+        return self
 
     def seen(self, visible: NDArray[np.bool_]) -> Seen:
         """The features of the last probe, with zeros for the hidden ones."""
@@ -91,10 +105,7 @@ def steady(move: Move) -> Scanner:
 
 def run(detector: ScanDetector, scanner: Scanner, job: Job, seed: Any, whole: bool = False) -> Scan:
     """A scan up to its first alarm, or with `whole` to its last port."""
-    scan = Scan(detector, job, seed)
-    while scan.sent < job.ports and (whole or not scan.flagged):
-        scanner(scan)
-    return scan
+    return Scan(detector, job, seed).finish(scanner, whole)
 
 
 def measure(detector: ScanDetector, scanner: Scanner, job: Job, seed: int, scans: int = 20) -> dict[str, Any]:
