@@ -1,11 +1,13 @@
 import json
 from pathlib import Path
 
+import numpy as np
 from connection_logs import zeek_tsv
 from scan_detectors import corpus, slow_scan, small
 
 from redan.scan.records import in_order
 from redan.scan.traffic import START
+from redan.scan.training import Corpus
 
 
 def test_train_then_watch(run, monkeypatch):
@@ -13,9 +15,20 @@ def test_train_then_watch(run, monkeypatch):
     status, said = run("redan scan train --out scan.redan")
     assert status == 0
     assert "all traffic is simulated" in said
+    assert "Warning" not in said
     Path("conn.log").write_bytes(zeek_tsv(slow_scan()))
     assert run("redan watch scan.redan conn.log --out alerts.jsonl") == (0, "1 alert in 30 connections.\n")
     assert json.loads(Path("alerts.jsonl").read_text())["source"] == "203.0.113.10"
+
+
+def test_a_classifier_that_misses_its_held_out_scans_is_called_out(run, monkeypatch):
+    records = corpus().records.copy()
+    scans, benign = (np.flatnonzero(records["label"] == label) for label in (1, 0))
+    # The latest "scans" are ordinary connections.
+    records["label"][scans[200:]], records["label"][benign[-60:]] = -1, 1
+    monkeypatch.setattr("redan.scan.training.simulated", lambda **_: Corpus(records, "a log"))
+    for option, words in (("", "Its long memory still works"), ("--plain", "Do not rely")):
+        assert words in run(f"redan scan train --out scan.redan {option}")[1]
 
 
 def test_a_restart_adds_only_new_alerts(run, monkeypatch):

@@ -60,7 +60,7 @@ def train(
             progress("Training", done, len(kinds))
             detector = training.fit(corpus, kind, hardened=not plain, seed=seed, jobs=thread_count(jobs))
             judged.append((detector, training.judge(detector, corpus)))
-    best = min(judged, key=lambda pair: corpus.rows[1].loss(pair[0].classifier))[0]
+    best, figures = min(judged, key=lambda pair: corpus.rows[1].loss(pair[0].classifier))
     best.save(out)
     benign_count, scans = (int((corpus.records["label"] == value).sum()) for value in (0, 1))
     how = "The latest quarter" if split == "time" else "A random quarter, whose windows overlap the rest's,"
@@ -72,8 +72,22 @@ def train(
         "",
         "F1 is the classifier's, on held-out records. Live detection is the share of probes that raise an",
         "alarm in fresh simulated scans. None of those scans adapts.",
+        *_doubts(best, figures),
         f"Saved {out}: {best.title}. Run it with `redan watch`, and attack it with `redan scan audit`.",
     )
+
+
+def _doubts(detector: "ScanDetector", figures: "Figures") -> list[str]:
+    """Plain words for a detector that learnt little, since it is saved all the same."""
+    held = figures.held_out
+    if 2 * held.caught >= held.malicious and 2 * figures.scans_caught >= figures.scans:
+        return []
+    rest = "Its long memory still works" if detector.limits else "Do not rely on this detector"
+    return [
+        f"Warning: the classifier flags {held.caught:,} of {counted(held.malicious, 'held-out probe')}. "
+        f"{rest}: it catches {figures.scans_caught} of {figures.scans} simulated scans.",
+        "The log's scans may be too few or too alike, or some may be labelled benign. Check the labels.",
+    ]
 
 
 def _table(judged: "list[tuple[ScanDetector, Figures]]") -> list[str]:
