@@ -140,7 +140,8 @@ def protected(defense: MalProtect, world: World) -> tuple[Fresh, Any]:
 def figures(target: tuple[Fresh, Any], world: World, attacks: dict[str, Attack]) -> dict[str, float]:
     fresh, flags = target
     caught = world.victims[fresh()(world.victims, "attacker")]
-    found = {FALSE: flags[world.y == 0].mean(), "malware detected": flags[world.y == 1].mean()}
+    detected = flags[world.y == 1].mean() if world.y.any() else len(caught) / len(world.victims)
+    found = {FALSE: flags[world.y == 0].mean(), "malware detected": detected}
     return found | {title: attack.evaded(fresh, caught, world) for title, attack in attacks.items()}
 
 
@@ -226,9 +227,17 @@ def standardised(detector: Detector, world: World) -> tuple[Detector, World]:
 def measure(name: str, world: World) -> Iterator[tuple[str, str, dict[str, float]]]:
     """A table's title, a column's, and its figures."""
     detector, attacks = plain(world), APPS if name in TABLES else FLOW
-    yield f"{name}: {ADDED}", "as read", orders(detector, world)
-    if name not in TABLES:
-        yield f"{name}: {ADDED}", "standardised", orders(*standardised(detector, world))
+    if name in TABLES:
+        yield f"{name}: {ADDED}", "as read", orders(detector, world)
+    else:
+        # Some captures have little malware to spare, or a cut for 1% that flags little. Both flatter a guard.
+        at = np.random.default_rng(world.task.seed).integers(len(world.y), size=len(world.victims))
+        whole = replace(
+            world, stream=np.insert(world.stream, at, world.victims, 0), y=np.insert(world.y, at, 1)
+        )
+        yield f"{name}: {ADDED}", "as read", orders(detector, whole)
+        yield f"{name}: {ADDED}", "cut at 0.5", orders(replace(detector, threshold=0.5), whole)
+        yield f"{name}: {ADDED}", "standardised", orders(*standardised(detector, whole))
     if world.task.threat.actions:
         # Each edit of a CICFlowMeter flow recomputes some 50 formulas, so a few are walked, one at a time.
         attacks, world = dict([next(iter(FLOW.items()))]), replace(world, victims=world.victims[:10])

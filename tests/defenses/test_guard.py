@@ -9,7 +9,7 @@ from redan.core.errors import InputError
 from redan.defenses.guard import Guard, GuardSettings, nearness
 from redan.defenses.guard.shelf import Shelf
 from redan.defenses.guard.sketch import FLOW, RECORD, Sketcher
-from redan.defenses.guard.trail import CROWD
+from redan.defenses.guard.trail import CROWD, RETRIES
 from redan.models.detector import Detector
 from redan.models.forms import Layer, Linear, Lowered, Pool
 from redan.models.saved import Model
@@ -158,7 +158,7 @@ def test_a_creeping_flow_is_flagged_but_a_crowd_of_like_flows_is_let_through():
 def test_repeats_clear_a_flow_and_never_a_row_of_zeros_and_ones():
     guard = Guard(Detector("short", lambda X: -X[:, 0], None, -10.0))
     flows = np.column_stack([np.r_[9.9, np.full(40, 10.1)], np.full((41, 3), [8, 900, 4000])])
-    assert verdicts(guard, flows) == [True] * (1 + CROWD) + [False] * (40 - CROWD)
+    assert verdicts(guard, flows) == [True] * (2 + RETRIES) + [False] * (39 - RETRIES)
     assert all(verdicts(guard, flows[[0] * 40]))
     assert all(verdicts(Guard(MODEL), rows(BAD, *[[*BAD, 1]] * 100)))
 

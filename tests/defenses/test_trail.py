@@ -53,7 +53,7 @@ def test_a_walk_from_a_new_account_each_step_is_followed():
 def test_a_leap_is_suspected_once_and_an_ordinary_flow_ends_the_suspicion():
     guard = Guard(SHORT)
     assert verdicts(guard, flows(9, 9000, 9000, 11)) == [True, True, True, False]
-    assert verdicts(guard, flows(9000)) == [False]
+    assert verdicts(guard, flows(9, 9000)) == [True, False]
 
 
 def test_a_repeat_of_a_flagged_flow_starts_a_run_again():

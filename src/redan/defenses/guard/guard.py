@@ -20,7 +20,7 @@ from redan.defenses.guard.panel import Opinions, Panel
 from redan.defenses.guard.settings import GuardSettings
 from redan.defenses.guard.shelf import Shelf
 from redan.defenses.guard.sketch import FLOW, RECORD, Sketcher
-from redan.defenses.guard.trail import CROWD, ENDS, JOINS, Trails
+from redan.defenses.guard.trail import CROWD, ENDS, JOINS, RETRIES, Trails
 from redan.models.detector import Detector
 
 # Within this multiple of the reach, any member of a pool can flag a row.
@@ -233,7 +233,7 @@ class Guard:
             return FLAGGED, None
         if near and not (excused or crowded):
             return SUSPECTED, near
-        if lead and not (vouched or lead.crowded):
+        if lead and not (vouched or lead.crowded or repeats > (0 if lead.distance else RETRIES)):
             records["move"][row] = ENDS * lead.weak
             return SUSPECTED, Alert(row, "repeat" if repeats else "walk", lead.distance, lead.same_client)
         if wary and not excused and opinions.some[row]:

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from redan.auditor.binding import open_for
-from redan.core.arrays import Floats, Ints, Matrix, take_columns
+from redan.core.arrays import Floats, Ints, Matrix
 from redan.data import Table, align
+from redan.data.memory import inputs_from
 from redan.defenses.guard.guard import Answer, Guard
 from redan.models.detector import Detector, Options
 from redan.models.function import unlowerable
@@ -49,17 +50,16 @@ class Guarded:
         return self._start(open_for(self._model, table, options))
 
     def _rows(self, X: Any) -> tuple[Guard, Matrix]:
-        table, options = self._read(X)
         with self._opening:
             if self._guard is None:
+                table, options = self._read(X)
                 detector = open_for(self._model, table, options)
                 first, inputs = align(table, detector.names, detector.width)
                 # A model without names is held to these, so that a row has one sketch in any column order.
                 names = tuple(first.names[column] for column in inputs) if first.named else None
                 self._guard = self._start(replace(detector, names=detector.names or names, width=len(inputs)))
         model = self._guard.model
-        table, inputs = align(table, model.names, model.width)
-        return self._guard, take_columns(table.X, inputs)
+        return self._guard, inputs_from(X, model.names, model.width)
 
 
 def as_target(guard: Guard) -> Detector:

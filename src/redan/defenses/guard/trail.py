@@ -16,6 +16,8 @@ ENDS, JOINS = 1, 2
 LEAP = 0.5
 # This many suspected rows within STILL edits go nowhere: they are a service's ordinary flows.
 CROWD, STILL = 12, 4
+# A repeat is no step. A suspected flow stays so for this many, while it is in the run.
+RETRIES = 2
 _LENGTH, _EVERYONE = 32, -1
 
 
