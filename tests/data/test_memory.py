@@ -8,8 +8,10 @@ import pytest
 from scipy import sparse
 from tables import assert_same, cells
 
+from redan.core.arrays import to_dense
 from redan.core.errors import InputError
 from redan.data import Labels, table_from, to_frame
+from redan.data.memory import inputs_from
 
 BITS = np.array([[0, 1, 0], [1, 1, 0]])
 COLUMNS = {"n": [3, 4], "proto": ["tcp", None], "x": [0.5, None], "on": [True, False], "sha256": ["ab", "cd"]}
@@ -140,3 +142,22 @@ def test_a_tensor_that_numpy_cannot_view_is_copied():
     torch = pytest.importorskip("torch")
     table = table_from(torch.eye(2, requires_grad=True), torch.tensor([1.0, 0.0], requires_grad=True))
     assert table.X.tolist() == [[1, 0], [0, 1]] and table.y.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "names", [None, ("a", "b=x", "c"), ("f0", "f1", "f2"), ("f2", "f0", "f1"), ("f2", "a", "b")]
+)
+@pytest.mark.parametrize("form", [np.asarray, sparse.csc_array, lambda X: (X > 1).astype(int)])
+def test_an_arrays_short_way_to_a_model_gives_the_same_rows(names, form):
+    X = form(np.array([[0, 1.5, np.nan], [2, 0, np.inf]], np.float32))
+    short, long = inputs_from(X, names, 3), inputs_from(table_from(X), names, 3)
+    assert (type(short), short.dtype) == (type(long), long.dtype)
+    np.testing.assert_array_equal(to_dense(short), to_dense(long))
+
+
+def test_a_wide_frame_of_integers_keeps_its_cells(monkeypatch):
+    monkeypatch.setattr("redan.core.arrays.BLOCK_CELLS", 64)
+    X = np.random.default_rng(0).integers(2, size=(5, 11))
+    assert table_from(pd.DataFrame(X)).X.dtype == np.uint8
+    X[3, 7] = -300
+    np.testing.assert_array_equal(table_from(pd.DataFrame(X)).X, X)

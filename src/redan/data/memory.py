@@ -1,5 +1,6 @@
 """Tables from arrays and frames that the caller holds."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -8,12 +9,13 @@ import polars as pl
 from scipy import sparse
 
 from redan.core import limits
-from redan.core.arrays import Matrix, blocks
+from redan.core.arrays import Matrix, blocks, take_columns
 from redan.core.errors import InputError
 from redan.data.assemble import assemble
 from redan.data.cells import canonical_csr, narrowed
 from redan.data.jsonlines import listed, lists_ones
 from redan.data.labels import AUTOMATIC, Labels
+from redan.data.matching import align
 from redan.data.sheet import Sheet, clean_names, stands_apart
 from redan.data.table import Table, numbered
 
@@ -31,6 +33,18 @@ def table_from(X: Any, y: Any = None, labels: Labels = AUTOMATIC, *, need_labels
     written = None if y is None else label_series(y, len(sheet), SOURCE)
     needed = need_labels or y is not None or labels != AUTOMATIC
     return assemble([sheet], labels, need_labels=needed, from_file=False, y=written)
+
+
+def inputs_from(X: Any, names: tuple[str, ...] | None, width: int | None) -> Matrix:
+    """The caller's rows as the inputs of a model with these names and this width."""
+    plain = (type(X) is np.ndarray or sparse.issparse(X)) and X.dtype.kind in "biuf" and X.ndim == 2
+    # Naming and matching the columns would cost several times the scoring of a row. Of names, only
+    # f0, f1, ... in another order can move an array's columns.
+    in_order = not names or not re.fullmatch(r"f\d+", names[0]) or names == numbered(len(names))
+    if plain and in_order and X.shape[0] and X.shape[1] == width:
+        return numeric_matrix(X, SOURCE)
+    table, inputs = align(X if isinstance(X, Table) else table_from(X), names, width)
+    return take_columns(table.X, inputs)
 
 
 def label_series(y: Any, height: int, source: str) -> pl.Series:

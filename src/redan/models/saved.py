@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from redan.core import container, limits, sealing
-from redan.core.arrays import Floats, Ints, Matrix, take_columns
+from redan.core.arrays import Floats, Ints, Matrix
 from redan.core.atomic import replacing
 from redan.core.errors import InputError
 from redan.core.integrity import Watch
@@ -181,10 +181,9 @@ class Model:
         return scores
 
     def _rows(self, X: Any) -> Matrix:
-        from redan.data import align, table_from
+        from redan.data.memory import inputs_from
 
-        table, inputs = align(table_from(X), self.names, self.n_features_in_)
-        return take_columns(table.X, inputs)
+        return inputs_from(X, self.names, self.n_features_in_)
 
 
 def open_model(path: str | os.PathLike[str], signing: bool = False) -> Model:
