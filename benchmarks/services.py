@@ -59,14 +59,21 @@ def free_port() -> int:
 
 
 @contextmanager
-def running(command: list[Any], log: Path) -> Iterator[tuple[subprocess.Popen, httpx.Client]]:
-    """A server, given `--port`, once it answers."""
+def running(
+    command: list[Any], log: Path, quiet: bool = False
+) -> Iterator[tuple[subprocess.Popen, httpx.Client]]:
+    """A server, given `--port`, once it answers. If `quiet`, its notes go to the log too."""
     port = free_port()
     plain = {name: value for name, value in os.environ.items() if not name.startswith("REDAN_")}
     settings = plain | {"REDAN_OPERATOR_KEY": OPERATOR, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     with (
         log.open("ab") as output,
-        subprocess.Popen([*map(str, command), "--port", str(port)], stdout=output, env=settings) as process,
+        subprocess.Popen(
+            [*map(str, command), "--port", str(port)],
+            stdout=output,
+            stderr=output if quiet else None,
+            env=settings,
+        ) as process,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=120) as client,
     ):
         try:

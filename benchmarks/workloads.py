@@ -121,9 +121,10 @@ PEERS = {"extra-trees.skops": _milp, "torch.pt2": _fmn}
 
 
 def harden(source: str, rows: int) -> Iterator[Way]:
+    """Without the second fit on all rows, and at a false-positive rate that the smaller size can show."""
     path = data(source, rows)
-    yield command("harden", path, "--out", "out.redan")
-    yield python(lambda: redan.harden(path))
+    yield command("harden", path, "--fpr", 0.05, "--test-out", "out.csv", "--out", "out.redan")
+    yield python(lambda: redan.harden(path, fpr=0.05, refit=False))
 
 
 def report(rows: int) -> Iterator[Way]:
@@ -161,12 +162,14 @@ def scan_train(flows: int) -> Iterator[Way]:
 
 
 def scan_audit(ports: int) -> Iterator[Way]:
-    """The planners alone: scanners.py times the learning ones."""
+    """The planners alone, from one source: scanners.py times the learning ones."""
     from redan.scan.audit import Trial, audit
 
     path = model("scan.redan")
-    yield command("scan", "audit", path, "--ports", ports, "--episodes", 0, "--out", "out-scan")
-    yield python(lambda: audit(redan.load(path), Trial(ports, episodes=0)))
+    yield command(
+        "scan", "audit", path, "--ports", ports, "--sources", 1, "--episodes", 0, "--out", "out-scan"
+    )
+    yield python(lambda: audit(redan.load(path), Trial(ports, [1], episodes=0)))
 
 
 def watch(flows: int) -> Iterator[Way]:
@@ -185,7 +188,7 @@ def watch(flows: int) -> Iterator[Way]:
 
 @contextmanager
 def _served() -> Iterator[Any]:
-    with running([*SERVE, model("xgboost.json"), "--rate", 0], Path("serve.log")) as (_, client):
+    with running([*SERVE, model("xgboost.json"), "--rate", 0], Path("serve.log"), quiet=True) as (_, client):
         yield client
 
 
@@ -245,8 +248,8 @@ JOBS: dict[str, tuple[int, str, Callable[[int], Iterator[Way]]]] = {
     "audit HistGradientBoosting, CICIDS2017": (100, "rows", partial(audit, "flows", "histogram.skops")),
     "audit Redan's LightGBM, IoT-23": (2_000, "rows", partial(audit, "iot", "iot.redan")),
     "audit by labels, DefenseDroid": (100, "rows", partial(audit, "apps", "apps.redan", access="labels")),
-    "harden, DefenseDroid": (800, "rows", partial(harden, "apps")),
-    "harden, CICIDS2017": (800, "rows", partial(harden, "flows")),
+    "harden, DefenseDroid": (300, "rows", partial(harden, "apps")),
+    "harden, CICIDS2017": (300, "rows", partial(harden, "flows")),
     "report": (1_000, "rows", report),
     "compare": (1_000, "rows", compare),
     "bitflip LightGBM, DefenseDroid": (200, "rows", bitflip),
