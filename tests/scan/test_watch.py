@@ -141,6 +141,9 @@ def test_logrotate_s_files_are_all_read_and_oldest_first(tmp_path, monkeypatch, 
     for name, value in (("HELD", 64), ("BLOCK", 16)):
         monkeypatch.setattr(module, name, value)
     assert list(watch(small(), tmp_path if folder else files)) == expected
+    for path in (files[0], tmp_path / "whole"):
+        path.unlink()
+    assert set(logs.log_files(tmp_path)) == set(files[1:])
 
 
 def test_a_followed_log_that_cannot_be_read_is_refused(tmp_path):

@@ -66,10 +66,10 @@ def _output(out: Path | None, follow: bool) -> Iterator[TextIO]:
     elif follow:
         try:
             out.parent.mkdir(parents=True, exist_ok=True)
-            with out.open("a+") as file:
+            with out.open("a") as file, out.open("rb") as earlier:
                 # A crash may have cut the last line short.
-                file.buffer.seek(max(file.tell() - 1, 0))
-                if file.buffer.read() not in (b"", b"\n"):
+                earlier.seek(max(file.tell() - 1, 0))
+                if earlier.read() not in (b"", b"\n"):
                     print(file=file)
                 yield file
         except OSError as error:

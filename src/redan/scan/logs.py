@@ -237,10 +237,10 @@ def log_files(paths: Paths) -> tuple[Path, ...]:
     """The files named, and a folder's connection logs in order of name."""
     files: list[Path] = []
     for path in map(Path, [paths] if isinstance(paths, str | PathLike) else paths):
-        inside = files_in([path])
         # The names that logrotate gives, such as conn.log.1, have no suffix that says they are data.
-        rotated = path.rglob("conn.log[.-][0-9]*") if os.path.isdir(path) else ()
-        files += sorted({*rotated, *(file for file in inside if file.name.startswith("conn."))}) or inside
+        rotated = os.path.isdir(path) and any(path.rglob("conn.log[.-][0-9]*"))
+        inside = sorted(path.rglob("conn.*log*")) if rotated else files_in([path])
+        files += [file for file in inside if file.name.startswith("conn.")] or inside
     return tuple(files)
 
 
