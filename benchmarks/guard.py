@@ -1,11 +1,11 @@
 """The guard and the adaptive moving target, against MalProtect and the published moving-target defenses.
 
-python benchmarks/guard.py [--seeds SEED ...] [--only DATA ...]
+python benchmarks/guard.py [--seeds SEED ...] [--only DATA ...] [--reach FACTOR]
 
 Distinct rows are split 70/30. Models are fitted on the first part and cut at 1% false positives. Of the
 second, 200 malicious rows are kept for the attacker, and the rest, with all their repeats, are the stream
 that one client sends before each attack. A row evades when any valid query for it is answered "benign".
-The exit status is 1 if a target is missed. `--reach 0` and `--reach 4` show that they can be.
+The exit status is 1 if a target is missed.
 """
 
 import os
