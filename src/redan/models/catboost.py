@@ -118,7 +118,8 @@ def _columns(model: Any, options: Options) -> tuple[Coding, Callable[[Matrix], A
         # Always a copy: the library locks the array that it is given.
         if not categorical:
             with np.errstate(over="ignore"):
-                X = X.astype(np.float32)
+                # It reads columns twice as fast as rows.
+                X = X.astype(np.float32) if sparse.issparse(X) else X.astype(np.float32, order="F")
             # Built from its parts, a sparse matrix gets the int32 indices that the library insists on.
             return sparse.csr_matrix((X.data, X.indices, X.indptr), X.shape) if sparse.issparse(X) else X
         numbers = to_dense(X)
