@@ -16,7 +16,7 @@ Episodes = Annotated[
         min=0,
         max=20_000,
         metavar="N",
-        help="Of each learning scanner; 0 leaves them out.  [default: 500, if redan[agents] is installed]",
+        help="Of each learning scanner; 0 leaves them out.  [default: 500, with the agents extra]",
     ),
 ]
 
@@ -40,7 +40,10 @@ def audit(
     episodes: Episodes = None,
     seed: Seed = 0,
 ) -> None:
-    """Count the ports that adaptive scanners resolve before the first alarm. Simulated: no packet is sent."""
+    """Count the ports that scanners resolve before the first alarm.
+
+    The scanners adapt, and are simulated: no packet is sent.
+    """
     from redan.core.atomic import check_outputs
     from redan.report.commands import flags, path_of
     from redan.report.folder import FILES, save

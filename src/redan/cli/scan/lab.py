@@ -12,7 +12,7 @@ Part = StrEnum("Part", "records nmap agent")
 def lab(
     model: Annotated[
         Path | None,
-        Argument(metavar="[MODEL]", help="A scan detector.  [default: one trained on simulated traffic]"),
+        Argument(metavar="MODEL", help="A scan detector.  [default: one trained on simulated traffic]"),
     ] = None,
     only: Annotated[list[Part] | None, Option(help="Run just this experiment. Repeatable.")] = None,
     timing: Annotated[
@@ -23,7 +23,10 @@ def lab(
     out: ReportFolder = None,
     seed: Seed = 0,
 ) -> None:
-    """Test a scan detector with real probes, in a private network that reaches nothing else."""
+    """Test a scan detector with real probes, in a private network.
+
+    That network reaches nothing else.
+    """
     from redan.core.atomic import check_outputs
     from redan.report import folder
     from redan.report.commands import flags
