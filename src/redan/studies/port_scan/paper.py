@@ -28,7 +28,7 @@ PARTS = {
         "The detectors",
         "F1 and detection of plain scans in percent; false alarms per host and day. A random split puts "
         "overlapping windows on both sides, so the agents face the detectors that were split by time.",
-        "live detection of 91.1 to 99.8%, and models of 52.8 kB to 14.5 MB. It gives no false alarms.",
+        "live detection of 91.1 to 99.8%, and models of 52.8 kB to 14.5 MB. It does not count false alarms.",
     ),
     "evasion": Part(
         "DQN's evasion, by detector and visibility",
