@@ -52,6 +52,8 @@ def audit(
 
     check_outputs(*(out / name for name in FILES if out is not None), inputs=(model,))
     trial, detector = audit.Trial(ports, sources or (1, 8), episodes, seed), open_detector(model)
+    if detector.notes:
+        say(*detector.notes, "")
     with progress_bar() as progress:
         record = audit.audit(detector, trial, agent or (), visibility or (), weight, progress)
     options = flags(ports=ports, sources=sources, agent=agent, visibility=visibility, weight=weight)

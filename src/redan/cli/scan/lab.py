@@ -45,7 +45,7 @@ def lab(
         record = run_lab(detector, only or list(Part), timing or (2, 3, 4, 5), episodes, seed, progress)
     options = flags(only=only, timing=timing, episodes=episodes, seed=seed)
     record["command"] = ["redan", "scan", "lab", *([str(model)] if model else []), *options]
-    say(*document_lines(document(record)))
+    say(*detector.notes, *document_lines(document(record)))
     if out is not None:
         folder.save(out, record, document(record))
         say(report_line(out))
