@@ -8,6 +8,7 @@ demo: .venv/core .venv/kernels
 	@echo "To run these, first: . $(BIN)/activate"
 
 test: .venv/test .venv/kernels
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n auto --dist loadfile
 
 lint: .venv/test

@@ -120,7 +120,8 @@ def based_for(table: Table, width: int, score: Callable[[Matrix], Floats]) -> Ta
     if have >= width or not all(table.counts):
         return table
     limits.COLUMNS.check(width, "The model")
-    trial = table.gather(*(np.arange(0, count, -(-count // _TRIAL_ROWS)) for count in table.counts))
+    some = [np.arange(0, count, -(-count // _TRIAL_ROWS)) for count in table.counts]
+    trial = table.gather(some[0], some[1])
     benign, malicious = (trial.X[np.flatnonzero(trial.y == label)] for label in (0, 1))
 
     def moved(X: Matrix, by: int, width: int) -> Matrix:
