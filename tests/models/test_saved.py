@@ -15,6 +15,8 @@ from redan.core import container
 from redan.core.errors import InputError
 from redan.models.forms import storage
 from redan.models.saved import Model, open_model
+from redan.scan.detector import open_detector
+from redan.scan.probes import Port, Probe, probe
 
 FORMAT_1 = Path(__file__).parent / "format1"
 # The scores of ROWS when the files were written. Neither the files nor these may ever change.
@@ -36,6 +38,19 @@ def test_format_1_keeps_opening(form):
     model = open_model(FORMAT_1 / f"{form}.redan")
     assert model.names == NAMES
     assert model.predict_proba(ROWS)[:, 1] == pytest.approx(SCORES[form], abs=1e-6)
+
+
+def test_a_protected_file_of_format_1_keeps_opening():
+    model = open_model(FORMAT_1 / "protected.redan")
+    assert model.predict_proba(ROWS)[:, 1] == pytest.approx(SCORES["linear"], abs=1e-6)
+
+
+def test_a_scan_detector_of_format_1_keeps_its_verdicts():
+    number = np.arange(12)
+    scan = probe(Probe.SYN, Port.CLOSED, ts=1e9 + 20.0 * number, port=number + 1)
+    verdicts = open_detector(FORMAT_1 / "scan.redan").monitor().observe(scan)
+    assert verdicts["score"][:2] == pytest.approx([0.853806, 0.401685], abs=1e-6)
+    assert np.flatnonzero(verdicts["first"]).tolist() == [5]
 
 
 @pytest.mark.parametrize("form", storage.FORMS)
