@@ -76,7 +76,7 @@ def test_the_page_leads_with_evasions_and_not_with_a_proof_that_was_never_sought
     evaded = audit(out=tmp_path).summary["evaded"]
     page = (tmp_path / "report.html").read_text()
     caught = "This detector catches 100% of the malicious rows."
-    assert f"<h1>{caught} {evaded} of {Y.sum()} caught rows were evaded" in page
+    assert f'<h1 class="long">{caught} {evaded} of {Y.sum()} caught rows were evaded' in page
     assert "never their absence" in page
     assert "proven to stay caught" not in page and "share proven" not in page
 
