@@ -19,6 +19,9 @@ NAMES = [f"f{column}" for column in range(8)]
 @pytest.fixture(scope="module")
 def scaled():
     """XGBoost cuts exactly at a scaled 1, which falls a rounding short of that in the other precision."""
+    pytest.importorskip(
+        "sklearn", "1.8", "older scalers give these rows the same verdicts in both precisions"
+    )
     rng = np.random.default_rng(0)
     X = (rng.random((300, 8)) < rng.uniform(0.2, 0.8, 8)).astype(np.float32)
     y = (X.sum(axis=1) > 4).astype(int)

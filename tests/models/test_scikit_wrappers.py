@@ -197,6 +197,8 @@ WRAPPERS = [
 
 @pytest.mark.parametrize("model", WRAPPERS, ids=name)
 def test_wrappers_follow_their_own_predict(model):
+    if getattr(model, "method", None) == "temperature":
+        pytest.importorskip("sklearn", "1.8", "temperature scaling is newer")
     X, y = bits()
     model = fitted(clone(model), X, y)
     for malicious in "01":
