@@ -14,7 +14,7 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.backends.backend_svg import FigureCanvasSVG
-from matplotlib.colors import LinearSegmentedColormap, LogNorm, Normalize
+from matplotlib.colors import LinearSegmentedColormap, LogNorm, Normalize, to_rgba
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
@@ -188,7 +188,7 @@ def _heat(chart: Heat) -> Axes:
     height = top + cells + 54
     axes = _axes(height, left, 28, top, 54)
     # One colour at rising opacity suits a light page and a dark one.
-    shades = LinearSegmentedColormap.from_list("", [(_PAINT["bad"], 0.06), (_PAINT["bad"], 1)])
+    shades = LinearSegmentedColormap.from_list("", [to_rgba(_PAINT["bad"], alpha) for alpha in (0.06, 1)])
     logarithmic = chart.scale == "log" and bool((values > 0).filled(False).any())
     norm = (
         LogNorm()
