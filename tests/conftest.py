@@ -1,4 +1,6 @@
 import os
+import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,3 +16,17 @@ def real_data():
     if not os.environ.get("REDAN_DATA"):
         pytest.skip("set REDAN_DATA to the folder of public data sets")
     return Path(os.environ["REDAN_DATA"]).resolve()
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Run a command line; gives the exit status and all output."""
+    from redan.cli import main
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", shlex.split(line))
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, "".join(capsys.readouterr())
+
+    return run

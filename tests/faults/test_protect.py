@@ -1,7 +1,5 @@
 import copy
 import pickle
-import shlex
-import sys
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 
@@ -11,7 +9,6 @@ from saved_forms import ROWS, small_models
 from scipy import sparse
 
 import redan
-from redan.cli import main
 from redan.core import container, correction, integrity, sealing
 from redan.core.errors import InputError, IntegrityError
 from redan.core.integrity import Watch
@@ -39,17 +36,6 @@ def folder(tmp_path, monkeypatch):
 def always_due(monkeypatch):
     monkeypatch.setattr(integrity, "PERIOD", 0)
     monkeypatch.setattr(integrity, "PACE", 0)
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run(line):
-        monkeypatch.setattr(sys, "argv", shlex.split(line))
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, "".join(capsys.readouterr())
-
-    return run
 
 
 def saved(model, **settings):
