@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -112,12 +113,8 @@ def audit(
     )
     if out is not None:
         check_outputs(*(Path(out, name) for name in FILES))
-    if zeros not in (None, "missing", "value"):
-        raise InputError(f"zeros is {zeros!r}. Give 'missing' or 'value'.")
     labels = Labels(label, _texts(malicious), _texts(benign), family)
-    options = Options(
-        labels.malicious, labels.benign, zeros, trust_pickle, container=_container(X), jobs=thread_count(jobs)
-    )
+    options = _options(X, labels, zeros, trust_pickle, jobs)
     reading = {"label": label, "malicious": labels.malicious, "benign": labels.benign, "zeros": zeros}
     given = inputs(
         model.url if isinstance(model, Remote) else model,
@@ -172,9 +169,7 @@ def guard(
     given = Settings(threshold=threshold).threshold is not None
 
     def read(X: Any) -> tuple[Table, Options]:
-        options = Options(
-            labels.malicious, labels.benign, zeros, trust_pickle, given, container=_container(X)
-        )
+        options = replace(_options(X, labels, zeros, trust_pickle, 1), given_threshold=given)
         return X if isinstance(X, Table) else table_from(X), options
 
     key = secret.encode() if isinstance(secret, str) else secret
@@ -216,9 +211,7 @@ def harden(
 
     wishes = Wishes(budget, fpr, method, like, refit, test_share, split, seed)
     labels = Labels(label, _texts(malicious), _texts(benign))
-    options = Options(
-        labels.malicious, labels.benign, zeros, trust_pickle, container=_container(X), jobs=thread_count(jobs)
-    )
+    options = _options(X, labels, zeros, trust_pickle, jobs)
     return harden_table(_table(X, y, labels, index_base), rules, wishes, options, progress)
 
 
@@ -265,9 +258,7 @@ def bitflip(
     if out is not None:
         check_outputs(*(Path(out, name) for name in folder.FILES))
     labels = Labels(label, _texts(malicious), _texts(benign))
-    options = Options(
-        labels.malicious, labels.benign, zeros, trust_pickle, container=_container(X), jobs=thread_count(jobs)
-    )
+    options = _options(X, labels, zeros, trust_pickle, jobs)
     reading = {"label": label, "malicious": labels.malicious, "benign": labels.benign, "zeros": zeros}
     given = inputs(model, X, None, **reading, trust_pickle=trust_pickle, index_base=index_base)
     model, table = settle_base(model, _table(X, y, labels, index_base), options)
@@ -305,6 +296,16 @@ def _texts(values: LabelValues) -> tuple[str, ...]:
         return ()
     return tuple(
         map(str, values if isinstance(values, Iterable) and not isinstance(values, str) else [values])
+    )
+
+
+def _options(
+    X: Any, labels: Labels, zeros: Literal["missing", "value"] | None, trust_pickle: bool, jobs: int | None
+) -> Options:
+    if zeros not in (None, "missing", "value"):
+        raise InputError(f"zeros is {zeros!r}. Give 'missing' or 'value'.")
+    return Options(
+        labels.malicious, labels.benign, zeros, trust_pickle, container=_container(X), jobs=thread_count(jobs)
     )
 
 

@@ -1,6 +1,4 @@
 import json
-import shlex
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +8,6 @@ from fault_worlds import brute_force, rows, world
 from scipy import sparse
 
 import redan
-from redan.cli import main
 from redan.core import limits
 from redan.faults import bitflip
 from redan.faults.search import Search
@@ -20,7 +17,7 @@ NAMES = ("a", "b", "<b>c\x1b[2J", "d", "e", "f")
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
+def run(run, tmp_path, monkeypatch):
     """Run a command line beside linear.redan, and rows.csv with its columns in another order."""
     monkeypatch.chdir(tmp_path)
     model, X, y = world("linear")
@@ -28,13 +25,6 @@ def run(tmp_path, monkeypatch, capsys):
     frame = pl.DataFrame(X.astype(np.int8), NAMES, orient="row").select(NAMES[::-1]).with_columns(label=y)
     frame.write_csv("rows.csv")
     frame.filter(pl.col("label") == 1).write_csv("malware.csv")
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", shlex.split(line))
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, "".join(capsys.readouterr())
-
     return run
 
 
@@ -131,3 +121,8 @@ def test_rows_that_the_model_cannot_score_are_counted():
     record = redan.bitflip(model, X, y, flips=1, trials=0).record
     assert record["data"]["unscored"] == 3
     assert record["original"]["accuracy"] == model.score(X[3:], y[3:])
+
+
+def test_a_mistyped_reading_of_zeros_is_refused():
+    with pytest.raises(redan.InputError, match="zeros is 'mising'"):
+        redan.bitflip(*world("linear"), zeros="mising")
