@@ -29,8 +29,6 @@ from redan.attacks.meter import Grant
 from redan.core.arrays import to_dense
 from redan.data import Labels, read_table
 from redan.defenses.choice import Candidate, build, lasting_threshold, reserve
-from redan.defenses.guard import Guard, GuardSettings
-from redan.defenses.guard.malprotect import MalProtect
 from redan.defenses.methods import method_named
 from redan.defenses.pools.cuts import recut
 from redan.defenses.pools.recipes import RECIPES
@@ -42,6 +40,8 @@ from redan.models.load import as_detector
 from redan.models.saved import Model
 from redan.rules.choose import choose
 from redan.rules.resolve import resolve
+from redan.stateful import Guard, GuardSettings
+from redan.stateful.malprotect import MalProtect
 from redan.studies.mtd.arena import EVALUATED
 from redan.training.splits import row_groups
 

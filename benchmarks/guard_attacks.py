@@ -10,9 +10,9 @@ import numpy as np
 
 from redan.attacks.catalogue import run_attack
 from redan.attacks.meter import Grant, Meter
-from redan.defenses.guard import GuardSettings
 from redan.defenses.task import Task
 from redan.rules.edits import Proposals, apply
+from redan.stateful import GuardSettings
 
 QUERIES, TRIES, PADDING, SINGLY = 500, 20, 40, 30
 # A live target, from rows and a client to flags; and a way to get one that has seen the stream and no more.

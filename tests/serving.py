@@ -18,7 +18,7 @@ from redan.service.desk import Desk, Secret
 from redan.service.listener import listen
 from redan.service.metrics import WIDTH, Metrics
 from redan.service.server import web_server
-from redan.service.settings import Settings
+from redan.service.settings import ServiceSettings
 
 NAMES = ("bad", "good", *(f"p{k}" for k in range(60)))
 
@@ -63,7 +63,7 @@ class Client(httpx.Client):
 @contextmanager
 def served(model, **settings):
     """A client of a service that runs in a thread, with the service's `desk` and its log as `lines`."""
-    settings, lines = Settings(model, **settings), []
+    settings, lines = ServiceSettings(model, **settings), []
     metrics = Metrics(multiprocessing.RawArray("d", WIDTH), 0, bool(settings.redis))
 
     def log(event, level="info", **fields):

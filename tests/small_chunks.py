@@ -1,5 +1,6 @@
 from redan.core import spool
-from redan.data import binary, chunking, streams
+from redan.data import chunking, streams
+from redan.data.formats import binary
 
 
 def small_chunks(monkeypatch, size):

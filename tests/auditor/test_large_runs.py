@@ -18,7 +18,7 @@ from sklearn.linear_model import LogisticRegression
 from small_chunks import small_chunks
 
 import redan
-from redan.auditor import census, cluster, journal, predictions, result, runner, summary
+from redan.auditor import baseline, cluster, journal, predictions, result, runner, summary
 from redan.cli.predict import predict
 from redan.data import read_table
 from redan.models.detector import Options
@@ -83,7 +83,7 @@ def test_no_figure_depends_on_chunks_or_threads(options, world, monkeypatch):
 def test_the_summary_agrees_with_the_rows(world, monkeypatch):
     small_chunks(monkeypatch, 5000)
     monkeypatch.setattr(runner, "CHUNK", 211)
-    monkeypatch.setattr(census, "SCORED_ROWS", 700)
+    monkeypatch.setattr(baseline, "SCORED_ROWS", 700)
     monkeypatch.setattr(summary, "MOST_FAMILIES", 2)
     found = audit(world)
     labels = pl.read_csv(world / "data.csv")["label"].replace("Torii", "(others)")
@@ -122,7 +122,7 @@ def test_predictions_do_not_depend_on_chunks(world, tmp_path, monkeypatch, capsy
 
     whole, said = run()
     small_chunks(monkeypatch, 5000)
-    monkeypatch.setattr(census, "SCORED_ROWS", 704)
+    monkeypatch.setattr(baseline, "SCORED_ROWS", 704)
     monkeypatch.setattr(predictions, "RANKED", 400)
     chunked, again = run()
     assert again == said and "AUC" in said and np.allclose(chunked.to_numpy(), whole.to_numpy(), rtol=1e-12)

@@ -13,7 +13,8 @@ from small_chunks import small_chunks
 from redan.core import spool
 from redan.core.arrays import to_dense
 from redan.core.errors import InputError
-from redan.data import Labels, align, digest, label_column, read_table, stream_table, svmlight, to_frame
+from redan.data import Labels, align, digest, label_column, read_table, stream_table, to_frame
+from redan.data.formats import svmlight
 from redan.rules.presets import PRESETS
 
 ROWS = 1200

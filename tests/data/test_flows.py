@@ -8,8 +8,9 @@ import pytest
 from tables import assert_same, cells, read, said
 
 from redan.core.errors import InputError
-from redan.data import HOST, TIME, align, argus, read_table, table_from, write_table, zeek
-from redan.data.cicflowmeter import FEATURES, IDENTIFIERS, canonical
+from redan.data import HOST, TIME, align, read_table, table_from, write_table
+from redan.data.flows import argus, zeek
+from redan.data.flows.cicflowmeter import FEATURES, IDENTIFIERS, canonical
 from redan.data.reading import read_sheet
 
 ARGUS = """\

@@ -3,7 +3,7 @@
 import pytest
 
 from redan.data import read_table
-from redan.data.cicflowmeter import canonical
+from redan.data.flows.cicflowmeter import canonical
 
 FILES = [
     ("drebin215/drebin-215-dataset-5560malware-9476-benign.csv.gz", None, 15036, 215, 5560),

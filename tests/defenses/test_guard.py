@@ -6,13 +6,13 @@ import pytest
 from scipy import sparse
 
 from redan.core.errors import InputError
-from redan.defenses.guard import Guard, GuardSettings, nearness
-from redan.defenses.guard.shelf import Shelf
-from redan.defenses.guard.sketch import FLOW, RECORD, Sketcher
-from redan.defenses.guard.trail import CROWD, RETRIES
 from redan.models.detector import Detector
 from redan.models.forms import Layer, Linear, Lowered, Pool
 from redan.models.saved import Model
+from redan.stateful import Guard, GuardSettings, nearness
+from redan.stateful.shelf import Shelf
+from redan.stateful.sketch import FLOW, RECORD, Sketcher
+from redan.stateful.trail import CROWD, RETRIES
 
 WIDTH = 120
 # Feature 0 is malicious, and feature 1 outweighs it.

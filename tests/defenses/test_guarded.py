@@ -9,11 +9,11 @@ import redan
 from redan.attacks.meter import Grant, Meter
 from redan.attacks.query import query_attack
 from redan.data import table_from
-from redan.defenses.guard.malprotect import MalProtect
 from redan.defenses.methods import minmax
 from redan.report.commands import audit_command
 from redan.rules.resolve import resolve
 from redan.rules.schema import Rules
+from redan.stateful.malprotect import MalProtect
 
 X, Y = apps(900, width=80)
 ATTACK = {"rules": {"default": "increase"}, "budget": 20, "attack": "query-gray", "limit": 40}

@@ -8,7 +8,7 @@ from scipy import sparse
 import redan
 from redan.core.errors import InputError
 from redan.data import table_from
-from redan.defenses.harden import Wishes, harden_table
+from redan.defenses.harden import HardenOptions, harden_table
 from redan.defenses.pools import networks, recipes
 from redan.defenses.pools.cuts import recut
 from redan.defenses.pools.game import commit, strategy
@@ -160,6 +160,6 @@ def test_an_export_is_refused_before_any_training():
     def progress(*_):
         raise AssertionError("training began")
 
-    wishes = Wishes(2, 0.05, "veto", export=Path("pool.onnx"))
+    wishes = HardenOptions(2, 0.05, "veto", export=Path("pool.onnx"))
     with pytest.raises(InputError, match="cannot hold a pool"):
         harden_table(table_from(*apps(300)), None, wishes, Options(), progress)

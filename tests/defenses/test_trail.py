@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from redan.defenses.guard import Guard
-from redan.defenses.guard.trail import CROWD
 from redan.models.detector import Detector
+from redan.stateful import Guard
+from redan.stateful.trail import CROWD
 
 SHORT = Detector("short flows", lambda X: -X[:, 0], None, -10.0)
 ORDINARY = np.array([[1e9, 0, 0, 0]])

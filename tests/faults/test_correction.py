@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import reedsolo
 
-from redan.core import correction
+from redan.core import ecc
 
 
 def flipped(data, bits):
@@ -12,22 +12,22 @@ def flipped(data, bits):
 
 
 def mended(whole):
-    cut = correction.data_length(len(whole))
-    assert not correction.intact([whole[:cut]], whole[cut:])
-    data, tail, flips = correction.mend(whole[:cut], whole[cut:])
+    cut = ecc.data_length(len(whole))
+    assert not ecc.intact([whole[:cut]], whole[cut:])
+    data, tail, flips = ecc.mend(whole[:cut], whole[cut:])
     return data + tail, flips
 
 
 def guarded(size):
     data = np.random.default_rng(size).bytes(size)
-    return data + correction.tail_for(data)
+    return data + ecc.tail_for(data)
 
 
 def test_the_parity_is_the_librarys_own(monkeypatch):
-    monkeypatch.setattr(correction, "_LANES", 2)
+    monkeypatch.setattr(ecc, "_LANES", 2)
     grid = np.random.default_rng(0).integers(2**16, size=(300, 3), dtype=np.uint16)
-    for words, parity in zip(grid.T, correction._parity(grid).T, strict=True):
-        assert parity.tolist() == list(correction._library().rs_encode_msg(words.tolist(), 60)[-60:])
+    for words, parity in zip(grid.T, ecc._parity(grid).T, strict=True):
+        assert parity.tolist() == list(ecc._library().rs_encode_msg(words.tolist(), 60)[-60:])
 
 
 def test_other_users_of_the_library_are_left_alone():
@@ -40,7 +40,7 @@ def test_other_users_of_the_library_are_left_alone():
 def test_thirty_flips_are_repaired_wherever_they_fall(size):
     whole, rng = guarded(size), np.random.default_rng(0)
     bits, codewords = 8 * len(whole), -(-(size + 32) // 4096)
-    assert correction.data_length(len(whole)) == size
+    assert ecc.data_length(len(whole)) == size
     one_codeword = 16 * codewords * np.arange(30) + rng.integers(16, size=30)
     for flips in (rng.choice(bits, 30, replace=False), np.arange(30), bits - 1 - np.arange(30), one_codeword):
         assert mended(flipped(whole, flips)) == (whole, 30)
@@ -59,13 +59,13 @@ def test_a_wiped_stretch_is_repaired():
 
 @pytest.mark.parametrize("words", [31, 45, 500])
 def test_too_much_damage_never_gives_other_data(words):
-    with pytest.raises(correction.BeyondRepair):
+    with pytest.raises(ecc.BeyondRepair):
         mended(flipped(guarded(2000), 16 * np.arange(words)))
 
 
 def test_data_that_the_parity_fits_but_the_hash_does_not_is_refused():
     whole = guarded(100)
     forged = flipped(whole[:132], [0])
-    forged += correction._parity(correction._grid(forged)).tobytes() + whole[-8:]
-    with pytest.raises(correction.BeyondRepair):
+    forged += ecc._parity(ecc._grid(forged)).tobytes() + whole[-8:]
+    with pytest.raises(ecc.BeyondRepair):
         mended(forged)

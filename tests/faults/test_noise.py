@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from fault_worlds import subject, world
 
+from redan.core.stats import wilson
 from redan.faults.noise import Noise
 from redan.faults.sensitivity import FACTORS, shifts
-from redan.training.metrics import wilson
 
 
 def accuracy_with(weights):

@@ -9,7 +9,7 @@ from saved_forms import ROWS, small_models
 from scipy import sparse
 
 import redan
-from redan.core import container, correction, integrity, sealing
+from redan.core import container, ecc, integrity, signing
 from redan.core.errors import InputError, IntegrityError
 from redan.core.integrity import Watch
 from redan.data import table_from
@@ -28,7 +28,7 @@ KEY = "a key of some thirty characters"
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in (sealing.KEY, sealing.KEY_FILE):
+    for name in (signing.KEY, signing.KEY_FILE):
         monkeypatch.delenv(name, raising=False)
 
 
@@ -181,18 +181,18 @@ def test_a_model_beyond_repair_gives_no_answers_and_is_not_saved(always_due):
 def test_a_key_refuses_every_file_that_it_did_not_sign(monkeypatch):
     models = small_models()
     unsigned = protect(models["dense"]).file
-    monkeypatch.setenv(sealing.KEY, KEY.upper())
+    monkeypatch.setenv(signing.KEY, KEY.upper())
     other_key = protect(models["dense"]).file
-    monkeypatch.setenv(sealing.KEY, KEY)
+    monkeypatch.setenv(signing.KEY, KEY)
     signed = saved(models["dense"]).read_bytes()
     damage(Path("p.redan"), range(250, 280))
     assert open_model("p.redan").protection.verified
 
     def sealed(data):
-        return data + correction.tail_for(data)
+        return data + ecc.tail_for(data)
 
     swapped = sealed(signed[:64] + models["linear"].pack())
-    stripped = sealed(signed[:32] + bytes(32) + signed[64 : correction.data_length(len(signed))])
+    stripped = sealed(signed[:32] + bytes(32) + signed[64 : ecc.data_length(len(signed))])
     for forged in (unsigned, other_key, swapped, stripped, models["dense"].pack(), b'{"learner": {}}'):
         Path("f.redan").write_bytes(forged)
         for load in (redan.load, as_detector):
@@ -201,7 +201,7 @@ def test_a_key_refuses_every_file_that_it_did_not_sign(monkeypatch):
     Path("f.redan").write_bytes(swapped)
     with pytest.raises(IntegrityError):
         protect("f.redan")
-    monkeypatch.delenv(sealing.KEY)
+    monkeypatch.delenv(signing.KEY)
     assert "was not checked" in as_detector("p.redan").notes[-1]
     assert "the new file is unsigned" in protect("p.redan").notes[-1]
 
@@ -209,11 +209,11 @@ def test_a_key_refuses_every_file_that_it_did_not_sign(monkeypatch):
 @pytest.mark.parametrize(
     "settings",
     [
-        {sealing.KEY: ""},
-        {sealing.KEY: "s3cret"},
-        {sealing.KEY_FILE: "s3cret"},
-        {sealing.KEY_FILE: "."},
-        {sealing.KEY: KEY, sealing.KEY_FILE: "s3cret"},
+        {signing.KEY: ""},
+        {signing.KEY: "s3cret"},
+        {signing.KEY_FILE: "s3cret"},
+        {signing.KEY_FILE: "."},
+        {signing.KEY: KEY, signing.KEY_FILE: "s3cret"},
     ],
 )
 def test_an_unusable_key_is_not_taken_for_none_and_is_not_shown(settings, monkeypatch):
@@ -264,9 +264,9 @@ def test_the_rows_that_scrubbing_calls_unseen_are_no_copies_of_those_it_saw():
 @pytest.mark.parametrize("size", [0, 1, 1706, 3999, 4000, 4001, 8097])
 def test_even_a_tiny_file_grows_by_no_more_than_15_percent_or_256_bytes(size):
     plain = bytes(size)
-    sealed = sealing.seal(plain, KEY.encode())
+    sealed = signing.seal(plain, KEY.encode())
     assert len(sealed) - size <= max(256, 0.15 * size)
-    assert sealing.unseal(b"\0" + sealed[1:], KEY.encode(), Path())[0] == plain
+    assert signing.unseal(b"\0" + sealed[1:], KEY.encode(), Path())[0] == plain
 
 
 def test_a_library_forest_keeps_its_verdicts_on_tied_votes():
@@ -294,7 +294,7 @@ def test_the_commands_sign_repair_and_refuse(run, monkeypatch):
     booster.save_model("m.json")
     assert run("redan predict m.json apps.csv --out before.csv")[0] == 0
     Path("key").write_text(KEY + "\n")
-    monkeypatch.setenv(sealing.KEY_FILE, "key")
+    monkeypatch.setenv(signing.KEY_FILE, "key")
     status, text = run("redan protect m.json apps.csv --scrub --out p.redan")
     assert status == 0 and "Signed." in text and text.count("Verdicts changed on 0 of 300 rows") == 2
     whole = Path("p.redan").read_bytes()

@@ -79,7 +79,7 @@ def test_categorical_columns_are_scored_but_not_lowered():
     )
     model = fit(frame, y, cat_features=["proto", "n"])
     names = (*(f"proto={proto}" for proto in protos), "x", "n")
-    detector = as_detector(model, Options(names=names, categories={"proto": protos}))
+    detector = as_detector(model, Options().with_data(names=names, categories={"proto": protos}))
     assert detector.names == names
     rows = np.column_stack([*(frame.proto == proto for proto in protos), X[:, :2]])
     assert detector.score(rows) == pytest.approx(model.predict_proba(frame)[:, 1])

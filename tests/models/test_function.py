@@ -61,7 +61,9 @@ def test_a_function_cannot_alter_the_rows():
 )
 def test_rows_come_as_the_data_did(container, kind):
     seen = []
-    options = Options(container=container, names=("p=a", "p=b", "x"), categories={"p": ("a", "b")})
+    options = Options().with_data(
+        container=container, names=("p=a", "p=b", "x"), categories={"p": ("a", "b")}
+    )
     as_detector(lambda batch: seen.append(batch) or np.zeros(3), options).score(X)
     assert isinstance(seen[0], kind)
     if kind.__name__ == "DataFrame":

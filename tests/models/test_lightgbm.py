@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import lightgbm as lgb
 import numpy as np
 import pandas as pd
@@ -139,7 +137,7 @@ def test_categories_of_a_frame_are_matched_by_value(ordered):
     frame.loc[::7, "ip proto"], frame.loc[::9, "ip proto"], frame.loc[::11, "port"] = "unseen", None, 1
     names = (*(f"ip proto={proto}" for proto in protos), "port")
     X = np.column_stack([*(frame["ip proto"] == proto for proto in protos), frame.port]).astype(float)
-    for detector in every_way(model, Options(names=names, categories={"ip proto": protos})):
+    for detector in every_way(model, Options().with_data(names=names, categories={"ip proto": protos})):
         assert detector.names == names
         assert_parity(detector, X, model.predict_proba(frame.astype(kinds))[:, 1])
 
@@ -147,10 +145,10 @@ def test_categories_of_a_frame_are_matched_by_value(ordered):
 def test_b9_names_are_spelt_as_the_data_spells_them():
     X, y = numbers()
     model = fit(pd.DataFrame(X, columns=["Flow Duration", " Total Bytes", "a_b", "c"]), y)
-    options = Options(names=("c", "a b", "a_b", "Total Bytes", "Flow Duration"))
+    options = Options().with_data(names=("c", "a b", "a_b", "Total Bytes", "Flow Duration"))
     for detector in every_way(model, options):
         assert detector.names == ("Flow Duration", "Total Bytes", "a_b", "c")
-    assert as_detector(model, replace(options, names=("c",))).names[0] == "Flow_Duration"
+    assert as_detector(model, options.with_data(names=("c",))).names[0] == "Flow_Duration"
     assert as_detector(fit(X, y)).names is None
 
 

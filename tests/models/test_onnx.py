@@ -126,7 +126,7 @@ def test_one_input_a_column(kind):
         (preprocessing.StandardScaler(), ["c"]),
     )
     model = make_pipeline(columns, clone(ESTIMATORS[kind])).fit(frame, y)
-    detector = as_detector(to_onnx(model, frame[:1]), Options(names=tuple(frame.columns)))
+    detector = as_detector(to_onnx(model, frame[:1]), Options().with_data(names=tuple(frame.columns)))
     assert detector.names == tuple(frame.columns)
     assert_faithful(detector, X[:, :4], model.predict_proba(frame)[:, 1])
     assert np.isnan(detector.score(np.array([[0, 0.5, 0, 0]])))
@@ -141,7 +141,9 @@ def test_a_text_input_is_scored_from_its_indicators():
         (preprocessing.OneHotEncoder(), ["proto"]), remainder="passthrough"
     )
     model = make_pipeline(columns, linear_model.LogisticRegression()).fit(frame, y)
-    detector = as_detector(to_onnx(model, frame[:1]), Options(categories={"proto": ("tcp", "udp")}))
+    detector = as_detector(
+        to_onnx(model, frame[:1]), Options().with_data(categories={"proto": ("tcp", "udp")})
+    )
     assert detector.names == ("size", indicator("proto", "tcp"), indicator("proto", "udp"))
     rows = np.column_stack([X[:, 1], 1 - X[:, 0], X[:, 0]])
     np.testing.assert_allclose(detector.score(rows), model.predict_proba(frame)[:, 1], atol=1e-6)

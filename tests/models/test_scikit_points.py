@@ -50,7 +50,9 @@ def test_behind_an_imputer_and_scalers(model, dtype):
     X, y = numbers(missing=0.05)
     X = (np.arcsinh(X) + 5).astype(dtype)
     model = fitted(clone(make_pipeline(SimpleImputer(), MinMaxScaler(), StandardScaler(), model)), X, y)
-    assert_faithful(as_detector(model, Options(dtype=dtype)), X, 1e-3 if dtype == np.float64 else np.inf)
+    assert_faithful(
+        as_detector(model, Options().with_data(dtype=dtype)), X, 1e-3 if dtype == np.float64 else np.inf
+    )
 
 
 def test_projections_and_many_classes():
@@ -68,7 +70,7 @@ def test_the_score_of_a_machine_with_probabilities_is_what_its_predict_follows()
     detector = check(model, X)
     assert not detector.probability
     assert "decision value" in detector.notes[0]
-    given = check(model, X, tight=0.5, given_threshold=True)
+    given = check(model, X, tight=0.5, threshold=0.5)
     np.testing.assert_allclose(given.score(X), model.predict_proba(X)[:, 1])
     vote = fitted(VotingClassifier([("a", model), ("b", KNeighborsClassifier())], voting="soft"), X, y)
     for malicious in "01":

@@ -67,7 +67,9 @@ def test_sums_behind_linear_steps(step, dtype):
     X = (np.arcsinh(X) + np.array([300, 0, 0, 0])).astype(dtype)
     for last in (LINEAR, NETWORK):
         model, rows = pipeline(X, y, step, last), X.copy()
-        assert_faithful(as_detector(model, Options(dtype=dtype)), rows, 1e-7 if dtype == np.float64 else 0.2)
+        assert_faithful(
+            as_detector(model, Options().with_data(dtype=dtype)), rows, 1e-7 if dtype == np.float64 else 0.2
+        )
         np.testing.assert_array_equal(rows, X)
 
 
@@ -78,7 +80,7 @@ def test_sums_behind_linear_steps(step, dtype):
 def test_trees_behind_rising_steps_split_at_the_same_floats(step, dtype):
     X, y = numbers()
     for last in (FOREST, BOOSTED):
-        detector = as_detector(pipeline(X.astype(dtype), y, step, last), Options(dtype=dtype))
+        detector = as_detector(pipeline(X.astype(dtype), y, step, last), Options().with_data(dtype=dtype))
         assert_faithful(detector, np.vstack([X, beside_thresholds(detector, X)]))
 
 
@@ -165,7 +167,7 @@ def test_an_unknown_category_that_the_encoder_refuses_has_no_score():
     frame = frame[["state"]].copy()
     model = pipeline(frame, y, prep.OneHotEncoder(), LINEAR)
     frame.loc[7, "state"] = "new"
-    detector = as_detector(model, Options(categories={"state": ("new",)}))
+    detector = as_detector(model, Options().with_data(categories={"state": ("new",)}))
     scores = assert_faithful(detector, as_table(frame, detector.names))
     assert np.flatnonzero(np.isnan(scores)).tolist() == [7]
 

@@ -52,12 +52,12 @@ def test_b1_cells_are_cast_to_float32_and_compared_strictly():
 def test_parity_beside_thresholds(settings):
     X, y = numbers(missing=0.05)
     model, gaps = fit(X, y, **settings), table_from(X, y).gaps
-    detector = as_detector(model, Options(gaps=gaps))
+    detector = as_detector(model, Options().with_data(gaps=gaps))
     X = np.vstack([X, beside_thresholds(detector, X)])
     assert_parity(detector, X, model.predict_proba(X)[:, 1])
     assert np.array_equal(detector.score(X) > detector.threshold, model.predict(X))
 
-    flipped = as_detector(model, Options(malicious=("0",), gaps=gaps))
+    flipped = as_detector(model, Options(malicious=("0",)).with_data(gaps=gaps))
     assert np.array_equal(flipped.score(X) > flipped.threshold, model.predict(X) == 0)
     assert_parity(flipped, X, flipped.probability - model.predict_proba(X)[:, 1])
 
@@ -161,7 +161,9 @@ def test_b6_zeros_are_read_as_in_training(method, table, fitted_on):
     rows = sparse.csr_matrix(X) if fitted_on == "sparse" else X
     model = fit(rows, y, tree_method=method)
     names = tuple("abcdefgh")
-    detector = as_detector(model, Options(names=names, gaps=frozenset(names if np.isnan(X).any() else ())))
+    detector = as_detector(
+        model, Options().with_data(names=names, gaps=frozenset(names if np.isnan(X).any() else ()))
+    )
     assert ("zero as missing" if fitted_on == "sparse" else "zero as a value") in detector.notes[0]
     assert_parity(detector, X, model.predict_proba(rows)[:, 1])
 
@@ -199,7 +201,7 @@ def test_categories_of_a_frame_are_matched_by_value():
     )
     names = (*(f"proto={proto}" for proto in protos), "port")
     X = np.column_stack([*(frame.proto == proto for proto in protos), frame.port]).astype(float)
-    options = Options(names=names, categories={"proto": protos})
+    options = Options().with_data(names=names, categories={"proto": protos})
     for detector in (as_detector(model, options), open_bytes(bytes(model.get_booster().save_raw()), options)):
         assert detector.names == names
         assert_parity(detector, X, model.predict_proba(frame)[:, 1])
@@ -264,6 +266,8 @@ def test_a_cut_at_one_among_fractions_does_not_hide_a_sparse_fit():
     y = X[:, :5] @ [1, -1, 1, -1, 0.5] + 4 * (X[:, 5] == 0.5) > 1
     rows = sparse.csr_matrix(X)
     model = fit(rows, y, n_estimators=20)
-    assert_parity(as_detector(model, Options(container="sparse")), X, model.predict_proba(rows)[:, 1])
+    assert_parity(
+        as_detector(model, Options().with_data(container="sparse")), X, model.predict_proba(rows)[:, 1]
+    )
     with pytest.raises(InputError, match="--zeros missing"):
         as_detector(model)

@@ -11,7 +11,7 @@ from flow_meter import attacked, measure, random_packets
 import redan
 from redan.core.errors import InputError
 from redan.data import Table, read_table
-from redan.data.argus import FEATURES
+from redan.data.flows.argus import FEATURES
 from redan.rules.draft import draft
 from redan.rules.edits import apply
 from redan.rules.presets import PRESETS

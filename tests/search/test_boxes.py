@@ -24,7 +24,7 @@ from scipy.optimize import linprog
 from redan.models.forms import Forest, Layer, Linear, Lowered
 from redan.rules.edits import Proposals, apply
 from redan.rules.ranges import worst_scores
-from redan.search.boxes.blind import BlindSearch
+from redan.search.blackbox.numeric import SamplingSearch
 from redan.search.boxes.reach import reach
 from redan.search.boxes.search import BoxSearch
 from redan.search.problem import Problem
@@ -95,7 +95,7 @@ def test_nothing_passes_below_lower_and_upper_is_close(kind, awkward):
 
 
 @pytest.mark.parametrize("combine", ["sum", "max"])
-@pytest.mark.parametrize("search", [BoxSearch, BlindSearch])
+@pytest.mark.parametrize("search", [BoxSearch, SamplingSearch])
 @pytest.mark.parametrize("kind", ["forest", "pieces", "relu"])
 def test_whole_numbers_match_enumeration(kind, search, combine):
     rng = np.random.default_rng(3)
@@ -125,7 +125,7 @@ def test_a_linear_model_meets_its_linear_program():
         assert upper[row] <= best * 1.001
 
 
-@pytest.mark.parametrize("search", [BoxSearch, BlindSearch])
+@pytest.mark.parametrize("search", [BoxSearch, SamplingSearch])
 def test_columns_of_very_different_scales(search):
     rules = [
         {"names": "f0", "allow": "both", "price": 10.0},
@@ -137,13 +137,13 @@ def test_columns_of_very_different_scales(search):
     assert upper[0] == pytest.approx(0.5, rel=3e-3)
 
 
-@pytest.mark.parametrize("search", [BoxSearch, BlindSearch])
+@pytest.mark.parametrize("search", [BoxSearch, SamplingSearch])
 def test_evasions_are_tidy_under_max(search):
     X = np.array([[1.2, 1.0, 1.0]])
     lowered = stumps(3, [(0, 3.2997, -2.0), (1, 1.4, -0.1), (2, 1.2, -0.1)], 1.0)
     found, _ = solve(plain_rules(3, "max"), lowered, X, 5.0, search)
     assert found.proposals.column.tolist() == [0]
-    assert found.proposals.value[0] == 3.3 or search is BlindSearch
+    assert found.proposals.value[0] == 3.3 or search is SamplingSearch
     assert len(repr(float(found.proposals.value[0]))) <= 6
 
 
@@ -184,7 +184,7 @@ def test_a_free_column_at_no_price_is_searched_to_any_distance():
 
 
 @pytest.mark.parametrize("kind", ["forest", "relu", "pieces"])
-@pytest.mark.parametrize("search", [BoxSearch, BlindSearch])
+@pytest.mark.parametrize("search", [BoxSearch, SamplingSearch])
 def test_ranges_are_proven_when_lucky_and_evaded_when_not(kind, search):
     evaded = 0
     for rng, problem, X in worlds(kind, range(4), odd="old(odd) + between(-dur, sent / 4)"):
@@ -209,7 +209,7 @@ def test_dozens_of_free_columns(combine):
     problem, X = problem_of(plain_rules(40, combine), lowered, sample, sample[:8], 4.0)
     found = BoxSearch(problem)(X)
     upper = cheapest(problem, X, found.proposals)
-    assert (found.lower <= cheapest(problem, X, BlindSearch(problem)(X).proposals)).all()
+    assert (found.lower <= cheapest(problem, X, SamplingSearch(problem)(X).proposals)).all()
     assert np.median(found.lower / upper) > 0.95
 
 
@@ -238,12 +238,12 @@ def test_local_search_finds_valid_evasions_where_branching_runs_out(kind, combin
     )
     problem, X = problem_of(plain_rules(60, combine), lowered, sample, sample[:6], 30.0, effort=0.2)
     found = BoxSearch(problem)(X)
-    upper, blind = (cheapest(problem, X, f.proposals) for f in (found, BlindSearch(problem)(X)))
+    upper, blind = (cheapest(problem, X, f.proposals) for f in (found, SamplingSearch(problem)(X)))
     assert (found.lower <= np.minimum(upper, blind)).all()
     assert np.median(upper / blind) <= 1.02
 
 
-@pytest.mark.parametrize("search", [BoxSearch, BlindSearch])
+@pytest.mark.parametrize("search", [BoxSearch, SamplingSearch])
 def test_a_row_does_not_depend_on_its_batch_or_its_storage(search):
     _, problem, X = next(worlds("blend", [1]))
     together, alone = search(problem)(X), search(problem)(sparse.csr_array(X[-1:]))
@@ -262,7 +262,7 @@ def test_sampling_on_scores_alone_comes_near_the_optimum():
     ratios = []
     for kind in ("forest", "tanh"):
         for rng, problem, X in worlds(kind, range(4), awkward=True):
-            blind = BlindSearch(problem)(X)
+            blind = SamplingSearch(problem)(X)
             best, upper = (cheapest(problem, X, found.proposals) for found in (BoxSearch(problem)(X), blind))
             assert (blind.lower <= np.minimum(best, sampled(rng, problem, X))).all()
             ratios += list(upper[best <= 3] / np.maximum(best[best <= 3], 0.01))

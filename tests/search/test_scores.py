@@ -8,8 +8,8 @@ from scipy import sparse
 from redan.core.arrays import to_dense
 from redan.rules.expressions import parse_constraints, parse_formula
 from redan.rules.threat import Threat, settle
+from redan.search.blackbox import ScoreSearch
 from redan.search.problem import Problem
-from redan.search.scores import ScoreSearch
 
 
 def make_threat(width, constraints=(), **fields):

@@ -9,7 +9,7 @@ from serving import NAMES, family, save_model, served, until
 from redan.core.errors import InputError
 from redan.service import listener, server
 from redan.service.gate import Keys
-from redan.service.settings import Settings
+from redan.service.settings import ServiceSettings
 
 KEY, OTHER, OPERATOR = "k" * 20, "o" * 20, "m" * 20
 
@@ -172,15 +172,15 @@ def test_unsafe_settings_are_refused_before_anything_listens(model, monkeypatch,
     monkeypatch.setattr(server, "listen", lambda *_: pytest.fail("it listened"))
     for host in ("0.0.0.0", "::", "", "192.0.2.1", "localhost.example"):
         with pytest.raises(InputError, match="needs API keys"):
-            server.serve(Settings(model, host=host), print)
+            server.serve(ServiceSettings(model, host=host), print)
     with pytest.raises(InputError, match="--redis"):
-        Settings(model, workers=2)
+        ServiceSettings(model, workers=2)
     for text, cause in (("# none\n", "holds no key"), ("short\n", "line 1, is not a key")):
         (tmp_path / "keys").write_text(text)
         with pytest.raises(InputError, match=cause):
             Keys.read(tmp_path / "keys")
     monkeypatch.setenv("REDAN_API_KEYS", KEY)
-    assert Settings(model, host="192.0.2.1", keys=Keys.read()).rate == 1000
+    assert ServiceSettings(model, host="192.0.2.1", keys=Keys.read()).rate == 1000
     monkeypatch.setenv("REDAN_OPERATOR_KEY", KEY)
     with pytest.raises(InputError, match="a client's key"):
         Keys.read()

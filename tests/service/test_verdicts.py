@@ -9,17 +9,17 @@ import pytest
 from scipy import sparse
 from serving import served
 
-from redan.auditor.binding import bind
 from redan.core.errors import InputError, IntegrityError
 from redan.data import read_table
 from redan.models.detector import Options
 from redan.models.forms import Layer, Linear, Lowered, Pool
+from redan.models.inputs import bind
 from redan.models.load import as_detector
 from redan.models.saved import Model
 from redan.service.engine import Engine
 from redan.service.refusal import Refusal
 from redan.service.scoring import faithful
-from redan.service.settings import Settings
+from redan.service.settings import ServiceSettings
 
 xgboost = pytest.importorskip("xgboost")
 rng = np.random.default_rng(0)
@@ -36,7 +36,7 @@ BAD = (((FLOWS["size"] > 2500) ^ (FLOWS["proto"] == "udp")) | (FLOWS["syn"] == 1
 
 
 def verdicts(path, rows, **settings):
-    engine = Engine(Settings(path, guard=None, **settings), b"")
+    engine = Engine(ServiceSettings(path, guard=None, **settings), b"")
     X = engine.reader.matrix(engine.reader.read(json.dumps({"rows": rows}).encode()))
     return engine.answer(X, "").flagged.tolist()
 
@@ -157,12 +157,15 @@ def test_a_bare_pool_draws_for_each_query_and_a_guarded_one_does_not(tmp_path):
 
 def test_a_worker_will_not_serve_a_file_that_has_changed(model):
     with pytest.raises(InputError, match="has changed"):
-        Engine(Settings(model), b"", digest="0" * 64)
+        Engine(ServiceSettings(model), b"", digest="0" * 64)
 
 
 def test_a_library_that_has_changed_in_memory_is_noticed(tmp_path, monkeypatch):
     boosted(tmp_path / "m.json", BITS, Y)
-    engine, predict = Engine(Settings(tmp_path / "m.json", guard=None), b""), xgboost.Booster.inplace_predict
+    engine, predict = (
+        Engine(ServiceSettings(tmp_path / "m.json", guard=None), b""),
+        xgboost.Booster.inplace_predict,
+    )
     assert engine.check() == 0
     monkeypatch.setattr(xgboost.Booster, "inplace_predict", lambda *a, **k: predict(*a, **k) * 0.99)
     with pytest.raises(IntegrityError):

@@ -11,8 +11,8 @@ import pytest
 from serving import NAMES, Client, family, served, until
 
 from redan.core.errors import InputError
-from redan.defenses.guard import GuardSettings
 from redan.service.shared import agreed_secret, connect
+from redan.stateful import GuardSettings
 
 
 def redis_is(state, *clients):

@@ -4,7 +4,8 @@ from scipy.stats import binomtest
 from sklearn import metrics as reference
 
 from redan.core.errors import InputError
-from redan.training.metrics import Metrics, threshold_at_fpr, wilson
+from redan.core.stats import threshold_at_fpr, wilson
+from redan.training.metrics import Metrics
 
 
 def test_metrics_agree_with_scikit_learn_through_ties():

@@ -14,7 +14,7 @@ import numpy as np
 from redan.attacks.meter import Attack
 from redan.core.arrays import Bools, Floats, Ints, Matrix, take_columns, to_dense
 from redan.core.errors import InputError
-from redan.data.cicflowmeter import canonical
+from redan.data.flows.cicflowmeter import canonical
 from redan.data.table import Table
 from redan.rules.edits import Proposals, apply
 from redan.rules.threat import Threat, settle

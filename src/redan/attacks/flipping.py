@@ -158,7 +158,7 @@ class Flipping:
         self.flips = np.where(usable, self.columns[self.listed], -1)[..., None]
         if not self.bound:
             return
-        from redan.search.scores.moves import Moves
+        from redan.search.blackbox.moves import Moves
 
         self.flips = np.pad(self.flips, ((0, 0), (0, 0), (0, PARTNERS)), constant_values=-1)
         for row, flips in enumerate(self.flips):

@@ -7,27 +7,28 @@ from importlib.metadata import version
 from typing import Any, NoReturn
 
 from redan.auditor import freezing
-from redan.auditor.binding import Bound, bind_rules, open_for, refuse_constant, threshold_in_force
-from redan.auditor.caveats import Noting, text_notes
-from redan.auditor.census import GRANTED_ROWS, SAMPLED, Census, Chunk, granted, take_census
-from redan.auditor.limited import Inquiry, fingerprinted
+from redan.auditor.baseline import GRANTED_ROWS, SAMPLED, BaselineScores, Chunk, granted, take_census
+from redan.auditor.binding import bind_rules, refuse_constant
+from redan.auditor.caveats import NanTrackingScorer, text_notes
+from redan.auditor.limited import QueryAudit, fingerprinted
 from redan.auditor.moving import chances, refuse_fpr
 from redan.auditor.repeats import UnsteadyError
 from redan.auditor.result import FORMAT, Result
 from redan.auditor.rows import Part, evaded_at, stacked, tabulate
-from redan.auditor.searching import Searching, Site
-from redan.auditor.settings import Settings
+from redan.auditor.searching import RunContext, SearchRunner
+from redan.auditor.settings import AuditSettings
 from redan.auditor.summary import curve, summarise
 from redan.core.errors import InputError
 from redan.core.progress import Progress
 from redan.core.spool import Spool, Values, join_rows
+from redan.core.stats import rank_at_fpr
 from redan.data import Table, digest
 from redan.models.detector import Detector, NotLowerable, Options
+from redan.models.inputs import AlignedModel, open_for, threshold_in_force
 from redan.models.libraries import libraries
 from redan.rules.choose import RulesSource
 from redan.rules.resolve import as_resolved
 from redan.search.problem import Problem
-from redan.training.metrics import rank_at_fpr
 
 _LIBRARIES = ("numpy", "scipy", "numba", "polars")
 
@@ -36,10 +37,10 @@ def audit_table(
     model: Any,
     table: Table,
     rules: RulesSource,
-    settings: Settings,
+    settings: AuditSettings,
     options: Options,
     progress: Progress,
-    site: Site = Site(),  # noqa: B008
+    site: RunContext = RunContext(),  # noqa: B008
 ) -> Result:
     """Bound the cost of evading `model` for each malicious row of `table`, a chunk at a time."""
     benign, malicious = table.counts
@@ -68,13 +69,13 @@ def audit_table(
         "rules": as_resolved(written, threat),
     }
 
-    noting = Noting(detector.score)
+    noting = NanTrackingScorer(detector.score)
     problem = Problem(threat, noting, None, threshold, budget, settings.effort, settings.seed)
     inputs = record | {
         "read by": [_own_version(), options.zeros, options.malicious, options.benign, detector.notes]
     }
     parts, searched, fallback = _examine(
-        Searching(bound, census, noting, site, inputs, progress), problem, settings
+        SearchRunner(bound, census, noting, site, inputs, progress), problem, settings
     )
     first = parts[0]
 
@@ -128,7 +129,7 @@ def _refuse_form(reason: NotLowerable) -> NoReturn:
     raise reason
 
 
-def _threshold(detector: Detector, benign: Values, settings: Settings, source: str) -> tuple[float, str]:
+def _threshold(detector: Detector, benign: Values, settings: AuditSettings, source: str) -> tuple[float, str]:
     if settings.fpr is not None:
         refuse_fpr(detector)
         if not benign.count:
@@ -146,7 +147,7 @@ def _threshold(detector: Detector, benign: Values, settings: Settings, source: s
 
 
 def _examine(
-    searching: Searching, problem: Problem, settings: Settings
+    searching: SearchRunner, problem: Problem, settings: AuditSettings
 ) -> tuple[Spool[Part], Problem, str | None]:
     """Search with full access if the settings grant it and the model's answers are steady; else attack."""
     if settings.access == "full":
@@ -162,15 +163,15 @@ def _examine(
 
 
 def _inquire(
-    bound: Bound, problem: Problem, census: Census, settings: Settings, progress: Progress
+    bound: AlignedModel, problem: Problem, census: BaselineScores, settings: AuditSettings, progress: Progress
 ) -> Spool[Part]:
     """An attacker with limited access carries what it learns from row to row, so all are one chunk."""
     chunk = Chunk(*map(join_rows, zip(*census.chunks, strict=True)))
-    inquiry = Inquiry(_in_memory(bound, settings), problem, chunk.X, settings, progress)
+    inquiry = QueryAudit(_in_memory(bound, settings), problem, chunk.X, settings, progress)
     return Spool([Part(chunk, inquiry.run(chunk.scores, census.benign.joined(GRANTED_ROWS)))])
 
 
-def _in_memory(bound: Bound, settings: Settings) -> Bound:
+def _in_memory(bound: AlignedModel, settings: AuditSettings) -> AlignedModel:
     return replace(bound, table=granted(bound.table, settings.seed))
 
 

@@ -12,7 +12,7 @@ from redan.rules.threat import Threat
 
 
 @dataclass
-class Noting:
+class NanTrackingScorer:
     """A model's scores, with a note for the user once one of them has been NaN."""
 
     score: Callable[[Matrix], Floats]

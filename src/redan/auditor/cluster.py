@@ -15,13 +15,13 @@ from typing import Any
 
 import numpy as np
 
-from redan.auditor.binding import Bound, reading_columns
-from redan.auditor.caveats import Noting
+from redan.auditor.caveats import NanTrackingScorer
 from redan.auditor.repeats import spot_checked
 from redan.auditor.runner import Task, joined
 from redan.core.arrays import Ints, Matrix
 from redan.core.errors import InputError, first_line, require
 from redan.models.detector import Options
+from redan.models.inputs import AlignedModel, reading_columns
 from redan.models.load import as_detector
 from redan.search.plan import plan
 from redan.search.problem import Findings, Problem, Search
@@ -31,7 +31,7 @@ IN_FLIGHT = 4
 # How long a scheduler may take to answer, and how long it may be without workers.
 CONNECT_SECONDS, WORKER_SECONDS = 10, 60
 # In a worker: the searches of the latest audits, by their recipes' digests.
-_BUILT: dict[str, tuple[Search, Noting]] = {}
+_BUILT: dict[str, tuple[Search, NanTrackingScorer]] = {}
 _BUILDING = threading.Lock()
 
 
@@ -48,7 +48,7 @@ class Recipe:
     problem: Problem
     slack: float | None
 
-    def build(self) -> tuple[Search, Noting]:
+    def build(self) -> tuple[Search, NanTrackingScorer]:
         if version("redan") != self.version:
             raise InputError(f"A worker has Redan {version('redan')}. Install {self.version} on every one.")
         with tempfile.TemporaryDirectory() as folder:
@@ -64,7 +64,7 @@ class Recipe:
                 ) from error
         if detector.digest != self.digest:
             raise InputError("The model's file changed while the audit ran. Repeat the command.")
-        noting = Noting(reading_columns(detector, self.source, self.problem.threat.names).score)
+        noting = NanTrackingScorer(reading_columns(detector, self.source, self.problem.threat.names).score)
         score = noting if self.slack is None else spot_checked(noting, self.slack)
         return plan(replace(self.problem, score=score)), noting
 
@@ -98,11 +98,11 @@ class Cluster:
 
     def searched(
         self,
-        bound: Bound,
+        bound: AlignedModel,
         problem: Problem,
         slack: float | None,
         batch: int,
-        noting: Noting,
+        noting: NanTrackingScorer,
         tasks: Iterable[Task],
     ) -> Iterator[tuple[Task, Findings]]:
         """Each task's findings, in order. Dask repeats the batches of a worker that dies."""
@@ -130,7 +130,9 @@ class Cluster:
         except ImportError as error:
             raise InputError(f"A worker lacks a library: {first_line(error)}. Install it there.") from error
 
-    def _collect(self, queue: deque[Any], room: int, noting: Noting) -> Iterator[tuple[Task, Findings]]:
+    def _collect(
+        self, queue: deque[Any], room: int, noting: NanTrackingScorer
+    ) -> Iterator[tuple[Task, Findings]]:
         while len(queue) > room or (queue and (queue[0][2] is None or queue[0][2].done())):
             task, first, future = queue.popleft()
             if future is None:
@@ -155,7 +157,7 @@ class Cluster:
                 ) from None
         return max(1, sum(threads.values()))
 
-    def _recipe(self, bound: Bound, problem: Problem, slack: float | None) -> bytes:
+    def _recipe(self, bound: AlignedModel, problem: Problem, slack: float | None) -> bytes:
         import cloudpickle
 
         model = self.model.read_bytes() if isinstance(self.model, Path) else self.model

@@ -9,15 +9,15 @@ import polars as pl
 
 from redan.attacks.catalogue import OWN, run_attack
 from redan.attacks.meter import Claims, Grant, Meter, TooFewLabelsError
-from redan.auditor.binding import Bound
 from redan.auditor.referee import Verdicts, cheapest
 from redan.auditor.repeats import Chances, Witness, sampled, slack_of
 from redan.auditor.rows import CHANCE_SCHEMA, Outcome
-from redan.auditor.settings import Settings
+from redan.auditor.settings import AuditSettings
 from redan.auditor.stateful import Transcript
 from redan.core.arrays import Bools, Floats, Ints, Matrix, with_cells
 from redan.core.progress import Progress
 from redan.core.spool import join_rows
+from redan.models.inputs import AlignedModel
 from redan.rules.edits import Applied, apply
 from redan.search.problem import Problem
 
@@ -27,11 +27,11 @@ REPEATS = 2
 AMPLE = 500
 
 
-class Inquiry:
+class QueryAudit:
     """Runs one attack through a meter, and judges its claims. `X` holds the audited rows."""
 
     def __init__(
-        self, bound: Bound, problem: Problem, X: Matrix, settings: Settings, progress: Progress
+        self, bound: AlignedModel, problem: Problem, X: Matrix, settings: AuditSettings, progress: Progress
     ) -> None:
         detector, table = bound.detector, bound.table
         # A target with sessions states each row's chance itself, and the attacker faces one live instance.
@@ -188,7 +188,7 @@ class Inquiry:
         }
 
 
-def fingerprinted(bound: Bound, problem: Problem, X: Matrix, verdicts: Verdicts) -> dict[str, Any]:
+def fingerprinted(bound: AlignedModel, problem: Problem, X: Matrix, verdicts: Verdicts) -> dict[str, Any]:
     """The target's nature, probed with the cheapest evasions of the rows `X`, which lie at its boundary."""
     from redan.attacks.fingerprint import PROBES, fingerprint
 

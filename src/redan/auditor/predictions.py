@@ -7,11 +7,11 @@ from typing import IO
 import numpy as np
 import polars as pl
 
-from redan.auditor.binding import Bound
-from redan.auditor.census import scored_rows
+from redan.auditor.baseline import scored_rows
 from redan.core.errors import InputError
 from redan.core.progress import Progress
 from redan.core.spool import Values, recut
+from redan.models.inputs import AlignedModel
 from redan.training.metrics import Metrics, auc
 
 # The scores of each class that are ranked against each other at once.
@@ -27,7 +27,9 @@ class Predictions:
     metrics: Metrics | None
 
 
-def write_predictions(bound: Bound, threshold: float, file: IO[bytes], progress: Progress) -> Predictions:
+def write_predictions(
+    bound: AlignedModel, threshold: float, file: IO[bytes], progress: Progress
+) -> Predictions:
     """Write the CSV of `redan predict`."""
     table, benign, malicious = bound.table, Values(), Values()
     pieces = ((c.X, c.rows, np.zeros(len(c), np.int8) if c.y is None else c.y) for c in table.chunks())

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from redan.core.arrays import Bools, Floats, Ints, Matrix, blocks, to_csr
-from redan.training.metrics import Z95, wilson
+from redan.core.stats import Z95, wilson
 
 # A row is drawn this often, and then twice as often until it is clearly to one side of a half.
 FIRST_DRAWS, MOST_DRAWS = 32, 512

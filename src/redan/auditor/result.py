@@ -16,9 +16,9 @@ from redan.auditor.journal import holding
 from redan.auditor.rows import CHANCE_SCHEMA, SCHEMA, evaded_at, stacked
 from redan.core.atomic import replacing
 from redan.core.text import printable
+from redan.report.displayable import Displayable
 from redan.report.document import Document
 from redan.report.folder import read, reading, write
-from redan.report.shown import Shown
 from redan.report.terminal import audit_lines
 
 # A saved rows.jsonl is read about this much at a time.
@@ -27,7 +27,7 @@ FORMAT = 1
 FILES = ("rows.jsonl", "report.html", "result.json")
 
 
-class Result(Shown):
+class Result(Displayable):
     """`record` is what result.json holds, and `rows` what rows.jsonl does."""
 
     def __init__(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from redan.auditor.census import Chunk
+from redan.auditor.baseline import Chunk
 from redan.auditor.referee import Verdicts
 from redan.core.arrays import Bools, Floats, Ints, Matrix
 from redan.data import indicator

@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from redan.attacks.catalogue import published
-from redan.auditor.binding import Bound
-from redan.auditor.caveats import Noting
-from redan.auditor.census import Census, granted
+from redan.auditor.baseline import BaselineScores, granted
+from redan.auditor.caveats import NanTrackingScorer
 from redan.auditor.journal import Journal
 from redan.auditor.moving import over_every_draw
 from redan.auditor.referee import judge
@@ -24,6 +23,7 @@ from redan.auditor.runner import Task, searched
 from redan.core.progress import Progress
 from redan.core.spool import Spool
 from redan.models.detector import NotLowerable
+from redan.models.inputs import AlignedModel
 from redan.models.parity import checked_in_chunks
 from redan.search.plan import plan
 from redan.search.problem import Findings, Problem, Search
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Site:
+class RunContext:
     """Where a search runs, and the folder that keeps its journal. Neither changes any row's result."""
 
     cluster: "Cluster | None" = None
@@ -41,11 +41,11 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Searching:
-    bound: Bound
-    census: Census
-    noting: Noting
-    site: Site
+class SearchRunner:
+    bound: AlignedModel
+    census: BaselineScores
+    noting: NanTrackingScorer
+    site: RunContext
     # The record so far. A journal is followed only if all of it is the same.
     inputs: dict[str, Any]
     progress: Progress

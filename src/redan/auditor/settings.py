@@ -13,7 +13,7 @@ QUERIES = 100
 
 
 @dataclass(frozen=True)
-class Settings:
+class AuditSettings:
     budget: float | None = None
     threshold: float | None = None
     fpr: float | None = None
@@ -50,7 +50,7 @@ class Settings:
 
     def shown_in(self, options: Options) -> Options:
         """The options, with what these settings say about how to read the model."""
-        return replace(options, given_threshold=self.threshold is not None, gated=self.require is not None)
+        return replace(options, threshold=self.threshold)
 
     def _settle_access(self) -> None:
         """A published attack brings its own access, and each access its own number of queries."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from redan.attacks.fingerprint import QUERIES as FINGERPRINT
 from redan.auditor.repeats import row_keys
-from redan.auditor.settings import Settings
+from redan.auditor.settings import AuditSettings
 from redan.core.arrays import Bools, Matrix
 from redan.core.errors import InputError
 from redan.data import Table
@@ -36,7 +36,7 @@ class Transcript:
         )
 
 
-def within_cap(remote: Remote, table: Table, settings: Settings) -> tuple[Table, Settings]:
+def within_cap(remote: Remote, table: Table, settings: AuditSettings) -> tuple[Table, AuditSettings]:
     """The rows and settings of an audit that cannot run into the service's query cap, sampling if need be."""
     if settings.access not in ("labels", "transfer") or (settings.threshold, settings.fpr) != (None, None):
         raise InputError(

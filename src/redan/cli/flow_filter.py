@@ -27,7 +27,7 @@ def flow_filter(
     zeros: common.Zeros = None,
 ) -> None:
     """Put the Adv-Bot paper's filter in front of a flow detector."""
-    from redan.auditor.settings import Settings
+    from redan.auditor.settings import AuditSettings
     from redan.core.atomic import check_outputs, replacing
     from redan.data import read_table, write_table
     from redan.data.reading import files_in
@@ -39,9 +39,14 @@ def flow_filter(
     check_outputs(*outputs, inputs=(model, *files_in(data), *([Path(rules)] if rules else [])))
     if test_out is not None:
         writer_for(test_out)
-    settings, labels = Settings(threshold=threshold, seed=seed), common.labels_of(label, malicious, benign)
+    settings, labels = (
+        AuditSettings(threshold=threshold, seed=seed),
+        common.labels_of(label, malicious, benign),
+    )
     table = read_table(data, labels)
-    options = Options(labels.malicious, labels.benign, zeros, trust_pickle)
+    options = Options(
+        malicious=labels.malicious, benign=labels.benign, zeros=zeros, trust_pickle=trust_pickle
+    )
     with progress_bar() as progress:
         built = add_filter(model, table, rules, fusion, settings, options, progress)
     with replacing(*outputs) as scratch:

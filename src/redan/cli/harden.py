@@ -68,7 +68,7 @@ def harden(
     from redan.data import read_table, write_table
     from redan.data.reading import files_in
     from redan.data.writing import writer_for
-    from redan.defenses.harden import Wishes, harden_table
+    from redan.defenses.harden import HardenOptions, harden_table
     from redan.models.detector import Options
     from redan.report import commands, folder
 
@@ -77,9 +77,15 @@ def harden(
     check_outputs(*outputs, inputs=(*files_in(data), *(Path(path) for path in (rules, like) if path)))
     if test_out is not None:
         writer_for(test_out)
-    wishes = Wishes(budget, fpr, method, like, test_out is None, test_share, split, seed, export)
+    wishes = HardenOptions(budget, fpr, method, like, test_out is None, test_share, split, seed, export)
     labels = labels_of(label, malicious, benign)
-    options = Options(labels.malicious, labels.benign, zeros, trust_pickle, jobs=thread_count(jobs))
+    options = Options(
+        malicious=labels.malicious,
+        benign=labels.benign,
+        zeros=zeros,
+        trust_pickle=trust_pickle,
+        jobs=thread_count(jobs),
+    )
     table = read_table(data, labels, index_base=index_base)
     with progress_bar() as progress:
         model = harden_table(table, rules, wishes, options, progress)

@@ -37,7 +37,6 @@ def predict(
     """Score every row with a model."""
     import math
 
-    from redan.auditor.binding import bind, settle_base, threshold_in_force
     from redan.auditor.predictions import write_predictions
     from redan.core.atomic import check_outputs, replacing
     from redan.core.errors import InputError
@@ -47,6 +46,7 @@ def predict(
     from redan.data.reading import files_in
     from redan.data.writing import csv_opener
     from redan.models.detector import Options
+    from redan.models.inputs import bind, settle_base, threshold_in_force
 
     if threshold is not None and not math.isfinite(threshold):
         raise InputError(f"--threshold is {threshold}. Give a finite score.")
@@ -54,7 +54,12 @@ def predict(
     opener = csv_opener(out)
     labels = labels_of(label, malicious, benign)
     options = Options(
-        labels.malicious, labels.benign, zeros, trust_pickle, threshold is not None, jobs=thread_count(jobs)
+        malicious=labels.malicious,
+        benign=labels.benign,
+        zeros=zeros,
+        trust_pickle=trust_pickle,
+        threshold=threshold,
+        jobs=thread_count(jobs),
     )
     with progress_bar() as progress:
         table = stream_table(data, labels, need_labels=False, index_base=index_base, progress=progress)

@@ -45,17 +45,22 @@ def protect(
 
     It is signed too if $REDAN_MODEL_KEY_FILE or $REDAN_MODEL_KEY gives a key.
     """
-    from redan.auditor.binding import settle_base
     from redan.core.atomic import check_outputs, replacing
     from redan.data import read_table
     from redan.data.reading import files_in
     from redan.faults import protect as protection
     from redan.models.detector import Options
+    from redan.models.inputs import settle_base
 
     check_outputs(out, inputs=(model, *(files_in(data) if data else ())))
     labels, table = labels_of(label, malicious, benign), None
     options = Options(
-        labels.malicious, labels.benign, zeros, trust_pickle, threshold is not None, signing=True
+        malicious=labels.malicious,
+        benign=labels.benign,
+        zeros=zeros,
+        trust_pickle=trust_pickle,
+        threshold=threshold,
+        allow_unsigned=True,
     )
     if data:
         table = read_table(data, labels, need_labels=False, index_base=index_base)
@@ -68,8 +73,8 @@ def protect(
 
 
 def summary(done: "Protected") -> list[str]:
-    from redan.core.correction import REPAIRS
-    from redan.core.sealing import KEY_FILE
+    from redan.core.ecc import REPAIRS
+    from redan.core.signing import KEY_FILE
     from redan.core.text import counted
 
     added = len(done.file) - done.plain_size

@@ -58,16 +58,22 @@ def serve(
 
     for library in ("fastapi", "uvicorn", "httptools", "msgspec", "prometheus_client"):
         require(library, "redan serve")
-    from redan.defenses.guard import GuardSettings
     from redan.models.detector import Options
     from redan.service import server
     from redan.service.gate import Keys
-    from redan.service.settings import Settings
+    from redan.service.settings import ServiceSettings
+    from redan.stateful import GuardSettings
 
     labels = common.labels_of(label, malicious, benign)
-    settings = Settings(
+    settings = ServiceSettings(
         model,
-        Options(labels.malicious, labels.benign, zeros, trust_pickle, jobs=jobs),
+        Options(
+            malicious=labels.malicious,
+            benign=labels.benign,
+            zeros=zeros,
+            trust_pickle=trust_pickle,
+            jobs=jobs,
+        ),
         threshold,
         data,
         tuple(known_bad or ()),

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from redan.core import limits, sealing
+from redan.core import limits, signing
 from redan.core.errors import InputError
 
 FORMAT = 1
@@ -24,7 +24,7 @@ class Contents:
     meta: dict[str, Any]
     arrays: Mapping[str, NDArray[Any]]
     # Of the file that it was read from, if that was a protected one.
-    protection: sealing.Protection | None = None
+    protection: signing.Protection | None = None
 
     def digest(self) -> str:
         """SHA-256 over the JSON and over every array's name, type, shape and bytes."""
@@ -44,24 +44,24 @@ def pack(contents: Contents) -> bytes:
 
 def is_container(head: bytes) -> bool:
     """Whether a file that starts with these 64 bytes is a `.redan` file."""
-    return head[8:].startswith(b'{"__metadata__":{"redan"') or sealing.is_sealed(head)
+    return head[8:].startswith(b'{"__metadata__":{"redan"') or signing.is_sealed(head)
 
 
-def unpack(path: Path, signing: bool = False) -> Contents:
+def unpack(path: Path, allow_unsigned: bool = False) -> Contents:
     """Read and verify a `.redan` file, repairing what was read if it is protected.
 
-    Where a model key is set, the file must be signed with it, unless it is opened for `signing`.
+    Where a model key is set, the file must be signed with it, unless `allow_unsigned`.
     """
-    remedy, key, protection = "Restore it from a copy, or train it again.", sealing.model_key(), None
+    remedy, key, protection = "Restore it from a copy, or train it again.", signing.model_key(), None
     try:
         limits.MODEL_BYTES.check(path.stat().st_size, path)
         # One reading serves the checks and the arrays, so that the file cannot change in between.
         with path.open("rb") as file:
             data = file.read(path.stat().st_size)
-        if sealing.is_sealed(data):
-            data, protection = sealing.unseal(data, key, path)
-        if not signing:
-            sealing.require_signed(protection, key, path)
+        if signing.is_sealed(data):
+            data, protection = signing.unseal(data, key, path)
+        if not allow_unsigned:
+            signing.require_signed(protection, key, path)
         arrays = load(data)
         header = json.loads(
             json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]["redan"]

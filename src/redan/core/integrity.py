@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from redan.core import correction
+from redan.core import ecc
 from redan.core.arrays import Floats, Matrix
 from redan.core.errors import IntegrityError
 
@@ -75,7 +75,7 @@ class Watch:
         self._covered = [set(vars(record)) for record in self._records]
         parts = self._parts()
         self._layout = _layout(parts)
-        self._tail = correction.tail_for(b"".join(map(_bytes, parts)))
+        self._tail = ecc.tail_for(b"".join(map(_bytes, parts)))
         self._checked, self._period, self._failed = time.monotonic(), PERIOD, False
         # Flipped bits repaired so far.
         self.repaired = 0
@@ -89,7 +89,7 @@ class Watch:
             began, spent = time.monotonic(), time.thread_time()
             try:
                 flips = 0 if self._failed else self._mend()
-            except (correction.BeyondRepair, UnicodeError):
+            except (ecc.BeyondRepair, UnicodeError):
                 self._failed = True
             if self._failed:
                 raise IntegrityError(
@@ -132,19 +132,19 @@ class Watch:
     def _mend(self) -> int:
         parts = self._parts()
         if _layout(parts) != self._layout:
-            raise correction.BeyondRepair
-        if correction.intact(map(_bytes, parts), self._tail):
+            raise ecc.BeyondRepair
+        if ecc.intact(map(_bytes, parts), self._tail):
             return 0
         # An array that two records share is repaired through the first, so compare with a copy.
         found = b"".join(map(_bytes, parts))
-        data, self._tail, flips = correction.mend(found, self._tail)
+        data, self._tail, flips = ecc.mend(found, self._tail)
         spans = pairwise(accumulate((part.nbytes for part in parts), initial=0))
         for cell, part, (start, end) in zip(self._cells, parts, spans, strict=True):
             if data[start:end] != found[start:end]:
                 cell.restore(np.frombuffer(data[start:end], part.dtype).reshape(part.shape))
         # A memory cell that is stuck takes no repair.
-        if not correction.intact(map(_bytes, self._parts()), self._tail):
-            raise correction.BeyondRepair
+        if not ecc.intact(map(_bytes, self._parts()), self._tail):
+            raise ecc.BeyondRepair
         return flips
 
 

@@ -22,11 +22,11 @@ from redan.core.text import counted
 from redan.data import families
 from redan.data.columns import Column
 from redan.data.features import Features
+from redan.data.flows.layouts import Layout, recognise
 from redan.data.gaps import Gaps
 from redan.data.label_column import Labelling, family_column, find_label, label_sample, with_labels_loose
 from redan.data.labels import Labels
-from redan.data.layouts import Layout, recognise
-from redan.data.sheet import Sheet
+from redan.data.raw_table import RawTable
 from redan.data.table import Table, Whole, indicator, numbered
 
 # A note that counts rows, or that names the first row of some kind.
@@ -35,7 +35,7 @@ _TALLY = re.compile(r"(.*: )([\d,]+) rows?\.|(Times are not used).*", re.DOTALL)
 
 class Sheets(Protocol):
     def __len__(self) -> int: ...
-    def __iter__(self) -> Iterator[Sheet]: ...
+    def __iter__(self) -> Iterator[RawTable]: ...
 
 
 def assemble(
@@ -70,7 +70,7 @@ def assemble(
 
     survey, prepared = (
         _Survey(layout, aside, from_file),
-        Spool[tuple[Sheet, NDArray[np.int8] | None]](share=4),
+        Spool[tuple[RawTable, NDArray[np.int8] | None]](share=4),
     )
     for at, sheet in enumerate(sheets if many else [sample]):
         if len(sheets) > 2:
@@ -120,7 +120,7 @@ class _Survey:
         self.rows = 0
         self.common: set[str] = set()
 
-    def see(self, sheet: Sheet) -> Sheet:
+    def see(self, sheet: RawTable) -> RawTable:
         """The sheet, with a flow layout's own columns added."""
         layout, self.columns = self.layout, sheet.columns
         if layout:
@@ -157,7 +157,7 @@ class _Survey:
         for name in self.counter:
             self.notes[name] = f"Not a feature, since it numbers the rows: {name!r}."
 
-    def table(self, sheet: Sheet) -> Table:
+    def table(self, sheet: RawTable) -> Table:
         sheet, features, side, identifiers = sheet.spill(self.counter), Features(len(sheet)), [], []
         features.add_matrix(sheet.block, sheet.block_names)
         for column in sheet.frame:
@@ -221,7 +221,7 @@ def _case_twins(categories: dict[str, tuple[str, ...]]) -> list[str]:
     return [name for name in names if seen[name.casefold()] > 1]
 
 
-def _offsets(sheet: Sheet) -> set[float]:
+def _offsets(sheet: RawTable) -> set[float]:
     """The first column less the rows' positions, if that is one number; otherwise -1."""
     if sheet.columns[:1] != sheet.block_names[:1] or sheet.block.dtype == np.uint8:
         return {-1}

@@ -12,10 +12,10 @@ from redan.core.arrays import stored
 from redan.core.progress import Progress, silent
 from redan.core.spool import Spool
 from redan.data.assemble import assemble
-from redan.data.delimited import Typing
+from redan.data.formats.delimited import Typing
 from redan.data.labels import AUTOMATIC, Labels
+from redan.data.raw_table import RawTable
 from redan.data.reading import Input, alike, read_parts, read_sheet
-from redan.data.sheet import Sheet
 from redan.data.stacking import stack
 from redan.data.table import Table
 
@@ -45,7 +45,7 @@ class _Sheets:
     def __init__(self, given: Input, progress: Progress, typing: Typing) -> None:
         self.given, self.lined = given, False
         # Each part, after the number of its file, and how many parts each chunk takes.
-        self.parts, self.sizes = Spool[tuple[int, Sheet]](share=4), list[int]()
+        self.parts, self.sizes = Spool[tuple[int, RawTable]](share=4), list[int]()
         # For each file: the position of its first row, its name, and the columns that it spells otherwise.
         self.files: list[tuple[int, str]] = []
         self.spellings: dict[int, dict[str, str]] = {}
@@ -58,7 +58,7 @@ class _Sheets:
         self.form = replace(whole.filter(np.zeros(len(whole), bool)), skipped={})
         self.only = (list(self._chunks()) or [self.form]) if len(self) == 1 else None
 
-    def _read(self, progress: Progress, typing: Typing) -> Iterator[Sheet]:
+    def _read(self, progress: Progress, typing: Typing) -> Iterator[RawTable]:
         """Spool each file's parts, and give its form."""
         cells, rows = CHUNK_CELLS, 0
         for file, path in enumerate(self.given.files):
@@ -80,10 +80,10 @@ class _Sheets:
     def __len__(self) -> int:
         return max(1, len(self.sizes))
 
-    def __iter__(self) -> Iterator[Sheet]:
+    def __iter__(self) -> Iterator[RawTable]:
         return iter(self.only or self._chunks())
 
-    def _chunks(self) -> Iterator[Sheet]:
+    def _chunks(self) -> Iterator[RawTable]:
         parts, start, files = iter(self.parts), 0, tuple(self.files)
         for size in self.sizes:
             group = islice(parts, size)
@@ -95,7 +95,7 @@ class _Sheets:
             yield self.given.finished(sheet, self.lined)
 
 
-def _form(form: Sheet | None, part: Sheet) -> Sheet:
+def _form(form: RawTable | None, part: RawTable) -> RawTable:
     """A sheet of at most one row, with the columns, types and notes that the two would have together."""
     part = part.filter(np.arange(len(part)) < 1)
     if form is not None and _shape(form) == _shape(part) and len(form) and {*part.notes} <= {*form.notes}:
@@ -104,6 +104,6 @@ def _form(form: Sheet | None, part: Sheet) -> Sheet:
     return both.filter(np.arange(len(both)) < 1)
 
 
-def _shape(sheet: Sheet) -> tuple[object, ...]:
+def _shape(sheet: RawTable) -> tuple[object, ...]:
     kinds = sheet.block.dtype, type(sheet.block), list(sheet.frame.schema.items())
     return sheet.columns, sheet.block_names, *kinds, sheet.named, sheet.open_ended, sheet.single

@@ -13,22 +13,22 @@ from numpy.typing import NDArray
 from redan.core.errors import InputError, listing, suggestion
 from redan.data import roles
 from redan.data.cells import MISSING, to_text
+from redan.data.flows.layouts import Layout
 from redan.data.labels import REASONS, Labels, classify, fold, is_plain
-from redan.data.layouts import Layout
-from redan.data.sheet import Sheet
+from redan.data.raw_table import RawTable
 
 # The distinct values of a label column that `label_sample` keeps.
 MOST_LABELS = 100_000
 
 
-def with_labels_loose(sheet: Sheet, labels: Labels) -> Sheet:
+def with_labels_loose(sheet: RawTable, labels: Labels) -> RawTable:
     """The sheet with every column that may hold labels in its frame."""
     suspects = filter(roles.names_label, sheet.block_names) if sheet.named and not sheet.open_ended else ()
     named = (_named_column(name, sheet.columns) for name in (labels.column, labels.family) if name)
     return sheet.spill([*suspects, *filter(None, named)])
 
 
-def label_sample(sheets: Iterable[Sheet], labels: Labels) -> Sheet:
+def label_sample(sheets: Iterable[RawTable], labels: Labels) -> RawTable:
     """A sheet whose frame tells of the labels all that the whole input's would. Only the frame counts.
 
     It has the first rows, each value of every column that could be the label, and each pair of such values.
@@ -49,7 +49,7 @@ def label_sample(sheets: Iterable[Sheet], labels: Labels) -> Sheet:
     return sample
 
 
-def family_column(sheet: Sheet, labels: Labels) -> str | None:
+def family_column(sheet: RawTable, labels: Labels) -> str | None:
     """The column that --family names."""
     chosen = labels.family and _named_column(labels.family, sheet.columns)
     if labels.family and not chosen:
@@ -59,7 +59,7 @@ def family_column(sheet: Sheet, labels: Labels) -> str | None:
 
 
 def find_label(
-    sheet: Sheet, labels: Labels, needed: bool, y: pl.Series | None, from_file: bool
+    sheet: RawTable, labels: Labels, needed: bool, y: pl.Series | None, from_file: bool
 ) -> tuple[str | None, list[str]]:
     """The label column, if there is a plain one and `y` is not given, and all the columns that hold labels.
 
@@ -109,7 +109,7 @@ class Labelling:
         if needed or (y >= 0).all():
             self.y, self.notes = y, [note]
 
-    def applied(self, sheet: Sheet, sampled: bool) -> tuple[Sheet, NDArray[np.int8] | None]:
+    def applied(self, sheet: RawTable, sampled: bool) -> tuple[RawTable, NDArray[np.int8] | None]:
         """The labelled rows and their classes. Unless `sampled`, `written` is the sheet's own column."""
         if self.written is None or (y := self.y) is None:
             return sheet, None
@@ -139,7 +139,7 @@ def _is_mere_flag(column: pl.Series, truth: pl.Series) -> bool:
     return pairs > truth.n_unique() or column.n_unique() == 1 < pairs
 
 
-def _agreeing(sheet: Sheet, found: list[str], labels: Labels) -> list[str]:
+def _agreeing(sheet: RawTable, found: list[str], labels: Labels) -> list[str]:
     """One of several label columns if all that can be read say the same; otherwise all of them."""
     readings = {}
     for name in found:
@@ -150,7 +150,7 @@ def _agreeing(sheet: Sheet, found: list[str], labels: Labels) -> list[str]:
     return list(readings)[:1] if len(set(readings.values())) == 1 else found
 
 
-def _candidates(sheet: Sheet, named: list[str]) -> str:
+def _candidates(sheet: RawTable, named: list[str]) -> str:
     few = [column.name for column in sheet.frame if column.n_unique() <= 20]
     ends = [*sheet.columns[-1:], *sheet.columns[:1]]
     return f"Candidates: {listing(dict.fromkeys([*named, *reversed(few), *ends]))}."

@@ -11,9 +11,10 @@ import polars as pl
 from redan.core import limits
 from redan.core.arrays import Ints, Matrix, take_columns, to_dense
 from redan.core.errors import InputError, listing, suggestion
-from redan.data import cicflowmeter, roles
+from redan.data import roles
 from redan.data.cells import to_numbers, to_text
 from redan.data.features import Features, as_numbers
+from redan.data.flows import cicflowmeter
 from redan.data.label_column import label_columns
 from redan.data.labels import fold
 from redan.data.table import Table, indicator, numbered

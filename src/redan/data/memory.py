@@ -13,10 +13,10 @@ from redan.core.arrays import Matrix, blocks, take_columns
 from redan.core.errors import InputError
 from redan.data.assemble import assemble
 from redan.data.cells import canonical_csr, narrowed
-from redan.data.jsonlines import listed, lists_ones
+from redan.data.formats.jsonlines import listed, lists_ones
 from redan.data.labels import AUTOMATIC, Labels
 from redan.data.matching import align
-from redan.data.sheet import Sheet, clean_names, stands_apart
+from redan.data.raw_table import RawTable, clean_names, stands_apart
 from redan.data.table import Table, numbered
 
 SOURCE = "the data"
@@ -75,7 +75,7 @@ def numeric_matrix(X: Any, source: str) -> Matrix:
     return narrowed(canonical_csr(X) if sparse.issparse(X) else X)
 
 
-def _sheet(X: Any) -> Sheet:
+def _sheet(X: Any) -> RawTable:
     if isinstance(X, pl.LazyFrame):
         X = X.collect()
     if isinstance(X, list | tuple) and X and isinstance(X[0], dict):
@@ -85,7 +85,7 @@ def _sheet(X: Any) -> Sheet:
             return listed(SOURCE, enumerate(X, 1), 8 * sum(map(len, X)))
         X = pl.DataFrame(X, infer_schema_length=None, strict=False)
     if isinstance(X, pl.DataFrame):
-        return Sheet.of_frame(SOURCE, X)
+        return RawTable.of_frame(SOURCE, X)
     if _is_pandas(X) and X.ndim == 2:
         return _from_pandas(X)
     if not sparse.issparse(X):
@@ -94,14 +94,14 @@ def _sheet(X: Any) -> Sheet:
         except (ValueError, TypeError) as error:
             raise InputError(f"{SOURCE}: X is not a table ({error}). Give rows of equal length.") from error
         if X.dtype.names:
-            return Sheet.of_frame(
+            return RawTable.of_frame(
                 SOURCE, pl.DataFrame([_from_array(name, X[name]) for name in X.dtype.names])
             )
         if X.ndim == 2 and X.dtype.kind in "OUS":
             columns = map(_from_array, numbered(X.shape[1]), X.T)
-            return replace(Sheet.of_frame(SOURCE, pl.DataFrame(list(columns))), named=False)
+            return replace(RawTable.of_frame(SOURCE, pl.DataFrame(list(columns))), named=False)
     single, X = X.dtype == np.float32, numeric_matrix(X, SOURCE)
-    return replace(Sheet.of_matrix(SOURCE, X, numbered(X.shape[1])), named=False, single=single)
+    return replace(RawTable.of_matrix(SOURCE, X, numbered(X.shape[1])), named=False, single=single)
 
 
 def _array(values: Any) -> np.ndarray:
@@ -113,7 +113,7 @@ def _is_pandas(value: Any) -> bool:
     return hasattr(value, "iloc")
 
 
-def _from_pandas(frame: Any) -> Sheet:
+def _from_pandas(frame: Any) -> RawTable:
     raw = [str(name) for name in frame.columns]
     named = list(frame.columns) != list(range(len(raw)))
     names = numbered(len(raw)) if not named else tuple(raw) if len(set(raw)) == len(raw) else clean_names(raw)
@@ -127,7 +127,7 @@ def _from_pandas(frame: Any) -> Sheet:
         block = _rows_of(frame, bulk, np.result_type(np.uint8, *{kinds[at] for at in bulk}))
     X = numeric_matrix(block, SOURCE)
     rest = [_series(names[at], frame.iloc[:, at]) for at in sorted(set(range(len(names))) - set(bulk))]
-    sheet = Sheet.of_matrix(SOURCE, X, [names[at] for at in bulk], pl.DataFrame(rest))
+    sheet = RawTable.of_matrix(SOURCE, X, [names[at] for at in bulk], pl.DataFrame(rest))
     return replace(sheet, columns=names, named=named, single=block.dtype == np.float32)
 
 

@@ -9,14 +9,15 @@ from typing import Self, TypeVar
 
 from redan.core import limits
 from redan.core.errors import InputError, listing
-from redan.data import cicflowmeter, jsonlines, nested, svmlight, zeek
 from redan.data.assemble import assemble
-from redan.data.binary import read_binary
-from redan.data.delimited import Typing, read_delimited
-from redan.data.dialect import sniff
+from redan.data.flows import cicflowmeter, zeek
+from redan.data.flows.layouts import in_own_spelling, recognise
+from redan.data.formats import jsonlines, nested, svmlight
+from redan.data.formats.binary import read_binary
+from redan.data.formats.delimited import Typing, read_delimited
+from redan.data.formats.dialect import sniff
 from redan.data.labels import AUTOMATIC, Labels
-from redan.data.layouts import in_own_spelling, recognise
-from redan.data.sheet import Sheet, stands_apart
+from redan.data.raw_table import RawTable, stands_apart
 from redan.data.stacking import stack
 from redan.data.streams import ahead, chunks, reading
 from redan.data.table import Table
@@ -45,7 +46,7 @@ def read_table(
     return assemble([read_sheet(paths, index_base)], labels, need_labels=need_labels, from_file=True)
 
 
-def read_sheet(paths: Path | Sequence[Path], index_base: int | None = None) -> Sheet:
+def read_sheet(paths: Path | Sequence[Path], index_base: int | None = None) -> RawTable:
     """The cells of files and folders, before labels and features are chosen."""
     given = Input.of(paths, index_base)
     if given.apps:
@@ -102,7 +103,7 @@ class Input:
         del result
         return read(typing)
 
-    def finished(self, sheet: Sheet, lined: bool) -> Sheet:
+    def finished(self, sheet: RawTable, lined: bool) -> RawTable:
         """The sheet, with what only all the files together settle. `lined` is whether they are text."""
         sheet, files = replace(sheet, source=self.source), self.apps or self.files
         if sheet.open_ended and not sheet.named and lined:
@@ -167,7 +168,7 @@ def _are_feature_lists(files: list[Path]) -> bool:
     return nested.is_feature_list(next(filter(bytes.strip, starts), b""))
 
 
-def read_parts(path: Path, typing: Typing, streamed: bool = False) -> Iterator[Sheet]:
+def read_parts(path: Path, typing: Typing, streamed: bool = False) -> Iterator[RawTable]:
     """A file's rows, a part at a time. One that is `streamed` is never whole in memory, so may be larger."""
     if (binary := read_binary(path, streamed)) is not None:
         return binary
@@ -185,7 +186,7 @@ def read_parts(path: Path, typing: Typing, streamed: bool = False) -> Iterator[S
     return map(zeek.unglued, ahead(parts))
 
 
-def alike(sheets: Iterator[Sheet]) -> Iterator[Sheet]:
+def alike(sheets: Iterator[RawTable]) -> Iterator[RawTable]:
     """The sheets under the first one's spelling, refusing any with other features."""
     first: tuple[str, tuple[str, ...], tuple[object, ...]] | None = None
     for sheet in sheets:
@@ -208,7 +209,7 @@ def alike(sheets: Iterator[Sheet]) -> Iterator[Sheet]:
         yield sheet
 
 
-def _respelled(sheet: Sheet, columns: tuple[str, ...], flows: bool) -> Sheet:
+def _respelled(sheet: RawTable, columns: tuple[str, ...], flows: bool) -> RawTable:
     def key(name: str) -> str:
         return (flows and cicflowmeter.canonical(name)) or name.strip().casefold()
 

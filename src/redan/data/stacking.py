@@ -13,17 +13,17 @@ from redan.core import limits
 from redan.core.arrays import Matrix, take_columns
 from redan.core.spool import join_rows
 from redan.data.cells import is_number, to_text
-from redan.data.sheet import Sheet, positions
+from redan.data.raw_table import RawTable, positions
 
 
-def stack(source: str, sheets: Iterable[Sheet]) -> Sheet:
+def stack(source: str, sheets: Iterable[RawTable]) -> RawTable:
     """Put sheets one under another, matching columns by name. Their blocks are used up.
 
     A column that one lacks is missing there, or 0 if all are open-ended.
     """
     parts, pile = _gather(source, sheets)
     if len(parts) < 2:
-        return parts[0] if parts else Sheet.of_frame(source, pl.DataFrame())
+        return parts[0] if parts else RawTable.of_frame(source, pl.DataFrame())
     columns = _union(part.columns for part in parts)
     limits.COLUMNS.check(len(columns), source)
     open_ended = all(part.open_ended for part in parts)
@@ -38,7 +38,7 @@ def stack(source: str, sheets: Iterable[Sheet]) -> Sheet:
         pile = join_rows([_arranged(part, names) for part in parts])
     starts = np.cumsum([0, *(len(part) + sum(part.skipped.values()) for part in parts)]).tolist()
     placed = list(zip(starts, parts, strict=False))
-    return Sheet(
+    return RawTable(
         source,
         columns,
         pile,
@@ -57,12 +57,12 @@ def stack(source: str, sheets: Iterable[Sheet]) -> Sheet:
     )
 
 
-def _gather(source: str, sheets: Iterable[Sheet]) -> tuple[list[Sheet], Any]:
+def _gather(source: str, sheets: Iterable[RawTable]) -> tuple[list[RawTable], Any]:
     """The sheets, and all their blocks as one array if they are dense and alike.
 
     That array grows in place as they arrive, so the rows are never held twice.
     """
-    parts: list[Sheet] = []
+    parts: list[RawTable] = []
     pile: Any = None
     piled = cells = 0
     for sheet in sheets:
@@ -92,13 +92,13 @@ def _grown(pile: np.ndarray, block: np.ndarray, ours: bool) -> np.ndarray:
     return pile
 
 
-def _arranged(sheet: Sheet, names: tuple[str, ...]) -> Matrix:
+def _arranged(sheet: RawTable, names: tuple[str, ...]) -> Matrix:
     if sheet.block_names == names:
         return sheet.block
     return take_columns(sheet.block, np.array(positions(sheet.block_names, names), np.int64))
 
 
-def _join_frames(parts: list[Sheet]) -> pl.DataFrame:
+def _join_frames(parts: list[RawTable]) -> pl.DataFrame:
     kinds: dict[str, set[pl.DataType]] = {}
     for part in parts:
         for name, dtype in part.frame.schema.items():

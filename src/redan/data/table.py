@@ -68,6 +68,10 @@ class Table:
     open_ended: bool = False
     # True where the input held its numbers as float32, which `X` does not show if they are all 0 or 1.
     single: bool = False
+    # The type of each numeric feature in the caller's array or frame. Empty for a file that states none.
+    dtypes: Mapping[str, np.dtype[Any]] = field(default_factory=dict)
+    # Whether the numbers were parsed from text, so that nothing states their precision.
+    parsed: bool = False
     # The column of `side` that names each malicious row's family or attack class.
     family: str | None = None
     # All the chunks, for an input from `stream_table` that has more than one.

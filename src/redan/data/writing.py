@@ -19,11 +19,11 @@ from scipy import sparse
 
 from redan.core.arrays import blocks, to_dense
 from redan.core.errors import InputError
-from redan.data.binary import write_npz
 from redan.data.cells import to_text
 from redan.data.features import to_frame
-from redan.data.sheet import Sheet
-from redan.data.svmlight import write_svmlight
+from redan.data.formats.binary import write_npz
+from redan.data.formats.svmlight import write_svmlight
+from redan.data.raw_table import RawTable
 from redan.data.table import HOST, TIME, Table, indicator
 
 _PACKERS: dict[str, Callable[..., Any]] = {
@@ -138,7 +138,7 @@ def _npz(table: Table, file: IO[bytes]) -> None:
     indicators = set(text)
     numbers = table.keep(tuple(name for name in table.names if name not in indicators))
     loose = [*to_frame(table.keep(text).X, text, table.categories), *map(to_text, _side(table))]
-    sheet = Sheet.of_matrix(table.source, numbers.X, numbers.names, pl.DataFrame(loose))
+    sheet = RawTable.of_matrix(table.source, numbers.X, numbers.names, pl.DataFrame(loose))
     order = tuple(_in_order(table, sheet.columns))
     write_npz(replace(sheet, columns=order, named=table.named, open_ended=table.open_ended), table.y, file)
 

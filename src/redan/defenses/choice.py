@@ -12,11 +12,11 @@ import numpy as np
 from redan.core.arrays import Floats, Ints, Matrix
 from redan.core.errors import InputError
 from redan.core.progress import silent
+from redan.core.stats import threshold_at_fpr
 from redan.defenses.attacker import margins, search
 from redan.defenses.pools.cuts import recut
 from redan.defenses.task import Method, Task
 from redan.models.forms import Link, Lowered, Step
-from redan.training.metrics import threshold_at_fpr
 from redan.training.splits import split
 
 # Malicious validation rows on which candidates are compared.

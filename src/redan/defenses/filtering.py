@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from redan.attacks.adv_bot import AdvBot
-from redan.auditor.binding import bind_rules, threshold_in_force
-from redan.auditor.settings import Settings
+from redan.auditor.binding import bind_rules
+from redan.auditor.settings import AuditSettings
 from redan.core.arrays import Floats
 from redan.core.errors import InputError
 from redan.core.progress import Progress, silent
@@ -16,6 +16,7 @@ from redan.core.text import counted, percent
 from redan.data import Table
 from redan.defenses.flow_filter import FlowFilter, Fusion
 from redan.models.detector import NotLowerable, Options
+from redan.models.inputs import threshold_in_force
 from redan.models.parity import checked
 from redan.models.saved import Model
 from redan.rules.choose import RulesSource
@@ -50,7 +51,7 @@ def add_filter(
     table: Table,
     rules: RulesSource = None,
     fusion: Fusion = "weighted",
-    settings: Settings = Settings(),  # noqa: B008
+    settings: AuditSettings = AuditSettings(),  # noqa: B008
     options: Options = Options(),  # noqa: B008
     progress: Progress = silent,
 ) -> Filtered:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from redan.auditor.binding import bind, bind_rules
-from redan.auditor.settings import Settings
+from redan.auditor.binding import bind_rules
+from redan.auditor.settings import AuditSettings
 from redan.core.arrays import Ints, Matrix, take_columns
 from redan.core.atomic import replacing
 from redan.core.errors import InputError
@@ -17,14 +17,15 @@ from redan.core.progress import Progress
 from redan.core.text import counted
 from redan.data import Table, align
 from redan.defenses.choice import Candidate, Trial, build, choose, fewest_benign, reserve, threshold_for
+from redan.defenses.evaluation import HeldOutEvaluation
 from redan.defenses.export import exported, exporter_for, refuse_pool, refuse_without_trees
-from redan.defenses.judge import Bench
 from redan.defenses.like import RETRAINED, recipe_of
 from redan.defenses.methods import method_named, methods
 from redan.defenses.report import Report
 from redan.defenses.task import Task
 from redan.models.detector import Detector, Options
 from redan.models.forms import Dense, Forest, Linear, Lowered, Pool
+from redan.models.inputs import bind
 from redan.models.saved import Model
 from redan.report import commands
 from redan.rules import choose as rule_choice
@@ -37,7 +38,7 @@ from redan.training.splits import FEWEST, By, distinct, labels_of, row_groups, s
 
 
 @dataclass(frozen=True)
-class Wishes:
+class HardenOptions:
     """The options of `redan harden` that shape the model."""
 
     budget: float | None = None
@@ -53,7 +54,7 @@ class Wishes:
     export: Path | None = None
 
     def __post_init__(self) -> None:
-        Settings(self.budget, fpr=self.fpr, seed=self.seed)
+        AuditSettings(self.budget, fpr=self.fpr, seed=self.seed)
         if not self.fpr:
             raise InputError(
                 "No threshold can promise a false-positive rate of 0. For 0.1%, give --fpr 0.001."
@@ -70,7 +71,7 @@ class Wishes:
         changed = {
             name: getattr(self, name)
             for name in ("method", "test_share", "split", "seed")
-            if getattr(self, name) != getattr(Wishes, name)
+            if getattr(self, name) != getattr(HardenOptions, name)
         }
         like = None if self.like is None else commands.path_of(self.like) or "MODEL"
         return commands.flags(fpr=self.fpr, like=like, **changed)
@@ -108,7 +109,7 @@ class Hardened(Model):
 
 
 def harden_table(
-    table: Table, given: rule_choice.RulesSource, wishes: Wishes, options: Options, progress: Progress
+    table: Table, given: rule_choice.RulesSource, wishes: HardenOptions, options: Options, progress: Progress
 ) -> Hardened:
     """Build a detector that holds against the rules, at the budget and false-positive rate wished for."""
     labels_of(table)
@@ -130,7 +131,7 @@ def harden_table(
                 whole, progress=lambda _, done, total: progress("Training on all rows", done, total)
             )
             final = build(_on_distinct(again, np.arange(len(table))), chosen)
-    bench = Bench.of(task, rules, table.take(parts.test))
+    bench = HeldOutEvaluation.of(task, rules, table.take(parts.test))
     after = bind(_model(whole, lowered, chosen), table, options, table.names).detector
     record: dict[str, Any] = {
         "budget": task.budget,
@@ -205,7 +206,7 @@ def _on_distinct(task: Task, rows: Ints) -> Task:
     return replace(task, table=task.table.take(rows), traffic=traffic)
 
 
-def _candidates(task: Task, wishes: Wishes, own: Detector | None, notes: list[str]) -> list[Candidate]:
+def _candidates(task: Task, wishes: HardenOptions, own: Detector | None, notes: list[str]) -> list[Candidate]:
     name, kind, settings, origin = wishes.method, None, dict[str, Any](), ""
     if own is not None and name != "auto":
         kind, settings, origin = recipe_of(wishes.like, own, task.table.zero_one)

@@ -8,12 +8,12 @@ from redan.core.text import printable
 from redan.defenses.terminal import hardening_lines
 from redan.defenses.view import document
 from redan.report import folder
+from redan.report.displayable import Displayable
 from redan.report.document import Document
-from redan.report.shown import Shown
 
 
 @dataclass(frozen=True, repr=False)
-class Report(Shown):
+class Report(Displayable):
     """`record` is JSON. Every rate in it is a pair: hits, and rows in all."""
 
     record: dict[str, Any]

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from redan.core.stats import wilson
 from redan.core.text import counted, percent
 from redan.report.folder import Record
-from redan.training.metrics import wilson
 
 
 def table(record: Record) -> list[tuple[str, ...]]:

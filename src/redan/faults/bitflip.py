@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from redan.auditor.binding import open_for, threshold_in_force
 from redan.core.arrays import Ints, take_columns
 from redan.core.errors import InputError
 from redan.core.progress import Progress
@@ -21,14 +20,15 @@ from redan.faults.experiment import Entry, Experiment
 from redan.faults.noise import Noise
 from redan.faults.opening import subject_of
 from redan.faults.sensitivity import log_likelihoods, sensitivity
-from redan.faults.settings import Settings
+from redan.faults.settings import BitflipSettings
 from redan.faults.view import document, lines
 from redan.models.detector import Detector, NotLowerable, Options
 from redan.models.forms import Lstm
+from redan.models.inputs import open_for, threshold_in_force
 from redan.report.commands import flags
+from redan.report.displayable import Displayable
 from redan.report.document import Document
 from redan.report.folder import FORMAT, save
-from redan.report.shown import Shown
 
 # Random trials at each rate, and draws at each number of overwritten bits.
 TRIALS, DRAWS = 30, 10
@@ -37,7 +37,7 @@ LSTM_ROWS = 1_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Bitflips(Shown):
+class Bitflips(Displayable):
     """`record` is what result.json holds."""
 
     record: dict[str, Any]
@@ -69,11 +69,11 @@ def threads(jobs: int) -> Iterator[Callable[..., Iterator[Any]]]:
 
 
 def bitflip_table(
-    model: Any, table: Table, settings: Settings, options: Options, progress: Progress
+    model: Any, table: Table, settings: BitflipSettings, options: Options, progress: Progress
 ) -> Bitflips:
     """Find the bits of `model` whose flips do the most damage on the rows of `table`."""
     _both_classes(table, "")
-    options = replace(options, given_threshold=settings.threshold is not None)
+    options = replace(options, threshold=settings.threshold)
     detector = open_for(model, table, options)
     if detector.stateful or detector.session is not None:
         raise InputError(
@@ -154,7 +154,7 @@ def _is_lstm(detector: Detector) -> bool:
         return False
 
 
-def _sample(rows: int, settings: Settings) -> Ints:
+def _sample(rows: int, settings: BitflipSettings) -> Ints:
     return np.sort(np.random.default_rng(settings.seed).permutation(rows)[: settings.limit])
 
 

@@ -14,7 +14,7 @@ from redan.core.progress import Progress, silent
 from redan.faults.engines.markov import Markov
 from redan.faults.search import Flip, Paths, Search
 from redan.faults.sensitivity import log_likelihoods
-from redan.faults.settings import Settings
+from redan.faults.settings import BitflipSettings
 from redan.faults.subject import Subject
 
 Entry = dict[str, Any]
@@ -23,7 +23,7 @@ Entry = dict[str, Any]
 @dataclass(frozen=True)
 class Experiment:
     subject: Subject
-    settings: Settings
+    settings: BitflipSettings
     spread: Callable[..., Iterator[Any]] = map
     progress: Progress = silent
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from redan.core.stats import wilson
 from redan.faults.engines.base import Pass
 from redan.faults.subject import Errors, Subject
 from redan.faults.words import Memory, Words
-from redan.training.metrics import wilson
 
 # The accuracy that overwriting may cost unnoticed, and the loss that makes a random fault harmful.
 UNNOTICED, HARMFUL = 0.005, 0.01

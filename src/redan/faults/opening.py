@@ -98,11 +98,9 @@ def _last_step(whole: _Part, options: Options) -> _Part | None:
     X = to_csr(X, X.dtype) if sparse.issparse(X) else np.asarray(X)
     X = X if X.dtype.kind == "f" else X.astype(np.float64)
     inner = replace(
-        options,
-        names=(),
-        categories={},
-        dtype=X.dtype.type,
-        given_threshold=whole.detector.probability,
+        options.with_data(names=(), categories={}, dtype=X.dtype.type),
+        # With a threshold, the last step scores by its probability, as the whole pipeline does.
+        threshold=0.5 if whole.detector.probability else None,
         zeros=options.zeros or ("missing" if packed else None),
     )
     return _Part(as_detector(layers[-1], inner), X, names)

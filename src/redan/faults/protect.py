@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from redan.auditor.binding import open_for, threshold_in_force
-from redan.core import container, sealing
+from redan.core import container, signing
 from redan.core.arrays import Matrix, take_columns
 from redan.core.errors import InputError
 from redan.core.text import counted
@@ -16,6 +15,7 @@ from redan.faults.scrub import Scrubbed, scrub
 from redan.models.detector import Detector, NotLowerable, Options
 from redan.models.forms import DOUBLE, Forest, Step
 from redan.models.graphs.reading import probes
+from redan.models.inputs import open_for, threshold_in_force
 from redan.models.load import as_detector
 from redan.models.parity import checked
 from redan.models.saved import KIND, Model, model_from
@@ -47,13 +47,13 @@ def protect(
     A model from another library is converted, and compared with its library on `table`, or else on
     synthetic rows. `scrubbing` needs the table; `kept` is as in `scrub`.
     """
-    key, notes = sealing.model_key(), list[str]()
+    key, notes = signing.model_key(), list[str]()
     if scrubbing and table is None:
         raise InputError("Scrubbing compares verdicts, so it needs rows. Give a data file after the model.")
     if threshold is not None and not np.isfinite(threshold):
         raise InputError(f"The threshold is {threshold}. Give a finite score.")
     if isinstance(model, str | Path) and _is_redan(path := Path(model)):
-        contents = container.unpack(path, signing=True)
+        contents = container.unpack(path, allow_unsigned=True)
         notes += _found(contents.protection, key, path)
         if contents.kind != KIND:
             if table is not None or threshold is not None:
@@ -61,7 +61,7 @@ def protect(
             return _sealed(container.pack(contents), str(contents.meta.get("description")), key, None, notes)
         model = model_from(contents, path)
     if not isinstance(model, Model):
-        options = replace(options, signing=True, gated=True, given_threshold=threshold is not None)
+        options = replace(options, allow_unsigned=True, threshold=threshold)
         detector = as_detector(model, options) if table is None else open_for(model, table, options)
         model = _converted(detector, table, threshold, notes)
     elif model.watch:
@@ -77,7 +77,7 @@ def protect(
 def _sealed(
     plain: bytes, name: str, key: bytes | None, scrubbed: Scrubbed | None, notes: list[str]
 ) -> Protected:
-    return Protected(sealing.seal(plain, key), len(plain), name, key is not None, scrubbed, tuple(notes))
+    return Protected(signing.seal(plain, key), len(plain), name, key is not None, scrubbed, tuple(notes))
 
 
 def _is_redan(path: Path) -> bool:
@@ -91,7 +91,7 @@ def _is_redan(path: Path) -> bool:
         return False
 
 
-def _found(protection: sealing.Protection | None, key: bytes | None, path: Path) -> list[str]:
+def _found(protection: signing.Protection | None, key: bytes | None, path: Path) -> list[str]:
     notes = []
     if protection and protection.repaired:
         notes.append(f"{path} has {counted(protection.repaired, 'flipped bit')}. The new file has none.")

@@ -13,7 +13,7 @@ RATES = (1e-5, 1e-4, 1e-3, 1e-2)
 
 
 @dataclass(frozen=True)
-class Settings:
+class BitflipSettings:
     flips: int | None = None
     storage: Storage = "int8"
     aim: Aim = "accuracy"
@@ -62,5 +62,5 @@ class Settings:
 
     def options(self) -> dict[str, Any]:
         """Those that are not the default, under the command's names."""
-        usual, names = vars(Settings()), {"tensors": "tensor", "rates": "ber"}
+        usual, names = vars(BitflipSettings()), {"tensors": "tensor", "rates": "ber"}
         return {names.get(name, name): value for name, value in vars(self).items() if value != usual[name]}

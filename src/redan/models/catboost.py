@@ -111,7 +111,7 @@ def _columns(model: Any, options: Options) -> tuple[Coding, Callable[[Matrix], A
     """CatBoost takes a category as text, so each is coded on the way in and spelt out again."""
     stored, categorical = model.feature_names_, model.get_cat_feature_indices()
     names = None if stored == [str(column) for column in range(len(stored))] else stored
-    known = {column: options.categories.get(stored[column], ()) for column in categorical}
+    known = {column: options.data.categories.get(stored[column], ()) for column in categorical}
     coding = Coding.of(names, len(stored), known, options)
 
     def cells(X: Matrix) -> Any:

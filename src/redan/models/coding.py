@@ -33,18 +33,20 @@ class Coding:
     ) -> Self:
         """`known` lists, in the order of their codes, the categories that the model stores for a column."""
         # Rows without names hold the codes already, as the library itself would assume.
-        unnamed = options.names and options.names == numbered(len(options.names))
-        if names is None or not known or (unnamed and tuple(names) != options.names):
+        unnamed = options.data.names and options.data.names == numbered(len(options.data.names))
+        if names is None or not known or (unnamed and tuple(names) != options.data.names):
             return cls(None if names is None else tuple(names), np.arange(width + 1))
         features, starts, texts, numbers = [], [0], {}, {}
         for column, name in enumerate(names):
             categories = known.get(column, ())
             is_text = not all(map(_is_number, categories))
-            if categories and (name in options.categories or (is_text and name not in options.names)):
+            if categories and (
+                name in options.data.categories or (is_text and name not in options.data.names)
+            ):
                 code = {str(category).strip(): k for k, category in enumerate(categories)}
                 code |= {str(category): k for k, category in enumerate(categories)}
                 # An attacker can use a category that the model knows and no audited row has.
-                seen = options.categories.get(name, ())
+                seen = options.data.categories.get(name, ())
                 held = {code.get(value) for value in seen}
                 values = (*seen, *(str(category) for k, category in enumerate(categories) if k not in held))
                 texts[column] = np.array([code.get(value, np.nan) for value in values], np.float64)

@@ -1,12 +1,12 @@
 """What the rest of Redan knows of a model, whichever library it came from."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
 
 import numpy as np
 
-from redan.core.arrays import Floats, Matrix
+from redan.core.arrays import Bools, Floats, Matrix
 from redan.models.forms import Lowered
 
 
@@ -15,32 +15,82 @@ class NotLowerable(Exception):
 
 
 @dataclass(frozen=True)
-class Options:
-    """What the user said, and what the data shows, about how to read a model."""
+class DataFacts:
+    """What the user's data shows about the input that a model expects."""
 
-    # Class labels as text, from --malicious and --benign. A model's own plain labels need neither.
-    malicious: tuple[str, ...] = ()
-    benign: tuple[str, ...] = ()
-    # Whether XGBoost sees a zero as missing or as a value. None infers it from the splits.
-    zeros: Literal["missing", "value"] | None = None
-    trust_pickle: bool = False
-    # Whether the user names a threshold, so that the score need not be the one that `predict` follows.
-    given_threshold: bool = False
-    # Whether a release gate rests on the result, so that a convention in doubt is refused and not guessed.
-    gated: bool = False
-    # The type in which the model is handed its rows: float32 only where the user's data is.
+    # The floating-point type in which the model is handed its rows.
     dtype: Any = np.float64
-    # What the user's data came in, which is what a plain function is handed.
+    # What the data came in, which is what a plain function is handed.
     container: Literal["array", "sparse", "pandas", "polars"] = "array"
     # The data's feature names and text columns (see `Table`), for models that take raw frames.
     names: tuple[str, ...] = ()
     categories: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    # The features that have missing cells in the data.
+    # The features that have missing cells.
     gaps: frozenset[str] = frozenset()
+    # The type of each numeric feature in the caller's array or frame. Empty for a file that states none.
+    dtypes: Mapping[str, np.dtype[Any]] = field(default_factory=dict)
+    # Whether the numbers were parsed from text, so that nothing states their precision.
+    parsed: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The user's choices about how to read a model, and the facts of the data that it is opened for."""
+
+    # Class labels as text, from --malicious and --benign. A model's own plain labels need neither.
+    malicious: tuple[str, ...] = ()
+    benign: tuple[str, ...] = ()
+    # The user's threshold. With one, the score need not be the one that the model's `predict` follows.
+    threshold: float | None = None
+    # Whether XGBoost sees a zero as missing or as a value.
+    zeros: Literal["missing", "value"] | None = None
+    # Whether a booster file that records a best round is used up to that round, or whole.
+    rounds: Literal["best", "all"] | None = None
+    # The type in which the deployed model gets a file's numbers.
+    precision: Literal["float32", "float64"] | None = None
+    # Whether the deployed model gets a flow file's unset durations and byte counts as missing or as 0.
+    unset: Literal["missing", "zero"] | None = None
+    trust_pickle: bool = False
     # Threads that the model's library may use.
     jobs: int = 1
     # Whether it is opened in order to be signed, and so need not be signed yet though a model key is set.
-    signing: bool = False
+    allow_unsigned: bool = False
+    data: DataFacts = DataFacts()
+
+    def with_data(self, **facts: Any) -> Self:
+        """These options, with some of the data's facts replaced."""
+        return replace(self, data=replace(self.data, **facts))
+
+
+@dataclass(frozen=True)
+class Ambiguity:
+    """An option that the user left out, and that neither the model nor the data settles.
+
+    The detector that carries it was opened with the first value. `redan.models.inputs` opens the others too.
+    """
+
+    # A field of `Options`, which is also a keyword and a command-line option.
+    option: str
+    # The plausible values, the likeliest first.
+    values: tuple[str, ...]
+    # What is not known, as a clause: "whether XGBoost reads a zero as missing".
+    question: str
+
+
+@dataclass(frozen=True)
+class PublicInterface:
+    """A model as its owner calls it: its own public methods, on rows in the owner's own container.
+
+    The rows are a NumPy array, a SciPy sparse matrix, or a pandas or Polars frame, which has the model's
+    columns in the model's order. Neither function shares code with `Detector.score`, which they check.
+    """
+
+    # Whether its `predict` flags each row. None where it gives only scores.
+    verdicts: Callable[[Any], Bools] | None
+    # The scores to which a threshold of the user's applies.
+    scores: Callable[[Any], Floats] | None
+    # The columns of the frame that it was fitted on, a text column counting once. None if it has no names.
+    columns: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -61,7 +111,7 @@ class Detector:
     # The model's columns, where it knows them. A text column stands as its `indicator` features.
     names: tuple[str, ...] | None = None
     width: int | None = None
-    # Sentences for the user: the conventions inferred or assumed.
+    # Sentences for the user about how the model is read. No code reads them, and none states a doubt.
     notes: tuple[str, ...] = ()
     # SHA-256 of the file that it was read from, and of any weights that the file keeps beside it.
     digest: str | None = None
@@ -73,3 +123,9 @@ class Detector:
     stateful: bool = False
     # The library's own object or document, from which bit faults take the parameters as it holds them.
     source: Any = field(default=None, repr=False, compare=False)
+    # The options that are still in doubt.
+    ambiguities: tuple[Ambiguity, ...] = ()
+    # The user's own object, against which an audit checks `score`. None where there is nothing else to ask.
+    public: PublicInterface | None = field(default=None, repr=False, compare=False)
+    # The family of the final estimator, where Redan can train one like it: "forest", "xgboost", "linear", ...
+    kind: str | None = None

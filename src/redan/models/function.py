@@ -54,7 +54,7 @@ def from_object(model: Any, options: Options) -> Detector:
         return answer[:, flagged].max(axis=1) - answer[:, ~flagged].max(axis=1)
 
     names = getattr(model, "feature_names_in_", None)
-    columns = None if names is None or options.categories else tuple(map(str, names))
+    columns = None if names is None or options.data.categories else tuple(map(str, names))
     method = next(getattr(model, name) for name in _METHODS if hasattr(model, name))
     return Detector(
         name,
@@ -79,7 +79,7 @@ def _scorer(
 
     def ask(X: Matrix) -> Floats:
         rows = X.shape[0]
-        batch = as_given(X, options, columns or options.names)
+        batch = as_given(X, options, columns or options.data.names)
         try:
             with lock:
                 answer = function(batch)
@@ -99,7 +99,7 @@ def _scorer(
         return scores
 
     def score(X: Matrix) -> Floats:
-        width = 1 if options.container == "sparse" else X.shape[1]
+        width = 1 if options.data.container == "sparse" else X.shape[1]
         return np.concatenate([np.empty(0), *(ask(X[block]) for block in blocks(X.shape[0], width))])
 
     return score
@@ -107,12 +107,12 @@ def _scorer(
 
 def as_given(X: Matrix, options: Options, names: tuple[str, ...]) -> Any:
     """A fresh copy of the rows, in the kind of container that the user's data came in."""
-    if options.container == "sparse":
-        return sparse.csr_matrix(X, dtype=options.dtype, copy=True)
-    cells = np.array(to_dense(X, options.dtype))
-    if options.container == "array":
+    if options.data.container == "sparse":
+        return sparse.csr_matrix(X, dtype=options.data.dtype, copy=True)
+    cells = np.array(to_dense(X, options.data.dtype))
+    if options.data.container == "array":
         return cells
-    library = require(options.container, "A model that takes frames")
+    library = require(options.data.container, "A model that takes frames")
     if len(names) != cells.shape[1]:
         return library.DataFrame(cells)
     return library.DataFrame(raw_columns(cells, names, options))
@@ -122,7 +122,7 @@ def raw_columns(cells: Any, names: tuple[str, ...], options: Options) -> dict[st
     """Columns by name, each text column put together again from its indicators; None where none is set."""
     origin = {
         indicator(column, value): (column, value)
-        for column, values in options.categories.items()
+        for column, values in options.data.categories.items()
         for value in values
     }
     columns: dict[str, Any] = {}

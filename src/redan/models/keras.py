@@ -86,7 +86,7 @@ def adapt(model: Any, options: Options) -> Detector:
 
 def _shape(model: Any, options: Options) -> tuple[int, ...]:
     """The shape of one row."""
-    shape = getattr(model, "input_shape", None) or (None, len(options.names) or None)
+    shape = getattr(model, "input_shape", None) or (None, len(options.data.names) or None)
     if not isinstance(shape, tuple) or None in shape[1:]:
         raise InputError(
             "The Keras model does not take rows of a known width. Give it one keras.Input((columns,))."

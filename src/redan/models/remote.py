@@ -66,7 +66,7 @@ class Remote:
         """Its scores are 1 for flagged and 0 otherwise."""
         client = _Client(self)
         names = client.features()
-        columns = names or options.names
+        columns = names or options.data.names
         return Detector(
             f"the service at {self.url}",
             lambda X: client.verdicts(X, columns),

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from redan.core import container, limits, sealing
+from redan.core import container, limits, signing
 from redan.core.arrays import Floats, Ints, Matrix
 from redan.core.atomic import replacing
 from redan.core.errors import InputError
@@ -47,7 +47,7 @@ class Model:
     # SHA-256 of the file that it was read from.
     digest: str | None = None
     # What opening its file showed, if that was protected. It then checks itself, with `watch`, as it scores.
-    protection: sealing.Protection | None = None
+    protection: signing.Protection | None = None
     watch: Watch | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -106,7 +106,7 @@ class Model:
         contents = container.Contents(KIND, meta, arrays)
         _read(contents, None)
         plain = container.pack(contents)
-        return sealing.seal(plain, sealing.model_key()) if self.protection else plain
+        return signing.seal(plain, signing.model_key()) if self.protection else plain
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the `.redan` file, or leave what was there."""
@@ -186,9 +186,9 @@ class Model:
         return inputs_from(X, self.names, self.n_features_in_)
 
 
-def open_model(path: str | os.PathLike[str], signing: bool = False) -> Model:
-    """Read a `.redan` file. Nothing in it is run. `signing` is as in `container.unpack`."""
-    return model_from(container.unpack(Path(path), signing), Path(path))
+def open_model(path: str | os.PathLike[str], allow_unsigned: bool = False) -> Model:
+    """Read a `.redan` file. Nothing in it is run. `allow_unsigned` is as in `container.unpack`."""
+    return model_from(container.unpack(Path(path), allow_unsigned), Path(path))
 
 
 def model_from(contents: container.Contents, path: Path) -> Model:

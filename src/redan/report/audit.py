@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from itertools import pairwise
 from pathlib import Path
 
+from redan.core.stats import wilson
 from redan.core.text import counted, percent, shortened
 from redan.report import evasions
 from redan.report.commands import audit_command, next_steps, repeating
@@ -23,7 +24,6 @@ from redan.report.document import (
 from redan.report.folder import Record
 from redan.report.rules import cost_label, prices, restricts, rules_section, spending
 from redan.report.terminal import answers, assumptions, audit_lines, meanings
-from redan.training.metrics import wilson
 
 lines = audit_lines
 _MOST_FAMILIES, _MOST_BARS = 500, 8

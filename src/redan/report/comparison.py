@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from redan.core.errors import InputError, listing
+from redan.core.stats import wilson
 from redan.core.text import percent, shortened
 from redan.report import folder, text
 from redan.report.audit import proves, steps
 from redan.report.commands import path_of, repeating
+from redan.report.displayable import Displayable
 from redan.report.document import Block, Bullets, Command, Document, Facts, Lines, Section, Series, Table
 from redan.report.folder import FORMAT, Record
-from redan.report.shown import Shown
-from redan.training.metrics import wilson
 
 # What must be equal for a ranking, and how to make it so.
 _TERMS = {
@@ -30,7 +30,7 @@ _MOST_CURVES, _EVERY = 8, "every row"
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison(Shown):
+class Comparison(Displayable):
     """`record` is JSON, with one entry in "runs" for each audit."""
 
     record: Record

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from redan.core import container, sealing
+from redan.core import container, signing
 from redan.core.arrays import Floats
 from redan.core.atomic import replacing
 from redan.core.errors import InputError
@@ -77,7 +77,7 @@ class ScanDetector:
             "recipe": self.recipe,
         }
         plain = container.pack(container.Contents(SCAN_KIND, meta, arrays))
-        return sealing.seal(plain, sealing.model_key()) if self.watch else plain
+        return signing.seal(plain, signing.model_key()) if self.watch else plain
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the `.redan` file, or leave what was there."""

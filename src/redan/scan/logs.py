@@ -16,7 +16,7 @@ from redan.core.errors import InputError, listing, suggestion
 from redan.core.text import counted
 from redan.data import Labels, roles
 from redan.data.cells import to_text
-from redan.data.dialect import sniff
+from redan.data.formats.dialect import sniff
 from redan.data.labels import AUTOMATIC, fold
 from redan.data.reading import files_in
 from redan.data.streams import chunks, decode

@@ -13,7 +13,7 @@ from redan.core.arrays import Bools, Floats, Ints
 from redan.core.errors import InputError, listing
 from redan.data import roles
 from redan.data.cells import MISSING, to_text
-from redan.data.records import seconds
+from redan.data.flows.records import seconds
 from redan.scan.records import AMOUNTS, CONNECTION, IPV4, Proto, Records, Service, State, history_bits
 
 # Each field under the names that Zeek, TON_IoT and Argus give it. Case and punctuation do not count.

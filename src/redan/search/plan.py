@@ -14,9 +14,10 @@ def plan(problem: Problem) -> Search:
         return PoolSearch(problem, lowered.form, plan)
     moving = {column for _, formula in threat.derived for column in formula.columns() if threat.free[column]}
     if moving or not threat.binary[threat.free].all():
-        from redan.search.boxes import blind, packing, search
+        from redan.search.blackbox import numeric
+        from redan.search.boxes import packing, search
 
-        return search.BoxSearch(problem) if packing.supported(lowered) else blind.BlindSearch(problem)
+        return search.BoxSearch(problem) if packing.supported(lowered) else numeric.SamplingSearch(problem)
     # A constraint that is not linear is left out of the search, which is sound, and kept by the referee.
     if lowered is not None and type(lowered.form) in BUILDERS:
         return FlipSearch(problem, lowered)
@@ -24,6 +25,6 @@ def plan(problem: Problem) -> Search:
         from redan.search.flips.leaning import LeaningSearch
 
         return LeaningSearch(problem, lowered)
-    from redan.search.scores import ScoreSearch
+    from redan.search.blackbox import ScoreSearch
 
     return ScoreSearch(problem)

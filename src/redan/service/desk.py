@@ -20,7 +20,7 @@ from redan.service.log import Log
 from redan.service.metrics import GUARD_LEVELS, GUARD_TOTALS, Metrics
 from redan.service.refusal import Refusal
 from redan.service.rows import Row
-from redan.service.settings import Settings
+from redan.service.settings import ServiceSettings
 from redan.service.shared import Shared
 
 TICK = 0.25
@@ -48,7 +48,7 @@ class Job(NamedTuple):
 
 class Desk:
     def __init__(
-        self, settings: Settings, secret: Secret, metrics: Metrics, log: Log, digest: str | None = None
+        self, settings: ServiceSettings, secret: Secret, metrics: Metrics, log: Log, digest: str | None = None
     ) -> None:
         self.settings, self.metrics, self.log, self._secret = settings, metrics, log, secret
         self.allowance = Allowance(settings.rate, settings.keys.names)

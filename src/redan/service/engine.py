@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from redan.auditor.binding import bind, open_for, settle_base, threshold_in_force
 from redan.core import container
 from redan.core.arrays import Matrix, take_columns, to_csr, to_dense
 from redan.core.errors import InputError, IntegrityError
@@ -14,14 +13,15 @@ from redan.core.integrity import Watch
 from redan.data import Table, align, read_table
 from redan.data.cells import WIDE
 from redan.data.table import numbered
-from redan.defenses.guard import Answer, Guard, GuardSettings
 from redan.models.detector import Detector, Options
 from redan.models.forms import Lowered
 from redan.models.graphs.reading import probes
+from redan.models.inputs import bind, open_for, settle_base, threshold_in_force
 from redan.models.load import as_detector
 from redan.service.rows import Kinds, Reader, text_columns
 from redan.service.scoring import faithful, hastened, kinds_from
-from redan.service.settings import Settings
+from redan.service.settings import ServiceSettings
+from redan.stateful import Answer, Guard, GuardSettings
 
 _SAMPLE = 64
 
@@ -29,9 +29,9 @@ _SAMPLE = 64
 class Engine:
     """`digest`, if given, is the one that the model's file must still have."""
 
-    def __init__(self, settings: Settings, secret: bytes, digest: str | None = None) -> None:
+    def __init__(self, settings: ServiceSettings, secret: bytes, digest: str | None = None) -> None:
         # A service acts on its verdicts, so a convention in doubt is refused and not guessed.
-        options = replace(settings.options, given_threshold=settings.threshold is not None, gated=True)
+        options = replace(settings.options, threshold=settings.threshold)
         library, X, table = _open(settings, options)
         if digest not in (None, library.digest):
             raise InputError(f"{settings.model} has changed since the service started. Restart the service.")
@@ -72,7 +72,7 @@ class Engine:
         return repaired
 
 
-def _open(settings: Settings, options: Options) -> tuple[Detector, Matrix, Table | None]:
+def _open(settings: ServiceSettings, options: Options) -> tuple[Detector, Matrix, Table | None]:
     """The model, rows in its column order to test it on, and the user's table."""
     if settings.data is None:
         detector = as_detector(settings.model, options)
@@ -92,7 +92,7 @@ def _sample(table: Table) -> Matrix:
 
 
 def _quickest(
-    library: Detector, X: Matrix, threshold: float, settings: Settings
+    library: Detector, X: Matrix, threshold: float, settings: ServiceSettings
 ) -> tuple[Detector, Lowered | None]:
     """The detector to ask, and its form if that is known to be faithful."""
     with settings.model.open("rb") as file:
@@ -104,7 +104,9 @@ def _quickest(
     return hastened(library, lowered, threshold) if lowered and plain else library, lowered
 
 
-def _guard(detector: Detector, threshold: float, settings: Settings, secret: bytes, X: Matrix) -> Guard:
+def _guard(
+    detector: Detector, threshold: float, settings: ServiceSettings, secret: bytes, X: Matrix
+) -> Guard:
     # A rehearsal loads the compiled searches, so that no client waits for them.
     rehearsal = Guard(detector, threshold, GuardSettings(reach=4))
     rehearsal.preload(X[::2])
@@ -112,7 +114,7 @@ def _guard(detector: Detector, threshold: float, settings: Settings, secret: byt
     return Guard(detector, threshold, settings.guard, secret)
 
 
-def _unlisted(settings: Settings, options: Options, detector: Detector, table: Table) -> set[str]:
+def _unlisted(settings: ServiceSettings, options: Options, detector: Detector, table: Table) -> set[str]:
     """The text columns whose values the model's file does not list. It may know some that the data lacks."""
     columns = table.categories.keys() & text_columns(detector.names or ()).keys()
     with suppress(InputError):
@@ -120,7 +122,7 @@ def _unlisted(settings: Settings, options: Options, detector: Detector, table: T
     return columns
 
 
-def _known_bad(settings: Settings, names: tuple[str, ...]) -> Matrix:
+def _known_bad(settings: ServiceSettings, names: tuple[str, ...]) -> Matrix:
     """The malicious rows of the files, or all their rows if they have no labels."""
     table = read_table(list(settings.known_bad), settings.labels, need_labels=False)
     if table.y is not None:

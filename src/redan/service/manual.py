@@ -6,7 +6,7 @@ import msgspec
 
 from redan.report.document import Block, Command, Document, Facts, Section, Table
 from redan.service.rows import Body
-from redan.service.settings import Settings
+from redan.service.settings import ServiceSettings
 
 _REFUSALS = {
     400: "The body is not JSON.",
@@ -38,7 +38,7 @@ ANSWERS: dict[int | str, dict[str, Any]] = {
 }
 
 
-def document(openapi: dict[str, Any], settings: Settings) -> Document:
+def document(openapi: dict[str, Any], settings: ServiceSettings) -> Document:
     """Anyone may read it, so it says nothing of the model or the guard."""
     routes = [
         (f"{method.upper()} {path}", operation["description"])

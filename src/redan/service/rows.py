@@ -14,8 +14,8 @@ from scipy import sparse
 
 from redan.core.arrays import Matrix
 from redan.core.errors import listing, suggestion
-from redan.data import argus, cicflowmeter, zeek
 from redan.data.cells import WIDE
+from redan.data.flows import argus, cicflowmeter, zeek
 from redan.data.table import indicator
 from redan.service.refusal import Refusal
 

@@ -23,7 +23,7 @@ from redan.service.gate import SHORTEST_KEY
 from redan.service.listener import Protocol, listen
 from redan.service.log import Log
 from redan.service.metrics import WIDTH, Metrics
-from redan.service.settings import Settings
+from redan.service.settings import ServiceSettings
 from redan.service.shared import SECRET_VARIABLE, agreed_secret
 
 # Seconds that requests in flight get at shutdown.
@@ -37,7 +37,7 @@ Facts = dict[str, Any]
 class Post:
     """All that a worker is handed."""
 
-    settings: Settings
+    settings: ServiceSettings
     socket: socket.socket
     secret: Secret
     counts: Any
@@ -45,7 +45,7 @@ class Post:
     digest: str | None = None
 
 
-def serve(settings: Settings, announce: Callable[[Facts], None]) -> None:
+def serve(settings: ServiceSettings, announce: Callable[[Facts], None]) -> None:
     """Answer until SIGINT or SIGTERM. `announce` is told what is served, once it is."""
     _check_certificate(settings)
     secret, log = _secret(settings), Log()
@@ -65,7 +65,7 @@ def serve(settings: Settings, announce: Callable[[Facts], None]) -> None:
             log.close()
 
 
-def _secret(settings: Settings) -> Secret:
+def _secret(settings: ServiceSettings) -> Secret:
     if given := os.environ.get(SECRET_VARIABLE):
         if len(given) < SHORTEST_KEY:
             raise InputError(
@@ -75,7 +75,7 @@ def _secret(settings: Settings) -> Secret:
     return Secret(agreed_secret(settings.redis), True) if settings.redis else Secret(secrets.token_bytes(32))
 
 
-def _check_certificate(settings: Settings) -> None:
+def _check_certificate(settings: ServiceSettings) -> None:
     try:
         if settings.certificate:
             ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(settings.certificate, password="")

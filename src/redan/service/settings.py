@@ -6,16 +6,16 @@ from pathlib import Path
 
 from redan.core.errors import InputError
 from redan.data import Labels
-from redan.defenses.guard import GuardSettings
 from redan.models.detector import Options
 from redan.service.gate import BURST, KEYS_VARIABLE, Keys, is_loopback
+from redan.stateful import GuardSettings
 
 # Rows a second for each key, unless the user sets another rate.
 KEYED_RATE = 1000.0
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServiceSettings:
     model: Path
     options: Options = field(default_factory=Options)
     threshold: float | None = None

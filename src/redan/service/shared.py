@@ -11,9 +11,9 @@ from typing import Annotated, Any
 import msgspec
 
 from redan.core.errors import InputError, first_line, require
-from redan.defenses.guard import Guard
 from redan.service.gate import Allowance
 from redan.service.log import Log
+from redan.stateful import Guard
 
 SECRET_VARIABLE = "REDAN_SECRET"
 _SECRET, _SPENT = b"redan:secret", b"redan:spent"

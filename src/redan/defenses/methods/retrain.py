@@ -9,11 +9,11 @@ import numpy as np
 from redan.core.arrays import Matrix
 from redan.core.errors import InputError
 from redan.core.spool import join_rows
+from redan.core.stats import threshold_at_fpr
 from redan.defenses.attacker import Wanderer, evasions, margins
 from redan.defenses.task import Fit, Method, Task
 from redan.models.forms import Lowered
 from redan.training import fit as training
-from redan.training.metrics import threshold_at_fpr
 
 ROUNDS = 12
 # Malicious rows attacked in one round.

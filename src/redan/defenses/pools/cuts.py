@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from redan.core.arrays import Floats, Matrix
+from redan.core.stats import threshold_at_fpr
 from redan.models.detector import Detector, NotLowerable
 from redan.models.forms import Lowered, Pool
 from redan.models.saved import Model
-from redan.training.metrics import threshold_at_fpr
 
 
 def clear(cuts: Floats) -> Floats:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from redan.core import container, limits, sealing
+from redan.core import container, limits, signing
 from redan.core.errors import InputError, first_line
 from redan.core.startup import without
 from redan.models.detector import Detector, Options
@@ -71,9 +71,9 @@ def _open(path: Path, options: Options) -> Detector:
     with path.open("rb") as file:
         head = file.read(_HEAD)
     if container.is_container(head):
-        return _module("saved").open_model(path, options.signing).detector(options)
-    if not options.signing:
-        sealing.require_signed(None, sealing.model_key(), path)
+        return _module("saved").open_model(path, options.allow_unsigned).detector(options)
+    if not options.allow_unsigned:
+        signing.require_signed(None, signing.model_key(), path)
     if head.startswith(b"PK\x03\x04"):
         return _open_archive(path, head, options)
     if re.match(_ONNX, head):

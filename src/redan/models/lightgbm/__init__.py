@@ -58,7 +58,7 @@ def _detector(booster: Any, text: Text, options: Options, labels: Any) -> Detect
     names = _names(text.names, options)
     coding = Coding.of(names, text.width, _categories(text, names, options), options)
     # LightGBM compares in float64, so it is the caller's own type that rounds an edited cell.
-    single = options.dtype == np.float32
+    single = options.data.dtype == np.float32
 
     def score(X: Matrix) -> Floats:
         X = coding.encode(X)
@@ -120,7 +120,7 @@ def _names(stored: list[str], options: Options) -> list[str] | None:
     """The columns as the data spells them: LightGBM stores a space in a name as an underscore."""
     if all(name == f"Column_{column}" for column, name in enumerate(stored)):
         return None
-    given = {*options.names, *options.categories}
+    given = {*options.data.names, *options.data.categories}
     spellings: dict[str, list[str]] = {}
     for name in given.difference(stored):
         spellings.setdefault(name.replace(" ", "_").strip("_"), []).append(name)
@@ -134,7 +134,7 @@ def _categories(text: Text, names: list[str] | None, options: Options) -> dict[i
     if not lists or names is None:
         return {}
     # Ordered categories are coded without being declared; declared columns may have been plain numbers.
-    texts = [column for column, name in enumerate(names) if name in options.categories]
+    texts = [column for column, name in enumerate(names) if name in options.data.categories]
     for choice in (columns, sorted({*columns, *texts}), texts):
         if len(choice) == len(lists):
             return dict(zip(choice, lists, strict=True))

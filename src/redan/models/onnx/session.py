@@ -125,7 +125,7 @@ def _cast(cells: Any, dtype: np.dtype) -> Any:
 
 def _inputs(declared: list[Any], options: Options) -> tuple[list[Input], tuple[str, ...] | None]:
     # Converters put an underscore for each character that an identifier cannot have.
-    known = [*options.names, *options.categories]
+    known = [*options.data.names, *options.data.categories]
     spelling = {re.sub(r"\W", "_", name): name for name in known} | {name: name for name in known}
     inputs: list[Input] = []
     names: list[str] = []
@@ -143,13 +143,15 @@ def _inputs(declared: list[Any], options: Options) -> tuple[list[Input], tuple[s
         size, text = -math.prod(shape) if -1 in shape else math.prod(shape), None
         named &= size == 1
         if kind == "string":
-            if size != 1 or name not in options.categories:
+            if size != 1 or name not in options.data.categories:
                 raise InputError(
                     f"The ONNX input {entry.name!r} takes text, but the data has no such text column. "
                     "Give each text column an input of its name."
                 )
-            text, size = name, len(options.categories[name])
-        names += [name] if text is None else [indicator(name, value) for value in options.categories[name]]
+            text, size = name, len(options.data.categories[name])
+        names += (
+            [name] if text is None else [indicator(name, value) for value in options.data.categories[name]]
+        )
         limits.COLUMNS.check(width + size, "The ONNX model")
         inputs.append(
             Input(entry.name, np.dtype(_TYPES.get(kind, kind)), batch, shape, width + np.arange(size), text)
@@ -164,8 +166,8 @@ def _shape(entry: Any, count: int, options: Options) -> tuple[int | None, tuple[
     sizes = [size if isinstance(size, int) and size > 0 else None for size in entry.shape] or [None, None]
     if len(sizes) == 1 and count == 1 and sizes[0]:
         return 1, (sizes[0],)
-    if sizes[1:] == [None] and count == 1 and options.names:
-        sizes[1] = len(options.names)
+    if sizes[1:] == [None] and count == 1 and options.data.names:
+        sizes[1] = len(options.data.names)
     if None in sizes[1:] or (sizes[0] or 0) > _MOST_BATCH:
         raise InputError(
             f"The ONNX input {entry.name!r} has the shape {listing(entry.shape)}. "

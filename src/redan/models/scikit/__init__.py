@@ -39,7 +39,7 @@ def adapt(model: Any, options: Options) -> Detector:
     if kind(model) == "Pipeline" and kind(model.steps[0][1]) == "DictVectorizer":
         return _after_vectorizer(model, options)
     probability, threshold = verdict(model, flagged)
-    if options.given_threshold and not probability and hasattr(model, "predict_proba"):
+    if options.threshold is not None and not probability and hasattr(model, "predict_proba"):
         probability, threshold = True, None
     layers = chain(model)
     if library(layers[-1]) in BOOSTERS and all(kind(layer) in SEARCHES for layer in layers[:-1]):
@@ -88,7 +88,7 @@ def _after_vectorizer(model: Any, options: Options) -> Detector:
         )
     zeros = options.zeros or ("missing" if vectorizer.sparse else "value")
     dtype = np.float32 if vectorizer.dtype == np.float32 else np.float64
-    detector = adapt(rest, replace(options, zeros=zeros, dtype=dtype, categories={}))
+    detector = adapt(rest, replace(options, zeros=zeros).with_data(dtype=dtype, categories={}))
     return replace(detector, names=tuple(map(str, vectorizer.feature_names_)))
 
 

@@ -69,14 +69,10 @@ class Ask:
         """Options for another library's model inside a wrapper; `packed` where it is given sparse rows."""
         labels = np.array([str(label) for label in model.classes_])
         return replace(
-            self.options,
-            names=(),
-            categories={},
-            dtype=np.float64,
+            self.options.with_data(names=(), categories={}, dtype=np.float64),
             malicious=tuple(labels[self.flagged].tolist()),
             benign=tuple(labels[~self.flagged].tolist()),
             zeros=self.options.zeros or ("missing" if packed else None),
-            gaps=self.options.gaps,
         )
 
     def by(self, probability: bool) -> Self:

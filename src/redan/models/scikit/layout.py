@@ -37,20 +37,23 @@ class Layout:
         names = getattr(model, "feature_names_in_", getattr(entry, "feature_names_in_", None))
         if names is None:
             inputs = getattr(model, "n_features_in_", getattr(entry, "n_features_in_", None))
-            return cls(None, inputs or len(options.names) or None, {}, frozenset(), options.dtype)
-        fitted, known, text = tuple(map(str, names)), _vocabulary(parts, options.categories), {}
+            return cls(None, inputs or len(options.data.names) or None, {}, frozenset(), options.data.dtype)
+        fitted, known, text = tuple(map(str, names)), _vocabulary(parts, options.data.categories), {}
         for name in fitted:
-            seen = options.categories.get(name, options.categories.get(name.strip()))
+            seen = options.data.categories.get(name, options.data.categories.get(name.strip()))
             if seen is not None or any(isinstance(value, str) for value in known.get(name, ())):
                 text[name] = _values(known.get(name, ()), ("",) if seen is None else seen)
         unread: set[str] = set()
-        if kind(entry) == "ColumnTransformer" and options.names:
-            inputs, present = entry._transformer_to_input_indices, {name.strip() for name in options.names}
+        if kind(entry) == "ColumnTransformer" and options.data.names:
+            inputs, present = (
+                entry._transformer_to_input_indices,
+                {name.strip() for name in options.data.names},
+            )
             read = {
                 fitted[k] for name, part, _ in entry.transformers_ if part != "drop" for k in inputs[name]
             }
             unread = {name for name in {*fitted} - read - {*text} if name.strip() not in present}
-        return cls(fitted, len(fitted), text, frozenset(unread), options.dtype)
+        return cls(fitted, len(fitted), text, frozenset(unread), options.data.dtype)
 
     @cached_property
     def features(self) -> dict[str, list[str]]:

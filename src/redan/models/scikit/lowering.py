@@ -53,7 +53,7 @@ def lower(model: Any, columns: Columns, ask: Ask) -> Lowered:
     if name == "HistGradientBoostingClassifier" and model._preprocessor is not None:
         columns = _own_encoding(model._preprocessor, columns)
     single = columns.dtype is None or np.result_type(columns.dtype, np.float32) == np.float32
-    ask = replace(ask, options=replace(ask.options, dtype=np.float32 if single else np.float64))
+    ask = replace(ask, options=ask.options.with_data(dtype=np.float32 if single else np.float64))
     return fold(_plain(model, ask, columns.packed), columns)
 
 

@@ -23,7 +23,7 @@ LINEAR = {
 def precision_of(ask: Ask, model: Any) -> float:
     """A model fitted on float32 keeps float32 weights, and then adds bytes and booleans in float32 too."""
     weights = getattr(model, "coef_", None)
-    return SINGLE if np.float32 in (ask.options.dtype, getattr(weights, "dtype", np.float64)) else DOUBLE
+    return SINGLE if np.float32 in (ask.options.data.dtype, getattr(weights, "dtype", np.float64)) else DOUBLE
 
 
 def signed(form: Form, ask: Ask) -> Form:

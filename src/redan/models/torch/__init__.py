@@ -183,5 +183,5 @@ def _copied(model: Any) -> Any:
 
 def _shapes(model: Any, options: Options) -> Iterator[tuple[int, ...]]:
     """The data's width, then those that the model's weights suggest."""
-    widths = [len(options.names), *(weight.shape[-1] for weight in model.parameters() if weight.ndim)]
+    widths = [len(options.data.names), *(weight.shape[-1] for weight in model.parameters() if weight.ndim)]
     return ((-1, width) for width in dict.fromkeys(widths) if width)

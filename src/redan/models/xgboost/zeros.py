@@ -32,7 +32,7 @@ def zeros_missing(document: Document, marker: float, options: Options) -> tuple[
     missing, sure = _infer(document, options)
     if sure and missing is not None:
         return missing, inferred(missing)
-    if missing is None or options.gated:
+    if missing is None:
         raise InputError(
             "The XGBoost model's splits do not settle whether it reads a zero as missing. "
             "Give --zeros missing if it was fitted on a sparse matrix, or else --zeros value."
@@ -77,11 +77,11 @@ def _infer(document: Document, options: Options) -> tuple[bool | None, bool]:
             return True, 4 * few < many
         # A column of fractions with a cut at 0.5 or 1 passes for counts, so a few such prove little.
         sure = bool(4 * few < many and (absent < 0.2 or saw_zero.mean() > 0.5))
-        return (False, True) if sure else (options.container == "sparse" or dense, False)
+        return (False, True) if sure else (options.data.container == "sparse" or dense, False)
     # Without missing cells in training, every split sends them one way, which depends on the method.
     if not presence.any() and missing_left.min() == missing_left.max():
         return False, True
-    if options.container == "sparse":
+    if options.data.container == "sparse":
         return True, False
     bits = ones_only & any_split(cut > 1)
     if bits.sum() > 1 or (bits & unexplained).any():
@@ -91,8 +91,8 @@ def _infer(document: Document, options: Options) -> tuple[bool | None, bool]:
 
 
 def _has_gaps(document: Document, columns: Ints, options: Options) -> Bools:
-    names = document.learner.get("feature_names") or options.names
-    if len(names) != document.width or not {*names} <= {*options.names}:
+    names = document.learner.get("feature_names") or options.data.names
+    if len(names) != document.width or not {*names} <= {*options.data.names}:
         # The data's columns are not the model's, as behind a pipeline's transformers.
-        return np.full(len(columns), bool(options.gaps))
-    return np.array([names[column] in options.gaps for column in columns])
+        return np.full(len(columns), bool(options.data.gaps))
+    return np.array([names[column] in options.data.gaps for column in columns])

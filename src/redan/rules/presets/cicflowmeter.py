@@ -1,13 +1,13 @@
 """The preset for CICFlowMeter: what appending packets, padding and waiting do to each of its columns.
 
-Formulas use the keys of `redan.data.cicflowmeter` for recorded values. Lengths are of payload, times
+Formulas use the keys of `redan.data.flows.cicflowmeter` for recorded values. Lengths are of payload, times
 are in microseconds, and deviations are sample deviations, which are updated through sums of squares.
 """
 
 import numpy as np
 
 from redan.core.arrays import Floats, take_columns, to_dense
-from redan.data.cicflowmeter import FEATURES, canonical
+from redan.data.flows.cicflowmeter import FEATURES, canonical
 from redan.data.table import Table
 from redan.rules.presets.flows import PACKETS, SECONDS, Fitting
 from redan.rules.schema import Action, Rules

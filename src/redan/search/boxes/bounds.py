@@ -7,9 +7,9 @@ import numpy as np
 from redan.core.arrays import Bools, Floats
 from redan.search.boxes import packing
 from redan.search.boxes.cells import INF, SPAN, Record, Records, kernel, part, record
-from redan.search.boxes.networks import Sheet, ceiling, network_floor, sheet, sweep, view
+from redan.search.boxes.crown import Sheet, ceiling, network_floor, sheet, sweep, view
 from redan.search.boxes.packing import Model
-from redan.search.boxes.tape import Program, Tape
+from redan.search.boxes.program import FormulaProgram, Program
 from redan.search.boxes.trees import Trail, forest_floor, leaf_sum, trail
 
 # sure, doubt   a margin at most `sure` passes, and one above `doubt` is flagged
@@ -93,7 +93,7 @@ def _linked(model: Model, member: Record, value: float, lean: float) -> float:
 
 
 @kernel
-def _slack(tape: Tape, model: Model, k: int, cells: Records) -> float:
+def _slack(tape: FormulaProgram, model: Model, k: int, cells: Records) -> float:
     """The most that rounding can move member k's margin anywhere in the box."""
     slack = model.members[k].slack
     if not model.members[k].forest:
@@ -104,7 +104,9 @@ def _slack(tape: Tape, model: Model, k: int, cells: Records) -> float:
 
 
 @kernel
-def floor(tape: Tape, model: Model, desk: Desk, cells: Records, spare: float) -> tuple[float, float]:
+def floor(
+    tape: FormulaProgram, model: Model, desk: Desk, cells: Records, spare: float
+) -> tuple[float, float]:
     """The least margin that the library can give in the box, and the same with trees held at `at`.
 
     `spare` is the cost left beyond the reference point. Blames the cells for the bound's looseness.
@@ -138,7 +140,7 @@ def floor(tape: Tape, model: Model, desk: Desk, cells: Records, spare: float) ->
 
 
 @part
-def roof(tape: Tape, model: Model, desk: Desk, cells: Records, exact: bool) -> tuple[float, float]:
+def roof(tape: FormulaProgram, model: Model, desk: Desk, cells: Records, exact: bool) -> tuple[float, float]:
     """The most margin that the library can give for one edit, whose ranged columns may take any value.
 
     If `exact`, no column has a range, and the second result is the least margin; otherwise it is infinite.

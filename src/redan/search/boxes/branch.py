@@ -4,7 +4,6 @@ import numpy as np
 
 from redan.search.boxes.bounds import Desk, floor
 from redan.search.boxes.cells import INF, Record, copy, holds, kernel, nearest, part, put, same, single
-from redan.search.boxes.narrow import COST_ERROR, least_cost, narrow, satisfied
 from redan.search.boxes.packing import Model
 from redan.search.boxes.points import (
     DOUBTFUL,
@@ -18,9 +17,10 @@ from redan.search.boxes.points import (
     shrink,
     verdict,
 )
+from redan.search.boxes.program import FormulaProgram
+from redan.search.boxes.propagate import COST_ERROR, least_cost, narrow, satisfied
 from redan.search.boxes.reach import SETTLING
 from redan.search.boxes.slopes import spread
-from redan.search.boxes.tape import Tape
 from redan.search.boxes.trees import goes_left
 
 # A free column is not split finer than this share of its value.
@@ -30,7 +30,7 @@ EXACT = 1e-12
 
 
 @kernel
-def refer(tape: Tape, desk: Desk, luck: float) -> bool:
+def refer(tape: FormulaProgram, desk: Desk, luck: float) -> bool:
     """Set `at` to the box's cheapest corner. True if that corner is valid and in the box."""
     box, spot = desk.box, desk.spot
     for j in range(tape.free):
@@ -43,7 +43,7 @@ def refer(tape: Tape, desk: Desk, luck: float) -> bool:
 
 
 @kernel
-def aim(tape: Tape, desk: Desk) -> None:
+def aim(tape: FormulaProgram, desk: Desk) -> None:
     """Take in hand the point where a network's bound is lowest, without leaving the cost."""
     for j in range(tape.free):
         cell = desk.box[j]
@@ -56,7 +56,7 @@ def aim(tape: Tape, desk: Desk) -> None:
 
 
 @kernel
-def claim(tape: Tape, model: Model, desk: Desk, proving: bool) -> int:
+def claim(tape: FormulaProgram, model: Model, desk: Desk, proving: bool) -> int:
     """Judge the point in hand, and keep it if it is the best of its kind."""
     state = desk.state[0]
     found = verdict(tape, model, desk)
@@ -73,7 +73,7 @@ def claim(tape: Tape, model: Model, desk: Desk, proving: bool) -> int:
 
 
 @kernel
-def _accuse(tape: Tape, desk: Desk, amount: float) -> bool:
+def _accuse(tape: FormulaProgram, desk: Desk, amount: float) -> bool:
     """Blame the constraints that the point last placed breaks. True if there are any."""
     broken = False
     for k in range(len(desk.binds)):
@@ -113,7 +113,7 @@ def _middle(rule: Record, cell: Record, drifts: bool) -> float:
 
 
 @part
-def _choose(tape: Tape, desk: Desk, networks: bool) -> tuple[int, float]:
+def _choose(tape: FormulaProgram, desk: Desk, networks: bool) -> tuple[int, float]:
     """The free column to halve, and where; -1 if there is none."""
     box, state = desk.box, desk.state[0]
     spread(tape, box)
@@ -139,14 +139,16 @@ def _choose(tape: Tape, desk: Desk, networks: bool) -> tuple[int, float]:
 
 
 @kernel
-def _save(tape: Tape, desk: Desk, top: int) -> None:
+def _save(tape: FormulaProgram, desk: Desk, top: int) -> None:
     copy(desk.box, desk.stack[top], tape.moving)
     for k in range(len(tape.tests)):
         desk.sides[top, k] = desk.box[tape.tests[k]].side
 
 
 @kernel
-def _push(tape: Tape, desk: Desk, top: int, j: int, cut: float, missing_left: bool, left_first: bool) -> None:
+def _push(
+    tape: FormulaProgram, desk: Desk, top: int, j: int, cut: float, missing_left: bool, left_first: bool
+) -> None:
     """Stack the two halves of the box at `top` and above it."""
     left, right = desk.stack[top + left_first], desk.stack[top + (not left_first)]
     cell = desk.box[j]
@@ -157,7 +159,7 @@ def _push(tape: Tape, desk: Desk, top: int, j: int, cut: float, missing_left: bo
 
 
 @part
-def _split(tape: Tape, model: Model, desk: Desk, top: int, by_trees: bool) -> bool:
+def _split(tape: FormulaProgram, model: Model, desk: Desk, top: int, by_trees: bool) -> bool:
     box = desk.box
     if top + 2 > len(desk.stack):
         return False
@@ -197,7 +199,9 @@ def under(desk: Desk, cost: float, gap: float) -> float:
 
 
 @kernel
-def explore(tape: Tape, model: Model, desk: Desk, cap: float, gap: float, steps: float, luck: float) -> bool:
+def explore(
+    tape: FormulaProgram, model: Model, desk: Desk, cap: float, gap: float, steps: float, luck: float
+) -> bool:
     """Search `desk.box` up to the cost `cap`, lowering `state.cap` to `gap` under each find. True if done.
 
     With `luck` NaN this is a proof: once finished, no valid edit that costs at most `state.cap` can pass.
@@ -256,7 +260,7 @@ def explore(tape: Tape, model: Model, desk: Desk, cap: float, gap: float, steps:
 
 
 @kernel
-def drifts(tape: Tape, desk: Desk) -> bool:
+def drifts(tape: FormulaProgram, desk: Desk) -> bool:
     """Whether some derived column's recorded value is not what its formula gives."""
     for step in tape.steps:
         if step.out < tape.moving:

@@ -7,9 +7,9 @@ Only logarithms, on which libraries differ, are widened.
 
 import numpy as np
 
-from redan.search.boxes import tape as op
+from redan.search.boxes import program as op
 from redan.search.boxes.cells import HUGE, INF, TINY, Record, Records, empty, holds, kernel, pin, put, single
-from redan.search.boxes.tape import Tape
+from redan.search.boxes.program import FormulaProgram
 
 _LOG_ERROR = 2.0**-49
 
@@ -84,7 +84,7 @@ def _unary(code: int, a: Record) -> tuple[float, float, bool]:
 
 
 @kernel
-def changes(tape: Tape, cells: Records, step: Record) -> tuple[bool, bool]:
+def changes(tape: FormulaProgram, cells: Records, step: Record) -> tuple[bool, bool]:
     """Whether a derived column may be recomputed, and whether it may keep its recorded value."""
     recomputed, kept = False, True
     for k in range(step.b, step.c):
@@ -96,7 +96,7 @@ def changes(tape: Tape, cells: Records, step: Record) -> tuple[bool, bool]:
 
 
 @kernel
-def _derive(tape: Tape, cells: Records, step: Record) -> tuple[float, float, bool]:
+def _derive(tape: FormulaProgram, cells: Records, step: Record) -> tuple[float, float, bool]:
     formula, rule, old = cells[step.a], tape.rules[step.out], cells[step.out].old
     recomputed, kept = changes(tape, cells, step)
     lo, hi, nan = INF, -INF, False
@@ -112,7 +112,7 @@ def _derive(tape: Tape, cells: Records, step: Record) -> tuple[float, float, boo
 
 
 @kernel
-def forward(tape: Tape, cells: Records, luck: float) -> bool:
+def forward(tape: FormulaProgram, cells: Records, luck: float) -> bool:
     """Compute every formula from the free columns. False if no consistent row is left.
 
     A derived column keeps only the values that it held before, so `release` must come first unless it
@@ -164,14 +164,14 @@ def forward(tape: Tape, cells: Records, luck: float) -> bool:
 
 
 @kernel
-def release(tape: Tape, cells: Records) -> None:
+def release(tape: FormulaProgram, cells: Records) -> None:
     """Let the derived columns take any value."""
     for j in range(tape.free, tape.moving):
         put(cells[j], -INF, INF, True)
 
 
 @kernel
-def load(tape: Tape, cells: Records, row: np.ndarray) -> None:
+def load(tape: FormulaProgram, cells: Records, row: np.ndarray) -> None:
     """Set the cells to an unedited row."""
     for j in range(tape.width):
         cells[j].old = row[j]

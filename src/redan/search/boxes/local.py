@@ -5,13 +5,13 @@ import numpy as np
 from redan.search.boxes.bounds import Desk, floor
 from redan.search.boxes.branch import aim, claim, explore, refer, under
 from redan.search.boxes.cells import INF, Record, copy, kernel, nearest, part, pin, put, same
-from redan.search.boxes.narrow import least_cost, narrow, price, snap
-from redan.search.boxes.networks import gradient, view
+from redan.search.boxes.crown import gradient, view
 from redan.search.boxes.packing import Model
 from redan.search.boxes.points import INVALID, PASSES, assign, complete, cost_of, verdict
+from redan.search.boxes.program import FormulaProgram
+from redan.search.boxes.propagate import least_cost, narrow, price, snap
 from redan.search.boxes.reach import widen
 from redan.search.boxes.slopes import descend, substitute
-from redan.search.boxes.tape import Tape
 
 _GAIN = 0.01
 _NEIGHBOURHOODS = 40
@@ -26,7 +26,7 @@ def _random(state: Record) -> float:
 
 
 @part
-def rebuild(tape: Tape, model: Model, desk: Desk, steps: float) -> None:
+def rebuild(tape: FormulaProgram, model: Model, desk: Desk, steps: float) -> None:
     """Keep part of the best evasion, and branch on the rest, which is a far smaller problem."""
     state, box = desk.state[0], desk.box
     limit, beyond = state.work + steps, 1.0
@@ -54,7 +54,7 @@ def rebuild(tape: Tape, model: Model, desk: Desk, steps: float) -> None:
 
 
 @part
-def _stride(tape: Tape, model: Model, desk: Desk, radius: float, noise: float) -> bool:
+def _stride(tape: FormulaProgram, model: Model, desk: Desk, radius: float, noise: float) -> bool:
     """Take in hand the point, within `radius` of `desk.walker`, that the last gradient favours."""
     state, box = desk.state[0], desk.box
     copy(desk.unedited, box, tape.width)
@@ -83,7 +83,7 @@ def _stride(tape: Tape, model: Model, desk: Desk, radius: float, noise: float) -
 
 
 @part
-def glide(tape: Tape, model: Model, desk: Desk, steps: float) -> None:
+def glide(tape: FormulaProgram, model: Model, desk: Desk, steps: float) -> None:
     """Follow a network's gradient at just under the best cost, within a trust region; then start again."""
     state = desk.state[0]
     limit, noise = state.work + steps, 0.0
@@ -121,7 +121,7 @@ def _set(rule: Record, cell: Record, change: float) -> float:
 
 
 @kernel
-def _fit(tape: Tape, desk: Desk, fixed: int, giver: int) -> None:
+def _fit(tape: FormulaProgram, desk: Desk, fixed: int, giver: int) -> None:
     """Bring the point in hand within `state.cap`: at the expense of `giver` first, and never of `fixed`."""
     point, cells, cap = desk.point, desk.trial, desk.state[0].cap * (1 - 1e-9)
     for turn in range(2):
@@ -140,7 +140,7 @@ def _fit(tape: Tape, desk: Desk, fixed: int, giver: int) -> None:
 
 
 @part
-def climb(tape: Tape, model: Model, desk: Desk, steps: float) -> None:
+def climb(tape: FormulaProgram, model: Model, desk: Desk, steps: float) -> None:
     """Change one column at a time at just under the best cost, keeping what does not raise the margin."""
     state, point = desk.state[0], desk.point
     limit = state.work + steps

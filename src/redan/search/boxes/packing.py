@@ -7,7 +7,7 @@ import numpy as np
 from redan.core.arrays import Bools, Floats, Ints, selector
 from redan.models.forms import Blend, Dense, Forest, Form, Layer, Linear, Link, Lowered
 from redan.search.boxes.cells import Records, record
-from redan.search.boxes.tape import Program
+from redan.search.boxes.program import Program
 
 IDENTITY, RELU, TANH, SIGMOID = range(4)
 _ACTIVATIONS = ("identity", "relu", "tanh", "sigmoid")

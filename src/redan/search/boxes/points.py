@@ -3,13 +3,13 @@
 import numpy as np
 
 from redan.core.arrays import Floats
-from redan.search.boxes import tape as op
+from redan.search.boxes import program as op
 from redan.search.boxes.bounds import Desk, roof
 from redan.search.boxes.cells import INF, Record, copy, kernel, nearest, part, pin, same, single
 from redan.search.boxes.intervals import changes, forward, release
-from redan.search.boxes.narrow import narrow, price, satisfied, snap
 from redan.search.boxes.packing import Model
-from redan.search.boxes.tape import Tape
+from redan.search.boxes.program import FormulaProgram
+from redan.search.boxes.propagate import narrow, price, satisfied, snap
 
 INVALID, FLAGGED, DOUBTFUL, PASSES = range(4)
 # The share of its cost that an evasion may give up for short decimals.
@@ -28,7 +28,7 @@ def assign(target: Floats, source: Floats) -> None:
 
 
 @kernel
-def cost_of(tape: Tape, desk: Desk, point: Floats) -> float:
+def cost_of(tape: FormulaProgram, desk: Desk, point: Floats) -> float:
     total = 0.0
     for j in range(tape.free):
         cost = price(tape.rules[j], desk.spot[j].old, point[j])
@@ -37,7 +37,7 @@ def cost_of(tape: Tape, desk: Desk, point: Floats) -> float:
 
 
 @kernel
-def place(tape: Tape, desk: Desk, luck: float) -> bool:
+def place(tape: FormulaProgram, desk: Desk, luck: float) -> bool:
     """Apply the point in hand to `desk.spot`. False if the rules forbid it."""
     cells, valid = desk.spot, True
     desk.state[0].work += 4 * len(tape.steps) + tape.width + 10
@@ -55,7 +55,7 @@ def place(tape: Tape, desk: Desk, luck: float) -> bool:
 
 
 @kernel
-def verdict(tape: Tape, model: Model, desk: Desk) -> int:
+def verdict(tape: FormulaProgram, model: Model, desk: Desk) -> int:
     """What the detector makes of the point in hand. It PASSES only if it does for all its ranged values."""
     cells, state = desk.spot, desk.state[0]
     state.margin = INF
@@ -85,7 +85,7 @@ def verdict(tape: Tape, model: Model, desk: Desk) -> int:
 
 
 @kernel
-def complete(tape: Tape, desk: Desk, luck: float) -> bool:
+def complete(tape: FormulaProgram, desk: Desk, luck: float) -> bool:
     """Move the point in hand to a consistent one nearby in `desk.box`, fixing one column after another."""
     cells, state = desk.trial, desk.state[0]
     copy(desk.box, cells, tape.width)
@@ -122,7 +122,7 @@ def _toward(rule: Record, old: float, value: float, share: float) -> float:
 
 
 @part
-def _retreat(tape: Tape, model: Model, desk: Desk, column: int, goal: int, halvings: int) -> None:
+def _retreat(tape: FormulaProgram, model: Model, desk: Desk, column: int, goal: int, halvings: int) -> None:
     """Bisect one column back toward the row or, with `column` -1, all that cost more than some level."""
     point, held = desk.point, desk.held
     assign(held, point)
@@ -150,7 +150,7 @@ def _retreat(tape: Tape, model: Model, desk: Desk, column: int, goal: int, halvi
 
 
 @kernel
-def shrink(tape: Tape, model: Model, desk: Desk, goal: int, halvings: int) -> None:
+def shrink(tape: FormulaProgram, model: Model, desk: Desk, goal: int, halvings: int) -> None:
     """Make the point in hand cheaper, keeping its verdict at `goal` or better."""
     point, cells = desk.point, desk.trial
     for j in range(tape.free):
@@ -171,7 +171,7 @@ def shrink(tape: Tape, model: Model, desk: Desk, goal: int, halvings: int) -> No
 
 
 @part
-def _undo_pairs(tape: Tape, model: Model, desk: Desk, goal: int) -> None:
+def _undo_pairs(tape: FormulaProgram, model: Model, desk: Desk, goal: int) -> None:
     """Drop needless changes that a constraint ties together, such as the two of a one-hot group."""
     point, cells, tries = desk.point, desk.spot, _PAIRS**2
     for j in range(tape.free):
@@ -185,7 +185,7 @@ def _undo_pairs(tape: Tape, model: Model, desk: Desk, goal: int) -> None:
 
 
 @part
-def tidy(tape: Tape, model: Model, desk: Desk, goal: int) -> None:
+def tidy(tape: FormulaProgram, model: Model, desk: Desk, goal: int) -> None:
     """Drop what the point in hand does not need, and round its changes where that costs next to nothing."""
     point, budget = desk.point, desk.state[0].budget
     if len(desk.binds):

@@ -8,8 +8,8 @@ from redan.core.arrays import Bools, Floats, Matrix, to_dense
 from redan.rules.threat import Threat
 from redan.search.boxes.cells import INF, SPAN, Records, copy, entry, kernel, put
 from redan.search.boxes.intervals import load
-from redan.search.boxes.narrow import narrow, satisfied
-from redan.search.boxes.tape import Program, Tape
+from redan.search.boxes.program import FormulaProgram, Program
+from redan.search.boxes.propagate import narrow, satisfied
 
 # A cost that rounds to the budget is within it.
 SETTLING = 1 + 2e-9
@@ -44,7 +44,7 @@ def reach(threat: Threat, X: Matrix, cost: float | Floats) -> Box:
 
 
 @kernel
-def begin(tape: Tape, cells: Records, binds: Bools, row: Floats) -> None:
+def begin(tape: FormulaProgram, cells: Records, binds: Bools, row: Floats) -> None:
     """Load a row, and note which constraints bind it."""
     load(tape, cells, row)
     for k in range(len(binds)):
@@ -52,7 +52,7 @@ def begin(tape: Tape, cells: Records, binds: Bools, row: Floats) -> None:
 
 
 @kernel
-def widen(tape: Tape, cells: Records) -> None:
+def widen(tape: FormulaProgram, cells: Records) -> None:
     """Let every free and derived column take any value."""
     for j in range(tape.moving):
         put(cells[j], -INF, INF, True)
@@ -61,7 +61,9 @@ def widen(tape: Tape, cells: Records) -> None:
 
 
 @entry
-def _reach(tape: Tape, rows: Floats, caps: Floats, cells: Records, binds: Bools, found: Records) -> None:
+def _reach(
+    tape: FormulaProgram, rows: Floats, caps: Floats, cells: Records, binds: Bools, found: Records
+) -> None:
     for i in range(len(rows)):
         begin(tape, cells, binds, rows[i])
         widen(tape, cells)

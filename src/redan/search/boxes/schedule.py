@@ -12,8 +12,8 @@ from redan.search.boxes.intervals import load
 from redan.search.boxes.local import climb, glide, rebuild
 from redan.search.boxes.packing import Model
 from redan.search.boxes.points import DOUBTFUL, PASSES, assign, tidy, verdict
+from redan.search.boxes.program import FormulaProgram
 from redan.search.boxes.reach import SETTLING, begin, widen
-from redan.search.boxes.tape import Tape
 
 _ROUNDS = 3
 _PROBES = 5
@@ -32,7 +32,7 @@ class Plan(NamedTuple):
 
 
 @part
-def _close(tape: Tape, model: Model, desk: Desk, plan: Plan, luck: float) -> float:
+def _close(tape: FormulaProgram, model: Model, desk: Desk, plan: Plan, luck: float) -> float:
     """Search within the budget. Returns a cost up to which nothing passes, or -1."""
     state = desk.state[0]
     lower, gap = -1.0, plan.gap
@@ -72,7 +72,7 @@ def _close(tape: Tape, model: Model, desk: Desk, plan: Plan, luck: float) -> flo
 
 
 @kernel
-def _open(tape: Tape, desk: Desk, row: Floats) -> None:
+def _open(tape: FormulaProgram, desk: Desk, row: Floats) -> None:
     begin(tape, desk.unedited, desk.binds, row)
     for cells in (desk.box, desk.spot, desk.trial):
         load(tape, cells, row)
@@ -81,7 +81,9 @@ def _open(tape: Tape, desk: Desk, row: Floats) -> None:
 
 
 @entry
-def judge_edits(tape: Tape, model: Model, desk: Desk, rows: Floats, edits: Floats, passes: Bools) -> None:
+def judge_edits(
+    tape: FormulaProgram, model: Model, desk: Desk, rows: Floats, edits: Floats, passes: Bools
+) -> None:
     """For each row, whether its edit can pass wherever its ranged columns fall."""
     for i in range(len(rows)):
         _open(tape, desk, rows[i])
@@ -91,7 +93,7 @@ def judge_edits(tape: Tape, model: Model, desk: Desk, rows: Floats, edits: Float
 
 @entry
 def search_rows(
-    tape: Tape, model: Model, desk: Desk, plan: Plan, rows: Floats, lower: Floats, found: Floats
+    tape: FormulaProgram, model: Model, desk: Desk, plan: Plan, rows: Floats, lower: Floats, found: Floats
 ) -> None:
     """For each row, a cost up to which nothing passes (or -1), and up to two edits of the free cells.
 

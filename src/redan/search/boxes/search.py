@@ -10,9 +10,9 @@ from redan.rules.edits import Proposals
 from redan.rules.threat import settle
 from redan.search.boxes import packing
 from redan.search.boxes.bounds import desk
+from redan.search.boxes.program import Program
 from redan.search.boxes.reach import SETTLING
 from redan.search.boxes.schedule import Plan, judge_edits, search_rows
-from redan.search.boxes.tape import Program
 from redan.search.problem import Findings, Problem
 
 STEPS = 1e7

@@ -4,23 +4,23 @@ Derived columns move together with the free ones. Treating them as independent l
 proportional to the box's width; replacing each formula by a line and its error loses only the square.
 """
 
-from redan.search.boxes import tape as op
+from redan.search.boxes import program as op
 from redan.search.boxes.cells import INF, Record, Records, finite, kernel
 from redan.search.boxes.intervals import changes
-from redan.search.boxes.tape import Tape
+from redan.search.boxes.program import FormulaProgram
 
 # Covers the rounding of the formulas themselves, and of the sums here.
 _ERROR = 1e-12
 
 
 @kernel
-def priced(tape: Tape, cells: Records, j: int) -> bool:
+def priced(tape: FormulaProgram, cells: Records, j: int) -> bool:
     """Whether moving cell j from the reference point uses up a cost that it shares with others."""
     return tape.summed and j < tape.free and tape.rules[j].price > 0 and not cells[j].nan
 
 
 @kernel
-def descend(tape: Tape, cells: Records, spare: float) -> float:
+def descend(tape: FormulaProgram, cells: Records, spare: float) -> float:
     """The least of the sum of slope * (value - mid) within the cost `spare`. Sets each `aim` there."""
     total, asked = 0.0, 0.0
     for j in range(tape.moving):
@@ -97,7 +97,7 @@ def _line(step: Record, cells: Records) -> tuple[float, float, float, float]:
 
 
 @kernel
-def substitute(tape: Tape, cells: Records, unedited: Records) -> float:
+def substitute(tape: FormulaProgram, cells: Records, unedited: Records) -> float:
     """Move the slopes from derived columns to free ones, and blame each step for its error.
 
     Returns c such that the old sum of slope * (value - mid) is at least c plus the new one.
@@ -147,7 +147,7 @@ def _width(cell: Record) -> float:
 
 
 @kernel
-def spread(tape: Tape, cells: Records) -> None:
+def spread(tape: FormulaProgram, cells: Records) -> None:
     """Pass each formula's blame on to its operands, by their shares in its width.
 
     The part that is due to a range is dropped, since no free column can narrow that.

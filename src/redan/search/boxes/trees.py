@@ -7,7 +7,7 @@ import numpy as np
 from redan.search.boxes.cells import INF, Record, Records, kernel, record
 from redan.search.boxes.credits import BINS, Ledger, close_tree, ledger, most_gain, reset, share
 from redan.search.boxes.packing import Trees
-from redan.search.boxes.tape import Tape
+from redan.search.boxes.program import FormulaProgram
 
 # A branch that the reference point does not take. Reaching it is move number `count` on the path, and
 # costs `spent` in all; the path leaves the reference point's at the node `fork`.
@@ -30,7 +30,7 @@ class Trail(NamedTuple):
     ledger: Ledger
 
 
-def trail(tape: Tape, trees: Trees) -> Trail:
+def trail(tape: FormulaProgram, trees: Trees) -> Trail:
     level, depth = trees.roots, 0
     while len(inner := trees.nodes[level][trees.nodes["cell"][level] >= 0]):
         level, depth = np.unique(np.concatenate([inner["left"], inner["right"]])), depth + 1
@@ -72,7 +72,7 @@ def _paid(moves: Records, count: int, way: int) -> float:
 
 @kernel
 def forest_floor(
-    tape: Tape,
+    tape: FormulaProgram,
     trees: Trees,
     member: Record,
     cells: Records,

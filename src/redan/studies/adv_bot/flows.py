@@ -13,7 +13,7 @@ from redan.core.arrays import to_dense
 from redan.core.errors import InputError
 from redan.core.progress import Progress
 from redan.data import Table, read_table, table_from
-from redan.data.cicflowmeter import canonical
+from redan.data.flows.cicflowmeter import canonical
 from redan.data.streams import chunks
 from redan.rules.expressions import parse_formula
 

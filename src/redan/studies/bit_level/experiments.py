@@ -13,7 +13,7 @@ from redan.faults.experiment import Entry, Experiment
 from redan.faults.noise import Noise
 from redan.faults.opening import subject_of
 from redan.faults.sensitivity import log_likelihoods, sensitivity
-from redan.faults.settings import Settings
+from redan.faults.settings import BitflipSettings
 from redan.models.forms import Kernel
 from redan.models.saved import Model
 from redan.studies.bit_level.paper import SVMS
@@ -54,7 +54,7 @@ def examine(
     model = fit(train, kind, size.settings.get(kind), seed=seed)
     test = test.take(np.arange(len(test))[: size.lstm_rows if kind == "lstm" else None])
     subject = subject_of(model.detector(), test.X, test.y, test.names, model.threshold)
-    settings = Settings(size.mlp_flips if kind == "mlp" else size.flips, seed=seed)
+    settings = BitflipSettings(size.mlp_flips if kind == "mlp" else size.flips, seed=seed)
     experiment = Experiment(subject, settings, spread)
     widened = replace(experiment, settings=replace(settings, beam=1 if kind == "lstm" else size.beam))
     noise = Noise(subject, subject.stored("float32"), seed, spread)

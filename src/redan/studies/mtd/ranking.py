@@ -6,7 +6,7 @@ import numpy as np
 
 from redan.attacks.catalogue import OWN
 from redan.auditor.audit import audit_table
-from redan.auditor.settings import Settings
+from redan.auditor.settings import AuditSettings
 from redan.core.progress import silent
 from redan.defenses.choice import Candidate, build, choose
 from redan.defenses.methods import methods
@@ -41,7 +41,7 @@ def ranking_figures(arena: Arena) -> Iterator[Figure]:
     table = arena.corpus.table.take(np.concatenate([malicious, benign[:100]]))
     for name, trained in contenders(arena):
         detector, threshold = at_fpr(trained, arena.X[benign], FPR)
-        settings = Settings(BUDGET, threshold, effort=arena.size.effort, seed=arena.seed)
+        settings = AuditSettings(BUDGET, threshold, effort=arena.size.effort, seed=arena.seed)
         result = audit_table(detector, table, arena.corpus.rules, settings, Options(jobs=arena.jobs), silent)
         counts = result.summary
         yield "ranking", name, "false positives", mean(flag_chance(detector, arena.X[benign], threshold))

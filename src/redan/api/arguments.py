@@ -1,0 +1,64 @@
+"""The arguments that the functions of `redan.api` share."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Literal
+
+import polars as pl
+from scipy import sparse
+
+from redan.core.errors import InputError
+from redan.core.threads import thread_count
+from redan.data import Labels, Table, read_table, table_from
+from redan.models.detector import DataFacts, Options
+
+LabelValues = str | int | Iterable[str | int] | None
+
+
+def label_texts(values: LabelValues) -> tuple[str, ...]:
+    if values is None:
+        return ()
+    return tuple(
+        map(str, values if isinstance(values, Iterable) and not isinstance(values, str) else [values])
+    )
+
+
+def model_options(
+    X: Any, labels: Labels, zeros: Literal["missing", "value"] | None, trust_pickle: bool, jobs: int | None
+) -> Options:
+    if zeros not in (None, "missing", "value"):
+        raise InputError(f"zeros is {zeros!r}. Give 'missing' or 'value'.")
+    return Options(
+        malicious=labels.malicious,
+        benign=labels.benign,
+        zeros=zeros,
+        trust_pickle=trust_pickle,
+        data=DataFacts(container=_container(X)),
+        jobs=thread_count(jobs),
+    )
+
+
+def _container(X: Any) -> Literal["array", "sparse", "pandas", "polars"]:
+    if isinstance(X, pl.DataFrame | pl.LazyFrame):
+        return "polars"
+    return "sparse" if sparse.issparse(X) else "pandas" if hasattr(X, "iloc") else "array"
+
+
+def labelled_table(
+    X: Any, y: Any, labels: Labels, index_base: int | None = None, read: Callable[..., Table] = read_table
+) -> Table:
+    if isinstance(X, Table):
+        return X
+    paths = X if isinstance(X, list | tuple) else [X]
+    if paths and all(isinstance(path, str | os.PathLike) for path in paths):
+        if y is not None:
+            raise InputError(
+                "X is a file, which brings its own labels. Leave y out, or name them with label=."
+            )
+        return read([Path(path) for path in paths], labels, index_base=index_base)
+    table = table_from(X, y, labels)
+    if table.y is None and not table.named:
+        raise InputError("X comes with no labels. Give y: one for each row, 1 for malicious.")
+    # A frame's label column is read as a file's is: unlabelled rows are left out, and a doubt is named.
+    return table if table.y is not None else table_from(X, y, labels, need_labels=True)

@@ -1,0 +1,1 @@
+"""Flow records of Argus, CICFlowMeter and Zeek: the only parsers of these layouts."""

@@ -1,5 +1,0 @@
-"""The search on 0/1 features for a model that only gives scores."""
-
-from redan.search.scores.search import ScoreSearch
-
-__all__ = ["ScoreSearch"]
