@@ -104,7 +104,8 @@ def _renumbered(table: Table) -> Table:
     columns = tuple(order[name] for name in table.columns)
     label, family = new.get(table.label or ""), new.get(table.family or "")
     side = table.side.rename(new)
-    return replace(table, names=names, side=side, label=label, family=family, columns=columns)
+    dtypes = {order[name]: dtype for name, dtype in table.dtypes.items()}
+    return replace(table, names=names, side=side, label=label, family=family, columns=columns, dtypes=dtypes)
 
 
 class _Survey:
@@ -190,7 +191,8 @@ class _Survey:
             skipped=dict(self.skipped),
             columns=self.columns,
             open_ended=sheet.open_ended,
-            single=sheet.single,
+            dtypes=sheet.dtypes,
+            parsed=sheet.parsed,
         )
 
 

@@ -13,10 +13,20 @@ MISSING = ("", "?", "-", "na", "n/a", "nan", "null", "none", "<na>", "#n/a", "\\
 TRUTH = {"true": 1.0, "false": 0.0}
 # A table at least this wide, with at most this share of its cells set, is held sparse.
 WIDE, THIN = 1000, 0.2
+_NUMPY_TYPES = {
+    "Boolean": "bool",
+    **{f"Float{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"{kind}{bits}": f"{kind.lower()}{bits}" for kind in ("Int", "UInt") for bits in (8, 16, 32, 64)},
+}
 
 
 def is_number(dtype: pl.DataType) -> bool:
     return dtype.is_numeric() or dtype in (pl.Boolean, pl.Null)
+
+
+def numpy_type(dtype: pl.DataType) -> np.dtype[Any]:
+    """The NumPy type of a numeric Polars type. Those that NumPy lacks, such as decimals, are float64."""
+    return np.dtype(_NUMPY_TYPES.get(dtype.base_type().__name__, "float64"))
 
 
 def number(text: pl.Expr) -> pl.Expr:

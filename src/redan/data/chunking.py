@@ -106,4 +106,4 @@ def _form(form: RawTable | None, part: RawTable) -> RawTable:
 
 def _shape(sheet: RawTable) -> tuple[object, ...]:
     kinds = sheet.block.dtype, type(sheet.block), list(sheet.frame.schema.items())
-    return sheet.columns, sheet.block_names, *kinds, sheet.named, sheet.open_ended, sheet.single
+    return sheet.columns, sheet.block_names, *kinds, sheet.named, sheet.open_ended, sheet.dtypes, sheet.parsed

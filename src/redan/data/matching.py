@@ -49,7 +49,11 @@ def align(
         table = replace(table, notes=(*table.notes, note))
     if names is not None and not table.named and names != inputs:
         table = table.keep(inputs)
-        table = replace(table, names=names, named=names != numbered(width), categories={}, columns=())
+        dtypes = {
+            new: table.dtypes[old] for old, new in zip(inputs, names, strict=True) if old in table.dtypes
+        }
+        named = names != numbered(width)
+        table = replace(table, names=names, named=named, categories={}, columns=(), dtypes=dtypes)
         inputs = names
     return _by_name(table, inputs, also)
 

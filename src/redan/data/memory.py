@@ -100,8 +100,11 @@ def _sheet(X: Any) -> RawTable:
         if X.ndim == 2 and X.dtype.kind in "OUS":
             columns = map(_from_array, numbered(X.shape[1]), X.T)
             return replace(RawTable.of_frame(SOURCE, pl.DataFrame(list(columns))), named=False)
-    single, X = X.dtype == np.float32, numeric_matrix(X, SOURCE)
-    return replace(RawTable.of_matrix(SOURCE, X, numbered(X.shape[1])), named=False, single=single)
+    matrix = numeric_matrix(X, SOURCE)
+    names = numbered(X.shape[1])
+    return replace(
+        RawTable.of_matrix(SOURCE, matrix, names), named=False, dtypes=dict.fromkeys(names, X.dtype)
+    )
 
 
 def _array(values: Any) -> np.ndarray:
@@ -128,7 +131,19 @@ def _from_pandas(frame: Any) -> RawTable:
     X = numeric_matrix(block, SOURCE)
     rest = [_series(names[at], frame.iloc[:, at]) for at in sorted(set(range(len(names))) - set(bulk))]
     sheet = RawTable.of_matrix(SOURCE, X, [names[at] for at in bulk], pl.DataFrame(rest))
-    return replace(sheet, columns=names, named=named, single=block.dtype == np.float32)
+    types = {kind: _numeric_type(kind) for kind in set(kinds)}
+    dtypes = {
+        name: dtype for name, kind in zip(names, kinds, strict=True) if (dtype := types[kind]) is not None
+    }
+    return replace(sheet, columns=names, named=named, dtypes=dtypes)
+
+
+def _numeric_type(kind: Any) -> np.dtype[Any] | None:
+    """The NumPy type behind a plain, nullable, sparse or categorical pandas type, if it is numeric."""
+    if hasattr(kind, "categories"):
+        return _numeric_type(kind.categories.dtype)
+    plain = getattr(kind, "numpy_dtype", getattr(kind, "subtype", kind))
+    return plain if isinstance(plain, np.dtype) and plain.kind in "biuf" else None
 
 
 def _rows_of(frame: Any, columns: list[int], dtype: np.dtype) -> np.ndarray:

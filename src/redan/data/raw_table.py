@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
@@ -13,7 +13,7 @@ from redan.core import limits
 from redan.core.arrays import Bools, Ints, Matrix, blocks, take_columns, to_dense
 from redan.core.spool import join_rows
 from redan.data import roles
-from redan.data.cells import compact, is_number
+from redan.data.cells import compact, is_number, numpy_type
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,8 @@ class RawTable:
     named: bool = True
     open_ended: bool = False
     # As in `Table`.
-    single: bool = False
+    dtypes: Mapping[str, np.dtype[Any]] = field(default_factory=dict)
+    parsed: bool = False
     notes: tuple[str, ...] = ()
     skipped: Mapping[str, int] = field(default_factory=dict)
 
@@ -56,8 +57,9 @@ class RawTable:
         sheet = cls.of_matrix(
             source, np.empty((frame.height, 0), np.uint8) if block is None else block, names, rest
         )
-        single = {schema[name] for name in names} == {pl.Float32}
-        return replace(sheet, columns=tuple(schema), single=single)
+        types = {dtype: numpy_type(dtype) for dtype in set(schema.values()) if is_number(dtype)}
+        dtypes = {name: types[dtype] for name, dtype in schema.items() if dtype in types}
+        return replace(sheet, columns=tuple(schema), dtypes=dtypes)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -103,6 +105,7 @@ class RawTable:
             columns=tuple(new.get(name, name) for name in self.columns),
             block_names=tuple(new.get(name, name) for name in self.block_names),
             frame=frame,
+            dtypes={new.get(name, name): dtype for name, dtype in self.dtypes.items()},
         )
 
 

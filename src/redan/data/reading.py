@@ -183,7 +183,7 @@ def read_parts(path: Path, typing: Typing, streamed: bool = False) -> Iterator[R
         parts = svmlight.read_svmlight(source, text)
     else:
         parts = read_delimited(source, text, sniff(start, source), typing)
-    return map(zeek.unglued, ahead(parts))
+    return (replace(zeek.unglued(part), dtypes={}, parsed=True) for part in ahead(parts))
 
 
 def alike(sheets: Iterator[RawTable]) -> Iterator[RawTable]:

@@ -51,7 +51,8 @@ def stack(source: str, sheets: Iterable[RawTable]) -> RawTable:
         ),
         named=all(part.named for part in parts),
         open_ended=open_ended,
-        single=all(part.single for part in parts),
+        dtypes=_common_dtypes(parts),
+        parsed=any(part.parsed for part in parts),
         notes=_union(part.notes for part in parts),
         skipped=dict(sum((Counter(part.skipped) for part in parts), Counter[str]())),
     )
@@ -114,6 +115,18 @@ def _join_frames(parts: list[RawTable]) -> pl.DataFrame:
         for part in parts
     ]
     return pl.concat(frames, how="diagonal_relaxed")
+
+
+def _common_dtypes(parts: list[RawTable]) -> dict[str, np.dtype[Any]]:
+    """The type of each column once the parts are concatenated. Parsed text states none."""
+    if any(part.parsed for part in parts):
+        return {}
+    common = dict(parts[0].dtypes)
+    for part in parts[1:]:
+        if part.dtypes != common:
+            for name, dtype in part.dtypes.items():
+                common[name] = np.promote_types(common.get(name, dtype), dtype)
+    return common
 
 
 def _union(groups: Iterable[tuple[str, ...]]) -> tuple[str, ...]:

@@ -66,9 +66,8 @@ class Table:
     columns: tuple[str, ...] = ()
     # True where the input lists only what a row has, so that any feature it never names is 0.
     open_ended: bool = False
-    # True where the input held its numbers as float32, which `X` does not show if they are all 0 or 1.
-    single: bool = False
-    # The type of each numeric feature in the caller's array or frame. Empty for a file that states none.
+    # The type of each numeric column in the caller's array or frame, or in a Parquet or NPZ file. A nullable
+    # integer or boolean has its plain type, even if it has gaps. Columns that Redan derives are not listed.
     dtypes: Mapping[str, np.dtype[Any]] = field(default_factory=dict)
     # Whether the numbers were parsed from text, so that nothing states their precision.
     parsed: bool = False
@@ -80,11 +79,14 @@ class Table:
     def __len__(self) -> int:
         return len(self.rows)
 
-    @property
+    @cached_property
     def dtype(self) -> type[np.floating[Any]]:
         """The type in which a model is to be handed these rows."""
-        single = self.X.dtype == np.float32 or (self.single and self.X.dtype == np.uint8)
-        return np.float32 if single else np.float64
+        if self.X.dtype != np.uint8:
+            return np.float32 if self.X.dtype == np.float32 else np.float64
+        # 0/1 cells are stored as bytes, whatever their type was.
+        stated = {self.dtypes[name] for name in self.names if name in self.dtypes}
+        return np.float32 if stated and np.result_type(*stated) == np.float32 else np.float64
 
     @cached_property
     def position(self) -> dict[str, int]:

@@ -96,7 +96,8 @@ def _npz(source: str, arrays: Mapping[str, Any], size: int) -> RawTable:
         raise InputError(
             f"{source} holds {listing(arrays)} but no 'X'. Save it with np.savez(path, X=X, y=y)."
         )
-    single, X = X.dtype == np.float32, compact(numeric_matrix(X, source))
+    dtype = X.dtype
+    X = compact(numeric_matrix(X, source))
     if _REST in arrays:
         return _restored(source, X, json.loads(arrays[_REST].tobytes()))
     written, y = first(_NAMES), first(_LABELS)
@@ -109,7 +110,8 @@ def _npz(source: str, arrays: Mapping[str, Any], size: int) -> RawTable:
         if y is None
         else label_series(y, X.shape[0], source).alias(clean_names([*names, "label"])[-1]).to_frame()
     )
-    return replace(RawTable.of_matrix(source, X, names, frame), named=written is not None, single=single)
+    dtypes = dict.fromkeys(names, dtype)
+    return replace(RawTable.of_matrix(source, X, names, frame), named=written is not None, dtypes=dtypes)
 
 
 def _sparse(arrays: Mapping[str, Any], source: str, size: int) -> Matrix:

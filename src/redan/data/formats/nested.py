@@ -137,4 +137,4 @@ def _with_lists(sheet: RawTable, lists: list[pl.Series]) -> RawTable:
         [*([sparse.csr_array(sheet.block)] if sheet.block_names else []), *pieces], format="csr"
     )
     whole = RawTable.of_matrix(sheet.source, X, [*sheet.block_names, *names], sheet.frame)
-    return replace(whole, open_ended=True)
+    return replace(whole, open_ended=True, dtypes=sheet.dtypes)
