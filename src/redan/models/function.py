@@ -13,7 +13,7 @@ from redan.data.table import indicator
 from redan.models.classes import class_notes, flagged_share, malicious_classes
 from redan.models.detector import Detector, NotLowerable, Options
 
-_METHODS = ("predict_proba", "decision_function", "predict")
+SCORING_METHODS = ("predict_proba", "decision_function", "predict")
 
 
 def unlowerable(reason: str) -> Callable[[], NoReturn]:
@@ -55,7 +55,7 @@ def from_object(model: Any, options: Options) -> Detector:
 
     names = getattr(model, "feature_names_in_", None)
     columns = None if names is None or options.data.categories else tuple(map(str, names))
-    method = next(getattr(model, name) for name in _METHODS if hasattr(model, name))
+    method = next(getattr(model, name) for name in SCORING_METHODS if hasattr(model, name))
     return Detector(
         name,
         _scorer(name, method, read, options, columns),
@@ -137,5 +137,5 @@ def raw_columns(cells: Any, names: tuple[str, ...], options: Options) -> dict[st
 
 def overrides(model: Any, library: str) -> bool:
     """Whether a subclass from outside `library` has its own way of scoring, which lowering would miss."""
-    methods = (getattr(model, name, None) for name in _METHODS)
+    methods = (getattr(model, name, None) for name in SCORING_METHODS)
     return any(str(getattr(method, "__module__", library)).partition(".")[0] != library for method in methods)

@@ -11,6 +11,7 @@ from typing import Any
 from redan.core import limits
 from redan.data.streams import check_unpacked
 
+ZIP_MAGIC = b"PK\x03\x04"
 _CHUNK = 2**24
 
 
@@ -32,7 +33,7 @@ def _opener(head: bytes) -> Any:
     return next((opener for pattern, opener in _OPENERS if re.match(pattern, head)), None)
 
 
-def start(path: Path, head: bytes, size: int) -> bytes:
+def first_bytes(path: Path, head: bytes, size: int) -> bytes:
     """The first `size` bytes of what the file holds, given its own first bytes."""
     if (opener := _opener(head)) is None:
         return head
@@ -52,7 +53,7 @@ def check_archive(archive: zipfile.ZipFile, path: Path, before: int = 0) -> int:
     return total
 
 
-def whole(path: Path, head: bytes) -> bytes:
+def all_bytes(path: Path, head: bytes) -> bytes:
     if (opener := _opener(head)) is None:
         return path.read_bytes()
     with opener(path, "rb") as file:

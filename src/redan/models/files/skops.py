@@ -15,10 +15,10 @@ import skops.io
 
 from redan.core import limits
 from redan.core.errors import InputError, listing
+from redan.models.adapt import adapt_object
 from redan.models.detector import Detector, Options
 from redan.models.files.estimators import BOOSTERS, make_safe
-from redan.models.files.packed import check_archive
-from redan.models.load import as_detector
+from redan.models.files.packed import ZIP_MAGIC, check_archive
 
 Node = dict[str, Any]
 
@@ -71,13 +71,13 @@ def open_file(path: Path, options: Options) -> Detector:
             for name in set(archive.namelist()) - {"schema.json"}:
                 copy.writestr(name, entry := archive.read(name))
                 # A sparse matrix is an archive of its own.
-                if entry.startswith(b"PK\x03\x04"):
+                if entry.startswith(ZIP_MAGIC):
                     unpacked = check_archive(zipfile.ZipFile(io.BytesIO(entry)), path, unpacked)
     model = skops.io.loads(screened.getvalue(), trusted=sorted(unknown & _ROLES.keys()))
     if not hasattr(model, "predict"):
         raise InputError(f"{path} holds a {type(model).__name__}, not a model. Save the model itself.")
     make_safe(model)
-    return as_detector(model, options)
+    return adapt_object(model, options)
 
 
 def _children(holder: Any) -> Iterator[tuple[Any, Any, Node]]:
