@@ -3,11 +3,11 @@ BIN := .venv/bin
 
 .PHONY: demo test lint bench lowest
 
-demo: .venv/core .venv/kernels
+demo: .venv/core
 	$(BIN)/redan demo --out demo
 	@echo "To run these, first: . $(BIN)/activate"
 
-test: .venv/test .venv/kernels
+test: .venv/test
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n auto --dist loadfile
 
@@ -17,20 +17,19 @@ lint: .venv/test
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 
-# The tests, with each library at its lower bound in pyproject.toml. A copy of the tree keeps that Numba's
-# cache apart. XGBoost's bound is tested on its CPU build, and PyTorch stays at the tests' version.
+# The tests, with each library at its lower bound in pyproject.toml. XGBoost's bound is tested on
+# its CPU build, and PyTorch stays at the tests' version.
 lowest:
-	rm -rf .venv-lowest && $(PYTHON) -m venv .venv-lowest && mkdir .venv-lowest/tree
-	cp -r benchmarks docs src tests LICENSE Makefile README.md pyproject.toml .venv-lowest/tree
+	rm -rf .venv-lowest && $(PYTHON) -m venv .venv-lowest
 	sed -n '/^dependencies/,/^all =/p' pyproject.toml | grep -oE '"[^"]+>=[0-9.]+' \
 	  | sed -E '/"torch/d; s/"|\[.*\]//g; s/>=/==/' > .venv-lowest/pins
 	.venv-lowest/bin/pip install --quiet torch==2.13.0
-	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/pins --editable '.venv-lowest/tree[test]'
+	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/pins --editable '.[test]'
 	.venv-lowest/bin/pip install --quiet --no-deps $$(sed -n 's/^xgboost/&-cpu/p' .venv-lowest/pins)
-	cd .venv-lowest/tree && ../bin/pytest -n auto --dist loadfile $(TESTS)
+	.venv-lowest/bin/pytest -n auto --dist loadfile $(TESTS)
 
 # ONLY="audit watch" picks jobs. REDAN_DATA names the folder of public data.
-bench: .venv/test .venv/kernels
+bench: .venv/test
 	$(BIN)/python benchmarks/everything.py $(ONLY)
 
 $(BIN)/python:
@@ -38,12 +37,6 @@ $(BIN)/python:
 
 .venv/core: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
-	touch $@
-
-# Numba does not notice a change to a kernel that a kernel in another file calls.
-LINKED := $(addprefix src/redan/,search/boxes/*.py defenses/guard/*.py faults/engines/*.py scan/features.py scan/records.py)
-.venv/kernels: $(wildcard $(LINKED)) | $(BIN)/python
-	find $(sort $(dir $(subst /engines/,/,$?))) -name '*.nb[ic]' -delete
 	touch $@
 
 # PyTorch goes first, so that no other package picks its version.

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
@@ -90,9 +90,10 @@ def say(*lines: str) -> None:
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
     """Show progress on standard error: a bar on a terminal, a line a stage elsewhere."""
-    from numba.core import event
     from rich import progress as bars
     from rich.console import Console
+
+    from redan.core import jit
 
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     columns = (
@@ -115,18 +116,8 @@ def progress_bar() -> Iterator[Progress]:
                 console.print(f"{printable(stage)}...")
         display.update(tasks[stage], completed=done, total=total or None, visible=True)
 
-    class Compiling(event.Listener):
-        told = False
-
-        def on_start(self, _: Any) -> None:
-            if not self.told:
-                self.told = True
-                console.print("Compiling for this machine. The compiled code is kept for later runs.")
-
-        def on_end(self, _: Any) -> None:
-            pass
-
-    with event.install_listener("numba:compile", Compiling()):
+    compiling = "Compiling for this machine. The compiled code is kept for later runs."
+    with jit.on_compile(lambda: console.print(compiling)):
         try:
             if shown:
                 display.start()

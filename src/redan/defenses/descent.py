@@ -7,12 +7,13 @@ Nothing here is a proof: the model that comes out is audited like any other.
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
+
+from redan.core import jit
 
 F = np.float32
-kernel = njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
+kernel = jit.kernel(fastmath=True, ieee_division=True)
 # For kernels that allocate nothing: counting references to their many arrays would cost as much as the work.
-inner = njit(cache=True, nogil=True, fastmath=True, error_model="numpy", _nrt=False)
+inner = jit.kernel(fastmath=True, ieee_division=True, allocates=False)
 HALVINGS = 7
 # Steps between two rankings of each piece's best additions.
 RANKED_EVERY = 8
@@ -172,7 +173,7 @@ def _attack(weights: Any, attacker: Attacker, s: Scratch, count: int, strength: 
     return edits
 
 
-@njit(inline="always")
+@jit.inlined
 def _bought(gain: float, price: float, low: float, high: float, share: float) -> Any:
     return F(1) if gain > high * price else (share if gain > low * price else F(0))
 

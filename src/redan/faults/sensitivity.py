@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numba import njit
 
+from redan.core import jit
 from redan.core.arrays import Floats, Ints
 from redan.faults.engines.base import Pass
 from redan.faults.engines.markov import CLASSES, LANES, Markov, posterior, sweep
@@ -67,7 +67,7 @@ def sensitivity(subject: Subject, flips: Sequence[dict[str, Any]], seed: int) ->
     return found
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _shifts(model: Any, counts: Ints, emissions: bool, factors: Floats, total: Floats) -> None:
     starts, symbols, start, ones, moves, emitted = model
     states, back = len(start), moves.T.copy()

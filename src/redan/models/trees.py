@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numba import njit
 
-from redan.core import limits
+from redan.core import jit, limits
 from redan.core.arrays import Bools, Floats, Ints
 from redan.models.forms import DOUBLE, Forest
 
@@ -218,7 +217,7 @@ class Nodes:
         )
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _sort(roots: Ints, left: Ints, right: Ints, order: Ints, sizes: Ints) -> bool:
     """Write each tree's nodes to `order` in reverse post-order. False on a cycle or a node of two trees."""
     owner = np.full(len(left), -1)

@@ -8,8 +8,8 @@ import copy
 from typing import Self
 
 import numpy as np
-from numba import njit
 
+from redan.core import jit
 from redan.core.arrays import Floats, Ints
 from redan.scan.records import AMOUNTS, Proto, Records, Service, State
 
@@ -127,7 +127,7 @@ def _entries(size: int, old: Records | None = None) -> Records:
     return table
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def mixed(key: int, value: int) -> int:
     """A hash of two integers (SplitMix64's finaliser)."""
     x = (np.uint64(key) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(value)
@@ -136,7 +136,7 @@ def mixed(key: int, value: int) -> int:
     return np.int64(x ^ (x >> np.uint64(31)))  # type: ignore[return-value]
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _rechain(table: Records) -> None:
     for at in range(len(table)):
         if table[at]["counts"][_LONGEST]:
@@ -144,7 +144,7 @@ def _rechain(table: Records) -> None:
             table[at]["next"], chain["head"] = chain["head"], at
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _claim(table: Records, key: int, marks: Ints, used: int) -> int:
     """The key's entry, made if there is none."""
     chain = table[key & (len(table) - 1)]
@@ -158,7 +158,7 @@ def _claim(table: Records, key: int, marks: Ints, used: int) -> int:
     return at
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _release(table: Records, at: int, marks: Ints, used: int) -> None:
     chain = table[table[at]["key"] & (len(table) - 1)]
     before = chain["head"]
@@ -172,12 +172,12 @@ def _release(table: Records, at: int, marks: Ints, used: int) -> None:
     table[marks[used]]["free"] = at
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _weight(count: int) -> int:
     return int(count * np.log2(count) * _FIXED) if count > 1 else 0
 
 
-@njit(cache=True, nogil=True, inline="always")
+@jit.kernel(inline=True)
 def _count(
     item: np.void, window: int, sign: int, gap: int, sources: Records, keys: Records, totals: Ints
 ) -> None:
@@ -201,7 +201,7 @@ def _count(
         totals[source, base + _MEANS + at] += sign * item["amounts"][at]
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _push(
     records: Records,
     start: int,
@@ -273,7 +273,7 @@ def _push(
     return len(records)
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _describe(record: np.void, gap: int, row: Floats) -> None:
     sent, received = np.float64(record["orig_ip_bytes"]), np.float64(record["resp_ip_bytes"])
     row[0], row[1] = record["duration"], record["missed_bytes"]
@@ -291,7 +291,7 @@ def _describe(record: np.void, gap: int, row: Floats) -> None:
     row[37 + (record["port"] >= 1024) + (record["port"] >= 49152)] = 1
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _summarise(totals: Ints, row: Floats) -> None:
     for base in range(0, 110, 22):
         out, flows = 44 + base, totals[base]

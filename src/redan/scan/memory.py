@@ -11,8 +11,8 @@ from enum import IntEnum
 from typing import Self
 
 import numpy as np
-from numba import njit
 
+from redan.core import jit
 from redan.core.arrays import Floats, Ints
 from redan.scan.features import copied, mixed, twice
 from redan.scan.records import Proto, Records, State, history_bits
@@ -127,7 +127,7 @@ def _doubled(table: Records) -> Records:
     return larger
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def outcome(record: np.void) -> int:
     """What a record says about its first contact: one of the codes above."""
     history, tcp = record["history"], record["proto"] == _TCP
@@ -149,7 +149,7 @@ def outcome(record: np.void) -> int:
     return ECHO if history & _SYN_ACK else DOUBTFUL if history & _ACK else FAILURE
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _entry(table: Records, key: int, marks: Ints, made: int) -> np.void:
     """The key's entry. A new one has a count of 0, and ends now unless the caller gives it longer."""
     bucket, now = table[key & (len(table) - 1)], marks[_CLOCK] / 1e6
@@ -171,7 +171,7 @@ def _entry(table: Records, key: int, marks: Ints, made: int) -> np.void:
     return entry
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _is_first(contacts: Records, key: int, seconds: float, marks: Ints) -> bool:
     """Whether the contact is new. It is remembered from now on for at least this long."""
     contact = _entry(contacts, key, marks, _CONTACTS)
@@ -180,7 +180,7 @@ def _is_first(contacts: Records, key: int, seconds: float, marks: Ints) -> bool:
     return contact["count"] == 1
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _judge(
     records: Records,
     scores: Floats,
@@ -213,7 +213,7 @@ def _judge(
     return len(records)
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _weigh(
     record: np.void,
     verdict: np.void,

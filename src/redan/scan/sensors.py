@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-from numba import njit
 from numpy.typing import NDArray
 
+from redan.core import jit
 from redan.core.arrays import Bools, Floats, Ints
 from redan.core.errors import InputError, listing
 from redan.data import roles
@@ -243,7 +243,7 @@ def _ipv6(text: str) -> bytes:
         return b""
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _dotted(text: NDArray[np.uint8], ends: Ints) -> Ints:
     """The IPv4 addresses that are written end to end in `text`; -1 for a cell that is something else."""
     values = np.empty(len(ends), np.int64)

@@ -7,9 +7,8 @@ bits than the whole, so a vectorised pass over the folds rules out nearly every 
 from typing import Any
 
 import numpy as np
-from numba import njit
-from numba.extending import intrinsic
 
+from redan.core import jit
 from redan.stateful.sketch import FLOW, WORDS
 
 # What became of a row. EXCUSED rows passed near a flagged one: they vouch for no other, or a walk could
@@ -31,46 +30,39 @@ _BLOCK = 64
 _ONE_STEP, _NOWHERE = -1, -2
 
 
-@intrinsic
-def _bits(context: Any, word: Any) -> Any:
-    from numba import int64
-
-    return int64(word), lambda context, builder, signature, values: builder.ctpop(values[0])
-
-
-@njit(cache=True, nogil=True, inline="always")
+@jit.kernel(inline=True)
 def _lowest(word: Any) -> tuple[int, Any]:
     """The place of the lowest bit that is set, and the word without it."""
     below = word - np.uint64(1)
-    return _bits(word ^ below) - 1, word & below
+    return jit.popcount(word ^ below) - 1, word & below
 
 
-@njit(cache=True, nogil=True, inline="always")
+@jit.kernel(inline=True)
 def _fold(code: Any) -> tuple[Any, Any]:
     return code[0] ^ code[2] ^ code[4] ^ code[6], code[1] ^ code[3] ^ code[5] ^ code[7]
 
 
-@njit(cache=True, nogil=True, inline="always")
+@jit.kernel(inline=True)
 def _at_least(folds: Any, slot: Any, folded: tuple[Any, Any]) -> int:
-    return _bits(folds[0, slot] ^ folded[0]) + _bits(folds[1, slot] ^ folded[1])
+    return jit.popcount(folds[0, slot] ^ folded[0]) + jit.popcount(folds[1, slot] ^ folded[1])
 
 
-@njit(cache=True, nogil=True, inline="always")
+@jit.kernel(inline=True)
 def _apart(a: Any, b: Any) -> int:
     edits = 0
     for word in range(WORDS):
-        edits += _bits(a[word] ^ b[word])
+        edits += jit.popcount(a[word] ^ b[word])
     return edits
 
 
-@njit(cache=True, nogil=True, inline="always")
+@jit.kernel(inline=True)
 def _reaches(edits: int, size: int, other: int, near: int, far: int) -> bool:
     """`far` is in half edits: those beyond the row's growth are half removals and half additions."""
     cost = min(2 * edits + REMOVAL * max(edits - size + other, 0), 4 * edits)
     return ((edits <= near) & (other != _NOWHERE)) | ((other >= 0) & (cost <= far))
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def put(held: Any, folds: Any, sizes: Any, slot: int, records: Any, row: int) -> None:
     held[slot] = records[row]
     folds[0, slot], folds[1, slot] = _fold(records[row].code)
@@ -80,7 +72,7 @@ def put(held: Any, folds: Any, sizes: Any, slot: int, records: Any, row: int) ->
         sizes[slot] = _ONE_STEP if records[row].kind == SUSPECTED else records[row].size
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def scale_of(records: Any, row: int, passed: Any, passes: int, flagged: Any, flags: int) -> float:
     """How many edits make a row another. The traffic tells where all rows share most of their cells."""
     size, count, total = records[row].size, passes + flags, 0
@@ -92,7 +84,7 @@ def scale_of(records: Any, row: int, passed: Any, passes: int, flagged: Any, fla
     return min(size, (count * total / max(taken, 1) + SAMPLE * size) / (count + SAMPLE))
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def nearest_flagged(
     held: Any, folds: Any, sizes: Any, count: int, records: Any, row: int, scale: float, reach: float
 ) -> tuple[int, int]:
@@ -118,7 +110,7 @@ def nearest_flagged(
     return (best if slot >= 0 else -1), slot
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def among(
     held: Any, folds: Any, count: int, records: Any, row: int, kind: int, most: int, enough: int, own: bool
 ) -> bool:

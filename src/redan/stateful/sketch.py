@@ -10,9 +10,9 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import njit
 from scipy import sparse
 
+from redan.core import jit
 from redan.core.arrays import BLOCK_CELLS, Matrix, blocks, to_csr
 
 WORDS = 8
@@ -66,7 +66,7 @@ class Sketcher:
         return records
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _dense_cells(X: Any) -> tuple[Any, Any]:
     """The column and value of each cell that is not 0, and where each row's begin."""
     cells, starts, count = np.empty((X.size, 2)), np.zeros(len(X) + 1, np.int64), 0
@@ -77,7 +77,7 @@ def _dense_cells(X: Any) -> tuple[Any, Any]:
     return cells, starts
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _sparse_cells(values: Any, columns: Any, bounds: Any) -> tuple[Any, Any]:
     cells, starts, count = np.empty((len(values), 2)), np.zeros(len(bounds), np.int64), 0
     for row in range(len(bounds) - 1):
@@ -87,7 +87,7 @@ def _sparse_cells(values: Any, columns: Any, bounds: Any) -> tuple[Any, Any]:
     return cells, starts
 
 
-@njit(cache=True, nogil=True, inline="always")
+@jit.kernel(inline=True)
 def _append(cells: Any, count: int, column: int, value: float) -> int:
     if value != 0:
         # NaN has many bit patterns, and a row must have one key.
@@ -96,7 +96,7 @@ def _append(cells: Any, count: int, column: int, value: float) -> int:
     return count
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _encode(cells: Any, starts: Any, places: Any, salt: int, records: Any) -> None:
     for row in range(len(records)):
         code, size, numbers = records[row].code, 0, 0
@@ -118,12 +118,12 @@ def _encode(cells: Any, starts: Any, places: Any, salt: int, records: Any) -> No
             records[row].numbers = FLOW if 4 * numbers >= starts[row + 1] - starts[row] else SOME
 
 
-@njit(cache=True, nogil=True, inline="always")
+@jit.kernel(inline=True)
 def _toggle(code: Any, bit: int) -> None:
     code[bit >> 6] ^= np.uint64(1) << np.uint64(bit & 63)
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _scatter(salt: int, column: int, token: int) -> int:
     """The bit of one of a column's tokens, by SplitMix64's mixing."""
     z = np.uint64(salt) + np.uint64(128 * column + 64 + token) * np.uint64(0x9E3779B97F4A7C15)

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numba import njit
 
+from redan.core import jit
 from redan.core.arrays import Floats, Ints, Matrix
 from redan.faults.engines.base import Changes, Effects, Pass, Stakes, Tensor, shared
 from redan.models.forms import Chain, Hmm
@@ -90,7 +90,7 @@ class Markov:
         return {"state": state} | ({self.column: column} if column >= 0 else {})
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def posterior(symbols: Ints, start: Any, moves: Floats, emitted: Floats) -> tuple[Floats, Floats, Floats]:
     """Emissions rescaled to make the sequence's likelihood 1; each step's states; the expected moves."""
     steps, states = len(symbols), len(start)
@@ -120,7 +120,7 @@ def posterior(symbols: Ints, start: Any, moves: Floats, emitted: Floats) -> tupl
     return scaled, alpha, taken
 
 
-@njit(cache=True, nogil=True, fastmath={"contract"})
+@jit.kernel(fastmath={"contract"})
 def sweep(first: Any, moves: Floats, scaled: Floats, state: int, own: Floats, seen: Floats) -> Floats:
     """The forward pass in every lane, each with its `own` moves out of `state`, and then a factor for it.
 
@@ -153,7 +153,7 @@ def sweep(first: Any, moves: Floats, scaled: Floats, state: int, own: Floats, se
     return held
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _transitions(model: Any, rows: Any, log_c: Floats, log_r: Floats, turned: Ints) -> None:
     starts, symbols, start, _, moves, emitted = model
     bars, rises, worth = rows
@@ -188,7 +188,7 @@ def _transitions(model: Any, rows: Any, log_c: Floats, log_r: Floats, turned: In
                     turned[state, to, bit] += worth[row] * ((np.log(ratio[lane]) > bar) == rises[row])
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _emissions(model: Any, rows: Any, flips: Any, common: Ints, turned: Ints) -> None:
     """`common` is each group's effect as if no row had the flipped symbol, and `turned` corrects that."""
     starts, symbols, start, ones, moves, emitted = model

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numba import njit
 
+from redan.core import jit
 from redan.core.arrays import Floats, Ints
 from redan.faults.engines.base import Changes, Effects, Pass, Stakes, Tensor, shared
 from redan.faults.engines.sums import Cells
@@ -144,7 +144,7 @@ def _slope(layer: Layer, z: Floats) -> Any:
     return 1 - h * h if layer.activation == "tanh" else h * (1 - h)
 
 
-@njit(cache=True, nogil=True, inline="always")
+@jit.kernel(inline=True)
 def _activate(z: float, kind: int, leak: float) -> float:
     if kind <= 1:
         return z if kind == 0 else max(z, leak * z)
@@ -152,7 +152,7 @@ def _activate(z: float, kind: int, leak: float) -> float:
 
 
 # Reordering a sum changes only its rounding, and lets it use vector instructions.
-@njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
+@jit.kernel(fastmath={"reassoc", "contract"})
 def _margin(work: Floats, tail: Floats, sizes: Ints, kinds: Ints, leaks: Floats) -> float:
     """Finish a row whose sums in the next layer stand in `work[0]`."""
     start = 0
@@ -174,7 +174,7 @@ def _margin(work: Floats, tail: Floats, sizes: Ints, kinds: Ints, leaks: Floats)
     return work[len(sizes) % 2, 0]
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _hidden(
     inputs: Any,
     step: Floats,

@@ -5,9 +5,9 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numba import njit
 from scipy import sparse
 
+from redan.core import jit
 from redan.core.arrays import Floats, Ints, Matrix, to_csr
 from redan.faults.engines.base import Changes, Effects, Pass, Stakes, Tensor
 
@@ -79,7 +79,7 @@ class Sums:
         return {self.column: column} | ({"piece": piece} if len(self.bias) > 1 else {})
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _packed(matrix: Floats) -> tuple[Ints, Ints, Floats]:
     starts, count = np.zeros(len(matrix) + 1, np.int64), 0
     columns, cells = np.empty(matrix.size + 1, np.int32), np.empty(matrix.size + 1)
@@ -91,7 +91,7 @@ def _packed(matrix: Floats) -> tuple[Ints, Ints, Floats]:
     return starts, columns[:count], cells[:count]
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _largest(starts: Ints, cells: Floats) -> Floats:
     largest = np.zeros(len(starts) - 1)
     for row in range(len(largest)):
@@ -100,7 +100,7 @@ def _largest(starts: Ints, cells: Floats) -> Floats:
     return largest
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _turn_sparse(matrix: Any, rows: Any, step: Floats, reach: Floats, turned: Ints, gradient: Floats) -> None:
     starts, columns, cells = matrix
     largest, gap, worth, pull = rows
@@ -116,7 +116,7 @@ def _turn_sparse(matrix: Any, rows: Any, step: Floats, reach: Floats, turned: In
                     )
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _turn_dense(
     cells: Floats, rows: Any, step: Floats, reach: Floats, turned: Ints, gradient: Floats
 ) -> None:

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numba import njit
 from scipy import sparse
 
-from redan.core import limits
+from redan.core import jit, limits
 from redan.core.arrays import Floats, Ints, Matrix, take_columns, to_dense
 from redan.faults.engines.base import Changes, Effects, Pass, Stakes, Tensor, shared
 from redan.faults.engines.sums import Cells
@@ -122,20 +121,20 @@ def _paired(columns: Ints, values: Floats) -> Any:
     return np.column_stack([columns, values]).astype(np.float64).view(np.complex128)[:, 0]
 
 
-@njit(cache=True, nogil=True, inline="always")
+@jit.kernel(inline=True)
 def _child(rows: Floats, row: int, node: int, table: Ints, cuts: Floats) -> int:
     cell = rows[row, table[node, 0]]
     return table[node, 2 + (cell > cuts[table[node, 1]]) + 2 * (cell != cell)]
 
 
-@njit(cache=True, nogil=True, inline="always")
+@jit.kernel(inline=True)
 def _leaf(rows: Floats, row: int, node: int, table: Ints, cuts: Floats) -> int:
     while table[node, 0] >= 0:
         node = _child(rows, row, node, table, cuts)
     return table[node, 1]
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _reach(rows: Floats, roots: Ints, trees: Ints, table: Ints, cuts: Floats, reached: Ints) -> None:
     """Write the leaves of `trees` to `reached`. Rows descend side by side, so that none waits for memory."""
     walking, nodes = np.empty(128, np.int64), np.empty(128, np.int64)
@@ -156,7 +155,7 @@ def _reach(rows: Floats, roots: Ints, trees: Ints, table: Ints, cuts: Floats, re
                 count = left
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _divert(
     rows: Floats,
     trees: Any,

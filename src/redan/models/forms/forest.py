@@ -5,8 +5,8 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-from numba import njit
 
+from redan.core import jit
 from redan.core.arrays import Bools, Floats, Ints, Matrix, blocks, take_columns, to_dense
 from redan.models.forms.link import DOUBLE
 
@@ -105,7 +105,7 @@ class Forest:
         )
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _span(feature: Ints, left: Ints, right: Ints, value: Floats) -> tuple[Floats, Floats]:
     low, high = value.copy(), value.copy()
     for node in range(len(feature) - 1, -1, -1):
@@ -115,7 +115,7 @@ def _span(feature: Ints, left: Ints, right: Ints, value: Floats) -> tuple[Floats
     return low, high
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _add_leaves(
     rows: Floats,
     roots: Ints,

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-from numba import njit
 
+from redan.core import jit
 from redan.core.arrays import Floats, Ints, Matrix, blocks, moved_columns, stored, take_columns, to_csr
 from redan.models.forms.link import DOUBLE
 
@@ -93,7 +93,7 @@ class Hmm:
         return replace(self, columns=moved_columns(self.columns, source), width=width)
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _forward(first: Ints, symbols: Ints, start: Floats, into: Floats, emitted: Floats) -> Floats:
     """The forward algorithm, rescaled only as often as the float's range needs. Matrices are transposed."""
     states, result = len(start), np.zeros(len(first) - 1)

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from functools import cache, partial
 
 import numpy as np
-from numba import njit
 
+from redan.core import jit
 from redan.core.arrays import Bools, Floats, Ints
 from redan.rules.edits import Proposals
 from redan.rules.threat import Threat
@@ -155,7 +155,7 @@ class Moves:
         return np.append(pool, self.count)[sets], costs, rest
 
 
-@njit(cache=True, nogil=True)
+@jit.kernel
 def _cheapest(price: Floats, add: bool, below: float, most: int) -> tuple[Ints, Floats, float]:
     # A set is an earlier set plus a last move. Replacing that move by the next, or adding the next,
     # reaches every set exactly once and never lowers the cost, because prices are sorted.

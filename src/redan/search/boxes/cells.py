@@ -3,7 +3,8 @@
 from typing import Any, TypeAlias
 
 import numpy as np
-from numba import njit
+
+from redan.core import jit
 
 # A structured array, and one element of it, which Numba passes by reference.
 Records: TypeAlias = Any
@@ -14,13 +15,9 @@ HUGE = np.finfo(np.float64).max
 TINY = 5e-324
 
 # Kernels allocate nothing, so they go without reference counts, which would cost more than their work.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
-entry = njit(cache=True, **_OPTIONS)
-# Only other kernels may call these: leaving out the Python wrapper halves the time to compile.
-kernel = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
-# Numba optimises a kernel's callees afresh with it. One that is called from a single place, and calls
-# large ones itself, is therefore quicker to compile as part of its caller.
-part = njit(inline="always", **_OPTIONS)
+entry = jit.kernel(ieee_division=True, allocates=False)
+kernel = jit.helper(ieee_division=True, allocates=False)
+part = jit.inlined
 
 
 def record(floats: str = "", ints: str = "", bools: str = "") -> np.dtype[Any]:

@@ -10,13 +10,10 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numba import njit
-from numba.extending import overload
-from numba.typed import List
 
+from redan.core import jit
 from redan.core.arrays import Floats, Ints, Matrix
 from redan.models.forms import Blend, Dense, Linear
-from redan.search.flips.engine import solver
 from redan.search.flips.hooks import OPTIONS, Moves, Plugin, Walk, begin, floor, implement, inner, margin
 from redan.search.flips.points import afford
 
@@ -26,10 +23,7 @@ BEGIN, MARGIN, FLOOR = range(3)
 # A link is sampled in this many cells. The line under it loses one cell's worth.
 CELLS = 64
 # Lists of members need the reference counts that other kernels do without.
-COUNTED = OPTIONS | {"_nrt": True}
-solve = solver(
-    "blend", "forest", "dense", "linear", "first_layer", "kernel", "neighbours", "points", options=COUNTED
-)
+COUNTED = OPTIONS | {"allocates": True}
 
 
 @dataclass(frozen=True)
@@ -124,7 +118,7 @@ def build(form: Leaning, moves: Moves, builders: Mapping[type, Callable[[Any, Mo
         scratch = *np.zeros((3, form.width)), np.zeros(CELLS + 1)
         return BlendState(tuple(groups.values()), Sum(*fixed, *scratch))  # type: ignore[arg-type]
 
-    return Plugin(solve, state, form.slack, max(each.work for each in plugins))
+    return Plugin(state, form.slack, max(each.work for each in plugins), allocates=True)
 
 
 def _plain(form: Any) -> Any:
@@ -135,14 +129,14 @@ def _plain(form: Any) -> Any:
 
 
 # A list's own methods would be compiled anew in every process.
-@njit(cache=True)
+@jit.kernel
 def _listed(member: Any) -> Any:
-    members = List()
+    members = jit.TypedList()
     members.append(member)
     return members
 
 
-@njit(cache=True)
+@jit.kernel
 def _append(members: Any, member: Any) -> None:
     members.append(member)
 
@@ -152,7 +146,7 @@ def _visit(groups: Any, task: int, at: int, parts: Sum, walk: Walk, depth: int, 
     raise NotImplementedError
 
 
-@overload(_visit, jit_options=COUNTED, strict=False)
+@jit.overload(_visit, **COUNTED)
 def _visit_groups(groups: Any, *_: Any) -> Any:
     def none(groups: Any, task: int, at: int, parts: Sum, walk: Walk, depth: int, room: float) -> float:
         return 0.0

@@ -15,7 +15,6 @@ import numpy as np
 
 from redan.core.arrays import Floats, Ints
 from redan.models.forms import Dense, Layer
-from redan.search.flips.engine import solver
 from redan.search.flips.first_layer import (
     FirstLayer,
     add_scaled,
@@ -34,7 +33,6 @@ WORK = 1e8
 TANH = -1.0
 # Half the largest second derivative of tanh, rounded up.
 CURVE = 0.385
-solve = solver("dense", "first_layer")
 
 
 class DenseState(NamedTuple):
@@ -114,7 +112,7 @@ def build(form: Dense, moves: Moves) -> Plugin:
         fixed = units, leak, start, weights, bias, bending, steepest, length
         return DenseState(fresh(first), *fixed, sums, slope, gradient, *scratch)
 
-    return Plugin(solve, state, form.slack, WORK)
+    return Plugin(state, form.slack, WORK)
 
 
 @inner

@@ -1,13 +1,10 @@
 """The search of a batch of rows: a greedy evasion, then passes of rising cost until one meets it."""
 
-import hashlib
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
 
+from redan.core import jit
 from redan.core.arrays import Bools, Floats, Ints
 from redan.search.flips.branch import SAME, Stack, exhaust, just_below, keep
 from redan.search.flips.greedy import greedy
@@ -38,24 +35,6 @@ class Batch(NamedTuple):
     margin: Floats
 
 
-def solver(*modules: str, options: dict[str, Any] = OPTIONS) -> Callable[..., None]:
-    """The compiled search for the form whose kernels are in these files of this package."""
-    shared = ("hooks", "ties", "greedy", "branch", "engine")
-    sources = (Path(__file__).with_name(f"{name}.py").read_bytes() for name in (*shared, *modules))
-    # Numba notices changes only to this file and to what the closure holds, so it holds the others' digest.
-    stamp = int.from_bytes(hashlib.sha256(b"".join(sources)).digest()[:4])
-
-    def solve(
-        state: Any, walk: Walk, moves: Moves, ties: Ties, stack: Stack, batch: Batch, unit: float, work: float
-    ) -> int:
-        _solve_rows(state, walk, moves, ties, stack, batch, unit, work)
-        return stamp
-
-    solve.__qualname__ = f"solve_{modules[0]}"
-    return njit(cache=True, nogil=True, **options)(solve)
-
-
-@inlined
 def _solve_rows(
     state: Any, walk: Walk, moves: Moves, ties: Ties, stack: Stack, batch: Batch, unit: float, work: float
 ) -> None:
@@ -85,6 +64,10 @@ def _solve_rows(
             walk.x[stack.best[k]] = 0.0
         for k in range(first, end):
             walk.x[batch.column[k]], walk.open[batch.column[k]] = 0.0, moves.add[batch.column[k]]
+
+
+solve_rows = jit.kernel(_solve_rows, **OPTIONS)
+solve_rows_allocating = jit.kernel(_solve_rows, **OPTIONS | {"allocates": True})
 
 
 @inlined

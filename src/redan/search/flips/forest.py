@@ -12,11 +12,9 @@ import numpy as np
 
 from redan.core.arrays import Bools, Floats, Ints
 from redan.models.forms import Forest
-from redan.search.flips.engine import solver
 from redan.search.flips.hooks import Moves, Plugin, Walk, implement, inner
 
 WORK = 1e9
-solve = solver("forest")
 
 
 class ForestState(NamedTuple):
@@ -91,7 +89,7 @@ def build(form: Forest, moves: Moves) -> Plugin:
             np.zeros(width + 1),
         )
 
-    return Plugin(solve, state, form.slack, WORK)
+    return Plugin(state, form.slack, WORK)
 
 
 def _apart(form: Forest) -> bool:

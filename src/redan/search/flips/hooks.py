@@ -4,23 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from numba import njit
-from numba.extending import overload, register_jitable
-
+from redan.core import jit
 from redan.core.arrays import Bools, Floats, Ints, Matrix
 
 # Sums may be reordered and fused, which the slack allows for. Infinities and NaN keep their meaning.
 # Kernels allocate nothing, so they do without reference counts, which threads would contend for.
-OPTIONS = {
-    "error_model": "numpy",
-    "fastmath": {"reassoc", "contract"},
-    "no_cfunc_wrapper": True,
-    "_nrt": False,
-}
-# For functions that only other kernels call. They are cached as part of their caller.
-inner = register_jitable(**OPTIONS)
-# For those with one caller. Every level of calls has all below it optimised again, which takes seconds.
-inlined = njit(inline="always")
+OPTIONS = jit.Options(fastmath={"reassoc", "contract"}, ieee_division=True, allocates=False)
+inner = jit.jitable(**OPTIONS)
+inlined = jit.inlined
 
 # As `room`, asks `floor` for its best guess at what each single edit gains. A guess need not be sound.
 GUESS = -1.0
@@ -59,14 +50,14 @@ class Walk(NamedTuple):
 
 @dataclass(frozen=True)
 class Plugin:
-    # From `engine.solver`.
-    solve: Callable[..., Any]
     # A state with scratch arrays of its own, for one thread.
     state: Callable[[], tuple[Any, ...]]
     # How far the library's margin may be from the one that the kernels compute; see `Form.slack`.
     slack: Callable[[Matrix, int], Floats]
     # The steps that one row may take at effort 1.
     work: float
+    # Whether the state holds typed lists, which need reference counts.
+    allocates: bool = False
 
 
 def begin(state: Any, walk: Walk) -> None:
@@ -90,12 +81,5 @@ def floor(state: Any, walk: Walk, depth: int, room: float) -> tuple[float, int]:
 
 def implement(state_class: type, on_begin: Any, on_margin: Any, on_floor: Any) -> None:
     """Make `begin`, `margin` and `floor` call these kernels when they are compiled for `state_class`."""
-
-    def mine(state: Any) -> bool:
-        return getattr(state, "instance_class", None) is state_class
-
-    def when_mine(kernel: Any) -> Callable[..., Any]:
-        return lambda state, *_: getattr(kernel, "py_func", kernel) if mine(state) else None
-
     for hook, kernel in ((begin, on_begin), (margin, on_margin), (floor, on_floor)):
-        overload(hook, jit_options=OPTIONS, strict=False)(when_mine(kernel))
+        jit.implement(hook, state_class, kernel, **OPTIONS)

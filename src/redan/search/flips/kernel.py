@@ -17,7 +17,6 @@ from scipy import sparse
 
 from redan.core.arrays import Floats
 from redan.models.forms import Kernel
-from redan.search.flips.engine import solver
 from redan.search.flips.hooks import Moves, Plugin, Walk, implement, inner
 from redan.search.flips.points import (
     Effects,
@@ -36,7 +35,6 @@ WORK = 4e8
 EXP, TANH = -1, -2
 # With more free columns than this, pairs are bounded point by point too.
 MOST_PAIRED = 1024
-solve = solver("kernel", "points")
 
 
 class KernelState(NamedTuple):
@@ -84,7 +82,7 @@ def build(form: Kernel, moves: Moves) -> Plugin:
         scratch = np.zeros(len(form.dual) + 1), np.zeros(free), np.zeros((side, side)), np.zeros(free + 2)
         return KernelState(*fresh(held, table), *fixed, *scratch)  # type: ignore[arg-type]
 
-    return Plugin(solve, state, form.slack, WORK)
+    return Plugin(state, form.slack, WORK)
 
 
 @inner

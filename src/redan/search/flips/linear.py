@@ -6,7 +6,6 @@ import numpy as np
 
 from redan.core.arrays import Floats, Ints
 from redan.models.forms import Linear
-from redan.search.flips.engine import solver
 from redan.search.flips.first_layer import (
     FirstLayer,
     first_layer,
@@ -21,7 +20,6 @@ from redan.search.flips.hooks import Moves, Plugin, Walk, implement, inner
 
 WORK = 1e8
 MOST_RANKS = 16
-solve = solver("linear", "first_layer")
 
 
 class LinearState(NamedTuple):
@@ -53,7 +51,7 @@ def build(form: Linear, moves: Moves) -> Plugin:
         scratch = np.zeros(len(tail)), np.zeros((MOST_RANKS + 1, len(tail)))
         return LinearState(fresh(first), helpful[order], group_end, tail, usual, *scratch)
 
-    return Plugin(solve, state, form.slack, WORK)
+    return Plugin(state, form.slack, WORK)
 
 
 @inner

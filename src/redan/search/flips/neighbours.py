@@ -14,7 +14,6 @@ import numpy as np
 
 from redan.core.arrays import Bools, Floats, Ints, Matrix
 from redan.models.forms import Neighbours
-from redan.search.flips.engine import solver
 from redan.search.flips.hooks import Moves, Plugin, Walk, implement, inner
 from redan.search.flips.points import (
     Effects,
@@ -35,7 +34,6 @@ WORK = 4e8
 RIVALS = 8
 # Progress is counted in units that dwarf any likeness.
 UNIT = 1e30
-solve = solver("neighbours", "points")
 
 
 @dataclass(frozen=True)
@@ -99,7 +97,7 @@ def build(form: Race, moves: Moves) -> Plugin:
             np.zeros(kept, np.int64),
         )
 
-    return Plugin(solve, state, form.slack, WORK)
+    return Plugin(state, form.slack, WORK)
 
 
 @inner

@@ -13,7 +13,7 @@ from redan.models.forms import Dense, Forest, Kernel, Linear, Lowered
 from redan.rules.edits import Proposals, apply
 from redan.search.flips import blend, dense, forest, kernel, linear, neighbours
 from redan.search.flips.branch import new_stack
-from redan.search.flips.engine import BEYOND, Batch
+from redan.search.flips.engine import BEYOND, Batch, solve_rows, solve_rows_allocating
 from redan.search.flips.hooks import Moves, Plugin, Walk
 from redan.search.flips.missing import Variants, variants
 from redan.search.flips.ties import Inequalities
@@ -142,7 +142,8 @@ class FlipSearch:
             np.zeros(1, np.int64),
         )
         stack, work = new_stack(width, most_edits), float(plugin.work * self.problem.effort)
-        plugin.solve(plugin.state(), walk, moves, self.ties, stack, batch, _unit(prices), work)
+        solve = solve_rows_allocating if plugin.allocates else solve_rows
+        solve(plugin.state(), walk, moves, self.ties, stack, batch, _unit(prices), work)
 
         found = np.flatnonzero(batch.size >= 0)
         owner, place = np.nonzero(np.arange(most_edits) < batch.size[found, None])

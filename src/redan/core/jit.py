@@ -1,0 +1,177 @@
+"""Just-in-time compilation: Redan's only Numba decorators, and its only use of Numba's private names.
+
+- `kernel`: Python calls it. It releases the GIL, and is cached on disk under `jit_key.digest`.
+- `helper`: only compiled code calls it. It is cached as part of each kernel that reaches it.
+- `jitable`: a helper that stays a plain function when Python calls it.
+- `inlined`: a helper that is pasted into its caller, and takes the caller's options.
+
+Options, as keywords of the first three:
+
+- `fastmath`: True, or the LLVM flags to allow. A bound may use only those that its slack allows for.
+- `ieee_division`: division by zero gives an infinity or NaN, as in NumPy, and raises nothing.
+- `allocates`: False turns reference counts off. They can cost more than a small function's work, and threads
+  contend for them. Such a function cannot make an array, nor return one to Python.
+"""
+
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, TypeAlias, TypedDict, Unpack
+
+import numba
+from numba import extending
+from numba.core import caching, compiler, event, serialize
+from numba.typed import List as TypedList
+
+from redan.core import cache, jit_key
+
+__all__ = [
+    "Compiled",
+    "Options",
+    "TypedList",
+    "helper",
+    "implement",
+    "inlined",
+    "jitable",
+    "kernel",
+    "on_compile",
+    "overload",
+    "popcount",
+]
+
+# A function, or a decorator that makes one. Numba checks the types of arguments when it compiles a call.
+Compiled: TypeAlias = Callable[..., Any]
+# An object of Numba's compiler, which has no type annotations.
+_NumbaObject: TypeAlias = Any
+
+
+class Options(TypedDict, total=False):
+    """How a function is compiled. The module's docstring explains each option."""
+
+    fastmath: bool | set[str]
+    ieee_division: bool
+    allocates: bool
+
+
+def _numba_options(options: Options) -> dict[str, object]:
+    # Each is always given. Left out, it is inherited from whichever caller happens to be compiled first.
+    return {
+        "fastmath": options.get("fastmath", False),
+        "error_model": "numpy" if options.get("ieee_division", False) else "python",
+        "_nrt": options.get("allocates", True),
+        "no_cfunc_wrapper": True,
+    }
+
+
+def kernel(function: Compiled | None = None, *, inline: bool = False, **options: Unpack[Options]) -> Compiled:
+    """Compile `function` on its first call with each set of types. `inline` also makes it `inlined`."""
+    if function is None:
+        return partial(kernel, inline=inline, **options)
+    inlining = "always" if inline else "never"
+    dispatcher = numba.njit(nogil=True, inline=inlining, **_numba_options(options))(function)
+    dispatcher._cache = _KernelCache(dispatcher)
+    return dispatcher
+
+
+def helper(function: Compiled | None = None, **options: Unpack[Options]) -> Compiled:
+    """Compile `function` for compiled callers only. Without Python's wrapper, that takes half the time."""
+    if function is None:
+        return partial(helper, **options)
+    return numba.njit(no_cpython_wrapper=True, **_numba_options(options))(function)
+
+
+def jitable(function: Compiled | None = None, **options: Unpack[Options]) -> Compiled:
+    """Let compiled code call `function`, which is returned unchanged."""
+    if function is None:
+        return partial(jitable, **options)
+    jit_key.depend(function, _numba_options(options))
+    return extending.register_jitable(**_numba_options(options))(function)
+
+
+def inlined(function: Compiled) -> Compiled:
+    """Paste `function` into its compiled callers.
+
+    Numba optimises all that a function calls afresh with it. So a function with one caller and large
+    callees compiles seconds sooner when it is inlined.
+    """
+    return numba.njit(inline="always")(function)
+
+
+def overload(generic: Compiled, **options: Unpack[Options]) -> Callable[[Compiled], Compiled]:
+    """Decorate a function that, given the Numba types of a call to `generic`, returns the code to compile."""
+
+    def register(choose: Compiled) -> Compiled:
+        jit_key.depend(generic, choose, _numba_options(options))
+        return extending.overload(generic, jit_options=_numba_options(options), strict=False)(choose)
+
+    return register
+
+
+def implement(generic: Compiled, for_class: type, function: Compiled, **options: Unpack[Options]) -> None:
+    """Compile calls to `generic` as `function` where the first argument is the named tuple `for_class`."""
+
+    def choose(first: _NumbaObject, *_: _NumbaObject) -> Compiled | None:
+        if getattr(first, "instance_class", None) is not for_class:
+            return None
+        return getattr(function, "py_func", function)
+
+    # Tied to the class and not to `generic`, so that one class's key leaves out the others' code.
+    jit_key.depend(for_class, generic, function, _numba_options(options))
+    extending.overload(generic, jit_options=_numba_options(options), strict=False)(choose)
+
+
+def _type_popcount(context: _NumbaObject, word: _NumbaObject) -> tuple[_NumbaObject, Compiled]:
+    return numba.int64(word), lambda context, builder, signature, values: builder.ctpop(values[0])
+
+
+# For compiled code: the number of bits that are set in a 64-bit word.
+popcount: Compiled = extending.intrinsic(_type_popcount)
+jit_key.depend(popcount, _type_popcount)
+
+
+@contextmanager
+def on_compile(notify: Callable[[], None]) -> Iterator[None]:
+    """Within the block, call `notify` when the first compilation starts. A cached kernel starts none."""
+
+    class FirstCompilation(event.Listener):
+        notified = False
+
+        def on_start(self, _: object) -> None:
+            if not self.notified:
+                self.notified = True
+                notify()
+
+        def on_end(self, _: object) -> None:
+            pass
+
+    with event.install_listener("numba:compile", FirstCompilation()):
+        yield
+
+
+class _KernelCache(caching.NullCache):
+    """Takes the place of Numba's cache, which misses changes to other files and races on its index.
+
+    Whatever goes wrong here, such as a private name that a later Numba lacks, the kernel is just compiled.
+    """
+
+    def __init__(self, dispatcher: _NumbaObject) -> None:
+        self._dispatcher = dispatcher
+
+    def _key(self, signature: _NumbaObject) -> str:
+        processor = self._dispatcher.targetctx.codegen().magic_tuple()
+        digest = jit_key.digest(self._dispatcher, signature, processor)
+        return f"{self._dispatcher.__name__}-{digest[:32]}.kernel"
+
+    def load_overload(self, signature: _NumbaObject, context: _NumbaObject) -> _NumbaObject:
+        context.refresh()
+        with suppress(Exception):
+            if entry := cache.load(self._key(signature)):
+                return compiler.CompileResult._rebuild(context, *pickle.loads(entry))
+        return None
+
+    def save_overload(self, signature: _NumbaObject, result: _NumbaObject) -> None:
+        with suppress(Exception):
+            # Such code holds addresses that are valid in this process only.
+            if not result.lifted and not result.library.has_dynamic_globals:
+                cache.store(self._key(signature), serialize.dumps(result._reduce()))
