@@ -11,7 +11,7 @@ from scipy import sparse
 from redan.core.errors import InputError
 from redan.core.threads import thread_count
 from redan.data import Labels, Table, read_table, table_from
-from redan.models.detector import DataFacts, Options
+from redan.models.detector import DataFacts, Options, Precision, Rounds, Unset, Zeros
 
 LabelValues = str | int | Iterable[str | int] | None
 
@@ -25,17 +25,29 @@ def label_texts(values: LabelValues) -> tuple[str, ...]:
 
 
 def model_options(
-    X: Any, labels: Labels, zeros: Literal["missing", "value"] | None, trust_pickle: bool, jobs: int | None
+    X: object,
+    labels: Labels,
+    zeros: Zeros | None = None,
+    trust_pickle: bool = False,
+    jobs: int | None = None,
+    *,
+    threshold: float | None = None,
+    rounds: Rounds | None = None,
+    precision: Precision | None = None,
+    unset: Unset | None = None,
 ) -> Options:
-    if zeros not in (None, "missing", "value"):
-        raise InputError(f"zeros is {zeros!r}. Give 'missing' or 'value'.")
+    """How to open a model for the data `X`, from the keywords that every function on a model takes."""
     return Options(
         malicious=labels.malicious,
         benign=labels.benign,
+        threshold=threshold,
         zeros=zeros,
+        rounds=rounds,
+        precision=precision,
+        unset=unset,
         trust_pickle=trust_pickle,
-        data=DataFacts(container=_container(X)),
         jobs=thread_count(jobs),
+        data=DataFacts(container=_container(X)),
     )
 
 

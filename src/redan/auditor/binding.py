@@ -8,7 +8,7 @@ from redan.core.errors import InputError
 from redan.core.spool import Values
 from redan.data import Table
 from redan.models.detector import Options
-from redan.models.inputs import AlignedModel, bind, open_for
+from redan.models.inputs import AlignedModel, open_readings
 from redan.rules.choose import RulesSource, choose
 from redan.rules.resolve import mentioned, resolve
 from redan.rules.schema import Rules
@@ -19,12 +19,12 @@ def bind_rules(
     model: Any, table: Table, options: Options, given: RulesSource
 ) -> tuple[AlignedModel, Rules, Threat]:
     """As `bind`, keeping too the columns that only the rules read."""
-    detector = open_for(model, table, options)
-    bound = bind(detector, table, options)
+    bound = open_readings(model, table, options)
+    table = bound.full_table
     # A flow preset works from the whole record, whichever of its columns the model reads.
     rules, source = choose(given, table if table.layout else bound.table)
     if (also := mentioned(rules, table) - set(bound.table.names)) or rules.actions:
-        bound = bind(detector, table, options, sorted(also), rules)
+        bound = bound.with_columns(sorted(also), rules)
     return bound, rules, resolve(rules, bound.table, source)
 
 

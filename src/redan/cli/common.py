@@ -31,7 +31,19 @@ Jobs = Annotated[int | None, Option(min=1, metavar="N", help="Threads.  [default
 TrustPickle = Annotated[bool, Option("--trust-pickle", help="Open a pickled model, which can run any code.")]
 Zeros = Annotated[
     Literal["missing", "value"] | None,
-    Option(help="How an XGBoost model reads a zero.  [default: inferred from its splits]"),
+    Option(help="How an XGBoost model reads a zero.  [default: as the model and the data show]"),
+]
+Rounds = Annotated[
+    Literal["best", "all"] | None,
+    Option(help="Whether a booster that records a best round is used up to that round, or whole."),
+]
+Precision = Annotated[
+    Literal["float32", "float64"] | None,
+    Option(help="The type in which your deployed model gets a text file's numbers."),
+]
+Unset = Annotated[
+    Literal["missing", "zero"] | None,
+    Option(help="How your deployed model gets the unset durations and byte counts of a flow log."),
 ]
 IndexBase = Annotated[
     int | None, Option(min=0, max=1, metavar="0|1", help="The first feature index of an svmlight file.")

@@ -2,12 +2,20 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Self
+from math import isfinite
+from numbers import Real
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 
 from redan.core.arrays import Bools, Floats, Matrix
+from redan.core.errors import InputError
 from redan.models.forms import Lowered
+
+Zeros = Literal["missing", "value"]
+Rounds = Literal["best", "all"]
+Precision = Literal["float32", "float64"]
+Unset = Literal["missing", "zero"]
 
 
 class NotLowerable(Exception):
@@ -43,19 +51,28 @@ class Options:
     # The user's threshold. With one, the score need not be the one that the model's `predict` follows.
     threshold: float | None = None
     # Whether XGBoost sees a zero as missing or as a value.
-    zeros: Literal["missing", "value"] | None = None
+    zeros: Zeros | None = None
     # Whether a booster file that records a best round is used up to that round, or whole.
-    rounds: Literal["best", "all"] | None = None
+    rounds: Rounds | None = None
     # The type in which the deployed model gets a file's numbers.
-    precision: Literal["float32", "float64"] | None = None
+    precision: Precision | None = None
     # Whether the deployed model gets a flow file's unset durations and byte counts as missing or as 0.
-    unset: Literal["missing", "zero"] | None = None
+    unset: Unset | None = None
     trust_pickle: bool = False
     # Threads that the model's library may use.
     jobs: int = 1
     # Whether it is opened in order to be signed, and so need not be signed yet though a model key is set.
     allow_unsigned: bool = False
     data: DataFacts = DataFacts()
+
+    def __post_init__(self) -> None:
+        kinds = {"zeros": Zeros, "rounds": Rounds, "precision": Precision, "unset": Unset}
+        for option, kind in kinds.items():
+            value = getattr(self, option)
+            if value is not None and value not in get_args(kind):
+                raise InputError(f"--{option} is {value!r}. Give {' or '.join(map(repr, get_args(kind)))}.")
+        if self.threshold is not None and not (isinstance(self.threshold, Real) and isfinite(self.threshold)):
+            raise InputError(f"--threshold is {self.threshold!r}. Give a finite score.")
 
     def with_data(self, **facts: Any) -> Self:
         """These options, with some of the data's facts replaced."""
@@ -75,6 +92,9 @@ class Ambiguity:
     values: tuple[str, ...]
     # What is not known, as a clause: "whether XGBoost reads a zero as missing".
     question: str
+    # Whether an audit covers the readings even where they give an unedited row different verdicts. It is
+    # refused instead where they are different models, since the owner knows which of them is deployed.
+    coverable: bool = True
 
 
 @dataclass(frozen=True)

@@ -1,114 +1,245 @@
-"""Opening a model for a table: the one way in for every command."""
+"""Opening a model for a table: the one way in for every command.
+
+A model is opened with the user's options and the facts of the table, and its inputs are matched to the
+table's columns. Where an option is left in doubt (an `Ambiguity`), the model is opened once for each
+plausible value. Each result is a *reading* of the model. An audit covers all the readings. Other commands use
+the likeliest one, and are refused if another would give any row a different verdict.
+"""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Literal, Self
 
 import numpy as np
 from scipy import sparse
 
 from redan.core.arrays import Floats, Ints, Matrix, take_columns
+from redan.core.errors import InputError
 from redan.data import Table, align
 from redan.data.formats import svmlight
-from redan.models.detector import Detector, Options
+from redan.models.detector import Ambiguity, Detector, Options
 from redan.models.forms import Lowered
 from redan.models.load import as_detector
 from redan.models.remote import Remote
 from redan.rules.resolve import with_actions
 from redan.rules.schema import Rules
 
+ThresholdOrigin = Literal["given", "model", "assumed", "fpr"]
+
 
 @dataclass(frozen=True)
 class AlignedModel:
-    """A detector that reads this table's columns, in this table's order."""
+    """One reading of a model, as a detector over the columns of `table`."""
 
     detector: Detector
+    # The user's table, cut down to the columns that the model or the rules read.
     table: Table
-    # How the model was opened, and the place in the table of each of its inputs.
+    # How the model was opened.
     options: Options
+    # The column of `table` that each of the model's inputs comes from.
     source: Ints
+    # The same reading over the model's own inputs, and the table with all its columns.
+    unaligned: Detector
+    full_table: Table
+    # The options that are in doubt, and the model's readings under their other values.
+    ambiguities: tuple[Ambiguity, ...] = ()
+    alternatives: tuple["AlignedModel", ...] = ()
 
     @property
     def threshold(self) -> float:
         """The threshold in force: the user's, or else the model's own."""
         return threshold_in_force(self.detector, self.options.threshold)[0]
 
+    @property
+    def readings(self) -> tuple["AlignedModel", ...]:
+        """Every plausible reading, this one first."""
+        return (self, *self.alternatives)
 
-def open_inputs(model: Any, table: Table, options: Options) -> AlignedModel:
-    """Open `model` for `table`, and match their columns."""
-    return bind(*settle_base(model, table, options), options)
+    def with_columns(self, names: Iterable[str], rules: Rules | None = None) -> Self:
+        """The same readings over a table that also has the columns `names`, and the actions of `rules`."""
+        table, source = align(self.full_table, self.unaligned.names, self.unaligned.width, names)
+        if rules is not None:
+            table = with_actions(rules, table)
+        return self._over(table, source)
+
+    def _over(self, table: Table, source: Ints) -> Self:
+        return replace(
+            self,
+            detector=_over_table(self.unaligned, table, source, self.options),
+            table=table,
+            source=source,
+            alternatives=tuple(other._over(table, source) for other in self.alternatives),
+        )
 
 
-def bind(
-    model: Any, table: Table, options: Options, also: Iterable[str] = (), rules: Rules | None = None
-) -> AlignedModel:
-    """Open `model` for `table`, which keeps the model's columns and `also`, and gains the rules' actions."""
-    detector, options = open_for(model, table, options), _options_for(table, options)
-    table, source = align(table, detector.names, detector.width, also)
-    table = table if rules is None else with_actions(rules, table)
-    return AlignedModel(reading_columns(detector, source, table.names), table, options, source)
+def open_inputs(model: object, table: Table, options: Options, also: Iterable[str] = ()) -> AlignedModel:
+    """Open a model to score the rows of `table`. A doubt that changes any row's verdict is refused.
+
+    Args:
+        model: A fitted object, a path, a function or a `Detector`.
+        table: The rows that it is to score.
+        options: The user's choices about how to read the model.
+        also: Columns to keep in the table although the model does not read them.
+    """
+    aligned = open_readings(model, table, options, also)
+    require_agreement(aligned, aligned.ambiguities)
+    return aligned
+
+
+def open_alone(model: object, options: Options, sample: Table | None = None) -> Detector:
+    """Open a model to score rows that are yet to come. Any doubt is refused, since no rows can rule it out.
+
+    Args:
+        model: A fitted object, a path, a function or a `Detector`.
+        options: The user's choices about how to read the model.
+        sample: Rows like those to come, which show their columns and types.
+    """
+    detector = as_detector(model, options if sample is None else _with_facts(options, sample))
+    if detector.ambiguities:
+        raise _refusal(detector.ambiguities[0], "which can change its verdicts")
+    return detector
+
+
+def open_readings(model: object, table: Table, options: Options, also: Iterable[str] = ()) -> AlignedModel:
+    """As `open_inputs`, for a caller that covers every one of the result's `readings`."""
+    detector = as_detector(model, _with_facts(options, table))
+    table = _with_index_base(table, detector, model)
+    options = _with_facts(options, table)
+    columns, source = align(table, detector.names, detector.width, also)
+
+    def reading(opened: Detector, chosen: Options) -> AlignedModel:
+        aligned = _over_table(opened, columns, source, chosen)
+        doubts = tuple(doubt for doubt in aligned.ambiguities if getattr(chosen, doubt.option) is None)
+        return AlignedModel(aligned, columns, chosen, source, opened, table, doubts)
+
+    def others(likeliest: AlignedModel) -> Iterator[AlignedModel]:
+        """One reading for each other combination of the values in doubt."""
+        chosen = likeliest.options
+        for doubt in likeliest.ambiguities:
+            for value in doubt.values[1:]:
+                varied = _choosing(chosen, doubt, value, table)
+                other = reading(as_detector(model, varied), varied)
+                yield other
+                yield from others(other)
+            chosen = _choosing(chosen, doubt, doubt.values[0], table)
+
+    first = reading(detector, options)
+    return replace(first, alternatives=tuple(others(first)))
+
+
+def require_agreement(aligned: AlignedModel, ambiguities: Iterable[Ambiguity]) -> None:
+    """Refuse the first of `ambiguities` whose value alone changes the verdict of a row of the table."""
+    for doubt in ambiguities:
+        rivals = [other for other in aligned.alternatives if _differs_in(aligned, other) == [doubt]]
+        for chunk in aligned.table.chunks():
+            flagged = aligned.detector.score(chunk.X) > aligned.threshold
+            for other in rivals:
+                changed = np.flatnonzero(flagged != (other.detector.score(chunk.X) > other.threshold))
+                if len(changed):
+                    raise _refusal(doubt, f"and the verdict of row {chunk.rows[changed[0]]} depends on it")
+
+
+def threshold_in_force(detector: Detector, given: float | None = None) -> tuple[float, ThresholdOrigin]:
+    """The threshold above which a score is flagged, and where it comes from."""
+    if given is not None:
+        return float(given), "given"
+    if detector.threshold is not None:
+        return float(detector.threshold), "model"
+    return 0.5 if detector.probability else 0.0, "assumed"
 
 
 def reading_columns(detector: Detector, source: Ints, names: tuple[str, ...]) -> Detector:
     """The detector over the columns `names`, of which it reads those at `source`."""
-    width, lock = len(names), threading.Lock()
+    width = len(names)
     same = np.array_equal(source, np.arange(width))
+    # The user's model need not be safe to call from two threads.
+    lock = threading.Lock()
+
+    def inputs(X: Matrix) -> Matrix:
+        return X if same else take_columns(X, source)
 
     def score(X: Matrix) -> Floats:
         if not X.shape[0]:
             return np.empty(0)
-        X = X if same else take_columns(X, source)
-        # The user's model need not be safe to call from two threads.
+        cells = inputs(X)
         with lock:
-            return detector.score(X)
+            return detector.score(cells)
 
     def lower() -> Lowered:
         return detector.lower() if same else detector.lower().remap(source, width)
 
-    changes: dict[str, Any] = {"score": score, "lower": lower, "names": names, "width": width}
-    if start := detector.session:
+    def session(seed: int) -> Callable[[Matrix], Floats]:
+        assert detector.session is not None
+        live = detector.session(seed)
+        return lambda X: live(inputs(X))
 
-        def session(seed: int) -> Callable[[Matrix], Floats]:
-            live = start(seed)
-            return lambda X: live(X if same else take_columns(X, source))
-
-        changes["session"] = session
-    return replace(detector, **changes)
-
-
-def open_for(model: Any, table: Table, options: Options) -> Detector:
-    """The detector, read with what the table shows about its input."""
-    return as_detector(model, _options_for(table, options))
-
-
-def settle_base(model: Any, table: Table, options: Options) -> tuple[Any, Table]:
-    """Let the model decide an svmlight file's index base where the file leaves it open."""
-    if isinstance(model, Remote) or not svmlight.base_is_guessed(table):
-        return model, table
-    detector = open_for(model, table, options)
-    width = detector.width if detector.names is None else len(detector.names)
-    return detector, table if width is None else svmlight.based_for(table, width, detector.score)
+    return replace(
+        detector,
+        score=score,
+        lower=lower,
+        session=None if detector.session is None else session,
+        names=names,
+        width=width,
+    )
 
 
-def _options_for(table: Table, options: Options) -> Options:
-    options = options.with_data(
+def _over_table(detector: Detector, table: Table, source: Ints, options: Options) -> Detector:
+    return reading_columns(detector, source, table.names)
+
+
+def _with_facts(options: Options, table: Table) -> Options:
+    """The options, with what the table shows about the model's input."""
+    lists_features = options.data.container == "array" and table.open_ended and sparse.issparse(table.X)
+    return options.with_data(
         dtype=table.dtype if options.precision is None else np.dtype(options.precision).type,
+        container="sparse" if lists_features else options.data.container,
         names=table.names,
         categories=table.categories,
         gaps=table.gaps,
         dtypes=table.dtypes,
         parsed=table.parsed,
     )
-    if options.data.container == "array" and sparse.issparse(table.X) and table.open_ended:
-        options = options.with_data(container="sparse")
-    return options
 
 
-def threshold_in_force(detector: Detector, given: float | None = None) -> tuple[float, str]:
-    """The threshold in force, and where it comes from: "given", "model" or "assumed"."""
-    if given is not None:
-        return float(given), "given"
-    if detector.threshold is not None:
-        return float(detector.threshold), "model"
-    return 0.5 if detector.probability else 0.0, "assumed"
+def _with_index_base(table: Table, detector: Detector, model: object) -> Table:
+    """Let the model settle an svmlight file's index base, if it is open. A service is not probed."""
+    width = detector.width if detector.names is None else len(detector.names)
+    if width is None or isinstance(model, Remote) or not svmlight.base_is_guessed(table):
+        return table
+    return svmlight.based_for(table, width, detector.score)
+
+
+def _choosing(options: Options, doubt: Ambiguity, value: str, table: Table) -> Options:
+    return _with_facts(replace(options, **{doubt.option: value}), table)  # type: ignore[arg-type]
+
+
+def _differs_in(likeliest: AlignedModel, other: AlignedModel) -> list[Ambiguity]:
+    """The doubts in which `other` takes another value than the likeliest."""
+    return [
+        doubt
+        for doubt in likeliest.ambiguities
+        if getattr(other.options, doubt.option) not in (None, doubt.values[0])
+    ]
+
+
+def _refusal(doubt: Ambiguity, consequence: str) -> InputError:
+    choices = " or ".join(f"--{doubt.option} {value}" for value in doubt.values)
+    return InputError(f"Nothing shows {doubt.question}, {consequence}. Give {choices}, as you deploy it.")
+
+
+def bind(
+    model: object, table: Table, options: Options, also: Iterable[str] = (), rules: Rules | None = None
+) -> AlignedModel:
+    aligned = open_inputs(model, table, options, also)
+    return aligned if rules is None else aligned.with_columns(also, rules)
+
+
+def open_for(model: object, table: Table, options: Options) -> Detector:
+    return as_detector(model, _with_facts(options, table))
+
+
+def settle_base(model: object, table: Table, options: Options) -> tuple[object, Table]:
+    return model, open_readings(model, table, options).full_table if svmlight.base_is_guessed(
+        table
+    ) else table
