@@ -8,9 +8,8 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from redan.core.arrays import Matrix, blocks, stored
+from redan.data.values import BOOLEANS, MISSING
 
-MISSING = ("", "?", "-", "na", "n/a", "nan", "null", "none", "<na>", "#n/a", "\\n", "(empty)")
-TRUTH = {"true": 1.0, "false": 0.0}
 # A table at least this wide, with at most this share of its cells set, is held sparse.
 WIDE, THIN = 1000, 0.2
 _NUMPY_TYPES = {
@@ -32,7 +31,7 @@ def numpy_type(dtype: pl.DataType) -> np.dtype[Any]:
 def number(text: pl.Expr) -> pl.Expr:
     """Text as Float64: null where it is missing or no number."""
     trimmed = text.str.strip_chars().str.replace("\N{MINUS SIGN}", "-", literal=True)
-    truth = trimmed.str.to_lowercase().replace_strict(TRUTH, default=None, return_dtype=pl.Float64)
+    truth = trimmed.str.to_lowercase().replace_strict(BOOLEANS, default=None, return_dtype=pl.Float64)
     return trimmed.cast(pl.Float64, strict=False).fill_null(truth)
 
 
