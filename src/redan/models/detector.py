@@ -11,6 +11,7 @@ import numpy as np
 from redan.core.arrays import Bools, Floats, Matrix
 from redan.core.errors import InputError
 from redan.models.forms import Lowered
+from redan.models.training_rows import TrainingRows
 
 Zeros = Literal["missing", "value"]
 Rounds = Literal["best", "all"]
@@ -149,3 +150,8 @@ class Detector:
     public: PublicInterface | None = field(default=None, repr=False, compare=False)
     # The family of the final estimator, where Redan can train one like it: "forest", "xgboost", "linear", ...
     kind: str | None = None
+    # The next three are known only of models that Redan trained. `native` says that it did, and so that the
+    # model reads an infinite cell as a missing one, and an unset field of a flow log as 0.
+    native: bool = False
+    recipe: Mapping[str, object] | None = field(default=None, repr=False, compare=False)
+    training_rows: TrainingRows | None = field(default=None, repr=False, compare=False)
