@@ -1,51 +1,49 @@
-"""Which of a model's classes count as flagged, and the score that follows from that."""
+"""Which of a model's classes are malicious, and the scores that follow from that.
 
-from collections.abc import Iterable, Sequence
+A classifier with more than two classes has two kinds of score. By default a row is flagged when its *top
+class*, the one that `predict` gives, is malicious. A threshold of the user's applies instead to the total
+probability of the malicious classes.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from redan.core.arrays import Bools, Floats
 from redan.core.errors import InputError, listing
 from redan.data.labels import BENIGN, MALICIOUS, fold, plain_classes
 from redan.models.detector import NotLowerable, Options
-from redan.models.forms import DOUBLE, Blend, Dense, Forest, Form, Layer, Linear, Link, Lowered, Step
+from redan.models.forms import DOUBLE, Argmax, Blend, Dense, Forest, Form, Layer, Linear, Link, Lowered, Step
+
+# In `top_class_vote`, each class yields this much to the one before it. It is far more than the rounding of
+# a mean, and far less than one vote, so that a search can tell which way a tied vote goes.
+TIE_BREAK = 2.0**-30
 
 
-def _text(label: Any) -> str:
+def _text(label: object) -> str:
     return fold(label.decode(errors="replace") if isinstance(label, bytes) else label)
 
 
-def _plain(texts: list[str]) -> Bools | None:
-    classes = plain_classes(texts, attack_names=False)
+def _recognised(labels: list[str]) -> Bools | None:
+    """Which labels are malicious, if they are common ones such as 0 and 1, or `normal` and any others."""
+    classes = plain_classes(labels, attack_names=False)
     if classes is None or set(classes.values()) != {BENIGN, MALICIOUS}:
         return None
-    return np.array([classes[text] == MALICIOUS for text in texts])
+    return np.array([classes[label] == MALICIOUS for label in labels])
 
 
-def malicious_classes(labels: Iterable[Any], options: Options) -> Bools:
-    """For each of a model's classes, whether it counts as flagged. Some do and some do not.
+def malicious_classes(labels: Iterable[object], options: Options) -> Bools:
+    """For each of a model's classes, whether it is malicious. At least one is, and at least one is not.
 
     The options also describe the data, whose labels may be text where the model's are 0 and 1,
     so they apply only where they name a class.
     """
     labels = list(labels)
-    texts = [_text(label) for label in labels]
-    if len(texts) < 2:
+    if len(labels) < 2:
         raise InputError(f"The model knows one class only ({listing(labels)}). Fit it on both kinds of row.")
-    malicious, benign = (
-        np.isin(texts, [_text(label) for label in named]) for named in (options.malicious, options.benign)
-    )
-    flagged = plain = _plain(texts)
-    # Naming one attack does not make the others benign.
-    among_attacks = plain is not None and plain[malicious].all()
-    if benign.any() or (malicious.any() and not among_attacks):
-        flagged = ~benign if benign.any() else malicious
-        # Data labelled 1 and 2 names the 1 of a model that was fitted on 0 and 1, and means its 0.
-        partial = options.malicious and options.benign and not (benign.any() and malicious.any())
-        if (benign & malicious).any() or (partial and plain is not None and (plain != flagged).any()):
-            flagged = None
+    flagged = _chosen([_text(label) for label in labels], options)
     if flagged is None or flagged.all() or not flagged.any():
         raise InputError(
             f"Cannot tell which of the model's classes are malicious: it has {listing(labels, 20)}. "
@@ -54,17 +52,85 @@ def malicious_classes(labels: Iterable[Any], options: Options) -> Bools:
     return flagged
 
 
-def class_notes(labels: Iterable[Any], flagged: Bools) -> tuple[str, ...]:
+def _chosen(labels: list[str], options: Options) -> Bools | None:
+    """The malicious labels, or None where the options contradict each other or the labels."""
+    named_malicious = np.isin(labels, [_text(label) for label in options.malicious])
+    named_benign = np.isin(labels, [_text(label) for label in options.benign])
+    recognised = _recognised(labels)
+    # Naming one attack does not make the others benign.
+    only_attacks_named = recognised is not None and recognised[named_malicious].all()
+    if not named_benign.any() and (only_attacks_named or not named_malicious.any()):
+        return recognised
+    if (named_benign & named_malicious).any():
+        return None
+    flagged = ~named_benign if named_benign.any() else named_malicious
+    # Data labelled 1 and 2 names the 1 of a model that was fitted on 0 and 1, and means its 0.
+    half_matched = options.malicious and options.benign and not (named_benign.any() and named_malicious.any())
+    if half_matched and recognised is not None and (recognised != flagged).any():
+        return None
+    return flagged
+
+
+def class_notes(labels: Iterable[object], flagged: Bools) -> tuple[str, ...]:
     """What to tell the user of the classes: nothing, where the second of two is the malicious one."""
     if flagged.tolist() == [False, True]:
         return ()
-    benign = listing(label for label, bad in zip(labels, flagged, strict=True) if not bad)
-    return (f"The model's score covers every class but {benign}.",)
+    benign = listing(label for label, malicious in zip(labels, flagged, strict=True) if not malicious)
+    return (f"Every class of the model counts as malicious but {benign}.",)
 
 
-def flagged_share(probabilities: Any, flagged: Bools) -> Floats:
-    """The score, from one column of probabilities a class."""
+def predicted_flags(predicted: ArrayLike, labels: Iterable[object], flagged: Bools) -> Bools:
+    """Whether each label that a `predict` gave is one of the malicious `labels`."""
+    malicious = [label for label, is_malicious in zip(labels, flagged, strict=True) if is_malicious]
+    return np.isin(np.ravel(predicted), malicious)
+
+
+def follows_predict(options: Options) -> bool:
+    """Whether the model's own `predict` decides, as opposed to a threshold from --threshold or --fpr."""
+    return options.threshold is None and not options.calibrating
+
+
+def by_top_class(flagged: Bools, options: Options) -> bool:
+    """Whether the score is one of the `top_class_*` scores."""
+    return len(flagged) > 2 and follows_predict(options)
+
+
+def flagged_share(probabilities: ArrayLike, flagged: Bools) -> Floats:
+    """The total probability of the malicious classes, from one column of probabilities for each class."""
     return np.asarray(probabilities)[:, flagged].sum(axis=1, dtype=np.float64)
+
+
+def top_class_gap(values: ArrayLike, flagged: Bools) -> Floats:
+    """The best malicious class's logit less the best benign class's. Its threshold is 0."""
+    values = np.asarray(values, np.float64)
+    gap = values[:, flagged].max(axis=1) - values[:, ~flagged].max(axis=1)
+    return nudged(gap, flagged[values.argmax(axis=1)], 0.0)
+
+
+def top_class_share(probabilities: ArrayLike, flagged: Bools) -> Floats:
+    """The best malicious class's probability, as a share of that and the best benign class's.
+
+    Its threshold is 0.5. After a softmax, it is the sigmoid of `top_class_gap`.
+    """
+    probabilities = np.asarray(probabilities, np.float64)
+    malicious = probabilities[:, flagged].max(axis=1)
+    benign = probabilities[:, ~flagged].max(axis=1)
+    with np.errstate(invalid="ignore"):
+        return nudged(malicious / (malicious + benign), flagged[probabilities.argmax(axis=1)], 0.5)
+
+
+def top_class_vote(shares: ArrayLike, flagged: Bools) -> Floats:
+    """As `top_class_gap`, for shares of a vote, which often tie. See `TIE_BREAK`."""
+    shares = np.asarray(shares, np.float64)
+    gap = top_class_gap(shares - TIE_BREAK * np.arange(len(flagged)), flagged)
+    return nudged(gap, flagged[shares.argmax(axis=1)], 0.0)
+
+
+def nudged(scores: Floats, verdicts: Bools, threshold: float) -> Floats:
+    """The scores, each moved onto the threshold or just above it where that is needed to give its verdict."""
+    # Some libraries switch the processor to reading subnormal numbers as 0.
+    just_above = max(np.nextafter(threshold, np.inf), threshold + np.finfo(np.float64).tiny)
+    return np.where(verdicts, np.maximum(scores, just_above), np.minimum(scores, threshold))
 
 
 def own_threshold(flagged: Bools, tie: float = 0.5) -> float | None:
@@ -72,6 +138,53 @@ def own_threshold(flagged: Bools, tie: float = 0.5) -> float | None:
     if len(flagged) > 2:
         return None
     return tie if flagged[1] else float(np.nextafter(tie, -np.inf))
+
+
+def lead_signs(flagged: Bools) -> list[list[Floats]]:
+    """For each benign and each malicious class, a weight for every class: -1 and 1 for those two, else 0."""
+    one_hot = np.eye(len(flagged))
+    return [[malicious - benign for malicious in one_hot[flagged]] for benign in one_hot[~flagged]]
+
+
+def lower_top_class(
+    form_of: Callable[[Floats], Form], flagged: Bools, softmax_precision: float | None = None
+) -> Lowered:
+    """The lowered form of `top_class_gap` or `top_class_share`.
+
+    Args:
+        form_of: Gives the form of `logits @ signs`. Its slack must cover the library's error in both logits.
+        flagged: Which classes are malicious.
+        softmax_precision: For `top_class_share`, the relative error of one rounding in the softmax.
+    """
+    groups = [_merged([form_of(signs) for signs in group]) for group in lead_signs(flagged)]
+    form: Form = Argmax(tuple(tuple(map(Lowered, group)) for group in groups))
+    if len(groups) == len(groups[0]) == 1:
+        form = groups[0][0]
+    if softmax_precision is None:
+        # The step changes nothing, but its error covers the nudge at a tie.
+        return Lowered(form, Link((Step("affine"),)))
+    return Lowered(form, Link((Step("sigmoid"),), _softmax_error(len(flagged), softmax_precision)))
+
+
+def _merged(forms: list[Form]) -> list[Form]:
+    """Forms with the same maximum. Linear ones become the pieces of one, whose search is faster."""
+    linear = [form for form in forms if isinstance(form, Linear) and form.centre is None]
+    if len(linear) < len(forms):
+        return forms
+    layers = [form.layer for form in linear]
+    pieces = Layer(
+        weights=np.hstack([layer.weights for layer in layers]),
+        bias=np.concatenate([layer.bias for layer in layers]),
+        gross=np.hstack([layer.sizes for layer in layers]),
+        gross_bias=np.concatenate([layer.bias_sizes for layer in layers]),
+        roundings=max(layer.roundings for layer in layers),
+    )
+    return [Linear(pieces, max(form.precision for form in linear))]
+
+
+def _softmax_error(terms: int, precision: float) -> float:
+    """A bound on a softmax's relative error: a few roundings for each exponential, and some to spare."""
+    return 4 * (terms + 8) * precision
 
 
 def sole_benign(flagged: Bools) -> int:
@@ -86,7 +199,7 @@ def softmax(differences: Sequence[Form], precision: float = DOUBLE) -> Lowered:
 
     Each form's slack must cover the library's error in both logits. `precision` is that of its softmax.
     """
-    error = 4 * (len(differences) + 8) * precision
+    error = _softmax_error(len(differences), precision)
     if len(differences) == 1:
         return Lowered(differences[0], Link((Step("sigmoid"),), error))
     members = tuple(Lowered(form, Link((Step("exp"),))) for form in differences)

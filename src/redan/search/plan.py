@@ -1,6 +1,7 @@
 """Which search suits a problem."""
 
-from redan.models.forms import Blend, Neighbours, Pool
+from redan.models.forms import Argmax, Blend, Neighbours, Pool
+from redan.search.argmax import ArgmaxSearch
 from redan.search.pools import PoolSearch
 from redan.search.problem import Problem, Search
 
@@ -12,6 +13,8 @@ def plan(problem: Problem) -> Search:
     threat, lowered = problem.threat, problem.lowered
     if lowered is not None and isinstance(lowered.form, Pool):
         return PoolSearch(problem, lowered.form, plan)
+    if lowered is not None and isinstance(lowered.form, Argmax):
+        return ArgmaxSearch(problem, lowered.form, plan)
     moving = {column for _, formula in threat.derived for column in formula.columns() if threat.free[column]}
     if moving or not threat.binary[threat.free].all():
         from redan.search.blackbox import numeric

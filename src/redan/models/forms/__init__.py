@@ -1,5 +1,6 @@
 """Lowered forms: models as plain arrays, so that each algorithm is written once per form."""
 
+from redan.models.forms.argmax import Argmax
 from redan.models.forms.base import Form, Lowered
 from redan.models.forms.blend import Blend
 from redan.models.forms.dense import Dense, Layer
@@ -15,6 +16,7 @@ from redan.models.forms.pool import Pool
 __all__ = [
     "DOUBLE",
     "SINGLE",
+    "Argmax",
     "Blend",
     "Chain",
     "Dense",

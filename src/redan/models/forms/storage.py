@@ -19,6 +19,7 @@ from redan.core import limits
 from redan.core.arrays import Bools, Floats, Ints, Matrix
 from redan.models.forms import (
     DOUBLE,
+    Argmax,
     Blend,
     Chain,
     Dense,
@@ -43,6 +44,7 @@ FORMS: dict[str, type] = {
     "forest": Forest,
     "dense": Dense,
     "blend": Blend,
+    "argmax": Argmax,
     "kernel": Kernel,
     "neighbours": Neighbours,
     "pool": Pool,
@@ -172,8 +174,10 @@ def _sound(record: Any) -> bool:
         case Kernel():
             return record.degree <= 1024
         case Blend():
-            unbounded = any(isinstance(member.form, Pool | Hmm | Lstm) for member in record.members)
+            unbounded = any(isinstance(member.form, Argmax | Pool | Hmm | Lstm) for member in record.members)
             return bool(np.isfinite(record.weights).all()) and not unbounded
+        case Argmax():
+            return not any(isinstance(lead.form, Pool | Hmm | Lstm) for lead in record.members)
         case Lowered(form=Pool()) if record.link.steps:
             return False
         case Lowered():
