@@ -20,6 +20,7 @@ def test_a_library_is_hidden_for_a_while_and_from_one_thread(tmp_path, monkeypat
     for name in ("hidden_one", "hidden_two"):
         (tmp_path / f"{name}.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "meta_path", [startup._blocker, *sys.meta_path])
     with startup.without("hidden_one", "hidden_two"):
         with pytest.raises(ModuleNotFoundError):
             import_module("hidden_one")
@@ -30,9 +31,14 @@ def test_a_library_is_hidden_for_a_while_and_from_one_thread(tmp_path, monkeypat
     assert sys.modules.pop(import_module("hidden_one").__name__)
 
 
-def test_another_programs_process_keeps_its_wrappers():
+def test_another_programs_imports_are_left_alone(tmp_path, monkeypatch):
+    (tmp_path / "not_hidden.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    finders = list(sys.meta_path)
     startup.own_process(trains=False)
-    assert not startup._unused_by_boosters
+    with startup.without("not_hidden"):
+        assert sys.modules.pop(import_module("not_hidden").__name__)
+    assert sys.meta_path == finders
 
 
 @pytest.mark.parametrize("name", ["xgboost", "lightgbm"])

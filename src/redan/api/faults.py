@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from redan.api.arguments import LabelValues, label_texts, labelled_table, model_options
-from redan.core.atomic import check_outputs
+from redan.core.output_kinds import result_outputs
+from redan.core.outputs import check_outputs
 from redan.core.progress import Progress, silent
 from redan.data import Labels
 from redan.models.inputs import settle_base
@@ -50,7 +50,6 @@ def bitflip(
     """
     from redan.faults import settings as faults
     from redan.faults.bitflip import bitflip_table
-    from redan.report import folder
 
     rates = faults.RATES if ber is None else tuple(map(float, ber if isinstance(ber, Iterable) else [ber]))
     settings = faults.BitflipSettings(
@@ -68,7 +67,7 @@ def bitflip(
         seed,
     )
     if out is not None:
-        check_outputs(*(Path(out, name) for name in folder.FILES))
+        check_outputs(*result_outputs(out, "bitflip"))
     labels = Labels(label, label_texts(malicious), label_texts(benign))
     options = model_options(X, labels, zeros, trust_pickle, jobs)
     reading = {"label": label, "malicious": labels.malicious, "benign": labels.benign, "zeros": zeros}

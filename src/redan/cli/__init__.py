@@ -2,9 +2,9 @@
 
 import atexit
 import gc
-import io
 import sys
 import traceback
+from contextlib import suppress
 
 import typer
 
@@ -27,6 +27,7 @@ from redan.cli import (
 )
 from redan.core.errors import InputError, ProofError
 from redan.core.startup import own_process
+from redan.core.stdio import ReaderGone, guard_standard_streams
 from redan.core.text import printable
 
 app = typer.Typer(
@@ -73,16 +74,23 @@ def _options(
     pass
 
 
+def _run() -> None:
+    try:
+        app(prog_name="redan")
+    finally:
+        # Left to the interpreter's exit, a failure to write would end in a traceback.
+        with suppress(ReaderGone):
+            print(end="", flush=True)
+
+
 def main() -> None:
     """Run a command. Bad input ends it with one message and status 2."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A column's name need not fit the locale's encoding, and a rules file is UTF-8 whatever that is.
-        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
+    guard_standard_streams()
     # Collecting the libraries' objects on the way out would add tenths of a second to every run.
     atexit.register(gc.freeze)
     own_process(trains=not _SCORING.intersection(sys.argv[1:2]))
     try:
-        app(prog_name="redan")
+        _run()
     except InputError as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
@@ -90,6 +98,9 @@ def main() -> None:
         # Not status 1, which a release gate reads as a finding about the detector.
         print(f"Internal error: {error}", file=sys.stderr)
         sys.exit(70)
+    except ReaderGone:
+        # `head`, perhaps, has had enough. That is no failure.
+        sys.exit(0)
     except MemoryError:
         print("Error: out of memory. Give fewer rows, or wide data in a sparse format.", file=sys.stderr)
         sys.exit(2)

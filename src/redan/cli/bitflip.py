@@ -54,12 +54,8 @@ def bitflip(
     """Find the bits of a model's parameters whose flips break it."""
     keywords = {name: value for name, value in locals().items() if name not in ("model", "data")}
     from redan import api
-    from redan.core.atomic import check_outputs
     from redan.faults.view import lines
-    from redan.report.folder import FILES
 
-    if out is not None:
-        check_outputs(*(out / name for name in FILES), inputs=(model, *data))
     with progress_bar() as progress:
         result = api.bitflip(model, data, progress=progress, **keywords)
     say(*lines(result.record), "")

@@ -16,11 +16,12 @@ def compare(
 
     They are ranked if their data, rules, budget and attacker are the same.
     """
-    from redan.core.atomic import check_outputs
+    from redan.core.output_kinds import result_outputs
+    from redan.core.outputs import check_outputs
     from redan.report.comparison import compare, lines
 
     if out is not None:
-        check_outputs(out / "result.json", inputs=tuple(folder / "result.json" for folder in folders))
+        check_outputs(*result_outputs(out, "comparison"))
     comparison = compare(*folders)
     if out is not None:
         comparison.save(out)

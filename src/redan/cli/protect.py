@@ -45,14 +45,16 @@ def protect(
 
     It is signed too if $REDAN_MODEL_KEY_FILE or $REDAN_MODEL_KEY gives a key.
     """
-    from redan.core.atomic import check_outputs, replacing
+    from redan.core.output_kinds import MODEL, SCAN_DETECTOR
+    from redan.core.outputs import Output, check_outputs, write_output
     from redan.data import read_table
     from redan.data.reading import files_in
     from redan.faults import protect as protection
     from redan.models.detector import Options
     from redan.models.inputs import settle_base
 
-    check_outputs(out, inputs=(model, *(files_in(data) if data else ())))
+    output = Output(out, SCAN_DETECTOR if SCAN_DETECTOR.recognise(model) else MODEL)
+    check_outputs(output, inputs=(model, *(files_in(data) if data else ())))
     labels, table = labels_of(label, malicious, benign), None
     options = Options(
         malicious=labels.malicious,
@@ -67,8 +69,7 @@ def protect(
         table = settle_base(model, table, options)[1]
     scrubbing = scrub or keep_bits is not None
     done = protection.protect(model, table, options, threshold=threshold, scrubbing=scrubbing, kept=keep_bits)
-    with replacing(out) as (scratch,):
-        scratch.write_bytes(done.file)
+    write_output(output, done.file)
     say(*summary(done), f"Saved {out}.")
 
 

@@ -30,8 +30,9 @@ def report(
     csv: Annotated[bool, Option("--csv", help="Print every evasion of an audit as CSV.")] = False,
 ) -> None:
     """Show a saved result again, and rebuild its report. With --markdown or --csv, no file is written."""
-    from redan.core.atomic import replacing
     from redan.core.errors import InputError
+    from redan.core.output_kinds import result_outputs, study_outputs
+    from redan.core.outputs import write_output
     from redan.report.folder import read, reading
     from redan.report.html import page
     from redan.report.markdown import summary
@@ -55,10 +56,10 @@ def report(
                 continue
             lines = view.lines(record) if hasattr(view, "lines") else [*document_lines(document), ""]
             html = page(document)
-        target = path.with_suffix(".html") if is_study else folder / "report.html"
-        with replacing(target) as (scratch,):
-            scratch.write_text(html, encoding="utf-8")
-        say(*lines, report_line(folder, target.name))
+        outputs = study_outputs(folder, path.stem) if is_study else result_outputs(folder, record["kind"])
+        (report_page,) = (output for output in outputs if output.path.suffix == ".html")
+        write_output(report_page, html.encode())
+        say(*lines, report_line(folder, report_page.path.name))
 
 
 def _evasions(folder: Path) -> None:

@@ -30,13 +30,14 @@ def reproduce(
     """Run a paper's experiments, and show its figures beside ours."""
     import importlib
 
-    from redan.core.atomic import check_outputs, replacing
     from redan.core.errors import InputError
+    from redan.core.output_kinds import study_outputs
+    from redan.core.outputs import check_outputs, replacing
     from redan.core.threads import thread_count
-    from redan.report.folder import write
+    from redan.report.folder import dump
     from redan.report.markdown import markdown
 
-    outputs = [] if out is None else [out / f"{paper}.{suffix}" for suffix in ("html", "md", "json")]
+    outputs = [] if out is None else study_outputs(out, paper)
     check_outputs(*outputs)
     study = importlib.import_module(study_module(paper))
     if data is None and getattr(study, "NEEDS_DATA", True):
@@ -54,5 +55,5 @@ def reproduce(
     say(*text.splitlines())
     if outputs:
         with replacing(*outputs) as (page, tables, record):
-            write(page, record, result, document)
-            tables.write_text(text, encoding="utf-8")
+            dump(page, record, result, document)
+            tables.write(text.encode())

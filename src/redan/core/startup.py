@@ -1,33 +1,28 @@
-"""A quicker start: some libraries load others that Redan has no use for, only because they are installed."""
+"""Tuning of the `redan` command's own process. A program that imports Redan is left as it is.
+
+Some libraries import others that Redan has no use for, only because they are installed. Hiding those saves
+up to seconds at each start.
+"""
 
 import gc
+import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import ModuleType
 
+from redan.core.cache import private_folders
 from redan.core.errors import require
 
-_unused_by_boosters: list[str] = []
+# Imports make many objects and little garbage, so the collector should run rarely.
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
 
 
-def own_process(trains: bool) -> None:
-    """Tune the process for one command. One that has NumPy already is another program's, and is let be."""
-    if "numpy" in sys.modules:
-        return
-    # Imports make many objects and little garbage.
-    gc.set_threshold(100_000)
-    _unused_by_boosters[:] = () if trains else ("sklearn", "pandas")
+class _ImportBlocker(threading.local):
+    """A finder for `sys.meta_path` that makes the modules in `names` seem absent, to one thread."""
 
-
-def booster_library(module: str, purpose: str) -> ModuleType:
-    """As `require`, for XGBoost or LightGBM. In a command that trains nothing, it lacks its wrappers."""
-    with without(*_unused_by_boosters):
-        return require(module, purpose)
-
-
-class _Hider(threading.local):
     names: tuple[str, ...] = ()
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
@@ -35,17 +30,53 @@ class _Hider(threading.local):
             raise ModuleNotFoundError(f"No module named {name!r}", name=name)
 
 
-_hider = _Hider()
+_blocker = _ImportBlocker()
+_unused_by_boosters: list[str] = []
+
+
+def own_process(*, trains: bool) -> None:
+    """Tune the process for one command. A process that has NumPy already is another program's.
+
+    `trains` says whether the command may fit XGBoost or LightGBM, through their scikit-learn wrappers.
+    """
+    if "numpy" in sys.modules:
+        return
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    sys.meta_path.insert(0, _blocker)
+    _unused_by_boosters[:] = () if trains else ("sklearn", "pandas")
+    _give_matplotlib_a_folder()
+
+
+def _give_matplotlib_a_folder() -> None:
+    """Under a read-only home, Matplotlib would warn, and list the system's fonts again in every run."""
+    if os.environ.get("MPLCONFIGDIR"):
+        return
+    with suppress(RuntimeError):  # The user has no home.
+        config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        if _can_make(config / "matplotlib") and _can_make(cache / "matplotlib"):
+            return
+    if folder := next(filter(_can_make, private_folders("matplotlib")), None):
+        os.environ["MPLCONFIGDIR"] = str(folder)
+
+
+def _can_make(folder: Path) -> bool:
+    nearest = next((path for path in (folder, *folder.parents) if os.path.exists(path)), folder)
+    return os.path.isdir(nearest) and os.access(nearest, os.W_OK)
 
 
 @contextmanager
 def without(*names: str) -> Iterator[None]:
-    """Within it, and for this thread alone, these libraries seem not installed, unless already loaded."""
-    # It stays: taking it out could make another thread's import skip a finder.
-    if names and _hider not in sys.meta_path:
-        sys.meta_path.insert(0, _hider)
-    outer, _hider.names = _hider.names, (*_hider.names, *names)
+    """Within the block, this thread cannot newly import these modules. It acts only after `own_process`."""
+    outer = _blocker.names
+    _blocker.names = (*outer, *names)
     try:
         yield
     finally:
-        _hider.names = outer
+        _blocker.names = outer
+
+
+def booster_library(module: str, purpose: str) -> ModuleType:
+    """As `require`, for XGBoost or LightGBM. In a command that trains nothing, it lacks its wrappers."""
+    with without(*_unused_by_boosters):
+        return require(module, purpose)

@@ -35,3 +35,8 @@ def rank_at_fpr(count: int, fpr: float) -> int:
     """The place of that threshold among `count` benign scores, sorted."""
     # The margin lets 0.29 of 100 rows be 29, which the product of the floats falls just short of.
     return max(0, count - 1 - math.floor(fpr * count + 1e-9))
+
+
+def fewest_benign(fpr: float) -> int:
+    """The fewest unseen benign rows whose highest score a new one passes with a chance of at most `fpr`."""
+    return max(1, math.ceil(1 / fpr - 1 - 1e-9))

@@ -5,10 +5,11 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from redan.core.atomic import replacing
 from redan.core.errors import InputError
+from redan.core.output_kinds import result_outputs
+from redan.core.outputs import replacing
 from redan.report.document import Document
 
 FORMAT = 1
@@ -18,8 +19,16 @@ Record = dict[str, Any]
 
 def save(folder: str | os.PathLike[str], record: Record, document: Document) -> None:
     """Write both files, or leave the folder as it was."""
-    with replacing(*(Path(folder, name) for name in FILES)) as (report, result):
-        write(report, result, record, document)
+    with replacing(*result_outputs(folder, record["kind"])) as (page_file, record_file):
+        dump(page_file, record_file, record, document)
+
+
+def dump(page_file: BinaryIO, record_file: BinaryIO, record: Record, document: Document) -> None:
+    """As `save`, to open files: for a caller that has further outputs in the same `replacing`."""
+    from redan.report.html import page
+
+    record_file.write(json.dumps(record, indent=1, allow_nan=False).encode() + b"\n")
+    page_file.write(page(document).encode())
 
 
 def write(report: Path, result: Path, record: Record, document: Document) -> None:
