@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import polars as pl
 from scipy import sparse
 
+from redan.core.arrays import Matrix
 from redan.core.errors import InputError
 from redan.core.threads import thread_count
 from redan.data import Labels, Table, read_table, table_from
@@ -47,8 +49,30 @@ def model_options(
         unset=unset,
         trust_pickle=trust_pickle,
         jobs=thread_count(jobs),
-        data=DataFacts(container=_container(X)),
+        data=DataFacts(container=_container(X), from_file=_from_file(X), stored_zeros=_stored_zeros(X)),
     )
+
+
+def paths_in(X: object) -> list[Path]:
+    """The paths, if `X` is one or a list of them. Otherwise an empty list."""
+    items = X if isinstance(X, list | tuple) else [X]
+    return (
+        [Path(item) for item in items] if all(isinstance(item, str | os.PathLike) for item in items) else []
+    )
+
+
+def _from_file(X: object) -> bool:
+    return X is None or isinstance(X, Table) or bool(paths_in(X))
+
+
+def _stored_zeros(X: Matrix) -> dict[int, bool]:
+    """See `DataFacts.stored_zeros`."""
+    if not sparse.issparse(X) or X.ndim != 2 or (cells := X.tocoo()).data.all():
+        return {}
+    stored = np.bincount(cells.col)
+    return {
+        int(column): bool(stored[column] == X.shape[0]) for column in np.unique(cells.col[cells.data == 0])
+    }
 
 
 def _container(X: Any) -> Literal["array", "sparse", "pandas", "polars"]:
@@ -62,13 +86,12 @@ def labelled_table(
 ) -> Table:
     if isinstance(X, Table):
         return X
-    paths = X if isinstance(X, list | tuple) else [X]
-    if paths and all(isinstance(path, str | os.PathLike) for path in paths):
+    if paths := paths_in(X):
         if y is not None:
             raise InputError(
                 "X is a file, which brings its own labels. Leave y out, or name them with label=."
             )
-        return read([Path(path) for path in paths], labels, index_base=index_base)
+        return read(paths, labels, index_base=index_base)
     table = table_from(X, y, labels)
     if table.y is None and not table.named:
         raise InputError("X comes with no labels. Give y: one for each row, 1 for malicious.")

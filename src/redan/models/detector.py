@@ -40,6 +40,12 @@ class DataFacts:
     dtypes: Mapping[str, np.dtype[Any]] = field(default_factory=dict)
     # Whether the numbers were parsed from text, so that nothing states their precision.
     parsed: bool = False
+    # Whether the rows came from a file, and not from an array, a matrix or a frame of the caller's.
+    from_file: bool = True
+    # The exact cell behind a text value, where the text does not show it (see `Table`).
+    originals: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
+    # Each column in which the caller's sparse matrix stores a 0, and whether it stores a cell in every row.
+    stored_zeros: Mapping[int, bool] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +57,8 @@ class Options:
     benign: tuple[str, ...] = ()
     # The user's threshold. With one, the score need not be the one that the model's `predict` follows.
     threshold: float | None = None
+    # Whether a threshold is to be chosen from the scores, as by --fpr. The score is then as with `threshold`.
+    calibrating: bool = False
     # Whether XGBoost sees a zero as missing or as a value.
     zeros: Zeros | None = None
     # Whether a booster file that records a best round is used up to that round, or whole.
@@ -144,6 +152,8 @@ class Detector:
     stateful: bool = False
     # The library's own object or document, from which bit faults take the parameters as it holds them.
     source: Any = field(default=None, repr=False, compare=False)
+    # The indicators in `names` that stand for a text value which the model never saw.
+    unknown_values: frozenset[str] = frozenset()
     # The options that are still in doubt.
     ambiguities: tuple[Ambiguity, ...] = ()
     # The user's own object, against which an audit checks `score`. None where there is nothing else to ask.
