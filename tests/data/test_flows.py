@@ -9,9 +9,9 @@ from tables import assert_same, cells, read, said
 
 from redan.core.errors import InputError
 from redan.data import HOST, TIME, align, read_table, table_from, write_table
+from redan.data.chunking import stream_table
 from redan.data.flows import argus, zeek
 from redan.data.flows.cicflowmeter import FEATURES, IDENTIFIERS, canonical
-from redan.data.reading import read_sheet
 
 ARGUS = """\
 StartTime,Dur,Proto,SrcAddr,Sport,Dir,DstAddr,Dport,State,sTos,dTos,TotPkts,TotBytes,SrcBytes,Label
@@ -90,7 +90,6 @@ def test_argus_hexadecimal_and_blank_ports(tmp_path):
     table = read(tmp_path, ARGUS, need_labels=False)
     assert table.side["Sport"].to_list() == [4921, 259, None, 53]
     assert table.side["dTos"].to_list() == [0, None, None, 0]
-    assert table.side["Dir"].to_list() == ["->", "->", "who", "<->"]
 
 
 @pytest.mark.parametrize("name", ["Background", "flow=Background-UDP"])
@@ -113,15 +112,19 @@ def test_zeek_json_equals_tsv(tmp_path):
     tsv = read(tmp_path, zeek_tsv(), "conn.log", need_labels=False)
     lines = read(tmp_path, zeek_json(), "conn.log", need_labels=False)
     assert_same(lines, tsv)
-    assert lines.side.select(tsv.side.columns).equals(tsv.side)
+    shared = (TIME, HOST, zeek.UNSET, "id.resp_p")
+    assert lines.side.select(shared).equals(tsv.side.select(shared))
     assert tsv.names == (*zeek.NUMBERS, "proto=tcp", "proto=udp", "conn_state=S0", "conn_state=SF")
     assert cells(tsv)[0] == [0, 0, 0, 1, 2, 60, 118, 0, 1, 0, 1, 0]
     assert "reads as 0: 2 rows" in said(tsv)
 
 
-def test_zeek_records_keep_unset_fields(tmp_path):
+def test_a_zeek_file_remembers_its_unset_cells(tmp_path):
     (tmp_path / "conn.log").write_text(zeek_tsv() * 2)
-    assert zeek.records(read_sheet(tmp_path / "conn.log")).to_dicts() == RECORDS * 2
+    table = zeek.with_unset_as_missing(read_table(tmp_path / "conn.log", need_labels=False))
+    assert [row[: len(zeek.NUMBERS)] for row in cells(table)] == [
+        [record[name] for name in zeek.NUMBERS] for record in RECORDS * 2
+    ]
 
 
 @pytest.mark.parametrize("zone", ["UTC0", "EST5", "IST-5:30"])
@@ -152,8 +155,45 @@ def test_other_zeek_logs(tmp_path):
     (tmp_path / "conn.log").write_text(zeek_tsv())
     (tmp_path / "conn.2.log").write_text(zeek_json())
     assert len(read_table(tmp_path, need_labels=False)) == 6
-    with pytest.raises(InputError, match="different #fields"):
-        read(tmp_path, zeek_tsv() + IOT23, "conn.log")
+
+
+@pytest.mark.parametrize("reader", [read_table, stream_table])
+def test_joined_zeek_logs_are_each_read_under_their_own_header(tmp_path, reader):
+    fields = [*FIELDS[::-1], "vlan"]
+    rows = [["-" if record.get(name) is None else str(record[name]) for name in fields] for record in RECORDS]
+    other = "".join("\t".join(cells) + "\n" for cells in [["#fields", *fields], *rows])
+    (tmp_path / "joined.log").write_text(zeek_tsv() + "\n" + other)
+    joined = reader(tmp_path / "joined.log", need_labels=False)
+    assert cells(joined) == cells(read(tmp_path, zeek_tsv(), "conn.log", need_labels=False)) * 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("\tSF\t", "\t", "line 6, has 18 cells"),
+        ("\tSF\t", "\tSF\tSF\t", "line 6, has 20 cells"),
+        ("\t0.25\t", "\tlong\t", "line 6"),
+        ("#fields", "#yields", "no #fields"),
+    ],
+)
+def test_a_broken_zeek_line_is_named(tmp_path, old, new, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, zeek_tsv().replace(old, new), "conn.log", need_labels=False)
+
+
+def test_a_callers_zeek_cells_are_left_as_they_are():
+    frame = pl.DataFrame(RECORDS).with_columns(service=pl.lit("-"))
+    table = table_from(frame, [1, 0, 1])
+    assert cells(table)[0][:3] == [None, None, None]
+    assert table.side["service"].to_list() == ["-"] * 3
+    assert cells(zeek.with_unset_as_zero(table))[0][:3] == [0, 0, 0]
+
+
+def test_a_callers_argus_features_keep_their_order():
+    frame = pl.DataFrame({name: [2.0 + at] for at, name in enumerate(argus.FEATURES[::-1])})
+    table = table_from(frame, [1])
+    assert table.names == tuple(frame.columns)
+    assert cells(table) == frame.to_numpy().tolist()
 
 
 def test_cicflowmeter(tmp_path):

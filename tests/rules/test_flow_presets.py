@@ -128,14 +128,14 @@ def test_every_subset_of_argus_columns_is_covered():
 
 
 def test_zeek_adds_headers_and_keeps_a_silent_responder_silent():
-    record = {"duration": 0, "orig_pkts": 1, "orig_bytes": 0, "orig_ip_bytes": 60, "resp_pkts": 0}
+    record = {"duration": 0, "orig_pkts": 1, "orig_bytes": 0, "orig_ip_bytes": 28, "resp_pkts": 0}
     record |= {"resp_bytes": 0, "resp_ip_bytes": 0}
-    records = [record | {"proto=tcp": tcp, "proto=udp": 1 - tcp} for tcp in (1, 0)]
-    threat, table = preset("zeek", table_of(records, categories={"proto": ("tcp", "udp")}))
+    records = [record | {"proto=TCP": tcp, "proto=UDP": 1 - tcp} for tcp in (1, 0)]
+    threat, table = preset("zeek", table_of(records, categories={"proto": ("TCP", "UDP")}))
     for row, header in enumerate((40, 28)):
         sent = edit(threat, table.X, row, {"duration": 1, "orig_pkts": 3, "orig_bytes": 10})
         assert sent.valid[0]
-        assert sent.X[0, table.position["orig_ip_bytes"]] == 60 + 10 + 2 * header
+        assert sent.X[0, table.position["orig_ip_bytes"]] == 28 + 10 + 2 * header
     for impossible in ({"resp_pkts": 1}, {"resp_bytes": 1}, {"duration": 1}):
         assert not edit(threat, table.X, 0, impossible).valid[0]
 

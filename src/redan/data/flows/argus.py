@@ -1,57 +1,64 @@
-"""Argus bidirectional flows, as in CTU-13's binetflow files."""
+"""The layout of Argus's bidirectional flows, as in the exports of `ra` and CTU-13's binetflow files."""
 
 import re
 
 import polars as pl
 
-from redan.data.flows.records import frame_of, marked, numbers, ports, seconds, with_frame, words
+from redan.data.flows.records import (
+    PreparedFlows,
+    column,
+    numeric_column,
+    start_times,
+    with_columns,
+    with_numeric_ports,
+    with_text_as_numbers,
+)
 from redan.data.raw_table import RawTable
 
 FEATURES = ("Dur", "TotPkts", "SrcBytes", "DstBytes", "TotBytes", "BytesPerSec", "PktsPerSec", "BytesPerPkt")
-_COUNTS = {"Dur", "TotPkts", "TotBytes", "SrcBytes"}
-_WORDS = ("Proto", "SrcAddr", "Dir", "DstAddr", "State")
-FIELDS = (*FEATURES, *_WORDS, "StartTime", "Sport", "Dport")
+_REQUIRED = {"Dur", "TotPkts", "TotBytes", "SrcBytes"}
+_TEXT_FIELDS = ("Proto", "SrcAddr", "Dir", "DstAddr", "State")
+FIELDS = (*FEATURES, *_TEXT_FIELDS, "StartTime", "Sport", "Dport")
+# The numerator and the denominator of each feature that is a ratio.
 RATIOS = {
     "BytesPerSec": ("TotBytes", "Dur"),
     "PktsPerSec": ("TotPkts", "Dur"),
     "BytesPerPkt": ("TotBytes", "TotPkts"),
 }
-_CLASS = re.compile(r"flow=(?:From-|To-)?(Botnet|Normal|Background)", re.IGNORECASE)
+# Exports what Redan reads: numeric ports (-n), Unix times (-u), both sides' TCP flags (-Z b), and CSV with
+# one header line (-c, -L0). Without -s, `ra` gives neither the duration nor the bytes of each side.
+EXPORT_COMMAND = (
+    "ra -s stime dur proto saddr sport daddr dport state pkts spkts bytes sbytes -n -u -Z b -c , -L0"
+)
+_CTU13_CLASS = re.compile(r"flow=(?:From-|To-)?(Botnet|Normal|Background)", re.IGNORECASE)
 
 
 def matches(sheet: RawTable) -> bool:
-    """Records with their protocol or addresses, or a table of just the eight features."""
-    columns = set(sheet.columns)
-    records = sum(name in sheet.frame for name in _WORDS) > 1
-    return columns >= _COUNTS and (records or set(sheet.block_names) == set(FEATURES))
+    """Whether these are Argus's records with their protocol or addresses, or just the eight features."""
+    has_text_fields = sum(name in sheet.frame for name in _TEXT_FIELDS) > 1
+    return _REQUIRED.issubset(sheet.columns) and (has_text_fields or set(sheet.block_names) == set(FEATURES))
 
 
 def family(label: str) -> str:
-    found = _CLASS.match(label)
+    """The class of one of CTU-13's labels: Botnet, Normal or Background. Any other label is its own class."""
+    found = _CTU13_CLASS.match(label)
     return found[1].title() if found else label
 
 
-def records(sheet: RawTable) -> pl.DataFrame:
-    """The records under Argus's own names: counts as numbers, ports as integers, blanks as null."""
-    frame = frame_of(sheet)
-    return frame.with_columns(
-        *numbers(frame, FEATURES, sheet),
-        *(ports(frame[name]) for name in ("Sport", "Dport") if name in frame),
-        *(words(frame[name]) for name in _WORDS if name in frame),
+def prepare(sheet: RawTable, from_file: bool) -> PreparedFlows:
+    """Add the features that the input lacks. A caller's frame that has them all keeps its order."""
+    if from_file:
+        sheet = with_numeric_ports(sheet, ("Sport", "Dport"))
+    sheet = with_text_as_numbers(sheet, FEATURES)
+    formulas = {"DstBytes": pl.col("TotBytes") - pl.col("SrcBytes")}
+    for name, (numerator, denominator) in RATIOS.items():
+        formulas[name] = pl.when(pl.col(denominator) != 0).then(pl.col(numerator) / pl.col(denominator))
+    features: tuple[str, ...] = FEATURES
+    if absent := {name: formula for name, formula in formulas.items() if name not in sheet.columns}:
+        counts = pl.DataFrame([numeric_column(sheet, name) for name in _REQUIRED])
+        sheet = with_columns(sheet, counts.select(**absent))
+    elif not from_file:
+        features = tuple(name for name in sheet.columns if name in FEATURES)
+    return PreparedFlows(sheet, features).with_origin(
+        start_times(sheet, "StartTime"), column(sheet, "SrcAddr")
     )
-
-
-def prepare(sheet: RawTable) -> tuple[RawTable, tuple[str, ...]]:
-    """Add the derived features. One that the input has is kept, since a model may have been fitted on it."""
-    frame = records(sheet)
-    derived = {"DstBytes": pl.col("TotBytes") - pl.col("SrcBytes")} | {
-        name: pl.when(pl.col(below) != 0).then(pl.col(above) / pl.col(below))
-        for name, (above, below) in RATIOS.items()
-    }
-    frame = frame.with_columns(**{name: formula for name, formula in derived.items() if name not in frame})
-    sheet = with_frame(sheet, frame).noting(
-        "Argus flows: the features are duration, packets, bytes and their rates. "
-        "A flow of no duration has no rate per second."
-    )
-    time = seconds(frame["StartTime"]) if "StartTime" in frame else None
-    return marked(sheet, time, frame.get_column("SrcAddr", default=None)), FEATURES

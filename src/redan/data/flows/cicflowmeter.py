@@ -1,17 +1,16 @@
-"""CICFlowMeter's flows, under all the spellings that its versions and data sets use."""
+"""The layout of CICFlowMeter's flows, under all the spellings that its versions and data sets use."""
 
 import re
-from dataclasses import replace
 from functools import lru_cache
 
 import polars as pl
 
 from redan.data.cells import to_text
-from redan.data.flows.records import marked, numbers, ports, seconds
+from redan.data.flows.records import PreparedFlows, column, seconds, with_numeric_ports, with_text_as_numbers
 from redan.data.raw_table import RawTable
 
 _SERIES = ("flow_iat", "fwd_iat", "bwd_iat", "pkt_len", "fwd_pkt_len", "bwd_pkt_len", "active", "idle")
-_WAYS = ("fwd", "bwd")
+_DIRECTIONS = ("fwd", "bwd")
 IDENTIFIERS = ("id", "flow_id", "src_ip", "src_port", "dst_ip", "dst_port", "timestamp")
 # The keys are the CSE-CIC-IDS2018 names in snake case.
 FEATURES = (
@@ -22,7 +21,7 @@ FEATURES = (
     *(f"{series}_{statistic}" for series in _SERIES for statistic in ("min", "max", "mean", "std")),
     *(
         pattern.format(way)
-        for way in _WAYS
+        for way in _DIRECTIONS
         for pattern in (
             "tot_{}_pkts", "totlen_{}_pkts", "{}_iat_tot", "{}_psh_flags", "{}_urg_flags", "{}_rst_flags",
             "{}_header_len", "{}_pkts_s", "{}_seg_size_avg", "{}_byts_b_avg", "{}_pkts_b_avg",
@@ -39,12 +38,16 @@ FEATURES = (
     "icmp_code",
     "icmp_type",
     "total_tcp_flow_time",
+    "total_connection_flow_time",
+    *(f"{way}_tcp_retrans_count" for way in (*_DIRECTIONS, "total")),
 )  # fmt: skip
 
-_CORE = {"flow_duration", "tot_fwd_pkts", "tot_bwd_pkts", "totlen_fwd_pkts", "totlen_bwd_pkts"}
-_DAY, _MORNING = 24 * 3600, 8 * 3600
+_REQUIRED = {"flow_duration", "tot_fwd_pkts", "tot_bwd_pkts", "totlen_fwd_pkts", "totlen_bwd_pkts"}
+_DAY = 24 * 3600
+_START_OF_WORK = 8 * 3600
 
-_WORDS = {
+# One spelling for each word of a column's name.
+_ABBREVIATIONS = {
     "forward": "fwd", "backward": "bwd", "source": "src", "destination": "dst", "total": "tot",
     "packet": "pkt", "packets": "pkt", "pkts": "pkt", "bytes": "byts", "length": "len", "totlen": "tot len",
     "variance": "var", "count": "cnt", "cwr": "cwe", "average": "avg", "segment": "seg", "bulk": "b",
@@ -53,9 +56,9 @@ _WORDS = {
 
 
 def _words(name: str) -> tuple[str, ...]:
-    """The spellings differ only in abbreviations and in the order of their words."""
+    """The abbreviated words of a name, sorted. Spellings differ only in abbreviations and word order."""
     words = re.findall(r"[a-z]+|\d+", name.lower())
-    return tuple(sorted(" ".join(_WORDS.get(word, word) for word in words).split()))
+    return tuple(sorted(" ".join(_ABBREVIATIONS.get(word, word) for word in words).split()))
 
 
 _KEYS = {_words(key): key for key in (*IDENTIFIERS, *FEATURES)}
@@ -68,25 +71,28 @@ def canonical(name: str) -> str | None:
 
 
 def matches(sheet: RawTable) -> bool:
-    return len(sheet.columns) <= 2 * len(_KEYS) and _CORE.issubset(map(canonical, sheet.columns))
+    """Whether these are CICFlowMeter's flows."""
+    return len(sheet.columns) <= 2 * len(_KEYS) and _REQUIRED.issubset(map(canonical, sheet.columns))
 
 
-def prepare(sheet: RawTable) -> tuple[RawTable, tuple[str, ...]]:
+def prepare(sheet: RawTable, from_file: bool) -> PreparedFlows:
+    """Choose the features, which keep the input's order, and read the flows' times."""
     features = tuple(name for name in sheet.columns if canonical(name) in FEATURES)
-    loose = {canonical(column.name): column for column in sheet.frame}
-    typed = [ports(loose[key]) for key in ("src_port", "dst_port") if key in loose]
-    typed += numbers(sheet.frame, features, sheet)
-    sheet = replace(sheet, frame=sheet.frame.with_columns(typed)).noting("CICFlowMeter flows.")
-    time = seconds(loose["timestamp"]) if "timestamp" in loose else None
-    if time is not None and _lacks_afternoon(loose["timestamp"], time):
-        time += (time % _DAY < _MORNING) * (_DAY / 2)
-        sheet = sheet.noting(
-            "Times are on a 12-hour clock with no AM or PM; those before 8:00 are taken as PM."
-        )
-    return marked(sheet, time, loose.get("src_ip")), features
+    names = {canonical(name): name for name in sheet.columns}
+    if from_file:
+        sheet = with_numeric_ports(sheet, [names.get("src_port"), names.get("dst_port")])
+    sheet = with_text_as_numbers(sheet, features)
+    written = column(sheet, names.get("timestamp"))
+    time = None if written is None else seconds(written)
+    assumed_afternoon = False
+    if written is not None and time is not None and _lacks_afternoon(written, time):
+        time += (time % _DAY < _START_OF_WORK) * (_DAY / 2)
+        assumed_afternoon = True
+    flows = PreparedFlows(sheet, features, assumed_afternoon=assumed_afternoon)
+    return flows.with_origin(time, column(sheet, names.get("src_ip")))
 
 
 def _lacks_afternoon(written: pl.Series, time: pl.Series) -> bool:
-    """The published sets cover working hours, and write 15:30 as 3:30."""
+    """Whether the times have no AM or PM. The published sets cover working hours, and write 15:30 as 3:30."""
     bare = to_text(written).str.contains(r"^\s*\d+/\d+/\d{4} (0?[1-9]|1[0-2]):[\d:]+\s*$").all()
-    return bare and (time % _DAY < _MORNING).any()
+    return bare and (time % _DAY < _START_OF_WORK).any()

@@ -1,43 +1,111 @@
-"""The flow formats that Redan recognises by their columns."""
+"""The flow layouts that Redan recognises by their columns: Argus, CICFlowMeter and Zeek."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from redan.core.text import counted
 from redan.data import roles
 from redan.data.flows import argus, cicflowmeter, zeek
+from redan.data.flows.records import PreparedFlows
 from redan.data.raw_table import RawTable
+
+# Respelling is tried only on tables with fewer columns than this, which spares wide tables the work.
+_MAX_FLOW_COLUMNS = 100
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The columns of one flow meter."""
+
+    # Also the name of its rules preset.
     name: str
+    # For the user.
+    description: str
     matches: Callable[[RawTable], bool]
-    # Types the records' columns and adds the derived ones; gives the columns that are features, in order.
-    prepare: Callable[[RawTable], tuple[RawTable, tuple[str, ...]]]
+    # Chooses a chunk's features and adds the derived ones, given whether the chunk comes from a file.
+    # It changes no cell of a chunk that does not.
+    read: Callable[[RawTable, bool], PreparedFlows]
     # The features that are text.
     text: tuple[str, ...] = ()
     # The class that a label belongs to.
     family: Callable[[str], str] = str
 
+    def prepare(self, sheet: RawTable) -> tuple[RawTable, tuple[str, ...]]:
+        flows, summary = self.read(sheet, sheet.source != "the data"), FlowSummary(self)
+        summary.add(flows)
+        return flows.sheet.noting(*summary.notes()), flows.features
+
 
 LAYOUTS = (
-    Layout("argus", argus.matches, argus.prepare, family=argus.family),
-    Layout("cicflowmeter", cicflowmeter.matches, cicflowmeter.prepare),
-    Layout("zeek", zeek.matches, zeek.prepare, text=zeek.TEXT),
+    Layout(
+        name="argus",
+        description="Argus flows: the features are duration, packets, bytes and their rates. "
+        "A flow of no duration has no rate per second, unless the input gives one.",
+        matches=argus.matches,
+        read=argus.prepare,
+        family=argus.family,
+    ),
+    Layout(
+        name="cicflowmeter",
+        description="CICFlowMeter flows.",
+        matches=cicflowmeter.matches,
+        read=cicflowmeter.prepare,
+    ),
+    Layout(
+        name="zeek",
+        description="Zeek connections: the features are duration, bytes, packets, protocol and state.",
+        matches=zeek.matches,
+        read=zeek.prepare,
+        text=zeek.TEXT,
+    ),
 )
 
 
+@dataclass
+class FlowSummary:
+    """What a layout found, over all the chunks of one input."""
+
+    layout: Layout
+    # As in `PreparedFlows`.
+    first_untimed: str | None = None
+    unset_rows: int = 0
+    assumed_afternoon: bool = False
+
+    def add(self, flows: PreparedFlows) -> None:
+        """Count in one more chunk."""
+        self.first_untimed = self.first_untimed or flows.first_untimed
+        self.unset_rows += flows.unset_rows
+        self.assumed_afternoon |= flows.assumed_afternoon
+
+    def notes(self) -> list[str]:
+        """The summary as sentences for the user."""
+        notes = [self.layout.description]
+        if self.unset_rows:
+            notes.append(
+                "An unset duration or byte count is missing to a model that takes it so, and otherwise "
+                f"reads as 0: {counted(self.unset_rows, 'row')}."
+            )
+        if self.assumed_afternoon:
+            notes.append("Times are on a 12-hour clock with no AM or PM; those before 8:00 are taken as PM.")
+        if self.first_untimed:
+            notes.append(f"Times are not used: {self.first_untimed}, has none that can be read.")
+        return notes
+
+
 def in_own_spelling(sheet: RawTable) -> RawTable:
-    """Argus or Zeek records under that tool's own names, where a file has them recased or respaced."""
-    for tool in (argus, zeek) if len(sheet.columns) < 100 else ():
-        own = {roles.key(name): name for name in tool.FIELDS if name not in sheet.columns}
-        new = {name: own.pop(roles.key(name)) for name in sheet.columns if roles.key(name) in own}
-        if new and tool.matches(renamed := sheet.renamed(new)):
+    """Argus or Zeek records under that meter's own names, where a file has them recased or respaced."""
+    if len(sheet.columns) >= _MAX_FLOW_COLUMNS:
+        return sheet
+    for meter in (argus, zeek):
+        absent = {roles.key(name): name for name in meter.FIELDS if name not in sheet.columns}
+        new_names = {name: absent.pop(roles.key(name)) for name in sheet.columns if roles.key(name) in absent}
+        if new_names and meter.matches(renamed := sheet.renamed(new_names)):
             return renamed
     return sheet
 
 
 def recognise(sheet: RawTable) -> Layout | None:
+    """The layout that the sheet's columns show, if any."""
     if not sheet.named or sheet.open_ended:
         return None
     return next((layout for layout in LAYOUTS if layout.matches(sheet)), None)

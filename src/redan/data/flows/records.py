@@ -1,12 +1,12 @@
-"""What flow records of every layout share: typed numbers, ports and times."""
+"""The fields that flow records of every layout share: counts, ports, start times and source addresses."""
 
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
 
-from redan.data.cells import is_missing, to_numbers, to_text
+from redan.data.cells import is_missing, is_number, to_numbers, to_text
 from redan.data.features import as_numbers
 from redan.data.raw_table import RawTable
 from redan.data.table import HOST, TIME
@@ -19,65 +19,106 @@ _TIME_FORMATS = (
     "%d-%m-%Y %H:%M:%S%.f",
     "%d-%m-%Y %H:%M",
 )
-# Later than the year 5000 as seconds, so it is milliseconds.
-_MILLISECONDS = 1e11
+# As seconds, a larger time would be after the year 5000, so it is in milliseconds.
+_MAX_SECONDS = 1e11
 
 
-def frame_of(sheet: RawTable) -> pl.DataFrame:
-    """Every column of a narrow sheet in one frame."""
-    columns = {column.name: column for column in sheet.spill(sheet.block_names).frame}
-    return pl.DataFrame([columns[name] for name in sheet.columns])
+@dataclass(frozen=True)
+class PreparedFlows:
+    """One chunk of flow records, with the columns that their layout adds."""
+
+    sheet: RawTable
+    # The columns that are features, in order.
+    features: tuple[str, ...]
+    # The place of the first record whose time cannot be read, if there is one.
+    first_untimed: str | None = None
+    # The records of a Zeek file that have an unset duration or byte count.
+    unset_rows: int = 0
+    # Whether times on a 12-hour clock with no AM or PM were moved to the afternoon.
+    assumed_afternoon: bool = False
+
+    def with_origin(self, time: pl.Series | None, host: pl.Series | None) -> "PreparedFlows":
+        """These records with the `TIME` and `HOST` columns, each only if every row has a value."""
+        origin = {TIME: time, HOST: None if host is None else trimmed(host)}
+        complete = [
+            cells.alias(name) for name, cells in origin.items() if cells is not None and not cells.has_nulls()
+        ]
+        own = [cells for cells in self.sheet.frame if cells.name not in origin]
+        sheet = replace(self.sheet, frame=pl.DataFrame([*own, *complete]))
+        untimed = () if time is None else time.is_null().arg_true()
+        return replace(self, sheet=sheet, first_untimed=sheet.where(untimed[0]) if len(untimed) else None)
 
 
-def with_frame(sheet: RawTable, frame: pl.DataFrame) -> RawTable:
-    """The same rows with these columns in place of all its own."""
-    return replace(sheet, block=np.empty((len(sheet), 0), np.uint8), block_names=(), frame=frame)
+def column(sheet: RawTable, name: str | None) -> pl.Series | None:
+    """A column as it was given, or None if the sheet has none of that name."""
+    if name is None or name not in sheet.columns:
+        return None
+    return sheet.spill([name]).frame[name]
 
 
-def numbers(frame: pl.DataFrame, names: Iterable[str], sheet: RawTable) -> list[pl.Series]:
-    """Those of the named columns that exist, as Float64."""
-    return [as_numbers(frame[name], sheet.where).fill_nan(None) for name in names if name in frame]
+def numeric_column(sheet: RawTable, name: str) -> pl.Series:
+    """A column that must hold numbers, as Float64. It is all null if the sheet lacks it."""
+    cells = column(sheet, name)
+    if cells is None:
+        return pl.repeat(None, len(sheet), dtype=pl.Float64, eager=True).alias(name)
+    return as_numbers(cells, sheet.where).fill_nan(None)
 
 
-def words(column: pl.Series) -> pl.Series:
-    """Trimmed text, null where it is unset."""
+def with_columns(sheet: RawTable, columns: Iterable[pl.Series]) -> RawTable:
+    """The sheet with these columns added, or put in place of those that have their names."""
+    new = {cells.name: cells for cells in columns}
+    sheet = sheet.spill(new)
+    kept = {cells.name: cells for cells in sheet.frame}
+    return replace(sheet, frame=pl.DataFrame(list((kept | new).values())))
+
+
+def with_text_as_numbers(sheet: RawTable, names: Iterable[str]) -> RawTable:
+    """The sheet with those of these columns that hold text as numbers. Other columns keep their type."""
+    text = [name for name in names if name in sheet.frame and not is_number(sheet.frame.schema[name])]
+    return with_columns(sheet, (numeric_column(sheet, name) for name in text))
+
+
+def with_numeric_ports(sheet: RawTable, names: Iterable[str | None]) -> RawTable:
+    """The sheet with those of these port columns that it has as integers."""
+    found = (column(sheet, name) for name in names)
+    return with_columns(sheet, (ports(cells) for cells in found if cells is not None))
+
+
+def trimmed(cells: pl.Series) -> pl.Series:
+    """Text without its padding, null where it is unset."""
     cell = pl.first()
     return (
-        to_text(column).to_frame().select(pl.when(~is_missing(cell)).then(cell.str.strip_chars())).to_series()
+        to_text(cells).to_frame().select(pl.when(~is_missing(cell)).then(cell.str.strip_chars())).to_series()
     )
 
 
-def ports(column: pl.Series) -> pl.Series:
+def ports(cells: pl.Series) -> pl.Series:
     """Ports as integers, from decimal or hexadecimal. A column with service names stays text."""
-    text = words(column)
+    text = trimmed(cells)
     decimal = text.str.strip_suffix(".0").cast(pl.Int64, strict=False)
     port = decimal.fill_null(text.str.extract(r"^0[xX](\w+)$").str.to_integer(base=16, strict=False))
     return port if port.null_count() == text.null_count() else port.cast(pl.String).fill_null(text)
 
 
-def seconds(column: pl.Series) -> pl.Series:
+def seconds(cells: pl.Series) -> pl.Series:
     """Times as seconds since 1970, to the microsecond; null where unreadable. Dates are year or day first."""
-    plain = to_numbers(column)[0].to_numpy()
-    micros = np.round(plain * np.where(plain > _MILLISECONDS, 1e3, 1e6))
+    plain = to_numbers(cells)[0].to_numpy()
+    micros = np.round(plain * np.where(plain > _MAX_SECONDS, 1e3, 1e6))
     micros[np.isinf(micros)] = np.nan
     if np.isnan(micros).any():
-        text = to_text(column).str.strip_chars().str.replace_many(["/", "T"], ["-", " "])
-        for form in _TIME_FORMATS:
-            if not (left := np.isnan(micros)).any():
+        text = to_text(cells).str.strip_chars().str.replace_many(["/", "T"], ["-", " "])
+        for pattern in _TIME_FORMATS:
+            if not (unread := np.isnan(micros)).any():
                 break
-            times = text.filter(left).str.to_datetime(form, time_unit="us", strict=False)
+            times = text.filter(unread).str.to_datetime(pattern, time_unit="us", strict=False)
             # A four-digit year is not enforced by the format, and 7-7-17 must not become the year 7.
-            micros[left] = times.dt.epoch("us").cast(pl.Float64).set(times.dt.year() < 1900, None).to_numpy()
-    return pl.Series(column.name, micros / 1e6, nan_to_null=True)
+            micros[unread] = (
+                times.dt.epoch("us").cast(pl.Float64).set(times.dt.year() < 1900, None).to_numpy()
+            )
+    return pl.Series(cells.name, micros / 1e6, nan_to_null=True)
 
 
-def marked(sheet: RawTable, time: pl.Series | None, host: pl.Series | None) -> RawTable:
-    """The sheet with the `TIME` and `HOST` columns, each only if every row has a value."""
-    marks = {TIME: time, HOST: None if host is None else words(host)}
-    whole = [mark.alias(name) for name, mark in marks.items() if mark is not None and not mark.has_nulls()]
-    if time is not None and time.has_nulls():
-        sheet = sheet.noting(
-            f"Times are not used: {sheet.where(time.is_null().arg_true()[0])}, has none that can be read."
-        )
-    own = [column for column in sheet.frame if column.name not in marks]
-    return replace(sheet, frame=pl.DataFrame([*own, *whole]))
+def start_times(sheet: RawTable, name: str | None) -> pl.Series | None:
+    """The `seconds` of a column, or None if the sheet lacks it."""
+    cells = column(sheet, name)
+    return None if cells is None else seconds(cells)

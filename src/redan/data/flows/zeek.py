@@ -1,116 +1,150 @@
-"""Zeek's conn.log: TSV, JSON, and the labelled forms of IoT-23."""
+"""The layout of Zeek's conn.log: TSV, JSON, and the labelled forms of IoT-23."""
 
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import chain
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
+from redan.core.arrays import Matrix, to_dense
 from redan.core.errors import InputError, listing
-from redan.core.text import counted
 from redan.data.cells import to_text
-from redan.data.flows.records import frame_of, marked, numbers, ports, seconds, with_frame, words
-from redan.data.formats.delimited import read_delimited
-from redan.data.formats.dialect import Dialect
-from redan.data.raw_table import RawTable, clean_names
-from redan.data.streams import decode
+from redan.data.flows.parser import LineBatch, LogParser
+from redan.data.flows.records import (
+    PreparedFlows,
+    column,
+    numeric_column,
+    start_times,
+    with_columns,
+    with_numeric_ports,
+    with_text_as_numbers,
+)
+from redan.data.raw_table import RawTable
+from redan.data.table import Table
 
-# Zeek leaves these unset where a connection never got going.
-_COUNTS = ("duration", "orig_bytes", "resp_bytes")
-UNSET_IS_ZERO = (*_COUNTS, "missed_bytes")
-_PACKETS = ("orig_pkts", "resp_pkts", "orig_ip_bytes", "resp_ip_bytes")
-NUMBERS = (*_COUNTS, *_PACKETS, "missed_bytes")
+# Zeek leaves these unset in a connection for which no time elapsed.
+TIMED_FIELDS = ("duration", "orig_bytes", "resp_bytes")
+# The fields that read as 0 where a file leaves them unset.
+UNSET_IS_ZERO = (*TIMED_FIELDS, "missed_bytes")
+# The side column that remembers where they were: bit i is set where the file left `UNSET_IS_ZERO[i]` unset.
+UNSET = "redan.unset"
+_REQUIRED = ("orig_pkts", "resp_pkts", "orig_ip_bytes", "resp_ip_bytes")
+NUMBERS = (*TIMED_FIELDS, *_REQUIRED, "missed_bytes")
 TEXT = ("proto", "conn_state")
 FEATURES = (*NUMBERS, *TEXT)
-_WORDS = (*TEXT, "uid", "id.orig_h", "id.resp_h", "service", "history", "tunnel_parents")
-FIELDS = (*NUMBERS, *_WORDS, "ts", "id.orig_p", "id.resp_p")
-_FLAGS = {"t": True, "true": True, "1": True, "f": False, "false": False, "0": False}
-_DIRECTIVE = re.compile(rb"^#(\w*)(.*)$", re.MULTILINE)
-_GLUE = " {2,}"
+_PORTS = ("id.orig_p", "id.resp_p")
+FIELDS = (*FEATURES, *_PORTS, "ts", "uid", "id.orig_h", "id.resp_h", "service", "history", "tunnel_parents")
+# IoT-23 joins its two labels to the last field with spaces, in the header and in the rows.
+LABEL_JOINT = " {2,}"
 
 
 def is_log(start: bytes) -> bool:
+    """Whether a file that starts so is in Zeek's TSV form."""
     return start.startswith((b"#separator", b"#fields"))
 
 
 def read_log(source: str, chunks: Iterable[bytes]) -> Iterator[RawTable]:
-    """The rows of a log in Zeek's TSV form."""
-    chunks = iter(chunks)
-    start = next(chunks)
-    header = re.match(rb"(?:#.*\n)*", start)
-    assert header is not None
-    directives = {name: value.rstrip(b"\r") for name, value in _DIRECTIVE.findall(header[0])}
-    fields = directives.get(b"fields", b"")
-    if len(fields) < 2 or not fields[:1].isascii():
-        raise InputError(f"{source} is a Zeek log with no #fields line. Give the log with its whole header.")
-    if (kind := decode(directives.get(b"path", b" conn")[1:])) and not kind.startswith("conn"):
-        raise InputError(f"{source} is Zeek's {kind!r} log. Give its conn.log.")
-    separator = decode(fields[:1])
-    cells = decode(fields[1:]).split(separator)
-    dialect = Dialect(separator, clean_names(cells), tuple(cells), header[0].count(b"\n"), quoted=False)
-    return read_delimited(source, (_rows(chunk, fields, source) for chunk in chain([start], chunks)), dialect)
+    """The rows of a log in Zeek's TSV form. Those of joined logs have the columns of their own header."""
+    parser = LogParser(source, strict=True)
+    return (_raw_table(source, batch) for chunk in chunks for batch in parser.feed(chunk))
 
 
-def _rows(chunk: bytes, fields: bytes, source: str) -> bytes:
-    """The chunk with its directives blanked: rotated logs, once joined, have them between rows."""
-    if not chunk.startswith(b"#") and b"\n#" not in chunk:
-        return chunk
-    if any(name == b"fields" and value.rstrip(b"\r") != fields for name, value in _DIRECTIVE.findall(chunk)):
-        raise InputError(
-            f"{source} joins Zeek logs that have different #fields. Give them as separate files."
-        )
-    return _DIRECTIVE.sub(b"", chunk)
+def _raw_table(source: str, batch: LineBatch) -> RawTable:
+    frame, lines = batch.cells, batch.first_line + np.arange(batch.cells.height)
+    if frame.to_series(-1).has_nulls():
+        filled = np.array([bool(line.strip()) for line in batch.text.split(b"\n")[:-1]])
+        frame, lines = frame.filter(filled), lines[filled]
+    typed = [_as_numbers_if_plain(cells) if cells.name in (*NUMBERS, "ts") else cells for cells in frame]
+    return replace(RawTable.of_frame(source, pl.DataFrame(typed)), lines=lines)
+
+
+def _as_numbers_if_plain(cells: pl.Series) -> pl.Series:
+    """The cells as numbers, unless one is stray text, which `prepare` will then name."""
+    numbers = cells.cast(pl.Float64, strict=False)
+    return numbers if numbers.null_count() == cells.null_count() + (cells == "-").sum() else cells
 
 
 def unglued(sheet: RawTable) -> RawTable:
-    """IoT-23 joins its two labels to the last field with spaces, in the header and in the rows."""
-    name = sheet.columns[-1] if sheet.columns else ""
-    parts = re.split(_GLUE, name)
+    """The sheet with IoT-23's two labels split from the last field. Any other sheet is returned as it is."""
+    last = sheet.columns[-1] if sheet.columns else ""
+    parts = re.split(LABEL_JOINT, last)
     if len(parts) < 2 or "label" not in parts or set(parts) & set(sheet.columns):
         return sheet
-    sheet = sheet.spill([name])
-    cells = to_text(sheet.frame[name]).str.replace_all(_GLUE, "\t").str.splitn("\t", len(parts))
-    frame = sheet.frame.drop(name).hstack(cells.struct.rename_fields(parts).struct.unnest().get_columns())
+    sheet = sheet.spill([last])
+    cells = to_text(sheet.frame[last]).str.replace_all(LABEL_JOINT, "\t").str.splitn("\t", len(parts))
+    frame = sheet.frame.drop(last).hstack(cells.struct.rename_fields(parts).struct.unnest().get_columns())
     return replace(sheet, columns=(*sheet.columns[:-1], *parts), frame=frame)
 
 
 def matches(sheet: RawTable) -> bool:
+    """Whether these are the records of a conn.log."""
     columns = set(sheet.columns)
-    known = "id.orig_h" in columns or columns.issuperset(_PACKETS)
-    return known and all(name in sheet.frame for name in TEXT)
+    is_zeek = "id.orig_h" in columns or columns.issuperset(_REQUIRED)
+    return is_zeek and all(name in sheet.frame for name in TEXT)
 
 
-def records(sheet: RawTable) -> pl.DataFrame:
-    """The records under Zeek's own names, alike for TSV and JSON: `ts` in seconds, unset fields null."""
-    frame = frame_of(sheet)
-    return frame.with_columns(
-        *numbers(frame, NUMBERS, sheet),
-        *(seconds(frame[name]) for name in ("ts",) if name in frame),
-        *(ports(frame[name]) for name in ("id.orig_p", "id.resp_p") if name in frame),
-        *(words(frame[name]) for name in _WORDS if name in frame),
-        *(_flags(frame[name]) for name in ("local_orig", "local_resp") if name in frame),
-    )
+def prepare(sheet: RawTable, from_file: bool) -> PreparedFlows:
+    """Type the counts. Those that a file leaves unset become 0; a caller's missing cells stay missing."""
+    if absent := [name for name in _REQUIRED if name not in sheet.columns]:
+        raise InputError(f"{sheet.source} is a Zeek conn.log without {listing(absent)}. Export every field.")
+    sheet = with_text_as_numbers(sheet, NUMBERS)
+    unset_rows = 0
+    if from_file:
+        optional = [numeric_column(sheet, name) for name in UNSET_IS_ZERO]
+        bits = np.packbits([cells.is_null().to_numpy() for cells in optional], axis=0, bitorder="little")[0]
+        filled = [cells.fill_null(0.0) for cells in optional]
+        sheet = with_numeric_ports(with_columns(sheet, [*filled, pl.Series(UNSET, bits)]), _PORTS)
+        unset_rows = int(np.count_nonzero(bits))
+    else:
+        omitted = [name for name in UNSET_IS_ZERO if name not in sheet.columns]
+        sheet = with_columns(sheet, (numeric_column(sheet, name) for name in omitted))
+    flows = PreparedFlows(sheet, FEATURES, unset_rows=unset_rows)
+    return flows.with_origin(start_times(sheet, "ts"), column(sheet, "id.orig_h"))
 
 
-def _flags(column: pl.Series) -> pl.Series:
-    return words(column).str.to_lowercase().replace_strict(_FLAGS, default=None, return_dtype=pl.Boolean)
+def is_from_file(table: Table) -> bool:
+    """Whether a table was read from a Zeek file, and so remembers which of its cells were unset."""
+    return table.side is not None and UNSET in table.side
 
 
-def prepare(sheet: RawTable) -> tuple[RawTable, tuple[str, ...]]:
-    frame = records(sheet)
-    if lacking := [name for name in _PACKETS if name not in frame]:
-        raise InputError(f"{sheet.source} is a Zeek conn.log without {listing(lacking)}. Export every field.")
-    frame = frame.with_columns(pl.lit(None, pl.Float64).alias(name) for name in NUMBERS if name not in frame)
-    unset = frame.select(pl.any_horizontal(pl.col(UNSET_IS_ZERO).is_null()).sum()).item()
-    sheet = with_frame(sheet, frame.with_columns(pl.col(UNSET_IS_ZERO).fill_null(0.0))).noting(
-        "Zeek connections: the features are duration, bytes, packets, protocol and state."
-    )
-    if unset:
-        sheet = sheet.noting(
-            "An unset duration or byte count means that none elapsed, and reads as 0: "
-            f"{counted(unset, 'row')}."
-        )
-    return marked(
-        sheet, frame.get_column("ts", default=None), frame.get_column("id.orig_h", default=None)
-    ), FEATURES
+def with_unset_as_missing(table: Table) -> Table:
+    """A Zeek file's table with NaN where the file left a cell unset. It is `table` if there is none."""
+    if not is_from_file(table) or not any(_unset_bits(chunk).any() for chunk in table.chunks(side=True)):
+        return table
+
+    def restored(chunk: Table) -> Matrix:
+        X = to_dense(chunk.X, chunk.dtype).copy()
+        for bit, name in enumerate(UNSET_IS_ZERO):
+            if name in chunk.position:
+                X[_unset_bits(chunk) & (1 << bit) != 0, chunk.position[name]] = np.nan
+        return X
+
+    return table.remade(restored, side=True)
+
+
+def with_unset_as_zero(table: Table) -> Table:
+    """A Zeek table with 0 for its missing durations and byte counts. It is `table` if there is none."""
+    columns = unset_columns(table)
+    if not columns:
+        return table
+
+    def filled(chunk: Table) -> Matrix:
+        X = to_dense(chunk.X, chunk.dtype).copy()
+        X[:, columns] = np.where(np.isnan(X[:, columns]), 0, X[:, columns])
+        return X
+
+    return table.remade(filled)
+
+
+def unset_columns(table: Table) -> list[int]:
+    """The positions of the columns in which a Zeek table holds unset cells as missing."""
+    if table.layout != "zeek":
+        return []
+    return [table.position[name] for name in UNSET_IS_ZERO if name in table.gaps]
+
+
+def _unset_bits(chunk: Table) -> NDArray[np.uint8]:
+    assert chunk.side is not None
+    return chunk.side[UNSET].to_numpy()

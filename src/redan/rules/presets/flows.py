@@ -1,98 +1,97 @@
-"""Presets for Argus and Zeek flows, and the means to fit a flow preset to the columns at hand."""
+"""The presets for Argus and Zeek: how each column of a record follows when a flow is prolonged and padded."""
 
-import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable
+
+import numpy as np
 
 from redan.core.errors import InputError, listing
+from redan.data import roles
+from redan.data.flows.zeek import TIMED_FIELDS
 from redan.data.table import Table, indicator
-from redan.rules.schema import Action, Entry, Rules
+from redan.rules.presets.flow_rules import HOLD, SEND_PACKETS, FlowRulesBuilder, cells_of, feature_columns
+from redan.rules.schema import Action, Rules
 
-BUDGET = 20.0
-_WORD = re.compile(r"`[^`]*`|\b[A-Za-z_]\w*\b")
-# Flow meters keep time in microseconds, so no flow that lasts at all is shorter.
-SECONDS: dict[str, Any] = {"price": 1.0, "min": 1e-6, "says": "hold {} s longer"}
-PACKETS: dict[str, Any] = {"price": 1.0, "integer": True, "says": "send {} more packet(s)"}
-_BYTES: dict[str, Any] = {"price": 0.01, "integer": True, "says": "send {} more byte(s)"}
-_PACKETS_BACK = PACKETS | {"says": "get {} more packet(s) back"}
-_BYTES_BACK = _BYTES | {"says": "get {} more byte(s) back"}
+_SEND_BYTES = Action(name="bytes", price=0.01, integer=True, says="send {} more byte(s)")
+_GET_BYTES = _SEND_BYTES.model_copy(update={"says": "get {} more byte(s) back"})
+_GET_PACKETS = SEND_PACKETS.model_copy(update={"says": "get {} more packet(s) back"})
+# Argus's preset grows the packets of both sides as one count. This says how many of them the responder sends.
+_SPLIT_PACKETS = SEND_PACKETS.model_copy(update={"says": "let the responder send {} of those packet(s)"})
 
-
-@dataclass
-class Fitting:
-    """Rules written for a layout's whole record, fitted to the columns that a table has.
-
-    In formulas, a key stands for that column's recorded value. For a column that the table lacks, it
-    stands for the key's entry in `otherwise`: a formula, or the range that the value could have.
-    """
-
-    layout: str
-    table: Table
-    # The table's name for each key that it has.
-    names: Mapping[str, str]
-    otherwise: Mapping[str, str]
-    terms: dict[str, str] = field(default_factory=dict)
-    features: list[Entry] = field(default_factory=list)
-    actions: list[Action] = field(default_factory=list)
-
-    def grows(self, key: str, settings: Mapping[str, Any]) -> None:
-        """Let a quantity grow, by the term `more_<key>` to the term `new_<key>`."""
-        if key in self.names:
-            self.features.append(Entry(names=[self.names[key]], allow="increase", **settings))
-            self.terms[f"new_{key}"] = f"`{self.names[key]}`"
-            self.terms[f"more_{key}"] = f"new_{key} - {key}"
-        else:
-            self.actions.append(Action(name=f"more_{key}", **settings))
-            self.terms[f"new_{key}"] = f"{key} + more_{key}"
-
-    def rules(self, derived: Mapping[str, str], constraints: Iterable[str]) -> Rules:
-        """The formulas for the columns at hand, and the constraints that their values settle."""
-        if not self.features and not derived.keys() & self.names.keys():
-            raise InputError(
-                f"{self.table.source} has none of the columns that the {self.layout} preset changes, such as "
-                f"{listing(derived, 3)}. Draft rules for it with `redan rules`."
-            )
-        terms: dict[str, str] = {}
-        formulas = {self.names[k]: self._fit(text, terms) for k, text in derived.items() if k in self.names}
-        settled = [self._fit(text, terms) for text in constraints if not self._ranged(text)]
-        parts = {"constraints": settled, "features": self.features, "actions": self.actions}
-        written: dict[str, Any] = parts | {"terms": terms, "derived": formulas}
-        return Rules(combine="max", default="none", budget=BUDGET, **{k: v for k, v in written.items() if v})
-
-    def _meaning(self, word: str) -> str | None:
-        return None if word in self.names else self.terms.get(word) or self.otherwise.get(word)
-
-    def _ranged(self, text: str) -> bool:
-        words = _WORD.findall(text)
-        return "between" in words or any(self._ranged(self._meaning(word) or "") for word in words)
-
-    def _fit(self, text: str, used: dict[str, str]) -> str:
-        """`text` in the table's own names. Adds the terms that it needs to `used`."""
-
-        def fit(match: re.Match[str]) -> str:
-            word = match[0]
-            if word in self.names:
-                return f"old({_quoted(self.names[word])})"
-            if word.startswith("`"):
-                return _quoted(word[1:-1])
-            if (meaning := self._meaning(word)) is None:
-                return word
-            if _WORD.fullmatch(meaning) or meaning.isdigit():
-                return self._fit(meaning, used)
-            if word not in used:
-                used[word] = self._fit(meaning, used)
-            return word
-
-        return _WORD.sub(fit, text)
+_ARGUS_EDITS = {"Dur": HOLD, "TotPkts": SEND_PACKETS, "SrcBytes": _SEND_BYTES, "DstBytes": _GET_BYTES}
+_ARGUS_SIDES = ("Src", "Dst")
+# The columns of `ra` that follow from the totals. Its rates leave out one packet, since n packets span n - 1
+# gaps.
+_ARGUS_FORMULAS = {
+    "BytesPerSec": "new_TotBytes / new_Dur",
+    "PktsPerSec": "new_TotPkts / new_Dur",
+    "BytesPerPkt": "new_TotBytes / new_TotPkts",
+    "Rate": "ratio(new_TotPkts - 1, new_Dur)",
+    # Statistics of the durations of merged records. A record that is not merged has only its own.
+    **dict.fromkeys(("RunTime", "Mean", "Sum", "Min", "Max"), "new_Dur"),
+}
 
 
-def _quoted(name: str) -> str:
-    return name if name.isidentifier() else f"`{name}`"
+def _argus_side_formulas(side: str) -> dict[str, str]:
+    """The formulas for the columns of one side, "Src" or "Dst". A frame has at least 42 bytes of headers."""
+    added, packets = f"more_{side}Bytes", f"new_{side}Pkts"
+    payload = f"{side[0]}AppBytes"
+    mean, largest, smallest = (f"{side[0].lower()}{name}PktSz" for name in ("Mean", "Max", "Min"))
+    # A side that sent nothing has no largest or smallest packet, which `when(x, x, 0)` reads as 0.
+    return {
+        f"{side}Pkts": packets,
+        f"{side}Rate": f"ratio(max({packets} - 1, 0), new_Dur)",
+        f"{side}Load": f"ratio({side}_bits, new_Dur)",
+        mean: f"ratio(new_{side}Bytes, {packets})",
+        payload: f"{payload} + between(0, max({added} - 42 * more_{side}Pkts, 0))",
+        largest: f"when({added}, when({largest}, {largest}, 0) + between(0, {added}), {largest})",
+        smallest: f"when({added}, between(0, when({smallest}, {smallest}, 0) + {added}), {smallest})",
+    }
 
 
-def _own_names(table: Table, keys: Iterable[str]) -> dict[str, str]:
-    return {key: key for key in keys if key in table.position}
+# The columns that also depend on which side sends the new packets.
+_ARGUS_SIDE_FORMULAS = {
+    "Load": "ratio(Src_bits + Dst_bits, new_Dur)",
+    "TotAppByte": "TotAppByte + between(0, max(more_SrcBytes + more_DstBytes - 42 * more_TotPkts, 0))",
+    **_argus_side_formulas("Src"),
+    **_argus_side_formulas("Dst"),
+}
+_ARGUS_FIXED = (
+    "StartTime", "SrcId", "Rank", "Seq", "Offset", "Trans", "StdDev", "Cause", "Flgs", "Proto", "Dir",
+    "State", "Inode", "SrcAddr", "DstAddr", "Sport", "Dport", "SrcMac", "DstMac", "SrcOui", "DstOui", "sTos",
+    "dTos", "sDSb", "dDSb", "sCo", "dCo", "sTtl", "dTtl", "sHops", "dHops", "sMpls", "dMpls", "sAS", "dAS",
+    "iAS", "sVlan", "dVlan", "sVid", "dVid", "sVpri", "dVpri", "SrcWin", "DstWin", "SrcTCPBase", "DstTCPBase",
+    "TcpRtt", "SynAck", "AckDat", "TcpOpt", "Loss", "SrcLoss", "DstLoss", "Retrans", "SrcRetra", "DstRetra",
+    "SrcGap", "DstGap",
+)  # fmt: skip
+# These change with the edits in ways that the record does not bound.
+_ARGUS_UNDESCRIBED = (
+    "LastTime", "IdleTime", "PCRatio", "pLoss", "pSrcLoss", "pDstLoss", "pRetran", "pSrcRetr", "pDstRetr",
+    "sIpId", "dIpId", "NStrok", "sNStrok", "dNStrok", "SIntPkt", "SIntPktAct", "SIntPktIdl", "SIntPktMax",
+    "SIntPktMin", "DIntPkt", "DIntPktAct", "DIntPktIdl", "DIntPktMax", "DIntPktMin", "SrcJitter", "SrcJitAct",
+    "SrcJitIdl", "DstJitter", "DstJitAct", "DstJitIdl",
+)  # fmt: skip
+
+_ZEEK_EDITS = {
+    "duration": HOLD,
+    "orig_pkts": SEND_PACKETS,
+    "orig_bytes": _SEND_BYTES,
+    "resp_pkts": _GET_PACKETS,
+    "resp_bytes": _GET_BYTES,
+}
+_ZEEK_SIDES = ("orig", "resp")
+_ZEEK_FIXED = (
+    "ts", "uid", "id.orig_h", "id.orig_p", "id.resp_h", "id.resp_p", "proto", "ip_proto", "service",
+    "conn_state", "history", "missed_bytes", "local_orig", "local_resp", "tunnel_parents", "vlan",
+    "inner_vlan", "orig_l2_addr", "resp_l2_addr", "community_id",
+)  # fmt: skip
+# The bytes of IPv4 and transport headers in a packet with no options.
+_UDP_HEADER, _TCP_HEADER = 28, 40
+
+
+def _named(columns: Iterable[str], keys: Iterable[str]) -> dict[str, str]:
+    """The column for each key that has one. Case and punctuation do not count."""
+    by_key = {roles.key(name): name for name in columns}
+    return {key: by_key[roles.key(key)] for key in keys if roles.key(key) in by_key}
 
 
 def argus(table: Table) -> Rules:
@@ -100,40 +99,73 @@ def argus(table: Table) -> Rules:
 
     A cost of 1 buys one second, one packet and 100 bytes each way. Every added packet carries at least
     42 bytes of headers, packets average at most 1,514 bytes, and a flow that lasts has two packets.
+    Addresses, ports, the protocol, the state and the other header fields are frozen.
     """
-    has = table.position.keys()
-    otherwise = {
-        "Dur": "between(0, 3600)",
-        "TotPkts": "between(1, 1e9)",
-        "SrcBytes": "between(0, 1e12)",
-        "DstBytes": "between(0, 1e12)",
-        "TotBytes": "SrcBytes + DstBytes",
-    }
-    for key, above, below in (
-        ("Dur", "TotPkts", "PktsPerSec"),
-        ("Dur", "TotBytes", "BytesPerSec"),
-        ("TotPkts", "TotBytes", "BytesPerPkt"),
-    ):
-        if {above, below} <= has:
-            otherwise[key] = f"when({below}, {above} / {below}, 0)"
-    rates = {
-        "BytesPerSec": "new_TotBytes / new_Dur",
-        "PktsPerSec": "new_TotPkts / new_Dur",
-        "BytesPerPkt": "new_TotBytes / new_TotPkts",
-    }
-    flow = Fitting("argus", table, _own_names(table, [*otherwise, *rates]), otherwise)
-    growing = {"Dur": SECONDS, "TotPkts": PACKETS, "SrcBytes": _BYTES, "DstBytes": _BYTES_BACK}
-    for key, settings in growing.items():
-        flow.grows(key, settings)
-    both = {"SrcBytes", "DstBytes"} <= has
-    total = "new_SrcBytes + new_DstBytes" if both else "TotBytes + more_SrcBytes + more_DstBytes"
-    flow.terms["new_TotBytes"] = "`TotBytes`" if "TotBytes" in has else total
+    features = feature_columns(table)
+    if undescribed := _named(features, _ARGUS_UNDESCRIBED):
+        raise InputError(
+            f"The argus preset cannot tell how {listing(undescribed.values())} would follow an attacker's "
+            "edits. Write the preset out with `redan rules DATA > rules.toml`, give each of those columns a "
+            "formula or a range under [derived], and pass the file as --rules."
+        )
+    columns = _named(features, [*_ARGUS_EDITS, "TotBytes", *_ARGUS_FORMULAS, *_ARGUS_SIDE_FORMULAS])
+    splits_packets = not columns.keys().isdisjoint(_ARGUS_SIDE_FORMULAS)
+    if splits_packets and table.side is not None:
+        columns = _named(table.side.columns, ("SrcPkts", "DstPkts")) | columns
+    builder = FlowRulesBuilder("argus", table, columns, _argus_fallbacks(set(columns)))
+    for key, edit in _ARGUS_EDITS.items():
+        builder.allow_growth(key, edit)
+    if {"SrcBytes", "DstBytes"} <= columns.keys():
+        total_bytes = "new_SrcBytes + new_DstBytes"
+    else:
+        total_bytes = "TotBytes + more_SrcBytes + more_DstBytes"
+    builder.terms["new_TotBytes"] = f"`{columns['TotBytes']}`" if "TotBytes" in columns else total_bytes
     constraints = [
         "42 * more_TotPkts <= more_SrcBytes + more_DstBytes",
         "new_TotBytes <= 1514 * new_TotPkts",
         "when(new_Dur, 2, 1) <= new_TotPkts",
     ]
-    return flow.rules({"TotBytes": total} | rates, constraints)
+    if splits_packets:
+        builder.add_action("more_DstPkts", _SPLIT_PACKETS)
+        builder.terms["more_SrcPkts"] = "more_TotPkts - more_DstPkts"
+        constraints.append("more_DstPkts <= more_TotPkts")
+        for side in _ARGUS_SIDES:
+            size, count = f"new_{side}Bytes", f"new_{side}Pkts"
+            builder.terms[count] = f"{side}Pkts + more_{side}Pkts"
+            builder.terms[f"{side}_bits"] = f"8 * ({size} - floor(ratio({size}, {count})))"
+            constraints += [f"42 * more_{side}Pkts <= more_{side}Bytes", f"{size} <= 1514 * {count}"]
+    return builder.build(
+        derived={"TotBytes": total_bytes} | _ARGUS_FORMULAS | _ARGUS_SIDE_FORMULAS,
+        constraints=constraints,
+        fixed=_named(features, _ARGUS_FIXED).values(),
+        needed=("Dur", "TotPkts", "SrcBytes"),
+    )
+
+
+def _argus_fallbacks(present: set[str]) -> dict[str, str]:
+    """What is known of each count, should the table lack it, from the columns that are `present`."""
+    fallbacks = {
+        "Dur": "between(0, 3600)",
+        "TotPkts": "between(1, 1e9)",
+        "SrcBytes": "between(0, 1e12)",
+        "DstBytes": "between(0, 1e12)",
+        "TotBytes": "SrcBytes + DstBytes",
+        "SrcPkts": "when(DstBytes, between(min(SrcBytes, 1), TotPkts - 1), TotPkts)",
+        "DstPkts": "when(DstBytes, between(1, TotPkts), 0)",
+    }
+    for key, total, rate in (
+        ("Dur", "TotPkts", "PktsPerSec"),
+        ("Dur", "TotBytes", "BytesPerSec"),
+        ("TotPkts", "TotBytes", "BytesPerPkt"),
+    ):
+        if {total, rate} <= present:
+            fallbacks[key] = f"when({rate}, {total} / {rate}, 0)"
+    for key, other in (("SrcPkts", "DstPkts"), ("DstPkts", "SrcPkts")):
+        if other in present:
+            fallbacks[key] = f"TotPkts - {other}"
+    if {"SrcPkts", "DstPkts"} <= present:
+        fallbacks["TotPkts"] = "SrcPkts + DstPkts"
+    return fallbacks
 
 
 def zeek(table: Table) -> Rules:
@@ -141,26 +173,83 @@ def zeek(table: Table) -> Rules:
 
     A cost of 1 buys one second, and one packet and 100 bytes each way. Added packets have plain IPv4
     headers, payload averages at most 1,460 bytes a packet, and a connection that lasts has two packets.
-    The protocol, the state and missed_bytes are frozen.
+    Addresses, ports, the protocol, the service, the state, the history and missed_bytes are frozen.
     """
-    tcp = indicator("proto", "tcp")
-    otherwise = {
-        "duration": "between(0, 1e6)",
-        "tcp": "0" if "proto" in table.categories else "between(0, 1)",
+    features = feature_columns(table)
+    tcp = _indicators(table, "proto", {"tcp", "6"})
+    attempt = _indicators(table, "conn_state", {"s0", "rej"})
+    fallbacks = {"duration": "between(0, 1e6)"}
+    for side in _ZEEK_SIDES:
+        fallbacks |= {f"{side}_{count}": "between(0, 1e12)" for count in ("pkts", "bytes", "ip_bytes")}
+    columns = _named(features, fallbacks)
+    terms = {
+        "tcp": _sum_of(tcp) if "proto" in table.categories else "between(0, 1)",
+        "header": f"{_UDP_HEADER} + {_TCP_HEADER - _UDP_HEADER} * tcp",
+        "handshake_only": f"tcp * ({_sum_of(attempt)})",
     }
-    for way in ("orig", "resp"):
-        otherwise |= {f"{way}_{count}": "between(0, 1e12)" for count in ("pkts", "bytes", "ip_bytes")}
-    names = _own_names(table, otherwise) | ({"tcp": tcp} if tcp in table.position else {})
-    flow = Fitting("zeek", table, names, otherwise, {"header": "28 + 12 * tcp"})
-    growing = {"duration": SECONDS, "orig_pkts": PACKETS, "orig_bytes": _BYTES}
-    for key, settings in (growing | {"resp_pkts": _PACKETS_BACK, "resp_bytes": _BYTES_BACK}).items():
-        flow.grows(key, settings)
+    builder = FlowRulesBuilder("zeek", table, columns, fallbacks, terms)
+    derived = {}
+    hides_payload = _hides_payload(table, columns, tcp, attempt)
+    has_unset = any(columns.get(key) in table.gaps for key in TIMED_FIELDS)
+    if has_unset or hides_payload:
+        derived |= _grow_from_unset(builder, hides_payload)
+    for key, edit in _ZEEK_EDITS.items():
+        if key not in derived:
+            builder.allow_growth(key, edit)
     constraints = [
         "when(new_duration, 2, 0) <= new_orig_pkts + new_resp_pkts",
         "more_resp_pkts <= 1e9 * resp_pkts",
     ]
-    derived = {}
-    for way in ("orig", "resp"):
-        derived[f"{way}_ip_bytes"] = f"{way}_ip_bytes + more_{way}_bytes + header * more_{way}_pkts"
-        constraints.append(f"new_{way}_bytes <= 1460 * new_{way}_pkts")
-    return flow.rules(derived, constraints)
+    for side in _ZEEK_SIDES:
+        derived[f"{side}_ip_bytes"] = f"{side}_ip_bytes + more_{side}_bytes + header * more_{side}_pkts"
+        constraints.append(f"new_{side}_bytes <= 1460 * new_{side}_pkts")
+    fixed = _named(features, _ZEEK_FIXED).values()
+    return builder.build(derived=derived, constraints=constraints, fixed=fixed, needed=_ZEEK_EDITS)
+
+
+def _grow_from_unset(builder: FlowRulesBuilder, hides_payload: bool) -> dict[str, str]:
+    """Make actions of the edits to duration and payload, and give the formulas of those three columns.
+
+    Zeek logs them only once time has elapsed. A connection that is held open therefore gets numbers for its
+    unset cells, and its byte counts then include any payload that it had already sent.
+    """
+    for key in TIMED_FIELDS:
+        builder.add_action(f"more_{key}", _ZEEK_EDITS[key])
+        # `when` takes its last operand if the test is missing, so this reads an unset cell as 0.
+        builder.terms[f"logged_{key}"] = f"when({key}, {key}, 0)"
+        builder.terms[f"new_{key}"] = f"logged_{key} + more_{key}"
+    formulas = {"duration": "when(more_duration, new_duration, duration)"}
+    for side in _ZEEK_SIDES:
+        key = f"{side}_bytes"
+        was_logged = f"logged_duration + logged_{key}"
+        value = f"new_{key}"
+        if hides_payload:
+            beyond_headers = f"max({side}_ip_bytes - header * {side}_pkts, 0)"
+            value += f" + when({was_logged} + handshake_only, 0, between(0, {beyond_headers}))"
+        formulas[key] = f"when(more_duration + ({was_logged}) * more_{key}, {value}, {key})"
+    return formulas
+
+
+def _hides_payload(table: Table, columns: dict[str, str], tcp: list[str], attempt: list[str]) -> bool:
+    """Whether a row that may be malicious has payload in its IP bytes that Zeek has not logged as payload."""
+    for side in _ZEEK_SIDES:
+        keys = ("duration", f"{side}_bytes", f"{side}_ip_bytes", f"{side}_pkts")
+        for chunk in table.chunks() if columns.keys() >= set(keys) else ():
+            duration, payload, ip_bytes, packets = cells_of(chunk, *(columns[key] for key in keys))
+            is_tcp = sum(cells_of(chunk, *tcp), np.zeros(len(chunk))) > 0
+            is_attempt = sum(cells_of(chunk, *attempt), np.zeros(len(chunk))) > 0
+            hides = ~(duration > 0) & ~(payload > 0) & ~(is_tcp & is_attempt)
+            hides &= ip_bytes > np.where(is_tcp, _TCP_HEADER, _UDP_HEADER) * packets
+            if (hides if chunk.y is None else hides[chunk.y == 1]).any():
+                return True
+    return False
+
+
+def _indicators(table: Table, column: str, values: set[str]) -> list[str]:
+    """The features which say that a text column holds one of these values, in any case."""
+    known = table.categories.get(column, ())
+    return [indicator(column, value) for value in known if value.strip().lower() in values]
+
+
+def _sum_of(features: list[str]) -> str:
+    return " + ".join(f"old(`{name}`)" for name in features) or "0"

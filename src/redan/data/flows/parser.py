@@ -1,0 +1,240 @@
+"""The parser of connection logs: Zeek's TSV and JSON, and delimited exports such as those of Argus's `ra`.
+
+It turns lines into columns of cells, and knows nothing of what the cells mean. A log may change its header
+midway, as joined or rotated logs do, and each line is read under the header above it.
+
+A *strict* parser, as tables use, refuses a line with the wrong number of cells. A *lenient* one, as
+`redan watch` uses, gives null for the cells that it cannot find, so that one broken line stops nothing.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from redan.core import limits
+from redan.core.errors import InputError
+from redan.core.text import counted
+from redan.data.formats.dialect import sniff
+from redan.data.raw_table import clean_names
+from redan.data.streams import decode
+
+_DIRECTIVES = re.compile(rb"(?:#[^\n]*\n)+")
+_FIELDS_DIRECTIVE = re.compile(r"#fields([\x00-\x7f])(.+)")
+# No sensor writes a longer line of JSON, and a parser could exhaust its stack on one.
+_MAX_JSON_BYTES = 2**13
+# Zeek's JSON leaves out unset keys, so the keys are gathered from this many records.
+_JSON_SAMPLE_LINES = 20
+
+
+@dataclass(frozen=True)
+class LogHeader:
+    """How the lines of a log are laid out."""
+
+    columns: tuple[str, ...]
+    # None for JSON.
+    separator: str | None
+    # Whether it is a CSV header, whose cells may be quoted, and not one of Zeek's.
+    is_csv: bool = False
+    # The keys of JSON records that hold something other than numbers.
+    text_keys: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class LineBatch:
+    """Consecutive lines under one header. `cells` has one row for each line, blank lines included."""
+
+    header: LogHeader
+    cells: pl.DataFrame
+    text: bytes
+    first_line: int
+
+    def without_fillers(self, rows: Sequence[int]) -> list[int]:
+        """Those of `rows` whose line is neither empty nor a repeat of the header."""
+        lines = self.text.split(b"\n")
+        names = [name.encode() for name in self.cells.columns]
+
+        def is_filler(line: bytes) -> bool:
+            repeats_header = self.header.is_csv and all(name in line for name in names)
+            return repeats_header or not line.strip(b' \t\r,;|"')
+
+        return [row for row in rows if not is_filler(lines[row])]
+
+
+class LogParser:
+    """Parses the text of one log, in order.
+
+    Args:
+        source: What to call the log in messages.
+        strict: Whether a line of Zeek's TSV with the wrong number of cells is refused.
+        select: Gives the columns to read under a header, or raises `InputError` if the header will not do.
+        numeric_keys: JSON keys that are taken to hold numbers if the first records lack them.
+    """
+
+    def __init__(
+        self,
+        source: str,
+        *,
+        strict: bool,
+        select: Callable[[LogHeader], Sequence[str]] = lambda header: header.columns,
+        numeric_keys: Sequence[str] = (),
+    ) -> None:
+        self._source = source
+        self._strict = strict
+        self._select = select
+        self._numeric_keys = numeric_keys
+        self._header: LogHeader | None = None
+        self._selected: Sequence[str] = ()
+        self._next_line = 1
+        self._expects_header = True
+
+    def restart(self) -> None:
+        """Take a new file. With no header, as when a log was emptied under its writer, the last one holds."""
+        self._next_line = 1
+        self._expects_header = True
+
+    def feed(self, text: bytes) -> Iterator[LineBatch]:
+        """The cells of the next lines. `text` ends with a line feed."""
+        start = 0
+        while start < len(text):
+            if directives := _DIRECTIVES.match(text, start):
+                end = directives.end()
+                self._read_directives(directives[0])
+            else:
+                end = _next_directive(text, start)
+                if batch := self._read_lines(text[start:end]):
+                    yield batch
+            start = end
+
+    def _read_directives(self, text: bytes) -> None:
+        self._next_line += text.count(b"\n")
+        for line in decode(text).splitlines():
+            if line.startswith("#path") and not (kind := line[len("#path ") :]).startswith("conn"):
+                raise InputError(f"{self._source} is Zeek's {kind[:40]!r} log. Give its conn.log.")
+            if fields := _FIELDS_DIRECTIVE.fullmatch(line):
+                separator, names = fields.groups()
+                limits.COLUMNS.check(names.count(separator), self._source)
+                self._use(LogHeader(clean_names(names.split(separator)), separator))
+
+    def _use(self, header: LogHeader) -> None:
+        self._selected = self._select(header)
+        self._header = header
+        self._expects_header = False
+
+    def _read_lines(self, text: bytes) -> LineBatch | None:
+        first_line = self._next_line
+        self._next_line += text.count(b"\n")
+        if self._expects_header and not text.isspace():
+            header_lines = self._detect_header(text)
+            text = text.split(b"\n", header_lines)[-1]
+            first_line += header_lines
+        if self._header is None or not text or text.isspace():
+            return None
+        if self._header.separator is None:
+            cells = self._json_cells(text, self._header)
+        else:
+            cells = self._delimited_cells(text, self._header, self._header.separator, first_line)
+        return LineBatch(self._header, cells, text, first_line)
+
+    def _detect_header(self, text: bytes) -> int:
+        """Learn the layout of a log with no `#fields` line. Returns the lines above its records."""
+        if self._strict:
+            raise InputError(
+                f"{self._source} is a Zeek log with no #fields line. Give the log with its whole header."
+            )
+        try:
+            header, lines = _json_header(text), 0
+            if header is None:
+                dialect = sniff(text, self._source)
+                header, lines = LogHeader(dialect.names, dialect.separator, is_csv=True), dialect.preamble
+            self._use(header)
+        except InputError:
+            if self._header is None:
+                raise
+            self._expects_header = False
+            return 0
+        return lines
+
+    def _delimited_cells(
+        self, text: bytes, header: LogHeader, separator: str, first_line: int
+    ) -> pl.DataFrame:
+        # Positions stand for names, some of which Polars would read as patterns. The row that gives them also
+        # fixes the width, whatever the first record's is.
+        positions = separator.join(map(str, range(len(header.columns)))).encode()
+        names = {str(header.columns.index(name)): name for name in self._selected}
+        try:
+            frame = pl.read_csv(
+                positions + b"\n" + text,
+                separator=separator,
+                quote_char='"' if header.is_csv else None,
+                columns=list(names),
+                infer_schema=False,
+                truncate_ragged_lines=True,
+                encoding="utf8-lossy",
+            )
+        except pl.exceptions.PolarsError as error:
+            raise InputError(
+                f"{self._source} is not valid CSV before line {self._next_line}. Check its quotes."
+            ) from error
+        if self._strict:
+            separators_add_up = text.count(separator.encode()) == frame.height * (len(header.columns) - 1)
+            if not separators_add_up or frame.to_series(-1).has_nulls():
+                self._refuse_ragged_lines(text, len(header.columns), separator, first_line)
+        return pl.DataFrame([frame[position].alias(name) for position, name in names.items()])
+
+    def _refuse_ragged_lines(self, text: bytes, width: int, separator: str, first_line: int) -> None:
+        for number, line in enumerate(decode(text).split("\n"), first_line):
+            cells = line.split(separator)
+            if line.strip() and (len(cells) < width or any(map(str.strip, cells[width:]))):
+                raise InputError(
+                    f"{self._source}, line {number}, has {counted(len(cells), 'cell')} where #fields names "
+                    f"{width:,}; it starts {cells[0][:40]!r}. Complete or delete that line."
+                )
+
+    def _json_cells(self, text: bytes, header: LogHeader) -> pl.DataFrame:
+        numeric = {*header.columns, *self._numeric_keys} - header.text_keys
+        schema = {name: pl.Float64 if name in numeric else pl.String for name in self._selected}
+        line_ends = np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n"))
+        if np.diff(line_ends, prepend=0).max() <= _MAX_JSON_BYTES and text.startswith(b"{"):
+            try:
+                if (frame := pl.read_ndjson(text, schema=schema)).height == len(line_ends):
+                    return frame
+            except pl.exceptions.PolarsError:
+                pass
+        # Polars fails as a whole on one broken line, so such text is parsed line by line.
+        records = [_json_record(line) for line in text.split(b"\n")[:-1]]
+        return pl.DataFrame(
+            pl.Series(name, [ascii(record.get(name, "")).strip("'") for record in records], pl.String)
+            for name in schema
+        )
+
+
+def _next_directive(text: bytes, start: int) -> int:
+    """Where the next line that starts with `#` begins, or the end of the text."""
+    # A search for one byte is much quicker than one for two, and most text has no `#` at all.
+    if text.find(b"#", start) < 0:
+        return len(text)
+    line_feed = text.find(b"\n#", start)
+    return len(text) if line_feed < 0 else line_feed + 1
+
+
+def _json_header(text: bytes) -> LogHeader | None:
+    """The keys of the first lines, or None if none of those lines is a JSON object."""
+    lines = text.split(b"\n", _JSON_SAMPLE_LINES)[:_JSON_SAMPLE_LINES]
+    merged = {key: value for line in lines for key, value in _json_record(line).items()}
+    if not merged:
+        return None
+    text_keys = frozenset(key for key, value in merged.items() if type(value) not in (int, float))
+    return LogHeader(tuple(merged), separator=None, text_keys=text_keys)
+
+
+def _json_record(line: bytes) -> dict[str, object]:
+    """The object on a line; an empty one if the line holds none."""
+    try:
+        record = json.loads(decode(line))
+    except (ValueError, RecursionError):
+        return {}
+    return record if isinstance(record, dict) else {}

@@ -1,0 +1,147 @@
+"""Fitting rules that are written for a flow meter's whole record to the columns that a table has."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from redan.core.arrays import Floats, take_columns, to_dense
+from redan.core.errors import InputError, listing
+from redan.data.table import Table, indicator
+from redan.rules.schema import Action, Entry, Rules
+
+BUDGET = 20.0
+# Flow meters keep time in microseconds, so no flow that lasts at all is shorter than one.
+HOLD = Action(name="delay", price=1.0, min=1e-6, says="hold {} s longer")
+SEND_PACKETS = Action(name="packets", price=1.0, integer=True, says="send {} more packet(s)")
+_NAME = re.compile(r"`[^`]*`|\b[A-Za-z_]\w*\b")
+
+
+@dataclass
+class FlowRulesBuilder:
+    """Collects the rules of one flow preset, and writes them in a table's own column names.
+
+    The preset's formulas use *keys* for the meter's columns. A key stands for the column's recorded value.
+    If the table lacks the column, it stands for its entry in `fallbacks`: a formula, or the range that the
+    value could have. A name in backticks is a column of the table, with its value after the edits.
+    """
+
+    preset: str
+    table: Table
+    # The table's name for each key that it has.
+    columns: Mapping[str, str]
+    fallbacks: Mapping[str, str]
+    terms: dict[str, str] = field(default_factory=dict)
+    actions: list[Action] = field(default_factory=list)
+    features: list[Entry] = field(default_factory=list)
+
+    def allow_growth(self, key: str, edit: Action) -> None:
+        """Let a quantity grow as `edit` prices it, by the term `more_<key>` to the term `new_<key>`."""
+        if key not in self.columns:
+            self.add_action(f"more_{key}", edit)
+            self.terms[f"new_{key}"] = f"{key} + more_{key}"
+            return
+        settings = edit.model_dump(exclude={"name"}, exclude_unset=True)
+        self.features.append(Entry(names=[self.columns[key]], allow="increase", **settings))
+        self.terms[f"new_{key}"] = f"`{self.columns[key]}`"
+        self.terms[f"more_{key}"] = f"new_{key} - {key}"
+
+    def add_action(self, name: str, edit: Action) -> None:
+        """Add `edit` as an action of this name."""
+        self.actions.append(edit.model_copy(update={"name": name}))
+
+    def build(
+        self,
+        *,
+        derived: Mapping[str, str],
+        constraints: Iterable[str],
+        fixed: Iterable[str],
+        needed: Iterable[str],
+    ) -> Rules:
+        """The rules for the table.
+
+        Args:
+            derived: The formula for each key that follows from the edits.
+            constraints: What an edited flow must meet. One that reads a range is left out.
+            fixed: The table's columns that no edit changes. They are frozen by name.
+            needed: The keys that a table must have if it has other numeric columns than the meter's.
+        """
+        fixed = list(fixed)
+        if not self.features and not derived.keys() & self.columns.keys():
+            raise InputError(
+                f"{self.table.source} has none of the columns that the {self.preset} preset changes, such as "
+                f"{listing(derived, 3)}. Draft rules for it with `redan rules`."
+            )
+        self._refuse_other_names(needed, fixed)
+        terms: dict[str, str] = {}
+        formulas = {
+            self.columns[key]: self._translate(formula, terms)
+            for key, formula in derived.items()
+            if key in self.columns
+        }
+        sections = {
+            "constraints": [self._translate(text, terms) for text in constraints if not self._is_range(text)],
+            "features": [*self.features, Entry(names=fixed, allow="none")] if fixed else self.features,
+            "actions": self.actions,
+            "terms": terms,
+            "derived": formulas,
+        }
+        written = {name: section for name, section in sections.items() if section}
+        return Rules.model_validate({"combine": "max", "default": "none", "budget": BUDGET} | written)
+
+    def _refuse_other_names(self, needed: Iterable[str], fixed: list[str]) -> None:
+        """Refuse a table that may hold the meter's columns under other names, since they would be frozen."""
+        table, known = self.table, {*self.columns.values(), *fixed}
+        absent = [key for key in needed if key not in self.columns]
+        numeric = [table.names[column] for column in np.flatnonzero(~table.zero_one)]
+        if absent and (unknown := [name for name in numeric if name not in known]):
+            raise InputError(
+                f"{table.source} lacks columns that the {self.preset} preset changes ({listing(absent)}), "
+                f"and has others that the preset would freeze ({listing(unknown)}). Give --rules a file "
+                "with this table's own names: `redan rules` drafts one."
+            )
+
+    def _definition(self, name: str) -> str | None:
+        """The formula that a term, or the key of an absent column, stands for."""
+        return None if name in self.columns else self.terms.get(name) or self.fallbacks.get(name)
+
+    def _is_range(self, text: str) -> bool:
+        names = _NAME.findall(text)
+        return "between" in names or any(self._is_range(self._definition(name) or "") for name in names)
+
+    def _translate(self, text: str, used_terms: dict[str, str]) -> str:
+        """`text` in the table's own names. The terms that it needs are added to `used_terms`."""
+
+        def translate(match: re.Match[str]) -> str:
+            name = match[0]
+            if name in self.columns:
+                return f"old({_quoted(self.columns[name])})"
+            if name.startswith("`"):
+                return _quoted(name[1:-1])
+            definition = self._definition(name)
+            if definition is None:
+                return name
+            if _NAME.fullmatch(definition) or definition.isdigit():
+                return self._translate(definition, used_terms)
+            if name not in used_terms:
+                used_terms[name] = self._translate(definition, used_terms)
+            return name
+
+        return _NAME.sub(translate, text)
+
+
+def _quoted(name: str) -> str:
+    return name if name.isidentifier() else f"`{name}`"
+
+
+def feature_columns(table: Table) -> list[str]:
+    """The columns that the features come from. A text column counts once."""
+    indicators = {indicator(column, value) for column, values in table.categories.items() for value in values}
+    return [*(name for name in table.names if name not in indicators), *table.categories]
+
+
+def cells_of(chunk: Table, *names: str) -> Iterator[Floats]:
+    """The cells of each of these features."""
+    positions = np.array([chunk.position[name] for name in names], np.int64)
+    return iter(to_dense(take_columns(chunk.X, positions)).T)
