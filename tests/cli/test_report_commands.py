@@ -1,5 +1,6 @@
 import html
 import re
+import shlex
 from pathlib import Path
 
 import redan
@@ -8,6 +9,11 @@ import redan
 def commands(folder):
     page = Path(folder, "report.html").read_text("utf-8")
     return [html.unescape(line) for line in re.findall("<pre>(.*?)</pre>", page)]
+
+
+def output_of(command, option="--out"):
+    words = shlex.split(command)
+    return Path(words[words.index(option) + 1])
 
 
 def saved(folder):
@@ -19,17 +25,33 @@ def test_the_commands_in_an_audits_report_run(run):
     options = "--label label --malicious malicious --budget 1 --fpr 0.1 --limit 50 --seed 4 --family family"
     assert run(f"redan audit 'my model.redan' apps.csv {options} --out first")[0] == 0
     harden, gate, repeat = commands("first")
-    assert run(repeat)[0] == 0 and saved("run") == saved("first")
-    assert "--require" in gate and run(gate)[0] == 0
-    assert run(f"{harden} --method sec-svm --test-out held.csv")[0] == 0
+    assert run(repeat)[0] == 0
+    assert saved(output_of(repeat)) == saved("first")
+    assert "--require" in gate
+    assert run(gate)[0] == 0
+    assert "apps.csv" not in harden
+    assert run(f"{harden.replace('TRAINING_DATA', 'apps.csv')} --method sec-svm --test-out held.csv")[0] == 0
 
-    before, model = saved("hardening"), Path("hardened.redan").read_bytes()
-    audit, repeat = commands("hardening")
-    Path("hardening/report.html").unlink()
-    status, said = run("redan report hardening")
-    assert status == 0 and "proven at cost 1" in said and saved("hardening") == before
-    assert run(audit)[0] == 0 and run(repeat)[0] == 0 and Path("hardened.redan").read_bytes() == model
-    assert run("redan report hardening --csv")[0] == 2
+    folder = output_of(harden, "--report")
+    before = saved(folder)
+    audit, repeat = commands(folder)
+    (folder / "report.html").unlink()
+    assert "proven at cost 1" in run(f"redan report {folder}")[1]
+    assert saved(folder) == before
+    assert run(audit)[0] == 0
+    assert run(repeat)[0] == 0
+    assert output_of(repeat) != output_of(harden)
+    assert output_of(repeat).read_bytes() == output_of(harden).read_bytes()
+    assert run(f"redan report {folder} --csv")[0] == 2
+
+
+def test_each_audit_suggests_outputs_of_its_own(run):
+    outputs = [Path("hardened.redan"), Path("run")]
+    for seed in (0, 1):
+        run(f"redan train apps.csv --model linear --seed {seed} --test-out test.csv --out hardened.redan")
+        run("redan audit hardened.redan test.csv --budget 5 --out run")
+        outputs += [output_of(command) for command in commands("run") if "--out" in command]
+    assert len(set(outputs)) == 6
 
 
 def test_a_hardened_model_shows_itself(run):

@@ -6,7 +6,7 @@ from typing import Any
 
 from redan.core.text import counted, percent
 from redan.report import text
-from redan.report.commands import flags, repeating
+from redan.report.commands import flags, repeating, suggested
 from redan.report.document import (
     Bars,
     Block,
@@ -323,7 +323,8 @@ def _next(record: Record) -> list[Section]:
     command = ["redan", "bitflip", *files, *record["options"]]
     why = "Store the model so that flips are found and repaired, and clear its spare bits:"
     assumed = flags(threshold=None if record["threshold_from"] == "model" else record["threshold"])
-    steps = [Command(["redan", "protect", *files, *assumed, "--scrub", "--out", "protected.redan"], why)]
+    protect = ["redan", "protect", *files, *assumed, "--scrub", "--out", "protected.redan"]
+    steps = [suggested(protect, why, run=record["digests"])]
     if record["aim"] == "accuracy":
         why = "Find flips that let malware through and raise no more false alarms:"
         steps.append(Command([*command, "--aim", "quiet"], why))

@@ -1,29 +1,44 @@
-"""The commands that a report ends with."""
+"""The commands that a report ends with: what to do next, and how to repeat the run."""
 
+import hashlib
+import json
 import math
 import os
-from typing import Any
+from collections.abc import Sequence
+from pathlib import PurePath
 
 from redan.report.document import Block, Command, Facts, Section
 from redan.report.folder import Record
 
+# The options that name a file or folder to write.
+_OUTPUT_OPTIONS = ("--out", "--report", "--test-out", "--export")
+# What stands in a command for a file that the record does not name.
+_PLACEHOLDERS = ("MODEL", "DATA", "RULES")
+# A longer list is taken to be rows, and is not searched for paths.
+_MOST_FILES = 1000
 
-def inputs(model: Any, X: Any, family: str | None = None, **options: Any) -> Record:
+
+def inputs(model: object, X: object, family: str | None = None, **options: object) -> Record:
     """What a record needs beside its settings for the run to be repeated. An object in memory is None."""
-    files = [path_of(part) for part in (X if isinstance(X, list | tuple) and 0 < len(X) <= 1000 else [X])]
-    paths = {"model": path_of(model), "data": files if all(files) else None}
-    return paths | {"family": family, "options": flags(**options)}
+    parts = X if isinstance(X, list | tuple) and 0 < len(X) <= _MOST_FILES else [X]
+    files = [path_of(part) for part in parts]
+    return {
+        "model": path_of(model),
+        "data": files if all(files) else None,
+        "family": family,
+        "options": flags(**options),
+    }
 
 
-def path_of(given: Any) -> str | None:
-    """A path as a command can take it."""
+def path_of(given: object) -> str | None:
+    """A path as a command can take it, or None for anything but a path."""
     if not isinstance(given, str | os.PathLike):
         return None
     path = os.fsdecode(given)
     return os.path.join(".", path) if path.startswith("-") else path
 
 
-def flags(**options: Any) -> list[str]:
+def flags(**options: object) -> list[str]:
     """Keywords as a command's options. Those that are None or False are left out."""
     words = []
     for name, given in options.items():
@@ -36,6 +51,20 @@ def flags(**options: Any) -> list[str]:
     return words
 
 
+def suggested(words: Sequence[str], why: str = "", *, run: object = None) -> Command:
+    """A command whose outputs have fresh names, so that pasting it replaces no other command's output.
+
+    Each name gains a digest of the command and of `run`: any JSON that identifies the files it reads.
+    """
+    tag = hashlib.sha256(json.dumps([words, run], sort_keys=True).encode()).hexdigest()[:6]
+    renamed = list(words)
+    for at, option in enumerate(words[:-1]):
+        if option in _OUTPUT_OPTIONS:
+            stem, dot, suffixes = PurePath(words[at + 1]).name.partition(".")
+            renamed[at + 1] = os.path.join(os.path.dirname(words[at + 1]), f"{stem}-{tag}{dot}{suffixes}")
+    return Command(renamed, why)
+
+
 def rules_word(source: str) -> str | None:
     """What --rules was given, from the name that the rules go by."""
     if source.startswith("no rules ("):
@@ -45,7 +74,7 @@ def rules_word(source: str) -> str | None:
     return "RULES" if source == "the rules" else path_of(source)
 
 
-def audit_command(record: Record, why: str = "", **changes: Any) -> Command:
+def audit_command(record: Record, why: str = "", **changes: object) -> Command:
     """The command that gave an audit's record, with some options changed."""
     given = record.get("inputs", {})
     options = {
@@ -66,31 +95,18 @@ def audit_command(record: Record, why: str = "", **changes: Any) -> Command:
 
 def next_steps(record: Record) -> Section:
     """What an audit's findings call for, the most pressing first."""
-    summary, given = record["summary"], record.get("inputs", {})
+    summary = record["summary"]
     steps: list[Block] = []
     if record["threshold_from"] == "assumed" and summary["benign"]:
         why = "The threshold was assumed. Give your own with --threshold, or set it by false positives:"
         steps.append(audit_command(record, why, fpr=0.01))
     if record["access"] != "full" or record["attack"]:
-        why = "This attacker proves nothing. With the model's file, search every edit that the rules allow:"
-        command = audit_command(record, why, access=None, queries=None, attack=None, guard=None)
-        if "://" in command.words[2]:
-            local = record | {"inputs": given | {"model": None}}
-            command = audit_command(local, why, access=None, queries=None, attack=None)
-        steps.append(command)
+        steps.append(_full_audit_command(record))
     elif summary["open"] > summary["unscored"]:
         why = "Open rows are not safe. Search ten times as long, to decide more of them:"
         steps.append(audit_command(record, why, effort=min(10 * record["effort"], 1e6)))
     if summary["evaded"] or summary["missed"]:
-        words = ["redan", "harden", *(given.get("data") or ["DATA"]), *given.get("options", ())]
-        rules, budget = rules_word(record["rules"]["source"]), record["budget"]
-        words += flags(
-            rules=rules, budget=budget, fpr=record["fpr"] or 0.01, out="hardened.redan", report="hardening"
-        )
-        why = "Train a detector against these rules, best on all your labelled rows, and compare it:"
-        if given.get("family"):
-            why = f"Make sure that {given['family']!r} is not among its features. {why}"
-        steps.append(Command(words, why))
+        steps.append(_harden_command(record))
     if floor := math.floor(100 * summary["proven_share"]) / 100:
         why = "Keep what is proven. In CI, this exits with 1 when a new model falls below it:"
         assumed = {"threshold": record["threshold"]} if record["threshold_from"] == "assumed" else {}
@@ -98,13 +114,41 @@ def next_steps(record: Record) -> Section:
     return Section("What to do next", steps or [audit_command(record, "Audit more rows:", limit=None)])
 
 
+def _full_audit_command(record: Record) -> Command:
+    given = record.get("inputs", {})
+    if "://" in (given.get("model") or ""):
+        # A service gives no full access.
+        record = record | {"inputs": given | {"model": None}}
+    why = "This attacker proves nothing. With the model's file, search every edit that the rules allow:"
+    return audit_command(record, why, access=None, queries=None, attack=None, guard=None)
+
+
+def _harden_command(record: Record) -> Command:
+    """It never names the audited rows: a model that was trained on them could not be judged on them."""
+    given = record.get("inputs", {})
+    options = flags(
+        rules=rules_word(record["rules"]["source"]),
+        budget=record["budget"],
+        fpr=record["fpr"] or 0.01,
+        out="hardened.redan",
+        report="hardening",
+    )
+    why = (
+        "Train a detector against these rules. Put your training data in place of TRAINING_DATA, "
+        "and keep the rows audited here for testing:"
+    )
+    if given.get("family"):
+        why = f"Make sure that {given['family']!r} is not among its features. {why}"
+    words = ["redan", "harden", "TRAINING_DATA", *given.get("options", ()), *options]
+    return suggested(words, why, run=record["digests"])
+
+
 def repeating(command: Command, facts: list[tuple[str, str]]) -> Section:
-    """A report's last section."""
-    blanks = [word for word in ("MODEL", "DATA", "RULES") if word in command.words]
+    """A report's last section: the command that repeats the run, and `facts` that identify its inputs."""
     why = "The same files, options and seed give the same result."
-    why += f" Put your files in place of {' and '.join(blanks)}, which the result does not name." * bool(
-        blanks
-    )
-    return Section(
-        "How to repeat this run", [Command(command.words, why), *([Facts(facts)] if facts else [])]
-    )
+    if blanks := [word for word in _PLACEHOLDERS if word in command.words]:
+        why += f" Put your files in place of {' and '.join(blanks)}, which the result does not name."
+    blocks: list[Block] = [suggested(command.words, why, run=facts)]
+    if facts:
+        blocks.append(Facts(facts))
+    return Section("How to repeat this run", blocks)
