@@ -26,12 +26,13 @@ def test_every_head_as_an_object_and_as_a_file(units, activation, tmp_path):
     model = network(layers.Dense(units, activation))
     answer = model.predict(X, verbose=0)
     expected = answer[:, 0] if units == 1 else 1 - answer[:, 0] if activation else answer[:, 1] - answer[:, 0]
-    detector = as_detector(model.train(), Options(benign=("0",)))
+    detector = as_detector(model.train(), Options(benign=("0",), threshold=0.5))
     assert detector.probability == bool(activation)
     assert_faithful(detector, X, expected)
+    np.testing.assert_allclose(detector.public.scores(X), expected, atol=1e-5)
     assert all(module.training for module in model.modules())
     model.export(tmp_path / "model.onnx", format="onnx", verbose=False)
-    assert_faithful(as_detector(tmp_path / "model.onnx", Options(benign=("0",))), X, expected)
+    assert_faithful(as_detector(tmp_path / "model.onnx", Options(benign=("0",), threshold=0.5)), X, expected)
 
 
 def test_branches_of_a_functional_model():

@@ -50,6 +50,20 @@ def graph(nodes, shape=(None, 3), outputs=("y",), kind=onnx.TensorProto.FLOAT, m
     return helper.make_model(body, opset_imports=opsets, ir_version=10)
 
 
+def assert_follows_label(model, X, is_malicious, options=Options()):  # noqa: B008
+    """Redan flags the rows to which onnxruntime gives a malicious label, and those are not all or none."""
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    label = next(output.name for output in session.get_outputs() if "label" in output.name)
+    expected = is_malicious(
+        session.run([label], {session.get_inputs()[0].name: X.astype(np.float32)})[0].ravel()
+    )
+    assert 0 < expected.sum() < len(X)
+    for given in (model, session):
+        detector = as_detector(given, options)
+        np.testing.assert_array_equal(detector.score(X) > detector.threshold, expected)
+        np.testing.assert_array_equal(detector.public.verdicts(X), expected)
+
+
 def weights(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
@@ -67,12 +81,12 @@ def test_scikit_learn_exports(kind, labels):
         expected = values if bad[1] else -values
     else:
         expected = values[:, bad].max(axis=1) - values[:, ~bad].max(axis=1)
-    detector = as_detector(exported(model, X))
+    detector = as_detector(exported(model, X), Options(threshold=0.5))
     assert_faithful(detector, X, expected, 0.02 if kind == "hinge" else 2e-3)
     assert detector.probability == hasattr(model, "predict_proba")
-    if len(labels) == 2:
-        clear = np.abs(expected - detector.threshold) > 1e-4
-        assert ((detector.score(X) > detector.threshold) == (model.predict(X) != labels[0]))[clear].all()
+    proto = exported(model, X)
+    assert_follows_label(proto, X, lambda label: label != labels[0])
+    assert_faithful(as_detector(proto), X, tolerance=0.02)
 
 
 def test_b10_the_class_is_chosen_by_label_in_every_wrapping(tmp_path):
@@ -103,7 +117,7 @@ def test_booster_exports_on_their_thresholds(library, classes):
         model, convert = lightgbm.LGBMClassifier(n_estimators=5, verbose=-1), onnxmltools.convert_lightgbm
     model.fit(X, y if classes == 2 else three_classes(X, y))
     proto = convert(model, initial_types=[("x", FloatTensorType([None, 4]))])
-    detector = as_detector(proto, Options(benign=("0",)))
+    detector = as_detector(proto, Options(benign=("0",), threshold=0.5))
     assert_faithful(detector, X, 1 - model.predict_proba(X)[:, 0])
     assert_faithful(detector, beside_thresholds(detector, X))
 
@@ -155,9 +169,10 @@ def test_a_text_input_is_scored_from_its_indicators():
 def test_an_operator_with_no_lowered_form_still_scores(probability):
     X, y = bits()
     model = svm.SVC(probability=probability, random_state=0).fit(X, y)
-    detector = as_detector(exported(model, X))
+    detector = as_detector(exported(model, X), Options(threshold=0.5))
     expected = model.predict_proba(X)[:, 1] if probability else model.decision_function(X)
     np.testing.assert_allclose(detector.score(X), expected, atol=1e-3)
+    assert_follows_label(exported(model, X), X, lambda label: label == 1)
     with pytest.raises(NotLowerable, match="SVMClassifier"):
         detector.lower()
 
@@ -218,7 +233,7 @@ def test_the_two_class_cases_of_a_tree_classifier_are_followed_or_declined():
             **settings,
         )
         try:
-            detector = as_detector(graph([node], outputs=("label", "y")))
+            detector = as_detector(graph([node], outputs=("label", "y")), Options(threshold=0.5))
             detector.lower()
         except (NotLowerable, InputError):
             continue
@@ -365,3 +380,81 @@ def test_a_damaged_file_is_refused_or_stays_faithful(kind, tmp_path):
         except NotLowerable as reason:
             assert "disagrees" not in str(reason)
     assert refused >= 20
+
+
+@pytest.mark.parametrize(
+    "outliers",
+    [
+        ensemble.IsolationForest(n_estimators=3, random_state=0),
+        svm.OneClassSVM(),
+        linear_model.SGDOneClassSVM(random_state=0),
+    ],
+    ids=lambda model: type(model).__name__,
+)
+def test_an_outlier_is_flagged_with_or_without_a_threshold(outliers):
+    X = weights(80, 3) + 2
+    model = clone(outliers).fit(X)
+    proto = to_onnx(model, X[:1], target_opset={"": 17, ML: 3})
+    assert_follows_label(proto, X, lambda label: label == -1)
+    scores = as_detector(proto, Options(threshold=0.1)).score(X)
+    np.testing.assert_allclose(scores, -model.decision_function(X), atol=1e-4)
+
+
+GRID = np.array(list(itertools.product(range(-2, 3), repeat=3)), float)
+
+
+def labelled(*nodes, outputs=("label", "scores"), **constants):
+    """A graph whose margin is x0 + x1 - x2, so that whole numbers tie, and whose score is its sigmoid."""
+    margin = helper.make_node("MatMul", ["x", "w"], ["margin"])
+    score = helper.make_node("Sigmoid", ["margin"], ["scores"])
+    constants = {name: np.float32(value) for name, value in constants.items()}
+    return graph([margin, score, *nodes], outputs=outputs, w=np.float32([[1], [1], [-1]]), **constants)
+
+
+@pytest.mark.parametrize("outputs", [("label", "scores"), ("label",)], ids=str)
+@pytest.mark.parametrize("operands", [("margin", "one"), ("one", "margin"), ("scores", "share")], ids=str)
+@pytest.mark.parametrize("comparison", ["Greater", "GreaterOrEqual", "Less", "LessOrEqual"])
+def test_a_threshold_inside_the_graph_is_the_models_own(comparison, operands, outputs):
+    nodes = (
+        helper.make_node(comparison, operands, ["holds"]),
+        helper.make_node("Cast", ["holds"], ["label"], to=7),
+    )
+    model = labelled(*nodes, outputs=outputs, one=1, share=0.8)
+    assert_follows_label(model, GRID, lambda label: label == 1)
+    assert_faithful(as_detector(model), GRID)
+
+
+def test_a_label_that_also_depends_on_the_row_is_followed_without_proofs():
+    nodes = [
+        helper.make_node("Greater", ["margin", "one"], ["high"]),
+        helper.make_node("MatMul", ["x", "first"], ["x0"]),
+        helper.make_node("Less", ["x0", "two"], ["not_exempt"]),
+        helper.make_node("And", ["high", "not_exempt"], ["label"]),
+    ]
+    model = labelled(*nodes, one=1, two=2, first=[[1], [0], [0]])
+    assert_follows_label(model, GRID, lambda label: label)
+    with pytest.raises(NotLowerable, match="its label"):
+        as_detector(model).lower()
+
+
+def test_labels_of_minus_one_and_one_from_an_unknown_source_must_be_named():
+    nodes = (
+        helper.make_node("Sign", ["margin"], ["sign"]),
+        helper.make_node("Cast", ["sign"], ["label"], to=7),
+    )
+    with pytest.raises(InputError, match="--malicious"):
+        as_detector(labelled(*nodes))
+    for malicious in (-1, 1):
+        options = Options(malicious=(str(malicious),))
+        assert_follows_label(labelled(*nodes), GRID, lambda label, named=malicious: label == named, options)
+
+
+@pytest.mark.parametrize("last", [0, 1])
+def test_tied_classes_go_as_the_graphs_argmax_goes(last):
+    nodes = [
+        helper.make_node("Softmax", ["x"], ["probabilities"], axis=1),
+        helper.make_node("ArgMax", ["x"], ["label"], axis=1, select_last_index=last),
+    ]
+    model, options = graph(nodes, outputs=("label", "probabilities")), Options(benign=("1",))
+    assert_follows_label(model, GRID, lambda label: label != 1, options)
+    assert_faithful(as_detector(model, options), GRID)

@@ -55,7 +55,7 @@ def test_a4_one_network_in_every_form_gives_the_same_verdicts():
     }
     for head, probability in heads.items():
         detector = as_detector(Custom(lambda m, x, head=head: head(body(m, x) - shift)))
-        assert detector.probability == probability and detector.threshold is None
+        assert detector.probability == probability
         assert_faithful(detector, X, 1 / (1 + np.exp(-logit)) if probability else logit)
         assert detector.score(X[:1]).shape == (1,)
 
@@ -106,8 +106,19 @@ def test_many_logits_flag_a_row_when_a_malicious_class_wins(benign):
 
 def test_a_softmax_over_many_classes_beside_hidden_features():
     module = Custom(lambda m, x: (m.first(x), body(m, x).log_softmax(1).exp()), 3)
-    expected = 1 - torch.tensor(answer(Custom(body, 3))).softmax(1)[:, 0].numpy()
-    assert_faithful(as_detector(module, FIRST_IS_BENIGN), X, expected)
+    shares = torch.tensor(answer(Custom(body, 3))).softmax(1).numpy()
+    assert_faithful(as_detector(module, Options(benign=("0",), threshold=0.5)), X, 1 - shares[:, 0])
+    best = shares[:, 1:].max(axis=1)
+    assert_faithful(as_detector(module, FIRST_IS_BENIGN), X, best / (best + shares[:, 0]))
+
+
+def test_an_embedding_narrower_than_the_logits_is_not_taken_for_them():
+    def forward(m, x):
+        hidden = m.first(x)[:, :2]
+        return hidden, m.last(hidden.repeat(1, 3)[:, :5])
+
+    with pytest.raises(InputError, match="several outputs"):
+        as_detector(Custom(forward, 4), FIRST_IS_BENIGN)
 
 
 @pytest.mark.parametrize(
@@ -137,19 +148,21 @@ def test_the_users_module_and_rows_are_left_as_they_were():
     assert_faithful(as_detector(module), rows, answer(module)[:, 0], 1e-9)
     assert module.training and module.norm.training and not module.middle.training and (rows == X).all()
     assert all(torch.equal(before[name], now) for name, now in module.state_dict().items())
+    np.testing.assert_array_equal(as_detector(module).public.scores(rows), as_detector(module).score(rows))
+    assert module.norm.training
+    assert all(torch.equal(before[name], now) for name, now in module.state_dict().items())
     assert all(parameter.grad is None for parameter in module.parameters())
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_precision_is_audited_as_a_float32_copy_and_says_so(dtype):
-    module = Custom(body).to(dtype)
+def test_half_precision_is_scored_as_it_is_and_not_lowered(dtype):
+    module = Custom(body).to(dtype).eval()
     detector = as_detector(module)
-    assert_faithful(detector, X, answer(module)[:, 0])
-    assert "float32 copy" in detector.notes[-1] and module.first.weight.dtype == dtype
-    stubborn = as_detector(Custom(lambda m, x: body(m, x.to(dtype))).to(dtype))
-    np.testing.assert_allclose(stubborn.score(X), detector.score(X), atol=0.03)
-    with pytest.raises(NotLowerable, match="rounding"):
-        stubborn.lower()
+    with torch.no_grad():
+        expected = module(torch.tensor(X).to(dtype)).double().numpy()[:, 0]
+    np.testing.assert_array_equal(detector.score(X), expected)
+    with pytest.raises(NotLowerable, match=r"rounding.*model.float\(\)"):
+        detector.lower()
 
 
 def test_the_slack_covers_a_cancellation_in_batch_norm():

@@ -1,19 +1,26 @@
-"""Models that Redan can only ask: plain functions, and objects of libraries that it does not know."""
+"""Adapters for black boxes: plain functions, and objects of libraries that Redan does not know.
+
+Redan can only call them, so they have no lowered form. They get rows in the user's own container and types.
+"""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
-from scipy import sparse
 
-from redan.core.arrays import Floats, Matrix, blocks, to_dense
-from redan.core.errors import InputError, first_line, require
-from redan.data.table import indicator
-from redan.models.classes import class_notes, flagged_share, malicious_classes
-from redan.models.detector import Detector, NotLowerable, Options
+from redan.core.arrays import Bools, Floats, Matrix, blocks
+from redan.core.errors import InputError, first_line, listing
+from redan.data.labels import MALICIOUS, fold, plain_classes
+from redan.models.classes import class_notes, flagged_share, follows_predict, malicious_classes
+from redan.models.containers import Batch, Cells, typed_batches
+from redan.models.detector import Detector, NotLowerable, Options, PublicInterface
+from redan.models.verdicts import follow_verdicts
 
+# The methods that make an object a model, the most informative first.
 SCORING_METHODS = ("predict_proba", "decision_function", "predict")
+_BINARY = (0, 1)
 
 
 def unlowerable(reason: str) -> Callable[[], NoReturn]:
@@ -25,117 +32,232 @@ def unlowerable(reason: str) -> Callable[[], NoReturn]:
     return lower
 
 
-def from_function(function: Callable[[Any], Any], options: Options) -> Detector:
-    """A function from a batch of rows to one score a row, or to two columns, benign first."""
-    name = f"the function {getattr(function, '__name__', type(function).__name__)}"
-
-    def read(answer: Floats) -> Floats | None:
-        if answer.shape[1] == 2:
-            return flagged_share(answer, malicious_classes((0, 1), options))
-        return answer[:, 0] if answer.shape[1] == 1 else None
-
-    lower = unlowerable("it is a function, whose workings Redan cannot see")
-    return Detector(name, _scorer(name, function, read, options), lower, None)
-
-
-def from_object(model: Any, options: Options) -> Detector:
-    """Any object with `predict_proba` or `decision_function`, or a regressor."""
-    name, probability = type(model).__name__, hasattr(model, "predict_proba")
-    labels = list(getattr(model, "classes_", (0, 1)))
-    flagged = malicious_classes(labels, options)
-
-    def read(answer: Floats) -> Floats | None:
-        if answer.shape[1] == 1 and len(labels) == 2:
-            return answer[:, 0] if flagged[1] else probability - answer[:, 0]
-        if answer.shape[1] != len(labels):
-            return None
-        if probability:
-            return flagged_share(answer, flagged)
-        return answer[:, flagged].max(axis=1) - answer[:, ~flagged].max(axis=1)
-
-    names = getattr(model, "feature_names_in_", None)
-    columns = None if names is None or options.data.categories else tuple(map(str, names))
-    method = next(getattr(model, name) for name in SCORING_METHODS if hasattr(model, name))
-    return Detector(
-        name,
-        _scorer(name, method, read, options, columns),
-        unlowerable(f"Redan does not know the workings of {name}"),
-        None,
-        probability,
-        columns,
-        notes=class_notes(labels, flagged),
-    )
-
-
-def _scorer(
-    name: str,
-    function: Callable[[Any], Any],
-    read: Callable[[Floats], Floats | None],
-    options: Options,
-    columns: tuple[str, ...] | None = None,
-) -> Callable[[Matrix], Floats]:
-    # Nothing says that the user's code can be entered from two threads at once.
-    lock = threading.Lock()
-
-    def ask(X: Matrix) -> Floats:
-        rows = X.shape[0]
-        batch = as_given(X, options, columns or options.data.names)
-        try:
-            with lock:
-                answer = function(batch)
-            answer = np.array(answer.detach().cpu() if hasattr(answer, "detach") else answer, np.float64)
-        except Exception as error:
-            raise InputError(
-                f"The model ({name}) failed on {rows:,} rows of {X.shape[1]:,} columns: {first_line(error)}. "
-                "It must take a batch of rows, in the form of the data, and give one score a row."
-            ) from error
-        fits = answer.ndim <= 2 and np.atleast_1d(answer).shape[0] == rows
-        scores = read(answer.reshape(rows, -1)) if fits else None
-        if scores is None:
-            raise InputError(
-                f"The model ({name}) gave an array of shape {answer.shape} for {rows:,} rows. "
-                "It must give one score a row, higher for malicious rows."
-            )
-        return scores
-
-    def score(X: Matrix) -> Floats:
-        width = 1 if options.data.container == "sparse" else X.shape[1]
-        return np.concatenate([np.empty(0), *(ask(X[block]) for block in blocks(X.shape[0], width))])
-
-    return score
-
-
-def as_given(X: Matrix, options: Options, names: tuple[str, ...]) -> Any:
-    """A fresh copy of the rows, in the kind of container that the user's data came in."""
-    if options.data.container == "sparse":
-        return sparse.csr_matrix(X, dtype=options.data.dtype, copy=True)
-    cells = np.array(to_dense(X, options.data.dtype))
-    if options.data.container == "array":
-        return cells
-    library = require(options.data.container, "A model that takes frames")
-    if len(names) != cells.shape[1]:
-        return library.DataFrame(cells)
-    return library.DataFrame(raw_columns(cells, names, options))
-
-
-def raw_columns(cells: Any, names: tuple[str, ...], options: Options) -> dict[str, Any]:
-    """Columns by name, each text column put together again from its indicators; None where none is set."""
-    origin = {
-        indicator(column, value): (column, value)
-        for column, values in options.data.categories.items()
-        for value in values
-    }
-    columns: dict[str, Any] = {}
-    for name, cell in zip(names, cells.T, strict=True):
-        if name in origin:
-            column, value = origin[name]
-            columns.setdefault(column, np.full(len(cells), None, object))[cell == 1] = value or None
-        else:
-            columns[name] = cell
-    return {name: column.tolist() if column.dtype == object else column for name, column in columns.items()}
-
-
-def overrides(model: Any, library: str) -> bool:
+def overrides(model: object, library: str) -> bool:
     """Whether a subclass from outside `library` has its own way of scoring, which lowering would miss."""
     methods = (getattr(model, name, None) for name in SCORING_METHODS)
     return any(str(getattr(method, "__module__", library)).partition(".")[0] != library for method in methods)
+
+
+def from_function(function: Callable[[Batch], object], options: Options) -> Detector:
+    """A function from a batch of rows to one score a row, or to two columns, benign first."""
+    name = f"the function {getattr(function, '__name__', type(function).__name__)}"
+    caller = _Caller(name, options, options.data.names)
+
+    def malicious_column(width: int) -> int:
+        return 0 if width == 1 else int(np.argmax(malicious_classes(_BINARY, options)))
+
+    def score_batch(fresh_batch: Callable[[], Batch]) -> Floats:
+        answer = caller.ask(function, fresh_batch(), widths=(1, 2), dtype=np.float64)
+        return answer[:, malicious_column(answer.shape[1])]
+
+    def public_scores(rows: Batch) -> Floats:
+        answer = _public_answer(function, rows).astype(np.float64)
+        return answer[:, malicious_column(answer.shape[1])]
+
+    return Detector(
+        name,
+        score=caller.scorer(score_batch),
+        lower=unlowerable("it is a function, whose workings Redan cannot see"),
+        threshold=None,
+        public=PublicInterface(verdicts=None, scores=public_scores),
+    )
+
+
+def from_object(model: Any, options: Options) -> Detector:
+    """Any object with `predict_proba`, `decision_function` or `predict`.
+
+    Unless the user gives a threshold, a row is flagged if and only if `predict` says so, whatever rule
+    that applies to the scores. An object with nothing but `predict` and no `classes_` may be a regressor,
+    so numbers from it are taken as scores.
+    """
+    name = type(model).__name__
+    fitted_names = getattr(model, "feature_names_in_", None)
+    columns = None if fitted_names is None else tuple(map(str, fitted_names))
+    # The features of a table with text columns are not the columns of its frame.
+    names = None if options.data.categories else columns
+    caller = _Caller(name, options, names or options.data.names)
+    reader = _ObjectReader.of(model, caller, options)
+    return Detector(
+        name,
+        score=caller.scorer(reader.score_batch),
+        lower=unlowerable(f"Redan does not know the workings of {name}"),
+        threshold=reader.threshold,
+        probability=reader.probability,
+        names=names,
+        notes=class_notes(reader.labels, reader.malicious),
+        public=PublicInterface(
+            verdicts=reader.public_verdicts if reader.has_verdicts or reader.follows_largest_class else None,
+            scores=reader.public_scores,
+            columns=names,
+        ),
+    )
+
+
+class _Caller:
+    """Calls the user's code on one thread at a time, and turns its failures into input errors."""
+
+    def __init__(self, name: str, options: Options, names: Sequence[str]) -> None:
+        self.name = name
+        self._data = options.data
+        self._names = names
+        self._lock = threading.Lock()
+
+    def scorer(self, score_batch: Callable[[Callable[[], Batch]], Floats]) -> Callable[[Matrix], Floats]:
+        """A `Detector.score`. `score_batch` gets a maker of its batch, as each call may overwrite one."""
+
+        def score(X: Matrix) -> Floats:
+            scores = np.empty(X.shape[0])
+            dense_width = 1 if self._data.container == "sparse" else X.shape[1]
+            for block in blocks(X.shape[0], dense_width):
+                for positions, batch in typed_batches(X[block], self._data, self._names):
+                    scores[block][positions] = score_batch(getattr(batch, "clone", None) or batch.copy)
+            return scores
+
+        return score
+
+    def ask(
+        self, method: Callable[[Batch], Any], batch: Batch, widths: Sequence[int], dtype: type | None = None
+    ) -> Cells:
+        """The method's answer, as a matrix with a row for each row and one of these numbers of columns."""
+        rows, columns = batch.shape
+        try:
+            with self._lock:
+                answer = method(batch)
+            answer = np.array(answer.detach().cpu() if hasattr(answer, "detach") else answer, dtype)
+        except Exception as error:
+            raise InputError(
+                f"The model ({self.name}) failed on {rows:,} rows of {columns:,} columns: "
+                f"{first_line(error)}. It must take a batch of rows, in the form of the data, "
+                "and give one score a row."
+            ) from error
+        if answer.ndim > 2 or len(np.atleast_1d(answer)) != rows or answer.size // rows not in widths:
+            raise InputError(
+                f"The model ({self.name}) gave an array of shape {answer.shape} for {rows:,} rows. "
+                "It must give one score a row, higher for malicious rows."
+            )
+        return answer.reshape(rows, -1)
+
+
+@dataclass(frozen=True)
+class _ObjectReader:
+    """Reads scores and verdicts from an object's methods."""
+
+    model: Any
+    caller: _Caller
+    options: Options
+    # The first of SCORING_METHODS that it has.
+    method: str
+    labels: tuple[object, ...]
+    malicious: Bools
+
+    @classmethod
+    def of(cls, model: Any, caller: _Caller, options: Options) -> "_ObjectReader":
+        method = next(name for name in SCORING_METHODS if hasattr(model, name))
+        labels = tuple(getattr(model, "classes_", _BINARY))
+        return cls(model, caller, options, method, labels, malicious_classes(labels, options))
+
+    @property
+    def probability(self) -> bool:
+        return self.method != "decision_function"
+
+    @property
+    def has_verdicts(self) -> bool:
+        """Whether it has a `predict` that is known to give classes."""
+        if self.method == "predict":
+            return hasattr(self.model, "classes_")
+        return hasattr(self.model, "predict")
+
+    @property
+    def follows_largest_class(self) -> bool:
+        """Whether its verdict is the largest of more than two scores, for lack of a `predict`."""
+        return len(self.labels) > 2 and not self.has_verdicts
+
+    @property
+    def threshold(self) -> float | None:
+        if not follows_predict(self.options) or not (self.has_verdicts or self.follows_largest_class):
+            return None
+        return 0.5 if self.probability else 0.0
+
+    def score_batch(self, fresh_batch: Callable[[], Batch]) -> Floats:
+        if self.method == "predict":
+            answer = self._predict(fresh_batch())
+            are_scores = not self.has_verdicts and answer.dtype.kind in "biuf"
+            return (answer if are_scores else self._flagged(answer)).astype(np.float64)
+        widths = (1, 2) if len(self.labels) == 2 else (len(self.labels),)
+        answer = self.caller.ask(getattr(self.model, self.method), fresh_batch(), widths, np.float64)
+        scores = self._malicious_score(answer)
+        if self.threshold is None:
+            return scores
+        if self.follows_largest_class:
+            flagged = self.malicious[answer.argmax(axis=1)]
+        else:
+            flagged = self._flagged(self._predict(fresh_batch()))
+        return follow_verdicts(scores, flagged, self.threshold)
+
+    def _predict(self, batch: Batch) -> Cells:
+        return self.caller.ask(self.model.predict, batch, widths=(1,))[:, 0]
+
+    def _malicious_score(self, answer: Floats) -> Floats:
+        if answer.shape[1] == 1:
+            # A single column belongs to the second class.
+            if self.malicious[1]:
+                return answer[:, 0]
+            return 1 - answer[:, 0] if self.probability else -answer[:, 0]
+        if self.probability:
+            return flagged_share(answer, self.malicious)
+        return answer[:, self.malicious].max(axis=1) - answer[:, ~self.malicious].max(axis=1)
+
+    def _flagged(self, predictions: Cells) -> Bools:
+        distinct, index = np.unique(predictions.astype(str), return_inverse=True)
+        return np.array([self._is_malicious(label) for label in distinct])[index]
+
+    def _is_malicious(self, prediction: object) -> bool:
+        """What an answer of `predict` means: by the model's classes, the user's options, or the word."""
+        text = _label_text(prediction)
+        known = dict(zip(map(_label_text, self.labels), self.malicious.tolist(), strict=True))
+        if text in known:
+            return known[text]
+        if text in map(fold, self.options.malicious):
+            return True
+        # Outlier detectors call an outlier -1, and classifiers the benign class.
+        if text != "-1" and (plain := plain_classes([text], attack_names=False)):
+            return plain[text] == MALICIOUS
+        if text in map(fold, self.options.benign):
+            return False
+        raise InputError(
+            f"The `predict` of the model ({self.caller.name}) gave {str(prediction)!r}, which is none of its "
+            f"classes ({listing(self.labels)}). Set its `classes_`, in the order of its scores, "
+            "or give --threshold to go by its scores alone."
+        )
+
+    def public_verdicts(self, rows: Batch) -> Bools:
+        if self.follows_largest_class:
+            return self.malicious[_public_answer(getattr(self.model, self.method), rows).argmax(axis=1)]
+        predictions = _public_answer(self.model.predict, rows)[:, 0].tolist()
+        meanings = {label: self._is_malicious(label) for label in set(predictions)}
+        return np.array([meanings[label] for label in predictions])
+
+    def public_scores(self, rows: Batch) -> Floats:
+        answer = _public_answer(getattr(self.model, self.method), rows)
+        if self.method == "predict":
+            are_classes = self.has_verdicts or answer.dtype.kind not in "biuf"
+            return (self.public_verdicts(rows) if are_classes else answer[:, 0]).astype(np.float64)
+        answer = answer.astype(np.float64)
+        if answer.shape[1] == 1:
+            answer = np.hstack([1 - answer if self.probability else np.zeros_like(answer), answer])
+        malicious, benign = answer[:, self.malicious], answer[:, ~self.malicious]
+        return malicious.sum(axis=1) if self.probability else malicious.max(axis=1) - benign.max(axis=1)
+
+
+def _label_text(label: object) -> str:
+    """A class label in one spelling, in which True is 1 and False is 0."""
+    text = fold(label.decode(errors="replace") if isinstance(label, bytes) else label)
+    return {"true": "1", "false": "0"}.get(text, text)
+
+
+def _public_answer(method: Callable[[Batch], Any], rows: Batch) -> Cells:
+    """The method's answer for a copy of the owner's own rows, as a matrix."""
+    answer = method(rows.clone() if hasattr(rows, "clone") else rows.copy())
+    if hasattr(answer, "detach"):
+        answer = answer.detach().cpu()
+    return np.asarray(answer).reshape(rows.shape[0], -1)

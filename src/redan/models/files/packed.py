@@ -1,64 +1,61 @@
-"""Reading a file through whichever compression it has, within a limit."""
+"""Reading a model file through whichever compression it has, within the limits on size."""
 
-import bz2
-import gzip
-import lzma
 import re
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 from redan.core import limits
-from redan.data.streams import check_unpacked
+from redan.core.compression import Decompressor, check_unpacked, decompressor_for
 
 ZIP_MAGIC = b"PK\x03\x04"
-_CHUNK = 2**24
-
-
-def _zlib(path: Path, mode: str) -> Any:
-    from joblib.compressor import BinaryZlibFile
-
-    return BinaryZlibFile(str(path), mode)
-
-
-_OPENERS: tuple[tuple[bytes, Any], ...] = (
-    (rb"\x1f\x8b", gzip.open),
-    (rb"BZh[1-9]1AY", bz2.open),
-    (rb"\xfd7zXZ|\x5d\x00\x00", lzma.open),
-    (rb"\x78[\x01\x5e\x9c\xda]", _zlib),
-)
-
-
-def _opener(head: bytes) -> Any:
-    return next((opener for pattern, opener in _OPENERS if re.match(pattern, head)), None)
+# A zlib stream, which is joblib's default compression.
+_ZLIB_MAGIC = rb"\x78[\x01\x5e\x9c\xda]"
+_CHUNK_BYTES = 2**24
 
 
 def first_bytes(path: Path, head: bytes, size: int) -> bytes:
-    """The first `size` bytes of what the file holds, given its own first bytes."""
-    if (opener := _opener(head)) is None:
+    """The first `size` bytes of what the file holds, given its own first bytes in `head`."""
+    decompress = _decompressor(head)
+    if decompress is None:
         return head
-    with opener(path, "rb") as file:
-        return file.read(size)
-
-
-def _check(unpacked: int, path: Path) -> None:
-    limits.MODEL_BYTES.check(unpacked, f"Once decompressed, {path}")
-    check_unpacked(unpacked, path.stat().st_size, path)
-
-
-def check_archive(archive: zipfile.ZipFile, path: Path, before: int = 0) -> int:
-    """The bytes unpacked so far, within the limits. Reading stops at an entry's declared size."""
-    total = before + sum(entry.file_size for entry in archive.infolist())
-    _check(total, path)
-    return total
+    with path.open("rb") as file, decompress(file) as content:
+        return content.read(size)
 
 
 def all_bytes(path: Path, head: bytes) -> bytes:
-    if (opener := _opener(head)) is None:
+    """All that the file holds, given its own first bytes in `head`."""
+    decompress = _decompressor(head)
+    if decompress is None:
         return path.read_bytes()
-    with opener(path, "rb") as file:
+    with path.open("rb") as file, decompress(file) as content:
         # Measured before it is kept, so that a refusal costs no memory.
-        while file.read(_CHUNK):
-            _check(file.tell(), path)
-        file.seek(0)
-        return file.read()
+        while content.read(_CHUNK_BYTES):
+            _check_size(content.tell(), path)
+        content.seek(0)
+        return content.read()
+
+
+def check_archive(archive: zipfile.ZipFile, path: Path, unpacked_before: int = 0) -> int:
+    """Refuse an archive that unpacks to too much, and otherwise give the bytes unpacked so far.
+
+    The declared sizes can be trusted, since `zipfile` stops reading an entry at its declared size.
+    """
+    total = unpacked_before + sum(entry.file_size for entry in archive.infolist())
+    _check_size(total, path)
+    return total
+
+
+def _decompressor(head: bytes) -> Decompressor | None:
+    return _open_zlib if re.match(_ZLIB_MAGIC, head) else decompressor_for(head)
+
+
+def _open_zlib(file: IO[bytes]) -> IO[bytes]:
+    from joblib.compressor import BinaryZlibFile
+
+    return BinaryZlibFile(file)
+
+
+def _check_size(unpacked: int, path: Path) -> None:
+    limits.MODEL_BYTES.check(unpacked, f"Once decompressed, {path}")
+    check_unpacked(unpacked, path.stat().st_size, path)

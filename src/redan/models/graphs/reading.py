@@ -1,36 +1,44 @@
-"""What a network's output means, and the score and lowered form that follow from it."""
+"""Interpreting a graph's output: what its columns mean, and the score and lowered form that follow."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Literal, Self, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
+from scipy import sparse
 from scipy.special import logsumexp
 
 from redan.core.arrays import Bools, Floats, Matrix, blocks, to_dense
 from redan.core.errors import InputError, first_line
 from redan.models import classes
-from redan.models.detector import NotLowerable, Options
-from redan.models.forms import Link, Lowered, Step
+from redan.models.containers import Batch
+from redan.models.detector import NotLowerable, Options, PublicInterface
+from redan.models.forms import Form, Link, Lowered, Step
 from redan.models.graphs import operations
 from redan.models.graphs.operations import Shares
 from redan.models.graphs.signal import Signal
+from redan.models.verdicts import are_probabilities, probes
 
 # From dense float64 rows, which it may overwrite, to the model's output with a row for each.
-Run = Callable[[Floats], Any]
+Run: TypeAlias = Callable[[Floats], ArrayLike]
+# `values` are logits or decision values, `mirrored` a pair (-d, d), and `logs` log-probabilities.
+OutputKind: TypeAlias = Literal["probabilities", "logs", "values", "mirrored"]
 
-
-def probes(width: int) -> Floats:
-    """Rows of 0 and 1, then as many of whole numbers of every size, to see what range an output has."""
-    rng, count = np.random.default_rng(0), int(np.clip(2**20 // width, 4, 64))
-    bits = rng.random((count, width)) < np.append(0, np.geomspace(0.5 / width, 1, count - 1))[:, None]
-    return np.vstack([bits, np.round(rng.normal(size=bits.shape) * np.geomspace(1, 1e4, count)[:, None])])
+# Blocks are sized as if rows were at least this wide, since a network's hidden layers may be.
+_HIDDEN_WIDTH = 1024
+# How far the probabilities of the classes may be from adding up to 1, in half precision.
+_LOOSE_SUM = 0.02
+# The same, where "above 0.5" has to mean "the larger of two". Two separate sigmoids can pass the loose test.
+_TIGHT_SUM = 1e-4
+# A bound on the error of a library's sigmoid or tanh, in roundings.
+_CURVE_ROUNDINGS = 16
 
 
 def outputs(run: Run, X: Matrix, name: str) -> Floats:
     """The model's output as a matrix, worked out a block of rows at a time."""
     parts = []
-    for block in blocks(X.shape[0], max(X.shape[1], 1024)):
+    for block in blocks(X.shape[0], max(X.shape[1], _HIDDEN_WIDTH)):
         rows = np.array(to_dense(X[block]))
         try:
             answer = np.asarray(run(rows), np.float64)
@@ -47,136 +55,261 @@ def outputs(run: Run, X: Matrix, name: str) -> Floats:
                 "It must give one score a row, or one a class."
             )
         parts.append(answer.reshape(len(rows), -1))
-    # A block of which no row could be scored has one column.
+    # A block of which no row could be scored is one column of NaN.
     columns = max(part.shape[1] for part in parts)
     return np.vstack([np.broadcast_to(part, (len(part), columns)) for part in parts])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Reading:
-    """`values` are logits or decision values, `mirrored` a pair (-d, d), `logs` log-probabilities."""
+    """The meaning of a graph's output, which has one column, or one for each class."""
 
-    kind: Literal["probabilities", "logs", "values", "mirrored"]
-    # For each class. A single column stands for the second of two.
-    flagged: Bools
+    kind: OutputKind
     columns: int
-    labels: tuple[Any, ...]
+    labels: tuple[object, ...]
+    # Whether each class is malicious. A single column stands for the second of two.
+    flagged: Bools
+    # Whether the verdict is the class with the largest output, and not a threshold of the user's.
+    by_largest_class: bool
 
     @classmethod
     def of(
-        cls, run: Run, width: int, name: str, options: Options, linear: bool, labels: Sequence[Any] = ()
+        cls,
+        run: Run,
+        width: int,
+        name: str,
+        options: Options,
+        *,
+        ends_in_sum: bool,
+        labels: Sequence[object] = (),
+        flagged: Bools | None = None,
     ) -> Self:
-        """Tell by the outputs on made-up rows. `linear` says that the last step is a weighted sum."""
-        rows = probes(width)
-        try:
-            seen = outputs(run, rows, name)
-        except InputError:
-            seen = outputs(run, rows[: len(rows) // 2], name)
-        columns, seen = seen.shape[1], seen[np.isfinite(seen).all(axis=1)]
-        if not len(seen):
-            raise InputError(f"The {name} gives no finite score for any row. Check its weights for NaN.")
-        if len(labels) != max(columns, 2):
-            if labels:
-                raise InputError(
-                    f"The {name} gives {columns} scores a row for {len(labels)} classes. "
-                    "Export it with probabilities."
-                )
-            labels = range(max(columns, 2))
-        within = bool(((seen > -1e-4) & (seen < 1 + 1e-4)).all())
-        kind: Any = "values"
-        if within and (not linear if columns == 1 else np.allclose(seen.sum(axis=1), 1, atol=0.02)):
-            kind = "probabilities"
-        elif columns > 1 and np.allclose(logsumexp(seen, axis=1), 0, atol=0.02):
-            kind = "logs"
-        elif columns == 2 and seen.any() and (seen[:, 0] == -seen[:, 1]).all():
-            kind = "mirrored"
-        return cls(kind, classes.malicious_classes(labels, options), columns, tuple(labels))
+        """Infer the reading from the outputs for made-up rows.
+
+        Args:
+            run: The model.
+            width: The number of columns that it takes.
+            name: What to call it in messages.
+            options: The user's names for the classes, and threshold.
+            ends_in_sum: Whether its last step is a weighted sum, which is no probability however small.
+            labels: Its classes, if it names them. Otherwise they are numbered from 0.
+            flagged: Which of them are malicious, if their labels do not say.
+        """
+        seen = _probed(run, width, name)
+        columns = seen.shape[1]
+        if labels and len(labels) != max(columns, 2):
+            raise InputError(
+                f"The {name} gives {columns} scores a row for {len(labels)} classes. "
+                "Export it with probabilities."
+            )
+        labels = tuple(labels or range(max(columns, 2)))
+        by_largest_class = columns > 1 and classes.follows_predict(options)
+        return cls(
+            kind=_kind(seen, ends_in_sum, _TIGHT_SUM if by_largest_class else _LOOSE_SUM),
+            columns=columns,
+            labels=labels,
+            flagged=classes.malicious_classes(labels, options) if flagged is None else flagged,
+            by_largest_class=by_largest_class,
+        )
 
     @property
     def probability(self) -> bool:
         return self.kind in ("probabilities", "logs")
 
     @property
+    def threshold(self) -> float | None:
+        """The score above which a malicious class is the largest, if the verdict goes by that."""
+        if not self.by_largest_class:
+            return None
+        tie = 0.5 if self.probability else 0.0
+        return tie if self.columns > 2 else classes.own_threshold(self.flagged, tie)
+
+    @property
     def notes(self) -> tuple[str, ...]:
         named = classes.class_notes(self.labels, self.flagged)
-        if self.columns == 1:
-            return (
-                f"The model's one output is read as a {'probability' if self.probability else 'logit'}.",
-                *named,
-            )
-        if self.kind == "values":
-            return ("The score is the model's highest malicious logit less its highest benign one.", *named)
+        if self.columns > 1 and self.kind == "values":
+            return ("The score is the model's highest malicious output less its highest benign one.", *named)
         return named
 
     def scorer(self, run: Run, name: str) -> Callable[[Matrix], Floats]:
-        return lambda X: self.score(outputs(run, X, name)) if X.shape[0] else np.empty(0)
+        """A `Detector.score`. Where classes tie, the first is the verdict, as in `argmax`."""
+
+        def score(X: Matrix) -> Floats:
+            if not X.shape[0]:
+                return np.empty(0)
+            answer = outputs(run, X, name)
+            if self.threshold is None:
+                return self.score(answer)
+            return classes.nudged(self.score(answer), self.flagged[answer.argmax(axis=1)], self.threshold)
+
+        return score
 
     def score(self, answer: Floats) -> Floats:
+        """The score of each row, from the graph's output."""
         if answer.shape[1] == 1:
-            return answer[:, 0] if self.flagged[1] else self.probability - answer[:, 0]
-        if self.kind != "values":
-            return classes.flagged_share(np.exp(answer) if self.kind == "logs" else answer, self.flagged)
-        with np.errstate(invalid="ignore"):
-            return answer[:, self.flagged].max(axis=1) - answer[:, ~self.flagged].max(axis=1)
+            if self.flagged[1]:
+                return answer[:, 0]
+            return 1 - answer[:, 0] if self.probability else -answer[:, 0]
+        if self.kind == "logs":
+            answer = np.exp(answer)
+        if self.kind == "values":
+            with np.errstate(invalid="ignore"):
+                return classes.top_class_gap(answer, self.flagged)
+        if self.compares_many:
+            return classes.top_class_share(answer, self.flagged)
+        return classes.flagged_share(answer, self.flagged)
 
-    def lower(self, output: Any) -> Lowered:
-        """The lowered form of `score`, given the graph's output."""
-        if not operations.varies(output) or output.units != self.columns:
+    @property
+    def compares_many(self) -> bool:
+        """Whether the verdict is the largest of more than two classes."""
+        return self.by_largest_class and self.columns > 2
+
+    def public(self, call: Callable[[Batch], ArrayLike]) -> PublicInterface:
+        """The model as its owner calls it, given its output for the owner's rows.
+
+        It checks `score`, and so works the score out again in its own way.
+        """
+        malicious_columns = np.flatnonzero(self.flagged)
+
+        def matrix(rows: Batch) -> Floats:
+            return np.asarray(call(rows), np.float64).reshape(rows.shape[0], -1)
+
+        def verdicts(rows: Batch) -> Bools:
+            return np.isin(matrix(rows).argmax(axis=1), malicious_columns)
+
+        def scores(rows: Batch) -> Floats:
+            values = np.exp(matrix(rows)) if self.kind == "logs" else matrix(rows)
+            if self.columns == 1:
+                values = np.hstack([1 - values if self.probability else np.zeros_like(values), values])
+            malicious = values[:, malicious_columns]
+            benign = np.delete(values, malicious_columns, axis=1)
+            if self.kind == "values":
+                return malicious.max(axis=1) - benign.max(axis=1)
+            if self.compares_many:
+                return malicious.max(axis=1) / (malicious.max(axis=1) + benign.max(axis=1))
+            return malicious.sum(axis=1)
+
+        return PublicInterface(verdicts=verdicts if self.by_largest_class else None, scores=scores)
+
+    def lower(self, output: object) -> Lowered:
+        """The lowered form of `score`, given the graph's output as a function of the row."""
+        if not isinstance(output, Signal | Shares) or output.units != self.columns:
             raise NotLowerable("its output does not follow from the row")
         if isinstance(output, Shares):
-            source, lowered = output.logits, self._softmax(output)
+            source = output.logits
+            lowered = self._lower_softmax(output)
         else:
-            source, lowered = output, self._plain(output)
-        # A sum would carry a missing cell of a column that the model drops.
+            source = output
+            lowered = self._lower_values(output)
+        # A column that the model drops gets 0 for a missing cell, since 0 * NaN would spoil every sum.
         fill = np.where(source.reads, source.fill, 0.0)
         return replace(lowered, fill=None if np.isnan(fill).all() else fill)
 
-    def _softmax(self, shares: Shares) -> Lowered:
+    def _lower_softmax(self, shares: Shares) -> Lowered:
         counted = self.flagged if self.columns > 1 else np.array([True])
-        times = np.bincount(shares.classes[counted], minlength=shares.logits.units)
-        if not self.probability or shares.log != (self.kind == "logs") or times.max() > 1:
+        times_counted = np.bincount(shares.classes[counted], minlength=shares.logits.units)
+        if not self.probability or shares.log != (self.kind == "logs") or times_counted.max() > 1:
             raise NotLowerable("its output is not the probabilities of its softmax")
-        flagged = (times == 1) if self.columns > 1 or self.flagged[1] else (times == 0)
-        gaps = _gaps(shares.logits, flagged)
-        return classes.softmax([gaps.take([unit]).form() for unit in range(gaps.units)], gaps.precision)
+        if self.compares_many:
+            logits = shares.logits.take(shares.classes)
+            return classes.softmax([_largest_margin(logits, self.flagged)], logits.precision)
+        flagged = times_counted == 1
+        if self.columns == 1 and not self.flagged[1]:
+            flagged = ~flagged
+        margins = _margins(shares.logits, flagged)
+        forms = [margins.take([unit]).form() for unit in range(margins.units)]
+        return classes.softmax(forms, margins.precision)
 
-    def _plain(self, output: Signal) -> Lowered:
+    def _lower_values(self, output: Signal) -> Lowered:
         if self.kind == "logs":
             raise NotLowerable("its log-probabilities do not come from a log-softmax")
         if self.columns == 1:
-            return _linked(output if self.flagged[1] else output.scaled(-1.0, float(self.probability)))
-        if self.kind != "values":
-            return _linked(output.then(self.flagged[:, None].astype(np.float64)))
-        if np.count_nonzero(~self.flagged) == 1 and not output.layers and output.leaves is None:
-            return Lowered(_gaps(output, self.flagged).form())
-        bad, good = (
-            operations.maximum(output.take(np.flatnonzero(side))) for side in (self.flagged, ~self.flagged)
-        )
-        return _linked(operations.add(bad, good, -1))
+            return _with_link(output if self.flagged[1] else output.scaled(-1.0, float(self.probability)))
+        if self.kind == "values":
+            return Lowered(_largest_margin(output, self.flagged))
+        if self.compares_many:
+            raise NotLowerable("its probabilities do not come from a softmax")
+        return _with_link(output.then(self.flagged[:, None].astype(np.float64)))
 
 
-def _gaps(logits: Signal, flagged: Bools) -> Signal:
-    """Each malicious class's logit less the benign one's."""
+def dense_rows(rows: Batch) -> ArrayLike:
+    """The owner's array, sparse matrix or frame as a dense array, as the owner would give it to a network."""
+    if sparse.issparse(rows):
+        return rows.toarray()
+    cells = rows.to_numpy() if hasattr(rows, "to_numpy") else np.asarray(rows)
+    # A pandas frame of mixed or nullable types gives objects.
+    return rows.astype(np.float64).to_numpy() if cells.dtype == object and cells is not rows else cells
+
+
+def _probed(run: Run, width: int, name: str) -> Floats:
+    """The model's finite outputs for made-up rows."""
+    rows = probes(width)
+    try:
+        seen = outputs(run, rows, name)
+    except InputError:
+        # It may take only 0 and 1, which the first half holds.
+        seen = outputs(run, rows[: len(rows) // 2], name)
+    seen = seen[np.isfinite(seen).all(axis=1)]
+    if not len(seen):
+        raise InputError(f"The {name} gives no finite score for any row. Check its weights for NaN.")
+    return seen
+
+
+def _kind(seen: Floats, ends_in_sum: bool, tolerance: float) -> OutputKind:
+    if seen.shape[1] == 1:
+        return "probabilities" if are_probabilities(seen) and not ends_in_sum else "values"
+    if are_probabilities(seen) and np.allclose(seen.sum(axis=1), 1, atol=tolerance):
+        return "probabilities"
+    if np.allclose(logsumexp(seen, axis=1), 0, atol=tolerance):
+        return "logs"
+    if seen.shape[1] == 2 and seen.any() and (seen[:, 0] == -seen[:, 1]).all():
+        return "mirrored"
+    return "values"
+
+
+def _margins(logits: Signal, flagged: Bools) -> Signal:
+    """Each malicious class's logit less that of the one benign class."""
     benign = np.eye(logits.units, 1, -classes.sole_benign(flagged))
     return logits.then(np.eye(logits.units)[:, flagged] - benign)
 
 
-def _linked(score: Signal) -> Lowered:
-    """One unit as a form, with a final sigmoid or tanh moved into the link."""
-    weights, gross = to_dense(score.weights)[:, 0], to_dense(score.gross)[:, 0]
+def _largest_margin(logits: Signal, flagged: Bools) -> Form:
+    """The largest malicious logit less the largest benign one."""
+    if not logits.layers:
+        return classes.lower_top_class(lambda signs: logits.then(signs[:, None]).form(), flagged).form
+    # A network gains ReLU layers that take the maxima, and so stays one network.
+    malicious = operations.maximum(logits.take(np.flatnonzero(flagged)))
+    benign = operations.maximum(logits.take(np.flatnonzero(~flagged)))
+    return operations.add(malicious, benign, -1).form()
+
+
+def _with_link(score: Signal) -> Lowered:
+    """One unit as a lowered form. A final sigmoid or tanh moves into the link, where it needs no bound."""
+    weights = to_dense(score.weights)[:, 0]
+    gross = to_dense(score.gross)[:, 0]
     used = np.flatnonzero(gross)
-    curved = score.layers and score.layers[-1].activation in ("sigmoid", "tanh")
-    if not curved or len(used) != 1 or not weights[used[0]]:
+    ends_in_curve = bool(score.layers) and score.layers[-1].activation in ("sigmoid", "tanh")
+    if not ends_in_curve or len(used) != 1 or not weights[used[0]]:
         return Lowered(score.form())
-    scale, shift, steepness = float(weights[used[0]]), float(score.bias[0]), 1.0
-    if score.layers[-1].activation == "tanh":
-        scale, shift, steepness = 2 * scale, shift - scale, 2.0
+
+    # score = scale * sigmoid(steepness * margin) + shift
     margin = score.undone().take(used)
+    scale = float(weights[used[0]])
+    shift = float(score.bias[0])
+    steepness = 1.0
+    if score.layers[-1].activation == "tanh":
+        # tanh(m) = 2 sigmoid(2 m) - 1
+        shift -= scale
+        scale *= 2
+        steepness = 2.0
     if scale < 0:
-        margin, scale, shift = margin.scaled(-1.0), -scale, shift + scale
-    steps = (
-        Step("sigmoid", steepness),
-        *([Step("affine", scale, shift)] if (scale, shift) != (1, 0) else []),
-    )
-    size = max(1.0, gross.sum() + score.gross_bias[0])
-    return Lowered(margin.form(), Link(steps, (16 + score.roundings) * score.precision * size))
+        # A link must rise, and sigmoid(m) = 1 - sigmoid(-m).
+        margin = margin.scaled(-1.0)
+        shift += scale
+        scale = -scale
+    steps = [Step("sigmoid", steepness)]
+    if (scale, shift) != (1, 0):
+        steps.append(Step("affine", scale, shift))
+    magnitude = max(1.0, gross.sum() + score.gross_bias[0])
+    error = (_CURVE_ROUNDINGS + score.roundings) * score.precision * magnitude
+    return Lowered(margin.form(), Link(tuple(steps), error))

@@ -10,15 +10,13 @@ from redan.models.graphs import operations as ops
 from redan.models.graphs.operations import Shares, Unsupported, signal
 from redan.models.graphs.signal import Signal
 from redan.models.onnx import ensembles
-
-# By their numbers in TreeEnsemble. The specification has 1 and 2 the other way round.
-_TRANSFORMS = ("NONE", "LOGISTIC", "SOFTMAX", "SOFTMAX_ZERO", "PROBIT")
+from redan.models.onnx.survey import TRANSFORMS
 
 
 def apply(kind: str, settings: dict[str, Any], x: Any) -> Signal | Shares:
     """The operator's output; for a classifier, its scores."""
     transform = settings.get("post_transform", "NONE")
-    transform = _TRANSFORMS[transform] if isinstance(transform, int) else transform
+    transform = TRANSFORMS[transform] if isinstance(transform, int) else transform
     if kind == "Normalizer":
         return normalised(x, settings.get("norm", "MAX"))
     if x.shape not in ((x.rows, x.units), (x.units,)):

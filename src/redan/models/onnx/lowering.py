@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
+from redan.core.errors import InputError
 from redan.models.detector import NotLowerable
 from redan.models.graphs import operations as ops
 from redan.models.graphs.operations import Unsupported, signal, varies
 from redan.models.graphs.signal import Signal
 from redan.models.onnx import classical
-from redan.models.onnx.session import Input, start
+from redan.models.onnx.session import GraphInput, run_node
 from redan.models.onnx.survey import attributes
 
 # The batch that a graph is followed with, if it takes any. A prime is seldom the size of another axis.
@@ -22,7 +23,7 @@ _MOVES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Gather", "
 _MOVES |= {"ArrayFeatureExtractor", "Expand", "GatherND", "GatherElements"}
 
 
-def follow(model: Any, inputs: Sequence[Input], output: str) -> Any:
+def follow(model: Any, inputs: Sequence[GraphInput], output: str) -> Any:
     """The graph's `output` as a function of the row."""
     width = sum(len(entry.columns) for entry in inputs)
     rows = next((entry.batch for entry in inputs if entry.batch), ROWS)
@@ -31,7 +32,7 @@ def follow(model: Any, inputs: Sequence[Input], output: str) -> Any:
     }
     for entry in inputs:
         if entry.dtype in (object, np.float16):
-            raise NotLowerable(f"its input {entry.name!r} is {'text' if entry.text else 'float16'}")
+            raise NotLowerable(f"its input {entry.name!r} is {'text' if entry.is_text else 'float16'}")
         shape = [rows if size < 0 else size for size in entry.shape]
         values[entry.name] = Signal.cells(entry.columns, width, shape, entry.dtype != np.float64)
     graph = _Graph(model, any(entry.dtype.kind != "f" for entry in inputs))
@@ -124,20 +125,9 @@ class _Graph:
 
     def run(self, node: Any, given: list[Any]) -> list[Any]:
         """One node's outputs for constant inputs, from onnxruntime itself."""
-        feed = {name: np.asarray(cells) for name, cells in zip(node.input, given, strict=True) if name}
-        types = {name: helper.np_dtype_to_tensor_dtype(cells.dtype) for name, cells in feed.items()}
-        inputs = [
-            helper.make_tensor_value_info(name, types[name], cells.shape) for name, cells in feed.items()
-        ]
-        graph = helper.make_graph(
-            [node], "node", inputs, list(map(helper.make_empty_tensor_value_info, node.output))
-        )
-        model = helper.make_model(
-            graph, opset_imports=self.model.opset_import, ir_version=self.model.ir_version
-        )
         try:
-            return start(model).run(None, feed)
-        except Exception as error:
+            return run_node(self.model, node, given)
+        except InputError as error:
             raise Unsupported from error
 
     def compute(self, kind: str, settings: dict[str, Any], x: Any, *rest: Any) -> Any:

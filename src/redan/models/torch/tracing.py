@@ -20,6 +20,7 @@ from redan.models.detector import NotLowerable
 from redan.models.graphs import operations as ops
 from redan.models.graphs.operations import Unsupported, signal, varies
 from redan.models.graphs.signal import Signal
+from redan.models.torch._compat import aten_call
 
 # The batch that a module is followed with, if it takes any. A prime is seldom the size of another axis.
 ROWS = 7
@@ -94,16 +95,13 @@ def _apply(node: Any, args: Any, kwargs: Any) -> Any:
         if args[1] >= len(args[0]):
             raise ops.declined(str(node.args[0].target), True)
         return args[0][args[1]]
-    if getattr(target, "namespace", None) != "aten" or not hasattr(target, "_schema"):
+    call = aten_call(target, args, kwargs)
+    if call is None:
         # Python's arithmetic on sizes.
         if getattr(target, "__module__", "") in ("_operator", "math") and not varies(args):
             return target(*args)
         raise ops.declined(getattr(target, "__name__", str(target)), False)
-    name = target._schema.name.removeprefix("aten::")
-    given = [
-        args[place] if place < len(args) else kwargs.get(argument.name, argument.default_value)
-        for place, argument in enumerate(target._schema.arguments)
-    ]
+    name, given = call
     try:
         if name in DROPOUTS:
             if given[2] is not False:
@@ -119,7 +117,8 @@ def _apply(node: Any, args: Any, kwargs: Any) -> Any:
             )
         if name in MOVES:
             return _moved(target, args, kwargs)
-        dtypes = {part.dtype for part in torch.utils._pytree.tree_leaves(node.meta["val"]) if part.numel()}
+        examples = node.meta["val"] if isinstance(node.meta["val"], tuple | list) else [node.meta["val"]]
+        dtypes = {example.dtype for example in examples if example.numel()}
         if not dtypes <= {torch.float32, torch.float64}:
             raise Unsupported
         result = _compute(name, *(_array(part) for part in given))
