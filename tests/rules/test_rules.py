@@ -112,3 +112,16 @@ def test_a_draft_reads_back_whatever_the_names():
 
 def test_costs_are_rounded_as_people_add_them():
     assert settle([0.1 + 0.1 + 0.1, 1 / 3 + 2 / 3, 1e-12]).tolist() == [0.3, 1, 1e-12]
+
+
+def test_a_draft_reads_a_0_or_1_column_beside_counts_as_a_count():
+    threat = threat_of(draft(MIXED), MIXED)
+    assert not threat.binary.any()
+    assert threat.high.tolist() == [np.inf] * 3
+    later = table_from(pl.DataFrame({"bytes": [3, 4], "retries": [0, 6], "tls": [1, 0]}))
+    assert threat_of(draft(MIXED), later).integer.all()
+
+
+def test_cutting_a_table_down_does_not_turn_a_count_into_a_flag():
+    rules, source = choose({"features": [{"match": "*", "allow": "increase", "price": 1}]}, MIXED)
+    assert not resolve(rules, MIXED.keep(("retries", "tls")), source, uncut=MIXED).binary.any()

@@ -8,7 +8,7 @@ from redan.cli.common import Benign, DataFiles, IndexBase, Label, Malicious, lab
 def rules(
     data: DataFiles,
     preset: Annotated[
-        str | None, Option(metavar="NAME", help="add-only, drebin, argus, cicflowmeter or zeek.")
+        str | None, Option(metavar="NAME", help="add-only, drebin, argus, cicflowmeter, zeek or none.")
     ] = None,
     label: Label = None,
     malicious: Malicious = None,

@@ -9,11 +9,30 @@ import numpy as np
 
 from redan.core.errors import InputError, listing
 from redan.data.table import Table
-from redan.rules.presets import PRESETS
+from redan.rules.presets import FLOW_PRESETS, PRESETS
+from redan.rules.resolve import entry_columns
 from redan.rules.schema import Rules, check_rules, read_rules
 
 # A file, a preset's name, or what a file would parse to.
 RulesSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Rules | None
+
+
+def is_flow_preset(given: RulesSource) -> bool:
+    """Whether these are rules for a whole flow record, whichever of its columns a model reads."""
+    return isinstance(given, str) and given in FLOW_PRESETS
+
+
+def _naming_frozen(preset: Rules, table: Table) -> Rules:
+    """The preset, naming each column that one of its patterns freezes: it knows them to be fixed."""
+    if not any(entry.allow == "none" and entry.match for entry in preset.features):
+        return preset
+    features = [
+        entry.model_copy(update={"names": [table.names[column] for column in columns], "match": []})
+        if entry.allow == "none"
+        else entry
+        for entry, columns in zip(preset.features, entry_columns(preset, table), strict=True)
+    ]
+    return preset.model_copy(update={"features": features})
 
 
 def choose(given: RulesSource, table: Table) -> tuple[Rules, str]:
@@ -32,7 +51,7 @@ def choose(given: RulesSource, table: Table) -> tuple[Rules, str]:
                 "and at what price. Draft that with `redan rules DATA > rules.toml`, and pass it as --rules."
             )
     if isinstance(given, str) and given in PRESETS:
-        return PRESETS[given](table), f"the {given} preset"
+        return _naming_frozen(PRESETS[given](table), table), f"the {given} preset"
     if not isinstance(given, str | os.PathLike) or not os.path.exists(given):
         raise InputError(
             f"{given} is neither a file nor a preset ({', '.join(PRESETS)}). `redan rules` drafts a file."

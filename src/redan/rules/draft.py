@@ -8,7 +8,7 @@ from redan.core.arrays import take_columns, to_dense
 from redan.core.errors import InputError
 from redan.data.table import Table, indicator
 from redan.rules.presets import PRESETS
-from redan.rules.resolve import ZERO_ONE_BUDGET, resolve
+from redan.rules.resolve import ZERO_ONE_BUDGET, has_counts, resolve
 from redan.rules.schema import Entry, Rules, to_toml
 
 _GUIDE = """\
@@ -23,16 +23,17 @@ constraints = ["`android.telephony.SmsManager` <= SEND_SMS"]   (above the first 
 [[one_hot]] with names or match, for features of which exactly one is set
 [derived] with lines such as TotBytes = "SrcBytes + DstBytes"
 """
+NO_PRESET = "none"
 _OPEN = "This draft lets everything change both ways, which cannot flatter the detector. Narrow it."
 
 
 def draft(table: Table, preset: str | None = None) -> str:
     """A commented rules file: the preset's, the layout's, or one in which everything may change."""
-    if preset is not None and preset not in PRESETS:
-        raise InputError(f"There is no preset {preset!r}. Choose from {', '.join(PRESETS)}.")
-    preset = preset or (table.layout if table.layout in PRESETS else None)
+    if preset not in (None, NO_PRESET, *PRESETS):
+        raise InputError(f"There is no preset {preset!r}. Choose from {', '.join(PRESETS)} or {NO_PRESET}.")
+    preset = preset or table.layout
     comments: dict[int, str] = {}
-    if preset:
+    if preset in PRESETS:
         rules, about = PRESETS[preset](table), inspect.getdoc(PRESETS[preset])
         resolve(rules, table, f"the {preset} preset")
     else:
@@ -50,6 +51,14 @@ def _open_rules(table: Table) -> tuple[Rules, dict[int, str]]:
         name for name, plain in zip(table.names, table.zero_one, strict=True) if plain and name not in text
     ]
     entries, comments = [], []
+    # Beside counts, only a Boolean type shows that a column can never be more than 1.
+    counts = [name for name in flags if table.dtypes.get(name) != np.bool_] if has_counts(table) else []
+    if counts:
+        flags = [name for name in flags if table.dtypes.get(name) == np.bool_]
+        entries.append(Entry(allow="both", price=1.0, integer=True, min=0.0, names=counts))
+        comments.append(
+            "only 0 or 1 here, but read as counts. Move true flags to an entry with binary = true"
+        )
     for names, comment in (
         (flags, "0/1 features"),
         (list(table.categories), "text columns: per change of value"),

@@ -1,5 +1,6 @@
 """Applying edits to rows: whether the rules allow them, what follows from them, and what they cost."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -91,6 +92,13 @@ def apply(threat: Threat, X: Matrix, proposals: Proposals, luck: Luck = lambda: 
     return Applied(with_cells(rows, owner, column, value), valid, settle(cost), changes)
 
 
+def columns_of(X: Matrix, columns: Iterable[int]) -> dict[int, Floats]:
+    """A dense copy of each of these columns."""
+    ordered = sorted(columns)
+    block = to_dense(take_columns(X, np.array(ordered, np.int64)))
+    return dict(zip(ordered, block.T.copy(), strict=True))
+
+
 def broken(threat: Threat, X: Matrix) -> Bools:
     """Rows by constraints: where a row breaks one unedited, so that it is not held to it."""
     cells = _involved(threat, X)
@@ -108,8 +116,7 @@ def _involved(threat: Threat, rows: Matrix) -> dict[int, Floats]:
     readers: list[Expression | Constraint] = [*threat.constraints, *(f for _, f in threat.derived)]
     for reader in readers:
         columns |= reader.columns() | reader.recalled()
-    block = to_dense(take_columns(rows, np.array(sorted(columns), np.int64)))
-    return dict(zip(sorted(columns), block.T.copy(), strict=True))
+    return columns_of(rows, columns)
 
 
 def _follow(
@@ -126,10 +133,10 @@ def _follow(
     parts = [(owner, column, value)]
     for key, formula in threat.derived:
         due = np.any([np.zeros(len(valid), bool), *(changed[read] for read in formula.columns())], axis=0)
-        result = formula.evaluate(cells.__getitem__, old.__getitem__, luck)
-        result = np.where(due, np.where(np.isfinite(result), result, np.nan), cells[key])
+        computed = formula.evaluate(cells.__getitem__, old.__getitem__, luck)
+        result = np.where(due, threat.as_recorded(key, computed), cells[key])
         changed[key] = (result != cells[key]) & ~(np.isnan(result) & np.isnan(cells[key]))
-        valid &= ~changed[key] | _fits(threat, key, result)
+        valid &= ~changed[key] | ~np.isfinite(computed) | _fits(threat, key, result)
         cells[key], where = result, np.flatnonzero(changed[key])
         parts.append((where, np.full(len(where), key), result[where]))
     for constraint, excused in zip(threat.constraints, broken(threat, rows).T, strict=True):

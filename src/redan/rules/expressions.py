@@ -1,6 +1,7 @@
 """Formulas and constraints, parsed into small trees. Nothing is ever passed to `eval`."""
 
 import ast
+import keyword
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -157,6 +158,11 @@ def parse_constraints(text: str, position: Mapping[str, int], terms: Terms | Non
             left, comparison, right = right, comparison.replace(">", "<"), left
         constraints.append(Constraint(text, left, comparison, right))
     return constraints
+
+
+def quote_name(name: str) -> str:
+    """A column's name as a formula must spell it."""
+    return name if name.isascii() and name.isidentifier() and not keyword.iskeyword(name) else f"`{name}`"
 
 
 def names_in(text: str) -> set[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from redan.core.arrays import Bools, Matrix, stored, take_columns
 from redan.core.errors import InputError, listing, suggestion
 from redan.data.table import Table, indicator
 from redan.rules.expressions import (
@@ -49,15 +50,22 @@ def with_actions(rules: Rules, table: Table) -> Table:
     return table.keep(table.names + names)
 
 
-def resolve(rules: Rules, table: Table, source: str) -> Threat:
-    """Apply the rules to the columns of `with_actions(rules, table)`. `source` names them in errors."""
+def resolve(rules: Rules, table: Table, source: str, uncut: Table | None = None) -> Threat:
+    """Apply the rules to the columns of `with_actions(rules, table)`.
+
+    Args:
+        rules: The rules as written.
+        table: The table, which may be cut down to the columns that a model and the rules read.
+        source: What to call the rules in messages.
+        uncut: The table with all its columns, if `table` was cut down.
+    """
     try:
-        return _resolve(rules, with_actions(rules, table), source)
+        return _resolve(rules, with_actions(rules, table), source, table if uncut is None else uncut)
     except InputError as error:
         raise InputError(f"{source}: {error}") from error
 
 
-def _resolve(rules: Rules, table: Table, source: str) -> Threat:
+def _resolve(rules: Rules, table: Table, source: str, uncut: Table) -> Threat:
     width, plain = len(table.names), bool(table.zero_one.all())
     if rules.default not in (None, "none") and not plain:
         numeric = [table.names[column] for column in np.flatnonzero(~table.zero_one)]
@@ -92,6 +100,9 @@ def _resolve(rules: Rules, table: Table, source: str) -> Threat:
 
     allow, low, high = each("allow", ""), each("min", -np.inf), each("max", np.inf)
     counts = np.array([(e.integer, e.min, e.max) != (None, None, None) for e in entries])[chosen]
+    if plain and rules.default in (None, "none") and has_counts(uncut):
+        # Beside counts, a priced column may be one that happens to be 0 or 1 in these rows.
+        counts |= each("price", -1.0) >= 0
     binary = (is_text | np.where(counts, each("binary", False), each("binary", plain))) & ~is_derived
     free = (allow != "none") & ~is_derived
     if rules.default is None:
@@ -143,6 +154,46 @@ def _resolve(rules: Rules, table: Table, source: str) -> Threat:
         phrases={int(j): tuple(says) for j in np.flatnonzero(free) if (says := entries[chosen[j]].says)},
         actions=len(rules.actions),
     )
+
+
+def has_counts(table: Table) -> bool:
+    """Whether some column has only whole numbers, and not only 0 and 1."""
+    whole = np.flatnonzero(~table.zero_one)
+    for chunk in table.chunks() if len(whole) else ():
+        cells = take_columns(chunk.X, whole)
+        whole = whole[_no_fractions(cells)]
+    return bool(len(whole))
+
+
+def _no_fractions(X: Matrix) -> Bools:
+    fractions = X.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        stored(fractions)[...] = stored(fractions) % 1 > 0
+    return np.asarray(fractions.sum(axis=0)).ravel() == 0
+
+
+def entry_columns(rules: Rules, table: Table) -> list[list[int]]:
+    """The columns of each entry under [[features]]."""
+    lookup = _features_by_name(table)
+    return [_select(entry, lookup, f"features entry {k}") for k, entry in enumerate(rules.features, 1)]
+
+
+def covered_by_entries(rules: Rules, table: Table) -> Bools:
+    """The columns that some entry names or matches, so that the default does not apply to them."""
+    covered = np.zeros(len(table.names), bool)
+    for columns in entry_columns(rules, table):
+        covered[columns] = True
+    return covered
+
+
+def frozen_by_name(rules: Rules, table: Table) -> Bools:
+    """The columns that an entry with allow = "none" lists under `names`."""
+    lookup = _features_by_name(table)
+    named = np.zeros(len(table.names), bool)
+    for entry in rules.features:
+        if entry.allow == "none":
+            named[[column for name in entry.names for column in lookup[name]]] = True
+    return named
 
 
 def _features_by_name(table: Table) -> dict[str, list[int]]:
@@ -222,4 +273,9 @@ def as_resolved(rules: Rules, threat: Threat) -> dict[str, Any]:
     ]:
         # A derived column is not free, but its `min` and `max` still rule out edits.
         written["derived_ranges"] = sorted(ranges)
+    if threat.non_finite:
+        written["non_finite"] = {
+            threat.names[column]: {kind: repr(value) for kind, value in recorded._asdict().items()}
+            for column, recorded in threat.non_finite.items()
+        }
     return {"source": threat.source} | written | {"default": "none", "features": features}

@@ -102,26 +102,32 @@ def to_toml(rules: Rules, comments: dict[int, str] | None = None) -> str:
     top, tables = [], []
     for key, value in rules.model_dump(exclude_unset=True, exclude_none=True).items():
         if isinstance(value, dict):
-            tables += ["", f"[{key}]", *(f"{_value(name)} = {_value(item)}" for name, item in value.items())]
+            tables += [
+                "",
+                f"[{key}]",
+                *(f"{toml_value(name)} = {toml_value(item)}" for name, item in value.items()),
+            ]
         elif isinstance(value, list) and value and isinstance(value[0], dict):
             for number, entry in enumerate(value):
                 comment = (comments or {}).get(number) if key == "features" else None
                 tables += ["", f"[[{key}]]" + (f"  # {comment}" if comment else "")]
                 lists_last = sorted(entry.items(), key=lambda item: isinstance(item[1], list))
-                tables += [f"{name} = {_value(item)}" for name, item in lists_last]
+                tables += [f"{name} = {toml_value(item)}" for name, item in lists_last]
         else:
-            top.append(f"{key} = {_value(value)}")
+            top.append(f"{key} = {toml_value(value)}")
     return "\n".join([*top, *tables]) + "\n"
 
 
-def _value(value: Any) -> str:
+def toml_value(value: Any) -> str:
     if isinstance(value, list):
-        items = [_value(item) for item in value]
+        items = [toml_value(item) for item in value]
         return (
             f"[{', '.join(items)}]" if len(items) < 2 else "[\n" + "".join(f"  {i},\n" for i in items) + "]"
         )
     if isinstance(value, dict):
-        return "{ " + ", ".join(f"{_value(key)} = {_value(item)}" for key, item in value.items()) + " }"
+        return (
+            "{ " + ", ".join(f"{toml_value(key)} = {toml_value(item)}" for key, item in value.items()) + " }"
+        )
     if isinstance(value, str):
         text = json.dumps(value, ensure_ascii=False)
         return "".join(char if char.isprintable() else f"\\U{ord(char):08X}" for char in text)

@@ -1,9 +1,9 @@
 """Rules resolved against a table's columns: what may change, and at what price."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,14 @@ def settle(cost: Any) -> Floats:
     """Round costs to COST_DIGITS significant digits, so that three edits at 0.1 fit a budget of 0.3."""
     values, back = np.unique(np.asarray(cost, np.float64), return_inverse=True)
     return np.array([float(f"{value:.{COST_DIGITS}g}") for value in values])[back]
+
+
+class NonFinite(NamedTuple):
+    """What a derived column records where its formula gives NaN, +inf or -inf. By default, a missing cell."""
+
+    nan: float = np.nan
+    posinf: float = np.nan
+    neginf: float = np.nan
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,13 @@ class Threat:
     # The last columns are this many actions: 0 in every row, and read by no model.
     actions: int = 0
 
+    # `check.check_rules` learns the rest from the table.
+    non_finite: Mapping[int, NonFinite] = field(default_factory=dict)
+    # The last decimal place of each column in a formula that unedited rows must satisfy.
+    decimal_units: Mapping[int, float] = field(default_factory=dict)
+    # The derived columns whose formula a row must satisfy for a proof about it to stand.
+    relied_on: frozenset[int] = frozenset()
+
     @property
     def free(self) -> Bools:
         """The columns that the attacker sets directly."""
@@ -59,6 +74,26 @@ class Threat:
         frozen = ~self.free
         frozen[[column for column, _ in self.derived]] = False
         return frozen
+
+    @property
+    def movable(self) -> Bools:
+        """The columns that an edit can change: the free ones, and those derived from them."""
+        movable = self.free
+        for column, formula in self.derived:
+            movable[column] = movable[list(formula.columns())].any()
+        return movable
+
+    def with_inputs(self, columns: Iterable[int]) -> set[int]:
+        """These columns, and all that their formulas read, directly or through other formulas."""
+        found = set(columns)
+        for column, formula in reversed(self.derived):
+            if column in found:
+                found |= formula.columns() | formula.recalled()
+        return found
+
+    def as_recorded(self, column: int, computed: Floats) -> Floats:
+        """A formula's results as its column records them, which differs only where they are not finite."""
+        return np.nan_to_num(computed, **self.non_finite.get(column, NonFinite())._asdict())
 
     @cached_property
     def ranged(self) -> bool:

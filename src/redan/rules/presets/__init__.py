@@ -14,3 +14,4 @@ PRESETS: dict[str, Callable[[Table], Rules]] = {
     "cicflowmeter": cicflowmeter.cicflowmeter,
     "zeek": flows.zeek,
 }
+FLOW_PRESETS = ("argus", "cicflowmeter", "zeek")

@@ -40,7 +40,7 @@ class SamplingSearch:
         self._ask(X, hunts, listed)
         for row in listed:
             if not problem.threat.ranged:
-                lower[row] = hunts[row].cost
+                lower[row] = min(hunts[row].cost, hunts[row].unscored_cost)
         sampled = [row for row in every if row not in listed]
         for turn in range(self.rounds):
             self._ask(X, hunts, {row: hunts[row].draw(turn) for row in sampled})
@@ -79,6 +79,8 @@ class _Hunt:
         self.rng = np.random.default_rng(seed % 2**64)
         self.best = self.guide = space.old
         self.cost = self.lowest = np.inf
+        # The cheapest valid edit that the model gave no score. It is no evasion, but it ends any proof.
+        self.unscored_cost = np.inf
         self.trimming = self._sampling = False
 
     @property
@@ -87,6 +89,7 @@ class _Hunt:
 
     def learn(self, edits: Floats, scores: Floats, costs: Floats, leeway: float) -> None:
         within = costs <= self.space.budget
+        self.unscored_cost = costs[np.isnan(scores)].min(initial=self.unscored_cost)
         passed = np.flatnonzero(within & (scores <= self.threshold))
         self.trimming = False
         if leeway and len(near := passed[costs[passed] <= self.cost * (1 + leeway)]):

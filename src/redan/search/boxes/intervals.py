@@ -101,9 +101,16 @@ def _derive(tape: FormulaProgram, cells: Records, step: Record) -> tuple[float, 
     recomputed, kept = changes(tape, cells, step)
     lo, hi, nan = INF, -INF, False
     if recomputed:
-        nan = formula.nan or formula.lo == -INF or formula.hi == INF
         if max(formula.lo, rule.low) <= min(formula.hi, rule.high):
             lo, hi = max(formula.lo, rule.low), min(formula.hi, rule.high)
+        for possible, recorded in (
+            (formula.nan, rule.if_nan),
+            (formula.hi == INF, rule.if_posinf),
+            (formula.lo == -INF, rule.if_neginf),
+        ):
+            if possible and recorded == recorded:
+                lo, hi = min(lo, recorded), max(hi, recorded)
+            nan = nan or (possible and recorded != recorded)
         # A value outside the column's bounds is allowed where it is the recorded one.
         kept = kept or (abs(old) <= HUGE and holds(formula, old))
     if kept and old == old:

@@ -6,7 +6,7 @@ import numpy as np
 
 from redan.core.arrays import Floats, Ints, Matrix, take_columns, to_dense
 from redan.rules.expressions import Expression
-from redan.rules.threat import Threat
+from redan.rules.threat import NonFinite, Threat
 from redan.search.boxes.cells import CELL, HUGE, Records, record
 
 ADD, SUBTRACT, MULTIPLY, DIVIDE, RATIO, MIN, MAX, BETWEEN, WHEN = range(9)
@@ -23,7 +23,7 @@ AT_MOST, BELOW, EQUAL = range(3)
 STEP = record("number", "code out a b c")
 CHECK = record(ints="left right comparison")
 # `feeds`: some formula or constraint reads the column.
-RULE = record("price low high", bools="increase decrease integer binary feeds")
+RULE = record("price low high if_nan if_posinf if_neginf", bools="increase decrease integer binary feeds")
 
 
 class FormulaProgram(NamedTuple):
@@ -134,5 +134,7 @@ def _rules(threat: Threat, columns: Ints, mentioned: list[int]) -> Records:
     rules["integer"] = threat.integer[columns] | binary
     rules["low"] = np.maximum(threat.low[columns], np.where(binary, 0, -HUGE))
     rules["high"] = np.minimum(threat.high[columns], np.where(binary, 1, HUGE))
+    recorded = np.array([threat.non_finite.get(column, NonFinite()) for column in columns.tolist()])
+    rules["if_nan"], rules["if_posinf"], rules["if_neginf"] = recorded.reshape(-1, 3).T
     rules["feeds"] = np.isin(columns, mentioned)
     return rules

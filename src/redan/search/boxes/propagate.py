@@ -149,7 +149,9 @@ def _backward(tape: FormulaProgram, cells: Records) -> bool:
         if not finite(out) or step.code == op.NUMBER or step.code == op.OLD:
             continue
         if step.code == op.DERIVE:
-            if not holds(out, out.old) or not changes(tape, cells, step)[1]:
+            rule = tape.rules[step.out]
+            stands_in = holds(out, rule.if_nan) or holds(out, rule.if_posinf) or holds(out, rule.if_neginf)
+            if not stands_in and not (holds(out, out.old) and changes(tape, cells, step)[1]):
                 put(a, max(a.lo, out.lo), min(a.hi, out.hi), False)
         elif step.code == op.WHEN:
             test, b = cells[step.c], cells[step.b]

@@ -32,15 +32,21 @@ class Box:
 def reach(threat: Threat, X: Matrix, cost: float | Floats) -> Box:
     """For each row, a box around every valid edit of it that costs at most `cost` (one, or one a row)."""
     program = Program(threat, np.flatnonzero(~threat.frozen))
-    rows, binds = program.rows(X), np.zeros(len(program.tape.checks), bool)
-    found = np.zeros(rows.shape, SPAN)
-    _reach(program.tape, rows, np.full(len(rows), cost * SETTLING), program.cells(), binds, found)
+    found = reachable(program, program.rows(X), cost)
     X = to_dense(X)
     missing = np.isnan(X)
     box = Box(np.where(missing, INF, X), np.where(missing, -INF, X), missing)
     for part, name in ((box.low, "lo"), (box.high, "hi"), (box.missing, "nan")):
         part[:, program.columns] = found[name]
     return box
+
+
+def reachable(program: Program, rows: Floats, cost: float | Floats) -> Records:
+    """As `reach`, for rows in the program's own order of columns: a SPAN record for each cell."""
+    binds = np.zeros(len(program.tape.checks), bool)
+    found = np.zeros(rows.shape, SPAN)
+    _reach(program.tape, rows, np.full(len(rows), cost * SETTLING), program.cells(), binds, found)
+    return found
 
 
 @kernel

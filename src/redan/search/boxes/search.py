@@ -1,6 +1,7 @@
 """The search for forests, linear models, networks and blends of them."""
 
 from copy import deepcopy
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,15 +9,17 @@ from redan.core.arrays import Bools, Floats, Ints, Matrix
 from redan.models.forms import Forest, Linear
 from redan.rules.edits import Proposals
 from redan.rules.threat import settle
+from redan.search.blackbox.numeric import SamplingSearch
 from redan.search.boxes import packing
 from redan.search.boxes.bounds import desk
 from redan.search.boxes.program import Program
-from redan.search.boxes.reach import SETTLING
+from redan.search.boxes.reach import SETTLING, reachable
 from redan.search.boxes.schedule import Plan, judge_edits, search_rows
 from redan.search.problem import Findings, Problem
 
 STEPS = 1e7
 GAP = 0.01
+_BISECTIONS = 30
 
 
 class BoxSearch:
@@ -70,12 +73,41 @@ class BoxSearch:
         # A network that cannot score the row as it stands is not the model that flagged it.
         networks = self.model.networks
         lower[(np.isnan(rows) & networks.read & np.isnan(networks.fill)).any(axis=1)] = 0
+        unbounded = self._cap_at_missing(rows, lower)
         beyond = lower >= budget * SETTLING
         lower = np.where(
             beyond, max(float(settle(budget * SETTLING).item()), 1e-300), settle(np.maximum(lower, 0))
         )
         owners = np.repeat(np.arange(len(rows)), 2)
-        return Findings(lower, proposals(self.program, rows, owners, found.reshape(-1, tape.free)))
+        edits = proposals(self.program, rows, owners, found.reshape(-1, tape.free))
+        if len(unbounded):
+            sampled = SamplingSearch(self.problem)(X[unbounded]).proposals
+            edits = Proposals.joined(edits, replace(sampled, row=unbounded[sampled.row]))
+        return Findings(lower, edits)
+
+    def _cap_at_missing(self, rows: Floats, lower: Floats) -> Ints:
+        """Cut `lower` down to a cost within which no input of a network can go missing. Returns the rows cut.
+
+        The kernels skip such edits, as after a division by zero, since the form has no value for them.
+        The model itself may have one, and a score of NaN passes a test of `score > threshold` too.
+        """
+        networks, tape = self.model.networks, self.program.tape
+        unfilled = networks.read & np.isnan(networks.fill)
+        unfilled[: tape.free] = unfilled[tape.moving :] = False
+        if not unfilled.any():
+            return np.empty(0, np.int64)
+
+        def may_go_missing(rows: Floats, cost: Floats) -> Bools:
+            return reachable(self.program, rows, cost)["nan"][:, unfilled].any(axis=1)
+
+        cut = np.flatnonzero((lower > 0) & may_go_missing(rows, np.maximum(lower, 0)))
+        safe, unsafe = np.zeros(len(cut)), lower[cut]
+        for _ in range(_BISECTIONS if len(cut) else 0):
+            middle = (safe + unsafe) / 2
+            missing = may_go_missing(rows[cut], middle)
+            safe, unsafe = np.where(missing, safe, middle), np.where(missing, middle, unsafe)
+        lower[cut] = safe
+        return cut
 
 
 def proposals(program: Program, rows: Floats, owners: Ints, values: Floats) -> Proposals:

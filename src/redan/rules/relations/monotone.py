@@ -1,0 +1,233 @@
+"""Finding columns that are monotone functions of a small expression in other columns.
+
+Sorted by the right expression, such a column never turns back. That one test covers copies, logarithms,
+roots, ranks, bins and threshold flags, at any scale and any number of printed digits.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from redan.core.arrays import Floats, Ints
+from redan.rules.relations.linear import fit_linear, holds
+from redan.rules.relations.sample import MANY_VALUES, Relation, Sample, linear_text, off_mode, short_number
+from redan.rules.relations.shapes import COMPOUND, SINGLE, Shape, operand_choices
+
+# Targets are tried in the order of how well others predict them. These many may be tried in vain against
+# single variables, and these many against compound expressions.
+_MOST_TARGETS = 100
+_MOST_COMPOUND_TARGETS = 8
+# With this many numeric drivers or fewer, all are tried. Matching pursuit picks a few variables more.
+_FEW_DRIVERS = 8
+_MOST_OPERANDS = 11
+_PURSUIT_STEPS = 3
+_PURSUIT_ROWS = 256
+# Every expression is tried on this many rows first, and only the best few on all.
+_SCREEN_ROWS = 32
+_MOST_SURVIVORS = 12
+# A column with many values may step back by this share of the rows, since its inputs are rounded too,
+# and may do worse in this share of its rows. One with few values may do neither.
+_RANK_SLACK = 0.02
+_MOST_VIOLATIONS = 0.01
+# An expression must be finite in this share of the rows where the target is off its commonest value.
+_LEAST_DEFINED = 0.8
+# The monotone functions that a formula is stated with, where one fits.
+_FUNCTIONS: dict[str, Callable[[Floats], Floats]] = {
+    "({0})": lambda x: x,
+    "log1p({0})": np.log1p,
+    "log({0})": np.log,
+    "sqrt({0})": np.sqrt,
+    "({0}) * ({0})": np.square,
+    "1 / ({0})": np.reciprocal,
+    "({0}) / (1 + {0})": lambda x: x / (1 + x),
+}
+
+
+def monotone_relations(sample: Sample, targets: list[int]) -> list[Relation]:
+    """The targets that rise or fall with an expression in other variables."""
+    targets = [target for target in targets if sample.confirmable(target)]
+    if not targets or (sample.is_flag[sample.drivers].all() and sample.is_flag[targets].all()):
+        return []
+    relations: list[Relation] = []
+    failures = compound_failures = 0
+    with np.errstate(all="ignore"):
+        for target, variables in _shortlists(sample, targets):
+            # Among thousands of expressions, some would happen to sort a column that has few values.
+            compound = compound_failures < _MOST_COMPOUND_TARGETS and not sample.is_coarse(target)
+            if relation := _simplest(sample, target, variables, compound=compound):
+                relations.append(relation)
+                continue
+            failures += 1
+            compound_failures += compound
+            if failures == _MOST_TARGETS:
+                break
+    return relations
+
+
+def _shortlists(sample: Sample, targets: list[int]) -> list[tuple[int, list[int]]]:
+    """Each target with the few variables that may explain it, best explained targets first."""
+    values = sample.values[sample.fit][:_PURSUIT_ROWS]
+    finite = np.where(np.isfinite(values), values, 0.0)
+    picks, unexplained = zip(
+        *(_matching_pursuit(space, targets) for space in (_ranks(finite), _logarithms(finite))), strict=True
+    )
+    numeric = np.flatnonzero(sample.drivers & ~sample.is_flag).tolist()
+    always = numeric if len(numeric) <= _FEW_DRIVERS else []
+    # The two spaces' picks alternate, so that a list which is cut short keeps the best of each.
+    chosen = np.stack(picks, axis=1).reshape(-1, len(targets)).T.tolist()
+    return [
+        (targets[k], sample.usable(targets[k], list(dict.fromkeys(always + chosen[k]))))
+        for k in np.argsort(np.minimum(*unexplained), kind="stable")
+    ]
+
+
+def _ranks(values: Floats) -> Floats:
+    """Each cell's mean rank in its column."""
+    ranks = np.empty_like(values)
+    for k, (column, ordered) in enumerate(zip(values.T, np.sort(values, axis=0).T, strict=True)):
+        ranks[:, k] = (ordered.searchsorted(column, "left") + ordered.searchsorted(column, "right")) / 2
+    return ranks
+
+
+def _logarithms(values: Floats) -> Floats:
+    """A signed logarithm, in which products and ratios are sums. Zeros go just under the smallest size."""
+    size = np.abs(values)
+    smallest = np.where(size > 0, size, np.inf).min(axis=0)
+    return np.sign(values) * np.log(np.maximum(2 * size / smallest, 1))
+
+
+def _matching_pursuit(values: Floats, targets: list[int]) -> tuple[Ints, Floats]:
+    """Greedily, the variables that best predict each target (steps by targets), and the variance left."""
+    values = np.nan_to_num(values - values.mean(axis=0), posinf=0, neginf=0)
+    values /= np.maximum(np.linalg.norm(values, axis=0), 1e-300)
+    each = np.arange(len(targets))
+    residuals = values[:, targets]
+    # For each variable and target, the share of the variable that the picks so far do not span.
+    novel = np.ones((values.shape[1], len(targets)))
+    novel[targets, each] = 0
+    picks, directions = [], []
+    for _ in range(_PURSUIT_STEPS):
+        gains = np.where(novel > 1e-9, (values.T @ residuals) ** 2 / novel, -1.0)
+        picks.append(gains.argmax(axis=0))
+        if not directions:
+            # A near copy of the target would otherwise hide the column that both follow from.
+            runners_up = np.argsort(-gains, axis=0, kind="stable")[1:3]
+        direction = values[:, picks[-1]]
+        for earlier in directions:
+            direction = direction - earlier * (earlier * direction).sum(axis=0)
+        direction = direction / np.maximum(np.linalg.norm(direction, axis=0), 1e-300)
+        directions.append(direction)
+        residuals = residuals - direction * (direction * residuals).sum(axis=0)
+        novel -= (values.T @ direction) ** 2
+    return np.vstack([*picks, runners_up]), (residuals**2).sum(axis=0)
+
+
+def _simplest(sample: Sample, target: int, variables: list[int], *, compound: bool) -> Relation | None:
+    """The target's relation to the simplest expression that it is monotone in, if that reads a driver."""
+    test = _MonotoneTest(sample, target)
+    for shape in (SINGLE, *COMPOUND) if compound else (SINGLE,):
+        passing = test.passing(shape, variables)
+        if reported := [inputs for inputs in passing if sample.allows(target, inputs)]:
+            stated = [_stated(sample, target, shape, inputs) for inputs in reported]
+            return min(stated, key=lambda relation: len(relation.formula) if relation.formula else np.inf)
+        # Columns that cannot move explain it, unless one is a target that may be the same function.
+        if any(shape is not SINGLE or not sample.targets[inputs[0]] for inputs in passing):
+            return None
+        for (twin,) in passing:
+            variables = sample.usable(twin, variables)
+        variables = [variable for variable in variables if not sample.is_flag[variable]][:_MOST_OPERANDS]
+    return None
+
+
+class _MonotoneTest:
+    """Tests expressions against one target: on a few rows, then on the first half, then on the second."""
+
+    def __init__(self, sample: Sample, target: int) -> None:
+        self.sample = sample
+        self.target = target
+        values = sample.values[:, target]
+        known = np.flatnonzero(np.isfinite(values))
+        fit = known[known < sample.fit.stop]
+        self.halves = (fit, known[len(fit) :])
+        self.ranks = np.zeros(len(values))
+        self.ranks[known] = _ranks(_five_digits(values[known])[:, None])[:, 0]
+        self.varied = off_mode(values)
+        self.exact = len(np.unique(self.ranks[known])) < MANY_VALUES
+        usual = fit[~self.varied[fit]][: _SCREEN_ROWS // 2]
+        self.screen = np.r_[usual, fit[self.varied[fit]]][:_SCREEN_ROWS]
+
+    def passing(self, shape: Shape, variables: list[int]) -> list[list[int]]:
+        """The choices of operands among `variables` for which the target is monotone in the shape."""
+        choices = np.array(variables, np.int64)[operand_choices(shape.operands, len(variables))]
+        if not len(choices):
+            return []
+        violations = _violations(self._arguments(shape, choices, self.screen), self.ranks[self.screen], 0.0)
+        best = np.argsort(violations, kind="stable")[:_MOST_SURVIVORS]
+        choices = choices[best[violations[best] <= (0 if self.exact else 1)]]
+        for rows in self.halves:
+            if not len(choices):
+                return []
+            varied = 0 if self.exact else np.count_nonzero(self.varied[rows])
+            arguments = self._arguments(shape, choices, rows)
+            violations = _violations(arguments, self.ranks[rows], slack=_RANK_SLACK * varied)
+            choices = choices[violations <= _MOST_VIOLATIONS * varied]
+        return [inputs for inputs in choices.tolist() if self._confirmed(shape, inputs)]
+
+    def _arguments(self, shape: Shape, choices: Ints, rows: Ints) -> Floats:
+        return shape.evaluate(*self.sample.values[rows, choices.T[:, :, None]])
+
+    def _confirmed(self, shape: Shape, inputs: list[int]) -> bool:
+        """Whether the rows of the second half in which the expression is defined are enough evidence."""
+        rows = self.halves[1]
+        argument = self._arguments(shape, np.array([inputs]), rows)[0]
+        defined = np.isfinite(argument)
+        covered = defined[self.varied[rows]].sum() >= _LEAST_DEFINED * self.varied[rows].sum()
+        # Between two values of the argument, any column that tells two kinds of row apart is monotone.
+        varies = len(np.unique(argument[defined])) > 2
+        return covered and varies and self.sample.enough_evidence(self.ranks[rows[defined]])
+
+
+def _violations(arguments: Floats, ranks: Floats, slack: float) -> Ints:
+    """For each row of `arguments`, how often `ranks` turns back when it is sorted by that row.
+
+    A change between equal arguments counts too. Changes of up to `slack` do not, nor do arguments that
+    are not finite.
+    """
+    arguments = np.where(np.isfinite(arguments), arguments, np.nan)
+    order = np.argsort(arguments, axis=1)
+    gaps = np.diff(np.take_along_axis(arguments, order, axis=1), axis=1)
+    steps = np.where(gaps >= 0, np.diff(ranks[order], axis=1), 0)
+    steps *= np.where(steps.sum(axis=1, keepdims=True) < 0, -1, 1)
+    return ((steps < -slack) | ((gaps == 0) & (steps > slack))).sum(axis=1)
+
+
+def _five_digits(values: Floats) -> Floats:
+    """The values rounded, so that an epsilon in a denominator does not part equal ratios."""
+    spread = np.ptp(values) if len(values) else 0.0
+    place = 10.0 ** (np.floor(np.log10(np.maximum(np.minimum(np.abs(values), spread), 1e-290))) - 4)
+    return np.rint(values / place) * place
+
+
+def _stated(sample: Sample, target: int, shape: Shape, inputs: list[int]) -> Relation:
+    """The relation, with a formula if the function is a threshold or one of `_FUNCTIONS`, scaled."""
+    text = shape.template.format(*map(sample.text, inputs))
+    argument, values = shape.evaluate(*sample.values.T[inputs]), sample.values[:, target]
+    known = np.isfinite(argument) & np.isfinite(values)
+    argument, values = argument[known], values[known]
+    if len(np.unique(values)) == 2:
+        below, above = values[argument.argmin()], values[argument.argmax()]
+        last, first = argument[values == below].max(), argument[values == above].min()
+        cut = last if last == np.floor(last) else short_number((last + first) / 2, (first - last) / 2.01)
+        formula = f"when({linear_text([(1.0, text)], -cut)}, {above:.9g}, {below:.9g})"
+        return sample.relation(target, inputs, formula)
+    for template, function in _FUNCTIONS.items():
+        mapped = function(argument)
+        defined = np.isfinite(mapped)
+        if not sample.enough_evidence(values[defined]):
+            continue
+        weights, constant = fit_linear(mapped[defined, None], values[defined])
+        if holds(mapped[defined, None], weights, constant, values[defined], most_misses=_MOST_VIOLATIONS):
+            plain = template == "({0})" and (len(inputs) == 1 or weights[0] == 1)
+            formula = linear_text([(weights[0], text if plain else template.format(text))], constant)
+            return sample.relation(target, inputs, formula)
+    return sample.relation(target, inputs, None, argument=text)

@@ -1,0 +1,304 @@
+"""Rules against the table: contradicted formulas, and frozen columns that move. On synthetic data."""
+
+import os
+import tomllib
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+from scipy import sparse
+
+from redan import InputError
+from redan.data import read_table, table_from
+from redan.data.table import Table
+from redan.rules.check import check_rules, sample_rows
+from redan.rules.choose import choose
+from redan.rules.edits import Proposals, apply
+from redan.rules.formulas import contradicted
+from redan.rules.resolve import resolve, with_actions
+
+EDITABLE = {"names": ["sent", "packets", "duration"], "allow": "increase", "price": 1.0}
+RULES = {"default": "none", "features": [EDITABLE]}
+
+
+def flows(rows=600, seed=0):
+    """Three editable columns and three others, correlated and with heavy tails as in real flows."""
+    rng = np.random.default_rng(seed)
+    packets = np.ceil(rng.lognormal(1.5, 1.2, rows))
+    return {
+        "sent": np.round(packets * rng.uniform(0, 900, rows) * (rng.random(rows) < 0.8)),
+        "packets": packets,
+        "duration": np.round(rng.lognormal(0, 2, rows) * (packets > 1), 6),
+        "received": np.round(packets * rng.lognormal(4, 1.5, rows)),
+        "ttl": rng.choice([64.0, 128.0, 255.0], rows),
+        "tls": rng.integers(2, size=rows).astype(float),
+    }
+
+
+def checked(columns, rules=RULES, read=None):
+    table = columns if isinstance(columns, Table) else table_from(pl.DataFrame(columns))
+    read = np.array([table.position[name] for name in read or table.names])
+    written, source = choose(rules, table)
+    table = with_actions(written, table)
+    return check_rules(written, resolve(written, table, source), table, read), table
+
+
+def refusal(*arguments, **keywords):
+    with pytest.raises(InputError) as raised:
+        checked(*arguments, **keywords)
+    return str(raised.value)
+
+
+def advice(message):
+    """The two alternatives of a refusal, parsed."""
+    derived, frozen = message[message.index("[derived]") :].split(
+        "Or, for what truly stays fixed under attack:"
+    )
+    return tomllib.loads(derived)["derived"], tomllib.loads(frozen)["features"]
+
+
+def engineered(text, columns):
+    with np.errstate(all="ignore"):
+        return eval(text, {"np": np}, dict(columns)).astype(float)
+
+
+STATED = [
+    "sent",
+    "8 * sent",
+    "sent + received",
+    "sent - received",
+    "sent + 40 * packets + 12",
+    "0.25 * sent + 3.5 * duration - received",
+    "sent / packets",
+    "received / packets",
+    "sent / duration",
+    "np.nan_to_num(sent / duration, posinf=0)",
+    "sent / (duration + 1e-9) * (duration > 0)",
+    "sent / (received + 1)",
+    "sent / (sent + received)",
+    "np.nan_to_num((sent + received) / duration, posinf=0)",
+    "packets * duration",
+    "np.log1p(sent)",
+    "np.log10(packets)",
+    "np.sqrt(duration)",
+    "np.log1p(sent / packets)",
+    "(sent - sent.mean()) / sent.std()",
+    "sent > 0",
+    "duration > 2.5",
+]
+UNSTATED = [
+    "np.tanh(sent / 5000)",
+    "np.sort(sent).searchsorted(sent)",
+    "np.digitize(sent, [100, 1000, 5000])",
+]
+PRINTED = {
+    "in full": lambda values: values,
+    "float32": lambda values: values.astype(np.float32).astype(float),
+    "three decimals": lambda values: values.round(3),
+    "four digits": lambda values: np.array([float(f"{value:.4g}") for value in values]),
+}
+
+
+@pytest.mark.parametrize("printed", PRINTED)
+@pytest.mark.parametrize("text", STATED + UNSTATED)
+def test_a_frozen_function_of_editable_columns_is_refused(text, printed):
+    columns = flows()
+    columns["extra"] = PRINTED[printed](engineered(text, columns))
+    message = refusal(columns, read=["extra", "packets"])
+    assert "'extra'" in message
+    checked(columns, RULES | {"features": [EDITABLE, *advice(message)[1]]}, read=["extra", "packets"])
+
+
+@pytest.mark.parametrize("text", STATED)
+def test_the_formula_in_a_refusal_settles_it_and_holds_on_other_rows(text):
+    columns, others = flows(), flows(seed=1)
+    columns["extra"] = engineered(text, columns)
+    derived = advice(refusal(columns))[0]
+    assert list(derived) == ["extra"]
+    threat, _ = checked(columns, RULES | {"derived": derived})
+    if "mean" not in text:
+        others["extra"] = engineered(text, others)
+        assert contradicted(threat, np.column_stack(list(others.values()))).mean() < 0.01
+
+
+def test_a_pattern_does_not_vouch_for_a_column():
+    columns = flows() | {"log_sent": np.log1p(flows()["sent"])}
+    assert "log_sent" in refusal(columns, {"features": [{"match": "*", "allow": "none"}, EDITABLE]})
+
+
+def test_a_column_that_the_model_does_not_read_may_be_frozen():
+    checked(flows() | {"log_sent": np.log1p(flows()["sent"])}, read=["sent", "received"])
+
+
+def test_a_transform_of_a_derived_column_is_refused():
+    columns = flows()
+    columns["wire"] = columns["sent"] + columns["received"] * columns["ttl"]
+    columns["root"] = np.sqrt(columns["wire"])
+    rules = RULES | {"derived": {"wire": "sent + received * ttl"}}
+    assert advice(refusal(columns, rules))[0] == {"root": "sqrt(wire)"}
+
+
+@pytest.mark.parametrize("formula", ["sent + received", "received / packets"])
+def test_the_frozen_input_of_a_formula_is_not_taken_for_its_result(formula):
+    columns = flows()
+    columns["extra"] = engineered(formula, columns)
+    columns["log_received"] = np.log1p(columns["received"])
+    checked(columns, RULES | {"derived": {"extra": formula}})
+
+
+@pytest.mark.parametrize("rows", [3, 12, 40, 150, 1500])
+@pytest.mark.parametrize("seed", range(4))
+def test_columns_that_merely_correlate_are_accepted(rows, seed):
+    rng, columns = np.random.default_rng(seed), flows(rows, seed)
+    columns |= {
+        "constant": np.full(rows, 7.0),
+        "nearly_constant": (columns["sent"] == columns["sent"].max()) * 5.0,
+        "noisy_copy": columns["sent"] * rng.lognormal(0, 0.3, rows) + rng.random(rows),
+        "noisy_flag": (columns["sent"] * rng.lognormal(0, 2, rows) > 900) * 1.0,
+        "frozen_ratio": columns["received"] / columns["ttl"],
+        "proto": rng.choice(["tcp", "udp", "icmp"], rows),
+    }
+    checked(columns)
+
+
+def test_more_columns_than_rows_are_accepted():
+    rng = np.random.default_rng(0)
+    X = rng.poisson(rng.lognormal(-1, 2, 400) * rng.lognormal(0, 0.5, (60, 1))).astype(float)
+    checked(
+        table_from(X), {"default": "none", "features": [{"match": "f*[0-4]", "allow": "both", "price": 1}]}
+    )
+
+
+def apps(rows, width, seed=0):
+    rng = np.random.default_rng(seed)
+    X = rng.random((rows, width)) < np.minimum(0.4, 10 / np.arange(1, width + 1))
+    return {f"perm_{column}": X[:, column] * 1.0 for column in range(width)}
+
+
+ADD_ONLY = {"default": "none", "features": [{"match": "perm_*", "allow": "increase", "binary": True}]}
+
+
+def test_the_sum_of_part_of_a_group_is_stated():
+    columns = apps(1200, 150)
+    members = list(columns)[::4]
+    columns["dangerous"] = sum(columns[name] for name in members)
+    assert sorted(advice(refusal(columns, ADD_ONLY))[0]["dangerous"].split(" + ")) == sorted(members)
+
+
+def test_the_total_of_a_wide_sparse_table_is_found():
+    flags = sparse.random_array((300, 20_000), density=0.002, rng=0, data_sampler=lambda size: np.ones(size))
+    X = sparse.csr_array(sparse.hstack([flags, np.log1p(flags.sum(axis=1))[:, None]]))
+    names = (*(f"perm_{column}" for column in range(20_000)), "size")
+    assert "'size'" in refusal(Table(names, X, None, np.arange(300)), ADD_ONLY)
+
+
+@pytest.mark.parametrize(
+    ("text", "formula"),
+    [
+        ("perm_3", "perm_3"),
+        ("1 - perm_3", "1 - perm_3"),
+        ("perm_3 + perm_40 > 0", "min(perm_3 + perm_40, 1)"),
+    ],
+)
+def test_a_flag_that_follows_from_flags_is_refused(text, formula):
+    columns = apps(600, 60)
+    columns["extra"] = engineered(text, columns)
+    assert advice(refusal(columns, ADD_ONLY))[0] == {"extra": formula}
+
+
+def test_rare_flags_that_coincide_are_accepted():
+    columns = apps(2000, 60)
+    columns["perm_rare"] = columns["library"] = (np.arange(2000) % 150 == 0) * 1.0
+    checked(columns, ADD_ONLY)
+
+
+def test_the_frozen_member_of_a_one_hot_group_is_accepted():
+    kind = np.random.default_rng(0).integers(3, size=600)
+    columns = apps(600, 30) | {
+        "perm_a": (kind == 0) * 1.0,
+        "perm_b": (kind == 1) * 1.0,
+        "c": (kind == 2) * 1.0,
+    }
+    checked(columns, ADD_ONLY | {"one_hot": [{"names": ["perm_a", "perm_b", "c"]}]})
+
+
+def test_other_units_are_refused_with_their_factor():
+    columns = flows()
+    columns["rate"] = engineered("packets / (duration + 1)", columns)
+    message = refusal(columns, RULES | {"derived": {"rate": "1e6 * packets / (duration + 1)"}})
+    assert "1e-06 times" in message
+
+
+@pytest.mark.parametrize("printed", PRINTED)
+def test_printed_digits_do_not_contradict_a_formula(printed):
+    columns = flows()
+    columns["duration"] += np.random.default_rng(0).uniform(0.01, 1, 600)
+    columns["rate"] = columns["sent"] / columns["duration"]
+    columns = {name: PRINTED[printed](values) for name, values in columns.items()}
+    threat, table = checked(columns, RULES | {"derived": {"rate": "sent / duration"}})
+    assert not contradicted(threat, table.X).any()
+
+
+def test_a_few_odd_rows_are_accepted_and_marked():
+    columns = flows()
+    columns["total"] = columns["sent"] + columns["received"]
+    columns["total"][[5, 77]] *= 2
+    rules = RULES | {"derived": {"total": "sent + received"}}
+    threat, table = checked(columns, rules)
+    assert np.flatnonzero(contradicted(threat, table.X)).tolist() == [5, 77]
+    unread, _ = checked(columns, rules, read=["sent"])
+    assert not contradicted(unread, table.X).any()
+
+
+def test_a_range_must_hold_the_recorded_value():
+    columns = flows()
+    checked(columns, RULES | {"derived": {"sent": "between(0, 900) * packets"}})
+    assert "'sent'" in refusal(columns, RULES | {"derived": {"sent": "between(0, 90) * packets"}})
+
+
+@pytest.mark.parametrize(
+    ("slip", "cause"),
+    [
+        ({"constraints": ["packets <= 0.001 * ttl"]}, "break the constraint"),
+        ({"features": [EDITABLE, EDITABLE | {"names": ["packets"], "max": 0.5}]}, "beyond max = 0.5"),
+        ({"features": []}, "can change nothing"),
+        ({"actions": [{"name": "delay", "price": 1.0}]}, "no column that follows from 'delay'"),
+    ],
+)
+def test_rules_for_another_table_are_refused(slip, cause):
+    assert cause in refusal(flows(), RULES | slip)
+
+
+@pytest.mark.parametrize("recorded", [0.0, -1.0, np.inf, np.nan])
+def test_a_division_by_zero_gives_what_the_table_records(recorded):
+    columns = flows()
+    columns["rate"] = np.where(columns["duration"] > 0, engineered("packets / duration", columns), recorded)
+    threat, table = checked(columns, RULES | {"derived": {"rate": "packets / duration"}})
+    row = np.flatnonzero(columns["duration"] == 0)[:1]
+    edit = Proposals(row, np.array([0, 1]), np.array([table.position["packets"]]), np.array([9.0]))
+    np.testing.assert_equal(apply(threat, table.X, edit).X[0, table.position["rate"]], recorded)
+    assert not contradicted(threat, table.X).any()
+
+
+def test_the_sample_does_not_depend_on_chunks():
+    table = table_from(pl.DataFrame(flows()))
+
+    class Chunked(Table):
+        def chunks(self, side=False):
+            return (table.take(rows) for rows in np.array_split(np.arange(600), 7))
+
+    chunked = Chunked(table.names, table.X, None, table.rows)
+    np.testing.assert_array_equal(sample_rows(chunked, 50), sample_rows(replace(table), 50))
+
+
+@pytest.mark.skipif("REDAN_DATA" not in os.environ, reason="needs the real tables")
+@pytest.mark.parametrize(
+    "file",
+    ["kronodroid/2019.csv.gz", "kronodroid/2020.csv.gz", "published/botnet/rows.csv.gz"],
+)
+def test_real_tables_pass_with_their_rules(file):
+    path = Path(os.environ["REDAN_DATA"], file)
+    threat, table = checked(read_table([path], need_labels=False), path.parent / "rules.toml")
+    assert not contradicted(threat, table.X).any()
