@@ -7,6 +7,7 @@ import json
 import lzma
 import re
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise, takewhile
@@ -19,6 +20,8 @@ from scipy import sparse
 
 from redan.core.arrays import blocks, to_dense
 from redan.core.errors import InputError
+from redan.core.output_kinds import TABLE
+from redan.core.outputs import Output, replacing
 from redan.data.cells import to_text
 from redan.data.features import to_frame
 from redan.data.formats.binary import write_npz
@@ -34,10 +37,25 @@ _PACKERS: dict[str, Callable[..., Any]] = {
 
 
 def write_table(table: Table, path: Path) -> None:
-    """Write the rows, with their side columns and labels as written, in the format of the suffix."""
-    opener, writer = writer_for(Path(path))
-    with opener(path, "wb") as file:
-        writer(table, file)
+    """Write the rows, with their side columns and labels as written, in the format of the suffix.
+
+    It replaces only a table that Redan wrote, and that has not been edited since.
+    """
+    with replacing(Output(Path(path), TABLE)) as (file,):
+        dump_table(table, file, Path(path))
+
+
+def dump_table(table: Table, file: IO[bytes], path: Path) -> None:
+    """As `write_table`, to an open file that will be named `path`."""
+    _, writer = writer_for(path)
+    with compressed(file, path) as stream:
+        writer(table, stream)
+
+
+def compressed(file: IO[bytes], path: Path) -> AbstractContextManager[IO[bytes]]:
+    """A stream into the open `file`, which compresses as the suffix of `path` says."""
+    packer = _PACKERS.get(path.suffix.lower())
+    return packer(file, "wb") if packer else nullcontext(file)
 
 
 def writer_for(path: Path) -> tuple[Callable[..., Any], Callable[[Table, IO[bytes]], None]]:
