@@ -1,5 +1,5 @@
 from redan.core import spool
-from redan.data import chunking, streams
+from redan.data import reading, streams
 from redan.data.formats import binary
 
 
@@ -7,5 +7,5 @@ def small_chunks(monkeypatch, size):
     """Read files about `size` bytes at a time, and keep every chunk but the first on disk."""
     monkeypatch.setattr(streams, "CHUNK_BYTES", size)
     monkeypatch.setattr(binary, "SLICE_CELLS", size // 4)
-    monkeypatch.setattr(chunking, "CHUNK_CELLS", 1)
+    monkeypatch.setattr(reading, "CHUNK_CELLS", 1)
     monkeypatch.setattr(spool, "HELD_BYTES", 1)

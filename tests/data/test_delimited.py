@@ -27,7 +27,6 @@ def zipped(*members):
 
 SAVED = {
     "crlf": CLEAN.replace("\n", "\r\n"),
-    "cr": CLEAN.replace("\n", "\r"),
     "no last line end": CLEAN.rstrip(),
     "byte-order mark": "\ufeff" + CLEAN,
     "tabs": CLEAN.replace(",", "\t"),
@@ -38,7 +37,7 @@ SAVED = {
     "padded title": "Export,,,\n,,,\n" + CLEAN,
     "comments": "# made by hand\n" + CLEAN + "# end\n",
     "empty rows": CLEAN.replace("\n", "\n\n,,,\n"),
-    "padding": CLEAN.replace(",", " , "),
+    "padded numbers": CLEAN.replace(",", " , ").replace(" tcp ", "tcp").replace(" udp ", "udp"),
     "quotes": "".join(f'"{line}"\n' for line in CLEAN.replace(",", '","').splitlines()),
     "recased labels": CLEAN.replace("udp,benign", "udp, BENIGN ").replace("malware", "Malware"),
     "trailing separators": CLEAN.replace("\n", ",\n"),
@@ -72,6 +71,7 @@ def test_files_as_people_save_them(tmp_path, form):
         ("", "is empty"),
         ("a,b,label\n", "has no rows"),
         (CLEAN.encode("utf-16"), "UTF-16"),
+        (CLEAN.replace("\n", "\r"), "carriage return"),
         (gzip.compress(CLEAN.encode())[:-12], "cut short"),
         (zipped("a.csv", "b.csv"), "holds 2 files"),
         (zipped("[Content_Types].xml", "xl/workbook.xml"), "spreadsheet"),
@@ -112,10 +112,11 @@ def test_names_that_polars_would_take_for_patterns(tmp_path):
         read(tmp_path, "^a$,label\nx,1\n")
 
 
-def test_infinite_and_blank_cells_are_missing_and_counted(tmp_path):
+def test_infinite_and_blank_cells_are_kept_and_counted(tmp_path):
     table = read(tmp_path, "rate,n,label\nInfinity,1,1\nNaN,2,0\n,3,0\n-inf,1e999,1\n2.5,5,0\n")
-    assert cells(table) == [[None, 1], [None, 2], [None, 3], [None, None], [2.5, 5]]
-    assert "5 cells (3 infinite in the file) of 4 rows" in said(table)
+    assert cells(table) == [[np.inf, 1], [None, 2], [None, 3], [-np.inf, np.inf], [2.5, 5]]
+    assert "missing values: 2 cells of 2 rows" in said(table)
+    assert "infinities: 3 cells of 2 rows" in said(table)
 
 
 def test_repeated_headers_are_dropped_and_counted(tmp_path):
@@ -218,3 +219,15 @@ def test_wide_zero_one_data_is_sparse(tmp_path, one):
     assert table.X.dtype == np.uint8
     assert table.X.has_canonical_format
     np.testing.assert_array_equal(table.X.toarray(), X)
+
+
+@pytest.mark.parametrize("chunk_bytes", [100, 2**22])
+def test_a_point_between_semicolons_needs_another_number_to_settle_it(tmp_path, monkeypatch, chunk_bytes):
+    monkeypatch.setattr(streams, "CHUNK_BYTES", chunk_bytes)
+    content = "peer;bytes;label\n10.0.0.1;900;0\n10.0.0.2;78.397;1\n" + "10.0.0.1;5;0\n" * 30
+    with pytest.raises(InputError, match=r"line 3, has '78\.397'.*thousands or decimals"):
+        read(tmp_path, content)
+    with pytest.raises(InputError, match=r"line 3, has '78\.397' among numbers with decimal commas"):
+        read(tmp_path, content + "10.0.0.1;0,5;0\n")
+    assert cells(read(tmp_path, content + "10.0.0.1;0.125;0\n"))[1] == [78.397]
+    assert cells(read(tmp_path, content.replace(";", ",")))[1] == [78.397]

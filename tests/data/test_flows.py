@@ -8,8 +8,7 @@ import pytest
 from tables import assert_same, cells, read, said
 
 from redan.core.errors import InputError
-from redan.data import HOST, TIME, align, read_table, table_from, write_table
-from redan.data.chunking import stream_table
+from redan.data import HOST, TIME, align, read_table, stream_table, table_from, write_table
 from redan.data.flows import argus, zeek
 from redan.data.flows.cicflowmeter import FEATURES, IDENTIFIERS, canonical
 
@@ -199,7 +198,7 @@ def test_a_callers_argus_features_keep_their_order():
 def test_cicflowmeter(tmp_path):
     table = read(tmp_path, CIC_2017)
     assert (table.layout, table.names[1]) == ("cicflowmeter", "Total Fwd Packets")
-    assert cells(table) == [[0, 2, 0, 12, 0, None], [10, 3, 1, 20, 5, 2500000]]
+    assert cells(table) == [[0, 2, 0, 12, 0, float("inf")], [10, 3, 1, 20, 5, 2500000]]
     assert table.side["Destination Port"].to_list() == [80, 443]
     assert table.side[TIME][0] - table.side[TIME][1] == 6 * 3600
 

@@ -30,12 +30,15 @@ def test_svmlight(tmp_path):
 
 def test_svmlight_that_never_uses_its_first_or_last_feature(tmp_path):
     content = "1 1:5 2:6\n0 2:7\n"
-    assert "guessed to start at 1" in said(read(tmp_path, content, "data.svm"))
+    open_base = read(tmp_path, content, "data.svm")
+    assert cells(align(open_base, None, 2)[0]) == [[5, 6], [0, 7]]
+    for width in (3, None):
+        with pytest.raises(InputError, match="Give --index-base 0 or --index-base 1"):
+            align(open_base, None, width)
     for table in (
         read(tmp_path, content, "data.svm", index_base=0),
         read(tmp_path, "# Column indices are zero-based\n" + content, "data.svm"),
     ):
-        assert "guessed" not in said(table)
         assert cells(align(table, None, 4)[0]) == [[0, 5, 6, 0], [0, 0, 7, 0]]
         with pytest.raises(InputError, match="--index-base"):
             align(table, None, 2)

@@ -89,3 +89,24 @@ def test_two_label_columns_must_agree(tmp_path):
 def test_prediction_keeps_every_row_and_no_label(tmp_path, content):
     table = read(tmp_path, content, need_labels=False)
     assert (table.names, table.rows.tolist(), table.y) == (("a",), [0, 1, 2], None)
+
+
+@pytest.mark.parametrize(
+    "placeholder",
+    ["-", "?", "--", "n/a", "N.A.", "none", "None", "-1", "-999", "Unlabeled", "not labelled", "TBD", "null"],
+)
+@pytest.mark.parametrize(
+    ("known", "options"),
+    [(["benign", "DoS"], {}), (["0", "1"], {}), (["fine", "evil"], {"benign": ("fine",)})],
+)
+def test_a_placeholder_is_never_an_attack(tmp_path, placeholder, known, options):
+    assert classes(tmp_path, [*known, placeholder], **options) == [0, 1, None]
+    assert classes(tmp_path, [known[0], placeholder], benign=(known[0],)) == [0, None]
+
+
+def test_none_may_be_the_benign_class_if_the_user_says_so(tmp_path):
+    assert classes(tmp_path, ["None", "DoS"], benign=("none",)) == [0, 1]
+    assert classes(tmp_path, ["None", "DoS"], malicious=("dos",)) == [0, 1]
+    assert classes(tmp_path, ["1", "-1"], benign=("1",)) == [0, 1]
+    with pytest.raises(InputError, match="not plain"):
+        classes(tmp_path, ["None", "DoS"])

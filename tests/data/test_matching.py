@@ -101,3 +101,29 @@ def test_named_columns_matched_by_position_are_said_to_be():
     assert "in its order" in said(align(named, None, 2)[0])
     assert "in its order" in said(align(named, ("f0", "f1"), None)[0])
     assert "in its order" not in said(align(named, ("b", "a"), None)[0]) + said(align(bare, None, 2)[0])
+
+
+@pytest.mark.parametrize("column", ["f1", "service"])
+def test_text_in_a_file_with_no_header_is_matched_by_value(tmp_path, column):
+    table = read(tmp_path, "5,ftp,2.5,normal\n6,http,3.5,attack\n")
+    first, last = ("f0", "f2") if column == "f1" else ("size", "rate")
+    names = (first, f"{column}=http", f"{column}=smtp", last)
+    assert table.named
+    assert inputs(table, names)[1] == [[5, 0, 0, 2.5], [6, 1, 0, 3.5]]
+
+
+@pytest.mark.parametrize("width", [3, 4])
+def test_a_model_without_names_is_never_handed_redans_own_encoding(tmp_path, width):
+    """It may read `proto` one-hot in any order, or as a code in the place of `id`."""
+    table = read(tmp_path, "id,a,b,proto,label\n7,2,30,tcp,1\n9,3,40,udp,0\n")
+    with pytest.raises(InputError, match=r"how 'proto' of .* must be encoded"):
+        align(table, None, width)
+    assert inputs(table, None, 2)[1] == [[2, 30], [3, 40]]
+
+
+def test_a_model_without_names_gets_flows_in_the_callers_order():
+    frame = pl.DataFrame({"TotBytes": [90], "Dur": [2], "SrcBytes": [60], "TotPkts": [3]})
+    table = table_from(frame.with_columns(Proto=pl.lit("tcp"), State=pl.lit("S")))
+    assert inputs(table, None, 4)[1] == [[90, 2, 60, 3]]
+    with pytest.raises(InputError, match="must be computed"):
+        align(table, None, 8)

@@ -122,11 +122,12 @@ def test_no_heavy_library_is_imported():
     assert {"pandas", "sklearn", "numba", "pyarrow"}.isdisjoint(loaded.split())
 
 
-def test_a_declared_category_is_text_even_if_most_values_are_numbers():
+def test_strings_are_text_even_if_most_of_them_are_numbers():
     frame = pd.DataFrame({"service": ["80", "443", "ssh"]})
     assert table_from(frame.astype("category")).categories == {"service": ("443", "80", "ssh")}
-    with pytest.raises(InputError, match="row 2, has 'ssh'"):
-        table_from(frame)
+    assert table_from(frame).categories == {"service": ("443", "80", "ssh")}
+    with pytest.raises(InputError, match="row 2, has '1,200'"):
+        table_from(pd.DataFrame({"size": ["80", "443", "1,200"]}))
 
 
 def test_dicts_that_list_what_a_row_has_read_as_json_lines_do():

@@ -67,7 +67,9 @@ def substitute(X: Matrix, y: Bools, kind: str, settings: dict[str, Any], seed: i
             "Give more --queries, or more rows of both classes."
         )
     if kind != "svm":
-        table = Table(numbered(X.shape[1]), X, y.astype(np.int8), np.arange(len(y)), "the substitutes' rows")
+        table = Table(
+            numbered(X.shape[1]), X, y.astype(np.int8), np.arange(len(y)), source="the substitutes' rows"
+        )
         return fit(table, kind, settings, seed=seed).lowered
     from sklearn.svm import LinearSVC
 

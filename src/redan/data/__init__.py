@@ -1,17 +1,18 @@
-"""Files, arrays and frames as tables of features."""
+"""Reading files, arrays and frames as tables of features, and matching them to a model's inputs."""
 
-from redan.data.chunking import stream_table
 from redan.data.features import to_frame
 from redan.data.labels import Labels
 from redan.data.matching import align
 from redan.data.memory import table_from
-from redan.data.reading import read_table
-from redan.data.table import HOST, TIME, Table, indicator
+from redan.data.reading import read_table, stream_table
+from redan.data.table import HOST, TIME, BaseTable, ChunkedTable, Table, indicator
 from redan.data.writing import digest, write_table
 
 __all__ = [
     "HOST",
     "TIME",
+    "BaseTable",
+    "ChunkedTable",
     "Labels",
     "Table",
     "align",

@@ -1,13 +1,12 @@
-"""From sheets to a table: find the labels, set identifiers aside, and make features of the rest.
+"""From raw tables to a table: find the labels, set identifiers aside, and make features of the rest.
 
-The sheets are the chunks of one input. Every decision is taken over all of them before any is applied.
+The raw tables are the chunks of one input. A first pass over them takes every decision, and a second
+applies it, so the result does not depend on where the chunks are cut.
 """
 
-import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import chain
 from typing import Protocol
 
 import numpy as np
@@ -18,214 +17,274 @@ from redan.core.arrays import take_columns, to_dense
 from redan.core.errors import InputError, listing
 from redan.core.progress import Progress, silent
 from redan.core.spool import Spool
-from redan.core.text import counted
 from redan.data import families
-from redan.data.columns import Column
-from redan.data.features import Features
-from redan.data.flows.layouts import Layout, recognise
-from redan.data.gaps import Gaps
-from redan.data.label_column import Labelling, family_column, find_label, label_sample, with_labels_loose
+from redan.data.columns import ColumnProfile
+from redan.data.features import FeatureBuilder
+from redan.data.flows.layouts import FlowSummary, Layout, recognise
+from redan.data.gaps import NonFiniteCells
+from redan.data.label_column import (
+    LabelMapping,
+    family_column,
+    find_label,
+    label_sample,
+    with_labels_in_frame,
+)
 from redan.data.labels import Labels
 from redan.data.raw_table import RawTable
-from redan.data.table import Table, Whole, indicator, numbered
+from redan.data.table import ChunkedTable, Table, TableT, WrittenColumn, indicator, numbered
 
-# A note that counts rows, or that names the first row of some kind.
-_TALLY = re.compile(r"(.*: )([\d,]+) rows?\.|(Times are not used).*", re.DOTALL)
+# With fewer rows than this, a first column of 0, 1, 2, ... may well be a feature.
+_MIN_NUMBERED_ROWS = 20
 
 
-class Sheets(Protocol):
+class RawChunks(Protocol):
+    """The chunks of one input, which can be read more than once."""
+
     def __len__(self) -> int: ...
     def __iter__(self) -> Iterator[RawTable]: ...
 
 
 def assemble(
-    sheets: Sheets,
+    chunks: RawChunks,
     labels: Labels,
     *,
     need_labels: bool,
     from_file: bool,
     y: pl.Series | None = None,
+    reread: Callable[[int], WrittenColumn] | None = None,
     progress: Progress = silent,
-) -> Table:
-    """The table of the sheets. `y` gives a lone sheet's labels where they are not among its columns.
+) -> Table | ChunkedTable:
+    """The table of an input. It is a `Table` if only one chunk has rows that are kept.
 
-    Only a file's cells are tidied (text trimmed, infinities made missing); a caller's stay as they are.
+    Args:
+        chunks: The input's cells.
+        labels: What the user says about the labels.
+        need_labels: Whether there must be labels. If so, unlabelled rows are left out.
+        from_file: Whether the input is a file, and not the caller's array or frame.
+        y: The labels of a single chunk, where they are not among its columns.
+        reread: See `BaseTable.reread`.
+        progress: Told of each chunk.
     """
-    first = next((sheet for sheet in sheets if len(sheet)), None)
-    if first is None:
-        raise InputError(f"{next(iter(sheets)).source} has no rows. Give data with at least one row.")
-    if odd := [name for name in first.frame.columns if name[:1] + name[-1:] == "^$"]:
-        raise InputError(
-            f"{first.source} has a column {odd[0]!r}, which Polars takes for a pattern. Rename it."
-        )
-    layout, many = recognise(first), len(sheets) > 1
-    sample = label_sample(sheets, labels) if many else with_labels_loose(first, labels)
-    label, aside = find_label(sample, labels, need_labels and y is None, y, from_file)
-    family = family_column(sample, labels) or families.column_among([n for n in aside if n != label]) or label
-    aside += [family] if family and family not in aside else []
-    labelling = Labelling(sample.frame[label] if label else y, labels, sample.source, layout, need_labels)
-    notes = list(labelling.notes)
-    if others := [name for name in aside if name != label]:
-        notes.append(f"Not features, since they describe the label: {listing(others)}.")
-
-    survey, prepared = (
-        _Survey(layout, aside, from_file),
-        Spool[tuple[RawTable, NDArray[np.int8] | None]](share=4),
+    first = _first_with_rows(chunks)
+    layout = recognise(first)
+    several = len(chunks) > 1
+    sample = label_sample(chunks, labels) if several else with_labels_in_frame(first, labels)
+    label, label_columns = find_label(
+        sample, labels, needed=need_labels and y is None, y=y, from_file=from_file
     )
-    for at, sheet in enumerate(sheets if many else [sample]):
-        if len(sheets) > 2:
-            progress("Preparing", at, len(sheets))
-        sheet, codes = labelling.applied(with_labels_loose(sheet, labels) if many else sheet, many)
-        survey.skipped.update(sheet.skipped)
-        if len(sheet):
-            prepared.append((survey.see(sheet.noting(*notes)), codes))
-    survey.settle()
+    second_labels = [name for name in label_columns if name != label]
+    family = family_column(sample, labels) or families.column_among(second_labels) or label
+    if family and family not in label_columns:
+        second_labels.append(family)
+    mapping = LabelMapping(
+        sample.frame[label] if label else y, labels, sample.source, layout, needed=need_labels
+    )
+    label_notes = list(mapping.notes)
+    if second_labels:
+        label_notes.append(f"Not features, since they describe the label: {listing(second_labels)}.")
 
-    def built(at: int) -> Table:
-        sheet, codes = prepared[at]
-        table = replace(survey.table(sheet), y=codes, label=label, family=family)
-        return _renumbered(table) if not sheet.named and sheet.frame.width and not table.categories else table
+    plan = _ColumnPlan(layout, excluded={*label_columns, *second_labels}, from_file=from_file)
+    prepared = Spool[tuple[RawTable, NDArray[np.int8] | None]](share=4)
+    skipped = Counter[str]()
+    for number, raw in enumerate(chunks if several else [sample]):
+        if len(chunks) > 2:
+            progress("Preparing", number, len(chunks))
+        raw, classes = mapping.apply(with_labels_in_frame(raw, labels) if several else raw, sampled=several)
+        skipped.update(raw.skipped)
+        if len(raw):
+            prepared.append((plan.observe(raw.noting(*label_notes)), classes))
+    plan.decide()
 
-    gaps = Gaps(from_file)
-    table = gaps.count(built(0))
+    def build(number: int) -> Table:
+        raw, classes = prepared[number]
+        return replace(
+            plan.table(raw), y=classes, label=label, family=family, skipped=dict(skipped), reread=reread
+        )
+
+    non_finite = NonFiniteCells()
+    first_table = non_finite.count(build(0))
+    table: Table | ChunkedTable = first_table
     if len(prepared) > 1:
-        rest = (gaps.count(built(at)) for at in range(1, len(prepared)))
-        table = table.over(Whole(chain([table], rest), lambda at: built(at).side))
-    return replace(table, notes=(*table.notes, *gaps.notes(survey.names)))
+        rest = (non_finite.count(build(number)) for number in range(1, len(prepared)))
+        table = ChunkedTable.of(first_table, rest, side_of=lambda number: build(number).side)
+    table = table.noting(*non_finite.notes(table.names))
+    return table if first.named else _named_by_position(table)
 
 
-def _renumbered(table: Table) -> Table:
-    """Count the features of a file with no header from f0, whatever was set aside before them."""
-    names = numbered(len(table.names))
-    if names == table.names or table.side is None:
-        return table
-    new = {name: f"column {name[1:]}" for name in table.side.columns}
-    order = new | dict(zip(table.names, names, strict=True))
-    columns = tuple(order[name] for name in table.columns)
-    label, family = new.get(table.label or ""), new.get(table.family or "")
-    side = table.side.rename(new)
-    dtypes = {order[name]: dtype for name, dtype in table.dtypes.items()}
-    return replace(table, names=names, side=side, label=label, family=family, columns=columns, dtypes=dtypes)
-
-
-class _Survey:
-    """Which columns are features, and of what kind. It must `see` every sheet before it makes a `table`."""
-
-    def __init__(self, layout: Layout | None, aside: list[str], from_file: bool) -> None:
-        self.layout, self.aside, self.from_file = layout, aside, from_file
-        self.kinds: dict[str, Column] = {}
-        self.skipped, self.tallies = Counter[str](), Counter[str]()
-        self.notes: dict[str, str] = {}
-        # How far the first column is from each row's position, while it may be numbering the rows.
-        self.offsets: set[float] = set()
-        self.rows = 0
-        self.common: set[str] = set()
-
-    def see(self, sheet: RawTable) -> RawTable:
-        """The sheet, with a flow layout's own columns added."""
-        layout, self.columns = self.layout, sheet.columns
-        if layout:
-            sheet, wanted = layout.prepare(sheet)
-            self.wanted = tuple(name for name in wanted if name not in self.aside)
-            chosen = set(self.wanted)
-            sheet = sheet.spill(set(sheet.block_names) - chosen)
-            if unused := [name for name in self.columns if name not in chosen and name not in self.aside]:
-                sheet = sheet.noting(f"Not features: {listing(unused, 12)}.")
-        else:
-            self.wanted, chosen = self.columns, set(sheet.frame.columns) - set(self.aside)
-            self.offsets |= (
-                _offsets(sheet) if sheet.named and self.from_file and len(self.offsets) < 2 else {-1}
+def _first_with_rows(chunks: RawChunks) -> RawTable:
+    first = next((raw for raw in chunks if len(raw)), None)
+    if first is None:
+        raise InputError(f"{next(iter(chunks)).source} has no rows. Give data with at least one row.")
+    for name in first.frame.columns:
+        if name.startswith("^") and name.endswith("$"):
+            raise InputError(
+                f"{first.source} has a column {name!r}, which Polars takes for a pattern. Rename it."
             )
-        for column in sheet.frame:
-            if (name := column.name) in chosen:
-                text = layout is not None and name in layout.text
-                kind = self.kinds.setdefault(name, Column(layout is not None, text, self.from_file))
-                kind.see(column, sheet.where)
-        for note in sheet.notes:
-            found = _TALLY.fullmatch(note) if layout else None
-            self.notes.setdefault((found[1] or found[3]) if found else note, note)
-            if found and found[2]:
-                self.tallies[found[1]] += int(found[2].replace(",", ""))
-        self.common = self.common & {*sheet.frame.columns} if self.rows else {*sheet.frame.columns}
-        self.rows += len(sheet)
-        return sheet
+    return first
 
-    def settle(self) -> None:
-        for kind in self.kinds.values():
-            kind.settle()
-        self.notes |= {start: f"{start}{counted(count, 'row')}." for start, count in self.tallies.items()}
-        self.counter = self.columns[:1] if self.rows >= 20 and self.offsets in ({0}, {1}) else ()
-        for name in self.counter:
-            self.notes[name] = f"Not a feature, since it numbers the rows: {name!r}."
 
-    def table(self, sheet: RawTable) -> Table:
-        sheet, features, side, identifiers = sheet.spill(self.counter), Features(len(sheet)), [], []
-        features.add_matrix(sheet.block, sheet.block_names)
-        for column in sheet.frame:
-            kind = self.kinds.get(column.name)
-            if kind and not kind.identifier:
-                kind.add(features, column)
-            elif column.name in self.common or column.name in self.counter:
+def _named_by_position(table: TableT) -> TableT:
+    """Name the features of an input that has no header.
+
+    Numbers alone are counted from f0, whatever was set aside before them. With a text column, positions
+    depend on the values that occur, so the features need names: those of their columns, as in `f1=http`.
+    """
+    if table.categories:
+        return replace(table, named=True)
+    names = numbered(len(table.names))
+    if names == table.names:
+        return table
+    set_aside = {name: f"column {name[1:]}" for name in table.columns if name not in table.position}
+    return table.renamed(set_aside | dict(zip(table.names, names, strict=True)))
+
+
+class _ColumnPlan:
+    """Which columns are features, and of what kind.
+
+    Call `observe` on each chunk, then `decide`, and then `table` on each chunk that `observe` gave back.
+    """
+
+    def __init__(self, layout: Layout | None, *, excluded: set[str], from_file: bool) -> None:
+        self._flows = FlowSummary(layout) if layout else None
+        self._excluded = excluded
+        self._from_file = from_file
+        # The input's own columns, and the columns that may be features, which a layout chooses and derives.
+        self._columns: tuple[str, ...] = ()
+        self._candidates: tuple[str, ...] = ()
+        self._profiles: dict[str, ColumnProfile] = {}
+        self._in_every_frame: set[str] = set()
+        self._rows = 0
+        # What the first column adds to each row's position, in each chunk. None where that varies.
+        self._row_offsets: set[float | None] = set()
+        self._row_number_column: str | None = None
+        self._notes: list[str] = []
+
+    def observe(self, raw: RawTable) -> RawTable:
+        """Take in one chunk, and give it back with the columns that a flow layout adds."""
+        self._columns = self._candidates = raw.columns
+        if self._flows:
+            flows = self._flows.layout.read(raw, self._from_file)
+            self._flows.add(flows)
+            self._candidates = tuple(name for name in flows.features if name not in self._excluded)
+            wanted = set(self._candidates)
+            raw = flows.sheet.spill(set(flows.sheet.block_names) - wanted)
+        else:
+            wanted = set(raw.frame.columns) - self._excluded
+            if raw.named and self._from_file and None not in self._row_offsets:
+                self._row_offsets.add(_row_offset(raw))
+        for column in raw.frame:
+            if column.name in wanted:
+                self._profile(column.name, raw).observe(column, raw.where)
+        self._notes += [note for note in raw.notes if note not in self._notes]
+        in_frame = set(raw.frame.columns)
+        self._in_every_frame = self._in_every_frame & in_frame if self._rows else in_frame
+        self._rows += len(raw)
+        return raw
+
+    def decide(self) -> None:
+        """Settle the kind of every column."""
+        for profile in self._profiles.values():
+            profile.decide()
+        if self._flows:
+            self._notes += self._flows.notes()
+            used = {*self._candidates, *self._excluded}
+            if unused := [name for name in self._columns if name not in used]:
+                self._notes.append(f"Not features: {listing(unused, 12)}.")
+        if self._rows >= _MIN_NUMBERED_ROWS and self._row_offsets in ({0}, {1}):
+            self._row_number_column = self._columns[0]
+            self._notes.append(f"Not a feature, since it numbers the rows: {self._columns[0]!r}.")
+        if identifiers := [name for name, profile in self._profiles.items() if profile.is_identifier]:
+            self._notes.append(f"Not features, since they look like identifiers: {listing(identifiers, 12)}.")
+
+    def table(self, raw: RawTable) -> Table:
+        """One chunk's features and side columns, without labels."""
+        if self._row_number_column is not None:
+            raw = raw.spill([self._row_number_column])
+        features = FeatureBuilder(len(raw))
+        features.add_matrix(raw.block, raw.block_names)
+        side = []
+        for column in raw.frame:
+            profile = self._profiles.get(column.name)
+            if profile and not profile.is_identifier:
+                profile.add_to(features, column)
+            elif column.name in self._in_every_frame or column.name == self._row_number_column:
                 side.append(column)
-                identifiers += [column.name] if kind else []
-        names = self.names = _ordered(self.wanted, features, side, sheet.source)
-        X = features.join(names) if sheet.frame.width or names != sheet.block_names else sheet.block
-        notes = list(self.notes.values())
-        if identifiers:
-            notes.append(f"Not features, since they look like identifiers: {listing(identifiers, 12)}.")
-        if features.categories:
-            notes.append(f"Text, with one 0/1 feature for each value: {listing(features.categories)}.")
-        if twins := _case_twins(features.categories):
-            notes.append(f"These differ only in case, and are kept apart: {listing(twins)}.")
+        categories = features.categories
+        names = self._feature_names(categories, {column.name for column in side}, raw.source)
+        originals = {name: self._profiles[name].originals(raw.originals.get(name, {})) for name in categories}
         return Table(
-            names,
-            X,
-            None,
-            sheet.rows,
-            sheet.source,
-            named=sheet.named and names != numbered(len(names)),
-            categories=features.categories,
+            names=names,
+            X=features.join(names) if raw.frame.width or names != raw.block_names else raw.block,
+            y=None,
+            rows=raw.rows,
             side=pl.DataFrame(side) if side else None,
-            layout=self.layout.name if self.layout else None,
-            notes=tuple(notes),
-            skipped=dict(self.skipped),
-            columns=self.columns,
-            open_ended=sheet.open_ended,
-            dtypes=sheet.dtypes,
-            parsed=sheet.parsed,
+            source=raw.source,
+            named=raw.named and names != numbered(len(names)),
+            columns=self._columns,
+            categories=categories,
+            originals={name: cells for name, cells in originals.items() if cells},
+            dtypes=raw.dtypes,
+            numeric_strings=frozenset(
+                name for name, profile in self._profiles.items() if profile.holds_numeric_strings
+            ),
+            parsed=raw.parsed,
+            from_csv=raw.from_csv,
+            open_ended=raw.open_ended,
+            index_base_open=raw.index_bases == {0, 1},
+            layout=self._flows.layout.name if self._flows else None,
+            notes=(*self._notes, *_text_notes(categories)),
         )
 
+    def _profile(self, name: str, raw: RawTable) -> ColumnProfile:
+        if name not in self._profiles:
+            self._profiles[name] = ColumnProfile(
+                in_layout=self._flows is not None,
+                is_text=self._flows is not None and name in self._flows.layout.text,
+                parsed=raw.parsed,
+                from_csv=raw.from_csv,
+            )
+        return self._profiles[name]
 
-def _ordered(
-    wanted: tuple[str, ...], features: Features, side: list[pl.Series], source: str
-) -> tuple[str, ...]:
-    """The features' names in the order of their columns."""
-    aside = {column.name for column in side}
-    names: list[str] = []
-    for column in wanted:
-        if column in features.categories:
-            names += (indicator(column, value) for value in features.categories[column])
-        elif column not in aside:
-            names.append(column)
-    if not names:
-        raise InputError(
-            f"{source} has no feature columns, only labels and identifiers: {listing(wanted)}. "
-            "Check that it is the data file, with one column for each feature."
-        )
-    if features.categories and (twice := [name for name, seen in Counter(names).items() if seen > 1]):
-        raise InputError(f"{source} has both a column {twice[0]!r} and a text value of that name. Rename it.")
-    return tuple(names)
+    def _feature_names(
+        self, categories: dict[str, tuple[str, ...]], side: set[str], source: str
+    ) -> tuple[str, ...]:
+        """The features' names, in the order of their columns."""
+        names: list[str] = []
+        for column in self._candidates:
+            if column in categories:
+                names += (indicator(column, value) for value in categories[column])
+            elif column not in side:
+                names.append(column)
+        if not names:
+            raise InputError(
+                f"{source} has no feature columns, only labels and identifiers: {listing(self._candidates)}. "
+                "Check that it is the data file, with one column for each feature."
+            )
+        if categories and (twice := [name for name, seen in Counter(names).items() if seen > 1]):
+            raise InputError(
+                f"{source} has both a column {twice[0]!r} and a text value of that name. Rename it."
+            )
+        return tuple(names)
 
 
-def _case_twins(categories: dict[str, tuple[str, ...]]) -> list[str]:
-    names = [indicator(column, value) for column, values in categories.items() for value in values]
-    seen = Counter(map(str.casefold, names))
-    return [name for name in names if seen[name.casefold()] > 1]
+def _text_notes(categories: dict[str, tuple[str, ...]]) -> list[str]:
+    if not categories:
+        return []
+    notes = [f"Text, with one 0/1 feature for each value: {listing(categories)}."]
+    folded = {
+        indicator(column, value): (column, value.strip().casefold())
+        for column, values in categories.items()
+        for value in values
+    }
+    spellings = Counter(folded.values())
+    if twins := [name for name, key in folded.items() if spellings[key] > 1]:
+        notes.append(f"These differ only in case or padding, and are kept apart: {listing(twins)}.")
+    return notes
 
 
-def _offsets(sheet: RawTable) -> set[float]:
-    """The first column less the rows' positions, if that is one number; otherwise -1."""
-    if sheet.columns[:1] != sheet.block_names[:1] or sheet.block.dtype == np.uint8:
-        return {-1}
-    offsets = to_dense(take_columns(sheet.block, np.array([0])))[:, 0] - sheet.rows
-    return {float(offsets[0]) if (offsets == offsets[0]).all() else -1}
+def _row_offset(raw: RawTable) -> float | None:
+    """The first column less the rows' positions, if that is the same number in every row."""
+    if raw.columns[:1] != raw.block_names[:1] or raw.block.dtype == np.uint8:
+        return None
+    offsets = to_dense(take_columns(raw.block, np.array([0])))[:, 0] - raw.rows
+    return float(offsets[0]) if (offsets == offsets[0]).all() else None

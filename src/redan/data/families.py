@@ -5,8 +5,9 @@ import polars as pl
 from numpy.typing import NDArray
 
 from redan.data import roles
-from redan.data.cells import MISSING, to_text
+from redan.data.cells import to_text
 from redan.data.table import Table
+from redan.data.values import MISSING
 
 UNNAMED = "(unnamed)"
 # Columns that say more than the label does, by `roles.key`, the likeliest first.

@@ -1,48 +1,66 @@
-"""A table's missing cells, counted for the user."""
+"""Counting a table's missing and infinite cells, for a note to the user."""
 
 import numpy as np
 from scipy import sparse
 
-from redan.core.arrays import blocks, stored
+from redan.core.arrays import Ints, Matrix, blocks, stored
 from redan.core.errors import listing
 from redan.core.text import counted
 from redan.data.table import Table
 
+# Blocks this many times smaller than usual stay in the processor's cache between the tests of their cells.
+_SMALLER_BLOCKS = 16
 
-class Gaps:
-    def __init__(self, from_file: bool) -> None:
-        self.from_file = from_file
-        self.cells = self.rows = self.infinite = 0
-        self.columns: set[int] = set()
+
+class NonFiniteCells:
+    """The cells of one table that are NaN or infinite, counted over all its chunks."""
+
+    def __init__(self) -> None:
+        self._missing = _Tally("Kept as missing values")
+        self._infinite = _Tally("Kept as infinities")
 
     def count(self, chunk: Table) -> Table:
-        """Count its missing cells, after making a file's infinite ones missing in place."""
-        X = chunk.X
-        if X.dtype == np.uint8:
+        """Count in one more chunk, and give it back."""
+        if chunk.X.dtype == np.uint8:
             return chunk
-        values, found = stored(X), []
-        for block in blocks(len(values), 16 * values.size // max(1, len(values))):
+        values = stored(chunk.X)
+        width = values.size // max(1, len(values))
+        missing = [np.empty(0, np.int64)]
+        infinite = [np.empty(0, np.int64)]
+        for block in blocks(len(values), _SMALLER_BLOCKS * width):
             piece = values[block]
-            if np.isfinite(piece).all():
-                continue
-            if self.from_file and (endless := np.isinf(piece)).any():
-                self.infinite += int(endless.sum())
-                piece[endless] = np.nan
-            found.append(np.flatnonzero(np.isnan(piece)) + block.start * (piece.size // len(piece)))
-        if not found or not len(at := np.concatenate(found)):
-            return chunk
-        if sparse.issparse(X):
-            rows, columns = np.searchsorted(X.indptr, at, side="right"), X.indices[at]
-        else:
-            rows, columns = np.divmod(at, X.shape[1])
-        self.cells, self.rows = self.cells + len(at), self.rows + int(np.count_nonzero(np.diff(rows))) + 1
-        self.columns.update(np.flatnonzero(np.bincount(columns)).tolist())
+            if not np.isfinite(piece).all():
+                missing.append(np.flatnonzero(np.isnan(piece)) + block.start * width)
+                infinite.append(np.flatnonzero(np.isinf(piece)) + block.start * width)
+        self._missing.add(chunk.X, np.concatenate(missing))
+        self._infinite.add(chunk.X, np.concatenate(infinite))
         return chunk
 
     def notes(self, names: tuple[str, ...]) -> list[str]:
-        if not self.cells:
-            return []
+        """A sentence for each kind of cell that occurs. `names` are the table's features."""
+        return [tally.sentence(names) for tally in (self._missing, self._infinite) if tally.cells]
+
+
+class _Tally:
+    def __init__(self, heading: str) -> None:
+        self.heading = heading
+        self.cells = 0
+        self.rows = 0
+        self.columns: set[int] = set()
+
+    def add(self, X: Matrix, places: Ints) -> None:
+        """`places` are increasing positions among the values that `X` stores."""
+        if not len(places):
+            return
+        if sparse.issparse(X):
+            rows = np.searchsorted(X.indptr, places, side="right")
+            columns = X.indices[places]
+        else:
+            rows, columns = np.divmod(places, X.shape[1])
+        self.cells += len(places)
+        self.rows += int(np.count_nonzero(np.diff(rows))) + 1
+        self.columns.update(np.flatnonzero(np.bincount(columns)).tolist())
+
+    def sentence(self, names: tuple[str, ...]) -> str:
         affected = listing((names[column] for column in sorted(self.columns)), 4)
-        were = f" ({self.infinite:,} infinite in the file)" if self.infinite else ""
-        cells, rows = counted(self.cells, "cell"), counted(self.rows, "row")
-        return [f"Kept as missing values: {cells}{were} of {rows}, in {affected}."]
+        return f"{self.heading}: {counted(self.cells, 'cell')} of {counted(self.rows, 'row')}, in {affected}."

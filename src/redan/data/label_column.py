@@ -1,10 +1,11 @@
-"""Which column holds the labels, and which others would give them away."""
+"""Finding the column that holds the labels, and the other columns that would give them away."""
 
 import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -12,174 +13,225 @@ from numpy.typing import NDArray
 
 from redan.core.errors import InputError, listing, suggestion
 from redan.data import roles
-from redan.data.cells import MISSING, to_text
+from redan.data.cells import to_text
 from redan.data.flows.layouts import Layout
 from redan.data.labels import REASONS, Labels, classify, fold, is_plain
 from redan.data.raw_table import RawTable
+from redan.data.values import MISSING
 
 # The distinct values of a label column that `label_sample` keeps.
-MOST_LABELS = 100_000
+MAX_LABELS = 100_000
+# A column with at most this many values is suggested as the label in messages.
+_MAX_SUGGESTED_VALUES = 20
 
 
-def with_labels_loose(sheet: RawTable, labels: Labels) -> RawTable:
-    """The sheet with every column that may hold labels in its frame."""
-    suspects = filter(roles.names_label, sheet.block_names) if sheet.named and not sheet.open_ended else ()
-    named = (_named_column(name, sheet.columns) for name in (labels.column, labels.family) if name)
-    return sheet.spill([*suspects, *filter(None, named)])
+class LabelColumns(NamedTuple):
+    """What the names and values of a frame's columns say about labels."""
+
+    # The columns that could be the label.
+    candidates: list[str]
+    # Those, and the columns that describe the label further.
+    all: list[str]
 
 
-def label_sample(sheets: Iterable[RawTable], labels: Labels) -> RawTable:
-    """A sheet whose frame tells of the labels all that the whole input's would. Only the frame counts.
+def label_columns(frame: pl.DataFrame) -> LabelColumns:
+    """The columns of `frame` that hold labels of any sort."""
+    keyed = [(_name_key(column), column) for column in frame]
+    sure = [column.name for key, column in keyed if key in roles.LABEL_NAMES]
+    likely = [column.name for key, column in keyed if key in roles.POSSIBLE_LABEL_NAMES and is_plain(column)]
+    second = [
+        column.name
+        for key, column in keyed
+        if key in roles.SECOND_LABEL_NAMES
+        or (key in roles.POSSIBLE_SECOND_LABEL_NAMES and _has_words(column))
+    ]
+    return LabelColumns(candidates=sure or likely, all=list(dict.fromkeys([*sure, *likely, *second])))
 
-    It has the first rows, each value of every column that could be the label, and each pair of such values.
+
+def with_labels_in_frame(raw: RawTable, labels: Labels) -> RawTable:
+    """The raw table, with every column that may hold labels moved from its block to its frame."""
+    suspects = filter(roles.names_label, raw.block_names) if raw.named and not raw.open_ended else ()
+    named = (_column_called(name, raw.columns) for name in (labels.column, labels.family) if name)
+    return raw.spill([*suspects, *filter(None, named)])
+
+
+def label_sample(chunks: Iterable[RawTable], labels: Labels) -> RawTable:
+    """A small stand-in for all the chunks, from which the same labels are found. Only its frame counts.
+
+    It has the first rows, a row for each value of every column that could be the label, and a row for each
+    pair of values of two such columns, which shows whether they agree.
     """
     sample = None
-    for sheet in (with_labels_loose(sheet, labels) for sheet in sheets):
-        frame = sheet.frame if sample is None else pl.concat([sample.frame, sheet.frame])
-        chosen = labels.column and _named_column(labels.column, sheet.columns)
-        named = [c for c in frame if c.name == chosen or _key(c) in roles.LABELS | roles.MAYBE_LABELS]
-        rest = () if sheet.named else frame.drop(c.name for c in named)
-        texts = [c for c in rest if c.dtype == pl.String]
-        pairs = combinations(named + [c for c in texts if c.n_unique() <= roles.MOST_VALUES], 2)
-        kept = np.arange(frame.height) < roles.HEAD
-        for column in (*named, *texts, *(pl.DataFrame(list(pair)).to_struct() for pair in pairs)):
-            kept[column.is_first_distinct().arg_true().head(MOST_LABELS).to_numpy()] = True
-        sample = replace(sheet, frame=frame.filter(kept))
+    for chunk in chunks:
+        raw = with_labels_in_frame(chunk, labels)
+        frame = raw.frame if sample is None else pl.concat([sample.frame, raw.frame])
+        chosen = labels.column and _column_called(labels.column, raw.columns)
+        label_names = roles.LABEL_NAMES | roles.POSSIBLE_LABEL_NAMES
+        by_name = [column for column in frame if column.name == chosen or _name_key(column) in label_names]
+        # Without a header, any text column could be the label.
+        others = [] if raw.named else frame.drop(column.name for column in by_name)
+        texts = [column for column in others if column.dtype == pl.String]
+        paired = by_name + [column for column in texts if column.n_unique() <= roles.MAX_CATEGORIES]
+        pairs = [pl.DataFrame(list(pair)).to_struct() for pair in combinations(paired, 2)]
+        keep = np.arange(frame.height) < roles.HEAD_CELLS
+        for column in (*by_name, *texts, *pairs):
+            keep[column.is_first_distinct().arg_true().head(MAX_LABELS).to_numpy()] = True
+        sample = replace(raw, frame=frame.filter(keep))
     assert sample is not None
     return sample
 
 
-def family_column(sheet: RawTable, labels: Labels) -> str | None:
-    """The column that --family names."""
-    chosen = labels.family and _named_column(labels.family, sheet.columns)
-    if labels.family and not chosen:
-        hint = suggestion(labels.family, sheet.columns) or f" {_candidates(sheet, [])}"
-        raise InputError(f"{sheet.source} has no column {labels.family!r} for --family.{hint}")
-    return chosen or None
+def family_column(raw: RawTable, labels: Labels) -> str | None:
+    """The column that `--family` names, if it is given."""
+    if not labels.family:
+        return None
+    if (column := _column_called(labels.family, raw.columns)) is None:
+        raise _no_such_column(raw, labels.family, "--family")
+    return column
 
 
 def find_label(
-    sheet: RawTable, labels: Labels, needed: bool, y: pl.Series | None, from_file: bool
+    raw: RawTable, labels: Labels, *, needed: bool, y: pl.Series | None, from_file: bool
 ) -> tuple[str | None, list[str]]:
-    """The label column, if there is a plain one and `y` is not given, and all the columns that hold labels.
+    """The label column, if there is a plain one, and all the columns that hold labels of any sort.
 
-    The sheet is one from `with_labels_loose`.
+    Args:
+        raw: A raw table from `with_labels_in_frame` or `label_sample`.
+        labels: What the user says about the labels.
+        needed: Whether finding no label column is an error.
+        y: Labels given apart from the columns. No column is then the label.
+        from_file: Whether the input is a file, which decides the remedy in messages.
     """
-    chosen = _named_column(labels.column, sheet.columns) if labels.column else None
+    chosen = _column_called(labels.column, raw.columns) if labels.column else None
     if labels.column and chosen is None and needed:
-        hint = suggestion(labels.column, sheet.columns) or f" {_candidates(sheet, [])}"
-        raise InputError(f"{sheet.source} has no column {labels.column!r} for --label.{hint}")
-    found, aside = label_columns(sheet.frame)
-    if not sheet.named and not found:
-        aside = [column.name for column in sheet.frame if column.dtype == pl.String and is_plain(column)]
-        found = aside
+        raise _no_such_column(raw, labels.column, "--label")
+    candidates, holding_labels = label_columns(raw.frame)
+    if not raw.named and not candidates:
+        candidates = [column.name for column in raw.frame if column.dtype == pl.String and is_plain(column)]
+        holding_labels = candidates
     if y is None and chosen is None:
-        found = _agreeing(sheet, found, labels) if len(found) > 1 else found
-        chosen = found[0] if len(found) == 1 else None
-        if chosen is None and needed:
-            problem = "more than one label column" if found else "no plain label column"
+        if len(candidates) > 1:
+            candidates = _one_if_all_agree(raw, candidates, labels)
+        if len(candidates) == 1:
+            chosen = candidates[0]
+        elif needed:
+            problem = "more than one label column" if candidates else "no plain label column"
             remedy = "Name it with --label COLUMN" if from_file else "Give y, or name it with label="
-            raise InputError(f"{sheet.source} has {problem}. {remedy}. {_candidates(sheet, aside)}")
-    truth = sheet.frame[chosen] if y is None and chosen else y
-    aside = [name for name in aside if truth is None or not _is_mere_flag(sheet.frame[name], truth)]
-    return chosen if y is None else None, list(dict.fromkeys([*filter(None, [chosen]), *aside]))
+            raise InputError(f"{raw.source} has {problem}. {remedy}. {_suggestions(raw, holding_labels)}")
+    truth = raw.frame[chosen] if y is None and chosen else y
+    if truth is not None:
+        holding_labels = [
+            name for name in holding_labels if not _is_feature_after_all(raw.frame[name], truth)
+        ]
+    if chosen:
+        holding_labels = list(dict.fromkeys([chosen, *holding_labels]))
+    return (chosen if y is None else None), holding_labels
 
 
-class Labelling:
-    """The meaning of each label. `written` has every value that the input's label column has."""
+class LabelMapping:
+    """The class of each label, decided once for all the chunks of an input.
+
+    Args:
+        written: A label column that has every value of the input's. None if the input has no labels.
+        labels: What the user says about the labels.
+        source: What to call the input in messages.
+        layout: Its flow layout, if it has one.
+        needed: Whether rows must have labels. If not, the labels are used only if every row has a plain one.
+    """
 
     def __init__(
-        self, written: pl.Series | None, labels: Labels, source: str, layout: Layout | None, needed: bool
+        self, written: pl.Series | None, labels: Labels, source: str, layout: Layout | None, *, needed: bool
     ) -> None:
-        self.written, self.notes = written, list[str]()
-        self.y: NDArray[np.int8] | None = None
+        self.notes: list[str] = []
+        self._written = written
+        self._classes: NDArray[np.int8] | None = None
         if written is None:
             return
-        family = layout.family if layout else str
+        group = layout.family if layout else str
         try:
-            y, note = classify(written, labels, source, family=family, attack_names=layout is not None)
+            classes, note = classify(written, labels, source, group=group, attack_names=layout is not None)
         except InputError:
             if needed:
                 raise
             return
-        if needed and not (y >= 0).any():
+        if needed and not (classes >= 0).any():
             raise InputError(
                 f"{source} has no malicious or benign row. {note} Choose with --malicious and --benign."
             )
-        if needed or (y >= 0).all():
-            self.y, self.notes = y, [note]
+        if needed or (classes >= 0).all():
+            self._classes = classes
+            self.notes = [note]
 
-    def applied(self, sheet: RawTable, sampled: bool) -> tuple[RawTable, NDArray[np.int8] | None]:
-        """The labelled rows and their classes. Unless `sampled`, `written` is the sheet's own column."""
-        if self.written is None or (y := self.y) is None:
-            return sheet, None
-        if sampled:
-            known = to_text(self.written)
-            first = known.is_first_distinct()
-            codes = to_text(sheet.frame[known.name]).replace_strict(
-                known.filter(first), pl.Series(y).filter(first), default=None, return_dtype=pl.Int8
-            )
-            if codes.has_nulls():
-                raise InputError(
-                    f"{sheet.source} has over {MOST_LABELS:,} different labels in {known.name!r}. "
-                    "Name the true label column with --label."
-                )
-            y = codes.to_numpy()
-        if (keep := y >= 0).all():
-            return sheet, y
-        left_out = Counter({reason: int((y == code).sum()) for code, reason in REASONS.items()})
-        return replace(sheet.filter(keep), skipped=dict(Counter(sheet.skipped) + left_out)), y[keep]
+    def apply(self, raw: RawTable, *, sampled: bool) -> tuple[RawTable, NDArray[np.int8] | None]:
+        """A chunk's labelled rows, and their classes. Unless `sampled`, `written` was this chunk's column."""
+        if self._written is None or self._classes is None:
+            return raw, None
+        classes = _look_up(raw, self._written, self._classes) if sampled else self._classes
+        if (labelled := classes >= 0).all():
+            return raw, classes
+        left_out = Counter({reason: int((classes == code).sum()) for code, reason in REASONS.items()})
+        return replace(raw.filter(labelled), skipped=dict(Counter(raw.skipped) + left_out)), classes[labelled]
 
 
-def _is_mere_flag(column: pl.Series, truth: pl.Series) -> bool:
+def _look_up(raw: RawTable, sample: pl.Series, classes: NDArray[np.int8]) -> NDArray[np.int8]:
+    """The class of each row of a chunk, given the class of each label in a sample."""
+    known = to_text(sample)
+    is_first = known.is_first_distinct()
+    found = to_text(raw.frame[sample.name]).replace_strict(
+        known.filter(is_first), pl.Series(classes).filter(is_first), default=None, return_dtype=pl.Int8
+    )
+    if found.has_nulls():
+        raise InputError(
+            f"{raw.source} has over {MAX_LABELS:,} different labels in {sample.name!r}. "
+            "Name the true label column with --label."
+        )
+    return found.to_numpy()
+
+
+def _is_feature_after_all(column: pl.Series, truth: pl.Series) -> bool:
     """A numeric column called `y` or `target` is a feature where it does not follow from the labels."""
-    if roles.key(column.name) not in roles.MAYBE_LABELS or _has_words(column):
+    if roles.key(column.name) not in roles.POSSIBLE_LABEL_NAMES or _has_words(column):
         return False
     pairs = pl.DataFrame({"column": column, "truth": truth}).n_unique()
-    return pairs > truth.n_unique() or column.n_unique() == 1 < pairs
+    varies_within_a_class = pairs > truth.n_unique()
+    return varies_within_a_class or (column.n_unique() == 1 and pairs > 1)
 
 
-def _agreeing(sheet: RawTable, found: list[str], labels: Labels) -> list[str]:
-    """One of several label columns if all that can be read say the same; otherwise all of them."""
-    readings = {}
-    for name in found:
+def _one_if_all_agree(raw: RawTable, candidates: list[str], labels: Labels) -> list[str]:
+    """The first of several label columns, if all that can be read say the same. Otherwise all of them."""
+    classes = {}
+    for name in candidates:
         try:
-            readings[name] = classify(sheet.frame[name], labels, sheet.source)[0].tobytes()
+            classes[name] = classify(raw.frame[name], labels, raw.source)[0].tobytes()
         except InputError:
             continue
-    return list(readings)[:1] if len(set(readings.values())) == 1 else found
+    return list(classes)[:1] if len(set(classes.values())) == 1 else candidates
 
 
-def _candidates(sheet: RawTable, named: list[str]) -> str:
-    few = [column.name for column in sheet.frame if column.n_unique() <= 20]
-    ends = [*sheet.columns[-1:], *sheet.columns[:1]]
-    return f"Candidates: {listing(dict.fromkeys([*named, *reversed(few), *ends]))}."
+def _no_such_column(raw: RawTable, name: str, option: str) -> InputError:
+    hint = suggestion(name, raw.columns) or f" {_suggestions(raw, [])}"
+    return InputError(f"{raw.source} has no column {name!r} for {option}.{hint}")
 
 
-def _named_column(name: str, columns: Iterable[str]) -> str | None:
+def _suggestions(raw: RawTable, likeliest: list[str]) -> str:
+    few_values = [column.name for column in raw.frame if column.n_unique() <= _MAX_SUGGESTED_VALUES]
+    ends = [*raw.columns[-1:], *raw.columns[:1]]
+    return f"Candidates: {listing(dict.fromkeys([*likeliest, *reversed(few_values), *ends]))}."
+
+
+def _column_called(name: str, columns: tuple[str, ...]) -> str | None:
     """The column that the user means, padding and case aside."""
-    columns = list(columns)
+    if name in columns:
+        return name
     close = [column for column in columns if column.strip().casefold() == name.strip().casefold()]
-    return name if name in columns else close[0] if len(close) == 1 else None
+    return close[0] if len(close) == 1 else None
 
 
-def label_columns(frame: pl.DataFrame) -> tuple[list[str], list[str]]:
-    """The columns that could be the label, and every column that holds a label of any sort."""
-    keyed = [(_key(column), column) for column in frame]
-    sure = [column.name for key, column in keyed if key in roles.LABELS]
-    likely = [column.name for key, column in keyed if key in roles.MAYBE_LABELS and is_plain(column)]
-    second = [
-        column.name
-        for key, column in keyed
-        if key in roles.SECOND_LABELS or (key in roles.MAYBE_SECOND_LABELS and _has_words(column))
-    ]
-    return sure or likely, list(dict.fromkeys([*sure, *likely, *second]))
-
-
-def _key(column: pl.Series) -> str:
+def _name_key(column: pl.Series) -> str:
+    """The key of a column's name, without the suffix that marks a repeat, as in `Label.1`."""
     return roles.key(re.sub(r"\.\d+$", "", column.name))
 
 
 def _has_words(column: pl.Series) -> bool:
-    values = (fold(text) for text in to_text(column.head(roles.HEAD).unique()).drop_nulls())
+    values = (fold(text) for text in to_text(column.head(roles.HEAD_CELLS).unique()).drop_nulls())
     return any(value not in MISSING and value[:1].isalpha() and value != "inf" for value in values)

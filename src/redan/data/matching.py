@@ -1,25 +1,307 @@
-"""Matching a table's columns to a model's inputs."""
+"""Matching a table's columns to a model's inputs: by name where both have names, otherwise by position."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
-from functools import partial
+from typing import Generic
 
 import numpy as np
-import polars as pl
 
-from redan.core import limits
-from redan.core.arrays import Ints, Matrix, take_columns, to_dense
+from redan.core.arrays import Ints, Matrix, stored, take_columns
 from redan.core.errors import InputError, listing, suggestion
+from redan.core.text import counted
 from redan.data import roles
-from redan.data.cells import to_numbers, to_text
-from redan.data.features import Features, as_numbers
+from redan.data.features import FeatureBuilder, as_numbers
 from redan.data.flows import cicflowmeter
-from redan.data.label_column import label_columns
-from redan.data.labels import fold
-from redan.data.table import Table, indicator, numbered
+from redan.data.positional import by_position, is_numeric, shares_names
+from redan.data.table import BaseTable, Table, TableT, indicator
+from redan.data.text_inputs import TextInput
 
-Key = Callable[[str], str | None]
+# From here on, float64 cannot hold every integer.
+_FIRST_INEXACT_INTEGER = 2.0**53
+# A misspelt name is compared with at most this many columns, since each comparison is slow.
+_MAX_SUGGESTIONS = 5000
+
+# Reduces a name to what counts in a comparison, or to None if it must match nothing.
+NameKey = Callable[[str], str | None]
+
+
+def align(
+    table: TableT,
+    names: tuple[str, ...] | None,
+    width: int | None,
+    also: Iterable[str] = (),
+    *,
+    own_model: bool = False,
+    unknown: Collection[str] = (),
+) -> tuple[TableT, Ints]:
+    """Cut a table down to what a model reads. Every value of a text column that it reads is kept.
+
+    Args:
+        table: The rows.
+        names: The model's inputs, or None if it has no names for them.
+        width: The number of its inputs, where it has no names. None for a function, which is handed all
+            the features as they are.
+        also: Other columns to keep, if they exist.
+        own_model: Whether Redan built the model. See `values.Vocabulary`.
+        unknown: The indicators among `names` whose values the model never saw.
+
+    Returns:
+        The table, and the place in it of each of the model's inputs.
+    """
+    is_function = names is None and width is None
+    if names is None or not shares_names(table, names):
+        table, names = by_position(table, names, width)
+    also = tuple(also)
+    if names == table.names and not unknown and all(name in table.position for name in also):
+        inputs = names
+        source = np.arange(len(names))
+    else:
+        matcher = _Matcher(table, own_model=own_model, unknown=unknown)
+        inputs = matcher.match_inputs(names)
+        table = matcher.table_with([*inputs, *matcher.match_existing(also)])
+        source = np.array([table.position[name] for name in inputs], np.int64)
+    if not own_model:
+        _require_exact_cells(table, inputs, is_function=is_function)
+    return table, source
+
+
+def _require_exact_cells(table: BaseTable, inputs: Sequence[str], *, is_function: bool) -> None:
+    """Refuse cells that a matrix of float64 cannot hand to the model as the caller holds them."""
+    if is_function and table.numeric_strings:
+        raise InputError(
+            f"{table.source} holds numbers as strings in {listing(sorted(table.numeric_strings), 4)}, which "
+            "the model may read either way. Convert them to numbers, or to a categorical type if they are "
+            "text to it."
+        )
+    stated = set(table.dtypes.values())
+
+    def inputs_of(dtypes: set[np.dtype]) -> list[str]:
+        return [name for name in inputs if table.dtypes.get(name) in dtypes] if dtypes else []
+
+    if extended := inputs_of({dtype for dtype in stated if dtype.itemsize > 8}):
+        raise InputError(
+            f"{table.source} has long doubles in {listing(extended, 4)}. Convert them to float64."
+        )
+    integers = inputs_of({dtype for dtype in stated if dtype.kind in "iu" and dtype.itemsize == 8})
+    places = np.array([table.position[name] for name in integers], np.int64)
+    for chunk in table.chunks() if integers else ():
+        if _has_inexact_integers(chunk.X) and _has_inexact_integers(cells := take_columns(chunk.X, places)):
+            first = integers[(abs(cells) >= _FIRST_INEXACT_INTEGER).nonzero()[1][0]]
+            raise InputError(
+                f"{table.source} has integers of 2**53 or more in {first!r}, which Redan cannot hold "
+                "exactly. Convert the column to float64 if the model reads it as a number, and otherwise to "
+                "categories of text."
+            )
+
+
+def _has_inexact_integers(X: Matrix) -> bool:
+    values = stored(X)
+    if values.dtype != np.float64 or not values.size:
+        return False
+    largest = max(np.fmax.reduce(values, axis=None), -np.fmin.reduce(values, axis=None))
+    return bool(largest >= _FIRST_INEXACT_INTEGER)
+
+
+class _Matcher(Generic[TableT]):
+    """Finds the feature that each name means. It may have to make one from a side column, or as text."""
+
+    def __init__(self, table: TableT, *, own_model: bool, unknown: Collection[str]) -> None:
+        self._table = table
+        self._own_model = own_model
+        self._unknown = frozenset(unknown)
+        self._side = table.side_names
+        self._columns = list(dict.fromkeys([*table.names, *table.categories, *self._side]))
+        # The columns whose values a name may spell out. An open-ended table's names are never taken apart.
+        text = [*table.categories, *(() if table.open_ended else self._side)]
+        self._text_columns = _by_unique_key(
+            [name for name in dict.fromkeys(text) if name != table.label], _loose
+        )
+        # The columns that are read as text, and the side columns that are read as numbers.
+        self._texts: dict[str, TextInput] = {}
+        self._numbers: list[str] = []
+        # The inputs that are 0 in every row, since the data never has them.
+        self._absent: list[str] = []
+
+    def match_inputs(self, names: Sequence[str]) -> tuple[str, ...]:
+        """The feature for each of the model's inputs."""
+        table = self._table
+        indicators = {
+            indicator(column, value): (column, value)
+            for column, values in table.categories.items()
+            for value in values
+        }
+        found = self._pair([name for name in names if name not in indicators], exclude=indicators)
+        for column in found.values():
+            if column not in table.position:
+                self._add_number(column)
+        values_by_column: dict[str, dict[str, str]] = {}
+        for name in names:
+            if name not in found and (split := indicators.get(name) or self._split(name)):
+                values_by_column.setdefault(split[0], {})[name] = split[1]
+        for column, values in values_by_column.items():
+            text = TextInput(table, column, values, own_model=self._own_model, unknown=self._unknown)
+            # `proto_tcp` is taken for a value of `proto` only if the model names a value that occurs.
+            if text.has_known_value or any(name.endswith(f"={value}") for name, value in values.items()):
+                self._texts[column] = text
+                found |= text.features
+                self._absent += text.absent
+        missing = [name for name in names if name not in found]
+        if missing and not (table.open_ended and found):
+            taken = set(found.values())
+            free = [column for column in self._columns if column not in taken]
+            raise InputError(
+                f"{table.source} lacks {len(missing):,} of the model's columns: {listing(missing)}."
+                f"{suggestion(missing[0], free[:_MAX_SUGGESTIONS])} "
+                "Give data with the columns that the model was fitted on."
+            )
+        self._absent += missing
+        return tuple(found.get(name, name) for name in names)
+
+    def match_existing(self, names: Sequence[str]) -> list[str]:
+        """The features that these names mean. Nothing is invented, so a slip in the rules stays a slip."""
+        table = self._table
+        features = []
+        found = self._pair(names)
+        for column in found.values():
+            if column in table.position:
+                features.append(column)
+            elif column == table.label:
+                continue
+            elif column in self._texts or column in table.categories or not is_numeric(table, column):
+                features += [indicator(column, value) for value in self._text(column).values]
+            else:
+                self._add_number(column)
+                features.append(column)
+        for name in names:
+            if name not in found and "=" in name and (split := self._split(name)):
+                column, value = split
+                if (spelled := self._text(column).find(value)) is not None:
+                    features.append(indicator(column, spelled))
+        return features
+
+    def table_with(self, features: list[str]) -> TableT:
+        """The table of these features, and of the other values of their text columns."""
+        table = self._table
+        kept = dict.fromkeys(features)
+        categories = {}
+        for column, values in {
+            **table.categories,
+            **{c: text.values for c, text in self._texts.items()},
+        }.items():
+            indicators = dict.fromkeys(indicator(column, value) for value in values)
+            if not kept.keys().isdisjoint(indicators):
+                categories[column] = values
+                kept |= indicators
+        names = tuple(kept)
+        rebuilt = [text for column, text in self._texts.items() if column in categories and text.is_rebuilt]
+        promoted = [name for name in (*self._numbers, *categories) if name in self._side]
+        if names != table.names or rebuilt:
+            replaced = {name for text in rebuilt for name in text.replaced}
+            lists = {
+                "Features after all, since the model or the rules read them": promoted,
+                "Read by the model but never in the data, so 0": self._absent,
+                "Not read by the model": [n for n in table.names if n not in kept and n not in replaced],
+            }
+            table = table.remade(
+                lambda chunk: self._build(chunk, names, rebuilt), side=bool(promoted), names=names
+            )
+            notes = [f"{heading}: {listing(which, 4)}." for heading, which in lists.items() if which]
+            table = replace(table, categories=categories).noting(*notes)
+        return _counting_unseen(table, [name for text in self._texts.values() for name in text.unseen])
+
+    def _build(self, chunk: Table, names: tuple[str, ...], texts: list[TextInput]) -> Matrix:
+        features = FeatureBuilder(len(chunk))
+        features.add_matrix(chunk.X, chunk.names)
+        for name in self._numbers:
+            cells = chunk.side_column(name)
+            features.add_numbers(as_numbers(cells, lambda at: f"{chunk.source}, row {chunk.rows[at]}"))
+        for text in texts:
+            features.add_text(text.cells(chunk), text.values)
+        return features.join(names)
+
+    def _text(self, column: str) -> TextInput:
+        """A column as text, where only the rules read it so."""
+        if column not in self._texts:
+            self._texts[column] = TextInput(self._table, column, {})
+        return self._texts[column]
+
+    def _add_number(self, name: str) -> None:
+        """Make a feature of a side column."""
+        table = self._table
+        if name == table.label:
+            raise InputError(
+                f"The model reads {name!r}, the label column of {table.source}. Fit it without its label, "
+                "or name the true label column with --label."
+            )
+        if name in table.categories:
+            raise InputError(
+                f"The model reads {name!r} as a number, but in {table.source} it holds text "
+                f"({listing(table.categories[name], 3)}). Encode it as you did for training."
+            )
+        if name not in self._numbers:
+            self._numbers.append(name)
+
+    def _pair(self, names: Sequence[str], exclude: Collection[str] = ()) -> dict[str, str]:
+        """Names and columns that match one to one, each under the strictest key that pairs them."""
+        table = self._table
+        keys: list[NameKey] = [_underscored, str.strip]
+        if not table.open_ended:
+            keys += [lambda name: name.strip().casefold(), _loose]
+        if table.layout:
+            keys.append(cicflowmeter.canonical if table.layout == "cicflowmeter" else roles.key)
+        columns = dict.fromkeys(column for column in self._columns if column not in exclude)
+        pairs = {name: name for name in names if name in columns}
+        # A loose key would take `service=-` or `proto=` for the column itself.
+        rest = [name for name in dict.fromkeys(names) if name not in pairs and not self._names_a_value(name)]
+        for key in keys:
+            if not (rest := [name for name in rest if name not in pairs]):
+                break
+            taken = set(pairs.values())
+            free = _by_unique_key([column for column in columns if column not in taken], key)
+            pairs |= {
+                name: free[shared] for shared, name in _by_unique_key(rest, key).items() if shared in free
+            }
+        return pairs
+
+    def _names_a_value(self, name: str) -> bool:
+        """Whether a name is that of a text column, followed by a value with no letter or digit."""
+        split = self._split(name)
+        if split is None or any(map(str.isalnum, split[1])):
+            return False
+        # LightGBM writes the padded name `Port ` as `Port_`.
+        return "=" in name or split[0] in self._table.categories or not is_numeric(self._table, split[0])
+
+    def _split(self, name: str) -> tuple[str, str] | None:
+        """The column and the value of `column=value`, or of pandas' `column_value`."""
+        table = self._table
+        if table.open_ended and not self._text_columns:
+            return None
+        marks = re.finditer("[=_]", name)
+        # The longest column first. A mark right after another comes last, since it may start the value.
+        for mark in sorted(marks, key=lambda mark: (name[mark.start() - 1] in "=_", -mark.start())):
+            prefix, value = name[: mark.start()], name[mark.end() :]
+            if column := self._text_columns.get(_loose(prefix)):
+                return column, value
+            if mark[0] == "=" and prefix in table.position and not table.open_ended:
+                return prefix, value
+        return None
+
+
+def _counting_unseen(table: TableT, indicators: list[str]) -> TableT:
+    """The table, with the rows counted that have these values, which the model never saw."""
+    if not indicators:
+        return table
+    places = np.array([table.position[name] for name in indicators], np.int64)
+    counts = sum(take_columns(chunk.X, places).sum(axis=0, dtype=np.float64) for chunk in table.chunks())
+    unseen = {name: int(count) for name, count in zip(indicators, np.ravel(counts), strict=True) if count}
+    if not unseen:
+        return table
+    commonest = sorted(unseen, key=lambda name: -unseen[name])
+    cells = counted(sum(unseen.values()), "cell")
+    return replace(table, unseen=unseen).noting(
+        f"Text values that the model does not know, in {cells}: {listing(commonest, 4)}."
+    )
 
 
 def _underscored(name: str) -> str:
@@ -31,278 +313,7 @@ def _loose(name: str) -> str:
     return _underscored(name).strip("_").casefold()
 
 
-def align(
-    table: Table, names: tuple[str, ...] | None, width: int | None, also: Iterable[str] = ()
-) -> tuple[Table, Ints]:
-    """The table cut down to what a model reads, and the place in it of each of the model's inputs.
-
-    It also keeps the columns of `also` that exist, and every value of a text column that is kept.
-    """
-    if names is not None and _share_names(table, names):
-        return _by_name(table, names, also)
-    # A function has no width, and is handed the columns as they are.
-    unchecked = (names is not None or width is not None) and table.named
-    width = len(names) if names is not None else len(table.names) if width is None else width
-    table, inputs = _by_position(table, width)
-    if unchecked and inputs == table.names:
-        note = "The model has no column names, so the data's columns are taken to be in its order."
-        table = replace(table, notes=(*table.notes, note))
-    if names is not None and not table.named and names != inputs:
-        table = table.keep(inputs)
-        dtypes = {
-            new: table.dtypes[old] for old, new in zip(inputs, names, strict=True) if old in table.dtypes
-        }
-        named = names != numbered(width)
-        table = replace(table, names=names, named=named, categories={}, columns=(), dtypes=dtypes)
-        inputs = names
-    return _by_name(table, inputs, also)
-
-
-def _share_names(table: Table, names: tuple[str, ...]) -> bool:
-    """f0, f1, ... in order are no names. In any other order or selection they are."""
-    if names == numbered(len(names)):
-        return table.named and bool(names) and names[0] in table.position
-    return table.named or all(name in table.position for name in names)
-
-
-def _by_position(table: Table, width: int) -> tuple[Table, tuple[str, ...]]:
-    """The table, and its columns that a model of this width reads."""
-    have = len(table.names)
-    if table.open_ended and table.named:
-        raise InputError(
-            f"{table.source} lists features by name, but the model has no names to match them to. Fit it on "
-            "named columns, or give the data as svmlight or NPZ in the model's column order."
-        )
-    if table.open_ended and have < width:
-        limits.COLUMNS.check(width, "The model")
-        table = table.keep(numbered(width))
-    if len(table.names) == width:
-        return table, table.names
-    numeric = _numeric_columns(table)
-    if len(numeric) == width:
-        note = f"The model has no column names; its {width:,} inputs are taken to be the numeric columns."
-        return replace(table, notes=(*table.notes, note)), numeric
-    side = () if table.side is None else table.side.columns
-    aside = [name for name in side if name != table.label and name in table.columns]
-    hint = "Give exactly the model's columns, in its order."
-    if table.open_ended:
-        hint = (
-            "Check --index-base, and that model and data belong together. If the model never saw the "
-            "last features, train it on both files as one table, with --test-out."
-        )
-    elif aside:
-        hint = f"Set aside, and not counted: {listing(aside, 12)}. {hint}"
-    raise InputError(f"The model takes {width:,} columns, but {table.source} has {have:,} features. {hint}")
-
-
-def _numeric_columns(table: Table) -> tuple[str, ...]:
-    """The input's own numeric columns, identifiers included and labels not."""
-    side = pl.DataFrame() if table.side is None else table.side
-    labels = {table.label, *label_columns(side)[1]}
-    usable = {column.name for column in side if column.name not in labels and _is_numeric(table, column.name)}
-    return tuple(name for name in table.columns if name in table.position or name in usable)
-
-
-def _is_numeric(table: Table, name: str) -> bool:
-    return not any(to_numbers(_side(chunk, name))[1].any() for chunk in table.chunks(side=True))
-
-
-def _side(table: Table, name: str) -> pl.Series:
-    assert table.side is not None
-    return table.side[name]
-
-
-def _as_text(table: Table, name: str) -> pl.Series:
-    """A numeric feature or a side column."""
-    if name not in table.position:
-        return to_text(_side(table, name)).str.strip_chars().fill_null("")
-    cells = take_columns(table.X, np.array([table.position[name]]))
-    return to_text(pl.Series(name, to_dense(cells)[:, 0])).fill_null("")
-
-
-def _by_name(table: Table, names: tuple[str, ...], also: Iterable[str]) -> tuple[Table, Ints]:
-    also = tuple(also)
-    if names == table.names and all(name in table.position for name in also):
-        return table, np.arange(len(names))
-    matcher = _Matcher(table)
-    inputs = matcher.inputs(names)
-    table = matcher.finish([*inputs, *matcher.existing(also)])
-    return table, np.array([table.position[name] for name in inputs], np.int64)
-
-
-class _Matcher:
-    """Finds the feature that each name means, making it from a text or side column if need be."""
-
-    def __init__(self, table: Table) -> None:
-        self.table = table
-        self.side = [] if table.side is None else table.side.columns
-        # The columns that become features here: text ones with their values, numeric ones with None.
-        self.made: list[tuple[str, set[str] | None]] = []
-        self.values = {column: set(values) for column, values in table.categories.items()}
-        self.columns = list(dict.fromkeys([*table.names, *self.values, *self.side]))
-        # Columns whose values a name may spell out. An open-ended table's names are never taken apart.
-        text = [*self.values, *(() if table.open_ended else self.side)]
-        self.owners = _unique({name: None for name in text if name != table.label}, _loose)
-        self.promoted: list[str] = []
-        self.absent: list[str] = []
-
-    def inputs(self, names: Sequence[str]) -> list[str]:
-        """The feature for each of the model's inputs."""
-        table, found = self.table, self._pair(names)
-        for column in found.values():
-            if column not in table.position and column not in self.promoted:
-                self._promote_number(column)
-        spelled = {name: split for name in names if name not in found and (split := self._split(name))}
-        # `proto_tcp` is taken for a value of `proto` only if the model names a value that occurs.
-        sure = {
-            column
-            for name, (column, value) in spelled.items()
-            if name.endswith(f"={value}") or self._known(column, value) is not None
-        }
-        for name, (column, value) in spelled.items():
-            if column in sure:
-                if (known := self._known(column, value)) is None:
-                    self.values[column].add(value)
-                    self.absent.append(name)
-                found[name] = indicator(column, value if known is None else known)
-        missing = [name for name in names if name not in found]
-        if missing and not (table.open_ended and found):
-            taken = set(found.values())
-            hint = suggestion(missing[0], [column for column in self.columns if column not in taken][:5000])
-            raise InputError(
-                f"{table.source} lacks {len(missing):,} of the model's columns: {listing(missing)}.{hint} "
-                "Give data with the columns that the model was fitted on."
-            )
-        self.absent += missing
-        return [found.get(name, name) for name in names]
-
-    def existing(self, names: Sequence[str]) -> list[str]:
-        """The features that these names mean. Nothing is invented, so a slip in the rules stays a slip."""
-        table, kept = self.table, []
-        found = self._pair(names)
-        for column in found.values():
-            if column in self.side and column != table.label and column not in table.position:
-                if column in self.values or not _is_numeric(table, column):
-                    self._known(column, "")
-                elif column not in self.promoted:
-                    self._promote_number(column)
-            if column in self.values:
-                kept += [indicator(column, value) for value in sorted(self.values[column])]
-            if column in table.position or (column in self.promoted and column not in self.values):
-                kept.append(column)
-        for name in names:
-            split = self._split(name) if name not in found and "=" in name else None
-            if split and (value := self._known(*split)) is not None:
-                kept.append(indicator(split[0], value))
-        return kept
-
-    def _pair(self, names: Sequence[str]) -> dict[str, str]:
-        """Names and columns that match one to one, under the strictest key that pairs them."""
-        keys: list[Key] = [str, _underscored, str.strip]
-        if not self.table.open_ended:
-            keys += [lambda name: name.strip().casefold(), _loose]
-        if self.table.layout:
-            keys.append(cicflowmeter.canonical if self.table.layout == "cicflowmeter" else roles.key)
-        pairs: dict[str, str] = {}
-        for key in keys:
-            # `proto=` is the empty cell of a text column, which a loose key would take for `proto` itself.
-            rest = (name for name in names if name not in pairs and (key is str or not name.endswith("=")))
-            left = _unique(dict.fromkeys(rest), key)
-            if left:
-                taken = set(pairs.values())
-                right = _unique([column for column in self.columns if column not in taken], key)
-                pairs |= {name: right[shared] for shared, name in left.items() if shared in right}
-        return pairs
-
-    def _promote_number(self, name: str) -> None:
-        table = self.table
-        if name == table.label:
-            raise InputError(
-                f"The model reads {name!r}, the label column of {table.source}. Fit it without its label, "
-                "or name the true label column with --label."
-            )
-        if name in self.values:
-            raise InputError(
-                f"The model reads {name!r} as a number, but in {table.source} it holds text "
-                f"({listing(sorted(self.values[name]), 3)}). Encode it as you did for training."
-            )
-        self.made.append((name, None))
-        self.promoted.append(name)
-
-    def _split(self, name: str) -> tuple[str, str] | None:
-        """The column and value of `column=value`, or of pandas' `column_value`."""
-        if self.table.open_ended and not self.owners:
-            return None
-        for mark in reversed(list(re.finditer("[=_]", name))):
-            prefix, value = name[: mark.start()], name[mark.end() :]
-            if column := self.owners.get(_loose(prefix)):
-                return column, value
-            if mark[0] == "=" and prefix in self.table.position and not self.table.open_ended:
-                return prefix, value
-        return None
-
-    def _known(self, column: str, value: str) -> str | None:
-        """The column's spelling of a value, if it occurs. The column becomes text here if it was not."""
-        if column not in self.values:
-            side = column not in self.table.position
-            seen = {text for chunk in self.table.chunks(side) for text in _as_text(chunk, column).unique()}
-            self.made.append((column, seen))
-            self.promoted += [column] if side else []
-            self.values[column] = set(seen)
-        values = self.values[column]
-        if value in values:
-            return value
-        same = [known for known in values if _plain_value(known) == _plain_value(value)]
-        return same[0] if len(same) == 1 else None
-
-    def finish(self, wanted: list[str]) -> Table:
-        table, kept = self.table, dict.fromkeys(wanted)
-        categories = {}
-        for column, values in self.values.items():
-            group = dict.fromkeys(indicator(column, value) for value in sorted(values))
-            if not kept.keys().isdisjoint(group):
-                categories[column] = tuple(sorted(values))
-                kept |= group
-        names = tuple(kept)
-        if names == table.names:
-            return table
-        promoted = [name for name in self.promoted if name in kept or name in categories]
-        told = {
-            "Features after all, since the model or the rules read them": promoted,
-            "Read by the model but never in the data, so 0": self.absent,
-            "Not read by the model": [name for name in table.names if name not in kept],
-        }
-        notes = (*table.notes, *(f"{what}: {listing(which, 4)}." for what, which in told.items() if which))
-        return table.remade(
-            partial(self._features, names),
-            bool(self.promoted),
-            names=names,
-            categories=categories,
-            notes=notes,
-        )
-
-    def _features(self, names: tuple[str, ...], chunk: Table) -> Matrix:
-        features = Features(len(chunk))
-        features.add_matrix(chunk.X, chunk.names)
-        for name, values in self.made:
-            if values is None:
-                features.add_numbers(
-                    as_numbers(_side(chunk, name), lambda at: f"{chunk.source}, row {chunk.rows[at]}")
-                )
-            else:
-                features.add_text(_as_text(chunk, name), values)
-        return features.join(names)
-
-
-def _plain_value(value: str) -> str:
-    """A value without its padding, and a number in one spelling. Case counts: Zeek's `S` is not its `s`."""
-    folded = fold(value)
-    return {"true": "1", "false": "0"}.get(
-        folded, folded if folded.lstrip("-")[:1].isdigit() else value.strip()
-    )
-
-
-def _unique(names: Iterable[str], key: Key) -> dict[str, str]:
+def _by_unique_key(names: Iterable[str], key: NameKey) -> dict[str, str]:
     """The names by their keys, without those that share a key."""
     groups: dict[str | None, list[str]] = {}
     for name in names:

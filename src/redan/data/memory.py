@@ -1,8 +1,8 @@
-"""Tables from arrays and frames that the caller holds."""
+"""Tables from the caller's arrays and frames, which are never written to. pandas is never imported."""
 
 import re
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import polars as pl
@@ -11,95 +11,118 @@ from scipy import sparse
 from redan.core import limits
 from redan.core.arrays import Matrix, blocks, take_columns
 from redan.core.errors import InputError
+from redan.data import roles
 from redan.data.assemble import assemble
-from redan.data.cells import canonical_csr, narrowed
-from redan.data.formats.jsonlines import listed, lists_ones
+from redan.data.cells import canonical_csr, narrowed, numpy_type
+from redan.data.flows import zeek
+from redan.data.formats.jsonlines import from_listed_ones, lists_only_ones
 from redan.data.labels import AUTOMATIC, Labels
 from redan.data.matching import align
-from redan.data.raw_table import RawTable, clean_names, stands_apart
+from redan.data.raw_table import RawTable, clean_names
 from redan.data.table import Table, numbered
+from redan.data.values import EMPTY_STRING, NAN, empty_cell_value
 
 SOURCE = "the data"
+# An array, a sparse matrix, a tensor, a list, or a frame, column or type of pandas or Polars.
+Container: TypeAlias = Any
+# The `kind` of NumPy's booleans, integers and floats.
+_REAL_KINDS = "biuf"
+_NUMBER = int | float | np.integer | np.floating | np.bool_
+# A rough size in bytes of one entry of a dict, for the limit on tables that are nearly all gaps.
+_ENTRY_BYTES = 8
 
 
-def table_from(X: Any, y: Any = None, labels: Labels = AUTOMATIC, *, need_labels: bool = False) -> Table:
-    """The table of a NumPy array, a SciPy sparse matrix, a pandas or Polars frame, or a list of rows.
+def table_from(
+    X: Container, y: Container = None, labels: Labels = AUTOMATIC, *, need_labels: bool = False
+) -> Table:
+    """The table of rows that are already in memory.
 
-    `y` is 1 for malicious. Without it, a frame's own label column is used if every row has a plain
-    label; with `need_labels` or any of `labels`, it must have one, and unlabelled rows are left out.
+    Args:
+        X: A NumPy array, a SciPy sparse matrix, a pandas or Polars frame, or a list of rows.
+        y: One label for each row, 1 for malicious. Without it, a frame's own label column is used if
+            every row has a plain label.
+        labels: The label column and its values, where they are not plain. Giving any implies `need_labels`.
+        need_labels: Whether the rows must have labels. If so, unlabelled rows are left out.
     """
-    sheet = _sheet(X)
-    limits.COLUMNS.check(len(sheet.columns), SOURCE)
-    written = None if y is None else label_series(y, len(sheet), SOURCE)
-    needed = need_labels or y is not None or labels != AUTOMATIC
-    return assemble([sheet], labels, need_labels=needed, from_file=False, y=written)
+    raw = _raw_table(X)
+    limits.COLUMNS.check(len(raw.columns), SOURCE)
+    table = assemble(
+        [raw],
+        labels,
+        need_labels=need_labels or y is not None or labels != AUTOMATIC,
+        from_file=False,
+        y=None if y is None else label_series(y, len(raw), SOURCE),
+    )
+    assert isinstance(table, Table)
+    return replace(table, reread=raw.written_column) if table.numeric_strings else table
 
 
-def inputs_from(X: Any, names: tuple[str, ...] | None, width: int | None) -> Matrix:
-    """The caller's rows as the inputs of a model with these names and this width."""
-    plain = (type(X) is np.ndarray or sparse.issparse(X)) and X.dtype.kind in "biuf" and X.ndim == 2
-    # Naming and matching the columns would cost several times the scoring of a row. Of names, only
-    # f0, f1, ... in another order can move an array's columns.
+def inputs_from(
+    X: Container, names: tuple[str, ...] | None, width: int | None, *, own_model: bool = False
+) -> Matrix:
+    """The caller's rows as a model's inputs. The other arguments are those of `align`."""
+    is_matrix = (type(X) is np.ndarray or sparse.issparse(X)) and X.dtype.kind in _REAL_KINDS and X.ndim == 2
+    # Naming and matching the columns would cost several times the scoring of a row. Of a model's names,
+    # only f0, f1, ... in another order can move an array's columns.
     in_order = not names or not re.fullmatch(r"f\d+", names[0]) or names == numbered(len(names))
-    if plain and in_order and X.shape[0] and X.shape[1] == width:
+    if is_matrix and in_order and X.shape[0] and X.shape[1] == width:
         return numeric_matrix(X, SOURCE)
-    table, inputs = align(X if isinstance(X, Table) else table_from(X), names, width)
+    table = X if isinstance(X, Table) else table_from(X)
+    table, inputs = align(zeek.with_unset_as_zero(table), names, width, own_model=own_model)
     return take_columns(table.X, inputs)
 
 
-def label_series(y: Any, height: int, source: str) -> pl.Series:
-    values = _series("y", y) if _is_pandas(y) and y.ndim == 1 else y
-    if not isinstance(values, pl.Series):
-        array = _array(values)
+def label_series(y: Container, height: int, source: str) -> pl.Series:
+    """The labels of `height` rows as a column called `y`."""
+    if not isinstance(y, pl.Series):
+        array = _pandas_cells(y) if _is_pandas(y) and y.ndim == 1 else _to_array(y)
         if array.ndim != 1 and array.shape[1:] != (1,):
             raise InputError(
                 f"{source}: y has shape {array.shape}. Give one label for each row, 1 for malicious."
             )
-        values = _from_array("y", array.ravel())
-    if len(values) != height:
+        y = _to_series("y", array.ravel())[0]
+    if len(y) != height:
         raise InputError(
-            f"{source}: X has {height:,} rows but y has {len(values):,}. Give one label for each row."
+            f"{source}: X has {height:,} rows but y has {len(y):,}. Give one label for each row."
         )
-    return values.alias("y")
+    return y.alias("y")
 
 
-def numeric_matrix(X: Any, source: str) -> Matrix:
-    """Rows by columns of real numbers, in the form of `Table.X`."""
+def numeric_matrix(X: Matrix, source: str) -> Matrix:
+    """An array or a sparse matrix of real numbers, in the form of `Table.X`."""
     if X.ndim != 2:
         raise InputError(
             f"{source}: X has shape {X.shape}. Give rows by columns; one row is X.reshape(1, -1)."
         )
-    if X.dtype.kind not in "biuf":
+    if X.dtype.kind not in _REAL_KINDS:
         raise InputError(f"{source}: X holds {X.dtype} values. Give real numbers.")
     limits.COLUMNS.check(X.shape[1], source)
     return narrowed(canonical_csr(X) if sparse.issparse(X) else X)
 
 
-def _sheet(X: Any) -> RawTable:
+def _raw_table(X: Container) -> RawTable:
     if isinstance(X, pl.LazyFrame):
         X = X.collect()
     if isinstance(X, list | tuple) and X and isinstance(X[0], dict):
         if not all(isinstance(row, dict) and all(isinstance(key, str) for key in row) for row in X):
             raise InputError(f"{SOURCE}: X is not a table. Give every row as a dict from names to values.")
-        if lists_ones(X):
-            return listed(SOURCE, enumerate(X, 1), 8 * sum(map(len, X)))
+        if lists_only_ones(X):
+            return from_listed_ones(SOURCE, enumerate(X, 1), _ENTRY_BYTES * sum(map(len, X)))
         X = pl.DataFrame(X, infer_schema_length=None, strict=False)
     if isinstance(X, pl.DataFrame):
-        return RawTable.of_frame(SOURCE, X)
+        raw = RawTable.of_frame(SOURCE, X)
+        return replace(raw, originals={name: {"": None} for name in raw.frame.columns})
     if _is_pandas(X) and X.ndim == 2:
         return _from_pandas(X)
     if not sparse.issparse(X):
         try:
-            X = np.ma.filled(X.astype(np.float64), np.nan) if np.ma.isMaskedArray(X) else _array(X)
+            X = np.ma.filled(X.astype(np.float64), np.nan) if np.ma.isMaskedArray(X) else _to_array(X)
         except (ValueError, TypeError) as error:
             raise InputError(f"{SOURCE}: X is not a table ({error}). Give rows of equal length.") from error
         if X.dtype.names:
-            return RawTable.of_frame(
-                SOURCE, pl.DataFrame([_from_array(name, X[name]) for name in X.dtype.names])
-            )
+            return _from_columns({name: X[name] for name in X.dtype.names})
         if X.ndim == 2 and X.dtype.kind in "OUS":
-            columns = map(_from_array, numbered(X.shape[1]), X.T)
-            return replace(RawTable.of_frame(SOURCE, pl.DataFrame(list(columns))), named=False)
+            return replace(_from_columns(dict(zip(numbered(X.shape[1]), X.T, strict=True))), named=False)
     matrix = numeric_matrix(X, SOURCE)
     names = numbered(X.shape[1])
     return replace(
@@ -107,76 +130,124 @@ def _sheet(X: Any) -> RawTable:
     )
 
 
-def _array(values: Any) -> np.ndarray:
+def _from_columns(columns: dict[str, np.ndarray]) -> RawTable:
+    converted = {name: _to_series(name, cells) for name, cells in columns.items()}
+    raw = RawTable.of_frame(SOURCE, pl.DataFrame([series for series, _ in converted.values()]))
+    return replace(raw, originals={name: originals for name, (_, originals) in converted.items()})
+
+
+def _to_array(values: Container) -> np.ndarray:
     # A PyTorch tensor may be on a GPU, or carry gradients.
     return values.numpy(force=True) if hasattr(values, "requires_grad") else np.asarray(values)
 
 
-def _is_pandas(value: Any) -> bool:
+def _is_pandas(value: object) -> bool:
     return hasattr(value, "iloc")
 
 
-def _from_pandas(frame: Any) -> RawTable:
-    raw = [str(name) for name in frame.columns]
-    named = list(frame.columns) != list(range(len(raw)))
-    names = numbered(len(raw)) if not named else tuple(raw) if len(set(raw)) == len(raw) else clean_names(raw)
-    kinds = list(frame.dtypes)
-    thin = [getattr(kind, "fill_value", None) == 0 for kind in kinds]
-    plain = thin if any(thin) else [isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in kinds]
-    bulk = [at for at, name in enumerate(names) if plain[at] and not stands_apart(name)]
-    if any(thin) and bulk:
-        block = frame.iloc[:, bulk].sparse.to_coo()
+def _from_pandas(frame: Container) -> RawTable:
+    """Columns go by way of NumPy, so that PyArrow is not needed."""
+    named = list(frame.columns) != list(range(frame.shape[1]))
+    names = tuple(map(str, frame.columns)) if named else numbered(frame.shape[1])
+    if len(set(names)) < len(names):
+        names = clean_names(names)
+    types = list(frame.dtypes)
+    is_sparse = [getattr(dtype, "fill_value", None) == 0 for dtype in types]
+    fits_block = is_sparse if any(is_sparse) else list(map(_is_real, types))
+    in_block = [
+        at for at, name in enumerate(names) if fits_block[at] and not roles.names_label_or_identifier(name)
+    ]
+    if any(is_sparse) and in_block:
+        block = frame.iloc[:, in_block].sparse.to_coo()
     else:
-        block = _rows_of(frame, bulk, np.result_type(np.uint8, *{kinds[at] for at in bulk}))
-    X = numeric_matrix(block, SOURCE)
-    rest = [_series(names[at], frame.iloc[:, at]) for at in sorted(set(range(len(names))) - set(bulk))]
-    sheet = RawTable.of_matrix(SOURCE, X, [names[at] for at in bulk], pl.DataFrame(rest))
-    types = {kind: _numeric_type(kind) for kind in set(kinds)}
-    dtypes = {
-        name: dtype for name, kind in zip(names, kinds, strict=True) if (dtype := types[kind]) is not None
-    }
-    return replace(sheet, columns=names, named=named, dtypes=dtypes)
+        block = _row_major(frame, in_block, np.result_type(np.uint8, *{types[at] for at in in_block}))
+
+    numeric_types = {dtype: _numeric_type(dtype) for dtype in set(types)}
+    dtypes = {name: numeric_types[dtype] for name, dtype in zip(names, types, strict=True)}
+    others = []
+    originals = {}
+    for at in sorted(set(range(len(names))) - set(in_block)):
+        name = names[at]
+        series, originals[name] = _to_series(name, _pandas_cells(frame.iloc[:, at]))
+        if types[at].name == "category" and series.dtype == pl.String:
+            series = series.cast(pl.Categorical)
+        elif dtypes[name] is None and series.dtype.is_integer():
+            dtypes[name] = numpy_type(series.dtype)
+        others.append(series)
+    raw = RawTable.of_matrix(
+        SOURCE, numeric_matrix(block, SOURCE), [names[at] for at in in_block], pl.DataFrame(others)
+    )
+    stated = {name: dtype for name, dtype in dtypes.items() if dtype is not None}
+    return replace(raw, columns=names, named=named, originals=originals, dtypes=stated)
 
 
-def _numeric_type(kind: Any) -> np.dtype[Any] | None:
+def _is_real(dtype: object) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind in _REAL_KINDS
+
+
+def _numeric_type(dtype: Container) -> np.dtype | None:
     """The NumPy type behind a plain, nullable, sparse or categorical pandas type, if it is numeric."""
-    if hasattr(kind, "categories"):
-        return _numeric_type(kind.categories.dtype)
-    plain = getattr(kind, "numpy_dtype", getattr(kind, "subtype", kind))
-    return plain if isinstance(plain, np.dtype) and plain.kind in "biuf" else None
+    if hasattr(dtype, "categories"):
+        return _numeric_type(dtype.categories.dtype)
+    plain = getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype))
+    return plain if _is_real(plain) else None
 
 
-def _rows_of(frame: Any, columns: list[int], dtype: np.dtype) -> np.ndarray:
+def _row_major(frame: Container, columns: list[int], dtype: np.dtype) -> np.ndarray:
     """These columns in C order. Integers are often 0/1, so they are narrowed a few columns at a time."""
     if dtype.kind == "f" or dtype.itemsize == 1:
         numbers = frame if len(columns) == frame.shape[1] else frame.iloc[:, columns]
         return np.ascontiguousarray(numbers.to_numpy(dtype))
-    cuts = list(blocks(len(columns), 4 * len(frame)))
-    pieces = [narrowed(frame.iloc[:, columns[cut]].to_numpy(dtype)) for cut in cuts]
+    groups = list(blocks(len(columns), 4 * len(frame)))
+    pieces = [narrowed(frame.iloc[:, columns[group]].to_numpy(dtype)) for group in groups]
     rows = np.empty((len(frame), len(columns)), np.result_type(*{piece.dtype for piece in pieces}))
-    for cut, piece in zip(cuts, pieces, strict=True):
-        rows[:, cut] = piece
+    for group, piece in zip(groups, pieces, strict=True):
+        rows[:, group] = piece
     return rows
 
 
-def _series(name: str, column: Any) -> pl.Series:
-    """A pandas column, by way of NumPy so that PyArrow is not needed."""
-    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
-        return _from_array(name, column.to_numpy())
-    cells = column.to_numpy(object, copy=True)
-    cells[column.isna().to_numpy(bool)] = None
-    series = _from_array(name, cells)
-    return (
-        series.cast(pl.Categorical)
-        if column.dtype.name == "category" and series.dtype == pl.String
-        else series
-    )
+def _pandas_cells(column: Container) -> np.ndarray:
+    return column.to_numpy() if _is_real(column.dtype) else column.to_numpy(object)
 
 
-def _from_array(name: str, array: np.ndarray) -> pl.Series:
-    if array.dtype.kind in "biuf":
-        return pl.Series(name, array)
+def _to_series(name: str, array: np.ndarray) -> tuple[pl.Series, dict[str, object]]:
+    """A column as numbers or as strings, and the cells behind the strings, as in `Table.originals`."""
+    if array.dtype.kind in _REAL_KINDS:
+        return pl.Series(name, array), {}
     cells = array.astype(str).tolist() if array.dtype.kind in "SMm" else array.tolist()
-    if all(cell is None or isinstance(cell, int | float | np.number | np.bool_) for cell in cells):
-        return pl.Series(name, np.array(cells, np.float64), nan_to_null=True)
-    return pl.Series(name, [None if cell is None or cell != cell else str(cell) for cell in cells], pl.String)
+    if set(map(type, cells)) == {str}:
+        return pl.Series(name, cells, pl.String), {}
+    empties = [empty_cell_value(cell) for cell in cells]
+    is_missing = np.array([empty not in (None, EMPTY_STRING) for empty in empties], bool)
+    filled = [cell for cell, missing in zip(cells, is_missing, strict=True) if not missing]
+    if all(issubclass(kind, _NUMBER) for kind in set(map(type, filled))):
+        return _numbers(name, filled, is_missing), {}
+
+    # One kind of missing cell is null. Any others, such as None beside NaN, are values of their own.
+    missing_kinds = {empties[at] for at in np.flatnonzero(is_missing)}
+    null = NAN if NAN in missing_kinds else min(filter(None, missing_kinds), default=None)
+    texts: list[str | None] = []
+    originals: dict[str, object] = {}
+    for cell, empty in zip(cells, empties, strict=True):
+        if isinstance(cell, str):
+            texts.append(cell)
+        elif empty is not None and empty == null:
+            texts.append(None)
+            originals[""] = cell
+        else:
+            texts.append(text := empty or str(cell))
+            originals[text] = cell
+    if twice := (originals.keys() - {""}) & {cell for cell in cells if isinstance(cell, str)}:
+        raise InputError(
+            f"{SOURCE} has both {originals[min(twice)]!r} and the text {min(twice)!r} in {name!r}. "
+            "Give the column one type."
+        )
+    return pl.Series(name, texts, pl.String), originals
+
+
+def _numbers(name: str, filled: list[float], is_missing: np.ndarray) -> pl.Series:
+    """Python's numbers as a column with nulls: of integers if they all are, and otherwise Float64."""
+    values = np.array(filled)
+    cells = np.zeros(len(is_missing), values.dtype if values.dtype.kind in "iu" else np.float64)
+    cells[~is_missing] = values
+    return pl.Series(name, cells).scatter(np.flatnonzero(is_missing), None)

@@ -1,220 +1,302 @@
-"""Tables from files: which files, in what format, and whether they belong together."""
+"""Reading files as one table, whole or in chunks.
 
-import os
-from collections.abc import Callable, Iterator, Sequence
+A format's reader gives each file in parts of some megabytes. The parts are kept until the columns and
+types of the whole input are known, and then joined into chunks that all have those columns and types.
+A table in memory is the case of a single chunk.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
-from typing import Self, TypeVar
+
+import numpy as np
+import polars as pl
+from scipy import sparse
 
 from redan.core import limits
+from redan.core.arrays import stored
 from redan.core.errors import InputError, listing
-from redan.data.assemble import assemble
+from redan.core.progress import Progress, silent
+from redan.core.spool import Spool
+from redan.data import roles
+from redan.data.assemble import RawChunks, assemble
+from redan.data.discovery import JSON_SUFFIXES, DataFiles, Paths, format_suffix
 from redan.data.flows import cicflowmeter, zeek
 from redan.data.flows.layouts import in_own_spelling, recognise
-from redan.data.formats import jsonlines, nested, svmlight
+from redan.data.formats import drebin, jsonlines, svmlight
 from redan.data.formats.binary import read_binary
-from redan.data.formats.delimited import Typing, read_delimited
+from redan.data.formats.delimited import TextColumns, read_delimited
 from redan.data.formats.dialect import sniff
 from redan.data.labels import AUTOMATIC, Labels
-from redan.data.raw_table import RawTable, stands_apart
+from redan.data.raw_table import RawTable
 from redan.data.stacking import stack
-from redan.data.streams import ahead, chunks, reading
-from redan.data.table import Table
+from redan.data.streams import chunks, prefetched
+from redan.data.table import ChunkedTable, Table, WrittenColumn
 
-T = TypeVar("T")
-_PACKED = {".gz", ".bz2", ".xz", ".zip"}
-_JSON = {".json", ".jsonl", ".ndjson"}
-_TABLES = _JSON | {".csv", ".tsv", ".tab", ".parquet", ".pq", ".npz", ".svm", ".svmlight", ".libsvm"}
-_TABLES |= {".binetflow", ".log", ".labeled"}
-_DATA = _TABLES | {".txt", ".data", ".dat", ""}
-_RESULT = ("result.json", "rows.jsonl")
-_PAPERWORK = ("readme", "license", "licence", "notice", "changelog")
+# In a stream, small parts, such as the files of a folder, are joined until a chunk has this many cells.
+CHUNK_CELLS = 2**20
 
 
 def read_table(
-    paths: Path | Sequence[Path],
+    paths: Paths, labels: Labels = AUTOMATIC, *, need_labels: bool = True, index_base: int | None = None
+) -> Table:
+    """Read files and folders as one table in memory. Their formats are told by their contents.
+
+    Args:
+        paths: A file or a folder, or several.
+        labels: The label column and its values, where they are not plain.
+        need_labels: Whether the rows must have labels. If so, unlabelled rows are left out. If not, every
+            row is kept, and `y` is None unless every row has a plain label.
+        index_base: The first index of an svmlight file: 0 or 1.
+    """
+    table = _read(_Request.of(paths, index_base, streamed=False), labels, need_labels, silent)
+    assert isinstance(table, Table)
+    return table
+
+
+def stream_table(
+    paths: Paths,
     labels: Labels = AUTOMATIC,
     *,
     need_labels: bool = True,
     index_base: int | None = None,
-) -> Table:
-    """One table from files and folders, whose formats are told by their contents.
+    progress: Progress = silent,
+) -> Table | ChunkedTable:
+    """Read the rows that `read_table` gives, keeping them on disk if they fill more than one chunk.
 
-    Without `need_labels`, no row is left out for its label, and `y` is None unless every row has a plain one.
+    Args:
+        paths: As in `read_table`.
+        labels: As in `read_table`.
+        need_labels: As in `read_table`.
+        index_base: As in `read_table`.
+        progress: Told of the rows read, and of the chunks prepared.
     """
-    return assemble([read_sheet(paths, index_base)], labels, need_labels=need_labels, from_file=True)
+    return _read(_Request.of(paths, index_base, streamed=True), labels, need_labels, progress)
 
 
-def read_sheet(paths: Path | Sequence[Path], index_base: int | None = None) -> RawTable:
+def read_sheet(paths: Paths, index_base: int | None = None) -> RawTable:
     """The cells of files and folders, before labels and features are chosen."""
-    given = Input.of(paths, index_base)
-    if given.apps:
-        beside = (path.absolute().parent / nested.FAMILIES for path in given.paths)
-        families = next(chain(set(given.files) - set(given.apps), filter(Path.is_file, beside)), None)
-        sheet = nested.read_feature_lists(given.source, given.apps, families)
-    else:
-        sheet = given.settled(
-            lambda typing: stack(
-                given.source, alike(stack(str(path), read_parts(path, typing)) for path in given.files)
-            )
-        )
-    return given.finished(sheet, bool(sheet.lines.any()))
-
-
-@dataclass(frozen=True)
-class Input:
-    """What the user named, and the files that it comes to."""
-
-    paths: list[Path]
-    index_base: int | None
-    files: list[Path]
-    # Files in a folder that are not data.
-    passed: list[Path]
-    # The files again, where each is one app's list of features.
-    apps: list[Path]
-
-    @classmethod
-    def of(cls, paths: Path | Sequence[Path], index_base: int | None) -> Self:
-        given = [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
-        if not given:
-            raise InputError("No data was given. Name a file or a folder.")
-        if index_base not in (None, 0, 1):
-            raise InputError(f"--index-base is {index_base}. Give 0 or 1.")
-        files, passed = _files(given)
-        apps = [file for file in files if file.name != nested.FAMILIES]
-        return cls(given, index_base, files, passed, apps if _are_feature_lists(apps) else [])
-
-    @property
-    def source(self) -> str:
-        return str(self.paths[0]) + (f" and {len(self.paths) - 1} more" if len(self.paths) > 1 else "")
-
-    def settled(self, read: Callable[[Typing], T]) -> T:
-        """What `read` gives. It runs again if a column that was read as numbers turns out to be text."""
-        typing = Typing()
-        result = read(typing)
-        if not (mixed := typing.mixed()):
-            return result
-        if not all(map(os.path.isfile, self.files)):
-            raise InputError(
-                f"{self.source} has numbers and then text in {listing(mixed, 3)}, and a pipe cannot be read "
-                "again. Save it as a file."
-            )
-        del result
-        return read(typing)
-
-    def finished(self, sheet: RawTable, lined: bool) -> RawTable:
-        """The sheet, with what only all the files together settle. `lined` is whether they are text."""
-        sheet, files = replace(sheet, source=self.source), self.apps or self.files
-        if sheet.open_ended and not sheet.named and lined:
-            sheet = svmlight.rebased(sheet, self.index_base)
-        if len(files) > 1:
-            names = listing((file.name for file in files), 3)
-            sheet = sheet.noting(f"Read {len(files):,} files as one table: {names}.")
-        if self.passed:
-            sheet = sheet.noting(f"Passed over, as not data: {listing((f.name for f in self.passed), 3)}.")
-        return sheet
+    return next(iter(_raw_chunks(_Request.of(paths, index_base, streamed=False), TextColumns(), silent)))
 
 
 def files_in(paths: Sequence[Path]) -> tuple[Path, ...]:
     """The files that `read_table` would read, so that a command can keep from writing over one."""
-    return tuple(_files(list(paths))[0])
+    return tuple(DataFiles.of(paths).files)
 
 
-def _suffix(path: Path) -> str:
-    return (Path(path.stem) if path.suffix.lower() in _PACKED else path).suffix.lower()
+@dataclass(frozen=True)
+class _Request:
+    """What to read, and how."""
+
+    data: DataFiles
+    index_base: int | None
+    # Whether the rows need not fit in memory.
+    streamed: bool
+
+    @classmethod
+    def of(cls, paths: Paths, index_base: int | None, *, streamed: bool) -> "_Request":
+        data = DataFiles.of(paths)
+        if not data.paths:
+            raise InputError("No data was given. Name a file or a folder.")
+        if index_base not in (None, 0, 1):
+            raise InputError(f"--index-base is {index_base}. Give 0 or 1.")
+        return cls(data, index_base, streamed)
+
+    def finish(self, raw: RawTable) -> RawTable:
+        """A chunk, with what only all the files together settle."""
+        raw = replace(raw, source=self.data.source)
+        if raw.index_bases is not None:
+            raw = svmlight.rebased(raw, self.index_base)
+        return raw.noting(*self.data.notes())
 
 
-def _files(given: list[Path]) -> tuple[list[Path], list[Path]]:
-    """The files to read, a folder's in order of name, and those in a folder that are not data."""
-    files: list[Path] = []
-    passed: list[Path] = []
-    for path in given:
-        if not os.path.isdir(path):
-            files.append(path)
-            continue
-        with reading(path):
-            inside = sorted(_walk(path))
-        data = [f for f in inside if _suffix(f) in _DATA and not f.name.lower().startswith(_PAPERWORK)]
-        # An earlier audit may have written its result among the data.
-        runs = set.intersection(*({f.parent for f in data if f.name == name} for name in _RESULT))
-        data = [file for file in data if file.name not in _RESULT or file.parent not in runs]
-        # A folder of Zeek's logs holds many kinds, and only one has connections.
-        if any(file.name.startswith("conn.") for file in data):
-            data = [file for file in data if file.name.startswith("conn.") or _suffix(file) != ".log"]
-        if not data:
-            raise InputError(f"{path} holds no data files. Give a folder of CSV, Parquet or other tables.")
-        files += data
-        passed += sorted(set(inside) - set(data))
-    return files, passed
+def _read(request: _Request, labels: Labels, need_labels: bool, progress: Progress) -> Table | ChunkedTable:
+    raw_chunks = _raw_chunks(request, TextColumns(), progress)
+    reread = partial(_reread, request, next(iter(raw_chunks)).columns)
+    return assemble(
+        raw_chunks, labels, need_labels=need_labels, from_file=True, reread=reread, progress=progress
+    )
 
 
-def _walk(folder: Path) -> Iterator[Path]:
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.name.startswith((".", "__MACOSX", "_SUCCESS")):
+def _reread(request: _Request, columns: tuple[str, ...], position: int) -> WrittenColumn:
+    """One column, read again with all its cells as text."""
+    _require_rereading(request.data, f"The model reads {columns[position]!r} as it is spelled")
+    raw_chunks = _raw_chunks(replace(request, streamed=True), TextColumns([columns[position]]), silent)
+    pieces = [raw.written_column(position) for raw in raw_chunks]
+    rows = np.concatenate([piece.rows for piece in pieces])
+    return WrittenColumn(rows, pl.concat([piece.cells for piece in pieces]))
+
+
+def _raw_chunks(request: _Request, text_columns: TextColumns, progress: Progress) -> RawChunks:
+    """The input's cells. It is read twice if a column that began as numbers turns out to be text."""
+    data = request.data
+    if apps := data.feature_lists():
+        return [request.finish(drebin.read_feature_lists(data.source, apps, data.families_file()))]
+    parts = _Parts(request, text_columns, progress)
+    if mixed := text_columns.also_read_as_numbers():
+        _require_rereading(data, f"{listing(mixed, 3)} has numbers and then text")
+        del parts
+        parts = _Parts(request, text_columns, progress)
+    return parts if len(parts) > 1 else list(parts)
+
+
+def _require_rereading(data: DataFiles, reason: str) -> None:
+    if not data.can_be_reread:
+        raise InputError(
+            f"{reason}, and {data.source} is a pipe, which cannot be read again. Save it as a file."
+        )
+
+
+class _Parts:
+    """Every part of an input. Iterating joins them into chunks, which only a stream can do twice."""
+
+    def __init__(self, request: _Request, text_columns: TextColumns, progress: Progress) -> None:
+        self._request = request
+        # Each part, after the number of its file.
+        self._parts: Spool[tuple[int, RawTable]] | deque[tuple[int, RawTable]]
+        self._parts = Spool(share=4) if request.streamed else deque()
+        self._parts_per_chunk: list[int] = []
+        self._cells_in_last_chunk = 0
+        self._dense_cells = 0
+        # For each file, the position of its first row and its name.
+        self._starts: list[tuple[int, str]] = []
+        # For each file that has rows, the names of its columns that the first file spells otherwise.
+        self._respellings: dict[int, dict[str, str]] = {}
+
+        rows = 0
+        first: RawTable | None = None
+        schema: RawTable | None = None
+        for number, path in enumerate(request.data.files):
+            self._starts.append((rows, str(path)))
+            own: RawTable | None = None
+            for part in _read_parts(path, text_columns, request.streamed):
+                self._keep(number, part)
+                own = _widened(own, part)
+                rows += part.span
+                if len(self) > 2:
+                    progress("Reading", rows, 0)
+            if own is None or not own.span:
                 continue
-            if entry.is_dir(follow_symlinks=False):
-                yield from _walk(Path(entry.path))
-            elif entry.is_file():
-                yield Path(entry.path)
+            respelled = in_own_spelling(own) if first is None else _spelled_like(first, in_own_spelling(own))
+            first = respelled if first is None else first
+            pairs = zip(own.columns, respelled.columns, strict=True)
+            self._respellings[number] = {old: new for old, new in pairs if old != new}
+            schema = _widened(schema, respelled)
+        # No rows, and the columns, types and notes of the whole input.
+        self._schema = (
+            stack(request.data.source, []) if schema is None else replace(schema.head(0), skipped={})
+        )
+
+    def __len__(self) -> int:
+        return len(self._parts_per_chunk)
+
+    def __iter__(self) -> Iterator[RawTable]:
+        parts = _drained(self._parts) if isinstance(self._parts, deque) else iter(self._parts)
+        files = tuple(self._starts)
+        start = 0
+        for count in self._parts_per_chunk or [0]:
+            chunk = self._joined(
+                part.renamed(self._respellings[number])
+                for number, part in islice(parts, count)
+                if number in self._respellings
+            )
+            yield self._request.finish(replace(chunk, rows=chunk.rows + start, files=files))
+            start += chunk.span
+
+    def _keep(self, file_number: int, part: RawTable) -> None:
+        if not self._parts_per_chunk or (self._request.streamed and self._cells_in_last_chunk >= CHUNK_CELLS):
+            self._parts_per_chunk.append(0)
+            self._cells_in_last_chunk = self._dense_cells = 0
+        self._parts.append((file_number, part))
+        self._parts_per_chunk[-1] += 1
+        self._cells_in_last_chunk += stored(part.block).size + len(part) * part.frame.width
+        self._dense_cells += len(part) * (
+            part.frame.width if sparse.issparse(part.block) else len(part.columns)
+        )
+        limits.DENSE_CELLS.check(self._dense_cells, self._request.data.source)
+
+    def _joined(self, parts: Iterator[RawTable]) -> RawTable:
+        """Parts as one chunk with the columns and types of the whole input."""
+        source = self._request.data.source
+        chunk = stack(source, parts)
+        if _types(chunk) != _types(self._schema):
+            chunk = stack(source, [self._schema, chunk]) if chunk.span else self._schema
+        return replace(chunk, notes=self._schema.notes)
 
 
-def _are_feature_lists(files: list[Path]) -> bool:
-    """Judged by the first that is not empty. A pipe is never tried, since it can be read only once."""
-    if any(_suffix(file) in _TABLES for file in files):
-        return False
-    starts = (next(chunks(file), b"") for file in files if os.path.isfile(file))
-    return nested.is_feature_list(next(filter(bytes.strip, starts), b""))
+def _drained(parts: deque[tuple[int, RawTable]]) -> Iterator[tuple[int, RawTable]]:
+    """Each part is let go as it is joined, so that a table is never in memory twice."""
+    while parts:
+        yield parts.popleft()
 
 
-def read_parts(path: Path, typing: Typing, streamed: bool = False) -> Iterator[RawTable]:
-    """A file's rows, a part at a time. One that is `streamed` is never whole in memory, so may be larger."""
+def _read_parts(path: Path, text_columns: TextColumns, streamed: bool) -> Iterator[RawTable]:
+    """One file's rows, a part at a time, by the reader of its format. A streamed file may be larger."""
     if (binary := read_binary(path, streamed)) is not None:
         return binary
-    source, rest = str(path), chunks(path, limits.DATA_BYTES if streamed else limits.UNPACKED_BYTES)
+    source = str(path)
+    rest = chunks(path, limits.DATA_BYTES if streamed else limits.UNPACKED_BYTES)
     start = next(rest, b"")
-    text = ahead(chain([start], rest))
+    text = prefetched(chain([start], rest))
     if zeek.is_log(start):
         parts = zeek.read_log(source, text)
-    elif jsonlines.is_json(start) or (start and _suffix(path) in _JSON):
+    elif jsonlines.is_json(start) or (start and format_suffix(path) in JSON_SUFFIXES):
         parts = jsonlines.read_json(source, text)
     elif svmlight.is_svmlight(start):
         parts = svmlight.read_svmlight(source, text)
     else:
-        parts = read_delimited(source, text, sniff(start, source), typing)
-    return (replace(zeek.unglued(part), dtypes={}, parsed=True) for part in ahead(parts))
+        parts = read_delimited(source, text, sniff(start, source), text_columns)
+    return (replace(zeek.unglued(part), dtypes={}, parsed=True) for part in prefetched(parts))
 
 
-def alike(sheets: Iterator[RawTable]) -> Iterator[RawTable]:
-    """The sheets under the first one's spelling, refusing any with other features."""
-    first: tuple[str, tuple[str, ...], tuple[object, ...]] | None = None
-    for sheet in sheets:
-        if not len(sheet) and not sheet.skipped:
-            continue
-        sheet = in_own_spelling(sheet)
-        layout = recognise(sheet)
-        kind = (layout and layout.name, sheet.named, sheet.open_ended)
-        if first is None:
-            first = sheet.source, sheet.columns, kind
-        elif not (sheet.open_ended and kind == first[2]):
-            sheet = _respelled(sheet, first[1], flows=kind[0] == "cicflowmeter")
-            odd = [name for name in sorted(set(sheet.columns) ^ set(first[1])) if not stands_apart(name)]
-            if kind != first[2] or (odd and kind[0] not in ("argus", "zeek")):
-                which = f": only one has {listing(odd, 4)}" if odd else ""
-                raise InputError(
-                    f"{first[0]} and {sheet.source} do not have the same columns{which}. "
-                    "Give only files that belong together."
-                )
-        yield sheet
+def _widened(schema: RawTable | None, part: RawTable) -> RawTable:
+    """At most one row, with the columns, types and notes that `schema` and `part` would have together."""
+    part = part.head(1)
+    if schema is None:
+        return part
+    if len(schema) and _types(schema) == _types(part) and set(part.notes) <= set(schema.notes):
+        return schema
+    return stack(part.source, [schema, part]).head(1)
 
 
-def _respelled(sheet: RawTable, columns: tuple[str, ...], flows: bool) -> RawTable:
+def _types(raw: RawTable) -> tuple[object, ...]:
+    """Everything that the chunks of one input must have in common."""
+    block = (raw.block_names, raw.block.dtype, type(raw.block))
+    origin = (raw.named, raw.open_ended, raw.index_bases, raw.dtypes, raw.parsed, raw.from_csv)
+    return raw.columns, block, list(raw.frame.schema.items()), origin
+
+
+def _spelled_like(first: RawTable, other: RawTable) -> RawTable:
+    """Another file's columns under the first file's names. One with other features is refused."""
+
+    def kind(raw: RawTable) -> tuple[str | None, bool, bool]:
+        layout = recognise(raw)
+        return layout.name if layout else None, raw.named, raw.open_ended
+
     def key(name: str) -> str:
-        return (flows and cicflowmeter.canonical(name)) or name.strip().casefold()
+        canonical = cicflowmeter.canonical(name) if layout_name == "cicflowmeter" else None
+        return canonical or name.strip().casefold()
 
-    theirs, own = set(columns), set(sheet.columns)
-    free = {key(name): name for name in columns if name not in own}
-    return sheet.renamed(
-        {name: free.pop(key(name)) for name in sheet.columns if name not in theirs and key(name) in free}
-    )
+    same_kind = kind(other) == kind(first)
+    if same_kind and other.open_ended:
+        return other
+    layout_name = kind(other)[0]
+    expected = set(first.columns)
+    found = set(other.columns)
+    unmatched = {key(name): name for name in first.columns if name not in found}
+    strangers = [name for name in other.columns if name not in expected]
+    other = other.renamed({name: unmatched.pop(key(name)) for name in strangers if key(name) in unmatched})
+    odd = [
+        name for name in sorted(expected ^ set(other.columns)) if not roles.names_label_or_identifier(name)
+    ]
+    # Argus and Zeek files may have more fields or fewer, since the layout chooses their features.
+    if not same_kind or (odd and layout_name not in ("argus", "zeek")):
+        which = f": only one has {listing(odd, 4)}" if odd else ""
+        raise InputError(
+            f"{first.source} and {other.source} do not have the same columns{which}. "
+            "Give only files that belong together."
+        )
+    return other

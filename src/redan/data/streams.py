@@ -1,50 +1,28 @@
-"""A file's bytes, decompressed within the limits and cut between lines."""
+"""A text file's bytes: decompressed within the limits on size, and cut into chunks of whole lines."""
 
-import bz2
-import gzip
+import codecs
 import lzma
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, TypeVar
 
 import polars as pl
 
 from redan.core import limits
+from redan.core.compression import SMALL_BYTES, check_unpacked, decompressor_for
 from redan.core.errors import InputError, listing
 from redan.core.limits import Limit
 
 T = TypeVar("T")
 CHUNK_BYTES = 16 * 2**20
-# Expansion is judged only past this size, since small files of real data pack very well.
-SMALL_BYTES = 32 * 2**20
-ZIP = b"PK\x03\x04"
-
-
-def _only_member(file: IO[bytes]) -> IO[bytes]:
-    archive = zipfile.ZipFile(file)
-    names = [
-        name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")
-    ]
-    if "[Content_Types].xml" in names or "mimetype" in names:
-        raise InputError(f"{file.name} is a spreadsheet. Save it as CSV.")
-    if len(names) != 1:
-        raise InputError(
-            f"{file.name} holds {len(names)} files ({listing(names, 3)}). Unpack it and give the folder."
-        )
-    return archive.open(names[0])
-
-
-_UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"\xfd7zXZ": lzma.open,
-    ZIP: _only_member,
-    **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
-}
+ZIP_MAGIC = b"PK\x03\x04"
+# How much of a file's start is searched for a zero byte, which no UTF-8 text has.
+_SNIFFED_BYTES = 4096
 
 
 @contextmanager
@@ -58,72 +36,37 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path} is damaged or cut short ({error}). Copy or export it again.") from error
 
 
-def check_unpacked(unpacked: int, packed: int, source: object, most: Limit = limits.UNPACKED_BYTES) -> None:
-    most.check(unpacked, source)
-    if unpacked > SMALL_BYTES:
-        limits.EXPANSION.check(unpacked // max(packed, 1), source)
-
-
-def _blocks(path: Path, most: Limit, step: int) -> Iterator[bytes]:
-    size = path.stat().st_size
-    limits.DATA_BYTES.check(size, path)
-    with path.open("rb") as file:
-        head = file.peek(16)
-        unpack = next((unpack for magic, unpack in _UNPACKERS.items() if head.startswith(magic)), None)
-        if unpack is None:
-            yield from iter(lambda: file.read(step), b"")
-            return
-        try:
-            stream = unpack(file)
-        except RuntimeError as error:
-            raise InputError(f"Cannot open {path}: {error}. Unpack it yourself.") from error
-        unpacked, held = 0, []
-        while block := stream.read(step):
-            unpacked += len(block)
-            packed = file.tell() if size else unpacked
-            check_unpacked(unpacked, packed, path, most)
-            # Nothing is handed on until the expansion can be judged, so a bomb is never parsed.
-            held.append(block)
-            if unpacked > SMALL_BYTES:
-                # The size that it will reach at this rate: waiting for it would fill the memory first.
-                most.check(unpacked * size // packed, f"At the rate it unpacks, {path}")
-                yield from held
-                held = []
-        yield from held
-
-
 def chunks(path: Path, most: Limit = limits.UNPACKED_BYTES, size: int | None = None) -> Iterator[bytes]:
-    """The text in pieces that each end with a line feed."""
-    pending: list[bytes | memoryview] = []
-    old_mac = None
+    """A file's text, in pieces that each end with a line feed.
+
+    Args:
+        path: A text file, which may be compressed.
+        most: The limit on its size once decompressed.
+        size: About how many bytes a piece has. The default is `CHUNK_BYTES`.
+    """
+    unfinished_line: list[bytes] = []
     with reading(path):
-        for block in _blocks(path, most, size or CHUNK_BYTES):
-            if old_mac is None:
-                block = _checked_start(block, path)
-                old_mac = b"\n" not in block and b"\r" in block[:-1]
-            if old_mac:
-                block = block.replace(b"\r", b"\n")
+        for number, block in enumerate(_blocks(path, most, size or CHUNK_BYTES)):
+            if number == 0:
+                _check_start(block, path)
+                block = block.removeprefix(codecs.BOM_UTF8)
             end = block.rfind(b"\n") + 1
             if end:
-                yield b"".join([*pending, memoryview(block)[:end]])
-                pending = []
-            pending.append(block[end:])
-            limits.LINE_BYTES.check(sum(map(len, pending)), path)
-    if any(pending):
-        yield b"".join([*pending, b"\n"])
+                yield b"".join([*unfinished_line, memoryview(block)[:end]])
+                unfinished_line = []
+            unfinished_line.append(block[end:])
+            limits.LINE_BYTES.check(sum(map(len, unfinished_line)), path)
+    if any(unfinished_line):
+        yield b"".join([*unfinished_line, b"\n"])
 
 
-def _checked_start(block: bytes, path: Path) -> bytes:
-    if b"\0" in block[:4096]:
-        raise InputError(
-            f"{path} is not UTF-8 text: it is UTF-16, or a binary format that Redan does not read. "
-            "Save it as UTF-8 CSV, or as Parquet or NPZ. If it is the model, name it before the data."
-        )
-    return block.removeprefix(b"\xef\xbb\xbf")
+def decode(data: bytes) -> str:
+    """UTF-8 as text. A stray byte, such as those in CICIDS2017's labels, becomes U+FFFD."""
+    return data.decode(errors="replace")
 
 
-def ahead(items: Iterable[T]) -> Iterator[T]:
-    """The same items, each made while the one before is used, unless Polars is held to one thread."""
+def prefetched(items: Iterable[T]) -> Iterator[T]:
+    """The same items, each made in a thread while the one before is used, unless Polars has one thread."""
     source = iter(items)
     if pl.thread_pool_size() == 1:
         yield from source
@@ -135,5 +78,59 @@ def ahead(items: Iterable[T]) -> Iterator[T]:
             yield made.pop()
 
 
-def decode(data: bytes) -> str:
-    return data.decode(errors="replace")
+def _blocks(path: Path, most: Limit, block_bytes: int) -> Iterator[bytes]:
+    """The file's contents, decompressed if need be."""
+    size = path.stat().st_size
+    limits.DATA_BYTES.check(size, path)
+    with path.open("rb") as file:
+        head = file.peek(16)
+        decompressor = _open_only_member if head.startswith(ZIP_MAGIC) else decompressor_for(head)
+        if decompressor is None:
+            yield from iter(lambda: file.read(block_bytes), b"")
+            return
+        stream = decompressor(file)
+        unpacked = 0
+        # Nothing is handed on until the expansion can be judged, so a decompression bomb is never parsed.
+        held: list[bytes] = []
+        while block := stream.read(block_bytes):
+            unpacked += len(block)
+            # A pipe has no size, and cannot tell how much of it has been read.
+            packed = file.tell() if size else unpacked
+            check_unpacked(unpacked, packed, path, most)
+            held.append(block)
+            if unpacked > SMALL_BYTES:
+                # Waiting for the size that it will reach at this rate would fill the memory first.
+                most.check(unpacked * size // packed, f"At the rate it unpacks, {path}")
+                yield from held
+                held = []
+        yield from held
+
+
+def _open_only_member(file: IO[bytes]) -> IO[bytes]:
+    archive = zipfile.ZipFile(file)
+    names = [
+        name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")
+    ]
+    if "[Content_Types].xml" in names or "mimetype" in names:
+        raise InputError(f"{file.name} is a spreadsheet. Save it as CSV.")
+    if len(names) != 1:
+        raise InputError(
+            f"{file.name} holds {len(names)} files ({listing(names, 3)}). Unpack it and give the folder."
+        )
+    try:
+        return archive.open(names[0])
+    except RuntimeError as error:
+        raise InputError(f"Cannot open {file.name}: {error}. Unpack it yourself.") from error
+
+
+def _check_start(block: bytes, path: Path) -> None:
+    if b"\0" in block[:_SNIFFED_BYTES]:
+        raise InputError(
+            f"{path} is not UTF-8 text: it is UTF-16, or a binary format that Redan does not read. "
+            "Save it as UTF-8 CSV, or as Parquet or NPZ. If it is the model, name it before the data."
+        )
+    if b"\n" not in block and b"\r" in block[:-1]:
+        raise InputError(
+            f"{path} ends its lines with a carriage return alone, as a Macintosh CSV file does. "
+            "Save it as UTF-8 CSV, with LF or CRLF line ends."
+        )

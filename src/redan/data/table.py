@@ -1,22 +1,28 @@
-"""Rows of features, with what is known about where they came from."""
+"""Tables of features: `Table` in memory, `ChunkedTable` on disk, and `BaseTable`, which both are."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
-from typing import Any, Self
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from functools import cached_property, lru_cache, reduce
+from itertools import chain
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 from scipy import sparse
 
-from redan.core.arrays import Bools, Ints, Matrix, stored, take_columns, to_csr, zero_one
+from redan.core.arrays import Bools, Ints, Matrix, take_columns, to_csr, zero_one
 from redan.core.spool import Spool, join_rows
 
-# Columns that a flow layout adds to `Table.side` where the records allow: the flow's start in
-# seconds since 1970 (Float64; a time with no zone is taken as UTC), and its source address.
+# The side columns that Redan adds for its own use start with this.
+INTERNAL_PREFIX = "redan."
+# A flow layout adds these where the records allow: the flow's start in seconds since 1970 (Float64; a
+# time with no zone is taken as UTC), and its source address.
 TIME = "redan.time"
 HOST = "redan.host"
+
+MakeFeatures = Callable[["Table"], Matrix]
 
 
 def indicator(column: str, value: str) -> str:
@@ -26,67 +32,103 @@ def indicator(column: str, value: str) -> str:
 
 @lru_cache(maxsize=4)
 def numbered(width: int) -> tuple[str, ...]:
-    """The names of columns that came without any."""
+    """The names of columns that came without any: f0, f1, ..."""
     return tuple(f"f{column}" for column in range(width))
 
 
-@dataclass(frozen=True)
-class Table:
-    """Features and labels. Nothing in it is ever written to: `X` may be the caller's own array.
+class WrittenColumn(NamedTuple):
+    """A whole column of the input, as it is written there."""
 
-    Where `whole` is set, `X`, `y`, `rows`, `side` and the length are only those of the input's first chunk.
-    Everything else speaks for all of it, and `chunks` gives its rows.
+    # Each cell's position in the input, in increasing order.
+    rows: Ints
+    cells: pl.Series
+
+
+@dataclass(frozen=True)
+class BaseTable(ABC):
+    """The description of a table's columns, and access to its rows a chunk at a time.
+
+    Code that must work on inputs larger than memory takes a `BaseTable`, and reads `chunks` or `gather`.
     """
 
+    # The features. A text column stands as one `indicator` feature for each of its values.
     names: tuple[str, ...]
-    # uint8 where every cell is 0 or 1, float32 only where the caller's data was, otherwise float64.
-    # NaN is a missing cell.
-    X: Matrix
-    # 1 malicious, 0 benign; None where the input has no labels.
-    y: NDArray[np.int8] | None
-    # Each row's position in the input, from 0, skipped rows included.
-    rows: Ints
+    _: KW_ONLY
     # What to call the input in messages.
     source: str = "the data"
-    # False where the input gave no names, so that they are f0, f1, ...
+    # False where the features are known only by position, so that their names are f0, f1, ...
     named: bool = True
-    # Text columns and their values. Each value is one feature, named by `indicator`; "" is an empty cell.
-    categories: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    # The columns that are not features (labels as written, identifiers, times, addresses), row for row.
-    side: pl.DataFrame | None = None
-    # The column of `side` that `y` came from.
-    label: str | None = None
-    # A recognised layout, which is also the name of its rules preset.
-    layout: str | None = None
-    # Sentences for the user: what was recognised, assumed or left out.
-    notes: tuple[str, ...] = ()
-    # Rows of the input that are not here, counted by reason.
-    skipped: Mapping[str, int] = field(default_factory=dict)
     # The input's own columns, features or not, in its order. Empty where they are just `names`.
     columns: tuple[str, ...] = ()
-    # True where the input lists only what a row has, so that any feature it never names is 0.
-    open_ended: bool = False
+    # Text columns and their values. The value "" is a missing cell.
+    categories: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # By column and value, the caller's own cell where that is not the value's text: None, NaN, "", a number.
+    originals: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
     # The type of each numeric column in the caller's array or frame, or in a Parquet or NPZ file. A nullable
     # integer or boolean has its plain type, even if it has gaps. Columns that Redan derives are not listed.
-    dtypes: Mapping[str, np.dtype[Any]] = field(default_factory=dict)
+    dtypes: Mapping[str, np.dtype] = field(default_factory=dict)
+    # The numeric features that a frame or a Parquet file holds as strings.
+    numeric_strings: frozenset[str] = frozenset()
     # Whether the numbers were parsed from text, so that nothing states their precision.
     parsed: bool = False
-    # The column of `side` that names each malicious row's family or attack class.
+    # Whether the input is CSV, in which `NA` and pandas' other spellings make a text cell missing.
+    from_csv: bool = False
+    # True where the input lists only what a row has, so that any feature it never names is 0.
+    open_ended: bool = False
+    # True for an svmlight file that does not show whether its indices start at 0 or 1. It is read as 1.
+    index_base_open: bool = False
+    # The side columns that hold the labels, and each malicious row's family or attack class.
+    label: str | None = None
     family: str | None = None
-    # All the chunks, for an input from `stream_table` that has more than one.
-    whole: "Whole | None" = None
+    # A recognised flow layout, which is also the name of its rules preset.
+    layout: str | None = None
+    # Rows of the input that are not here, counted by reason.
+    skipped: Mapping[str, int] = field(default_factory=dict)
+    # After `align`: the rows that have each text value unknown to the model, by its indicator's name.
+    unseen: Mapping[str, int] = field(default_factory=dict)
+    # Sentences for the user: what was recognised or left out. No code reads them.
+    notes: tuple[str, ...] = ()
+    # Reads one of `columns` again, by its position, for the spellings that the features have lost.
+    reread: Callable[[int], WrittenColumn] | None = field(default=None, repr=False, compare=False)
 
-    def __len__(self) -> int:
-        return len(self.rows)
+    @abstractmethod
+    def chunks(self, side: bool = False) -> Iterator["Table"]:
+        """All the rows, in tables that fit in memory. Without `side`, they may have only its `family`."""
+
+    @abstractmethod
+    def remade(self, make: MakeFeatures, side: bool = False, names: tuple[str, ...] | None = None) -> Self:
+        """The same rows, with the matrix that `make` gives for each of `chunks(side)`, under any `names`."""
+
+    @abstractmethod
+    def _with_side_renamed(self, new: Mapping[str, str]) -> Self: ...
+
+    @property
+    @abstractmethod
+    def _summary(self) -> "_RowSummary": ...
+
+    @property
+    def length(self) -> int:
+        """The number of rows."""
+        return self._summary.length
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """The benign rows and the malicious rows. Both are 0 where the input has no labels."""
+        return self._summary.benign, self._summary.malicious
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether the rows are held as a sparse matrix."""
+        return self._summary.is_sparse
 
     @cached_property
-    def dtype(self) -> type[np.floating[Any]]:
-        """The type in which a model is to be handed these rows."""
-        if self.X.dtype != np.uint8:
-            return np.float32 if self.X.dtype == np.float32 else np.float64
-        # 0/1 cells are stored as bytes, whatever their type was.
-        stated = {self.dtypes[name] for name in self.names if name in self.dtypes}
-        return np.float32 if stated and np.result_type(*stated) == np.float32 else np.float64
+    def dtype(self) -> type[np.float32] | type[np.float64]:
+        """The floating-point type that holds every cell exactly, in which a model is handed these rows."""
+        held = self._summary.dtype
+        if held == np.uint8:
+            # 0/1 cells are stored as bytes, whatever their type was.
+            held = np.result_type(held, *{self.dtypes[name] for name in self.names if name in self.dtypes})
+        return np.float32 if held == np.float32 else np.float64
 
     @cached_property
     def position(self) -> dict[str, int]:
@@ -95,79 +137,68 @@ class Table:
 
     @cached_property
     def zero_one(self) -> Bools:
-        """For each column, whether all its cells are 0, 1 or missing."""
-        return zero_one(self.X) if self.whole is None else self.whole.zero_one
+        """For each feature, whether all its cells are 0, 1 or missing."""
+        if self._summary.dtype == np.uint8:
+            return np.ones(len(self.names), bool)
+        return reduce(np.logical_and, (zero_one(chunk.X) for chunk in self.chunks()))
 
     @cached_property
     def gaps(self) -> frozenset[str]:
         """The features that have missing cells."""
-        gaps = _gaps(self.X) if self.whole is None else self.whole.gaps
-        return frozenset(self.names[column] for column in np.flatnonzero(gaps))
-
-    @property
-    def length(self) -> int:
-        """The rows of all the chunks."""
-        return len(self) if self.whole is None else self.whole.length
+        if self._summary.dtype == np.uint8:
+            return frozenset()
+        has_gaps = reduce(np.logical_or, (_has_gaps(chunk.X) for chunk in self.chunks()))
+        return frozenset(self.names[column] for column in np.flatnonzero(has_gaps))
 
     @cached_property
-    def counts(self) -> tuple[int, int]:
-        """The benign rows and the malicious rows."""
-        return _counts(self.y) if self.whole is None else (self.whole.counts[0], self.whole.counts[1])
+    def side_names(self) -> tuple[str, ...]:
+        """The input's own columns that are not features."""
+        side = self.first_chunk().side
+        return () if side is None else tuple(n for n in side.columns if not n.startswith(INTERNAL_PREFIX))
 
-    def chunks(self, side: bool = False) -> Iterator[Self]:
-        """All the rows, in tables that fit in memory. Without `side`, they may have only its `family`."""
-        if self.whole is None:
-            yield self
-            return
-        for at, (X, y, rows, brief) in enumerate(self.whole.chunks):
-            X = to_csr(X, self.whole.dtype) if self.whole.sparse else X.astype(self.whole.dtype, copy=False)
-            yield replace(self, X=X, y=y, rows=rows, side=self.whole.side(at) if side else brief, whole=None)
+    def first_chunk(self) -> "Table":
+        """The first of `chunks`, with its side columns."""
+        return next(self.chunks(side=True))
 
-    def over(self, whole: "Whole") -> Self:
-        """This table's description, for those rows."""
-        first = next(replace(self, whole=whole).chunks(side=True))
-        return replace(first, whole=whole) if len(whole.chunks) > 1 else first
+    def noting(self, *notes: str) -> Self:
+        """The same table, with more notes."""
+        return replace(self, notes=(*self.notes, *notes)) if notes else self
 
-    def remade(self, make: Callable[["Table"], Matrix], side: bool = False, **changes: Any) -> Self:
-        """The same rows, with the features that `make` gives for each chunk."""
-        if self.whole is None:
-            return replace(self, X=make(self), **changes)
-        chunks = (replace(chunk, X=make(chunk)) for chunk in self.chunks(side))
-        return replace(self, **changes).over(Whole(chunks, self.whole.side))
+    def gather(
+        self, benign: Ints | None = None, malicious: Ints | None = None, side: bool = False
+    ) -> "Table":
+        """Some of the rows, in memory.
 
-    def gather(self, benign: Ints | None = None, malicious: Ints | None = None, side: bool = False) -> Self:
-        """In memory, the rows of each class that have these sorted places in it. None takes them all."""
+        Args:
+            benign: The sorted places, among the benign rows, of those to take. None takes them all.
+            malicious: Likewise for the malicious rows.
+            side: Whether to keep all the side columns.
+        """
         parts = [chunk.take(index) for chunk, index in self.picks(benign, malicious, side)]
-        X, y, rows = (join_rows([getattr(part, name) for part in parts]) for name in ("X", "y", "rows"))
         sides = [part.side for part in parts if part.side is not None]
-        return replace(parts[0], X=X, y=y, rows=rows, side=join_rows(sides) if sides else None)
+        return replace(
+            parts[0],
+            X=join_rows([part.X for part in parts]),
+            y=None if parts[0].y is None else join_rows([part.y for part in parts]),
+            rows=join_rows([part.rows for part in parts]),
+            side=join_rows(sides) if sides else None,
+        )
 
     def picks(
         self, benign: Ints | None, malicious: Ints | None, side: bool = False
-    ) -> Iterator[tuple[Self, Ints]]:
+    ) -> Iterator[tuple["Table", Ints]]:
         """Each chunk, with the positions in it of the rows that `gather` would take."""
         seen = [0, 0]
         for chunk in self.chunks(side):
             taken = np.ones(len(chunk), bool)
             for label, places in enumerate((benign, malicious)):
                 if places is not None:
-                    own = np.flatnonzero(chunk.y == label)
-                    first, end = np.searchsorted(places, [seen[label], seen[label] + len(own)])
-                    taken[own] = False
-                    taken[own[places[first:end] - seen[label]]] = True
-                    seen[label] += len(own)
+                    of_class = np.flatnonzero(chunk.y == label)
+                    first, end = np.searchsorted(places, [seen[label], seen[label] + len(of_class)])
+                    taken[of_class] = False
+                    taken[of_class[places[first:end] - seen[label]]] = True
+                    seen[label] += len(of_class)
             yield chunk, np.flatnonzero(taken)
-
-    def take(self, index: Ints) -> Self:
-        """The rows at these positions of the table."""
-        assert self.whole is None, "only a table in memory has positions"
-        return replace(
-            self,
-            X=self.X[index],
-            y=None if self.y is None else self.y[index],
-            rows=self.rows[index],
-            side=None if self.side is None else self.side[index],
-        )
 
     def keep(self, names: tuple[str, ...]) -> Self:
         """These features, in this order. One that the table lacks is 0 in every row."""
@@ -178,39 +209,170 @@ class Table:
             for column, values in self.categories.items()
             if (left := tuple(value for value in values if indicator(column, value) in kept))
         }
-        return self.remade(lambda chunk: take_columns(chunk.X, source), names=names, categories=categories)
+        table = self.remade(lambda chunk: take_columns(chunk.X, source), names=names)
+        return replace(table, categories=categories)
+
+    def renamed(self, new: Mapping[str, str]) -> Self:
+        """The same table, with the input's columns renamed as `new` says."""
+
+        def rename(column: str) -> str:
+            return new.get(column, column)
+
+        indicators = {
+            indicator(column, value): indicator(rename(column), value)
+            for column, values in self.categories.items()
+            for value in values
+        }
+        return replace(
+            self._with_side_renamed(new),
+            names=tuple(indicators.get(name) or rename(name) for name in self.names),
+            columns=tuple(map(rename, self.columns)),
+            categories={rename(column): values for column, values in self.categories.items()},
+            originals={rename(column): cells for column, cells in self.originals.items()},
+            dtypes={rename(column): dtype for column, dtype in self.dtypes.items()},
+            numeric_strings=frozenset(map(rename, self.numeric_strings)),
+            label=self.label and rename(self.label),
+            family=self.family and rename(self.family),
+        )
+
+    def _description(self) -> dict[str, Any]:
+        return {shared.name: getattr(self, shared.name) for shared in fields(BaseTable)}
 
 
-class Whole:
-    """The chunks of a table, kept on disk, and what holds over all of them.
+# For a function that gives back the kind of table that it was given.
+TableT = TypeVar("TableT", bound=BaseTable)
 
-    `side` gives a chunk's other columns, by its number. They are seldom read, and so are kept apart.
-    """
 
-    def __init__(self, chunks: Iterable[Table], side: Callable[[int], pl.DataFrame | None]) -> None:
-        self.chunks, self.side = Spool[tuple[Matrix, Any, Ints, pl.DataFrame | None]](), side
-        self.dtype, self.sparse, self.length, self.counts = np.dtype(np.uint8), False, 0, [0, 0]
-        self.zero_one: Any = True
-        self.gaps: Any = False
+@dataclass(frozen=True)
+class Table(BaseTable):
+    """Features and labels in memory. Nothing in it is ever written to: `X` may be the caller's own array."""
+
+    # uint8 where every cell is 0 or 1, float32 only where the caller's data was, otherwise float64.
+    # NaN is a missing cell.
+    X: Matrix
+    # 1 malicious, 0 benign; None where the input has no labels.
+    y: NDArray[np.int8] | None
+    # Each row's position in the input, from 0, skipped rows included.
+    rows: Ints
+    _: KW_ONLY
+    # The columns that are not features (labels as written, identifiers, times, addresses), row for row.
+    side: pl.DataFrame | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def chunks(self, side: bool = False) -> Iterator[Self]:
+        yield self
+
+    def remade(self, make: MakeFeatures, side: bool = False, names: tuple[str, ...] | None = None) -> Self:
+        return replace(self, names=self.names if names is None else names, X=make(self))
+
+    def side_column(self, name: str) -> pl.Series:
+        """One of `side_names`."""
+        assert self.side is not None
+        return self.side[name]
+
+    def take(self, index: Ints) -> Self:
+        """The rows at these positions of the table."""
+        return replace(
+            self,
+            X=self.X[index],
+            y=None if self.y is None else self.y[index],
+            rows=self.rows[index],
+            side=None if self.side is None else self.side[index],
+        )
+
+    def _with_side_renamed(self, new: Mapping[str, str]) -> Self:
+        return replace(self, side=_renamed(self.side, new))
+
+    @cached_property
+    def _summary(self) -> "_RowSummary":
+        return _RowSummary().including(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChunkedTable(BaseTable):
+    """A table whose rows are kept in a temporary file. Only one chunk of them is in memory at a time."""
+
+    store: "_ChunkStore" = field(repr=False)
+    # A chunk's side columns, by its number. They are seldom read, and so are kept apart from the store.
+    side_of: Callable[[int], pl.DataFrame | None] = field(repr=False)
+
+    @classmethod
+    def of(cls, first: Table, rest: Iterable[Table], side_of: Callable[[int], pl.DataFrame | None]) -> Self:
+        """The table of these chunks, which have the same features. `first` describes them all."""
+        store = _ChunkStore(chain([first], rest))
+        return cls(**first._description(), store=store, side_of=side_of)
+
+    def chunks(self, side: bool = False) -> Iterator[Table]:
+        description = self._description()
+        dtype = self._summary.dtype
+        for number, (X, y, rows, families) in enumerate(self.store.chunks):
+            X = to_csr(X, dtype) if self.is_sparse else X.astype(dtype, copy=False)
+            if side:
+                columns = self.side_of(number)
+            else:
+                columns = None if families is None else families.rename(lambda _: self.family or "")
+            yield Table(**description, X=X, y=y, rows=rows, side=columns)
+
+    def remade(self, make: MakeFeatures, side: bool = False, names: tuple[str, ...] | None = None) -> Self:
+        store = _ChunkStore(chunk.remade(make, names=names) for chunk in self.chunks(side))
+        return replace(self, names=self.names if names is None else names, store=store)
+
+    def _with_side_renamed(self, new: Mapping[str, str]) -> Self:
+        return replace(self, side_of=lambda number: _renamed(self.side_of(number), new))
+
+    @property
+    def _summary(self) -> "_RowSummary":
+        return self.store.summary
+
+
+class _RowSummary(NamedTuple):
+    """What holds over all the rows of a table."""
+
+    length: int = 0
+    benign: int = 0
+    malicious: int = 0
+    # The form of matrix that holds every chunk.
+    dtype: np.dtype = np.dtype(np.uint8)
+    is_sparse: bool = False
+
+    def including(self, chunk: Table) -> "_RowSummary":
+        malicious = 0 if chunk.y is None else int(np.count_nonzero(chunk.y))
+        benign = 0 if chunk.y is None else len(chunk) - malicious
+        return _RowSummary(
+            length=self.length + len(chunk),
+            benign=self.benign + benign,
+            malicious=self.malicious + malicious,
+            dtype=np.result_type(self.dtype, chunk.X.dtype),
+            is_sparse=self.is_sparse or sparse.issparse(chunk.X),
+        )
+
+
+class _ChunkStore:
+    """The features, labels, row positions and families of each chunk."""
+
+    def __init__(self, chunks: Iterable[Table]) -> None:
+        self.chunks = Spool[tuple[Matrix, NDArray[np.int8] | None, Ints, pl.DataFrame | None]]()
+        self.summary = _RowSummary()
         for chunk in chunks:
-            family = None if chunk.side is None or chunk.family is None else chunk.side[chunk.family]
-            self.chunks.append((chunk.X, chunk.y, chunk.rows, None if family is None else family.to_frame()))
-            self.dtype = np.result_type(self.dtype, chunk.X.dtype)
-            self.sparse |= sparse.issparse(chunk.X)
-            self.length += len(chunk)
-            self.counts = np.add(self.counts, _counts(chunk.y)).tolist()
-            self.zero_one, self.gaps = self.zero_one & zero_one(chunk.X), self.gaps | _gaps(chunk.X)
+            families = None
+            if chunk.side is not None and chunk.family is not None:
+                families = chunk.side[chunk.family].to_frame()
+            self.chunks.append((chunk.X, chunk.y, chunk.rows, families))
+            self.summary = self.summary.including(chunk)
 
 
-def _counts(y: NDArray[np.int8] | None) -> tuple[int, int]:
-    return (0, 0) if y is None else (len(y) - (ones := int(np.count_nonzero(y))), ones)
+def _renamed(frame: pl.DataFrame | None, new: Mapping[str, str]) -> pl.DataFrame | None:
+    return None if frame is None else frame.rename(lambda name: new.get(name, name))
 
 
-def _gaps(X: Matrix) -> Bools:
+def _has_gaps(X: Matrix) -> Bools:
+    """For each column, whether it has a NaN."""
     gaps = np.zeros(X.shape[1], bool)
     if X.dtype.kind != "f" or not X.shape[0]:
         return gaps
-    if stored(X) is X:
+    if not sparse.issparse(X):
         return np.isnan(X.min(axis=0))
     gaps[X.indices[np.isnan(X.data)]] = True
     return gaps

@@ -27,7 +27,7 @@ from redan.data.features import to_frame
 from redan.data.formats.binary import write_npz
 from redan.data.formats.svmlight import write_svmlight
 from redan.data.raw_table import RawTable
-from redan.data.table import HOST, TIME, Table, indicator
+from redan.data.table import BaseTable, Table, indicator
 
 _PACKERS: dict[str, Callable[..., Any]] = {
     ".gz": partial(gzip.open, compresslevel=6),
@@ -79,8 +79,8 @@ def csv_opener(path: Path) -> Callable[..., Any]:
 
 def _side(table: Table) -> list[pl.Series]:
     """The columns to write beside the features."""
-    own = {TIME, HOST, *table.names, *table.categories}
-    side = [] if table.side is None else [column for column in table.side if column.name not in own]
+    features = {*table.names, *table.categories}
+    side = [table.side_column(name) for name in table.side_names if name not in features]
     if table.y is not None and table.label is None:
         side = [column for column in side if column.name != "label"] + [pl.Series("label", table.y)]
     return side
@@ -148,7 +148,12 @@ def _json(table: Table, file: IO[bytes]) -> None:
         )
         return
     for rows in blocks(*table.X.shape):
-        file.write(_frame(table, rows, exact=True).write_ndjson().encode())
+        # JSON has no infinity, and Polars would write null. A column that has one goes as text.
+        columns = (
+            column.cast(pl.String) if column.dtype.is_float() and column.is_infinite().any() else column
+            for column in _frame(table, rows, exact=True)
+        )
+        file.write(pl.DataFrame(list(columns)).write_ndjson().encode())
 
 
 def _npz(table: Table, file: IO[bytes]) -> None:
@@ -173,7 +178,7 @@ _WRITERS: dict[str, Callable[[Table, IO[bytes]], None]] = {
 }
 
 
-def digest(table: Table) -> str:
+def digest(table: BaseTable) -> str:
     """SHA-256 of the names, values and labels: the same however the values are stored or cut in chunks."""
     where, what, width, length = hashlib.sha256(), hashlib.sha256(), len(table.names), 0
     for chunk in table.chunks():
@@ -193,7 +198,7 @@ def digest(table: Table) -> str:
             values = np.where(np.isnan(values[other]), np.nan, values[other])
             what.update(np.column_stack([at[other], values]).tobytes())
         length += len(chunk)
-    sha = hashlib.sha256(json.dumps([table.names, length, table.y is None]).encode())
+    sha = hashlib.sha256(json.dumps([table.names, length, chunk.y is None]).encode())
     sha.update(where.digest() + what.digest())
     for chunk in table.chunks():
         if chunk.y is not None:

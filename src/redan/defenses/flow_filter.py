@@ -70,7 +70,7 @@ def mixed(clean: Table, labels: NDArray[Any], adversarial: Matrix, seed: int) ->
     rng, count = np.random.default_rng(seed), min(len(clean), adversarial.shape[0])
     own, other = (rng.permutation(size)[:count] for size in (len(clean), adversarial.shape[0]))
     X, y = np.vstack([to_dense(clean.X[own]), adversarial[other]]), np.append(labels[own], np.ones(count))
-    return Table(clean.names, X, y.astype(np.int8), np.arange(len(y)), clean.source, clean.named)
+    return Table(clean.names, X, y.astype(np.int8), np.arange(len(y)), source=clean.source, named=clean.named)
 
 
 @dataclass(frozen=True)

@@ -30,11 +30,6 @@ class Layout:
     # The class that a label belongs to.
     family: Callable[[str], str] = str
 
-    def prepare(self, sheet: RawTable) -> tuple[RawTable, tuple[str, ...]]:
-        flows, summary = self.read(sheet, sheet.source != "the data"), FlowSummary(self)
-        summary.add(flows)
-        return flows.sheet.noting(*summary.notes()), flows.features
-
 
 LAYOUTS = (
     Layout(

@@ -106,7 +106,8 @@ def prepare(sheet: RawTable, from_file: bool) -> PreparedFlows:
 
 def is_from_file(table: Table) -> bool:
     """Whether a table was read from a Zeek file, and so remembers which of its cells were unset."""
-    return table.side is not None and UNSET in table.side
+    side = table.first_chunk().side if table.layout == "zeek" else None
+    return side is not None and UNSET in side
 
 
 def with_unset_as_missing(table: Table) -> Table:

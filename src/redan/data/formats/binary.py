@@ -13,12 +13,13 @@ from scipy import sparse
 
 from redan.core import limits
 from redan.core.arrays import Matrix
+from redan.core.compression import check_unpacked
 from redan.core.errors import InputError, listing
 from redan.data.cells import compact
 from redan.data.formats.nested import flattened
 from redan.data.memory import label_series, numeric_matrix
 from redan.data.raw_table import RawTable, clean_names
-from redan.data.streams import ZIP, check_unpacked, reading
+from redan.data.streams import ZIP_MAGIC, reading
 from redan.data.table import numbered
 
 _MATRIX = ("X", "x", "features", "data", "arr_0")
@@ -50,7 +51,7 @@ def read_binary(path: Path, streamed: bool) -> Iterator[RawTable] | None:
         file.seek(0)
         if magic == b"PAR1":
             return _parquet(path, size, streamed)
-        if magic != ZIP:
+        if magic != ZIP_MAGIC:
             return None
         members = zipfile.ZipFile(file).infolist()
         if not all(member.filename.endswith(".npy") for member in members):

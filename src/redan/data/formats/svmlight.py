@@ -1,8 +1,15 @@
-"""The svmlight (libsvm) format: a label, then `index:value` pairs."""
+"""The svmlight (LIBSVM) format: a label, then `index:value` pairs.
+
+A file does not say whether its indices start at 0 or at 1, and a shift by one column makes any result
+meaningless. The base is settled by `--index-base`, a comment, an index 0, the model's width, or the model's
+scores (`based_for`). Failing all of those, `align` refuses the table.
+"""
 
 import json
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import IO
 
@@ -11,174 +18,207 @@ import polars as pl
 from scipy import sparse
 
 from redan.core import limits
-from redan.core.arrays import Floats, Matrix, to_csr
+from redan.core.arrays import Bools, Floats, Matrix, to_csr
 from redan.core.errors import InputError
 from redan.data.cells import canonical_csr, narrowed, to_text
 from redan.data.raw_table import RawTable
 from redan.data.streams import decode
-from redan.data.table import Table, numbered
+from redan.data.table import BaseTable, Table, TableT, numbered
 
-# A line may have a label alone, so the first pair can lie some way down.
+# Up to 1,000 comments and lines with a label alone, and then a line with a pair.
 _START = re.compile(
     rb"(?:[ \t]*+(?:[-+]?[\d.]++[ \t]*+)?(?:#.*+)?\r?\n){0,1000}+"
     rb"(?:[ \t]*+[^\s:,;#]++(?=[ \t]))?[ \t]*+(?:qid:\d+[ \t]+)?\d++:[^\s:,;]++\s"
 )
-# scikit-learn writes these where it is given a comment.
-_DECLARATIONS = (b"# Column indices are zero-based", b"# Column indices are one-based")
-_DECLARED = tuple(f"The file says that its indices start at {base}." for base in (0, 1))
-_HAS_ZERO = "Indices start at 0, since 0 occurs."
-_GUESSED = (
-    "Indices are guessed to start at 1, since 0 never occurs. If they start at 0, "
-    "as scikit-learn's do by default, give --index-base 0."
-)
-_FITTED = (
-    "Indices are guessed to start at {}: 0 never occurs, and the model tells the classes apart better "
-    "that way. --index-base overrides."
-)
+# By base, the comment that scikit-learn writes, within the first bytes, if it is given a comment of its own.
+_BASE_COMMENTS = (b"# Column indices are zero-based", b"# Column indices are one-based")
+_COMMENT_BYTES = 1000
+# Redan's own second line, followed by a JSON list.
+_NAMES_COMMENT = b"# Column names: "
+# The bases are compared on at most this many rows of each class.
 _TRIAL_ROWS = 1000
-_NAMES = b"# Column names: "
+# One base must beat the other, and chance, by this many standard errors of the AUC.
+_STANDARD_ERRORS = 3
 
 
 def is_svmlight(start: bytes) -> bool:
-    return start.startswith(_DECLARATIONS) or _START.match(start) is not None
+    """Whether a file that starts so is in this format."""
+    return start.startswith(_BASE_COMMENTS) or _START.match(start) is not None
 
 
 def read_svmlight(source: str, chunks: Iterable[bytes]) -> Iterator[RawTable]:
-    """Sheets whose columns are the indices as written: `rebased` settles where they start."""
-    above, names = 0, None
+    """One raw table for each chunk. Its columns are the indices as written, until it is `rebased`."""
+    lines_read = 0
+    names = None
+    declared: set[int] = set()
     for chunk in chunks:
         lines = pl.Series("line", decode(chunk).split("\n")[:-1], pl.String)
-        sheet = _parse(source, lines, above)
-        if not above:
-            names = _names(chunk, source)
-            sheet = sheet.noting(
-                *(note for note, said in zip(_DECLARED, _DECLARATIONS, strict=True) if said in chunk[:999])
-            )
-        above += len(lines)
-        yield sheet if names is None else _named(sheet, names)
+        raw = _parse(source, lines, lines_read)
+        if not lines_read:
+            names = _names_in_comment(chunk, source)
+            declared = {base for base, text in enumerate(_BASE_COMMENTS) if text in chunk[:_COMMENT_BYTES]}
+        lines_read += len(lines)
+        if declared and raw.index_bases:
+            raw = replace(raw, index_bases=raw.index_bases & declared)
+        yield raw if names is None else _with_names(raw, names)
 
 
-def _parse(source: str, lines: pl.Series, above: int) -> RawTable:
-    cleaned = lines.str.replace(r"#.*", "").str.replace(r"\sqid:\S*", "").str.strip_chars()
-    numbers = (cleaned != "").arg_true().to_numpy().astype(np.int64) + above + 1
-    cleaned = cleaned.filter(cleaned != "")
-    label = cleaned.str.extract(r"^([^\s:]+)(?:\s|$)").alias("label")
-    pairs = cleaned.str.replace(r"^[^\s:]+(\s+|$)", "").str.extract_all(r"\S+")
-    starts = np.r_[0, np.cumsum(pairs.list.len().to_numpy(), dtype=np.int64)]
-    written = pairs.explode().drop_nulls()
-    halves = written.str.splitn(":", 2).struct.unnest()
-    index, value = (half.cast(pl.Float64, strict=False) for half in halves)
-
-    def refuse(wrong: pl.Series, problem: str) -> None:
-        if wrong.any():
-            at = wrong.arg_true()[0]
-            line = numbers[np.searchsorted(starts, at, side="right") - 1]
-            raise InputError(f"{source}, line {line}, has {written[at][:60]!r}{problem}")
-
-    digits = halves.to_series(0).str.contains(r"^[0-9]+$")
-    refuse(~digits | value.is_null(), ", which is not index:value. Write pairs such as 12:1.")
-    most = limits.COLUMNS
-    refuse(index > most.most, f", an index past the limit of {most.most:,} {most.unit}. {most.remedy}")
-    indices = index.to_numpy().astype(np.int32)
-    width = int(indices.max(initial=0)) + 1
-    X = sparse.csr_array((value.to_numpy(writable=True), indices, starts), shape=(len(cleaned), width))
-    if not X.has_canonical_format:
-        cells = np.repeat(np.arange(len(cleaned)), np.diff(starts)) * width + indices
-        refuse(~pl.Series(cells).is_first_distinct(), ", a second value for that index. Keep one.")
-    sheet = RawTable.of_matrix(source, narrowed(canonical_csr(X)), numbered(width), label.to_frame())
-    zero = (_HAS_ZERO,) if (indices == 0).any() else ()
-    return replace(sheet, lines=numbers, named=False, open_ended=True, notes=zero)
-
-
-def rebased(sheet: RawTable, base: int | None) -> RawTable:
-    """Settle the index base once for all the files, and say how."""
-    has_zero = _HAS_ZERO in sheet.notes
-    declared = [at for at, note in enumerate(_DECLARED) if note in sheet.notes]
-    if len({*declared, *([0] if has_zero else []), *([] if base is None else [base])}) > 1:
+def rebased(raw: RawTable, index_base: int | None) -> RawTable:
+    """A chunk whose first column is the first feature. An open base is read as 1 for the time being."""
+    assert raw.index_bases is not None
+    bases = raw.index_bases if index_base is None else raw.index_bases & {index_base}
+    if not bases:
         raise InputError(
-            f"{sheet.source} cannot have one index base. {' '.join(sheet.notes)} Check --index-base, "
-            "and that all the files count from the same index."
+            f"{raw.source} cannot have one index base. Indices start at 0 where 0 occurs, or as a comment "
+            "says. Check --index-base, and that all the files count from the same index."
         )
-    if has_zero or declared == [0] or base == 0:
-        return sheet
-    if base is None and not declared:
-        sheet = sheet.noting(_GUESSED)
-    names = numbered(len(sheet.block_names) - 1)
-    return replace(sheet, block=sheet.block[:, 1:], block_names=names, columns=(*names, "label"))
+    raw = replace(raw, index_bases=bases)
+    if len(bases) == 1:
+        raw = raw.noting(f"Indices start at {min(bases)}.")
+    if 1 not in bases:
+        return raw
+    names = numbered(len(raw.block_names) - 1)
+    return replace(raw, block=raw.block[:, 1:], block_names=names, columns=(*names, "label"))
 
 
-def base_is_guessed(table: Table) -> bool:
-    return _GUESSED in table.notes
+def base_is_guessed(table: BaseTable) -> bool:
+    return table.index_base_open
 
 
-def based_for(table: Table, width: int, score: Callable[[Matrix], Floats]) -> Table:
-    """A table whose index base was guessed, under the base at which a model best separates its classes.
+def based_for(table: TableT, width: int, score: Callable[[Matrix], Floats]) -> TableT:
+    """The table with its index base settled by a model, or as it is if the model cannot settle it.
 
-    A wide file seldom uses its first feature, and one column's shift makes any result meaningless.
+    If the last index is the model's width, the base is 1. Otherwise it is the one under which the model
+    tells the table's classes apart far better than under the other.
+
+    Args:
+        table: A table whose `index_base_open` is set.
+        width: The number of the model's inputs.
+        score: The model's scores for rows of that width.
     """
     have = len(table.names)
-    if have >= width or not all(table.counts):
-        return table
+    if have >= width:
+        return replace(table, index_base_open=False)
     limits.COLUMNS.check(width, "The model")
-    some = [np.arange(0, count, -(-count // _TRIAL_ROWS)) for count in table.counts]
-    trial = table.gather(some[0], some[1])
-    benign, malicious = (trial.X[np.flatnonzero(trial.y == label)] for label in (0, 1))
-
-    def moved(X: Matrix, by: int, width: int) -> Matrix:
-        return sparse.csr_array((X.data, X.indices + by, X.indptr), shape=(X.shape[0], width))
-
-    gaps = [
-        score(moved(malicious, by, width)).mean() - score(moved(benign, by, width)).mean() for by in (0, 1)
-    ]
-    if not abs(gaps[1] - gaps[0]) > 0:
+    base = _base_by_auc(table, width, score) if all(table.counts) else None
+    if base is None:
         return table
-    base = 0 if gaps[1] > gaps[0] else 1
-    notes = tuple(_FITTED.format(base) if note == _GUESSED else note for note in table.notes)
-    if base == 1:
-        return replace(table, notes=notes)
-    names = numbered(have + 1)
-    return table.remade(
-        lambda chunk: moved(chunk.X, 1, have + 1), names=names, columns=(*names, "label"), notes=notes
-    )
-
-
-def _names(start: bytes, source: str) -> tuple[str, ...] | None:
-    line = start.split(b"\n", 2)[1:2]
-    if not line or not line[0].startswith(_NAMES):
-        return None
-    try:
-        names = json.loads(line[0].removeprefix(_NAMES))
-        if isinstance(names, list) and "".join(names).encode() and len({*names, "label"}) > len(names):
-            return tuple(names)
-    except (ValueError, TypeError, RecursionError):
-        pass
-    raise InputError(f"{source}, line 2, is not a list of distinct column names. Write the file again.")
-
-
-def _named(sheet: RawTable, names: tuple[str, ...]) -> RawTable:
-    X = sheet.block
-    if X.shape[1] > len(names):
-        raise InputError(
-            f"{sheet.source} has an index past its {len(names):,} column names. Write the file again."
-        )
-    X = sparse.csr_array((X.data, X.indices, X.indptr), shape=(len(sheet), len(names)))
-    return replace(
-        sheet, block=X, block_names=names, columns=(*names, "label"), named=True, open_ended=False, notes=()
+    if base == 0:
+        names = numbered(have + 1)
+        table = table.remade(lambda chunk: _shifted(chunk.X, 1, have + 1), names=names)
+        table = replace(table, columns=(*names, "label"), reread=None)
+    return replace(table, index_base_open=False).noting(
+        f"Indices start at {base}: the model tells the classes apart far better that way."
     )
 
 
 def write_svmlight(table: Table, file: IO[bytes]) -> None:
-    """Features and labels only, counted from 0. The names go in a comment."""
+    """Write features and labels only, with indices from 0. The names go in a comment."""
     if table.layout or table.categories or "label" in table.position:
         raise InputError("svmlight cannot hold this table's text or flow records. Write it as .npz or .csv.")
-    file.write(_DECLARATIONS[0] + b"\n")
+    file.write(_BASE_COMMENTS[0] + b"\n")
     if table.named or not table.open_ended:
-        file.write(_NAMES + json.dumps(table.names).encode() + b"\n")
+        file.write(_NAMES_COMMENT + json.dumps(table.names).encode() + b"\n")
     labels = ["?"] * len(table) if table.y is None else table.y.tolist()
     if table.side is not None and table.label is not None:
         written = to_text(table.side[table.label]).str.strip_chars().fill_null("?")
-        labels = written.to_list() if written.str.contains(r"^[^\s:#]+$").all() else labels
+        if written.str.contains(r"^[^\s:#]+$").all():
+            labels = written.to_list()
     X = to_csr(table.X, np.uint8 if table.X.dtype == np.uint8 else np.float64)
     for label, start, stop in zip(labels, X.indptr, X.indptr[1:], strict=False):
         pairs = map("{}:{}".format, X.indices[start:stop].tolist(), X.data[start:stop].tolist())
         file.write(f"{' '.join([str(label), *pairs])}\n".encode())
+
+
+def _base_by_auc(table: BaseTable, width: int, score: Callable[[Matrix], Floats]) -> int | None:
+    """The base under which the model's AUC is significantly the higher, if there is one."""
+    benign, malicious = (np.arange(0, count, math.ceil(count / _TRIAL_ROWS)) for count in table.counts)
+    trial = table.gather(benign, malicious)
+    is_malicious = trial.y == 1
+    # The table is read as base 1, so under base 0 every column lies one further on.
+    wins = [_wins(score(_shifted(trial.X, 1 - base, width)), is_malicious) for base in (0, 1)]
+    best = int(wins[1].mean() > wins[0].mean())
+    beats_other = _is_significant(wins[best] - wins[1 - best])
+    return best if beats_other and _is_significant(wins[best] - 0.5) else None
+
+
+def _wins(scores: Floats, is_malicious: Bools) -> Floats:
+    """Malicious rows by benign ones: 1 where the first scores higher, 0.5 at a tie. The mean is the AUC."""
+    malicious = scores[is_malicious][:, None]
+    benign = scores[~is_malicious]
+    return (malicious > benign) + 0.5 * (malicious == benign)
+
+
+def _is_significant(gains: Floats) -> bool:
+    """DeLong's test that the mean over pairs of a malicious and a benign row is above 0."""
+    variance = 0.0
+    for axis in (0, 1):
+        by_row = gains.mean(axis=axis)
+        # The second term keeps a few rows that all agree from counting as certain.
+        variance += by_row.var() / len(by_row) + 1 / len(by_row) ** 2
+    return bool(gains.mean() > _STANDARD_ERRORS * math.sqrt(variance))
+
+
+def _shifted(X: Matrix, columns: int, width: int) -> Matrix:
+    return sparse.csr_array((X.data, X.indices + columns, X.indptr), shape=(X.shape[0], width))
+
+
+def _parse(source: str, lines: pl.Series, lines_before: int) -> RawTable:
+    lines = lines.str.replace(r"#.*", "").str.replace(r"\sqid:\S*", "").str.strip_chars()
+    line_numbers = (lines != "").arg_true().to_numpy().astype(np.int64) + lines_before + 1
+    lines = lines.filter(lines != "")
+    label = lines.str.extract(r"^([^\s:]+)(?:\s|$)").alias("label")
+    pairs_by_row = lines.str.replace(r"^[^\s:]+(\s+|$)", "").str.extract_all(r"\S+")
+    starts = np.r_[0, np.cumsum(pairs_by_row.list.len().to_numpy(), dtype=np.int64)]
+    pairs = pairs_by_row.explode().drop_nulls()
+    index_text, value_text = pairs.str.splitn(":", 2).struct.unnest()
+    index = index_text.cast(pl.Float64, strict=False)
+    value = value_text.cast(pl.Float64, strict=False)
+
+    def refuse_any(wrong: pl.Series, problem: str) -> None:
+        if wrong.any():
+            at = wrong.arg_true()[0]
+            line = line_numbers[np.searchsorted(starts, at, side="right") - 1]
+            raise InputError(f"{source}, line {line}, has {pairs[at][:60]!r}, {problem}")
+
+    malformed = ~index_text.str.contains(r"^[0-9]+$") | value.is_null()
+    refuse_any(malformed, "which is not index:value. Write pairs such as 12:1.")
+    limit = limits.COLUMNS
+    refuse_any(index > limit.most, f"an index past the limit of {limit.most:,} {limit.unit}. {limit.remedy}")
+    indices = index.to_numpy().astype(np.int32)
+    width = int(indices.max(initial=0)) + 1
+    bases = frozenset({0} if (indices == 0).any() else {0, 1})
+    X = sparse.csr_array((value.to_numpy(writable=True), indices, starts), shape=(len(lines), width))
+    if not X.has_canonical_format:
+        cells = np.repeat(np.arange(len(lines)), np.diff(starts)) * width + indices
+        refuse_any(~pl.Series(cells).is_first_distinct(), "a second value for that index. Keep one.")
+    raw = RawTable.of_matrix(source, narrowed(canonical_csr(X)), numbered(width), label.to_frame())
+    return replace(raw, lines=line_numbers, named=False, open_ended=True, index_bases=bases)
+
+
+def _names_in_comment(start: bytes, source: str) -> tuple[str, ...] | None:
+    second_line = b"".join(start.split(b"\n", 2)[1:2])
+    if not second_line.startswith(_NAMES_COMMENT):
+        return None
+    with suppress(ValueError, TypeError, RecursionError):
+        names = json.loads(second_line.removeprefix(_NAMES_COMMENT))
+        # Joining and encoding fail unless every name is valid text.
+        if isinstance(names, list) and "".join(names).encode() and len({*names, "label"}) > len(names):
+            return tuple(names)
+    raise InputError(f"{source}, line 2, is not a list of distinct column names. Write the file again.")
+
+
+def _with_names(raw: RawTable, names: tuple[str, ...]) -> RawTable:
+    if raw.block.shape[1] > len(names):
+        raise InputError(
+            f"{raw.source} has an index past its {len(names):,} column names. Write the file again."
+        )
+    return replace(
+        raw,
+        block=_shifted(raw.block, 0, len(names)),
+        block_names=names,
+        columns=(*names, "label"),
+        named=True,
+        open_ended=False,
+        index_bases=None,
+    )

@@ -110,8 +110,8 @@ def argus(table: Table) -> Rules:
         )
     columns = _named(features, [*_ARGUS_EDITS, "TotBytes", *_ARGUS_FORMULAS, *_ARGUS_SIDE_FORMULAS])
     splits_packets = not columns.keys().isdisjoint(_ARGUS_SIDE_FORMULAS)
-    if splits_packets and table.side is not None:
-        columns = _named(table.side.columns, ("SrcPkts", "DstPkts")) | columns
+    if splits_packets:
+        columns = _named(table.side_names, ("SrcPkts", "DstPkts")) | columns
     builder = FlowRulesBuilder("argus", table, columns, _argus_fallbacks(set(columns)))
     for key, edit in _ARGUS_EDITS.items():
         builder.allow_growth(key, edit)

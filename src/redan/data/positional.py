@@ -1,0 +1,128 @@
+"""Matching by position, where the model or the table has no column names.
+
+Nothing can confirm such a match, so it is made only where the input's own columns, in the input's own
+order, fit the model in one way. Features that Redan derives or one-hot encodes have no such order.
+"""
+
+from dataclasses import replace
+
+from redan.core import limits
+from redan.core.errors import InputError, listing
+from redan.data.cells import to_numbers
+from redan.data.label_column import label_columns
+from redan.data.table import BaseTable, TableT, numbered
+
+_EXACT_COLUMNS = "Give exactly the model's columns, in its order."
+
+
+def shares_names(table: BaseTable, names: tuple[str, ...]) -> bool:
+    """Whether a model's `names` can be matched to the table's. f0, f1, ... in order are no names."""
+    if names == numbered(len(names)):
+        return table.named and bool(names) and names[0] in table.position
+    if not table.named:
+        return all(name in table.position for name in names)
+    has_header = table.columns != numbered(len(table.columns)) or not table.columns
+    return has_header or set(_model_columns(names)) <= set(table.columns)
+
+
+def by_position(
+    table: TableT, names: tuple[str, ...] | None, width: int | None
+) -> tuple[TableT, tuple[str, ...]]:
+    """The table, and the names by which it has the model's inputs. The arguments are those of `align`."""
+    if table.open_ended and table.named:
+        raise InputError(
+            f"{table.source} lists features by name, but the model has no names to match them to. Fit it on "
+            "named columns, or give the data as svmlight or NPZ in the model's column order."
+        )
+    width = width if names is None else len(names)
+    if table.index_base_open and (width is None or width > len(table.names)):
+        raise InputError(
+            f"{table.source} never uses index 0, and nothing shows whether its indices start at 0, as "
+            "scikit-learn's do, or at 1, as LIBSVM's do. Give --index-base 0 or --index-base 1."
+        )
+    if width is None:
+        return table, table.names
+    if table.open_ended and len(table.names) < width:
+        limits.COLUMNS.check(width, "The model")
+        table = table.keep(numbered(width))
+    if names is not None and names != numbered(width):
+        return _under_model_names(table, names), names
+    inputs = _numeric_inputs(table, width)
+    if table.named:
+        which = "columns" if len(inputs) == len(table.names) else "numeric columns"
+        table = table.noting(
+            f"The model has no column names, so the data's {which} are taken to be in its order."
+        )
+    return table, inputs
+
+
+def is_numeric(table: BaseTable, name: str) -> bool:
+    """Whether a side column holds nothing but numbers and missing cells."""
+    return not any(to_numbers(chunk.side_column(name))[1].any() for chunk in table.chunks(side=True))
+
+
+def _numeric_inputs(table: BaseTable, width: int) -> tuple[str, ...]:
+    """The `width` columns that a model without names reads: the numeric features, or all numeric columns."""
+    if not table.categories and not table.layout and len(table.names) == width:
+        return table.names
+    features = tuple(name for name in table.columns or table.names if name in table.position)
+    if len(features) == width:
+        return features
+    identifiers = _identifiers(table)
+    numeric = {*features, *(name for name in identifiers if is_numeric(table, name))}
+    # With text features, the model might as well read those, encoded, in place of the identifiers.
+    if len(numeric) == width and not table.categories:
+        return tuple(name for name in table.columns if name in numeric)
+    if table.categories or (table.layout and len(table.names) == width):
+        made = list(table.categories) or [name for name in table.names if name not in features]
+        action = "encoded" if table.categories else "computed"
+        raise InputError(
+            f"The model takes {width:,} columns and has no names for them, so nothing shows how "
+            f"{listing(made, 4)} of {table.source} must be {action} for it. Give the numeric matrix that it "
+            "reads, or fit it again on named columns."
+        )
+    raise _wrong_width(table, width, identifiers)
+
+
+def _under_model_names(table: TableT, names: tuple[str, ...]) -> TableT:
+    """A table that has no header, with its columns named as the model's."""
+    if not table.categories and len(table.names) == len(names):
+        return replace(table.renamed(dict(zip(table.names, names, strict=True))), named=True)
+    theirs = _model_columns(names)
+    features = {*table.names, *table.categories}
+    identifiers = _identifiers(table)
+    for chosen in (features, features.union(identifiers)):
+        ours = [name for name in table.columns if name in chosen]
+        if len(ours) == len(theirs):
+            taken = set(theirs)
+            clashes = {
+                name: f"column {name}" for name in table.columns if name in taken and name not in chosen
+            }
+            return replace(table.renamed(clashes | dict(zip(ours, theirs, strict=True))), named=True)
+    raise _wrong_width(table, len(theirs), identifiers)
+
+
+def _model_columns(names: tuple[str, ...]) -> list[str]:
+    """A model's columns in order, where the indicators of a text column count once."""
+    return list(dict.fromkeys(name.partition("=")[0] for name in names))
+
+
+def _identifiers(table: BaseTable) -> list[str]:
+    """The side columns that are not labels of any sort."""
+    side = table.first_chunk().side
+    labels = {table.label, *([] if side is None else label_columns(side).all)}
+    own = set(table.columns)
+    return [name for name in table.side_names if name not in labels and name in own]
+
+
+def _wrong_width(table: BaseTable, width: int, identifiers: list[str]) -> InputError:
+    hint = _EXACT_COLUMNS
+    if table.open_ended:
+        hint = (
+            "Check --index-base, and that model and data belong together. If the model never saw the "
+            "last features, train it on both files as one table, with --test-out."
+        )
+    elif identifiers:
+        hint = f"Set aside, and not counted: {listing(identifiers, 12)}. {hint}"
+    have = len(table.names) - sum(len(values) - 1 for values in table.categories.values())
+    return InputError(f"The model takes {width:,} columns, but {table.source} has {have:,} features. {hint}")
