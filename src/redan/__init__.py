@@ -6,9 +6,20 @@ from typing import TYPE_CHECKING, Any
 from redan.core.errors import InputError, ProofError
 
 if TYPE_CHECKING:
-    from redan.api import Result, audit, bitflip, compare, guard, harden, load
+    from redan.api import Result, audit, bitflip, compare, guard, harden, load, train
 
-__all__ = ["InputError", "ProofError", "Result", "audit", "bitflip", "compare", "guard", "harden", "load"]
+__all__ = [
+    "InputError",
+    "ProofError",
+    "Result",
+    "audit",
+    "bitflip",
+    "compare",
+    "guard",
+    "harden",
+    "load",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -44,11 +44,15 @@ def test_predict_gives_no_verdict_where_a_foreign_model_has_no_score(run):
     [
         ("train apps.csv --out apps.csv", "also uses that file"),
         ("train . --out m.redan --test-out apps.csv", "also uses that file"),
-        ("train apps.csv --out m.redan --test-out m.redan", "also uses that file"),
+        ("train apps.csv --out new.csv --test-out new.csv", "also uses that file"),
         ("train apps.csv --out m.redan --test-out test.xlsx", "'.xlsx'"),
         ("train apps.csv --out m.redan --model tree", "not a kind of model"),
         ("train apps.csv --out m.redan --test-share 25", "between 0 and 1"),
         ("train apps.csv --out m.redan --split time", "records no time"),
+        ("train apps.csv --out notes.csv", "is not a model that Redan saved"),
+        ("train apps.csv --out m.redan --test-out notes.csv", "is not a table as Redan wrote it"),
+        ("harden apps.csv --out m.redan --export notes.csv", "is not a model that Redan exported"),
+        ("train apps.csv --out m.redan --drop 'z*'", "matches no feature column"),
         ("train one.csv --out m.redan", "no benign rows"),
         ("train few.csv --out m.redan", "too few rows"),
         ("train absent.csv --out m.redan", "absent.csv"),
@@ -62,7 +66,8 @@ def test_bad_input_gets_one_message_and_changes_nothing(run, tmp_path, line, cau
     apps = pl.read_csv("apps.csv")
     apps.filter(label="malicious").write_csv("one.csv")
     apps.group_by("label").head(2).select(apps.columns).write_csv("few.csv")
-    (tmp_path / "m.redan").write_text("earlier")
+    (tmp_path / "m.redan").touch()
+    (tmp_path / "notes.csv").write_text("mine")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     status, said = run(f"redan {line}")
     assert status == 2 and cause in said and said.count("Error:") == 1

@@ -6,7 +6,7 @@ from scipy import sparse
 from scipy.optimize import linprog
 
 from redan.defenses.bits import Bits
-from redan.defenses.methods.pieces import Branch, tangents, train, worst
+from redan.defenses.methods.pieces import PieceSet, PieceSettings, tangents, train, worst_case
 
 
 def world(seed, prices, budget, width=10):
@@ -23,7 +23,7 @@ def world(seed, prices, budget, width=10):
 def test_the_worst_case_is_that_of_the_fractional_knapsack(prices, budget):
     bits, rng = world(0, prices, budget)
     weights, bias = rng.normal(size=(10, 5)), rng.normal(size=5)
-    found = worst(bits, weights, bias, np.arange(8), budget)
+    found = worst_case(bits, PieceSet(weights, bias), np.arange(8), budget)
     for (row, x), piece in product(enumerate(bits.X[:8].toarray()), range(5)):
         price = np.where(x == 1, bits.remove, bits.add)
         effect, able = weights[:, piece] * (1 - 2 * x), np.isfinite(price)
@@ -33,17 +33,18 @@ def test_the_worst_case_is_that_of_the_fractional_knapsack(prices, budget):
 
 def test_an_edit_that_costs_nothing_never_lowers_a_piece():
     bits, _ = world(1, (0, 1), 2)
-    weights, _ = train(bits, Branch(8, 5, 1.0, 0.2), seed=0)
+    weights, _ = train(bits, PieceSettings(pieces=8, epochs=5, strength=1.0, mixing=0.2), seed=0)
     assert (bits.add == 0).any() and (weights[bits.add == 0] >= 0).all() and (weights < 0).any()
     assert (bits.remove == 0).any() and (weights[bits.remove == 0] <= 0).all()
 
 
 def test_tangents_stay_under_the_average_and_keep_its_worst_cases():
     bits, rng = world(2, (1,), 2)
-    members, rows = [(rng.normal(size=(10, 6)), 3 * rng.normal(size=6)) for _ in range(3)], np.arange(60)
+    members = [PieceSet(rng.normal(size=(10, 6)), 3 * rng.normal(size=6)) for _ in range(3)]
+    rows = np.arange(60)
     weights, bias = tangents(bits, members, rows, 2, 60)
     everywhere = np.array(list(product([0, 1], repeat=10)))
     average = np.mean([(everywhere @ w + b).max(axis=1) for w, b in members], axis=0)
     assert ((everywhere @ weights + bias).max(axis=1) <= average + 1e-9).all()
-    apart = np.mean([worst(bits, w, b, rows, 2).max(axis=1) for w, b in members], axis=0)
-    assert (worst(bits, weights, bias, rows, 2).max(axis=1) >= apart - 0.3).all()
+    apart = np.mean([worst_case(bits, member, rows, 2).max(axis=1) for member in members], axis=0)
+    assert (worst_case(bits, PieceSet(weights, bias), rows, 2).max(axis=1) >= apart - 0.3).all()

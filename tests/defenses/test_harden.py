@@ -267,3 +267,28 @@ def test_too_few_malicious_rows_are_counted_after_the_split():
     kept = np.r_[np.flatnonzero(y)[:4], np.flatnonzero(y == 0)]
     with pytest.raises(redan.InputError, match="leaves 3 once some are held out"):
         harden(X[kept], y[kept])
+
+
+def test_a_column_that_the_model_does_not_read_makes_no_repeat_look_unseen():
+    X, y = apps(600)
+    frame = pl.DataFrame(np.vstack([X, X]), [f"call{j}" for j in range(40)])
+    frame = frame.with_columns(size=np.random.default_rng(0).random(1_200))
+    calls = {"match": ["call*"], "allow": "increase", "binary": True}
+    rules = {"default": "none", "features": [calls, {"names": ["size"], "allow": "none"}]}
+    model = harden(frame, np.tile(y, 2), rules=rules, method="monotone", drop="size")
+    assert model.held_out.max() < 600
+    assert model.training_rows.overlap(table_from(X[model.held_out], y[model.held_out])).share == 0
+
+
+def test_like_goes_by_what_a_model_is_and_not_by_its_name(tmp_path):
+    from sklearn.ensemble import ExtraTreesClassifier, IsolationForest
+
+    X, y = apps(400)
+    training.fit(table_from(X, y), "forest", {"n_estimators": 5}).save(tmp_path / "m.bin")
+    assert harden(X, y, like=tmp_path / "m.bin", budget=1).recipe["settings"] == {"n_estimators": 5}
+    assert (
+        harden(X, y, like=ExtraTreesClassifier(5, random_state=0).fit(X, y), budget=1).recipe["kind"]
+        == "forest"
+    )
+    with pytest.raises(redan.InputError, match="cannot retrain"):
+        harden(X, y, like=IsolationForest(n_estimators=5, random_state=0).fit(X))

@@ -135,7 +135,10 @@ def test_sparse_rows_stay_sparse():
     thin = workshop(sparse.csr_array(np.hstack([X, rare])), y)
     assert sparse.issparse(thin.X) and sparse.issparse(thin.examples)
     for name in ("morphence", "veto"):
-        assert np.mean((recipes.RECIPES[name][1](thin).margin(thin.check[0]) > 0.5) == thin.check[1]) > 0.8
+        assert (
+            np.mean((recipes.RECIPES[name][1](thin).margin(thin.validation[0]) > 0.5) == thin.validation[1])
+            > 0.8
+        )
 
 
 @pytest.mark.parametrize("method", ["morphence", "deepmtd"])

@@ -175,3 +175,22 @@ def test_a_damaged_file_is_refused(tmp_path):
         (tmp_path / "m.redan").write_bytes(damaged)
         with pytest.raises(InputError, match="damaged"):
             open_model(tmp_path / "m.redan")
+
+
+@pytest.mark.parametrize("form", ["linear", "forest"])
+def test_an_infinite_cell_is_a_missing_one_in_every_way_of_scoring(form):
+    model = open_model(FORMAT_1 / f"{form}.redan")
+    expected = model.predict_proba(np.where(np.eye(3), np.nan, ROWS[:3]))[:, 1]
+    for infinity in (np.inf, -np.inf):
+        X = np.where(np.eye(3), infinity, ROWS[:3])
+        assert np.array_equal(model.predict_proba(X)[:, 1], expected)
+        assert np.array_equal(model.detector().score(sparse.csr_array(X)), expected)
+        assert np.array_equal(model.detector().lower().score(X), expected)
+
+
+def test_a_zeek_model_of_the_first_release_reads_an_unset_count_as_zero(tmp_path):
+    contents = container.unpack(FORMAT_1 / "dense.redan")
+    contents.meta["names"] = ["duration", "orig_bytes", "orig_pkts"]
+    (tmp_path / "m.redan").write_bytes(container.pack(contents))
+    scores = open_model(tmp_path / "m.redan").decision_function([[np.nan, np.nan, 2], [0, 0, 2]])
+    assert scores[0] == scores[1]

@@ -13,7 +13,9 @@ from redan.training.fit import fit, train
 from redan.training.kinds import KINDS
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
-numeric_kinds = pytest.mark.parametrize("kind", [name for name, kind in KINDS.items() if not kind.binary])
+numeric_kinds = pytest.mark.parametrize(
+    "kind", [name for name, kind in KINDS.items() if not kind.binary_only]
+)
 
 
 def heavy_flows(rows=1200):
@@ -60,7 +62,7 @@ def test_sparse_rows_stay_sparse_and_mean_the_same_when_dense(kind, values, monk
     if kind == "lstm":
         monkeypatch.setattr("redan.training.learners.lstm.MOST_STEPS", 8)
     table = thin_apps(values=values)
-    if KINDS[kind].binary and values > 1:
+    if KINDS[kind].binary_only and values > 1:
         with pytest.raises(InputError, match="reads 0/1 features"):
             train(table, kind)
         return
@@ -104,9 +106,9 @@ def test_a_column_that_never_varied_gets_no_weight():
 
 
 def test_a_wrong_fold_is_caught_before_saving(monkeypatch):
-    fold = prepare.Affine.fold
+    fold = prepare.AffineScaling.fold
     monkeypatch.setattr(
-        prepare.Affine, "fold", lambda self, form: fold(replace(self, centre=0 * self.centre), form)
+        prepare.AffineScaling, "fold", lambda self, form: fold(replace(self, centre=0 * self.centre), form)
     )
     with pytest.raises(InputError, match="disagrees with its own library"):
         fit(heavy_flows(200), "linear")

@@ -121,6 +121,6 @@ def test_what_a_kind_cannot_learn_from_is_refused(monkeypatch):
     X, y = apps()
     with pytest.raises(InputError, match="one class are empty"):
         fit(table_from(X * y[:, None], y), "hmm")
-    monkeypatch.setitem(KINDS, "rbf", replace(KINDS["rbf"], rows=replace(limits.KERNEL_ROWS, most=399)))
+    monkeypatch.setitem(KINDS, "rbf", replace(KINDS["rbf"], row_limit=replace(limits.KERNEL_ROWS, most=399)))
     with pytest.raises(InputError, match="nystrom"):
         fit(table_from(X, y), "rbf")

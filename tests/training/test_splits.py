@@ -84,3 +84,14 @@ def test_a_class_from_one_time_and_host_falls_back_to_chance():
 def test_tables_that_cannot_be_split_are_refused(y, message):
     with pytest.raises(InputError, match=message):
         split(table_from(np.eye(8), y))
+
+
+def test_repeats_and_conflicting_labels_are_counted_as_a_set_would():
+    rng = np.random.default_rng(0)
+    X, y = rng.choice([0, -0.0, 1, np.nan], (500, 5)), rng.integers(2, size=500)
+    rows = [tuple(row) for row in np.nan_to_num(X, nan=9)]
+    labelled = set(zip(rows, y, strict=True))
+    counts = split(table_from(X, y)).counts
+    assert counts.repeats == 500 - len(labelled)
+    assert counts.vectors == len(set(rows))
+    assert counts.conflicts == sum((row, 0) in labelled and (row, 1) in labelled for row in set(rows))

@@ -1,47 +1,213 @@
-"""`redan.harden`."""
+"""`redan.harden` and `redan.api.flow_filter`."""
 
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from redan.api.arguments import LabelValues, label_texts, labelled_table, model_options
+from redan.api.training import PathLike, dump_model, input_files, model_outputs, reading_notes
+from redan.core.output_kinds import EXPORT, result_outputs
+from redan.core.outputs import Output, check_outputs, replacing
 from redan.core.progress import Progress, silent
 from redan.data import Labels
+from redan.models.detector import Precision, Rounds, Unset, Zeros
+from redan.report import commands, folder
 from redan.rules.choose import RulesSource
 
 if TYPE_CHECKING:
+    from redan.defenses.filtering import Filtered
+    from redan.defenses.flow_filter import Fusion
     from redan.defenses.harden import Hardened
+    from redan.training.leakage import Patterns
+    from redan.training.splits import SplitMethod
 
 
 def harden(
-    X: Any,
-    y: Any = None,
+    X: object,
+    y: object = None,
     *,
     rules: RulesSource = None,
     budget: float | None = None,
     fpr: float = 0.01,
     method: str | None = None,
-    like: Any = None,
+    like: object = None,
     refit: bool = True,
     test_share: float = 0.3,
-    split: Literal["auto", "time", "host", "random"] = "auto",
+    split: "SplitMethod" = "auto",
+    drop: "Patterns" = None,
+    keep: "Patterns" = None,
+    out: PathLike | None = None,
+    export: PathLike | None = None,
+    report: PathLike | None = None,
+    test_out: PathLike | None = None,
     label: str | None = None,
     malicious: LabelValues = None,
     benign: LabelValues = None,
     seed: int = 0,
     jobs: int | None = None,
     trust_pickle: bool = False,
-    zeros: Literal["missing", "value"] | None = None,
+    zeros: Zeros | None = None,
+    rounds: Rounds | None = None,
+    precision: Precision | None = None,
+    unset: Unset | None = None,
     index_base: int | None = None,
     progress: Progress = silent,
 ) -> "Hardened":
-    """Train a detector that is proven to hold against `rules` within `budget`, at `fpr` false positives.
+    """Train a detector that is proven to hold against the rules, and judge it on held-out rows.
 
-    It has scikit-learn's interface, `save`, `export`, and a `report` on the rows `held_out`. With `refit`
-    it is then fitted again on all rows, unless that falls short of the report. `like` is a model whose kind
-    and settings to keep. The data and the other keywords are as in `audit` and `redan harden`.
+    Args:
+        X: The rows: an array, a sparse matrix, a pandas or Polars frame, or the paths of data files.
+        y: Their labels, 1 for malicious. Not needed where `X` has a label column.
+        rules: What the attacker may change: a preset's name, the path of a rules file, or its contents.
+        budget: The most that the attacker spends; by default the rules' own, or 10 on 0/1 data.
+        fpr: The false-positive rate to keep on new benign rows.
+        method: The hardening method. By default, validation rows choose among several.
+        like: A model or its file, whose kind, settings and columns to keep, and to compare with.
+        refit: Whether the model is fitted again on all rows once it is judged, unless it then falls short
+            of the report. Never with `test_out`.
+        test_share: The share of each class to hold out.
+        split: How rows are held out: "time", "host" or "random". "auto" takes the first that the data allows.
+        drop: Columns to leave out, as names or patterns such as "vt_*". Those that give the label away are
+            left out in any case.
+        keep: Columns to learn from even if they seem to give the label away, or `drop` matches them.
+        out: Where to save the model.
+        export: Where to write it as ONNX (.onnx) or for XGBoost (.json, .ubj).
+        report: The folder for result.json and report.html.
+        test_out: Where to write the held-out rows.
+        label: The label column, where it is not plain.
+        malicious: The labels that mean malicious.
+        benign: The labels that mean benign.
+        seed: Decides the split and the model.
+        jobs: Threads, which never change the result; by default, one for each core.
+        trust_pickle: Whether `like` may be a pickle, which can run any code.
+        zeros: Whether an XGBoost `like` reads a zero as "missing" or as a "value".
+        rounds: Whether a booster `like` is used up to its "best" round, or with "all".
+        precision: Whether `like` gets a file's numbers as "float32" or "float64".
+        unset: Whether `like` gets a flow log's unset counts as "missing" or as "zero".
+        index_base: The first feature index of an svmlight file, 0 or 1.
+        progress: Called with a stage, the steps done and the steps in all.
+
+    Returns:
+        The detector. It has scikit-learn's interface, `save`, `export`, the columns `left_out`, and a
+        `report` on the rows `held_out`.
     """
     from redan.defenses.harden import HardenOptions, harden_table
 
-    wishes = HardenOptions(budget, fpr, method, like, refit, test_share, split, seed)
+    outputs = model_outputs(out, test_out)
+    if export is not None:
+        outputs["export"] = Output(Path(export), EXPORT)
+    if report is not None:
+        outputs["page"], outputs["record"] = result_outputs(report, "hardening")
+    check_outputs(*outputs.values(), inputs=input_files(X, rules, like))
+    settings = HardenOptions(
+        budget=budget,
+        fpr=fpr,
+        method=method,
+        like=like,
+        refit=refit and test_out is None,
+        test_share=test_share,
+        split=split,
+        seed=seed,
+        export=None if export is None else Path(export),
+        drop=drop,
+        keep=keep,
+    )
     labels = Labels(label, label_texts(malicious), label_texts(benign))
-    options = model_options(X, labels, zeros, trust_pickle, jobs)
-    return harden_table(labelled_table(X, y, labels, index_base), rules, wishes, options, progress)
+    options = model_options(
+        X, labels, zeros, trust_pickle, jobs, rounds=rounds, precision=precision, unset=unset
+    )
+    table = labelled_table(X, y, labels, index_base)
+    model = harden_table(table, rules, settings, options, progress)
+
+    inputs = commands.inputs(
+        out,
+        X,
+        label=label,
+        malicious=labels.malicious,
+        benign=labels.benign,
+        index_base=index_base,
+        trust_pickle=trust_pickle,
+        zeros=zeros,
+        rounds=rounds,
+        precision=precision,
+        unset=unset,
+    )
+    inputs["held_out"] = commands.path_of(test_out)
+    model = replace(model, setting=model.setting | {"inputs": inputs}, notes=reading_notes(table))
+    with replacing(*outputs.values()) as opened:
+        files = dict(zip(outputs, opened, strict=True))
+        dump_model(files, model, table, model.held_out, test_out)
+        if export is not None:
+            files["export"].write(model.exported(export))
+        if report is not None:
+            folder.dump(files["page"], files["record"], model.report.result, model.report.document())
+    return model
+
+
+def flow_filter(
+    model: object,
+    X: object,
+    y: object = None,
+    *,
+    rules: RulesSource = None,
+    fusion: "Fusion" = "weighted",
+    threshold: float | None = None,
+    out: PathLike | None = None,
+    test_out: PathLike | None = None,
+    label: str | None = None,
+    malicious: LabelValues = None,
+    benign: LabelValues = None,
+    seed: int = 0,
+    trust_pickle: bool = False,
+    zeros: Zeros | None = None,
+    rounds: Rounds | None = None,
+    precision: Precision | None = None,
+    unset: Unset | None = None,
+    progress: Progress = silent,
+) -> "Filtered":
+    """Put the Adv-Bot paper's filter in front of a flow detector, and judge the pair on held-out flows.
+
+    Args:
+        model: The detector: a fitted object, or the path of its file.
+        X: The flows: an array, a pandas or Polars frame, or the paths of data files.
+        y: Their labels, 1 for malicious. Not needed where `X` has a label column.
+        rules: What the attacker may change: a preset's name, the path of a rules file, or its contents.
+        fusion: How the filter's three networks are fused: "weighted" or "dempster-shafer".
+        threshold: The score above which the detector flags a flow; by default its own.
+        out: Where to save filter and detector as one model.
+        test_out: Where to write the flows that were held out from the filter.
+        label: The label column, where it is not plain.
+        malicious: The labels that mean malicious.
+        benign: The labels that mean benign.
+        seed: Decides the split and the filter.
+        trust_pickle: Whether `model` may be a pickle, which can run any code.
+        zeros: Whether an XGBoost model reads a zero as "missing" or as a "value".
+        rounds: Whether a booster is used up to its "best" round, or with "all".
+        precision: Whether the model gets a file's numbers as "float32" or "float64".
+        unset: Whether the model gets a flow log's unset counts as "missing" or as "zero".
+        progress: Called with a stage, the steps done and the steps in all.
+
+    Returns:
+        The pair as one `model`, with the `split` and the held-out flows that each part `flagged`.
+    """
+    from redan.defenses.filtering import add_filter
+
+    outputs = model_outputs(out, test_out)
+    check_outputs(*outputs.values(), inputs=input_files(X, model, rules))
+    labels = Labels(label, label_texts(malicious), label_texts(benign))
+    options = model_options(
+        X,
+        labels,
+        zeros,
+        trust_pickle,
+        1,
+        threshold=threshold,
+        rounds=rounds,
+        precision=precision,
+        unset=unset,
+    )
+    table = labelled_table(X, y, labels)
+    built = add_filter(model, table, rules, fusion, options=options, seed=seed, progress=progress)
+    with replacing(*outputs.values()) as files:
+        dump_model(dict(zip(outputs, files, strict=True)), built.model, table, built.split.test, test_out)
+    return replace(built, notes=(*reading_notes(table), *built.notes))

@@ -18,7 +18,8 @@ from redan.data.table import Table, numbered
 from redan.models.forms import Layer, Linear, Link, Lowered, Step
 from redan.models.forms.base import filled
 from redan.rules.edits import Proposals, apply
-from redan.training.fit import fit, library_csr
+from redan.training.estimators import library_csr
+from redan.training.fit import fit
 
 Strategy = Literal["diverse", "single-dnn", "ensemble-dnn"]
 

@@ -1,93 +1,66 @@
+"""`redan train`."""
+
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
-from redan.cli.common import (
-    Benign,
-    DataFiles,
-    IndexBase,
-    Jobs,
-    Label,
-    Malicious,
-    Seed,
-    SplitBy,
-    TestOut,
-    TestShare,
-    labels_of,
-    left_out,
-    progress_bar,
-    say,
-)
+from redan.cli import common
+from redan.cli.common import progress_bar, say
 
-if TYPE_CHECKING:
-    from redan.training.fit import Trained
+ModelOut = Annotated[Path, Option(metavar="FILE.redan", help="Where to save the model.")]
+Drop = Annotated[
+    list[str] | None, Option(metavar="PATTERN", help="Leave out these columns, such as 'vt_*'. Repeatable.")
+]
+Keep = Annotated[
+    list[str] | None,
+    Option(
+        metavar="PATTERN", help="Keep these columns, though they seem to give the label away. Repeatable."
+    ),
+]
+KINDS = "linear, forest, xgboost, lightgbm, mlp, knn, svm, nystrom, rbf, hmm or lstm."
 
 
 def train(
-    data: DataFiles,
-    out: Annotated[Path, Option(metavar="FILE.redan", help="Where to save the model.")],
-    model: Annotated[
-        str,
-        Option(
-            metavar="KIND",
-            help="linear, forest, xgboost, lightgbm, mlp, knn, svm, nystrom, rbf, hmm or lstm.",
-        ),
-    ] = "forest",
-    test_out: TestOut = None,
-    test_share: TestShare = 0.25,
-    split: SplitBy = "auto",
-    label: Label = None,
-    malicious: Malicious = None,
-    benign: Benign = None,
-    index_base: IndexBase = None,
-    seed: Seed = 0,
-    jobs: Jobs = None,
+    data: common.DataFiles,
+    out: ModelOut,
+    model: Annotated[str, Option(metavar="KIND", help=KINDS)] = "forest",
+    test_out: common.TestOut = None,
+    test_share: common.TestShare = 0.25,
+    split: common.SplitBy = "auto",
+    drop: Drop = None,
+    keep: Keep = None,
+    label: common.Label = None,
+    malicious: common.Malicious = None,
+    benign: common.Benign = None,
+    index_base: common.IndexBase = None,
+    seed: common.Seed = 0,
+    jobs: common.Jobs = None,
 ) -> None:
     """Train a detector, judge it on held-out rows, and save it."""
-    from redan.core.atomic import check_outputs, replacing
-    from redan.core.threads import thread_count
-    from redan.data import read_table, write_table
-    from redan.data.reading import files_in
-    from redan.data.writing import writer_for
-    from redan.training import fit
-    from redan.training.kinds import kind_named
+    from redan import api
 
-    outputs = (out,) if test_out is None else (out, test_out)
-    check_outputs(*outputs, inputs=files_in(data))
-    if test_out is not None:
-        writer_for(test_out)
-    kind_named(model)
-    table = read_table(data, labels_of(label, malicious, benign), index_base=index_base)
     with progress_bar() as progress:
-        trained = fit.train(
-            table,
-            model,
-            refit=test_out is None,
-            share=test_share,
-            by=split,
+        trained = api.train(
+            data,
+            model=model,
+            test_share=test_share,
+            split=split,
+            drop=drop,
+            keep=keep,
+            out=out,
+            test_out=test_out,
+            label=label,
+            malicious=malicious,
+            benign=benign,
+            index_base=index_base,
             seed=seed,
-            jobs=thread_count(jobs),
+            jobs=jobs,
             progress=progress,
         )
-    with replacing(*outputs) as scratch:
-        scratch[0].write_bytes(trained.model.pack())
-        if test_out is not None:
-            write_table(table.take(trained.split.test), scratch[1])
-    say(*summary(trained), "", *table.notes, *trained.split.notes)
-    say(*left_out(table), "")
+    say(*trained.lines(), "", *trained.notes, "")
     if test_out is None:
-        say(f"Saved {out}, fitted again on all {len(table):,} rows. To audit unseen rows, add --test-out.")
+        rows = trained.split.counts.rows
+        say(f"Saved {out}, fitted again on all {rows:,} rows. To audit unseen rows, add --test-out.")
     else:
         say(f"Saved {out}, and the held-out rows that it never saw as {test_out}.")
-
-
-def summary(trained: "Trained") -> list[str]:
-    """The model and its held-out figures."""
-    from redan.core.text import counted
-
-    model, rows = trained.model, counted(len(trained.split.train), "row")
-    return [
-        f"{model.description}: trained on {rows} of {counted(model.n_features_in_, 'feature')}. Held out:",
-        *trained.metrics.lines(),
-    ]

@@ -1,4 +1,4 @@
-"""The attacker that training meets: the auditor's own search, and quick random edits of numeric rows."""
+"""Adversarial examples for training: from the auditor's own search, and from random edits of numeric rows."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -15,8 +15,14 @@ from redan.rules.edits import Proposals, apply
 from redan.search.plan import plan
 from redan.search.problem import Problem
 
+# The rows from which each column's range is estimated.
+RANGE_ROWS = 10_000
+# Where costs add up, a random move changes about this many columns.
+MOVED_COLUMNS = 4
+
 
 def margins(lowered: Lowered, X: Matrix) -> Floats:
+    """The model's margins: its scores before the link."""
     return lowered.form.margin(lowered.filled(X))
 
 
@@ -28,30 +34,33 @@ def search(task: Task, lowered: Lowered, X: Matrix, cut: float, effort: float) -
     return flagged, run(problem, plan(problem), X[flagged], task.jobs, silent)
 
 
-def evasions(task: Task, lowered: Lowered, X: Matrix, cut: float, effort: float) -> tuple[Ints, Matrix]:
-    """The rows that can be brought down to `cut` within the budget, and those rows so edited."""
+def evasions(task: Task, lowered: Lowered, X: Matrix, cut: float, effort: float) -> Matrix:
+    """The rows whose margin can be brought down to `cut` within the budget, so edited."""
     flagged, verdicts = search(task, lowered, X, cut, effort)
     edits = verdicts.within(task.budget)
     # The verdicts list derived columns too, which `apply` works out again.
     free = task.threat.free[edits.column]
     start = np.concatenate([[0], np.cumsum(free)])[edits.start]
     own = Proposals(edits.row, start, edits.column[free], edits.value[free])
-    return flagged[edits.row], apply(task.threat, X[flagged], own).X
+    return apply(task.threat, X[flagged], own).X
 
 
 @dataclass(frozen=True)
-class Wanderer:
-    """Valid edits within the budget. A move gives each free column a share of its reach, from -1 to 1."""
+class RandomEditSampler:
+    """Random valid edits within the budget. A *move* is a share of each column's `max_step`, -1 to 1."""
 
     task: Task
+    # The columns that the attacker can change.
     free: Ints
     # How far the whole budget takes each free column.
-    reach: Floats
+    max_step: Floats
 
     @classmethod
     def of(cls, task: Task) -> Self:
-        free, threat = np.flatnonzero(task.threat.free), task.threat
-        cells = np.nan_to_num(to_dense(take_columns(task.table.X[:10_000], free)), posinf=0, neginf=0)
+        """The sampler for a task's rules and budget."""
+        threat = task.threat
+        free = np.flatnonzero(threat.free)
+        cells = np.nan_to_num(to_dense(take_columns(task.table.X[:RANGE_ROWS], free)), posinf=0, neginf=0)
         # Beyond the data's range no tree has a split.
         span = np.maximum(2 * np.ptp(cells, axis=0), 1)
         bought = np.divide(task.budget, threat.price[free], out=span.copy(), where=threat.price[free] > 0)
@@ -59,19 +68,21 @@ class Wanderer:
 
     def moves(self, count: int, rng: np.random.Generator) -> Floats:
         """Random moves. Corners and faces are the likeliest worst cases, so they are drawn often."""
-        threat, shape = self.task.threat, (count, len(self.free))
+        threat = self.task.threat
+        shape = (count, len(self.free))
+        # Each column stays, goes all the way, goes any distance, or goes a short one.
         size = np.choose(rng.integers(4, size=shape), [0, 1, rng.random(shape), rng.random(shape) ** 4])
         if threat.combine == "sum":
-            size = size * (rng.random(shape) < 4 / max(len(self.free), 1))
+            size = size * (rng.random(shape) < MOVED_COLUMNS / max(len(self.free), 1))
         either = threat.increase[self.free] & threat.decrease[self.free]
-        return size * np.where(
-            either, rng.choice([-1, 1], shape), np.where(threat.increase[self.free], 1, -1)
-        )
+        only_way = np.where(threat.increase[self.free], 1, -1)
+        return size * np.where(either, rng.choice([-1, 1], shape), only_way)
 
     def apply(self, X: Matrix, rows: Ints, moves: Floats) -> Matrix:
         """Each of `rows` after its move, or as it was where the rules forbid that move."""
-        threat, free, budget = self.task.threat, self.free, self.task.budget
-        change = moves * self.reach
+        threat, budget = self.task.threat, self.task.budget
+        free = self.free
+        change = moves * self.max_step
         if threat.combine == "sum":
             spent = (np.abs(change) * threat.price[free]).sum(axis=1, keepdims=True)
             change *= np.divide(budget, spent, out=np.ones_like(spent), where=spent > budget)
@@ -81,10 +92,11 @@ class Wanderer:
         new = np.clip(old + change, np.fmin(threat.low[free], old), np.fmax(threat.high[free], old))
         owner, column = np.nonzero(np.isfinite(new) & (new != old))
 
-        def applied(kept: Ints | slice) -> Proposals:
+        def proposals(kept: Ints | slice) -> Proposals:
+            """The edits `kept`, of those that `owner` and `column` list."""
             start = np.searchsorted(owner[kept], np.arange(len(rows) + 1))
             return Proposals(rows, start, free[column[kept]], new[owner[kept], column[kept]])
 
-        result = apply(threat, X, applied(slice(None)))
+        result = apply(threat, X, proposals(slice(None)))
         fits = result.valid & (result.cost <= budget)
-        return result.X if fits.all() else apply(threat, X, applied(np.flatnonzero(fits[owner]))).X
+        return result.X if fits.all() else apply(threat, X, proposals(np.flatnonzero(fits[owner]))).X

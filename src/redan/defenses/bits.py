@@ -1,4 +1,4 @@
-"""A 0/1 task cut down to the columns worth learning from, with the attacker's price for each."""
+"""A hardening task's 0/1 columns that are worth learning from, with the price of each flip."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -7,14 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from redan.core.arrays import Floats, Ints, Matrix, take_columns, to_csr
-from redan.defenses.learners import telling
+from redan.defenses.learners import select_features
 from redan.defenses.task import Task
 from redan.models.forms import Form, Lowered
 from redan.rules.threat import settle
 
+# Keeps a budget that buys a whole number of edits from rounding down to one fewer.
+_ROUNDING = 1e-9
+
 
 @dataclass(frozen=True)
 class Bits:
+    """What the methods for 0/1 data train on. It ignores constraints, which only overstates the attacker."""
+
     # CSR in float32, a missing cell read as 0.
     X: Matrix
     y: NDArray[np.int8]
@@ -29,43 +34,54 @@ class Bits:
 
     @classmethod
     def of(cls, task: Task, most: int) -> Self:
-        """The `most` 0/1 columns that say most about the label. Ignoring constraints errs on safety."""
+        """The task on the `most` 0/1 columns that say most about the label."""
         table, threat = task.table, task.threat
         price = np.where(settle(threat.price) <= task.budget, threat.price, np.inf)
         if threat.combine == "max":
+            # Only the dearest edit is paid for, so all that are affordable can be had together.
             price = np.where(np.isfinite(price), 0.0, np.inf)
-        add, remove = np.where(threat.increase, price, np.inf), np.where(threat.decrease, price, np.inf)
-        # No price can be put on a derived column, and one that is free both ways says nothing.
-        kept = telling(
-            task, table.zero_one & (threat.free | threat.frozen) & ((add > 0) | (remove > 0)), most
-        )
-        add, remove, budget = add[kept], remove[kept], task.budget
-        prices = np.setdiff1d(np.concatenate([add, remove]), [0, np.inf])
+        add = np.where(threat.increase, price, np.inf)
+        remove = np.where(threat.decrease, price, np.inf)
+        # No price can be put on a derived column, and one that costs nothing both ways says nothing.
+        usable = table.zero_one & (threat.free | threat.frozen) & ((add > 0) | (remove > 0))
+        kept = select_features(task, usable, most)
+
+        budget = task.budget
+        prices = np.setdiff1d(np.concatenate([add[kept], remove[kept]]), [0, np.inf])
         if len(prices) == 1:
-            budget = float(prices[0] * np.floor(budget / prices[0] + 1e-9))
-        X = to_csr(take_columns(table.X, kept) == 1, np.float32)
-        return cls(X, np.asarray(table.y, np.int8), kept, len(table.names), add, remove, budget)
+            # With one price, a remainder of the budget buys nothing.
+            budget = float(prices[0] * np.floor(budget / prices[0] + _ROUNDING))
+        return cls(
+            X=to_csr(take_columns(table.X, kept) == 1, np.float32),
+            y=np.asarray(table.y, np.int8),
+            kept=kept,
+            width=len(table.names),
+            add=add[kept],
+            remove=remove[kept],
+            budget=budget,
+        )
 
     def take(self, rows: Ints) -> Self:
+        """The rows at these positions."""
         return replace(self, X=self.X[rows], y=self.y[rows])
 
     @property
     def edits(self) -> int:
         """The most priced edits that the budget buys."""
         prices = np.minimum(*(np.where(price > 0, price, np.inf) for price in (self.add, self.remove)))
-        return int((np.cumsum(np.sort(prices)) <= self.budget * (1 + 1e-9)).sum())
+        return int((np.cumsum(np.sort(prices)) <= self.budget * (1 + _ROUNDING)).sum())
 
     def limits(self, bound: float = np.inf) -> tuple[Floats, Floats]:
         """The range of each linear weight, within `bound`, in which edits that cost nothing gain nothing."""
         return np.where(self.add == 0, 0.0, -bound), np.where(self.remove == 0, 0.0, bound)
 
     def batches(self, steps: int, size: int, rng: np.random.Generator) -> Ints:
-        """Rows for each step, a quarter of them malicious whatever the table's balance."""
+        """`size` rows for each step, a quarter of them malicious whatever the table's balance."""
         parts = []
         for label, count in enumerate((size - size // 4, size // 4)):
             rows = np.flatnonzero(self.y == label)
-            passes = [rng.permutation(rows) for _ in range(steps * count // len(rows) + 1)]
-            parts.append(np.concatenate(passes)[: steps * count].reshape(steps, count))
+            epochs = [rng.permutation(rows) for _ in range(steps * count // len(rows) + 1)]
+            parts.append(np.concatenate(epochs)[: steps * count].reshape(steps, count))
         return np.hstack(parts)
 
     def widened(self, form: Form) -> Lowered:

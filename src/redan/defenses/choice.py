@@ -1,79 +1,103 @@
-"""Choosing a method on validation rows, and fitting it with a threshold that holds on new rows."""
+"""Model selection on validation rows, and the split-conformal threshold that keeps a false-positive rate."""
 
 import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from redan.core.arrays import Floats, Ints, Matrix
 from redan.core.errors import InputError
 from redan.core.progress import silent
-from redan.core.stats import threshold_at_fpr
+from redan.core.stats import fewest_benign, threshold_at_fpr
 from redan.defenses.attacker import margins, search
 from redan.defenses.pools.cuts import recut
 from redan.defenses.task import Method, Task
 from redan.models.forms import Link, Lowered, Step
-from redan.training.splits import split
+from redan.training.splits import labels_of, split
 
-# Malicious validation rows on which candidates are compared.
-COMPARED = 400
+VALIDATION_SHARE = 0.3
+# The most malicious validation rows on which candidates are compared, and the effort of the search on them.
+COMPARED_ROWS = 400
+TRIAL_EFFORT = 0.1
 # What a less trusted candidate must gain in detected plus proven share, beyond twice the standard error.
 # A few benign rows place each trial's threshold, and luck there moves both shares.
-LEAD = 0.02
+MIN_GAIN = 0.02
+# Keeps a product such as 0.01 * 300 from rounding to the wrong side of a whole number.
+_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A method with one of its settings."""
+
     method: Method
-    settings: Mapping[str, Any]
+    settings: Mapping[str, object]
+
+    def __str__(self) -> str:
+        return ", ".join([self.method.name, *(f"{name} {value}" for name, value in self.settings.items())])
 
 
 @dataclass(frozen=True)
-class Trial:
+class ValidationResult:
+    """How a small fit of a candidate did, at the wanted false-positive rate on the benign validation rows."""
+
     candidate: Candidate
-    # For each malicious validation row, at the wanted false-positive rate on the benign ones.
+    # 1 or 0 for each malicious validation row.
     detected: Floats
     proven: Floats
 
+    def record(self) -> dict[str, object]:
+        """As a hardening report holds it."""
+        return {
+            "method": self.candidate.method.name,
+            "settings": dict(self.candidate.settings),
+            "detected": float(self.detected.mean()),
+            "proven": float(self.proven.mean()),
+        }
 
-def choose(task: Task, candidates: list[Candidate]) -> tuple[Candidate, list[Trial]]:
-    """The candidate that detects and proves most in a small fit, and how each one did."""
+
+def choose(task: Task, candidates: list[Candidate]) -> tuple[Candidate, list[ValidationResult]]:
+    """The candidate that detects and proves most in a small fit, and how each one did.
+
+    The candidates come most trusted first. A later one that cannot be fitted on this task is passed over.
+    """
     if len(candidates) == 1:
         return candidates[0], []
-    parts = split(task.table, 0.3, task.seed)
+    parts = split(task.visible_table, VALIDATION_SHARE, task.seed)
     small = replace(task, table=task.table.take(parts.train), trial=True, jobs=1, progress=silent)
-    X, y = task.table.X[parts.test], np.asarray(task.table.y)[parts.test]
-    malicious = X[np.random.default_rng(task.seed).permutation(np.flatnonzero(y))[:COMPARED]]
+    X, y = task.table.X[parts.test], labels_of(task.table)[parts.test]
+    malicious = X[np.random.default_rng(task.seed).permutation(np.flatnonzero(y))[:COMPARED_ROWS]]
 
-    def tried(candidate: Candidate) -> Trial | None:
+    def validate(candidate: Candidate) -> ValidationResult | None:
         try:
             lowered = candidate.method.fit(small, **candidate.settings).lowered
         except InputError:
             if candidate is candidates[0]:
                 raise
             return None
-        cut = _clear_of(threshold_at_fpr(margins(lowered, X[y == 0]), task.fpr))
-        flagged, verdicts = search(small, lowered, malicious, cut, effort=0.1)
+        cut = _clear_of_ties(threshold_at_fpr(margins(lowered, X[y == 0]), task.fpr))
+        flagged, verdicts = search(small, lowered, malicious, cut, effort=TRIAL_EFFORT)
         detected, proven = np.zeros((2, malicious.shape[0]))
-        detected[flagged], proven[flagged] = 1, verdicts.lower > task.budget
-        return Trial(candidate, detected, proven)
+        detected[flagged] = 1
+        proven[flagged] = verdicts.lower > task.budget
+        return ValidationResult(candidate, detected, proven)
 
-    trials: list[Trial] = []
+    results: list[ValidationResult] = []
     task.progress("Comparing methods", 0, len(candidates))
-    with ThreadPoolExecutor(task.jobs) as pool:
-        for done, trial in enumerate(pool.map(tried, candidates), 1):
-            trials += [trial] if trial else []
+    with ThreadPoolExecutor(task.jobs) as threads:
+        for done, result in enumerate(threads.map(validate, candidates), 1):
+            if result is not None:
+                results.append(result)
             task.progress("Comparing methods", done, len(candidates))
-    best = trials[0]
-    for trial in trials[1:]:
-        gain = trial.detected + trial.proven - best.detected - best.proven
-        if gain.mean() > LEAD + 2 * gain.std() / math.sqrt(len(gain)):
-            best = trial
-    return best.candidate, trials
+    best = results[0]
+    for result in results[1:]:
+        gain = result.detected + result.proven - best.detected - best.proven
+        if gain.mean() > MIN_GAIN + 2 * gain.std() / math.sqrt(len(gain)):
+            best = result
+    return best.candidate, results
 
 
 def build(task: Task, candidate: Candidate) -> Lowered:
@@ -82,13 +106,13 @@ def build(task: Task, candidate: Candidate) -> Lowered:
         fit = candidate.method.fit(task, **candidate.settings)
         unseen = np.asarray(fit.unseen)
     else:
-        rest, reserved = reserve(task)
-        fit = candidate.method.fit(replace(task, table=task.table.take(rest)), **candidate.settings)
+        fitting, calibration = reserve(task)
+        fit = candidate.method.fit(replace(task, table=task.table.take(fitting)), **candidate.settings)
         if candidate.method.pooled:
-            return recut(fit.lowered, task.table.X[reserved], task.fpr)
-        unseen = margins(fit.lowered, task.table.X[reserved])
+            return recut(fit.lowered, task.table.X[calibration], task.fpr)
+        unseen = margins(fit.lowered, task.table.X[calibration])
     cut = threshold_for(task, unseen, partial(margins, fit.lowered))
-    return replace(fit.lowered, link=Link((Step("sigmoid", 1.0, -_clear_of(cut)),)))
+    return replace(fit.lowered, link=Link((Step("sigmoid", scale=1.0, shift=-_clear_of_ties(cut)),)))
 
 
 def threshold_for(task: Task, unseen: Floats, score: Callable[[Matrix], Floats]) -> float:
@@ -98,31 +122,28 @@ def threshold_for(task: Task, unseen: Floats, score: Callable[[Matrix], Floats])
 
 
 def reserve(task: Task) -> tuple[Ints, Ints]:
-    """The rows to fit on, and the benign rows kept back for the threshold: the latest, if rows have times."""
-    y, fewest = np.asarray(task.table.y), fewest_benign(task.fpr)
-    benign = int((y == 0).sum())
-    share = float(np.clip(5 * fewest / benign, 0.2, 0.5))
-    reserved = split(task.table, share, task.seed + 1).test
-    reserved = reserved[y[reserved] == 0]
-    if len(reserved) < fewest:
-        reserved = np.sort(np.random.default_rng(task.seed).permutation(np.flatnonzero(y == 0))[:fewest])
-    return np.setdiff1d(np.arange(len(y)), reserved), reserved
-
-
-def fewest_benign(fpr: float) -> int:
-    """The fewest unseen benign rows whose highest score a new one passes with a chance of at most `fpr`."""
-    return max(1, math.ceil(1 / fpr - 1 - 1e-9))
+    """The rows to fit on, and benign calibration rows for the threshold: the latest, if rows have times."""
+    y = labels_of(task.table)
+    fewest = fewest_benign(task.fpr)
+    # Enough for about five rows above the threshold, within a fifth to a half of the benign rows.
+    share = float(np.clip(5 * fewest / (y == 0).sum(), 0.2, 0.5))
+    held = split(task.visible_table, share, task.seed + 1).test
+    calibration = held[y[held] == 0]
+    if len(calibration) < fewest:
+        calibration = np.sort(np.random.default_rng(task.seed).permutation(np.flatnonzero(y == 0))[:fewest])
+    return np.setdiff1d(np.arange(len(y)), calibration), calibration
 
 
 def lasting_threshold(unseen: Floats, fpr: float) -> float:
-    """The lowest threshold that a new benign row passes with a chance of at most `fpr`.
+    """The split-conformal threshold: the lowest that a new benign row exceeds with a chance of at most `fpr`.
 
-    A new row is as likely to take any rank among n others, so it beats the k-th highest k times in n + 1.
+    `unseen` are the scores of n benign rows that the model was not fitted on. A new row from the same source
+    is as likely to take any rank among them, so it beats the k-th highest with a chance of k / (n + 1).
     """
-    rank = max(1, math.floor(fpr * (len(unseen) + 1) + 1e-9))
+    rank = max(1, math.floor(fpr * (len(unseen) + 1) + _ROUNDING))
     return float(np.sort(np.nan_to_num(unseen, nan=-np.inf))[-min(rank, len(unseen))])
 
 
-def _clear_of(margin: float) -> float:
-    # Many rows can share the margin at the threshold, and no rounding in an export may tip them over.
+def _clear_of_ties(margin: float) -> float:
+    """Just above `margin`, which many rows can share. No rounding in an export may tip them over."""
     return margin + 1e-4 * max(1.0, abs(margin))

@@ -1,103 +1,143 @@
-"""Kernels that train a maximum of linear scores against each piece's worst case.
+"""Adam on a maximum of linear scores, each trained against its own worst case under a budget of 0/1 edits.
+
+One linear score is a *piece*. A piece's worst case is a fractional knapsack: the attacker buys the edits with
+the most gain per unit of price. The maximum over pieces is softened to a log-mean-exp, and the loss is the
+generalised cross-entropy.
 
 Weights are features by pieces in float32, so every inner loop runs over pieces and is vectorised.
 Nothing here is a proof: the model that comes out is audited like any other.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from redan.core import jit
+from redan.core.arrays import Floats, Ints
 
-F = np.float32
+F32 = np.float32
+Singles: TypeAlias = NDArray[np.float32]
 kernel = jit.kernel(fastmath=True, ieee_division=True)
 # For kernels that allocate nothing: counting references to their many arrays would cost as much as the work.
-inner = jit.kernel(fastmath=True, ieee_division=True, allocates=False)
-HALVINGS = 7
+leaf_kernel = jit.kernel(fastmath=True, ieee_division=True, allocates=False)
+
+# Steps of the bisection for the knapsack's critical gain per unit of price.
+BISECTIONS = 7
 # Steps between two rankings of each piece's best additions.
 RANKED_EVERY = 8
-# Stands for the price of an edit that cannot be bought.
-NEVER = 1e30
+# The price of an edit that cannot be bought. It is finite, since fastmath assumes that all numbers are.
+UNAFFORDABLE = 1e30
+# Adam's decay rates for the mean gradient and for the mean squared gradient.
+BETA1 = 0.9
+BETA2 = 0.995
+# Rows and pieces whose part in the gradient is below these are skipped.
+MIN_ROW_GRADIENT = 2e-4
+MIN_PIECE_SHARE = 1e-3
+# A prime, by which each row moves on in the shared random numbers.
+NOISE_STRIDE = 7919
 
 
-class Rows(NamedTuple):
-    start: Any
-    column: Any
-    malicious: Any
+class BinaryRows(NamedTuple):
+    """Labelled 0/1 rows in CSR form."""
+
+    start: Ints
+    column: Ints
+    malicious: Ints
 
 
-class Attacker(NamedTuple):
-    add: Any
-    remove: Any
-    budget: Any
+class EditPrices(NamedTuple):
+    """What it costs to add and to remove each feature, and what the attacker may spend."""
+
+    add: Singles
+    remove: Singles
+    budget: np.float32
     # How many additions each piece keeps in view: enough to spend the budget on those that a row lacks.
     depth: int
 
 
-class Scratch(NamedTuple):
-    """One row and its candidate edits: first each piece's own additions, then the row's removals."""
+class DescentBuffers(NamedTuple):
+    """One row and its candidate edits: first each piece's own `depth` additions, then the row's removals."""
 
-    active: Any
-    lacks: Any
-    listed: Any
-    listed_gain: Any
-    removed: Any
-    gain: Any
-    price: Any
-    # For each piece: gains per unit of price that bracket the budget, what is spent above each, and room.
-    low: Any
-    high: Any
-    spent_low: Any
-    spent_high: Any
-    middle: Any
-    spent: Any
+    # The features that the row has, and for every feature 1 if the row lacks it.
+    active: Ints
+    lacks: Singles
+    # Each piece's best additions, and how far each lowers its score.
+    additions: Ints
+    addition_gain: Singles
+    # The feature of each removal.
+    removals: Ints
+    # Candidate edits by pieces.
+    gain: Singles
+    price: Singles
+    # For each piece: gains per unit of price that bracket the budget, and what the edits above each cost.
+    low: Singles
+    high: Singles
+    spent_low: Singles
+    spent_high: Singles
+    # The same for the bracket's middle. After `_attack`, `middle` is the share bought of each edit inside it.
+    middle: Singles
+    spent_middle: Singles
 
 
-def scratch_for(width: int, pieces: int, depth: int) -> Scratch:
-    lists, edits = (depth, pieces), (depth + width, pieces)
-    return Scratch(
-        np.zeros(width + 1, np.uint32),
-        np.ones(width, F),
-        np.zeros(lists, np.uint32),
-        np.zeros(lists, F),
-        np.zeros(width, np.uint32),
-        np.zeros(edits, F),
-        np.ones(edits, F),
-        *np.zeros((6, pieces), F),
+def buffers_for(width: int, pieces: int, depth: int) -> DescentBuffers:
+    """Scratch arrays for one thread."""
+    return DescentBuffers(
+        active=np.zeros(width + 1, np.uint32),
+        lacks=np.ones(width, F32),
+        additions=np.zeros((depth, pieces), np.uint32),
+        addition_gain=np.zeros((depth, pieces), F32),
+        removals=np.zeros(width, np.uint32),
+        gain=np.zeros((depth + width, pieces), F32),
+        price=np.ones((depth + width, pieces), F32),
+        low=np.zeros(pieces, F32),
+        high=np.zeros(pieces, F32),
+        spent_low=np.zeros(pieces, F32),
+        spent_high=np.zeros(pieces, F32),
+        middle=np.zeros(pieces, F32),
+        spent_middle=np.zeros(pieces, F32),
     )
 
 
-@inner
-def _list_additions(weights: Any, attacker: Attacker, s: Scratch, rank: bool) -> None:
+@leaf_kernel
+def _list_additions(weights: Singles, prices: EditPrices, buffers: DescentBuffers, rank: bool) -> None:
+    """Refresh the gains of each piece's best additions. With `rank`, choose those afresh."""
     width, pieces = weights.shape
-    listed, best, last = s.listed, s.listed_gain, attacker.depth - 1
+    additions = buffers.additions
+    best = buffers.addition_gain
+    last = prices.depth - 1
     if rank and last >= 0:
         best[:] = 0
         for j in range(width):
-            if attacker.add[j] >= NEVER:
+            if prices.add[j] >= UNAFFORDABLE:
                 continue
-            scale = F(-1) / attacker.add[j]
+            scale = F32(-1) / prices.add[j]
             for p in range(pieces):
                 worth = weights[j, p] * scale
                 if worth > best[last, p]:
                     t = last
                     while t > 0 and best[t - 1, p] < worth:
-                        best[t, p], listed[t, p] = best[t - 1, p], listed[t - 1, p]
+                        best[t, p] = best[t - 1, p]
+                        additions[t, p] = additions[t - 1, p]
                         t -= 1
-                    best[t, p], listed[t, p] = worth, j
-    for t in range(attacker.depth):
+                    best[t, p] = worth
+                    additions[t, p] = j
+    for t in range(prices.depth):
         for p in range(pieces):
             # A place that the ranking left empty stays empty until the next one.
             if best[t, p] > 0:
-                best[t, p] = max(-weights[listed[t, p], p], F(1e-9))
-                s.price[t, p] = attacker.add[listed[t, p]]
+                best[t, p] = max(-weights[additions[t, p], p], F32(1e-9))
+                buffers.price[t, p] = prices.add[additions[t, p]]
 
 
-@inner
-def _load(rows: Rows, row: int, donor: int, share: float, noise: Any, s: Scratch) -> int:
-    """Make `s` hold the row, with about `share` of its cells overwritten by the donor's."""
-    lacks, active, count = s.lacks, s.active, 0
+@leaf_kernel
+def _load_row(
+    rows: BinaryRows, row: int, donor: int, share: float, noise: Singles, buffers: DescentBuffers
+) -> int:
+    """Load the row, with about `share` of its cells taken from the donor. Returns its number of features."""
+    lacks = buffers.lacks
+    active = buffers.active
+    count = 0
     lacks[:] = 1
     for k in range(rows.start[row], rows.start[row + 1]):
         j = rows.column[k]
@@ -109,179 +149,240 @@ def _load(rows: Rows, row: int, donor: int, share: float, noise: Any, s: Scratch
         for k in range(rows.start[donor], rows.start[donor + 1]):
             j = rows.column[k]
             if noise[j] < share:
-                active[count], lacks[j] = j, 0
+                active[count] = j
+                lacks[j] = 0
                 count += 1
     return count
 
 
-@inner
-def _score(weights: Any, bias: Any, active: Any, z: Any) -> None:
-    for p in range(len(z)):
-        z[p] = bias[p]
+@leaf_kernel
+def _score(weights: Singles, bias: Singles, active: Ints, scores: Singles) -> None:
+    """Write each piece's score for the row with the features `active`."""
+    for p in range(len(scores)):
+        scores[p] = bias[p]
     for j in active:
         column = weights[j]
-        for p in range(len(z)):
-            z[p] += column[p]
+        for p in range(len(scores)):
+            scores[p] += column[p]
 
 
-@inner
-def _attack(weights: Any, attacker: Attacker, s: Scratch, count: int, strength: float, z: Any) -> int:
+@leaf_kernel
+def _attack(
+    weights: Singles,
+    prices: EditPrices,
+    buffers: DescentBuffers,
+    count: int,
+    strength: float,
+    scores: Singles,
+) -> int:
     """Lower each score by `strength` times what the budget can take from it. Returns the number of edits.
 
     The best edits are those above some gain per unit of price. Bisection finds it for all pieces at once,
     whatever the prices, and the edits inside its last bracket share what is left of the budget.
     """
-    pieces, edits, budget, lacks = len(z), attacker.depth, attacker.budget, s.lacks
-    low, high, spent_low, spent_high, middle, spent = s[7:]
+    pieces = len(scores)
+    budget = prices.budget
+    lacks = buffers.lacks
+    low, high, middle = buffers.low, buffers.high, buffers.middle
+    spent_low, spent_high, spent_middle = buffers.spent_low, buffers.spent_high, buffers.spent_middle
+
+    edits = prices.depth
     for t in range(edits):
-        gain, listed, listed_gain = s.gain[t], s.listed[t], s.listed_gain[t]
+        gain = buffers.gain[t]
+        additions, addition_gain = buffers.additions[t], buffers.addition_gain[t]
         for p in range(pieces):
-            gain[p] = listed_gain[p] * lacks[listed[p]]
-    for j in s.active[:count]:
-        if attacker.remove[j] < NEVER:
-            gain, price, column, cost = s.gain[edits], s.price[edits], weights[j], attacker.remove[j]
+            gain[p] = addition_gain[p] * lacks[additions[p]]
+    for j in buffers.active[:count]:
+        if prices.remove[j] < UNAFFORDABLE:
+            gain, price = buffers.gain[edits], buffers.price[edits]
+            column = weights[j]
+            cost = prices.remove[j]
             for p in range(pieces):
-                gain[p], price[p] = max(column[p], F(0)), cost
-            s.removed[edits - attacker.depth] = j
+                gain[p] = max(column[p], F32(0))
+                price[p] = cost
+            buffers.removals[edits - prices.depth] = j
             edits += 1
+
     for p in range(pieces):
-        low[p], high[p], spent_low[p], spent_high[p] = 0, 0, NEVER, 0
+        low[p], high[p] = 0, 0
+        spent_low[p], spent_high[p] = UNAFFORDABLE, 0
+    # The edits above this gain per unit of price cannot cost more than the budget.
     for t in range(edits):
-        gain = s.gain[t]
+        gain = buffers.gain[t]
         for p in range(pieces):
             high[p] += gain[p] / budget
-    for _ in range(HALVINGS):
+    for _ in range(BISECTIONS):
         for p in range(pieces):
-            middle[p], spent[p] = F(0.5) * (low[p] + high[p]), 0
+            middle[p] = F32(0.5) * (low[p] + high[p])
+            spent_middle[p] = 0
         for t in range(edits):
-            gain, price = s.gain[t], s.price[t]
+            gain, price = buffers.gain[t], buffers.price[t]
             for p in range(pieces):
                 cost = price[p]
-                spent[p] += cost if gain[p] > middle[p] * cost else F(0)
+                spent_middle[p] += cost if gain[p] > middle[p] * cost else F32(0)
         for p in range(pieces):
-            if spent[p] > budget:
-                low[p], spent_low[p] = middle[p], spent[p]
+            if spent_middle[p] > budget:
+                low[p], spent_low[p] = middle[p], spent_middle[p]
             else:
-                high[p], spent_high[p] = middle[p], spent[p]
+                high[p], spent_high[p] = middle[p], spent_middle[p]
+
     for p in range(pieces):
-        # From here on, `middle` is the share bought of each edit inside the bracket.
-        middle[p] = (budget - spent_high[p]) / (spent_low[p] - spent_high[p]) if low[p] > 0 else F(1)
+        middle[p] = (budget - spent_high[p]) / (spent_low[p] - spent_high[p]) if low[p] > 0 else F32(1)
     for t in range(edits):
-        gain, price = s.gain[t], s.price[t]
+        gain, price = buffers.gain[t], buffers.price[t]
         for p in range(pieces):
-            z[p] -= strength * gain[p] * _bought(gain[p], price[p], low[p], high[p], middle[p])
+            scores[p] -= strength * gain[p] * _share_bought(gain[p], price[p], low[p], high[p], middle[p])
     return edits
 
 
 @jit.inlined
-def _bought(gain: float, price: float, low: float, high: float, share: float) -> Any:
-    return F(1) if gain > high * price else (share if gain > low * price else F(0))
+def _share_bought(gain: float, price: float, low: float, high: float, inside: float) -> float | np.float32:
+    """1 for an edit above the bracket, 0 for one below it, and otherwise `inside`."""
+    return F32(1) if gain > high * price else (inside if gain > low * price else F32(0))
 
 
-@inner
-def _soften(z: Any, softness: float) -> Any:
-    """The log-mean-exp of the scores, which are replaced by their shares in it."""
-    top, total = z[0], F(0)
-    for p in range(len(z)):
-        top = max(top, z[p])
-    for p in range(len(z)):
+@leaf_kernel
+def _log_mean_exp(scores: Singles, temperature: float) -> float:
+    """A smooth maximum of the scores, which are replaced by its gradient, their softmax."""
+    top = scores[0]
+    total = F32(0)
+    for p in range(len(scores)):
+        top = max(top, scores[p])
+    for p in range(len(scores)):
         # The exponential as (1 + x / 256) ** 256, which is close enough, and is vectorised.
-        below = (z[p] - top) / softness
-        power = F(1) + max(below, F(-8)) / F(256)
+        below = (scores[p] - top) / temperature
+        power = F32(1) + max(below, F32(-8)) / F32(256)
         for _ in range(8):
             power *= power
-        z[p] = power if below > -8 else F(0)
-        total += z[p]
-    for p in range(len(z)):
-        z[p] /= total
-    return top + softness * np.log(total / len(z))
+        scores[p] = power if below > -8 else F32(0)
+        total += scores[p]
+    for p in range(len(scores)):
+        scores[p] /= total
+    return top + temperature * np.log(total / len(scores))
 
 
-@inner
-def adam(values: Any, gradient: Any, mean: Any, square: Any, rate: Any, keep: Any) -> None:
+@jit.jitable(fastmath=True, ieee_division=True)
+def bias_corrected(rate: float, step: int) -> float:
+    """Adam's learning rate at a step from 0, corrected for averages that start at zero."""
+    return rate * np.sqrt(1 - BETA2 ** (step + 1)) / (1 - BETA1 ** (step + 1))
+
+
+@leaf_kernel
+def adam_step(
+    values: Singles, gradient: Singles, mean: Singles, square: Singles, rate: float, shrinkage: float
+) -> None:
+    """One AdamW update in place. `shrinkage` multiplies the values first, and the gradient is zeroed."""
     # The tiny terms keep the averages of idle weights from turning subnormal, which is slow.
     for k in range(len(values)):
-        slope, gradient[k] = gradient[k], 0
-        mean[k] = F(0.9) * mean[k] + F(0.1) * slope + F(1e-20)
-        square[k] = F(0.995) * square[k] + F(0.005) * slope * slope + F(1e-20)
-        values[k] = keep * values[k] - rate * mean[k] / (np.sqrt(square[k]) + F(1e-8))
+        slope = gradient[k]
+        gradient[k] = 0
+        mean[k] = F32(BETA1) * mean[k] + F32(1 - BETA1) * slope + F32(1e-20)
+        square[k] = F32(BETA2) * square[k] + F32(1 - BETA2) * slope * slope + F32(1e-20)
+        values[k] = shrinkage * values[k] - rate * mean[k] / (np.sqrt(square[k]) + F32(1e-8))
+
+
+class Schedule(NamedTuple):
+    """What each step of `descend` trains on."""
+
+    # Steps by batch size: a row, the malicious row that is mixed into it, and the share of cells mixed.
+    batches: Ints
+    donors: Ints
+    shares: Singles
+    # Uniform random numbers, which choose the cells to mix.
+    noise: Singles
+    # For each step: the learning rate, and the factor on the attacker's gain.
+    rates: Floats
+    strengths: Singles
 
 
 @kernel
 def descend(
-    rows: Rows,
-    attacker: Attacker,
-    s: Scratch,
-    weights: Any,
-    bias: Any,
-    limits: Any,
-    batches: Any,
-    donors: Any,
-    shares: Any,
-    noise: Any,
-    rates: Any,
-    strengths: Any,
-    softness: float,
-    decay: float,
-    patience: tuple[float, float],
+    rows: BinaryRows,
+    prices: EditPrices,
+    buffers: DescentBuffers,
+    weights: Singles,
+    bias: Singles,
+    limits: Singles,
+    schedule: Schedule,
+    temperature: float,
+    weight_decay: float,
+    q: tuple[float, float],
 ) -> None:
-    """One Adam step for each row of `batches`, in place.
+    """Train `weights` and `bias` in place, keeping each feature's weights within its two `limits`.
 
-    With p the chance given to a row's own class, its loss is (1 - p**patience) / patience, which is bounded:
-    a row that cannot be won is given up.
+    With p the chance given to a row's own class, its generalised cross-entropy is (1 - p**q) / q, with one q
+    for benign rows and one for malicious. That loss is bounded, so a row that cannot be held is given up.
     """
     width, pieces = weights.shape
-    slope, mean, square = np.zeros((3, width + 1, pieces), F)
-    z, size, cursor = np.empty(pieces, F), batches.shape[1], 0
+    # The last row of each is for the bias.
+    gradient, mean, square = np.zeros((3, width + 1, pieces), F32)
+    scores = np.empty(pieces, F32)
+    batches, donors, shares, noise, rates, strengths = schedule
+    batch_size = batches.shape[1]
+    cursor = 0
     for step in range(len(batches)):
         strength = strengths[step]
         if strength > 0:
-            _list_additions(weights, attacker, s, step % RANKED_EVERY == 0)
-        for k in range(size):
-            row, cursor = batches[step, k], (cursor + 7919) % (len(noise) - width)
-            count = _load(rows, row, donors[step, k], shares[step, k], noise[cursor:], s)
-            _score(weights, bias, s.active[:count], z)
-            malicious, edits = rows.malicious[row], 0
+            _list_additions(weights, prices, buffers, step % RANKED_EVERY == 0)
+        for k in range(batch_size):
+            row = batches[step, k]
+            cursor = (cursor + NOISE_STRIDE) % (len(noise) - width)
+            count = _load_row(rows, row, donors[step, k], shares[step, k], noise[cursor:], buffers)
+            _score(weights, bias, buffers.active[:count], scores)
+            malicious = rows.malicious[row]
+            edits = 0
             if malicious and strength > 0:
-                edits = _attack(weights, attacker, s, count, strength, z)
+                edits = _attack(weights, prices, buffers, count, strength, scores)
+
             sign = -1 if malicious else 1
-            right = 1 / (1 + np.exp(min(sign * _soften(z, softness), 50)))
-            pull = (1 - right) * right ** patience[malicious]
-            if pull < 2e-4:
+            own_class = 1 / (1 + np.exp(min(sign * _log_mean_exp(scores, temperature), 50)))
+            slope = (1 - own_class) * own_class ** q[malicious]
+            if slope < MIN_ROW_GRADIENT:
                 continue
-            pull = F(sign * pull / size)
+            slope = F32(sign * slope / batch_size)
+            # `scores` now holds each piece's share of the gradient.
             for a in range(count + 1):
-                column = slope[s.active[a] if a < count else width]
+                column = gradient[buffers.active[a] if a < count else width]
                 for p in range(pieces):
-                    column[p] += pull * z[p]
+                    column[p] += slope * scores[p]
             for p in range(pieces if edits else 0):
-                if z[p] > 1e-3:
+                if scores[p] > MIN_PIECE_SHARE:
+                    low, high, inside = buffers.low[p], buffers.high[p], buffers.middle[p]
                     for t in range(edits):
-                        part = _bought(s.gain[t, p], s.price[t, p], s.low[p], s.high[p], s.middle[p])
-                        part *= pull * z[p] * strength
-                        if t < attacker.depth:
-                            slope[s.listed[t, p], p] += part
+                        part = _share_bought(buffers.gain[t, p], buffers.price[t, p], low, high, inside)
+                        part *= slope * scores[p] * strength
+                        if t < prices.depth:
+                            gradient[buffers.additions[t, p], p] += part
                         else:
-                            slope[s.removed[t - attacker.depth], p] -= part
-        rate = F(rates[step] * np.sqrt(1 - 0.995 ** (step + 1)) / (1 - 0.9 ** (step + 1)))
-        adam(bias, slope[width], mean[width], square[width], F(3 * rate), F(1))
+                            gradient[buffers.removals[t - prices.depth], p] -= part
+
+        rate = F32(bias_corrected(rates[step], step))
+        adam_step(bias, gradient[width], mean[width], square[width], F32(3 * rate), F32(1))
         for j in range(width):
-            column, least, most = weights[j], limits[0, j], limits[1, j]
-            adam(column, slope[j], mean[j], square[j], rate, F(1 - rates[step] * decay))
+            column = weights[j]
+            least, most = limits[0, j], limits[1, j]
+            adam_step(column, gradient[j], mean[j], square[j], rate, F32(1 - rates[step] * weight_decay))
             if least == 0 or most == 0:
                 for p in range(pieces):
                     column[p] = min(max(column[p], least), most)
 
 
 @kernel
-def worst_scores(rows: Rows, attacker: Attacker, s: Scratch, weights: Any, bias: Any, which: Any) -> Any:
+def worst_scores(
+    rows: BinaryRows,
+    prices: EditPrices,
+    buffers: DescentBuffers,
+    weights: Singles,
+    bias: Singles,
+    which: Ints,
+) -> Singles:
     """Rows `which` by pieces: about the least that the attacker can make of each score."""
-    scores = np.empty((len(which), len(bias)), F)
-    _list_additions(weights, attacker, s, len(which) > 0)
-    noise = np.ones(len(weights), F)
+    scores = np.empty((len(which), len(bias)), F32)
+    _list_additions(weights, prices, buffers, len(which) > 0)
+    noise = np.ones(len(weights), F32)
     for k, row in enumerate(which):
-        count = _load(rows, row, row, F(0), noise, s)
-        _score(weights, bias, s.active[:count], scores[k])
-        if attacker.budget > 0:
-            _attack(weights, attacker, s, count, F(1), scores[k])
+        count = _load_row(rows, row, row, F32(0), noise, buffers)
+        _score(weights, bias, buffers.active[:count], scores[k])
+        if prices.budget > 0:
+            _attack(weights, prices, buffers, count, F32(1), scores[k])
     return scores

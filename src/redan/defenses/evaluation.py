@@ -1,9 +1,10 @@
 """A detector's figures on held-out rows, by the same audit that `redan audit` runs."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
+import polars as pl
 from scipy import sparse
 
 from redan.auditor.audit import audit_table
@@ -13,107 +14,127 @@ from redan.core.progress import silent
 from redan.core.stats import wilson
 from redan.core.text import percent
 from redan.data.table import Table
-from redan.defenses.learners import logarithms
+from redan.defenses.learners import signed_log
 from redan.defenses.pools.cuts import at_fpr, flag_chance
 from redan.defenses.task import Task
 from redan.models.detector import Detector, Options
+from redan.report.folder import Record
 from redan.rules.schema import Rules
 from redan.rules.threat import settle
+from redan.training.kinds import WIDE
 
 # The most malicious rows that are audited, and the most training rows that they are compared with.
-AUDITED, NEIGHBOURS = 2_000, 200_000
+AUDITED_ROWS = 2_000
+NEIGHBOUR_ROWS = 200_000
+# The costs at which proofs are counted, as multiples of the budget.
+BUDGET_MULTIPLES = (0.2, 0.4, 1, 2)
 
 
 @dataclass(frozen=True)
 class HeldOutEvaluation:
+    """The held-out rows on which the models before and after hardening are compared."""
+
     task: Task
     rules: Rules
-    # The held-out rows, and of the malicious ones those to audit and which of these are far from training.
     test: Table
+    # The positions in `test` of the malicious rows to audit.
     audited: Ints
+    # Which of those are the quarter that lie farthest from every training row, as a new family would.
     far: Bools
     # The fewest 0/1 features in which a far row differs from a training row; None on numeric rows.
     distance: int | None
 
     @classmethod
-    def of(cls, task: Task, rules: Rules, test: Table) -> "HeldOutEvaluation":
+    def of(cls, task: Task, rules: Rules, test: Table) -> Self:
+        """The evaluation on `test` of models that were fitted on the task's rows."""
         rng = np.random.default_rng(task.seed)
-        audited = np.sort(rng.permutation(np.flatnonzero(np.asarray(test.y)))[:AUDITED])
-        known = task.table.X[np.sort(rng.permutation(len(task.table))[:NEIGHBOURS])]
-        distances = _nearest(task.visible(test.X[audited]), task.visible(known), task.table.zero_one)
-        least = np.quantile(distances, 0.75, method="higher")
+        audited = np.sort(rng.permutation(np.flatnonzero(test.y == 1))[:AUDITED_ROWS])
+        known = task.table.X[np.sort(rng.permutation(len(task.table))[:NEIGHBOUR_ROWS])]
+        distances = _nearest_distances(
+            task.visible(test.X[audited]), task.visible(known), task.table.zero_one
+        )
         if task.binary:
-            return cls(task, rules, test, audited, distances >= least, round(least))
-        far = np.argsort(np.argsort(distances, kind="stable")) >= 3 * len(distances) // 4
-        return cls(task, rules, test, audited, far, None)
+            least = np.quantile(distances, 0.75, method="higher")
+            return cls(task, rules, test, audited, far=distances >= least, distance=round(least))
+        ranks = np.argsort(np.argsort(distances, kind="stable"))
+        return cls(task, rules, test, audited, far=ranks >= 3 * len(distances) // 4, distance=None)
 
     @property
     def budgets(self) -> list[float]:
-        budget, prices = self.task.budget, np.unique(self.task.threat.price[self.task.threat.free])
-        steps = np.array([0.2, 0.4, 1, 2]) * budget
+        """The costs at which proofs are counted. Where edits have one price, they buy whole edits."""
+        budget, threat = self.task.budget, self.task.threat
+        costs = np.array(BUDGET_MULTIPLES) * budget
+        prices = np.unique(threat.price[threat.free])
         if self.task.binary and len(prices) == 1 and prices[0] > 0:
-            steps[:2] = np.floor(steps[:2] / prices[0] + 1e-9) * prices[0]
-        return [float(step) for step in np.unique(settle(steps)) if step > 0 or step == budget]
+            costs[:2] = np.floor(costs[:2] / prices[0] + 1e-9) * prices[0]
+        return [float(cost) for cost in np.unique(settle(costs)) if cost > 0 or cost == budget]
 
-    def figures(self, detector: Detector, threshold: float, stage: str) -> dict[str, Any]:
-        """Counts as [hits, rows]. `at_fpr` has the threshold that `redan audit --fpr` would take here."""
-        task, budget = self.task, self.task.budget
-        benign = self.test.X[np.flatnonzero(np.asarray(self.test.y) == 0)]
+    def figures(self, detector: Detector, threshold: float, stage: str) -> Record:
+        """Counts as [hits, rows]. Under "at_fpr", the threshold is the one that `redan audit --fpr` takes."""
+        task = self.task
+        benign = self.test.X[np.flatnonzero(self.test.y == 0)]
         task.progress(stage, 0, 3)
-        lower, status = self._audit(detector, self.audited, threshold, budget)
+        rows = self._audit(detector, self.audited, threshold, task.budget)
+        status = rows["status"].to_numpy()
+        lower = rows["lower"].to_numpy().copy()
         task.progress(stage, 1, 3)
-        held = np.flatnonzero(status == "proven")
-        if len(held) and budget > 0:
-            further = self._audit(detector, self.audited[held], threshold, 2 * budget)[0]
-            lower[held] = np.maximum(lower[held], further)
+        proven = status == "proven"
+        if proven.any() and task.budget > 0:
+            further = self._audit(
+                detector, self.audited[proven], threshold, BUDGET_MULTIPLES[-1] * task.budget
+            )
+            lower[proven] = np.maximum(lower[proven], further["lower"].to_numpy())
         task.progress(stage, 2, 3)
-        moved, level = at_fpr(detector, benign, task.fpr)
-        matched = self._audit(moved, self.audited, level, budget)[1]
+        moved, moved_threshold = at_fpr(detector, benign, task.fpr)
+        status_at_fpr = self._audit(moved, self.audited, moved_threshold, task.budget)["status"].to_numpy()
         task.progress(stage, 3, 3)
-        caught = detector.score(self.test.X[self.audited]) > threshold
+        detected = detector.score(self.test.X[self.audited]) > threshold
         return {
             "description": detector.description,
             "false_positives": _count(flag_chance(detector, benign, threshold)),
-            "detected": _count(caught),
-            "proven": [_count(lower > step) for step in self.budgets],
+            "detected": _count(detected),
+            "proven": [_count(lower > cost) for cost in self.budgets],
             "open": _count(status == "open"),
-            "far": {"detected": _count(caught[self.far]), "proven": _count(status[self.far] == "proven")},
-            "at_fpr": {"detected": _count(matched != "missed"), "proven": _count(matched == "proven")},
+            "far": {"detected": _count(detected[self.far]), "proven": _count(proven[self.far])},
+            "at_fpr": {
+                "detected": _count(status_at_fpr != "missed"),
+                "proven": _count(status_at_fpr == "proven"),
+            },
         }
 
-    def shortfall(self, detector: Detector, figures: dict[str, Any]) -> str | None:
-        """How a detector with the threshold 0.5 falls below the intervals of these figures, if it does."""
-        status = self._audit(detector, self.audited, 0.5, self.task.budget)[1]
+    def shortfall(self, detector: Detector, threshold: float, figures: Record) -> str | None:
+        """A phrase for how a detector falls below the 95% intervals of another's `figures`, if it does."""
+        status = self._audit(detector, self.audited, threshold, self.task.budget)["status"].to_numpy()
         proven = figures["proven"][self.budgets.index(self.task.budget)]
-        for verb, marks, shown in (
+        for verb, marks, expected in (
             ("detected", status != "missed", figures["detected"]),
             ("proved", status == "proven", proven),
         ):
-            if marks.mean() < wilson(*shown)[0]:
+            if marks.mean() < wilson(*expected)[0]:
                 return f"{verb} only {percent(*_count(marks))}"
         return None
 
-    def _audit(self, detector: Detector, rows: Ints, threshold: float, budget: float) -> tuple[Any, Any]:
-        settings, options = (
-            AuditSettings(budget, threshold, seed=self.task.seed),
-            Options(jobs=self.task.jobs),
-        )
-        rows = np.union1d(rows, np.flatnonzero(np.asarray(self.test.y) == 0))
-        found = audit_table(detector, self.test.take(rows), self.rules, settings, options, silent).rows
-        return found["lower"].to_numpy().copy(), found["status"].to_numpy()
+    def _audit(self, detector: Detector, malicious: Ints, threshold: float, budget: float) -> pl.DataFrame:
+        """The audit's result for each of these rows."""
+        table = self.test.take(np.union1d(malicious, np.flatnonzero(self.test.y == 0)))
+        # The detector has been opened over the table's columns, which its own interface does not take.
+        detector = replace(detector, ambiguities=(), public=None, training_rows=None)
+        settings = AuditSettings(budget=budget, threshold=threshold, seed=self.task.seed)
+        return audit_table(detector, table, self.rules, settings, Options(jobs=self.task.jobs), silent).rows
 
 
 def _count(marks: Bools | Floats) -> list[int]:
     return [round(float(marks.sum())), len(marks)]
 
 
-def _nearest(rows: Matrix, known: Matrix, zero_one: Bools) -> Any:
+def _nearest_distances(rows: Matrix, known: Matrix, zero_one: Bools) -> Floats:
     """Each row's squared distance to the nearest known one. Numeric columns count by their logarithm."""
-    thin = sparse.issparse(rows) or (zero_one.all() and len(zero_one) > 1_000)
-    rows, known = (logarithms(to_csr(X) if thin else X) for X in (rows, known))
-    own, nearest = (rows * rows).sum(axis=1), np.full(rows.shape[0], np.inf)
+    as_sparse = sparse.issparse(rows) or (zero_one.all() and len(zero_one) > WIDE)
+    rows, known = (signed_log(to_csr(X) if as_sparse else X) for X in (rows, known))
+    # |a - b|^2 is |a|^2 + |b|^2 - 2 a.b, and the first term does not affect which b is nearest.
+    nearest = np.full(rows.shape[0], np.inf)
     for block in blocks(known.shape[0], rows.shape[0]):
-        shared = rows @ known[block].T
-        apart = (known[block] * known[block]).sum(axis=1) - 2 * (shared.toarray() if thin else shared)
-        nearest = np.minimum(nearest, apart.min(axis=1))
-    return np.round(own + nearest, 9)
+        products = rows @ known[block].T
+        rest = (known[block] * known[block]).sum(axis=1) - 2 * (products.toarray() if as_sparse else products)
+        nearest = np.minimum(nearest, rest.min(axis=1))
+    return np.round((rows * rows).sum(axis=1) + nearest, 9)

@@ -2,13 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import get_args
 
 import numpy as np
 
 from redan.attacks.adv_bot import AdvBot
 from redan.auditor.binding import bind_rules
-from redan.auditor.settings import AuditSettings
 from redan.core.arrays import Floats
 from redan.core.errors import InputError
 from redan.core.progress import Progress, silent
@@ -16,24 +15,29 @@ from redan.core.text import counted, percent
 from redan.data import Table
 from redan.defenses.flow_filter import FlowFilter, Fusion
 from redan.models.detector import NotLowerable, Options
-from redan.models.inputs import threshold_in_force
+from redan.models.inputs import require_agreement
+from redan.models.missing import as_trained
 from redan.models.parity import checked
 from redan.models.saved import Model
 from redan.rules.choose import RulesSource
 from redan.search.problem import Problem
 from redan.training.splits import Split, split
 
-# Malicious flows that the attack is run on, for training and for judging.
-ATTACKED = 2_000
+# The most malicious flows that the attack is run on, for training and for judging.
+ATTACKED_FLOWS = 2_000
 
 
 @dataclass(frozen=True)
 class Filtered:
+    """A detector with a filter in front of it, and how the two did on held-out flows."""
+
     model: Model
     split: Split
     # Held-out flows of each kind, and how many of them each part flags.
     totals: dict[str, int]
     flagged: dict[str, dict[str, int]]
+    # Sentences for the user about the data and the split.
+    notes: tuple[str, ...]
 
     def lines(self) -> list[str]:
         """The held-out figures, for a terminal."""
@@ -47,45 +51,71 @@ class Filtered:
 
 
 def add_filter(
-    model: Any,
+    model: object,
     table: Table,
     rules: RulesSource = None,
     fusion: Fusion = "weighted",
-    settings: AuditSettings = AuditSettings(),  # noqa: B008
+    *,
     options: Options = Options(),  # noqa: B008
+    seed: int = 0,
     progress: Progress = silent,
 ) -> Filtered:
     """Run Adv-Bot against `model` on the training flows, and train the filter on what gets past it."""
-    parts, rng = split(table, seed=settings.seed), np.random.default_rng(settings.seed)
-    bound, _, threat = bind_rules(model, table, options, rules)
-    detector, (known, unseen) = bound.detector, map(bound.table.take, (parts.train, parts.test))
-    threshold = threshold_in_force(detector, settings.threshold)[0]
+    if fusion not in get_args(Fusion):
+        raise InputError(f"--fusion is {fusion!r}. Give 'weighted' or 'dempster-shafer'.")
+    aligned, _, threat = bind_rules(model, table, options, rules)
+    require_agreement(aligned, aligned.ambiguities)
+    detector, threshold = aligned.detector, aligned.threshold
+    # The pair is one of Redan's own models, so the detector within it gets its cells as those do.
+    flows = as_trained(aligned.table)
+    parts = split(flows, seed=seed)
+    known, unseen = flows.take(parts.train), flows.take(parts.test)
     try:
-        lowered = checked(detector, unseen.X, detector.score(unseen.X), ~threat.frozen, settings.seed)
+        lowered = checked(detector, unseen.X, detector.score(unseen.X), ~threat.frozen, seed)
     except NotLowerable as reason:
         raise InputError(f"This model cannot be saved with a filter: {reason}. Use `redan train`.") from None
+
+    rng = np.random.default_rng(seed)
     attack = AdvBot(Problem(threat, detector.score, None, threshold, math.inf), known)
 
     def perturbed(rows: Table) -> Floats:
-        return attack.flows(rows.X[rng.permutation(np.flatnonzero(rows.y == 1))[:ATTACKED]])[1]
+        return attack.flows(rows.X[rng.permutation(np.flatnonzero(rows.y == 1))[:ATTACKED_FLOWS]])[1]
 
     progress("Running Adv-Bot", 0, 1)
-    rehearsed, sent = perturbed(known), perturbed(unseen)
+    known_evasions = perturbed(known)
+    unseen_evasions = perturbed(unseen)
     progress("Training the filter", 0, 1)
     plain = Model(lowered, known.names, threshold, detector.description)
-    guard = FlowFilter.fit(plain, threat, known, rehearsed, settings.seed)
-    whole = guard.pipeline(fusion)
+    flow_filter = FlowFilter.fit(plain, threat, known, known_evasions, seed)
+    pair = flow_filter.pipeline(fusion)
 
-    flows = {"perturbed": sent, "malicious": unseen.X[unseen.y == 1], "benign": unseen.X[unseen.y == 0]}
-    judges = {f"filter: {name}": (part, 0.5) for name, part in guard.parts().items()}
-    judges |= {"detector alone": (lowered, threshold), "filter and detector": (whole.lowered, 0.5)}
-    flagged = {
-        name: {kind: int((judge.score(X) > cut).sum()) for kind, X in flows.items()}
-        for name, (judge, cut) in judges.items()
+    held_out = {
+        "perturbed": unseen_evasions,
+        "malicious": unseen.X[unseen.y == 1],
+        "benign": unseen.X[unseen.y == 0],
     }
+    judged = {f"filter: {name}": (part, 0.5) for name, part in flow_filter.parts().items()}
+    judged |= {"detector alone": (lowered, threshold), "filter and detector": (pair.lowered, 0.5)}
+    flagged = {
+        name: {kind: int((part.score(X) > cut).sum()) for kind, X in held_out.items()}
+        for name, (part, cut) in judged.items()
+    }
+
     # The rules' actions are columns of the audit, not of the data.
-    width = len(threat.names) - threat.actions
-    source = np.append(np.arange(width), np.full(threat.actions, -1))
-    names = threat.names[:width] if known.named else None
-    saved = replace(whole, lowered=whole.lowered.remap(source, width), names=names)
-    return Filtered(saved, parts, {kind: X.shape[0] for kind, X in flows.items()}, flagged)
+    inputs = np.arange(len(threat.names) - threat.actions)
+    source = np.append(inputs, np.full(threat.actions, -1))
+    names = threat.names[: len(inputs)] if known.named else None
+    saved = replace(pair, lowered=pair.lowered.remap(source, len(inputs)), names=names)
+    # Rows that the detector within was fitted on are training rows of the pair too.
+    sketch = detector.training_rows
+    saw_all = sketch is not None and sketch.overlap(unseen, aligned.source).is_training_data
+    return Filtered(
+        model=saved.fitted_on(flows if saw_all else known, inputs),
+        split=parts,
+        totals={kind: X.shape[0] for kind, X in held_out.items()},
+        flagged=flagged,
+        notes=(
+            *parts.notes,
+            "They are held out from the filter; the detector may have been trained on them.",
+        ),
+    )

@@ -4,15 +4,14 @@ Three networks tell perturbed flows from clean ones, each by one group of featur
 fused. Filter and detector together are one `Blend`, so the pair saves as one model and gets proofs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self, TypeAlias, get_args
+from typing import Literal, Self, TypeAlias, get_args
 
 import numpy as np
-from numpy.typing import NDArray
 
 from redan.attacks.adv_bot import gauges
-from redan.core.arrays import Floats, Matrix, to_dense
+from redan.core.arrays import Floats, Ints, Matrix, to_dense
 from redan.core.errors import InputError
 from redan.data.table import Table
 from redan.models.forms import Blend, Forest, Link, Lowered, Step
@@ -23,12 +22,13 @@ from redan.rules.threat import Threat
 from redan.training.fit import fit
 from redan.training.metrics import Metrics
 from redan.training.prepare import fill_values, informative
-from redan.training.splits import FEWEST, labels_of, row_groups, split
+from redan.training.splits import MIN_PER_CLASS, labels_of, row_groups, split
 
 Fusion: TypeAlias = Literal["weighted", "dempster-shafer"]
+# The settings of each of the filter's networks.
 NETWORK = {"hidden_layer_sizes": [32, 16]}
 # No detector is taken as certain, since Dempster's rule is undefined where two certainties conflict.
-_SUREST = 0.999
+_MAX_WEIGHT = 0.999
 
 
 class TooFewEvasions(InputError):
@@ -45,12 +45,17 @@ def fuse(
     `_evidence` sums to more than 0, and the score is the sigmoid of that sum.
     """
     if fusion == "weighted":
-        shares, veto = weights / weights.sum(), 1.0
+        shares = weights / weights.sum()
+        veto = 1.0
+        # With a veto the sum can reach 2. The table brings it back to 1, and keeps 0.5 in place.
         step = Step("table", xs=(0.0, 0.5, 2.0), ys=(0.0, 0.5, 1.0)) if vetoes else Step("affine")
     else:
-        weights = np.minimum(weights, _SUREST)
+        weights = np.minimum(weights, _MAX_WEIGHT)
         members = [_then(member, _evidence(weight)) for member, weight in zip(members, weights, strict=True)]
-        shares, veto, step = np.ones(len(members)), 1 - np.log1p(-weights).sum(), Step("sigmoid")
+        shares = np.ones(len(members))
+        # More than all the evidence that the members can give for "clean".
+        veto = 1 - np.log1p(-weights).sum()
+        step = Step("sigmoid")
     return Lowered(Blend((*members, *vetoes), np.append(shares, [veto] * len(vetoes))), Link((step,)))
 
 
@@ -62,19 +67,26 @@ def _evidence(weight: float) -> Step:
 
 
 def _then(member: Lowered, step: Step) -> Lowered:
+    """The member with one more step on its score, and without its `fill`."""
     return Lowered(member.form, replace(member.link, steps=(*member.link.steps, step)))
 
 
-def mixed(clean: Table, labels: NDArray[Any], adversarial: Matrix, seed: int) -> Table:
+def mixed(clean: Table, labels: Ints, adversarial: Matrix, seed: int) -> Table:
     """As many clean rows, with these labels, as adversarial ones, labelled 1."""
-    rng, count = np.random.default_rng(seed), min(len(clean), adversarial.shape[0])
-    own, other = (rng.permutation(size)[:count] for size in (len(clean), adversarial.shape[0]))
-    X, y = np.vstack([to_dense(clean.X[own]), adversarial[other]]), np.append(labels[own], np.ones(count))
-    return Table(clean.names, X, y.astype(np.int8), np.arange(len(y)), source=clean.source, named=clean.named)
+    rng = np.random.default_rng(seed)
+    count = min(len(clean), adversarial.shape[0])
+    clean_rows, adversarial_rows = (
+        rng.permutation(size)[:count] for size in (len(clean), adversarial.shape[0])
+    )
+    X = np.vstack([to_dense(clean.X[clean_rows]), adversarial[adversarial_rows]])
+    y = np.append(labels[clean_rows], np.ones(count)).astype(np.int8)
+    return Table(clean.names, X, y, rows=np.arange(len(y)), source=clean.source, named=clean.named)
 
 
 @dataclass(frozen=True)
 class FlowFilter:
+    """A trained filter, and the detector that it guards."""
+
     # The detector behind the filter. Its `fill` serves the networks too.
     detector: Model
     # A network for each group of features that the data has: modifiable, dependent and fixed.
@@ -85,14 +97,14 @@ class FlowFilter:
     @classmethod
     def fit(cls, detector: Model, threat: Threat, clean: Table, adversarial: Matrix, seed: int = 0) -> Self:
         """Learn to tell the `adversarial` flows from the `clean` ones, benign and malicious alike."""
-        if len(np.unique(row_groups(adversarial))) < 2 * FEWEST:
+        if len(np.unique(row_groups(adversarial))) < 2 * MIN_PER_CLASS:
             raise TooFewEvasions(
                 f"Adv-Bot gets too few flows of {clean.source} past this detector under {threat.source} "
                 "for a filter to learn from. Give more malicious flows, or wider rules."
             )
         detector = replace(detector, lowered=_with_fill(detector.lowered, clean))
         fill = detector.lowered.fill
-        table = mixed(clean, np.zeros(len(clean)), adversarial, seed)
+        table = mixed(clean, np.zeros(len(clean), np.int8), adversarial, seed)
         table = replace(table, X=filled(table.X, fill))
         parts = split(table, seed=seed, by="random")
         known, unseen = table.take(parts.train), table.take(parts.test)
@@ -104,14 +116,14 @@ class FlowFilter:
             "fixed": ~modifiable & threat.frozen,
         }
         recorded = informative(known.X[:, : len(threat.names) - threat.actions], 1)
-        members, weights = {}, []
+        members = {}
+        weights = []
         for name, group in groups.items():
             columns = np.intersect1d(np.flatnonzero(group), recorded)
             if len(columns):
-                own = fit(
-                    known.keep(tuple(table.names[at] for at in columns)), "mlp", NETWORK, seed=seed
-                ).lowered
-                members[name] = Lowered(own.form.remap(columns, len(table.names)), own.link)
+                names = tuple(table.names[at] for at in columns)
+                network = fit(known.keep(names), "mlp", NETWORK, seed=seed).lowered
+                members[name] = Lowered(network.form.remap(columns, len(table.names)), network.link)
                 weights.append(Metrics.of(unseen.y, members[name].score(unseen.X), 0.5).detection)
         return cls(detector, members, np.maximum(weights, 1e-3))
 
@@ -138,7 +150,8 @@ def retrained_pair(detector: Model, clean: Table, adversarial: Matrix, seed: int
     detector = replace(detector, lowered=_with_fill(detector.lowered, clean))
     table = mixed(clean, labels_of(clean), adversarial, seed)
     robust = fit(table, "mlp", NETWORK, seed=seed, fill=detector.lowered.fill)
-    members, recipe = [replace(robust.lowered, fill=None)], {"kind": "adversarial-training-detection"}
+    members = [Lowered(robust.lowered.form, robust.lowered.link)]
+    recipe = {"kind": "adversarial-training-detection"}
     return robust, _guarded(detector, members, np.ones(1), "weighted", "A retrained network", recipe)
 
 
@@ -148,12 +161,13 @@ def _guarded(
     weights: Floats,
     fusion: Fusion,
     name: str,
-    recipe: dict[str, Any],
+    recipe: Mapping[str, object],
 ) -> Model:
+    """One model that flags what the fused `members` reject, and what the detector flags."""
     verdict = _then(detector.lowered, Step("above", shift=detector.threshold))
     lowered = replace(fuse(members, weights, fusion, [verdict]), fill=detector.lowered.fill)
     description = f"{name} in front of {detector.description}"
-    return Model(lowered, detector.names, 0.5, description, recipe | {"detector": detector.recipe})
+    return Model(lowered, detector.names, 0.5, description, {**recipe, "detector": detector.recipe})
 
 
 def _with_fill(detector: Lowered, table: Table) -> Lowered:
@@ -162,7 +176,8 @@ def _with_fill(detector: Lowered, table: Table) -> Lowered:
         raise InputError("The filter cannot stand in front of a vote of several models. Give one model.")
     X = to_dense(table.X)
     own = np.full(X.shape[1], np.nan) if detector.fill is None else detector.fill
-    form, unfilled = detector.form, np.isnan(own)
+    form = detector.form
+    unfilled = np.isnan(own)
     fill = np.where(unfilled, fill_values(X, table.zero_one, apart=False), own)
     if isinstance(form, Forest) and len(columns := form.used[unfilled[form.used]]):
         # Trees send a missing cell their own way. A value below the column's range now takes that way.

@@ -1,7 +1,6 @@
-"""What several methods need: the columns worth learning from, and monotone boosted trees."""
+"""What several hardening methods share: feature selection by correlation, and monotone gradient boosting."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -15,32 +14,44 @@ from redan.models.trees import float32_at_most
 from redan.training.prepare import LARGEST, informative
 
 
-def logarithms(X: Matrix) -> Matrix:
-    """A copy with heavy tails tamed and missing cells 0. Zeros and ones stay as they are."""
+def signed_log(X: Matrix) -> Matrix:
+    """sign(x) log2(1 + |x|), which tames heavy tails and keeps 0 and 1. A missing cell becomes 0."""
     X = X.astype(float)
     cells = np.nan_to_num(stored(X), copy=False, posinf=LARGEST, neginf=-LARGEST)
     cells[:] = np.sign(cells) * np.log2(1 + np.abs(cells))
     return X
 
 
-def telling(task: Task, usable: Bools, most: int) -> Ints:
-    """Of the usable inputs that vary, the `most` whose correlation with the label is strongest."""
-    X, y = logarithms(to_csr(task.table.X)), np.asarray(task.table.y, float)
+def select_features(task: Task, usable: Bools, most: int) -> Ints:
+    """Of the task's inputs that are `usable` and vary, the `most` that correlate best with the label."""
+    X = signed_log(to_csr(task.table.X))
+    y = np.asarray(task.table.y, float)
     kept = np.intersect1d(informative(X, 1), task.inputs[usable[task.inputs]])
     if not len(kept):
         raise InputError(
             f"{task.table.source} has no feature that tells rows apart and that the attacker cannot set at "
             f"will. Check its columns, the prices in {task.threat.source} and the budget."
         )
-    spread = (X * X).sum(axis=0) - np.square(X.sum(axis=0)) / len(y)
-    strength = np.square(X.T @ (y - y.mean()))[kept] / np.maximum(spread[kept], 1e-12)
+    # Pearson's correlation squared, up to a factor that all columns share.
+    variance = (X * X).sum(axis=0) - np.square(X.sum(axis=0)) / len(y)
+    strength = np.square(X.T @ (y - y.mean()))[kept] / np.maximum(variance[kept], 1e-12)
     return np.sort(kept[np.argsort(-strength, kind="stable")[:most]])
 
 
 def monotone_trees(
-    task: Task, cells: Floats, y: Any, directions: Ints, trees: int, leaves: int, weights: Any = None
+    task: Task,
+    cells: Floats,
+    y: Ints,
+    directions: Ints,
+    *,
+    trees: int,
+    leaves: int,
+    weights: Floats | None = None,
 ) -> Forest:
-    """Boosted trees that rise with the columns of direction 1, and fall with those of direction -1."""
+    """Boosted trees that rise with the columns of direction 1, and fall with those of direction -1.
+
+    A trial takes a third of the trees, at twice the learning rate.
+    """
     from sklearn.ensemble import HistGradientBoostingClassifier
 
     learner = HistGradientBoostingClassifier(
@@ -54,9 +65,9 @@ def monotone_trees(
         random_state=task.seed,
     )
     task.progress("Training", 0, 1)
-    cells = np.clip(cells, -LARGEST, LARGEST).astype(np.float32)
     with threadpool_limits(1, "openmp"):
-        forest = as_detector(learner.fit(cells, y, weights)).lower().form
+        learner.fit(np.clip(cells, -LARGEST, LARGEST).astype(np.float32), y, weights)
+        forest = as_detector(learner).lower().form
     task.progress("Training", 1, 1)
     assert isinstance(forest, Forest)
     # The splits compare in float32, as an export to XGBoost must.

@@ -1,8 +1,7 @@
-"""What a hardening method is given, and what it must offer."""
+"""The interface of a hardening method: the `Task` that it is given, and the `Fit` that it returns."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,12 +14,15 @@ from redan.rules.threat import Threat
 
 @dataclass(frozen=True)
 class Task:
+    """Rows to learn from, and the attacker to hold against."""
+
     # Distinct labelled rows over the threat's columns. A method may fit on all of them.
     table: Table
     threat: Threat
+    # The most that the attacker spends, and the false-positive rate to keep.
     budget: float
     fpr: float
-    # The columns that a model may read. The others are there only because the rules mention them.
+    # The columns that a model may read. The others were left out, or are there only for the rules.
     inputs: Ints
     seed: int = 0
     # Threads. They never change the result.
@@ -33,14 +35,18 @@ class Task:
 
     @property
     def binary(self) -> bool:
-        """Whether every column is 0/1, and stays so under the rules."""
-        return bool(self.table.zero_one.all() and self.threat.binary[self.threat.free].all())
+        """Whether every column that can be read or edited is 0/1, and stays so under the rules."""
+        ignored = self.threat.frozen.copy()
+        ignored[self.inputs] = False
+        return bool(self.table.zero_one[~ignored].all() and self.threat.binary[self.threat.free].all())
 
     @property
     def kinds(self) -> set[str]:
-        """The kinds of method that apply. 0/1 edits beside frozen numeric columns suit both."""
-        flips = self.threat.free.any() and self.threat.binary[self.threat.free].all()
-        return {"binary"} if self.binary else {"numeric", "binary"} if flips else {"numeric"}
+        """The kinds of data that this counts as. 0/1 edits beside frozen numeric columns count as both."""
+        if self.binary:
+            return {"binary"}
+        only_flips = self.threat.free.any() and self.threat.binary[self.threat.free].all()
+        return {"numeric", "binary"} if only_flips else {"numeric"}
 
     def visible(self, X: Matrix) -> Matrix:
         """The rows with zeros in the columns that a model may not read."""
@@ -48,9 +54,16 @@ class Task:
         source[self.inputs] = self.inputs
         return take_columns(X, source)
 
+    @property
+    def visible_table(self) -> Table:
+        """The table with zeros in the columns that a model may not read."""
+        return replace(self.table, X=self.visible(self.table.X))
+
 
 @dataclass(frozen=True)
 class Fit:
+    """What a method has learnt."""
+
     # Over the task's columns. Its margin is the score; the threshold is set afterwards.
     lowered: Lowered
     # From a method that cross-fits: each benign row's margin under the part of the model that never saw it.
@@ -59,13 +72,16 @@ class Fit:
 
 @dataclass(frozen=True)
 class Method:
+    """A way to train a detector that is hard to evade."""
+
+    # As --method takes it.
     name: str
     # For people: "maximum of linear scores".
     title: str
     # Called with a Task and one of `settings` as keywords.
     fit: Callable[..., Fit]
     # The candidates that validation rows choose among, the most trusted first. Their values are JSON.
-    settings: tuple[Mapping[str, Any], ...] = ({},)
+    settings: tuple[Mapping[str, object], ...] = ({},)
     # The `Task.kinds` that it can learn from, and those on which it competes when no method is named.
     suits: tuple[str, ...] = ("binary", "numeric")
     competes: tuple[str, ...] = ()

@@ -2,7 +2,7 @@
 
 from redan.core.text import percent
 from redan.defenses.terminal import cost, hardening_lines, held_out, table, warnings
-from redan.report.commands import flags, repeating, rules_word
+from redan.report.commands import flags, repeating, rules_word, suggested
 from redan.report.document import (
     Block,
     Bullets,
@@ -34,7 +34,7 @@ def document(record: Record) -> Document:
     most = percent(was[0] + before["open"][0], was[1])
     verdict = (
         f"When an attacker may {spend}, the hardened detector is proven to keep {percent(*now)} of the "
-        f"malicious rows caught. The one before keeps {'at most ' * bool(before['open'][0])}{most}."
+        f"malicious rows caught. The one before keeps {'at most ' if before['open'][0] else ''}{most}."
     )
     figures = Figures(
         [
@@ -99,9 +99,8 @@ def _commands(record: Record) -> list[Section]:
     why = "Audit it on the held-out rows" if unseen else "Audit it on DATA, rows that it never saw,"
     why += " for the evasions that remain:"
     reading = given.get("options", ())
-    audit: list[Block] = [
-        Command(["redan", "audit", model, unseen or "DATA", *reading, *shared, "--out", "run"], why)
-    ]
+    audit_words = ["redan", "audit", model, unseen or "DATA", *reading, *shared, "--out", "run"]
+    audit: list[Block] = [suggested(audit_words, why, run=record["after"])]
     words = ["redan", "harden", *(given.get("data") or ["DATA"]), *reading, *shared]
     words += [*record.get("wishes", flags(fpr=record["fpr"])), *flags(test_out=unseen, out=model)]
     return [Section("What to do next", audit), repeating(Command(words), [])]

@@ -137,4 +137,4 @@ def _converted(detector: Detector, table: Table | None, threshold: float | None,
         f"Converted with the threshold {cut:.6g}{assumed}. Verdicts changed on {changed:,} of {rows}."
     )
     notes += detector.notes
-    return Model(lowered, detector.names, own, detector.description, {}, detector.probability)
+    return Model(lowered, detector.names, own, detector.description, {}, detector.probability, native=False)

@@ -1,1 +1,1 @@
-"""training"""
+"""Training ordinary detectors: choosing columns, holding rows out, fitting and judging."""

@@ -1,38 +1,58 @@
-"""From a labelled table to a `Model`, checked against the library that trained it."""
+"""Training an ordinary detector: a library fits it, and it is converted and checked against that library."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 from scipy import sparse
 
-from redan.core.arrays import Floats, Matrix, stored, take_columns, to_csr
+from redan.core.arrays import Floats, Ints, Matrix, stored, take_columns, to_csr
 from redan.core.errors import InputError
 from redan.core.progress import Progress, silent
+from redan.core.text import counted
 from redan.data.table import Table
 from redan.models.detector import NotLowerable, Options
 from redan.models.forms import DOUBLE, Lowered
 from redan.models.forms.base import filled
 from redan.models.load import as_detector
+from redan.models.missing import as_trained, filling_unset
 from redan.models.parity import checked
 from redan.models.saved import Model
+from redan.training.estimators import fitted, library_csr
 from redan.training.kinds import WIDE, kind_named
+from redan.training.leakage import Patterns, select_columns
 from redan.training.metrics import Metrics
-from redan.training.prepare import Raw, bounded, fill_values, informative
-from redan.training.splits import By, Split, labels_of, split
+from redan.training.prepare import NoScaling, bounded, fill_values, informative
+from redan.training.splits import Split, SplitMethod, labels_of, split
 
 # Training rows on which a model is compared with its library, before edits of them.
 CHECKED_ROWS = 2_000
+# Libraries are far quicker on a wide 0/1 table as a sparse matrix, if at most this share of its cells are 1.
+SPARSE_DENSITY = 0.1
 
 
 @dataclass(frozen=True)
 class Trained:
+    """A model, and how it did on held-out rows."""
+
     model: Model
     # Of the model fitted on `split.train`, on the rows `split.test`.
     metrics: Metrics
     split: Split
+    # The columns that the model does not read, each with the reason.
+    left_out: dict[str, str]
+    # Sentences for the user about the data, the columns and the split.
+    notes: tuple[str, ...]
+
+    def lines(self) -> list[str]:
+        """The model and its held-out figures, for a terminal."""
+        rows = counted(len(self.split.train), "row")
+        features = counted(self.model.n_features_in_, "feature")
+        return [
+            f"{self.model.description}: trained on {rows} of {features}. Held out:",
+            *self.metrics.lines(),
+        ]
 
 
 def train(
@@ -41,119 +61,143 @@ def train(
     *,
     refit: bool = True,
     share: float = 0.25,
-    by: By = "auto",
+    by: SplitMethod = "auto",
+    drop: Patterns = (),
+    keep: Patterns = (),
     seed: int = 0,
     jobs: int = 1,
     progress: Progress = silent,
 ) -> Trained:
-    """Fit a detector and judge it on held-out rows. With `refit`, the model returned has seen all rows."""
-    parts = split(table, share, seed, by)
-    if refit and (most := kind_named(kind).rows):
-        most.check(len(table), table.source)
-    progress("Training", 0, 1 + refit)
-    model = fit(table.take(parts.train), kind, seed=seed, jobs=jobs)
-    metrics = evaluate(model, table.take(parts.test))
-    progress("Training", 1, 1 + refit)
+    """Fit a detector without the columns that give the label away, and judge it on held-out rows.
+
+    Args:
+        table: Labelled rows, in memory.
+        kind: A key of `redan.training.kinds.KINDS`.
+        refit: Whether the model returned is fitted again, on the held-out rows too.
+        share: The share of each class to hold out.
+        by: How rows are held out.
+        drop: Patterns of further columns to leave out.
+        keep: Patterns of columns to learn from even if they look like leaks.
+        seed: Decides the split and the model.
+        jobs: The threads that the library may use.
+        progress: Called with a stage, the steps done and the steps in all.
+    """
+    table = as_trained(table)
+    selection = select_columns(table, drop, keep)
+    # Columns without names are known by position, so those that are left out stay in place, as zeros.
+    as_zeros = bool(selection.left_out) and not table.named
+    usable = selection.table.keep(table.names) if as_zeros else selection.table
+    parts = split(usable, share, seed, by)
+    if refit and (row_limit := kind_named(kind).row_limit):
+        row_limit.check(len(table), table.source)
+
+    def fit_rows(rows: Ints | None) -> Model:
+        model = fit(usable if rows is None else usable.take(rows), kind, seed=seed, jobs=jobs)
+        return model.fitted_on(table if rows is None else table.take(rows)) if as_zeros else model
+
+    fits = 2 if refit else 1
+    progress("Training", 0, fits)
+    model = fit_rows(parts.train)
+    held_out = usable.take(parts.test)
+    metrics = Metrics.of(labels_of(held_out), model.lowered.score(held_out.X), model.threshold)
+    progress("Training", 1, fits)
     if refit:
-        model = fit(table, kind, seed=seed, jobs=jobs)
-        progress("Training", 2, 2)
-    return Trained(model, metrics, parts)
-
-
-def evaluate(model: Model, table: Table) -> Metrics:
-    """How a model does on labelled rows that have its columns, in its order."""
-    return Metrics.of(table.y, model.lowered.score(table.X), model.threshold)
+        model = fit_rows(None)
+        progress("Training", 2, fits)
+    return Trained(model, metrics, parts, selection.left_out, notes=(*selection.notes, *parts.notes))
 
 
 def fit(
     table: Table,
     kind: str,
-    settings: Mapping[str, Any] | None = None,
+    settings: Mapping[str, object] | None = None,
     *,
     seed: int = 0,
     jobs: int = 1,
     fill: Floats | None = None,
 ) -> Model:
-    """Fit on every row. `settings` go to the library's classifier, over those of the kind.
+    """Fit a detector on every row and column.
 
     `fit(table, model.recipe["kind"], model.recipe["settings"])` builds a model like `model`.
-    `fill` is what stands for a missing cell in each column, where that is already settled.
+
+    Args:
+        table: Labelled rows, in memory.
+        kind: A key of `redan.training.kinds.KINDS`.
+        settings: Parameters of the library's classifier, over those of the kind.
+        seed: Decides the model.
+        jobs: The threads that the library may use.
+        fill: What stands for a missing cell in each column. By default it is worked out from the rows.
     """
-    recipe, y = kind_named(kind), labels_of(table)
+    recipe = kind_named(kind)
     settings = {**recipe.settings, **(settings or {})}
-    width, zero_one = len(table.names), table.zero_one
-    if recipe.binary and not zero_one.all():
+    table = as_trained(table)
+    y = labels_of(table)
+    width = len(table.names)
+    zero_one = table.zero_one
+    if recipe.binary_only and not zero_one.all():
         raise InputError(
             f"The {kind} kind reads 0/1 features, and {table.names[zero_one.argmin()]!r} of {table.source} "
             "holds other numbers. Choose another kind."
         )
-    if recipe.rows is not None:
-        recipe.rows.check(len(y), table.source)
-    # Libraries are far quicker on a wide table of few ones when it is sparse.
-    thin = sparse.issparse(table.X) or (width >= WIDE and zero_one.all() and (table.X != 0).mean() < 0.1)
+    if recipe.row_limit is not None:
+        recipe.row_limit.check(len(y), table.source)
+
+    as_sparse = sparse.issparse(table.X) or (
+        width >= WIDE and zero_one.all() and (table.X != 0).mean() < SPARSE_DENSITY
+    )
     if fill is None:
         fill = fill_values(table.X, zero_one, apart=recipe.scaling is None)
-    X = bounded(filled(to_csr(table.X, table.X.dtype) if thin else table.X, fill))
-    kept = informative(X, recipe.fewest if width >= WIDE else 1)
+    X = bounded(filled(to_csr(table.X, table.X.dtype) if as_sparse else table.X, fill))
+    kept = informative(X, recipe.min_nonzero if width >= WIDE else 1)
     if not len(kept):
         raise InputError(f"{table.source} has no feature that tells rows apart. Check its columns.")
-    scaling = (recipe.scaling or Raw.of)(take_columns(X, kept), zero_one[kept])
+    scaling = (recipe.scaling or NoScaling.of)(take_columns(X, kept), zero_one[kept])
 
-    def prepared(rows: Matrix, dtype: Any = np.float64) -> Matrix:
+    def prepared(rows: Matrix, dtype: DTypeLike = np.float64) -> Matrix:
+        """Raw rows as the library's classifier takes them."""
         rows = scaling(take_columns(filled(rows, fill), kept))
-        return library_csr(rows, dtype) if thin else rows.astype(dtype, copy=False)
+        return library_csr(rows, dtype) if as_sparse else rows.astype(dtype, copy=False)
 
     binary = bool(zero_one[kept].all())
     rows = prepared(X, np.float32 if binary else np.float64)
-    if recipe.reach is not None and not binary:
+    if recipe.clip is not None and not binary:
         rows = rows.copy()
-        np.clip(stored(rows), -recipe.reach, recipe.reach, out=stored(rows))
-    estimator = recipe.build(rows, binary, settings, seed, jobs)
-    fitted(estimator, rows, y)
+        np.clip(stored(rows), -recipe.clip, recipe.clip, out=stored(rows))
+    estimator = fitted(recipe.build(rows, binary, settings, seed, jobs), rows, y)
     del rows
 
     # XGBoost reads what a sparse matrix leaves out as missing. The form keeps that reading on any rows.
-    inner = as_detector(estimator, Options(zeros="missing" if thin else "value", jobs=jobs))
+    inner = as_detector(estimator, Options(zeros="missing" if as_sparse else "value", jobs=jobs))
 
-    def lower() -> Lowered:
+    def convert() -> Lowered:
+        """The classifier with its preparation folded in, so that it reads raw rows."""
         lowered = recipe.restate(inner.lower())
         return Lowered(scaling.fold(lowered.form).remap(kept, width), lowered.link, fill)
 
-    library = replace(inner, score=lambda rows: inner.score(prepared(rows)), lower=lower)
+    library = replace(inner, score=lambda rows: inner.score(prepared(rows)), lower=convert)
     sample = X[np.random.default_rng(seed).permutation(len(y))[:CHECKED_ROWS]]
     try:
-        lowered = checked(library, sample, library.score(sample), np.ones(width, bool), seed)
+        lowered = in_double(checked(library, sample, library.score(sample), np.ones(width, bool), seed))
     except NotLowerable as reason:
         raise InputError(
             f"Cannot save the {kind} model of {table.source}: {reason}. Try another kind."
         ) from None
-    names = table.names if table.named else None
-    record = {"kind": kind, "settings": settings, "seed": seed, "rows": len(y)}
-    threshold = 0.5 if inner.probability else 0.0
-    return Model(in_double(lowered), names, threshold, inner.description, record, inner.probability)
-
-
-def fitted(estimator: Any, X: Matrix, y: Any) -> Any:
-    """The estimator, fitted to the end: scikit-learn's networks take Ctrl-C for a wish to stop early."""
-    # The limits on iterations are deliberate, and the held-out figures say whether they were enough.
-    with warnings.catch_warnings(action="ignore"):
-        warnings.filterwarnings("error", "Training interrupted")
-        try:
-            return estimator.fit(X, y)
-        except UserWarning:
-            raise KeyboardInterrupt from None
-
-
-def library_csr(X: Matrix, dtype: Any) -> Matrix:
-    """CSR with the 32-bit indices that scikit-learn's trees insist on."""
-    X = to_csr(X, dtype)
-    return sparse.csr_matrix((X.data, X.indices.astype(np.int32), X.indptr.astype(np.int32)), shape=X.shape)
+    return Model(
+        lowered=filling_unset(lowered, table.names) if table.layout == "zeek" else lowered,
+        names=table.names if table.named else None,
+        threshold=0.5 if inner.probability else 0.0,
+        description=inner.description,
+        recipe={"kind": kind, "settings": settings, "seed": seed, "rows": len(y)},
+        probability=inner.probability,
+    ).fitted_on(table)
 
 
 def in_double(lowered: Lowered) -> Lowered:
     """The form without the allowance for its library's float32: from here on it is the model itself."""
     form = lowered.form
-    own = {"precision": DOUBLE, "extra_slack": 0.0}
+    exact = {"precision": DOUBLE, "extra_slack": 0.0}
     if is_dataclass(form) and not isinstance(form, type):
-        form = replace(form, **{field.name: own[field.name] for field in fields(form) if field.name in own})
+        form = replace(
+            form, **{field.name: exact[field.name] for field in fields(form) if field.name in exact}
+        )
     return replace(lowered, form=form, link=replace(lowered.link, error=16 * DOUBLE))

@@ -1,20 +1,23 @@
-"""How well scores separate the classes. NumPy only, so that every command can afford to import it."""
+"""Detection rate, false-positive rate and ROC AUC. NumPy only, so that any command can afford it."""
 
 import math
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from redan.core.arrays import Floats
 from redan.core.stats import wilson
 from redan.core.text import percent
 
 
-def auc(y: Any, scores: Floats) -> float:
+def auc(y: ArrayLike, scores: Floats) -> float:
     """The chance that a malicious row outscores a benign one, ties counting half; NaN with one class."""
     scores = np.where(np.isnan(scores), -np.inf, scores)
-    malicious, benign = scores[np.asarray(y) == 1], np.sort(scores[np.asarray(y) != 1])
+    malicious = scores[np.asarray(y) == 1]
+    benign = np.sort(scores[np.asarray(y) != 1])
+    # Twice the Mann-Whitney U statistic.
     twice = sum(int(np.searchsorted(benign, malicious, side).sum()) for side in ("left", "right"))
     return _share(twice, 2 * len(malicious) * len(benign))
 
@@ -30,11 +33,17 @@ class Metrics:
     auc: float
 
     @classmethod
-    def of(cls, y: Any, scores: Floats, threshold: float) -> Self:
-        malicious, flagged = np.asarray(y) == 1, scores > threshold
-        counts = (malicious, malicious & flagged, ~malicious, ~malicious & flagged)
-        total, caught, benign, false_alarms = (int(mask.sum()) for mask in counts)
-        return cls(total, caught, benign, false_alarms, auc(y, scores))
+    def of(cls, y: ArrayLike, scores: Floats, threshold: float) -> Self:
+        """The counts for rows with the labels `y`, where a score above `threshold` is flagged."""
+        malicious = np.asarray(y) == 1
+        flagged = scores > threshold
+        return cls(
+            malicious=int(malicious.sum()),
+            caught=int((malicious & flagged).sum()),
+            benign=int((~malicious).sum()),
+            false_alarms=int((~malicious & flagged).sum()),
+            auc=auc(y, scores),
+        )
 
     @property
     def detection(self) -> float:

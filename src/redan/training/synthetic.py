@@ -113,15 +113,19 @@ def synthetic_apps(rows: int = 6_000, seed: int = 0) -> pl.DataFrame:
     trait_of = np.array([trait for _, trait in features])
 
     def draw(kinds: dict[str, tuple[float, str]]) -> tuple[np.ndarray, np.ndarray]:
+        """The kind of each of `rows` apps, and its features."""
         kind = rng.choice(len(kinds), rows, p=[share for share, _ in kinds.values()])
         usual = np.array([[trait in own.split() for trait in _TRAITS] for _, own in kinds.values()])
         has = rng.random((rows, len(_TRAITS))) < np.where(usual, 0.9, 0.05)[kind]
+        # How likely each kind of app is to show each feature of a trait that it has.
         habits = rng.uniform(0.3, 0.95, (len(kinds), len(features)))
         cells = rng.random((rows, len(features))) < np.where(has[:, trait_of], habits[kind], 0.015)
         return np.array(list(kinds))[kind], cells
 
-    (category, host), (family, payload) = draw(_BENIGN), draw(_MALICIOUS)
-    malicious, repackaged = rng.random(rows) < 0.35, rng.random((rows, 1)) < 1 / 3
+    category, host = draw(_BENIGN)
+    family, payload = draw(_MALICIOUS)
+    malicious = rng.random(rows) < 0.35
+    repackaged = rng.random((rows, 1)) < 1 / 3
     cells = np.where(malicious[:, None], payload | (host & repackaged), host)
     frame = pl.DataFrame(cells.astype(np.uint8), [name for name, _ in features], orient="row")
     return frame.with_columns(

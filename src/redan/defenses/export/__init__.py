@@ -1,4 +1,7 @@
-"""A hardened model in another library's format, so that production needs no Redan."""
+"""Exporting a hardened model to ONNX or XGBoost, so that production needs no Redan.
+
+Each format's module has `written`, which gives a file's bytes, and `runner`, which scores rows with them.
+"""
 
 import importlib
 from pathlib import Path
@@ -6,13 +9,14 @@ from types import ModuleType
 
 import numpy as np
 
-from redan.core.arrays import Bools, Matrix, blocks, to_dense
+from redan.core.arrays import Matrix, blocks, to_dense
 from redan.core.errors import InputError, require
 from redan.models.forms import Forest, Pool
 from redan.models.saved import Model
 
 # Each suffix's module here, and the libraries that write and run the format.
 _FORMATS = {".onnx": ("onnx", "onnxruntime"), ".json": ("xgboost",), ".ubj": ("xgboost",)}
+# The most by which an export's score may differ from the model's. XGBoost computes in float32.
 TOLERANCE = 1e-5
 
 
@@ -35,25 +39,28 @@ def refuse_without_trees(path: Path) -> None:
 
 
 def refuse_pool(path: Path) -> None:
+    """Refuse to export a pool, which no format holds."""
     raise InputError(f"Cannot export to {path}: that format cannot hold a pool. Use the .redan file.")
 
 
-def exported(model: Model, path: Path, rows: Matrix, zero_one: Bools) -> bytes:
+def exported(model: Model, path: Path, rows: Matrix) -> bytes:
     """The file's bytes, once its own library gives the model's scores and verdicts on `rows`."""
     exporter = exporter_for(path)
     if isinstance(model.lowered.form, Pool):
         refuse_pool(path)
     if not isinstance(model.lowered.form, Forest):
         refuse_without_trees(path)
+    zero_one = np.zeros(model.n_features_in_, bool) if model.zero_one is None else model.zero_one
     data = exporter.written(model, zero_one, path.suffix.lower())
     run = exporter.runner(data)
     for block in blocks(*rows.shape):
         cells = to_dense(rows[block])
-        ours, (theirs, flagged) = model.lowered.score(cells), run(cells)
+        ours = model.lowered.score(cells)
+        theirs, flagged = run(cells)
         scored = ~np.isnan(ours)
-        apart = ~(np.abs(ours - theirs) <= TOLERANCE)
-        apart |= (flagged != (ours > model.threshold)) & (np.abs(ours - model.threshold) > TOLERANCE)
-        if (apart & scored).any():
+        differs = ~(np.abs(ours - theirs) <= TOLERANCE)
+        differs |= (flagged != (ours > model.threshold)) & (np.abs(ours - model.threshold) > TOLERANCE)
+        if (differs & scored).any():
             raise InputError(
                 f"Cannot export to {path}: that format would score some rows differently from the model. "
                 "Export to .onnx, which computes in double precision, or use the .redan file."

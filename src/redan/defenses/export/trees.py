@@ -18,10 +18,12 @@ def plain_trees(lowered: Lowered, zero_one: Bools) -> list[Tree]:
 
 
 def _unrolled(forest: Forest, lowered: Lowered, zero_one: Bools, root: int) -> Tree:
+    # Each row is one node, with the fields of `Tree`.
     rows = []
     # Breadth first, with each node's ranges of the columns that were split above it.
     queue: list[tuple[int, dict[int, tuple[float, float]]]] = [(root, {})]
     for node, ranges in queue:
+        # Skip the splits that these ranges decide.
         while (column := int(forest.feature[node])) >= 0:
             cut = float(forest.threshold[node])
             low, high = ranges.get(column, (0.0, 1.0) if zero_one[column] else (-np.inf, np.inf))
@@ -31,7 +33,10 @@ def _unrolled(forest: Forest, lowered: Lowered, zero_one: Bools, root: int) -> T
         if column < 0:
             rows.append((0, 0.0, False, -1, -1, forest.value[node]))
             continue
-        below, above, cut = (0.0, 1.0, 0.5) if zero_one[column] else (cut, np.nextafter(cut, np.inf), cut)
+        # The highest value that goes left, and the lowest that goes right.
+        below, above = (0.0, 1.0) if zero_one[column] else (cut, np.nextafter(cut, np.inf))
+        if zero_one[column]:
+            cut = 0.5
         missing_left = forest.missing_left[node] if lowered.fill is None else lowered.fill[column] <= cut
         rows.append((column, cut, missing_left, len(queue), len(queue) + 1, 0.0))
         queue.append((int(forest.left[node]), ranges | {column: (low, below)}))

@@ -13,14 +13,16 @@ from redan.defenses.methods import minmax, pieces, retrain
 from redan.defenses.task import Fit, Method, Task
 from redan.models.forms import Lowered, Pool
 
-# The linear pieces hold best, so they answer most. No member goes without, or the pool would not move.
+# The relative chances that the pieces, the network and the trees answer a row. The pieces hold best.
 TICKETS = (4, 1, 1)
 
 
 def fit(task: Task) -> Fit:
+    """Train the three members. Their cuts are set afterwards, on unseen benign rows."""
     trees = "xgboost" if find_spec("xgboost") else "forest"
     fits = (pieces.fit(task, mixing=0.2), minmax.fit(task), retrain.fit(trees, replace(task, trial=True)))
-    pool = Pool(tuple(each.lowered.form for each in fits), np.zeros(len(fits)), np.array(TICKETS), "draw")
+    members = tuple(each.lowered.form for each in fits)
+    pool = Pool(members, cuts=np.zeros(len(members)), tickets=np.array(TICKETS), policy="draw")
     return Fit(Lowered(pool, fill=np.zeros(pool.width)))
 
 

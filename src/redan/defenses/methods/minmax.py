@@ -1,83 +1,102 @@
-"""Min-max adversarial training: a network that meets a fresh gradient attack in every batch.
+"""Min-max adversarial training of a ReLU network: a gradient attack edits every batch's malicious rows.
 
-After "Adversarial Deep Learning for Robust Detection of Binary Encoded Malware", with a budget.
+After "Adversarial Deep Learning for Robust Detection of Binary Encoded Malware", with a budget. The attack
+needs the gradient of the input, so backpropagation is written out here. Each layer is one matrix, whose last
+row is its bias.
 """
 
+import math
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
 from redan.defenses.bits import Bits
-from redan.defenses.descent import F, adam
+from redan.defenses.descent import F32, Singles, adam_step, bias_corrected
 from redan.defenses.task import Fit, Method, Task
 from redan.models.forms import Dense, Layer
 
 COLUMNS = 768
 BATCH = 128
 STEPS = 2_500
-# The attack takes a new gradient at most this often.
-GRADIENTS = 10
+LEARNING_RATE = 0.003
+WEIGHT_DECAY = 0.1
+# The share of training over which the attacker's budget grows to the full one.
+WARM_UP = 0.3
+# The most gradients that one attack takes. Its edits are shared among them.
+MAX_GRADIENTS = 10
 
 
 def fit(task: Task, hidden: tuple[int, ...] = (128, 64)) -> Fit:
-    bits, rng = Bits.of(task, COLUMNS), np.random.default_rng(task.seed)
-    # Each layer's last row is its bias.
+    """Train a network with these hidden layers by Adam, on the logistic loss."""
+    bits = Bits.of(task, COLUMNS)
+    rng = np.random.default_rng(task.seed)
+    # He initialisation.
     layers = [
-        np.vstack([rng.normal(0, np.sqrt(2 / inputs), (inputs, units)), np.zeros(units)]).astype(F)
+        np.vstack([rng.normal(0, np.sqrt(2 / inputs), (inputs, units)), np.zeros(units)]).astype(F32)
         for inputs, units in pairwise((len(bits.kept), *hidden, 1))
     ]
-    averages = [np.zeros((2, layer.size), F) for layer in layers]
+    moments = [np.zeros((2, layer.size), F32) for layer in layers]
     steps = STEPS // 3 if task.trial else STEPS
     for step, rows in enumerate(bits.batches(steps, BATCH, rng)):
-        X, y, time = bits.X[rows].toarray(), bits.y[rows], (step + 0.5) / steps
-        X = np.vstack([X, _attacked(layers, X[y == 1], bits, min(1, time / 0.3))])
+        elapsed = (step + 0.5) / steps
+        X, y = bits.X[rows].toarray(), bits.y[rows]
+        X = np.vstack([X, _attacked(layers, X[y == 1], bits, share=min(1, elapsed / WARM_UP))])
         y = np.concatenate([y, y[y == 1]])
-        values = _forward(layers, X)
-        errors = _backward(
-            layers, values, ((0.5 + 0.5 * np.tanh(values[-1] / 2) - y[:, None]) / len(y)).astype(F)
-        )
-        rate = 0.003 * min(1, 2 * (1 - time)) * np.sqrt(1 - 0.995 ** (step + 1)) / (1 - 0.9 ** (step + 1))
-        for layer, inputs, error, (mean, square) in zip(layers, values, errors, averages, strict=False):
-            slope = np.vstack([inputs.T @ error, error.sum(axis=0)])
-            adam(layer.ravel(), slope.ravel(), mean, square, F(rate), F(1 - 0.1 * rate))
+
+        activations = _forward(layers, X)
+        # The sigmoid, in a form that cannot overflow.
+        probability = 0.5 + 0.5 * np.tanh(activations[-1] / 2)
+        errors = _backward(layers, activations, ((probability - y[:, None]) / len(y)).astype(F32))
+        # The rate falls to zero over the second half.
+        rate = bias_corrected(LEARNING_RATE * min(1, 2 * (1 - elapsed)), step)
+        for layer, inputs, error, (mean, square) in zip(
+            layers, activations[:-1], errors, moments, strict=True
+        ):
+            gradient = np.vstack([inputs.T @ error, error.sum(axis=0)])
+            adam_step(layer.ravel(), gradient.ravel(), mean, square, F32(rate), F32(1 - WEIGHT_DECAY * rate))
         task.progress("Training", step + 1, steps)
     *inner, last = (layer.astype(float) for layer in layers)
     form = Dense((*(Layer(layer[:-1], layer[-1], "relu") for layer in inner), Layer(last[:-1], last[-1])))
     return Fit(bits.widened(form))
 
 
-def _forward(layers: list[Any], X: Any) -> list[Any]:
+def _forward(layers: list[Singles], X: Singles) -> list[Singles]:
     """The input of each layer, then the margin."""
-    values = [X]
+    activations = [X]
     for layer in layers:
-        sums = values[-1] @ layer[:-1] + layer[-1]
-        values.append(sums if layer is layers[-1] else np.maximum(sums, 0))
-    return values
+        sums = activations[-1] @ layer[:-1] + layer[-1]
+        activations.append(sums if layer is layers[-1] else np.maximum(sums, 0))
+    return activations
 
 
-def _backward(layers: list[Any], values: list[Any], error: Any) -> list[Any]:
+def _backward(layers: list[Singles], activations: list[Singles], error: Singles) -> list[Singles]:
     """The gradient at each layer's sums, given that at the margin."""
     errors = [error]
-    for layer, inputs in zip(layers[:0:-1], values[-2:0:-1], strict=True):
-        errors.insert(0, errors[0] @ layer[:-1].T * (inputs > 0))
+    for depth in range(len(layers) - 1, 0, -1):
+        errors.insert(0, errors[0] @ layers[depth][:-1].T * (activations[depth] > 0))
     return errors
 
 
-def _attacked(layers: list[Any], X: Any, bits: Bits, share: float) -> Any:
-    """The rows after `share` of the budget has gone on the edits that the gradient favours."""
-    price = np.where(X == 0, bits.add, bits.remove).astype(F)
-    rows, left, costless = np.arange(len(X)), np.full(len(X), share * bits.budget + 1e-6), price == 0
-    for edit in range(max(bits.edits, 1)):
-        if edit % -(-max(bits.edits, 1) // GRADIENTS) == 0:
-            values = _forward(layers, X)
-            gain = _backward(layers, values, np.ones_like(values[-1]))[0] @ layers[0][:-1].T * (2 * X - 1)
+def _attacked(layers: list[Singles], X: Singles, bits: Bits, share: float) -> Singles:
+    """The rows after `share` of the budget has gone greedily on the flips of most gain per unit of price."""
+    price = np.where(X == 0, bits.add, bits.remove).astype(F32)
+    costless = price == 0
+    budget_left = np.full(len(X), share * bits.budget + 1e-6)
+    edits = max(bits.edits, 1)
+    for edit in range(edits):
+        if edit % math.ceil(edits / MAX_GRADIENTS) == 0:
+            activations = _forward(layers, X)
+            first_errors = _backward(layers, activations, np.ones_like(activations[-1]))[0]
+            # How far each flip would lower the margin.
+            gain = first_errors @ layers[0][:-1].T * (2 * X - 1)
             X = np.where(costless & (gain > 0), 1 - X, X)
-        worth = np.where((price <= left[:, None]) & ~costless, gain / np.maximum(price, 1e-30), 0)
-        best = worth.argmax(axis=1)
-        at = rows[worth[rows, best] > 0], best[worth[rows, best] > 0]
-        left[at[0]] -= price[at]
-        X[at], price[at] = 1 - X[at], np.inf
+        affordable = (price <= budget_left[:, None]) & ~costless
+        worth = np.where(affordable, gain / np.maximum(price, 1e-30), 0)
+        rows = np.flatnonzero(worth.max(axis=1) > 0)
+        columns = worth[rows].argmax(axis=1)
+        budget_left[rows] -= price[rows, columns]
+        X[rows, columns] = 1 - X[rows, columns]
+        price[rows, columns] = np.inf
     return X
 
 

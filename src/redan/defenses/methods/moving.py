@@ -8,8 +8,9 @@ from redan.defenses.task import Fit, Method, Task
 
 
 def fit(name: str, task: Task) -> Fit:
-    shop = Workshop(task, task.fpr)
-    return Fit(shop.bits.widened(RECIPES[name][1](shop)))
+    """Build the defense of this name."""
+    trainer = Workshop(task, task.fpr)
+    return Fit(trainer.bits.widened(RECIPES[name][1](trainer)))
 
 
 METHODS = [

@@ -1,43 +1,53 @@
-"""An ordinary detector, fitted again and again with the exact evasions of the one before."""
+"""Adversarial retraining: an ordinary detector is fitted in rounds, with the evasions of those before."""
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from redan.core.arrays import Matrix
+from redan.core.arrays import Ints, Matrix
 from redan.core.errors import InputError
 from redan.core.spool import join_rows
 from redan.core.stats import threshold_at_fpr
-from redan.defenses.attacker import Wanderer, evasions, margins
+from redan.defenses.attacker import RandomEditSampler, evasions, margins
 from redan.defenses.task import Fit, Method, Task
 from redan.models.forms import Lowered
 from redan.training import fit as training
+from redan.training.splits import labels_of
 
 ROUNDS = 12
-# Malicious rows attacked in one round.
-ATTACKED = 1_000
+TRIAL_ROUNDS = 3
+# Malicious rows attacked in one round, and the effort of the search. Numeric rows take longer to search.
+ATTACKED_BINARY = 1_000
+ATTACKED_NUMERIC = 250
+EFFORT = 0.02
+# On numeric data, training starts with up to this many random edits of malicious rows.
+RANDOM_EDITS = 10_000
+_TITLES = {"xgboost": "XGBoost", "lightgbm": "LightGBM", "mlp": "MLP", "forest": "forest"}
 
 
-def fit(kind: str, task: Task, /, **settings: Any) -> Fit:
-    """`settings` go to the library's classifier."""
-    table, rng = task.table, np.random.default_rng(task.seed)
-    malicious, benign = (rng.permutation(np.flatnonzero(table.y == label)) for label in (1, 0))
+def fit(kind: str, task: Task, /, **settings: object) -> Fit:
+    """Retrain a model of this `kind`. `settings` go to the library's classifier."""
+    table = task.table
+    y = labels_of(table)
+    rng = np.random.default_rng(task.seed)
+    malicious, benign = (rng.permutation(np.flatnonzero(y == label)) for label in (1, 0))
     # The attacker aims at the threshold that the model will have, which only unseen benign rows show.
-    watched = benign[: len(benign) // 5]
-    fitted = np.setdiff1d(np.arange(len(table)), watched)
-    found: list[Matrix] = []
+    calibration = benign[: len(benign) // 5]
+    fitting = np.setdiff1d(np.arange(len(table)), calibration)
+    examples: list[Matrix] = []
     if not task.binary:
-        wanderer, rows = Wanderer.of(task), rng.choice(malicious, 2 * min(len(malicious), 5_000))
-        found.append(wanderer.apply(table.X, rows, wanderer.moves(len(rows), rng)))
+        sampler = RandomEditSampler.of(task)
+        rows = rng.choice(malicious, min(2 * len(malicious), RANDOM_EDITS))
+        examples.append(sampler.apply(table.X, rows, sampler.moves(len(rows), rng)))
 
-    def learn(rows: Any) -> Lowered:
-        X = task.visible(join_rows([table.X[rows], *found]))
-        y = np.concatenate([np.asarray(table.y)[rows], np.ones(X.shape[0] - len(rows), np.int8)])
-        grown = replace(table, X=X, y=y, rows=np.arange(len(y)), side=None)
+    def learn(rows: Ints) -> Lowered:
+        """A model of these rows and of the adversarial examples so far."""
+        X = task.visible(join_rows([table.X[rows], *examples]))
+        labels = np.concatenate([y[rows], np.ones(X.shape[0] - len(rows), np.int8)])
+        augmented = replace(table, X=X, y=labels, rows=np.arange(len(labels)), side=None)
         try:
-            return training.fit(grown, kind, settings, seed=task.seed).lowered
+            return training.fit(augmented, kind, settings, seed=task.seed).lowered
         except InputError:
             raise
         except Exception as error:
@@ -49,22 +59,17 @@ def fit(kind: str, task: Task, /, **settings: Any) -> Fit:
                 f"Give --method {kind} without --like."
             ) from error
 
-    rounds = 3 if task.trial else ROUNDS
+    rounds = TRIAL_ROUNDS if task.trial else ROUNDS
     for done in range(rounds):
         task.progress("Training", done, rounds)
-        lowered = learn(fitted)
-        cut = threshold_at_fpr(margins(lowered, table.X[watched]), task.fpr)
-        rows = table.X[rng.permutation(malicious)[: ATTACKED if task.binary else ATTACKED // 4]]
-        found.append(evasions(task, lowered, rows, cut, effort=0.02)[1])
+        lowered = learn(fitting)
+        cut = threshold_at_fpr(margins(lowered, table.X[calibration]), task.fpr)
+        attacked = rng.permutation(malicious)[: ATTACKED_BINARY if task.binary else ATTACKED_NUMERIC]
+        examples.append(evasions(task, lowered, table.X[attacked], cut, effort=EFFORT))
     return Fit(learn(np.arange(len(table))))
 
 
 METHODS = [
     Method(kind, f"{title} retrained on evasions", partial(fit, kind), rank=2, trees=kind != "mlp")
-    for kind, title in {
-        "xgboost": "XGBoost",
-        "lightgbm": "LightGBM",
-        "mlp": "MLP",
-        "forest": "forest",
-    }.items()
+    for kind, title in _TITLES.items()
 ]

@@ -1,4 +1,8 @@
-"""Bringing a pool to a false-positive rate. Its score is a count of verdicts, so the members' cuts move."""
+"""Calibrating a pool to a false-positive rate.
+
+A pool's score counts its members' verdicts, so it has no threshold to move. Each member flags a row whose
+margin is above its *cut*, and the cuts are moved instead.
+"""
 
 import math
 from dataclasses import replace
@@ -11,38 +15,46 @@ from redan.models.detector import Detector, NotLowerable
 from redan.models.forms import Lowered, Pool
 from redan.models.saved import Model
 
+# Keeps an expected number of alarms from rounding to the wrong side of a whole number.
+_ROUNDING = 1e-9
 
-def clear(cuts: Floats) -> Floats:
-    """Just above `cuts`. Many rows can share a tree's margin, and no rounding may tip them over."""
+
+def just_above(cuts: Floats) -> Floats:
+    """Cuts that clear these margins. Many rows can share one, and no rounding may tip them over."""
     return cuts + 1e-6 * np.maximum(1, np.abs(cuts))
 
 
 def recut(lowered: Lowered, benign: Matrix, fpr: float, lasting: bool = True) -> Lowered:
     """The pool with every member cut at one rank of its benign margins, the lowest that keeps `fpr`.
 
-    A `lasting` rate is that of new rows, for which each of these stands in turn; otherwise it is theirs.
+    A `lasting` rate is that of new rows, for which each of these stands in turn, as in conformal prediction.
+    Otherwise it is the rate on these very rows.
     """
     pool = lowered.form
     assert isinstance(pool, Pool)
+    count = benign.shape[0]
     margins = np.nan_to_num(pool.margins(lowered.filled(benign)), nan=-1e300)
-    ranked, count = clear(-np.sort(-margins, axis=1)), benign.shape[0]
+    # Members by ranks, the highest margin first.
+    cuts = just_above(-np.sort(-margins, axis=1))
+    allowed = math.floor(fpr * (count + 1 if lasting else count) + _ROUNDING) + _ROUNDING
 
     def alarms(rank: int) -> float:
-        scores = pool.level(pool.tally.weights @ (margins > ranked[:, [rank]]))
+        """The expected number of rows flagged, with every member cut at this rank."""
+        scores = pool.level(pool.tally.weights @ (margins > cuts[:, [rank]]))
         return float((scores if pool.moves else scores > 0.5).sum())
 
-    allowed = math.floor(fpr * (count + lasting) + 1e-9)
-
-    def keeps(rank: int) -> bool:
+    def keeps_rate(rank: int) -> bool:
         if not lasting:
-            return rank < count and alarms(rank) <= allowed + 1e-9
+            return rank < count and alarms(rank) <= allowed
         # A row that is left out faces cuts one rank lower, and one alarm is kept for the new row itself.
-        return rank + 1 < count and max(alarms(rank + 1), alarms(rank) + 1) <= allowed + 1e-9
+        return rank + 1 < count and max(alarms(rank + 1), alarms(rank) + 1) <= allowed
 
+    # Binary search, one bit of the rank at a time.
     rank = 0
-    for step in reversed(range(count.bit_length())):
-        rank += 2**step * keeps(rank + 2**step)
-    return replace(lowered, form=replace(pool, cuts=ranked[:, rank]))
+    for bit in reversed(range(count.bit_length())):
+        if keeps_rate(rank + 2**bit):
+            rank += 2**bit
+    return replace(lowered, form=replace(pool, cuts=cuts[:, rank]))
 
 
 def at_fpr(detector: Detector, benign: Matrix, fpr: float) -> tuple[Detector, float]:
@@ -58,6 +70,6 @@ def at_fpr(detector: Detector, benign: Matrix, fpr: float) -> tuple[Detector, fl
 
 
 def flag_chance(detector: Detector, X: Matrix, threshold: float) -> Floats:
-    """The chance that each row is flagged: 0 or 1, unless the detector moves."""
+    """The chance that each row is flagged: 0 or 1, unless the detector is a moving target."""
     scores = detector.score(X)
     return np.nan_to_num(scores) if detector.session else (scores > threshold).astype(np.float64)

@@ -8,13 +8,20 @@ from redan.core.arrays import Floats
 def commit(reward: Floats, gain: Floats) -> tuple[Floats, float]:
     """The defender's best mix of rows, and its value, when the attacker takes the column of most gain.
 
-    Each column gets the best mix that leaves it a best response, so ties favour the defender.
+    `reward` is the defender's and `gain` the attacker's. One linear program for each column finds the best
+    mix that leaves that column a best response, so ties favour the defender.
     """
     from scipy.optimize import linprog
 
     rows, columns = reward.shape
     solved = [
-        linprog(-reward[:, j], (gain - gain[:, [j]]).T, np.zeros(columns), np.ones((1, rows)), [1])
+        linprog(
+            -reward[:, j],
+            A_ub=(gain - gain[:, [j]]).T,
+            b_ub=np.zeros(columns),
+            A_eq=np.ones((1, rows)),
+            b_eq=[1],
+        )
         for j in range(columns)
     ]
     best = min((each for each in solved if each.success), key=lambda each: each.fun)

@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 import numpy as np
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.neighbors import KNeighborsClassifier
-from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler
 
@@ -26,8 +25,9 @@ from redan.rules.resolve import resolve
 from redan.rules.schema import check_rules
 from redan.search.problem import Problem
 from redan.studies.adv_bot.flows import FACTORS, Corpus
-from redan.training.fit import fitted
+from redan.training.estimators import fitted
 from redan.training.metrics import Metrics
+from redan.training.networks import new_network
 
 Figure: TypeAlias = tuple[str, str, str, float]
 MODELS = ("MLP", "RF", "KNN")
@@ -80,7 +80,7 @@ class Trial:
         (layers, trees, neighbours), table = SETTINGS[settings], self.sides[side][0]
         seed = (2 * self.seed + (side == "defender")) % 2**32
         epochs = min(max(300_000 // len(table), 10), 300)
-        network = MLPClassifier(layers, learning_rate_init=0.003, max_iter=epochs, random_state=seed)
+        network = new_network(layers, seed, learning_rate_init=0.003, max_iter=epochs)
         models = (
             make_pipeline(MinMaxScaler(), network),
             RandomForestClassifier(trees, random_state=seed),

@@ -1,6 +1,6 @@
 """One hidden Markov model for each class, fitted by hmmlearn."""
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from hmmlearn.hmm import CategoricalHMM
@@ -14,17 +14,20 @@ from redan.models.forms.hmm import FLOOR
 
 
 class HmmPair(BaseEstimator):
-    """A row is the sequence of the columns that it has. The class whose model likes it better wins."""
+    """A row is the sequence of the columns that it has. The class under which it is likelier wins."""
 
     def __init__(self, states: int = 6, iterations: int = 10, random_state: int = 0) -> None:
-        self.states, self.iterations, self.random_state = states, iterations, random_state
+        self.states = states
+        self.iterations = iterations
+        self.random_state = random_state
 
     def fit(self, X: Matrix, y: Ints) -> Self:
         rows = to_csr(X != 0)
         self.models_ = [self._fit_class(rows[np.flatnonzero(y == label)]) for label in (1, 0)]
         return self
 
-    def _fit_class(self, rows: Matrix) -> Any:
+    def _fit_class(self, rows: Matrix) -> CategoricalHMM:
+        """Baum-Welch. Its probabilities are then kept above FLOOR, and rounded to float32."""
         if not rows.nnz:
             raise InputError("All rows of one class are empty, so it has no sequences. Try another kind.")
         settings = {"n_iter": self.iterations, "random_state": self.random_state, "implementation": "scaling"}
@@ -38,7 +41,9 @@ class HmmPair(BaseEstimator):
         return model
 
     def decision_function(self, X: Matrix) -> Floats:
-        rows, (malicious, benign) = to_csr(X != 0), self.models_
+        """The log-likelihood ratio of each row; 0 for an empty one."""
+        rows = to_csr(X != 0)
+        malicious, benign = self.models_
         sequences = np.split(rows.indices[:, None], rows.indptr[1:-1])
         return np.array([malicious.score(one) - benign.score(one) if len(one) else 0.0 for one in sequences])
 

@@ -1,10 +1,11 @@
 """An LSTM over a row's cells, fitted by PyTorch."""
 
 import math
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from sklearn.base import BaseEstimator
 from sklearn.linear_model import LogisticRegression
 
@@ -32,18 +33,23 @@ class LstmClassifier(BaseEstimator):
         sort: bool = True,
         random_state: int = 0,
     ) -> None:
-        self.hidden, self.updates, self.batch = hidden, updates, batch
-        self.rate, self.sort, self.random_state = rate, sort, random_state
+        self.hidden = hidden
+        self.updates = updates
+        self.batch = batch
+        self.rate = rate
+        self.sort = sort
+        self.random_state = random_state
 
     def fit(self, X: Matrix, y: Ints) -> Self:
         rows, width = X.shape
-        each = math.ceil(width / MOST_STEPS)
+        per_step = math.ceil(width / MOST_STEPS)
         order = np.arange(width)
         if self.sort:
             order = np.argsort(LogisticRegression().fit(X, y).coef_[0], kind="stable")
-        self.columns_ = np.append(np.full(-width % each, -1), order).reshape(-1, each)
+        # Steps by cells. -1 pads the first step with zeros.
+        self.columns_ = np.append(np.full(-width % per_step, -1), order).reshape(-1, per_step)
         rng = np.random.default_rng(self.random_state)
-        self._start(rng)
+        self._initialise(rng)
         parameters = [*self.lstm_.parameters(), *self.head_.parameters()]
         optimiser = torch.optim.Adam(parameters)
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, self.rate, total_steps=self.updates)
@@ -61,11 +67,11 @@ class LstmClassifier(BaseEstimator):
         self.head_.double()
         return self
 
-    def _start(self, rng: np.random.Generator) -> None:
-        steps, each = self.columns_.shape
+    def _initialise(self, rng: np.random.Generator) -> None:
+        steps, per_step = self.columns_.shape
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.manual_seed(self.random_state)
-            self.lstm_ = torch.nn.LSTM(each, self.hidden, batch_first=True)
+            self.lstm_ = torch.nn.LSTM(per_step, self.hidden, batch_first=True)
             self.head_ = torch.nn.Linear(self.hidden, 1)
             # Units start with memories of every length up to the row's (Tallec and Ollivier, "Can recurrent
             # neural networks warp time?"). Otherwise the first columns are forgotten before they are learnt.
@@ -74,9 +80,10 @@ class LstmClassifier(BaseEstimator):
             self.lstm_.bias_ih_l0[: 2 * self.hidden] = torch.cat([-lasting, lasting])
             self.lstm_.weight_ih_l0.normal_()
 
-    def _logits(self, X: Matrix, dtype: Any) -> Any:
+    def _logits(self, X: Matrix, dtype: DTypeLike) -> torch.Tensor:
         cells = to_dense(take_columns(X, self.columns_.ravel()), dtype).reshape(-1, *self.columns_.shape)
-        return self.head_(self.lstm_(torch.from_numpy(cells))[1][0][0])[:, 0]
+        _, (last_hidden, _) = self.lstm_(torch.from_numpy(cells))
+        return self.head_(last_hidden[0])[:, 0]
 
     def _scores(self, X: Matrix) -> Floats:
         cells = self.columns_.size + len(self.columns_) * self.hidden

@@ -1,4 +1,4 @@
-"""A linear SVM on a row's RBF similarities to a few training rows."""
+"""Nyström approximation: a linear SVM on a row's RBF similarities to a few training rows, the anchors."""
 
 from typing import Self
 
@@ -25,12 +25,16 @@ class NystromSvm(BaseEstimator):
         max_iter: int = 5000,
         random_state: int = 0,
     ) -> None:
-        self.anchors, self.gamma, self.C = anchors, gamma, C
-        self.max_iter, self.random_state = max_iter, random_state
+        self.anchors = anchors
+        self.gamma = gamma
+        self.C = C
+        self.max_iter = max_iter
+        self.random_state = random_state
 
     def fit(self, X: Matrix, y: Ints) -> Self:
         chosen = np.random.default_rng(self.random_state).permutation(X.shape[0])[: self.anchors]
-        self.anchors_, self.gamma_ = X[chosen].astype(np.float64), self.gamma or 1 / X.shape[1]
+        self.anchors_ = X[chosen].astype(np.float64)
+        self.gamma_ = self.gamma or 1 / X.shape[1]
         self.svm_ = LinearSVC(C=self.C, max_iter=self.max_iter, dual=False).fit(self._similarities(X), y)
         return self
 

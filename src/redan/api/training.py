@@ -1,0 +1,133 @@
+"""`redan.train`, and the saving of a model with its held-out rows."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+from redan.api.arguments import LabelValues, label_texts, labelled_table
+from redan.core.arrays import Ints
+from redan.core.output_kinds import MODEL, TABLE, held_out_table
+from redan.core.outputs import Output, check_outputs, replacing
+from redan.core.progress import Progress, silent
+from redan.core.text import counted
+from redan.core.threads import thread_count
+from redan.data import Labels, Table
+from redan.data.reading import files_in
+from redan.data.writing import dump_table, writer_for
+
+if TYPE_CHECKING:
+    from redan.models.saved import Model
+    from redan.training.fit import Trained
+    from redan.training.leakage import Patterns
+    from redan.training.splits import SplitMethod
+
+PathLike = str | os.PathLike[str]
+
+
+def train(
+    X: object,
+    y: object = None,
+    *,
+    model: str = "forest",
+    refit: bool = True,
+    test_share: float = 0.25,
+    split: "SplitMethod" = "auto",
+    drop: "Patterns" = None,
+    keep: "Patterns" = None,
+    out: PathLike | None = None,
+    test_out: PathLike | None = None,
+    label: str | None = None,
+    malicious: LabelValues = None,
+    benign: LabelValues = None,
+    index_base: int | None = None,
+    seed: int = 0,
+    jobs: int | None = None,
+    progress: Progress = silent,
+) -> "Trained":
+    """Train an ordinary detector, and judge it on held-out rows.
+
+    Args:
+        X: The rows: an array, a sparse matrix, a pandas or Polars frame, or the paths of data files.
+        y: Their labels, 1 for malicious. Not needed where `X` has a label column.
+        model: The kind: linear, forest, xgboost, lightgbm, mlp, knn, svm, nystrom, rbf, hmm or lstm.
+        refit: Whether the model is fitted again on all rows once it is judged. Never with `test_out`.
+        test_share: The share of each class to hold out.
+        split: How rows are held out: "time", "host" or "random". "auto" takes the first that the data allows.
+        drop: Columns to leave out, as names or patterns such as "vt_*". Those that give the label away are
+            left out in any case.
+        keep: Columns to learn from even if they seem to give the label away, or `drop` matches them.
+        out: Where to save the model.
+        test_out: Where to write the held-out rows.
+        label: The label column, where it is not plain.
+        malicious: The labels that mean malicious.
+        benign: The labels that mean benign.
+        index_base: The first feature index of an svmlight file, 0 or 1.
+        seed: Decides the split and the model.
+        jobs: Threads; by default, one for each core.
+        progress: Called with a stage, the steps done and the steps in all.
+
+    Returns:
+        The `model`, which has scikit-learn's interface, with its held-out `metrics`, the `split`, and the
+        columns `left_out`.
+    """
+    from redan.training import fit
+    from redan.training.kinds import kind_named
+
+    outputs = model_outputs(out, test_out)
+    check_outputs(*outputs.values(), inputs=input_files(X))
+    kind_named(model)
+    table = labelled_table(X, y, Labels(label, label_texts(malicious), label_texts(benign)), index_base)
+    trained = fit.train(
+        table,
+        model,
+        refit=refit and test_out is None,
+        share=test_share,
+        by=split,
+        drop=drop,
+        keep=keep,
+        seed=seed,
+        jobs=thread_count(jobs),
+        progress=progress,
+    )
+    with replacing(*outputs.values()) as files:
+        dump_model(dict(zip(outputs, files, strict=True)), trained.model, table, trained.split.test, test_out)
+    return replace(trained, notes=(*reading_notes(table), *trained.notes))
+
+
+def model_outputs(out: PathLike | None, test_out: PathLike | None) -> dict[str, Output]:
+    """The files for a model and its held-out rows, by their keywords. Those not asked for are absent."""
+    outputs = {}
+    if out is not None:
+        outputs["out"] = Output(Path(out), MODEL)
+    if test_out is not None:
+        # Refuses a suffix that names no format.
+        writer_for(Path(test_out))
+        outputs["test_out"] = Output(Path(test_out), TABLE if out is None else held_out_table(Path(out)))
+    return outputs
+
+
+def dump_model(
+    files: Mapping[str, BinaryIO], model: "Model", table: Table, held_out: Ints, test_out: PathLike | None
+) -> None:
+    """Write to the open files of `model_outputs`."""
+    if "out" in files:
+        files["out"].write(model.pack())
+    if test_out is not None:
+        dump_table(table.take(held_out), files["test_out"], Path(test_out))
+
+
+def input_files(X: object, *others: object) -> list[Path]:
+    """The files that the data `X` and other arguments name, which no output may replace."""
+
+    def paths(arguments: list[object] | tuple[object, ...]) -> list[Path]:
+        return [Path(argument) for argument in arguments if isinstance(argument, str | os.PathLike)]
+
+    return [*files_in(paths(X if isinstance(X, list | tuple) else [X])), *paths(others)]
+
+
+def reading_notes(table: Table) -> tuple[str, ...]:
+    """What the reader recognised and left out, as sentences."""
+    skipped = (f"Left out {counted(count, 'row')}: {reason}." for reason, count in table.skipped.items())
+    return (*table.notes, *skipped)
