@@ -124,7 +124,7 @@ class FlowFilter:
                 names = tuple(table.names[at] for at in columns)
                 network = fit(known.keep(names), "mlp", NETWORK, seed=seed).lowered
                 members[name] = Lowered(network.form.remap(columns, len(table.names)), network.link)
-                weights.append(Metrics.of(unseen.y, members[name].score(unseen.X), 0.5).detection)
+                weights.append(Metrics.of(labels_of(unseen), members[name].score(unseen.X), 0.5).detection)
         return cls(detector, members, np.maximum(weights, 1e-3))
 
     def parts(self) -> dict[str, Lowered]:

@@ -127,7 +127,7 @@ class Model:
     def _session(self, seed: int | None) -> Scorer:
         """A fresh instance of a moving target, which answers each row as one query."""
         assert isinstance(self.lowered.form, Pool)
-        return partial(_ask, Session(self.lowered.form, self.lowered.fill))
+        return partial(_ask, Session(self.lowered.form, self.lowered.fill, seed))
 
     @cached_property
     def _live_session(self) -> Scorer | None:
