@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from redan.core.errors import InputError, ProofError
 
 if TYPE_CHECKING:
-    from redan.api import Result, audit, bitflip, compare, guard, harden, load, train
+    from redan.api import Result, audit, bitflip, compare, guard, harden, load, predict, train
 
 __all__ = [
     "InputError",
@@ -18,6 +18,7 @@ __all__ = [
     "guard",
     "harden",
     "load",
+    "predict",
     "train",
 ]
 

@@ -7,7 +7,7 @@ from access_worlds import RULES, Counted, edited, margin, rows, score
 
 import redan
 from redan.attacks.fingerprint import fingerprint
-from redan.auditor.repeats import sampled
+from redan.auditor.randomness import measure_pass_rates
 from redan.auditor.result import Result
 from redan.models.detector import Detector
 from redan.models.function import unlowerable
@@ -37,7 +37,7 @@ def test_a_lucky_verdict_is_no_evasion_and_no_miss(options):
 
 
 def test_a_function_that_is_random_only_on_edited_rows_gets_no_proof():
-    known = {row.tobytes(): label for row, label in zip(X.astype(float), Y, strict=True)}
+    known = {row.tobytes(): label for row, label in zip(X, Y, strict=True)}
     target = drawing(lambda X: np.array([known.get(row.tobytes(), 0.9) for row in X]))
     assert audit(target, budget=1, effort=0.1).summary["open"] == Y.sum()
     steady = drawing(lambda X: np.array([known.get(row.tobytes(), 1) for row in X]))
@@ -79,7 +79,7 @@ def test_chances_and_their_intervals_match_the_truth(tmp_path):
 
 
 def test_only_close_calls_take_many_draws():
-    found = sampled(drawing(lambda X: X[:, 0]), 0.5, np.array([[0.0], [1.0], [0.5]]))
+    found = measure_pass_rates(drawing(lambda X: X[:, 0]), 0.5, np.array([[0.0], [1.0], [0.5]]))
     assert found.draws.tolist() == [32, 32, 512]
     assert found.chance == pytest.approx([1, 0, 0.5], abs=0.06)
 

@@ -18,12 +18,14 @@ from sklearn.linear_model import LogisticRegression
 from small_chunks import small_chunks
 
 import redan
-from redan.auditor import baseline, cluster, journal, predictions, result, runner, summary
+from redan.auditor import cluster, journal, result, runner, summary
 from redan.cli.predict import predict
 from redan.data import read_table
+from redan.models import inputs
 from redan.models.detector import Options
 from redan.models.load import as_detector
 from redan.search.flips.search import FlipSearch
+from redan.training import predictions
 from redan.training.fit import train
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and locks")
@@ -83,7 +85,7 @@ def test_no_figure_depends_on_chunks_or_threads(options, world, monkeypatch):
 def test_the_summary_agrees_with_the_rows(world, monkeypatch):
     small_chunks(monkeypatch, 5000)
     monkeypatch.setattr(runner, "CHUNK", 211)
-    monkeypatch.setattr(baseline, "SCORED_ROWS", 700)
+    monkeypatch.setattr(inputs, "SCORED_ROWS", 700)
     monkeypatch.setattr(summary, "MOST_FAMILIES", 2)
     found = audit(world)
     labels = pl.read_csv(world / "data.csv")["label"].replace("Torii", "(others)")
@@ -122,7 +124,7 @@ def test_predictions_do_not_depend_on_chunks(world, tmp_path, monkeypatch, capsy
 
     whole, said = run()
     small_chunks(monkeypatch, 5000)
-    monkeypatch.setattr(baseline, "SCORED_ROWS", 704)
+    monkeypatch.setattr(inputs, "SCORED_ROWS", 704)
     monkeypatch.setattr(predictions, "RANKED", 400)
     chunked, again = run()
     assert again == said and "AUC" in said and np.allclose(chunked.to_numpy(), whole.to_numpy(), rtol=1e-12)
@@ -201,7 +203,7 @@ def test_a_pickle_whose_code_changed_keeps_no_proof(world, tmp_path, monkeypatch
     (tmp_path / "rule.pkl").write_bytes(pickle.dumps(Rule()))
     options = {"model": tmp_path / "rule.pkl", "X": np.zeros((400, 2)), "y": np.ones(400), "threshold": 0.5}
     options |= {"trust_pickle": True, "out": tmp_path / "run"}
-    monkeypatch.setattr("redan.auditor.audit.refuse_constant", lambda *_: None)
+    monkeypatch.setattr("redan.auditor.baseline.refuse_constant", lambda *_: None)
     interrupt(world, **options)
     monkeypatch.setattr(Rule, "passes", 1)
     assert audit(world, **options).summary["evaded"] == 400
@@ -221,7 +223,7 @@ def test_a_guarded_model_reads_its_identifier_column_in_any_chunks(world, tmp_pa
 
 
 def test_a_worker_that_cannot_open_the_model_says_so():
-    recipe = cluster.Recipe(version("redan"), b"no model", None, Options(), None, None, None)
+    recipe = cluster.WorkerRecipe(version("redan"), b"no model", None, Options(), None, None, None)
     with pytest.raises(redan.InputError, match=r"A worker cannot open .* weights inside"):
         recipe.build()
 
@@ -244,7 +246,7 @@ import resource, signal
 from redan.auditor import runner
 from redan.cli import main
 signal.siginterrupt(signal.SIGINT, True)  # Polars makes system calls restart, so this pause would never end.
-runner.CHUNK, finish, done = 200, runner.Task.finish, 0
+runner.CHUNK, finish, done = 200, runner.SearchTask.finish, 0
 def pausing(task, first, findings):
     global done
     finish(task, first, findings)
@@ -252,7 +254,7 @@ def pausing(task, first, findings):
         print(done, flush=True)
         if room := int(input()):
             resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
-runner.Task.finish = pausing
+runner.SearchTask.finish = pausing
 main()
 """
 

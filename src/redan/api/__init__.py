@@ -5,8 +5,21 @@ from redan.api.demonstration import demo
 from redan.api.faults import bitflip
 from redan.api.hardening import flow_filter, harden
 from redan.api.loading import load
+from redan.api.predicting import predict
 from redan.api.serving import guard
 from redan.api.training import train
 from redan.auditor.result import Result
 
-__all__ = ["Result", "audit", "bitflip", "compare", "demo", "flow_filter", "guard", "harden", "load", "train"]
+__all__ = [
+    "Result",
+    "audit",
+    "bitflip",
+    "compare",
+    "demo",
+    "flow_filter",
+    "guard",
+    "harden",
+    "load",
+    "predict",
+    "train",
+]

@@ -1,7 +1,7 @@
 """The arguments that the functions of `redan.api` share."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,6 +13,8 @@ from redan.core.arrays import Matrix
 from redan.core.errors import InputError
 from redan.core.threads import thread_count
 from redan.data import Labels, Table, read_table, table_from
+from redan.data.reading import files_in
+from redan.data.table import TableT
 from redan.models.detector import DataFacts, Options, Precision, Rounds, Unset, Zeros
 
 LabelValues = str | int | Iterable[str | int] | None
@@ -55,10 +57,16 @@ def model_options(
 
 def paths_in(X: object) -> list[Path]:
     """The paths, if `X` is one or a list of them. Otherwise an empty list."""
-    items = X if isinstance(X, list | tuple) else [X]
+    items: Sequence[Any] = X if isinstance(X, list | tuple) else [X]
     return (
         [Path(item) for item in items] if all(isinstance(item, str | os.PathLike) for item in items) else []
     )
+
+
+def files_of(model: object, X: object, rules: object = None) -> list[Path]:
+    """Every file that a run reads, so that none of its outputs can replace one."""
+    data = paths_in(X)
+    return [*paths_in(model), *paths_in(rules), *(files_in(data) if data else ())]
 
 
 def _from_file(X: object) -> bool:
@@ -82,8 +90,12 @@ def _container(X: Any) -> Literal["array", "sparse", "pandas", "polars"]:
 
 
 def labelled_table(
-    X: Any, y: Any, labels: Labels, index_base: int | None = None, read: Callable[..., Table] = read_table
-) -> Table:
+    X: Any,
+    y: Any,
+    labels: Labels,
+    index_base: int | None = None,
+    read: Callable[..., TableT] = read_table,  # type: ignore[assignment]
+) -> TableT | Table:
     if isinstance(X, Table):
         return X
     if paths := paths_in(X):

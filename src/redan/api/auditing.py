@@ -1,24 +1,27 @@
 """`redan.audit` and `redan.compare`."""
 
 import os
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
-from redan.api.arguments import LabelValues, label_texts, labelled_table, model_options
+from redan.api.arguments import LabelValues, files_of, label_texts, labelled_table, model_options
 from redan.auditor import journal
 from redan.auditor.audit import audit_table
 from redan.auditor.baseline import granted
-from redan.auditor.result import FILES, Result
+from redan.auditor.query_cap import within_cap
+from redan.auditor.result import Result
 from redan.auditor.searching import RunContext
 from redan.auditor.settings import AuditSettings
-from redan.auditor.stateful import within_cap
-from redan.core.atomic import check_outputs
 from redan.core.errors import InputError
+from redan.core.output_kinds import result_outputs
+from redan.core.outputs import check_outputs
 from redan.core.progress import Progress, silent
 from redan.data import Labels, stream_table
-from redan.models.inputs import settle_base
+from redan.models.detector import Precision, Rounds, Unset, Zeros
+from redan.models.inputs import open_readings
 from redan.models.remote import MAX_QUERIES, RATE, TIMEOUT, Remote, is_url
 from redan.report.commands import inputs
 from redan.rules.choose import RulesSource
@@ -26,13 +29,14 @@ from redan.stateful.audited import behind_guard
 from redan.stateful.guarded import Guarded
 
 if TYPE_CHECKING:
+    from redan.auditor.cluster import Cluster
     from redan.report.comparison import Comparison
 
 
 def audit(
-    model: Any,
-    X: Any,
-    y: Any = None,
+    model: object,
+    X: object,
+    y: object = None,
     *,
     rules: RulesSource = None,
     budget: float | None = None,
@@ -53,7 +57,10 @@ def audit(
     seed: int = 0,
     jobs: int | None = None,
     trust_pickle: bool = False,
-    zeros: Literal["missing", "value"] | None = None,
+    zeros: Zeros | None = None,
+    rounds: Rounds | None = None,
+    precision: Precision | None = None,
+    unset: Unset | None = None,
     index_base: int | None = None,
     family: str | None = None,
     api_key: str | None = None,
@@ -65,71 +72,130 @@ def audit(
 ) -> Result:
     """Find the cheapest evasion of each malicious row, and prove that none is cheaper.
 
-    `model` is a fitted object, a path, or a function from a batch of rows to scores. `X` is a NumPy
-    array, a SciPy sparse matrix, a pandas or Polars frame, or the path of labelled data; `y` is 1 for
-    malicious. `rules` is a file, a preset's name, or a dict shaped like the file. The other keywords
-    are the options of `redan audit`. Neither the model nor the data is altered. Files are read in chunks,
-    and with `out` a stopped search resumes.
+    Neither the model nor the data is altered. Files are read in chunks.
 
-    `model` may also be the URL of a service that you run, which `api_key` to `max_queries` apply to.
-    It may be what `redan.guard` returns, of which a copy is attacked; `guard` puts a new one round the model.
+    Args:
+        model: A fitted object, the path of a model file, or a function from a batch of rows to scores. It
+            may also be the URL of a service that you run, or what `redan.guard` returns, which is copied.
+        X: A NumPy array, a SciPy sparse matrix, a pandas or Polars frame, or one or more paths.
+        y: 1 for each malicious row and 0 for each benign one. Leave it out where `X` has a label column.
+        rules: What the attacker may change: a file, a preset's name, or a dict shaped like the file.
+        budget: The most that the attacker spends on a row. By default the rules' own, or 10 on 0/1 data.
+        threshold: Flag scores above it. By default, flag what the model's own `predict` flags.
+        fpr: Take the lowest threshold that flags at most this share of the benign rows.
+        access: What the attacker sees: the "full" model, its "scores", its "labels", or for "transfer"
+            only substitutes. Only "full" gives proofs.
+        queries: With limited access, the attacker's queries for each row. By default 100, or 0 for transfer.
+        attack: A published attack to run in place of Redan's own.
+        fingerprint: Whether to spend 10,000 more queries on finding out if the model changes over time.
+        guard: Whether to attack the model behind the guard of `redan serve`.
+        block: Which of the rows that it suspects that guard flags. "none" only alerts; see `redan.guard`.
+        limit: Audit a seeded sample of this many malicious rows.
+        require: The share of malicious rows that must be proven for the result's `passed` to be true.
+        effort: A factor on the work that a row may take.
+        out: A folder for result.json, rows.jsonl and report.html. With it, a stopped search resumes.
+        label: The label column, where it is not plain.
+        malicious: The labels of malicious rows.
+        benign: The labels of benign rows.
+        seed: One seed gives one result, on any number of threads.
+        jobs: Threads. By default, one for each core.
+        trust_pickle: Whether to open a pickled model, which can run any code.
+        zeros: Whether an XGBoost model reads a zero as "missing" or as a "value".
+        rounds: Whether a booster that records a best round is used up to the "best" one, or with "all".
+        precision: The type, "float32" or "float64", in which the deployed model gets a text file's numbers.
+        unset: Whether the deployed model gets a Zeek log's unset cells as "missing" or as "zero".
+        index_base: The first feature index of an svmlight file, 0 or 1.
+        family: A column to break the results down by. It is no feature.
+        api_key: For a URL, the service's key. By default, $REDAN_API_KEY.
+        rate: For a URL, the most queries a second.
+        timeout: For a URL, the longest wait for an answer, in seconds.
+        max_queries: For a URL, the most queries in all.
+        scheduler: The address of a Dask scheduler, on whose cluster to search.
+        progress: Called with the stage, the rows done and the total.
+
+    Returns:
+        Each row's bounds and evasion, and their summary.
     """
     guard = guard or isinstance(model, Guarded)
-    if is_url(model):
+    shown_model = model
+    if isinstance(model, str) and is_url(model):
         if guard:
-            raise InputError("A service has its own guard, if any. Leave out --guard.")
+            raise InputError("A service has its own guard, if any. Leave out --guard and --block.")
         model = Remote(model, api_key, rate, timeout, max_queries)
-    if guard or isinstance(model, Remote):
-        access = "labels" if access == "full" and attack is None else access
+        shown_model = model.url
+    if (guard or isinstance(model, Remote)) and access == "full" and attack is None:
+        access = "labels"
     settings = AuditSettings(
-        budget, threshold, fpr, attack, limit, require, effort, seed, access, queries, fingerprint
+        budget=budget,
+        threshold=threshold,
+        fpr=fpr,
+        attack=attack,
+        limit=limit,
+        require=require,
+        effort=effort,
+        seed=seed,
+        access=access,
+        queries=queries,
+        fingerprint=fingerprint,
     )
-    if out is not None:
-        check_outputs(*(Path(out, name) for name in FILES))
     labels = Labels(label, label_texts(malicious), label_texts(benign), family)
-    options = model_options(X, labels, zeros, trust_pickle, jobs)
-    reading = {"label": label, "malicious": labels.malicious, "benign": labels.benign, "zeros": zeros}
+    options = model_options(
+        X, labels, zeros, trust_pickle, jobs, rounds=rounds, precision=precision, unset=unset
+    )
     given = inputs(
-        model.url if isinstance(model, Remote) else model,
+        shown_model,
         X,
-        **reading,
+        family,
+        label=label,
+        malicious=labels.malicious,
+        benign=labels.benign,
+        zeros=zeros,
+        rounds=rounds,
+        precision=precision,
+        unset=unset,
         trust_pickle=trust_pickle,
         index_base=index_base,
-        family=family,
     )
+    folder = None if out is None else Path(out)
     with ExitStack() as stack:
-        folder = None if out is None else Path(out)
         if folder is not None:
+            check_outputs(*result_outputs(folder, "audit"), inputs=files_of(model, X, rules))
             stack.enter_context(journal.holding(folder))
-        site = RunContext(stack.enter_context(_cluster(scheduler, model, settings)), folder)
+        context = RunContext(stack.enter_context(_cluster(scheduler, model, settings)), folder)
         table = labelled_table(X, y, labels, index_base, partial(stream_table, progress=progress))
-        behind: dict[str, Any] = {}
-        if not isinstance(model, Guarded):
-            model, table = settle_base(model, table, settings.shown_in(options))
+        guard_fields: Mapping[str, object] = {}
         if guard:
+            if not isinstance(model, Guarded):
+                table = open_readings(model, table, settings.shown_in(options)).full_table
             table = granted(table, seed, side=True)
-            model, settings, behind = behind_guard(model, table, settings, options)
+            model, settings, guard_fields = behind_guard(model, table, settings, options)
         if isinstance(model, Remote):
             table, settings = within_cap(model, granted(table, seed, side=True), settings)
-        result = audit_table(model, table, rules, settings, options, progress, site)
-        result.record.update(behind, inputs=given)
+        result = audit_table(model, table, rules, settings, options, progress, context, container=X)
+        result.record.update(guard_fields, inputs=given)
         if folder is not None:
             result.write(folder)
             journal.forget(folder)
     return result
 
 
-def compare(*runs: Any) -> "Comparison":
-    """Set audits side by side. Each run is a folder or a Result; one dict of such runs gives them names.
+def compare(*runs: object) -> "Comparison":
+    """Set audits side by side.
 
-    Its `ranking()` is refused where their data, sample, rules, budget or attacker differ.
+    Args:
+        *runs: Each a result's folder or a `Result`. One dict of such runs gives them names.
+
+    Returns:
+        The comparison. Its `ranking()` is refused where the data, sample, rules, budget or attacker differ.
     """
     from redan.report import comparison
 
     return comparison.compare(*runs)
 
 
-def _cluster(address: str | None, model: Any, settings: AuditSettings) -> AbstractContextManager[Any]:
+def _cluster(
+    address: str | None, model: object, settings: AuditSettings
+) -> AbstractContextManager["Cluster | None"]:
     if address is None:
         return nullcontext()
     if settings.access != "full" or settings.attack is not None:

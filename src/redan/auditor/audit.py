@@ -1,178 +1,307 @@
-"""An audit from start to finish."""
+"""An audit from start to finish: check the premises, score, search, check from outside, and summarise."""
 
 import sys
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from importlib.metadata import version
-from typing import Any, NoReturn
+from typing import Any
 
-from redan.auditor import freezing
-from redan.auditor.baseline import GRANTED_ROWS, SAMPLED, BaselineScores, Chunk, granted, take_census
-from redan.auditor.binding import bind_rules, refuse_constant
-from redan.auditor.caveats import NanTrackingScorer, text_notes
-from redan.auditor.limited import QueryAudit, fingerprinted
-from redan.auditor.moving import chances, refuse_fpr
-from redan.auditor.repeats import UnsteadyError
+import numpy as np
+
+from redan.auditor import freezing, gate, nan_tracking
+from redan.auditor.baseline import GRANTED_ROWS, SAMPLED, BaselineScores, Chunk, granted, score_baseline
+from redan.auditor.binding import bind_rules
+from redan.auditor.moving import mean_chances, refuse_fpr
+from redan.auditor.nan_tracking import NanTrackingScorer
+from redan.auditor.outside_check import OutsideCheck
+from redan.auditor.query_audit import QueryAudit, fingerprint_target
+from redan.auditor.randomness import UnsteadyError
+from redan.auditor.readings import cover, covering_notes
 from redan.auditor.result import FORMAT, Result
-from redan.auditor.rows import Part, evaded_at, stacked, tabulate
-from redan.auditor.searching import RunContext, SearchRunner
+from redan.auditor.rows import Part, tabulate
+from redan.auditor.searching import RunContext, Searched, SearchRunner
 from redan.auditor.settings import AuditSettings
 from redan.auditor.summary import curve, summarise
-from redan.core.errors import InputError
+from redan.core.errors import InputError, listing
 from redan.core.progress import Progress
-from redan.core.spool import Spool, Values, join_rows
-from redan.core.stats import rank_at_fpr
-from redan.data import Table, digest
-from redan.models.detector import Detector, NotLowerable, Options
-from redan.models.inputs import AlignedModel, open_for, threshold_in_force
+from redan.core.spool import Spool, join_rows
+from redan.data import BaseTable, Table, digest, indicator
+from redan.models.detector import NotLowerable, Options
+from redan.models.inputs import (
+    THRESHOLD_SAMPLE,
+    AlignedModel,
+    ThresholdOrigin,
+    require_agreement,
+    threshold_in_force,
+)
 from redan.models.libraries import libraries
+from redan.models.verdicts import check_assumed_threshold
 from redan.rules.choose import RulesSource
 from redan.rules.resolve import as_resolved
+from redan.rules.threat import Threat
 from redan.search.problem import Problem
 
+# The libraries whose versions every result records, beside the model's own.
 _LIBRARIES = ("numpy", "scipy", "numba", "polars")
 
 
 def audit_table(
-    model: Any,
-    table: Table,
+    model: object,
+    table: BaseTable,
     rules: RulesSource,
     settings: AuditSettings,
     options: Options,
     progress: Progress,
-    site: RunContext = RunContext(),  # noqa: B008
+    context: RunContext = RunContext(),  # noqa: B008
+    container: object = None,
 ) -> Result:
-    """Bound the cost of evading `model` for each malicious row of `table`, a chunk at a time."""
-    benign, malicious = table.counts
-    if not malicious:
+    """Bound the cost of evading `model` for each malicious row of `table`, a chunk at a time.
+
+    Args:
+        model: A fitted object, a path, a function or a `Detector`.
+        table: Labelled rows.
+        rules: What the attacker may change.
+        settings: The budget, the threshold, the attacker and the gate.
+        options: How to open the model.
+        progress: Told of each stage.
+        context: The cluster to search on, and the folder of the journal.
+        container: The caller's array, matrix or frame that `table` was made from, if any.
+    """
+    if not table.counts[1]:
         raise InputError(
             f"{table.source} has no malicious rows to audit. Name their label with --malicious, or give y."
         )
-    given, options = table, settings.shown_in(options)
-    bound, written, threat = bind_rules(model, given, options, rules)
-    detector, table = bound.detector, bound.table
+    aligned, written, threat = bind_rules(model, table, settings.shown_in(options), rules)
+    # An attack proves nothing, so it meets the likeliest reading alone, provided that the others agree.
+    covers = settings.access == "full" and settings.attack is None
+    require_agreement(aligned, [doubt for doubt in aligned.ambiguities if not (covers and doubt.coverable)])
+    if not covers:
+        aligned = replace(aligned, ambiguities=(), alternatives=())
     budget = threat.budget_for(settings.budget)
+    training_notes = gate.training_data_note(aligned, gated=settings.require is not None)
 
-    census = take_census(bound, settings, progress)
-    # Labels are all alike on malicious rows alone, and a target that is paid by the query is not probed.
-    if settings.access == "full" or benign or not census.audited.count:
-        refuse_constant(bound, census.audited, census.benign)
-    threshold, origin = _threshold(detector, census.benign, settings, table.source)
-    record: dict[str, Any] = {
+    baselines = [score_baseline(reading, settings, progress) for reading in aligned.readings]
+    threshold, origin = _threshold(aligned, baselines, settings)
+    header = {
         "format": FORMAT,
         "kind": "audit",
         **vars(settings),
         "budget": budget,
         "threshold": threshold,
         "threshold_from": origin,
-        "digests": {"model": detector.digest or census.behaviour(), "data": digest(table)},
+        "digests": {"model": aligned.detector.digest or baselines[0].digest(), "data": digest(aligned.table)},
         "rules": as_resolved(written, threat),
     }
-
-    noting = NanTrackingScorer(detector.score)
-    problem = Problem(threat, noting, None, threshold, budget, settings.effort, settings.seed)
-    inputs = record | {
-        "read by": [_own_version(), options.zeros, options.malicious, options.benign, detector.notes]
-    }
-    parts, searched, fallback = _examine(
-        SearchRunner(bound, census, noting, site, inputs, progress), problem, settings
-    )
-    first = parts[0]
-
-    summary = summarise(problem, parts, census.benign) | first.outcome.summary
-    if detector.session is not None:
-        # The number expected in one query each: a benign row that few draws flag still raises alarms.
-        summary["false_positives"] = round(census.benign.total)
-        if not first.outcome.summary:
-            summary["mean_chances"] = chances(problem, parts, census.benign)
-    rows = partial(tabulate, parts, threat, table.categories, budget)
-    if site.folder and searched.lowered and summary["features"]:
-        sample = list(evaded_at(rows(), freezing.sample(summary, settings.seed)))
-        X = join_rows([parts[number].chunk.X[index] for number, index, _ in sample])
-        try:
-            again = replace(searched, score=detector.score)
-            summary["freezing"] = freezing.freezing(
-                again, X, stacked([s[2] for s in sample]), summary, options.jobs
-            )
-        except NotLowerable as reason:
-            # The model disagreed with its form, so no proof from that form may stand.
-            formless = replace(open_for(model, given, options), lower=partial(_refuse_form, reason))
-            return audit_table(formless, given, rules, settings, options, progress, site)
-    notes = [*table.notes, *text_notes(table, threat)]
-    if (settings.attack or first.outcome.summary) and max(table.counts) > GRANTED_ROWS:
-        notes.append(SAMPLED)
-    record |= {
-        "fingerprint": fingerprinted(_in_memory(bound, settings), problem, first.X, first.outcome.verdicts)
-        if settings.fingerprint
-        else None,
-        "model": {
-            "description": detector.description,
-            "notes": [*detector.notes, *noting.notes],
-            "no_form": fallback,
-            "moves": detector.session is not None,
-        },
-        "data": {
-            "source": table.source,
-            "malicious": malicious,
-            "benign": benign,
-            "skipped": dict(table.skipped),
-            "notes": notes,
-        },
-        "versions": _versions(),
-        "summary": summary,
-        "curve": curve(parts, budget),
-    }
-    return Result(record, rows)
-
-
-def _refuse_form(reason: NotLowerable) -> NoReturn:
-    raise reason
-
-
-def _threshold(detector: Detector, benign: Values, settings: AuditSettings, source: str) -> tuple[float, str]:
-    if settings.fpr is not None:
-        refuse_fpr(detector)
-        if not benign.count:
-            raise InputError(
-                f"--fpr needs benign rows, and {source} has none. Add some, or give --threshold."
-            )
-        return benign.ranked([rank_at_fpr(benign.count, settings.fpr)])[0], "fpr"
-    threshold, origin = threshold_in_force(detector, settings.threshold)
-    if origin == "assumed" and settings.require is not None:
-        raise InputError(
-            "This model has no threshold of its own, and --require should not rest on an assumed one. "
-            "Give --threshold or --fpr."
+    runners = [
+        SearchRunner(
+            aligned=reading,
+            baseline=baseline,
+            scorer=NanTrackingScorer(reading.detector.score),
+            # A worker opens the model again, which gives only its likeliest reading.
+            context=context if reading is aligned else replace(context, cluster=None),
+            inputs=header | {"read by": _reading_key(reading)},
+            progress=progress,
         )
+        for reading, baseline in zip(aligned.readings, baselines, strict=True)
+    ]
+    problem = Problem(threat, aligned.detector.score, None, threshold, budget, settings.effort, settings.seed)
+    audit = _Audit(runners, problem, settings, header, training_notes, container)
+    try:
+        return audit.result()
+    except NotLowerable as reason:
+        # The model disagreed with its form after the search, so no proof from that form may stand.
+        return audit.result(no_form=str(reason))
+
+
+def _threshold(
+    aligned: AlignedModel, baselines: Sequence[BaselineScores], settings: AuditSettings
+) -> tuple[float, ThresholdOrigin]:
+    """The threshold, and where it comes from. One that is set by `fpr` keeps to it under every reading."""
+    if settings.fpr is not None:
+        refuse_fpr(aligned.detector)
+        source = aligned.table.source
+        return max(gate.threshold_for_fpr(each.benign, settings.fpr, source) for each in baselines), "fpr"
+    threshold, origin = threshold_in_force(aligned.detector, settings.threshold)
+    if origin == "assumed":
+        if settings.require is not None:
+            raise InputError(
+                "This model has no threshold of its own, and --require should not rest on an assumed one. "
+                "Give --threshold or --fpr."
+            )
+        scores = [values.joined(THRESHOLD_SAMPLE) for values in (baselines[0].audited, baselines[0].benign)]
+        check_assumed_threshold(aligned.detector, np.concatenate(scores))
     return threshold, origin
 
 
-def _examine(
-    searching: SearchRunner, problem: Problem, settings: AuditSettings
-) -> tuple[Spool[Part], Problem, str | None]:
-    """Search with full access if the settings grant it and the model's answers are steady; else attack."""
-    if settings.access == "full":
+@dataclass(frozen=True)
+class _Audit:
+    """An audit whose premises are checked and whose threshold is settled."""
+
+    # One for each reading of the model, the likeliest first.
+    runners: Sequence[SearchRunner]
+    problem: Problem
+    settings: AuditSettings
+    # The first keys of the record.
+    header: Mapping[str, object]
+    training_notes: list[str]
+    container: object
+
+    @property
+    def aligned(self) -> AlignedModel:
+        return self.runners[0].aligned
+
+    def result(self, no_form: str | None = None) -> Result:
+        """Search, and write the record. With `no_form`, the reason for it, only the scores are used."""
+        aligned, problem = self.aligned, self.problem
+        searched = self._search(no_form)
+        parts, outside = self._checked_from_outside(searched)
+        summary = self._summary(parts, outside)
+        rows = partial(tabulate, parts, problem.threat, aligned.table.categories, problem.budget)
+        one_reading = len(self.runners) == 1 and not (outside and outside["disagreement"])
+        if (
+            self.runners[0].context.folder
+            and searched.problem.lowered
+            and summary["features"]
+            and one_reading
+        ):
+            untracked = replace(searched.problem, score=aligned.detector.score)
+            summary["freezing"] = freezing.measure(untracked, parts, rows(), summary, aligned.options.jobs)
+        fingerprint = None
+        if self.settings.fingerprint:
+            fingerprint = fingerprint_target(
+                aligned.detector, self._granted(), problem, parts[0].X, parts[0].outcome.verdicts
+            )
+        record = {
+            **self.header,
+            "fingerprint": fingerprint,
+            "model": self._model_record(searched, summary["open"]),
+            "data": self._data_record(parts),
+            "outside_check": outside,
+            "versions": _versions(),
+            "summary": summary,
+            "curve": curve(parts, problem.budget),
+        }
+        return Result(record, rows)
+
+    def _search(self, no_form: str | None) -> Searched:
+        """Search with full access if the settings grant it and the model is steady. Otherwise query it."""
+        settings = self.settings
+        problems = [replace(self.problem, score=runner.scorer) for runner in self.runners]
+        if settings.access != "full":
+            return self._query(problems[0])
         try:
-            return searching.run(problem, settings.attack)
+            if settings.attack is not None:
+                return self.runners[0].attack(problems[0], settings.attack)
+            return cover(
+                [
+                    runner.search(problem) if no_form is None else runner.search_scores(problem, no_form)
+                    for runner, problem in zip(self.runners, problems, strict=True)
+                ]
+            )
         except UnsteadyError:
             if settings.attack is not None:
                 raise InputError(
                     f"The model gives one row different scores, which {settings.attack} would take for "
                     "evasions. Leave out --attack."
                 ) from None
-    return _inquire(searching.bound, problem, searching.census, settings, searching.progress), problem, None
+            return self._query(problems[0])
+
+    def _query(self, problem: Problem) -> Searched:
+        """An attacker with limited access carries what it learns from row to row, so all are one chunk."""
+        baseline, progress = self.runners[0].baseline, self.runners[0].progress
+        chunk = Chunk(*map(join_rows, zip(*baseline.chunks, strict=True)))
+        audit = QueryAudit(self.aligned.detector, self._granted(), problem, chunk.X, self.settings, progress)
+        outcome = audit.run(chunk.scores, baseline.benign.joined(GRANTED_ROWS))
+        return Searched(Spool([Part(chunk, outcome)]), problem)
+
+    def _checked_from_outside(self, searched: Searched) -> tuple[Spool[Part], dict[str, Any] | None]:
+        """The results that stand once the user's own object has been asked, and the record of asking it."""
+        parts, benign = searched.parts, self.runners[0].baseline.benign
+        problem = replace(searched.problem, score=self.aligned.detector.score)
+        own_threshold = self.header["threshold_from"] == "model"
+        check = OutsideCheck.of(self.aligned, problem, self.container, own_threshold)
+        queried = parts[0].outcome.summary
+        # A bare function has no second way in, and with limited access each call of it is a counted query.
+        if check is None or "mean_chances" in queried or (queried and check.public.verdicts is None):
+            return parts, None
+        disagreement = check.first_disagreement(parts, benign)
+        if disagreement is None:
+            return parts, {"rows": check.rows_checked, "disagreement": None}
+        if queried:
+            raise InputError(
+                f"The model's own `predict` contradicts Redan's reading of it on row {disagreement.row}. "
+                "Pass a function that gives the verdicts of your deployed model, with --threshold 0.5."
+            )
+        parts = Spool(map(check.without_proofs, parts))
+        found = asdict(disagreement) | {"false_positives": check.false_positives(benign)}
+        return parts, {"rows": check.rows_checked, "disagreement": found}
+
+    def _summary(self, parts: Spool[Part], outside: Mapping[str, Any] | None) -> dict[str, Any]:
+        problem, benign = self.problem, self.runners[0].baseline.benign
+        summary = summarise(problem, parts, benign)
+        summary.update(parts[0].outcome.summary)
+        if outside and outside["disagreement"]:
+            summary["false_positives"] = outside["disagreement"].pop("false_positives")
+        elif self.aligned.detector.session is not None:
+            # The number expected in one query each: a benign row that few draws flag still raises alarms.
+            summary["false_positives"] = round(benign.total)
+            if not parts[0].outcome.summary:
+                summary["mean_chances"] = mean_chances(problem, parts, benign)
+        else:
+            counts = (runner.baseline.benign.above(problem.threshold) for runner in self.runners)
+            summary["false_positives"] = max(counts)
+        malicious = self.aligned.table.counts[1]
+        summary["assured_share"] = gate.assured_share(summary["proven"], summary["malicious"], malicious)
+        return summary
+
+    def _model_record(self, searched: Searched, open_rows: int) -> dict[str, object]:
+        detector = self.aligned.detector
+        notes = [*detector.notes, *covering_notes(self.aligned.ambiguities, open_rows)]
+        if any(runner.scorer.saw_nan for runner in self.runners):
+            notes.append(nan_tracking.NOTE)
+        return {
+            "description": detector.description,
+            "notes": notes,
+            "no_form": searched.no_form,
+            "moves": detector.session is not None,
+        }
+
+    def _data_record(self, parts: Spool[Part]) -> dict[str, object]:
+        table = self.aligned.table
+        notes = [*table.notes, *_text_notes(table, self.problem.threat), *self.training_notes]
+        learns_from_data = self.settings.attack or parts[0].outcome.summary
+        if learns_from_data and max(table.counts) > GRANTED_ROWS:
+            notes.append(SAMPLED)
+        return {
+            "source": table.source,
+            "malicious": table.counts[1],
+            "benign": table.counts[0],
+            "skipped": dict(table.skipped),
+            "notes": notes,
+        }
+
+    def _granted(self) -> Table:
+        return granted(self.aligned.table, self.settings.seed)
 
 
-def _inquire(
-    bound: AlignedModel, problem: Problem, census: BaselineScores, settings: AuditSettings, progress: Progress
-) -> Spool[Part]:
-    """An attacker with limited access carries what it learns from row to row, so all are one chunk."""
-    chunk = Chunk(*map(join_rows, zip(*census.chunks, strict=True)))
-    inquiry = QueryAudit(_in_memory(bound, settings), problem, chunk.X, settings, progress)
-    return Spool([Part(chunk, inquiry.run(chunk.scores, census.benign.joined(GRANTED_ROWS)))])
+def _text_notes(table: BaseTable, threat: Threat) -> list[str]:
+    """The values that the rules let each text column take."""
+    free = threat.free
+    return [
+        f"The text column {column!r} may change only to a value known from the data or the model: "
+        f"{listing(values)}."
+        for column, values in table.categories.items()
+        if any(free[table.position[indicator(column, value)]] for value in values)
+    ]
 
 
-def _in_memory(bound: AlignedModel, settings: AuditSettings) -> AlignedModel:
-    return replace(bound, table=granted(bound.table, settings.seed))
+def _reading_key(reading: AlignedModel) -> list[object]:
+    """How the model was read, so that one reading's journal is never taken for another's."""
+    options = reading.options
+    choices = [options.zeros, options.rounds, options.precision, options.unset]
+    types = sorted({np.dtype(kind).name for kind in options.data.dtypes.values()})
+    return [_own_version(), *choices, options.malicious, options.benign, types, reading.detector.notes]
 
 
 def _versions() -> dict[str, str]:

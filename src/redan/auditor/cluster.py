@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from redan.auditor.caveats import NanTrackingScorer
-from redan.auditor.repeats import spot_checked
-from redan.auditor.runner import Task, joined
+from redan.auditor.nan_tracking import NanTrackingScorer
+from redan.auditor.randomness import spot_checked
+from redan.auditor.runner import SearchTask, joined
 from redan.core.arrays import Ints, Matrix
 from redan.core.errors import InputError, first_line, require
 from redan.models.detector import Options
@@ -29,19 +29,21 @@ from redan.search.problem import Findings, Problem, Search
 # Batches sent and not yet collected, for each thread of the cluster.
 IN_FLIGHT = 4
 # How long a scheduler may take to answer, and how long it may be without workers.
-CONNECT_SECONDS, WORKER_SECONDS = 10, 60
+CONNECT_SECONDS = 10
+WORKER_SECONDS = 60
 # In a worker: the searches of the latest audits, by their recipes' digests.
+KEPT_SEARCHES = 3
 _BUILT: dict[str, tuple[Search, NanTrackingScorer]] = {}
 _BUILDING = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Recipe:
+class WorkerRecipe:
     """All that a worker needs to build the search. It shares no files with this process."""
 
     version: str
     # The model's file, with its digest, or the user's own object.
-    model: Any
+    model: object
     digest: str | None
     options: Options
     source: Ints
@@ -54,7 +56,9 @@ class Recipe:
         with tempfile.TemporaryDirectory() as folder:
             model = self.model
             if isinstance(model, bytes):
-                (model := Path(folder, "model")).write_bytes(self.model)
+                path = Path(folder, "model")
+                path.write_bytes(model)
+                model = path
             try:
                 detector = as_detector(model, replace(self.options, jobs=1))
             except InputError as error:
@@ -64,27 +68,29 @@ class Recipe:
                 ) from error
         if detector.digest != self.digest:
             raise InputError("The model's file changed while the audit ran. Repeat the command.")
-        noting = NanTrackingScorer(reading_columns(detector, self.source, self.problem.threat.names).score)
-        score = noting if self.slack is None else spot_checked(noting, self.slack)
-        return plan(replace(self.problem, score=score)), noting
+        scorer = NanTrackingScorer(reading_columns(detector, self.source, self.problem.threat.names).score)
+        score = scorer if self.slack is None else spot_checked(scorer, self.slack)
+        return plan(replace(self.problem, score=score)), scorer
 
 
-def _search(name: str, recipe: bytes, X: Matrix) -> tuple[Findings, tuple[str, ...]]:
+def _search(name: str, recipe: bytes, X: Matrix) -> tuple[Findings, bool]:
+    """Run in a worker: the findings for a batch, and whether the model has given NaN for any edit."""
     with _BUILDING:
         if name not in _BUILT:
-            for old in list(_BUILT)[:-3]:
+            for old in list(_BUILT)[:-KEPT_SEARCHES]:
                 del _BUILT[old]
             _BUILT[name] = pickle.loads(recipe).build()
-        search, noting = _BUILT[name]
-    return search(X), noting.notes
+        search, scorer = _BUILT[name]
+    return search(X), scorer.saw_nan
 
 
 class Cluster:
     """A connection to the scheduler at `address`. `model` is what the user gave, before it was opened."""
 
-    def __init__(self, address: str, model: Any) -> None:
+    def __init__(self, address: str, model: object) -> None:
         self.dask = require("distributed", "--scheduler")
-        self.address, self.model = address, model
+        self.address = address
+        self.model = model
         try:
             self.client = self.dask.Client(str(address), timeout=CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError, TypeError) as error:
@@ -96,33 +102,33 @@ class Cluster:
     def close(self) -> None:
         self.client.close()
 
-    def searched(
+    def search(
         self,
-        bound: AlignedModel,
+        aligned: AlignedModel,
         problem: Problem,
         slack: float | None,
         batch: int,
-        noting: NanTrackingScorer,
-        tasks: Iterable[Task],
-    ) -> Iterator[tuple[Task, Findings]]:
+        scorer: NanTrackingScorer,
+        tasks: Iterable[SearchTask],
+    ) -> Iterator[tuple[SearchTask, Findings]]:
         """Each task's findings, in order. Dask repeats the batches of a worker that dies."""
-        data = self._recipe(bound, problem, slack)
+        data = self._recipe(aligned, problem, slack)
         name = hashlib.sha256(data).hexdigest()
         try:
             with warnings.catch_warnings(action="ignore", category=UserWarning):
                 # A task, since scattered data is lost with its worker. Dask warns of its size.
                 recipe = self.client.submit(bytes, data, key=f"recipe-{name}")
             # A batch in flight, or, with no future, the end of a task.
-            queue: deque[tuple[Task, int, Any]] = deque()
+            queue: deque[tuple[SearchTask, int, Any]] = deque()
             for task in tasks:
                 room = IN_FLIGHT * self._threads()
                 for first, end in task.gaps(batch):
                     future = self.client.submit(_search, name, recipe, task.X[first:end], pure=False)
                     queue.append((task, first, future))
-                    yield from self._collect(queue, room, noting)
+                    yield from self._collect(queue, room, scorer)
                 queue.append((task, 0, None))
-                yield from self._collect(queue, room, noting)
-            yield from self._collect(queue, 0, noting)
+                yield from self._collect(queue, room, scorer)
+            yield from self._collect(queue, 0, scorer)
         except (OSError, self.dask.KilledWorker, self.dask.client.CancelledError) as error:
             raise InputError(
                 f"The cluster at {self.address} failed ({first_line(error)}). Mend it, and run again."
@@ -131,8 +137,9 @@ class Cluster:
             raise InputError(f"A worker lacks a library: {first_line(error)}. Install it there.") from error
 
     def _collect(
-        self, queue: deque[Any], room: int, noting: NanTrackingScorer
-    ) -> Iterator[tuple[Task, Findings]]:
+        self, queue: deque[Any], room: int, scorer: NanTrackingScorer
+    ) -> Iterator[tuple[SearchTask, Findings]]:
+        """Take the finished batches off the queue's front, and wait until at most `room` remain."""
         while len(queue) > room or (queue and (queue[0][2] is None or queue[0][2].done())):
             task, first, future = queue.popleft()
             if future is None:
@@ -143,11 +150,12 @@ class Cluster:
                     future.exception(timeout=1)
                     break
                 self._threads()
-            findings, notes = future.result()
-            noting.notes = noting.notes or notes
+            findings, saw_nan = future.result()
+            scorer.saw_nan |= saw_nan
             task.finish(first, findings)
 
     def _threads(self) -> int:
+        """The cluster's threads. If it has none, this waits for a worker."""
         if not (threads := self.client.nthreads()):
             try:
                 self.client.wait_for_workers(1, timeout=WORKER_SECONDS)
@@ -157,13 +165,13 @@ class Cluster:
                 ) from None
         return max(1, sum(threads.values()))
 
-    def _recipe(self, bound: AlignedModel, problem: Problem, slack: float | None) -> bytes:
+    def _recipe(self, aligned: AlignedModel, problem: Problem, slack: float | None) -> bytes:
         import cloudpickle
 
         model = self.model.read_bytes() if isinstance(self.model, Path) else self.model
         plain = replace(problem, score=np.asarray)
-        recipe = Recipe(
-            version("redan"), model, bound.detector.digest, bound.options, bound.source, plain, slack
+        recipe = WorkerRecipe(
+            version("redan"), model, aligned.detector.digest, aligned.options, aligned.source, plain, slack
         )
         try:
             return cloudpickle.dumps(recipe)

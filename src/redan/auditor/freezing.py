@@ -1,24 +1,30 @@
 """What it would buy to freeze the features that evasions lean on, measured by searching again.
 
-An audit that writes a report keeps the result of `freezing` as summary["freezing"].
+An audit that writes a report keeps the result of `measure` as summary["freezing"].
 """
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import polars as pl
 
+from redan.auditor.rows import Part, evaded_at, stacked
 from redan.auditor.runner import run
-from redan.core.arrays import Ints, Matrix
+from redan.core.arrays import Ints
 from redan.core.progress import silent
+from redan.core.spool import Spool, join_rows
 from redan.search.plan import plan
 from redan.search.problem import Problem
 
+# The most used features that are tried.
 FEATURES = 5
 # One caught row in fifty is searched again, within these limits.
-SHARE, FEWEST, MOST = 0.02, 40, 400
+SHARE = 0.02
+FEWEST = 40
+MOST = 400
 # Of the audit's effort. A proof takes far more work than the cheap evasion that it replaces.
 EFFORT = 0.1
 
@@ -29,25 +35,39 @@ def sample(summary: dict[str, Any], seed: int) -> Ints:
     return np.sort(np.random.default_rng(seed).choice(summary["evaded"], size, replace=False))
 
 
-def freezing(
-    problem: Problem, X: Matrix, rows: pl.DataFrame, summary: dict[str, Any], jobs: int
-) -> dict[str, Any]:
-    """The fate of the sampled rows with each leading feature frozen, and then with all of them.
+def measure(
+    problem: Problem, parts: Spool[Part], results: Iterable[pl.DataFrame], summary: dict[str, Any], jobs: int
+) -> dict[str, object]:
+    """Search a sample of the evaded rows again, with each leading feature frozen and then with all of them.
 
-    `X` and `rows` are the sample's features and results. `problem` is that of the audit's full search.
+    Args:
+        problem: What the audit searched.
+        parts: The audit's chunks.
+        results: Their lines of rows.jsonl, chunk for chunk.
+        summary: The audit's summary.
+        jobs: Threads.
     """
+    picked = list(evaded_at(results, sample(summary, problem.seed)))
+    X = join_rows([parts[number].chunk.X[index] for number, index, _ in picked])
+    rows = stacked([lines for _, _, lines in picked])
     uses: Counter[str] = Counter()
     for feature in summary["features"]:
         uses[feature["name"]] += feature["evasions"]
     names = [name for name, _ in uses.most_common(FEATURES)]
-    before, evasions, trials = rows["upper"].to_numpy(), rows["edits"].to_list(), []
-    for frozen in [[name] for name in names] + ([names] if len(names) > 1 else []):
+    before = rows["upper"].to_numpy()
+    evasions = rows["edits"].to_list()
+    choices = [[name] for name in names]
+    if len(names) > 1:
+        choices.append(names)
+    trials = []
+    for frozen in choices:
         again = np.flatnonzero([_may_need(edits, frozen) for edits in evasions])
         narrowed = _with_frozen(problem, frozen)
         found = run(narrowed, plan(narrowed), X[again], jobs, silent)
         upper = before.copy()
         upper[again] = found.upper
-        evaded, proven = upper <= problem.budget, int((found.lower > problem.budget).sum())
+        evaded = upper <= problem.budget
+        proven = int((found.lower > problem.budget).sum())
         trials.append(
             {
                 "frozen": frozen,
@@ -60,7 +80,7 @@ def freezing(
     return {"rows": len(rows), "trials": trials}
 
 
-def _may_need(edits: dict[str, Any], frozen: list[str]) -> bool:
+def _may_need(edits: dict[str, object], frozen: list[str]) -> bool:
     """An evasion that leaves the frozen features alone still stands. A text edit hides which it moves."""
     return any(name in frozen or isinstance(value, str) for name, value in edits.items())
 

@@ -1,16 +1,15 @@
-"""An audit's hold on its folder, and the record from which an interrupted search goes on."""
+"""Resuming an audit: a lock on its folder, and an append-only, checksummed journal of its search."""
 
 import hashlib
 import json
 import os
-import shutil
 import struct
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -20,7 +19,8 @@ from redan.search.problem import Findings
 
 FOLDER = ".resume"
 # A record is its checksum; its chunk, first row and flag; the lengths of its arrays; and the arrays.
-_SUM, _HEAD = struct.Struct("<I"), struct.Struct("<6Q")
+_SUM = struct.Struct("<I")
+_HEAD = struct.Struct("<6Q")
 
 
 @contextmanager
@@ -53,7 +53,15 @@ def holding(folder: Path) -> Iterator[None]:
 
 def forget(folder: Path) -> None:
     """Delete the folder's journals, once a finished result stands in it."""
-    shutil.rmtree(folder / FOLDER, ignore_errors=True)
+    with suppress(OSError):
+        for path in journals_in(folder):
+            path.unlink()
+        (folder / FOLDER).rmdir()
+
+
+def journals_in(folder: Path) -> list[Path]:
+    """The journals of unfinished audits. Their names are digests, and other files are not Redan's."""
+    return list((folder / FOLDER).glob("[0-9a-f]" * 64))
 
 
 @contextmanager
@@ -67,6 +75,15 @@ def _writing(folder: Path) -> Iterator[None]:
         ) from error
 
 
+class _Entry(NamedTuple):
+    """The findings of one batch: its chunk, its first row, and whether any edit had no score so far."""
+
+    chunk: int
+    first: int
+    unscored: bool
+    findings: Findings
+
+
 class Journal:
     """What a search has found, appended as it is found. Its name is the digest of all that it depends on.
 
@@ -75,7 +92,8 @@ class Journal:
 
     def __init__(self, folder: Path, inputs: object) -> None:
         name = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
-        self.folder, self.rows = folder, 0
+        self.folder = folder
+        self.rows = 0
         # Where each chunk's first record starts, and where its last one ends.
         self._spans: dict[int, tuple[int, int]] = {}
         with _writing(folder):
@@ -83,21 +101,28 @@ class Journal:
             self._file = (folder / FOLDER / name).open("a+b", buffering=0)
             start = self._file.seek(0)
             while record := _read(self._file):
-                end, self.rows = self._file.tell(), self.rows + len(record[3].lower)
-                self._spans[record[0]], start = (self._spans.get(record[0], (start,))[0], end), end
+                end = self._file.tell()
+                first_start = self._spans[record.chunk][0] if record.chunk in self._spans else start
+                self._spans[record.chunk] = first_start, end
+                self.rows += len(record.findings.lower)
+                start = end
             # A kill or a full disk may have cut the last record short.
             self._file.truncate(start)
 
     def recall(self, chunk: int) -> tuple[dict[int, Findings], bool]:
         """A chunk's findings by their first rows, and whether the model gave no score for some edit."""
-        (start, end), found, unscored = self._spans.get(chunk, (0, 0)), {}, False
+        start, end = self._spans.get(chunk, (0, 0))
+        found = {}
+        unscored = False
         self._file.seek(start)
         while self._file.tell() < end and (record := _read(self._file)):
-            if record[0] == chunk:
-                found[record[1]], unscored = record[3], unscored or record[2]
+            if record.chunk == chunk:
+                found[record.first] = record.findings
+                unscored |= record.unscored
         return found, unscored
 
     def add(self, chunk: int, first: int, unscored: bool, findings: Findings) -> None:
+        """Append the findings of the batch that starts at the row `first` of a chunk."""
         edits = findings.proposals
         data = _HEAD.pack(chunk, first, unscored, len(findings.lower), len(edits.row), len(edits.column))
         data += np.concatenate([findings.lower, edits.value]).astype("<f8").tobytes()
@@ -116,7 +141,7 @@ class Journal:
         self._file.close()
 
 
-def _read(file: IO[bytes]) -> tuple[int, int, bool, Findings] | None:
+def _read(file: IO[bytes]) -> _Entry | None:
     """The next record, unless it is missing or damaged."""
     start = file.read(_SUM.size + _HEAD.size)
     if len(start) < _SUM.size + _HEAD.size:
@@ -126,6 +151,6 @@ def _read(file: IO[bytes]) -> tuple[int, int, bool, Findings] | None:
     body = file.read(min(8 * sum(sizes), os.fstat(file.fileno()).st_size))
     if len(body) != 8 * sum(sizes) or _SUM.unpack_from(start) != (zlib.crc32(start[_SUM.size :] + body),):
         return None
-    parts: list[Any] = np.split(np.frombuffer(body, "<i8"), np.cumsum(sizes[:-1]))
-    lower, value = (part.view("<f8") for part in parts[:2])
-    return chunk, first, bool(unscored), Findings(lower, Proposals(parts[2], parts[3], parts[4], value))
+    lower, value, row, offsets, column = np.split(np.frombuffer(body, "<i8"), np.cumsum(sizes[:-1]))
+    edits = Proposals(row, offsets, column, value.view("<f8"))
+    return _Entry(chunk, first, bool(unscored), Findings(lower.view("<f8"), edits))

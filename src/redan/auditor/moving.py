@@ -1,4 +1,4 @@
-"""What a full-access audit adds for a target that moves, whose score is the chance of being flagged."""
+"""Auditing a moving target with full access. Its score is the chance that a random draw flags the row."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -16,7 +16,7 @@ from redan.search.problem import Problem, Search
 
 
 def refuse_fpr(detector: Detector) -> None:
-    """A threshold on the chance would not change what any draw answers."""
+    """Refuse to set a moving target's threshold: one on the chance would not change what any draw answers."""
     if detector.session is not None:
         raise InputError(
             "This model moves, so no threshold on its score sets its false-positive rate. "
@@ -25,14 +25,14 @@ def refuse_fpr(detector: Detector) -> None:
 
 
 def over_every_draw(verdicts: Verdicts, search: Search) -> Verdicts:
-    """Only a pool's own search bounds each draw. Any other's bound is on passing half the time."""
+    """Drop the proofs, unless the search bounds every draw, as only `PoolSearch` does."""
     return (
         verdicts if isinstance(search, PoolSearch) else replace(verdicts, lower=np.zeros_like(verdicts.lower))
     )
 
 
-def chances(problem: Problem, parts: Iterable[Part], benign: Values) -> dict[str, float | None]:
-    """Mean chances. The detected rows have their evasions where those are within the budget."""
+def mean_chances(problem: Problem, parts: Iterable[Part], benign: Values) -> dict[str, float | None]:
+    """The mean chance of passing for attacked rows and for evasions, and of being flagged for benign rows."""
     detected, evaded = Values(), Values()
     for part in parts:
         edits = part.outcome.verdicts.within(problem.budget)

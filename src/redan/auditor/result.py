@@ -5,7 +5,6 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,17 +13,17 @@ import polars as pl
 
 from redan.auditor.journal import holding
 from redan.auditor.rows import CHANCE_SCHEMA, SCHEMA, evaded_at, stacked
-from redan.core.atomic import replacing
+from redan.core.output_kinds import result_outputs
+from redan.core.outputs import replacing
 from redan.core.text import printable
 from redan.report.displayable import Displayable
 from redan.report.document import Document
-from redan.report.folder import read, reading, write
-from redan.report.terminal import audit_lines
+from redan.report.folder import dump, read, reading
+from redan.report.terminal import audit_lines, requirement_met
 
 # A saved rows.jsonl is read about this much at a time.
 READ_BYTES = 4 * 2**20
 FORMAT = 1
-FILES = ("rows.jsonl", "report.html", "result.json")
 
 
 class Result(Displayable):
@@ -33,7 +32,8 @@ class Result(Displayable):
     def __init__(
         self, record: dict[str, Any], rows: pl.DataFrame | Callable[[], Iterable[pl.DataFrame]]
     ) -> None:
-        self.record, self._rows = record, rows
+        self.record = record
+        self._rows = rows
 
     def chunks(self) -> Iterator[pl.DataFrame]:
         """The rows a few thousand at a time, for a result that is too large for `rows`."""
@@ -44,7 +44,7 @@ class Result(Displayable):
         """Every row, loaded on first use."""
         return stacked(list(self.chunks()))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Result, (self.record, self.rows)
 
     @property
@@ -66,7 +66,7 @@ class Result(Displayable):
     @property
     def passed(self) -> bool:
         """Whether the share of malicious rows proven caught meets `require`. True if none was given."""
-        return self.summary["proven_share"] >= (self.record["require"] or 0)
+        return requirement_met(self.record)
 
     def __repr__(self) -> str:
         return "\n".join(map(printable, audit_lines(self.record)))
@@ -86,40 +86,29 @@ class Result(Displayable):
 
     def write(self, folder: Path) -> None:
         """As `save`, for a caller that is `holding` the folder."""
-        for name in FILES:
-            # The scratch files of a run that was killed.
-            for path in folder.glob(f".{'[0-9a-f]' * 8}.{name}"):
-                with suppress(OSError):
-                    path.unlink()
-        with ExitStack() as stack, replacing(*(folder / name for name in FILES)) as (rows, report, record):
-            with rows.open("w", encoding="utf-8") as file:
-                for chunk in self.chunks():
-                    for row in chunk.iter_rows(named=True):
-                        row["edits"] = {name: _short(value) for name, value in row["edits"].items()}
-                        row["lower"], row["upper"] = _short(row["lower"]), _short(row["upper"])
-                        file.write(json.dumps(row) + "\n")
-            write(report, record, self.record, self.document())
-            if os.name == "posix":
-                # Freeing a large file takes seconds, which must not pass between the three renames.
-                with suppress(OSError):
-                    stack.enter_context((folder / FILES[0]).open("rb"))
+        with replacing(*result_outputs(folder, "audit")) as (rows, page, record):
+            for chunk in self.chunks():
+                rows.write("".join(map(_json_line, chunk.iter_rows(named=True))).encode())
+            dump(page, record, self.record, self.document())
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Result":
         """Read what `save` wrote. The rows of a large result stay on disk until they are used."""
         record, path = read(Path(folder, "result.json")), Path(folder, "rows.jsonl")
         with reading(path):
-            saved = _Saved(path)
+            saved = _SavedRows(path)
             if sum(map(len, saved.lines())) != record["summary"]["malicious"]:
                 raise ValueError("it does not have the rows that result.json counts")
             return cls(record, saved if path.stat().st_size > READ_BYTES else next(saved()))
 
 
-class _Saved:
+class _SavedRows:
     """A rows.jsonl. It stays open, so that a later audit in its folder cannot put other rows in its place."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.file, self.lock = path, path.open("rb"), threading.Lock()
+        self.path = path
+        self.file = path.open("rb")
+        self.lock = threading.Lock()
         weakref.finalize(self, self.file.close)
 
     def lines(self) -> Iterator[list[bytes]]:
@@ -147,5 +136,14 @@ class _Saved:
                 )
 
 
-def _short(value: Any) -> Any:
+def _json_line(row: dict[str, Any]) -> str:
+    edits = {name: _short(value) for name, value in row["edits"].items()}
+    return (
+        json.dumps(row | {"lower": _short(row["lower"]), "upper": _short(row["upper"]), "edits": edits})
+        + "\n"
+    )
+
+
+def _short(value: object) -> object:
+    """A whole number without its ".0"."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value

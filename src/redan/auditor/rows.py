@@ -1,21 +1,21 @@
-"""One line of results for each audited row."""
+"""The results of an audit, row by row: the chunks as they are found, and the lines of rows.jsonl."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import polars as pl
+from numpy.typing import ArrayLike
 
 from redan.auditor.baseline import Chunk
-from redan.auditor.referee import Verdicts
+from redan.auditor.referee import Verdicts, as_proposals
 from redan.core.arrays import Bools, Floats, Ints, Matrix
 from redan.data import indicator
 from redan.rules.edits import Proposals
 from redan.rules.threat import Threat
 
 STATUSES = ("missed", "evaded", "proven", "open")
-SCHEMA: dict[str, Any] = {
+SCHEMA: dict[str, pl.DataType | type[pl.DataType]] = {
     "row": pl.Int64,
     "status": pl.String,
     "lower": pl.Float64,
@@ -25,25 +25,27 @@ SCHEMA: dict[str, Any] = {
     "queries": pl.Int64,
 }
 # Further fields, where an attack with limited access meets a randomised target.
-CHANCE_SCHEMA: dict[str, Any] = dict.fromkeys(("chance", "chance_low", "chance_high"), pl.Float64)
+CHANCE_SCHEMA = dict.fromkeys(("chance", "chance_low", "chance_high"), pl.Float64)
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`missed` and `columns` cover the audited rows; `verdicts`, those that are `caught`."""
+    """What a search or an attack found in one chunk."""
 
     attack: str
+    # The positions of the flagged rows, and for every row whether it passes unedited.
     caught: Ints
     missed: Bools
+    # For the `caught` rows alone.
     verdicts: Verdicts
-    # Further fields of rows.jsonl and of the summary.
-    columns: list[pl.Series]
-    summary: dict[str, Any]
+    # Further fields of rows.jsonl and of the summary, from an attack with limited access.
+    columns: list[pl.Series] = field(default_factory=list)
+    summary: dict[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Part:
-    """A chunk of an audit, finished. A row that is neither missed nor caught has no score."""
+    """A finished chunk. A row is neither missed nor caught if it has no score, or readings differ on it."""
 
     chunk: Chunk
     outcome: Outcome
@@ -59,6 +61,13 @@ class Part:
         lower, upper = np.zeros(len(found.missed)), np.where(found.missed, 0, np.inf)
         lower[found.caught], upper[found.caught] = found.verdicts.lower, found.verdicts.upper
         return lower, upper
+
+    def evasions_of(self, rows: Ints, threat: Threat) -> Proposals:
+        """The evasions found for these ascending rows of the chunk, as proposals for `chunk.X[rows]`."""
+        edits = as_proposals(threat, self.outcome.verdicts.edits)
+        own = self.outcome.caught[edits.row]
+        kept = np.flatnonzero(np.isin(own, rows))
+        return replace(edits.take(kept), row=np.searchsorted(rows, own[kept]))
 
     def statuses(self, budget: float) -> Ints:
         """Each row's place in STATUSES."""
@@ -96,13 +105,14 @@ def tabulate(
 
 
 def stacked(chunks: list[pl.DataFrame]) -> pl.DataFrame:
+    """Chunks of result rows as one frame, whose edits are Python objects if any chunk's are."""
     if any(chunk["edits"].dtype == pl.Object for chunk in chunks):
         chunks = [c.with_columns(pl.Series("edits", c["edits"].to_list(), pl.Object)) for c in chunks]
     return pl.concat(chunks)
 
 
-def evaded_at(chunks: Iterable[pl.DataFrame], places: Any) -> Iterator[tuple[int, Ints, pl.DataFrame]]:
-    """The rows at these ascending places among the evaded, after their chunk's number and index in it."""
+def evaded_at(chunks: Iterable[pl.DataFrame], places: ArrayLike) -> Iterator[tuple[int, Ints, pl.DataFrame]]:
+    """The evaded rows with these ascending ranks: each chunk's number, their indices in it, and the rows."""
     places = np.asarray(places, np.int64)
     for number, chunk in enumerate(chunks):
         evaded = (chunk["status"] == "evaded").arg_true().to_numpy()

@@ -21,18 +21,18 @@ BATCH_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
-class Task:
-    """Rows to search, and what is known of them so far."""
+class SearchTask:
+    """Rows to search, and the findings for those that are done."""
 
     X: Matrix
     # Told of each batch as it is finished, by one thread at a time.
-    finished: Callable[[int, Findings], None]
+    on_batch: Callable[[int, Findings], None]
     # By each batch's first row.
     found: dict[int, Findings] = field(default_factory=dict)
 
     def finish(self, first: int, findings: Findings) -> None:
         self.found[first] = findings
-        self.finished(first, findings)
+        self.on_batch(first, findings)
 
     def gap(self, first: int, size: int) -> tuple[int, int]:
         """The next rows that have no findings: from `first` or later, and at most `size` of them."""
@@ -41,14 +41,17 @@ class Task:
         return first, min(first + size, self.X.shape[0], *(at for at in self.found if at > first))
 
     def gaps(self, size: int) -> Iterator[tuple[int, int]]:
-        span = 0, 0
-        while (span := self.gap(span[1], size))[0] < span[1]:
-            yield span
+        """Every run of rows that have no findings, as its first row and its end."""
+        first, end = self.gap(0, size)
+        while first < end:
+            yield first, end
+            first, end = self.gap(end, size)
 
 
 def run(problem: Problem, search: Search, X: Matrix, jobs: int, progress: Progress) -> Verdicts:
     """Search and judge every row of `X`."""
-    total, done = X.shape[0], 0
+    total = X.shape[0]
+    done = 0
 
     def advance(_: int, findings: Findings) -> None:
         nonlocal done
@@ -59,15 +62,18 @@ def run(problem: Problem, search: Search, X: Matrix, jobs: int, progress: Progre
     for first in range(0, total, CHUNK):
         progress("Searching", done, total)
         chunk = X[first : first + CHUNK]
-        verdicts = judge(problem, chunk, searched(search, Task(chunk, advance), jobs))
+        verdicts = judge(problem, chunk, search_on_threads(search, SearchTask(chunk, advance), jobs))
         parts.append(replace(verdicts, edits=_shifted(verdicts.edits, first)))
     lower, upper = (np.concatenate([getattr(part, key) for part in parts]) for key in ("lower", "upper"))
     return Verdicts(lower, upper, Proposals.joined(*(part.edits for part in parts)))
 
 
-def searched(search: Search, task: Task, jobs: int) -> Findings:
-    """Finish the task on threads."""
-    total, cursor, lock = task.X.shape[0], 0, threading.Lock()
+def search_on_threads(search: Search, task: SearchTask, jobs: int) -> Findings:
+    """Finish the task. Threads take batches in turn, each sized to last about `BATCH_SECONDS`."""
+    total = task.X.shape[0]
+    # The first row that no thread has taken.
+    cursor = 0
+    lock = threading.Lock()
     shrinks = search.elastic and jobs > 1
     # The threads do not look among their own findings for gaps, which would take ever longer.
     before = replace(task, found=dict(task.found))
@@ -91,7 +97,8 @@ def searched(search: Search, task: Task, jobs: int) -> Findings:
             with lock:
                 task.finish(first, findings)
 
-    def share() -> None:
+    def work_then_stop_others() -> None:
+        """A thread that fails leaves no rows for the others to take."""
         nonlocal cursor
         try:
             work()
@@ -100,8 +107,8 @@ def searched(search: Search, task: Task, jobs: int) -> Findings:
                 cursor = total
 
     with ThreadPoolExecutor(jobs) as pool:
-        others = [pool.submit(share) for _ in range(min(jobs, total) - 1)]
-        share()
+        others = [pool.submit(work_then_stop_others) for _ in range(min(jobs, total) - 1)]
+        work_then_stop_others()
         for other in others:
             other.result()
     return joined(task.found)

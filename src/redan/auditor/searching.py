@@ -1,25 +1,25 @@
-"""The search with full access, a chunk at a time: on threads or a cluster, and onwards from a journal."""
+"""The search with full access, a chunk at a time: on threads or a cluster, resuming from a journal."""
 
 import hashlib
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from redan.attacks.catalogue import published
 from redan.auditor.baseline import BaselineScores, granted
-from redan.auditor.caveats import NanTrackingScorer
 from redan.auditor.journal import Journal
 from redan.auditor.moving import over_every_draw
+from redan.auditor.nan_tracking import NanTrackingScorer
+from redan.auditor.randomness import UnsteadyError, differ, rounding_slack, spot_checked
 from redan.auditor.referee import judge
-from redan.auditor.repeats import UnsteadyError, differ, slack_of, spot_checked
 from redan.auditor.rows import Outcome, Part
-from redan.auditor.runner import Task, searched
+from redan.auditor.runner import SearchTask, search_on_threads
 from redan.core.progress import Progress
 from redan.core.spool import Spool
 from redan.models.detector import NotLowerable
@@ -31,93 +31,125 @@ from redan.search.problem import Findings, Problem, Search
 if TYPE_CHECKING:
     from redan.auditor.cluster import Cluster
 
+# The scores from which the size of their rounding is estimated.
+SLACK_SAMPLE = 2**20
+
 
 @dataclass(frozen=True)
 class RunContext:
-    """Where a search runs, and the folder that keeps its journal. Neither changes any row's result."""
+    """Where a search runs, and the folder that keeps its journal. Neither changes any row's bounds."""
 
     cluster: "Cluster | None" = None
     folder: Path | None = None
 
 
 @dataclass(frozen=True)
+class Searched:
+    """The results of every chunk, and the problem as it was searched."""
+
+    parts: Spool[Part]
+    problem: Problem
+    # Why the model has no converted form, if a search wanted one.
+    no_form: str | None = None
+
+
+@dataclass(frozen=True)
 class SearchRunner:
-    bound: AlignedModel
-    census: BaselineScores
-    noting: NanTrackingScorer
-    site: RunContext
-    # The record so far. A journal is followed only if all of it is the same.
-    inputs: dict[str, Any]
+    """Searches the flagged rows under one reading of the model, and has the referee judge each chunk."""
+
+    aligned: AlignedModel
+    baseline: BaselineScores
+    scorer: NanTrackingScorer
+    context: RunContext
+    # All that the search depends on, beside the model's scores and form. A journal is followed only if
+    # all of it is the same.
+    inputs: Mapping[str, object]
     progress: Progress
 
-    def run(self, problem: Problem, attack: str | None) -> tuple[Spool[Part], Problem, str | None]:
-        """The outcomes, the problem as searched and, if it has no form, why. Raises UnsteadyError."""
-        slack = slack_of(self.census.audited.joined(2**20))
-        # Without a form, all rests on the model's single answers.
-        asked = replace(problem, score=spot_checked(problem.score, slack))
-        if attack is not None:
-            search = published()[attack].run(problem, granted(self.bound.table, problem.seed))
-            return self._parts(asked, search, slack), asked, None
+    def search(self, problem: Problem) -> Searched:
+        """Search the model's converted form, or its scores alone if it has no faithful one."""
         try:
-            flagged = partial(self.census.flagged, problem.threshold)
-            lowered = checked_in_chunks(self.bound.detector, flagged, ~problem.threat.frozen, problem.seed)
-            full = replace(problem, lowered=lowered)
-            return self._parts(full, plan(full), None), full, None
+            flagged = partial(self.baseline.flagged, problem.threshold)
+            lowered = checked_in_chunks(self.aligned.detector, flagged, ~problem.threat.frozen, problem.seed)
+            with_form = replace(problem, lowered=lowered)
+            return Searched(self._run(with_form, plan(with_form), slack=None), with_form)
         except NotLowerable as reason:
-            parts = self._parts(asked, plan(asked), slack)
-            if any(differ(chunk.scores, problem.score(chunk.X), slack).any() for chunk in self.census.chunks):
-                raise UnsteadyError from None
-            return parts, asked, str(reason)
+            return self.search_scores(problem, str(reason))
 
-    def _parts(self, problem: Problem, search: Search, slack: float | None) -> Spool[Part]:
-        parts, bound, noting = Spool[Part](), self.bound, self.noting
+    def search_scores(self, problem: Problem, no_form: str) -> Searched:
+        """Search by the model's scores alone. Raises UnsteadyError if they turn out to be random."""
+        checked, slack = self._spot_checked(problem)
+        parts = self._run(checked, plan(checked), slack)
+        if any(differ(chunk.scores, problem.score(chunk.X), slack).any() for chunk in self.baseline.chunks):
+            raise UnsteadyError
+        return Searched(parts, checked, no_form)
+
+    def attack(self, problem: Problem, name: str) -> Searched:
+        """Run a published attack in place of the search. Raises UnsteadyError as `search_scores` does."""
+        checked, slack = self._spot_checked(problem)
+        search = published()[name].run(problem, granted(self.aligned.table, problem.seed))
+        return Searched(self._run(checked, search, slack), checked)
+
+    def _spot_checked(self, problem: Problem) -> tuple[Problem, float]:
+        """Without a form, all rests on the model's single answers, so some are asked for twice."""
+        slack = rounding_slack(self.baseline.audited.joined(SLACK_SAMPLE))
+        return replace(problem, score=spot_checked(problem.score, slack)), slack
+
+    def _run(self, problem: Problem, search: Search, slack: float | None) -> Spool[Part]:
+        parts = Spool[Part]()
+        aligned, cluster = self.aligned, self.context.cluster
         with ExitStack() as stack:
             journal = self._journal(problem, search)
-            tasks = self._tasks(problem.threshold, journal and stack.enter_context(closing(journal)))
-            results: Iterator[tuple[Task, Findings]] = (
-                self.site.cluster.searched(bound, problem, slack, search.batch, noting, tasks)
-                if self.site.cluster
-                else ((task, searched(search, task, bound.options.jobs)) for task in tasks)
-            )
-            for chunk, (task, findings) in zip(self.census.chunks, results, strict=True):
+            if journal:
+                stack.enter_context(closing(journal))
+            tasks = self._tasks(problem.threshold, journal)
+            results: Iterator[tuple[SearchTask, Findings]]
+            if cluster:
+                results = cluster.search(aligned, problem, slack, search.batch, self.scorer, tasks)
+            else:
+                results = ((task, search_on_threads(search, task, aligned.options.jobs)) for task in tasks)
+            for chunk, (task, findings) in zip(self.baseline.chunks, results, strict=True):
                 if journal:
                     journal.sync()
                 verdicts = judge(problem, task.X, findings)
-                verdicts = over_every_draw(verdicts, search) if bound.detector.session else verdicts
+                if aligned.detector.session:
+                    verdicts = over_every_draw(verdicts, search)
                 caught = np.flatnonzero(chunk.scores > problem.threshold)
-                outcome = Outcome(search.name, caught, chunk.scores <= problem.threshold, verdicts, [], {})
+                outcome = Outcome(search.name, caught, chunk.scores <= problem.threshold, verdicts)
                 parts.append(Part(chunk, outcome))
         return parts
 
     def _journal(self, problem: Problem, search: Search) -> Journal | None:
-        """Equal scores on the data do not make two models the same. Their files or their forms must be.
+        """A journal, if the run has a folder and its model can be recognised on resuming.
 
-        A pickle's file is not enough: it only names the code that it runs.
+        Equal scores on the data do not make two models the same: their files or their forms must be.
+        A pickle's file is not enough, since it only names the code that it runs.
         """
-        bound, table = self.bound, self.bound.table
-        by_file = bound.detector.digest and not bound.options.trust_pickle
-        if self.site.folder is None or not (problem.lowered or by_file):
+        aligned, table = self.aligned, self.aligned.table
+        known_by_file = aligned.detector.digest and not aligned.options.trust_pickle
+        if self.context.folder is None or not (problem.lowered or known_by_file):
             return None
         form = hashlib.sha256(pickle.dumps(problem.lowered)).hexdigest()
         # What the data's digest leaves out.
-        shape = [len(self.census.chunks[0].rows), table.dtype.__name__, list(table.categories)]
-        return Journal(self.site.folder, [self.inputs, self.census.behaviour(), form, search.name, shape])
+        shape = [len(self.baseline.chunks[0].rows), table.dtype.__name__, list(table.categories)]
+        return Journal(self.context.folder, [self.inputs, self.baseline.digest(), form, search.name, shape])
 
-    def _tasks(self, threshold: float, journal: Journal | None) -> Iterator[Task]:
-        total, done = self.census.audited.above(threshold), journal.rows if journal else 0
+    def _tasks(self, threshold: float, journal: Journal | None) -> Iterator[SearchTask]:
+        """A task for each chunk's flagged rows, with what the journal holds of it."""
+        total = self.baseline.audited.above(threshold)
+        done = journal.rows if journal else 0
         stage = f"Searching, resumed after {done:,} rows" if done else "Searching"
 
-        def finished(number: int, first: int, findings: Findings) -> None:
+        def on_batch(chunk: int, first: int, findings: Findings) -> None:
             nonlocal done
             if journal:
-                journal.add(number, first, bool(self.noting.notes), findings)
+                journal.add(chunk, first, self.scorer.saw_nan, findings)
             done += len(findings.lower)
             self.progress(stage, done, total)
 
-        for number, (X, _) in enumerate(self.census.flagged(threshold)):
-            found, unscored = journal.recall(number) if journal else ({}, False)
-            if unscored:
-                self.noting.note()
+        for chunk, (X, _) in enumerate(self.baseline.flagged(threshold)):
+            found, saw_nan = journal.recall(chunk) if journal else ({}, False)
+            self.scorer.saw_nan |= saw_nan
             if total:
                 self.progress(stage, done, total)
-            yield Task(X, partial(finished, number), found)
+            yield SearchTask(X, partial(on_batch, chunk), found)

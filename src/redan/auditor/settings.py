@@ -1,56 +1,54 @@
 """The options of an audit, checked."""
 
-import math
 from dataclasses import dataclass, replace
-from numbers import Integral, Real
+from typing import Annotated
+
+from pydantic import Field
 
 from redan.attacks.catalogue import OWN, published
 from redan.core.errors import InputError, suggestion
+from redan.core.validation import RowLimit, Seed, Threshold, validate_fields
 from redan.models.detector import Options
 
 # Queries a row with limited access, where the user names no number.
 QUERIES = 100
 
+Budget = Annotated[float | None, Field(ge=0, le=1e15, description="a cost of 0 or more")]
+FalsePositiveRate = Annotated[
+    float | None, Field(gt=0, lt=1, description="a share above 0 and below 1, such as 0.01 for 1%")
+]
+Share = Annotated[float | None, Field(ge=0, le=1, description="a share from 0 to 1, such as 0.8 for 80%")]
+Effort = Annotated[float, Field(ge=1e-9, le=1e6, description="a positive factor, up to a million")]
+Queries = Annotated[
+    int | None, Field(ge=0, le=1_000_000, description="a whole number of queries a row, up to a million")
+]
+
 
 @dataclass(frozen=True)
 class AuditSettings:
-    budget: float | None = None
-    threshold: float | None = None
-    fpr: float | None = None
+    """The options of `redan.audit` that bear on its result. Each is a key of result.json."""
+
+    budget: Budget = None
+    threshold: Threshold = None
+    fpr: FalsePositiveRate = None
     attack: str | None = None
-    limit: int | None = None
-    require: float | None = None
-    effort: float = 1.0
-    seed: int = 0
+    limit: RowLimit = None
+    require: Share = None
+    effort: Effort = 1.0
+    seed: Seed = 0
     access: str = "full"
-    queries: int | None = None
+    queries: Queries = None
     fingerprint: bool = False
 
     def __post_init__(self) -> None:
         if self.threshold is not None and self.fpr is not None:
             raise InputError("--threshold and --fpr both set the threshold. Give one of them.")
-        ranges = {
-            "budget": (Real, 0, 1e15, "a cost of 0 or more"),
-            "threshold": (Real, -1e300, 1e300, "a finite score"),
-            "fpr": (Real, 0, math.nextafter(1, 0), "a share from 0 to below 1, such as 0.01 for 1%"),
-            "limit": (Integral, 1, math.inf, "a number of rows, 1 or more"),
-            "require": (Real, 0, 1, "a share from 0 to 1, such as 0.8 for 80%"),
-            "effort": (Real, 1e-9, 1e6, "a positive factor, up to a million"),
-            "seed": (Integral, 0, 2**32 - 1, "a whole number from 0 to 4294967295"),
-            "queries": (Integral, 0, 1_000_000, "a whole number of queries a row, up to a million"),
-        }
-        for name, (kind, least, most, wanted) in ranges.items():
-            value = getattr(self, name)
-            if value is None and name not in ("effort", "seed"):
-                continue
-            if not isinstance(value, kind) or not least <= float(value) <= most:
-                raise InputError(f"--{name} is {value!r}. Give {wanted}.")
-            object.__setattr__(self, name, int(value) if kind is Integral else float(value))  # type: ignore[call-overload]
+        validate_fields(self)
         self._settle_access()
 
     def shown_in(self, options: Options) -> Options:
-        """The options, with what these settings say about how to read the model."""
-        return replace(options, threshold=self.threshold)
+        """The options, with what these settings say about the model's threshold."""
+        return replace(options, threshold=self.threshold, calibrating=self.fpr is not None)
 
     def _settle_access(self) -> None:
         """A published attack brings its own access, and each access its own number of queries."""

@@ -1,3 +1,5 @@
+"""`redan audit`."""
+
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -62,6 +64,9 @@ def audit(
     ] = None,
     trust_pickle: common.TrustPickle = False,
     zeros: common.Zeros = None,
+    rounds: common.Rounds = None,
+    precision: common.Precision = None,
+    unset: common.Unset = None,
     index_base: common.IndexBase = None,
     rate: common.QueryRate = 500,
     timeout: common.QueryTimeout = 10,
@@ -70,18 +75,14 @@ def audit(
     """Find each malicious row's cheapest evasion, with a proof."""
     keywords = {name: value for name, value in locals().items() if name not in ("model", "data")}
     from redan import api
-    from redan.auditor.journal import FOLDER
-    from redan.auditor.result import FILES
-    from redan.core.atomic import check_outputs
+    from redan.auditor.journal import journals_in
     from redan.report.terminal import audit_lines
 
-    if out is not None:
-        check_outputs(*(out / name for name in FILES), inputs=(Path(model), *data))
     with progress_bar() as progress:
         try:
             result = api.audit(model, data, progress=progress, **keywords)
         except KeyboardInterrupt:
-            if out is not None and (out / FOLDER).exists():
+            if out is not None and journals_in(out):
                 print("Stopped. The same command goes on from the rows that are finished.", file=sys.stderr)
             raise
     say(*audit_lines(result.record))

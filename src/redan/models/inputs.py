@@ -9,42 +9,50 @@ the likeliest one, and are refused if another would give any row a different ver
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Generic, Literal, Self
 
 import numpy as np
-from scipy import sparse
 
-from redan.core.arrays import Floats, Ints, Matrix, take_columns
+from redan.core.arrays import Floats, Ints, Matrix, stored, take_columns
 from redan.core.errors import InputError
-from redan.data import Table, align
+from redan.data import BaseTable, Table, align
 from redan.data.formats import svmlight
+from redan.data.table import TableT
+from redan.models import unset
 from redan.models.detector import Ambiguity, Detector, Options
 from redan.models.forms import Lowered
 from redan.models.load import as_detector
 from redan.models.remote import Remote
+from redan.models.verdicts import check_assumed_threshold
 from redan.rules.resolve import with_actions
 from redan.rules.schema import Rules
 
 ThresholdOrigin = Literal["given", "model", "assumed", "fpr"]
+# Rows and dense cells in one call of the model. A library may round a row differently in another batch, so
+# the calls are cut by the table's shape alone, never by how it was read.
+SCORED_ROWS = 2**17
+SCORED_CELLS = 2**25
+# The rows whose scores must bear out a threshold that is assumed.
+THRESHOLD_SAMPLE = 2_000
 
 
 @dataclass(frozen=True)
-class AlignedModel:
+class AlignedModel(Generic[TableT]):
     """One reading of a model, as a detector over the columns of `table`."""
 
     detector: Detector
     # The user's table, cut down to the columns that the model or the rules read.
-    table: Table
+    table: TableT
     # How the model was opened.
     options: Options
     # The column of `table` that each of the model's inputs comes from.
     source: Ints
     # The same reading over the model's own inputs, and the table with all its columns.
     unaligned: Detector
-    full_table: Table
+    full_table: TableT
     # The options that are in doubt, and the model's readings under their other values.
     ambiguities: tuple[Ambiguity, ...] = ()
-    alternatives: tuple["AlignedModel", ...] = ()
+    alternatives: tuple["AlignedModel[TableT]", ...] = ()
 
     @property
     def threshold(self) -> float:
@@ -52,18 +60,18 @@ class AlignedModel:
         return threshold_in_force(self.detector, self.options.threshold)[0]
 
     @property
-    def readings(self) -> tuple["AlignedModel", ...]:
+    def readings(self) -> tuple["AlignedModel[TableT]", ...]:
         """Every plausible reading, this one first."""
         return (self, *self.alternatives)
 
     def with_columns(self, names: Iterable[str], rules: Rules | None = None) -> Self:
         """The same readings over a table that also has the columns `names`, and the actions of `rules`."""
-        table, source = align(self.full_table, self.unaligned.names, self.unaligned.width, names)
+        table, source = _align(self.full_table, self.unaligned, names)
         if rules is not None:
             table = with_actions(rules, table)
         return self._over(table, source)
 
-    def _over(self, table: Table, source: Ints) -> Self:
+    def _over(self, table: TableT, source: Ints) -> Self:
         return replace(
             self,
             detector=_over_table(self.unaligned, table, source, self.options),
@@ -73,7 +81,9 @@ class AlignedModel:
         )
 
 
-def open_inputs(model: object, table: Table, options: Options, also: Iterable[str] = ()) -> AlignedModel:
+def open_inputs(
+    model: object, table: TableT, options: Options, also: Iterable[str] = ()
+) -> AlignedModel[TableT]:
     """Open a model to score the rows of `table`. A doubt that changes any row's verdict is refused.
 
     Args:
@@ -84,10 +94,13 @@ def open_inputs(model: object, table: Table, options: Options, also: Iterable[st
     """
     aligned = open_readings(model, table, options, also)
     require_agreement(aligned, aligned.ambiguities)
+    if aligned.detector.threshold is None and options.threshold is None and not options.calibrating:
+        sample = aligned.table.first_chunk().X[:THRESHOLD_SAMPLE]
+        check_assumed_threshold(aligned.detector, aligned.detector.score(sample))
     return aligned
 
 
-def open_alone(model: object, options: Options, sample: Table | None = None) -> Detector:
+def open_alone(model: object, options: Options, sample: BaseTable | None = None) -> Detector:
     """Open a model to score rows that are yet to come. Any doubt is refused, since no rows can rule it out.
 
     Args:
@@ -101,12 +114,16 @@ def open_alone(model: object, options: Options, sample: Table | None = None) -> 
     return detector
 
 
-def open_readings(model: object, table: Table, options: Options, also: Iterable[str] = ()) -> AlignedModel:
+def open_readings(
+    model: object, table: TableT, options: Options, also: Iterable[str] = ()
+) -> AlignedModel[TableT]:
     """As `open_inputs`, for a caller that covers every one of the result's `readings`."""
     detector = as_detector(model, _with_facts(options, table))
-    table = _with_index_base(table, detector, model)
+    table = unset.table_for(detector, _with_index_base(table, detector, model), options)
+    if detector.native:
+        table = _infinite_as_missing(table)
     options = _with_facts(options, table)
-    columns, source = align(table, detector.names, detector.width, also)
+    columns, source = _align(table, detector, also)
 
     def reading(opened: Detector, chosen: Options) -> AlignedModel:
         aligned = _over_table(opened, columns, source, chosen)
@@ -149,6 +166,13 @@ def threshold_in_force(detector: Detector, given: float | None = None) -> tuple[
     return 0.5 if detector.probability else 0.0, "assumed"
 
 
+def rows_per_call(table: BaseTable) -> int:
+    """How many rows to hand the model at once."""
+    if table.is_sparse:
+        return SCORED_ROWS // 4
+    return min(SCORED_ROWS, max(1024, SCORED_CELLS // len(table.names)))
+
+
 def reading_columns(detector: Detector, source: Ints, names: tuple[str, ...]) -> Detector:
     """The detector over the columns `names`, of which it reads those at `source`."""
     width = len(names)
@@ -184,13 +208,18 @@ def reading_columns(detector: Detector, source: Ints, names: tuple[str, ...]) ->
     )
 
 
-def _over_table(detector: Detector, table: Table, source: Ints, options: Options) -> Detector:
-    return reading_columns(detector, source, table.names)
+def _align(table: TableT, detector: Detector, also: Iterable[str]) -> tuple[TableT, Ints]:
+    names, width = detector.names, detector.width
+    return align(table, names, width, also, own_model=detector.native, unknown=detector.unknown_values)
 
 
-def _with_facts(options: Options, table: Table) -> Options:
+def _over_table(detector: Detector, table: BaseTable, source: Ints, options: Options) -> Detector:
+    return unset.read_unset(reading_columns(detector, source, table.names), table, source, options)
+
+
+def _with_facts(options: Options, table: BaseTable) -> Options:
     """The options, with what the table shows about the model's input."""
-    lists_features = options.data.container == "array" and table.open_ended and sparse.issparse(table.X)
+    lists_features = options.data.container == "array" and table.open_ended and table.is_sparse
     return options.with_data(
         dtype=table.dtype if options.precision is None else np.dtype(options.precision).type,
         container="sparse" if lists_features else options.data.container,
@@ -199,18 +228,32 @@ def _with_facts(options: Options, table: Table) -> Options:
         gaps=table.gaps,
         dtypes=table.dtypes,
         parsed=table.parsed,
+        originals=table.originals,
     )
 
 
-def _with_index_base(table: Table, detector: Detector, model: object) -> Table:
+def _with_index_base(table: TableT, detector: Detector, model: object) -> TableT:
     """Let the model settle an svmlight file's index base, if it is open. A service is not probed."""
     width = detector.width if detector.names is None else len(detector.names)
-    if width is None or isinstance(model, Remote) or not svmlight.base_is_guessed(table):
+    if width is None or isinstance(model, Remote) or not table.index_base_open:
         return table
     return svmlight.based_for(table, width, detector.score)
 
 
-def _choosing(options: Options, doubt: Ambiguity, value: str, table: Table) -> Options:
+def _infinite_as_missing(table: TableT) -> TableT:
+    """The table as Redan's own models read it, so that a search sees the cells that they do."""
+
+    def missing(chunk: Table) -> Matrix:
+        X = chunk.X.copy()
+        stored(X)[np.isinf(stored(X))] = np.nan
+        return X
+
+    if table.zero_one.all() or not any(np.isinf(stored(chunk.X)).any() for chunk in table.chunks()):
+        return table
+    return table.remade(missing)
+
+
+def _choosing(options: Options, doubt: Ambiguity, value: str, table: BaseTable) -> Options:
     return _with_facts(replace(options, **{doubt.option: value}), table)  # type: ignore[arg-type]
 
 
@@ -229,17 +272,17 @@ def _refusal(doubt: Ambiguity, consequence: str) -> InputError:
 
 
 def bind(
-    model: object, table: Table, options: Options, also: Iterable[str] = (), rules: Rules | None = None
-) -> AlignedModel:
+    model: object, table: TableT, options: Options, also: Iterable[str] = (), rules: Rules | None = None
+) -> AlignedModel[TableT]:
     aligned = open_inputs(model, table, options, also)
     return aligned if rules is None else aligned.with_columns(also, rules)
 
 
-def open_for(model: object, table: Table, options: Options) -> Detector:
+def open_for(model: object, table: BaseTable, options: Options) -> Detector:
     return as_detector(model, _with_facts(options, table))
 
 
-def settle_base(model: object, table: Table, options: Options) -> tuple[object, Table]:
+def settle_base(model: object, table: TableT, options: Options) -> tuple[object, TableT]:
     return model, open_readings(model, table, options).full_table if svmlight.base_is_guessed(
         table
     ) else table

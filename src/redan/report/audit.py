@@ -23,7 +23,14 @@ from redan.report.document import (
 )
 from redan.report.folder import Record
 from redan.report.rules import cost_label, prices, restricts, rules_section, spending
-from redan.report.terminal import answers, assumptions, audit_lines, meanings
+from redan.report.terminal import (
+    answers,
+    assumptions,
+    audit_lines,
+    disagreement_text,
+    meanings,
+    requirement_met,
+)
 
 lines = audit_lines
 _MOST_FAMILIES, _MOST_BARS = 500, 8
@@ -115,8 +122,10 @@ def _verdict(record: Record) -> str:
     if summary["false_positives"] > _NOISY * summary["benign"]:
         verdict += f" It flags {percent(summary['false_positives'], summary['benign'])} of the benign rows."
     if record["require"] is not None:
-        met = "meets" if summary["proven_share"] >= record["require"] else "does NOT meet"
+        met = "meets" if requirement_met(record) else "does NOT meet"
         verdict += f" It {met} the required {percent(record['require'])} proven."
+    if disagreement := disagreement_text(record):
+        verdict += f" Nothing is proven. {disagreement}."
     return verdict
 
 

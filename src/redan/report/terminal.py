@@ -75,9 +75,37 @@ def answers(record: Record) -> list[tuple[str, str]]:
         example = summary["examples"][len(summary["examples"]) // 2]
         found.append(("For example", f"row {example['row']}, cost {example['cost']:.4g}: {example['says']}"))
     if record["require"] is not None:
-        met = "met" if summary["proven_share"] >= record["require"] else "NOT met"
-        found.append(("Required", f"{percent(record['require'])} proven: {met}"))
+        met = "met" if requirement_met(record) else "NOT met"
+        found.append(("Required", f"{percent(record['require'])} proven: {met}{_sample_margin(summary)}"))
+    if disagreement := disagreement_text(record):
+        found.insert(0, ("No proofs", disagreement))
     return found
+
+
+def requirement_met(record: Record) -> bool:
+    """Whether the audit passes its gate. A result of Redan 0.2 has no `assured_share`."""
+    summary = record["summary"]
+    return summary.get("assured_share", summary["proven_share"]) >= (record["require"] or 0)
+
+
+def _sample_margin(summary: Record) -> str:
+    assured: float = summary.get("assured_share", summary["proven_share"])
+    if assured == summary["proven_share"]:
+        return ""
+    return f"; a sample counts at the low end of its 95% interval, {percent(assured)}"
+
+
+def disagreement_text(record: Record) -> str | None:
+    """The row on which the check from outside failed, if it did."""
+    found = (record.get("outside_check") or {}).get("disagreement")
+    if not found:
+        return None
+    row = f"row {found['row']}" + (f" with {found['edits']}" if found["edits"] else "")
+    own, read = ("flags", "passes") if found["flagged"] else ("passes", "flags")
+    return (
+        f"The model's own `predict` {own} {row}, which Redan's reading of the model {read}. Verdicts and "
+        "evasions below are those of `predict`. For proofs, give the rows exactly as the model gets them"
+    )
 
 
 def _chances(means: Record) -> str:
@@ -133,6 +161,8 @@ def assumptions(record: Record) -> list[tuple[str, str]]:
         notes.append(
             f"Only the attack {record['attack']} ran. It proves nothing; for proofs, leave --attack out."
         )
+    elif disagreement_text(record):
+        notes.append("Open is not safe.")
     elif model["no_form"]:
         notes.append(
             f"Bounds come only from trying the cheapest edits, because {model['no_form'].rstrip('.')}."
