@@ -11,6 +11,13 @@ from types import ModuleType
 class InputError(ValueError):
     """Bad input. The message names the file, the cause and the remedy."""
 
+    # The message as it was before `redan.api` spelled its options as keywords.
+    command_message: str | None = None
+
+    def for_command(self) -> str:
+        """The message, with options spelled as the command takes them."""
+        return self.command_message or str(self)
+
 
 class IntegrityError(InputError):
     """A model is damaged beyond repair, or lacks the signature that a key calls for. It gives no answers."""
@@ -33,6 +40,7 @@ TOGETHER = {
 
 
 def install_command(module: str, pip: tuple[str, ...] = ("pip",)) -> str:
+    """The shell command that installs a module, and those that it is used with."""
     packages = next((packages for modules, packages in TOGETHER.items() if module in modules), module)
     return shlex.join([*pip, "install", *packages.split()])
 
