@@ -1,4 +1,4 @@
-"""Which family or attack class each malicious row belongs to."""
+"""The malware family or attack class of each malicious row, by which results are broken down."""
 
 import numpy as np
 import polars as pl
@@ -10,30 +10,37 @@ from redan.data.table import Table
 from redan.data.values import MISSING
 
 UNNAMED = "(unnamed)"
-# Columns that say more than the label does, by `roles.key`, the likeliest first.
-_COLUMNS = (
+# Names of columns that say more than the label does, by `roles.key`, the likeliest first.
+_FAMILY_NAMES = (
     *("family", "familyname", "malwarefamily", "avclass", "detailedlabel", "detlabel", "attackcat"),
     *("attackcategory", "attacktype", "attackname", "attacklabel", "malwaretype", "malwarecategory"),
     *("sublabel", "subclass", "multilabel", "labelname", "classname", "category", "cat", "type", "threat"),
 )
+# Every label of CTU-13's Argus files starts with this.
+_ARGUS_PREFIX = "flow="
 
 
-def column_among(aside: list[str]) -> str | None:
+def column_among(second_labels: list[str]) -> str | None:
     """Of the columns that describe the label, the one that names families."""
-    keyed = {roles.key(name): name for name in reversed(aside)}
-    return next((keyed[key] for key in _COLUMNS if key in keyed), None)
+    by_key = {roles.key(name): name for name in reversed(second_labels)}
+    return next((by_key[key] for key in _FAMILY_NAMES if key in by_key), None)
 
 
 def written(table: Table) -> pl.Series:
-    """Each row's family, as the input has it."""
+    """Each row's family, as the input has it. Without a family column, every row's is "malicious"."""
     if table.side is None or table.family not in table.side.columns:
-        return pl.Series(["malicious"]).new_from_index(0, len(table))
+        return pl.repeat("malicious", len(table), eager=True)
     return table.side[table.family]
 
 
 def named(cells: pl.Series, layout: str | None) -> NDArray[np.object_]:
-    """Those cells as names to show."""
-    texts, prefix = to_text(cells).to_list(), "flow=" if layout == "argus" else ""
-    trimmed = {text: (text or "").strip().removeprefix(prefix) for text in set(texts)}
-    names = {text: UNNAMED if name.lower() in MISSING else name for text, name in trimmed.items()}
+    """Cells from `written` as names to show. `layout` is the table's."""
+    prefix = _ARGUS_PREFIX if layout == "argus" else ""
+
+    def shown(text: str | None) -> str:
+        name = (text or "").strip().removeprefix(prefix)
+        return UNNAMED if name.lower() in MISSING else name
+
+    texts = to_text(cells).to_list()
+    names = {text: shown(text) for text in set(texts)}
     return np.array([names[text] for text in texts], object)

@@ -69,7 +69,7 @@ def label_sample(chunks: Iterable[RawTable], labels: Labels) -> RawTable:
         label_names = roles.LABEL_NAMES | roles.POSSIBLE_LABEL_NAMES
         by_name = [column for column in frame if column.name == chosen or _name_key(column) in label_names]
         # Without a header, any text column could be the label.
-        others = [] if raw.named else frame.drop(column.name for column in by_name)
+        others = pl.DataFrame() if raw.named else frame.drop(column.name for column in by_name)
         texts = [column for column in others if column.dtype == pl.String]
         paired = by_name + [column for column in texts if column.n_unique() <= roles.MAX_CATEGORIES]
         pairs = [pl.DataFrame(list(pair)).to_struct() for pair in combinations(paired, 2)]

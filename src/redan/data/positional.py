@@ -12,8 +12,6 @@ from redan.data.cells import to_numbers
 from redan.data.label_column import label_columns
 from redan.data.table import BaseTable, TableT, numbered
 
-_EXACT_COLUMNS = "Give exactly the model's columns, in its order."
-
 
 def shares_names(table: BaseTable, names: tuple[str, ...]) -> bool:
     """Whether a model's `names` can be matched to the table's. f0, f1, ... in order are no names."""
@@ -116,7 +114,7 @@ def _identifiers(table: BaseTable) -> list[str]:
 
 
 def _wrong_width(table: BaseTable, width: int, identifiers: list[str]) -> InputError:
-    hint = _EXACT_COLUMNS
+    hint = "Give exactly the model's columns, in its order."
     if table.open_ended:
         hint = (
             "Check --index-base, and that model and data belong together. If the model never saw the "

@@ -14,7 +14,6 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
-from scipy import sparse
 
 from redan.core import limits
 from redan.core.arrays import stored
@@ -26,14 +25,13 @@ from redan.data.assemble import RawChunks, assemble
 from redan.data.discovery import JSON_SUFFIXES, DataFiles, Paths, format_suffix
 from redan.data.flows import cicflowmeter, zeek
 from redan.data.flows.layouts import in_own_spelling, recognise
-from redan.data.formats import drebin, jsonlines, svmlight
-from redan.data.formats.binary import read_binary
+from redan.data.formats import drebin, jsonlines, npz, parquet, svmlight
 from redan.data.formats.delimited import TextColumns, read_delimited
 from redan.data.formats.dialect import sniff
 from redan.data.labels import AUTOMATIC, Labels
 from redan.data.raw_table import RawTable
 from redan.data.stacking import stack
-from redan.data.streams import chunks, prefetched
+from redan.data.streams import ZIP_MAGIC, chunks, prefetched, reading
 from redan.data.table import ChunkedTable, Table, WrittenColumn
 
 # In a stream, small parts, such as the files of a folder, are joined until a chunk has this many cells.
@@ -160,35 +158,30 @@ class _Parts:
         self._parts = Spool(share=4) if request.streamed else deque()
         self._parts_per_chunk: list[int] = []
         self._cells_in_last_chunk = 0
-        self._dense_cells = 0
+        self._rows = 0
         # For each file, the position of its first row and its name.
         self._starts: list[tuple[int, str]] = []
         # For each file that has rows, the names of its columns that the first file spells otherwise.
         self._respellings: dict[int, dict[str, str]] = {}
 
-        rows = 0
         first: RawTable | None = None
         schema: RawTable | None = None
         for number, path in enumerate(request.data.files):
-            self._starts.append((rows, str(path)))
-            own: RawTable | None = None
-            for part in _read_parts(path, text_columns, request.streamed):
-                self._keep(number, part)
-                own = _widened(own, part)
-                rows += part.span
-                if len(self) > 2:
-                    progress("Reading", rows, 0)
+            own = self._read_file(number, path, text_columns, progress)
             if own is None or not own.span:
                 continue
-            respelled = in_own_spelling(own) if first is None else _spelled_like(first, in_own_spelling(own))
-            first = respelled if first is None else first
+            respelled = in_own_spelling(own)
+            if first is None:
+                first = respelled
+            else:
+                respelled = _spelled_like(first, respelled)
             pairs = zip(own.columns, respelled.columns, strict=True)
             self._respellings[number] = {old: new for old, new in pairs if old != new}
             schema = _widened(schema, respelled)
+        if schema is None:
+            schema = stack(request.data.source, [])
         # No rows, and the columns, types and notes of the whole input.
-        self._schema = (
-            stack(request.data.source, []) if schema is None else replace(schema.head(0), skipped={})
-        )
+        self._schema = replace(schema.head(0), skipped={})
 
     def __len__(self) -> int:
         return len(self._parts_per_chunk)
@@ -206,17 +199,28 @@ class _Parts:
             yield self._request.finish(replace(chunk, rows=chunk.rows + start, files=files))
             start += chunk.span
 
-    def _keep(self, file_number: int, part: RawTable) -> None:
-        if not self._parts_per_chunk or (self._request.streamed and self._cells_in_last_chunk >= CHUNK_CELLS):
-            self._parts_per_chunk.append(0)
-            self._cells_in_last_chunk = self._dense_cells = 0
-        self._parts.append((file_number, part))
-        self._parts_per_chunk[-1] += 1
-        self._cells_in_last_chunk += stored(part.block).size + len(part) * part.frame.width
-        self._dense_cells += len(part) * (
-            part.frame.width if sparse.issparse(part.block) else len(part.columns)
-        )
-        limits.DENSE_CELLS.check(self._dense_cells, self._request.data.source)
+    def _read_file(
+        self, number: int, path: Path, text_columns: TextColumns, progress: Progress
+    ) -> RawTable | None:
+        """Keep a file's parts, and give its schema as `_widened` does. None if it has no parts."""
+        streamed = self._request.streamed
+        self._starts.append((self._rows, str(path)))
+        parts = _read_parts(path, text_columns, streamed)
+        schema = None
+        # In memory, parts are joined as they come: the allocator would not give back the room of many.
+        for part in parts if streamed else [stack(str(path), parts)]:
+            if not self._parts_per_chunk or (streamed and self._cells_in_last_chunk >= CHUNK_CELLS):
+                self._parts_per_chunk.append(0)
+                self._cells_in_last_chunk = 0
+            self._parts.append((number, part))
+            self._parts_per_chunk[-1] += 1
+            self._cells_in_last_chunk += stored(part.block).size + len(part) * part.frame.width
+            limits.DENSE_CELLS.check(self._cells_in_last_chunk, self._request.data.source)
+            self._rows += part.span
+            schema = _widened(schema, part)
+            if len(self) > 2:
+                progress("Reading", self._rows, 0)
+        return schema
 
     def _joined(self, parts: Iterator[RawTable]) -> RawTable:
         """Parts as one chunk with the columns and types of the whole input."""
@@ -235,8 +239,15 @@ def _drained(parts: deque[tuple[int, RawTable]]) -> Iterator[tuple[int, RawTable
 
 def _read_parts(path: Path, text_columns: TextColumns, streamed: bool) -> Iterator[RawTable]:
     """One file's rows, a part at a time, by the reader of its format. A streamed file may be larger."""
-    if (binary := read_binary(path, streamed)) is not None:
-        return binary
+    # A pipe is taken for text, since its start can be read only once.
+    if path.is_file():
+        with reading(path), path.open("rb") as file:
+            limits.DATA_BYTES.check(path.stat().st_size, path)
+            magic = file.read(len(ZIP_MAGIC))
+            if magic == parquet.MAGIC:
+                return parquet.read_parquet(path, streamed=streamed)
+            if magic == ZIP_MAGIC and (arrays := npz.read_npz(path)) is not None:
+                return iter([arrays])
     source = str(path)
     rest = chunks(path, limits.DATA_BYTES if streamed else limits.UNPACKED_BYTES)
     start = next(rest, b"")

@@ -22,7 +22,7 @@ def stack(source: str, raw_tables: Iterable[RawTable]) -> RawTable:
     A column that one of them lacks is missing in its rows, or 0 if all are open-ended. A column that is in
     the block of some and the frame of others ends in the frame.
     """
-    parts, block = _collect(raw_tables)
+    parts, block = _collect(source, raw_tables)
     if len(parts) < 2:
         return parts[0] if parts else RawTable.of_frame(source, pl.DataFrame())
     columns = _union(part.columns for part in parts)
@@ -63,7 +63,7 @@ def stack(source: str, raw_tables: Iterable[RawTable]) -> RawTable:
     )
 
 
-def _collect(raw_tables: Iterable[RawTable]) -> tuple[list[RawTable], np.ndarray | None]:
+def _collect(source: str, raw_tables: Iterable[RawTable]) -> tuple[list[RawTable], np.ndarray | None]:
     """The raw tables, and all their blocks as one array if they are dense and have the same columns.
 
     That array grows in place as they arrive, and each block is let go, so the rows are never held twice.
@@ -72,8 +72,12 @@ def _collect(raw_tables: Iterable[RawTable]) -> tuple[list[RawTable], np.ndarray
     joined = np.empty((0, 0))
     # How many of the first parts have their block in `joined`.
     count = 0
+    dense_cells = 0
     for raw in raw_tables:
-        fits = not sparse.issparse(raw.block) and (not parts or raw.block_names == parts[0].block_names)
+        is_dense = not sparse.issparse(raw.block)
+        dense_cells += len(raw) * (len(raw.columns) if is_dense else raw.frame.width)
+        limits.DENSE_CELLS.check(dense_cells, source)
+        fits = is_dense and (not parts or raw.block_names == parts[0].block_names)
         if fits and count == len(parts):
             joined = _append_rows(joined, raw.block, in_place=count > 1) if parts else raw.block
             count += 1

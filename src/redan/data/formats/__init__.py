@@ -1,1 +1,1 @@
-"""Readers of file formats. Each turns bytes into a `RawTable`."""
+"""One reader for each file format. Each gives a file's cells as `RawTable`s."""

@@ -31,7 +31,6 @@ _SAMPLE_RECORDS = 200
 # A table of more cells than this may have at most so many for each byte of its text.
 _FEW_CELLS = 2**22
 _MAX_CELLS_PER_BYTE = 8
-_NUMBER = (int, float, type(None), np.integer, np.floating, np.bool_)
 
 
 def is_json(start: bytes) -> bool:
@@ -78,7 +77,7 @@ def lists_only_ones(records: Iterable[JsonRecord]) -> bool:
     """Whether records name only the 0/1 features that are 1, so that the others are 0."""
     sample = islice(records, _SAMPLE_RECORDS)
     values = [value for record in sample for value in _features_and_rest(record)[0].values()]
-    return bool(values) and all(isinstance(value, _NUMBER) and value == 1 for value in values)
+    return bool(values) and all(_is_number(value) and value == 1 for value in values)
 
 
 def from_listed_ones(source: str, records: Iterable[tuple[int, JsonRecord]], size: int) -> RawTable:
@@ -91,7 +90,7 @@ def from_listed_ones(source: str, records: Iterable[tuple[int, JsonRecord]], siz
     for line, record in records:
         features, rest = _features_and_rest(record)
         for name, value in features.items():
-            if not isinstance(value, _NUMBER) or abs(value or 0) > sys.float_info.max:
+            if value is not None and not _is_number(value):
                 raise InputError(
                     f"{source}, line {line}, has {str(value)[:60]!r} for {name!r}. Write 1 there."
                 )
@@ -108,6 +107,13 @@ def from_listed_ones(source: str, records: Iterable[tuple[int, JsonRecord]], siz
     frame = pl.DataFrame([_column(key, [rest.get(key) for rest in others]) for key in keys])
     raw = RawTable.of_matrix(source, narrowed(canonical_csr(X)), list(column_of), frame)
     return replace(raw, open_ended=True, notes=("A feature that a record leaves out is 0.",))
+
+
+def _is_number(value: Json) -> bool:
+    """Whether it is a number that float64 can hold, which not all of Python's integers are."""
+    if isinstance(value, int):
+        return abs(value) <= sys.float_info.max
+    return isinstance(value, float | np.integer | np.floating | np.bool_)
 
 
 def _features_and_rest(record: JsonRecord) -> tuple[JsonRecord, JsonRecord]:

@@ -134,7 +134,7 @@ def _base_by_auc(table: BaseTable, width: int, score: Callable[[Matrix], Floats]
     """The base under which the model's AUC is significantly the higher, if there is one."""
     benign, malicious = (np.arange(0, count, math.ceil(count / _TRIAL_ROWS)) for count in table.counts)
     trial = table.gather(benign, malicious)
-    is_malicious = trial.y == 1
+    is_malicious = np.asarray(trial.y == 1)
     # The table is read as base 1, so under base 0 every column lies one further on.
     wins = [_wins(score(_shifted(trial.X, 1 - base, width)), is_malicious) for base in (0, 1)]
     best = int(wins[1].mean() > wins[0].mean())
