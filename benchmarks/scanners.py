@@ -11,10 +11,11 @@ import numpy as np
 from common import print_row
 from threadpoolctl import threadpool_limits
 
-from redan.scan import attackers, training
+from redan.scan import training
+from redan.scan.detection.memory import AlarmLimits
 from redan.scan.detector import ScanDetector
 from redan.scan.environment import ScanEnv
-from redan.scan.memory import Limits
+from redan.scan.scanners import attackers
 from redan.scan.scans import Job
 
 
@@ -42,7 +43,7 @@ def main() -> None:
     parser.add_argument("--episodes", type=int, default=500)
     options = parser.parse_args()
     plain = training.fit(training.simulated(), options.model, hardened=False)
-    hardened = replace(plain, limits=Limits())
+    hardened = replace(plain, limits=AlarmLimits())
     # Imports and compilation are nobody's time.
     attackers.paper_agent(plain, Job(), 0, 8)
     attackers.planner(hardened, Job(20), 0)

@@ -25,7 +25,7 @@ from redan.scan.detector import ScanDetector
 from redan.scan.features import NAMES
 from redan.scan.logs import read_log
 from redan.scan.probes import SCANNER, Port, Probe, connection, probe
-from redan.scan.records import Proto, Records, State, address, address_text, in_order, unsolicited
+from redan.scan.records import ConnState, Proto, Records, address, address_text, in_order, unsolicited
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from connection_logs import as_dicts, slow_features, zeek_json, zeek_tsv
@@ -49,7 +49,7 @@ def watched(model: Path, log: Path) -> tuple[float, float, list[str]]:
     return seconds, peak * 1024 / 1e6, [json.loads(line)["source"] for line in done.stdout.splitlines()]
 
 
-def per_flow_loop(corpus: training.Corpus, trees: int) -> Callable[[Records], None]:
+def per_flow_loop(corpus: training.ScanCorpus, trees: int) -> Callable[[Records], None]:
     """The usual pipeline: features in Python, a one-row frame, `predict_proba`."""
     rows = corpus.rows[0]
     model = XGBClassifier(n_estimators=trees, n_jobs=1).fit(pd.DataFrame(rows.X, columns=NAMES), rows.y)
@@ -81,7 +81,7 @@ def flood(flows: int) -> Records:
     )
 
 
-def speed(corpus: training.Corpus, detector: ScanDetector, flows: int, folder: Path) -> None:
+def speed(corpus: training.ScanCorpus, detector: ScanDetector, flows: int, folder: Path) -> None:
     model, log = folder / "scan.redan", folder / "conn.log"
     detector.save(model)
     office = in_order(traffic.benign(flows / 1e5, 600, seed=1), traffic.plain_scans(20, flows / 1e5, seed=1))
@@ -104,7 +104,7 @@ def speed(corpus: training.Corpus, detector: ScanDetector, flows: int, folder: P
     print(f"\n{detector.title}. Processor time of the whole command, start-up included.\n")
 
 
-def random_walk(records: Records, failures: set[State]) -> np.ndarray:
+def random_walk(records: Records, failures: set[ConnState]) -> np.ndarray:
     """Threshold Random Walk's alarms on first TCP contacts with a host and port, at its usual settings."""
     alarms, seen, walks = np.zeros(len(records), bool), set(), defaultdict(int)
     columns = (records[name].tolist() for name in ("source", "target", "port", "proto", "state"))
@@ -127,7 +127,7 @@ def alarms(detector: ScanDetector) -> None:
         "IoT-23 mixed": read_log(data / "iot23/mixed-sample.tsv.gz"),
         "zeek-conn": read_log(data / "zeek-conn"),
     }
-    plain, refusals = replace(detector, limits=None), {State.S0, State.REJ}
+    plain, refusals = replace(detector, limits=None), {ConnState.S0, ConnState.REJ}
     judges = {
         "default": lambda records: detector.monitor().observe(records)["alarm"],
         "plain": lambda records: plain.monitor().observe(records)["alarm"],

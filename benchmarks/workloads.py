@@ -163,13 +163,13 @@ def scan_train(flows: int) -> Iterator[Way]:
 
 def scan_audit(ports: int) -> Iterator[Way]:
     """The planners alone, from one source: scanners.py times the learning ones."""
-    from redan.scan.audit import Trial, audit
+    from redan.scan.evaluation.audit import ScanSettings, audit
 
     path = model("scan.redan")
     yield command(
         "scan", "audit", path, "--ports", ports, "--sources", 1, "--episodes", 0, "--out", "out-scan"
     )
-    yield python(lambda: audit(redan.load(path), Trial(ports, [1], episodes=0)))
+    yield python(lambda: audit(redan.load(path), ScanSettings(ports, [1], episodes=0)))
 
 
 def watch(flows: int) -> Iterator[Way]:

@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 import polars as pl
 
-from redan.scan.records import AMOUNTS, Proto, Service, State, address_text, history_text
+from redan.scan.records import AMOUNTS, ConnState, Proto, Service, address_text, history_text
 
 
 def _spelled(codes, spell):
@@ -33,7 +33,7 @@ def zeek_frame(records):
             "duration": records["duration"].astype(float).round(6),
             "orig_bytes": amounts["orig_bytes"],
             "resp_bytes": amounts["resp_bytes"],
-            "conn_state": _spelled(records["state"], lambda code: State(code).name),
+            "conn_state": _spelled(records["state"], lambda code: ConnState(code).name),
             "local_orig": np.ones(len(records), bool),
             "local_resp": np.zeros(len(records), bool),
             "missed_bytes": amounts["missed_bytes"],

@@ -1,8 +1,13 @@
-"""A small flow meter over synthetic packets, with CICFlowMeter's columns, to check the preset against."""
+"""Flow meters over synthetic packets, to check the presets against: a small CICFlowMeter, and Argus."""
 
+import os
+import shutil
+import struct
+import subprocess
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 
 
 @dataclass(frozen=True)
@@ -92,3 +97,32 @@ def measure(packets, original):
         "fwd_act_data_pkts": sum(p.forward and p.size > 0 for p in packets[1:]),
         "fwd_seg_size_min": min(p.header for p in packets if p.forward),
     }
+
+
+def argus_file(folder, flows):
+    """Meter synthetic UDP flows with the real Argus, from a capture file: nothing is sent.
+
+    Each flow lists its packets as (seconds, whether from the source, bytes of payload).
+    """
+    argus = shutil.which("argus", path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
+    if not argus or not shutil.which("ra"):
+        pytest.skip("Argus is not installed")
+    packets = []
+    for number, flow in enumerate(flows):
+        ends = [(bytes([192, 0, 2, 1]), 20_000 + number), (bytes([192, 0, 2, 2]), 9999)]
+        for seconds, forward, size in flow:
+            (source, source_port), (target, port) = ends if forward else ends[::-1]
+            ethernet = b"\2\0" + target + b"\2\0" + source + b"\x08\0"
+            ip = struct.pack("!BBHHHBBH", 0x45, 0, 28 + size, 1, 0, 64, 17, 0) + source + target
+            udp = struct.pack("!HHHH", source_port, port, 8 + size, 0) + bytes(size)
+            packets.append((1_700_000_000_000_000 + round(1e6 * seconds), ethernet + ip + udp))
+    capture = struct.pack("=IHHiIII", 0xA1B2C3D4, 2, 4, 0, 0, 65535, 1)
+    for microseconds, frame in sorted(packets):
+        capture += struct.pack("=IIII", *divmod(microseconds, 10**6), len(frame), len(frame)) + frame
+    pcap, records = folder / "flows.pcap", folder / "flows.argus"
+    pcap.write_bytes(capture)
+    records.unlink(missing_ok=True)
+    # -A and -Z add payload and packet sizes, -S keeps each flow in one record, and -P 0 listens on no port.
+    command = [argus, "-X", "-P", "0", "-A", "-Z", "-S", "3600", "-r", pcap, "-w", records]
+    subprocess.run(command, check=True, capture_output=True, timeout=60)
+    return records

@@ -4,9 +4,11 @@ from functools import cache
 
 import numpy as np
 
-from redan.scan import attackers, audit, harden, planner, training
-from redan.scan.moves import KNOWING, PAPER
+from redan.scan import training
+from redan.scan.evaluation import audit, harden
+from redan.scan.moves import KNOWING_MOVES, PAPER_MOVES
 from redan.scan.probes import Port, Probe, probe
+from redan.scan.scanners import attackers, planner
 from redan.scan.traffic import START
 from redan.scan.training import fit, simulated
 
@@ -29,12 +31,11 @@ def slow_scan(count=30, delay=60.0, kind=Probe.SYN, start=START, **ends):
 def little_work(monkeypatch):
     """Give the scan commands few moves and little traffic."""
     plan = planner.plan
-    few = {PAPER: PAPER[::50], KNOWING: KNOWING[:2] + KNOWING[-12:-10]}
+    few = {PAPER_MOVES: PAPER_MOVES[::50], KNOWING_MOVES: KNOWING_MOVES[:2] + KNOWING_MOVES[-12:-10]}
     monkeypatch.setattr(
-        attackers, "plan", lambda d, job, moves, seed: plan(d, job, few.get(moves, moves), seed)
+        attackers, "plan", lambda d, job, moves, seed: plan(d, job, few.get(moves, moves), seed, (2,))
     )
-    monkeypatch.setattr(planner, "REHEARSALS", (2,))
-    monkeypatch.setattr(harden, "KNOWING", KNOWING[::20])
+    monkeypatch.setattr(harden, "KNOWING_MOVES", KNOWING_MOVES[::20])
     for module in (audit, harden):
         monkeypatch.setattr(module, "false_alerts", lambda detector, _: alerts(detector))
     monkeypatch.setattr(training, "simulated", lambda **_: corpus())

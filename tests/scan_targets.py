@@ -3,7 +3,7 @@
 import numpy as np
 
 from redan.models.forms import Dense, Layer
-from redan.scan.classifier import Classifier
+from redan.scan.detection.classifier import Classifier
 from redan.scan.detector import ScanDetector
 from redan.scan.features import NAMES
 

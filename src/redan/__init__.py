@@ -6,7 +6,22 @@ from typing import TYPE_CHECKING, Any
 from redan.core.errors import InputError, ProofError
 
 if TYPE_CHECKING:
-    from redan.api import Result, audit, bitflip, compare, guard, harden, load, predict, train
+    from redan.api import (
+        Result,
+        audit,
+        bitflip,
+        compare,
+        guard,
+        harden,
+        load,
+        predict,
+        scan_audit,
+        scan_harden,
+        scan_lab,
+        scan_train,
+        train,
+        watch,
+    )
 
 __all__ = [
     "InputError",
@@ -19,7 +34,12 @@ __all__ = [
     "harden",
     "load",
     "predict",
+    "scan_audit",
+    "scan_harden",
+    "scan_lab",
+    "scan_train",
     "train",
+    "watch",
 ]
 
 

@@ -338,7 +338,7 @@ def test_every_command_says_that_it_repaired_and_refuses_what_it_cannot(run, lin
 
 
 def test_a_scan_detector_is_protected_too(always_due):
-    from redan.scan.classifier import Classifier
+    from redan.scan.detection.classifier import Classifier
     from redan.scan.detector import ScanDetector, open_detector
     from redan.scan.features import WIDTH
     from redan.scan.records import CONNECTION

@@ -4,18 +4,18 @@ from gymnasium.utils.env_checker import check_env
 from scan_targets import counter, linear
 
 from redan.core.errors import InputError
-from redan.scan import learning
 from redan.scan.agents import AGENTS, Trace, learn, replay
 from redan.scan.environment import ScanEnv
 from redan.scan.features import NAMES, WIDTH
-from redan.scan.moves import KNOWING, PAPER, Move
+from redan.scan.moves import KNOWING_MOVES, PAPER_MOVES, Move
+from redan.scan.scanners import learning
 from redan.scan.scans import Job, run
 
 # Against `counter(2)`: flagged from the third on; passes and resolves; passes, at the highest price.
 FEW = (Move(0.1, 0, 0), Move(6.0, 0, 0), Move(60.0, 1, 0))
 
 
-@pytest.mark.parametrize("moves", [PAPER, KNOWING], ids=["paper", "knowing"])
+@pytest.mark.parametrize("moves", [PAPER_MOVES, KNOWING_MOVES], ids=["paper", "knowing"])
 def test_the_environment_passes_gymnasiums_check(moves):
     check_env(ScanEnv(counter(5), range(WIDTH), moves=moves), skip_render_check=True)
 
@@ -23,9 +23,9 @@ def test_the_environment_passes_gymnasiums_check(moves):
 def test_the_papers_actions_reward_and_episodes():
     flows = NAMES.index("flows_10s")
     env = ScanEnv(counter(2), [flows], weight=2.0)
-    assert env.action_space.n == len(set(PAPER)) == 1250
+    assert env.action_space.n == len(set(PAPER_MOVES)) == 1250
     assert not env.reset(seed=0)[0].any()
-    steps = [env.step(PAPER.index(Move(1.0, 0, 0))) for _ in range(20)]
+    steps = [env.step(PAPER_MOVES.index(Move(1.0, 0, 0))) for _ in range(20)]
     assert [step[1] for step in steps] == pytest.approx([0.6, 0.6] + [-1] * 18)
     assert [step[2] for step in steps] == [False] * 19 + [True]
     assert np.flatnonzero(steps[2][0]).tolist() == [flows]
@@ -49,7 +49,7 @@ def test_each_agent_learns_the_move_that_passes(agent):
     assert learned.trace.flagged.shape == (25, 20)
     assert learned.trace.flagged[:5].mean() > 2 * learned.trace.flagged[-5:].mean()
     scan = run(detector, env.scanner(learned.policy), Job(50), 0)
-    assert (scan.resolved, list(scan.made)) == (50, [Move(0.1, 0, 0)])
+    assert (scan.resolved, list(scan.moves_made)) == (50, [Move(0.1, 0, 0)])
 
 
 def test_a_seed_gives_one_result_and_double_dqn_another():

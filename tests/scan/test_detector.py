@@ -10,7 +10,7 @@ from redan import InputError
 from redan.core import container
 from redan.models.forms import Dense, Layer
 from redan.scan import traffic, training
-from redan.scan.classifier import Classifier
+from redan.scan.detection.classifier import Classifier
 from redan.scan.detector import open_detector
 from redan.scan.features import features
 from redan.scan.logs import read_log
@@ -20,7 +20,7 @@ from redan.scan.records import address, in_order, unsolicited
 
 @pytest.mark.parametrize("kind", ["trees", "xgboost", "mlp", "cnn"])
 def test_each_kind_learns_and_survives_its_file(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("redan.scan.learners._EPOCHS", 3)
+    monkeypatch.setattr("redan.scan.training.learners._MAX_EPOCHS", 3)
     detector, records = training.fit(corpus(), kind), corpus().records[:2000]
     figures = training.judge(detector, corpus())
     assert figures.held_out.f1 > 0.9

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 from connection_logs import as_dicts, slow_features
 
-from redan.scan import features as module
-from redan.scan.features import NAMES, Windows, features
+from redan.scan.features import NAMES, SlidingWindows, WindowCapacity, features
 from redan.scan.records import AMOUNTS, CONNECTION
 
 
@@ -36,27 +35,25 @@ def test_features_match_their_definitions(seed):
 
 
 def test_pieces_and_copies_change_nothing():
-    records, windows, rows = random_records(1), Windows(secret=7), []
+    records, windows, rows = random_records(1), SlidingWindows(secret=7), []
     for piece in np.array_split(records, 70):
         windows.copy().push(records)
         rows.append(windows.push(piece))
     assert np.array_equal(np.vstack(rows), features(records))
 
 
-def test_full_windows_keep_the_latest_records(monkeypatch):
-    monkeypatch.setattr(module, "MOST_RECORDS", 32)
-    records, windows = random_records(0), Windows()
+def test_full_windows_keep_the_latest_records():
+    records, windows = random_records(0), SlidingWindows(capacity=WindowCapacity(records=32))
     np.testing.assert_allclose(windows.push(records), slowly(records, kept=32), atol=1e-6)
-    assert windows.crowded > 0
+    assert windows.evicted > 0
 
 
-@pytest.mark.parametrize(("limit", "most"), [("MOST_SOURCES", 8), ("MOST_KEYS", 128)])
-def test_windows_recover_from_a_crowd(monkeypatch, limit, most):
-    monkeypatch.setattr(module, limit, most)
-    crowd, calm, windows = random_records(20), random_records(0, 20), Windows()
+@pytest.mark.parametrize("capacity", [WindowCapacity(sources=8), WindowCapacity(keys=128)])
+def test_windows_recover_from_a_crowd(capacity):
+    crowd, calm, windows = random_records(20), random_records(0, 20), SlidingWindows(capacity=capacity)
     windows.push(crowd)
     calm["ts"] += 1e5
-    assert windows.crowded > 0
+    assert windows.evicted > 0
     np.testing.assert_allclose(windows.push(calm), slowly(calm), atol=1e-6)
 
 

@@ -17,7 +17,7 @@ from redan.core.progress import silent
 from redan.report.html import page
 from redan.scan import training
 from redan.scan.lab import checks
-from redan.scan.lab.hosts import need, two_hosts
+from redan.scan.lab.hosts import require_program, two_hosts
 from redan.scan.lab.live import LiveNetwork
 from redan.scan.lab.sensor import find_sensor
 from redan.scan.lab.view import document
@@ -27,7 +27,7 @@ from redan.scan.probes import Port
 @pytest.fixture(scope="module")
 def network():
     try:
-        need("nmap", "nmap")
+        require_program("nmap", "nmap")
         sensor = find_sensor()
         with two_hosts() as hosts:
             hosts.ask("links")

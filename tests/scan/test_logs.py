@@ -1,17 +1,21 @@
 import gzip
+import subprocess
 
 import numpy as np
 import polars as pl
 import pytest
 from connection_logs import zeek_frame, zeek_json, zeek_tsv
+from flow_meter import argus_file
 
 from redan import InputError
 from redan.data import Labels
+from redan.data.flows.argus import EXPORT_COMMAND
 from redan.scan import logs, traffic
-from redan.scan.logs import Tally, read_log
+from redan.scan.logs import ReadCounts, read_log
+from redan.scan.logs.argus import argus_history, tcp_state
+from redan.scan.logs.conversion import FIELDS, columns_by_field, to_records
 from redan.scan.probes import OUTCOMES
-from redan.scan.records import Proto, State, address_text, history_text, in_order, unsolicited
-from redan.scan.sensors import FIELDS, argus_history, converted, fields_in, tcp_state
+from redan.scan.records import ConnState, Proto, address_text, history_text, in_order, unsolicited
 
 RECORDS = in_order(traffic.benign(0.3, 4), *(traffic.scan(style, 8, seed=3) for style in ("null", "udp")))
 RECORDS["label"] = 0
@@ -39,19 +43,19 @@ FORMS = {
 def read(tmp_path):
     def read(text, *options):
         (tmp_path / "conn.log").write_bytes(text)
-        tally = Tally()
-        return read_log(tmp_path / "conn.log", *options, tally=tally), tally
+        counts = ReadCounts()
+        return read_log(tmp_path / "conn.log", *options, counts=counts), counts
 
     return read
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_records(read, monkeypatch, form):
-    monkeypatch.setattr(logs, "PIECE", 9000)
-    records, tally = read(FORMS[form])
+    monkeypatch.setattr(logs.reading, "PIECE_BYTES", 9000)
+    records, counts = read(FORMS[form])
     names = [name for name in RECORDS.dtype.names if (form, name) != ("spreadsheet", "history")]
     assert records[names].tolist() == RECORDS[names].tolist()
-    assert not tally.unreadable
+    assert not counts.unreadable
 
 
 @pytest.mark.parametrize("write", [zeek_tsv, zeek_json])
@@ -61,10 +65,10 @@ def test_broken_lines_are_counted_and_passed_over(read, write, place):
     broken = [lines[9][:40] + b"\n", b'\xff"junk\n', b'{"ts":' + b"[" * 4000 + b"]" * 4000 + b"}\n", b"7\n"]
     broken.append(lines[9].replace(b"10.0.0.", b"10.0.256."))
     broken.append(write(None, frame=FRAME[:1].with_columns(orig_pkts=pl.lit("1,000"))).splitlines(True)[-1])
-    records, tally = read(b"".join([*lines[:place], *broken, *lines[place:], lines[9][:25]]))
+    records, counts = read(b"".join([*lines[:place], *broken, *lines[place:], lines[9][:25]]))
     assert records.tolist() == RECORDS.tolist()
-    assert tally.unreadable == 7
-    assert tally.first.endswith(f"line {place + 1}")
+    assert counts.unreadable == 7
+    assert counts.first_unreadable.endswith(f"line {place + 1}")
 
 
 def test_addresses_of_both_families_come_back_as_written(read):
@@ -97,6 +101,8 @@ ARGUS = (
         (b"#path\tdns\n", "'dns' log"),
         (ARGUS.replace("SR_SA", "RST").encode(), "-Z b"),
         (ARGUS.replace("2011/08/16 ", "").encode(), "a time with its date"),
+        (ARGUS.replace(",SrcBytes", ",Other").encode(), "lacks 'SrcBytes'. Export Argus's flows with: ra"),
+        (zeek_tsv(None, frame=FRAME[:3].with_columns(proto=pl.lit("stream"))), "has a protocol that Redan"),
     ],
 )
 def test_other_files_are_refused(read, text, cause):
@@ -106,12 +112,24 @@ def test_other_files_are_refused(read, text, cause):
 
 def test_argus_frames_become_packets_and_ip_bytes():
     frame = pl.read_csv(ARGUS.encode(), infer_schema=False)
-    columns = {field: frame[name] for field, name in fields_in(frame.columns, "flows").items()}
-    records, readable = converted(columns, "flows")
+    columns = {field: frame[name] for field, name in columns_by_field(frame.columns, "flows").items()}
+    records, readable = to_records(columns, "flows")
     records = records[readable]
     names = ["proto", "state", "orig_pkts", "resp_pkts", "orig_ip_bytes", "resp_ip_bytes"]
-    expected = [(0, State.RSTO, 2, 1, 80, 44), (1, State.S0, 1, 0, 66, 0), (2, State.OTH, 1, 0, 60, 0)]
+    expected = [
+        (0, ConnState.RSTO, 2, 1, 80, 44),
+        (1, ConnState.S0, 1, 0, 66, 0),
+        (2, ConnState.OTH, 1, 0, 60, 0),
+    ]
     assert records[names].tolist() == expected
+
+
+def test_the_recommended_ra_command_gives_a_readable_log(read, tmp_path):
+    flows = argus_file(tmp_path, [[(0.0, True, 10), (0.5, False, 100), (1.0, True, 0)]])
+    exported = subprocess.run([*EXPORT_COMMAND.split(), "-r", flows], check=True, capture_output=True).stdout
+    records, counts = read(exported)
+    assert records[["duration", "orig_pkts", "resp_pkts", "port"]].tolist() == [(1.0, 2, 1, 9999)]
+    assert not counts.unreadable
 
 
 def test_argus_flags_give_zeeks_states():
@@ -120,9 +138,9 @@ def test_argus_flags_give_zeeks_states():
         "SPA_SPA S1,FSPA_SPA S2,SPA_FSPA S3,SPA_SRPA RSTR,SR_ RSTOS0,_FSPA SHR,PA_PA OTH,A_R RSTRH,R_ OTH"
     )
     for flags, state in map(str.split, states.split(",")):
-        assert tcp_state(argus_history(flags)) == State[state], flags
+        assert tcp_state(argus_history(flags)) == ConnState[state], flags
     for state, history, *_ in (outcome for outcomes in OUTCOMES.values() for outcome in outcomes):
-        assert tcp_state(history) == State[state]
+        assert tcp_state(history) == ConnState[state]
 
 
 def test_the_state_rule_agrees_with_real_zeek_logs(real_data):
@@ -131,4 +149,4 @@ def test_the_state_rule_agrees_with_real_zeek_logs(real_data):
     agreed = np.array([tcp_state(history_text(bits)) for bits in tcp["history"].tolist()]) == tcp["state"]
     # Bro 2 called a lone reset RSTOS0, which Zeek no longer does.
     assert (len(records), len(tcp), (~agreed).sum()) == (34_666, 30_014, 2)
-    assert not unsolicited(tcp[tcp["state"] == State.SF]).any()
+    assert not unsolicited(tcp[tcp["state"] == ConnState.SF]).any()

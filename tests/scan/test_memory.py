@@ -4,17 +4,17 @@ import numpy as np
 import pytest
 from scan_detectors import slow_scan
 
-from redan.scan import memory, traffic
-from redan.scan.memory import Limits, Memory, Reason
+from redan.scan import traffic
+from redan.scan.detection.memory import AlarmLimits, FailureMemory, Reason
 from redan.scan.probes import SCANNER, TARGET, Port, Probe, connection, probe
 from redan.scan.records import history_bits, in_order
 from redan.scan.traffic import START
 
-EXACT = Limits(jitter=0)
+EXACT = AlarmLimits(jitter=0)
 
 
 def judged(records, limits=EXACT, score=0.0, secret=0):
-    return Memory(limits, 0.5, secret).judge(records, np.full(len(records), score))
+    return FailureMemory(limits, 0.5, secret).judge(records, np.full(len(records), score))
 
 
 def first_alarm(records, **options):
@@ -43,7 +43,7 @@ def test_tallies_match_a_plain_count(seed):
                 over |= {key} if weights[key] > limit else set()
         expected.append(first and not success and not over.isdisjoint(keys))
     assert 50 < sum(expected) < 600
-    assert judged(records, Limits(*limits, target=0, jitter=0, subnet=0))["alarm"].tolist() == expected
+    assert judged(records, AlarmLimits(*limits, target=0, jitter=0, subnet=0))["alarm"].tolist() == expected
 
 
 @pytest.mark.parametrize("kind", list(Probe), ids=lambda kind: kind.name)
@@ -73,7 +73,7 @@ def test_cover_does_not_hide_a_scan_that_is_spread_over_a_subnet():
     mixed = in_order(scan, cover)
     count, reason = first_alarm(mixed)
     assert (mixed[count - 1]["ts"], reason) == (scan["ts"][32], Reason.SUBNET)
-    assert not judged(mixed, Limits(subnet=0))["alarm"].any()
+    assert not judged(mixed, AlarmLimits(subnet=0))["alarm"].any()
 
 
 def test_sources_that_share_a_target_are_caught_sooner():
@@ -81,7 +81,7 @@ def test_sources_that_share_a_target_are_caught_sooner():
 
 
 def test_limits_are_keyed_and_never_above_the_stated_ones():
-    counts = [first_alarm(slow_scan(), limits=Limits(), secret=secret)[0] for secret in [*range(30), 0]]
+    counts = [first_alarm(slow_scan(), limits=AlarmLimits(), secret=secret)[0] for secret in [*range(30), 0]]
     assert set(counts) == {9, 10, 11}
     assert counts[0] == counts[-1]
 
@@ -95,15 +95,14 @@ def test_one_scan_is_opened_once_and_then_forgotten():
 def test_hard_benign_traffic_passes():
     records = traffic.benign(24, seed=5)
     assert (records["resp_bytes"] == 0).mean() > 0.05
-    assert not judged(records, Limits(), score=0.3)["alarm"].any()
+    assert not judged(records, AlarmLimits(), score=0.3)["alarm"].any()
 
 
-def test_a_flood_does_not_flush_a_scanner(monkeypatch):
-    monkeypatch.setattr(memory, "MOST_BUCKETS", 64)
+def test_a_flood_does_not_flush_a_scanner():
     number = np.arange(60_000)
     flood = probe(Probe.SYN, Port.FILTERED, ts=START + 1.5 + number / 100, port=80, source=1 + number)
     records = in_order(flood, slow_scan(2, 1, port=np.array([100, 101])), slow_scan(18, 30, start=START + 60))
-    kept = Memory(EXACT, 0.5, 0)
+    kept = FailureMemory(EXACT, 0.5, 0, max_buckets=64)
     opening = records[kept.judge(records, np.zeros(len(records)))["first"]]
     assert opening[["source", "port"]].tolist() == [(SCANNER, 9)], "all 11 failures count, and make one alert"
     assert [len(table) for table in kept._tables] == [64, 64]

@@ -6,15 +6,16 @@ import pytest
 from scan_detectors import corpus, small
 from scan_targets import counter, linear
 
-from redan.scan import attackers, harden, planner
-from redan.scan.audit import Trial
+from redan.scan.evaluation import harden
+from redan.scan.evaluation.audit import ScanSettings
 from redan.scan.features import NAMES, WIDTH
-from redan.scan.moves import KNOWING, PAPER, PLAIN, Move
-from redan.scan.network import Kind, Simulator, resolves
+from redan.scan.moves import KNOWING_MOVES, PAPER_MOVES, PLAIN_MOVE, Move
+from redan.scan.network import SendKind, Simulator, resolves
 from redan.scan.probes import OUTCOMES, Port, Probe, probe
 from redan.scan.records import joined
+from redan.scan.scanners import attackers, planner
+from redan.scan.scanners.visibility import shapley, visible
 from redan.scan.scans import Job, Scan, measure, run, steady
-from redan.scan.visibility import shapley, visible
 
 
 def one_by_one(detector, job, seed, move):
@@ -39,7 +40,7 @@ def test_a_port_is_resolved_when_no_other_state_looks_the_same():
 
 
 @pytest.mark.parametrize(
-    "move", [PLAIN, Move(2.0, 3, 64), Move(0.3, 5, 64, 4), Move(60.0, 2, 1024, 1)], ids=str
+    "move", [PLAIN_MOVE, Move(2.0, 3, 64), Move(0.3, 5, 64, 4), Move(60.0, 2, 1024, 1)], ids=str
 )
 def test_a_batch_is_the_same_as_its_steps(move):
     batch, steps = (Scan(small(), Job(40, 3, 2), 1) for _ in range(2))
@@ -55,48 +56,50 @@ def test_a_batch_is_the_same_as_its_steps(move):
 
 
 def test_ports_count_per_source_until_the_first_alarm():
-    one, eight = (measure(counter(5), steady(PLAIN), Job(200, sources), 0, scans=2) for sources in (1, 8))
+    one, eight = (
+        measure(counter(5), steady(PLAIN_MOVE), Job(200, sources), 0, scans=2) for sources in (1, 8)
+    )
     assert one["each"] == eight["each"] == [5, 5]
     assert (one["evasion"], one["unseen"], eight["evasion"]) == (0.25, 0, 1)
     assert one["per_hour"] == pytest.approx(5 / 0.6 * 3600)
 
 
 def test_probes_that_learn_nothing_pass_but_do_not_count():
-    found = measure(linear(-1.0), steady(Move(1.0, Kind.SYN_ACK, 0)), Job(), 0, scans=3)
+    found = measure(linear(-1.0), steady(Move(1.0, SendKind.SYN_ACK, 0)), Job(), 0, scans=3)
     assert (found["evasion"], found["unseen"]) == (1, 3)
     assert 170 < found["resolved"] < 230
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_the_planner_matches_brute_force(seed, monkeypatch):
-    monkeypatch.setattr(planner, "REHEARSALS", (2, 3))
+def test_the_planner_matches_brute_force(seed):
     rng = np.random.default_rng(seed)
     detector = (small(), replace(small(), limits=None), counter(3))[seed % 3]
-    job, light = Job(16, 1 + seed // 3), [move for move in KNOWING if move.cover < 4]
+    job, light = Job(16, 1 + seed // 3), [move for move in KNOWING_MOVES if move.cover < 4]
     moves = [light[at] for at in rng.choice(len(light), 14, replace=False)]
     got = {move: [one_by_one(detector, job, [seed, 0, at], move) for at in range(3)] for move in moves}
     count = 3 if [16, 16] in [found[:2] for found in got.values()] else 2
     best = min(moves, key=lambda move: (-sum(got[move][:count]), move.delay, move.cover, move))
     assert len({sum(found) for found in got.values()}) > 1
-    assert planner.plan(detector, job, moves, seed) == best
+    assert planner.plan(detector, job, moves, seed, rehearsal_counts=(2, 3)) == best
 
 
 @pytest.mark.parametrize("payload", [0, 64])
 def test_xmas_is_fin_to_the_planner(payload):
     fin, xmas = (
-        run(counter(5), steady(Move(3.0, kind, payload)), Job(60), 0) for kind in (Kind.FIN, Kind.XMAS)
+        run(counter(5), steady(Move(3.0, kind, payload)), Job(60), 0)
+        for kind in (SendKind.FIN, SendKind.XMAS)
     )
     assert fin.resolved == xmas.resolved > 0
     assert np.array_equal(np.concatenate(fin.records), np.concatenate(xmas.records))
 
 
 def test_the_planner_finds_the_quickest_pace_that_passes():
-    assert planner.plan(counter(5), Job(100), PAPER) == Move(2.0, Kind.SYN, 0)
+    assert planner.plan(counter(5), Job(100), PAPER_MOVES) == Move(2.0, SendKind.SYN, 0)
 
 
 def test_long_memory_holds_where_the_classifier_does_not():
     job, plain = Job(300), replace(small(), limits=None)
-    moves = tuple(move for move in KNOWING if move.payload == 0 and move.cover < 16)
+    moves = tuple(move for move in KNOWING_MOVES if move.payload == 0 and move.cover < 16)
     before, after = (attackers.planner(one, job, 0, moves).against(one, 0) for one in (plain, small()))
     assert before["resolved"] > 270
     assert 5 < after["resolved"] < 13
@@ -104,9 +107,9 @@ def test_long_memory_holds_where_the_classifier_does_not():
 
 
 def test_retraining_catches_the_scan_that_it_learnt_from(monkeypatch):
-    monkeypatch.setattr(harden, "KNOWING", KNOWING[::7])
+    monkeypatch.setattr(harden, "KNOWING_MOVES", KNOWING_MOVES[::7])
     job = Job(32)
-    first, second = harden.retrain(corpus(), "trees", Trial(32, (1,), 0), 1)
+    first, second = harden.retrain(corpus(), "trees", ScanSettings(32, (1,), 0), 1)
     scanner = steady(planner.plan(first, job, seed=1))
     passed = [sum(run(one, scanner, job, seed).resolved for seed in range(5)) for one in (first, second)]
     assert passed[0] > 140 > 50 > passed[1]

@@ -10,14 +10,18 @@ from scan_detectors import slow_scan, small
 from redan import InputError
 from redan.scan import logs, traffic
 from redan.scan import watch as module
-from redan.scan.following import follow
-from redan.scan.logs import Tally
+from redan.scan.logs import ReadCounts
+from redan.scan.logs.following import follow
 from redan.scan.probes import SCANNER
 from redan.scan.records import in_order
 from redan.scan.traffic import START
-from redan.scan.watch import Watcher, watch
+from redan.scan.watch import Watcher
 
 RECORDS = in_order(traffic.benign(1, 8), slow_scan(), traffic.scan("fin", 300, start=START + 2000))
+
+
+def watch(detector, logs):
+    return Watcher(detector).read(logs)
 
 
 def test_one_alert_for_each_scan_with_its_evidence(tmp_path):
@@ -36,9 +40,9 @@ def test_alerts_are_alike_whatever_the_form_the_pieces_and_the_order(tmp_path, m
     detector = small() if hardened else replace(small(), limits=None)
     (tmp_path / "whole.log").write_bytes(zeek_tsv(RECORDS))
     expected = list(watch(detector, tmp_path / "whole.log"))
-    for name, value in (("HELD", 64), ("BLOCK", 16)):
+    for name, value in (("BUFFER_RECORDS", 64), ("BLOCK_RECORDS", 16)):
         monkeypatch.setattr(module, name, value)
-    monkeypatch.setattr(logs, "PIECE", 30_000)
+    monkeypatch.setattr(logs.reading, "PIECE_BYTES", 30_000)
     shuffled = RECORDS[
         np.argsort(np.arange(len(RECORDS)) + np.random.default_rng(0).uniform(0, 60, len(RECORDS)))
     ]
@@ -48,9 +52,9 @@ def test_alerts_are_alike_whatever_the_form_the_pieces_and_the_order(tmp_path, m
 
 
 def test_a_log_that_goes_back_in_time_starts_afresh(monkeypatch):
-    monkeypatch.setattr(module, "HELD", 8)
-    monkeypatch.setattr(module, "BLOCK", 4)
-    monkeypatch.setattr(module, "BEHIND", 4)
+    monkeypatch.setattr(module, "BUFFER_RECORDS", 8)
+    monkeypatch.setattr(module, "BLOCK_RECORDS", 4)
+    monkeypatch.setattr(module, "SETBACK_RECORDS", 4)
     watcher = Watcher(small())
     alerts = [*watcher.feed(slow_scan(start=START + 1e6)), *watcher.feed(slow_scan()), *watcher.flush()]
     assert [alert["ts"] > START + 1e6 for alert in alerts[:2]] == [True, False]
@@ -58,7 +62,7 @@ def test_a_log_that_goes_back_in_time_starts_afresh(monkeypatch):
 
 
 def test_following_misses_nothing_and_repeats_nothing(tmp_path):
-    path, scan, tally = tmp_path / "conn.log", slow_scan(60), Tally()
+    path, scan, tally = tmp_path / "conn.log", slow_scan(60), ReadCounts()
     text = zeek_tsv(scan[:20])
     path.write_bytes(text[:30])
     pieces = follow(path, tally)
@@ -107,7 +111,7 @@ def followed(monkeypatch, *parts):
         yield None
 
     monkeypatch.setattr(module.following, "follow", arriving)
-    monkeypatch.setattr(module, "POLL", 0)
+    monkeypatch.setattr(module, "POLL_SECONDS", 0)
     return [alert for alert in Watcher(small()).follow("conn.log", stop, hold=0) if not stop.is_set()]
 
 
@@ -124,7 +128,7 @@ def test_a_sensor_whose_clock_is_ahead_is_followed(monkeypatch):
 
 @pytest.mark.parametrize(("late", "duration"), [(300, 0), (7200, 7200)])
 def test_a_flood_of_late_records_does_not_empty_the_memory(monkeypatch, late, duration):
-    monkeypatch.setattr(module, "BLOCK", 256)
+    monkeypatch.setattr(module, "BLOCK_RECORDS", 256)
     scan, flood = slow_scan(12), slow_scan(600, 0.001, start=START + 240 - late, port=80)
     flood["source"], flood["duration"] = SCANNER + 1 + np.arange(600), duration
     expected = followed(monkeypatch, scan)
@@ -138,7 +142,7 @@ def test_logrotate_s_files_are_all_read_and_oldest_first(tmp_path, monkeypatch, 
     files = [tmp_path / name for name in ("conn.log", "conn.log.1", "conn.log.2", "conn.log-20260101")]
     for path, part in zip(files, np.array_split(RECORDS, 4)[::-1], strict=True):
         path.write_bytes(zeek_tsv(part))
-    for name, value in (("HELD", 64), ("BLOCK", 16)):
+    for name, value in (("BUFFER_RECORDS", 64), ("BLOCK_RECORDS", 16)):
         monkeypatch.setattr(module, name, value)
     assert list(watch(small(), tmp_path if folder else files)) == expected
     for path in (files[0], tmp_path / "whole"):
@@ -149,11 +153,17 @@ def test_logrotate_s_files_are_all_read_and_oldest_first(tmp_path, monkeypatch, 
 def test_a_followed_log_that_cannot_be_read_is_refused(tmp_path):
     (tmp_path / "conn.log").write_bytes(zeek_tsv(slow_scan(100)).replace(b"203.0.113.10", b"a.example"))
     with pytest.raises(InputError, match="Most lines"):
-        next(follow(tmp_path / "conn.log", Tally()))
+        next(follow(tmp_path / "conn.log", ReadCounts()))
+
+
+def test_a_followed_log_with_no_known_protocol_is_refused(tmp_path):
+    (tmp_path / "conn.log").write_bytes(zeek_tsv(slow_scan(100)).replace(b"\ttcp\t", b"\tstream\t"))
+    with pytest.raises(InputError, match="has a protocol that Redan recognises"):
+        next(follow(tmp_path / "conn.log", ReadCounts()))
 
 
 def test_only_a_plain_file_is_followed(tmp_path):
     (tmp_path / "conn.log.gz").write_bytes(b"\x1f\x8b")
     for name, cause in (("", "not a plain file"), ("none", "Check the path"), ("conn.log.gz", "compressed")):
         with pytest.raises(InputError, match=cause):
-            next(follow(tmp_path / name, Tally()))
+            next(follow(tmp_path / name, ReadCounts()))

@@ -7,7 +7,8 @@ from scan_detectors import corpus, small
 from redan.core.errors import InputError
 from redan.core.progress import silent
 from redan.report.markdown import markdown
-from redan.scan import attackers, learning, planner, training
+from redan.scan import training
+from redan.scan.scanners import attackers, learning, planner
 from redan.studies import port_scan
 from redan.studies.port_scan import experiments, paper
 
@@ -15,7 +16,7 @@ from redan.studies.port_scan import experiments, paper
 def test_the_study_fills_every_table(monkeypatch):
     plan = planner.plan
     monkeypatch.setattr(experiments, "QUICK", experiments.Size(1, 2, 2, 20, 1))
-    monkeypatch.setattr(learning, "LAST", 2)
+    monkeypatch.setattr(learning, "LAST_EPISODES", 2)
     monkeypatch.setattr(
         attackers, "plan", lambda detector, job, moves, seed: plan(detector, job, moves[::75])
     )

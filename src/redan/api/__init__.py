@@ -6,6 +6,7 @@ from redan.api.faults import bitflip
 from redan.api.hardening import flow_filter, harden
 from redan.api.loading import load
 from redan.api.predicting import predict
+from redan.api.scans import scan_audit, scan_harden, scan_lab, scan_train, watch
 from redan.api.serving import guard
 from redan.api.training import train
 from redan.auditor.result import Result
@@ -21,5 +22,10 @@ __all__ = [
     "harden",
     "load",
     "predict",
+    "scan_audit",
+    "scan_harden",
+    "scan_lab",
+    "scan_train",
     "train",
+    "watch",
 ]

@@ -16,8 +16,8 @@ VIEWS = {
     "bitflip": "redan.faults.view",
     "comparison": "redan.report.comparison",
     "hardening": "redan.defenses.view",
-    "scan-audit": "redan.scan.audit_view",
-    "scan-hardening": "redan.scan.harden_view",
+    "scan-audit": "redan.scan.evaluation.audit_view",
+    "scan-hardening": "redan.scan.evaluation.harden_view",
     "scan-lab": "redan.scan.lab.view",
 }
 

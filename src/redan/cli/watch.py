@@ -1,15 +1,14 @@
+"""`redan watch`."""
+
 import json
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from threading import Event
-from typing import Annotated, TextIO
+from typing import Annotated
 
 from typer import Argument, Option
 
-from redan.core.errors import InputError
 from redan.core.text import counted, printable
 
 
@@ -27,53 +26,24 @@ def watch(
     ] = None,
 ) -> None:
     """Find port scans in a connection log, as JSON alerts."""
-    from redan.core.atomic import check_outputs
-    from redan.data.streams import reading
-    from redan.scan.logs import log_files
-    from redan.scan.watch import Watcher, Written
+    from redan.api import scans
 
-    if follow and len(logs) > 1:
-        raise InputError(f"--follow takes one log, not {len(logs)}. Name the live conn.log.")
-    if out is not None:
-        check_outputs(out, inputs=(model, *log_files(logs)))
-    watcher, stop = Watcher(model), Event()
-    for note in watcher.detector.notes:
-        print(printable(note), file=sys.stderr)
+    stop = Event()
     if follow:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stop.set())
-    written, repeats = Written(), 0
-    if follow and out is not None and out.exists():
-        with reading(out), out.open("rb") as earlier:
-            written = Written(earlier)
-    with _output(out, follow) as file:
-        for alert in watcher.follow(logs[0], stop) if follow else watcher.read(logs):
-            if alert in written:
-                repeats += 1
-            else:
-                print(json.dumps(alert), file=file, flush=follow)
-    total = f"{counted(watcher.alerts, 'alert')} in {counted(watcher.tally.records, 'connection')}."
-    total += f" {out} already had {repeats:,} of them." * (repeats > 0)
-    print(*map(printable, [*watcher.notes(), total]), sep="\n", file=sys.stderr)
+
+    def print_alert(alert: object) -> None:
+        print(json.dumps(alert), flush=follow)
+
+    on_alert = print_alert if out is None else None
+    result = scans.watch(model, logs, follow=follow, out=out, on_alert=on_alert, on_note=_remark, stop=stop)
+    for note in result.notes:
+        _remark(note)
+    total = f"{counted(result.alert_count, 'alert')} in {counted(result.connections, 'connection')}."
+    _remark(f"{total} {out} already had {result.repeats:,} of them." if result.repeats else total)
 
 
-@contextmanager
-def _output(out: Path | None, follow: bool) -> Iterator[TextIO]:
-    from redan.core.atomic import replacing
-
-    if out is None:
-        yield sys.stdout
-    elif follow:
-        try:
-            out.parent.mkdir(parents=True, exist_ok=True)
-            with out.open("a") as file, out.open("rb") as earlier:
-                # A crash may have cut the last line short.
-                earlier.seek(max(file.tell() - 1, 0))
-                if earlier.read() not in (b"", b"\n"):
-                    print(file=file)
-                yield file
-        except OSError as error:
-            raise InputError(f"Cannot write {out}: {error.strerror}. Choose a writable place.") from error
-    else:
-        with replacing(out) as (scratch,), scratch.open("w") as file:
-            yield file
+def _remark(text: str) -> None:
+    """Print to standard error, since standard output is for the alerts."""
+    print(printable(text), file=sys.stderr)

@@ -3,28 +3,32 @@
 import copy
 import math
 import os
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import NoReturn, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from redan.core import container, signing
 from redan.core.arrays import Floats
-from redan.core.atomic import replacing
 from redan.core.errors import InputError
 from redan.core.integrity import Watch
+from redan.core.output_kinds import SCAN_DETECTOR
+from redan.core.outputs import Output, write_output
 from redan.models.saved import SCAN_KIND
-from redan.scan.classifier import Classifier
-from redan.scan.features import NAMES, WIDTH, Windows
-from redan.scan.memory import Limits, Memory
+from redan.scan.detection.classifier import Classifier, NamedArrays
+from redan.scan.detection.memory import AlarmLimits, FailureMemory
+from redan.scan.features import NAMES, WIDTH, SlidingWindows
 from redan.scan.records import CONNECTION, Records, joined
 
 # Records are taken this many at a time, so that their features stay in the processor's cache.
-_BLOCK = 512
-_MINUTE = NAMES.index("flows_60s")
+_BLOCK_RECORDS = 512
+# The source's flows, hosts and ports in the last minute, among the features.
+_MINUTE_COUNTS = slice(NAMES.index("flows_60s"), NAMES.index("ports_60s") + 1)
+# Secrets stay below this, so that the kernels can add small numbers to them.
+SECRET_LIMIT = 2**62
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,14 +40,14 @@ class ScanDetector:
 
     classifier: Classifier
     # None for the paper's detector, where each score above the threshold is an alarm.
-    limits: Limits | None
+    limits: AlarmLimits | None
     # For people: "XGBoost, 100 trees".
     description: str
     threshold: float = 0.5
     # Keys the randomised limits and the hash tables.
     secret: int = 0
     # How it was built, as JSON: "kind", "seed", "data", and for XGBoost each feature's "gains".
-    recipe: dict[str, Any] = field(default_factory=dict)
+    recipe: dict[str, object] = field(default_factory=dict)
     # From a protected file: what checks the classifier in memory, and what opening the file showed.
     watch: Watch | None = None
     notes: tuple[str, ...] = ()
@@ -53,6 +57,7 @@ class ScanDetector:
 
     @property
     def title(self) -> str:
+        """Its description, and whether it is hardened."""
         return f"{self.description}; {'hardened' if self.limits else 'plain'}"
 
     def monitor(self, seed: int | None = None) -> "Monitor":
@@ -67,7 +72,7 @@ class ScanDetector:
         """The bytes of its file. One that was read from a protected file stays protected."""
         if self.watch:
             self.watch.check()
-        arrays: dict[str, NDArray[Any]] = {}
+        arrays: NamedArrays = {}
         meta = {
             "model": self.classifier.encode(arrays),
             "limits": self.limits and {name: float(value) for name, value in asdict(self.limits).items()},
@@ -80,10 +85,8 @@ class ScanDetector:
         return signing.seal(plain, signing.model_key()) if self.watch else plain
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the `.redan` file, or leave what was there."""
-        packed = self.pack()
-        with replacing(Path(path)) as (scratch,):
-            scratch.write_bytes(packed)
+        """Write the `.redan` file at `path`. It replaces only an earlier scan detector."""
+        write_output(Output(Path(path), SCAN_DETECTOR), self.pack())
 
 
 def open_detector(path: str | os.PathLike[str]) -> ScanDetector:
@@ -92,6 +95,7 @@ def open_detector(path: str | os.PathLike[str]) -> ScanDetector:
 
 
 def detector_from(contents: container.Contents, path: Path) -> ScanDetector:
+    """The scan detector in the unpacked `contents` of the file at `path`."""
     if contents.kind != SCAN_KIND:
         raise InputError(f"{path} is not a scan detector. Make one with: redan scan train --out scan.redan")
     try:
@@ -103,11 +107,18 @@ def detector_from(contents: container.Contents, path: Path) -> ScanDetector:
                 "threshold": float(threshold),
                 "secret": int(secret),
                 "recipe": dict(recipe),
-            } if math.isfinite(threshold) and 0 <= secret < 2**62:
+            } if math.isfinite(threshold) and 0 <= secret < SECRET_LIMIT:
                 classifier = Classifier.decode(node, contents.arrays)
-                memory = None if limits is None else Limits(**limits)
-                kept = (Watch(classifier), contents.protection.notes) if contents.protection else (None, ())
-                return ScanDetector(classifier, memory, description, threshold, secret, recipe, *kept)
+                return ScanDetector(
+                    classifier=classifier,
+                    limits=None if limits is None else AlarmLimits(**limits),
+                    description=description,
+                    threshold=threshold,
+                    secret=secret,
+                    recipe=recipe,
+                    watch=Watch(classifier) if contents.protection else None,
+                    notes=contents.protection.notes if contents.protection else (),
+                )
         raise ValueError("its header is incomplete")
     except (ValueError, TypeError, OverflowError) as error:
         raise InputError(
@@ -125,17 +136,19 @@ class Monitor:
 
     def reset(self, seed: int | None = None) -> None:
         """Forget every record. A seed also draws the randomised limits anew."""
-        self._secret = self._secret if seed is None else int(seed) % 2**62
-        self.windows = Windows(self._secret)
-        self._memory = Memory(self.detector.limits, self.detector.threshold, self._secret)
+        if seed is not None:
+            self._secret = int(seed) % SECRET_LIMIT
+        self.windows = SlidingWindows(self._secret)
+        self._memory = FailureMemory(self.detector.limits, self.detector.threshold, self._secret)
         # The features of the last record.
         self.features: Floats = np.zeros(WIDTH)
 
     def copy(self) -> Self:
-        """A monitor that knows the same, and goes its own way from here."""
-        twin = copy.copy(self)
-        twin.windows, twin._memory = self.windows.copy(), self._memory.copy()
-        return twin
+        """An independent monitor that has seen the same records."""
+        clone = copy.copy(self)
+        clone.windows = self.windows.copy()
+        clone._memory = self._memory.copy()
+        return clone
 
     def observe(self, records: Records) -> Records:
         """A `memory.VERDICT` for each record: its fields "score" and "alarm" are arrays."""
@@ -143,13 +156,18 @@ class Monitor:
             raise InputError("A monitor takes connection records. Read them with redan.scan.logs.read_log.")
         if records.ndim != 1 or not records.flags.c_contiguous:
             records = joined([np.ravel(records)])
-        scores, minute = np.empty(len(records)), np.empty((len(records), 3))
-        watch, score = self.detector.watch, self.detector.classifier.scores
-        checked = partial(watch.scores, score) if watch else score
-        for at in range(0, len(records), _BLOCK):
-            rows = self.windows.push(records[at : at + _BLOCK])
-            scores[at : at + _BLOCK], self.features = checked(rows), rows[-1]
-            minute[at : at + _BLOCK] = rows[:, _MINUTE : _MINUTE + 3]
+        score: Callable[[Floats], Floats] = self.detector.classifier.scores
+        if self.detector.watch:
+            score = partial(self.detector.watch.scores, score)
+        scores = np.empty(len(records))
+        log_counts = np.empty((len(records), 3))
+        for start in range(0, len(records), _BLOCK_RECORDS):
+            block = slice(start, start + _BLOCK_RECORDS)
+            rows = self.windows.push(records[block])
+            scores[block] = score(rows)
+            log_counts[block] = rows[:, _MINUTE_COUNTS]
+            self.features = rows[-1]
         verdicts = self._memory.judge(records, scores)
-        verdicts["minute"] = np.exp(minute) - 0.5
+        # This undoes log1p, and adds a half so that the cast to integers rounds.
+        verdicts["minute"] = np.exp(log_counts) - 0.5
         return verdicts

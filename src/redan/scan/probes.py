@@ -1,90 +1,163 @@
 """The record that a sensor writes for one probe, given a standard TCP stack and a filter that drops."""
 
 from enum import IntEnum
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from redan.scan.records import CONNECTION, Records, Service, State, address, history_bits
+from redan.scan.records import CONNECTION, SCAN, ConnState, OneOrEach, Records, Service, address, history_bits
 
+# The kinds of probe, named for their TCP flags, and the states of a target's port.
 Probe = IntEnum("Probe", "SYN SYN_ACK FIN NULL XMAS", start=0)
 Port = IntEnum("Port", "OPEN CLOSED FILTERED", start=0)
+# The sizes of payload that the paper's scanner chooses from, in bytes.
 PAYLOADS = (0, 64, 256, 512, 1024)
 # The shares of open, closed and filtered ports on a simulated target.
 PORT_SHARES = (0.1, 0.7, 0.2)
-SCANNER, TARGET = address("203.0.113.10"), address("10.0.0.10")
-HEADERS = 40
+SCANNER = address("203.0.113.10")
+TARGET = address("10.0.0.10")
+# In bytes: IP and TCP headers without options, and with the timestamps that ordinary connections carry.
+_BARE_HEADERS = 40
+_USUAL_HEADERS = 52
+_SEGMENT_BYTES = 1448
 
-# For an open, a closed and a filtered port: the state, the history, and the packets each way.
-_FIN = (("SH", "F", 1, 0), ("RSTR", "Fr", 1, 1), ("SH", "F", 1, 0))
+
+class ProbeOutcome(NamedTuple):
+    """What a sensor logs for a probe, in Zeek's terms."""
+
+    state: str
+    history: str
+    packets_sent: int
+    packets_received: int
+
+
+_FIN_OUTCOMES = (
+    ProbeOutcome("SH", "F", 1, 0),
+    ProbeOutcome("RSTR", "Fr", 1, 1),
+    ProbeOutcome("SH", "F", 1, 0),
+)
+# For an open, a closed and a filtered port.
 OUTCOMES = {
-    Probe.SYN: (("RSTO", "ShR", 2, 1), ("REJ", "Sr", 1, 1), ("S0", "S", 1, 0)),
-    Probe.SYN_ACK: (("REJ", "Hr", 1, 1), ("REJ", "Hr", 1, 1), ("OTH", "H", 1, 0)),
-    Probe.FIN: _FIN,
-    Probe.NULL: (("OTH", "", 1, 0), ("RSTRH", "r", 1, 1), ("OTH", "", 1, 0)),
-    Probe.XMAS: _FIN,
+    Probe.SYN: (
+        ProbeOutcome("RSTO", "ShR", 2, 1),
+        ProbeOutcome("REJ", "Sr", 1, 1),
+        ProbeOutcome("S0", "S", 1, 0),
+    ),
+    Probe.SYN_ACK: (
+        ProbeOutcome("REJ", "Hr", 1, 1),
+        ProbeOutcome("REJ", "Hr", 1, 1),
+        ProbeOutcome("OTH", "H", 1, 0),
+    ),
+    Probe.FIN: _FIN_OUTCOMES,
+    Probe.NULL: (
+        ProbeOutcome("OTH", "", 1, 0),
+        ProbeOutcome("RSTRH", "r", 1, 1),
+        ProbeOutcome("OTH", "", 1, 0),
+    ),
+    Probe.XMAS: _FIN_OUTCOMES,
 }
 
 
 def _templates() -> Records:
+    """A record for each kind of probe and state of port, at position `kind * len(Port) + state`."""
     table = np.zeros((len(Probe), len(Port)), CONNECTION)
     for kind, outcomes in OUTCOMES.items():
-        for record, (state, history, sent, received) in zip(table[kind], outcomes, strict=True):
-            record["state"], record["history"] = State[state], history_bits(history)
-            record["orig_pkts"], record["orig_ip_bytes"] = sent, HEADERS * sent
-            # A SYN-ACK carries four bytes of options.
-            record["resp_pkts"], record["resp_ip_bytes"] = received, HEADERS * received + 4 * ("h" in history)
-    table["label"] = 1
+        for record, outcome in zip(table[kind], outcomes, strict=True):
+            syn_ack_options = 4 if "h" in outcome.history else 0
+            record["state"] = ConnState[outcome.state]
+            record["history"] = history_bits(outcome.history)
+            record["orig_pkts"] = outcome.packets_sent
+            record["resp_pkts"] = outcome.packets_received
+            record["orig_ip_bytes"] = _BARE_HEADERS * outcome.packets_sent
+            record["resp_ip_bytes"] = _BARE_HEADERS * outcome.packets_received + syn_ack_options
+    table["label"] = SCAN
     return table.ravel()
 
 
 _TEMPLATES = _templates()
-_DATA = np.uint16(history_bits("D"))
+_DATA_SENT = np.uint16(history_bits("D"))
+_DATA_RECEIVED = np.uint16(history_bits("d"))
 
 
 def probe(
-    kind: Any,
-    port_state: Any,
-    payload: Any = 0,
+    kind: OneOrEach,
+    port_state: OneOrEach,
+    payload: OneOrEach = 0,
     *,
-    ts: Any,
-    port: Any,
-    source: Any = SCANNER,
-    target: Any = TARGET,
-    source_port: Any = 40_000,
-    rtt: Any = 0.0005,
+    ts: OneOrEach,
+    port: OneOrEach,
+    source: OneOrEach = SCANNER,
+    target: OneOrEach = TARGET,
+    source_port: OneOrEach = 40_000,
+    rtt: OneOrEach = 0.0005,
 ) -> Records:
-    """Records labelled as scans, one for each `ts`. Every other argument is one value, or one for each."""
+    """The records of probes, labelled as scans: one for each `ts`.
+
+    Args:
+        kind: A `Probe`.
+        port_state: The `Port` that it meets.
+        payload: Its bytes of payload.
+        ts, port, source, target, source_port: The record's fields of these names.
+        rtt: The seconds until the reply, if one comes.
+    """
     records = _TEMPLATES.take(np.full(np.size(ts), kind * len(Port) + port_state))
-    records["ts"], records["source"], records["target"] = ts, source, target
-    records["port"], records["source_port"] = port, source_port
-    # With no answer no time elapses, and Zeek then leaves the payload's size unset.
-    records["duration"], records["orig_bytes"] = rtt * records["resp_pkts"], payload * records["resp_pkts"]
+    _set_endpoints(records, ts, source, source_port, target, port)
+    # With no reply no time elapses, and Zeek then leaves the payload's size unset.
+    replies = records["resp_pkts"]
+    records["duration"] = rtt * replies
+    records["orig_bytes"] = payload * replies
     records["orig_ip_bytes"] += payload
-    records["history"] |= _DATA * ((kind == int(Probe.NULL)) & (payload > 0))
+    records["history"] |= _DATA_SENT * ((kind == int(Probe.NULL)) & (payload > 0))
     return records
 
 
 def connection(
     *,
-    ts: Any,
-    port: Any,
-    source: Any = SCANNER,
-    target: Any = TARGET,
-    source_port: Any = 40_000,
-    sent: Any = 300,
-    received: Any = 2_000,
-    duration: Any = 0.05,
-    service: Any = Service.NONE,
+    ts: OneOrEach,
+    port: OneOrEach,
+    source: OneOrEach = SCANNER,
+    target: OneOrEach = TARGET,
+    source_port: OneOrEach = 40_000,
+    sent: OneOrEach = 300,
+    received: OneOrEach = 2_000,
+    duration: OneOrEach = 0.05,
+    service: OneOrEach = Service.NONE,
 ) -> Records:
-    """Whole TCP connections to an open port, labelled benign: ordinary traffic, or a scanner's cover."""
+    """The records of whole TCP connections to an open port, labelled benign: one for each `ts`.
+
+    Args:
+        ts, port, source, target, source_port, duration, service: The record's fields of these names.
+        sent, received: The originator's bytes of payload each way.
+    """
     records = np.zeros(np.size(ts), CONNECTION)
-    records["ts"], records["source"], records["target"] = ts, source, target
-    records["port"], records["source_port"] = port, source_port
-    records["duration"], records["service"], records["state"] = duration, service, State.SF
-    records["history"] = history_bits("ShAaFf") + _DATA * (sent > 0) + history_bits("d") * (received > 0)
-    for side, own, other, bare in (("orig", sent, received, 4), ("resp", received, sent, 2)):
-        packets = bare + np.ceil(own / 1448) + other // 2896
-        records[f"{side}_bytes"], records[f"{side}_pkts"] = own, packets
-        records[f"{side}_ip_bytes"] = own + 52 * packets + 8
+    _set_endpoints(records, ts, source, source_port, target, port)
+    records["duration"] = duration
+    records["service"] = service
+    records["state"] = ConnState.SF
+    records["history"] = history_bits("ShAaFf") + _DATA_SENT * (sent > 0) + _DATA_RECEIVED * (received > 0)
+    # Each side sends its packets of opening and closing, its data, and an ACK for every two segments it gets.
+    for side, own_bytes, other_bytes, control_packets in (
+        ("orig", sent, received, 4),
+        ("resp", received, sent, 2),
+    ):
+        packets = control_packets + np.ceil(own_bytes / _SEGMENT_BYTES) + other_bytes // (2 * _SEGMENT_BYTES)
+        records[f"{side}_bytes"] = own_bytes
+        records[f"{side}_pkts"] = packets
+        # A SYN has 8 more bytes of options.
+        records[f"{side}_ip_bytes"] = own_bytes + _USUAL_HEADERS * packets + 8
     return records
+
+
+def _set_endpoints(
+    records: Records,
+    ts: OneOrEach,
+    source: OneOrEach,
+    source_port: OneOrEach,
+    target: OneOrEach,
+    port: OneOrEach,
+) -> None:
+    records["ts"] = ts
+    records["source"] = source
+    records["source_port"] = source_port
+    records["target"] = target
+    records["port"] = port

@@ -1,4 +1,4 @@
-"""The one schema for connections, whether a sensor logged them or Redan simulated them.
+"""Connection records: the one schema, whether a sensor logged them or Redan simulated them.
 
 Fields and states mean what they do in Zeek's conn.log. An unset duration or count is 0.
 """
@@ -6,12 +6,18 @@ Fields and states mean what they do in Zeek's conn.log. An unset duration or cou
 import ipaddress
 from collections.abc import Iterable
 from enum import IntEnum
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+# A structured array, of `CONNECTION` unless its user says otherwise.
 Records: TypeAlias = NDArray[np.void]
+# A number that holds for every record, or an array with one for each.
+OneOrEach: TypeAlias = Any
+
+# The values of a record's "label".
+SCAN, BENIGN, UNLABELLED = 1, 0, -1
 
 AMOUNTS = (
     "duration",
@@ -38,16 +44,18 @@ CONNECTION = np.dtype(
         ("proto", "u1"),
         ("state", "u1"),
         ("service", "u1"),
-        ("label", "i1"),  # 1 scan, 0 benign, -1 unknown. No detector reads it.
+        ("label", "i1"),  # No detector reads it.
     ],
     align=True,
 )
 
 Proto = IntEnum("Proto", "TCP UDP ICMP OTHER", start=0)
-State = IntEnum("State", "S0 REJ SF RSTO RSTR RSTRH SH OTH S1 S2 S3 RSTOS0 SHR", start=0)
+# Zeek's conn_state. The order is that of the features, and so is fixed.
+ConnState = IntEnum("ConnState", "S0 REJ SF RSTO RSTR RSTRH SH OTH S1 S2 S3 RSTOS0 SHR", start=0)
 # NONE is a connection whose protocol the sensor did not recognise.
 Service = IntEnum("Service", "NONE DNS HTTP SSL SSH SMTP FTP DHCP NTP OTHER", start=0)
-_LETTERS = "SHADFRshadfr"
+# Zeek's history: SYN, SYN-ACK, ACK, data, FIN and RST, in capitals from the originator.
+_HISTORY_LETTERS = "SHADFRshadfr"
 # IPv4 addresses are held as IPv6 maps them.
 IPV4 = 0xFFFF << 32
 
@@ -58,18 +66,19 @@ def address(text: str) -> int:
 
 
 def address_text(low: int, high: int = 0) -> str:
+    """An address as it is written, from its two halves."""
     found = ipaddress.IPv6Address((int(high) % 2**64) << 64 | int(low) % 2**64)
     return str(found.ipv4_mapped or found)
 
 
 def history_bits(history: str) -> int:
     """Which kinds of packet each side sent, from Zeek's history. Order and repeats are dropped."""
-    return sum(1 << bit for bit, letter in enumerate(_LETTERS) if letter in history)
+    return sum(1 << bit for bit, letter in enumerate(_HISTORY_LETTERS) if letter in history)
 
 
 def history_text(bits: int) -> str:
     """The letters that `history_bits` kept, the originator's first."""
-    return "".join(letter for bit, letter in enumerate(_LETTERS) if bits >> bit & 1)
+    return "".join(letter for bit, letter in enumerate(_HISTORY_LETTERS) if bits >> bit & 1)
 
 
 def unsolicited(records: Records) -> NDArray[np.bool_]:
@@ -79,7 +88,7 @@ def unsolicited(records: Records) -> NDArray[np.bool_]:
 
 
 def joined(parts: Iterable[Records]) -> Records:
-    """One array. Copied as plain bytes, which is many times quicker than field by field."""
+    """The parts as one array. They are copied as plain bytes, many times quicker than field by field."""
     whole = np.dtype((np.void, CONNECTION.itemsize))
     return np.concatenate([np.empty(0, whole), *(part.view(whole) for part in parts)]).view(CONNECTION)
 
@@ -87,9 +96,10 @@ def joined(parts: Iterable[Records]) -> Records:
 def in_order(*parts: Records) -> Records:
     """The records by time. Ties go by their addresses and ports, so the order they came in never shows."""
     records = parts[0] if len(parts) == 1 else joined(parts)
-    ends = (
-        (records["source"] * 31 + records["target"]) * 64 + records["state"] * 4 + records["proto"]
-    ) % 1_000_003
+    addresses = records["source"] * 31 + records["target"]
+    checksum = (addresses * 64 + records["state"] * 4 + records["proto"]) % 1_000_003
+    # Complex numbers sort by their real part and then by their imaginary one, far quicker than `np.lexsort`.
     key = np.empty(len(records), np.complex128)
-    key.real, key.imag = records["ts"], (ends * 2**16 + records["port"]) * 2**16 + records["source_port"]
+    key.real = records["ts"]
+    key.imag = (checksum * 2**16 + records["port"]) * 2**16 + records["source_port"]
     return records.take(np.argsort(key, kind="stable"))

@@ -1,191 +1,159 @@
-"""From a connection log to one alert for each scan."""
+"""Running a scan detector on a connection log: a reorder buffer, the detector, and one alert for each scan.
 
-import json
+A sensor logs a connection when it ends, and the detector needs connections in the order of their start.
+Records therefore wait in a buffer, and are sorted before they are judged.
+"""
+
+import os
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from datetime import UTC, datetime
+from collections.abc import Iterator
 from heapq import nlargest
-from os import PathLike
 from pathlib import Path
 from threading import Event
-from typing import Any
 
 import numpy as np
 
 from redan.core.text import counted
-from redan.scan import following
+from redan.scan.detection.alerts import Alert, alert_for
 from redan.scan.detector import ScanDetector, open_detector
-from redan.scan.logs import Paths, Tally, oldest_first, pieces
-from redan.scan.memory import QUIET, Reason
-from redan.scan.records import Proto, Records, State, address_text, in_order, joined
+from redan.scan.logs import Paths, ReadCounts, following, oldest_first, read_pieces
+from redan.scan.records import Records, in_order, joined
 
-Alert = dict[str, Any]
-# A sensor logs a connection when it ends. This many records are held back to be put in order of their start,
-# and judged BLOCK at a time. Both count records, so that the pieces in which a log is read do not show.
-HELD, BLOCK = 2**17, 2**15
-# The seconds that a followed log's records wait for earlier ones, and between looks at the file.
-HOLD, POLL = 2.0, 0.1
-# A leap of the log's clock by more seconds than this is believed once _WITNESSES of the last _RECENT records
-# have made it. Believing one wrong date would empty the memory, and stop the clock until that date.
-_LEAP, _WITNESSES, _RECENT = 120.0, 4, 64
-# The log has gone back in time when BEHIND records in a row ended _SETBACK seconds before its clock.
+# The records that wait to be sorted, and those that are judged at a time. Both count records, so that the
+# pieces in which a log is read do not change the alerts.
+BUFFER_RECORDS = 2**17
+BLOCK_RECORDS = 2**15
+# How long a followed log's records wait for earlier ones, and the pause between looks at the file.
+HOLD_SECONDS = 2.0
+POLL_SECONDS = 0.1
+# A leap of the log's clock is believed once _LEAP_RECORDS of the last _RECENT_RECORDS have made it. Believing
+# one wrong date would empty the detector's memory, and stop its clock until that date.
+_LEAP_SECONDS = 120.0
+_LEAP_RECORDS = 4
+_RECENT_RECORDS = 64
+# The log has gone back in time when this many records in a row ended _SETBACK_SECONDS before its clock.
 # That is well past a sensor's time-outs, so neither long connections nor an unanswered flood can do it.
-BEHIND, _SETBACK = 256, 900.0
-_MOST_WRITTEN = 50_000
+SETBACK_RECORDS = 256
+_SETBACK_SECONDS = 900.0
 
 
 class Watcher:
-    """Puts records in order, and turns a monitor's alarms into alerts. Its memory is bounded."""
+    """Turns connection records into alerts, in bounded memory.
 
-    def __init__(self, model: ScanDetector | str | PathLike[str]) -> None:
+    Args:
+        model: A scan detector, or the path of its `.redan` file.
+
+    Attributes:
+        counts: What has been read from logs.
+        alerts: The number of alerts so far.
+        late: The number of records that came after later ones had been judged.
+    """
+
+    def __init__(self, model: ScanDetector | str | os.PathLike[str]) -> None:
         self.detector = model if isinstance(model, ScanDetector) else open_detector(model)
-        self.tally = Tally()
+        self.counts = ReadCounts()
         self.alerts = 0
-        # Records that came after later ones had been judged.
         self.late = 0
         self._monitor = self.detector.monitor()
-        self._held: list[Records] = []
+        self._buffer: list[Records] = []
         # The latest time judged, and when that was by this machine's clock.
-        self._clock, self._moved = 0.0, time.monotonic()
-        self._behind = 0
+        self._clock = 0.0
+        self._clock_moved_at = time.monotonic()
+        self._records_set_back = 0
 
     def feed(self, records: Records) -> Iterator[Alert]:
-        """Take records, and give the alerts among those that need wait no longer."""
-        self._held.append(records)
-        while sum(map(len, self._held)) >= HELD + BLOCK:
-            last = self._held.pop()
-            room = HELD + BLOCK - sum(map(len, self._held))
-            self._held = [joined([*self._held, last[:room]])]
-            ordered = in_order(self._held.pop())
-            self._held = [ordered[BLOCK:], last[room:]]
-            yield from self._judge(ordered[:BLOCK])
+        """Take `records`, and give the alerts among those that need wait no longer."""
+        self._buffer.append(records)
+        capacity = BUFFER_RECORDS + BLOCK_RECORDS
+        while sum(map(len, self._buffer)) >= capacity:
+            newest = self._buffer.pop()
+            room = capacity - sum(map(len, self._buffer))
+            # Each array is let go before the next is made, so that at most two copies exist.
+            self._buffer = [joined([*self._buffer, newest[:room]])]
+            ordered = in_order(self._buffer.pop())
+            self._buffer = [ordered[BLOCK_RECORDS:], newest[room:]]
+            yield from self._judge(ordered[:BLOCK_RECORDS])
             del ordered
 
     def flush(self, until: float = np.inf) -> Iterator[Alert]:
-        """Judge the held records up to this time."""
-        ordered = in_order(*self._held)
+        """Judge the waiting records up to the time `until`, and give their alerts."""
+        ordered = in_order(*self._buffer)
         due = np.searchsorted(ordered["ts"], until, "right")
-        self._held = [ordered[due:]]
-        for start in range(0, due, BLOCK):
-            yield from self._judge(ordered[start : min(start + BLOCK, due)])
+        self._buffer = [ordered[due:]]
+        for start in range(0, due, BLOCK_RECORDS):
+            yield from self._judge(ordered[start : min(start + BLOCK_RECORDS, due)])
 
     def read(self, logs: Paths) -> Iterator[Alert]:
-        """The alerts of finished logs."""
-        for records in pieces(oldest_first(logs), self.tally):
+        """The alerts of finished `logs`: files, or folders of them."""
+        for records in read_pieces(oldest_first(logs), self.counts):
             yield from self.feed(records)
         yield from self.flush()
 
     def follow(
-        self, log: str | PathLike[str], stop: Event | None = None, hold: float = HOLD
+        self, log: str | os.PathLike[str], stop: Event | None = None, hold: float = HOLD_SECONDS
     ) -> Iterator[Alert]:
-        """The alerts of a growing log, until `stop` is set."""
+        """The alerts of a growing log.
+
+        Args:
+            log: The file, which is followed by name.
+            stop: Ends the watch when it is set.
+            hold: The seconds that a record waits for earlier ones.
+        """
         stop = stop or Event()
-        # When to judge, and up to which time.
-        waiting: deque[tuple[float, float]] = deque()
-        recent: deque[float] = deque(maxlen=_RECENT)
-        for records in following.follow(Path(log), self.tally):
+        # When to flush, by this machine's clock, and up to which time of the log.
+        flushes: deque[tuple[float, float]] = deque()
+        recent_times: deque[float] = deque(maxlen=_RECENT_RECORDS)
+        for records in following.follow(Path(log), self.counts):
             if records is not None:
-                recent.extend(records["ts"][-_RECENT:].tolist())
+                recent_times.extend(records["ts"][-_RECENT_RECORDS:].tolist())
                 yield from self.feed(records)
-            elif not any(map(len, self._held)):
-                waiting.clear()
+            elif not any(map(len, self._buffer)):
+                flushes.clear()
             else:
-                waiting.append((time.monotonic() + hold, self._horizon(min(nlargest(_WITNESSES, recent)))))
+                confirmed_time = min(nlargest(_LEAP_RECORDS, recent_times))
+                flushes.append((time.monotonic() + hold, self._watermark(confirmed_time)))
                 due = []
-                while waiting and waiting[0][0] <= time.monotonic():
-                    due.append(waiting.popleft()[1])
+                while flushes and flushes[0][0] <= time.monotonic():
+                    due.append(flushes.popleft()[1])
                 if due:
                     yield from self.flush(max(due))
-            if stop.wait(POLL if records is None else 0):
+            if stop.wait(POLL_SECONDS if records is None else 0):
                 break
         yield from self.flush()
 
-    def _horizon(self, witnessed: float) -> float:
-        """The latest time that the log has surely reached. Later records wait, as in a finished log."""
-        sure = max(self._clock, witnessed)
-        times = np.append(
-            sure, np.sort(np.concatenate([part["ts"][part["ts"] > sure] for part in self._held]))
-        )
-        # On a quiet network, a gap in the log is time that has really passed.
-        leaps = np.diff(times, append=np.inf) > _LEAP + time.monotonic() - self._moved
-        return float(times[leaps.argmax()])
-
     def notes(self) -> list[str]:
         """What the user should know about the records so far."""
-        told = (
-            (self.late, "came too late to be put in order, and counted as of their arrival"),
-            (self._monitor.windows.crowded, "left the 60 s window early, to bound the memory"),
-        )
-        return [
-            *self.tally.notes(),
-            *(f"{counted(count, 'record')} {what}." for count, what in told if count),
-        ]
+        notes = self.counts.notes()
+        if self.late:
+            late = counted(self.late, "record")
+            notes.append(f"{late} came too late to be put in order, and counted as of their arrival.")
+        if evicted := self._monitor.windows.evicted:
+            notes.append(f"{counted(evicted, 'record')} left the 60 s window early, to bound the memory.")
+        return notes
+
+    def _watermark(self, confirmed_time: float) -> float:
+        """The latest time that the log has surely reached: the last before a leap that is not confirmed."""
+        reached = max(self._clock, confirmed_time)
+        later = np.concatenate([part["ts"][part["ts"] > reached] for part in self._buffer])
+        times = np.append(reached, np.sort(later))
+        # On a quiet network, a gap in the log is time that has really passed.
+        idle_seconds = time.monotonic() - self._clock_moved_at
+        leaps = np.diff(times, append=np.inf) > _LEAP_SECONDS + idle_seconds
+        return float(times[leaps.argmax()])
 
     def _judge(self, records: Records) -> Iterator[Alert]:
-        stale = (records["ts"] + records["duration"]).max() < self._clock - _SETBACK
-        self._behind = (self._behind + len(records)) * bool(stale)
-        if self._behind >= BEHIND:
+        is_set_back = (records["ts"] + records["duration"]).max() < self._clock - _SETBACK_SECONDS
+        self._records_set_back = self._records_set_back + len(records) if is_set_back else 0
+        if self._records_set_back >= SETBACK_RECORDS:
             self._monitor.reset()
-            self._clock, self._behind = 0.0, 0
+            self._clock = 0.0
+            self._records_set_back = 0
         self.late += int(np.searchsorted(records["ts"], self._clock))
         if records["ts"][-1] > self._clock:
-            self._clock, self._moved = records["ts"][-1], time.monotonic()
+            self._clock = records["ts"][-1]
+            self._clock_moved_at = time.monotonic()
         verdicts = self._monitor.observe(records)
-        for at in np.flatnonzero(verdicts["first"]):
+        for row in np.flatnonzero(verdicts["first"]):
             self.alerts += 1
-            yield _alert(records[at], verdicts[at])
-
-
-class Written:
-    """The alerts in an earlier run's output, so that a restart does not repeat them."""
-
-    def __init__(self, lines: Iterable[bytes] = ()) -> None:
-        self._times: dict[str, list[float]] = {}
-        for line in deque(lines, _MOST_WRITTEN):
-            with suppress(ValueError, TypeError, KeyError, RecursionError, OverflowError):
-                alert = json.loads(line)
-                self._times.setdefault(alert["source"], []).append(float(alert["ts"]))
-
-    def __contains__(self, alert: Alert) -> bool:
-        return any(abs(alert["ts"] - ts) < QUIET for ts in self._times.get(alert["source"], ()))
-
-
-def watch(
-    model: ScanDetector | str | PathLike[str], log: Any, *, follow: bool = False, stop: Event | None = None
-) -> Iterator[Alert]:
-    """The alerts that `redan watch` writes. Without `follow`, `log` may be several files or folders."""
-    watcher = Watcher(model)
-    return watcher.follow(log, stop) if follow else watcher.read(log)
-
-
-def _alert(record: np.void, verdict: np.void) -> Alert:
-    source = address_text(record["source"], record["source_high"])
-    target = address_text(record["target"], record["target_high"])
-    ts, port, failures = float(record["ts"]), int(record["port"]), int(verdict["failures"])
-    reason = Reason(verdict["reason"])
-    evidence: dict[str, Any] = {"state": State(record["state"]).name, "score": float(verdict["score"])}
-    evidence["last_minute"] = dict(zip(("flows", "hosts", "ports"), verdict["minute"].tolist(), strict=True))
-    if failures:
-        ports = [int(verdict["trail"]) >> 16 * back & 0xFFFF for back in reversed(range(min(failures, 4)))]
-        evidence |= {"failures": failures, "since": float(verdict["since"]), "last_ports": ports}
-    told = {
-        Reason.SCORE: f"made a connection to {target} that the classifier takes for a probe",
-        Reason.PORTS: f"tried {failures} ports of {target} in vain",
-        Reason.WALK: f"failed at {failures} first contacts, with few successes between",
-        Reason.SWEEP: f"tried port {port} of {failures} hosts in vain",
-        Reason.SUBNET: f"tried {failures} ports in vain on hosts in the subnet of {target}",
-        Reason.TARGET: f"tried {failures} ports of {target} in vain, and other sources tried more",
-    }
-    return {
-        "ts": ts,
-        "time": datetime.fromtimestamp(ts, UTC).isoformat(timespec="microseconds"),
-        "source": source,
-        "target": target,
-        "port": port,
-        "proto": Proto(record["proto"]).name.lower(),
-        "reason": reason.name.lower(),
-        "summary": f"{source} {told[reason]}.",
-        "evidence": evidence,
-    }
+            yield alert_for(records[row], verdicts[row])

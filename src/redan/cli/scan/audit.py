@@ -1,3 +1,5 @@
+"""`redan scan audit`."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -44,21 +46,22 @@ def audit(
 
     The scanners adapt, and are simulated: no packet is sent.
     """
-    from redan.core.atomic import check_outputs
-    from redan.report.commands import flags, path_of
-    from redan.report.folder import FILES, save
-    from redan.scan import audit, audit_view
-    from redan.scan.detector import open_detector
+    from redan.api.scans import scan_audit
+    from redan.scan.evaluation import audit_view
 
-    check_outputs(*(out / name for name in FILES if out is not None), inputs=(model,))
-    trial, detector = audit.Trial(ports, sources or (1, 8), episodes, seed), open_detector(model)
-    if detector.notes:
-        say(*detector.notes, "")
     with progress_bar() as progress:
-        record = audit.audit(detector, trial, agent or (), visibility or (), weight, progress)
-    options = flags(ports=ports, sources=sources, agent=agent, visibility=visibility, weight=weight)
-    record["command"] = ["redan", "scan", "audit", path_of(model), *options]
-    record["command"] += flags(episodes=trial.training, seed=seed)
-    if out is not None:
-        save(out, record, audit_view.document(record))
-    say(*audit_view.lines(record), report_line(out) if out else "For a report, add --out DIR.")
+        result = scan_audit(
+            model,
+            out=out,
+            ports=ports,
+            sources=sources,
+            agent=agent,
+            visibility=visibility,
+            weight=weight,
+            episodes=episodes,
+            seed=seed,
+            progress=progress,
+        )
+    if result.detector.notes:
+        say(*result.detector.notes, "")
+    say(*audit_view.lines(result.record), report_line(out) if out else "For a report, add --out DIR.")

@@ -1,19 +1,11 @@
+"""`redan scan harden`."""
+
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from redan.cli.common import (
-    Benign,
-    Jobs,
-    Label,
-    ReportFolder,
-    Seed,
-    labels_of,
-    progress_bar,
-    report_line,
-    say,
-)
+from redan.cli.common import Benign, Jobs, Label, ReportFolder, Seed, progress_bar, report_line, say
 from redan.cli.scan.audit import Episodes, Ports, Sources
 from redan.cli.scan.train import Logs, ScanLabel
 
@@ -37,34 +29,26 @@ def harden(
 
     Fresh scanners judge it, and show what each part buys.
     """
-    from redan.core.atomic import check_outputs, replacing
-    from redan.core.threads import thread_count
-    from redan.report.commands import flags, path_of
-    from redan.report.folder import FILES, write
-    from redan.scan import harden, harden_view, training
-    from redan.scan.audit import Trial
-    from redan.scan.learners import learner
-    from redan.scan.logs import log_files
+    from redan.api.scans import scan_harden
+    from redan.scan.evaluation import harden_view
 
-    outputs = [out, *(report / name for name in FILES if report is not None)]
-    check_outputs(*outputs, inputs=log_files(logs or []))
-    learner(model)
-    trial = Trial(ports, sources or (1, 8), episodes, seed)
     with progress_bar() as progress:
-        progress("Reading the logs" if logs else "Simulating traffic", 0, 1)
-        labels = labels_of(label, malicious, benign)
-        corpus = training.from_logs(logs, labels, seed) if logs else training.simulated(seed=seed)
-        detector, record = harden.harden(corpus, model, trial, rounds, thread_count(jobs), progress)
-    record["out"] = path_of(out)
-    record["command"] = [
-        *("redan", "scan", "harden", *map(path_of, logs or ())),
-        *flags(out=record["out"], model=model, rounds=rounds, ports=ports, sources=sources),
-        *flags(episodes=trial.training, label=label, malicious=malicious, benign=benign, seed=seed),
-    ]
-    with replacing(*outputs) as (scratch, *pages):
-        scratch.write_bytes(detector.pack())
-        if pages:
-            write(pages[0], pages[1], record, harden_view.document(record))
-    say(*harden_view.lines(record), f"Saved {out}, the very detector judged above.")
+        result = scan_harden(
+            logs or (),
+            out=out,
+            report=report,
+            model=model,
+            rounds=rounds,
+            ports=ports,
+            sources=sources,
+            episodes=episodes,
+            label=label,
+            malicious=malicious,
+            benign=benign,
+            seed=seed,
+            jobs=jobs,
+            progress=progress,
+        )
+    say(*harden_view.lines(result.record), f"Saved {out}, the very detector judged above.")
     if report is not None:
         say(report_line(report))

@@ -1,1 +1,1 @@
-"""Real probes between two network namespaces that can reach nothing else."""
+"""The scan lab: real probes between two network namespaces that can reach nothing else."""

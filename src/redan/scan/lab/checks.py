@@ -1,50 +1,54 @@
-"""The lab's three experiments. Each gives its part of the result, as JSON."""
+"""The lab's three experiments: the simulator's records, nmap, and a live agent. Each gives JSON."""
 
 import re
 import time
 from collections.abc import Sequence
 from itertools import product
-from typing import Any
 
 import numpy as np
 
 from redan.core.progress import Progress
+from redan.report.folder import Record
 from redan.scan import probes
 from redan.scan.detector import ScanDetector
 from redan.scan.lab.inside import SOURCES
 from redan.scan.lab.live import LiveNetwork
 from redan.scan.network import KIND_NAMES
 from redan.scan.probes import PAYLOADS, Port, Probe
-from redan.scan.records import AMOUNTS, Records, State, address
+from redan.scan.records import AMOUNTS, ConnState, Records, address
 from redan.scan.watch import Watcher
 
-Record = dict[str, Any]
 # nmap's letter for each type of scan.
 SCANS = {"SYN": "S", "connect": "T", "FIN": "F", "NULL": "N", "Xmas": "X", "ACK": "A"}
 # For each of nmap's timings: the ports to scan, and the most seconds. -T0 waits five minutes a probe.
 TIMINGS = {0: (12, 9_000), 1: (12, 600), 2: (30, 120), 3: (200, 120), 4: (200, 120), 5: (200, 120)}
-_COMPARED = ("state", *(name for name in AMOUNTS if name != "duration"))
+# A real duration depends on the machine.
+_COMPARED_AMOUNTS = tuple(name for name in AMOUNTS if name != "duration")
 
 
 def against_simulator(network: LiveNetwork) -> list[Record]:
     """Every probe and payload on every state of port: the real record beside the simulated one."""
     cases = list(product(Probe, Port, PAYLOADS))
-    sent = [network.send(0, int(network.ports(state)[0]), kind, size) for kind, state, size in cases]
+    source_ports = [network.send(0, int(network.ports(state)[0]), kind, size) for kind, state, size in cases]
     records = network.sensor.records(network.log())
     return [
         {
             "probe": KIND_NAMES[kind],
             "port": state.name.lower(),
             "payload": size,
-            "real": _fields(network.matched(records, 0, source_port)),
-            "simulated": _fields(probes.probe(kind, state, size, ts=0, port=1)),
+            "real": _compared_fields(network.record_of(records, 0, source_port)),
+            "simulated": _compared_fields(probes.probe(kind, state, size, ts=0, port=1)),
         }
-        for (kind, state, size), source_port in zip(cases, sent, strict=True)
+        for (kind, state, size), source_port in zip(cases, source_ports, strict=True)
     ]
 
 
-def _fields(records: Records) -> Record:
-    return {name: int(records[name][0]) for name in _COMPARED} | {"state": State(records["state"][0]).name}
+def _compared_fields(records: Records) -> Record:
+    (record,) = records
+    return {
+        "state": ConnState(record["state"]).name,
+        **{name: int(record[name]) for name in _COMPARED_AMOUNTS},
+    }
 
 
 def learn_live(
@@ -73,27 +77,30 @@ def against_nmap(
     network: LiveNetwork, detector: ScanDetector, scans: Sequence[tuple[str, int]], progress: Progress
 ) -> list[Record]:
     """Each type and timing of scan, beside a bystander's traffic, judged by a fresh `watch`."""
-    found = []
+    results = []
     for source, (kind, timing) in enumerate(scans):
         progress("Scanning with nmap", source, len(scans))
         ports, seconds = TIMINGS[timing]
-        network.bystand()
-        said = network.hosts.ask("nmap", source, SCANS[kind], timing, list(range(1, ports + 1)), seconds)
-        network.bystand()
-        records, watcher = network.sensor.records(network.log()), Watcher(detector)
+        network.visit_as_bystander()
+        findings = network.hosts.ask("nmap", source, SCANS[kind], timing, list(range(1, ports + 1)), seconds)
+        network.visit_as_bystander()
+        records = network.sensor.records(network.log())
+        watcher = Watcher(detector)
         alerts = [*watcher.feed(records), *watcher.flush()]
-        own = records[records["source"] == address(SOURCES[source])]
-        times = [alert["ts"] for alert in alerts if alert["source"] == SOURCES[source]]
-        found.append(
+        probed = records[records["source"] == address(SOURCES[source])]
+        alert_times = [alert["ts"] for alert in alerts if alert["source"] == SOURCES[source]]
+        results.append(
             {
                 "scan": kind,
                 "timing": timing,
-                "ports": len(np.unique(own["port"])),
-                "seconds": round(float(np.ptp(own["ts"])), 2),
-                "open_found": sorted(map(int, re.findall(r"(\d+)/open/", said))),
-                "alerts": len(times),
-                "ports_before_alert": len(np.unique(own["port"][own["ts"] < times[0]])) if times else None,
-                "other_alerts": len(alerts) - len(times),
+                "ports": len(np.unique(probed["port"])),
+                "seconds": round(float(np.ptp(probed["ts"])), 2),
+                "open_found": sorted(map(int, re.findall(r"(\d+)/open/", findings))),
+                "alerts": len(alert_times),
+                "ports_before_alert": len(np.unique(probed["port"][probed["ts"] < alert_times[0]]))
+                if alert_times
+                else None,
+                "other_alerts": len(alerts) - len(alert_times),
             }
         )
-    return found
+    return results

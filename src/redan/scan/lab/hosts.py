@@ -1,4 +1,4 @@
-"""Starts the lab's two hosts in a process of their own, and passes requests to them."""
+"""The client of the lab's two hosts: it starts their process, and sends it requests as lines of JSON."""
 
 import base64
 import json
@@ -18,8 +18,8 @@ from redan.scan.lab import inside
 from redan.scan.probes import Port
 
 
-def need(program: str, package: str) -> str:
-    """The program's path."""
+def require_program(program: str, package: str) -> str:
+    """The path of `program`. If it is absent, the error names the Debian `package` that has it."""
     if (path := shutil.which(program, path=search_path())) is None:
         raise InputError(f"The lab needs {program}. On Debian, install it with: apt install {package}")
     return path
@@ -30,12 +30,16 @@ def search_path() -> str:
     return os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/sbin"])
 
 
-class Hosts:
-    def __init__(self, requests: IO[str], answers: IO[str], errors: IO[str]) -> None:
-        self._requests, self._answers, self._errors = requests, answers, errors
+class HostsClient:
+    """Calls the `inside.VirtualHosts` of another process, through its three standard streams."""
 
-    def ask(self, method: str, *arguments: Any) -> Any:
-        """Call a method of `inside.Hosts`."""
+    def __init__(self, requests: IO[str], answers: IO[str], errors: IO[str]) -> None:
+        self._requests = requests
+        self._answers = answers
+        self._errors = errors
+
+    def ask(self, method: str, *arguments: object) -> Any:
+        """Call a method of `inside.VirtualHosts`, and give its result."""
         # A process that could not start shows as an empty answer.
         with suppress(BrokenPipeError):
             os.write(self._requests.fileno(), json.dumps([method, *arguments]).encode() + b"\n")
@@ -49,10 +53,9 @@ class Hosts:
         return answer["value"]
 
     def set_ports(self, states: NDArray[np.intp]) -> None:
-        """`states` has the `Port` of each number from 0."""
-        self.ask(
-            "ports", *((np.flatnonzero(states[1:] == s) + 1).tolist() for s in (Port.OPEN, Port.FILTERED))
-        )
+        """Set the target's ports. `states` has the `Port` of each number from 0."""
+        opened, filtered = (np.flatnonzero(states[1:] == state) + 1 for state in (Port.OPEN, Port.FILTERED))
+        self.ask("set_ports", opened.tolist(), filtered.tolist())
 
     def capture(self) -> bytes:
         """The packets since the last call, as a pcap file."""
@@ -60,14 +63,14 @@ class Hosts:
 
 
 @contextmanager
-def two_hosts() -> Iterator[Hosts]:
+def two_hosts() -> Iterator[HostsClient]:
     """A scanner and a target that can reach only each other. Nothing of them outlives this process."""
     if sys.platform != "linux":
         raise InputError(
             "The lab needs Linux's network namespaces. Run it on Linux, or use `redan scan audit`."
         )
-    need("unshare", "util-linux")
-    need("ip", "iproute2")
+    require_program("unshare", "util-linux")
+    require_program("ip", "iproute2")
     as_root = [] if os.geteuid() == 0 else ["--user", "--map-root-user"]
     # In a namespace of processes, nmap too ends when the hosts do.
     command = ["unshare", *as_root, "--net", "--pid", "--fork", "--kill-child"]
@@ -82,6 +85,6 @@ def two_hosts() -> Iterator[Hosts]:
     ) as process:
         assert process.stdin and process.stdout and process.stderr
         try:
-            yield Hosts(process.stdin, process.stdout, process.stderr)
+            yield HostsClient(process.stdin, process.stdout, process.stderr)
         finally:
             process.kill()

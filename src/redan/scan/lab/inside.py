@@ -1,4 +1,4 @@
-"""The lab's two hosts. This file runs as a script, in a process that `hosts.py` starts and talks to.
+"""The lab's two hosts, joined by a veth pair. This file runs as a script, which `hosts.py` starts.
 
 The main thread is the scanner and a second thread is the target. Each makes its own network namespace
 before it opens any socket, and one virtual cable joins the two. The namespaces have no name and no other
@@ -17,27 +17,36 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 # Addresses reserved for documentation (RFC 5737).
 TARGET = "192.0.2.1"
 SOURCES = tuple(f"192.0.2.{last}" for last in range(10, 74))
 
-CLONE_NEWNET, ETH_P_ALL, SOL_PACKET, PACKET_STATISTICS = 0x40000000, 3, 263, 6
-SO_ATTACH_FILTER, SO_TIMESTAMP, SO_RCVBUFFORCE = 26, 29, 33
+# Linux's constants that the socket module lacks.
+CLONE_NEWNET = 0x40000000
+ETH_P_ALL = 3
+SOL_PACKET = 263
+PACKET_STATISTICS = 6
+SO_ATTACH_FILTER = 26
+SO_TIMESTAMP = 29
+SO_RCVBUFFORCE = 33
+ETHERTYPE_IPV4 = b"\x08\x00"
+TCP_ACK = 0x10
+# Version 2.4, with whole Ethernet frames.
 PCAP_HEADER = struct.pack("=IHHiIII", 0xA1B2C3D4, 2, 4, 0, 0, 65535, 1)
 # A reply crosses the cable in microseconds. After this much silence, none is coming.
-SILENCE = 0.02
+SILENCE_SECONDS = 0.02
 
 
 def isolate(name: str, *commands: str) -> None:
-    """Move this thread to a new network namespace, then set it up."""
+    """Move this thread to a new network namespace, then `configure` that."""
     if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWNET):
         raise OSError(f"cannot make the {name}'s network namespace: {os.strerror(ctypes.get_errno())}")
     configure("link set lo up", *commands)
 
 
 def configure(*commands: str) -> None:
+    """Run commands of `ip` in this thread's network namespace."""
     done = subprocess.run(["ip", "-batch", "-"], input="\n".join(commands), text=True, capture_output=True)
     if done.returncode:
         raise OSError(f"ip failed: {done.stderr.strip()}")
@@ -45,19 +54,20 @@ def configure(*commands: str) -> None:
 
 def segment(source: str, source_port: int, port: int, flags: int, payload: int) -> bytes:
     """A TCP segment without options, whose payload is zeros."""
-    acknowledged = 1 if flags & 0x10 else 0
+    acknowledged = 1 if flags & TCP_ACK else 0
     header = struct.pack("!HHIIBBH", source_port, port, 1_000, acknowledged, 5 << 4, flags, 1024)
-    summed = (
+    checksummed = (
         socket.inet_aton(source) + socket.inet_aton(TARGET) + struct.pack("!HH", 6, 20 + payload) + header
     )
     # A ones' complement sum of 16-bit words is the remainder modulo 65,535.
-    return header + struct.pack("!HH", -int.from_bytes(summed) % 0xFFFF, 0) + bytes(payload)
+    return header + struct.pack("!HH", -int.from_bytes(checksummed) % 0xFFFF, 0) + bytes(payload)
 
 
-class Hosts:
-    """Each public method is a request that the lab can make."""
+class VirtualHosts:
+    """The scanner and the target. Each public method is a request that the lab can make."""
 
     def __init__(self) -> None:
+        # Its one thread is the target: whatever is submitted to it runs in that namespace.
         self._target = ThreadPoolExecutor(1)
         self._target.submit(isolate, "target").result()
         thread = self._target.submit(threading.get_native_id).result()
@@ -75,16 +85,16 @@ class Hosts:
         # The name is looked up in the namespace that the socket was made in.
         self._tap.bind(("target", ETH_P_ALL))
 
-    def links(self) -> list[list[Any]]:
+    def links(self) -> list[list[list[str]]]:
         """Each host's interfaces and routes."""
 
-        def own() -> list[Any]:
+        def of_this_thread() -> list[list[str]]:
             routes = json.loads(subprocess.check_output(["ip", "-json", "route"]))
             return [sorted(name for _, name in socket.if_nameindex()), [route["dst"] for route in routes]]
 
-        return [own(), self._target.submit(own).result()]
+        return [of_this_thread(), self._target.submit(of_this_thread).result()]
 
-    def ports(self, opened: list[int], filtered: list[int]) -> None:
+    def set_ports(self, opened: list[int], filtered: list[int]) -> None:
         """Set the target's ports. All others are closed."""
         for listener in self._listeners.values():
             listener.close()
@@ -99,6 +109,7 @@ class Hosts:
             self._listeners[port].setsockopt(socket.SOL_SOCKET, SO_ATTACH_FILTER, drop_all)
 
     def probe(self, source: int, source_port: int, port: int, flags: int, payload: int) -> None:
+        """Send one crafted TCP segment to the target, from the address numbered `source`."""
         with socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_TCP) as raw:
             raw.bind((SOURCES[source], 0))
             raw.sendto(segment(SOURCES[source], source_port, port, flags, payload), (TARGET, 0))
@@ -142,9 +153,10 @@ class Hosts:
         return base64.b64encode(PCAP_HEADER + packets).decode()
 
     def _listen(self) -> None:
-        while select.select([self._tap], [], [], SILENCE)[0]:
+        """Keep the IPv4 packets at the target's interface, as pcap records, until it falls silent."""
+        while select.select([self._tap], [], [], SILENCE_SECONDS)[0]:
             frame, ((_, _, stamp),), _, _ = self._tap.recvmsg(65535, 64)
-            if frame[12:14] == b"\x08\x00":
+            if frame[12:14] == ETHERTYPE_IPV4:
                 self._packets += struct.pack("=IIII", *struct.unpack("ll", stamp), len(frame), len(frame))
                 self._packets += frame
 
@@ -164,7 +176,7 @@ def serve() -> None:
     for line in sys.stdin:
         name, *arguments = json.loads(line)
         try:
-            hosts = hosts or Hosts()
+            hosts = hosts or VirtualHosts()
             answer = {"value": getattr(hosts, name)(*arguments)}
         except OSError as error:
             answer = {"error": str(error)}

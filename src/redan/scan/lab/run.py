@@ -1,44 +1,47 @@
-"""A run of the lab from start to finish."""
+"""Running the lab: set up its hosts and its sensor, and gather the experiments' results."""
 
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from redan.core.errors import require
-from redan.core.progress import Progress, silent
+from redan.core.progress import Progress
 from redan.report.folder import FORMAT, Record
 from redan.scan.detector import ScanDetector
 from redan.scan.lab import checks
-from redan.scan.lab.hosts import need, two_hosts
+from redan.scan.lab.hosts import require_program, two_hosts
 from redan.scan.lab.live import LiveNetwork
 from redan.scan.lab.sensor import find_sensor
+from redan.scan.scans import EPISODE_PROBES
 
 
 def run_lab(
     detector: ScanDetector,
-    parts: Collection[str] = ("records", "nmap", "agent"),
-    timings: Sequence[int] = (2, 3, 4, 5),
-    episodes: int = 2,
-    seed: int = 0,
-    progress: Progress = silent,
+    *,
+    experiments: Collection[str],
+    timings: Sequence[int],
+    episodes: int,
+    seed: int,
+    progress: Progress,
 ) -> Record:
-    """The result's record. Every type of scan runs at the quickest timing, and a SYN scan at each."""
+    """The result as JSON. The arguments are those of `redan.scan_lab`."""
     sensor = find_sensor()
-    if "nmap" in parts:
-        need("nmap", "nmap")
-    if "agent" in parts:
+    if "nmap" in experiments:
+        require_program("nmap", "nmap")
+    if "agent" in experiments:
         require("stable_baselines3", "The lab's agent, which `--only records --only nmap` skips,")
     record: Record = {"format": FORMAT, "kind": "scan-lab", "sensor": sensor.name, "detector": detector.title}
     with two_hosts() as hosts:
         network = LiveNetwork(hosts, sensor)
         network.reset(np.random.default_rng(seed))
-        if "records" in parts:
+        if "records" in experiments:
             progress("Checking the simulator's records", 0, 1)
             record["records"] = checks.against_simulator(network)
-        if "nmap" in parts:
+        if "nmap" in experiments:
             *slower, quickest = sorted(set(timings))
-            scans = [*((kind, quickest) for kind in checks.SCANS), *(("SYN", each) for each in slower[::-1])]
+            scans = [(kind, quickest) for kind in checks.SCANS]
+            scans += [("SYN", timing) for timing in reversed(slower)]
             record["nmap"] = checks.against_nmap(network, detector, scans, progress)
-        if "agent" in parts:
-            record["agent"] = checks.learn_live(network, detector, episodes, 20, seed, progress)
+        if "agent" in experiments:
+            record["agent"] = checks.learn_live(network, detector, episodes, EPISODE_PROBES, seed, progress)
     return record

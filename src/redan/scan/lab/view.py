@@ -1,4 +1,4 @@
-"""The lab's result as a report."""
+"""The report of `redan scan lab`."""
 
 from redan.core.text import counted, percent
 from redan.report.document import Block, Command, Document, Facts, Lines, Section, Series, Table
@@ -6,8 +6,10 @@ from redan.report.folder import Record
 
 
 def document(record: Record) -> Document:
-    findings, sections = [], []
-    for part, describe in (("nmap", _nmap), ("records", _records), ("agent", _agent)):
+    """The report for a result. The first experiment's finding is its headline."""
+    findings = []
+    sections = []
+    for part, describe in (("nmap", _nmap_section), ("records", _records_section), ("agent", _agent_section)):
         if part in record:
             finding, section = describe(record[part])
             findings.append(finding)
@@ -20,12 +22,13 @@ def document(record: Record) -> Document:
             "Linux's own TCP, between two namespaces with no route out and no other traffic to speak of",
         ),
     ]
-    again = Section("How to repeat this run", [Command(record["command"], "Timings will differ a little.")])
-    return Document("Port-scan lab", findings[0], [*findings[1:], Facts(facts)], [*sections, again])
+    repeat = Section("How to repeat this run", [Command(record["command"], "Timings will differ a little.")])
+    return Document("Port-scan lab", findings[0], [*findings[1:], Facts(facts)], [*sections, repeat])
 
 
-def _nmap(scans: list[Record]) -> tuple[str, Section]:
-    caught, others = sum(scan["alerts"] > 0 for scan in scans), sum(scan["other_alerts"] for scan in scans)
+def _nmap_section(scans: list[Record]) -> tuple[str, Section]:
+    caught = sum(scan["alerts"] > 0 for scan in scans)
+    others = sum(scan["other_alerts"] for scan in scans)
     rows = [
         (
             scan["scan"],
@@ -41,10 +44,10 @@ def _nmap(scans: list[Record]) -> tuple[str, Section]:
     head = ("scan", "timing", "ports", "seconds", "found open", "alerts", "ports before the alert")
     finding = f"The detector caught {caught} of {counted(len(scans), 'real nmap scan')}"
     finding += f", and raised {counted(others, 'alert')} on the ordinary client beside them."
-    return finding, Section("nmap against the detector", [Table(head, rows)])
+    return finding, Section("nmap repeatst the detector", [Table(head, rows)])
 
 
-def _records(cases: list[Record]) -> tuple[str, Section]:
+def _records_section(cases: list[Record]) -> tuple[str, Section]:
     differing = [case for case in cases if case["real"] != case["simulated"]]
     rows = [
         (case["probe"], case["port"], str(case["payload"]), name, str(real), str(case["simulated"][name]))
@@ -59,11 +62,12 @@ def _records(cases: list[Record]) -> tuple[str, Section]:
     if rows:
         blocks.append(Table(("probe", "port", "payload", "field", "real", "simulated"), rows))
     finding = f"{len(cases) - len(differing)} of {len(cases)} simulated records equal the real ones."
-    return finding, Section("The simulator against real TCP", blocks)
+    return finding, Section("The simulator repeatst real TCP", blocks)
 
 
-def _agent(run: Record) -> tuple[str, Section]:
-    episodes, probes = range(1, len(run["evasion"]) + 1), run["probes"]
+def _agent_section(run: Record) -> tuple[str, Section]:
+    episodes = range(1, len(run["evasion"]) + 1)
+    probes = run["probes"]
     lines = [
         Series("lab", episodes, run["evasion"]),
         Series("simulator, same moves", episodes, run["simulated_evasion"], dashed=True),

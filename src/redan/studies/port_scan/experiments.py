@@ -1,7 +1,7 @@
 """The paper's experiments in the simulator. As there, only the agents are trained again for each seed."""
 
 import multiprocessing
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import combinations, product
@@ -13,17 +13,18 @@ from threadpoolctl import threadpool_limits
 
 from redan.core.errors import InputError, require
 from redan.core.progress import Progress
-from redan.scan import attackers, learning, training
+from redan.scan import training
 from redan.scan.agents import AGENTS, Learned, learn, replay
+from redan.scan.detection.memory import AlarmLimits
 from redan.scan.detector import ScanDetector
-from redan.scan.learners import learner
 from redan.scan.logs import read_log
-from redan.scan.memory import Limits
-from redan.scan.moves import PAPER
+from redan.scan.moves import PAPER_MOVES
 from redan.scan.network import KIND_NAMES
 from redan.scan.probes import Probe
+from redan.scan.scanners import attackers, learning
+from redan.scan.scanners.visibility import VISIBILITIES, visible
 from redan.scan.scans import Job, measure
-from redan.scan.visibility import VISIBILITIES, visible
+from redan.scan.training.learners import learner
 from redan.studies.port_scan.paper import DIFFERENCES, TITLE
 from redan.studies.tables import enter, opening, seeds_from
 
@@ -86,8 +87,10 @@ def run(folder: Path | None, quick: bool, seed: int, jobs: int, progress: Progre
             trained = dict(zip(conditions, results[at * len(conditions) :], strict=False))
             agents = {condition: learned for condition, (learned, _) in trained.items()}
             for condition, learned in agents.items():
-                found = learning.summary(learned.trace, PAPER)
-                curves.setdefault(str(condition), []).append({key: found[key] for key in ("window", "curve")})
+                found = learning.summary(learned.trace, PAPER_MOVES)
+                curves.setdefault(str(condition), []).append(
+                    {"window": found["window"], "curve": found["curve"]}
+                )
                 for figure in (*_learning(condition, found), *trained[condition][1]):
                     enter(tables, figure, at, len(seeds))
             progress("Transferring and planning", at, len(seeds))
@@ -150,14 +153,14 @@ def _train(task: tuple[ScanDetector, list[int], Condition, Size, int]) -> tuple[
     return learned, list(_ports(str(condition), found))
 
 
-def _ports(row: str, found: dict[str, Any]) -> Iterator[Figure]:
+def _ports(row: str, found: Mapping[str, Any]) -> Iterator[Figure]:
     yield "ports", row, "Probes passed", 100 * found["evasion"]
     yield "ports", row, "Ports of 20", found["in_episode"]
     yield "ports", row, "Ports of a scan", found["resolved"]
     yield "ports", row, "An hour", found["per_hour"]
 
 
-def _learning(condition: Condition, found: dict[str, Any]) -> Iterator[Figure]:
+def _learning(condition: Condition, found: learning.TrainingSummary) -> Iterator[Figure]:
     row = str(condition)
     table = "weights" if condition.weight else "evasion" if condition.agent == "dqn" else "learners"
     yield table, row, "Passed", 100 * found["evasion"]
@@ -186,7 +189,7 @@ def _compared(
             yield "agreement", name, " and ".join(pair), 100 * learning.agreement(*traces)
     for source, box, target in product(MODELS, VISIBILITIES, MODELS):
         condition, env = Condition(source, box), ScanEnv(detectors[target], masks[target, box])
-        flagged = replay(env, agents[condition].policy, learning.LAST, seed + 1).flagged
+        flagged = replay(env, agents[condition].policy, learning.LAST_EPISODES, seed + 1).flagged
         yield "transfer", str(condition), target, 100 * (1 - flagged.mean())
 
 
@@ -196,7 +199,7 @@ def _planned(detectors: dict[str, ScanDetector], size: Size, seed: int) -> Itera
         yield from _ports(
             f"{name}, planner", attackers.paper_planner(detector, job, seed).against(detector, seed)
         )
-    hardened = replace(detectors["XGBoost"], limits=Limits())
+    hardened = replace(detectors["XGBoost"], limits=AlarmLimits())
     yield from _ports(
         "Hardened XGBoost, planner", attackers.planner(hardened, job, seed).against(hardened, seed)
     )
@@ -222,7 +225,7 @@ def _real(logs: list[Path], detector: ScanDetector, tables: dict[str, Any], prog
             notes.append(f"Left out: {error}")
             continue
         chosen = {"Sources": np.ones(len(records), bool)}
-        for name, limits in (("XGBoost", None), ("Hardened", Limits())):
+        for name, limits in (("XGBoost", None), ("Hardened", AlarmLimits())):
             chosen[name] = replace(detector, limits=limits).monitor().observe(records)["alarm"]
         for column, among in chosen.items():
             count = len(np.unique(records["source"][among]))

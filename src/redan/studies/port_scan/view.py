@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from redan.report.document import Block, Document, Facts, Heat, Lines, Section, Series, Table
-from redan.scan.audit_view import RESOLVED, curve, number, revealed_table
+from redan.scan.evaluation.audit_view import RESOLVED, curve, number, revealed_table
 from redan.studies.port_scan.paper import PARTS, TITLE
 from redan.studies.tables import Rows, bars, cell, closing, mean, seeds_text
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from redan.core.text import counted, percent
 from redan.report import text
-from redan.report.commands import flags, repeating
+from redan.report.commands import flags, repeating, suggested
 from redan.report.document import (
     Bars,
     Block,
@@ -26,9 +26,13 @@ RESOLVED = (
 
 
 def document(record: Record) -> Document:
-    attacks, ports, sources = record["attacks"], record["ports"], record["sources"]
+    """The report for an audit's result."""
+    attacks = record["attacks"]
+    ports = record["ports"]
+    sources = record["sources"]
     best = strongest(attacks, sources[0])
-    total, scans = best["resolved"] * best["sources"], len(best["each"])
+    total = best["resolved"] * best["sources"]
+    scans = len(best["each"])
     if best["unseen"] == scans:
         verdict = f"A scanner can map {number(total)} of a host's {ports:,} ports and never raise an alarm."
     else:
@@ -36,41 +40,43 @@ def document(record: Record) -> Document:
             f"The best scanner maps {number(total)} of a host's {ports:,} ports before the first alarm, "
             f"and is caught in {scans - best['unseen']} of {scans} scans."
         )
-    names = list(dict.fromkeys(one["attacker"] for one in attacks))
+    names = list(dict.fromkeys(attack["attacker"] for attack in attacks))
     series = [
-        (counted(count, "source"), [round(one["resolved"], 1) for one in attacks if one["sources"] == count])
+        (
+            counted(count, "source"),
+            [round(attack["resolved"], 1) for attack in attacks if attack["sources"] == count],
+        )
         for count in sources
     ]
+    tiles = [
+        (
+            number(attack["resolved"]),
+            f"ports resolved per source, with {counted(attack['sources'], 'source')}",
+            "bad" if attack["unseen"] else "good",
+        )
+        for attack in (strongest(attacks, count) for count in sources[:3])
+    ]
     figures = Figures(
-        [
-            *(
-                (
-                    number(found["resolved"]),
-                    f"ports resolved per source, with {counted(found['sources'], 'source')}",
-                    "bad" if found["unseen"] else "good",
-                )
-                for found in (strongest(attacks, count) for count in sources[:3])
-            ),
-            (f"{record['false_alarms']:.3f}", "false alarms per host and day, simulated", None),
-        ]
+        [*tiles, (f"{record['false_alarms']:.3f}", "false alarms per host and day, simulated", None)]
     )
     lead: list[Block] = [
         figures,
-        Facts([("Best scanner", f"{best['attacker']}: {best['strategy']}."), *grounds(record)]),
+        Facts([("Best scanner", f"{best['attacker']}: {best['strategy']}."), *assumptions(record)]),
         Bars(names, series, "Ports resolved per source before the first alarm"),
     ]
     sections = [
         Section("Every scanner", [attack_table(attacks), _COLUMNS]),
-        beyond(record),
-        *_learning([one for one in attacks if one["training"]]),
+        unbounded_section(record),
+        *_learning_sections([attack for attack in attacks if attack["training"]]),
         Section("What each probe reveals", [revealed_table(record["revealed"])], folded=True),
-        _next(record),
+        _next_steps(record),
         repeating(Command(record["command"]), [("Redan", record["version"]), ("Model", record["digest"])]),
     ]
     return Document(f"Scan audit of {record['detector']}", verdict, lead, sections)
 
 
 def lines(record: Record) -> list[str]:
+    """The part of the report that the terminal shows."""
     whole = document(record)
     shown = [section for section in whole.sections if section.heading in _IN_TERMINAL]
     return [*text.lines([whole.subject, whole.verdict, *whole.lead, *shown]), ""]
@@ -84,24 +90,26 @@ _COLUMNS = (
 
 
 def number(value: float) -> str:
+    """A count of ports, with one decimal where it is small and not whole."""
     return f"{value:,.0f}" if value >= 100 or value == round(value) else f"{value:.1f}"
 
 
 def strongest(attacks: Iterable[Record], sources: int) -> Record:
-    own = (one for one in attacks if one["sources"] == sources)
-    return max(own, key=lambda one: (one["resolved"], one["per_hour"]))
+    """The attack from so many `sources` that resolved the most ports; of equals, the quickest."""
+    own = (attack for attack in attacks if attack["sources"] == sources)
+    return max(own, key=lambda attack: (attack["resolved"], attack["per_hour"]))
 
 
-def grounds(record: Record) -> list[tuple[str, str]]:
+def assumptions(record: Record) -> list[tuple[str, str]]:
     """What a result rests on."""
     scans = len(record["unbounded"][0]["each"])
-    free = [
-        f"{one['attacker'].lower()} ({number(one['per_hour'])} an hour)"
-        for one in record["unbounded"]
-        if one["unseen"] and one["sources"] == record["sources"][0] and record["limits"]
+    unstopped = [
+        f"{attack['attacker'].lower()} ({number(attack['per_hour'])} an hour)"
+        for attack in record["unbounded"]
+        if attack["unseen"] and attack["sources"] == record["sources"][0] and record["limits"]
     ]
     return [
-        *([("Not stopped", f"A scanner that {', or '.join(free)}.")] if free else []),
+        *([("Not stopped", f"A scanner that {', or '.join(unstopped)}.")] if unstopped else []),
         ("Resolved", RESOLVED),
         (
             "Simulated",
@@ -114,51 +122,58 @@ def grounds(record: Record) -> list[tuple[str, str]]:
 
 
 def attack_table(attacks: Iterable[Record]) -> Table:
+    """One row for each attack."""
     rows = [
         (
-            one["attacker"],
-            str(one["sources"]),
-            number(one["resolved"]),
-            number(one["per_hour"]),
-            f"{len(one['each']) - one['unseen']} of {len(one['each'])}",
-            percent(one["evasion"]),
-            one["strategy"],
+            attack["attacker"],
+            str(attack["sources"]),
+            number(attack["resolved"]),
+            number(attack["per_hour"]),
+            f"{len(attack['each']) - attack['unseen']} of {len(attack['each'])}",
+            percent(attack["evasion"]),
+            attack["strategy"],
         )
-        for one in attacks
+        for attack in attacks
     ]
     return Table(
         ("Scanner", "Sources", "Ports", "An hour", "Scans caught", "Probes passed", "Strategy"), rows
     )
 
 
-def beyond(record: Record) -> Section:
+def unbounded_section(record: Record) -> Section:
+    """The results of the planners that wait for hours or spread over many hosts."""
     why = "Planners that are not held to one host and a minute between probes."
     return Section("Slower and wider scans", [why, attack_table(record["unbounded"])])
 
 
 def revealed_table(rows: list[list[str]]) -> Table:
+    """The table of `learning.revealed`."""
     caption = "The reply of a standard TCP stack, and the share resolved where 10% are open and 20% filtered."
     return Table(("Probe", "Open", "Closed", "Filtered", "Ports resolved"), rows, caption)
 
 
 def curve(name: str, training: Record) -> Series:
+    """An agent's learning curve."""
     first = training["window"]
     return Series(name, list(range(first, first + len(training["curve"]))), training["curve"])
 
 
-def shares(kinds: dict[str, float]) -> str:
+def _commonest_kinds(kinds: dict[str, float]) -> str:
     """The two commonest kinds of probe."""
     return ", ".join(f"{kind} {kinds[kind]:.0%}" for kind in sorted(kinds, key=lambda k: -kinds[k])[:2])
 
 
-def _learning(agents: list[Record]) -> list[Section]:
-    named = {f"{one['attacker']}, {counted(one['sources'], 'source')}": one["training"] for one in agents}
+def _learning_sections(agents: list[Record]) -> list[Section]:
+    named = {
+        f"{attack['attacker']}, {counted(attack['sources'], 'source')}": attack["training"]
+        for attack in agents
+    }
     rows = [
         (
             name,
             *(percent(found[key]) for key in ("evasion", "useful", "clean_episodes", "first_step")),
             "-" if found["first_evasion"] is None else f"{found['first_evasion']:.2f}",
-            shares(found["kinds"]),
+            _commonest_kinds(found["kinds"]),
             f"{found['delay']:.1f} s",
         )
         for name, found in named.items()
@@ -174,11 +189,11 @@ def _learning(agents: list[Record]) -> list[Section]:
     return [Section("How the agents learned", blocks)] if agents else []
 
 
-def _next(record: Record) -> Section:
+def _next_steps(record: Record) -> Section:
     model = record["command"][3]
     if record["limits"]:
         why = "Run it on your own log, and see what it alerts on there:"
         return Section("What to do next", [Command(["redan", "watch", model, "conn.log"], why)])
     words = ["redan", "scan", "harden", *flags(out="hardened.redan", report="hardening")]
     why = "This detector forgets a source within a minute. Build one that remembers (add your logs, if any):"
-    return Section("What to do next", [Command(words, why)])
+    return Section("What to do next", [suggested(words, why, run=record["digest"])])

@@ -2,16 +2,20 @@
 
 from redan.core.text import counted
 from redan.report import text
-from redan.report.commands import flags, repeating
+from redan.report.commands import flags, repeating, suggested
 from redan.report.document import Bars, Block, Command, Document, Facts, Figures, Section, Table
 from redan.report.folder import Record
-from redan.scan.audit_view import attack_table, beyond, grounds, number, strongest
+from redan.scan.evaluation.audit_view import assumptions, attack_table, number, strongest, unbounded_section
 
-BEFORE, AFTER = "The paper's detector", "Hardened"
+# The names of the first and the final detector among a result's "variants".
+BEFORE = "The paper's detector"
+AFTER = "Hardened"
 
 
 def document(record: Record) -> Document:
-    variants, sources = {row["name"]: row for row in record["variants"]}, record["sources"]
+    """The report for a hardening's result."""
+    variants = {row["name"]: row for row in record["variants"]}
+    sources = record["sources"]
     ports = {
         name: [strongest(row["attacks"], count)["resolved"] for count in sources]
         for name, row in variants.items()
@@ -36,7 +40,7 @@ def document(record: Record) -> Document:
     retraining = f"{kept}. A round is kept only if it adds no false alarm on the training traffic."
     lead: list[Block] = [
         figures,
-        Facts([("Trained on", f"{record['data']}."), ("Retraining", retraining), *grounds(record)]),
+        Facts([("Trained on", f"{record['data']}."), ("Retraining", retraining), *assumptions(record)]),
         Bars(labels, [(name, ports[name]) for name in (BEFORE, AFTER)], "Ports resolved per source"),
     ]
     ablation = Table(
@@ -52,11 +56,15 @@ def document(record: Record) -> Document:
     model = record["out"]
     steps = [
         Command(["redan", "watch", model, "conn.log"], "Run it on your own log:"),
-        Command(["redan", "scan", "audit", model, *flags(out="audit")], "Attack it with every scanner:"),
+        suggested(
+            ["redan", "scan", "audit", model, *flags(out="audit")],
+            "Attack it with every scanner:",
+            run=record["digest"],
+        ),
     ]
     sections = [
         Section("What each part buys", [ablation]),
-        beyond(record),
+        unbounded_section(record),
         Section("The fresh scanners", judges, folded=True),
         Section("What to do next", steps),
         repeating(Command(record["command"]), [("Redan", record["version"]), ("Model", record["digest"])]),
@@ -65,5 +73,6 @@ def document(record: Record) -> Document:
 
 
 def lines(record: Record) -> list[str]:
+    """The part of the report that the terminal shows."""
     whole = document(record)
     return [*text.lines([whole.subject, whole.verdict, *whole.lead, *whole.sections[:-1]]), ""]

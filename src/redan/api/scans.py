@@ -1,0 +1,430 @@
+"""`redan scan train`, `scan audit`, `scan harden`, `scan lab` and `watch` as functions."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from threading import Event
+from typing import TYPE_CHECKING, BinaryIO, Literal, TypeAlias
+
+from redan.api.arguments import LabelValues, label_texts
+from redan.core.errors import InputError
+from redan.core.output_kinds import ALERTS, SCAN_DETECTOR, result_outputs, starts_with
+from redan.core.outputs import Output, OutputKind, check_outputs, replacing
+from redan.core.progress import Progress, silent
+from redan.core.threads import thread_count
+from redan.data import Labels
+from redan.data.streams import reading
+
+if TYPE_CHECKING:
+    from redan.report.folder import Record
+    from redan.scan.detection.alerts import Alert, AlertHistory
+    from redan.scan.detector import ScanDetector
+    from redan.scan.evaluation.audit import ScanSettings
+    from redan.scan.logs import Paths
+    from redan.scan.training import DetectorMetrics, ScanCorpus
+
+PathName: TypeAlias = str | os.PathLike[str]
+_LAB_EXPERIMENTS = ("records", "nmap", "agent")
+
+
+@dataclass(frozen=True)
+class ScanTraining:
+    """The result of `scan_train`."""
+
+    # The detector with the least validation loss, and how it does on records that it never saw.
+    detector: "ScanDetector"
+    metrics: "DetectorMetrics"
+    # The same for each kind of classifier that was tried.
+    candidates: "Sequence[tuple[ScanDetector, DetectorMetrics]]"
+    corpus: "ScanCorpus"
+
+
+@dataclass(frozen=True)
+class ScanResult:
+    """The result of `scan_audit`, `scan_harden` or `scan_lab`."""
+
+    # The detector that was judged.
+    detector: "ScanDetector"
+    # The contents of result.json.
+    record: "Record"
+
+
+@dataclass(frozen=True)
+class WatchResult:
+    """The result of `watch`."""
+
+    # The alerts, if neither `out` nor `on_alert` took them.
+    alerts: "Sequence[Alert]"
+    # All the alerts raised, and those of them that `out` already had.
+    alert_count: int
+    repeats: int
+    connections: int
+    # Sentences for the user about lines that were passed over, or records that came late.
+    notes: Sequence[str]
+
+
+def scan_train(
+    logs: "Paths" = (),
+    *,
+    out: PathName | None = None,
+    model: str | Iterable[str] = "trees",
+    plain: bool = False,
+    split: Literal["time", "random"] = "time",
+    label: str | None = None,
+    malicious: LabelValues = None,
+    benign: LabelValues = None,
+    seed: int = 0,
+    jobs: int | None = None,
+    progress: Progress = silent,
+) -> ScanTraining:
+    """Train a port-scan detector, and judge it on held-out records.
+
+    Args:
+        logs: Logs of Zeek, Argus or TON_IoT, or folders of them. With none, the traffic is simulated.
+        out: Where to save the detector.
+        model: The kind of classifier: "trees", "xgboost", "mlp" or "cnn". Of several, the best is kept.
+        plain: Build the paper's detector, which judges each record alone and has no long memory.
+        split: Whether the latest records are held out, or a random share.
+        label: The label column, where it is not plain.
+        malicious: The labels of scans.
+        benign: The labels of benign records.
+        seed: One seed gives one result.
+        jobs: The threads to use. By default, every core.
+        progress: Called with the name of a stage, the steps done and the steps in all.
+    """
+    from redan.scan import training
+    from redan.scan.logs import log_files
+    from redan.scan.training.learners import learner
+
+    kinds = list(dict.fromkeys(label_texts(model))) or ["trees"]
+    for kind in kinds:
+        learner(kind)
+    if split not in ("time", "random"):
+        raise InputError(f"--split is {split!r}. Give 'time' or 'random'.")
+    if out is not None:
+        check_outputs(Output(Path(out), SCAN_DETECTOR), inputs=log_files(logs))
+    corpus = _corpus(logs, Labels(label, label_texts(malicious), label_texts(benign)), seed, split, progress)
+    candidates = []
+    for done, kind in enumerate(kinds):
+        progress("Training", done, len(kinds))
+        detector = training.fit(corpus, kind, hardened=not plain, seed=seed, jobs=thread_count(jobs))
+        candidates.append((detector, training.judge(detector, corpus)))
+    best, metrics = min(candidates, key=lambda pair: corpus.rows.validation.loss(pair[0].classifier))
+    if out is not None:
+        best.save(out)
+    return ScanTraining(detector=best, metrics=metrics, candidates=candidates, corpus=corpus)
+
+
+def scan_audit(
+    model: "ScanDetector | PathName",
+    *,
+    out: PathName | None = None,
+    ports: int = 1000,
+    sources: int | Sequence[int] | None = None,
+    agent: str | Iterable[str] | None = None,
+    visibility: str | Iterable[str] | None = None,
+    weight: float = 1.0,
+    episodes: int | None = None,
+    seed: int = 0,
+    progress: Progress = silent,
+) -> ScanResult:
+    """Count the ports that adaptive scanners resolve before a detector's first alarm. No packet is sent.
+
+    Args:
+        model: A scan detector, or the path of its file.
+        out: A folder for result.json and report.html.
+        ports: The ports in one scan.
+        sources: Each number of addresses that share a scan. By default, 1 and 8.
+        agent: The paper's agents to train: "dqn", which is the default, "double-dqn" or "bandit".
+        visibility: The features that they see: "black", which is the default, "gray" or "white".
+        weight: Of delay in the paper's reward.
+        episodes: Of each learning scanner; 0 leaves them out. By default 500, if their libraries are
+            installed.
+        seed: One seed gives one result.
+        progress: Called with the name of a stage, the steps done and the steps in all.
+    """
+    from redan.report import folder
+    from redan.report.commands import flags, path_of
+    from redan.scan.evaluation import audit, audit_view
+
+    settings = _settings(ports, sources, episodes, seed)
+    if out is not None:
+        check_outputs(*result_outputs(out, "scan-audit"), inputs=_file_of(model))
+    detector = _opened(model)
+    agents, visibilities = label_texts(agent), label_texts(visibility)
+    record = audit.audit(detector, settings, agents, visibilities, weight=weight, progress=progress)
+    record["command"] = [
+        *("redan", "scan", "audit", path_of(model) or "MODEL"),
+        *flags(ports=ports, sources=sources, agent=agents, visibility=visibilities, weight=weight),
+        *flags(episodes=settings.agent_episodes, seed=seed),
+    ]
+    if out is not None:
+        folder.save(out, record, audit_view.document(record))
+    return ScanResult(detector, record)
+
+
+def scan_harden(
+    logs: "Paths" = (),
+    *,
+    out: PathName | None = None,
+    report: PathName | None = None,
+    model: str = "trees",
+    rounds: int = 3,
+    ports: int = 1000,
+    sources: int | Sequence[int] | None = None,
+    episodes: int | None = None,
+    label: str | None = None,
+    malicious: LabelValues = None,
+    benign: LabelValues = None,
+    seed: int = 0,
+    jobs: int | None = None,
+    progress: Progress = silent,
+) -> ScanResult:
+    """Train a port-scan detector against adaptive scanners, and let fresh ones judge each of its parts.
+
+    Args:
+        logs: Logs of Zeek, Argus or TON_IoT, or folders of them. With none, the traffic is simulated.
+        out: Where to save the detector.
+        report: A folder for result.json and report.html.
+        model: The kind of classifier: "trees", "xgboost", "mlp" or "cnn".
+        rounds: Of retraining against scanners.
+        ports: The ports in one scan.
+        sources: Each number of addresses that share a scan. By default, 1 and 8.
+        episodes: Of each learning scanner; 0 leaves them out. By default 500, if their libraries are
+            installed.
+        label: The label column, where it is not plain.
+        malicious: The labels of scans.
+        benign: The labels of benign records.
+        seed: One seed gives one result.
+        jobs: The threads to use. By default, every core.
+        progress: Called with the name of a stage, the steps done and the steps in all.
+    """
+    from redan.report import folder
+    from redan.report.commands import flags, path_of
+    from redan.scan.evaluation import harden, harden_view
+    from redan.scan.logs import log_files
+    from redan.scan.training.learners import learner
+
+    learner(model)
+    settings = _settings(ports, sources, episodes, seed)
+    if rounds < 0:
+        raise InputError(f"--rounds is {rounds}. Give 0 or more.")
+    model_outputs = [] if out is None else [Output(Path(out), SCAN_DETECTOR)]
+    report_outputs = [] if report is None else result_outputs(report, "scan-hardening")
+    check_outputs(*model_outputs, *report_outputs, inputs=log_files(logs))
+    labels = Labels(label, label_texts(malicious), label_texts(benign))
+    corpus = _corpus(logs, labels, seed, "time", progress)
+    detector, record = harden.harden(corpus, model, settings, rounds, thread_count(jobs), progress)
+    record["out"] = path_of(out) or "MODEL"
+    record["command"] = [
+        *("redan", "scan", "harden", *map(path_of, _as_list(logs))),
+        *flags(out=record["out"], model=model, rounds=rounds, ports=ports, sources=sources),
+        *flags(
+            episodes=settings.agent_episodes, label=label, malicious=labels.malicious, benign=labels.benign
+        ),
+        *flags(seed=seed),
+    ]
+    with replacing(*model_outputs, *report_outputs) as files:
+        if out is not None:
+            files[0].write(detector.pack())
+        if report is not None:
+            page_file, record_file = files[-2:]
+            folder.dump(page_file, record_file, record, harden_view.document(record))
+    return ScanResult(detector, record)
+
+
+def scan_lab(
+    model: "ScanDetector | PathName | None" = None,
+    *,
+    only: str | Iterable[str] | None = None,
+    timing: int | Sequence[int] | None = None,
+    episodes: int = 2,
+    out: PathName | None = None,
+    seed: int = 0,
+    progress: Progress = silent,
+) -> ScanResult:
+    """Test a scan detector with real probes, between two network namespaces that reach nothing else.
+
+    Args:
+        model: A scan detector, or the path of its file. By default, one trained on simulated traffic.
+        only: The experiments to run: "records", "nmap" or "agent". By default, all.
+        timing: nmap's timings, from 0 to 5; by default 2 to 5. Every type of scan runs at the quickest, and a
+            SYN scan at each.
+        episodes: The agent's, of about a minute each.
+        out: A folder for result.json and report.html.
+        seed: Of the target's ports and of the agent.
+        progress: Called with the name of a stage, the steps done and the steps in all.
+    """
+    from redan.report import folder
+    from redan.report.commands import flags, path_of
+    from redan.scan import training
+    from redan.scan.lab.checks import TIMINGS
+    from redan.scan.lab.run import run_lab
+    from redan.scan.lab.view import document
+
+    experiments = label_texts(only)
+    timings = [timing] if isinstance(timing, int) else timing or (2, 3, 4, 5)
+    if unknown := [name for name in experiments if name not in _LAB_EXPERIMENTS]:
+        raise InputError(f"--only is {unknown[0]!r}. Give {', '.join(_LAB_EXPERIMENTS)}.")
+    if not TIMINGS.keys() >= set(timings):
+        raise InputError(f"--timing is {timing!r}. Give numbers from 0 to 5.")
+    if episodes < 1:
+        raise InputError(f"--episodes is {episodes}. Give 1 or more.")
+    if out is not None:
+        check_outputs(*result_outputs(out, "scan-lab"), inputs=_file_of(model))
+    if model is None:
+        progress("Training on simulated traffic", 0, 1)
+        detector = training.fit(training.simulated(seed=seed), seed=seed)
+    else:
+        detector = _opened(model)
+    record = run_lab(
+        detector,
+        experiments=experiments or _LAB_EXPERIMENTS,
+        timings=timings,
+        episodes=episodes,
+        seed=seed,
+        progress=progress,
+    )
+    record["command"] = [
+        *("redan", "scan", "lab"),
+        *([] if model is None else [path_of(model) or "MODEL"]),
+        *flags(only=experiments, timing=timing, episodes=episodes, seed=seed),
+    ]
+    if out is not None:
+        folder.save(out, record, document(record))
+    return ScanResult(detector, record)
+
+
+def watch(
+    model: "ScanDetector | PathName",
+    logs: "Paths",
+    *,
+    follow: bool = False,
+    out: PathName | None = None,
+    on_alert: "Callable[[Alert], object] | None" = None,
+    on_note: Callable[[str], object] | None = None,
+    stop: Event | None = None,
+) -> WatchResult:
+    """Find the port scans in connection logs: one alert for each.
+
+    Args:
+        model: A scan detector, or the path of its file.
+        logs: Logs of Zeek, Argus or TON_IoT, or folders of them.
+        follow: Keep reading one log as it grows and rotates, until `stop` is set.
+        out: A file for the alerts, as lines of JSON. With `follow` they are appended, unless it has them
+            already. Otherwise it replaces only the output of an earlier watch that was not followed.
+        on_alert: Called with each new alert.
+        on_note: Called at the start with each sentence about the model's file, such as a repair.
+        stop: Ends a watch that follows its log.
+    """
+    from redan.scan.detection.alerts import LINE_START, AlertHistory
+    from redan.scan.logs import log_files
+    from redan.scan.watch import Watcher
+
+    paths = _as_list(logs)
+    if follow and len(paths) != 1:
+        raise InputError(f"--follow takes one log, not {len(paths)}. Name the live conn.log.")
+    output = None
+    if out is not None:
+        output = Output(
+            Path(out), OutputKind("a file of alerts", starts_with(LINE_START)) if follow else ALERTS
+        )
+        check_outputs(output, inputs=[*_file_of(model), *log_files(paths)])
+    watcher = Watcher(model)
+    if on_note:
+        for note in watcher.detector.notes:
+            on_note(note)
+    history = _history_in(output.path) if follow and output else AlertHistory()
+    kept: list[Alert] = []
+    if on_alert is None and output is None:
+        on_alert = kept.append
+    repeats = 0
+    with _alert_file(output, append=follow) as file:
+        for alert in watcher.follow(paths[0], stop) if follow else watcher.read(paths):
+            if alert in history:
+                repeats += 1
+                continue
+            if file:
+                file.write(json.dumps(alert).encode() + b"\n")
+                if follow:
+                    file.flush()
+            if on_alert:
+                on_alert(alert)
+    return WatchResult(
+        alerts=kept,
+        alert_count=watcher.alerts,
+        repeats=repeats,
+        connections=watcher.counts.records,
+        notes=watcher.notes(),
+    )
+
+
+def _history_in(path: Path) -> "AlertHistory":
+    from redan.scan.detection.alerts import AlertHistory
+
+    if not path.exists():
+        return AlertHistory()
+    with reading(path), path.open("rb") as lines:
+        return AlertHistory(lines)
+
+
+@contextmanager
+def _alert_file(output: Output | None, append: bool) -> Iterator[BinaryIO | None]:
+    """The open file for the alerts, if there is to be one."""
+    if output is None:
+        yield None
+    elif not append:
+        with replacing(output) as (file,):
+            yield file
+    else:
+        try:
+            output.path.parent.mkdir(parents=True, exist_ok=True)
+            with output.path.open("a+b") as file:
+                # A crash may have cut the last line short.
+                file.seek(max(file.tell() - 1, 0))
+                if file.read() not in (b"", b"\n"):
+                    file.write(b"\n")
+                yield file
+        except OSError as error:
+            raise InputError(
+                f"Cannot write {output.path}: {error.strerror}. Choose a writable place."
+            ) from error
+
+
+def _corpus(
+    logs: "Paths", labels: Labels, seed: int, split: Literal["time", "random"], progress: Progress
+) -> "ScanCorpus":
+    from redan.scan import training
+
+    if not logs:
+        progress("Simulating traffic", 0, 1)
+        return training.simulated(seed=seed, split=split)
+    progress("Reading the logs", 0, 1)
+    return training.from_logs(logs, labels, seed=seed, split=split)
+
+
+def _settings(
+    ports: int, sources: int | Sequence[int] | None, episodes: int | None, seed: int
+) -> "ScanSettings":
+    from redan.scan.evaluation.audit import ScanSettings
+
+    counts = [sources] if isinstance(sources, int) else sources or ScanSettings.sources
+    return ScanSettings(ports=ports, sources=counts, episodes=episodes, seed=seed)
+
+
+def _opened(model: "ScanDetector | PathName") -> "ScanDetector":
+    from redan.scan.detector import open_detector
+
+    return open_detector(model) if isinstance(model, str | os.PathLike) else model
+
+
+def _file_of(model: object) -> list[PathName]:
+    """The model's file, which no output may replace. One in memory has none."""
+    return [model] if isinstance(model, str | os.PathLike) else []
+
+
+def _as_list(logs: "Paths") -> list[PathName]:
+    return [logs] if isinstance(logs, str | os.PathLike) else list(logs)

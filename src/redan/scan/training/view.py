@@ -1,0 +1,59 @@
+"""What `redan scan train` prints."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from redan.core.text import counted, percent
+from redan.report import text
+from redan.report.document import Table
+from redan.scan.detector import ScanDetector
+from redan.scan.records import BENIGN, SCAN
+from redan.scan.training.corpus import ScanCorpus
+from redan.scan.training.fitting import DetectorMetrics
+
+
+def lines(corpus: ScanCorpus, candidates: Sequence[tuple[ScanDetector, DetectorMetrics]]) -> list[str]:
+    """The records of `corpus`, and a table of the detectors that were fitted to it."""
+    benign, probes = (int(np.count_nonzero(corpus.records["label"] == label)) for label in (BENIGN, SCAN))
+    held_out = (
+        "The latest quarter"
+        if corpus.split == "time"
+        else "A random quarter, whose windows overlap the rest's,"
+    )
+    head = ("model", "F1", "live detection", "scans caught", "benign sources alarmed", "flows/s", "size")
+    rows = [
+        (
+            detector.description,
+            f"{metrics.held_out.f1:.4f}",
+            percent(metrics.live_detection),
+            f"{metrics.scans_caught} of {metrics.scans}",
+            f"{metrics.false_alerts:,} of {metrics.benign_sources:,}",
+            f"{round(metrics.flows_per_second, -3):,.0f}",
+            f"{metrics.size / 1000:,.0f} kB",
+        )
+        for detector, metrics in candidates
+    ]
+    return [
+        *corpus.notes,
+        f"{counted(benign, 'benign record')} and {counted(probes, 'probe')}. {held_out} of each is held out.",
+        "",
+        *text.lines([Table(head, rows)]),
+        "",
+        "F1 is the classifier's, on held-out records. Live detection is the share of probes that raise an",
+        "alarm in fresh simulated scans. None of those scans adapts.",
+    ]
+
+
+def warnings(detector: ScanDetector, metrics: DetectorMetrics) -> list[str]:
+    """A warning for a detector that misses half of the probes or of the scans. It is saved all the same."""
+    held_out = metrics.held_out
+    if held_out.caught >= held_out.malicious / 2 and metrics.scans_caught >= metrics.scans / 2:
+        return []
+    advice = "Its long memory still works" if detector.limits else "Do not rely on this detector"
+    probes = counted(held_out.malicious, "held-out probe")
+    return [
+        f"Warning: the classifier flags {held_out.caught:,} of {probes}. "
+        f"{advice}: it catches {metrics.scans_caught} of {metrics.scans} simulated scans.",
+        "The log's scans may be too few or too alike, or some may be labelled benign. Check the labels.",
+    ]
