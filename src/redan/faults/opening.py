@@ -17,7 +17,7 @@ from redan.faults.libraries import library_of, own_engines
 from redan.faults.subject import Subject
 from redan.models.detector import Detector, NotLowerable, Options
 from redan.models.forms import Pool
-from redan.models.graphs.signal import matrices_apart
+from redan.models.graphs.symbolic import matrices_apart
 from redan.models.load import as_detector
 from redan.models.parity import checked
 from redan.training.splits import row_groups

@@ -14,11 +14,11 @@ from redan.data import Table, align
 from redan.faults.scrub import Scrubbed, scrub
 from redan.models.detector import Detector, NotLowerable, Options
 from redan.models.forms import DOUBLE, Forest, Step
-from redan.models.graphs.reading import probes
 from redan.models.inputs import open_for, threshold_in_force
 from redan.models.load import as_detector
 from redan.models.parity import checked
 from redan.models.saved import KIND, Model, model_from
+from redan.models.verdicts import probes
 from redan.training.fit import in_double
 
 

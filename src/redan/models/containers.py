@@ -60,7 +60,7 @@ def _matrix_batches(X: Matrix, data: DataFacts, names: Sequence[str]) -> Iterato
         fits = ~np.isin(np.arange(X.shape[0]), row_of_cell[~holds(dtype, X.data)])
     else:
         X = to_dense(X, X.dtype)
-        fits = holds(dtype, X).all(axis=1)
+        fits = np.asarray(holds(dtype, X).all(axis=1))
     for chosen, batch_type in ((fits, dtype), (~fits, fallback)):
         if chosen.any():
             rows = X if chosen.all() else X[chosen]

@@ -1,7 +1,9 @@
-"""skops files, opened so that they run none of their author's code.
+"""Opening skops files so that they run none of their author's code.
 
-skops trusts a type by name, whatever the file does with it: a name trusted as an object could be
-called as a function. So each type beyond skops' own list is allowed in one role only.
+A skops file is a ZIP archive of arrays, with a schema: a JSON tree in which each node names a type, and the
+loader that builds it. skops trusts a type by its name, whatever the loader, so a class that is trusted as an
+object could be called as a function. Redan therefore allows each type beyond skops' own list with one loader
+only. It edits the schema before skops builds anything, and validates the built estimator before it is used.
 """
 
 import io
@@ -9,7 +11,7 @@ import json
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import skops.io
 
@@ -20,10 +22,12 @@ from redan.models.detector import Detector, Options
 from redan.models.files.estimators import BOOSTERS, make_safe
 from redan.models.files.packed import ZIP_MAGIC, check_archive
 
-Node = dict[str, Any]
+SchemaNode: TypeAlias = dict[str, Any]
+# A dictionary or a list within a node.
+_Holder: TypeAlias = Any
 
-# Each of these only stores what it is given. Those that native code indexes are vetted by `make_safe`.
-_OBJECTS = (
+# Each of these only stores what it is given. Those that native code indexes are validated by `make_safe`.
+_PLAIN_CLASSES = (
     "sklearn.calibration._CalibratedClassifier",
     "sklearn.calibration._SigmoidCalibration",
     "sklearn.calibration._TemperatureScaling",
@@ -35,18 +39,22 @@ _OBJECTS = (
     *(f"lightgbm.sklearn.LGBM{kind}" for kind in ("Classifier", "Regressor")),
     *BOOSTERS,
 )
-_ROLES = {
-    **dict.fromkeys(_OBJECTS, "ObjectNode"),
+# The one loader with which each type may be built.
+_ALLOWED_LOADER = {
+    **dict.fromkeys(_PLAIN_CLASSES, "ObjectNode"),
     **dict.fromkeys(("builtins.object", "numpy.number"), "TypeNode"),
     "functools.partial": "PartialNode",
     "numpy.dtype": "DTypeNode",
     "sklearn.tree._tree.Tree": "TreeNode",
     "sklearn.utils._bunch.Bunch": "DictNode",
     "sklearn.utils.validation.check_array": "FunctionNode",
-    **{f"scipy.sparse._{k}.{k}_{a}": "SparseMatrixNode" for k in ("csr", "csc") for a in ("matrix", "array")},
+    "scipy.sparse._csr.csr_matrix": "SparseMatrixNode",
+    "scipy.sparse._csr.csr_array": "SparseMatrixNode",
+    "scipy.sparse._csc.csc_matrix": "SparseMatrixNode",
+    "scipy.sparse._csc.csc_array": "SparseMatrixNode",
 }
-# Attributes that scoring never reads, or that `make_safe` builds again. They are dropped, not trusted.
-_UNREAD = {
+# Attributes that scoring never reads, or that `make_safe` builds again. They are dropped if untrusted.
+_DROPPABLE = {
     *("cv", "cv_results_", "param_distributions", "param_grid", "scoring", "scorer_", "_scorer", "refit"),
     *("score_func", "callbacks", "eval_metric", "_best_score", "_evals_result"),
     *("best_params_", "_checked_cv_orig", "_optimizer", "_tree"),
@@ -54,34 +62,43 @@ _UNREAD = {
 
 
 def open_file(path: Path, options: Options) -> Detector:
+    """The detector for the estimator in a skops file."""
     with zipfile.ZipFile(path) as archive:
         schema = json.loads(archive.read("schema.json"))
         if schema["protocol"] < 1:
             raise InputError(f"{path} is in the first skops format. Save it again with a current skops.")
-        _measure(schema, {}, 0, path)
-        unknown = set(skops.io.get_untrusted_types(file=path))
-        if refused := _screen(schema, unknown):
+        _check_size(schema, path, size_by_id={}, depth=0)
+        unknown_types = set(skops.io.get_untrusted_types(file=path))
+        if refused := _sanitise(schema, unknown_types):
             raise InputError(
                 f"{path} holds types that Redan does not trust, since they could run code: "
                 f"{listing(sorted(refused))}. Load it in Python and pass the model to redan.audit."
             )
-        screened, unpacked = io.BytesIO(), 0
-        with zipfile.ZipFile(screened, "w") as copy:
-            copy.writestr("schema.json", json.dumps(schema))
-            for name in set(archive.namelist()) - {"schema.json"}:
-                copy.writestr(name, entry := archive.read(name))
-                # A sparse matrix is an archive of its own.
-                if entry.startswith(ZIP_MAGIC):
-                    unpacked = check_archive(zipfile.ZipFile(io.BytesIO(entry)), path, unpacked)
-    model = skops.io.loads(screened.getvalue(), trusted=sorted(unknown & _ROLES.keys()))
+        sanitised = _with_schema(archive, schema, path)
+    model = skops.io.loads(sanitised, trusted=sorted(unknown_types & _ALLOWED_LOADER.keys()))
     if not hasattr(model, "predict"):
         raise InputError(f"{path} holds a {type(model).__name__}, not a model. Save the model itself.")
     make_safe(model)
     return adapt_object(model, options)
 
 
-def _children(holder: Any) -> Iterator[tuple[Any, Any, Node]]:
-    """The nodes directly under this one, each with the container and the key that hold it."""
+def _with_schema(archive: zipfile.ZipFile, schema: SchemaNode, path: Path) -> bytes:
+    """A copy of the archive, with this schema in place of its own."""
+    buffer = io.BytesIO()
+    unpacked = 0
+    with zipfile.ZipFile(buffer, "w") as copy:
+        copy.writestr("schema.json", json.dumps(schema))
+        for name in set(archive.namelist()) - {"schema.json"}:
+            content = archive.read(name)
+            copy.writestr(name, content)
+            # A sparse matrix is an archive of its own.
+            if content.startswith(ZIP_MAGIC):
+                unpacked = check_archive(zipfile.ZipFile(io.BytesIO(content)), path, unpacked)
+    return buffer.getvalue()
+
+
+def _children(holder: _Holder) -> Iterator[tuple[_Holder, str | int, SchemaNode]]:
+    """The nodes directly under a node, each with the dictionary or list that holds it and its key there."""
     for key, item in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
         if isinstance(item, dict) and isinstance(item.get("__loader__"), str):
             yield holder, key, item
@@ -89,50 +106,63 @@ def _children(holder: Any) -> Iterator[tuple[Any, Any, Node]]:
             yield from _children(item)
 
 
-def _measure(node: Node, sizes: dict[Any, int], depth: int, path: Path) -> int:
-    """The number of nodes that skops will visit. One that repeats an id stands for all of the first."""
+def _check_size(node: SchemaNode, path: Path, size_by_id: dict[object, int], depth: int) -> int:
+    """Refuse a schema that is too deep or too large, and otherwise give the nodes that skops will visit.
+
+    A node that repeats an earlier id stands for all of that node, so a small file can ask for many visits.
+    """
     limits.NESTING.check(depth, path)
-    size = 1 + sum(_measure(child, sizes, depth + 1, path) for _, _, child in _children(node))
+    size = 1 + sum(_check_size(child, path, size_by_id, depth + 1) for _, _, child in _children(node))
     if identity := node.get("__id__"):
-        size = sizes[identity] = max(size, sizes.get(identity, 0))
+        size = max(size, size_by_id.get(identity, 0))
+        size_by_id[identity] = size
     limits.SAVED_OBJECTS.check(size, path)
     return size
 
 
-def _screen(node: Node, unknown: set[str]) -> set[str]:
-    """Take out of the schema what is not to be built, and give the types that remain untrusted."""
+def _sanitise(node: SchemaNode, unknown_types: set[str]) -> set[str]:
+    """Take out of the schema what must not be built, and give the types that remain untrusted."""
     name = f"{node['__module__']}.{node['__class__']}"
-    if name in BOOSTERS and node["__loader__"] == "ObjectNode":
-        _disarm(node, BOOSTERS[name])
-    if node["__loader__"] == "TreeNode":
-        # A tree's constructor reads one number of classes for each output, unchecked.
+    loader = node["__loader__"]
+    if name in BOOSTERS and loader == "ObjectNode":
+        _set_aside_model_bytes(node, BOOSTERS[name])
+    if loader == "TreeNode":
+        # Tree(n_features, n_classes, n_outputs) reads n_outputs items of n_classes, unchecked. So it gets 1.
         arguments = node["__reduce__"]["args"]
         del arguments["__id__"]
-        arguments["content"][2] = _plain(1)
-    # A vectorizer can be set to read the files that its input names.
-    unwanted = name.startswith("sklearn.feature_extraction.text.") and name.endswith("Vectorizer")
-    refused = {name} if unwanted or (name in unknown and _ROLES.get(name) != node["__loader__"]) else set()
+        arguments["content"][2] = _json_node(1)
+    # A text vectorizer can be set to read the files that its input names.
+    reads_files = name.startswith("sklearn.feature_extraction.text.") and name.endswith("Vectorizer")
+    is_untrusted = name in unknown_types and _ALLOWED_LOADER.get(name) != loader
+    refused = {name} if reads_files or is_untrusted else set()
     for holder, key, child in _children(node):
-        if (found := _screen(child, unknown)) and key in _UNREAD:
-            holder[key] = _plain(True if key == "refit" else None)
+        refused_below = _sanitise(child, unknown_types)
+        if refused_below and key in _DROPPABLE:
+            # A search predicts only if its `refit` is true.
+            holder[key] = _json_node(True if key == "refit" else None)
         else:
-            refused |= found
+            refused |= refused_below
     return refused
 
 
-def _disarm(node: Node, handle: str) -> None:
-    """A booster would hand its saved bytes to native code as it is built. Set them aside for vetting."""
-    state = node["content"]["content"]
-    fields = {handle: _plain(None), "saved": state[handle], "best": state.get("best_iteration", _plain(0))}
-    keys = [_node("str", "TypeNode") for _ in fields]
-    node["content"] = _node(
-        "dict", "DictNode", content=fields, key_types=_node("list", "ListNode", content=keys)
-    )
+def _set_aside_model_bytes(booster: SchemaNode, handle: str) -> None:
+    """Move a booster's bytes from its attribute `handle` to `saved`, where `make_safe` validates them.
+
+    Otherwise the booster would hand them to native code as it is built.
+    """
+    state = booster["content"]["content"]
+    fields = {
+        handle: _json_node(None),
+        "saved": state[handle],
+        "best": state.get("best_iteration", _json_node(0)),
+    }
+    key_types = _builtin_node("list", "ListNode", content=[_builtin_node("str", "TypeNode") for _ in fields])
+    booster["content"] = _builtin_node("dict", "DictNode", content=fields, key_types=key_types)
 
 
-def _node(kind: str, loader: str, **fields: Any) -> Node:
-    return {"__class__": kind, "__module__": "builtins", "__loader__": loader, **fields}
+def _builtin_node(type_name: str, loader: str, **fields: object) -> SchemaNode:
+    return {"__class__": type_name, "__module__": "builtins", "__loader__": loader, **fields}
 
 
-def _plain(value: Any) -> Node:
-    return _node("str", "JsonNode", content=json.dumps(value), is_json=True)
+def _json_node(value: int | None) -> SchemaNode:
+    return _builtin_node("str", "JsonNode", content=json.dumps(value), is_json=True)

@@ -16,8 +16,8 @@ from redan.models.containers import Batch
 from redan.models.detector import NotLowerable, Options, PublicInterface
 from redan.models.forms import Form, Link, Lowered, Step
 from redan.models.graphs import operations
-from redan.models.graphs.operations import Shares
-from redan.models.graphs.signal import Signal
+from redan.models.graphs.operations import SoftmaxOutput
+from redan.models.graphs.symbolic import SymbolicTensor
 from redan.models.verdicts import are_probabilities, probes
 
 # From dense float64 rows, which it may overwrite, to the model's output with a row for each.
@@ -61,7 +61,7 @@ def outputs(run: Run, X: Matrix, name: str) -> Floats:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
+class Interpretation:
     """The meaning of a graph's output, which has one column, or one for each class."""
 
     kind: OutputKind
@@ -84,7 +84,7 @@ class Reading:
         labels: Sequence[object] = (),
         flagged: Bools | None = None,
     ) -> Self:
-        """Infer the reading from the outputs for made-up rows.
+        """Infer the interpretation from the outputs for made-up rows.
 
         Args:
             run: The model.
@@ -193,9 +193,9 @@ class Reading:
 
     def lower(self, output: object) -> Lowered:
         """The lowered form of `score`, given the graph's output as a function of the row."""
-        if not isinstance(output, Signal | Shares) or output.units != self.columns:
+        if not isinstance(output, SymbolicTensor | SoftmaxOutput) or output.units != self.columns:
             raise NotLowerable("its output does not follow from the row")
-        if isinstance(output, Shares):
+        if isinstance(output, SoftmaxOutput):
             source = output.logits
             lowered = self._lower_softmax(output)
         else:
@@ -205,22 +205,22 @@ class Reading:
         fill = np.where(source.reads, source.fill, 0.0)
         return replace(lowered, fill=None if np.isnan(fill).all() else fill)
 
-    def _lower_softmax(self, shares: Shares) -> Lowered:
+    def _lower_softmax(self, softmax: SoftmaxOutput) -> Lowered:
         counted = self.flagged if self.columns > 1 else np.array([True])
-        times_counted = np.bincount(shares.classes[counted], minlength=shares.logits.units)
-        if not self.probability or shares.log != (self.kind == "logs") or times_counted.max() > 1:
+        times_counted = np.bincount(softmax.classes[counted], minlength=softmax.logits.units)
+        if not self.probability or softmax.is_log != (self.kind == "logs") or times_counted.max() > 1:
             raise NotLowerable("its output is not the probabilities of its softmax")
         if self.compares_many:
-            logits = shares.logits.take(shares.classes)
+            logits = softmax.logits.take(softmax.classes)
             return classes.softmax([_largest_margin(logits, self.flagged)], logits.precision)
         flagged = times_counted == 1
         if self.columns == 1 and not self.flagged[1]:
             flagged = ~flagged
-        margins = _margins(shares.logits, flagged)
+        margins = _margins(softmax.logits, flagged)
         forms = [margins.take([unit]).form() for unit in range(margins.units)]
         return classes.softmax(forms, margins.precision)
 
-    def _lower_values(self, output: Signal) -> Lowered:
+    def _lower_values(self, output: SymbolicTensor) -> Lowered:
         if self.kind == "logs":
             raise NotLowerable("its log-probabilities do not come from a log-softmax")
         if self.columns == 1:
@@ -229,7 +229,7 @@ class Reading:
             return Lowered(_largest_margin(output, self.flagged))
         if self.compares_many:
             raise NotLowerable("its probabilities do not come from a softmax")
-        return _with_link(output.then(self.flagged[:, None].astype(np.float64)))
+        return _with_link(output.affine(self.flagged[:, None].astype(np.float64)))
 
 
 def dense_rows(rows: Batch) -> ArrayLike:
@@ -267,23 +267,23 @@ def _kind(seen: Floats, ends_in_sum: bool, tolerance: float) -> OutputKind:
     return "values"
 
 
-def _margins(logits: Signal, flagged: Bools) -> Signal:
+def _margins(logits: SymbolicTensor, flagged: Bools) -> SymbolicTensor:
     """Each malicious class's logit less that of the one benign class."""
     benign = np.eye(logits.units, 1, -classes.sole_benign(flagged))
-    return logits.then(np.eye(logits.units)[:, flagged] - benign)
+    return logits.affine(np.eye(logits.units)[:, flagged] - benign)
 
 
-def _largest_margin(logits: Signal, flagged: Bools) -> Form:
+def _largest_margin(logits: SymbolicTensor, flagged: Bools) -> Form:
     """The largest malicious logit less the largest benign one."""
     if not logits.layers:
-        return classes.lower_top_class(lambda signs: logits.then(signs[:, None]).form(), flagged).form
+        return classes.lower_top_class(lambda signs: logits.affine(signs[:, None]).form(), flagged).form
     # A network gains ReLU layers that take the maxima, and so stays one network.
     malicious = operations.maximum(logits.take(np.flatnonzero(flagged)))
     benign = operations.maximum(logits.take(np.flatnonzero(~flagged)))
-    return operations.add(malicious, benign, -1).form()
+    return operations.subtract(malicious, benign).form()
 
 
-def _with_link(score: Signal) -> Lowered:
+def _with_link(score: SymbolicTensor) -> Lowered:
     """One unit as a lowered form. A final sigmoid or tanh moves into the link, where it needs no bound."""
     weights = to_dense(score.weights)[:, 0]
     gross = to_dense(score.gross)[:, 0]
@@ -293,7 +293,7 @@ def _with_link(score: Signal) -> Lowered:
         return Lowered(score.form())
 
     # score = scale * sigmoid(steepness * margin) + shift
-    margin = score.undone().take(used)
+    margin = score.last_preactivation().take(used)
     scale = float(weights[used[0]])
     shift = float(score.bias[0])
     steepness = 1.0

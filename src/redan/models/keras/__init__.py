@@ -17,7 +17,7 @@ from redan.core.errors import InputError, first_line, install_command, require
 from redan.models.containers import Batch, Cells
 from redan.models.detector import Detector, NotLowerable, Options
 from redan.models.forms import Lowered
-from redan.models.graphs.reading import Reading, dense_rows
+from redan.models.graphs.reading import Interpretation, dense_rows
 from redan.models.keras import _compat
 
 # A model, a layer or an operation. Keras has no type annotations, and is imported only when it is needed.
@@ -82,7 +82,7 @@ def adapt(model: KerasObject, options: Options) -> Detector:
     ends_in_sum = (
         type(last) is keras.layers.Dense and getattr(last, "activation", None) is keras.activations.linear
     )
-    reading = Reading.of(run, width, NAME, options, ends_in_sum=ends_in_sum)
+    interpretation = Interpretation.of(run, width, NAME, options, ends_in_sum=ends_in_sum)
 
     @cache
     def lower() -> Lowered:
@@ -91,18 +91,18 @@ def adapt(model: KerasObject, options: Options) -> Detector:
             raise NotLowerable("it runs on an accelerator, whose rounding is unknown; export it to ONNX")
         signature = keras.InputSpec(model.variable_dtype, (None, *shape))
         with lock:
-            return reading.lower(_follow_export(model, signature, options))
+            return interpretation.lower(_trace_export(model, signature, options))
 
     return Detector(
         f"Keras, {model.count_params():,} parameters",
-        score=reading.scorer(run, NAME),
+        score=interpretation.scorer(run, NAME),
         lower=lower,
-        threshold=reading.threshold,
-        probability=reading.probability,
+        threshold=interpretation.threshold,
+        probability=interpretation.probability,
         width=width,
-        notes=reading.notes,
+        notes=interpretation.notes,
         source=model,
-        public=reading.public(predict),
+        public=interpretation.public(predict),
     )
 
 
@@ -142,12 +142,12 @@ def _require_exportable(part: KerasObject, on_torch: bool) -> None:
         _require_exportable(inner, on_torch)
 
 
-def _follow_export(model: KerasObject, signature: KerasObject, options: Options) -> object:
+def _trace_export(model: KerasObject, signature: KerasObject, options: Options) -> object:
     """The model's output as a function of the row, read from its export to ONNX."""
     try:
         from redan.models.onnx.files import read_model
-        from redan.models.onnx.lowering import follow
-        from redan.models.onnx.session import Runner, start
+        from redan.models.onnx.lowering import trace
+        from redan.models.onnx.session import SessionRunner, start
     except ImportError as error:
         raise NotLowerable(f"that takes ONNX; install it with: {install_command('onnx')}") from error
     # On PyTorch, exporting puts the model's modules in eval mode. Their modes are restored below.
@@ -158,10 +158,10 @@ def _follow_export(model: KerasObject, signature: KerasObject, options: Options)
         try:
             model.export(str(path), format="onnx", verbose=False, input_signature=[signature])
             exported = read_model(path)
-            runner = Runner(start(exported), options.data)
+            runner = SessionRunner(start(exported), options.data)
         except Exception as error:
             raise NotLowerable(f"Keras cannot export it to ONNX ({first_line(error)})") from error
         finally:
             for module, training in zip(modules, modes, strict=True):
                 module.training = training
-    return follow(exported, runner.inputs, exported.graph.output[0].name)
+    return trace(exported, runner.inputs, exported.graph.output[0].name)

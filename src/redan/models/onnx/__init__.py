@@ -11,7 +11,7 @@ from pathlib import Path
 from redan.models.classes import follows_predict
 from redan.models.detector import Detector, Options
 from redan.models.onnx import files
-from redan.models.onnx.graph import NAME, Graph
+from redan.models.onnx.graph import NAME, OnnxGraph
 from redan.models.onnx.labels import detector_by_label
 
 
@@ -24,18 +24,18 @@ def open_file(path: Path, options: Options) -> Detector:
 
 def adapt(model: object, options: Options) -> Detector:
     """A detector from a ModelProto or an InferenceSession."""
-    graph = Graph.of(model, options)
+    graph = OnnxGraph.of(model, options)
     # A lone output of integers that no comparison decides may be points, to which a threshold can apply.
     has_only_verdicts = graph.score_output is None and graph.decision is not None
     if graph.label_output is not None and (follows_predict(options) or has_only_verdicts):
         return detector_by_label(graph, graph.label_output)
     output = graph.score_output or graph.label_output
     assert output is not None
-    reading = graph.reading(output)
+    interpretation = graph.interpretation(output)
     return graph.detector(
         output,
-        reading,
-        score=reading.scorer(graph.scores(output), NAME),
-        threshold=reading.threshold,
-        public=reading.public(graph.public_call(output)),
+        interpretation,
+        score=interpretation.scorer(graph.scores(output), NAME),
+        threshold=interpretation.threshold,
+        public=interpretation.public(graph.public_call(output)),
     )

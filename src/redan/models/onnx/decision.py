@@ -16,7 +16,7 @@ from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 from redan.core.errors import InputError
 from redan.models.containers import Cells
 from redan.models.onnx.session import run_node
-from redan.models.onnx.survey import Attributes, attributes, class_labels
+from redan.models.onnx.survey import STANDARD_DOMAINS, Attributes, attributes, class_labels
 from redan.models.trees import below
 
 # Operators that change a tensor's shape or container, and no value in it.
@@ -51,7 +51,7 @@ def find_decision(
 
     `count_columns` gives the width of a tensor, by its name.
     """
-    graph = _Graph(model)
+    graph = _GraphIndex(model)
     # The nodes between the decision and the label, each with the input that carries the decision.
     tail: list[tuple[NodeProto, str]] = []
     tensor = label_output
@@ -73,7 +73,7 @@ def find_decision(
 
 def rescaling(model: ModelProto, tensor: str) -> tuple[str, list[str]]:
     """The tensor that this one only rescales, in the same order, and the operators that do so."""
-    producers = _Graph(model).producers
+    producers = _GraphIndex(model).producers
     operators = []
     while (node := producers.pop(tensor, None)) is not None:
         settings = attributes(node)
@@ -101,7 +101,7 @@ def _is_sum_of_sizes(producers: dict[str, NodeProto], total: str, tensor: str) -
     return total == tensor
 
 
-class _Graph:
+class _GraphIndex:
     """A graph's nodes by their outputs, and its constants by their names."""
 
     def __init__(self, model: ModelProto) -> None:
@@ -111,7 +111,7 @@ class _Graph:
         for node in model.graph.node:
             if node.op_type == "Constant" and node.attribute[0].name == "value":
                 self.constants[node.output[0]] = node.attribute[0].t
-            elif node.domain in ("", "ai.onnx", "ai.onnx.ml"):
+            elif node.domain in STANDARD_DOMAINS:
                 self.producers |= dict.fromkeys(node.output, node)
 
     def decision(

@@ -1,181 +1,230 @@
-"""ONNX's three tree operators as node arrays over the row's own columns."""
+"""Converting ONNX's three tree-ensemble operators to node arrays that split on the row's own columns.
 
-from dataclasses import replace
-from typing import Any, NamedTuple
+TreeEnsembleClassifier and TreeEnsembleRegressor name each node by its tree and a number. The newer
+TreeEnsemble numbers its inner nodes from 0, and lists its leaves apart.
+"""
+
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import sparse
 
-from redan.core.arrays import Floats, Ints, last_float
+from redan.core.arrays import Bools, Floats, Ints, last_float
+from redan.models.containers import Cells
 from redan.models.detector import NotLowerable
-from redan.models.graphs.operations import Unsupported
-from redan.models.graphs.signal import Leaves, Signal
+from redan.models.graphs.operations import UnsupportedUse
+from redan.models.graphs.symbolic import LeafValues, SymbolicTensor
+from redan.models.onnx.survey import Attributes
 from redan.models.trees import Nodes, below, float32_at_most
 
-# In the order of their numbers in TreeEnsemble.
-_MODES = [f"BRANCH_{mode}" for mode in ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER")] + ["LEAF"]
+# What a node tests, numbered as in TreeEnsemble, which has no LEAF. The older operators use the names.
 LEQ, LT, GTE, GT, EQ, NEQ, MEMBER, LEAF = range(8)
+_MODE_BY_NAME = {
+    "BRANCH_LEQ": LEQ,
+    "BRANCH_LT": LT,
+    "BRANCH_GTE": GTE,
+    "BRANCH_GT": GT,
+    "BRANCH_EQ": EQ,
+    "BRANCH_NEQ": NEQ,
+    "BRANCH_MEMBER": MEMBER,
+    "LEAF": LEAF,
+}
+# The values of `aggregate_function`, by name and by number.
+_SUM = ("SUM", 1)
+_AVERAGE = ("AVERAGE", 0)
 
 
-class _Trees(NamedTuple):
-    """The nodes as the file has them, and a (node, output, weight) for each entry of a leaf."""
+@dataclass(frozen=True, kw_only=True)
+class _OnnxTrees:
+    """The trees as the file states them, with all their nodes numbered from 0."""
 
     roots: Ints
+    # For each node: its test, the unit and the value that it compares, and where each outcome leads.
     mode: Ints
-    feature: Ints
+    unit: Ints
     split: Floats
-    missing_true: Any
-    true: Ints
-    false: Ints
+    if_true: Ints
+    if_false: Ints
+    missing_is_true: Bools
+    # The set of values of each MEMBER node, in order.
     members: list[Floats]
-    entries: tuple[Ints, Ints, Floats]
+    # A leaf adds a weight to each of some outputs. These have an item for each such weight.
+    leaf: Ints
+    output: Ints
+    weight: Floats
 
 
-def sources(x: Signal) -> Ints:
-    """The column of the row behind each unit of a cellwise signal."""
+def source_columns(x: SymbolicTensor) -> Ints:
+    """The column of the row behind each unit of a cellwise tensor."""
     return sparse.csc_array(x.weights).indices
 
 
-def sums(kind: str, settings: dict[str, Any], x: Signal) -> Signal:
+def tree_sums(operator: str, settings: Attributes, x: SymbolicTensor) -> SymbolicTensor:
     """The sum over the trees for each class or target, before any transform."""
     if not x.cellwise:
         raise NotLowerable("its trees split on values that it first computes from the columns")
-    trees = _numbered(settings) if kind == "TreeEnsemble" else _keyed(settings)
+    trees = _read_tree_ensemble(settings) if operator == "TreeEnsemble" else _read_older_operator(settings)
     labels = settings.get("classlabels_strings") or settings.get("classlabels_int64s")
     outputs = len(labels) if labels else settings["n_targets"]
-    node, output, weight = trees.entries
     aggregate = settings.get("aggregate_function", "SUM")
-    if aggregate not in ("SUM", 1, "AVERAGE", 0) or len(np.unique(node * outputs + output)) < len(node):
-        raise Unsupported
-    if aggregate in ("AVERAGE", 0):
-        weight = weight / len(trees.roots)
+    has_repeated_weights = len(np.unique(trees.leaf * outputs + trees.output)) < len(trees.leaf)
+    if aggregate not in (*_SUM, *_AVERAGE) or has_repeated_weights:
+        raise UnsupportedUse
+    weight = trees.weight / len(trees.roots) if aggregate in _AVERAGE else trees.weight
+
     nodes = _nodes(trees, x)
     order, sizes = nodes.order()
-    tree = np.zeros(len(nodes.left), np.int64)
-    tree[order] = np.repeat(np.arange(len(sizes)), sizes)
-    values = sparse.csr_array((weight, (node, output)), shape=(len(nodes.left), outputs))
+    tree_of_node = np.zeros(len(nodes.left), np.int64)
+    tree_of_node[order] = np.repeat(np.arange(len(sizes)), sizes)
+    values = sparse.csr_array((weight, (trees.leaf, trees.output)), shape=(len(nodes.left), outputs))
+    sums = x.with_source(outputs, x.layers, LeafValues(nodes, tree_of_node, values))
+    # The older operators give float32, whatever they are given.
+    sums = replace(sums, is_float32=x.is_float32 or operator != "TreeEnsemble")
     base = np.array(settings.get("base_values", ()), np.float64)
-    single = x.single or kind != "TreeEnsemble"
-    result = x.restarted(outputs, leaves=Leaves(nodes, tree, values), single=single)
-    return result.scaled(1.0, np.pad(base, (0, outputs - len(base))))
+    return sums.scaled(1.0, np.pad(base, (0, outputs - len(base))))
 
 
-def always_scored(settings: dict[str, Any]) -> bool:
-    """Whether each of two classes is named by every leaf of some tree."""
-    leaf = np.array(settings["nodes_modes"]) == "LEAF"
-    leaves = np.bincount(np.array(settings["nodes_treeids"])[leaf])
-    tree, named = np.array(settings["class_treeids"]), np.array(settings["class_ids"])
-    counts = (np.bincount(tree[named == label], minlength=len(leaves)) for label in (0, 1))
-    return all(((count == leaves) & (leaves > 0)).any() for count in counts)
+def always_scores_both_classes(settings: Attributes) -> bool:
+    """Whether each of a TreeEnsembleClassifier's two classes has a weight in every leaf of some tree."""
+    is_leaf = np.array(settings["nodes_modes"]) == "LEAF"
+    leaves_in_tree = np.bincount(np.array(settings["nodes_treeids"])[is_leaf])
+    tree_of_weight = np.array(settings["class_treeids"])
+    class_of_weight = np.array(settings["class_ids"])
+    for label in (0, 1):
+        weights_in_tree = np.bincount(tree_of_weight[class_of_weight == label], minlength=len(leaves_in_tree))
+        if not ((weights_in_tree == leaves_in_tree) & (leaves_in_tree > 0)).any():
+            return False
+    return True
 
 
-def _keyed(settings: dict[str, Any]) -> _Trees:
-    """TreeEnsembleClassifier and TreeEnsembleRegressor, whose nodes are named by tree and number."""
+def _read_older_operator(settings: Attributes) -> _OnnxTrees:
+    """The trees of a TreeEnsembleClassifier or a TreeEnsembleRegressor."""
     prefix = "class" if "class_ids" in settings else "target"
     tree = np.array(settings["nodes_treeids"])
+    # NumPy sorts complex numbers by their real part first, so they serve as (tree, number) pairs.
     keys = tree + 1j * np.array(settings["nodes_nodeids"])
     order = np.argsort(keys)
 
-    def find(trees: Any, numbers: Any, needed: Any = True) -> Ints:
+    def positions(trees: ArrayLike, numbers: ArrayLike, required: Bools | bool = True) -> Ints:
         wanted = np.asarray(trees) + 1j * np.asarray(numbers)
         found = order[np.minimum(np.searchsorted(keys, wanted, sorter=order), len(keys) - 1)]
-        if ((keys[found] != wanted) & needed).any():
+        if ((keys[found] != wanted) & required).any():
             raise ValueError("a node points outside its tree")
         return found
 
-    number = {name: code for code, name in enumerate(_MODES)}
-    mode = np.array([number[name] for name in settings["nodes_modes"]])
+    mode = np.array([_MODE_BY_NAME[name] for name in settings["nodes_modes"]])
+    # onnxruntime takes the first node of each run of equal tree numbers for a root.
     roots = np.sort(np.unique(tree, return_index=True)[1])
-    if (mode == MEMBER).any() or np.count_nonzero(np.diff(tree)) != len(roots) - 1:
-        raise Unsupported
-    return _Trees(
-        roots,
-        mode,
-        np.array(settings["nodes_featureids"]),
-        np.array(settings["nodes_values"], np.float64),
-        _missing_true(settings, len(mode)),
-        find(tree, settings["nodes_truenodeids"], mode != LEAF),
-        find(tree, settings["nodes_falsenodeids"], mode != LEAF),
-        [],
-        (
-            find(settings[f"{prefix}_treeids"], settings[f"{prefix}_nodeids"]),
-            np.array(settings[f"{prefix}_ids"]),
-            np.array(settings[f"{prefix}_weights"], np.float64),
-        ),
+    trees_are_interleaved = np.count_nonzero(np.diff(tree)) != len(roots) - 1
+    if (mode == MEMBER).any() or trees_are_interleaved:
+        raise UnsupportedUse
+    return _OnnxTrees(
+        roots=roots,
+        mode=mode,
+        unit=np.array(settings["nodes_featureids"]),
+        split=np.array(settings["nodes_values"], np.float64),
+        if_true=positions(tree, settings["nodes_truenodeids"], required=mode != LEAF),
+        if_false=positions(tree, settings["nodes_falsenodeids"], required=mode != LEAF),
+        missing_is_true=_missing_is_true(settings, len(mode)),
+        members=[],
+        leaf=positions(settings[f"{prefix}_treeids"], settings[f"{prefix}_nodeids"]),
+        output=np.array(settings[f"{prefix}_ids"]),
+        weight=np.array(settings[f"{prefix}_weights"], np.float64),
     )
 
 
-def _numbered(settings: dict[str, Any]) -> _Trees:
-    """TreeEnsemble, which lists its leaves apart. Each branch that ends in one gets a node of its own."""
-    inner = len(settings["nodes_modes"])
+def _read_tree_ensemble(settings: Attributes) -> _OnnxTrees:
+    """The trees of a TreeEnsemble. Each branch that ends in a leaf gets a node after the inner ones."""
+    inner_count = len(settings["nodes_modes"])
     children = np.array([settings["nodes_truenodeids"], settings["nodes_falsenodeids"]])
-    ends = np.array([settings["nodes_trueleafs"], settings["nodes_falseleafs"]], bool)
-    leaf = children[ends]
-    children[ends] = added = inner + np.arange(len(leaf))
-    listed = np.asarray(settings.get("membership_values", ()), np.float64)
-    members = [part[~np.isnan(part)] for part in np.split(listed, np.flatnonzero(np.isnan(listed)) + 1)]
+    child_is_leaf = np.array([settings["nodes_trueleafs"], settings["nodes_falseleafs"]], bool)
+    listed_leaf = children[child_is_leaf]
+    leaf_nodes = inner_count + np.arange(len(listed_leaf))
+    children[child_is_leaf] = leaf_nodes
+    # The sets stand in one list, each ended by NaN.
+    all_members = np.asarray(settings.get("membership_values", ()), np.float64)
+    sets = np.split(all_members, np.flatnonzero(np.isnan(all_members)) + 1)
 
-    def padded(values: Any, rest: int = 0) -> Any:
-        return np.pad(values, (0, len(leaf)), constant_values=rest)
+    def with_leaves(inner_values: ArrayLike, leaf_value: int = 0) -> Cells:
+        return np.pad(inner_values, (0, len(leaf_nodes)), constant_values=leaf_value)
 
-    return _Trees(
-        np.array(settings["tree_roots"]),
-        padded(settings["nodes_modes"], LEAF),
-        padded(settings["nodes_featureids"]),
-        padded(settings["nodes_splits"].astype(np.float64)),
-        padded(_missing_true(settings, inner)),
-        padded(children[0]),
-        padded(children[1]),
-        members,
-        (
-            added,
-            np.array(settings["leaf_targetids"])[leaf],
-            settings["leaf_weights"][leaf].astype(np.float64),
-        ),
+    return _OnnxTrees(
+        roots=np.array(settings["tree_roots"]),
+        mode=with_leaves(settings["nodes_modes"], LEAF),
+        unit=with_leaves(settings["nodes_featureids"]),
+        split=with_leaves(settings["nodes_splits"].astype(np.float64)),
+        if_true=with_leaves(children[0]),
+        if_false=with_leaves(children[1]),
+        missing_is_true=with_leaves(_missing_is_true(settings, inner_count)),
+        members=[members[~np.isnan(members)] for members in sets],
+        leaf=leaf_nodes,
+        output=np.array(settings["leaf_targetids"])[listed_leaf],
+        weight=settings["leaf_weights"][listed_leaf].astype(np.float64),
     )
 
 
-def _missing_true(settings: dict[str, Any], count: int) -> Any:
-    tracks = np.array(settings.get("nodes_missing_value_tracks_true", ()), np.int64) == 1
-    return np.pad(tracks, (0, count - len(tracks)))
+def _missing_is_true(settings: Attributes, count: int) -> Bools:
+    stated = np.array(settings.get("nodes_missing_value_tracks_true", ()), np.int64) == 1
+    return np.pad(stated, (0, count - len(stated)))
 
 
-def _nodes(trees: _Trees, x: Signal) -> Nodes:
-    inner = trees.mode != LEAF
-    unit = np.where(inner, trees.feature, 0)
-    if ((unit < 0) | (unit >= x.units)).any() or np.isnan(trees.split[inner]).any():
-        raise Unsupported
+def _nodes(trees: _OnnxTrees, x: SymbolicTensor) -> Nodes:
+    """The trees with every test as `cell <= threshold`, which sends a row to the left."""
+    is_inner = trees.mode != LEAF
+    unit = np.where(is_inner, trees.unit, 0)
+    if ((unit < 0) | (unit >= x.units)).any() or np.isnan(trees.split[is_inner]).any():
+        raise UnsupportedUse
     # Left is the side of the small values, or of the members of a set.
-    swapped = np.isin(trees.mode, (GTE, GT, NEQ))
-    left, right = np.where(swapped, trees.false, trees.true), np.where(swapped, trees.true, trees.false)
-    missing_left = (trees.missing_true | (trees.mode == NEQ)) != swapped
-    split = np.where(np.isin(trees.mode, (LT, GTE)), below(trees.split), trees.split)
+    true_is_right = np.isin(trees.mode, (GTE, GT, NEQ))
+    left = np.where(true_is_right, trees.if_false, trees.if_true)
+    right = np.where(true_is_right, trees.if_true, trees.if_false)
+    # NaN is unequal to everything.
+    missing_is_true = trees.missing_is_true | (trees.mode == NEQ)
+    last_on_left = np.where(np.isin(trees.mode, (LT, GTE)), below(trees.split), trees.split)
     threshold = np.zeros(len(unit))
-    threshold[inner] = _raw(x, unit[inner], split[inner])
-    nodes = Nodes(trees.roots, sources(x)[unit], threshold, missing_left, left, right, np.zeros(len(unit)))
-    nodes = replace(nodes, left=np.where(inner, left, -1), right=np.where(inner, right, -1))
-
-    sets = {node: trees.split[[node]] for node in np.flatnonzero(np.isin(trees.mode, (EQ, NEQ))).tolist()}
-    sets |= dict(
-        zip(np.flatnonzero(trees.mode == MEMBER).tolist(), map(np.unique, trees.members), strict=False)
+    threshold[is_inner] = _largest_cell(x, unit[is_inner], last_on_left[is_inner])
+    nodes = Nodes(
+        roots=trees.roots,
+        feature=source_columns(x)[unit],
+        threshold=threshold,
+        missing_left=missing_is_true != true_is_right,
+        left=np.where(is_inner, left, -1),
+        right=np.where(is_inner, right, -1),
+        value=np.zeros(len(unit)),
     )
+    ranges = _member_ranges(trees, x)
+    return nodes.on_sets(ranges) if ranges else nodes
+
+
+def _member_ranges(trees: _OnnxTrees, x: SymbolicTensor) -> dict[int, tuple[Floats, Floats]]:
+    """For each node that tests equality or membership, the ranges of cells that match, as (lows, highs)."""
+    equality_nodes = np.flatnonzero(np.isin(trees.mode, (EQ, NEQ))).tolist()
+    member_nodes = np.flatnonzero(trees.mode == MEMBER).tolist()
+    sets = {node: trees.split[[node]] for node in equality_nodes}
+    sets |= dict(zip(member_nodes, map(np.unique, trees.members), strict=False))
     if not sets:
-        return nodes
+        return {}
     sizes = [len(members) for members in sets.values()]
-    units, members = np.repeat(unit[list(sets)], sizes), np.concatenate(list(sets.values()))
-    lows, highs = np.nextafter(_raw(x, units, below(members)), np.inf), _raw(x, units, members)
-    ranges = np.split(np.array([lows, highs]), np.cumsum(sizes)[:-1], axis=1)
-    return nodes.on_sets(
-        {node: tuple(ends[:, ends[0] <= ends[1]]) for node, ends in zip(sets, ranges, strict=True)}
-    )
+    units = np.repeat(trees.unit[list(sets)], sizes)
+    members = np.concatenate(list(sets.values()))
+    all_lows = np.nextafter(_largest_cell(x, units, below(members)), np.inf)
+    all_highs = _largest_cell(x, units, members)
+    ends = np.cumsum(sizes)[:-1]
+    return {
+        node: (lows[lows <= highs], highs[lows <= highs])
+        for node, lows, highs in zip(sets, np.split(all_lows, ends), np.split(all_highs, ends), strict=True)
+    }
 
 
-def _raw(x: Signal, unit: Ints, most: Floats) -> Floats:
-    """The largest cell that leaves each of these units at most `most`."""
-    if not x.roundings:
-        return float32_at_most(most) if x.single else most
+def _largest_cell(x: SymbolicTensor, unit: Ints, limit: Floats) -> Floats:
+    """The largest float64 cell that leaves each of these units at most its limit, after casts and scaling."""
+    is_scaled = x.roundings > 0
+    if not is_scaled:
+        return float32_at_most(limit) if x.is_float32 else limit
     # A product of two float32 numbers is exact in float64, so the Scaler's own numbers come back.
-    scale = sparse.csc_array(x.weights).data[unit]
-    offset, scale = (-x.bias[unit] / scale).astype(np.float32), scale.astype(np.float32)
+    weights = sparse.csc_array(x.weights).data[unit]
+    offset = (-x.bias[unit] / weights).astype(np.float32)
+    scale = weights.astype(np.float32)
     with np.errstate(over="ignore", invalid="ignore"):
-        return last_float(lambda cell: (cell.astype(np.float32) - offset) * scale <= most, len(unit))
+        return last_float(lambda cell: (cell.astype(np.float32) - offset) * scale <= limit, len(unit))

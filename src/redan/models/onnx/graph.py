@@ -15,12 +15,12 @@ from redan.models.classes import malicious_classes
 from redan.models.containers import Batch, Cells
 from redan.models.detector import Detector, NotLowerable, Options, PublicInterface
 from redan.models.forms import Lowered
-from redan.models.graphs.reading import Reading, outputs
+from redan.models.graphs.reading import Interpretation, outputs
 from redan.models.onnx import files, survey
 from redan.models.onnx.decision import Decision, find_decision, rescaling
-from redan.models.onnx.lowering import follow
+from redan.models.onnx.lowering import trace
 from redan.models.onnx.public import public_output
-from redan.models.onnx.session import Runner, score_and_label_outputs, start
+from redan.models.onnx.session import SessionRunner, score_and_label_outputs, start
 from redan.models.training_rows import TrainingRows
 from redan.models.verdicts import probes
 
@@ -29,12 +29,12 @@ _CPU_PROVIDERS = {"CPUExecutionProvider", "AzureExecutionProvider"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Graph:
+class OnnxGraph:
     """A graph, the sessions that run it, and what is known of its outputs."""
 
     # None for a session that does not say what it was made from.
     model: ModelProto | None
-    runner: Runner
+    runner: SessionRunner
     # The user's session, or one of the user's graph. Redan's own may give out further tensors.
     public_session: InferenceSession
     score_output: str | None
@@ -46,7 +46,7 @@ class Graph:
     options: Options
 
     @classmethod
-    def of(cls, given: object, options: Options) -> "Graph":
+    def of(cls, given: object, options: Options) -> "OnnxGraph":
         model: ModelProto | None
         if isinstance(given, ModelProto):
             model = files.self_contained_copy(given)
@@ -64,7 +64,7 @@ class Graph:
         score_output, label_output = score_and_label_outputs(session)
         graph = cls(
             model=model,
-            runner=Runner(session, options.data),
+            runner=SessionRunner(session, options.data),
             public_session=session,
             score_output=score_output,
             label_output=label_output,
@@ -84,12 +84,12 @@ class Graph:
         run = self.giving(tensor).scores(tensor)
         return outputs(run, probes(self.runner.width), NAME).shape[1]
 
-    def giving(self, tensor: str) -> "Graph":
+    def giving(self, tensor: str) -> "OnnxGraph":
         """This graph, with `tensor` among its outputs."""
         if self.model is None or tensor in (entry.name for entry in self.runner.session.get_outputs()):
             return self
         session = start(survey.with_output(self.model, tensor))
-        return replace(self, runner=Runner(session, self.options.data))
+        return replace(self, runner=SessionRunner(session, self.options.data))
 
     def scores(self, output: str) -> Callable[[Floats], Floats]:
         """A function from Redan's rows to this output."""
@@ -105,14 +105,14 @@ class Graph:
             return False
         return rescaling(self.model, output)[0] == rescaling(self.model, self.decision.tensor)[0]
 
-    def reading(self, output: str) -> Reading:
+    def interpretation(self, output: str) -> Interpretation:
         """What the columns of `output` mean."""
         labels = self.class_labels or self.runner.dictionary_keys(output)
         flagged = None
         if self.decision is not None and self.rescales(output):
             labels = list(self.decision.labels)
             flagged = self.malicious(self.decision)
-        reading = Reading.of(
+        interpretation = Interpretation.of(
             self.scores(output),
             self.runner.width,
             NAME,
@@ -121,20 +121,30 @@ class Graph:
             labels=labels,
             flagged=flagged,
         )
-        if reading.compares_many and self.model is not None and not survey.has_softmax(self.model.graph):
+        if (
+            interpretation.compares_many
+            and self.model is not None
+            and not survey.has_softmax(self.model.graph)
+        ):
             # The difference between two classes' votes is a sum over the trees, and their ratio is not.
-            return replace(reading, kind="values")
-        if reading.kind == "mirrored" and self.decision is None and self._contradicts_label(output, reading):
+            return replace(interpretation, kind="values")
+        if (
+            interpretation.kind == "mirrored"
+            and self.decision is None
+            and self._contradicts_label(output, interpretation)
+        ):
             # onnxruntime gives a kernel SVM's two decision values in the opposite order to its classes.
-            return replace(reading, flagged=reading.flagged[::-1], labels=reading.labels[::-1])
-        return reading
+            return replace(
+                interpretation, flagged=interpretation.flagged[::-1], labels=interpretation.labels[::-1]
+            )
+        return interpretation
 
-    def _contradicts_label(self, output: str, reading: Reading) -> bool:
+    def _contradicts_label(self, output: str, interpretation: Interpretation) -> bool:
         """Whether, for most made-up rows, the label is not the class with the largest score."""
         if self.label_output is None:
             return False
         scores, labels = self.runner.outputs([output, self.label_output], probes(self.runner.width))
-        largest = np.array(reading.labels, str)[scores.argmax(axis=1)]
+        largest = np.array(interpretation.labels, str)[scores.argmax(axis=1)]
         return bool(np.mean(largest != labels[:, 0].astype(str)) > 0.5)
 
     def malicious(self, decision: Decision) -> Bools:
@@ -154,7 +164,7 @@ class Graph:
     def detector(
         self,
         output: str,
-        reading: Reading,
+        interpretation: Interpretation,
         *,
         score: Callable[[Matrix], Floats],
         threshold: float | None,
@@ -171,7 +181,7 @@ class Graph:
                 raise NotLowerable("its session does not hold the graph; pass the .onnx file instead")
             if not self.on_cpu:
                 raise NotLowerable("its session runs on an accelerator; pass the .onnx file instead")
-            lowered = reading.lower(follow(model, runner.inputs, output))
+            lowered = interpretation.lower(trace(model, runner.inputs, output))
             if obstacle is not None:
                 raise NotLowerable(obstacle)
             return lowered
@@ -184,10 +194,10 @@ class Graph:
             score=score,
             lower=lower,
             threshold=threshold,
-            probability=reading.probability,
+            probability=interpretation.probability,
             names=names,
             width=runner.width,
-            notes=reading.notes,
+            notes=interpretation.notes,
             source=model,
             public=replace(public, columns=columns),
             training_rows=TrainingRows.from_metadata(metadata),

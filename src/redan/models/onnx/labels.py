@@ -16,20 +16,20 @@ from redan.core.errors import InputError, listing
 from redan.models.classes import follows_predict, malicious_classes
 from redan.models.containers import Batch, Cells
 from redan.models.detector import Detector, PublicInterface
-from redan.models.graphs.reading import Reading, outputs
+from redan.models.graphs.reading import Interpretation, outputs
 from redan.models.onnx.decision import Decision, rescaling
-from redan.models.onnx.graph import NAME, Graph
+from redan.models.onnx.graph import NAME, OnnxGraph
 from redan.models.trees import below
 from redan.models.verdicts import follow_verdicts
 
 _BINARY = (0, 1)
 # A graph with no scores is scored 1 where its label is malicious, and otherwise 0.
-_VERDICT_AS_SCORE = Reading(
+_VERDICT_AS_SCORE = Interpretation(
     kind="probabilities", columns=1, labels=_BINARY, flagged=np.array([False, True]), by_largest_class=False
 )
 
 
-def detector_by_label(graph: Graph, label_output: str) -> Detector:
+def detector_by_label(graph: OnnxGraph, label_output: str) -> Detector:
     """The detector that flags a row if and only if the graph gives it a malicious label."""
     if graph.decision is not None and graph.on_cpu and follows_predict(graph.options):
         output, cut = _deciding_output(graph, graph.decision)
@@ -39,9 +39,9 @@ def detector_by_label(graph: Graph, label_output: str) -> Detector:
         output = graph.score_output or label_output
         cut = None
         obstacle = "its label does not follow from its scores in a way that Redan knows"
-    reading = _VERDICT_AS_SCORE if output == label_output else graph.reading(output)
-    threshold = _own_threshold(reading, cut)
-    flagged_by = _label_reader(graph, reading)
+    interpretation = _VERDICT_AS_SCORE if output == label_output else graph.interpretation(output)
+    threshold = _own_threshold(interpretation, cut)
+    flagged_by = _label_reader(graph, interpretation)
 
     def with_verdicts(scores: Cells, labels: Cells) -> Cells:
         flagged = flagged_by(labels)
@@ -53,7 +53,7 @@ def detector_by_label(graph: Graph, label_output: str) -> Detector:
         answer = outputs(partial(graph.runner.answers, [output, label_output], with_verdicts), X, NAME)
         if np.isnan(answer).all():
             return answer[:, 0]
-        return follow_verdicts(reading.score(answer[:, :-1]), answer[:, -1] == 1, threshold)
+        return follow_verdicts(interpretation.score(answer[:, :-1]), answer[:, -1] == 1, threshold)
 
     def public_verdicts(rows: Batch) -> Bools:
         return flagged_by(graph.public_call(label_output)(rows))
@@ -62,11 +62,13 @@ def detector_by_label(graph: Graph, label_output: str) -> Detector:
     if output == label_output:
         public = replace(public, scores=lambda rows: public_verdicts(rows).astype(np.float64))
     elif output == graph.score_output:
-        public = replace(public, scores=reading.public(graph.public_call(output)).scores)
-    return graph.detector(output, reading, score=score, threshold=threshold, public=public, obstacle=obstacle)
+        public = replace(public, scores=interpretation.public(graph.public_call(output)).scores)
+    return graph.detector(
+        output, interpretation, score=score, threshold=threshold, public=public, obstacle=obstacle
+    )
 
 
-def _deciding_output(graph: Graph, decision: Decision) -> tuple[str, float | None]:
+def _deciding_output(graph: OnnxGraph, decision: Decision) -> tuple[str, float | None]:
     """The tensor to use as the score, and the decision's cut on its scale.
 
     The graph's own score output is preferred, since users know its scale.
@@ -82,27 +84,27 @@ def _deciding_output(graph: Graph, decision: Decision) -> tuple[str, float | Non
     return decision.tensor, decision.cut
 
 
-def _own_threshold(reading: Reading, cut: float | None) -> float:
+def _own_threshold(interpretation: Interpretation, cut: float | None) -> float:
     """The threshold on the score, given the cut on the output above which the label is the second."""
-    if reading.threshold is not None:
-        return reading.threshold
+    if interpretation.threshold is not None:
+        return interpretation.threshold
     if cut is None:
-        cut = 0.5 if reading.probability else 0.0
-    if reading.flagged[1]:
+        cut = 0.5 if interpretation.probability else 0.0
+    if interpretation.flagged[1]:
         return cut
     # The score is the output mirrored, and the cut itself is flagged.
-    return float(below(1 - cut if reading.probability else -cut))
+    return float(below(1 - cut if interpretation.probability else -cut))
 
 
-def _label_reader(graph: Graph, reading: Reading) -> Callable[[Cells], Bools]:
+def _label_reader(graph: OnnxGraph, interpretation: Interpretation) -> Callable[[Cells], Bools]:
     """A function from the label output to whether each row is flagged."""
     decision = graph.decision
     if decision is not None:
         labels = decision.labels
         flagged = graph.malicious(decision)
     elif graph.score_output is not None:
-        labels = reading.labels
-        flagged = reading.flagged
+        labels = interpretation.labels
+        flagged = interpretation.flagged
     else:
         labels = tuple(graph.class_labels) or _BINARY
         flagged = malicious_classes(labels, graph.options)

@@ -1,190 +1,221 @@
-"""Following an ONNX graph from its inputs to its scores."""
+"""Symbolic execution of an ONNX graph, from its inputs to its scores.
+
+Nodes with constant inputs, and nodes that only move cells about, are run by onnxruntime itself.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from redan.core.errors import InputError
 from redan.models.detector import NotLowerable
 from redan.models.graphs import operations as ops
-from redan.models.graphs.operations import Unsupported, signal, varies
-from redan.models.graphs.signal import Signal
+from redan.models.graphs.operations import Operand, UnsupportedUse, varies
+from redan.models.graphs.symbolic import SymbolicTensor
 from redan.models.onnx import classical
 from redan.models.onnx.session import GraphInput, run_node
-from redan.models.onnx.survey import attributes
+from redan.models.onnx.survey import STANDARD_DOMAINS, Attributes, attributes
 
-# The batch that a graph is followed with, if it takes any. A prime is seldom the size of another axis.
-ROWS = 7
-_MOVES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Gather", "Slice", "Split", "Concat"}
-_MOVES |= {"ArrayFeatureExtractor", "Expand", "GatherND", "GatherElements"}
+# Operators that only move cells about.
+_REARRANGING = {
+    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Slice", "Split", "Concat"),
+    *("Gather", "GatherND", "GatherElements", "ArrayFeatureExtractor"),
+}
+_ARITHMETIC = {"Add", "Sum", "Sub", "Mul", "Div", "MatMul", "Gemm", "Clip", "PRelu"}
+# From this version of the operator set, a softmax is along the last axis by default, and not the second.
+_LAST_AXIS_OPSET = 13
 
 
-def follow(model: Any, inputs: Sequence[GraphInput], output: str) -> Any:
+def trace(model: ModelProto, inputs: Sequence[GraphInput], output: str) -> Operand:
     """The graph's `output` as a function of the row."""
-    width = sum(len(entry.columns) for entry in inputs)
-    rows = next((entry.batch for entry in inputs if entry.batch), ROWS)
-    values: dict[str, Any] = {
-        tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer
-    }
-    for entry in inputs:
-        if entry.dtype in (object, np.float16):
-            raise NotLowerable(f"its input {entry.name!r} is {'text' if entry.is_text else 'float16'}")
-        shape = [rows if size < 0 else size for size in entry.shape]
-        values[entry.name] = Signal.cells(entry.columns, width, shape, entry.dtype != np.float64)
-    graph = _Graph(model, any(entry.dtype.kind != "f" for entry in inputs))
-    nodes, wanted = _needed(model.graph, output)
+    values = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    values |= _symbolic_inputs(inputs)
+    interpreter = _Interpreter(model, has_integer_inputs=any(entry.dtype.kind != "f" for entry in inputs))
+    nodes, needed = _ancestors(model.graph, output)
     for node in nodes:
         if not all(name in values for name in node.input if name):
             raise NotLowerable("its operators are out of order")
-        given = [values[name] if name else None for name in node.input]
         try:
-            results = graph.apply(node, given)
-        except Unsupported as error:
-            raise ops.declined(node.op_type, True) from error
-        values |= {
-            name: result for name, result in zip(node.output, results, strict=False) if result is not None
-        }
-        if any(name not in values for name in node.output if name in wanted):
-            raise ops.declined(node.op_type, True)
+            results = interpreter.apply(node, [values[name] if name else None for name in node.input])
+        except UnsupportedUse as error:
+            raise ops.unsupported_use_of(node.op_type) from error
+        for name, result in zip(node.output, results, strict=False):
+            if result is not None:
+                values[name] = result
+        if any(name not in values for name in node.output if name in needed):
+            raise ops.unsupported_use_of(node.op_type)
     return values[output]
 
 
-def _needed(graph: Any, output: str) -> tuple[list[Any], set[str]]:
-    """The nodes and the tensors that `output` depends on."""
-    wanted, nodes = {output}, []
+def _symbolic_inputs(inputs: Sequence[GraphInput]) -> dict[str, Operand]:
+    width = sum(len(entry.columns) for entry in inputs)
+    rows = next((entry.batch for entry in inputs if entry.batch), ops.EXAMPLE_ROWS)
+    tensors = {}
+    for entry in inputs:
+        if entry.is_text or entry.dtype == np.float16:
+            raise NotLowerable(f"its input {entry.name!r} is {'text' if entry.is_text else 'float16'}")
+        shape = [rows if size < 0 else size for size in entry.shape]
+        is_float32 = entry.dtype != np.float64
+        tensors[entry.name] = SymbolicTensor.of_input(entry.columns, width, shape, is_float32=is_float32)
+    return tensors
+
+
+def _ancestors(graph: GraphProto, output: str) -> tuple[list[NodeProto], set[str]]:
+    """The nodes, in order, and the tensors that `output` depends on."""
+    tensors = {output}
+    nodes = []
     for node in reversed(graph.node):
-        if wanted.intersection(node.output):
-            wanted.update(filter(None, node.input))
+        if tensors.intersection(node.output):
+            tensors.update(filter(None, node.input))
             nodes.append(node)
-    return nodes[::-1], wanted
+    return nodes[::-1], tensors
 
 
 @dataclass(frozen=True)
-class _Norm:
-    """The absolute values of a signal, or their sum."""
+class _Magnitudes:
+    """abs(x), or its sum over each row: the first steps of what may turn out to be x / sum(abs(x))."""
 
-    of: Any
-    summed: bool
+    x: Operand
+    is_summed: bool
 
 
-class _Graph:
-    def __init__(self, model: Any, integers: bool) -> None:
-        self.model, self.integers = model, integers
-        self.opset = max(
-            (entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=1
-        )
-
-    def apply(self, node: Any, given: list[Any]) -> list[Any]:
-        """The node's outputs, with None for one that cannot be followed."""
-        kind, settings = node.op_type, attributes(node)
-        graphs = any(attribute.HasField("g") for attribute in node.attribute)
-        chancy = kind.startswith("Random") or kind in ("Bernoulli", "Multinomial")
-        if node.domain not in ("", "ai.onnx", "ai.onnx.ml") or graphs or chancy:
-            raise ops.declined(kind, False)
-        if (total := self.summing(kind, settings, given)) is not None:
-            return [total]
-        if any(isinstance(part, _Norm) and part.summed for part in given):
-            raise Unsupported
-        given = [ops.rectify(part.of, -1) if isinstance(part, _Norm) else part for part in given]
-        if kind == "Dropout" and len(given) > 2 and (varies(given[2]) or given[2]):
-            raise Unsupported
-        if kind in ("Identity", "Dropout", "ZipMap"):
-            return given[:1]
-        if kind == "Constant" and "value" in settings:
-            return [settings["value"]]
-        if kind in ("Shape", "Size") and varies(given):
-            given = [np.zeros(given[0].shape, np.float32)]
-        if not varies(given):
-            return self.run(node, given)
-        if kind in _MOVES:
-            count = len(given) if kind == "Concat" else 1
-            if varies(given[count:]):
-                raise Unsupported
-            return ops.moved(given[:count], lambda cells: self.run(node, [*cells, *given[count:]]))
-        if node.domain == "ai.onnx.ml":
-            scores = classical.apply(kind, settings, given[0])
-            return [None, scores] if kind.endswith("Classifier") else [scores]
-        return [self.compute(kind, settings, *given)]
-
-    def summing(self, kind: str, settings: dict[str, Any], given: list[Any]) -> Any:
-        """Follow x / sum(abs(x)), which is how float64 graphs spell a Normalizer."""
-        x = given[0] if given else None
-        if kind == "Abs" and varies(x):
-            return _Norm(x, False)
-        if kind == "ReduceSum" and isinstance(x, _Norm) and not x.summed and settings.get("keepdims", 1):
-            axes = settings.get("axes", given[-1])
-            if len(x.of.shape) == 2 and isinstance(axes, list | np.ndarray) and list(axes) in ([1], [-1]):
-                return _Norm(x.of, True)
-        if kind == "Div" and isinstance(given[1], _Norm) and given[1].summed and given[1].of is x:
+def _normaliser_step(operator: str, settings: Attributes, inputs: list[Operand]) -> Operand:
+    """The next step of x / sum(abs(x)), which is how float64 graphs spell a Normalizer. Otherwise None."""
+    match operator, inputs:
+        case "Abs", [x] if varies(x):
+            return _Magnitudes(x, is_summed=False)
+        case "ReduceSum", [_Magnitudes(x, is_summed=False), *_] if settings.get("keepdims", 1):
+            axes = settings.get("axes", inputs[-1])
+            if len(x.shape) == 2 and isinstance(axes, list | np.ndarray) and list(axes) in ([1], [-1]):
+                return _Magnitudes(x, is_summed=True)
+        case "Div", [dividend, _Magnitudes(x, is_summed=True)] if x is dividend:
             return classical.normalised(x, "L1")
-        return None
+    return None
 
-    def run(self, node: Any, given: list[Any]) -> list[Any]:
-        """One node's outputs for constant inputs, from onnxruntime itself."""
+
+class _Interpreter:
+    """Applies the nodes of one model to operands."""
+
+    def __init__(self, model: ModelProto, *, has_integer_inputs: bool) -> None:
+        self.model = model
+        self.has_integer_inputs = has_integer_inputs
+        versions = (entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+        self.opset = max(versions, default=1)
+
+    def apply(self, node: NodeProto, inputs: list[Operand]) -> list[Operand]:
+        """The node's first outputs, with None for one that cannot be traced."""
+        operator = node.op_type
+        settings = attributes(node)
+        has_subgraph = any(attribute.HasField("g") for attribute in node.attribute)
+        is_random = operator.startswith("Random") or operator in ("Bernoulli", "Multinomial")
+        if node.domain not in STANDARD_DOMAINS or has_subgraph or is_random:
+            raise ops.unknown_operator(operator)
+        if (step := _normaliser_step(operator, settings, inputs)) is not None:
+            return [step]
+        if any(isinstance(part, _Magnitudes) and part.is_summed for part in inputs):
+            raise UnsupportedUse
+        inputs = [ops.absolute(part.x) if isinstance(part, _Magnitudes) else part for part in inputs]
+
+        # The third input of a Dropout turns it on.
+        if operator == "Dropout" and len(inputs) > 2 and (varies(inputs[2]) or inputs[2]):
+            raise UnsupportedUse
+        if operator in ("Identity", "Dropout", "ZipMap"):
+            return inputs[:1]
+        if operator == "Constant" and "value" in settings:
+            return [settings["value"]]
+        if operator in ("Shape", "Size") and varies(inputs):
+            inputs = [np.zeros(inputs[0].shape, np.float32)]
+        if not varies(inputs):
+            return self._run(node, inputs)
+        if operator in _REARRANGING:
+            count = len(inputs) if operator == "Concat" else 1
+            if varies(inputs[count:]):
+                raise UnsupportedUse
+            return ops.rearrange(inputs[:count], lambda cells: self._run(node, [*cells, *inputs[count:]]))
+        if node.domain == "ai.onnx.ml":
+            scores = classical.apply(operator, settings, inputs[0])
+            # A classifier's first output is its label.
+            return [None, scores] if operator.endswith("Classifier") else [scores]
+        return [self._compute(operator, settings, inputs)]
+
+    def _run(self, node: NodeProto, constants: list[Operand]) -> list[Operand]:
         try:
-            return run_node(self.model, node, given)
+            return run_node(self.model, node, constants)
         except InputError as error:
-            raise Unsupported from error
+            raise UnsupportedUse from error
 
-    def compute(self, kind: str, settings: dict[str, Any], x: Any, *rest: Any) -> Any:
-        padded: tuple[Any, ...] = (*rest, None, None)
-        other, third = padded[:2]
+    def _compute(self, operator: str, settings: Attributes, inputs: list[Operand]) -> Operand:
+        """One numeric operator of the default domain, with at least one input that depends on the row."""
         # Arithmetic on integers rounds and overflows in ways of its own.
-        if kind in ("Add", "Sum", "Sub", "Mul", "Div", "MatMul", "Gemm", "Clip", "PRelu") and any(
-            isinstance(part, np.ndarray) and part.dtype.kind != "f" for part in (x, *rest)
-        ):
-            raise Unsupported
-        match kind:
-            case "Cast" | "CastLike":
-                if kind == "CastLike" and varies(other):
-                    raise Unsupported
-                to = settings.get("to") or helper.np_dtype_to_tensor_dtype(other.dtype)
-                if to == TensorProto.FLOAT:
-                    return ops.narrowed(x)
-                if to == TensorProto.DOUBLE and not self.integers:
-                    return x
-                raise Unsupported
-            case "Add" | "Sum":
-                return reduce(lambda a, b: ops.add(a, b) if varies([a, b]) else a + b, rest, x)
-            case "Sub":
-                return ops.add(x, other, -1)
-            case "Mul":
-                return ops.multiply(x, other)
-            case "Div":
-                return ops.divide(x, other)
-            case "Neg":
+        has_integers = any(isinstance(part, np.ndarray) and part.dtype.kind != "f" for part in inputs)
+        if operator in _ARITHMETIC and has_integers:
+            raise UnsupportedUse
+        match operator, inputs:
+            case "Cast", [x]:
+                return self._cast(x, settings["to"])
+            case "CastLike", [x, like]:
+                if varies(like):
+                    raise UnsupportedUse
+                return self._cast(x, helper.np_dtype_to_tensor_dtype(like.dtype))
+            case "Add" | "Sum", terms:
+                return reduce(lambda a, b: ops.add(a, b) if varies([a, b]) else a + b, terms)
+            case "Sub", [a, b]:
+                return ops.subtract(a, b)
+            case "Mul", [a, b]:
+                return ops.multiply(a, b)
+            case "Div", [a, b]:
+                return ops.divide(a, b)
+            case "Neg", [x]:
                 return ops.multiply(x, -1)
-            case "MatMul":
-                return ops.matmul(x, other)
-            case "Gemm":
-                if settings.get("transA") or varies(other):
-                    raise Unsupported
-                product = ops.matmul(x, other.T if settings.get("transB") else other)
-                product = product if settings.get("alpha", 1) == 1 else product.scaled(settings["alpha"])
-                return product if third is None else ops.add(product, third, settings.get("beta", 1))
-            case "BatchNormalization":
+            case "MatMul", [x, matrix]:
+                return ops.matmul(x, matrix)
+            case "Gemm", _:
+                return _gemm(settings, *inputs)
+            case "BatchNormalization", [x, scale, shift, mean, variance]:
                 if settings.get("training_mode"):
-                    raise Unsupported
+                    raise UnsupportedUse
+                epsilon = settings.get("epsilon", np.float32(1e-5))
                 return ops.batch_norm(
-                    x, rest[2], rest[3], other, third, settings.get("epsilon", np.float32(1e-5))
+                    x, mean=mean, variance=variance, scale=scale, shift=shift, epsilon=epsilon
                 )
-            case "Relu":
-                return ops.rectify(x)
-            case "LeakyRelu":
-                return ops.rectify(x, settings.get("alpha", np.float32(0.01)))
-            case "PRelu":
-                return ops.rectify(x, other)
-            case "Clip":
-                return ops.clip(x, settings.get("min", other), settings.get("max", third))
-            case "Tanh" | "Sigmoid":
-                return signal(x).activated(kind.lower())
-            case "Softmax" | "LogSoftmax":
-                axis = settings.get("axis", -1 if self.opset >= 13 else 1)
-                return ops.softmax(x, axis, kind == "LogSoftmax")
-            case "Exp":
-                return ops.exponential(x)
-        raise ops.declined(kind, False)
+            case "Relu", [x]:
+                return ops.relu(x)
+            case "LeakyRelu", [x]:
+                return ops.relu(x, settings.get("alpha", np.float32(0.01)))
+            case "PRelu", [x, slope]:
+                return ops.relu(x, slope)
+            case "Clip", [x]:
+                # Older operator sets give the limits as attributes.
+                return ops.clip(x, settings.get("min"), settings.get("max"))
+            case "Clip", _:
+                return ops.clip(*inputs)
+            case "Tanh", [x]:
+                return ops.as_symbolic(x).activated("tanh")
+            case "Sigmoid", [x]:
+                return ops.as_symbolic(x).activated("sigmoid")
+            case "Softmax" | "LogSoftmax", [x]:
+                axis = settings.get("axis", -1 if self.opset >= _LAST_AXIS_OPSET else 1)
+                return ops.softmax(x, axis, log=operator == "LogSoftmax")
+            case "Exp", [x]:
+                return ops.exp(x)
+        raise ops.unknown_operator(operator)
+
+    def _cast(self, x: Operand, element_type: int) -> Operand:
+        if element_type == TensorProto.FLOAT:
+            return ops.to_float32(x)
+        if element_type == TensorProto.DOUBLE and not self.has_integer_inputs:
+            return x
+        raise UnsupportedUse
+
+
+def _gemm(settings: Attributes, x: Operand, matrix: Operand, bias: Operand = None) -> SymbolicTensor:
+    """alpha * x @ matrix + beta * bias."""
+    if settings.get("transA") or varies(matrix):
+        raise UnsupportedUse
+    product = ops.matmul(x, matrix.T if settings.get("transB") else matrix)
+    if settings.get("alpha", 1) != 1:
+        product = product.scaled(settings["alpha"])
+    return product if bias is None else ops.add(product, bias, settings.get("beta", 1))

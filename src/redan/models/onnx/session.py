@@ -1,11 +1,10 @@
-"""Feeding rows to an onnxruntime session, and reading its outputs."""
+"""Feeding rows to an onnxruntime session, and interpretation its outputs."""
 
 import math
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from onnx import ModelProto, NodeProto, helper
@@ -17,6 +16,7 @@ from redan.core.errors import InputError, first_line, listing
 from redan.data.table import indicator
 from redan.models.containers import Cells, converted, holds, text_columns
 from redan.models.detector import DataFacts
+from redan.models.graphs.operations import MAX_FIXED_BATCH
 
 # The ONNX element types whose NumPy names differ.
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
@@ -25,8 +25,6 @@ _LABEL_TYPES = r"tensor\((u?int\d+|bool|string)\)"
 # Words in the names of outputs, in order of preference.
 _SCORE_WORDS = ("prob", "score", "logit")
 _LABEL_WORDS = ("label", "class", "pred", "flag", "verdict")
-# A fixed batch size is padded with rows of zeros, so a file may not ask for any number.
-_MAX_FIXED_BATCH = 2**16
 _LOG_FATAL_ONLY = 4
 
 
@@ -80,7 +78,7 @@ class GraphInput:
         return self.dtype == object
 
 
-class Runner:
+class SessionRunner:
     """Runs a session on dense rows of Redan's features."""
 
     def __init__(self, session: InferenceSession, data: DataFacts) -> None:
@@ -162,7 +160,7 @@ class Runner:
         return feed
 
 
-def _as_matrix(output: Any, rows: int) -> Cells:
+def _as_matrix(output: Cells | list[dict[object, float]], rows: int) -> Cells:
     if isinstance(output, list):
         output = np.array([list(probabilities.values()) for probabilities in output])
     if rows > 1 and output.shape[:1] != (rows,):
@@ -225,7 +223,7 @@ def _batch_and_shape(entry: NodeArg, is_sole: bool, data: DataFacts) -> tuple[in
         return 1, (sizes[0],)
     if is_sole and sizes[1:] == [None] and data.names:
         sizes[1] = len(data.names)
-    if None in sizes[1:] or (sizes[0] or 0) > _MAX_FIXED_BATCH:
+    if None in sizes[1:] or (sizes[0] or 0) > MAX_FIXED_BATCH:
         raise InputError(
             f"The ONNX input {entry.name!r} has the shape {listing(entry.shape)}. "
             "Export it with a free number of rows and a fixed number of columns."

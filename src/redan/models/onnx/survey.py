@@ -12,6 +12,7 @@ from redan.core.text import counted
 # A node's attributes by name. Each operator's specification gives their types.
 Attributes: TypeAlias = dict[str, Any]
 
+STANDARD_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
 # The values of `post_transform`, by their numbers in onnxruntime's TreeEnsemble. The specification has
 # 1 and 2 the other way round.
 TRANSFORMS = ("NONE", "LOGISTIC", "SOFTMAX", "SOFTMAX_ZERO", "PROBIT")

@@ -12,18 +12,18 @@ from redan.core.errors import InputError
 from redan.models.containers import Batch
 from redan.models.detector import Detector, NotLowerable, Options
 from redan.models.forms import Lowered
-from redan.models.graphs.reading import Reading, dense_rows
+from redan.models.graphs.reading import Interpretation, dense_rows
 from redan.models.torch.archive import read_archive
-from redan.models.torch.network import (
+from redan.models.torch.program import ExportedModule, from_exported
+from redan.models.torch.runner import (
     NAME,
-    Network,
+    ModuleRunner,
     inference_copy,
-    private_network,
+    private_runner,
     score_output,
     type_and_device,
 )
-from redan.models.torch.program import Program, from_exported
-from redan.models.torch.tracing import follow
+from redan.models.torch.tracing import trace
 
 
 def open_file(path: Path, options: Options) -> Detector:
@@ -37,36 +37,38 @@ def adapt(model: object, options: Options) -> Detector:
         model = from_exported(model)
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"A {type(model).__name__} is no PyTorch model. Pass the torch.nn.Module itself.")
-    shape = model.shape if isinstance(model, Program) else None
-    network = private_network(model, shape, len(options.data.names))
-    reading = Reading.of(network.run, network.width, NAME, options, ends_in_sum=network.ends_in_sum())
+    shape = model.shape if isinstance(model, ExportedModule) else None
+    runner = private_runner(model, shape, len(options.data.names))
+    interpretation = Interpretation.of(
+        runner.run, runner.width, NAME, options, ends_in_sum=runner.ends_in_sum()
+    )
 
     @cache
     def lower() -> Lowered:
-        _require_known_rounding(network)
-        with network.lock:
-            return reading.lower(follow(network, network.shape, network.dtype))
+        _require_known_rounding(runner)
+        with runner.lock:
+            return interpretation.lower(trace(runner, runner.shape, runner.dtype))
 
-    parameters = sum(parameter.numel() for parameter in network.parameters())
+    parameters = sum(parameter.numel() for parameter in runner.parameters())
     return Detector(
         f"PyTorch, {parameters:,} parameters",
-        score=reading.scorer(network.run, NAME),
+        score=interpretation.scorer(runner.run, NAME),
         lower=lower,
-        threshold=reading.threshold,
-        probability=reading.probability,
-        width=network.width,
-        notes=reading.notes,
-        source=network.module,
+        threshold=interpretation.threshold,
+        probability=interpretation.probability,
+        width=runner.width,
+        notes=interpretation.notes,
+        source=runner.module,
         # A program is already Redan's own reading of the export, so there is nothing else to ask.
-        public=None if isinstance(model, Program) else reading.public(_owners_call(model)),
+        public=None if isinstance(model, ExportedModule) else interpretation.public(_owners_call(model)),
     )
 
 
-def _require_known_rounding(network: Network) -> None:
-    if network.dtype not in (torch.float32, torch.float64) or network.device.type != "cpu":
-        dtype = str(network.dtype).removeprefix("torch.")
+def _require_known_rounding(runner: ModuleRunner) -> None:
+    if runner.dtype not in (torch.float32, torch.float64) or runner.device.type != "cpu":
+        dtype = str(runner.dtype).removeprefix("torch.")
         raise NotLowerable(
-            f"it runs as {dtype} on {network.device}, whose rounding is unknown; "
+            f"it runs as {dtype} on {runner.device}, whose rounding is unknown; "
             "`model.float().cpu()` can be proved"
         )
     matmul = getattr(torch.backends.mkldnn, "matmul", None)

@@ -1,94 +1,122 @@
-"""Exported graphs as modules that can be copied, moved and traced again."""
+"""An interpreter for the graphs of `torch.export`, as a module that can be copied, moved and traced again.
+
+PyTorch's own `ExportedProgram.module()` is tied to the device, the batch size and the mode of its export.
+"""
 
 import operator
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 
 from redan.core.errors import InputError
+from redan.models.graphs.operations import MAX_FIXED_BATCH
 from redan.models.torch.tracing import DROPOUTS
 
 # Checks of the device, type and batch size at export, which a copy need not share.
-_CHECKS = ("aten._assert_tensor_metadata.", "aten._assert_scalar.", "aten.sym_constrain_range")
+_ASSERTIONS = ("aten._assert_tensor_metadata.", "aten._assert_scalar.", "aten.sym_constrain_range")
+# The places of some arguments: dropout(input, p, train), and
+# batch_norm(input, weight, bias, running_mean, running_var, training, ...).
+_DROPOUT_TRAINING = 2
+_BATCH_NORM_MEAN = 3
+_BATCH_NORM_TRAINING = 5
 
 
 @dataclass(frozen=True)
-class Value:
-    """An argument that is the result of an earlier call, a stored tensor or the input."""
+class Reference:
+    """An argument that is the input, a stored tensor or the result of an earlier call."""
 
     name: str
 
 
-class Call(NamedTuple):
-    # The name of the result, or a list with a name for each of several.
-    result: Any
+@dataclass(frozen=True)
+class OperatorCall:
+    """One node of the graph."""
+
+    # The name of the result, or a list with a name for each of several. An unused result may have none.
+    result: str | list[str | None] | None
     function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+
+    def __deepcopy__(self, memo: object) -> Self:
+        # Operators cannot be copied, and a call never changes.
+        return self
 
 
-class Program(torch.nn.Module):
-    """Calls run in order, as at inference. `shape` is the input's, with -1 for a free batch size."""
+class ExportedModule(torch.nn.Module):
+    """Runs calls in order, as at inference.
+
+    Args:
+        stored: The weights and constants, by the names under which the calls refer to them.
+        input_name: The name of the batch of rows.
+        shape: Its shape, with -1 for a free batch size.
+        calls: The graph's nodes, in order.
+        outputs: The names of the results to give out.
+    """
 
     def __init__(
         self,
-        stored: dict[str, Any],
-        source: str,
+        *,
+        stored: dict[str, torch.Tensor],
+        input_name: str,
         shape: tuple[int, ...],
-        calls: Iterable[Call],
+        calls: Iterable[OperatorCall],
         outputs: list[str],
     ) -> None:
         super().__init__()
-        if len(shape) < 2 or min(shape[1:]) < 1 or not -1 <= shape[0] <= 2**16 or not shape[0]:
+        if len(shape) < 2 or min(shape[1:]) < 1 or not (shape[0] == -1 or 0 < shape[0] <= MAX_FIXED_BATCH):
             raise InputError(f"The program's input has the shape {shape}. Export it for a batch of rows.")
-        self.names, self.source, self.shape, self.outputs = list(stored), source, shape, outputs
+        self.input_name = input_name
+        self.shape = shape
+        self.outputs = outputs
+        self.names = list(stored)
         self.tensors = torch.nn.ParameterList(
             torch.nn.Parameter(tensor.detach(), requires_grad=False) for tensor in stored.values()
         )
-        self.calls = _Shared(_inferring(call) for call in calls if not str(call.function).startswith(_CHECKS))
+        self.calls = [
+            _for_inference(call) for call in calls if not str(call.function).startswith(_ASSERTIONS)
+        ]
 
-    def forward(self, x: Any) -> Any:
-        values = {**dict(zip(self.names, self.tensors, strict=True)), self.source: x}
+    def forward(self, x: torch.Tensor) -> list[torch.Tensor]:
+        values: dict[str | None, torch.Tensor] = dict(zip(self.names, self.tensors, strict=True))
+        values[self.input_name] = x
 
-        def resolve(argument: Any) -> Any:
+        def resolve(argument: object) -> object:
             if isinstance(argument, list | tuple):
                 return [resolve(part) for part in argument]
             if isinstance(argument, torch.device):
                 return x.device
-            return values[argument.name] if isinstance(argument, Value) else argument
+            return values[argument.name] if isinstance(argument, Reference) else argument
 
         for call in self.calls:
-            result = call.function(*resolve(call.args), **{key: resolve(v) for key, v in call.kwargs.items()})
-            values |= (
-                zip(call.result, result, strict=True)
-                if isinstance(call.result, list)
-                else {call.result: result}
-            )
+            kwargs = {name: resolve(argument) for name, argument in call.kwargs.items()}
+            result = call.function(*map(resolve, call.args), **kwargs)
+            if isinstance(call.result, list):
+                values.update(zip(call.result, result, strict=True))
+            else:
+                values[call.result] = result
         return [values[name] for name in self.outputs]
 
 
-class _Shared(tuple[Call, ...]):
-    """Operators cannot be copied, and calls never change."""
-
-    def __deepcopy__(self, memo: Any) -> "_Shared":
-        return self
-
-
-def _inferring(call: Call) -> Call:
+def _for_inference(call: OperatorCall) -> OperatorCall:
     """The call with dropout off and batch norm on its stored statistics, even if exported while training."""
-    name = str(call.function).split(".")[1:2]
-    if name and name[0].rstrip("_") in DROPOUTS and len(call.args) == 3:
-        return call._replace(args=(*call.args[:2], False))
-    if name == ["batch_norm"] and len(call.args) > 5 and call.args[3] is not None:
-        return call._replace(args=(*call.args[:5], False, *call.args[6:]))
-    return call
+    # An operator prints as "aten.dropout_.default".
+    name = str(call.function).partition(".")[2].partition(".")[0]
+    args = list(call.args)
+    if name.rstrip("_") in DROPOUTS and len(args) > _DROPOUT_TRAINING:
+        args[_DROPOUT_TRAINING] = False
+    elif name == "batch_norm" and len(args) > _BATCH_NORM_TRAINING and args[_BATCH_NORM_MEAN] is not None:
+        args[_BATCH_NORM_TRAINING] = False
+    return replace(call, args=tuple(args))
 
 
-def from_exported(exported: Any) -> Program:
-    signature, held = exported.graph_signature, {**exported.state_dict, **exported.constants}
-    stored = {spec.arg.name: held[spec.target] for spec in signature.input_specs if spec.target in held}
+def from_exported(exported: torch.export.ExportedProgram) -> ExportedModule:
+    """The module for a program in memory."""
+    signature = exported.graph_signature
+    tensors = {**exported.state_dict, **exported.constants}
+    stored = {spec.arg.name: tensors[spec.target] for spec in signature.input_specs if spec.target in tensors}
     inputs = [node for node in exported.graph.nodes if node.op == "placeholder" and node.name not in stored]
     if len(inputs) != 1 or not isinstance(inputs[0].meta.get("val"), torch.Tensor):
         raise InputError(
@@ -97,10 +125,15 @@ def from_exported(exported: Any) -> Program:
     calls = []
     for node in exported.graph.nodes:
         if node.op == "get_attr":
-            part = operator.attrgetter(node.target)(exported.graph_module)
-            calls.append(Call(node.name, lambda part=part: part, (), {}))
+            subgraph = operator.attrgetter(node.target)(exported.graph_module)
+            calls.append(OperatorCall(node.name, lambda subgraph=subgraph: subgraph, args=(), kwargs={}))
         elif node.op == "call_function":
-            args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), lambda before: Value(before.name))
-            calls.append(Call(node.name, node.target, args, dict(kwargs)))
-    shape = tuple(size if isinstance(size, int) else -1 for size in inputs[0].meta["val"].shape)
-    return Program(stored, inputs[0].name, shape, calls, list(signature.user_outputs))
+            args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), lambda used: Reference(used.name))
+            calls.append(OperatorCall(node.name, node.target, args, dict(kwargs)))
+    return ExportedModule(
+        stored=stored,
+        input_name=inputs[0].name,
+        shape=tuple(size if isinstance(size, int) else -1 for size in inputs[0].meta["val"].shape),
+        calls=calls,
+        outputs=list(signature.user_outputs),
+    )

@@ -26,7 +26,7 @@ _KEEP_SUM = (
 )
 
 
-class Network(nn.Module):
+class ModuleRunner(nn.Module):
     """A module, with the shape, type and device of the rows that it takes. A batch size of -1 is free."""
 
     def __init__(
@@ -118,7 +118,7 @@ def type_and_device(module: nn.Module) -> tuple[torch.dtype, torch.device]:
     return torch.float32, CPU
 
 
-def private_network(module: nn.Module, shape: tuple[int, ...] | None, table_width: int) -> Network:
+def private_runner(module: nn.Module, shape: tuple[int, ...] | None, table_width: int) -> ModuleRunner:
     """A copy of the module that runs, in the module's own type.
 
     It runs on the CPU where that changes nothing but the order of its sums, which the lowered form's error
@@ -138,19 +138,19 @@ def private_network(module: nn.Module, shape: tuple[int, ...] | None, table_widt
     for device in dict.fromkeys(devices):
         copied = inference_copy(module)
         for candidate in [shape] if shape else _likely_shapes(module, table_width):
-            network = Network(copied, candidate, dtype, device)
+            runner = ModuleRunner(copied, candidate, dtype, device)
             try:
                 if device != own_device:
                     copied.to(device)
-                network.run(np.zeros((3, network.width)))
+                runner.run(np.zeros((3, runner.width)))
             except InputError:
                 raise
             except Exception as error:
                 failures.append(error)
                 continue
-            if network.scores_feed_another_output():
+            if runner.scores_feed_another_output():
                 raise _several_outputs()
-            return network
+            return runner
     cause = first_line(failures[0]) if failures else "its number of columns is unknown"
     raise InputError(
         f"The {NAME} does not run on the data: {cause}. Its forward must take one batch of rows."
@@ -162,7 +162,7 @@ def _rounds_as_ieee(dtype: torch.dtype, device: torch.device) -> bool:
     if device.type != "cuda" or dtype not in (torch.float32, torch.float64):
         return False
     matmul = torch.backends.cuda.matmul
-    # PyTorch 2.9 replaced `allow_tf32`, and forbids reading it once the new setting is in use.
+    # PyTorch 2.9 replaced `allow_tf32`, and forbids interpretation it once the new setting is in use.
     uses_tf32 = matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
     return dtype == torch.float64 or not uses_tf32
 
