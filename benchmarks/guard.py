@@ -1,10 +1,11 @@
-"""The guard and the adaptive moving target, against MalProtect and the published moving-target defenses.
+"""Evasion and false positives behind the guard, in each of its modes.
 
-python benchmarks/guard.py [--seeds SEED ...] [--only DATA ...] [--reach FACTOR]
+python benchmarks/guard.py [--seeds SEED ...] [--only DATA ...] [--victims N] [--reach FACTOR] [--baselines]
 
 Distinct rows are split 70/30. Models are fitted on the first part and cut at 1% false positives. Of the
-second, 200 malicious rows are kept for the attacker, and the rest, with all their repeats, are the stream
+second, N malicious rows are kept for the attacker, and the rest, with all their repeats, are the stream
 that one client sends before each attack. A row evades when any valid query for it is answered "benign".
+--baselines adds MalProtect, hardened models, the published moving targets and a flood, on Drebin-215.
 The exit status is 1 if a target is missed.
 """
 
@@ -14,7 +15,7 @@ os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", POLARS_MAX_THRE
 
 import argparse
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -23,6 +24,7 @@ from typing import Any
 import numpy as np
 from common import TABLES, data_folder, print_row
 from guard_attacks import APPS, FLOW, PAPER, Attack, Fresh, Live, World, jumps, leanings
+from malprotect import MalProtect
 from xgboost import XGBClassifier
 
 from redan.attacks.meter import Grant
@@ -40,12 +42,16 @@ from redan.models.load import as_detector
 from redan.models.saved import Model
 from redan.rules.choose import choose
 from redan.rules.resolve import resolve
-from redan.stateful import Guard, GuardSettings
-from redan.stateful.malprotect import MalProtect
+from redan.stateful import Block, Guard, GuardSettings
 from redan.studies.mtd.arena import EVALUATED
 from redan.training.splits import row_groups
 
-FPR, VICTIMS, FLOWS = 0.01, 200, 60_000
+FPR = 0.01
+FLOWS = 60_000
+NARROW_FEATURES = 20
+# "known" is left out: without known-bad rows it is the same as "none".
+MODES: tuple[Block, ...] = ("none", "client", "all")
+Figures = dict[str, float]
 CTU = "ctu13/capture20110816.binetflow.gz"
 FALSE, ADDED = "false positives", "points of false positives that the guard adds"
 CAPTURES = {
@@ -77,11 +83,11 @@ def load(name: str) -> tuple[Any, Any]:
     return replace(table, side=None, label=None), resolve(rules, table, source)
 
 
-def world_of(table: Any, threat: Any, seed: int, settings: GuardSettings) -> World:
+def world_of(table: Any, threat: Any, seed: int, victims: int, settings: GuardSettings) -> World:
     rng, X, y = np.random.default_rng(seed), table.X, table.y
     first, group = np.unique(row_groups(X), return_index=True, return_inverse=True)[1:]
     fitted = rng.random(len(first)) < 0.7
-    kept = rng.permutation(np.flatnonzero(~fitted & (y[first] == 1)))[:VICTIMS]
+    kept = rng.permutation(np.flatnonzero(~fitted & (y[first] == 1)))[:victims]
     stream = np.flatnonzero(~fitted[group] & ~np.isin(group, kept))
     # Flows keep their order in time. The tables of apps are sorted by class, which no traffic is.
     stream = rng.permutation(stream) if table.zero_one.all() else stream
@@ -122,12 +128,45 @@ def bare(detector: Detector, world: World) -> tuple[Fresh, Any]:
     return fresh, fresh()(world.stream, "")
 
 
-def guard_of(detector: Detector, world: World) -> Guard:
-    return Guard(detector, settings=world.settings, secret=bytes([world.task.seed]), clock=float)
+def narrow(world: World) -> tuple[Detector, World]:
+    """XGBoost on the few features that tell most, where many benign rows lie next to malicious ones."""
+    columns = np.argsort(-np.abs(leanings(world)[1]))[:NARROW_FEATURES]
+    table = world.task.table
+    detector = as_detector(XGBClassifier(n_jobs=1).fit(table.X[:, columns], table.y))
+    return detector, replace(world, stream=world.stream[:, columns])
 
 
-def guarded(detector: Detector, world: World) -> tuple[Fresh, Any]:
-    guard = guard_of(detector, world)
+def guard_of(detector: Detector, world: World, block: Block) -> Guard:
+    settings = replace(world.settings, block=block)
+    return Guard(detector, settings=settings, secret=bytes([world.task.seed]), clock=float)
+
+
+def alerted(detector: Detector, world: World, attacks: dict[str, Attack]) -> tuple[Figures, Figures]:
+    """The default guard's figures, and the share of each attack's passing queries that raise an alert."""
+    guard = guard_of(detector, world, "none")
+    stream = guard.answer(world.stream, "gateway")
+    counts = Counter[str]()
+
+    def ask(own: Guard, X: Any, client: str) -> Any:
+        answer = own.answer(X, client)
+        counts.update(alerts=len(answer.alerts), passed=np.count_nonzero(~answer.flagged))
+        return answer.flagged
+
+    target = (lambda: partial(ask, guard.copy())), stream.flagged
+    found = figures(target, world, {})
+    noticed = stream.flagged.copy()
+    noticed[[alert.row for alert in stream.alerts]] = True
+    shares = figures((target[0], noticed), world, {})
+    caught = world.victims[detector.score(world.victims) > detector.threshold]
+    for title, attack in attacks.items():
+        counts.clear()
+        found[title] = attack.evaded(target[0], caught, world)
+        shares[title] = counts["alerts"] / counts["passed"] if counts["passed"] else np.nan
+    return found, shares
+
+
+def guarded(detector: Detector, world: World, block: Block) -> tuple[Fresh, Any]:
+    guard = guard_of(detector, world, block)
     flags = guard.answer(world.stream, "gateway").flagged
     return lambda: partial(lambda own, X, client: own.answer(X, client).flagged, guard.copy()), flags
 
@@ -137,7 +176,7 @@ def protected(defense: MalProtect, world: World) -> tuple[Fresh, Any]:
     return lambda: partial(lambda own, X, client: own.flagged(X), defense.copy()), flags
 
 
-def figures(target: tuple[Fresh, Any], world: World, attacks: dict[str, Attack]) -> dict[str, float]:
+def figures(target: tuple[Fresh, Any], world: World, attacks: dict[str, Attack]) -> Figures:
     fresh, flags = target
     caught = world.victims[fresh()(world.victims, "attacker")]
     detected = flags[world.y == 1].mean() if world.y.any() else len(caught) / len(world.victims)
@@ -157,10 +196,10 @@ def poisoned(X: Any, detector: Detector, telling: Any) -> Any:
     return X[detector.score(X) > detector.threshold]
 
 
-def poisoning(detector: Detector, world: World) -> dict[str, float]:
+def poisoning(detector: Detector, world: World, block: Block) -> Figures:
     """The first half of the stream is sent, then the poison, then the benign rows that are new."""
     rng, telling, half = np.random.default_rng(world.task.seed), leanings(world)[1], len(world.y) // 2
-    guard, seen, groups = guard_of(detector, world), world.stream[:half], row_groups(world.stream)
+    guard, seen, groups = guard_of(detector, world, block), world.stream[:half], row_groups(world.stream)
     before = guard.answer(seen, "gateway").flagged
     unseen = world.stream[(world.y == 0) & ~np.isin(groups, groups[:half])]
     found = {"new benign rows flagged, no poison": guard.copy().answer(unseen, "gateway").flagged.mean()}
@@ -174,11 +213,11 @@ def poisoning(detector: Detector, world: World) -> dict[str, float]:
     return found | {"remembered rows whose verdict changed": changed}
 
 
-def flushing(detector: Detector, world: World) -> dict[str, float]:
+def flushing(detector: Detector, world: World) -> Figures:
     """The malware is sent, then a flood of distinct flagged rows that are far from it, then the jumps."""
     rng, guard, memory = (
         np.random.default_rng(world.task.seed),
-        guard_of(detector, world),
+        guard_of(detector, world, "all"),
         world.settings.memory,
     )
     caught = world.victims[detector.score(world.victims) > detector.threshold]
@@ -197,7 +236,7 @@ def flushing(detector: Detector, world: World) -> dict[str, float]:
     return found
 
 
-def orders(detector: Detector, world: World) -> dict[str, float]:
+def orders(detector: Detector, world: World, block: Block) -> Figures:
     """What the guard adds to the false positives, by the order in which the stream arrives."""
     X, scores, every = world.stream, detector.score(world.stream), np.arange(len(world.y))
     arrivals = {
@@ -211,7 +250,7 @@ def orders(detector: Detector, world: World) -> dict[str, float]:
     # A pool's score is its chance of flagging.
     found, own = {}, scores if detector.session else 1.0 * (scores > detector.threshold)
     for title, order in arrivals.items():
-        added = guard_of(detector, world).answer(X[order]).flagged - own[order]
+        added = guard_of(detector, world, block).answer(X[order]).flagged - own[order]
         found[title] = added[world.y[order] == 0].mean()
     return found
 
@@ -224,58 +263,77 @@ def standardised(detector: Detector, world: World) -> tuple[Detector, World]:
     return replace(detector, score=score), replace(world, stream=stream)
 
 
-def measure(name: str, world: World) -> Iterator[tuple[str, str, dict[str, float]]]:
+def measure(name: str, world: World) -> Iterator[tuple[str, str, Figures]]:
     """A table's title, a column's, and its figures."""
-    detector, attacks = plain(world), APPS if name in TABLES else FLOW
+    detector = plain(world)
+    attacks = APPS if name in TABLES else FLOW
     if name in TABLES:
-        yield f"{name}: {ADDED}", "as read", orders(detector, world)
+        setups = {"as read": (detector, world), f"{NARROW_FEATURES} features": narrow(world)}
     else:
         # Some captures have little malware to spare, or a cut for 1% that flags little. Both flatter a guard.
         at = np.random.default_rng(world.task.seed).integers(len(world.y), size=len(world.victims))
         whole = replace(
             world, stream=np.insert(world.stream, at, world.victims, 0), y=np.insert(world.y, at, 1)
         )
-        yield f"{name}: {ADDED}", "as read", orders(detector, whole)
-        yield f"{name}: {ADDED}", "cut at 0.5", orders(replace(detector, threshold=0.5), whole)
-        yield f"{name}: {ADDED}", "standardised", orders(*standardised(detector, whole))
+        setups = {
+            "as read": (detector, whole),
+            "cut at 0.5": (replace(detector, threshold=0.5), whole),
+            "standardised": standardised(detector, whole),
+        }
+    # The stream is one client's, for whom "client" is the same as "all".
+    for block in ("none", "client"):
+        for title, setup in setups.items():
+            yield f"{name}: {ADDED}", f"{block}, {title}", orders(*setup, block)
     if world.task.threat.actions:
         # Each edit of a CICFlowMeter flow recomputes some 50 formulas, so a few are walked, one at a time.
-        attacks, world = dict([next(iter(FLOW.items()))]), replace(world, victims=world.victims[:10])
-    yield name, "XGBoost", figures(bare(detector, world), world, attacks)
+        attacks = dict([next(iter(FLOW.items()))])
+        world = replace(world, victims=world.victims[:10])
+    found, shares = alerted(detector, world, attacks)
+    yield name, "none", found
+    yield name, "none: alerted", shares
+    for block in MODES[1:]:
+        yield name, block, figures(guarded(detector, world, block), world, attacks)
     if name == "drebin215":
-        baseline = MalProtect(lambda X: detector.score(X) > detector.threshold, world.traffic, world.grant)
-        for title, defense in (
-            ("MalProtect", baseline.copy()),
-            ("MalProtect held to 1%", baseline.held_to(FPR)),
-        ):
-            yield name, title, figures(protected(defense, world), world, attacks)
-    yield name, "guard", figures(guarded(detector, world), world, attacks)
-    if name == "drebin215":
-        pieces = method_named("pieces")
-        hardened = detector_of(build(world.task, Candidate(pieces, pieces.settings[0])))
-        yield f"{name}: {ADDED}", "hardened", orders(hardened, world)
-        yield name, "hardened", figures(bare(hardened, world), world, attacks)
-        yield name, "hardened and guard", figures(guarded(hardened, world), world, attacks)
-        pool = detector_of(build(world.task, Candidate(method_named("adaptive"), {})))
-        yield f"{name}: {ADDED}", "adaptive pool", orders(pool, world)
-        yield name, "adaptive pool alone", figures(bare(pool, world), world, attacks)
-        yield name, "pool and guard", figures(guarded(pool, world), world, attacks)
-        for title, defense in published(world):
-            yield "the paper's defenses", title, figures(bare(defense, world), world, PAPER)
-        yield "poisoning and flushing", "guard", poisoning(detector, world) | flushing(detector, world)
+        for block in MODES:
+            yield "poisoning", block, poisoning(detector, world, block)
+
+
+def baselines(name: str, world: World) -> Iterator[tuple[str, str, Figures]]:
+    """Other defenses, alone and behind a guard that blocks all."""
+    detector = plain(world)
+    malprotect = MalProtect(lambda X: detector.score(X) > detector.threshold, world.traffic, world.grant)
+    yield name, "MalProtect", figures(protected(malprotect.copy(), world), world, APPS)
+    yield name, "MalProtect held to 1%", figures(protected(malprotect.held_to(FPR), world), world, APPS)
+    pieces = method_named("pieces")
+    candidates = {
+        "hardened": Candidate(pieces, pieces.settings[0]),
+        "adaptive pool": Candidate(method_named("adaptive"), {}),
+    }
+    for title, candidate in candidates.items():
+        defense = detector_of(build(world.task, candidate))
+        yield f"{name}: {ADDED}", f"client, {title}", orders(defense, world, "client")
+        yield name, title, figures(bare(defense, world), world, APPS)
+        yield name, f"{title} and guard", figures(guarded(defense, world, "all"), world, APPS)
+    for title, defense in published(world):
+        yield "the paper's defenses", title, figures(bare(defense, world), world, PAPER)
+    yield "flushing", "all", flushing(detector, world)
 
 
 def missed(name: str, tables: dict[str, Any]) -> Iterator[str]:
     """The targets that one seed's figures miss."""
     for column, found in tables[f"{name}: {ADDED}"].items():
-        yield from (f"over 1 point added: {column}, {row}" for row, added in found.items() if added > 0.01)
-    if name == "drebin215":
-        found, rivals = tables[name], tables["the paper's defenses"].values()
-        for row in list(APPS)[:5]:
-            if found["guard"][row] > found["XGBoost"][row] / 2:
-                yield f"the guard does not halve {row}"
+        if column.startswith("none"):
+            yield from (f"the default adds flags: {column}, {row}" for row, added in found.items() if added)
+    if name != "drebin215":
+        return
+    found = tables[name]
+    for row in list(APPS)[:5]:
+        for block in MODES[1:]:
+            if found[block][row] > found["none"][row] / 2:
+                yield f"blocking by {block} does not halve {row}"
+    if rivals := tables.get("the paper's defenses"):
         for row in PAPER:
-            if found["pool and guard"][row] > min(rival[row] for rival in rivals) / 2:
+            if found["adaptive pool and guard"][row] > min(rival[row] for rival in rivals.values()) / 2:
                 yield f"the pool and guard do not halve the best defense's {row}"
 
 
@@ -289,12 +347,17 @@ def main() -> bool:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--only", nargs="+", default=[*TABLES, *CAPTURES, "ctu13-background"])
     parser.add_argument("--reach", type=float, default=1.0)
+    parser.add_argument("--victims", type=int, default=200)
+    parser.add_argument("--baselines", action="store_true")
     args, misses = parser.parse_args(), []
     for name in args.only:
         (table, threat), runs = load(name), [defaultdict(dict) for _ in args.seeds]
         for seed, run in zip(args.seeds, runs, strict=True):
-            world = world_of(table, threat, seed, GuardSettings(reach=args.reach))
-            for title, column, found in measure(name, world):
+            world = world_of(table, threat, seed, args.victims, GuardSettings(reach=args.reach))
+            results = list(measure(name, world))
+            if args.baselines and name == "drebin215":
+                results += baselines(name, world)
+            for title, column, found in results:
                 run[title][column] = found
             misses += [f"Missed on {name}, seed {seed}: {miss}" for miss in missed(name, run)]
         for title, columns in runs[0].items():

@@ -58,7 +58,7 @@ def main(folder: Path, seconds: int, rounds: int) -> None:
         for _ in range(REMEMBERED // 1000):
             X = world.fresh(1000)
             flagged = client.post("/v1/predict", content=world.body(X)).json()["flagged"]
-            assert (flagged >= world.flags(X)).all()
+            assert flagged == world.flags(X).tolist()
         said = other.post("/async", json=json.loads(world.body(X))).json()["flagged"]
         assert said == world.flags(X).tolist()
         servers = {

@@ -34,7 +34,7 @@ MEMORY = 10_000
 # When things happen, as shares of the run.
 SETTLED, KILL, REDIS_DOWN, REDIS_UP = 0.2, 0.3, 0.6, 0.65
 MOST_GROWTH = 5e6
-SABOTAGE = {"threshold": ["--threshold", "0.9"], "guard": ["--no-guard"]}
+SABOTAGE = {"threshold": ["--threshold", "0.9"], "guard": ["--block", "none"]}
 
 
 class Checker:
@@ -95,7 +95,16 @@ def start_redis(stack: ExitStack, port: int, folder: Path) -> subprocess.Popen:
 def main(stack: ExitStack, seconds: int, rate: int, sabotage: str | None) -> bool:
     folder, port = Path(stack.enter_context(tempfile.TemporaryDirectory())), free_port()
     world, log, store = World(folder), folder / "log", start_redis(stack, port, folder)
-    options = ["--workers", 2, "--redis", f"redis://127.0.0.1:{port}", "--memory", MEMORY]
+    options = [
+        "--workers",
+        2,
+        "--redis",
+        f"redis://127.0.0.1:{port}",
+        "--memory",
+        MEMORY,
+        "--block",
+        "client",
+    ]
     _, client = stack.enter_context(running([*SERVE, world.path, *options, *SABOTAGE.get(sabotage, [])], log))
     checker, far = Checker(world, client), far_rows(world)
     while not events(log, "started"):

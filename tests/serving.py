@@ -1,6 +1,5 @@
 """Services and a Redis on loopback, for tests."""
 
-import multiprocessing
 import shutil
 import socket
 import subprocess
@@ -14,13 +13,15 @@ import pytest
 
 from redan.models.forms import Layer, Linear, Lowered
 from redan.models.saved import Model
-from redan.service.desk import Desk, Secret
-from redan.service.listener import listen
-from redan.service.metrics import WIDTH, Metrics
-from redan.service.server import web_server
+from redan.service.app import create_app
+from redan.service.listener import listen, web_server
+from redan.service.metrics import Metrics, shared_table
 from redan.service.settings import ServiceSettings
+from redan.service.worker import SharedSecret, Worker
+from redan.stateful import GuardSettings
 
 NAMES = ("bad", "good", *(f"p{k}" for k in range(60)))
+BLOCKING = GuardSettings(block="client")
 
 
 def save_model(path):
@@ -62,23 +63,23 @@ class Client(httpx.Client):
 
 @contextmanager
 def served(model, **settings):
-    """A client of a service that runs in a thread, with the service's `desk` and its log as `lines`."""
-    settings, lines = ServiceSettings(model, **settings), []
-    metrics = Metrics(multiprocessing.RawArray("d", WIDTH), 0, bool(settings.redis))
+    """A client of a service that runs in a thread, with the service's `worker` and its log as `lines`."""
+    settings, lines = ServiceSettings(model=model, **settings), []
+    metrics = Metrics(shared_table(1), 0, bool(settings.redis))
 
     def log(event, level="info", **fields):
         lines.append({"event": event} | fields)
 
     scheme = "https" if settings.certificate else "http"
-    desk = Desk(settings, Secret(b"a secret for tests", True), metrics, log)
+    worker = Worker(settings, SharedSecret(b"a secret for tests", True), metrics, log)
     with (
         listen("127.0.0.1", 0) as listener,
         Client(f"{scheme}://127.0.0.1:{listener.getsockname()[1]}") as client,
     ):
-        server = web_server(desk)
+        server = web_server(create_app(worker), settings)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
-        client.desk, client.lines = desk, lines
+        client.worker, client.lines = worker, lines
         try:
             yield client
         finally:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         scan_harden,
         scan_lab,
         scan_train,
+        serve,
         train,
         watch,
     )
@@ -38,6 +39,7 @@ __all__ = [
     "scan_harden",
     "scan_lab",
     "scan_train",
+    "serve",
     "train",
     "watch",
 ]

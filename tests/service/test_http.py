@@ -1,15 +1,18 @@
 import ctypes
-import socket
+import queue
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from serving import NAMES, family, save_model, served, until
+from serving import BLOCKING, NAMES, Client, family, save_model, served, until
 
+import redan
 from redan.core.errors import InputError
-from redan.service import listener, server
-from redan.service.gate import Keys
+from redan.service import server
+from redan.service.auth import ApiKeys
 from redan.service.settings import ServiceSettings
+from redan.stateful import GuardSettings
 
 KEY, OTHER, OPERATOR = "k" * 20, "o" * 20, "m" * 20
 
@@ -27,7 +30,7 @@ def keys(monkeypatch, tmp_path):
     (tmp_path / "keys").write_bytes(f"\ufeff# the gateway\r\n{KEY} \r\n\r\n".encode())
     monkeypatch.setenv("REDAN_API_KEYS", OTHER)
     monkeypatch.setenv("REDAN_OPERATOR_KEY", OPERATOR)
-    return Keys.read(tmp_path / "keys")
+    return ApiKeys.read(tmp_path / "keys")
 
 
 def metrics(client, key):
@@ -97,41 +100,16 @@ def test_it_describes_itself_without_a_network(client):
     assert client.get("/v1/predict").status_code == 405
 
 
-def test_an_endless_or_stalled_request_is_cut_off(client, monkeypatch):
-    def hung_up(sent):
-        with socket.create_connection(("127.0.0.1", client.base_url.port), timeout=10) as peer:
-            peer.sendall(sent)
-            try:
-                return peer.recv(100) == b""
-            except ConnectionResetError:
-                return True
-
-    assert hung_up(b"GET /healthz HTTP/1.1\r\nx: " + b"x" * 2 * listener.HEAD_BYTES)
-    monkeypatch.setattr(listener, "PATIENCE", 0.05)
-    assert hung_up(b"") and hung_up(b"POST /v1/predict HTTP/1.1\r\ncontent-length: 9\r\n\r\n{")
-
-
-def test_a_request_that_outlasts_the_shutdown_is_told_so(model, monkeypatch, caplog):
-    monkeypatch.setattr(server, "GRACE", 0.05)
-    with socket.socket() as peer:
-        with served(model) as client:
-            peer.settimeout(30)
-            peer.connect(("127.0.0.1", client.base_url.port))
-            peer.sendall(b"POST /v1/predict HTTP/1.1\r\nexpect: 100-continue\r\ncontent-length: 9\r\n\r\n")
-            assert b" 100 " in peer.recv(999)
-        assert b" 503 " in peer.recv(999) and "Traceback" not in caplog.text
-
-
 def test_the_guard_alerts_the_log_and_shows_a_client_nothing(model, keys):
     (row, evasion), other = family(0), family(1)[0]
     with served(model, guard=None) as bare:
         assert bare.flagged(row, evasion) == [True, False]
     seen = []
     for second in (evasion, other):
-        with served(model, keys=keys) as client:
+        with served(model, keys=keys, guard=BLOCKING) as client:
             client.flagged(row, key=KEY)
             response = client.ask({}, second, key=KEY)
-            client.desk.record()
+            client.worker.report()
             headers = {k: v for k, v in response.headers.items() if k not in ("date", "x-request-id")}
             seen.append((response.content, headers, metrics(client, KEY), client.get("/healthz").content))
             alerts = [(line["request"], line["row"]) for line in client.lines if line["event"] == "alert"]
@@ -141,14 +119,57 @@ def test_the_guard_alerts_the_log_and_shows_a_client_nothing(model, keys):
     assert seen[0] == seen[1] and seen[0][2]["redan_rows_total",] == 3
 
 
-def test_known_bad_rows_are_flagged_from_the_start(model, tmp_path):
+@pytest.mark.parametrize("block", ["none", "known", "client", "all"])
+def test_known_bad_rows_are_noticed_from_the_start(model, tmp_path, block):
     rows = {"malware": family(0)[1], "benign": family(1)[1]}
     lines = [
         ",".join([*(str(row.get(name, 0)) for name in NAMES[::-1]), label]) for label, row in rows.items()
     ]
     (tmp_path / "bad.csv").write_text("\n".join([",".join([*NAMES[::-1], "label"]), *lines]))
-    with served(model, known_bad=(tmp_path / "bad.csv",)) as client:
-        assert client.flagged(*rows.values()) == [True, False]
+    with served(model, known_bad=(tmp_path / "bad.csv",), guard=GuardSettings(block=block)) as client:
+        assert client.flagged(*rows.values()) == [block != "none", False]
+    alerts = [
+        (line["row"], line["reason"], line["blocked"]) for line in client.lines if line["event"] == "alert"
+    ]
+    assert alerts == [(0, "known-bad", block != "none")]
+
+
+@pytest.mark.parametrize(
+    ("guard", "own", "other"),
+    [(GuardSettings(), False, False), (BLOCKING, True, False), (GuardSettings(block="all"), True, True)],
+    ids=["default", "client", "all"],
+)
+def test_whose_verdicts_a_flagged_row_changes(model, keys, guard, own, other):
+    row, clean_copy = family(0)
+    with served(model, keys=keys, guard=guard) as client:
+        assert client.flagged(row, clean_copy, key=KEY) == [True, own]
+        assert client.flagged(clean_copy, key=OTHER) == [other]
+
+
+def test_python_can_serve_from_a_thread(model):
+    started, stop = queue.Queue(), threading.Event()
+    options = {"port": 0, "block": "client", "ready": lambda url, _: started.put(url), "stop": stop}
+    thread = threading.Thread(target=redan.serve, args=(str(model),), kwargs=options, daemon=True)
+    thread.start()
+    with Client(started.get(timeout=120)) as client:
+        verdicts = client.flagged(*family(0))
+    stop.set()
+    thread.join(30)
+    assert verdicts == [True, True]
+    assert not thread.is_alive()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"block": "all", "guard": False}, "guard on"),
+        ({"block": "yes"}, "block"),
+        ({"workers": 0}, "workers"),
+    ],
+)
+def test_python_is_refused_what_the_command_is(model, options, cause):
+    with pytest.raises(InputError, match=cause):
+        redan.serve(model, port=0, **options)
 
 
 def test_keys_are_checked_and_each_has_its_own_rate(model, keys):
@@ -172,23 +193,23 @@ def test_unsafe_settings_are_refused_before_anything_listens(model, monkeypatch,
     monkeypatch.setattr(server, "listen", lambda *_: pytest.fail("it listened"))
     for host in ("0.0.0.0", "::", "", "192.0.2.1", "localhost.example"):
         with pytest.raises(InputError, match="needs API keys"):
-            server.serve(ServiceSettings(model, host=host), print)
+            redan.serve(model, host=host)
     with pytest.raises(InputError, match="--redis"):
-        ServiceSettings(model, workers=2)
+        ServiceSettings(model=model, workers=2)
     for text, cause in (("# none\n", "holds no key"), ("short\n", "line 1, is not a key")):
         (tmp_path / "keys").write_text(text)
         with pytest.raises(InputError, match=cause):
-            Keys.read(tmp_path / "keys")
+            ApiKeys.read(tmp_path / "keys")
     monkeypatch.setenv("REDAN_API_KEYS", KEY)
-    assert ServiceSettings(model, host="192.0.2.1", keys=Keys.read()).rate == 1000
+    assert ServiceSettings(model=model, host="192.0.2.1", keys=ApiKeys.read()).rate == 1000
     monkeypatch.setenv("REDAN_OPERATOR_KEY", KEY)
     with pytest.raises(InputError, match="a client's key"):
-        Keys.read()
+        ApiKeys.read()
 
 
 def test_a_flipped_bit_is_repaired_and_worse_damage_stops_verdicts_until_the_file_restores_them(model):
     with served(model, check_every=0.05, guard=None) as client:
-        weights = client.desk.engine.detector.lower().form.layer.weights
+        weights = client.worker.model.detector.lower().form.layer.weights
         ctypes.c_uint8.from_address(weights.ctypes.data + 7).value ^= 128
         until(lambda: {"event": "model_repaired", "bits": 1} in client.lines)
         assert client.flagged(family(0)[0]) == [True]

@@ -6,6 +6,7 @@ from saved_forms import NAMES, ROWS, small_models
 from serving import served
 
 from redan.faults.protect import protect
+from redan.models.detector import Options
 
 
 def records(names, X):
@@ -22,9 +23,9 @@ def test_a_form(tmp_path, form, protected):
         model.save(path)
     scores = model.detector().score(ROWS)
     threshold = None if form == "pool" else (scores.min() + scores.max()) / 2
-    with served(path, guard=None, threshold=threshold) as client:
+    with served(path, guard=None, options=Options(threshold=threshold)) as client:
         assert client.flagged(*records(NAMES, ROWS)) == (scores > (threshold or 0.5)).tolist()
-        assert client.desk.engine.check() == 0
+        assert client.worker.model.check() == 0
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -40,6 +41,6 @@ def test_a_network_exported_for_one_row_at_a_time(tmp_path, suffix):
         torch.export.save(torch.export.export(network, (example,)), path)
     X, names = np.random.default_rng(0).normal(size=(40, 3)), ("f0", "f1", "f2")
     scores = network(torch.tensor(X).float())[:, 0].detach().numpy()
-    with served(path, guard=None, threshold=float(np.median(scores))) as client:
+    with served(path, guard=None, options=Options(threshold=float(np.median(scores)))) as client:
         assert client.flagged(*records(names, X)) == (scores > np.median(scores)).tolist()
         assert client.ask(dict.fromkeys(names, 1e308)).status_code == 422

@@ -9,11 +9,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import polars as pl
 import pytest
-from serving import NAMES, family, served
+from serving import BLOCKING, NAMES, family, served
 
 import redan
 from redan.models import remote
-from redan.service.gate import Keys
+from redan.service.auth import ApiKeys
 
 ROWS = [*(family(k)[0] for k in range(4)), *({"good": 1, f"p{k}": 1} for k in range(48, 60))]
 X = pl.DataFrame({name: [row.get(name, 0) for row in ROWS] for name in NAMES})
@@ -163,8 +163,8 @@ def test_a_wrong_answer_stops_the_audit(answer, cause):
 def test_it_measures_the_guard_of_a_real_service(model, monkeypatch, tmp_path):
     monkeypatch.setenv("REDAN_API_KEYS", key := "k" * 20)
     shuffled, evaded = X.select(*NAMES[::-1], unread=pl.lit(1)), []
-    for guard in ({"guard": None}, {}):
-        with served(model, keys=Keys.read(), **guard) as client:
+    for guard in ({"guard": None}, {"guard": BLOCKING}):
+        with served(model, keys=ApiKeys.read(), **guard) as client:
             with pytest.raises(redan.InputError, match="REDAN_API_KEY"):
                 redan.audit(client.url, X, Y, **OPTIONS)
             result = redan.audit(

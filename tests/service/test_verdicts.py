@@ -1,6 +1,7 @@
 """A served model's verdicts are its library's, and `redan predict`'s."""
 
 import json
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -11,14 +12,15 @@ from serving import served
 
 from redan.core.errors import InputError, IntegrityError
 from redan.data import read_table
+from redan.data.flows import zeek
 from redan.models.detector import Options
 from redan.models.forms import Layer, Linear, Lowered, Pool
-from redan.models.inputs import bind
+from redan.models.inputs import open_inputs
 from redan.models.load import as_detector
 from redan.models.saved import Model
-from redan.service.engine import Engine
+from redan.service.fast_path import verified_form
 from redan.service.refusal import Refusal
-from redan.service.scoring import faithful
+from redan.service.served_model import ServedModel
 from redan.service.settings import ServiceSettings
 
 xgboost = pytest.importorskip("xgboost")
@@ -36,9 +38,10 @@ BAD = (((FLOWS["size"] > 2500) ^ (FLOWS["proto"] == "udp")) | (FLOWS["syn"] == 1
 
 
 def verdicts(path, rows, **settings):
-    engine = Engine(ServiceSettings(path, guard=None, **settings), b"")
-    X = engine.reader.matrix(engine.reader.read(json.dumps({"rows": rows}).encode()))
-    return engine.answer(X, "").flagged.tolist()
+    model = ServedModel(ServiceSettings(model=path, guard=None, **settings), b"")
+    answer = model.answer(model.reader.read(json.dumps({"rows": rows}).encode(), Counter()), "")
+    assert not answer.unscored.any()
+    return answer.flagged.tolist()
 
 
 def boosted(path, X, y, **settings):
@@ -58,15 +61,18 @@ def test_unnamed_columns_and_thresholds_that_rows_lie_on(tmp_path, kind):
     scores = boosted(tmp_path / "m.json", given, Y).predict_proba(given)[:, 1].astype(float)
     assert verdicts(tmp_path / "m.json", listed(X)) == (scores > 0.5).tolist()
     for threshold in (*scores[:3], *np.nextafter(scores[:3], 0)):
-        assert verdicts(tmp_path / "m.json", listed(X), threshold=threshold) == (scores > threshold).tolist()
+        assert (
+            verdicts(tmp_path / "m.json", listed(X), options=Options(threshold=threshold))
+            == (scores > threshold).tolist()
+        )
 
 
 def test_a_form_is_used_only_if_it_agrees_with_its_library(tmp_path):
     boosted(tmp_path / "m.json", BITS, Y)
     detector = as_detector(tmp_path / "m.json")
-    lowered = faithful(detector, BITS)
+    lowered = verified_form(detector, BITS)
     wrong = replace(lowered, form=replace(lowered.form, bias=lowered.form.bias + 0.01))
-    assert faithful(replace(detector, lower=lambda: wrong), BITS) is None
+    assert verified_form(replace(detector, lower=lambda: wrong), BITS) is None
 
 
 def test_a_number_may_be_missing_but_not_left_out(tmp_path):
@@ -123,8 +129,8 @@ def test_data_supplies_the_categories_that_a_file_lacks(tmp_path):
         verdicts(path, [{"size": 1, "proto": "gre"}], data=data)
 
 
-@pytest.mark.parametrize("layout", ["argus", "zeek"])
-def test_a_raw_flow_record_is_read_as_in_a_file(tmp_path, layout):
+@pytest.mark.parametrize(("layout", "unset"), [("argus", None), ("zeek", "zero"), ("zeek", "missing")])
+def test_a_raw_flow_record_is_read_as_in_a_file(tmp_path, layout, unset):
     counts = rng.integers(0, 4, (300, 4)) * 100.0
     if layout == "argus":
         records = pd.DataFrame(
@@ -139,8 +145,9 @@ def test_a_raw_flow_record_is_read_as_in_a_file(tmp_path, layout):
     records.to_csv(tmp_path / "flows.csv", index=False)
     table = read_table([tmp_path / "flows.csv"], need_labels=False)
     assert table.layout == layout
-    boosted(path := tmp_path / "m.json", pd.DataFrame(table.X, columns=table.names), Y)
-    bound = bind(path, table, options := Options(zeros="value"))
+    training = zeek.with_unset_as_missing(table) if unset == "missing" else table
+    boosted(path := tmp_path / "m.json", pd.DataFrame(training.X, columns=table.names), Y)
+    bound = open_inputs(path, table, options := Options(zeros="value", unset=unset))
     expected = (bound.detector.score(bound.table.X) > 0.5).tolist()
     assert verdicts(path, json.loads(records.to_json(orient="records")), options=options) == expected
     assert 0 < sum(expected) < 300
@@ -157,16 +164,16 @@ def test_a_bare_pool_draws_for_each_query_and_a_guarded_one_does_not(tmp_path):
 
 def test_a_worker_will_not_serve_a_file_that_has_changed(model):
     with pytest.raises(InputError, match="has changed"):
-        Engine(ServiceSettings(model), b"", digest="0" * 64)
+        ServedModel(ServiceSettings(model=model), b"", digest="0" * 64)
 
 
 def test_a_library_that_has_changed_in_memory_is_noticed(tmp_path, monkeypatch):
     boosted(tmp_path / "m.json", BITS, Y)
-    engine, predict = (
-        Engine(ServiceSettings(tmp_path / "m.json", guard=None), b""),
+    served_model, predict = (
+        ServedModel(ServiceSettings(model=tmp_path / "m.json", guard=None), b""),
         xgboost.Booster.inplace_predict,
     )
-    assert engine.check() == 0
+    assert served_model.check() == 0
     monkeypatch.setattr(xgboost.Booster, "inplace_predict", lambda *a, **k: predict(*a, **k) * 0.99)
     with pytest.raises(IntegrityError):
-        engine.check()
+        served_model.check()

@@ -8,10 +8,11 @@ import threading
 from pathlib import Path
 
 import pytest
-from serving import NAMES, Client, family, served, until
+from serving import BLOCKING, NAMES, Client, family, served, until
 
 from redan.core.errors import InputError
-from redan.service.shared import agreed_secret, connect
+from redan.service.auth import ApiKeys
+from redan.service.redis_link import agreed_secret, connect
 from redan.stateful import GuardSettings
 
 
@@ -21,7 +22,10 @@ def redis_is(state, *clients):
 
 def test_workers_act_as_one_guard_through_an_outage(model, redis):
     rows, evasions = zip(*map(family, range(5)), strict=True)
-    with served(model, redis=redis.url) as one, served(model, redis=redis.url) as two:
+    with (
+        served(model, redis=redis.url, guard=BLOCKING) as one,
+        served(model, redis=redis.url, guard=BLOCKING) as two,
+    ):
         one.flagged(rows[0], rows[1])
         assert two.flagged(evasions[0], evasions[4]) == [True, False]
         redis.stop()
@@ -38,26 +42,60 @@ def test_workers_act_as_one_guard_through_an_outage(model, redis):
         ]
     # Redis came back empty, and was refilled.
     assert agreed_secret(redis.url) == b"a secret for tests"
-    with served(model, redis=redis.url) as late:
+    with served(model, redis=redis.url, guard=BLOCKING) as late:
         assert late.flagged(evasions[1], evasions[4]) == [True, False]
 
 
 def test_a_walk_of_numbers_is_followed_from_worker_to_worker(model, redis):
     walk = [dict.fromkeys(NAMES, 0) | {"bad": 40, "good": 15 * 1.5**k, "p0": 900} for k in range(10)]
-    with served(model, redis=redis.url) as one, served(model, redis=redis.url) as two:
+    with (
+        served(model, redis=redis.url, guard=BLOCKING) as one,
+        served(model, redis=redis.url, guard=BLOCKING) as two,
+    ):
         assert [(one, two)[k % 2].flagged(step) for k, step in enumerate(walk)] == [[True]] * 10
         assert one.flagged(walk[0] | {"bad": 0, "p0": 0, "p1": 1e9}) == two.flagged(walk[-1]) == [False]
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "protocol=3",
+        "decode_responses=True",
+        "protocol=3&decode_responses=yes&legacy_responses=false&encoding=utf-16",
+        "db=1&client_name=redan&health_check_interval=5&socket_timeout=9&retry_on_timeout=true",
+    ],
+)
+def test_options_in_the_address_are_taken_or_overlooked(model, redis, query):
+    settings = {"redis": f"{redis.url}?{query}", "guard": BLOCKING}
+    row, evasion = family(0)
+    with served(model, **settings) as one, served(model, **settings) as two:
+        one.flagged(row)
+        assert two.flagged(evasion) == [True]
+    assert agreed_secret(settings["redis"]) == b"a secret for tests"
+
+
+@pytest.mark.parametrize("block", ["none", "client"])
+def test_no_client_changes_anothers_verdicts_through_redis(model, redis, block, monkeypatch):
+    monkeypatch.setenv("REDAN_API_KEYS", f"{'a' * 20},{'b' * 20}")
+    settings = {"redis": redis.url, "guard": GuardSettings(block=block), "keys": ApiKeys.read()}
+    row, clean_copy = family(0)
+    with served(model, **settings) as one, served(model, **settings) as two:
+        one.flagged(row, clean_copy, key="a" * 20)
+        assert two.flagged(clean_copy, key="b" * 20) == [False]
+        assert two.flagged(clean_copy, key="a" * 20) == [block == "client"]
+    # The second worker learnt of the walk in either mode.
+    assert "alert" in [line["event"] for line in two.lines]
 
 
 def test_the_rate_is_shared(model, redis):
     with served(model, redis=redis.url, rate=1) as one, served(model, redis=redis.url, rate=1) as two:
         one.flagged(*[{}] * 10)
-        two.desk.shared.sync()
+        two.worker.link.sync()
         assert two.ask(*[{}] * 10).status_code == 429
 
 
 def test_the_history_is_bounded_and_keeps_what_the_guard_keeps(model, redis):
-    settings, (row, evasion) = {"redis": redis.url, "guard": GuardSettings(memory=10)}, family(0)
+    settings, (row, evasion) = {"redis": redis.url, "guard": GuardSettings(block="all", memory=10)}, family(0)
     with served(model, **settings) as client, connect(redis.url) as store:
         client.flagged(row)
         for k in range(128):
@@ -68,7 +106,7 @@ def test_the_history_is_bounded_and_keeps_what_the_guard_keeps(model, redis):
 
 
 def test_full_memories_that_meet_again_keep_the_newest_rows_of_both(model, redis):
-    settings = {"redis": redis.url, "guard": GuardSettings(memory=20)}
+    settings = {"redis": redis.url, "guard": GuardSettings(block="all", memory=20)}
     with served(model, **settings) as one, served(model, **settings) as two:
         one.flagged(*({"bad": 1} | {f"p{50 + bit}": k >> bit & 1 for bit in range(5)} for k in range(20)))
         two.flagged({})
@@ -91,7 +129,7 @@ class Touch:
 
 def test_foreign_entries_change_nothing(model, redis, tmp_path):
     foreign = pickle.dumps(Touch(tmp_path / "touched"))
-    with served(model, redis=redis.url, rate=100) as client, connect(redis.url) as store:
+    with served(model, redis=redis.url, rate=100, guard=BLOCKING) as client, connect(redis.url) as store:
         client.flagged(family(0)[0])
         for fields in ({"event": foreign}, {"other": "x"}):
             store.xadd(store.keys("*:events")[0], fields)
@@ -103,7 +141,11 @@ def test_foreign_entries_change_nothing(model, redis, tmp_path):
 
 
 def test_a_bad_redis_address_is_named_without_its_password(tmp_path):
-    for url in ("http://:hunter2@127.0.0.1", f"unix://:hunter2@{tmp_path}/none"):
+    for url in (
+        "http://:hunter2@127.0.0.1",
+        f"unix://:hunter2@{tmp_path}/none",
+        f"unix://:hunter2@{tmp_path}/none?colour=red",
+    ):
         with pytest.raises(InputError, match="--redis") as caught:
             agreed_secret(url)
         assert "hunter2" not in str(caught.value)
@@ -111,7 +153,13 @@ def test_a_bad_redis_address_is_named_without_its_password(tmp_path):
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_the_command_replaces_dead_workers_and_stops_cleanly(model, redis, workers):
-    options = ["--port", "0", *(["--workers", "2", "--redis", redis.url] if workers > 1 else [])]
+    options = [
+        "--port",
+        "0",
+        "--block",
+        "client",
+        *(["--workers", "2", "--redis", redis.url] if workers > 1 else []),
+    ]
     command, lines = [sys.executable, "-c", "from redan.cli import main; main()", "serve", model], []
     with subprocess.Popen([*command, *options], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         reader = threading.Thread(target=lambda: [lines.append(json.loads(line)) for line in process.stdout])
@@ -121,7 +169,9 @@ def test_the_command_replaces_dead_workers_and_stops_cleanly(model, redis, worke
             return [line for line in lines if line["event"] == event]
 
         try:
-            with Client(until(lambda: said("started"), 180)[0]["url"]) as client:
+            until(lambda: said("started") or process.poll() is not None, 180)
+            assert process.poll() is None, process.stderr.read()
+            with Client(said("started")[0]["url"]) as client:
                 client.flagged(family(0)[0])
             if workers > 1:
                 killed = said("worker_ready")[0]["pid"]

@@ -7,7 +7,7 @@ from redan.api.hardening import flow_filter, harden
 from redan.api.loading import load
 from redan.api.predicting import predict
 from redan.api.scans import scan_audit, scan_harden, scan_lab, scan_train, watch
-from redan.api.serving import guard
+from redan.api.serving import guard, serve
 from redan.api.training import train
 from redan.auditor.result import Result
 
@@ -26,6 +26,7 @@ __all__ = [
     "scan_harden",
     "scan_lab",
     "scan_train",
+    "serve",
     "train",
     "watch",
 ]

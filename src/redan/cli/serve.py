@@ -1,11 +1,16 @@
+"""`redan serve`."""
+
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
 from redan.cli import common
 from redan.core.text import counted, printable
+
+if TYPE_CHECKING:
+    from redan.service.served_model import ModelSummary
 
 
 def serve(
@@ -23,9 +28,18 @@ def serve(
         Path | None,
         Option(metavar="FILE", help="Rows like those to come, for the features' names and kinds."),
     ] = None,
-    guard: Annotated[bool, Option(help="Remember queries, and flag walks from a flagged row.")] = True,
+    guard: Annotated[
+        bool, Option(help="Remember queries, and raise alerts on walks from a flagged row.")
+    ] = True,
+    block: Annotated[
+        Literal["none", "known", "client", "all"],
+        Option(
+            help="What the guard also flags: nothing; known-bad rows; rows near those or near the same "
+            "client's flagged rows; or near any client's. Any but none can add false positives."
+        ),
+    ] = "none",
     known_bad: Annotated[
-        list[Path] | None, Option(metavar="FILE", help="Flag its malicious rows and those near. Repeatable.")
+        list[Path] | None, Option(metavar="FILE", help="Remember its malicious rows for good. Repeatable.")
     ] = None,
     memory: Annotated[int, Option(metavar="ROWS", help="The guard's memory, for each verdict.")] = 100_000,
     reach: Annotated[
@@ -50,60 +64,79 @@ def serve(
     malicious: common.Malicious = None,
     benign: common.Benign = None,
     zeros: common.Zeros = None,
+    rounds: common.Rounds = None,
+    precision: Annotated[
+        Literal["float32", "float64"] | None,
+        Option(help="The type in which the model gets a request's numbers.  [default: float64]"),
+    ] = None,
+    unset: common.Unset = None,
     trust_pickle: common.TrustPickle = False,
     jobs: Annotated[int, Option(min=1, metavar="N", help="Threads of the model's library, a worker.")] = 1,
 ) -> None:
     """Serve a model over HTTP, behind a guard that notices probing."""
-    from redan.core.errors import require
+    from redan import api
 
-    for library in ("fastapi", "uvicorn", "httptools", "msgspec", "prometheus_client"):
-        require(library, "redan serve")
-    from redan.models.detector import Options
-    from redan.service import server
-    from redan.service.gate import Keys
-    from redan.service.settings import ServiceSettings
-    from redan.stateful import GuardSettings
-
-    labels = common.labels_of(label, malicious, benign)
-    settings = ServiceSettings(
+    api.serve(
         model,
-        Options(
-            malicious=labels.malicious,
-            benign=labels.benign,
-            zeros=zeros,
-            trust_pickle=trust_pickle,
-            jobs=jobs,
-        ),
-        threshold,
-        data,
-        tuple(known_bad or ()),
-        labels,
-        GuardSettings(memory=memory, reach=reach, period=period) if guard else None,
-        host,
-        port,
-        certificate,
-        Keys.read(api_keys),
-        rate,
-        max_rows,
-        max_bytes,
-        workers,
-        redis,
-        check_every,
+        port=port,
+        host=host,
+        api_keys=api_keys,
+        certificate=certificate,
+        threshold=threshold,
+        data=data,
+        guard=guard,
+        block=block,
+        known_bad=known_bad,
+        memory=memory,
+        reach=reach,
+        period=period,
+        rate=rate,
+        max_rows=max_rows,
+        max_bytes=max_bytes,
+        workers=workers,
+        redis=redis,
+        check_every=check_every,
+        label=label,
+        malicious=malicious,
+        benign=benign,
+        zeros=zeros,
+        rounds=rounds,
+        precision=precision,
+        unset=unset,
+        trust_pickle=trust_pickle,
+        jobs=jobs,
+        ready=_announce,
     )
 
-    def announce(facts: dict[str, Any]) -> None:
-        assumed = " (assumed: the model has none)" if facts["threshold_from"] == "assumed" else ""
-        known = f", with {counted(facts['guard']['preloaded'], 'known-bad row')}" if known_bad else ""
-        keys = len(settings.keys.clients)
-        lines = [
-            f"Serving {facts['model']} at {facts['url']}/v1/predict; see {facts['url']}/docs.",
-            f"It reads {counted(facts['features'], 'feature')} and flags scores above "
-            f"{facts['threshold']:.6g}{assumed}. The guard is {'on' if guard else 'off'}{known}.",
-            f"It accepts {counted(keys, 'API key')}."
-            if keys
-            else "It needs no key, and answers only this machine.",
-            *facts["notes"],
-        ]
-        print("\n".join(map(printable, lines)), file=sys.stderr, flush=True)
 
-    server.serve(settings, announce)
+_GUARD_MODES = {
+    None: "The guard is off.",
+    "none": "The guard raises alerts in the log, and changes no verdict. To have it block, give --block.",
+    "known": "The guard raises alerts in the log, and blocks only exact copies of known-bad rows.",
+    "client": "The guard blocks rows near a known-bad row, or near a flagged row of the same client.",
+    "all": "The guard blocks rows near a known-bad row, or near a flagged row of any client.",
+}
+
+
+def _announce(url: str, summary: "ModelSummary") -> None:
+    assumed = " (assumed: the model has none)" if summary.threshold_from == "assumed" else ""
+    lines = [
+        f"Serving {summary.model} at {url}/v1/predict; see {url}/docs.",
+        f"It reads {counted(summary.features, 'feature')} and flags scores above "
+        f"{summary.threshold:.6g}{assumed}.",
+    ]
+    if summary.binary_features:
+        lines.append(f"It accepts only 0 and 1 for {counted(summary.binary_features, 'feature')}.")
+    if summary.unchecked_features:
+        lines.append(
+            "The model does not show which features are 0/1, so a client can send 1000 for one. "
+            "To refuse that, give --data."
+        )
+    lines.append(_GUARD_MODES[summary.block])
+    if summary.guard and summary.guard["preloaded"]:
+        lines.append(f"It knows {counted(summary.guard['preloaded'], 'known-bad row')}.")
+    if summary.api_keys:
+        lines.append(f"It accepts {counted(summary.api_keys, 'API key')}.")
+    else:
+        lines.append("It needs no key, and answers only this machine.")
+    print("\n".join(map(printable, [*lines, *summary.notes])), file=sys.stderr, flush=True)

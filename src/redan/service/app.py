@@ -1,4 +1,4 @@
-"""The HTTP interface."""
+"""The ASGI application: /v1/predict written directly on ASGI, and the other routes on FastAPI."""
 
 import asyncio
 import os
@@ -14,137 +14,175 @@ from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from redan.service import manual
-from redan.service.desk import Desk
+from redan.service import openapi
+from redan.service.batcher import Batcher
+from redan.service.health import HealthMonitor
 from redan.service.refusal import Refusal
+from redan.service.worker import Worker
 
-PREDICT = "/v1/predict"
-# The bodies that a worker holds at once, as a multiple of the largest.
+PREDICT_PATH = "/v1/predict"
+# The bytes of bodies that a worker holds at once, as a multiple of the largest body.
 _HELD_BODIES = 8
 
 
-def create_app(desk: Desk) -> ASGIApp:
-    api, predict = _api(desk), Predict(desk)
+def create_app(worker: Worker) -> ASGIApp:
+    """The application that `worker` serves."""
+    batcher = Batcher(worker)
+    predict = PredictRoute(worker, batcher)
+    other_routes = _other_routes(worker, batcher)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        # The framework's layers cost more than a verdict does, so the one busy route goes round them.
-        await (predict if scope.get("path") == PREDICT and scope["method"] == "POST" else api)(
-            scope, receive, send
-        )
+        # FastAPI's layers cost more than a verdict does, so the one busy route goes round them.
+        if scope.get("path") == PREDICT_PATH and scope["method"] == "POST":
+            await predict(scope, receive, send)
+        else:
+            await other_routes(scope, receive, send)
 
     return app
 
 
-class Predict:
+class PredictRoute:
     """POST /v1/predict. Its answer has the same headers and shape whatever the guard suspects."""
 
-    def __init__(self, desk: Desk) -> None:
-        self.desk, self.keys, self.most = desk, desk.settings.keys, desk.settings.max_bytes
-        self._held = 0
+    def __init__(self, worker: Worker, batcher: Batcher) -> None:
+        self._worker = worker
+        self._batcher = batcher
+        self._max_bytes = worker.settings.max_bytes
+        # Of all requests that have not been answered yet.
+        self._held_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        desk, started, chunks = self.desk, time.perf_counter(), list[bytes]()
-        number = os.urandom(8).hex()
-        headers = [(b"content-type", b"application/json"), (b"x-request-id", number.encode())]
+        started = time.perf_counter()
+        metrics = self._worker.metrics
+        request_id = os.urandom(8).hex()
+        headers = [(b"content-type", b"application/json"), (b"x-request-id", request_id.encode())]
+        chunks: list[bytes] = []
         try:
-            flagged = await self._verdicts(scope, receive, chunks, number)
-            status, body = 200, msgspec.json.encode({"flagged": flagged})
-            desk.metrics.add("rows", len(flagged))
-            desk.metrics.add("flagged", sum(flagged))
+            flagged = await self._verdicts(scope, receive, chunks, request_id)
+            status = 200
+            body = msgspec.json.encode({"flagged": flagged})
+            metrics.add("rows", len(flagged))
+            metrics.add("flagged", sum(flagged))
         except Refusal as refusal:
-            status, body = refusal.status, msgspec.json.encode({"detail": refusal.detail})
+            status = refusal.status
+            body = msgspec.json.encode({"detail": refusal.detail})
             headers += [(name.encode(), value.encode()) for name, value in refusal.headers.items()]
         except asyncio.CancelledError:
             # Only uvicorn cancels a request, once the time for shutting down is over.
-            status, body = 503, msgspec.json.encode({"detail": "The service is stopping. Try again."})
+            status = 503
+            body = msgspec.json.encode({"detail": "The service is stopping. Try again."})
         finally:
-            self._held -= sum(map(len, chunks))
-        desk.metrics.request(status, time.perf_counter() - started)
+            self._held_bytes -= sum(map(len, chunks))
+        metrics.count_request(status, time.perf_counter() - started)
         headers.append((b"content-length", b"%d" % len(body)))
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": body})
 
-    async def _verdicts(self, scope: Scope, receive: Receive, chunks: list[bytes], number: str) -> list[bool]:
-        desk, headers = self.desk, dict(scope["headers"])
-        client = self.keys.client(headers)
+    async def _verdicts(
+        self, scope: Scope, receive: Receive, chunks: list[bytes], request_id: str
+    ) -> list[bool]:
+        worker = self._worker
+        headers = dict(scope["headers"])
+        client = worker.settings.keys.authenticate(headers)
         # A request costs one row before it is read, so that bad ones too are limited.
-        desk.allowance.spend(client, 1)
-        size, more = 0, True
-        while more:
-            if max(size, int(headers.get(b"content-length", 0))) > self.most:
-                raise self._too_large()
+        worker.buckets.spend(client, 1)
+        self._check_size(int(headers.get(b"content-length", 0)))
+        await self._receive_body(receive, chunks)
+        rows = worker.model.reader.read(b"".join(chunks), worker.unseen_values)
+        if not rows:
+            return []
+        worker.buckets.spend(client, len(rows), paid=1)
+        address = scope["client"][0] if scope["client"] else ""
+        reply = await self._batcher.submit(client, rows, address, request_id)
+        if isinstance(reply, Refusal):
+            raise reply
+        return reply
+
+    async def _receive_body(self, receive: Receive, chunks: list[bytes]) -> None:
+        """Append the body to `chunks`, whose bytes count as held until the caller releases them."""
+        size = 0
+        while True:
             message = await receive()
             if message["type"] != "http.request":
                 raise Refusal(400, "The client hung up.")
-            chunks.append(chunk := message.get("body", b""))
-            size, more = size + len(chunk), message.get("more_body", False)
-            self._held += len(chunk)
-            if more and self._held > _HELD_BODIES * self.most:
-                raise Refusal(503, "The service is busy with other large requests. Try again.", 1)
-        if size > self.most:
-            raise self._too_large()
-        rows = desk.engine.reader.read(b"".join(chunks))
-        if not rows:
-            return []
-        desk.allowance.spend(client, len(rows), paid=1)
-        result = await desk.submit(client, rows, (scope["client"] or ("",))[0], number)
-        if isinstance(result, Refusal):
-            raise result
-        return result
+            chunk = message.get("body", b"")
+            chunks.append(chunk)
+            self._held_bytes += len(chunk)
+            size += len(chunk)
+            self._check_size(size)
+            if not message.get("more_body"):
+                return
+            if self._held_bytes > _HELD_BODIES * self._max_bytes:
+                raise Refusal(503, "The service is busy with other large requests. Try again.", retry_after=1)
 
-    def _too_large(self) -> Refusal:
-        return Refusal(413, f"The body has more than {self.most:,} bytes. Send fewer rows at a time.")
+    def _check_size(self, size: int) -> None:
+        if size > self._max_bytes:
+            raise Refusal(
+                413, f"The body has more than {self._max_bytes:,} bytes. Send fewer rows at a time."
+            )
 
 
-def _api(desk: Desk) -> FastAPI:
-    keys = desk.settings.keys
+def _other_routes(worker: Worker, batcher: Batcher) -> FastAPI:
+    keys = worker.settings.keys
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        tasks = [asyncio.create_task(desk.answer_forever()), asyncio.create_task(desk.tend_forever())]
+        tasks = [asyncio.create_task(batcher.run()), asyncio.create_task(HealthMonitor(worker).run())]
         yield
         for task in tasks:
             task.cancel()
-        desk.record()
+        worker.report()
 
-    # The framework's own pages fetch their scripts from the internet.
+    # FastAPI's own pages fetch their scripts from the internet.
     api = FastAPI(title="Redan", version=version("redan"), lifespan=lifespan, docs_url=None, redoc_url=None)
+    # This only puts the key into the schema. `keys` does the checking.
     bearer = [Security(HTTPBearer(auto_error=False))]
 
     @api.exception_handler(Refusal)
     async def refuse(_: Request, refusal: Refusal) -> Response:
         return JSONResponse({"detail": refusal.detail}, refusal.status, refusal.headers)
 
-    @api.post(PREDICT, dependencies=bearer, openapi_extra=manual.BODY, responses=manual.ANSWERS)
+    # Never called: it describes `PredictRoute` in the schema.
+    @api.post(
+        PREDICT_PATH,
+        dependencies=bearer,
+        openapi_extra=openapi.PREDICT_REQUEST,
+        responses=openapi.PREDICT_RESPONSES,
+    )
     async def predict() -> None:
         """Whether each row is flagged as malicious."""
 
     @api.get("/v1/features", dependencies=bearer)
     async def features(request: Request) -> dict[str, list[str]]:
         """The names that a row may use."""
-        desk.allowance.spend(keys.client(dict(request.scope["headers"])), 1)
-        return {"features": list(desk.engine.reader.names)}
+        worker.buckets.spend(keys.authenticate(dict(request.scope["headers"])), 1)
+        return {"features": list(worker.model.reader.names)}
 
     @api.get("/healthz", responses={503: {"description": "The model failed its integrity check."}})
     async def healthz(response: Response) -> dict[str, str]:
         """The status is ok, degraded (it answers, but without Redis) or failed."""
-        redis = {"redis": "up" if desk.shared.up else "down"} if desk.shared else {}
-        response.status_code = 200 if desk.intact else 503
-        status = "failed" if not desk.intact else "degraded" if "down" in redis.values() else "ok"
-        return {"status": status, "model": "intact" if desk.intact else "damaged"} | redis
+        health = {"status": "ok", "model": "intact"}
+        if worker.link:
+            health["redis"] = "up" if worker.link.up else "down"
+            health["status"] = "ok" if worker.link.up else "degraded"
+        if not worker.intact:
+            health.update(status="failed", model="damaged")
+            response.status_code = 503
+        return health
 
     @api.get("/metrics", dependencies=bearer, response_class=Response)
     async def metrics(request: Request) -> Response:
         """Prometheus metrics. Those of verdicts, timing and the guard take the operator's key."""
         headers = dict(request.scope["headers"])
-        if not (operator := keys.is_operator(headers)):
-            keys.client(headers)
-        return Response(desk.metrics.text(operator), media_type=CONTENT_TYPE_LATEST)
+        operator = keys.is_operator(headers)
+        if not operator:
+            keys.authenticate(headers)
+        return Response(worker.metrics.text(operator), media_type=CONTENT_TYPE_LATEST)
 
     @api.get("/docs", include_in_schema=False)
     async def docs() -> Response:
         from redan.report.html import page
 
-        return HTMLResponse(page(manual.document(api.openapi(), desk.settings)))
+        return HTMLResponse(page(openapi.document(api.openapi(), worker.settings)))
 
     return api

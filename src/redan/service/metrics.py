@@ -1,91 +1,125 @@
-"""Counts that all workers write, and their two views: a client's and the operator's."""
+"""Prometheus metrics, kept in shared memory so that any worker can report the sum of all.
 
+There are two views. An attacker who saw a count of flags or alerts rise would learn which verdict was the
+guard's, so a client's view has nothing that moves with a verdict. The operator's has everything.
+"""
+
+import ctypes
+import multiprocessing
 from bisect import bisect_left
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-STATUSES = (200, 400, 401, 403, 413, 422, 429, 500, 503)
-SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0, np.inf)
-# Nothing here moves with the guard's suspicion, or with any verdict.
-_OPEN = {
+from redan.core.arrays import Floats
+
+_STATUSES = (200, 400, 401, 403, 413, 422, 429, 500, 503)
+# The upper ends of the buckets of the histogram of a request's seconds.
+_BUCKET_ENDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0, np.inf)
+_PUBLIC_COUNTERS = {
     "rows": "Rows answered.",
+    "unseen_values": "Text cells with a value that the model never saw.",
     "integrity_checks": "Checks of the model's integrity.",
     "integrity_repairs": "Flipped bits of the model that were repaired.",
     "integrity_failures": "Checks that found the model damaged beyond repair.",
 }
-GUARD_TOTALS = {
-    "suspected": "Rows that the guard flagged and the model alone would have passed.",
+GUARD_COUNTERS = {
+    "suspected": "Rows that the guard suspected and the model passes.",
     "repeats": "Rows that the guard had seen before.",
     "absorbed": "Rows learnt from other workers.",
     "refused": "Events from Redis that were malformed, or made with another secret.",
     "forgotten": "Rows pushed out of the guard's memory.",
 }
-GUARD_LEVELS = {"remembered": "Rows in the guard's memory.", "preloaded": "Known-bad rows."}
-_CELLS = (*STATUSES, *SECONDS, "seconds", "flagged", "redis", *_OPEN, *GUARD_TOTALS, *GUARD_LEVELS)
-_PLACE = {cell: place for place, cell in enumerate(_CELLS)}
-# The numbers that each worker takes in the shared array.
-WIDTH = len(_CELLS)
-_BUCKETS = slice(len(STATUSES), len(STATUSES) + len(SECONDS))
+GUARD_GAUGES = {"remembered": "Rows in the guard's memory.", "preloaded": "Known-bad rows."}
+
+# The shared memory is a table with a row for each worker, and these columns.
+_SERIES = (
+    *_STATUSES,
+    *_BUCKET_ENDS,
+    "seconds",
+    "flagged",
+    "redis_up",
+    *_PUBLIC_COUNTERS,
+    *GUARD_COUNTERS,
+    *GUARD_GAUGES,
+)
+_COLUMN = {series: column for column, series in enumerate(_SERIES)}
+_BUCKETS = slice(len(_STATUSES), len(_STATUSES) + len(_BUCKET_ENDS))
+
+SharedTable: TypeAlias = "ctypes.Array[ctypes.c_double]"
+
+
+def shared_table(workers: int) -> SharedTable:
+    """The memory for this many `workers`. It outlives them, so totals keep rising across a restart."""
+    return multiprocessing.get_context("spawn").RawArray(ctypes.c_double, workers * len(_SERIES))
 
 
 class Metrics:
-    """`array` has WIDTH doubles a worker and outlives them, so totals rise across a worker's restart."""
+    """Writes the row of `worker` in `table`, and reads all rows. `redis` says whether Redis is in use."""
 
-    def __init__(self, array: Any, worker: int, redis: bool) -> None:
-        self._all, self._redis = np.frombuffer(array).reshape(-1, WIDTH), redis
-        self._own = self._all[worker].data
+    def __init__(self, table: SharedTable, worker: int, redis: bool) -> None:
+        self._table = np.frombuffer(table).reshape(-1, len(_SERIES))
+        # A memoryview is quicker than an array for one number at a time.
+        self._own = self._table[worker].data
+        self._redis = redis
 
-    def add(self, cell: str, amount: float = 1) -> None:
-        self._own[_PLACE[cell]] += amount
+    def add(self, series: str, amount: float = 1) -> None:
+        """Raise the counter `series` by `amount`."""
+        self._own[_COLUMN[series]] += amount  # type: ignore[call-overload]
 
-    def set(self, cell: str, value: float) -> None:
-        self._own[_PLACE[cell]] = value
+    def set(self, series: str, value: float) -> None:
+        """Set the gauge `series` to `value`."""
+        self._own[_COLUMN[series]] = value  # type: ignore[call-overload]
 
-    def request(self, status: int, seconds: float) -> None:
-        self._own[_PLACE[status]] += 1
-        self._own[_BUCKETS.start + bisect_left(SECONDS, seconds)] += 1
+    def count_request(self, status: int, seconds: float) -> None:
+        """Count a request that got this `status` after this many `seconds`."""
+        self._own[_COLUMN[status]] += 1
+        self._own[_BUCKETS.start + bisect_left(_BUCKET_ENDS, seconds)] += 1
         self.add("seconds", seconds)
 
     def text(self, operator: bool) -> bytes:
-        registry, families = CollectorRegistry(), [*self._open(), *(self._private() if operator else ())]
-        registry.register(_Fixed(families))
+        """The view of a client, or of the `operator`, in Prometheus's text format."""
+        families = list(self._public())
+        if operator:
+            families += self._private()
+        registry = CollectorRegistry()
+        registry.register(_FixedCollector(families))
         return generate_latest(registry)
 
-    def _column(self, cell: str | int) -> Any:
-        return self._all[:, _PLACE[cell]]
+    def _by_worker(self, series: str | int) -> Floats:
+        return self._table[:, _COLUMN[series]]
 
-    def _open(self) -> Iterator[Metric]:
+    def _public(self) -> Iterator[Metric]:
         requests = CounterMetricFamily("redan_requests", "Requests to /v1/predict.", labels=["status"])
-        for status in STATUSES:
-            requests.add_metric([str(status)], self._column(status).sum())
+        for status in _STATUSES:
+            requests.add_metric([str(status)], self._by_worker(status).sum())
         yield requests
-        for name, meaning in _OPEN.items():
-            yield CounterMetricFamily(f"redan_{name}", meaning, self._column(name).sum())
+        for name, meaning in _PUBLIC_COUNTERS.items():
+            yield CounterMetricFamily(f"redan_{name}", meaning, self._by_worker(name).sum())
         if self._redis:
-            yield GaugeMetricFamily(
-                "redan_redis_up", "1 if all workers reach Redis.", self._column("redis").min()
-            )
+            all_up = self._by_worker("redis_up").min()
+            yield GaugeMetricFamily("redan_redis_up", "1 if all workers reach Redis.", all_up)
 
     def _private(self) -> Iterator[Metric]:
-        yield CounterMetricFamily("redan_flagged", "Rows flagged.", self._column("flagged").sum())
-        counts = accumulate(self._all[:, _BUCKETS].sum(axis=0).tolist())
-        buckets = list(zip([*map(str, SECONDS[:-1]), "+Inf"], counts, strict=True))
-        total = self._column("seconds").sum()
-        yield HistogramMetricFamily("redan_request_seconds", "Time taken by /v1/predict.", buckets, total)
-        for name, meaning in GUARD_TOTALS.items():
-            yield CounterMetricFamily(f"redan_guard_{name}", meaning, self._column(name).sum())
-        for name, meaning in GUARD_LEVELS.items():
-            yield GaugeMetricFamily(f"redan_guard_{name}", meaning, self._column(name).max())
+        yield CounterMetricFamily("redan_flagged", "Rows flagged.", self._by_worker("flagged").sum())
+        counts = accumulate(self._table[:, _BUCKETS].sum(axis=0).tolist())
+        buckets = list(zip([*map(str, _BUCKET_ENDS[:-1]), "+Inf"], counts, strict=True))
+        seconds = self._by_worker("seconds").sum()
+        yield HistogramMetricFamily("redan_request_seconds", "Time taken by /v1/predict.", buckets, seconds)
+        for name, meaning in GUARD_COUNTERS.items():
+            yield CounterMetricFamily(f"redan_guard_{name}", meaning, self._by_worker(name).sum())
+        for name, meaning in GUARD_GAUGES.items():
+            yield GaugeMetricFamily(f"redan_guard_{name}", meaning, self._by_worker(name).max())
 
 
-class _Fixed:
-    def __init__(self, families: list[Metric]) -> None:
-        self._families = families
+@dataclass(eq=False)
+class _FixedCollector:
+    families: list[Metric]
 
     def collect(self) -> list[Metric]:
-        return self._families
+        return self.families

@@ -1,12 +1,16 @@
-"""From the body of a request to rows in the model's column order."""
+"""Parsing and validating the body of a request, into rows in the model's column order.
+
+Most bodies hold only numbers under the model's exact names, and take a quick path. Any other body, and any
+that the quick path would refuse, is read cell by cell.
+"""
 
 import json
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -15,213 +19,258 @@ from scipy import sparse
 from redan.core.arrays import Matrix
 from redan.core.errors import listing, suggestion
 from redan.data.cells import WIDE
-from redan.data.flows import argus, cicflowmeter, zeek
+from redan.data.flows import cicflowmeter
 from redan.data.table import indicator
+from redan.data.values import Vocabulary, number_from_text
+from redan.service.feature_kinds import FeatureKinds, text_columns
+from redan.service.flow_records import Cell, flow_format, with_derived_fields, with_unset_fields
 from redan.service.refusal import Refusal
 
-Cell = float | bool | str | None
-_ENDLESS = {"Infinity": math.inf, "-Infinity": -math.inf}
-_BITS = frozenset((0, 1))
-_SHAPE = 'Send JSON such as {"rows": [{"FEATURE": 1}]}.'
+_ZERO_AND_ONE = frozenset((0, 1))
+_EXAMPLE = 'Send JSON such as {"rows": [{"FEATURE": 1}]}.'
+# A client's names and values are cut to these lengths in a message, and longer names get no search.
+_LONGEST_NAME = 200
+_LONGEST_VALUE = 60
 
 
-class Body(msgspec.Struct, forbid_unknown_fields=True):
+class RequestBody(msgspec.Struct, forbid_unknown_fields=True):
     """Each row maps a feature's name to its value. A 0/1 feature that is left out is 0; null is missing."""
 
     rows: list[dict[str, Cell]]
 
 
-class _Numbers(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+class _NumericBody(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     rows: list[dict[str, float]]
 
 
-class Row(NamedTuple):
+class SparseRow(NamedTuple):
+    """The cells that a request gave for one row. The others are 0."""
+
     columns: list[int]
     values: list[float]
 
 
-class Kinds(NamedTuple):
-    """What is known of the features beside their names."""
+class RowReader:
+    """Reads requests for one model.
 
-    # Every row must give these, since 0 would be a guess.
-    numeric: Collection[str] = ()
-    # These may be numeric or 0/1. A row of zeros and ones may leave them out, and no other row may.
-    doubtful: Collection[str] = ()
-    # Text columns that take only the values that the names list.
-    closed: Collection[str] = ()
-    # Whether all features are known to be 0/1. The guard is lighter on rows with other numbers.
-    zero_one: bool = False
+    Args:
+        names: The model's features.
+        kinds: What is known of them.
+        max_rows: The most rows in one request.
+        own_model: Whether the model is Redan's, which overlooks some spellings of a text value.
+        unset_is_zero: Whether the unset fields of a Zeek record are 0, and not missing.
+    """
 
+    def __init__(
+        self,
+        names: Sequence[str],
+        kinds: FeatureKinds,
+        *,
+        max_rows: int,
+        own_model: bool,
+        unset_is_zero: bool,
+    ) -> None:
+        self.names = tuple(names)
+        self._max_rows = max_rows
+        self._unset_value = 0.0 if unset_is_zero else None
+        self._column_of = {name: column for column, name in enumerate(names)}
+        self._column_of_spelling = _unique_spellings(names)
+        self._closed = kinds.closed
+        texts = text_columns(names)
+        self._vocabularies = {name: Vocabulary(values, own_model=own_model) for name, values in texts.items()}
+        plain: set[str] = set()
+        indicators: set[str] = set()
+        # The rows of a wide model list only the features that they have, as in its data files.
+        if len(names) < WIDE:
+            plain = {name for name in names if name.partition("=")[0] not in texts}
+            indicators = set(names) - plain - kinds.numeric
+        self._flow = flow_format({*plain, *texts})
+        self._required = self._columns(plain & (kinds.numeric | self._flow.numbers))
+        self._required_beside_numbers = self._required | self._columns(plain & kinds.undecided)
+        self.binary_columns = self._columns((indicators | kinds.binary) - self._flow.numbers)
+        self.likely_binary_columns = self._columns(kinds.likely_binary - self._flow.numbers - indicators)
+        self.unchecked_columns = self._columns(kinds.unchecked - self._flow.numbers) - self.binary_columns
+        self._numeric_decoder = msgspec.json.Decoder(_NumericBody)
+        self._decoder = msgspec.json.Decoder(RequestBody)
 
-class Reader:
-    """Reads at most `most` rows at a time for a model with these feature names."""
+    def read(self, body: bytes, unseen_values: Counter[str]) -> list[SparseRow]:
+        """The rows of `body`, or a Refusal that names the first thing wrong with it.
 
-    def __init__(self, names: Sequence[str], kinds: Kinds, most: int) -> None:
-        self.names, self.most, self.closed = tuple(names), most, kinds.closed
-        self.zero_one = kinds.zero_one
-        self.position = {name: column for column, name in enumerate(names)}
-        self.spellings = _spellings(self.position)
-        self.texts = text_columns(names)
-        # Wide rows list only what they have, as in their data files.
-        plain = {n for n in names if n.partition("=")[0] not in self.texts} if len(names) < WIDE else set()
-        self.fields, flow_numbers = _flow_fields({*plain, *self.texts})
-        self.required = frozenset(self.position[name] for name in plain & {*kinds.numeric, *flow_numbers})
-        self.doubtful = self.required.union(self.position[name] for name in plain & {*kinds.doubtful})
-        self._numbers, self._anything = msgspec.json.Decoder(_Numbers), msgspec.json.Decoder(Body)
-
-    def read(self, body: bytes) -> list[Row]:
-        """Raises a Refusal that names the first thing wrong."""
-        find = self.position.__getitem__
+        Text values that the model never saw are counted in `unseen_values`, by column.
+        """
         with suppress(msgspec.DecodeError, KeyError, UnicodeError):
-            given = self._counted(self._numbers.decode(body).rows)
-            rows = [Row(list(map(find, row)), list(row.values())) for row in given]
-            _refuse_repeats(body, sum(map(len, given)))
-            odd = self.zero_one and not all(_BITS.issuperset(row.values) for row in rows)
-            if not odd and not (self.doubtful and any(map(self._lacking, rows))):
+            numbers = self._numeric_decoder.decode(body).rows
+            self._check_count(len(numbers))
+            column_of = self._column_of.__getitem__
+            rows = [SparseRow(list(map(column_of, row)), list(row.values())) for row in numbers]
+            _refuse_repeated_names(body, strings=sum(map(len, numbers)))
+            if all(map(self._is_valid, rows)):
                 return rows
         try:
-            cells = self._counted(self._anything.decode(body).rows)
+            records = self._decoder.decode(body).rows
         except msgspec.ValidationError as error:
-            raise Refusal(422, f"The body has the wrong shape: {str(error)[:200]}. {_SHAPE}") from None
+            raise Refusal(422, f"The body has the wrong shape: {str(error)[:200]}. {_EXAMPLE}") from None
         except (msgspec.DecodeError, UnicodeError) as error:
-            raise Refusal(400, f"The body is not JSON: {str(error)[:200]}. {_SHAPE}") from None
-        _refuse_repeats(body, sum(1 + isinstance(value, str) for row in cells for value in row.values()))
-        return [self._row(row, at) for at, row in enumerate(cells)]
+            raise Refusal(400, f"The body is not JSON: {str(error)[:200]}. {_EXAMPLE}") from None
+        self._check_count(len(records))
+        texts = sum(isinstance(cell, str) for record in records for cell in record.values())
+        _refuse_repeated_names(body, strings=sum(map(len, records)) + texts)
+        return [self._row(record, place, unseen_values) for place, record in enumerate(records)]
 
-    def matrix(self, rows: Sequence[Row]) -> Matrix:
+    def matrix(self, rows: Sequence[SparseRow]) -> Matrix:
+        """The `rows` as a matrix, which is sparse if the model is wide."""
         counts = [len(row.columns) for row in rows]
         columns = np.fromiter(chain.from_iterable(row.columns for row in rows), np.int32, sum(counts))
         values = np.fromiter(chain.from_iterable(row.values for row in rows), np.float64, len(columns))
-        owners, shape = np.arange(len(rows), dtype=np.int32).repeat(counts), (len(rows), len(self.names))
-        if shape[1] >= WIDE:
-            X = sparse.csr_array((values, (owners, columns)), shape=shape)
+        row_of_cell = np.arange(len(rows), dtype=np.int32).repeat(counts)
+        shape = (len(rows), len(self.names))
+        if len(self.names) >= WIDE:
+            X = sparse.csr_array((values, (row_of_cell, columns)), shape=shape)
             X.eliminate_zeros()
             return X
         X = np.zeros(shape)
         # Adding 0 makes -0 the same row as 0, to the guard's memory too.
-        X[owners, columns] = values + 0.0
+        X[row_of_cell, columns] = values + 0.0
         return X
 
-    def _counted(self, rows: list[Any]) -> list[Any]:
-        if len(rows) > self.most:
-            raise Refusal(413, f"The body has {len(rows):,} rows. Send at most {self.most:,} at a time.")
-        return rows
+    def as_binary(self, row: SparseRow) -> SparseRow | None:
+        """The `row` with the nearer of 0 and 1 in each likely 0/1 feature, or None if it has them already."""
+        rounded = {
+            place: float(value > 0.5)
+            for place, value in enumerate(row.values)
+            if value not in _ZERO_AND_ONE
+            and row.columns[place] in self.likely_binary_columns
+            and not math.isnan(value)
+        }
+        if not rounded:
+            return None
+        return SparseRow(row.columns, [rounded.get(place, value) for place, value in enumerate(row.values)])
 
-    def _lacking(self, row: Row) -> frozenset[int]:
-        return (self.required if _BITS.issuperset(row.values) else self.doubtful).difference(row.columns)
+    def _columns(self, names: Iterable[str]) -> frozenset[int]:
+        return frozenset(self._column_of[name] for name in names)
 
-    def _row(self, given: dict[str, Cell], at: int) -> Row:
+    def _check_count(self, rows: int) -> None:
+        if rows > self._max_rows:
+            raise Refusal(413, f"The body has {rows:,} rows. Send at most {self._max_rows:,} at a time.")
+
+    def _is_valid(self, row: SparseRow) -> bool:
+        if _ZERO_AND_ONE.issuperset(row.values):
+            return not self._required or self._required.issubset(row.columns)
+        others = (column for column, value in zip(*row, strict=True) if value not in _ZERO_AND_ONE)
+        return self.binary_columns.isdisjoint(others) and not self._lacking(row)
+
+    def _lacking(self, row: SparseRow) -> frozenset[int]:
+        """The columns that the row must give, and does not."""
+        only_zeros_and_ones = _ZERO_AND_ONE.issuperset(row.values)
+        return (self._required if only_zeros_and_ones else self._required_beside_numbers).difference(
+            row.columns
+        )
+
+    def _row(self, record: dict[str, Cell], place: int, unseen_values: Counter[str]) -> SparseRow:
+        if self._flow.meter == "zeek":
+            record = with_unset_fields(record, self._unset_value)
+        elif self._flow.meter == "argus":
+            record = with_derived_fields(record)
         cells: dict[int, float] = {}
-        for name, value in _completed(given, self.fields).items():
-            column = self.position.get(name)
-            if column is None and name in self.texts:
-                column, value = self._category(name, value, at), 1.0
-            elif column is None:
-                column = self._respelled(name, at)
+        for name, cell in record.items():
+            if name in self._vocabularies:
+                column = self._indicator_column(name, cell, place)
+                if column is None:
+                    unseen_values[name] += 1
+                cell = 1.0
+            else:
+                column = self._feature_column(name, place)
             if column is None:
                 continue
             if column in cells:
-                raise Refusal(422, f"Row {at} gives {self.names[column]!r} twice. Give it once.")
-            if isinstance(value, str) and value not in _ENDLESS:
-                raise Refusal(422, f"Row {at} has the text {value[:60]!r} for {name[:200]!r}. Give a number.")
-            if isinstance(value, bool) and column in self.required:
-                raise Refusal(422, f"Row {at} has {json.dumps(value)} for {name[:200]!r}. Give a number.")
-            if self.zero_one and value is not None and value not in _BITS:
-                raise Refusal(422, f"Row {at} has {value} for the 0/1 feature {name[:200]!r}. Give 0 or 1.")
-            cells[column] = math.nan if value is None else _ENDLESS.get(value, value)  # type: ignore[arg-type]
-        row = Row(list(cells), list(cells.values()))
+                raise Refusal(422, f"Row {place} gives {self.names[column]!r} twice. Give it once.")
+            cells[column] = self._number(cell, column, place)
+        row = SparseRow(list(cells), list(cells.values()))
         if lacking := self._lacking(row):
             raise Refusal(
                 422,
-                f"Row {at} lacks {listing(self.names[column] for column in sorted(lacking))}. Give a number, "
-                "or null for a missing value. Only features known to be 0/1 may be left out.",
+                f"Row {place} lacks {listing(self.names[column] for column in sorted(lacking))}. "
+                "Give a number, or null for a missing value. Only features known to be 0/1 may be left out.",
             )
         return row
 
-    def _category(self, name: str, value: Cell, at: int) -> int | None:
-        """The indicator of a text value. One that the model never saw sets none, as in a data file."""
-        text = f"{value:.15g}" if isinstance(value, float) else "" if value is None else str(value).strip()
-        column = self.position.get(indicator(name, text.lower() if isinstance(value, bool) else text))
-        if column is None and name in self.closed:
+    def _number(self, cell: Cell, column: int, place: int) -> float:
+        """The value of a cell. Text is read as in a data file."""
+        if cell is None:
+            return math.nan
+        name = self.names[column][:_LONGEST_NAME]
+        if isinstance(cell, bool) and column in self._required:
+            raise Refusal(422, f"Row {place} has {json.dumps(cell)} for {name!r}. Give a number.")
+        number = number_from_text(cell) if isinstance(cell, str) else float(cell)
+        if number is None:
+            text = str(cell)[:_LONGEST_VALUE]
+            raise Refusal(422, f"Row {place} has the text {text!r} for {name!r}. Give a number.")
+        if column in self.binary_columns and number not in _ZERO_AND_ONE and not math.isnan(number):
+            raise Refusal(422, f"Row {place} has {number:.15g} for the 0/1 feature {name!r}. Give 0 or 1.")
+        return number
+
+    def _indicator_column(self, name: str, cell: Cell, place: int) -> int | None:
+        """The indicator of a text column's value. One that the model never saw has none."""
+        vocabulary = self._vocabularies[name]
+        value = vocabulary.match(cell)
+        if value is not None:
+            return self._column_of[indicator(name, value)]
+        if name in self._closed:
             raise Refusal(
                 422,
-                f"Row {at} has {text[:60]!r} for {name!r}, which the service's --data does not. "
-                f"Give one of {listing(self.texts[name])}.",
+                f"Row {place} has {str(cell)[:_LONGEST_VALUE]!r} for {name!r}, which the service's --data "
+                f"does not. Give one of {listing(sorted(vocabulary.values))}.",
             )
-        return column
+        return None
 
-    def _respelled(self, name: str, at: int) -> int | None:
-        """The column that a name means; None for a field of a flow record that the model does not read."""
-        flow_key = cicflowmeter.canonical(name) if len(name) < 60 and "flow_id" in self.fields else None
-        for key in (_plain(name), flow_key):
-            if key in self.spellings:
-                return self.spellings[key]
-        if name in self.fields or flow_key:
+    def _feature_column(self, name: str, place: int) -> int | None:
+        """The column that a name means, or None for a field of a flow record that the model does not read."""
+        if name in self._column_of:
+            return self._column_of[name]
+        flow_name = None
+        if self._flow.meter == "cicflowmeter" and len(name) < _LONGEST_VALUE:
+            flow_name = cicflowmeter.canonical(name)
+        for spelling in (_without_spaces(name), flow_name):
+            if spelling is not None and spelling in self._column_of_spelling:
+                return self._column_of_spelling[spelling]
+        if name in self._flow.fields or flow_name:
             return None
-        hint = suggestion(name, self.names) if len(name) < 200 and len(self.names) < WIDE else ""
+        hint = suggestion(name, self.names) if len(name) < _LONGEST_NAME and len(self.names) < WIDE else ""
         raise Refusal(
-            422, f"Row {at} has the unknown feature {name[:200]!r}.{hint} GET /v1/features lists them all."
+            422,
+            f"Row {place} has the unknown feature {name[:_LONGEST_NAME]!r}.{hint} "
+            "GET /v1/features lists them all.",
         )
 
 
-def text_columns(names: Iterable[str]) -> dict[str, list[str]]:
-    """The values of each column that the model reads as indicators named `column=value`."""
-    names, found = dict.fromkeys(names), dict[str, list[str]]()
-    for column, mark, value in (name.partition("=") for name in names):
-        if mark and column not in names:
-            found.setdefault(column, []).append(value)
-    return found
+def _refuse_repeated_names(body: bytes, strings: int) -> None:
+    """Refuse a body that has a name twice in one object, since parsers differ on which of the two wins.
 
+    The parsed rows hold this many `strings`, and "rows" is one more. If the body has two quotes for each,
+    nothing was dropped, and the slow check is not needed.
+    """
 
-def _refuse_repeats(body: bytes, texts: int) -> None:
-    """Parsers differ on which of two equal names wins. The quotes show if the rows kept all `texts`."""
-
-    def check(pairs: list[tuple[str, Any]]) -> None:
+    def check(pairs: list[tuple[str, object]]) -> None:
         for name, count in Counter(name for name, _ in pairs).items():
             if count > 1:
-                raise Refusal(422, f"The body gives {name[:200]!r} twice in one object. Give it once.")
+                raise Refusal(
+                    422, f"The body gives {name[:_LONGEST_NAME]!r} twice in one object. Give it once."
+                )
 
-    if body.count(b'"') != 2 * (texts + 1):
+    if body.count(b'"') != 2 * (strings + 1):
         json.loads(body, object_pairs_hook=check, parse_int=str)
 
 
-def _plain(name: str) -> str:
+def _without_spaces(name: str) -> str:
     """Headers come padded, and LightGBM stores a space as an underscore."""
     return name.replace(" ", "_").strip("_")
 
 
-def _spellings(position: dict[str, int]) -> dict[str | None, int]:
-    """Columns by the keys that only one of them has."""
-    owners: dict[str | None, set[int]] = {}
-    for name, column in position.items():
-        for key in (_plain(name), cicflowmeter.canonical(name) if len(position) < WIDE else None):
-            owners.setdefault(key, set()).add(column)
-    return {key: min(columns) for key, columns in owners.items() if key and len(columns) == 1}
-
-
-def _flow_fields(columns: set[str]) -> tuple[frozenset[str], set[str]]:
-    """If the model reads flow records of a known format: their fields, and its features that are numbers."""
-    if 1 < len(columns) < WIDE:
-        for tool, numbers in ((argus, argus.FEATURES), (zeek, zeek.NUMBERS)):
-            if columns <= set(tool.FIELDS):
-                return frozenset(tool.FIELDS), columns.intersection(numbers)
-        if all(map(cicflowmeter.canonical, columns)):
-            return frozenset(cicflowmeter.IDENTIFIERS), columns
-    return frozenset(), set()
-
-
-def _completed(row: dict[str, Cell], fields: frozenset[str]) -> dict[str, Cell]:
-    """A flow record with what a data file's reader would add: Zeek's unset zeros, and Argus's rates."""
-    if "conn_state" in fields:
-        return row | {name: 0.0 for name in zeek.UNSET_IS_ZERO if row.get(name) is None}
-    if "TotBytes" in fields:
-        known = {name: value for name, value in row.items() if isinstance(value, float)}
-        derived: dict[str, Cell] = {
-            name: known[above] / known[below] if known[below] else None
-            for name, (above, below) in argus.RATIOS.items()
-            if above in known and below in known
-        }
-        if "TotBytes" in known and "SrcBytes" in known:
-            derived["DstBytes"] = known["TotBytes"] - known["SrcBytes"]
-        return derived | row
-    return row
+def _unique_spellings(names: Sequence[str]) -> dict[str, int]:
+    """The columns by their other spellings, leaving out any that two columns share."""
+    columns_by_spelling: dict[str, set[int]] = {}
+    for column, name in enumerate(names):
+        for spelling in (_without_spaces(name), cicflowmeter.canonical(name) if len(names) < WIDE else None):
+            if spelling:
+                columns_by_spelling.setdefault(spelling, set()).add(column)
+    return {spelling: min(columns) for spelling, columns in columns_by_spelling.items() if len(columns) == 1}

@@ -1,6 +1,6 @@
-"""A detector that notices when it is being probed."""
+"""The guard: a stateful defense that notices queries near those that a detector has flagged."""
 
 from redan.stateful.guard import Alert, Answer, Guard
-from redan.stateful.settings import GuardSettings
+from redan.stateful.settings import Block, GuardSettings
 
-__all__ = ["Alert", "Answer", "Guard", "GuardSettings"]
+__all__ = ["Alert", "Answer", "Block", "Guard", "GuardSettings"]

@@ -1,54 +1,102 @@
-"""Setting up an audit of a guard, which gives verdicts only and proves nothing."""
+"""Setting up the audit of a guard, which gives verdicts only and proves nothing."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
+from redan.auditor.gate import require_measurable
 from redan.auditor.moving import refuse_fpr
 from redan.auditor.settings import AuditSettings
+from redan.core.arrays import Floats, Matrix
 from redan.core.errors import InputError
 from redan.core.stats import threshold_at_fpr
 from redan.data import Table
 from redan.models.detector import Detector, Options
-from redan.models.inputs import bind, open_for, threshold_in_force
+from redan.models.function import unlowerable
+from redan.models.inputs import AlignedModel, open_inputs, threshold_in_force
 from redan.stateful.guard import Guard
-from redan.stateful.guarded import Guarded, as_target
+from redan.stateful.guarded import Guarded
+from redan.stateful.settings import Block, GuardSettings
 
 
 def behind_guard(
-    model: Any, table: Table, settings: AuditSettings, options: Options
-) -> tuple[Detector, AuditSettings, dict[str, Any]]:
-    """The target, the settings to audit it with, and the record's fields on the threshold behind it.
+    model: object, table: Table, settings: AuditSettings, options: Options, block: Block = "none"
+) -> tuple[Detector, AuditSettings, dict[str, object]]:
+    """The target of an audit, the settings to audit it with, and the result's fields about the guard.
 
-    A model gets a new guard, whose secret comes from the seed and whose pool does not move meanwhile.
+    Args:
+        model: What `redan.guard` returns, which is copied. Any other model gets a new guard, whose secret
+            comes from the seed and whose pool is not redrawn meanwhile.
+        table: The rows to audit.
+        settings: The audit's settings. Their threshold applies to the model behind the guard.
+        options: How to open the model.
+        block: What a new guard blocks.
     """
     if settings.access not in ("labels", "transfer"):
         raise InputError(
             "A guard gives verdicts only. Use --access labels or transfer, or one of their attacks."
         )
+    origin: str
     if isinstance(model, Guarded):
-        if (settings.threshold, settings.fpr) != (None, None):
-            raise InputError("This guard has its threshold already. Leave out threshold and fpr.")
+        if (settings.threshold, settings.fpr, block) != (None, None, "none"):
+            raise InputError(
+                "This guard has its threshold already, and its mode. "
+                "Leave out --threshold, --fpr and --block."
+            )
         guard = model.fork(table, options)
-        threshold, origin = guard.threshold, threshold_in_force(guard.model)
-        return (
-            as_target(guard),
-            settings,
-            _fields(threshold, origin[1] if threshold == origin[0] else "given"),
-        )
-    detector = open_for(model, table, settings.shown_in(options))
-    threshold, source = threshold_in_force(detector, settings.threshold)
-    if settings.fpr is not None:
-        refuse_fpr(detector)
-        bound = bind(detector, table, options)
-        if not len(benign := np.flatnonzero(bound.table.y == 0)):
-            raise InputError(f"--fpr needs benign rows, and {table.source} has none. Give --threshold.")
-        threshold, source = threshold_at_fpr(bound.detector.score(bound.table.X[benign]), settings.fpr), "fpr"
-    guard = Guard(detector, threshold, secret=str(settings.seed).encode(), clock=float)
-    fields = _fields(threshold, source) | {"fpr": settings.fpr}
-    return as_target(guard), replace(settings, threshold=None, fpr=None), fields
+        own_threshold, origin = threshold_in_force(guard.model)
+        if guard.threshold != own_threshold:
+            origin = "given"
+    else:
+        guard_settings = GuardSettings(block=block)
+        aligned = open_inputs(model, table, settings.shown_in(options))
+        threshold, origin = threshold_in_force(aligned.detector, settings.threshold)
+        if settings.fpr is not None:
+            threshold = _threshold_at(settings.fpr, aligned)
+            origin = "fpr"
+        secret = str(settings.seed).encode()
+        guard = Guard(aligned.unaligned, threshold, guard_settings, secret, clock=lambda: 0.0)
+    fields: dict[str, object] = {
+        "guard": True,
+        "block": guard.settings.block,
+        "threshold": guard.threshold,
+        "threshold_from": origin,
+        "fpr": settings.fpr,
+    }
+    return _as_target(guard), replace(settings, threshold=None, fpr=None), fields
 
 
-def _fields(threshold: float, origin: str) -> dict[str, Any]:
-    return {"guard": True, "threshold": threshold, "threshold_from": origin}
+def _threshold_at(fpr: float, aligned: AlignedModel[Table]) -> float:
+    refuse_fpr(aligned.detector)
+    benign = np.flatnonzero(aligned.table.y == 0)
+    require_measurable(fpr, len(benign), aligned.table.source)
+    return threshold_at_fpr(aligned.detector.score(aligned.table.X[benign]), fpr)
+
+
+def _as_target(guard: Guard) -> Detector:
+    """The guard as a stateful detector, whose scores are 1 for flagged and 0 otherwise."""
+
+    def score(X: Matrix) -> Floats:
+        answer = guard.answer(X)
+        return np.where(answer.unscored, np.nan, answer.flagged)
+
+    if guard.settings.blocks_suspects:
+        note = "The guard is sent the unedited rows first, in the data's order, and remembers them."
+    else:
+        note = "This guard raises alerts and stops no walk. To measure one that blocks, give --block client."
+    model = guard.model
+    return Detector(
+        description=f"{model.description}, behind a guard",
+        score=score,
+        lower=unlowerable("its guard gives verdicts only"),
+        threshold=0.5,
+        names=model.names,
+        width=model.width,
+        # A pool's notes speak of proofs, which this audit does not give.
+        notes=(note,) if model.session else (*model.notes, note),
+        digest=model.digest,
+        stateful=True,
+        unknown_values=model.unknown_values,
+        native=model.native,
+        training_rows=model.training_rows,
+    )

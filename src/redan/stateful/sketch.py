@@ -1,131 +1,173 @@
-"""Any row as 512 bits, such that the bits in which two rows differ count the edits between them.
+"""A parity sketch ("odd sketch"): 512 bits a row, whose Hamming distances count the edits between rows.
 
-A 0/1 cell is one token. A number is one more token for each doubling or halving that parts it from 1, so no
-column's unit has to be known. Each token toggles one bit, chosen by the secret. Up to 512 columns of 0/1
-features have a bit each, and the count is exact. Otherwise tokens can cancel, and it errs a little low.
+A row is first turned into a set of tokens. A 0/1 cell that is set is one token. A number is thermometer-coded
+on a log scale: one more token for each doubling or halving that parts it from 1, so that no column's unit has
+to be known. Each token then toggles one bit, chosen by a secret. The XOR of two sketches is therefore the
+sketch of the tokens in which the rows differ.
+
+Up to 512 columns of 0/1 features have a bit each, and the distance is exact. Otherwise two tokens can share
+a bit and cancel, so the distance is sometimes a little low, and never high.
 """
 
 import hashlib
 import math
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import sparse
 
-from redan.core import jit
-from redan.core.arrays import BLOCK_CELLS, Matrix, blocks, to_csr
+from redan.core.arrays import BLOCK_CELLS, Floats, Ints, Matrix, blocks, to_csr
+from redan.core.jit import helper, inlined, kernel
 
 WORDS = 8
 BITS = 64 * WORDS
 # Magnitudes beyond this many doublings from 1 are all alike.
-OCTAVES = 40
-# What is kept of a row, and what workers send each other. `key` stands for its exact cells, `size` counts its
-# tokens, and `numbers` says how many of its cells are other than 0 or 1: none, SOME, or a quarter or more of
-# those set, as in a FLOW. `move` is what it did to its client's trail.
+MAX_DOUBLINGS = 40
+# A row's count of tokens is capped, to fit its field.
+MAX_TOKENS = 2**14
+
+# All that is remembered of a row, and what workers send each other.
 RECORD = np.dtype(
     [
-        ("code", "<u8", WORDS),
+        ("sketch", "<u8", WORDS),
+        # A keyed hash of the exact cells, by which a repeat is recognised.
         ("key", "<u8"),
-        ("owner", "<u4"),
-        ("size", "<i2"),
-        ("kind", "u1"),
-        ("numbers", "u1"),
-        ("repeats", "<i4"),
-        ("move", "<u4"),
+        # A keyed hash of the client's name.
+        ("client", "<u8"),
+        ("tokens", "<i2"),
+        ("status", "u1"),
+        ("row_type", "u1"),
+        # How often it was sent again while suspected.
+        ("repeats", "<u2"),
+        # What it did to its client's run of flagged queries: see runs.py.
+        ("run_effect", "<u2"),
     ]
 )
-SOME, FLOW = 1, 2
-LARGEST = 2**14
+Records: TypeAlias = NDArray[np.void]
+Words: TypeAlias = NDArray[np.uint64]
+
+# Values of `row_type`. A BINARY row holds only 0, 1 and missing cells. In a FLOW, a quarter or more of the
+# cells that are not 0 hold other numbers. A MIXED row lies between.
+BINARY, MIXED, FLOW = range(3)
+# Values of `status`.
+#   PASSED: answered as benign, with nothing against it. It can clear a similar row of suspicion.
+#   CLEARED: answered as benign although near a flagged row. It clears no other, or a walk could clear itself.
+#   FLAGGED: flagged by the model.
+#   SUSPECTED: passed by the model, but near a flagged row.
+#   KNOWN: preloaded by the operator as known bad.
+PASSED, CLEARED, FLAGGED, SUSPECTED, KNOWN = range(5)
 
 
 class Sketcher:
+    """Makes the records of rows. Records are comparable only if they were made with the same secret."""
+
     def __init__(self, secret: bytes) -> None:
         self._hash = hashlib.blake2b(key=secret, digest_size=8, person=b"row")
-        stream = np.frombuffer(hashlib.shake_256(b"bits" + secret).digest(8 * BITS + 8), "<u8")
-        self._places, self._salt = np.argsort(stream[1:]), int(stream[0] >> np.uint64(1))
+        random_words = np.frombuffer(hashlib.shake_256(b"bits" + secret).digest(8 * BITS + 8), "<u8")
+        self._salt = int(random_words[0] >> np.uint64(1))
+        # A permutation, so that each of the first 512 columns has a bit of its own.
+        self._column_bits = np.argsort(random_words[1:])
 
-    def records(self, X: Matrix) -> Any:
-        """A RECORD for each row, the same whether it came dense or sparse, and in whatever type."""
+    def records(self, X: Matrix) -> Records:
+        """A record for each row of `X`, the same whether it is dense or sparse, and of whatever type."""
         if not sparse.issparse(X) and X.size > BLOCK_CELLS and len(X) > 1:
             return np.concatenate([self.records(X[block]) for block in blocks(*X.shape)])
-        if sparse.issparse(X):
-            X = to_csr(X)
-            if not X.has_canonical_format:
-                X = X.copy()
-                X.sum_duplicates()
-            cells, starts = _sparse_cells(X.data, X.indices.astype(np.int64), X.indptr.astype(np.int64))
-        else:
-            cells, starts = _dense_cells(np.ascontiguousarray(X, np.float64))
+        cells, starts = _nonzero_cells(X)
         records = np.zeros(X.shape[0], RECORD)
-        _encode(cells, starts, self._places, self._salt, records)
-        keys, bounds = records["key"], starts.tolist()
+        _encode(cells, starts, self._column_bits, self._salt, records)
+        keys = records["key"]
+        bounds = starts.tolist()
         for row in range(len(records)):
             digest = self._hash.copy()
-            digest.update(cells[bounds[row] : bounds[row + 1]])
+            digest.update(cells[bounds[row] : bounds[row + 1]].data)
             keys[row] = int.from_bytes(digest.digest(), "little")
         return records
 
 
-@jit.kernel
-def _dense_cells(X: Any) -> tuple[Any, Any]:
-    """The column and value of each cell that is not 0, and where each row's begin."""
-    cells, starts, count = np.empty((X.size, 2)), np.zeros(len(X) + 1, np.int64), 0
+def _nonzero_cells(X: Matrix) -> tuple[Floats, Ints]:
+    """A (column, value) pair for each cell that is not 0, and the index at which each row's pairs start."""
+    if not sparse.issparse(X):
+        return _dense_cells(np.ascontiguousarray(X, np.float64))
+    X = to_csr(X)
+    if not X.has_canonical_format:
+        X = X.copy()
+        X.sum_duplicates()
+    return _sparse_cells(X.data, X.indices.astype(np.int64), X.indptr.astype(np.int64))
+
+
+@kernel
+def _dense_cells(X: Floats) -> tuple[Floats, Ints]:
+    cells = np.empty((X.size, 2))
+    starts = np.zeros(len(X) + 1, np.int64)
+    count = 0
     for row in range(len(X)):
         for column in range(X.shape[1]):
-            count = _append(cells, count, column, X[row, column])
+            count = _append_nonzero(cells, count, column, X[row, column])
         starts[row + 1] = count
     return cells, starts
 
 
-@jit.kernel
-def _sparse_cells(values: Any, columns: Any, bounds: Any) -> tuple[Any, Any]:
-    cells, starts, count = np.empty((len(values), 2)), np.zeros(len(bounds), np.int64), 0
-    for row in range(len(bounds) - 1):
-        for at in range(bounds[row], bounds[row + 1]):
-            count = _append(cells, count, columns[at], values[at])
+@kernel
+def _sparse_cells(values: Floats, columns: Ints, indptr: Ints) -> tuple[Floats, Ints]:
+    cells = np.empty((len(values), 2))
+    starts = np.zeros(len(indptr), np.int64)
+    count = 0
+    for row in range(len(indptr) - 1):
+        for at in range(indptr[row], indptr[row + 1]):
+            count = _append_nonzero(cells, count, columns[at], values[at])
         starts[row + 1] = count
     return cells, starts
 
 
-@jit.kernel(inline=True)
-def _append(cells: Any, count: int, column: int, value: float) -> int:
+@inlined
+def _append_nonzero(cells: Floats, count: int, column: int, value: float) -> int:
     if value != 0:
+        cells[count, 0] = column
         # NaN has many bit patterns, and a row must have one key.
-        cells[count, 0], cells[count, 1] = column, value if value == value else np.nan
+        cells[count, 1] = np.nan if math.isnan(value) else value
         count += 1
     return count
 
 
-@jit.kernel
-def _encode(cells: Any, starts: Any, places: Any, salt: int, records: Any) -> None:
+@kernel
+def _encode(cells: Floats, starts: Ints, column_bits: Ints, salt: int, records: Records) -> None:
+    """Fill in each record's sketch, count of tokens and type.
+
+    A column's tokens are numbered: 0 for "not zero", 1, 2, ... for doublings, -1, -2, ... for halvings, and
+    the two numbers after the last doubling for "missing" and "negative".
+    """
     for row in range(len(records)):
-        code, size, numbers = records[row].code, 0, 0
+        sketch = records[row]["sketch"]
+        tokens = 0
+        numbers = 0
         for at in range(starts[row], starts[row + 1]):
-            column, value = int(cells[at, 0]), cells[at, 1]
-            _toggle(code, places[column] if column < BITS else _scatter(salt, column, 0))
-            size += 1
+            column = int(cells[at, 0])
+            value = cells[at, 1]
+            _toggle(sketch, column_bits[column] if column < BITS else _token_bit(salt, column, 0))
+            tokens += 1
             if not value > 0:
-                _toggle(code, _scatter(salt, column, OCTAVES + 1 + (value < 0)))
-                size += 1
-            if value != 1 and value == value:
+                _toggle(sketch, _token_bit(salt, column, MAX_DOUBLINGS + (2 if value < 0 else 1)))
+                tokens += 1
+            if value != 1 and not math.isnan(value):
                 numbers += 1
-                level = round(min(max(math.log2(abs(value)), -OCTAVES), OCTAVES))
-                for step in range(1, abs(level) + 1):
-                    _toggle(code, _scatter(salt, column, step if level > 0 else -step))
-                size += abs(level)
-        records[row].size = min(size, LARGEST)
+                doublings = round(min(max(math.log2(abs(value)), -MAX_DOUBLINGS), MAX_DOUBLINGS))
+                for step in range(1, abs(doublings) + 1):
+                    _toggle(sketch, _token_bit(salt, column, step if doublings > 0 else -step))
+                tokens += abs(doublings)
+        records[row]["tokens"] = min(tokens, MAX_TOKENS)
         if numbers:
-            records[row].numbers = FLOW if 4 * numbers >= starts[row + 1] - starts[row] else SOME
+            records[row]["row_type"] = FLOW if 4 * numbers >= starts[row + 1] - starts[row] else MIXED
 
 
-@jit.kernel(inline=True)
-def _toggle(code: Any, bit: int) -> None:
-    code[bit >> 6] ^= np.uint64(1) << np.uint64(bit & 63)
+@inlined
+def _toggle(sketch: Words, bit: int) -> None:
+    sketch[bit >> 6] ^= np.uint64(1) << np.uint64(bit & 63)
 
 
-@jit.kernel
-def _scatter(salt: int, column: int, token: int) -> int:
-    """The bit of one of a column's tokens, by SplitMix64's mixing."""
+@helper
+def _token_bit(salt: int, column: int, token: int) -> int:
+    """The bit of one of a column's tokens, by SplitMix64's mixing function."""
     z = np.uint64(salt) + np.uint64(128 * column + 64 + token) * np.uint64(0x9E3779B97F4A7C15)
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

@@ -1,12 +1,15 @@
-"""What the service says about itself: its OpenAPI schemas, and a page that needs no network."""
+"""The OpenAPI schemas of /v1/predict, and the page at /docs, which needs no network."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
 
 from redan.report.document import Block, Command, Document, Facts, Section, Table
-from redan.service.rows import Body
+from redan.service.rows import RequestBody
 from redan.service.settings import ServiceSettings
+
+# A part of an OpenAPI document, as FastAPI types it.
+Schema: TypeAlias = dict[str, Any]
 
 _REFUSALS = {
     400: "The body is not JSON.",
@@ -19,37 +22,43 @@ _REFUSALS = {
 }
 
 
-def _json(schema: dict[str, Any]) -> dict[str, Any]:
+def _json_content(schema: Schema) -> Schema:
     return {"content": {"application/json": {"schema": schema}}}
 
 
-def _object(name: str, schema: dict[str, Any]) -> dict[str, Any]:
-    return _json({"type": "object", "properties": {name: schema}, "required": [name]})
+def _json_object(name: str, schema: Schema) -> Schema:
+    return _json_content({"type": "object", "properties": {name: schema}, "required": [name]})
 
 
-BODY = {"requestBody": {"required": True} | _json(msgspec.json.schema_components([Body])[1]["Body"])}
-ANSWERS: dict[int | str, dict[str, Any]] = {
+PREDICT_REQUEST = {
+    "requestBody": {"required": True}
+    | _json_content(msgspec.json.schema_components([RequestBody])[1]["RequestBody"])
+}
+PREDICT_RESPONSES: dict[int | str, Schema] = {
     200: {"description": "One verdict a row."}
-    | _object("flagged", {"type": "array", "items": {"type": "boolean"}}),
+    | _json_object("flagged", {"type": "array", "items": {"type": "boolean"}}),
     **{
-        status: {"description": why} | _object("detail", {"type": "string"})
+        status: {"description": why} | _json_object("detail", {"type": "string"})
         for status, why in _REFUSALS.items()
     },
 }
 
 
-def document(openapi: dict[str, Any], settings: ServiceSettings) -> Document:
-    """Anyone may read it, so it says nothing of the model or the guard."""
+def document(openapi: Schema, settings: ServiceSettings) -> Document:
+    """The page for the `openapi` document and the limits in `settings`.
+
+    Anyone may read it, so it says nothing of the model or the guard.
+    """
     routes = [
         (f"{method.upper()} {path}", operation["description"])
         for path, operations in openapi["paths"].items()
         for method, operation in operations.items()
     ]
     key = ["-H", "Authorization: Bearer KEY"] if settings.keys.clients else []
-    limits = f"{settings.most_rows:,} rows and {settings.max_bytes:,} bytes a request"
+    limits = f"{settings.rows_per_request:,} rows and {settings.max_bytes:,} bytes a request"
     lead: list[Block] = [
         Table(("Route", "Answer"), [*routes, ("GET /openapi.json", "This interface, for code generators.")]),
-        Facts([("Rows", str(Body.__doc__)), ("Limits", limits)]),
+        Facts([("Rows", str(RequestBody.__doc__)), ("Limits", limits)]),
         Command(["curl", *key, "--json", '{"rows": [{"FEATURE": 1}]}', "URL/v1/predict"], "Ask about a row"),
     ]
     refusals = Table(("Status", "Cause"), [(str(status), why) for status, why in _REFUSALS.items()])

@@ -1,4 +1,4 @@
-"""The guard's baseline, after "MalProtect: Stateful Defense Against Adversarial Query Attacks in ML-based
+"""The baseline in guard.py, after "MalProtect: Stateful Defense Against Adversarial Query Attacks in ML-based
 Malware Detection": six indicators of each query against the history, and a small network that weighs them.
 
 It is for 0/1 features, and needs the training rows. The paper's code was not at hand, so the indicators'
@@ -15,7 +15,7 @@ from redan.attacks.meter import Grant, Meter
 from redan.attacks.query import query_attack
 from redan.core.arrays import Bools, Floats, Matrix, to_dense
 from redan.core.stats import threshold_at_fpr
-from redan.training.fit import fitted
+from redan.training.estimators import fitted
 
 HISTORY = 10_000
 # The training rows that the autoencoder and the means are taken from, and those attacked in simulation.

@@ -4,11 +4,15 @@ import numpy as np
 import pytest
 
 from redan.models.detector import Detector
-from redan.stateful import Guard
-from redan.stateful.trail import CROWD
+from redan.stateful import Guard, GuardSettings
+from redan.stateful.runs import CROWD
 
 SHORT = Detector("short flows", lambda X: -X[:, 0], None, -10.0)
 ORDINARY = np.array([[1e9, 0, 0, 0]])
+
+
+def blocking(model, **options):
+    return Guard(model, settings=GuardSettings(block="all"), **options)
 
 
 def flows(*durations):
@@ -33,11 +37,11 @@ def test_ordinary_flows_among_malicious_ones_are_passed_in_any_order(standardise
     bad = model.score(X) > model.threshold
     keys = {"shuffled": np.zeros(len(X)), "malware first": ~bad, "by falling score": X[:, 0]}
     arrival = np.argsort(keys[order], kind="stable")
-    assert Guard(model).answer(X[arrival]).flagged[~bad[arrival]].mean() <= 0.01
+    assert blocking(model).answer(X[arrival]).flagged[~bad[arrival]].mean() <= 0.01
 
 
 def test_a_long_walk_is_followed_while_other_clients_send_ordinary_flows():
-    guard, said = Guard(SHORT, secret=b"key"), []
+    guard, said = blocking(SHORT, secret=b"key"), []
     for step in flows(*9 * 1.5 ** np.arange(60)):
         said += verdicts(guard, step[None], "walker")
         assert verdicts(guard, ORDINARY, "gateway") == [False]
@@ -45,42 +49,42 @@ def test_a_long_walk_is_followed_while_other_clients_send_ordinary_flows():
 
 
 def test_a_walk_from_a_new_account_each_step_is_followed():
-    guard = Guard(SHORT)
+    guard = blocking(SHORT)
     answers = [guard.answer(step[None], str(k)) for k, step in enumerate(flows(9, 12, 20, 30))]
     assert [[alert.same_client for alert in answer.alerts] for answer in answers] == [[], *[[False]] * 3]
 
 
 def test_a_leap_is_suspected_once_and_an_ordinary_flow_ends_the_suspicion():
-    guard = Guard(SHORT)
+    guard = blocking(SHORT)
     assert verdicts(guard, flows(9, 9000, 9000, 11)) == [True, True, True, False]
     assert verdicts(guard, flows(9, 9000)) == [True, False]
 
 
 def test_a_repeat_of_a_flagged_flow_starts_a_run_again():
-    guard = Guard(SHORT)
+    guard = blocking(SHORT)
     assert verdicts(guard, np.vstack([flows(9), ORDINARY, flows(9, 12)])) == [True, False, True, True]
 
 
 def test_rows_of_mostly_zeros_and_ones_are_remembered_past_an_ordinary_row():
     X = np.hstack([flows(9, 1e9, 12)[:, :1], np.outer([1, 0, 1], np.ones(30))])
-    assert verdicts(Guard(SHORT), X) == [True, False, True]
-    assert verdicts(Guard(SHORT), X[[0, *[2] * 20]]) == [True] * (1 + CROWD) + [False] * (20 - CROWD)
+    assert verdicts(blocking(SHORT), X) == [True, False, True]
+    assert verdicts(blocking(SHORT), X[[0, *[2] * 20]]) == [True] * (1 + CROWD) + [False] * (20 - CROWD)
 
 
 def test_a_batch_gets_the_verdicts_of_its_rows_one_by_one_on_workers_that_take_turns():
     X, model = traffic(False)
     X = np.vstack([X[:300], X[:100], flows(*9 * 1.5 ** np.arange(20)), ORDINARY, X[:100]])
     events, said = [], []
-    workers = [Guard(model, secret=b"key", publish=events.append) for _ in range(2)]
+    workers = [blocking(model, secret=b"key", publish=events.append) for _ in range(2)]
     for turn, row in enumerate(X):
         said += verdicts(workers[turn % 2], row[None])
         workers[1 - turn % 2].absorb(events.pop())
-    assert said == verdicts(Guard(model, secret=b"key"), X) and all(said[400:420])
+    assert said == verdicts(blocking(model, secret=b"key"), X) and all(said[400:420])
     assert not any(worker.counters()["refused"] for worker in workers)
 
 
 def test_a_snapshot_or_a_copy_leaves_a_run_as_it_is():
-    guard = Guard(SHORT, secret=b"key")
+    guard = blocking(SHORT, secret=b"key")
     guard.answer(np.vstack([ORDINARY, flows(9)]))
     guard.absorb(*guard.snapshot())
     guard.copy().answer(ORDINARY)

@@ -1,0 +1,61 @@
+"""Raw records of Argus, Zeek and CICFlowMeter in a request, completed as a data file's reader would."""
+
+from collections.abc import Collection
+from typing import Literal, NamedTuple, TypeAlias
+
+from redan.data.cells import WIDE
+from redan.data.flows import argus, cicflowmeter, zeek
+from redan.data.values import number_from_text
+
+# A value of a row in a request.
+Cell: TypeAlias = float | bool | str | None
+
+
+class FlowFormat(NamedTuple):
+    """The flow meter whose records a model reads."""
+
+    meter: Literal["argus", "zeek", "cicflowmeter"] | None = None
+    # The fields that a record may have although the model does not read them.
+    fields: frozenset[str] = frozenset()
+    # The model's columns that are counts, sizes or times.
+    numbers: frozenset[str] = frozenset()
+
+
+def flow_format(columns: Collection[str]) -> FlowFormat:
+    """The format that has all of a model's `columns`, or one with no meter."""
+    own = frozenset(columns)
+    if not 1 < len(own) < WIDE:
+        return FlowFormat()
+    if own <= set(argus.FIELDS):
+        return FlowFormat("argus", frozenset(argus.FIELDS), own.intersection(argus.FEATURES))
+    if own <= set(zeek.FIELDS):
+        return FlowFormat("zeek", frozenset(zeek.FIELDS), own.intersection(zeek.NUMBERS))
+    if all(map(cicflowmeter.canonical, own)):
+        return FlowFormat("cicflowmeter", frozenset(cicflowmeter.IDENTIFIERS), own)
+    return FlowFormat()
+
+
+def with_unset_fields(record: dict[str, Cell], unset_value: float | None) -> dict[str, Cell]:
+    """A Zeek `record` whose unset duration and byte counts are `unset_value`: 0, or None for missing."""
+    return record | {name: unset_value for name in zeek.UNSET_IS_ZERO if _number(record.get(name)) is None}
+
+
+def with_derived_fields(record: dict[str, Cell]) -> dict[str, Cell]:
+    """An Argus `record` with the rates and the destination's bytes, where it lacks them."""
+    known = {name: number for name, cell in record.items() if (number := _number(cell)) is not None}
+    derived: dict[str, Cell] = {
+        name: known[numerator] / known[denominator] if known[denominator] else None
+        for name, (numerator, denominator) in argus.RATIOS.items()
+        if numerator in known and denominator in known
+    }
+    if "TotBytes" in known and "SrcBytes" in known:
+        derived["DstBytes"] = known["TotBytes"] - known["SrcBytes"]
+    return derived | record
+
+
+def _number(cell: Cell) -> float | None:
+    """The cell as a number, or None if it is missing. Other text counts as 0, and is refused later."""
+    if isinstance(cell, str):
+        number = number_from_text(cell) or 0.0
+        return number if number == number else None
+    return cell
