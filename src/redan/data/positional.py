@@ -7,10 +7,13 @@ order, fit the model in one way. Features that Redan derives or one-hot encodes 
 from dataclasses import replace
 
 from redan.core import limits
+from redan.core.arrays import Matrix
 from redan.core.errors import InputError, listing
-from redan.data.cells import to_numbers
+from redan.data import roles
+from redan.data.cells import to_numbers, to_text
+from redan.data.features import FeatureBuilder
 from redan.data.label_column import label_columns
-from redan.data.table import BaseTable, TableT, numbered
+from redan.data.table import BaseTable, Table, TableT, indicator, numbered
 
 
 def shares_names(table: BaseTable, names: tuple[str, ...]) -> bool:
@@ -52,6 +55,48 @@ def by_position(
             f"The model has no column names, so the data's {which} are taken to be in its order."
         )
     return table, inputs
+
+
+def with_every_column(table: TableT) -> TableT:
+    """The table with all the input's columns but the label as features, in order. `table` if they are.
+
+    Text with too many values to encode only holds its column's place, with every cell missing.
+    """
+    own = set(table.columns)
+    set_aside = [name for name in table.side_names if name in own and name != table.label]
+    if not set_aside:
+        return table
+    categories = dict(table.categories)
+    for name in set_aside:
+        if name not in table.dtypes:
+            cells = (to_text(chunk.side_column(name)).fill_null("") for chunk in table.chunks(side=True))
+            values = {value for texts in cells for value in texts.unique().head(roles.MAX_CATEGORIES + 1)}
+            categories[name] = ("",) if len(values) > roles.MAX_CATEGORIES else tuple(sorted(values))
+    in_order: list[str] = []
+    for column in table.columns:
+        if column in categories:
+            in_order += (indicator(column, value) for value in categories[column])
+        elif column != table.label:
+            in_order.append(column)
+    # The features that a flow layout derives come last.
+    names = tuple(dict.fromkeys([*in_order, *table.names]))
+
+    def build(chunk: Table) -> Matrix:
+        features = FeatureBuilder(len(chunk))
+        features.add_matrix(chunk.X, chunk.names)
+        for name in set_aside:
+            cells = chunk.side_column(name)
+            if name in categories:
+                features.add_text(
+                    cells.clear(len(cells)) if categories[name] == ("",) else cells, categories[name]
+                )
+            else:
+                features.add_numbers(to_numbers(cells)[0])
+        return features.join(names)
+
+    return replace(table.remade(build, side=True, names=names), categories=categories).noting(
+        f"Features after all, since the model reads the frame as it is: {listing(set_aside, 4)}."
+    )
 
 
 def is_numeric(table: BaseTable, name: str) -> bool:
