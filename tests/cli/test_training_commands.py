@@ -97,3 +97,27 @@ def test_predict_compresses_as_the_name_says(run, tmp_path):
     for name in ("s.csv", "s.csv.gz"):
         assert run(f"redan predict m.redan apps.csv --out {name}")[0] == 0
     assert gzip.decompress((tmp_path / "s.csv.gz").read_bytes()) == (tmp_path / "s.csv").read_bytes()
+
+
+@pytest.mark.parametrize("model", ["h.redan", "h.onnx", "h.json"])
+def test_a_gate_refuses_the_training_table_and_takes_the_held_out_rows(run, model):
+    options = "--rules add-only --budget 1"
+    export = "" if model == "h.redan" else f"--export {model}"
+    harden = f"redan harden apps.csv {options} --fpr 0.05 --method monotone --test-out test.csv --out h.redan"
+    assert run(f"{harden} {export}")[0] == 0
+    pl.read_csv("apps.csv").reverse().write_parquet("again.parquet")
+    status, said = run(f"redan audit {model} again.parquet {options} --require 0.01")
+    assert status == 2
+    assert "train" in said or "fitted" in said
+    assert run(f"redan audit {model} test.csv {options} --require 0.01")[0] == 0
+
+
+def test_an_infinite_cell_gets_one_verdict_from_a_file_and_from_python(run):
+    rng = np.random.default_rng(0)
+    frame = pl.DataFrame({"rate": rng.normal(size=90), "size": rng.normal(size=90)})
+    redan.train(frame, frame["rate"] + frame["size"] > 0, model="linear", out="m.redan")
+    rows = pl.DataFrame({"rate": [np.inf, -np.inf, None], "size": [-2.0, 2.0, 2.0]})
+    rows.write_csv("rows.csv")
+    assert run("redan predict m.redan rows.csv --out scores.csv")[0] == 0
+    assert pl.read_csv("scores.csv")["flagged"].to_list() == [0, 1, 1]
+    assert redan.load("m.redan").predict(rows).tolist() == [0, 1, 1]

@@ -4,8 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from redan.api.arguments import LabelValues, label_texts, labelled_table, model_options
-from redan.api.training import PathLike, dump_model, input_files, model_outputs, reading_notes
+from redan.api.arguments import LabelValues, files_of, label_texts, labelled_table, model_options
+from redan.api.training import PathLike, dump_model, model_outputs, reading_notes
 from redan.core.output_kinds import EXPORT, result_outputs
 from redan.core.outputs import Output, check_outputs, replacing
 from redan.core.progress import Progress, silent
@@ -98,7 +98,7 @@ def harden(
         outputs["export"] = Output(Path(export), EXPORT)
     if report is not None:
         outputs["page"], outputs["record"] = result_outputs(report, "hardening")
-    check_outputs(*outputs.values(), inputs=input_files(X, rules, like))
+    check_outputs(*outputs.values(), inputs=files_of(like, X, rules))
     settings = HardenOptions(
         budget=budget,
         fpr=fpr,
@@ -193,7 +193,7 @@ def flow_filter(
     from redan.defenses.filtering import add_filter
 
     outputs = model_outputs(out, test_out)
-    check_outputs(*outputs.values(), inputs=input_files(X, model, rules))
+    check_outputs(*outputs.values(), inputs=files_of(model, X, rules))
     labels = Labels(label, label_texts(malicious), label_texts(benign))
     options = model_options(
         X,

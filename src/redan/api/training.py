@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
-from redan.api.arguments import LabelValues, label_texts, labelled_table
+from redan.api.arguments import LabelValues, files_of, label_texts, labelled_table
 from redan.core.arrays import Ints
 from redan.core.output_kinds import MODEL, TABLE, held_out_table
 from redan.core.outputs import Output, check_outputs, replacing
@@ -14,7 +14,6 @@ from redan.core.progress import Progress, silent
 from redan.core.text import counted
 from redan.core.threads import thread_count
 from redan.data import Labels, Table
-from redan.data.reading import files_in
 from redan.data.writing import dump_table, writer_for
 
 if TYPE_CHECKING:
@@ -76,7 +75,7 @@ def train(
     from redan.training.kinds import kind_named
 
     outputs = model_outputs(out, test_out)
-    check_outputs(*outputs.values(), inputs=input_files(X))
+    check_outputs(*outputs.values(), inputs=files_of(None, X))
     kind_named(model)
     table = labelled_table(X, y, Labels(label, label_texts(malicious), label_texts(benign)), index_base)
     trained = fit.train(
@@ -116,15 +115,6 @@ def dump_model(
         files["out"].write(model.pack())
     if test_out is not None:
         dump_table(table.take(held_out), files["test_out"], Path(test_out))
-
-
-def input_files(X: object, *others: object) -> list[Path]:
-    """The files that the data `X` and other arguments name, which no output may replace."""
-
-    def paths(arguments: list[object] | tuple[object, ...]) -> list[Path]:
-        return [Path(argument) for argument in arguments if isinstance(argument, str | os.PathLike)]
-
-    return [*files_in(paths(X if isinstance(X, list | tuple) else [X])), *paths(others)]
 
 
 def reading_notes(table: Table) -> tuple[str, ...]:

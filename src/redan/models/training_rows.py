@@ -15,9 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from redan.core.arrays import Ints, Matrix, blocks, stored, take_columns
+from redan.core.errors import InputError
 from redan.core.hashing import row_hashes
 from redan.core.stats import wilson
-from redan.data.table import Table
+from redan.data.table import BaseTable
 
 # The key of the sketch among an exported file's attributes.
 METADATA_KEY = "redan_training_rows"
@@ -56,7 +57,7 @@ class TrainingRows:
     checksum: int
 
     @classmethod
-    def of(cls, table: Table, inputs: Ints | None = None, size: int = SKETCH_SIZE) -> Self:
+    def of(cls, table: BaseTable, inputs: Ints | None = None, size: int = SKETCH_SIZE) -> Self:
         """Sketch a training table. `inputs` are the model's columns in it, by default all."""
         every = _malicious_hashes(table, inputs)
         hashes, counts = np.unique(every, return_counts=True)
@@ -68,7 +69,7 @@ class TrainingRows:
             checksum=int(every.sum(dtype=np.uint64)),
         )
 
-    def overlap(self, table: Table, inputs: Ints | None = None) -> Overlap:
+    def overlap(self, table: BaseTable, inputs: Ints | None = None) -> Overlap:
         """Compare a table with the training data. `inputs` are the model's columns in it, by default all."""
         every = _malicious_hashes(table, inputs)
         if (len(every), int(every.sum(dtype=np.uint64))) == (self.rows, self.checksum):
@@ -113,7 +114,10 @@ class TrainingRows:
     def from_metadata(cls, metadata: Mapping[str, object]) -> Self | None:
         """The sketch among a model file's attributes, if Redan exported the file."""
         text = metadata.get(METADATA_KEY)
-        return cls.from_text(text) if isinstance(text, str) else None
+        try:
+            return cls.from_text(text) if isinstance(text, str) else None
+        except ValueError as error:
+            raise InputError(f"The model's {METADATA_KEY!r} is damaged. Export the model again.") from error
 
 
 def _exceeds_chance(hashes: Ints, among: Ints, least_share: float, chance: float) -> bool:
@@ -122,7 +126,7 @@ def _exceeds_chance(hashes: Ints, among: Ints, least_share: float, chance: float
     return found > 0 and found >= least_share * len(hashes) and wilson(found, len(hashes))[0] > chance
 
 
-def _malicious_hashes(table: Table, inputs: Ints | None) -> NDArray[np.uint32]:
+def _malicious_hashes(table: BaseTable, inputs: Ints | None) -> NDArray[np.uint32]:
     """A hash for each malicious row, or for each row of a table without labels."""
     parts = [np.empty(0, np.uint64)]
     for chunk in table.chunks():
