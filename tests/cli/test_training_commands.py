@@ -84,12 +84,12 @@ def test_the_demo_says_it_is_synthetic_and_its_next_steps_work(run, tmp_path):
 
 
 def test_the_demo_writes_over_nothing_of_the_users(run, tmp_path):
-    (tmp_path / "rules.toml").write_text('default = "none"')
+    (tmp_path / "rules.toml").write_text('default = "increase"')
     status, said = run("redan demo --out .")
     assert status == 2 and "no demo wrote it" in said
     (tmp_path / "synthetic-apps.csv").touch()
     assert run("redan demo --out .")[0] == 0
-    assert (tmp_path / "rules.toml").read_text() == 'default = "none"'
+    assert (tmp_path / "rules.toml").read_text() == 'default = "increase"'
 
 
 def test_predict_compresses_as_the_name_says(run, tmp_path):

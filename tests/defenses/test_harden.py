@@ -224,7 +224,7 @@ def test_a_clearly_better_candidate_displaces_the_trusted_one(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"fpr": 0}, "rate of 0"),
+        ({"fpr": 0}, "above 0"),
         ({"fpr": 1e-4}, "at least 19,998 distinct benign"),
         ({"budget": -1}, "--budget"),
         ({"method": "peices"}, "Did you mean 'pieces'"),

@@ -71,10 +71,6 @@ class HardenOptions:
     def __post_init__(self) -> None:
         # The audit's settings check the ranges of the options that the two share.
         AuditSettings(budget=self.budget, fpr=self.fpr, seed=self.seed)
-        if not self.fpr:
-            raise InputError(
-                "No threshold can promise a false-positive rate of 0. For 0.1%, give --fpr 0.001."
-            )
         if self.method not in (None, "auto"):
             method_named(str(self.method))
         check_split(self.test_share, self.split)
