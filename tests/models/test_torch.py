@@ -278,3 +278,27 @@ def test_by_way_of_onnx(dynamo, tmp_path):
     module, path = Custom(residual).eval(), tmp_path / "model.onnx"
     torch.onnx.export(module, (torch.zeros(1, 6),), path, dynamo=dynamo, verbose=False)
     assert_faithful(as_detector(path), X, answer(module)[:, 0])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("arithmetic", ["ieee", "tf32", "float16"])
+def test_a_module_on_a_gpu_stays_there_and_is_proved_only_in_full_precision(arithmetic, monkeypatch):
+    monkeypatch.setattr(
+        torch.backends.cuda.matmul, "fp32_precision", "tf32" if arithmetic == "tf32" else "ieee"
+    )
+    dtype = torch.float16 if arithmetic == "float16" else torch.float32
+    module = Custom(body).to("cuda", dtype).eval()
+    with torch.no_grad():
+        expected = module(torch.tensor(X).to("cuda", dtype)).double().cpu().numpy()[:, 0]
+    before = copy.deepcopy(module.train().state_dict())
+    detector = as_detector(module)
+    np.testing.assert_allclose(detector.public.scores(X), expected, atol=1e-6)
+    np.testing.assert_allclose(detector.score(X), expected, atol=1e-6)
+    if arithmetic == "ieee":
+        low, high = detector.lower().score_range(X)
+        assert ((low <= expected) & (expected <= high)).all()
+    else:
+        with pytest.raises(NotLowerable, match="rounding"):
+            detector.lower()
+    assert module.training
+    assert all(torch.equal(before[name], now) for name, now in module.state_dict().items())
