@@ -1,16 +1,17 @@
 """Flow presets, against a packet-level meter and on synthetic records."""
 
 import itertools
+import subprocess
 import tomllib
 
 import numpy as np
 import pytest
 from box_worlds import dense
-from flow_meter import attacked, measure, random_packets
+from flow_meter import Packet, argus_file, attacked, measure, random_packets
 
 import redan
 from redan.core.errors import InputError
-from redan.data import Table, read_table
+from redan.data import Table, align, read_table
 from redan.data.flows.argus import FEATURES
 from redan.rules.draft import draft
 from redan.rules.edits import apply
@@ -40,10 +41,10 @@ def edit(threat, X, row, values):
     return apply(threat, X, dense(row, columns, np.array([list(values.values())], float)))
 
 
-def extremes(threat, X, proposals):
+def extremes(threat, X, proposals, mixtures=200):
     """The least and the most of each column, over many mixtures of values in the ranges."""
     rng = np.random.default_rng(0)
-    lucks = [lambda: 0.0, lambda: 1.0, *[lambda: rng.choice([1e-12, 1.0, rng.random()])] * 200]
+    lucks = [lambda: 0.0, lambda: 1.0, *[lambda: rng.choice([1e-12, 1.0, rng.random()])] * mixtures]
     rows = np.array([apply(threat, X, proposals, luck).X for luck in lucks])
     return rows.min(axis=0), rows.max(axis=0)
 
@@ -138,6 +139,122 @@ def test_zeek_adds_headers_and_keeps_a_silent_responder_silent():
         assert sent.X[0, table.position["orig_ip_bytes"]] == 28 + 10 + 2 * header
     for impossible in ({"resp_pkts": 1}, {"resp_bytes": 1}, {"duration": 1}):
         assert not edit(threat, table.X, 0, impossible).valid[0]
+
+
+RA_FIELDS = (
+    "stime proto saddr sport daddr dport dur runtime pkts spkts dpkts bytes sbytes dbytes rate srate drate "
+    "load sload dload smeansz dmeansz appbytes sappbytes dappbytes smaxsz dmaxsz sminsz dminsz sttl sjit"
+)
+RA_DERIVED = (
+    *("RunTime", "Rate", "SrcRate", "DstRate", "Load", "SrcLoad", "DstLoad", "sMeanPktSz", "dMeanPktSz"),
+    *("TotAppByte", "SAppBytes", "DAppBytes", "sMaxPktSz", "dMaxPktSz", "sMinPktSz", "dMinPktSz"),
+)
+
+
+def metered(folder, flows, read, without=()):
+    """The table of Argus's own records of the flows, for a model that also reads the columns `read`."""
+    fields = [field for field in RA_FIELDS.split() if field not in without]
+    export = [
+        "ra",
+        "-X",
+        "-n",
+        "-u",
+        "-c",
+        ",",
+        "-L0",
+        "-r",
+        argus_file(folder, flows),
+        "-s",
+        *fields,
+        "-",
+        "udp",
+    ]
+    (folder / "flows.csv").write_bytes(subprocess.run(export, check=True, capture_output=True).stdout)
+    table = read_table(folder / "flows.csv", need_labels=False)
+    table = table.take(np.argsort(table.side["Sport"].to_numpy()))
+    return align(table, (*table.names, *read), None)[0]
+
+
+@pytest.mark.parametrize("has_packets_each_way", [True, False])
+def test_the_columns_of_ra_follow_as_the_real_argus_meters_them(tmp_path, has_packets_each_way):
+    rng = np.random.default_rng(0)
+
+    def packets(start, count):
+        times = start + np.cumsum(rng.integers(1, 500, count)) / 1000
+        return [(time, bool(rng.random() < 0.6), int(rng.integers(200))) for time in times]
+
+    flows = [[(0.0, True, 20), *packets(0, rng.integers(6))] for _ in range(40)]
+    longer = [flow + packets(flow[-1][0], rng.integers(1, 4)) for flow in flows]
+    read = (*RA_DERIVED, "sTtl", *(("SrcPkts", "DstPkts") if has_packets_each_way else ()))
+    before = metered(tmp_path, flows, read, without=() if has_packets_each_way else ("spkts", "dpkts"))
+    after = metered(tmp_path, longer, read)
+    threat, table = preset("argus", before)
+    assert [table.names[column] for column in np.flatnonzero(threat.frozen)] == ["sTtl"]
+    width = len(after.names)
+    for row, truth in enumerate(after.X):
+        values = {name: truth[after.position[name]] for name in ("Dur", "TotPkts", "SrcBytes", "DstBytes")}
+        values["more_DstPkts"] = sum(not forward for _, forward, _ in longer[row][len(flows[row]) :])
+        assert edit(threat, table.X, row, values).valid[0]
+        columns = np.array([threat.names.index(name) for name in values])
+        proposal = dense(row, columns, np.array([list(values.values())], float))
+        low, high = (side[0, :width] for side in extremes(threat, table.X, proposal, mixtures=20))
+        room = 1e-4 * np.abs(truth)
+        np.testing.assert_array_equal(np.isnan(low), np.isnan(truth))
+        assert not ((truth < low - room) | (truth > high + room)).any()
+
+
+def test_a_column_of_ra_that_the_preset_cannot_describe_is_refused(tmp_path):
+    table = metered(tmp_path, [[(0.0, True, 20), (1.0, True, 0), (1.5, True, 0)]], ["SrcJitter"])
+    with pytest.raises(InputError, match="cannot tell how 'SrcJitter'"):
+        PRESETS["argus"](table)
+
+
+@pytest.mark.parametrize("unset", [np.nan, 0.0])
+def test_holding_a_connection_open_sets_its_unset_cells(unset):
+    record = {"duration": unset, "orig_bytes": unset, "resp_bytes": unset, "orig_pkts": 1, "resp_pkts": 0}
+    record |= {"orig_ip_bytes": 28 + 500, "resp_ip_bytes": 0, "proto=udp": 1}
+    threat, table = preset("zeek", table_of([record], categories={"proto": ("udp",)}))
+    padded = edit(threat, table.X, 0, {"more_orig_bytes": 10})
+    np.testing.assert_array_equal(padded.X[0, :6], [unset, unset, unset, 1, 0, 538])
+    assert edit(threat, table.X, 0, {"more_duration": 2, "orig_pkts": 2}).X[0, [0, 2]].tolist() == [2, 0]
+    # Zeek now logs the 500 bytes of the first packet too, which cost nothing.
+    assert reach(threat, table.X, 1.0).high[0, table.position["orig_bytes"]] >= 600
+
+
+def test_a_preset_for_the_same_quantities_under_other_names_is_refused():
+    table = table_of([{"duration": 2.5, "src_bytes": 70, "src_pkts": 3}])
+    with pytest.raises(InputError, match=r"would freeze \('src_bytes', 'src_pkts'"):
+        PRESETS["zeek"](table)
+
+
+@pytest.mark.parametrize(
+    ("unit", "per_microsecond", "has_rates"),
+    [("seconds", 1e-6, True), ("seconds", 1e-6, False), ("milliseconds", 1e-3, True)],
+)
+def test_cicflowmeter_in_other_units_is_refused(unit, per_microsecond, has_rates):
+    rng = np.random.default_rng(0)
+    records = [measure(random_packets(rng), original=True) for _ in range(20)]
+    records = [record | {"flow_duration": record["flow_duration"] * per_microsecond} for record in records]
+    names = [name for name in records[0] if has_rates or not name.endswith("_s")]
+    with pytest.raises(InputError, match=f"its times in {unit}"):
+        PRESETS["cicflowmeter"](table_of(records, names))
+
+
+def test_the_python_cicflowmeter_is_refused():
+    record = {"flow_duration": 5e6, "tot_fwd_pkts": 2, "fwd_pkt_len_max": 80, "fwd_pkt_len_min": 60}
+    with pytest.raises(InputError, match="Python cicflowmeter"):
+        PRESETS["cicflowmeter"](table_of([record | {"fwd_pkt_len_std": np.std([80, 60])}]))
+
+
+def test_the_java_meters_backward_bulks_and_the_connection_time_follow_forward_packets():
+    flow = [Packet(1e5 * number, number % 2 == 0, 100, 20) for number in range(3)]
+    record = measure(flow, original=True) | {"subflow_fwd_pkts": 0, "Total Connection Flow Time": 9e6}
+    threat, table = preset("cicflowmeter", table_of([record]))
+    box = reach(threat, table.X, 1.0)
+    # A fourth packet with payload makes a bulk of all four, which that meter books as backward.
+    assert box.high[0, table.position["bwd_pkts_b_avg"]] >= 4
+    assert box.high[0, table.position["bwd_byts_b_avg"]] >= 310
+    assert box.high[0, table.position["Total Connection Flow Time"]] == pytest.approx(10e6)
 
 
 @pytest.mark.parametrize("name", ["argus", "zeek", "cicflowmeter"])

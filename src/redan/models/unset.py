@@ -11,8 +11,9 @@ import numpy as np
 
 from redan.core.arrays import Ints, take_columns, to_dense
 from redan.core.errors import InputError
-from redan.data import Table, align
+from redan.data import align
 from redan.data.flows import zeek
+from redan.data.table import BaseTable, TableT
 from redan.models.detector import Ambiguity, Detector, Options
 from redan.models.forms import Lowered
 from redan.models.forms.base import filled
@@ -26,7 +27,7 @@ _AMBIGUITY = Ambiguity(
 _PROBE_ROWS = 16
 
 
-def table_for(detector: Detector, table: Table, options: Options) -> Table:
+def table_for(detector: Detector, table: TableT, options: Options) -> TableT:
     """The table with its unset cells as this model may get them. It is `table` itself if nothing changes.
 
     Args:
@@ -42,7 +43,7 @@ def table_for(detector: Detector, table: Table, options: Options) -> Table:
     return with_missing if _scores_missing_cells(detector, with_missing) else table
 
 
-def read_unset(detector: Detector, table: Table, source: Ints, options: Options) -> Detector:
+def read_unset(detector: Detector, table: BaseTable, source: Ints, options: Options) -> Detector:
     """The detector under `options.unset`, or with an `Ambiguity` if nothing settles that option.
 
     Args:
@@ -61,7 +62,7 @@ def read_unset(detector: Detector, table: Table, source: Ints, options: Options)
     return detector
 
 
-def _scores_missing_cells(detector: Detector, table: Table) -> bool:
+def _scores_missing_cells(detector: Detector, table: BaseTable) -> bool:
     """Whether the model reads a column with unset cells, and can score rows in which they are missing."""
     if detector.stateful:
         # A live service is never probed, and nothing is proven about it.

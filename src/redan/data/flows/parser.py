@@ -19,6 +19,7 @@ from redan.core import limits
 from redan.core.errors import InputError
 from redan.core.text import counted
 from redan.data.formats.dialect import sniff
+from redan.data.formats.jsonlines import try_read_ndjson
 from redan.data.raw_table import clean_names
 from redan.data.streams import decode
 
@@ -198,12 +199,9 @@ class LogParser:
         numeric = {*header.columns, *self._numeric_keys} - header.text_keys
         schema = {name: pl.Float64 if name in numeric else pl.String for name in self._selected}
         line_ends = np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n"))
-        if np.diff(line_ends, prepend=0).max() <= _MAX_JSON_BYTES and text.startswith(b"{"):
-            try:
-                if (frame := pl.read_ndjson(text, schema=schema)).height == len(line_ends):
-                    return frame
-            except pl.exceptions.PolarsError:
-                pass
+        is_plain = np.diff(line_ends, prepend=0).max() <= _MAX_JSON_BYTES and text.startswith(b"{")
+        if is_plain and (frame := try_read_ndjson(text, len(line_ends), schema)) is not None:
+            return frame
         # Polars fails as a whole on one broken line, so such text is parsed line by line.
         records = [_json_record(line) for line in text.split(b"\n")[:-1]]
         return pl.DataFrame(

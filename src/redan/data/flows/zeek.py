@@ -22,7 +22,7 @@ from redan.data.flows.records import (
     with_text_as_numbers,
 )
 from redan.data.raw_table import RawTable
-from redan.data.table import Table
+from redan.data.table import BaseTable, Table, TableT
 
 # Zeek leaves these unset in a connection for which no time elapsed.
 TIMED_FIELDS = ("duration", "orig_bytes", "resp_bytes")
@@ -104,13 +104,13 @@ def prepare(sheet: RawTable, from_file: bool) -> PreparedFlows:
     return flows.with_origin(start_times(sheet, "ts"), column(sheet, "id.orig_h"))
 
 
-def is_from_file(table: Table) -> bool:
+def is_from_file(table: BaseTable) -> bool:
     """Whether a table was read from a Zeek file, and so remembers which of its cells were unset."""
     side = table.first_chunk().side if table.layout == "zeek" else None
     return side is not None and UNSET in side
 
 
-def with_unset_as_missing(table: Table) -> Table:
+def with_unset_as_missing(table: TableT) -> TableT:
     """A Zeek file's table with NaN where the file left a cell unset. It is `table` if there is none."""
     if not is_from_file(table) or not any(_unset_bits(chunk).any() for chunk in table.chunks(side=True)):
         return table
@@ -125,7 +125,7 @@ def with_unset_as_missing(table: Table) -> Table:
     return table.remade(restored, side=True)
 
 
-def with_unset_as_zero(table: Table) -> Table:
+def with_unset_as_zero(table: TableT) -> TableT:
     """A Zeek table with 0 for its missing durations and byte counts. It is `table` if there is none."""
     columns = unset_columns(table)
     if not columns:
@@ -139,7 +139,7 @@ def with_unset_as_zero(table: Table) -> Table:
     return table.remade(filled)
 
 
-def unset_columns(table: Table) -> list[int]:
+def unset_columns(table: BaseTable) -> list[int]:
     """The positions of the columns in which a Zeek table holds unset cells as missing."""
     if table.layout != "zeek":
         return []

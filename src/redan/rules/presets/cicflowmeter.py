@@ -14,7 +14,7 @@ import numpy as np
 from redan.core.arrays import Floats
 from redan.core.errors import InputError
 from redan.data.flows.cicflowmeter import FEATURES, canonical
-from redan.data.table import Table
+from redan.data.table import BaseTable, Table
 from redan.rules.presets.flow_rules import HOLD, SEND_PACKETS, FlowRulesBuilder, cells_of, feature_columns
 from redan.rules.schema import Action, Rules
 
@@ -257,7 +257,7 @@ _TIME_UNITS = {0: "seconds", 3: "milliseconds", 9: "nanoseconds"}
 _MAX_SECONDS = 3600
 
 
-def cicflowmeter(table: Table) -> Rules:
+def cicflowmeter(table: BaseTable) -> Rules:
     """The sender appends packets, evenly spread over a delay, and pads the packets that it had sent.
 
     A cost of 1 buys one second, one packet, and 10 bytes in each packet. New packets have the flow's
@@ -276,7 +276,7 @@ def cicflowmeter(table: Table) -> Rules:
     return builder.build(derived=derived, constraints=_CONSTRAINTS, fixed=fixed, needed=needed)
 
 
-def _edition(table: Table, columns: Mapping[str, str]) -> _Edition:
+def _edition(table: BaseTable, columns: Mapping[str, str]) -> _Edition:
     """The edition that every row fits. Where the rows show none, the formulas cover all."""
     if not {"subflow_fwd_pkts", "tot_fwd_pkts", "tot_bwd_pkts"} <= columns.keys():
         return _ANY_EDITION
@@ -301,9 +301,9 @@ def _edition(table: Table, columns: Mapping[str, str]) -> _Edition:
     return _CORRECTED if informative and corrected and has_lengths else _ANY_EDITION
 
 
-def _refuse_other_meters(table: Table, columns: Mapping[str, str]) -> None:
+def _refuse_other_meters(table: BaseTable, columns: Mapping[str, str]) -> None:
     """Refuse columns that have CICFlowMeter's names and other meanings, as those of its Python port have."""
-    cells = _cells_by_key(next(table.chunks()), columns)
+    cells = _cells_by_key(table.first_chunk(), columns)
     with np.errstate(all="ignore"):
         if unit := _other_time_unit(cells):
             cause = f"gives its times in {unit}, and the cicflowmeter preset needs microseconds"

@@ -8,7 +8,8 @@ import numpy as np
 
 from redan.core.arrays import Floats, take_columns, to_dense
 from redan.core.errors import InputError, listing
-from redan.data.table import Table, indicator
+from redan.data.table import BaseTable, Table, indicator
+from redan.rules.expressions import quote_name
 from redan.rules.schema import Action, Entry, Rules
 
 BUDGET = 20.0
@@ -28,7 +29,7 @@ class FlowRulesBuilder:
     """
 
     preset: str
-    table: Table
+    table: BaseTable
     # The table's name for each key that it has.
     columns: Mapping[str, str]
     fallbacks: Mapping[str, str]
@@ -116,9 +117,9 @@ class FlowRulesBuilder:
         def translate(match: re.Match[str]) -> str:
             name = match[0]
             if name in self.columns:
-                return f"old({_quoted(self.columns[name])})"
+                return f"old({quote_name(self.columns[name])})"
             if name.startswith("`"):
-                return _quoted(name[1:-1])
+                return quote_name(name[1:-1])
             definition = self._definition(name)
             if definition is None:
                 return name
@@ -131,11 +132,7 @@ class FlowRulesBuilder:
         return _NAME.sub(translate, text)
 
 
-def _quoted(name: str) -> str:
-    return name if name.isidentifier() else f"`{name}`"
-
-
-def feature_columns(table: Table) -> list[str]:
+def feature_columns(table: BaseTable) -> list[str]:
     """The columns that the features come from. A text column counts once."""
     indicators = {indicator(column, value) for column, values in table.categories.items() for value in values}
     return [*(name for name in table.names if name not in indicators), *table.categories]

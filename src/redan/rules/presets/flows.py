@@ -7,7 +7,7 @@ import numpy as np
 from redan.core.errors import InputError, listing
 from redan.data import roles
 from redan.data.flows.zeek import TIMED_FIELDS
-from redan.data.table import Table, indicator
+from redan.data.table import BaseTable, indicator
 from redan.rules.presets.flow_rules import HOLD, SEND_PACKETS, FlowRulesBuilder, cells_of, feature_columns
 from redan.rules.schema import Action, Rules
 
@@ -94,7 +94,7 @@ def _named(columns: Iterable[str], keys: Iterable[str]) -> dict[str, str]:
     return {key: by_key[roles.key(key)] for key in keys if roles.key(key) in by_key}
 
 
-def argus(table: Table) -> Rules:
+def argus(table: BaseTable) -> Rules:
     """A bot and its controller hold a flow open, add packets and add bytes each way. Nothing shrinks.
 
     A cost of 1 buys one second, one packet and 100 bytes each way. Every added packet carries at least
@@ -168,7 +168,7 @@ def _argus_fallbacks(present: set[str]) -> dict[str, str]:
     return fallbacks
 
 
-def zeek(table: Table) -> Rules:
+def zeek(table: BaseTable) -> Rules:
     """The originator holds a connection open and adds packets and payload; so does a responder that answered.
 
     A cost of 1 buys one second, and one packet and 100 bytes each way. Added packets have plain IPv4
@@ -230,7 +230,7 @@ def _grow_from_unset(builder: FlowRulesBuilder, hides_payload: bool) -> dict[str
     return formulas
 
 
-def _hides_payload(table: Table, columns: dict[str, str], tcp: list[str], attempt: list[str]) -> bool:
+def _hides_payload(table: BaseTable, columns: dict[str, str], tcp: list[str], attempt: list[str]) -> bool:
     """Whether a row that may be malicious has payload in its IP bytes that Zeek has not logged as payload."""
     for side in _ZEEK_SIDES:
         keys = ("duration", f"{side}_bytes", f"{side}_ip_bytes", f"{side}_pkts")
@@ -245,7 +245,7 @@ def _hides_payload(table: Table, columns: dict[str, str], tcp: list[str], attemp
     return False
 
 
-def _indicators(table: Table, column: str, values: set[str]) -> list[str]:
+def _indicators(table: BaseTable, column: str, values: set[str]) -> list[str]:
     """The features which say that a text column holds one of these values, in any case."""
     known = table.categories.get(column, ())
     return [indicator(column, value) for value in known if value.strip().lower() in values]

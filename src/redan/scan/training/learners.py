@@ -14,6 +14,7 @@ from redan.core.errors import InputError, listing, require, suggestion
 from redan.models.forms import Dense, Forest, Layer
 from redan.models.load import as_detector
 from redan.scan.detection.classifier import KERNEL_SIZE, STRIDE, Classifier
+from redan.training.networks import dense_form, new_network
 
 _MAX_TREES = 100
 _MAX_DEPTH = 6
@@ -121,16 +122,14 @@ def _forest_of(model: object) -> Forest:
 
 
 def _fit_mlp(train: FeatureRows, validation: FeatureRows, seed: int) -> FittedClassifier:
-    from sklearn.neural_network import MLPClassifier
-
     scaling, X = _standardised(train.X)
     # An integer seed would give every epoch the same order of rows.
     state = np.random.RandomState(seed)
-    model = MLPClassifier((128, 64), batch_size=min(_BATCH_ROWS, len(X)), random_state=state)
+    model = new_network((128, 64), state, batch_size=min(_BATCH_ROWS, len(X)))
 
     def run_epoch() -> Classifier:
         model.partial_fit(X, train.y, sample_weight=train.weights.astype(np.float32), classes=[0, 1])
-        return Classifier(_dense(zip(model.coefs_, model.intercepts_, strict=True)), scaling)
+        return Classifier(dense_form(model), scaling)
 
     return FittedClassifier(_best_epoch(run_epoch, validation), "MLP, 128 and 64 units")
 
