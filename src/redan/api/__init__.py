@@ -1,15 +1,19 @@
 """Redan from Python: every command as a function."""
 
-from redan.api.auditing import audit, compare
-from redan.api.demonstration import demo
-from redan.api.faults import bitflip
-from redan.api.hardening import flow_filter, harden
-from redan.api.loading import load
-from redan.api.predicting import predict
-from redan.api.scans import scan_audit, scan_harden, scan_lab, scan_train, watch
-from redan.api.serving import guard, serve
-from redan.api.training import train
-from redan.auditor.result import Result
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from redan.api.auditing import audit, compare
+    from redan.api.demonstration import demo
+    from redan.api.faults import bitflip
+    from redan.api.hardening import flow_filter, harden
+    from redan.api.loading import load
+    from redan.api.predicting import predict
+    from redan.api.scans import scan_audit, scan_harden, scan_lab, scan_train, watch
+    from redan.api.serving import guard, serve
+    from redan.api.training import train
+    from redan.auditor.result import Result
 
 __all__ = [
     "Result",
@@ -30,3 +34,28 @@ __all__ = [
     "train",
     "watch",
 ]
+
+# Each module is imported on first use, so that a command does not wait for the code of the others.
+_NAMES_BY_MODULE = {
+    "redan.api.auditing": ("audit", "compare"),
+    "redan.api.demonstration": ("demo",),
+    "redan.api.faults": ("bitflip",),
+    "redan.api.hardening": ("flow_filter", "harden"),
+    "redan.api.loading": ("load",),
+    "redan.api.predicting": ("predict",),
+    "redan.api.scans": ("scan_audit", "scan_harden", "scan_lab", "scan_train", "watch"),
+    "redan.api.serving": ("guard", "serve"),
+    "redan.api.training": ("train",),
+    "redan.auditor.result": ("Result",),
+}
+
+
+def __getattr__(name: str) -> object:
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
