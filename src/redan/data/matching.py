@@ -75,32 +75,30 @@ def _require_exact_cells(table: BaseTable, inputs: Sequence[str], *, is_function
             "text to it."
         )
     stated = set(table.dtypes.values())
-
-    def inputs_of(dtypes: set[np.dtype]) -> list[str]:
-        return [name for name in inputs if table.dtypes.get(name) in dtypes] if dtypes else []
-
-    if extended := inputs_of({dtype for dtype in stated if dtype.itemsize > 8}):
+    long_doubles = {dtype for dtype in stated if dtype.itemsize > 8}
+    if long_doubles and (columns := [name for name in inputs if table.dtypes.get(name) in long_doubles]):
         raise InputError(
-            f"{table.source} has long doubles in {listing(extended, 4)}. Convert them to float64."
+            f"{table.source} has long doubles in {listing(columns, 4)}. Convert them to float64."
         )
-    integers = inputs_of({dtype for dtype in stated if dtype.kind in "iu" and dtype.itemsize == 8})
-    places = np.array([table.position[name] for name in integers], np.int64)
-    for chunk in table.chunks() if integers else ():
-        if _has_inexact_integers(chunk.X) and _has_inexact_integers(cells := take_columns(chunk.X, places)):
-            first = integers[(abs(cells) >= _FIRST_INEXACT_INTEGER).nonzero()[1][0]]
+    long_integers = {dtype for dtype in stated if dtype.kind in "iu" and dtype.itemsize == 8}
+    for chunk in table.chunks() if long_integers else ():
+        large = {table.names[column] for column in _columns_past_exact_integers(chunk.X)}
+        if large and (columns := [n for n in inputs if n in large and table.dtypes.get(n) in long_integers]):
             raise InputError(
-                f"{table.source} has integers of 2**53 or more in {first!r}, which Redan cannot hold "
+                f"{table.source} has integers of 2**53 or more in {columns[0]!r}, which Redan cannot hold "
                 "exactly. Convert the column to float64 if the model reads it as a number, and otherwise to "
                 "categories of text."
             )
 
 
-def _has_inexact_integers(X: Matrix) -> bool:
+def _columns_past_exact_integers(X: Matrix) -> list[int]:
     values = stored(X)
     if values.dtype != np.float64 or not values.size:
-        return False
-    largest = max(np.fmax.reduce(values, axis=None), -np.fmin.reduce(values, axis=None))
-    return bool(largest >= _FIRST_INEXACT_INTEGER)
+        return []
+    # Two reductions, which skip NaN, clear nearly every table without a copy of it.
+    if max(np.fmax.reduce(values, axis=None), -np.fmin.reduce(values, axis=None)) < _FIRST_INEXACT_INTEGER:
+        return []
+    return np.unique((abs(X) >= _FIRST_INEXACT_INTEGER).nonzero()[1]).tolist()
 
 
 class _Matcher(Generic[TableT]):
