@@ -106,10 +106,11 @@ def test_a_gate_refuses_the_training_table_and_takes_the_held_out_rows(run, mode
     harden = f"redan harden apps.csv {options} --fpr 0.05 --method monotone --test-out test.csv --out h.redan"
     assert run(f"{harden} {export}")[0] == 0
     pl.read_csv("apps.csv").reverse().write_parquet("again.parquet")
-    status, said = run(f"redan audit {model} again.parquet {options} --require 0.01")
+    options += " --threshold 0.5 --require 0.01"
+    status, said = run(f"redan audit {model} again.parquet {options}")
     assert status == 2
     assert "train" in said or "fitted" in said
-    assert run(f"redan audit {model} test.csv {options} --require 0.01")[0] == 0
+    assert run(f"redan audit {model} test.csv {options}")[0] == 0
 
 
 def test_an_infinite_cell_gets_one_verdict_from_a_file_and_from_python(run):

@@ -70,3 +70,8 @@ def test_a_saved_model_knows_its_rows_and_not_the_held_out_ones(tmp_path):
     table, sketch = table_from(KNOWN, y), redan.load(tmp_path / "m.redan").training_rows
     assert sketch.overlap(table).is_training_data
     assert sketch.overlap(table.take(trained.split.test)).share == 0
+
+
+def test_the_hashes_that_files_hold_never_change():
+    X = np.array([[1, 0, 1], [0.5, -2, np.nan]])
+    assert TrainingRows.of(malicious(X)).hashes.tolist() == [2355920670, 2962129478]

@@ -21,10 +21,11 @@ def row_hashes(X: Matrix) -> NDArray[np.uint64]:
     hashes_of_ones = _cell_hashes(np.ones(X.shape[1]), keys)
     for block in blocks(*X.shape):
         cells = X[block]
-        if cells.dtype == np.uint8 and cells.max(initial=0) <= 1:
-            hashes[block] = cells @ hashes_of_ones
-        else:
-            hashes[block] = _cell_hashes(cells, keys).sum(axis=1)
+        # For a row of zeros and ones, a product gives the same sum several times as fast.
+        ones = cells == 1
+        binary = (ones | (cells == 0)).all(axis=1)
+        hashes[block][binary] = ones[binary] @ hashes_of_ones
+        hashes[block][~binary] = _cell_hashes(cells[~binary], keys).sum(axis=1)
     return hashes
 
 

@@ -168,8 +168,8 @@ def _candidates(
     benign, malicious = (np.ravel((X[np.flatnonzero(y == label)] != 0).mean(axis=0)) for label in (0, 1))
     # Most columns of a wide table are ruled out at once: they are mostly zero, or 0/1 and weak.
     possible = np.maximum(benign, malicious) >= FILLED_SHARE
-    if X.dtype == np.uint8:
-        possible &= (1 + np.abs(malicious - benign)) / 2 >= STRONG
+    weak = (1 + np.abs(malicious - benign)) / 2 < STRONG
+    possible &= ~(weak & table.zero_one & np.array([name not in table.gaps for name in table.names]))
     numeric = [name for name, own in features.items() if name not in table.categories and possible[own[0]]]
     step = BLOCK_CELLS // len(y)
     for start in range(0, len(numeric), step):
