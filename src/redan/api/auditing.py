@@ -27,6 +27,7 @@ from redan.report.commands import inputs
 from redan.rules.choose import RulesSource
 from redan.stateful.audited import behind_guard
 from redan.stateful.guarded import Guarded
+from redan.stateful.settings import Block
 
 if TYPE_CHECKING:
     from redan.auditor.cluster import Cluster
@@ -47,6 +48,7 @@ def audit(
     attack: str | None = None,
     fingerprint: bool = False,
     guard: bool = False,
+    block: Block = "none",
     limit: int | None = None,
     require: float | None = None,
     effort: float = 1.0,
@@ -116,7 +118,7 @@ def audit(
     Returns:
         Each row's bounds and evasion, and their summary.
     """
-    guard = guard or isinstance(model, Guarded)
+    guard = guard or block != "none" or isinstance(model, Guarded)
     shown_model = model
     if isinstance(model, str) and is_url(model):
         if guard:
@@ -168,7 +170,7 @@ def audit(
             if not isinstance(model, Guarded):
                 table = open_readings(model, table, settings.shown_in(options)).full_table
             table = granted(table, seed, side=True)
-            model, settings, guard_fields = behind_guard(model, table, settings, options)
+            model, settings, guard_fields = behind_guard(model, table, settings, options, block)
         if isinstance(model, Remote):
             table, settings = within_cap(model, granted(table, seed, side=True), settings)
         result = audit_table(model, table, rules, settings, options, progress, context, container=X)

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Exit, Option
 
@@ -34,6 +34,10 @@ def audit(
     guard: Annotated[
         bool, Option("--guard", help="Attack the model behind the guard of `redan serve`, for labels.")
     ] = False,
+    block: Annotated[
+        Literal["none", "known", "client", "all"],
+        Option(help="With --guard: which suspected rows it flags. By default it only alerts."),
+    ] = "none",
     attack: Annotated[
         str | None, Option(metavar="NAME", help="Run a published attack in place of the search.")
     ] = None,

@@ -8,6 +8,7 @@ the likeliest one, and are refused if another would give any row a different ver
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Generic, Literal, Self
 
@@ -17,6 +18,7 @@ from redan.core.arrays import Floats, Ints, Matrix, stored, take_columns
 from redan.core.errors import InputError
 from redan.data import BaseTable, Table, align
 from redan.data.formats import svmlight
+from redan.data.positional import with_every_column
 from redan.data.table import TableT
 from redan.models import unset
 from redan.models.detector import Ambiguity, Detector, Options
@@ -119,6 +121,7 @@ def open_readings(
 ) -> AlignedModel[TableT]:
     """As `open_inputs`, for a caller that covers every one of the result's `readings`."""
     detector = as_detector(model, _with_facts(options, table))
+    detector, table = _with_whole_frame(model, detector, table, options)
     table = unset.table_for(detector, _with_index_base(table, detector, model), options)
     if detector.native:
         table = _infinite_as_missing(table)
@@ -230,6 +233,30 @@ def _with_facts(options: Options, table: BaseTable) -> Options:
         parsed=table.parsed,
         originals=table.originals,
     )
+
+
+def _with_whole_frame(
+    model: object, detector: Detector, table: TableT, options: Options
+) -> tuple[Detector, TableT]:
+    """Hand a function the identifiers of the caller's frame too, if they change what it answers.
+
+    A function names no columns, and one that reads them by position would silently get others.
+    """
+    is_function = detector.names is None and detector.width is None and not detector.stateful
+    if not is_function or isinstance(model, Remote) or options.data.container not in ("pandas", "polars"):
+        return detector, table
+    whole = with_every_column(table)
+    if whole is table:
+        return detector, table
+    opened = as_detector(model, _with_facts(options, whole))
+    try:
+        scores = opened.score(whole.first_chunk().X)
+    except InputError:
+        return detector, table
+    with suppress(InputError):
+        if np.array_equal(scores, detector.score(table.first_chunk().X), equal_nan=True):
+            return detector, table
+    return opened, whole
 
 
 def _with_index_base(table: TableT, detector: Detector, model: object) -> TableT:
