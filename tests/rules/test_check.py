@@ -263,12 +263,19 @@ def test_a_range_must_hold_the_recorded_value():
     [
         ({"constraints": ["packets <= 0.001 * ttl"]}, "break the constraint"),
         ({"features": [EDITABLE, EDITABLE | {"names": ["packets"], "max": 0.5}]}, "beyond max = 0.5"),
-        ({"features": []}, "can change nothing"),
         ({"actions": [{"name": "delay", "price": 1.0}]}, "no column that follows from 'delay'"),
     ],
 )
 def test_rules_for_another_table_are_refused(slip, cause):
     assert cause in refusal(flows(), RULES | slip)
+
+
+def test_entries_that_reach_nothing_the_model_reads_are_refused():
+    assert "can change nothing" in refusal(flows(), read=["ttl", "tls"])
+
+
+def test_rules_may_free_nothing():
+    assert checked(flows(), {"default": "none"})[0].frozen.all()
 
 
 @pytest.mark.parametrize("recorded", [0.0, -1.0, np.inf, np.nan])

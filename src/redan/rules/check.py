@@ -89,7 +89,8 @@ def _check_columns(rules: Rules, threat: Threat, table: Table, is_read: Bools) -
     if not by_default.any():
         return
     remedy = 'Give those that can change an entry under [[features]], and name the rest with allow = "none".'
-    if not (is_read & threat.movable).any():
+    # Rules that free nothing at all say so plainly, and are no slip.
+    if threat.free.any() and not (is_read & threat.movable).any():
         raise InputError(
             "the attacker can change nothing that the model reads, since the default freezes "
             f"{_names(threat, np.flatnonzero(by_default))}. {remedy}"
