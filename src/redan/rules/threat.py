@@ -11,7 +11,10 @@ from redan.core.arrays import Bools, Floats
 from redan.core.errors import InputError
 from redan.rules.expressions import Constraint, Expression
 
+# Costs are rounded to this many significant digits. One that rounds to the budget is within it, so searches
+# look this little further.
 COST_DIGITS = 10
+COST_MARGIN = 1 + 2e-9
 
 
 def settle(cost: Any) -> Floats:

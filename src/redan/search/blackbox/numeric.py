@@ -9,9 +9,8 @@ import numpy as np
 from redan.core.arrays import Floats, Ints, Matrix, blocks
 from redan.rules.edits import Proposals
 from redan.rules.ranges import worst_scores
-from redan.rules.threat import settle
+from redan.rules.threat import COST_MARGIN, settle
 from redan.search.boxes.moves import Space
-from redan.search.boxes.reach import SETTLING
 from redan.search.problem import Findings, Problem
 
 ROUNDS, WIDTH = 24, 96
@@ -52,7 +51,7 @@ class SamplingSearch:
         self._ask(X, hunts, {row: hunt.roundings() for row, hunt in enumerate(hunts) if hunt.found}, 5e-4)
         found = [hunt.space.proposals(row, hunt.best[None]) for row, hunt in enumerate(hunts) if hunt.found]
         # Nothing is known of edits beyond the budget.
-        lower = settle(np.minimum(lower, problem.budget * SETTLING + 1e-300))
+        lower = settle(np.minimum(lower, problem.budget * COST_MARGIN + 1e-300))
         return Findings(lower, Proposals.joined(Proposals.none(), *found))
 
     def _ask(self, X: Matrix, hunts: list["_Hunt"], asked: dict[int, Floats], leeway: float = 0.0) -> None:

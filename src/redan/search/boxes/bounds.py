@@ -1,70 +1,34 @@
-"""Bounding a whole model over a box: its members, their rounding and their links."""
+"""Bounding a whole model's margin over a box, from the bounds of its members.
 
-from typing import NamedTuple
+The bounds are sound because each member's own bound is (`trees`, `crown`), each is widened by the most that
+the library's rounding can move it anywhere in the box, links never fall, and weights are positive. Rows in
+which a network's input is missing and has no fill are left out; `search.BoxSearch` covers those.
+"""
 
 import numpy as np
 
-from redan.core.arrays import Bools, Floats
 from redan.search.boxes import packing
-from redan.search.boxes.cells import INF, SPAN, Record, Records, kernel, part, record
-from redan.search.boxes.crown import Sheet, ceiling, network_floor, sheet, sweep, view
-from redan.search.boxes.packing import Model
-from redan.search.boxes.program import FormulaProgram, Program
-from redan.search.boxes.trees import Trail, forest_floor, leaf_sum, trail
+from redan.search.boxes.crown import (
+    backward_pass,
+    fill_missing,
+    forward_pass,
+    output_upper_bound,
+)
+from redan.search.boxes.packing import PackedModel
+from redan.search.boxes.program import FormulaProgram
+from redan.search.boxes.registers import INF, Record, Records, helper, inlined
+from redan.search.boxes.trees import forest_lower_bound, leaf_sum
+from redan.search.boxes.workspace import Workspace
 
-# sure, doubt   a margin at most `sure` passes, and one above `doubt` is flagged
-# upper, maybe  the costs of the cheapest edit that surely passes, and of one that might
-# cap           the search looks at costs up to this
-# work          steps taken, each about as long as visiting a tree's node
-# margin        the most that it can be at the point last judged
-# drifts        the row's recorded values disagree with the formulas
-# thrifty       the search is after evasions, not a proof
-STATE = record("sure doubt budget upper maybe cap work margin random", bools="drifts thrifty")
-_STACK_CELLS = 1 << 21
 # A slack this large means sums near the end of float32's range, where a library may answer anything.
 _OVERFLOW = 1e28
+# Covers the rounding of one step of a link as it is computed here.
+_LINK_ERROR = 1e-14
 
 
-class Desk(NamedTuple):
-    """One thread's working space. `box`, `spot`, `trial` and `unedited` each hold all of a tape's cells."""
-
-    state: Records
-    box: Records
-    spot: Records
-    trial: Records
-    unedited: Records
-    binds: Bools
-    # Values of the free columns: the point in hand, two spare ones, and those of `upper` and `maybe`.
-    point: Floats
-    held: Floats
-    walker: Floats
-    best: Floats
-    doubtful: Floats
-    # The boxes still to search: their moving cells, and the sides of their tests.
-    stack: Records
-    sides: Floats
-    trail: Trail
-    sheet: Sheet
-
-
-def desk(program: Program, model: Model) -> Desk:
-    tape = program.tape
-    boxes = min(max(_STACK_CELLS // max(tape.moving, 1), 32), 512)
-    return Desk(
-        state=np.zeros(1, STATE),
-        binds=np.zeros(len(tape.checks), bool),
-        stack=np.zeros((boxes, tape.moving), SPAN),
-        sides=np.zeros((boxes, len(tape.tests))),
-        trail=trail(tape, model.trees),
-        sheet=sheet(tape, model.networks),
-        **{name: program.cells() for name in ("box", "spot", "trial", "unedited")},
-        **{name: np.zeros(tape.free) for name in ("point", "held", "walker", "best", "doubtful")},
-    )
-
-
-@kernel
-def _linked(model: Model, member: Record, value: float, lean: float) -> float:
-    """A member's score as `Link` gives it, leaning a little further for the arithmetic here."""
+@helper
+def _member_score(model: PackedModel, member: Record, value: float, rounding_sign: float) -> float:
+    """A member's weighted score at the margin `value`, rounded down (`rounding_sign` -1) or up (1)."""
     for k in range(member.link, member.link_stop):
         step = model.links[k]
         z = step.scale * value + step.shift
@@ -88,83 +52,89 @@ def _linked(model: Model, member: Record, value: float, lean: float) -> float:
         elif step.kind == packing.EXP:
             z = np.exp(z)
         value = min(max(z, -1e300), 1e300)
-        value += lean * (member.error + 1e-14) * max(1.0, abs(value))
-    return member.weight * (value + lean * model.rounding * abs(value)) if abs(value) < INF else value
+        value += rounding_sign * (member.error + _LINK_ERROR) * max(1.0, abs(value))
+    return (
+        member.weight * (value + rounding_sign * model.rounding * abs(value)) if abs(value) < INF else value
+    )
 
 
-@kernel
-def _slack(tape: FormulaProgram, model: Model, k: int, cells: Records) -> float:
+@helper
+def _slack(program: FormulaProgram, model: PackedModel, k: int, registers: Records) -> float:
     """The most that rounding can move member k's margin anywhere in the box."""
     slack = model.members[k].slack
     if not model.members[k].forest:
-        for j in range(tape.width):
+        for j in range(program.n_columns):
             if model.networks.read[j]:
-                slack += model.growth[k, j] * max(-cells[j].least, cells[j].most)
+                slack += model.growth[k, j] * max(-registers[j].net_lo, registers[j].net_hi)
     return slack if slack < _OVERFLOW else INF
 
 
-@kernel
-def floor(
-    tape: FormulaProgram, model: Model, desk: Desk, cells: Records, spare: float
+@helper
+def lower_bound(
+    program: FormulaProgram, model: PackedModel, ws: Workspace, registers: Records, spare_cost: float
 ) -> tuple[float, float]:
-    """The least margin that the library can give in the box, and the same with trees held at `at`.
+    """The least margin that the library can give in the box, and the same with the trees held at `ref`.
 
-    `spare` is the cost left beyond the reference point. Blames the cells for the bound's looseness.
+    Only edits that cost at most `spare_cost` more than the reference point count. Each register's `looseness`
+    is set to its share in the bound's gap.
     """
-    state = desk.state[0]
-    for cell in cells:
-        cell.blame = cell.gain = 0.0
-    if len(model.networks.layers) and not view(tape, model.networks, cells):
+    state = ws.state[0]
+    for reg in registers:
+        reg.looseness = reg.split_gain = 0.0
+    if len(model.networks.layers) and not fill_missing(program, model.networks, registers):
         return INF, INF
     total = reference = 0.0
     for k in range(len(model.members)):
         member = model.members[k]
         if member.forest:
-            least, here, work = forest_floor(
-                tape, model.trees, member, cells, spare, 1.0, state.thrifty, desk.trail
+            least, at_ref, work = forest_lower_bound(
+                program, model.trees, member, registers, spare_cost, 1.0, state.heuristic, ws.tree_walk
             )
         else:
-            count, work = sweep(tape, model.networks, member, cells, spare, desk.sheet)
+            count, work = forward_pass(program, model.networks, member, registers, spare_cost, ws.crown)
             least = -INF
             if count >= 0:
-                least = network_floor(
-                    tape, model.networks, member, cells, desk.unedited, spare, desk.sheet, count
+                least = backward_pass(
+                    program, model.networks, member, registers, ws.unedited, spare_cost, ws.crown, count
                 )
-            here = least
+            at_ref = least
         state.work += work
-        slack = _slack(tape, model, k, cells)
-        least, here = least + member.bias - slack, here + member.bias - slack
-        total += _linked(model, member, least if least == least else -INF, -1.0)
-        reference += _linked(model, member, here if here == here else -INF, -1.0)
+        slack = _slack(program, model, k, registers)
+        least = least + member.bias - slack
+        at_ref = at_ref + member.bias - slack
+        total += _member_score(model, member, least if not np.isnan(least) else -INF, -1.0)
+        reference += _member_score(model, member, at_ref if not np.isnan(at_ref) else -INF, -1.0)
     return total, reference
 
 
-@part
-def roof(tape: FormulaProgram, model: Model, desk: Desk, cells: Records, exact: bool) -> tuple[float, float]:
-    """The most margin that the library can give for one edit, whose ranged columns may take any value.
+@inlined
+def point_bounds(
+    program: FormulaProgram, model: PackedModel, ws: Workspace, registers: Records, exact: bool
+) -> tuple[float, float]:
+    """The most and the least margin that the library can give for one edit, wherever its ranges fall.
 
-    If `exact`, no column has a range, and the second result is the least margin; otherwise it is infinite.
+    `exact` says that no column has a range. Without that, the second result is INF.
     """
-    state = desk.state[0]
-    if len(model.networks.layers) and not view(tape, model.networks, cells):
+    state = ws.state[0]
+    if len(model.networks.layers) and not fill_missing(program, model.networks, registers):
         return INF, INF
     most = least = 0.0
     for k in range(len(model.members)):
         member = model.members[k]
         if not member.forest:
-            count, work = sweep(tape, model.networks, member, cells, 0.0, desk.sheet)
-            value = ceiling(model.networks, member, desk.sheet) if count >= 0 else INF
+            count, work = forward_pass(program, model.networks, member, registers, 0.0, ws.crown)
+            value = output_upper_bound(model.networks, member, ws.crown) if count >= 0 else INF
         elif exact:
-            value, work = leaf_sum(model.trees, member.start, member.stop, cells)
+            value, work = leaf_sum(model.trees, member.start, member.stop, registers)
         else:
-            value, _, work = forest_floor(
-                tape, model.trees, member, cells, 0.0, -1.0, state.thrifty, desk.trail
+            value, _, work = forest_lower_bound(
+                program, model.trees, member, registers, 0.0, -1.0, state.heuristic, ws.tree_walk
             )
             value = -value
         state.work += work
-        slack = _slack(tape, model, k, cells)
+        slack = _slack(program, model, k, registers)
         if not (value < INF and slack < INF):
             return INF, INF
-        most += _linked(model, member, value + member.bias + slack, 1.0)
-        least += _linked(model, member, value + member.bias - slack, -1.0)
+        most += _member_score(model, member, value + member.bias + slack, 1.0)
+        least += _member_score(model, member, value + member.bias - slack, -1.0)
     return most, least if exact else INF

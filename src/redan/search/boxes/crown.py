@@ -1,9 +1,15 @@
-"""Bounding a network, or the largest of several linear pieces, over a box.
+"""CROWN: a linear lower bound on a network's margin over a box of inputs.
 
-A forward pass keeps each unit as a linear function of the moving columns plus an error, which gives the
-units' ranges. A backward pass (Zhang et al., "Efficient Neural Network Robustness Certification with
-General Activation Functions") then gives one line under the output. The rounding of both passes is
-within the allowance that a form's slack makes for Redan's own arithmetic.
+The margin is the largest of the last layer's outputs. A forward pass keeps each unit's input as a linear
+function of the moving columns plus an error, which bounds it. A backward pass (Zhang et al., "Efficient
+Neural Network Robustness Certification with General Activation Functions") then gives one linear function
+that lies under the margin, and minimises it over the box.
+
+The bound is sound because each activation is replaced by lines that enclose it on the whole range of its
+input, and the backward pass takes the lower line for a positive weight and the upper for a negative one. The
+rounding of both passes is within the allowance that a form's slack makes for Redan's own arithmetic.
+
+Below, `count` is the number of moving columns, and [a, b) are the units of one layer.
 """
 
 from typing import NamedTuple
@@ -11,55 +17,77 @@ from typing import NamedTuple
 import numpy as np
 
 from redan.core.arrays import Floats, Ints
-from redan.search.boxes.cells import INF, Record, Records, kernel
-from redan.search.boxes.packing import IDENTITY, RELU, SIGMOID, Model, Networks
+from redan.search.boxes.linear_bounds import back_substitute, minimise_linear, shares_budget
+from redan.search.boxes.packing import IDENTITY, RELU, SIGMOID, PackedModel, PackedNetworks
 from redan.search.boxes.program import FormulaProgram
-from redan.search.boxes.slopes import descend, priced, substitute
+from redan.search.boxes.registers import INF, Record, Records, helper
 
-# Rows of `Sheet.units`. The activation of a unit is within [UNDER, OVER] of SLOPE times its input.
-CENTRE, ERROR, LOW, HIGH, SLOPE, UNDER, OVER, PULL, FALL, RISE, FALL_RATE, RISE_RATE = range(12)
-_MIXES = 12
+# Rows of `CrownBuffers.units`. Over the box, a unit's input is within ERROR of CENTRE plus its linear part,
+# and so within [LOW, HIGH].
+CENTRE, ERROR, LOW, HIGH = range(4)
+# Its activation is within [LOWER_OFFSET, UPPER_OFFSET] of SLOPE times its input.
+SLOPE, LOWER_OFFSET, UPPER_OFFSET = range(4, 7)
+# Its coefficient in the backward pass.
+WEIGHT = 7
+# Scratch: how far the columns that share the budget can move its input, in all and for each unit of cost.
+FALL, RISE, FALL_RATE, RISE_RATE = range(8, 12)
+_UNIT_ROWS = 12
+_FRANK_WOLFE_STEPS = 12
+# Sums of larger numbers could overflow, so such a box has no bound.
+_LARGEST_INPUT = 1e290
+# Multiply-adds in one step of work.
+_OPERATIONS_PER_STEP = 16
 
 
-class Sheet(NamedTuple):
-    """Working space. forms[k, u] is the coefficient of cell moving[k] in the input of unit u."""
+class CrownBuffers(NamedTuple):
+    """Scratch arrays for the two passes."""
 
+    # A column for each unit of every network, with the rows named above.
     units: Floats
-    forms: Floats
+    # coefficients[k, u] is the coefficient of register moving[k] in the input of unit u.
+    coefficients: Floats
+    # The registers that networks read and that vary within the current box.
     moving: Ints
 
 
-def sheet(tape: FormulaProgram, networks: Networks) -> Sheet:
-    units, moving = len(networks.biases), int(networks.read[: tape.moving].sum())
-    return Sheet(np.zeros((12, units)), np.zeros((moving, units)), np.zeros(moving, np.int64))
+def new_crown_buffers(program: FormulaProgram, networks: PackedNetworks) -> CrownBuffers:
+    """Buffers that are large enough for any box."""
+    units = len(networks.biases)
+    moving = int(networks.read[: program.n_moving].sum())
+    return CrownBuffers(np.zeros((_UNIT_ROWS, units)), np.zeros((moving, units)), np.zeros(moving, np.int64))
 
 
-@kernel
-def view(tape: FormulaProgram, networks: Networks, cells: Records) -> bool:
-    """Set each column as a network reads it. False if one is surely missing, which no network can score."""
-    for j in range(tape.width):
-        cell, fill = cells[j], networks.fill[j]
-        cell.least, cell.most, cell.mid = cell.lo, cell.hi, cell.at
-        if cell.nan and fill == fill:
-            cell.least, cell.most = min(cell.lo, fill), max(cell.hi, fill)
-        if cell.least > cell.most:
+@helper
+def fill_missing(program: FormulaProgram, networks: PackedNetworks, registers: Records) -> bool:
+    """Set each column's `net_` fields. False if an input of a network is surely missing and has no fill."""
+    for j in range(program.n_columns):
+        reg = registers[j]
+        fill = networks.fill[j]
+        reg.net_lo = reg.lo
+        reg.net_hi = reg.hi
+        reg.net_ref = reg.ref
+        if reg.maybe_nan and not np.isnan(fill):
+            reg.net_lo, reg.net_hi = min(reg.lo, fill), max(reg.hi, fill)
+        if reg.net_lo > reg.net_hi:
             if networks.read[j]:
                 return False
-            cell.least = cell.most = cell.mid = 0.0
-        elif not cell.least <= cell.mid <= cell.most:
-            cell.mid = fill if cell.nan and fill == fill else cell.least
+            reg.net_lo = reg.net_hi = reg.net_ref = 0.0
+        elif not reg.net_lo <= reg.net_ref <= reg.net_hi:
+            reg.net_ref = fill if reg.maybe_nan and not np.isnan(fill) else reg.net_lo
     return True
 
 
-@kernel
-def _add(target: Floats, scale: float, source: Floats, start: int) -> None:
+@helper
+def _add_scaled(target: Floats, scale: float, source: Floats, start: int) -> None:
+    """target += scale * source[start:], without allocating."""
     source = source[start : start + len(target)]
     for u in range(len(target)):
         target[u] += scale * source[u]
 
 
-@kernel
+@helper
 def _activate(layer: Record, z: float) -> float:
+    """The layer's activation function at z."""
     if layer.activation == RELU:
         return z if z > 0 else layer.leak * z
     if layer.activation == SIGMOID:
@@ -67,9 +95,9 @@ def _activate(layer: Record, z: float) -> float:
     return z if layer.activation == IDENTITY else np.tanh(z)
 
 
-@kernel
+@helper
 def _relax(layer: Record, low: float, high: float) -> tuple[float, float, float]:
-    """Two parallel lines around the activation on [low, high]: their slope and their offsets."""
+    """The linear relaxation of the activation on [low, high]: two parallel lines, as a slope and offsets."""
     if layer.activation == IDENTITY or (layer.activation == RELU and low >= 0):
         return 1.0, 0.0, 0.0
     if layer.activation == RELU and high <= 0:
@@ -79,223 +107,293 @@ def _relax(layer: Record, low: float, high: float) -> tuple[float, float, float]
         return 0.0, start, start
     end = _activate(layer, high)
     slope = min(max((end - start) / (high - low), 0.0), 1.0)
-    under, over = min(start - slope * low, end - slope * high), max(start - slope * low, end - slope * high)
+    lower_offset = min(start - slope * low, end - slope * high)
+    upper_offset = max(start - slope * low, end - slope * high)
     if layer.activation == RELU:
-        return slope, min(under, 0.0), over
+        return slope, min(lower_offset, 0.0), upper_offset
     # The curve is furthest from the line where it has the line's slope.
     scale = 2.0 if layer.activation == SIGMOID else 1.0
-    turn = scale * np.arccosh(max(1 / (scale * np.sqrt(slope)), 1.0))
-    for z in (max(min(turn, high), low), max(min(-turn, high), low)):
+    tangent = scale * np.arccosh(max(1 / (scale * np.sqrt(slope)), 1.0))
+    for z in (max(min(tangent, high), low), max(min(-tangent, high), low)):
         offset = _activate(layer, z) - slope * z
-        under, over = min(under, offset), max(over, offset)
-    return slope, under, over
+        lower_offset, upper_offset = min(lower_offset, offset), max(upper_offset, offset)
+    return slope, lower_offset, upper_offset
 
 
-@kernel
-def _ranges(
-    tape: FormulaProgram, cells: Records, spare: float, sheet: Sheet, count: int, a: int, b: int
+@helper
+def _preactivation_bounds(
+    program: FormulaProgram,
+    registers: Records,
+    spare_cost: float,
+    buffers: CrownBuffers,
+    count: int,
+    a: int,
+    b: int,
 ) -> None:
-    """The ranges of the inputs of units [a, b)."""
-    units = sheet.units
-    low, high, fall, rise = units[LOW, a:b], units[HIGH, a:b], units[FALL, a:b], units[RISE, a:b]
-    fall_rate, rise_rate = units[FALL_RATE, a:b], units[RISE_RATE, a:b]
+    """Set LOW and HIGH for the units [a, b), over the edits within `spare_cost` of the reference point."""
+    units = buffers.units
+    low = units[LOW, a:b]
+    high = units[HIGH, a:b]
+    fall = units[FALL, a:b]
+    rise = units[RISE, a:b]
+    fall_rate = units[FALL_RATE, a:b]
+    rise_rate = units[RISE_RATE, a:b]
     for u in range(b - a):
-        low[u], high[u] = (
-            units[CENTRE, a + u] - units[ERROR, a + u],
-            units[CENTRE, a + u] + units[ERROR, a + u],
-        )
+        low[u] = units[CENTRE, a + u] - units[ERROR, a + u]
+        high[u] = units[CENTRE, a + u] + units[ERROR, a + u]
         fall[u] = rise[u] = fall_rate[u] = rise_rate[u] = 0.0
     for k in range(count):
-        j, form = sheet.moving[k], sheet.forms[k, a:b]
-        down, up = cells[j].least - cells[j].mid, cells[j].most - cells[j].mid
-        shared = priced(tape, cells, j)
+        j = buffers.moving[k]
+        coefficient = buffers.coefficients[k, a:b]
+        down, up = registers[j].net_lo - registers[j].net_ref, registers[j].net_hi - registers[j].net_ref
+        shared = shares_budget(program, registers, j)
         lower, upper = (fall, rise) if shared else (low, high)
         for u in range(b - a):
-            lower[u] += min(form[u] * down, form[u] * up)
-            upper[u] += max(form[u] * down, form[u] * up)
+            lower[u] += min(coefficient[u] * down, coefficient[u] * up)
+            upper[u] += max(coefficient[u] * down, coefficient[u] * up)
         if shared:
-            down, up = np.sign(down) / tape.rules[j].price, np.sign(up) / tape.rules[j].price
+            down, up = np.sign(down) / program.rules[j].price, np.sign(up) / program.rules[j].price
             for u in range(b - a):
-                fall_rate[u] = min(fall_rate[u], min(form[u] * down, form[u] * up))
-                rise_rate[u] = max(rise_rate[u], max(form[u] * down, form[u] * up))
+                fall_rate[u] = min(fall_rate[u], min(coefficient[u] * down, coefficient[u] * up))
+                rise_rate[u] = max(rise_rate[u], max(coefficient[u] * down, coefficient[u] * up))
+    # Columns that share the budget move a unit no further than the steepest could with all of it.
     for u in range(b - a):
-        low[u] += max(fall[u], spare * fall_rate[u])
-        high[u] += min(rise[u], spare * rise_rate[u])
+        low[u] += max(fall[u], spare_cost * fall_rate[u])
+        high[u] += min(rise[u], spare_cost * rise_rate[u])
 
 
-@kernel
-def sweep(
-    tape: FormulaProgram, networks: Networks, member: Record, cells: Records, spare: float, sheet: Sheet
+@helper
+def forward_pass(
+    program: FormulaProgram,
+    networks: PackedNetworks,
+    member: Record,
+    registers: Records,
+    spare_cost: float,
+    buffers: CrownBuffers,
 ) -> tuple[int, int]:
-    """The forward pass. Returns the number of moving columns, -1 if a range is not finite, and the work."""
-    units, forms, weights = sheet.units, sheet.forms, networks.weights
+    """Bound and relax every unit of one member, layer by layer.
+
+    Returns:
+        The number of moving columns, or -1 if some unit's range is too large to bound; and the work done.
+    """
+    units = buffers.units
+    coefficients = buffers.coefficients
+    weights = networks.weights
     count = work = 0
     for depth in range(member.start, member.stop):
         layer = networks.layers[depth]
-        a, b = layer.first, layer.first + layer.units
-        centre, error = units[CENTRE, a:b], units[ERROR, a:b]
+        a = layer.first
+        b = layer.first + layer.units
+        centre = units[CENTRE, a:b]
+        error = units[ERROR, a:b]
         for u in range(layer.units):
-            centre[u], error[u] = networks.biases[a + u], 0.0
+            centre[u] = networks.biases[a + u]
+            error[u] = 0.0
         for k in range(count):
-            forms[k, a:b].fill(0.0)
+            coefficients[k, a:b].fill(0.0)
         for i in range(layer.inputs):
             start = layer.weights + i * layer.units
             if depth == member.start:
-                if networks.read[i] and cells[i].mid != 0:
-                    _add(centre, cells[i].mid, weights, start)
+                if networks.read[i] and registers[i].net_ref != 0:
+                    _add_scaled(centre, registers[i].net_ref, weights, start)
                     work += layer.units
-                if networks.read[i] and cells[i].least < cells[i].most:
-                    sheet.moving[count] = i
-                    forms[count, a:b].fill(0.0)
-                    _add(forms[count, a:b], 1.0, weights, start)
+                if networks.read[i] and registers[i].net_lo < registers[i].net_hi:
+                    buffers.moving[count] = i
+                    coefficients[count, a:b].fill(0.0)
+                    _add_scaled(coefficients[count, a:b], 1.0, weights, start)
                     count += 1
                 continue
+            # The input is unit v of the layer before, replaced by its relaxation.
             v = a - layer.inputs + i
-            slope, under, over = units[SLOPE, v], units[UNDER, v], units[OVER, v]
-            value, doubt = (
-                slope * units[CENTRE, v] + (under + over) / 2,
-                slope * units[ERROR, v] + (over - under) / 2,
-            )
+            slope = units[SLOPE, v]
+            lower_offset = units[LOWER_OFFSET, v]
+            upper_offset = units[UPPER_OFFSET, v]
+            value = slope * units[CENTRE, v] + (lower_offset + upper_offset) / 2
+            value_error = slope * units[ERROR, v] + (upper_offset - lower_offset) / 2
             if value != 0:
-                _add(centre, value, weights, start)
+                _add_scaled(centre, value, weights, start)
                 work += layer.units
-            if doubt != 0:
+            if value_error != 0:
                 row = weights[start : start + layer.units]
                 for u in range(layer.units):
-                    error[u] += doubt * abs(row[u])
+                    error[u] += value_error * abs(row[u])
             if slope != 0:
                 for k in range(count):
-                    if forms[k, v] != 0:
-                        _add(forms[k, a:b], slope * forms[k, v], weights, start)
+                    if coefficients[k, v] != 0:
+                        _add_scaled(coefficients[k, a:b], slope * coefficients[k, v], weights, start)
                         work += layer.units + 16
                 work += 4 * count
-        _ranges(tape, cells, spare, sheet, count, a, b)
+        _preactivation_bounds(program, registers, spare_cost, buffers, count, a, b)
         work += (4 * count + (200 if layer.activation > RELU else 20)) * layer.units
         for u in range(a, b):
-            if not -1e290 < units[LOW, u] <= units[HIGH, u] < 1e290:
-                return -1, work // 16
-            units[SLOPE, u], units[UNDER, u], units[OVER, u] = _relax(layer, units[LOW, u], units[HIGH, u])
-    return count, work // 16
+            if not -_LARGEST_INPUT < units[LOW, u] <= units[HIGH, u] < _LARGEST_INPUT:
+                return -1, work // _OPERATIONS_PER_STEP
+            units[SLOPE, u], units[LOWER_OFFSET, u], units[UPPER_OFFSET, u] = _relax(
+                layer, units[LOW, u], units[HIGH, u]
+            )
+    return count, work // _OPERATIONS_PER_STEP
 
 
-@kernel
-def ceiling(networks: Networks, member: Record, sheet: Sheet) -> float:
-    """After `sweep`, the most that the margin can be."""
+@helper
+def output_upper_bound(networks: PackedNetworks, member: Record, buffers: CrownBuffers) -> float:
+    """After `forward_pass`, the most that the margin can be."""
     last = networks.layers[member.stop - 1]
     most = -INF
     for u in range(last.first, last.first + last.units):
-        most = max(most, sheet.units[HIGH, u])
+        most = max(most, buffers.units[HIGH, u])
     return most
 
 
-@kernel
-def gradient(tape: FormulaProgram, model: Model, cells: Records, sheet: Sheet) -> None:
-    """After `network_floor` at a point, set each moving column's slope to the networks' there."""
-    for j in range(tape.moving):
-        cells[j].slope = 0.0
+@helper
+def input_gradient(
+    program: FormulaProgram, model: PackedModel, registers: Records, buffers: CrownBuffers
+) -> None:
+    """After `backward_pass` at a single point, set each moving column's slope to the networks' gradient."""
+    for j in range(program.n_moving):
+        registers[j].slope = 0.0
         for member in model.members:
             if not member.forest:
                 first = model.networks.layers[member.start]
                 weights = model.networks.weights[first.weights + j * first.units :]
                 for u in range(first.units):
-                    cells[j].slope += member.weight * sheet.units[PULL, first.first + u] * weights[u]
+                    registers[j].slope += member.weight * buffers.units[WEIGHT, first.first + u] * weights[u]
 
 
-@kernel
-def _mix(tape: FormulaProgram, last: Record, cells: Records, spare: float, sheet: Sheet, count: int) -> None:
-    """Weigh the pieces. Any average of them is under their maximum; Frank-Wolfe steps look for a high one."""
-    units, a, b = sheet.units, last.first, last.first + last.units
-    trial, values, best = units[FALL, a:b], units[RISE, a:b], -INF
-    trial.fill(0.0)
+@helper
+def _weigh_outputs(
+    program: FormulaProgram,
+    last: Record,
+    registers: Records,
+    spare_cost: float,
+    buffers: CrownBuffers,
+    count: int,
+) -> None:
+    """Set the WEIGHT of each of several outputs.
+
+    Any weighted mean of the outputs is under their maximum, so any weights are sound. Frank-Wolfe steps look
+    for the mean whose minimum over the box is highest.
+    """
+    units = buffers.units
+    a = last.first
+    b = last.first + last.units
+    mixture = units[FALL, a:b]
+    values = units[RISE, a:b]
+    best = -INF
+    mixture.fill(0.0)
     values.fill(0.0)
-    _add(values, 1.0, units[LOW], a)
-    for turn in range(_MIXES):
+    _add_scaled(values, 1.0, units[LOW], a)
+    for turn in range(_FRANK_WOLFE_STEPS):
         top = 0
         for u in range(last.units):
-            top = u if values[u] > values[top] else top
-        if trial[top] == 1:
+            if values[u] > values[top]:
+                top = u
+        if mixture[top] == 1:
             break
-        rate, floor = 1 / (turn + 1), 0.0
+        rate = 1 / (turn + 1)
+        bound = 0.0
         for u in range(last.units):
-            trial[u] = (1 - rate) * trial[u] + (rate if u == top else 0.0)
+            mixture[u] = (1 - rate) * mixture[u] + (rate if u == top else 0.0)
         for k in range(count):
-            cells[sheet.moving[k]].slope = 0.0
+            registers[buffers.moving[k]].slope = 0.0
         for u in range(last.units):
             values[u] = units[CENTRE, a + u]
-            if trial[u] != 0:
-                floor += trial[u] * values[u]
+            if mixture[u] != 0:
+                bound += mixture[u] * values[u]
                 for k in range(count):
-                    cells[sheet.moving[k]].slope += trial[u] * sheet.forms[k, a + u]
-        floor += descend(tape, cells, spare)
-        if floor > best or turn == 0:
-            best = floor
+                    registers[buffers.moving[k]].slope += mixture[u] * buffers.coefficients[k, a + u]
+        bound += minimise_linear(program, registers, spare_cost)
+        if bound > best or turn == 0:
+            best = bound
             for u in range(last.units):
-                units[PULL, a + u] = trial[u]
+                units[WEIGHT, a + u] = mixture[u]
         for k in range(count):
-            cell = cells[sheet.moving[k]]
-            _add(values, cell.aim - cell.mid, sheet.forms[k], a)
+            reg = registers[buffers.moving[k]]
+            _add_scaled(values, reg.argmin - reg.net_ref, buffers.coefficients[k], a)
     for k in range(count):
-        cell, lowest, highest = cells[sheet.moving[k]], INF, -INF
+        reg = registers[buffers.moving[k]]
+        lowest = INF
+        highest = -INF
         for u in range(last.units):
-            if trial[u] != 0:
-                lowest, highest = min(lowest, sheet.forms[k, a + u]), max(highest, sheet.forms[k, a + u])
-        cell.blame += (highest - lowest) * (cell.most - cell.least)
+            if mixture[u] != 0:
+                lowest = min(lowest, buffers.coefficients[k, a + u])
+                highest = max(highest, buffers.coefficients[k, a + u])
+        reg.looseness += (highest - lowest) * (reg.net_hi - reg.net_lo)
 
 
-@kernel
-def _blame(cells: Records, sheet: Sheet, count: int, u: int, amount: float) -> None:
+@helper
+def _attribute_looseness(
+    registers: Records, buffers: CrownBuffers, count: int, u: int, amount: float
+) -> None:
+    """Share the gap of unit u's relaxation among the columns, by how much each widens its input."""
     total = 1e-300
     for k in range(count):
-        total += abs(sheet.forms[k, u]) * (cells[sheet.moving[k]].most - cells[sheet.moving[k]].least)
+        reg = registers[buffers.moving[k]]
+        total += abs(buffers.coefficients[k, u]) * (reg.net_hi - reg.net_lo)
     for k in range(count):
-        cell = cells[sheet.moving[k]]
-        cell.blame += amount * (abs(sheet.forms[k, u]) * (cell.most - cell.least) / total)
+        reg = registers[buffers.moving[k]]
+        reg.looseness += amount * (abs(buffers.coefficients[k, u]) * (reg.net_hi - reg.net_lo) / total)
 
 
-@kernel
-def network_floor(
-    tape: FormulaProgram,
-    networks: Networks,
+@helper
+def backward_pass(
+    program: FormulaProgram,
+    networks: PackedNetworks,
     member: Record,
-    cells: Records,
+    registers: Records,
     unedited: Records,
-    spare: float,
-    sheet: Sheet,
+    spare_cost: float,
+    buffers: CrownBuffers,
     count: int,
 ) -> float:
-    """After `sweep`, the least that the margin can be. Sets each free column's `aim`, and blames columns."""
-    units, last = sheet.units, networks.layers[member.stop - 1]
-    for cell in cells:
-        cell.slope = 0.0
-    units[PULL, last.first] = 1.0
+    """After `forward_pass`, the least that the member's margin can be.
+
+    It also sets each free column's `argmin`, and adds to each column's `looseness`.
+    """
+    units = buffers.units
+    last = networks.layers[member.stop - 1]
+    for reg in registers:
+        reg.slope = 0.0
+    units[WEIGHT, last.first] = 1.0
     if last.units > 1:
-        _mix(tape, last, cells, spare, sheet, count)
+        _weigh_outputs(program, last, registers, spare_cost, buffers, count)
     total = 0.0
     for depth in range(member.stop - 1, member.start - 1, -1):
         layer = networks.layers[depth]
-        before = units[PULL, layer.first - (layer.inputs if depth > member.start else 0) : layer.first]
+        before = units[WEIGHT, layer.first - (layer.inputs if depth > member.start else 0) : layer.first]
         before.fill(0.0)
         for u in range(layer.first, layer.first + layer.units):
-            pull, slope, under, over = units[PULL, u], units[SLOPE, u], units[UNDER, u], units[OVER, u]
-            if over > under and pull != 0:
-                _blame(cells, sheet, count, u, member.weight * abs(pull) * (over - under))
-                if layer.activation == RELU and pull > 0:
-                    slope, under = 1.0 if units[HIGH, u] > -units[LOW, u] else layer.leak, 0.0
-            total += pull * (under if pull > 0 else over)
-            units[PULL, u] = pull = pull * slope
+            weight = units[WEIGHT, u]
+            slope = units[SLOPE, u]
+            lower_offset = units[LOWER_OFFSET, u]
+            upper_offset = units[UPPER_OFFSET, u]
+            if upper_offset > lower_offset and weight != 0:
+                _attribute_looseness(
+                    registers, buffers, count, u, member.weight * abs(weight) * (upper_offset - lower_offset)
+                )
+                if layer.activation == RELU and weight > 0:
+                    # Any line through 0 is under a ReLU. CROWN takes the one that leaves the least area.
+                    slope = 1.0 if units[HIGH, u] > -units[LOW, u] else layer.leak
+                    lower_offset = 0.0
+            total += weight * (lower_offset if weight > 0 else upper_offset)
+            units[WEIGHT, u] = weight = weight * slope
             if depth == member.start:
-                total += pull * units[CENTRE, u]
-            elif pull != 0:
-                total += pull * networks.biases[u]
-                _add(before, pull, networks.weights, layer.flipped + (u - layer.first) * layer.inputs)
+                total += weight * units[CENTRE, u]
+            elif weight != 0:
+                total += weight * networks.biases[u]
+                _add_scaled(
+                    before, weight, networks.weights, layer.transposed + (u - layer.first) * layer.inputs
+                )
     first = networks.layers[member.start]
     for k in range(count):
-        cell = cells[sheet.moving[k]]
-        cell.slope = 0.0
+        reg = registers[buffers.moving[k]]
+        reg.slope = 0.0
         for u in range(first.first, first.first + first.units):
-            cell.slope += units[PULL, u] * sheet.forms[k, u]
-    drop = descend(tape, cells, spare)
-    if tape.moving > tape.free:
-        other = substitute(tape, cells, unedited) + descend(tape, cells, spare)
-        drop = other if drop < other < INF else drop
+            reg.slope += units[WEIGHT, u] * buffers.coefficients[k, u]
+    drop = minimise_linear(program, registers, spare_cost)
+    if program.n_moving > program.n_free:
+        # The same line, with derived columns replaced by their formulas. Both bounds hold: keep the higher.
+        offset = back_substitute(program, registers, unedited)
+        substituted = offset + minimise_linear(program, registers, spare_cost)
+        if drop < substituted < INF:
+            drop = substituted
     return total + drop

@@ -1,29 +1,49 @@
-"""Carrying intervals through formulas.
+"""Interval arithmetic: carrying a box of the free columns forward through the rules' formulas.
 
-The intervals enclose what float64 arithmetic gives, not the real numbers. IEEE operations are monotone,
-so rounding each end as the formula itself would is exact, and a single point stays a single point.
-Only logarithms, on which libraries differ, are widened.
+Invariant: for every row in the box, each register's interval holds the value that the referee computes for
+that row, in float64. It need not hold the real-number value. IEEE operations are monotone, so rounding each
+end as the formula itself would is exact, and a single point stays a single point. Only logarithms, on which
+libraries differ, are widened.
+
+A helper that returns (lo, hi, maybe_nan) returns such an interval.
 """
 
 import numpy as np
 
+from redan.core.arrays import Floats
 from redan.search.boxes import program as op
-from redan.search.boxes.cells import HUGE, INF, TINY, Record, Records, empty, holds, kernel, pin, put, single
 from redan.search.boxes.program import FormulaProgram
+from redan.search.boxes.registers import (
+    HUGE,
+    INF,
+    TINY,
+    Record,
+    Records,
+    contains,
+    helper,
+    is_empty,
+    is_single,
+    set_interval,
+    set_value,
+)
 
+# The relative error allowed to a logarithm: 8 units in the last place.
 _LOG_ERROR = 2.0**-49
 
 
-@kernel
+@helper
 def _corners(w: float, x: float, y: float, z: float) -> tuple[float, float, bool]:
-    if w != w or x != x or y != y or z != z:
-        everything = w == w or x == x or y == y or z == z
-        return (-INF, INF, True) if everything else (INF, -INF, True)
+    """The hull of an operation's results at the four corners of its operands."""
+    if np.isnan(w) and np.isnan(x) and np.isnan(y) and np.isnan(z):
+        return INF, -INF, True
+    if np.isnan(w) or np.isnan(x) or np.isnan(y) or np.isnan(z):
+        return -INF, INF, True
     return min(min(w, x), min(y, z)), max(max(w, x), max(y, z)), False
 
 
-@kernel
+@helper
 def _quotients(a: Record, low: float, high: float) -> tuple[float, float, bool]:
+    """a / b for b in [low, high], which lies on one side of 0."""
     if low > high:
         return INF, -INF, False
     if (a.lo == -INF or a.hi == INF) and (low == -INF or high == INF):
@@ -31,24 +51,24 @@ def _quotients(a: Record, low: float, high: float) -> tuple[float, float, bool]:
     return _corners(a.lo / low, a.lo / high, a.hi / low, a.hi / high)
 
 
-@kernel
+@helper
 def _divide(a: Record, b: Record) -> tuple[float, float, bool]:
     """a / b over the values of b other than 0."""
-    lo, hi, nan = _quotients(a, max(b.lo, TINY), b.hi)
+    lo, hi, maybe_nan = _quotients(a, max(b.lo, TINY), b.hi)
     low, high, other = _quotients(a, b.lo, min(b.hi, -TINY))
-    return min(lo, low), max(hi, high), nan or other
+    return min(lo, low), max(hi, high), maybe_nan or other
 
 
-@kernel
+@helper
 def _binary(code: int, a: Record, b: Record) -> tuple[float, float, bool]:
-    """The operation over the numbers in two cells that both hold some."""
+    """The operation over the numbers in two registers that both hold some."""
     if code == op.ADD:
         return _corners(a.lo + b.lo, a.lo + b.hi, a.hi + b.lo, a.hi + b.hi)
     if code == op.SUBTRACT:
         return _corners(a.lo - b.lo, a.lo - b.hi, a.hi - b.lo, a.hi - b.hi)
     if code == op.MULTIPLY:
-        endless = a.lo == -INF or a.hi == INF or b.lo == -INF or b.hi == INF
-        if endless and (a.lo <= 0 <= a.hi or b.lo <= 0 <= b.hi):
+        unbounded = a.lo == -INF or a.hi == INF or b.lo == -INF or b.hi == INF
+        if unbounded and (a.lo <= 0 <= a.hi or b.lo <= 0 <= b.hi):
             return -INF, INF, True
         return _corners(a.lo * b.lo, a.lo * b.hi, a.hi * b.lo, a.hi * b.hi)
     if code == op.MIN:
@@ -57,18 +77,19 @@ def _binary(code: int, a: Record, b: Record) -> tuple[float, float, bool]:
         return max(a.lo, b.lo), max(a.hi, b.hi), False
     if code == op.BETWEEN:
         return min(a.lo, b.lo), max(a.hi, b.hi), False
-    lo, hi, nan = _divide(a, b)
+    lo, hi, maybe_nan = _divide(a, b)
     if code == op.DIVIDE and b.lo <= 0 <= b.hi:
         if a.hi > 0:
             hi = INF
         if a.lo < 0:
             lo = -INF
-        nan = nan or a.lo <= 0 <= a.hi
-    return lo, hi, nan
+        maybe_nan = maybe_nan or a.lo <= 0 <= a.hi
+    return lo, hi, maybe_nan
 
 
-@kernel
+@helper
 def _unary(code: int, a: Record) -> tuple[float, float, bool]:
+    """The operation over the numbers in a register that holds some."""
     if code == op.ABS:
         return max(max(a.lo, -a.hi), 0.0), max(-a.lo, a.hi), False
     if code == op.FLOOR:
@@ -83,106 +104,109 @@ def _unary(code: int, a: Record) -> tuple[float, float, bool]:
     return lo * (1 - np.sign(lo) * _LOG_ERROR), hi * (1 + np.sign(hi) * _LOG_ERROR), a.lo < start
 
 
-@kernel
-def changes(tape: FormulaProgram, cells: Records, step: Record) -> tuple[bool, bool]:
-    """Whether a derived column may be recomputed, and whether it may keep its recorded value."""
-    recomputed, kept = False, True
+@helper
+def derived_cases(program: FormulaProgram, registers: Records, step: Record) -> tuple[bool, bool]:
+    """For a DERIVE step: whether some row of the box recomputes the column, and whether some keeps it."""
+    recomputed = False
+    kept = True
     for k in range(step.b, step.c):
-        cell = cells[tape.inputs[k]]
-        stays = holds(cell, cell.old)
+        reg = registers[program.inputs[k]]
+        stays = contains(reg, reg.old)
         kept = kept and stays
-        recomputed = recomputed or not (stays and single(cell))
+        recomputed = recomputed or not (stays and is_single(reg))
     return recomputed, kept
 
 
-@kernel
-def _derive(tape: FormulaProgram, cells: Records, step: Record) -> tuple[float, float, bool]:
-    formula, rule, old = cells[step.a], tape.rules[step.out], cells[step.out].old
-    recomputed, kept = changes(tape, cells, step)
-    lo, hi, nan = INF, -INF, False
+@helper
+def _derive(program: FormulaProgram, registers: Records, step: Record) -> tuple[float, float, bool]:
+    """For a DERIVE step, the column's values: its formula's within its bounds, and its recorded one."""
+    formula = registers[step.a]
+    rule = program.rules[step.out]
+    old = registers[step.out].old
+    recomputed, kept = derived_cases(program, registers, step)
+    lo, hi, maybe_nan = INF, -INF, False
     if recomputed:
         if max(formula.lo, rule.low) <= min(formula.hi, rule.high):
             lo, hi = max(formula.lo, rule.low), min(formula.hi, rule.high)
         for possible, recorded in (
-            (formula.nan, rule.if_nan),
+            (formula.maybe_nan, rule.if_nan),
             (formula.hi == INF, rule.if_posinf),
             (formula.lo == -INF, rule.if_neginf),
         ):
-            if possible and recorded == recorded:
+            if possible and not np.isnan(recorded):
                 lo, hi = min(lo, recorded), max(hi, recorded)
-            nan = nan or (possible and recorded != recorded)
+            maybe_nan = maybe_nan or (possible and np.isnan(recorded))
         # A value outside the column's bounds is allowed where it is the recorded one.
-        kept = kept or (abs(old) <= HUGE and holds(formula, old))
-    if kept and old == old:
+        kept = kept or (abs(old) <= HUGE and contains(formula, old))
+    if kept and not np.isnan(old):
         lo, hi = min(lo, old), max(hi, old)
-    return lo, hi, nan or (kept and old != old)
+    return lo, hi, maybe_nan or (kept and np.isnan(old))
 
 
-@kernel
-def forward(tape: FormulaProgram, cells: Records, luck: float) -> bool:
+@helper
+def propagate_forward(program: FormulaProgram, registers: Records, range_share: float) -> bool:
     """Compute every formula from the free columns. False if no consistent row is left.
 
-    A derived column keeps only the values that it held before, so `release` must come first unless it
-    is meant to be confined. A range stands for all its values if `luck` is NaN, and otherwise for the
-    one at that share of its width.
+    A derived column keeps only the values that it held before, so `reset_derived` must come first unless it
+    is meant to be confined. A `between` stands for all its values if `range_share` is NaN, and otherwise for
+    the one at that share of its width.
     """
-    for step in tape.steps:
-        code, out, a, b = (
-            step.code,
-            cells[step.out],
-            cells[step.a],
-            cells[step.b if step.code < op.ABS else 0],
-        )
+    for step in program.steps:
+        code = step.code
+        out = registers[step.out]
+        a = registers[step.a]
+        # Only an operation on two operands has a register in `step.b`.
+        b = registers[step.b if code < op.ABS else 0]
         if code == op.NUMBER:
-            pin(out, step.number)
+            set_value(out, step.number)
         elif code == op.OLD:
-            pin(out, a.old)
+            set_value(out, a.old)
         elif code == op.DERIVE:
-            lo, hi, nan = _derive(tape, cells, step)
-            put(out, max(lo, out.lo), min(hi, out.hi), nan and out.nan)
-            if empty(out):
+            lo, hi, maybe_nan = _derive(program, registers, step)
+            set_interval(out, max(lo, out.lo), min(hi, out.hi), maybe_nan and out.maybe_nan)
+            if is_empty(out):
                 return False
         elif code == op.WHEN:
-            test = cells[step.c]
-            if test.side > 0:
-                put(test, max(test.lo, TINY), test.hi, False)
-            elif test.side < 0:
-                put(test, test.lo, min(test.hi, 0.0), test.nan)
-            if empty(test):
+            test = registers[step.c]
+            if test.sign > 0:
+                set_interval(test, max(test.lo, TINY), test.hi, False)
+            elif test.sign < 0:
+                set_interval(test, test.lo, min(test.hi, 0.0), test.maybe_nan)
+            if is_empty(test):
                 return False
-            put(out, INF, -INF, False)
+            set_interval(out, INF, -INF, False)
             if test.hi > 0:
-                put(out, a.lo, a.hi, a.nan)
-            if test.lo <= 0 or test.nan:
-                put(out, min(out.lo, b.lo), max(out.hi, b.hi), out.nan or b.nan)
+                set_interval(out, a.lo, a.hi, a.maybe_nan)
+            if test.lo <= 0 or test.maybe_nan:
+                set_interval(out, min(out.lo, b.lo), max(out.hi, b.hi), out.maybe_nan or b.maybe_nan)
         elif code >= op.ABS:
-            lo, hi, nan = _unary(code, a) if a.lo <= a.hi else (INF, -INF, True)
-            put(out, lo, hi, nan or a.nan)
+            lo, hi, maybe_nan = _unary(code, a) if a.lo <= a.hi else (INF, -INF, True)
+            set_interval(out, lo, hi, maybe_nan or a.maybe_nan)
         else:
-            lo, hi, nan = _binary(code, a, b) if a.lo <= a.hi and b.lo <= b.hi else (INF, -INF, False)
-            if code == op.BETWEEN and luck == luck and -INF < lo <= hi < INF:
-                lo, hi = a.lo + luck * (b.lo - a.lo), a.hi + luck * (b.hi - a.hi)
+            lo, hi, maybe_nan = _binary(code, a, b) if a.lo <= a.hi and b.lo <= b.hi else (INF, -INF, False)
+            if code == op.BETWEEN and not np.isnan(range_share) and -INF < lo <= hi < INF:
+                lo, hi = a.lo + range_share * (b.lo - a.lo), a.hi + range_share * (b.hi - a.hi)
                 lo, hi = min(lo, hi), max(lo, hi)
-            missing = a.nan or b.nan
+            missing = a.maybe_nan or b.maybe_nan
             if code == op.RATIO and b.lo <= 0 <= b.hi:
-                lo, hi, missing = min(lo, 0.0), max(hi, 0.0), b.nan or (a.nan and b.lo < b.hi)
-            put(out, lo, hi, nan or missing)
+                lo, hi, missing = min(lo, 0.0), max(hi, 0.0), b.maybe_nan or (a.maybe_nan and b.lo < b.hi)
+            set_interval(out, lo, hi, maybe_nan or missing)
     return True
 
 
-@kernel
-def release(tape: FormulaProgram, cells: Records) -> None:
+@helper
+def reset_derived(program: FormulaProgram, registers: Records) -> None:
     """Let the derived columns take any value."""
-    for j in range(tape.free, tape.moving):
-        put(cells[j], -INF, INF, True)
+    for j in range(program.n_free, program.n_moving):
+        set_interval(registers[j], -INF, INF, True)
 
 
-@kernel
-def load(tape: FormulaProgram, cells: Records, row: np.ndarray) -> None:
-    """Set the cells to an unedited row."""
-    for j in range(tape.width):
-        cells[j].old = row[j]
-        pin(cells[j], row[j])
-    for j in tape.tests:
-        cells[j].side = 0.0
-    forward(tape, cells, np.nan)
+@helper
+def load_row(program: FormulaProgram, registers: Records, row: Floats) -> None:
+    """Set the registers to an unedited row, and compute its formulas."""
+    for j in range(program.n_columns):
+        registers[j].old = row[j]
+        set_value(registers[j], row[j])
+    for j in program.conditions:
+        registers[j].sign = 0.0
+    propagate_forward(program, registers, np.nan)

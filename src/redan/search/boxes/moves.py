@@ -7,8 +7,7 @@ import numpy as np
 
 from redan.core.arrays import Bools, Floats, Ints, Matrix, take_columns, to_dense
 from redan.rules.edits import Proposals
-from redan.rules.threat import Threat
-from redan.search.boxes.reach import SETTLING
+from redan.rules.threat import COST_MARGIN, Threat
 
 # A free column at no price is tried up to this many times its own size away.
 _FREE_REACH = 1e6
@@ -45,7 +44,7 @@ class Space:
             old, prices = np.where(missing, 0.5, old), threat.price[free] * np.where(missing, 2, 1)
             with np.errstate(divide="ignore", invalid="ignore"):
                 unpriced = _FREE_REACH * np.maximum(np.abs(old), 1)
-                reach = np.where(prices > 0, budget * SETTLING / prices, unpriced)
+                reach = np.where(prices > 0, budget * COST_MARGIN / prices, unpriced)
                 low = np.maximum(threat.low[free], np.where(threat.decrease[free], old - reach, old))
                 high = np.minimum(threat.high[free], np.where(threat.increase[free], old + reach, old))
                 whole = not ((prices == 0) & ((low == old - reach) | (high == old + reach))).any()
@@ -121,7 +120,7 @@ class Space:
                 return None
             edits = np.repeat(edits, len(values), axis=0)
             edits[:, j] = np.resize(values, len(edits))
-            edits = edits[self.price(edits) <= self.budget * SETTLING]
+            edits = edits[self.price(edits) <= self.budget * COST_MARGIN]
             if len(edits) > most:
                 return None
         return edits

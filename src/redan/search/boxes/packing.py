@@ -1,4 +1,8 @@
-"""A lowered model as the few flat arrays that the kernels read."""
+"""Packing a converted model into the few flat arrays that the box kernels read.
+
+Every model is packed as a weighted sum of members. A member is a forest or a network, with the link that
+turns its margin into a score. A linear model is a network of one layer.
+"""
 
 from typing import NamedTuple
 
@@ -6,148 +10,187 @@ import numpy as np
 
 from redan.core.arrays import Bools, Floats, Ints, selector
 from redan.models.forms import Blend, Dense, Forest, Form, Layer, Linear, Link, Lowered
-from redan.search.boxes.cells import Records, record
-from redan.search.boxes.program import Program
+from redan.search.boxes.program import CompiledRules
+from redan.search.boxes.registers import Records, record_type
 
 IDENTITY, RELU, TANH, SIGMOID = range(4)
 _ACTIVATIONS = ("identity", "relu", "tanh", "sigmoid")
 AFFINE, LOGISTIC, EXP, SOFTPLUS, ODDS, ABOVE, TABLE = range(7)
 _LINKS = ("affine", "sigmoid", "exp", "softplus", "odds", "above", "table")
-_PROBE = 1e100
+# An input so large that a form's slack there is all due to that input.
+_LARGE_INPUT = 1e100
 
-# `low` and `high` are the extreme leaves under the node; `cell` is -1 at a leaf.
-NODE = record("threshold low high", "cell left right", "missing_left")
-# A layer's weights start at `weights`, input by input, and again at `flipped`, unit by unit.
-LAYER = record("leak", "inputs units weights flipped first activation")
-# Its trees, or else its layers, are [start, stop); its link's steps are [link, link_stop).
-# `slack` is its rounding error where every cell is 0, and `error` that of its link.
-MEMBER = record("weight bias slack error", "start stop link link_stop", "forest")
-LINK = record("scale shift", "kind start stop")
+# A tree's node. `low` and `high` are the extreme leaves under it, and `register` is -1 at a leaf.
+NODE = record_type(floats="threshold low high", ints="register left right", bools="missing_left")
+# A layer's weights start at `weights`, input by input, and again at `transposed`, unit by unit.
+# Its units are numbered from `first`. `leak` is a ReLU's slope below 0.
+LAYER = record_type(floats="leak", ints="inputs units weights transposed first activation")
+# A member's trees, or else its layers, are [start, stop), and its link's steps are [link, link_stop).
+# `slack` bounds the rounding error of its margin where every input is 0, and `error` that of its link.
+MEMBER = record_type(floats="weight bias slack error", ints="start stop link link_stop", bools="forest")
+# A step of a link. A TABLE interpolates between the points [start, stop) of `PackedModel.table`.
+LINK = record_type(floats="scale shift", ints="kind start stop")
 
 
-class Trees(NamedTuple):
+class PackedTrees(NamedTuple):
+    """The trees of all the members."""
+
     nodes: Records
     roots: Ints
 
 
-class Networks(NamedTuple):
+class PackedNetworks(NamedTuple):
+    """The layers of all the members."""
+
     layers: Records
     weights: Floats
     biases: Floats
-    # For each column's cell: whether some network reads it, and what it reads for a missing value.
+    # For each column's register: whether some network reads it, and what it reads for a missing value.
     read: Bools
     fill: Floats
 
 
-class Model(NamedTuple):
+class PackedModel(NamedTuple):
     """The margin is a weighted sum of members' scores. A plain form is one member, without a link."""
 
     members: Records
     links: Records
+    # The x and the y of the points of tabulated links, as two rows.
     table: Floats
+    # The relative rounding error of the weighted sum.
     rounding: float
-    # Members by cells: how fast the slack grows with the cell's size.
+    # Members by registers: how fast the slack grows with the size of that input.
     growth: Floats
-    trees: Trees
-    networks: Networks
+    trees: PackedTrees
+    networks: PackedNetworks
 
 
-def members(lowered: Lowered) -> tuple[Lowered, ...]:
+def _members(lowered: Lowered) -> tuple[Lowered, ...]:
     form = lowered.form
     return form.members if isinstance(form, Blend) else (Lowered(form, Link()),)
 
 
 def supported(lowered: Lowered | None) -> bool:
-    """Whether boxes can be bounded for this model."""
+    """Whether this model can be bounded over a box."""
     return lowered is not None and all(
-        isinstance(member.form, Forest | Linear | Dense) for member in members(lowered)
+        isinstance(member.form, Forest | Linear | Dense) for member in _members(lowered)
     )
 
 
-def layers_of(form: Form) -> tuple[Layer, ...]:
-    return (form.layer,) if isinstance(form, Linear) else form.layers if isinstance(form, Dense) else ()
+def _layers(form: Form) -> tuple[Layer, ...]:
+    if isinstance(form, Linear):
+        return (form.layer,)
+    return form.layers if isinstance(form, Dense) else ()
 
 
 def columns_read(lowered: Lowered) -> Ints:
+    """The columns on which the model's margin depends."""
     parts = [
-        form.used if isinstance(form, Forest) else np.flatnonzero(layers_of(form)[0].sizes.any(axis=1))
-        for form in (member.form for member in members(lowered))
+        form.used if isinstance(form, Forest) else np.flatnonzero(_layers(form)[0].sizes.any(axis=1))
+        for form in (member.form for member in _members(lowered))
     ]
     return np.unique(np.concatenate(parts)).astype(np.int64)
 
 
-def pack(lowered: Lowered, program: Program) -> Model:
+def pack(lowered: Lowered, rules: CompiledRules) -> PackedModel:
+    """The model over the registers of `rules`, which must have one for each of `columns_read(lowered)`."""
     fill = np.full(lowered.form.width, np.nan) if lowered.fill is None else lowered.fill
     blend = lowered.form if isinstance(lowered.form, Blend) else None
-    forms = [member.form for member in members(lowered)]
+    members = _members(lowered)
+    records = np.zeros(len(members), MEMBER)
+    records["weight"] = blend.weights if blend else 1.0
+    growth = np.zeros((len(members), len(rules.columns)))
     links: list[tuple[float, ...]] = []
-    entries, table = [], [np.empty((2, 0))]
-    trees = layers = points = 0
-    growth = np.zeros((len(forms), len(program.columns)))
-    for index, member in enumerate(members(lowered)):
-        form, first = member.form, len(links)
+    points = [np.empty((2, 0))]
+    n_trees = n_layers = n_points = 0
+    for index, (member, record) in enumerate(zip(members, records, strict=True)):
+        record["link"] = len(links)
         for step in member.link.steps:
-            links.append((step.scale, step.shift, _LINKS.index(step.kind), points, points + len(step.xs)))
-            table.append(np.array([step.xs, step.ys], np.float64))
-            points += len(step.xs)
-        if isinstance(form, Forest):
-            bias, start, stop = form.bias, trees, (trees := trees + len(form.roots))
+            links.append((step.scale, step.shift, _LINKS.index(step.kind), n_points, n_points + len(step.xs)))
+            points.append(np.array([step.xs, step.ys], np.float64))
+            n_points += len(step.xs)
+        record["link_stop"] = len(links)
+        record["error"] = member.link.error
+        record["slack"], growth[index] = _linear_slack(member.form, rules.columns)
+        if isinstance(member.form, Forest):
+            record["forest"] = True
+            record["bias"] = member.form.bias
+            record["start"] = n_trees
+            n_trees += len(member.form.roots)
+            record["stop"] = n_trees
         else:
-            bias, start, stop = 0.0, layers, (layers := layers + len(layers_of(form)))
-        weight = blend.weights[index] if blend else 1.0
-        slack, growth[index] = _slack(form, program.columns)
-        numbers = (weight, bias, slack, member.link.error)
-        entries.append((*numbers, start, stop, first, len(links), isinstance(form, Forest)))
-    return Model(
-        np.array(entries, MEMBER),
-        np.array(links, LINK),
-        np.ascontiguousarray(np.concatenate(table, axis=1)),
-        blend.rounding if blend else 0.0,
-        growth,
-        _trees([form for form in forms if isinstance(form, Forest)], program, fill),
-        _networks([layers_of(form) for form in forms if not isinstance(form, Forest)], program, fill),
+            record["start"] = n_layers
+            n_layers += len(_layers(member.form))
+            record["stop"] = n_layers
+    forms = [member.form for member in members]
+    return PackedModel(
+        members=records,
+        links=np.array(links, LINK),
+        table=np.ascontiguousarray(np.concatenate(points, axis=1)),
+        rounding=blend.rounding if blend else 0.0,
+        growth=growth,
+        trees=_pack_trees([form for form in forms if isinstance(form, Forest)], rules, fill),
+        networks=_pack_networks(
+            [_layers(form) for form in forms if not isinstance(form, Forest)], rules, fill
+        ),
     )
 
 
-def _slack(form: Form, columns: Ints) -> tuple[float, Floats]:
+def _linear_slack(form: Form, columns: Ints) -> tuple[float, Floats]:
     """s and g such that the form's slack at x is at most s + g @ abs(x[columns]).
 
-    With every cell counted as a term, a slack is the largest of some rising linear functions of the sizes.
+    With every input counted as a term, a slack is the largest of some rising linear functions of the
+    inputs' sizes. So its value near 0 and its slope far out along each axis bound it everywhere.
     """
     base = float(form.slack(np.full((1, form.width), 1e-300))[0])
     if isinstance(form, Forest):
         return base, np.zeros(len(columns))
-    probes = selector(columns, form.width).T.tocsr() * _PROBE
-    return base, form.slack(probes, form.width) / _PROBE
+    probes = selector(columns, form.width).T.tocsr() * _LARGE_INPUT
+    return base, form.slack(probes, form.width) / _LARGE_INPUT
 
 
-def _trees(forests: list[Forest], program: Program, fill: Floats) -> Trees:
-    parts, roots, offset = [np.zeros(0, NODE)], [np.zeros(0, np.int64)], 0
+def _pack_trees(forests: list[Forest], rules: CompiledRules, fill: Floats) -> PackedTrees:
+    parts = [np.zeros(0, NODE)]
+    roots = [np.zeros(0, np.int64)]
+    offset = 0
     for forest in forests:
         nodes = np.zeros(len(forest.feature), NODE)
-        nodes["cell"] = np.where(forest.feature < 0, -1, program.cell[forest.feature])
-        nodes["threshold"], (nodes["low"], nodes["high"]) = forest.threshold, forest.span
-        nodes["left"], nodes["right"] = forest.left + offset, forest.right + offset
+        nodes["register"] = np.where(forest.feature < 0, -1, rules.register[forest.feature])
+        nodes["threshold"] = forest.threshold
+        nodes["low"], nodes["high"] = forest.span
+        nodes["left"] = forest.left + offset
+        nodes["right"] = forest.right + offset
+        # A missing cell that is filled first goes where its filler goes.
         filler = fill[forest.feature]
         nodes["missing_left"] = np.where(np.isnan(filler), forest.missing_left, filler <= forest.threshold)
         parts.append(nodes)
         roots.append(forest.roots.astype(np.int64) + offset)
         offset += len(nodes)
-    return Trees(np.concatenate(parts, dtype=NODE), np.concatenate(roots))
+    return PackedTrees(nodes=np.concatenate(parts, dtype=NODE), roots=np.concatenate(roots))
 
 
-def _networks(networks: list[tuple[Layer, ...]], program: Program, fill: Floats) -> Networks:
-    entries, weights, biases = [], [np.empty(0)], [np.empty(0)]
-    read = np.zeros(len(program.columns), bool)
-    offset = first = 0
+def _pack_networks(networks: list[tuple[Layer, ...]], rules: CompiledRules, fill: Floats) -> PackedNetworks:
+    layers = []
+    weights = [np.empty(0)]
+    biases = [np.empty(0)]
+    read = np.zeros(len(rules.columns), bool)
+    n_weights = n_units = 0
     for network in networks:
-        read |= network[0].sizes[program.columns].any(axis=1)
+        read |= network[0].sizes[rules.columns].any(axis=1)
         for depth, layer in enumerate(network):
-            matrix = layer.weights if depth else layer.weights[program.columns]
+            matrix = layer.weights if depth else layer.weights[rules.columns]
             activation = _ACTIVATIONS.index(layer.activation)
-            entries.append((layer.leak, *matrix.shape, offset, offset + matrix.size, first, activation))
+            layers.append(
+                (layer.leak, *matrix.shape, n_weights, n_weights + matrix.size, n_units, activation)
+            )
             weights += [matrix.ravel(), matrix.T.ravel()]
             biases.append(layer.bias)
-            offset, first = offset + 2 * matrix.size, first + len(layer.bias)
-    filler = np.array(fill[program.columns], np.float64)
-    return Networks(np.array(entries, LAYER), np.concatenate(weights), np.concatenate(biases), read, filler)
+            n_weights += 2 * matrix.size
+            n_units += len(layer.bias)
+    return PackedNetworks(
+        layers=np.array(layers, LAYER),
+        weights=np.concatenate(weights),
+        biases=np.concatenate(biases),
+        read=read,
+        fill=np.array(fill[rules.columns], np.float64),
+    )

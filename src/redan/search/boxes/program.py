@@ -1,4 +1,4 @@
-"""A threat's formulas and constraints as a flat program over numbered cells."""
+"""Compiling a threat's formulas and constraints to straight-line code over numbered registers."""
 
 from typing import NamedTuple
 
@@ -7,118 +7,158 @@ import numpy as np
 from redan.core.arrays import Floats, Ints, Matrix, take_columns, to_dense
 from redan.rules.expressions import Expression
 from redan.rules.threat import NonFinite, Threat
-from redan.search.boxes.cells import CELL, HUGE, Records, record
+from redan.search.boxes.registers import HUGE, REGISTER, Records, record_type
 
+# Operation codes. Those below ABS have two operands, and the kernels rely on this order.
 ADD, SUBTRACT, MULTIPLY, DIVIDE, RATIO, MIN, MAX, BETWEEN, WHEN = range(9)
 ABS, SQRT, LOG, LOG1P, FLOOR, NUMBER, OLD, DERIVE = range(9, 17)
 _CODES = {
-    **{"+": ADD, "-": SUBTRACT, "*": MULTIPLY, "/": DIVIDE, "ratio": RATIO, "min": MIN, "max": MAX},
-    **{"between": BETWEEN, "when": WHEN, "abs": ABS, "sqrt": SQRT, "log": LOG, "log1p": LOG1P},
+    "+": ADD,
+    "-": SUBTRACT,
+    "*": MULTIPLY,
+    "/": DIVIDE,
+    "ratio": RATIO,
+    "min": MIN,
+    "max": MAX,
+    "between": BETWEEN,
+    "when": WHEN,
+    "abs": ABS,
+    "sqrt": SQRT,
+    "log": LOG,
+    "log1p": LOG1P,
     "floor": FLOOR,
 }
 AT_MOST, BELOW, EQUAL = range(3)
+_COMPARISONS = {"<=": AT_MOST, "<": BELOW, "==": EQUAL}
 
-# Cell `out` is `code` of the cells a and b; WHEN chooses between them by c. DERIVE copies the formula in
-# a to its column, if one of the cells inputs[b:c] has changed.
-STEP = record("number", "code out a b c")
-CHECK = record(ints="left right comparison")
-# `feeds`: some formula or constraint reads the column.
-RULE = record("price low high if_nan if_posinf if_neginf", bools="increase decrease integer binary feeds")
+# One instruction: register `out` becomes the operation `code` of the registers a and b.
+# - NUMBER loads `number`, and OLD the unedited value of a.
+# - WHEN gives a where register c is above 0, and otherwise b.
+# - DERIVE copies the formula in a to the derived column `out`, if one of inputs[b:c] has changed.
+STEP = record_type(floats="number", ints="code out a b c")
+# The registers of a constraint's two sides, and AT_MOST, BELOW or EQUAL.
+CONSTRAINT = record_type(ints="left right comparison")
+# A column's entries in the Threat. `if_nan`, `if_posinf` and `if_neginf` are its NonFinite, and
+# `is_input` says that some formula or constraint reads it.
+RULE = record_type(
+    floats="price low high if_nan if_posinf if_neginf", bools="increase decrease integer binary is_input"
+)
 
 
 class FormulaProgram(NamedTuple):
-    """Cells [0, free) are the free columns, [free, moving) the derived ones, [moving, width) other
-    columns that something reads, and the rest intermediate results."""
+    """The rules as the kernels read them.
 
-    free: int
-    moving: int
-    width: int
-    summed: bool
+    Registers [0, n_free) hold the free columns, [n_free, n_moving) the derived ones, [n_moving, n_columns)
+    the frozen ones that something reads, and the rest hold intermediate results.
+    """
+
+    n_free: int
+    n_moving: int
+    n_columns: int
+    # Whether a row's cost is the sum over its columns. Otherwise it is their maximum.
+    costs_add: bool
+    # A RULE for each free or derived column.
     rules: Records
     steps: Records
     inputs: Ints
-    checks: Records
-    # The intermediate results that some `when` tests.
-    tests: Ints
+    constraints: Records
+    # The intermediate results that some `when` tests. The search can branch on their signs.
+    conditions: Ints
 
 
-class Program:
-    """A tape, and the way from a table's columns to its cells."""
+class CompiledRules:
+    """A FormulaProgram, and the mapping between a table's columns and its registers.
+
+    Args:
+        threat: The rules to compile.
+        read: The columns that the model reads. Columns that bear on neither these nor a rule get no register.
+
+    Attributes:
+        columns: The table's column for each of the first `program.n_columns` registers.
+        register: The register of each of the table's columns, or -1.
+    """
 
     def __init__(self, threat: Threat, read: Ints) -> None:
-        """`read` lists the columns that the model reads. Free columns that affect nothing stay fixed."""
-        formulas = _needed(threat, read)
-        mentioned = set().union(
-            *(formula.columns() for _, formula in formulas),
-            *(constraint.columns() for constraint in threat.constraints),
-        )
-        recalled = set().union(*(formula.recalled() for _, formula in formulas))
-        recalled.update(*(constraint.recalled() for constraint in threat.constraints))
-        derived = [column for column, _ in formulas]
-        others = np.setdiff1d(np.union1d(read, list(mentioned | recalled)), derived).astype(np.int64)
+        formulas = _needed_formulas(threat, read)
+        readers = [*(formula for _, formula in formulas), *threat.constraints]
+        inputs: set[int] = set().union(*(reader.columns() for reader in readers))
+        recalled: set[int] = set().union(*(reader.recalled() for reader in readers))
+        derived = np.array([column for column, _ in formulas], np.int64)
+        others = np.setdiff1d(np.union1d(read, list(inputs | recalled)), derived).astype(np.int64)
         free = threat.free[others]
-        self.columns: Ints = np.concatenate([others[free], np.array(derived, np.int64), others[~free]])
-        self.cell: Ints = np.full(len(threat.names), -1, np.int64)
-        self.cell[self.columns] = np.arange(len(self.columns))
-        self.size = len(self.columns)
+        self.columns: Ints = np.concatenate([others[free], derived, others[~free]])
+        self.register: Ints = np.full(len(threat.names), -1, np.int64)
+        self.register[self.columns] = np.arange(len(self.columns))
+        self._n_registers = len(self.columns)
         self._steps: list[tuple[float, int, int, int, int, int]] = []
-        self._known: dict[object, int] = {}
+        self._compiled: dict[object, int] = {}
 
-        inputs: list[int] = []
+        formula_inputs: list[int] = []
         for column, formula in formulas:
-            result, first = self._compile(formula), len(inputs)
-            inputs += [self.cell[source] for source in sorted(formula.columns())]
-            self._steps.append((0.0, DERIVE, self.cell[column], result, first, len(inputs)))
-        comparisons = {"<=": AT_MOST, "<": BELOW, "==": EQUAL}
-        checks = [
-            (self._compile(rule.left), self._compile(rule.right), comparisons[rule.comparison])
-            for rule in threat.constraints
+            result = self._compile(formula)
+            first = len(formula_inputs)
+            formula_inputs += [self.register[source] for source in sorted(formula.columns())]
+            self._steps.append((0.0, DERIVE, self.register[column], result, first, len(formula_inputs)))
+        constraints = [
+            (
+                self._compile(constraint.left),
+                self._compile(constraint.right),
+                _COMPARISONS[constraint.comparison],
+            )
+            for constraint in threat.constraints
         ]
-        count, width = int(free.sum()), len(self.columns)
-        self.tape = FormulaProgram(
-            count,
-            count + len(derived),
-            width,
-            threat.combine == "sum",
-            _rules(threat, self.columns[: count + len(derived)], list(mentioned)),
-            np.array(self._steps, STEP),
-            np.array(inputs, np.int32),
-            np.array(checks, CHECK),
-            np.array(sorted({c for _, code, *_, c in self._steps if code == WHEN and c >= width}), np.int32),
+        steps = np.array(self._steps, STEP)
+        tested = steps["c"][steps["code"] == WHEN]
+        n_free = int(free.sum())
+        self.program = FormulaProgram(
+            n_free=n_free,
+            n_moving=n_free + len(derived),
+            n_columns=len(self.columns),
+            costs_add=threat.combine == "sum",
+            rules=_column_rules(threat, self.columns[: n_free + len(derived)], inputs),
+            steps=steps,
+            inputs=np.array(formula_inputs, np.int32),
+            constraints=np.array(constraints, CONSTRAINT),
+            conditions=np.unique(tested[tested >= len(self.columns)]),
         )
 
     def _compile(self, node: Expression) -> int:
+        """Emit the steps for an expression, unless an equal one has them. Returns its register."""
         if node.operation == "column":
-            return int(self.cell[node.column])
-        if id(node) in self._known:
-            return self._known[id(node)]
+            return int(self.register[node.column])
+        if id(node) in self._compiled:
+            return self._compiled[id(node)]
         operands = [self._compile(operand) for operand in node.operands]
         if node.operation == "number":
-            code, operands = NUMBER, [0]
+            instruction = (NUMBER, 0, 0, 0)
         elif node.operation == "old":
-            code, operands = OLD, [int(self.cell[node.column])]
+            source = int(self.register[node.column])
+            instruction = (OLD, source, source, 0)
+        elif node.operation == "when":
+            instruction = (WHEN, operands[1], operands[2], operands[0])
         else:
-            code = _CODES[node.operation]
-        a, b, c = (*operands[1:], operands[0]) if code == WHEN else (operands[0], operands[-1], 0)
-        # Equal formulas share a cell, but two ranges with equal ends are still two unknowns.
-        key = id(node) if code == BETWEEN else (code, a, b, c, node.number)
-        if key not in self._known:
-            self._steps.append((node.number, code, self.size, a, b, c))
-            self._known[key] = self.size
-            self.size += 1
-        self._known[id(node)] = self._known[key]
-        return self._known[key]
+            instruction = (_CODES[node.operation], operands[0], operands[-1], 0)
+        code, a, b, c = instruction
+        # Equal formulas share a register, but two ranges with equal ends are still two unknowns.
+        key = id(node) if code == BETWEEN else (*instruction, node.number)
+        if key not in self._compiled:
+            self._steps.append((node.number, code, self._n_registers, a, b, c))
+            self._compiled[key] = self._n_registers
+            self._n_registers += 1
+        self._compiled[id(node)] = self._compiled[key]
+        return self._compiled[key]
 
-    def cells(self) -> Records:
-        return np.zeros(self.size, CELL)
+    def new_registers(self) -> Records:
+        """A blank REGISTER for each column and each intermediate result."""
+        return np.zeros(self._n_registers, REGISTER)
 
     def rows(self, X: Matrix) -> Floats:
-        """The rows' recorded values, cell by cell, in an array of their own."""
+        """A dense copy of the rows, with their columns in the order of the registers."""
         return np.array(to_dense(take_columns(X, self.columns)))
 
 
-def _needed(threat: Threat, read: Ints) -> list[tuple[int, Expression]]:
-    """The formulas that bear on the model, on a constraint or on a bound."""
+def _needed_formulas(threat: Threat, read: Ints) -> list[tuple[int, Expression]]:
+    """The formulas that bear on the model, on a constraint or on a column's `min` or `max`."""
     wanted = set(read.tolist()).union(*(constraint.columns() for constraint in threat.constraints))
     for column, formula in reversed(threat.derived):
         if column in wanted or threat.low[column] > -np.inf or threat.high[column] < np.inf:
@@ -126,7 +166,7 @@ def _needed(threat: Threat, read: Ints) -> list[tuple[int, Expression]]:
     return [(column, formula) for column, formula in threat.derived if column in wanted]
 
 
-def _rules(threat: Threat, columns: Ints, mentioned: list[int]) -> Records:
+def _column_rules(threat: Threat, columns: Ints, inputs: set[int]) -> Records:
     rules = np.zeros(len(columns), RULE)
     for name in ("price", "increase", "decrease", "binary"):
         rules[name] = getattr(threat, name)[columns]
@@ -136,5 +176,5 @@ def _rules(threat: Threat, columns: Ints, mentioned: list[int]) -> Records:
     rules["high"] = np.minimum(threat.high[columns], np.where(binary, 1, HUGE))
     recorded = np.array([threat.non_finite.get(column, NonFinite()) for column in columns.tolist()])
     rules["if_nan"], rules["if_posinf"], rules["if_neginf"] = recorded.reshape(-1, 3).T
-    rules["feeds"] = np.isin(columns, mentioned)
+    rules["is_input"] = np.isin(columns, list(inputs))
     return rules

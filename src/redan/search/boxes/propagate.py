@@ -1,229 +1,270 @@
-"""Shrinking a box to the rows in it that the rules allow within a cost. Nothing valid is ever cut off."""
+"""Constraint propagation: narrowing a box to the rows that the rules allow within a cost.
+
+This is forward-backward propagation (HC4). Intervals go forward through the formulas, constraints and the
+cost cut them, and the cuts go backward to the free columns.
+
+Invariant: no valid edit within the cost is ever cut off. Each step removes only values that break a rule
+whatever the other registers hold, and every inverse operation is rounded outward.
+"""
 
 import numpy as np
 
 from redan.core.arrays import Bools
 from redan.rules.expressions import TOLERANCE
 from redan.search.boxes import program as op
-from redan.search.boxes.cells import (
+from redan.search.boxes.intervals import derived_cases, propagate_forward
+from redan.search.boxes.program import FormulaProgram
+from redan.search.boxes.registers import (
     INF,
     Record,
     Records,
-    empty,
-    finite,
-    holds,
-    kernel,
+    contains,
+    helper,
+    inlined,
+    is_empty,
+    is_finite,
     nearest,
-    part,
-    put,
-    same,
+    same_value,
+    set_interval,
 )
-from redan.search.boxes.intervals import changes, forward
-from redan.search.boxes.program import FormulaProgram
 
 # Covers the rounding of a cost, in whichever order its terms are added.
 COST_ERROR = 2e-13
+# Relative errors: of one float64 operation with room to spare, and of undoing a logarithm by `exp`.
+_ONE_ROUNDING = 4e-16
+_EXP_ERROR = 1e-11
+# Propagation stops after this many rounds, or once a round leaves more than this share of the box.
 _ROUNDS = 3
+_LEAST_SHRINKAGE = 0.9
 
 
-@kernel
-def snap(rule: Record, cell: Record, reach: float) -> None:
-    """Keep the recorded value, and the values at most `reach` from it that an edit can set."""
-    old = cell.old
-    stays = holds(cell, old)
-    lo, hi = max(cell.lo, rule.low), min(cell.hi, rule.high)
+@helper
+def restrict_to_edits(rule: Record, reg: Record, radius: float) -> None:
+    """Keep the recorded value, and the values at most `radius` from it that an edit can set."""
+    old = reg.old
+    stays = contains(reg, old)
+    lo, hi = max(reg.lo, rule.low), min(reg.hi, rule.high)
     if abs(old) < INF:
-        lo = max(lo, old - reach if rule.decrease else old)
-        hi = min(hi, old + reach if rule.increase else old)
-    elif old == old or not rule.binary or reach < 1:
-        hi = -INF
+        lo = max(lo, old - radius if rule.decrease else old)
+        hi = min(hi, old + radius if rule.increase else old)
+    elif np.isnan(old) and rule.binary and not radius < 1:
+        # Filling a missing 0/1 cell with 0 is a decrease, and with 1 an increase.
+        lo = lo if rule.decrease else max(lo, 1.0)
+        hi = hi if rule.increase else min(hi, 0.0)
     else:
-        lo, hi = lo if rule.decrease else max(lo, 1.0), hi if rule.increase else min(hi, 0.0)
+        # Any other cell that is missing or infinite cannot be edited.
+        hi = -INF
     if rule.integer:
         lo, hi = np.ceil(lo), np.floor(hi)
-    put(cell, lo, hi, stays and old != old)
-    if stays and old == old:
-        put(cell, min(cell.lo, old), max(cell.hi, old), False)
+    set_interval(reg, lo, hi, stays and np.isnan(old))
+    if stays and not np.isnan(old):
+        set_interval(reg, min(reg.lo, old), max(reg.hi, old), False)
 
 
-@kernel
-def price(rule: Record, old: float, value: float) -> float:
-    if same(old, value):
+@helper
+def edit_cost(rule: Record, old: float, value: float) -> float:
+    """The cost of changing a free column from `old` to `value`. Filling a missing 0/1 cell is one unit."""
+    if same_value(old, value):
         return 0.0
-    return rule.price * (abs(value - old) if old == old else 1.0)
+    return rule.price * (abs(value - old) if not np.isnan(old) else 1.0)
 
 
-@kernel
-def least_cost(tape: FormulaProgram, cells: Records) -> float:
+@helper
+def min_cost(program: FormulaProgram, registers: Records) -> float:
     """The cost of the box's cheapest corner."""
     total = 0.0
-    for j in range(tape.free):
-        cost = price(tape.rules[j], cells[j].old, nearest(cells[j], cells[j].old))
-        total = total + cost if tape.summed else max(total, cost)
+    for j in range(program.n_free):
+        cost = edit_cost(program.rules[j], registers[j].old, nearest(registers[j], registers[j].old))
+        total = total + cost if program.costs_add else max(total, cost)
     return total
 
 
-@kernel
-def _afford(tape: FormulaProgram, cells: Records, cap: float) -> bool:
+@helper
+def _restrict_to_cost(program: FormulaProgram, registers: Records, cap: float) -> bool:
+    """Keep for each free column what `cap` can pay for, given the least that the others cost."""
     cap *= 1 + COST_ERROR
-    spare = cap - least_cost(tape, cells)
-    if not spare >= 0:
+    spare_cost = cap - min_cost(program, registers)
+    if not spare_cost >= 0:
         return False
-    for j in range(tape.free):
-        rule, cell = tape.rules[j], cells[j]
-        room = spare + price(rule, cell.old, nearest(cell, cell.old)) if tape.summed else cap
-        snap(rule, cell, room / rule.price if rule.price > 0 else INF)
-        if empty(cell):
+    for j in range(program.n_free):
+        rule = program.rules[j]
+        reg = registers[j]
+        room = spare_cost + edit_cost(rule, reg.old, nearest(reg, reg.old)) if program.costs_add else cap
+        restrict_to_edits(rule, reg, room / rule.price if rule.price > 0 else INF)
+        if is_empty(reg):
             return False
     return True
 
 
-@kernel
-def _below(x: float, error: float) -> float:
+@helper
+def _nudge_down(x: float, error: float) -> float:
+    """x lowered by a relative `error`. -INF if x is not finite, which bounds nothing."""
     return x - (abs(x) * error + 1e-300) if abs(x) < INF else -INF
 
 
-@kernel
-def _above(x: float, error: float) -> float:
+@helper
+def _nudge_up(x: float, error: float) -> float:
+    """x raised by a relative `error`. INF if x is not finite, which bounds nothing."""
     return x + (abs(x) * error + 1e-300) if abs(x) < INF else INF
 
 
-@kernel
-def _confine(cell: Record, lo: float, hi: float) -> None:
-    """The cell is a number within one rounding of [lo, hi]."""
-    put(cell, max(cell.lo, _below(lo, 4e-16)), min(cell.hi, _above(hi, 4e-16)), False)
+@helper
+def _intersect(reg: Record, lo: float, hi: float) -> None:
+    """Keep the numbers within one rounding of [lo, hi]."""
+    set_interval(
+        reg, max(reg.lo, _nudge_down(lo, _ONE_ROUNDING)), min(reg.hi, _nudge_up(hi, _ONE_ROUNDING)), False
+    )
 
 
-@kernel
-def _confine_to(cell: Record, w: float, x: float, y: float, z: float) -> None:
-    if w == w and x == x and y == y and z == z:
-        _confine(cell, min(min(w, x), min(y, z)), max(max(w, x), max(y, z)))
+@helper
+def _intersect_hull(reg: Record, w: float, x: float, y: float, z: float) -> None:
+    """Keep the numbers between the least and the greatest of four, unless one is NaN."""
+    if not (np.isnan(w) or np.isnan(x) or np.isnan(y) or np.isnan(z)):
+        _intersect(reg, min(min(w, x), min(y, z)), max(max(w, x), max(y, z)))
 
 
-@part
-def _invert(code: int, out: Record, a: Record, b: Record) -> None:
-    """Confine two finite operands, given their finite result."""
-    lo, hi = _below(out.lo, 4e-16), _above(out.hi, 4e-16)
+@inlined
+def _narrow_operands(code: int, out: Record, a: Record, b: Record) -> None:
+    """Narrow two finite operands to the values that can give their finite result."""
+    lo, hi = _nudge_down(out.lo, _ONE_ROUNDING), _nudge_up(out.hi, _ONE_ROUNDING)
     a_lo, a_hi, b_lo, b_hi = a.lo, a.hi, b.lo, b.hi
     if code == op.ADD:
-        _confine(a, lo - b_hi, hi - b_lo)
-        _confine(b, lo - a_hi, hi - a_lo)
+        _intersect(a, lo - b_hi, hi - b_lo)
+        _intersect(b, lo - a_hi, hi - a_lo)
     elif code == op.SUBTRACT:
-        _confine(a, lo + b_lo, hi + b_hi)
-        _confine(b, a_lo - hi, a_hi - lo)
+        _intersect(a, lo + b_lo, hi + b_hi)
+        _intersect(b, a_lo - hi, a_hi - lo)
     elif code == op.MULTIPLY:
         if b_lo > 0 or b_hi < 0:
-            _confine_to(a, lo / b_lo, lo / b_hi, hi / b_lo, hi / b_hi)
+            _intersect_hull(a, lo / b_lo, lo / b_hi, hi / b_lo, hi / b_hi)
         if a_lo > 0 or a_hi < 0:
-            _confine_to(b, lo / a_lo, lo / a_hi, hi / a_lo, hi / a_hi)
+            _intersect_hull(b, lo / a_lo, lo / a_hi, hi / a_lo, hi / a_hi)
     elif code == op.DIVIDE or code == op.RATIO:
         if code == op.DIVIDE or lo > 0 or hi < 0 or b_lo > 0 or b_hi < 0:
-            _confine_to(a, lo * b_lo, lo * b_hi, hi * b_lo, hi * b_hi)
+            _intersect_hull(a, lo * b_lo, lo * b_hi, hi * b_lo, hi * b_hi)
         if lo > 0 or hi < 0:
-            _confine_to(b, a_lo / lo, a_lo / hi, a_hi / lo, a_hi / hi)
+            _intersect_hull(b, a_lo / lo, a_lo / hi, a_hi / lo, a_hi / hi)
     elif code == op.MIN:
-        _confine(a, lo, hi if b_lo > hi else INF)
-        _confine(b, lo, hi if a_lo > hi else INF)
+        _intersect(a, lo, hi if b_lo > hi else INF)
+        _intersect(b, lo, hi if a_lo > hi else INF)
     elif code == op.MAX:
-        _confine(a, lo if b_hi < lo else -INF, hi)
-        _confine(b, lo if a_hi < lo else -INF, hi)
+        _intersect(a, lo if b_hi < lo else -INF, hi)
+        _intersect(b, lo if a_hi < lo else -INF, hi)
     elif code == op.ABS:
-        _confine(a, lo if a_lo > -lo else -hi, -lo if a_hi < lo else hi)
+        _intersect(a, lo if a_lo > -lo else -hi, -lo if a_hi < lo else hi)
     elif code == op.FLOOR:
-        _confine(a, np.ceil(out.lo), np.floor(out.hi) + 1)
+        _intersect(a, np.ceil(out.lo), np.floor(out.hi) + 1)
     elif code == op.SQRT:
-        _confine(a, max(lo, 0.0) ** 2, hi**2)
+        _intersect(a, max(lo, 0.0) ** 2, hi**2)
     elif code == op.LOG:
-        _confine(a, _below(np.exp(lo), 1e-11), _above(np.exp(hi), 1e-11))
+        _intersect(a, _nudge_down(np.exp(lo), _EXP_ERROR), _nudge_up(np.exp(hi), _EXP_ERROR))
     elif code == op.LOG1P:
-        _confine(a, _below(np.expm1(lo), 1e-11), _above(np.expm1(hi), 1e-11))
+        _intersect(a, _nudge_down(np.expm1(lo), _EXP_ERROR), _nudge_up(np.expm1(hi), _EXP_ERROR))
 
 
-@part
-def _backward(tape: FormulaProgram, cells: Records) -> bool:
-    for k in range(len(tape.steps) - 1, -1, -1):
-        step = tape.steps[k]
-        out, a = cells[step.out], cells[step.a]
-        if empty(out):
+@inlined
+def _propagate_backward(program: FormulaProgram, registers: Records) -> bool:
+    """Narrow each step's operands by its result, last step first. False if a register becomes empty."""
+    for k in range(len(program.steps) - 1, -1, -1):
+        step = program.steps[k]
+        out = registers[step.out]
+        a = registers[step.a]
+        if is_empty(out):
             return False
-        if not finite(out) or step.code == op.NUMBER or step.code == op.OLD:
+        if not is_finite(out) or step.code == op.NUMBER or step.code == op.OLD:
             continue
         if step.code == op.DERIVE:
-            rule = tape.rules[step.out]
-            stands_in = holds(out, rule.if_nan) or holds(out, rule.if_posinf) or holds(out, rule.if_neginf)
-            if not stands_in and not (holds(out, out.old) and changes(tape, cells, step)[1]):
-                put(a, max(a.lo, out.lo), min(a.hi, out.hi), False)
+            # The column equals its formula, unless it keeps its recorded value or stands in for an x / 0.
+            rule = program.rules[step.out]
+            stands_in = (
+                contains(out, rule.if_nan) or contains(out, rule.if_posinf) or contains(out, rule.if_neginf)
+            )
+            if not stands_in and not (contains(out, out.old) and derived_cases(program, registers, step)[1]):
+                set_interval(a, max(a.lo, out.lo), min(a.hi, out.hi), False)
         elif step.code == op.WHEN:
-            test, b = cells[step.c], cells[step.b]
+            test = registers[step.c]
+            b = registers[step.b]
             if test.hi <= 0:
-                _confine(b, out.lo, out.hi)
-            elif test.lo > 0 and not test.nan:
-                _confine(a, out.lo, out.hi)
-        elif finite(a) and finite(cells[step.b]):
-            _invert(step.code, out, a, cells[step.b])
-    for j in range(tape.width):  # noqa: SIM110
-        if empty(cells[j]):
+                _intersect(b, out.lo, out.hi)
+            elif test.lo > 0 and not test.maybe_nan:
+                _intersect(a, out.lo, out.hi)
+        elif is_finite(a) and is_finite(registers[step.b]):
+            _narrow_operands(step.code, out, a, registers[step.b])
+    for j in range(program.n_columns):  # noqa: SIM110
+        if is_empty(registers[j]):
             return False
     return True
 
 
-@kernel
-def satisfied(check: Record, cells: Records) -> bool:
+@helper
+def satisfied(constraint: Record, registers: Records) -> bool:
     """Whether a constraint holds for every value of its sides, as `Constraint.holds` judges it."""
-    left, right = cells[check.left], cells[check.right]
-    if left.nan or right.nan:
+    left = registers[constraint.left]
+    right = registers[constraint.right]
+    if left.maybe_nan or right.maybe_nan:
         return False
-    if check.comparison == op.BELOW:
+    if constraint.comparison == op.BELOW:
         return left.hi < right.lo
     if not (left.hi <= right.lo or left.hi - right.lo <= TOLERANCE * abs(right.lo) < INF):
         return False
     reverse = right.hi <= left.lo or right.hi - left.lo <= TOLERANCE * abs(right.hi) < INF
-    return check.comparison == op.AT_MOST or reverse
+    return constraint.comparison == op.AT_MOST or reverse
 
 
-@kernel
-def _impose(check: Record, cells: Records) -> bool:
-    left, right = cells[check.left], cells[check.right]
+@helper
+def _narrow_sides(constraint: Record, registers: Records) -> bool:
+    """Narrow each side of a constraint by the other. False if it cannot hold."""
+    left = registers[constraint.left]
+    right = registers[constraint.right]
     if left.lo > left.hi or right.lo > right.hi:
         return False
-    if check.comparison == op.BELOW and left.lo >= right.hi:
+    if constraint.comparison == op.BELOW and left.lo >= right.hi:
         return False
-    error = 0.0 if check.comparison == op.BELOW else 1.001 * TOLERANCE
-    lo, hi = _below(left.lo, error), _above(left.hi, error)
-    low, high = _below(right.lo, error), _above(right.hi, error)
-    if check.comparison != op.EQUAL:
-        low, hi = -INF, INF
-    put(left, max(left.lo, low), min(left.hi, high), False)
-    put(right, max(right.lo, lo), min(right.hi, hi), False)
-    return not (empty(left) or empty(right))
+    error = 0.0 if constraint.comparison == op.BELOW else 1.001 * TOLERANCE
+    lo, hi = _nudge_down(left.lo, error), _nudge_up(left.hi, error)
+    low, high = _nudge_down(right.lo, error), _nudge_up(right.hi, error)
+    if constraint.comparison != op.EQUAL:
+        low = -INF
+        hi = INF
+    set_interval(left, max(left.lo, low), min(left.hi, high), False)
+    set_interval(right, max(right.lo, lo), min(right.hi, hi), False)
+    return not (is_empty(left) or is_empty(right))
 
 
-@kernel
-def _extent(tape: FormulaProgram, cells: Records) -> float:
+@helper
+def _priced_width(program: FormulaProgram, registers: Records) -> float:
+    """The size of the box in units of cost, by which progress is measured."""
     total = 0.0
-    for j in range(tape.free):
-        if cells[j].lo < cells[j].hi:
-            total += (cells[j].hi - cells[j].lo) * tape.rules[j].price
+    for j in range(program.n_free):
+        if registers[j].lo < registers[j].hi:
+            total += (registers[j].hi - registers[j].lo) * program.rules[j].price
     return total
 
 
-@kernel
-def narrow(tape: FormulaProgram, cells: Records, binds: Bools, cap: float, luck: float) -> bool:
-    """Shrink the box under the cost `cap`, the formulas and the constraints that bind. False if empty."""
+@helper
+def narrow(
+    program: FormulaProgram, registers: Records, binding: Bools, cap: float, range_share: float
+) -> bool:
+    """Narrow the box by the cost `cap`, the formulas and the `binding` constraints. False if it is empty.
+
+    `range_share` is as in `propagate_forward`.
+    """
     before = INF
     for turn in range(_ROUNDS):
-        if not (_afford(tape, cells, cap) and forward(tape, cells, luck)):
+        if not (
+            _restrict_to_cost(program, registers, cap) and propagate_forward(program, registers, range_share)
+        ):
             return False
-        for k in range(len(binds)):
-            if binds[k] and not _impose(tape.checks[k], cells):
+        for k in range(len(binding)):
+            if binding[k] and not _narrow_sides(program.constraints[k], registers):
                 return False
-        if len(tape.steps) == 0 and len(binds) == 0:
+        if len(program.steps) == 0 and len(binding) == 0:
             break
-        extent = _extent(tape, cells)
-        if turn == _ROUNDS - 1 or extent > 0.9 * before:
+        extent = _priced_width(program, registers)
+        if turn == _ROUNDS - 1 or extent > _LEAST_SHRINKAGE * before:
             break
-        if not _backward(tape, cells):
+        if not _propagate_backward(program, registers):
             return False
         before = extent
     # A constraint may have left a free column at a value that no edit can set.
-    return len(binds) == 0 or _afford(tape, cells, cap)
+    return len(binding) == 0 or _restrict_to_cost(program, registers, cap)

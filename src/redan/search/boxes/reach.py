@@ -1,18 +1,18 @@
-"""The values that each column can take within a cost."""
+"""The reachable box: an interval for each column that holds every valid edit within a cost.
+
+It comes from constraint propagation alone (`propagate.narrow`), so it may also hold rows that no edit gives.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from redan.core.arrays import Bools, Floats, Matrix, to_dense
-from redan.rules.threat import Threat
-from redan.search.boxes.cells import INF, SPAN, Records, copy, entry, kernel, put
-from redan.search.boxes.intervals import load
-from redan.search.boxes.program import FormulaProgram, Program
+from redan.rules.threat import COST_MARGIN, Threat
+from redan.search.boxes.intervals import load_row
+from redan.search.boxes.program import CompiledRules, FormulaProgram
 from redan.search.boxes.propagate import narrow, satisfied
-
-# A cost that rounds to the budget is within it.
-SETTLING = 1 + 2e-9
+from redan.search.boxes.registers import INF, INTERVAL, Records, copy_intervals, helper, kernel, set_interval
 
 
 @dataclass(frozen=True)
@@ -30,48 +30,61 @@ class Box:
 
 
 def reach(threat: Threat, X: Matrix, cost: float | Floats) -> Box:
-    """For each row, a box around every valid edit of it that costs at most `cost` (one, or one a row)."""
-    program = Program(threat, np.flatnonzero(~threat.frozen))
-    found = reachable(program, program.rows(X), cost)
+    """For each row, a box around every valid edit of it that is within a cost.
+
+    Args:
+        threat: The rules, resolved against the columns of `X`.
+        X: The unedited rows.
+        cost: The most that an edit may cost: one number, or one for each row.
+    """
+    rules = CompiledRules(threat, np.flatnonzero(~threat.frozen))
+    intervals = reachable_intervals(rules, rules.rows(X), cost)
     X = to_dense(X)
     missing = np.isnan(X)
-    box = Box(np.where(missing, INF, X), np.where(missing, -INF, X), missing)
-    for part, name in ((box.low, "lo"), (box.high, "hi"), (box.missing, "nan")):
-        part[:, program.columns] = found[name]
+    box = Box(low=np.where(missing, INF, X), high=np.where(missing, -INF, X), missing=missing)
+    box.low[:, rules.columns] = intervals["lo"]
+    box.high[:, rules.columns] = intervals["hi"]
+    box.missing[:, rules.columns] = intervals["maybe_nan"]
     return box
 
 
-def reachable(program: Program, rows: Floats, cost: float | Floats) -> Records:
-    """As `reach`, for rows in the program's own order of columns: a SPAN record for each cell."""
-    binds = np.zeros(len(program.tape.checks), bool)
-    found = np.zeros(rows.shape, SPAN)
-    _reach(program.tape, rows, np.full(len(rows), cost * SETTLING), program.cells(), binds, found)
-    return found
+def reachable_intervals(rules: CompiledRules, rows: Floats, cost: float | Floats) -> Records:
+    """As `reach`, for rows from `rules.rows`: an INTERVAL for each of their cells."""
+    binding = np.zeros(len(rules.program.constraints), bool)
+    intervals = np.zeros(rows.shape, INTERVAL)
+    caps = np.full(len(rows), cost * COST_MARGIN)
+    _narrow_rows(rules.program, rows, caps, rules.new_registers(), binding, intervals)
+    return intervals
+
+
+@helper
+def start_row(program: FormulaProgram, registers: Records, binding: Bools, row: Floats) -> None:
+    """Load an unedited row, and note which constraints bind it: those that it satisfies."""
+    load_row(program, registers, row)
+    for k in range(len(binding)):
+        binding[k] = satisfied(program.constraints[k], registers)
+
+
+@helper
+def reset_box(program: FormulaProgram, registers: Records) -> None:
+    """Let every free and derived column take any value, and every condition either sign."""
+    for j in range(program.n_moving):
+        set_interval(registers[j], -INF, INF, True)
+    for j in program.conditions:
+        registers[j].sign = 0.0
 
 
 @kernel
-def begin(tape: FormulaProgram, cells: Records, binds: Bools, row: Floats) -> None:
-    """Load a row, and note which constraints bind it."""
-    load(tape, cells, row)
-    for k in range(len(binds)):
-        binds[k] = satisfied(tape.checks[k], cells)
-
-
-@kernel
-def widen(tape: FormulaProgram, cells: Records) -> None:
-    """Let every free and derived column take any value."""
-    for j in range(tape.moving):
-        put(cells[j], -INF, INF, True)
-    for j in tape.tests:
-        cells[j].side = 0.0
-
-
-@entry
-def _reach(
-    tape: FormulaProgram, rows: Floats, caps: Floats, cells: Records, binds: Bools, found: Records
+def _narrow_rows(
+    program: FormulaProgram,
+    rows: Floats,
+    caps: Floats,
+    registers: Records,
+    binding: Bools,
+    intervals: Records,
 ) -> None:
     for i in range(len(rows)):
-        begin(tape, cells, binds, rows[i])
-        widen(tape, cells)
-        narrow(tape, cells, binds, caps[i], np.nan)
-        copy(cells, found[i], tape.width)
+        start_row(program, registers, binding, rows[i])
+        reset_box(program, registers)
+        narrow(program, registers, binding, caps[i], np.nan)
+        copy_intervals(registers, intervals[i], program.n_columns)

@@ -1,119 +1,169 @@
-"""How a row's work is spent: first on deciding it against the budget, then on closing the gap."""
+"""The box search's entry points, and how a row's work is shared out.
+
+A row is first searched up to the budget. If that does not finish, rounds of growing length bisect the cost
+and run local searches. The proven bound rises only when a branch and bound finishes, so running out of work
+weakens it and never makes it wrong.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from redan.core.arrays import Bools, Floats
-from redan.search.boxes.bounds import Desk
-from redan.search.boxes.branch import EXACT, drifts, explore, under
-from redan.search.boxes.cells import INF, entry, kernel, part
-from redan.search.boxes.intervals import load
-from redan.search.boxes.local import climb, glide, rebuild
-from redan.search.boxes.packing import Model
-from redan.search.boxes.points import DOUBTFUL, PASSES, assign, tidy, verdict
+from redan.rules.threat import COST_MARGIN
+from redan.search.boxes.branch import NO_GAP, branch_and_bound, cap_below, has_stale_values
+from redan.search.boxes.intervals import load_row
+from redan.search.boxes.local import coordinate_search, gradient_search, neighbourhood_search
+from redan.search.boxes.packing import PackedModel
+from redan.search.boxes.points import BORDERLINE, PASSES, classify_point, copy_point, simplify_point
 from redan.search.boxes.program import FormulaProgram
-from redan.search.boxes.reach import SETTLING, begin, widen
+from redan.search.boxes.reach import reset_box, start_row
+from redan.search.boxes.registers import INF, helper, inlined, kernel
+from redan.search.boxes.workspace import Workspace
 
+# Each round of a hard row gets three times the work of the last, and this many rounds fit the whole.
 _ROUNDS = 3
+# The short searches at lower costs in each round.
 _PROBES = 5
-_LUCKS = (0.5, 1.0, 0.0)
+# Where ranges are held in the searches after the proof, and what divides the work for each of those.
+_RANGE_SHARES = (0.5, 1.0, 0.0)
+_HEURISTIC_DIVISOR = 6
+# A borderline edit is proposed only if it is cheaper than the sure one by this share.
+_WORTH_PROPOSING = 1e-3
 
 
-class Plan(NamedTuple):
+class Schedule(NamedTuple):
+    """The settings of every row's search."""
+
+    # The work that a row may take.
     steps: float
-    # The share of `upper` by which `lower` may stay short of it.
+    # The share of the best cost by which the proven bound may stay short of it.
     gap: float
-    # Whether to try for no gap at all afterwards, with this many bisections of the cost first.
+    # Whether to try for no gap at all afterwards.
     exact: bool
+    # The probes in a round, if more than _PROBES.
     bisections: int
-    # From 1 to 2^31 - 2.
+    # From 1 to RNG_MODULUS - 1.
     seed: int
 
 
-@part
-def _close(tape: FormulaProgram, model: Model, desk: Desk, plan: Plan, luck: float) -> float:
-    """Search within the budget. Returns a cost up to which nothing passes, or -1."""
-    state = desk.state[0]
-    lower, gap = -1.0, plan.gap
-    top = min(state.budget * SETTLING + 1e-300, under(desk, state.upper, gap))
-    limit, steps = state.work + plan.steps, plan.steps / 4 / 3 ** (_ROUNDS - 1)
+@inlined
+def _search_within_budget(
+    program: FormulaProgram,
+    model: PackedModel,
+    ws: Workspace,
+    schedule: Schedule,
+    work: float,
+    range_share: float,
+) -> float:
+    """Search one row with this much `work`. Returns a cost up to which nothing passes, or -1.
+
+    That cost is proven only if `range_share` is NaN, as in `branch_and_bound`.
+    """
+    state = ws.state[0]
+    lower = -1.0
+    gap = schedule.gap
+    undecided_up_to = min(state.budget * COST_MARGIN + 1e-300, cap_below(ws, state.best_cost, gap))
+    limit = state.work + work
+    steps = work / 4 / 3 ** (_ROUNDS - 1)
     start = state.work
-    while state.work < limit and top > lower:
+    while state.work < limit and undecided_up_to > lower:
         # A hard row is bisected with cheap probes: low ones prove something, high ones find something.
-        low, high = max(lower, 0.0), top
-        for probe in range(1 + max(_PROBES, plan.bisections)):
-            cap = top if probe == 0 else low + (high - low) / (2 if low > 0 else 3)
+        low, high = max(lower, 0.0), undecided_up_to
+        for probe in range(1 + max(_PROBES, schedule.bisections)):
+            cap = undecided_up_to if probe == 0 else low + (high - low) / (2 if low > 0 else 3)
             allowed = min(steps if probe == 0 else steps / _PROBES, limit - state.work)
-            widen(tape, desk.box)
-            finished = explore(tape, model, desk, cap, gap, allowed, luck)
+            reset_box(program, ws.box)
+            finished = branch_and_bound(program, model, ws, cap, gap, allowed, range_share)
             if state.cap < cap:
-                top = min(top, state.cap)
+                undecided_up_to = min(undecided_up_to, state.cap)
             if finished:
                 lower = max(lower, state.cap)
                 low = max(lower, 0.0)
-            high = min(top, high if finished else cap)
-            if top <= lower or high - low <= gap * high:
+            high = min(undecided_up_to, high if finished else cap)
+            if undecided_up_to <= lower or high - low <= gap * high:
                 break
-        if top > lower:
-            if gap > EXACT and state.work < limit:
-                climb(tape, model, desk, steps)
+        if undecided_up_to > lower:
+            if gap > NO_GAP and state.work < limit:
+                coordinate_search(program, model, ws, steps)
                 if len(model.trees.roots):
-                    rebuild(tape, model, desk, steps)
+                    neighbourhood_search(program, model, ws, steps)
                 else:
-                    glide(tape, model, desk, steps)
-                top = min(top, under(desk, state.upper, gap))
+                    gradient_search(program, model, ws, steps)
+                undecided_up_to = min(undecided_up_to, cap_below(ws, state.best_cost, gap))
             steps *= 3
-        elif gap > EXACT and plan.exact and min(state.upper, state.maybe) <= state.budget and luck != luck:
-            gap, top = EXACT, under(desk, min(state.upper, state.maybe), EXACT)
-            steps = min((state.work - start) / 2 + plan.steps / 1000, plan.steps / 20)
+        elif (
+            gap > NO_GAP
+            and schedule.exact
+            and min(state.best_cost, state.borderline_cost) <= state.budget
+            and np.isnan(range_share)
+        ):
+            # The row is decided. A little more work may close the gap altogether.
+            gap = NO_GAP
+            undecided_up_to = cap_below(ws, min(state.best_cost, state.borderline_cost), NO_GAP)
+            steps = min((state.work - start) / 2 + work / 1000, work / 20)
             limit = state.work + 2 * steps
     return lower
 
 
+@helper
+def _load_workspace(program: FormulaProgram, ws: Workspace, row: Floats) -> None:
+    """Set every set of registers to the unedited `row`."""
+    start_row(program, ws.unedited, ws.binding, row)
+    for registers in (ws.box, ws.at_point, ws.scratch):
+        load_row(program, registers, row)
+    for j in range(program.n_columns):
+        ws.box[j].ref = row[j]
+
+
 @kernel
-def _open(tape: FormulaProgram, desk: Desk, row: Floats) -> None:
-    begin(tape, desk.unedited, desk.binds, row)
-    for cells in (desk.box, desk.spot, desk.trial):
-        load(tape, cells, row)
-    for j in range(tape.width):
-        desk.box[j].at = row[j]
-
-
-@entry
-def judge_edits(
-    tape: FormulaProgram, model: Model, desk: Desk, rows: Floats, edits: Floats, passes: Bools
+def classify_edits(
+    program: FormulaProgram, model: PackedModel, ws: Workspace, rows: Floats, edits: Floats, passes: Bools
 ) -> None:
-    """For each row, whether its edit can pass wherever its ranged columns fall."""
+    """Set `passes` to whether each row's edit may pass wherever its ranged columns fall."""
     for i in range(len(rows)):
-        _open(tape, desk, rows[i])
-        assign(desk.point, edits[i])
-        passes[i] = verdict(tape, model, desk) >= DOUBTFUL
+        _load_workspace(program, ws, rows[i])
+        copy_point(ws.point, edits[i])
+        passes[i] = classify_point(program, model, ws) >= BORDERLINE
 
 
-@entry
+@kernel
 def search_rows(
-    tape: FormulaProgram, model: Model, desk: Desk, plan: Plan, rows: Floats, lower: Floats, found: Floats
+    program: FormulaProgram,
+    model: PackedModel,
+    ws: Workspace,
+    schedule: Schedule,
+    rows: Floats,
+    lower: Floats,
+    found: Floats,
 ) -> None:
-    """For each row, a cost up to which nothing passes (or -1), and up to two edits of the free cells.
+    """Search each row. Sets `lower` to a cost up to which nothing passes, or to -1.
 
-    The first edit surely passes. The second is cheaper, but within the library's rounding of the threshold.
+    `found[i]` gets up to two points. The first surely passes. The second is cheaper, but within the library's
+    rounding of the threshold, so that only the model itself can decide it.
     """
-    state = desk.state[0]
+    state = ws.state[0]
     for i in range(len(rows)):
-        _open(tape, desk, rows[i])
-        state.upper = state.maybe = INF
-        state.work, state.random, state.drifts = 0.0, plan.seed, drifts(tape, desk)
-        for turn in range(1 + len(_LUCKS)):
-            share = Plan(plan.steps / (6 if turn else 1), plan.gap, plan.exact, plan.bisections, plan.seed)
-            cost = _close(tape, model, desk, share, _LUCKS[turn - 1] if turn else np.nan)
-            if turn == 0:
+        _load_workspace(program, ws, rows[i])
+        state.best_cost = state.borderline_cost = INF
+        state.work = 0.0
+        state.rng_state = schedule.seed
+        state.has_stale = has_stale_values(program, ws)
+        # The first turn is the proof. One loop serves all turns, so that the search is compiled once.
+        for turn in range(1 + len(_RANGE_SHARES)):
+            proving = turn == 0
+            work = schedule.steps if proving else schedule.steps / _HEURISTIC_DIVISOR
+            range_share = np.nan if proving else _RANGE_SHARES[turn - 1]
+            cost = _search_within_budget(program, model, ws, schedule, work, range_share)
+            if proving:
                 lower[i] = cost
             # A proof that ends at something other than a sure evasion leaves one still to be found.
-            if lower[i] >= min(under(desk, state.upper, 3 * plan.gap), state.budget):
+            if lower[i] >= min(cap_below(ws, state.best_cost, 3 * schedule.gap), state.budget):
                 break
-        for kind in range(2):
-            if (state.upper if kind == 0 else state.maybe) < (INF if kind == 0 else state.upper * (1 - 1e-3)):
-                assign(desk.point, desk.best if kind == 0 else desk.doubtful)
-                tidy(tape, model, desk, PASSES if kind == 0 else DOUBTFUL)
-                assign(found[i, kind], desk.point)
+        for slot in range(2):
+            sure = slot == 0
+            cost = state.best_cost if sure else state.borderline_cost
+            if cost < (INF if sure else state.best_cost * (1 - _WORTH_PROPOSING)):
+                copy_point(ws.point, ws.best_point if sure else ws.borderline_point)
+                simplify_point(program, model, ws, PASSES if sure else BORDERLINE)
+                copy_point(found[i, slot], ws.point)

@@ -1,4 +1,4 @@
-"""The search for forests, linear models, networks and blends of them."""
+"""Branch and bound over boxes, as a Search: for forests, linear models, networks and blends of them."""
 
 from copy import deepcopy
 from dataclasses import replace
@@ -6,20 +6,25 @@ from dataclasses import replace
 import numpy as np
 
 from redan.core.arrays import Bools, Floats, Ints, Matrix
-from redan.models.forms import Forest, Linear
+from redan.models.forms import Forest, Form, Linear
 from redan.rules.edits import Proposals
-from redan.rules.threat import settle
+from redan.rules.threat import COST_MARGIN, settle
 from redan.search.blackbox.numeric import SamplingSearch
 from redan.search.boxes import packing
-from redan.search.boxes.bounds import desk
-from redan.search.boxes.program import Program
-from redan.search.boxes.reach import SETTLING, reachable
-from redan.search.boxes.schedule import Plan, judge_edits, search_rows
+from redan.search.boxes.local import RNG_MODULUS
+from redan.search.boxes.program import CompiledRules
+from redan.search.boxes.reach import reachable_intervals
+from redan.search.boxes.schedule import Schedule, classify_edits, search_rows
+from redan.search.boxes.workspace import new_workspace
 from redan.search.problem import Findings, Problem
 
+# The work that a row may take at effort 1. A step takes about as long as visiting a tree's node.
 STEPS = 1e7
+# The share of `upper` by which `lower` may stay short of it.
 GAP = 0.01
-_BISECTIONS = 30
+# Bisections of the cost: for a linear model, whose bound is exact, and to find where a cell goes missing.
+_LINEAR_BISECTIONS = 40
+_MISSING_BISECTIONS = 30
 
 
 class BoxSearch:
@@ -34,86 +39,101 @@ class BoxSearch:
         if lowered is None or not packing.supported(lowered):
             raise ValueError("the model has no form that boxes can bound")
         self.problem = problem
-        self.program = Program(problem.threat, packing.columns_read(lowered))
-        self.model = packing.pack(lowered, self.program)
-        self._blank = desk(self.program, self.model)
-        self._blank.state[["sure", "doubt", "budget"]] = (
-            *lowered.link.cuts(problem.threshold),
-            problem.budget,
-        )
-        tape, form = self.program.tape, lowered.form
-        plain = isinstance(form, Linear) and len(form.layer.bias) == 1 and tape.moving == tape.free
-        exact = plain or isinstance(form, Forest) or bool(tape.rules["integer"][: tape.free].all())
-        self.plan = Plan(
-            float(STEPS * problem.effort),
-            GAP,
-            exact,
-            40 if plain else 0,
-            1 + (12345 + problem.seed) % (2**31 - 2),
-        )
+        self.rules = CompiledRules(problem.threat, packing.columns_read(lowered))
+        self.program = self.rules.program
+        self.model = packing.pack(lowered, self.rules)
+        # Each call works on a copy of its own, since several threads call at once.
+        self._workspace = new_workspace(self.rules, self.model)
+        state = self._workspace.state
+        state["pass_margin"], state["flag_margin"] = lowered.link.cuts(problem.threshold)
+        state["budget"] = problem.budget
+        self.schedule = self._schedule(lowered.form)
 
-    def confirms(self, X: Matrix, edits: Proposals) -> Bools:
-        """For each candidate, whether the form passes it for every value of its ranged columns."""
-        tape, rows = self.program.tape, self.program.rows(X[edits.row])
-        values, cells = rows[:, : tape.free].copy(), self.program.cell[edits.column]
-        own = (cells >= 0) & (cells < tape.free)
-        values[edits.owner[own], cells[own]] = edits.value[own]
-        passes = np.zeros(len(rows), bool)
-        judge_edits(tape, self.model, deepcopy(self._blank), rows, values, passes)
-        return passes
+    def _schedule(self, form: Form) -> Schedule:
+        program = self.program
+        linear = isinstance(form, Linear) and len(form.layer.bias) == 1 and program.n_moving == program.n_free
+        discrete = isinstance(form, Forest) or bool(program.rules["integer"][: program.n_free].all())
+        return Schedule(
+            steps=float(STEPS * self.problem.effort),
+            gap=GAP,
+            exact=linear or discrete,
+            bisections=_LINEAR_BISECTIONS if linear else 0,
+            seed=1 + (12345 + self.problem.seed) % (RNG_MODULUS - 1),
+        )
 
     def __call__(self, X: Matrix) -> Findings:
-        tape, budget = self.program.tape, self.problem.budget
-        rows = self.program.rows(X)
-        if tape.free == 0:
+        """Search each of the flagged rows `X`."""
+        budget = self.problem.budget
+        rows = self.rules.rows(X)
+        if self.program.n_free == 0:
+            # Nothing can change, so any finite cost above the budget is a true bound.
             return Findings(np.full(len(rows), 2 * budget + 1.0), Proposals.none())
         lower = np.zeros(len(rows))
-        found = np.repeat(rows[:, None, : tape.free], 2, axis=1)
-        search_rows(tape, self.model, deepcopy(self._blank), self.plan, rows, lower, found)
-        # A network that cannot score the row as it stands is not the model that flagged it.
-        networks = self.model.networks
-        lower[(np.isnan(rows) & networks.read & np.isnan(networks.fill)).any(axis=1)] = 0
-        unbounded = self._cap_at_missing(rows, lower)
-        beyond = lower >= budget * SETTLING
-        lower = np.where(
-            beyond, max(float(settle(budget * SETTLING).item()), 1e-300), settle(np.maximum(lower, 0))
-        )
-        owners = np.repeat(np.arange(len(rows)), 2)
-        edits = proposals(self.program, rows, owners, found.reshape(-1, tape.free))
-        if len(unbounded):
-            sampled = SamplingSearch(self.problem)(X[unbounded]).proposals
-            edits = Proposals.joined(edits, replace(sampled, row=unbounded[sampled.row]))
-        return Findings(lower, edits)
+        edits = np.repeat(rows[:, None, : self.program.n_free], 2, axis=1)
+        search_rows(self.program, self.model, deepcopy(self._workspace), self.schedule, rows, lower, edits)
+        proposals = self._proposals(rows, edits)
 
-    def _cap_at_missing(self, rows: Floats, lower: Floats) -> Ints:
-        """Cut `lower` down to a cost within which no input of a network can go missing. Returns the rows cut.
+        networks = self.model.networks
+        unfilled = networks.read & np.isnan(networks.fill)
+        # The form cannot score such a row even unedited, so it says nothing about the model there.
+        lower[(np.isnan(rows) & unfilled).any(axis=1)] = 0
+        if len(capped := self._cap_at_missing(rows, lower, unfilled)):
+            sampled = SamplingSearch(self.problem)(X[capped]).proposals
+            proposals = Proposals.joined(proposals, replace(sampled, row=capped[sampled.row]))
+
+        beyond_budget = max(float(settle(budget * COST_MARGIN).item()), 1e-300)
+        lower = np.where(lower >= budget * COST_MARGIN, beyond_budget, settle(np.maximum(lower, 0)))
+        return Findings(lower, proposals)
+
+    def confirms(self, X: Matrix, edits: Proposals) -> Bools:
+        """For each edit of a row of `X`, whether the form passes it for every value of its ranges."""
+        n_free = self.program.n_free
+        rows = self.rules.rows(X[edits.row])
+        points = rows[:, :n_free].copy()
+        registers = self.rules.register[edits.column]
+        free = (registers >= 0) & (registers < n_free)
+        points[edits.owner[free], registers[free]] = edits.value[free]
+        passes = np.zeros(len(rows), bool)
+        classify_edits(self.program, self.model, deepcopy(self._workspace), rows, points, passes)
+        return passes
+
+    def _proposals(self, rows: Floats, edits: Floats) -> Proposals:
+        """Candidates from `edits`, which is rows by candidates by free columns. Empty ones are dropped."""
+        owners = np.repeat(np.arange(len(rows)), edits.shape[1])
+        values = edits.reshape(len(owners), self.program.n_free)
+        changed = (values != rows[owners, : self.program.n_free]) & ~np.isnan(values)
+        kept = changed.any(axis=1)
+        return Proposals(
+            row=owners[kept],
+            start=np.concatenate([[0], np.cumsum(changed[kept].sum(axis=1))]),
+            column=self.rules.columns[np.nonzero(changed)[1]],
+            value=values[changed],
+        )
+
+    def _cap_at_missing(self, rows: Floats, lower: Floats, unfilled: Bools) -> Ints:
+        """Cut `lower` down to a cost within which no derived column among `unfilled` can go missing.
 
         The kernels skip such edits, as after a division by zero, since the form has no value for them.
         The model itself may have one, and a score of NaN passes a test of `score > threshold` too.
+
+        Returns:
+            The rows whose bound was cut.
         """
-        networks, tape = self.model.networks, self.program.tape
-        unfilled = networks.read & np.isnan(networks.fill)
-        unfilled[: tape.free] = unfilled[tape.moving :] = False
-        if not unfilled.any():
+        derived = np.arange(self.program.n_free, self.program.n_moving)
+        watched = derived[unfilled[derived]]
+        if not len(watched):
             return np.empty(0, np.int64)
 
         def may_go_missing(rows: Floats, cost: Floats) -> Bools:
-            return reachable(self.program, rows, cost)["nan"][:, unfilled].any(axis=1)
+            return reachable_intervals(self.rules, rows, cost)["maybe_nan"][:, watched].any(axis=1)
 
-        cut = np.flatnonzero((lower > 0) & may_go_missing(rows, np.maximum(lower, 0)))
-        safe, unsafe = np.zeros(len(cut)), lower[cut]
-        for _ in range(_BISECTIONS if len(cut) else 0):
+        capped = np.flatnonzero((lower > 0) & may_go_missing(rows, np.maximum(lower, 0)))
+        safe = np.zeros(len(capped))
+        unsafe = lower[capped]
+        for _ in range(_MISSING_BISECTIONS):
             middle = (safe + unsafe) / 2
-            missing = may_go_missing(rows[cut], middle)
-            safe, unsafe = np.where(missing, safe, middle), np.where(missing, middle, unsafe)
-        lower[cut] = safe
-        return cut
-
-
-def proposals(program: Program, rows: Floats, owners: Ints, values: Floats) -> Proposals:
-    """Edits given as values of the free cells, one for each entry of `owners`. Empty ones are dropped."""
-    old = rows[owners, : program.tape.free]
-    changed = (values != old) & ~np.isnan(values)
-    kept = changed.any(axis=1)
-    start = np.concatenate([[0], np.cumsum(changed[kept].sum(axis=1))])
-    return Proposals(owners[kept], start, program.columns[np.nonzero(changed)[1]], values[changed])
+            missing = may_go_missing(rows[capped], middle)
+            safe = np.where(missing, safe, middle)
+            unsafe = np.where(missing, middle, unsafe)
+        lower[capped] = safe
+        return capped

@@ -1,163 +1,225 @@
-"""Bounding a sum of trees over a box."""
+"""A lower bound on a sum of trees over a box: each tree's lowest leaf that the box can reach.
+
+Invariant of the walk: every affordable row of the box ends in a leaf that has been counted, that lies under a
+stacked branch, or that is no lower than one counted. The sum of the trees' minima is therefore under the sum
+at any one row. Where costs add up, `knapsack` tightens it.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from redan.search.boxes.cells import INF, Record, Records, kernel, record
-from redan.search.boxes.credits import BINS, Ledger, close_tree, ledger, most_gain, reset, share
-from redan.search.boxes.packing import Trees
+from redan.search.boxes.knapsack import (
+    BINS,
+    KnapsackTable,
+    add_credit,
+    clear_credits,
+    finish_tree,
+    max_gain,
+    new_knapsack,
+)
+from redan.search.boxes.packing import PackedTrees
 from redan.search.boxes.program import FormulaProgram
+from redan.search.boxes.registers import INF, Record, Records, helper, record_type
 
-# A branch that the reference point does not take. Reaching it is move number `count` on the path, and
-# costs `spent` in all; the path leaves the reference point's at the node `fork`.
-DETOUR = record("cost spent", "node way count fork")
-# `way` is twice the cell, plus 1 if it rises.
-MOVE = record("cost", "way")
+# A move is a free column's step across a threshold. `move_key` is twice its register, plus 1 if it rises.
+MOVE = record_type(floats="cost", ints="move_key")
+# A subtree still to visit. The path to its `node` makes `count` earlier moves and then this one, costs
+# `spent` in all, and leaves the reference point's own path at the node `fork`.
+BRANCH = record_type(floats="cost spent", ints="node move_key count fork")
 # Trees with shared children can have more paths than any search could walk.
 _MOST_VISITS = 1 << 16
-# With fewer free columns than this, splitting the box is quicker than crediting them.
-_CREDITED = 8
+# With fewer free columns than this, splitting the box is quicker than the knapsack bound.
+_FEWEST_FOR_KNAPSACK = 8
 # A search for evasions ranks splits by their gain over this plus their share of the spare cost.
-_THRIFT = 0.1
+_BASE_COST_SHARE = 0.1
 
 
-class Trail(NamedTuple):
-    """Working space: the branches still to walk, and the moves on the current path."""
+class TreeWalk(NamedTuple):
+    """Scratch arrays: the stack of branches, the moves on the current path, and the knapsack's credits."""
 
-    detours: Records
+    branches: Records
     moves: Records
-    ledger: Ledger
+    knapsack: KnapsackTable
 
 
-def trail(tape: FormulaProgram, trees: Trees) -> Trail:
-    level, depth = trees.roots, 0
-    while len(inner := trees.nodes[level][trees.nodes["cell"][level] >= 0]):
-        level, depth = np.unique(np.concatenate([inner["left"], inner["right"]])), depth + 1
-    credited = tape.summed and tape.free >= _CREDITED and depth > 0
-    return Trail(np.zeros(depth + 1, DETOUR), np.zeros(depth + 1, MOVE), ledger(tape.free * credited))
+def new_tree_walk(program: FormulaProgram, trees: PackedTrees) -> TreeWalk:
+    """Scratch arrays that are deep enough for these trees."""
+    level = trees.roots
+    depth = 0
+    while len(inner := trees.nodes[level][trees.nodes["register"][level] >= 0]):
+        level = np.unique(np.concatenate([inner["left"], inner["right"]]))
+        depth += 1
+    use_knapsack = program.costs_add and program.n_free >= _FEWEST_FOR_KNAPSACK and depth > 0
+    return TreeWalk(
+        branches=np.zeros(depth + 1, BRANCH),
+        moves=np.zeros(depth + 1, MOVE),
+        knapsack=new_knapsack(program.n_free if use_knapsack else 0),
+    )
 
 
-@kernel
+@helper
 def goes_left(node: Record, value: float) -> bool:
-    return node.missing_left if value != value else value <= node.threshold
+    """Whether a row with this value, which may be NaN, takes the node's left branch."""
+    return node.missing_left if np.isnan(value) else value <= node.threshold
 
 
-@kernel
-def leaf_sum(trees: Trees, start: int, stop: int, cells: Records) -> tuple[float, int]:
+@helper
+def leaf_sum(trees: PackedTrees, start: int, stop: int, registers: Records) -> tuple[float, int]:
     """The trees' sum at the reference point, and the nodes visited."""
-    total, visits = 0.0, 0
+    total = 0.0
+    visits = 0
     for tree in range(start, stop):
         node = trees.nodes[trees.roots[tree]]
-        while node.cell >= 0:
-            node = trees.nodes[node.left if goes_left(node, cells[node.cell].at) else node.right]
+        while node.register >= 0:
+            node = trees.nodes[node.left if goes_left(node, registers[node.register].ref) else node.right]
             visits += 1
         total += node.low
     return total, visits
 
 
-@kernel
-def _floor(node: Record, sign: float) -> float:
+@helper
+def _lowest_leaf(node: Record, sign: float) -> float:
+    """The least of sign * leaf under the node."""
     return node.low if sign > 0 else -node.high
 
 
-@kernel
-def _paid(moves: Records, count: int, way: int) -> float:
+@helper
+def _paid(moves: Records, count: int, move_key: int) -> float:
+    """What the first `count` moves of the path have already paid to move this column this way."""
     paid = 0.0
     for k in range(count):
-        if moves[k].way == way:
+        if moves[k].move_key == move_key:
             paid = max(paid, moves[k].cost)
     return paid
 
 
-@kernel
-def forest_floor(
-    tape: FormulaProgram,
-    trees: Trees,
+@helper
+def forest_lower_bound(
+    program: FormulaProgram,
+    trees: PackedTrees,
     member: Record,
-    cells: Records,
-    spare: float,
+    registers: Records,
+    spare_cost: float,
     sign: float,
-    thrifty: bool,
-    trail: Trail,
+    heuristic: bool,
+    walk: TreeWalk,
 ) -> tuple[float, float, int]:
-    """The least of sign * (sum of leaves) over the box, that sum at the reference point, and the work done.
+    """Bound one member's sum of leaves over the box: from below if `sign` is 1, and its negative if -1.
 
-    Where costs add up, a leaf counts only if its own path costs at most `spare` more than the reference
-    point, which must be the box's cheapest corner. Each tree blames the first split between the two.
+    Where costs add up, a leaf counts only if its own path costs at most `spare_cost` more than the reference
+    point, which must be the box's cheapest corner. Each tree adds its gap to the `looseness` of the column at
+    which its lowest leaf's path leaves the reference point's. If `heuristic`, cheap splits rank higher.
+
+    Returns:
+        The least of sign * (sum of leaves), that quantity at the reference point, and the work done.
     """
-    nodes, detours, moves = trees.nodes, trail.detours, trail.moves
-    crediting = len(trail.ledger.written) > 0 and 0 < spare < INF and not thrifty
-    if crediting:
-        reset(trail.ledger)
-    total, reference, unpaid, work = 0.0, 0.0, 0.0, 0
+    nodes = trees.nodes
+    branches = walk.branches
+    moves = walk.moves
+    use_knapsack = len(walk.knapsack.written) > 0 and 0 < spare_cost < INF and not heuristic
+    if use_knapsack:
+        clear_credits(walk.knapsack)
+    total = 0.0
+    reference = 0.0
+    cost_free_total = 0.0
+    work = 0
     for tree in range(member.start, member.stop):
-        index, best, here, first_fork, paying = trees.roots[tree], INF, INF, -1, 0.0
-        pending, count, spent, fork, visits, written = 0, 0, 0.0, -1, 0, 0
-        # Only leaves under the bar matter. It is the best so far or, when crediting, the best at no cost.
-        bar = INF
+        index = trees.roots[tree]
+        best = INF
+        at_ref = INF
+        first_fork = -1
+        best_spent = 0.0
+        pending = 0
+        count = 0
+        spent = 0.0
+        fork = -1
+        visits = 0
+        written = 0
+        # Only leaves under this matter: the best so far or, for the knapsack, the best at no cost.
+        cutoff = INF
         while True:
+            # Follow the reference point down to a leaf, and stack the other branches that the box reaches.
             node = nodes[index]
-            while node.cell >= 0 and _floor(node, sign) < bar:
+            while node.register >= 0 and _lowest_leaf(node, sign) < cutoff:
                 visits += 1
-                cell = cells[node.cell]
-                rising = goes_left(node, cell.at)
+                reg = registers[node.register]
+                rising = goes_left(node, reg.ref)
                 if rising:
                     near, far = node.left, node.right
-                    open_ = cell.hi > node.threshold or (cell.nan and not node.missing_left)
+                    reachable = reg.hi > node.threshold or (reg.maybe_nan and not node.missing_left)
                 else:
                     near, far = node.right, node.left
-                    open_ = cell.hi >= cell.lo <= node.threshold or (cell.nan and node.missing_left)
-                if open_ and far != near and _floor(nodes[far], sign) < bar:
-                    cost, extra, way = 0.0, 0.0, 2 * node.cell + rising
-                    if tape.summed and node.cell < tape.free and abs(cell.at) < INF:
-                        rule = tape.rules[node.cell]
+                    has_lower = reg.lo <= reg.hi and reg.lo <= node.threshold
+                    reachable = has_lower or (reg.maybe_nan and node.missing_left)
+                if reachable and far != near and _lowest_leaf(nodes[far], sign) < cutoff:
+                    cost = 0.0
+                    extra = 0.0
+                    move_key = 2 * node.register + rising
+                    if program.costs_add and node.register < program.n_free and abs(reg.ref) < INF:
+                        rule = program.rules[node.register]
                         edge = np.floor(node.threshold) + rising if rule.integer else node.threshold
-                        cost = rule.price * abs(edge - cell.at)
-                        extra = max(cost - _paid(moves, count, way), 0.0)
-                    if not spent + extra > spare:
-                        detour = detours[pending]
-                        detour.node, detour.way, detour.cost, detour.count = far, way, cost, count
-                        detour.spent, detour.fork = spent + extra, index if fork < 0 else fork
+                        cost = rule.price * abs(edge - reg.ref)
+                        extra = max(cost - _paid(moves, count, move_key), 0.0)
+                    if not spent + extra > spare_cost:
+                        branch = branches[pending]
+                        branch.node = far
+                        branch.move_key = move_key
+                        branch.cost = cost
+                        branch.count = count
+                        branch.spent = spent + extra
+                        branch.fork = index if fork < 0 else fork
                         pending += 1
                 index = near
                 node = nodes[index]
-            value = _floor(node, sign)
-            if node.cell < 0 and value < bar:
-                here = value if fork < 0 else here
+            value = _lowest_leaf(node, sign)
+            if node.register < 0 and value < cutoff:
+                at_ref = value if fork < 0 else at_ref
                 if value < best:
-                    best, first_fork, paying = value, fork, spent
-                if not (crediting and spent > 0):
-                    bar = value
+                    best = value
+                    first_fork = fork
+                    best_spent = spent
+                if not (use_knapsack and spent > 0):
+                    cutoff = value
                 else:
+                    # Share the leaf's gain among the moves on its path, in proportion to their costs.
                     visits += 2 * count
                     for k in range(count):
-                        way, cost = moves[k].way, moves[k].cost
-                        if cost > 0 and cost >= _paid(moves, count, way):
-                            written = share(
-                                trail.ledger, written, way, cost, spare, (bar - value) * cost / spent
-                            )
+                        move_key = moves[k].move_key
+                        cost = moves[k].cost
+                        if cost > 0 and cost >= _paid(moves, count, move_key):
+                            credit = (cutoff - value) * cost / spent
+                            written = add_credit(walk.knapsack, written, move_key, cost, spare_cost, credit)
             if pending == 0:
                 break
             if visits > _MOST_VISITS:
-                best = bar = _floor(nodes[trees.roots[tree]], sign)
-                first_fork = detours[0].fork
+                # The tree's lowest leaf is a bound whatever the box.
+                best = cutoff = _lowest_leaf(nodes[trees.roots[tree]], sign)
+                first_fork = branches[0].fork
                 break
             pending -= 1
-            detour = detours[pending]
-            index, count, spent, fork = detour.node, detour.count + 1, detour.spent, detour.fork
-            moves[count - 1].way, moves[count - 1].cost = detour.way, detour.cost
-        close_tree(trail.ledger, written)
-        total, reference, unpaid = total + best, reference + here, unpaid + bar
+            branch = branches[pending]
+            index = branch.node
+            count = branch.count + 1
+            spent = branch.spent
+            fork = branch.fork
+            moves[count - 1].move_key = branch.move_key
+            moves[count - 1].cost = branch.cost
+        finish_tree(walk.knapsack, written)
+        total += best
+        reference += at_ref
+        cost_free_total += cutoff
         work += visits + 2 + 2 * written
         if first_fork >= 0:
-            cell, gain = cells[nodes[first_fork].cell], member.weight * (here - best)
-            if thrifty and tape.summed and spare > 0:
-                gain /= _THRIFT + paying / spare
-            cell.blame += gain
-            if gain > cell.gain:
-                cell.gain, cell.cut = gain, first_fork
-    if crediting and unpaid > total:
-        total = max(total, unpaid - most_gain(trail.ledger, spare, unpaid - total))
-        work += 4 * BINS * trail.ledger.cells[-1]
+            reg = registers[nodes[first_fork].register]
+            gain = member.weight * (at_ref - best)
+            if heuristic and program.costs_add and spare_cost > 0:
+                gain /= _BASE_COST_SHARE + best_spent / spare_cost
+            reg.looseness += gain
+            if gain > reg.split_gain:
+                reg.split_gain = gain
+                reg.split_node = first_fork
+    if use_knapsack and cost_free_total > total:
+        total = max(total, cost_free_total - max_gain(walk.knapsack, spare_cost, cost_free_total - total))
+        work += 4 * BINS * walk.knapsack.columns[-1]
     return total, reference, work
