@@ -2,7 +2,6 @@
 
 import os
 import tomllib
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ from scipy import sparse
 
 from redan import InputError
 from redan.data import read_table, table_from
-from redan.data.table import Table
+from redan.data.table import ChunkedTable, Table
 from redan.rules.check import check_rules, sample_rows
 from redan.rules.choose import choose
 from redan.rules.edits import Proposals, apply
@@ -291,13 +290,9 @@ def test_a_division_by_zero_gives_what_the_table_records(recorded):
 
 def test_the_sample_does_not_depend_on_chunks():
     table = table_from(pl.DataFrame(flows()))
-
-    class Chunked(Table):
-        def chunks(self, side=False):
-            return (table.take(rows) for rows in np.array_split(np.arange(600), 7))
-
-    chunked = Chunked(table.names, table.X, None, table.rows)
-    np.testing.assert_array_equal(sample_rows(chunked, 50), sample_rows(replace(table), 50))
+    first, *rest = (table.take(rows) for rows in np.array_split(np.arange(600), 7))
+    chunked = ChunkedTable.of(first, rest, side_of=lambda _: None)
+    np.testing.assert_array_equal(sample_rows(chunked, 50), sample_rows(table, 50))
 
 
 @pytest.mark.skipif("REDAN_DATA" not in os.environ, reason="needs the real tables")

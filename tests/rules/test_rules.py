@@ -5,6 +5,7 @@ import polars as pl
 import pytest
 
 from redan import InputError
+from redan.api.drafting import draft_rules
 from redan.data import table_from
 from redan.rules.choose import choose
 from redan.rules.draft import draft
@@ -125,3 +126,12 @@ def test_a_draft_reads_a_0_or_1_column_beside_counts_as_a_count():
 def test_cutting_a_table_down_does_not_turn_a_count_into_a_flag():
     rules, source = choose({"features": [{"match": "*", "allow": "increase", "price": 1}]}, MIXED)
     assert not resolve(rules, MIXED.keep(("retries", "tls")), source, uncut=MIXED).binary.any()
+
+
+def test_a_draft_leaves_out_dropped_columns_and_points_out_a_leak():
+    rng = np.random.default_rng(0)
+    y = rng.integers(2, size=400)
+    frame = pl.DataFrame({"bytes": rng.integers(900, size=400), "vt_score": rng.random(400)})
+    text = draft_rules(frame.with_columns(signature=np.where(y, "worm", "")), y, drop="vt_*")
+    assert "vt_score" not in text
+    assert "give the label away: 'signature'" in text

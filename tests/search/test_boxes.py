@@ -24,6 +24,7 @@ from scipy.optimize import linprog
 from redan.models.forms import Forest, Layer, Linear, Lowered
 from redan.rules.edits import Proposals, apply
 from redan.rules.ranges import worst_scores
+from redan.rules.threat import NonFinite
 from redan.search.blackbox.numeric import SamplingSearch
 from redan.search.boxes.reach import reach
 from redan.search.boxes.search import BoxSearch
@@ -267,3 +268,47 @@ def test_sampling_on_scores_alone_comes_near_the_optimum():
             assert (blind.lower <= np.minimum(best, sampled(rng, problem, X))).all()
             ratios += list(upper[best <= 3] / np.maximum(best[best <= 3], 0.01))
     assert np.mean(np.array(ratios) < 1.05) > 0.7
+
+
+@pytest.mark.parametrize("kind", ["forest", "linear", "relu"])
+@pytest.mark.parametrize("recorded", [0.0, -1.0, np.inf, np.nan])
+def test_a_division_by_zero_matches_enumeration(kind, recorded):
+    rng = np.random.default_rng(4)
+    rules = {
+        "features": [{"names": ["f0", "f1"], "allow": "both", "price": 1.0, "integer": True, "min": 0.0}],
+        "derived": {"f2": "f0 / f1"},
+    }
+    sample = rng.integers(1, 5, (200, 3)).astype(float)
+    sample[:, 2] = sample[:, 0] / sample[:, 1]
+    threat = replace(threat_of(rules, names(3), sample), non_finite={2: NonFinite(recorded, recorded)})
+    steps = np.array(list(itertools.product(range(-3, 4), repeat=2)))
+    for _ in range(4):
+        problem, X = problem_of(threat, random_model(rng, kind, sample), sample, sample[:30], 3.0)
+        every = Proposals.joined(*(dense(row, np.arange(2), X[row, :2] + steps) for row in range(len(X))))
+        with np.errstate(invalid="ignore"):
+            truth = np.minimum(cheapest(problem, X, every), 3.001)
+            found = BoxSearch(problem)(X)
+            upper = np.minimum(cheapest(problem, X, found.proposals), 3.001)
+        assert (found.lower <= truth).all()
+        if np.isfinite(recorded):
+            np.testing.assert_array_equal(upper, truth)
+
+
+@pytest.mark.parametrize("search", [BoxSearch, SamplingSearch])
+@pytest.mark.parametrize(("score_if_missing", "cost"), [(-1.0, 2), (np.nan, np.inf)])
+def test_no_proof_reaches_past_a_cell_that_goes_missing(search, score_if_missing, cost):
+    rules = {
+        "features": [{"names": "f0", "allow": "decrease", "price": 1.0, "integer": True, "min": 0.0}],
+        "derived": {"f1": "6 / f0"},
+    }
+    X = np.array([[2.0, 3.0], [6.0, 1.0]])
+    lowered = Lowered(Linear(Layer(np.array([[0.0], [1.0]]), np.array([1.0]))))
+
+    def score(rows):
+        return np.nan_to_num(lowered.score(rows), nan=score_if_missing)
+
+    problem = Problem(threat_of(rules, names(2), X), score, lowered, 0.0, 4.0)
+    found = search(problem)(X)
+    assert 1.99 < found.lower[0] <= 2
+    assert found.lower[1] > 4
+    assert cheapest(problem, X, found.proposals)[0] == cost

@@ -59,7 +59,7 @@ class Flipping:
         # +1 where a flip clears the cell, -1 where it sets it, and 0 where the rules allow neither.
         self.way = flippable(self.threat, cells, self.columns) * np.where(cells == 1, 1, -1).astype(np.int8)
         self.listed = np.zeros((len(rows), self.width), np.int64)
-        # Moves that have been part of a pass stay on the shortlist.
+        # FlipSets that have been part of a pass stay on the shortlist.
         self.kept = np.zeros(self.listed.shape, bool)
         # Rows, their sets, whether those passed, and their margins. Unedited, every row is flagged.
         self.history: list[tuple[Ints, Bools, Bools, Floats]] = [
@@ -158,17 +158,17 @@ class Flipping:
         self.flips = np.where(usable, self.columns[self.listed], -1)[..., None]
         if not self.bound:
             return
-        from redan.search.blackbox.moves import Moves
+        from redan.search.blackbox.flip_sets import FlipSets
 
         self.flips = np.pad(self.flips, ((0, 0), (0, 0), (0, PARTNERS)), constant_values=-1)
         for row, flips in enumerate(self.flips):
-            moves = Moves(self.threat, to_dense(self.X[row : row + 1])[0])
+            moves = FlipSets(self.threat, to_dense(self.X[row : row + 1])[0])
             slots = np.flatnonzero(usable[row])
             singles = np.argmax(moves.column == flips[slots, :1], axis=1)[:, None]
             broken = ~moves.valid(singles)
             for slot, single in zip(slots[broken], singles[broken], strict=True):
                 if (key := (row, int(flips[slot, 0]))) not in self.partners:
-                    sets = moves.mended(single[None], self.rng)
+                    sets = moves.repaired(single[None], self.rng)
                     sets = sets[
                         (sets == single).any(axis=1) & ~np.isnan(moves.row[moves.column[sets]]).any(axis=1)
                     ]
@@ -211,7 +211,7 @@ class Flipping:
         return sets & usable
 
     def _outranked(self, rows: Ints, merit: Floats) -> Bools:
-        """Moves that share a flip with a better one, as two values of a one-hot group do."""
+        """FlipSets that share a flip with a better one, as two values of a one-hot group do."""
         beaten = np.zeros(merit.shape, bool)
         for at, flips in enumerate(self.flips[rows]):
             for column in np.unique(flips[:, 1:][flips[:, 1:] >= 0]):

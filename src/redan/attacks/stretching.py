@@ -14,7 +14,7 @@ from redan.attacks.meter import Answers, Grant, Meter
 from redan.core.arrays import Bools, Floats, Ints, Matrix, take_columns, to_dense
 from redan.rules.edits import Proposals, apply
 from redan.rules.threat import Threat
-from redan.search.boxes.moves import Space, one_hot
+from redan.search.blackbox.edit_space import EditSpace, one_hot_groups
 
 # Edits drawn of each kind, and the trees that judge them.
 DRAWS, TREES = 8, 16
@@ -39,7 +39,7 @@ class Stretching:
         self.cohort = int(np.clip(2**18 // len(threat.names), 1, 1024))
         # The columns of a one-hot group move as one.
         self.unit = np.arange(self.width)
-        for group in one_hot(threat):
+        for group in one_hot_groups(threat):
             members = np.flatnonzero(np.isin(self.free, group))
             self.unit[members] = members[:1]
         benign = grant.benign[np.sort(self.rng.permutation(grant.benign.shape[0])[:BENIGN])]
@@ -56,7 +56,7 @@ class Stretching:
         self.rows, X = rows, self.meter.X[rows]
         self.old = to_dense(take_columns(X, self.free))
         self.low, self.high = np.zeros((2, *self.old.shape))
-        for row, space in enumerate(Space.of(self.threat, X, self.ceiling)):
+        for row, space in enumerate(EditSpace.of(self.threat, X, self.ceiling)):
             at = np.searchsorted(self.free, space.columns[~space.missing])
             for ends, own in ((self.low, space.low), (self.high, space.high)):
                 ends[row, at] = (own - space.old)[~space.missing]

@@ -1,8 +1,11 @@
+"""`redan rules`."""
+
 from typing import Annotated
 
 from typer import Option
 
-from redan.cli.common import Benign, DataFiles, IndexBase, Label, Malicious, labels_of, say
+from redan.cli.common import Benign, DataFiles, IndexBase, Label, Malicious, say
+from redan.cli.train import Drop, Keep
 
 
 def rules(
@@ -10,14 +13,24 @@ def rules(
     preset: Annotated[
         str | None, Option(metavar="NAME", help="add-only, drebin, argus, cicflowmeter, zeek or none.")
     ] = None,
+    drop: Drop = None,
+    keep: Keep = None,
     label: Label = None,
     malicious: Malicious = None,
     benign: Benign = None,
     index_base: IndexBase = None,
 ) -> None:
     """Draft rules: what an attacker may change, and at what price."""
-    from redan.data import read_table
-    from redan.rules.draft import draft
+    from redan.api.drafting import draft_rules
 
-    table = read_table(data, labels_of(label, malicious, benign), need_labels=False, index_base=index_base)
-    say(*draft(table, preset).splitlines())
+    text = draft_rules(
+        data,
+        preset=preset,
+        drop=drop,
+        keep=keep,
+        label=label,
+        malicious=malicious,
+        benign=benign,
+        index_base=index_base,
+    )
+    say(*text.splitlines())

@@ -12,13 +12,13 @@ import numpy as np
 from redan.core.arrays import Bools, Floats, Ints, Matrix
 from redan.core.errors import InputError, listing
 from redan.core.spool import join_rows
-from redan.data.table import Table
+from redan.data.table import BaseTable
 from redan.rules import formulas
 from redan.rules.edits import broken, columns_of
 from redan.rules.expressions import Expression
 from redan.rules.frozen import check_frozen
-from redan.rules.resolve import covered_by_entries
 from redan.rules.schema import Rules
+from redan.rules.selection import covered_by_entries
 from redan.rules.threat import Threat
 
 SAMPLE_ROWS = 2000
@@ -31,7 +31,7 @@ _MOST_OUTSIDE = 0.9
 _FEWEST_OUTSIDE = 20
 
 
-def check_rules(rules: Rules, threat: Threat, table: Table, read: Ints) -> Threat:
+def check_rules(rules: Rules, threat: Threat, table: BaseTable, read: Ints) -> Threat:
     """Refuse rules that do not describe the table.
 
     Args:
@@ -67,7 +67,7 @@ def check_rules(rules: Rules, threat: Threat, table: Table, read: Ints) -> Threa
     return replace(threat, relied_on=frozenset(feeding & formulas.checkable(threat).keys()))
 
 
-def sample_rows(table: Table, count: int = SAMPLE_ROWS) -> Matrix:
+def sample_rows(table: BaseTable, count: int = SAMPLE_ROWS) -> Matrix:
     """Up to `count` of the table's rows, in its order. They do not depend on how it is cut into chunks."""
     wanted = np.sort(np.random.default_rng(0).choice(table.length, min(count, table.length), replace=False))
     parts = []
@@ -81,7 +81,7 @@ def _names(threat: Threat, columns: Iterable[int]) -> str:
     return listing(threat.names[column] for column in columns)
 
 
-def _check_columns(rules: Rules, threat: Threat, table: Table, is_read: Bools) -> None:
+def _check_columns(rules: Rules, threat: Threat, table: BaseTable, is_read: Bools) -> None:
     """Refuse rules whose edits miss the model's columns, which their default then freezes."""
     by_default = is_read & threat.frozen
     if by_default.any():

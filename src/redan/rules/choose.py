@@ -1,4 +1,4 @@
-"""Which rules apply: the user's file, a preset, or the assumption that cannot flatter."""
+"""Choosing the rules for a run: the user's file or mapping, a preset, or the default for the table."""
 
 import os
 from collections.abc import Mapping
@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from redan.core.errors import InputError, listing
-from redan.data.table import Table
+from redan.data.table import BaseTable
 from redan.rules.presets import FLOW_PRESETS, PRESETS
-from redan.rules.resolve import entry_columns
 from redan.rules.schema import Rules, check_rules, read_rules
+from redan.rules.selection import entry_columns
 
 # A file, a preset's name, or what a file would parse to.
 RulesSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Rules | None
@@ -22,7 +22,7 @@ def is_flow_preset(given: RulesSource) -> bool:
     return isinstance(given, str) and given in FLOW_PRESETS
 
 
-def _naming_frozen(preset: Rules, table: Table) -> Rules:
+def _naming_frozen(preset: Rules, table: BaseTable) -> Rules:
     """The preset, naming each column that one of its patterns freezes: it knows them to be fixed."""
     if not any(entry.allow == "none" and entry.match for entry in preset.features):
         return preset
@@ -35,8 +35,14 @@ def _naming_frozen(preset: Rules, table: Table) -> Rules:
     return preset.model_copy(update={"features": features})
 
 
-def choose(given: RulesSource, table: Table) -> tuple[Rules, str]:
-    """The rules for this table, and what to call them."""
+def choose(given: RulesSource, table: BaseTable) -> tuple[Rules, str]:
+    """The rules for a table, and what to call them in messages.
+
+    Args:
+        given: What the user gave. With None, a recognised flow layout gets its preset, and in a table of 0/1
+            features everything may change. Any other table is refused.
+        table: The table to which a preset is fitted.
+    """
     if isinstance(given, Rules | Mapping):
         return check_rules(given if isinstance(given, Rules) else dict(given), "the rules"), "the rules"
     if given is None:

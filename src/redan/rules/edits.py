@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from redan.core.arrays import Bools, Floats, Ints, Matrix, cells_at, take_columns, to_dense, with_cells
-from redan.rules.expressions import Constraint, Expression, Luck
+from redan.rules.expressions import Constraint, Expression, RangeShare
 from redan.rules.threat import Threat, settle
 
 
@@ -26,10 +26,12 @@ class Proposals:
 
     @classmethod
     def none(cls) -> Self:
+        """No candidates."""
         return cls(np.empty(0, np.int64), np.zeros(1, np.int64), np.empty(0, np.int64), np.empty(0))
 
     @classmethod
     def joined(cls, *parts: "Proposals") -> Self:
+        """The candidates of all the parts, in order. Their rows must be of one batch."""
         sizes = np.concatenate([[0], *(np.diff(part.start) for part in parts)])
         row, column, value = (
             np.concatenate([getattr(part, name) for part in parts]) for name in ("row", "column", "value")
@@ -51,8 +53,9 @@ class Proposals:
 
 @dataclass(frozen=True)
 class Applied:
-    """One row of each field for every candidate."""
+    """The result of `apply`. Each field has one row for each candidate."""
 
+    # The edited rows. That of an invalid candidate is not to be scored.
     X: Matrix
     valid: Bools
     cost: Floats
@@ -60,36 +63,63 @@ class Applied:
     changes: Proposals
 
 
-def apply(threat: Threat, X: Matrix, proposals: Proposals, luck: Luck = lambda: 0.5) -> Applied:
-    """Make each candidate's edits to a copy of its row of `X`. Ranged columns fall where `luck` says."""
-    count, rows = len(proposals.row), X[proposals.row]
-    owner, column, value = proposals.owner, proposals.column, proposals.value
-    old = cells_at(rows, owner, column)
-    moved = value != old
-    owner, column, value, old = owner[moved], column[moved], value[moved], old[moved]
+def apply(threat: Threat, X: Matrix, proposals: Proposals, range_share: RangeShare = lambda: 0.5) -> Applied:
+    """Make each candidate's edits to a copy of its row, check them against the rules, and price them.
 
-    with np.errstate(invalid="ignore"):
-        change = np.where(np.isnan(old) & threat.binary[column], 2 * value - 1, value - old)
-        spent = threat.price[column] * np.abs(change)
-    allowed = np.isfinite(change) & np.where(change > 0, threat.increase[column], threat.decrease[column])
-    allowed &= _fits(threat, column, value) & (~threat.integer[column] | (value == np.floor(value)))
-    valid = np.ones(count, bool)
-    valid[owner[~allowed]] = False
-    cell = np.sort(owner * X.shape[1] + column)
-    valid[cell[1:][cell[1:] == cell[:-1]] // X.shape[1]] = False
-    cost = np.zeros(count)
-    (np.add if threat.combine == "sum" else np.maximum).at(cost, owner[allowed], spent[allowed])
-
-    kept = valid[owner]
-    owner, column, value = owner[kept], column[kept], value[kept]
+    Args:
+        threat: The rules.
+        X: The unedited rows.
+        proposals: The candidates.
+        range_share: Where in its range each ranged column falls. By default, in the middle.
+    """
+    count = len(proposals.row)
+    rows = X[proposals.row]
+    edits = _CellEdits(proposals.owner, proposals.column, proposals.value)
+    old = cells_at(rows, edits.owner, edits.column)
+    moved = edits.value != old
+    edits = edits.select(moved)
+    valid, cost = _check_and_price(threat, edits, old[moved], count)
+    edits = edits.select(valid[edits.owner])
     if threat.derived or threat.constraints:
-        owner, column, value = _follow(threat, rows, owner, column, value, valid, luck)
-    order = np.lexsort((column, owner))
-    owner, column, value = owner[order], column[order], value[order]
+        edits, consistent = _with_derived(threat, rows, edits, range_share)
+        valid &= consistent
+    owner, column, value = edits.select(np.lexsort((edits.column, edits.owner)))
     changes = Proposals(proposals.row, np.searchsorted(owner, np.arange(count + 1)), column, value)
     if not ((value == 0) | (value == 1)).all():
         rows = rows.astype(np.float64, copy=False)
-    return Applied(with_cells(rows, owner, column, value), valid, settle(cost), changes)
+    return Applied(X=with_cells(rows, owner, column, value), valid=valid, cost=settle(cost), changes=changes)
+
+
+class _CellEdits(NamedTuple):
+    """Candidate `owner[k]` sets `column[k]` to `value[k]`."""
+
+    owner: Ints
+    column: Ints
+    value: Floats
+
+    def select(self, index: Ints | Bools) -> "_CellEdits":
+        return _CellEdits(self.owner[index], self.column[index], self.value[index])
+
+
+def _check_and_price(threat: Threat, edits: _CellEdits, old: Floats, count: int) -> tuple[Bools, Floats]:
+    """For each of `count` candidates, whether its columns' own rules allow its edits, and their cost."""
+    owner, column, value = edits
+    with np.errstate(invalid="ignore"):
+        # Filling a missing 0/1 cell is one unit: up to 1, or down to 0.
+        change = np.where(np.isnan(old) & threat.binary[column], 2 * value - 1, value - old)
+        spent = threat.price[column] * np.abs(change)
+    allowed = np.isfinite(change) & np.where(change > 0, threat.increase[column], threat.decrease[column])
+    allowed &= _within_bounds(threat, column, value) & (~threat.integer[column] | (value == np.floor(value)))
+    valid = np.ones(count, bool)
+    valid[owner[~allowed]] = False
+    # No candidate may set one cell twice.
+    width = len(threat.names)
+    cells = np.sort(owner * width + column)
+    valid[cells[1:][cells[1:] == cells[:-1]] // width] = False
+    cost = np.zeros(count)
+    combine = np.add if threat.combine == "sum" else np.maximum
+    combine.at(cost, owner[allowed], spent[allowed])
+    return valid, cost
 
 
 def columns_of(X: Matrix, columns: Iterable[int]) -> dict[int, Floats]:
@@ -106,7 +136,8 @@ def broken(threat: Threat, X: Matrix) -> Bools:
     return ~np.array(held, bool).reshape(len(held), X.shape[0]).T
 
 
-def _fits(threat: Threat, column: Ints | int, value: Floats) -> Bools:
+def _within_bounds(threat: Threat, column: Ints | int, value: Floats) -> Bools:
+    """Whether each value is within its column's `min` and `max`. A missing one is."""
     return ~(value < threat.low[column]) & ~(value > threat.high[column])
 
 
@@ -119,27 +150,29 @@ def _involved(threat: Threat, rows: Matrix) -> dict[int, Floats]:
     return columns_of(rows, columns)
 
 
-def _follow(
-    threat: Threat, rows: Matrix, owner: Ints, column: Ints, value: Floats, valid: Bools, luck: Luck
-) -> tuple[Ints, Ints, Floats]:
-    """Add the changes to derived columns, and clear `valid` where a bound or a constraint breaks."""
+def _with_derived(
+    threat: Threat, rows: Matrix, edits: _CellEdits, range_share: RangeShare
+) -> tuple[_CellEdits, Bools]:
+    """The edits with the changes that follow in derived columns, and whether each row keeps the rules."""
+    count = rows.shape[0]
     old = _involved(threat, rows)
-    cells = {key: values.copy() for key, values in old.items()}
-    changed = {key: np.zeros(len(valid), bool) for key in cells}
-    for key in cells.keys() & set(np.unique(column).tolist()):
-        here = column == key
-        cells[key][owner[here]] = value[here]
-        changed[key][owner[here]] = True
-    parts = [(owner, column, value)]
-    for key, formula in threat.derived:
-        due = np.any([np.zeros(len(valid), bool), *(changed[read] for read in formula.columns())], axis=0)
-        computed = formula.evaluate(cells.__getitem__, old.__getitem__, luck)
-        result = np.where(due, threat.as_recorded(key, computed), cells[key])
-        changed[key] = (result != cells[key]) & ~(np.isnan(result) & np.isnan(cells[key]))
-        valid &= ~changed[key] | ~np.isfinite(computed) | _fits(threat, key, result)
-        cells[key], where = result, np.flatnonzero(changed[key])
-        parts.append((where, np.full(len(where), key), result[where]))
+    cells = {column: values.copy() for column, values in old.items()}
+    changed = {column: np.zeros(count, bool) for column in cells}
+    for column in cells.keys() & set(np.unique(edits.column).tolist()):
+        own = edits.select(edits.column == column)
+        cells[column][own.owner] = own.value
+        changed[column][own.owner] = True
+    valid = np.ones(count, bool)
+    parts = [edits]
+    for column, formula in threat.derived:
+        recomputed = np.any([np.zeros(count, bool), *(changed[read] for read in formula.columns())], axis=0)
+        computed = formula.evaluate(cells.__getitem__, old.__getitem__, range_share)
+        new = np.where(recomputed, threat.as_recorded(column, computed), old[column])
+        cells[column] = new
+        changed[column] = (new != old[column]) & ~(np.isnan(new) & np.isnan(old[column]))
+        valid &= ~changed[column] | ~np.isfinite(computed) | _within_bounds(threat, column, new)
+        owners = np.flatnonzero(changed[column])
+        parts.append(_CellEdits(owners, np.full(len(owners), column), new[owners]))
     for constraint, excused in zip(threat.constraints, broken(threat, rows).T, strict=True):
         valid &= excused | constraint.holds(cells.__getitem__, old.__getitem__)
-    owner, column, value = (np.concatenate(part) for part in zip(*parts, strict=True))
-    return owner, column, value
+    return _CellEdits(*(np.concatenate(field) for field in zip(*parts, strict=True))), valid

@@ -1,4 +1,4 @@
-"""Formulas and constraints, parsed into small trees. Nothing is ever passed to `eval`."""
+"""The language of formulas and constraints: parsed by `ast` into small trees, and never passed to `eval`."""
 
 import ast
 import keyword
@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from redan.core import limits
 from redan.core.arrays import Bools, Floats
 from redan.core.errors import InputError, suggestion
 
-OPERATIONS: dict[str, Callable[..., Any]] = {
+OPERATIONS: dict[str, Callable[..., Floats]] = {
     "+": np.add,
     "-": np.subtract,
     "*": np.multiply,
@@ -33,17 +33,32 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     # Some value from a to b, which the record does not settle. `share` says which to take.
     "between": lambda a, b, share: np.clip(a + share * (b - a), np.minimum(a, b), np.maximum(a, b)),
 }
-_ARITY = {"min": 2, "max": 2, "ratio": 2, "abs": 1, "sqrt": 1, "log": 1, "log1p": 1, "floor": 1}
-_ARITY |= {"when": 3, "between": 2, "old": 1}
+# The functions that a formula may call, and how many arguments each takes.
+_ARITY = {
+    "min": 2,
+    "max": 2,
+    "ratio": 2,
+    "abs": 1,
+    "sqrt": 1,
+    "log": 1,
+    "log1p": 1,
+    "floor": 1,
+    "when": 3,
+    "between": 2,
+    "old": 1,
+}
+# Gives the cells of a column, one for each row.
 Cells: TypeAlias = Callable[[int], Floats]
-# Gives a share from 0 to 1: one for all rows, or one for each.
-Luck: TypeAlias = Callable[[], Any]
+# Called once for each `between`. Gives where in it to fall, from 0 to 1: one share for all rows, or one each.
+RangeShare: TypeAlias = Callable[[], float | Floats]
 # Named formulas, which stand for themselves wherever they are used.
 Terms: TypeAlias = Mapping[str, "Expression"]
 _SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
 _COMPARISONS = {ast.LtE: "<=", ast.Lt: "<", ast.GtE: ">=", ast.Gt: ">", ast.Eq: "=="}
 # Constraints forgive this much relative rounding, so that 0.1 + 0.2 <= 0.3 holds.
 TOLERANCE = 1e-12
+# The key of the constant term in `Expression.linear`.
+CONSTANT = -1
 
 
 @dataclass(frozen=True)
@@ -56,6 +71,7 @@ class Expression:
     column: int = -1
 
     def columns(self) -> set[int]:
+        """The columns whose current values it reads. A change to one of them recomputes it."""
         return {column for operation, column in self._reads if operation == "column"}
 
     def recalled(self) -> set[int]:
@@ -70,17 +86,20 @@ class Expression:
     @cached_property
     def extent(self) -> tuple[int, int]:
         """Its nodes and its depth, with every use of a term written out."""
-        sizes, depths = zip((0, 0), *(operand.extent for operand in self.operands), strict=True)
-        return 1 + sum(sizes), 1 + max(depths)
+        extents = [operand.extent for operand in self.operands]
+        return 1 + sum(size for size, _ in extents), 1 + max((depth for _, depth in extents), default=0)
 
     @property
     def ranged(self) -> bool:
+        """Whether it has a `between`, so that its value is known only to lie in a range."""
         return self.operation == "between" or any(operand.ranged for operand in self.operands)
 
-    def evaluate(self, cells: Cells, old: Cells | None = None, luck: Luck = lambda: 0.5) -> Floats:
+    def evaluate(
+        self, cells: Cells, old: Cells | None = None, range_share: RangeShare = lambda: 0.5
+    ) -> Floats:
         """The value in IEEE arithmetic, given functions from a column to its cells, edited and unedited.
 
-        Each range asks `luck` where in it to fall, from 0 to 1.
+        Each range asks `range_share` where in it to fall, from 0 to 1.
         """
         if self.operation == "number":
             return np.asarray(self.number)
@@ -88,27 +107,35 @@ class Expression:
             return cells(self.column)
         if self.operation == "old":
             return (old or cells)(self.column)
-        values = [operand.evaluate(cells, old, luck) for operand in self.operands]
+        values = [operand.evaluate(cells, old, range_share) for operand in self.operands]
+        if self.operation == "between":
+            values.append(np.asarray(range_share()))
         with np.errstate(all="ignore"):
-            return OPERATIONS[self.operation](*values, *([luck()] if self.operation == "between" else []))
+            return OPERATIONS[self.operation](*values)
 
     def linear(self) -> dict[int, float] | None:
-        """Coefficients by column, with the constant under -1; None if the expression is not linear."""
-        if self.operation in ("number", "column"):
-            return {self.column: self.number if self.operation == "number" else 1.0}
-        parts = [part for operand in self.operands if (part := operand.linear()) is not None]
-        if len(parts) != len(self.operands) or self.operation not in _SIGNS.values():
+        """Coefficients by column, with the constant under CONSTANT; None if the expression is not linear."""
+        if self.operation == "number":
+            return {CONSTANT: self.number}
+        if self.operation == "column":
+            return {self.column: 1.0}
+        if self.operation not in _SIGNS.values():
             return None
-        if self.operation in "+-":
-            total, sign = parts[0], 1 if self.operation == "+" else -1
-            for part in parts[1:]:
-                for key, value in part.items():
-                    total[key] = total.get(key, 0.0) + sign * value
-            return total
-        a, b = sorted(parts, key=lambda part: set(part) == {-1}) if self.operation == "*" else parts
-        if set(b) != {-1} or (self.operation == "/" and b[-1] == 0):
+        left, right = (operand.linear() for operand in self.operands)
+        if left is None or right is None:
             return None
-        return {key: value * b[-1] if self.operation == "*" else value / b[-1] for key, value in a.items()}
+        if self.operation in ("+", "-"):
+            for key, value in right.items():
+                left[key] = left.get(key, 0.0) + (value if self.operation == "+" else -value)
+            return left
+        if self.operation == "*" and set(right) != {CONSTANT}:
+            left, right = right, left
+        if set(right) != {CONSTANT}:
+            return None
+        factor = right[CONSTANT]
+        if self.operation == "*":
+            return {key: value * factor for key, value in left.items()}
+        return {key: value / factor for key, value in left.items()} if factor else None
 
 
 @dataclass(frozen=True)
@@ -121,14 +148,17 @@ class Constraint:
     right: Expression
 
     def columns(self) -> set[int]:
+        """The columns whose current values it reads."""
         return self.left.columns() | self.right.columns()
 
     def recalled(self) -> set[int]:
+        """The columns whose unedited values it reads."""
         return self.left.recalled() | self.right.recalled()
 
     def holds(self, cells: Cells, old: Cells | None = None) -> Bools:
         """Where it holds. It does not where a side is missing."""
-        left, right = self.left.evaluate(cells, old), self.right.evaluate(cells, old)
+        left = self.left.evaluate(cells, old)
+        right = self.right.evaluate(cells, old)
         if self.comparison == "<":
             return left < right
         equal = np.isclose(left, right, rtol=TOLERANCE, atol=0)
@@ -136,18 +166,28 @@ class Constraint:
 
 
 def parse_formula(text: str, position: Mapping[str, int], terms: Terms | None = None) -> Expression:
-    """Parse arithmetic over the columns in `position`. Backticks quote a name that is no identifier."""
+    """Parse a formula. Backticks quote a name that is no identifier.
+
+    Args:
+        text: The formula.
+        position: The column of each name that it may use.
+        terms: Named formulas that it may use too.
+    """
     tree, quoted = _syntax(text)
-    return _Reader(text, position, quoted, terms or {}).whole(tree)
+    return _ExpressionReader(text, position, quoted, terms or {}).read_within_limits(tree)
 
 
 def parse_constraints(text: str, position: Mapping[str, int], terms: Terms | None = None) -> list[Constraint]:
-    """Parse a comparison. A chain such as `0 <= a <= b` gives one constraint for each link."""
+    """Parse a comparison, with the arguments of `parse_formula`.
+
+    A chain such as `0 <= a <= b` gives one constraint for each link.
+    """
     tree, quoted = _syntax(text)
     if not isinstance(tree, ast.Compare) or any(type(sign) not in _COMPARISONS for sign in tree.ops):
         raise InputError(f"the constraint {text!r} compares nothing. Use <=, <, >=, > or ==.")
     sides = [
-        _Reader(text, position, quoted, terms or {}).whole(side) for side in (tree.left, *tree.comparators)
+        _ExpressionReader(text, position, quoted, terms or {}).read_within_limits(side)
+        for side in (tree.left, *tree.comparators)
     ]
     if any(side.ranged for side in sides):
         raise InputError(f"the constraint {text!r} has a range in it. Compare with one of the range's ends.")
@@ -155,8 +195,9 @@ def parse_constraints(text: str, position: Mapping[str, int], terms: Terms | Non
     for left, sign, right in zip(sides, tree.ops, sides[1:], strict=False):
         comparison = _COMPARISONS[type(sign)]
         if comparison[0] == ">":
-            left, comparison, right = right, comparison.replace(">", "<"), left
-        constraints.append(Constraint(text, left, comparison, right))
+            constraints.append(Constraint(text, right, comparison.replace(">", "<"), left))
+        else:
+            constraints.append(Constraint(text, left, comparison, right))
     return constraints
 
 
@@ -172,6 +213,7 @@ def names_in(text: str) -> set[str]:
 
 
 def _syntax(text: str) -> tuple[ast.expr, dict[str, str]]:
+    """Python's syntax tree for the text, and the name in backticks that each placeholder stands for."""
     quoted: dict[str, str] = {}
 
     def stand_in(match: re.Match[str]) -> str:
@@ -189,13 +231,16 @@ def _syntax(text: str) -> tuple[ast.expr, dict[str, str]]:
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _ExpressionReader:
+    """Turns a syntax tree into an Expression, and refuses whatever the language does not have."""
+
     text: str
     position: Mapping[str, int]
     quoted: dict[str, str]
     terms: Terms
 
-    def whole(self, node: ast.expr) -> Expression:
+    def read_within_limits(self, node: ast.expr) -> Expression:
+        """As `read`, and refuses terms that nest into something too large to evaluate."""
         expression = self.read(node)
         if self.terms:
             limits.FORMULA.check(expression.extent[0], f"the expression {self.text[:60]!r}")
@@ -234,6 +279,7 @@ class _Reader:
         )
 
     def _sum(self, node: ast.expr, depth: int) -> Expression:
+        """A chain of additions, read without recursion since it may have thousands of terms."""
         terms = []
         while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
             terms.append(self.read(node.right, depth + 1))

@@ -111,7 +111,7 @@ def _span(formula: Expression, cells: Mapping[int, Floats], rows: int) -> tuple[
     def corners() -> Floats:
         return np.r_[0, 1, rng.integers(2, size=_CORNERS)][:, None]
 
-    values = np.atleast_2d(formula.evaluate(cells.__getitem__, luck=corners))
+    values = np.atleast_2d(formula.evaluate(cells.__getitem__, range_share=corners))
     return np.broadcast_to(values.min(axis=0), rows), np.broadcast_to(values.max(axis=0), rows)
 
 

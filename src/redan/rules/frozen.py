@@ -9,10 +9,10 @@ import numpy as np
 
 from redan.core.arrays import Bools, Ints, Matrix
 from redan.core.errors import InputError, listing
-from redan.data.table import Table
+from redan.data.table import BaseTable
 from redan.rules.relations import Relation, find_relations
-from redan.rules.resolve import entry_columns, frozen_by_name
 from redan.rules.schema import Rules, toml_value
+from redan.rules.selection import entry_columns, frozen_by_name
 from redan.rules.threat import Threat
 
 # What ends the prefix of a family of columns, as in "permission::SEND_SMS".
@@ -22,7 +22,7 @@ _MOST_FORMULAS = 12
 _LONGEST_FORMULA = 10_000
 
 
-def check_frozen(rules: Rules, threat: Threat, table: Table, sample: Matrix, is_read: Bools) -> None:
+def check_frozen(rules: Rules, threat: Threat, table: BaseTable, sample: Matrix, is_read: Bools) -> None:
     """Raise InputError if `sample` shows a column that the model reads to be wrongly frozen."""
     targets = is_read & threat.frozen
     if targets.any():
@@ -49,7 +49,7 @@ def _tied(threat: Threat) -> Bools:
     return tied
 
 
-def _groups(rules: Rules, threat: Threat, table: Table) -> list[Ints]:
+def _groups(rules: Rules, threat: Threat, table: BaseTable) -> list[Ints]:
     """Sets of columns that a table may hold the total of: all 0/1 features, an entry's, or a prefix's."""
     features = table.zero_one.copy()
     features[len(features) - threat.actions :] = False

@@ -1,8 +1,10 @@
-"""Edits whose consequences the record does not settle: an evasion must not depend on a lucky value."""
+"""Scoring edits whose derived columns are ranges (`between`), which the record does not settle.
+
+The attacker does not choose where such a column falls, so an evasion must pass wherever it does.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import count
 
 import numpy as np
 
@@ -10,44 +12,67 @@ from redan.core.arrays import Floats, Matrix, blocks
 from redan.rules.edits import Applied, Proposals, apply
 from redan.rules.threat import Threat
 
+# The values of its ranges at which the referee asks the model about an edit, besides their middles.
 DRAWS = 32
 
 
 def worst_scores(
     threat: Threat, X: Matrix, proposals: Proposals, score: Callable[[Matrix], Floats], draws: int = DRAWS
 ) -> tuple[Applied, Floats]:
-    """The edits with every range at its middle, and each one's highest score; NaN if invalid or unscorable.
+    """Score edits at many values of their ranges, and keep each one's highest score.
 
-    Ranges are also tried all low, all high, and at `draws` - 2 mixtures of corners and inner points, which
-    are the same for every edit. An edit is valid only if it is in all of them.
+    Args:
+        threat: The rules.
+        X: The unedited rows.
+        proposals: The edits.
+        score: The model.
+        draws: The values to try besides the middles: all ranges low, all high, and then mixtures that are
+            the same for every edit.
+
+    Returns:
+        The edits with every range at its middle, valid only if they are in every draw; and each one's
+        highest score, which is NaN if it is invalid or the model gave it none.
     """
-    asked = count()
-    middle = apply(threat, X, proposals, lambda: 0.5 + 0 * next(asked))
-    worst, valid, edits = _scores(middle, score), middle.valid, len(proposals.row)
-    if not threat.ranged or not edits:
+    n_ranges = 0
+
+    def counting_middle() -> float:
+        nonlocal n_ranges
+        n_ranges += 1
+        return 0.5
+
+    middle = apply(threat, X, proposals, counting_middle)
+    worst = _scores(middle, score)
+    valid = middle.valid
+    n_edits = len(proposals.row)
+    if not threat.ranged or not n_edits:
         return middle, worst
-    shares = _shares(draws, next(asked))
+    shares = _shares(draws, n_ranges)
     # The formulas cost as much for one row as for a thousand, so several draws go through them together.
-    for block in blocks(draws, 4 * edits * X.shape[1]):
-        together = len(shares[block])
-        luck = (np.repeat(own, edits) for own in shares[block].T).__next__
-        other = apply(threat, X, proposals.take(np.tile(np.arange(edits), together)), luck)
-        worst = np.maximum(worst, _scores(other, score).reshape(together, edits).max(axis=0))
-        valid = valid & other.valid.reshape(together, edits).all(axis=0)
+    for block in blocks(draws, 4 * n_edits * X.shape[1]):
+        n_draws = len(shares[block])
+        by_range = (np.repeat(own, n_edits) for own in shares[block].T)
+        drawn = apply(threat, X, proposals.take(np.tile(np.arange(n_edits), n_draws)), by_range.__next__)
+        worst = np.maximum(worst, _scores(drawn, score).reshape(n_draws, n_edits).max(axis=0))
+        valid = valid & drawn.valid.reshape(n_draws, n_edits).all(axis=0)
     return replace(middle, valid=valid), worst
 
 
 def _shares(draws: int, ranges: int) -> Floats:
-    """Where each range falls in each draw."""
-    rng, shares = np.random.default_rng(0), np.empty((draws, ranges))
+    """Where each range falls in each draw: all low, all high, then three corners to each inner point."""
+    rng = np.random.default_rng(0)
+    shares = np.empty((draws, ranges))
     for draw in range(draws):
-        shares[draw] = (
-            draw if draw < 2 else rng.random(ranges) if draw % 4 == 3 else rng.integers(2, size=ranges)
-        )
+        if draw < 2:
+            shares[draw] = draw
+        elif draw % 4 == 3:
+            shares[draw] = rng.random(ranges)
+        else:
+            shares[draw] = rng.integers(2, size=ranges)
     return shares
 
 
 def _scores(applied: Applied, score: Callable[[Matrix], Floats]) -> Floats:
+    """The model's score for each valid edit, and NaN for the others."""
     scores = np.full(len(applied.valid), np.nan)
     if applied.valid.any():
         scores[applied.valid] = score(

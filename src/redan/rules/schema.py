@@ -1,30 +1,40 @@
-"""The rules file, as written."""
+"""The schema of a rules file, and reading and writing it as TOML. The manual explains each key."""
 
 import json
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
 
 from redan.core import limits
 from redan.core.errors import InputError, suggestion
 
 Allow = Literal["none", "increase", "decrease", "both"]
-Cost = Annotated[float, Field(ge=0, le=1e15, allow_inf_nan=False)]
+# Prices and budgets are bounded, so that no product of one with a cell overflows.
+MOST_COST = 1e15
+Cost = Annotated[float, Field(ge=0, le=MOST_COST, allow_inf_nan=False)]
+# One string stands for a list of one.
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
-class Section(BaseModel):
+class _Strict(BaseModel):
+    """A part of the file. It takes no unknown key, and converts no type."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
 
-class Columns(Section):
+class Selector(_Strict):
+    """Some columns, by exact names and by shell patterns."""
+
     names: Names = []
     match: Names = []
 
 
-class Entry(Columns):
+class Entry(Selector):
+    """An entry under [[features]]: how its columns may change. A key that is left out is None."""
+
     allow: Allow
     price: Cost | None = None
     binary: bool | None = None
@@ -35,7 +45,7 @@ class Entry(Columns):
     says: Annotated[Names, Field(max_length=2)] | None = None
 
 
-class Action(Section):
+class Action(_Strict):
     """Something that the attacker does, which no column records. Its amount starts at 0 and can rise."""
 
     name: str
@@ -46,22 +56,26 @@ class Action(Section):
     says: str | None = None
 
     def entry(self) -> Entry:
+        """The action as an entry for the column that holds its amount."""
         return Entry(names=[self.name], allow="increase", binary=False, **self.model_dump(exclude={"name"}))
 
 
-class Rules(Section):
+class Rules(_Strict):
+    """A whole rules file. Its formulas and constraints are still text."""
+
     combine: Literal["sum", "max"] = "sum"
     default: Allow | None = None
     budget: Cost | None = None
     constraints: Names = []
     features: list[Entry] = []
-    one_hot: list[Columns] = []
+    one_hot: list[Selector] = []
     actions: list[Action] = []
     terms: dict[str, str] = {}
     derived: dict[str, str] = {}
 
 
 def read_rules(path: Path) -> Rules:
+    """The rules in a TOML file."""
     try:
         limits.RULES_BYTES.check(path.stat().st_size, path)
         written = tomllib.loads(path.read_text(encoding="utf-8-sig"))
@@ -76,30 +90,39 @@ def read_rules(path: Path) -> Rules:
     return check_rules(written, str(path))
 
 
-def check_rules(written: Any, source: str) -> Rules:
+def check_rules(written: object, source: str) -> Rules:
     """Rules from parsed TOML. An unknown key is an error, since a typing slip would inflate a proof."""
     try:
         return Rules.model_validate(written)
     except ValidationError as error:
+        # An unknown key is often the cause of a missing one, so it is reported first.
         fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-        place = ", ".join(f"entry {key + 1}" if isinstance(key, int) else key for key in fault["loc"])
-        if fault["type"] == "extra_forbidden":
-            key, top = str(fault["loc"][-1]), len(fault["loc"]) == 1
-            if not top and key in Rules.model_fields:
-                remedy = " Move it above the first [[table]]."
-            else:
-                keys = (Rules if top else Action if fault["loc"][0] == "actions" else Entry).model_fields
-                remedy = suggestion(key, keys) or f" The keys are {', '.join(keys)}."
-            raise InputError(f"{source}: {place}: no such key.{remedy}") from error
-        if fault["type"] == "missing":
-            raise InputError(f"{source}: {place} is missing. Add it.") from error
-        found = repr(fault["input"])[:60]
-        raise InputError(f"{source}: {place} is {found}. {fault['msg']}.") from error
+        raise InputError(f"{source}: {_explain(fault)}") from error
+
+
+def _explain(fault: ErrorDetails) -> str:
+    """One of pydantic's errors, in the terms of the file."""
+    path = fault["loc"]
+    place = ", ".join(f"entry {key + 1}" if isinstance(key, int) else key for key in path)
+    if fault["type"] == "missing":
+        return f"{place} is missing. Add it."
+    if fault["type"] != "extra_forbidden":
+        return f"{place} is {repr(fault['input'])[:60]}. {fault['msg']}."
+    key = str(path[-1])
+    if len(path) == 1:
+        keys = Rules.model_fields
+    elif key in Rules.model_fields:
+        return f"{place}: no such key. Move it above the first [[table]]."
+    else:
+        keys = (Action if path[0] == "actions" else Entry).model_fields
+    remedy = suggestion(key, keys) or f" The keys are {', '.join(keys)}."
+    return f"{place}: no such key.{remedy}"
 
 
 def to_toml(rules: Rules, comments: dict[int, str] | None = None) -> str:
     """The text that `read_rules` reads back as `rules`, with a comment over some entries of `features`."""
-    top, tables = [], []
+    top = []
+    tables = []
     for key, value in rules.model_dump(exclude_unset=True, exclude_none=True).items():
         if isinstance(value, dict):
             tables += [
@@ -118,12 +141,13 @@ def to_toml(rules: Rules, comments: dict[int, str] | None = None) -> str:
     return "\n".join([*top, *tables]) + "\n"
 
 
-def toml_value(value: Any) -> str:
+def toml_value(value: object) -> str:
+    """A list, mapping, string, number or Boolean in TOML. Characters that do not print are escaped."""
     if isinstance(value, list):
         items = [toml_value(item) for item in value]
-        return (
-            f"[{', '.join(items)}]" if len(items) < 2 else "[\n" + "".join(f"  {i},\n" for i in items) + "]"
-        )
+        if len(items) < 2:
+            return f"[{', '.join(items)}]"
+        return "[\n" + "".join(f"  {item},\n" for item in items) + "]"
     if isinstance(value, dict):
         return (
             "{ " + ", ".join(f"{toml_value(key)} = {toml_value(item)}" for key, item in value.items()) + " }"

@@ -1,11 +1,12 @@
-"""Rules resolved against a table's columns: what may change, and at what price."""
+"""The Threat: rules resolved against a table's columns, in the form that every search and attack reads."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from redan.core.arrays import Bools, Floats
 from redan.core.errors import InputError
@@ -15,12 +16,14 @@ from redan.rules.expressions import Constraint, Expression
 # look this little further.
 COST_DIGITS = 10
 COST_MARGIN = 1 + 2e-9
+# (column, formula) for each derived column, after those of its inputs.
+Formulas: TypeAlias = tuple[tuple[int, Expression], ...]
 
 
-def settle(cost: Any) -> Floats:
+def settle(cost: ArrayLike) -> Floats:
     """Round costs to COST_DIGITS significant digits, so that three edits at 0.1 fit a budget of 0.3."""
-    values, back = np.unique(np.asarray(cost, np.float64), return_inverse=True)
-    return np.array([float(f"{value:.{COST_DIGITS}g}") for value in values])[back]
+    distinct, inverse = np.unique(np.asarray(cost, np.float64), return_inverse=True)
+    return np.array([float(f"{value:.{COST_DIGITS}g}") for value in distinct])[inverse]
 
 
 class NonFinite(NamedTuple):
@@ -33,21 +36,27 @@ class NonFinite(NamedTuple):
 
 @dataclass(frozen=True)
 class Threat:
-    """One entry per column in every array."""
+    """What may change, and at what price. Every array has one entry for each column.
+
+    A column is free (the attacker sets it), derived (a formula gives it) or frozen.
+    """
 
     names: tuple[str, ...]
+    # A row costs the sum, or the maximum, of price * |change| over its free columns.
     combine: Literal["sum", "max"]
+    # The directions in which the attacker may change the column.
     increase: Bools
     decrease: Bools
     # Per unit of change, never negative. Filling a missing 0/1 cell is one unit.
     price: Floats
+    # An edit sets the column to 0 or 1; to a whole number.
     binary: Bools
     integer: Bools
     # An edit must land in [low, high]. A cell that starts outside may stay where it is.
     low: Floats
     high: Floats
-    # (column, formula), inputs first. A derived column is recomputed when one of its inputs changes.
-    derived: tuple[tuple[int, Expression], ...] = ()
+    # A derived column is recomputed when one of its inputs changes.
+    derived: Formulas = ()
     # One-hot groups are here too, as sums. A constraint that a row breaks unedited does not bind that row.
     constraints: tuple[Constraint, ...] = ()
     # The budget to use when the user gives none.

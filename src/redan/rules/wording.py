@@ -1,4 +1,4 @@
-"""Edits as an analyst would say them: "hold 2.1 s longer, send 3 more packets"."""
+"""Describing edits in words, as an analyst would: "hold 2.1 s longer, send 3 more packets"."""
 
 import re
 
@@ -11,11 +11,13 @@ from redan.rules.threat import Threat
 
 def word(threat: Threat, column: int, old: float, new: float) -> str:
     """One change to a free column. In a phrase, {} is the amount and (s) a plural ending."""
-    name, rises = threat.names[column], new > 0 if np.isnan(old) else new > old
+    name = threat.names[column]
+    rises = new > 0 if np.isnan(old) else new > old
     amount = _amount(1 if np.isnan(old) else abs(new - old))
     phrases = threat.phrases.get(column, ())
     # A lone phrase is for the increase, unless the column can only decrease.
-    index = int(not rises and (len(phrases) > 1 or bool(threat.increase[column])))
+    only_decreases = len(phrases) <= 1 and not threat.increase[column]
+    index = 0 if rises or only_decreases else 1
     if index < len(phrases):
         return re.sub(r"\(s\)", "" if amount == "1" else "s", phrases[index]).replace("{}", amount)
     if threat.binary[column]:

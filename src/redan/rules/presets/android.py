@@ -2,7 +2,7 @@
 
 import re
 
-from redan.data.table import Table
+from redan.data.table import BaseTable
 from redan.rules.schema import Allow, Entry, Rules
 
 # DREBIN's prefixes for hardware, requested permissions and intents, and those names without a prefix.
@@ -13,12 +13,12 @@ _MANIFEST = re.compile(
 _USED_PERMISSION = re.compile(r"real_permission\s*::.*")
 
 
-def add_only(table: Table) -> Rules:
+def add_only(table: BaseTable) -> Rules:
     """Any feature can be added, at price 1. None can be removed."""
     return Rules(default="increase")
 
 
-def drebin(table: Table) -> Rules:
+def drebin(table: BaseTable) -> Rules:
     """DREBIN's feature families, each edit at price 1.
 
     Hardware, requested permissions and intents can only be added. Used permissions are frozen.
@@ -28,7 +28,7 @@ def drebin(table: Table) -> Rules:
     return Rules(default="both", features=[entry for entry in entries if entry.names or entry.match])
 
 
-def _family(table: Table, members: re.Pattern[str], allow: Allow) -> Entry:
+def _family(table: BaseTable, members: re.Pattern[str], allow: Allow) -> Entry:
     """Prefixed names go by pattern, so that the printed rules suit other files of the same kind."""
     names = list(filter(members.fullmatch, table.names))
     patterns = sorted({name.partition("::")[0] + "::*" for name in names if "::" in name})

@@ -1,4 +1,8 @@
-"""The edits open to one row, and ways of drawing them."""
+"""The numeric edits open to one row, and ways of sampling and enumerating them.
+
+An edit is a row of new values for the free columns, and a change is an edit less the recorded values. Methods
+take and return matrices of either.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -7,17 +11,25 @@ import numpy as np
 
 from redan.core.arrays import Bools, Floats, Ints, Matrix, take_columns, to_dense
 from redan.rules.edits import Proposals
+from redan.rules.expressions import CONSTANT
 from redan.rules.threat import COST_MARGIN, Threat
 
 # A free column at no price is tried up to this many times its own size away.
-_FREE_REACH = 1e6
-_AXIS_SHARES = np.array([1, 0.3, 0.1, 0.02, 0.003])
-_MOST_AXES = 256
+_UNPRICED_RADIUS = 1e6
+# Each of the first columns is moved alone by these shares of the most that it can move.
+_SINGLE_COLUMN_SHARES = np.array([1, 0.3, 0.1, 0.02, 0.003])
+_MOST_SINGLE_COLUMNS = 256
+# An enumeration gives up rather than hold more numbers than this.
+_MOST_CELLS = 2**24
 
 
 @dataclass(frozen=True)
-class Space:
-    """Arrays have one entry for each free column that the row can edit. A missing 0/1 cell stands at 0.5."""
+class EditSpace:
+    """What one row's free columns can become within a budget. Constraints are left to the referee.
+
+    Arrays have one entry for each free column that the row can edit. A missing 0/1 cell stands at 0.5 with
+    twice its price, so that either value costs one price.
+    """
 
     columns: Ints
     old: Floats
@@ -29,45 +41,62 @@ class Space:
     missing: Bools
     # Groups of 0/1 columns of which one is set, as positions in `columns`.
     groups: tuple[Ints, ...]
-    summed: bool
+    # Whether a row's cost is the sum over its columns. Otherwise it is their maximum.
+    costs_add: bool
     budget: float
     # False if a column at no price can go further than `low` and `high`.
-    whole: bool
+    complete: bool
 
     @classmethod
     def of(cls, threat: Threat, X: Matrix, budget: float) -> list[Self]:
+        """The space of each row of `X`."""
         free = np.flatnonzero(threat.free)
-        groups = one_hot(threat)
+        groups = one_hot_groups(threat)
+        integer = threat.integer[free]
         spaces = []
-        for old in to_dense(take_columns(X, free)):
-            missing = np.isnan(old) & threat.binary[free]
-            old, prices = np.where(missing, 0.5, old), threat.price[free] * np.where(missing, 2, 1)
+        for recorded in to_dense(take_columns(X, free)):
+            missing = np.isnan(recorded) & threat.binary[free]
+            old = np.where(missing, 0.5, recorded)
+            prices = threat.price[free] * np.where(missing, 2, 1)
             with np.errstate(divide="ignore", invalid="ignore"):
-                unpriced = _FREE_REACH * np.maximum(np.abs(old), 1)
-                reach = np.where(prices > 0, budget * COST_MARGIN / prices, unpriced)
-                low = np.maximum(threat.low[free], np.where(threat.decrease[free], old - reach, old))
-                high = np.minimum(threat.high[free], np.where(threat.increase[free], old + reach, old))
-                whole = not ((prices == 0) & ((low == old - reach) | (high == old + reach))).any()
-            integer = threat.integer[free]
-            low, high = np.where(integer, np.ceil(low), low), np.where(integer, np.floor(high), high)
+                unpriced = _UNPRICED_RADIUS * np.maximum(np.abs(old), 1)
+                radius = np.where(prices > 0, budget * COST_MARGIN / prices, unpriced)
+                low = np.maximum(threat.low[free], np.where(threat.decrease[free], old - radius, old))
+                high = np.minimum(threat.high[free], np.where(threat.increase[free], old + radius, old))
+                cut_short = (prices == 0) & ((low == old - radius) | (high == old + radius))
+            low = np.where(integer, np.ceil(low), low)
+            high = np.where(integer, np.floor(high), high)
             kept = np.isfinite(old) & (low <= high) & ((low != old) | (high != old))
-            own = tuple(np.flatnonzero(np.isin(free[kept], group)) for group in groups)
-            arrays = (part[kept] for part in (free, old, low, high, prices, integer, missing))
-            spaces.append(cls(*arrays, own, threat.combine == "sum", budget, whole))  # type: ignore[call-arg]
+            space = cls(
+                columns=free[kept],
+                old=old[kept],
+                low=low[kept],
+                high=high[kept],
+                prices=prices[kept],
+                integer=integer[kept],
+                missing=missing[kept],
+                groups=tuple(np.flatnonzero(np.isin(free[kept], group)) for group in groups),
+                costs_add=threat.combine == "sum",
+                budget=budget,
+                complete=not cut_short.any(),
+            )
+            spaces.append(space)
         return spaces
 
     def changes(self, edits: Floats) -> Floats:
+        """The change that each edit makes."""
         return edits - self.old
 
-    def price(self, edits: Floats) -> Floats:
+    def cost(self, edits: Floats) -> Floats:
+        """The cost of each edit."""
         spent = np.abs(self.changes(edits)) * self.prices
-        return spent.sum(axis=-1) if self.summed else spent.max(axis=-1, initial=0)
+        return spent.sum(axis=-1) if self.costs_add else spent.max(axis=-1, initial=0)
 
     def size(self, edits: Floats) -> Floats:
         """Breaks ties in cost, in favour of fewer and smaller changes."""
         return (np.abs(self.changes(edits)) * np.where(self.prices > 0, self.prices, 1e-6)).sum(axis=-1)
 
-    def edited(self, changes: Floats) -> Floats:
+    def nearest_edits(self, changes: Floats) -> Floats:
         """The nearest edits that the columns allow, rounding toward no change."""
         values = self.old + changes
         whole = np.where(changes > 0, np.floor(values + 1e-9), np.ceil(values - 1e-9))
@@ -84,15 +113,16 @@ class Space:
                 values[rows[:, None], group] = np.eye(len(group))[chosen[rows].argmax(axis=1)]
         return values
 
-    def limited(self, changes: Floats, caps: Floats) -> Floats:
+    def within_costs(self, changes: Floats, caps: Floats) -> Floats:
         """The changes, cut back so that each row of them costs at most its cap."""
         spent = np.abs(changes) * self.prices
-        spent = spent.sum(axis=1, keepdims=True) if self.summed else spent
+        spent = spent.sum(axis=1, keepdims=True) if self.costs_add else spent
         return changes * np.minimum(
             1, np.divide(caps[:, None], spent, out=np.ones_like(spent), where=spent > 0)
         )
 
     def proposals(self, row: int, edits: Floats) -> Proposals:
+        """The edits as candidates for the batch's row number `row`."""
         changed = edits != self.old
         start = np.concatenate([[0], np.cumsum(changed.sum(axis=1))])
         return Proposals(
@@ -107,31 +137,32 @@ class Space:
         return np.minimum(rise, np.where(self.low < self.old, self.old - down, np.inf))
 
     def cheapest_step(self) -> float:
-        return float((self._nearest_steps() * self.prices).min(initial=np.inf)) if self.whole else 0.0
+        """A lower bound on the cost of any edit at all."""
+        return float((self._nearest_steps() * self.prices).min(initial=np.inf)) if self.complete else 0.0
 
-    def every_edit(self, most: float) -> Floats | None:
+    def enumerate_edits(self, most: float) -> Floats | None:
         """Every edit within the budget, if there are at most `most`."""
-        if not (self.whole and self.integer.all() and (self.high - self.low < most).all()):
+        if not (self.complete and self.integer.all() and (self.high - self.low < most).all()):
             return None
         edits = self.old[None]
         for j in range(len(self.old)):
             values = np.union1d(np.arange(self.low[j], self.high[j] + 1), self.old[j])
-            if len(edits) * len(values) * len(self.old) > 2**24:
+            if len(edits) * len(values) * len(self.old) > _MOST_CELLS:
                 return None
             edits = np.repeat(edits, len(values), axis=0)
             edits[:, j] = np.resize(values, len(edits))
-            edits = edits[self.price(edits) <= self.budget * COST_MARGIN]
+            edits = edits[self.cost(edits) <= self.budget * COST_MARGIN]
             if len(edits) > most:
                 return None
         return edits
 
-    def axes(self) -> Floats:
+    def single_column_edits(self) -> Floats:
         """Single columns moved by several amounts, each way."""
-        count = min(len(self.old), _MOST_AXES)
+        count = min(len(self.old), _MOST_SINGLE_COLUMNS)
         ends = np.concatenate(
             [np.eye(count, len(self.old)) * (end - self.old) for end in (self.low, self.high)]
         )
-        edits = self.edited((_AXIS_SHARES[:, None, None] * ends).reshape(-1, len(self.old)))
+        edits = self.nearest_edits((_SINGLE_COLUMN_SHARES[:, None, None] * ends).reshape(-1, len(self.old)))
         return np.unique(edits, axis=0)
 
     def _directions(self, rng: np.random.Generator, count: int, caps: Floats) -> Floats:
@@ -148,36 +179,37 @@ class Space:
         sizes = np.maximum(far * np.where(rng.random(shape) < 0.5, 1, 10**-depth), self._nearest_steps())
         return np.sign(ends) * sizes * chosen
 
-    def scattered(self, rng: np.random.Generator, count: int, cap: float) -> Floats:
+    def random_edits(self, rng: np.random.Generator, count: int, cap: float) -> Floats:
+        """Random edits that cost up to `cap`, most of them nearly that."""
         caps = cap * 10 ** (-2.5 * rng.random(count) ** 3)
-        return self.edited(self.limited(self._directions(rng, count, caps), caps))
+        return self.nearest_edits(self.within_costs(self._directions(rng, count, caps), caps))
 
-    def around(
+    def edits_near(
         self, rng: np.random.Generator, centre: Floats, count: int, least: float, most: float
     ) -> Floats:
-        """Variants of an edit, held to costs between `least` and `most`."""
-        change, caps = self.changes(centre), rng.uniform(least, most, count)
+        """Random variants of the edit `centre`, each held to a cost between `least` and `most`."""
+        change = self.changes(centre)
+        caps = rng.uniform(least, most, count)
         spread = 10 ** (-2 * rng.random((count, 1)))
         scaled = change * np.exp(spread * rng.normal(size=(count, len(change))))
         scaled = np.where(self.integer & (rng.random(scaled.shape) < 0.5), change, scaled)
         scaled *= rng.random(scaled.shape) > 0.3 / max(1, int(np.count_nonzero(change)))
         moved = scaled + self._directions(rng, count, caps * spread[:, 0]) * (rng.random((count, 1)) < 0.7)
-        return self.edited(self.limited(moved, caps))
+        return self.nearest_edits(self.within_costs(moved, caps))
 
 
-def one_hot(threat: Threat) -> list[Ints]:
+def one_hot_groups(threat: Threat) -> list[Ints]:
     """The groups of 0/1 columns that the constraints hold to a sum of at least 1 and at most 1."""
-    sides: dict[tuple[int, ...], set[bool]] = {}
+    # For each sum of 0/1 columns that is compared with 1, the ways in which it is.
+    comparisons: dict[tuple[int, ...], set[str]] = {}
     for rule in threat.constraints:
-        for total, one, upper in ((rule.left, rule.right, True), (rule.right, rule.left, False)):
-            terms = total.linear() if one.linear() == {-1: 1.0} and rule.comparison != "<" else None
-            if (
-                terms
-                and -1 not in terms
-                and set(terms.values()) == {1.0}
-                and threat.binary[list(terms)].all()
-            ):
-                sides.setdefault(tuple(sorted(terms)), set()).update(
-                    {upper, upper != (rule.comparison == "==")}
-                )
-    return [np.array(group) for group, found in sides.items() if len(found) == 2]
+        for total, other, way in ((rule.left, rule.right, "<="), (rule.right, rule.left, ">=")):
+            if rule.comparison == "<" or other.linear() != {CONSTANT: 1.0}:
+                continue
+            terms = total.linear()
+            if not terms or CONSTANT in terms or set(terms.values()) != {1.0}:
+                continue
+            if threat.binary[list(terms)].all():
+                ways = {"<=", ">="} if rule.comparison == "==" else {way}
+                comparisons.setdefault(tuple(sorted(terms)), set()).update(ways)
+    return [np.array(group) for group, ways in comparisons.items() if len(ways) == 2]
