@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from redan.api.auditing import audit, compare
     from redan.api.demonstration import demo
+    from redan.api.drafting import draft_rules
     from redan.api.faults import bitflip
     from redan.api.hardening import flow_filter, harden
     from redan.api.loading import load
@@ -21,6 +22,7 @@ __all__ = [
     "bitflip",
     "compare",
     "demo",
+    "draft_rules",
     "flow_filter",
     "guard",
     "harden",
@@ -39,6 +41,7 @@ __all__ = [
 _NAMES_BY_MODULE = {
     "redan.api.auditing": ("audit", "compare"),
     "redan.api.demonstration": ("demo",),
+    "redan.api.drafting": ("draft_rules",),
     "redan.api.faults": ("bitflip",),
     "redan.api.hardening": ("flow_filter", "harden"),
     "redan.api.loading": ("load",),

@@ -29,7 +29,7 @@ OPERATIONS: dict[str, Callable[..., Floats]] = {
     "floor": np.floor,
     # Division in which x / 0 is 0, as flow meters write rates.
     "ratio": lambda a, b: np.where(b == 0, 0.0, a / b),
-    "when": lambda test, a, b: np.where(test > 0, a, b),
+    "when": lambda test, a, b: np.asarray(np.where(test > 0, a, b)),
     # Some value from a to b, which the record does not settle. `share` says which to take.
     "between": lambda a, b, share: np.clip(a + share * (b - a), np.minimum(a, b), np.maximum(a, b)),
 }

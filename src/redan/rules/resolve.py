@@ -130,7 +130,7 @@ def _resolve(rules: Rules, table: BaseTable, source: str, uncut: BaseTable) -> T
         constraints=(*_constraints(rules, table, terms, derived), *_one_hot(rules, table, free, binary)),
         budget=ZERO_ONE_BUDGET if rules.budget is None and counts_flips else rules.budget,
         source=source,
-        phrases={int(j): tuple(says) for j in np.flatnonzero(free) if (says := settings.entry(j).says)},
+        phrases={j: tuple(says) for j in np.flatnonzero(free).tolist() if (says := settings.entry(j).says)},
         actions=len(rules.actions),
     )
 

@@ -22,6 +22,8 @@ __all__ = ["Relation", "find_relations"]
 
 # The columns that vary most often are searched, up to this many.
 _MOST_COLUMNS = 2500
+# Larger cells, infinite ones included, count as missing: their squares would overflow.
+_LARGEST = 1e100
 
 
 def find_relations(
@@ -53,9 +55,11 @@ def find_relations(
     columns, values = columns[informative > 0], values[:, informative > 0]
     if not targets[columns].any():
         return []
-    sums = [np.asarray(take_columns(X, group).sum(axis=1, dtype=np.float64)).ravel() for group in groups]
+    with np.errstate(all="ignore"):
+        sums = [np.asarray(take_columns(X, group).sum(axis=1, dtype=np.float64)).ravel() for group in groups]
+    values = np.column_stack([values, *sums])
     sample = Sample(
-        values=np.column_stack([values, *sums]),
+        values=np.where(np.abs(values) < _LARGEST, values, np.nan),
         members=[*(columns[:, None]), *groups],
         names=names,
         targets=np.r_[targets[columns], np.zeros(len(groups), bool)],

@@ -78,7 +78,7 @@ def _variables(sample: Sample) -> tuple[list[int], Bools]:
     variables = np.flatnonzero(kept)
     busiest = np.argsort(-informative_rows(sample.values[:, variables]), kind="stable")[:_MOST_COLUMNS]
     variables = np.sort(variables[busiest])
-    complete = present[:, variables].all(axis=1)
+    complete = np.asarray(present[:, variables].all(axis=1))
     size = np.abs(sample.values[complete][:, variables]).sum(axis=0)
     return variables[np.lexsort((size, ~sample.drivers[variables]))].tolist(), complete
 

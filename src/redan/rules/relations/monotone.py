@@ -105,7 +105,8 @@ def _matching_pursuit(values: Floats, targets: list[int]) -> tuple[Ints, Floats]
     # For each variable and target, the share of the variable that the picks so far do not span.
     novel = np.ones((values.shape[1], len(targets)))
     novel[targets, each] = 0
-    picks, directions = [], []
+    picks = []
+    directions: list[Floats] = []
     for _ in range(_PURSUIT_STEPS):
         gains = np.where(novel > 1e-9, (values.T @ residuals) ** 2 / novel, -1.0)
         picks.append(gains.argmax(axis=0))

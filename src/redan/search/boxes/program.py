@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from redan.core.arrays import Floats, Ints, Matrix, take_columns, to_dense
-from redan.rules.expressions import Expression
+from redan.rules.expressions import Constraint, Expression
 from redan.rules.threat import NonFinite, Threat
 from redan.search.boxes.registers import HUGE, REGISTER, Records, record_type
 
@@ -80,7 +80,7 @@ class CompiledRules:
 
     def __init__(self, threat: Threat, read: Ints) -> None:
         formulas = _needed_formulas(threat, read)
-        readers = [*(formula for _, formula in formulas), *threat.constraints]
+        readers: list[Expression | Constraint] = [*(formula for _, formula in formulas), *threat.constraints]
         inputs: set[int] = set().union(*(reader.columns() for reader in readers))
         recalled: set[int] = set().union(*(reader.recalled() for reader in readers))
         derived = np.array([column for column, _ in formulas], np.int64)
