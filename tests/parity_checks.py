@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import sparse
 
-from redan.models.forms import Blend
+from redan.models.forms.composite import simple_forms
 from redan.models.parity import checked
 
 
@@ -34,8 +34,7 @@ def three_classes(X, y):
 def beside_thresholds(detector, X, seed=0):
     """Rows of X with one cell on a split or a float32 or float64 step from it, zero, tiny or missing."""
     rng = np.random.default_rng(seed)
-    form = detector.lower().form
-    form = form.members[0].form if isinstance(form, Blend) else form
+    form = simple_forms(detector.lower().form)[0]
     rows = []
     for node in rng.permutation(np.flatnonzero(form.feature >= 0))[:60]:
         cut = np.clip(form.threshold[node], -1e38, 1e38)

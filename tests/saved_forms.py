@@ -6,6 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from redan.models.forms import (
+    Argmax,
     Blend,
     Chain,
     Dense,
@@ -65,6 +66,7 @@ def small_models():
         "forest": Lowered(forest, SIGMOID),
         "dense": Lowered(dense, SIGMOID),
         "blend": Lowered(blend),
+        "argmax": Lowered(Argmax(((Lowered(forest), Lowered(dense)), (Lowered(Linear(layer)),))), SIGMOID),
         "pool": Lowered(Pool((forest, dense), np.array([0.0, 0.25]), np.array([1, 3]), "vote", quorum=2)),
     }
     return {name: Model(form, NAMES, 0.5, f"a small {name}", {"kind": name}) for name, form in forms.items()}

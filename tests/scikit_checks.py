@@ -27,13 +27,15 @@ def assert_faithful(detector, X, tight=1e-7):
     return scores
 
 
-def check(model, X, given=None, tight=1e-7, **options):
+def check(model, X, given=None, tight=1e-7, data=None, **options):
     """The detector is faithful, and flags the rows to which `predict` gives a malicious class."""
-    detector = as_detector(model, Options(**options))
+    detector = as_detector(model, Options(**options).with_data(**data or {}))
     scores = assert_faithful(detector, X, tight)
     if detector.threshold is not None:
         with warnings.catch_warnings(action="ignore"):
             labels = model.predict(X if given is None else given)
         malicious = np.isin(labels.astype(str), options.get("malicious", ("1",)))
+        if "benign" in options:
+            malicious = ~np.isin(labels.astype(str), options["benign"])
         np.testing.assert_array_equal(scores > detector.threshold, malicious)
     return detector

@@ -91,24 +91,13 @@ def test_files(tmp_path, name, save):
     check(tmp_path / "model", lambda rows: model.predict_proba(rows)[:, 1], trust_pickle=save is joblib.dump)
 
 
-@pytest.mark.parametrize("audited_as", [np.asarray, sparse.csr_matrix])
-@pytest.mark.parametrize("fitted_as", [np.asarray, sparse.csr_matrix])
-def test_b6_the_convention_is_the_models(fitted_as, audited_as):
+@pytest.mark.parametrize(
+    ("fitted_as", "audited_as"),
+    [(np.asarray, np.asarray), (sparse.csr_matrix, sparse.csr_matrix), (sparse.csr_matrix, np.asarray)],
+)
+def test_bits_are_read_as_in_training(fitted_as, audited_as):
     model = xgboost().fit(fitted_as(X), y)
     check(model, lambda rows: model.predict_proba(fitted_as(rows))[:, 1], audited_as(ROWS))
-
-
-@pytest.mark.parametrize("fitted_on", ["sparse", "dense with gaps"])
-def test_b6_gaps_in_the_data_settle_what_real_valued_splits_leave_open(fitted_on):
-    rng = np.random.default_rng(0)
-    rows = X * rng.random(X.shape)
-    if fitted_on == "dense with gaps":
-        rows[rng.random(X.shape) < 0.1] = np.nan
-    given = sparse.csr_matrix(rows) if fitted_on == "sparse" else rows
-    model = xgboost().fit(given, y)
-    rules = {"features": [{"match": ["*"], "allow": "increase", "price": 1.0}]}
-    result = redan.audit(model, rows, y, rules=rules, budget=0)
-    assert (result.rows["status"] != "missed").to_list() == model.predict(given)[y == 1].tolist()
 
 
 def test_b6_a_model_misread_as_constant_is_refused():
@@ -165,7 +154,7 @@ def test_the_attacker_can_use_a_category_that_no_audited_row_has(model):
 @pytest.mark.parametrize("held", [sparse.csr_matrix, np.array])
 def test_b6_behind_a_scaler(method, held):
     model = make_pipeline(StandardScaler(with_mean=False), xgboost(tree_method=method)).fit(held(X), y)
-    for rows in (ROWS, sparse.csr_matrix(ROWS)):
+    for rows in (ROWS, held(ROWS)):
         check(model, lambda rows: model.predict_proba(held(rows))[:, 1], rows)
 
 

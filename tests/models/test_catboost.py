@@ -61,8 +61,8 @@ def test_each_link(loss):
 def test_many_classes(settings):
     X, y = numbers()
     model = fit(X, np.array(["normal", "dos", "probe"])[three_classes(X, y)], **settings)
-    assert as_detector(model).threshold is None
-    assert_parity(as_detector(model), X, model.predict_proba(X)[:, model.classes_ != "normal"].sum(axis=1))
+    total = model.predict_proba(X)[:, model.classes_ != "normal"].sum(axis=1)
+    assert_parity(as_detector(model, Options(threshold=0.5)), X, total)
 
 
 def test_two_classes_under_a_many_class_loss():

@@ -78,9 +78,8 @@ def test_many_classes(settings):
     X, y = numbers()
     model = fit(X, np.array(["normal", "dos", "probe"])[three_classes(X, y)], **settings)
     expected = model.predict_proba(X)[:, [0, 2]].sum(axis=1)
-    assert as_detector(model).threshold is None
-    assert_parity(as_detector(model), X, expected)
-    assert_parity(every_way(model, Options(benign=("1",)))[2], X, expected)
+    assert_parity(as_detector(model, Options(threshold=0.5)), X, expected)
+    assert_parity(every_way(model, Options(benign=("1",), threshold=0.5))[2], X, expected)
 
 
 def test_a_custom_objective_gives_margins():

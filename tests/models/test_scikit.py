@@ -68,27 +68,24 @@ def test_two_classes_either_way_round(model):
 def test_every_class_but_the_benign_one_is_flagged(model):
     X, y = bits()
     model = fitted(clone(model), X, np.array(["dos", "normal", "scan"])[(three_classes(X, y) + 1) % 3])
-    detector = check(model, X)
-    assert detector.threshold is None
-    if detector.probability:
-        np.testing.assert_allclose(detector.score(X), 1 - model.predict_proba(X)[:, 1], atol=1e-12)
-    else:
-        scores = detector.score(X)
-        assert ((scores > 0) == (model.predict(X) != "normal"))[scores != 0].all()
+    assert check(model, X, malicious=("dos", "scan")).threshold is not None
+    if hasattr(model, "predict_proba"):
+        total = check(model, X, threshold=0.5)
+        np.testing.assert_allclose(total.score(X), 1 - model.predict_proba(X)[:, 1], atol=1e-12)
 
 
 @pytest.mark.parametrize("model", SUMS, ids=name)
 def test_slack_covers_float32(model):
     X, y = numbers()
     X = np.arcsinh(X).astype(np.float32)
-    check(fitted(clone(model), X, y), X, tight=0.01, dtype=np.float32)
+    check(fitted(clone(model), X, y), X, tight=0.01, data={"dtype": np.float32})
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("model", TREES, ids=name)
 def test_b2_rows_on_and_beside_each_threshold(model, dtype):
     X, y = numbers(missing=0 if isinstance(model, ensemble.GradientBoostingClassifier) else 0.1)
-    detector = check(fitted(clone(model), X.astype(dtype), y), X.astype(dtype), dtype=dtype)
+    detector = check(fitted(clone(model), X.astype(dtype), y), X.astype(dtype), data={"dtype": dtype})
     assert_faithful(detector, beside_thresholds(detector, X))
 
 
@@ -155,7 +152,7 @@ def test_a_changed_class_is_scored_but_never_lowered():
     patched = fitted(linear_model.LogisticRegression(), X, y)
     patched.decision_function = lambda X: X[:, 0]
     for model in (fitted(Gated(), X, y), patched):
-        detector = as_detector(model)
+        detector = as_detector(model, Options(threshold=0.5))
         np.testing.assert_array_equal(detector.score(X), model.predict_proba(X)[:, 1])
         with pytest.raises(NotLowerable, match="not scikit-learn's own class"):
             detector.lower()

@@ -123,7 +123,7 @@ def flows(seed=0):
 
 def as_table(frame, names):
     """The frame's cells under feature names such as `proto=tcp`."""
-    text = frame.astype(object).fillna("").astype(str).apply(lambda column: column.str.strip())
+    text = frame.astype(object).fillna("").astype(str)
     cells = [text[name.split("=")[0]] == name.split("=")[1] if "=" in name else frame[name] for name in names]
     return np.column_stack(cells).astype(float)
 
@@ -146,12 +146,12 @@ def test_text_columns(encoder, last):
     model = pipeline(frame, y, columns, prep.MaxAbsScaler(), last)
     # The audited rows lack most known states, hold a new protocol, and a state that Redan is not told of.
     frame.loc[:20, "proto"], frame.loc[10:30, "state"] = "sctp", "new"
-    options = {"names": ("a", "b"), "categories": {"proto": ("", "icmp", "sctp", "tcp"), "state": ("s1",)}}
-    names = as_detector(model, Options(**options)).names
+    options = {"names": ("a", "b"), "categories": {"proto": ("", " icmp", "sctp", "tcp"), "state": ("s1",)}}
+    names = as_detector(model, Options().with_data(**options)).names
     assert {"proto=udp", "state=s3", "proto=sctp"} <= {*names}
     assert "id" not in names
     X = as_table(frame, names)
-    detector = check(model, X, frame, **options)
+    detector = check(model, X, frame, data=options)
     np.testing.assert_allclose(detector.score(X), model.predict_proba(frame)[:, 1], atol=1e-12)
 
 
@@ -264,7 +264,13 @@ def test_boosters_inside_wrappers(library):
     frame, y = flows()
     model = pipeline(frame, y, make_column_transformer((prep.OneHotEncoder(), ["state"])), booster)
     options = {"names": ("state=s1",), "categories": {"state": ("s1",)}}
-    check(model, as_table(frame, as_detector(model, Options(**options)).names), frame, 1e-4, **options)
+    check(
+        model,
+        as_table(frame, as_detector(model, Options().with_data(**options)).names),
+        frame,
+        1e-4,
+        data=options,
+    )
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ import xgboost as xgb
 from parity_checks import assert_parity, beside_thresholds, bits, numbers, three_classes
 from scipy import sparse
 
-import redan
 from redan.core.errors import InputError
 from redan.data import table_from
 from redan.models.detector import NotLowerable, Options
@@ -81,14 +80,14 @@ def test_each_link(objective):
 def test_many_classes(settings):
     X, y = numbers()
     model = fit(X, three_classes(X, y), **settings)
-    options = Options(benign=("1",))
+    options = Options(benign=("1",), threshold=0.5)
     for detector in (as_detector(model, options), open_bytes(bytes(model.get_booster().save_raw()), options)):
         assert detector.threshold is None
         assert_parity(detector, X, 1 - model.predict_proba(X)[:, 1].astype(float))
     with pytest.raises(InputError, match="'0', '1', '2'"):
         as_detector(model)
     with pytest.raises(NotLowerable, match="more than one benign"):
-        as_detector(model, Options(benign=("0", "1"))).lower()
+        as_detector(model, Options(benign=("0", "1"), threshold=0.5)).lower()
 
 
 @pytest.mark.parametrize("many", [False, True])
@@ -96,7 +95,7 @@ def test_linear_booster(many):
     X, y = bits()
     X[::7, 1] = np.nan
     model = fit(X, three_classes(X, y) if many else y, booster="gblinear", max_depth=None)
-    detector = as_detector(model, Options(benign=("0",)))
+    detector = as_detector(model, Options(benign=("0",), threshold=0.5))
     assert_parity(detector, X, model.predict_proba(X)[:, 1:].sum(axis=1))
     X[1, 0] = np.inf
     assert np.isnan(detector.score(X[:3])).tolist() == [False, True, False]
@@ -161,9 +160,10 @@ def test_b6_zeros_are_read_as_in_training(method, table, fitted_on):
     rows = sparse.csr_matrix(X) if fitted_on == "sparse" else X
     model = fit(rows, y, tree_method=method)
     names = tuple("abcdefgh")
-    detector = as_detector(
-        model, Options().with_data(names=names, gaps=frozenset(names if np.isnan(X).any() else ()))
-    )
+    gaps = frozenset(names if np.isnan(X).any() else ())
+    # Fractions fitted as a sparse matrix leave no sign in the splits, so only their container tells.
+    container = "sparse" if fitted_on == "sparse" and table is weights else "array"
+    detector = as_detector(model, Options().with_data(names=names, gaps=gaps, container=container))
     assert ("zero as missing" if fitted_on == "sparse" else "zero as a value") in detector.notes[0]
     assert_parity(detector, X, model.predict_proba(rows)[:, 1])
 
@@ -224,7 +224,7 @@ def test_a_subclass_that_scores_in_its_own_way_is_only_asked():
 
     X, y = bits()
     model = fit(X, y, Shy)
-    assert as_detector(model).score(X) == pytest.approx(model.predict_proba(X)[:, 1])
+    assert as_detector(model, Options(threshold=0.4)).score(X) == pytest.approx(model.predict_proba(X)[:, 1])
     with pytest.raises(NotLowerable):
         as_detector(model).lower()
 
@@ -247,19 +247,6 @@ def test_unfitted_and_many_target_models_are_refused():
         as_detector(fit(X, np.column_stack([y, 1 - y])))
 
 
-def test_a_release_gate_does_not_rest_on_a_guess_about_zeros():
-    rng = np.random.default_rng(0)
-    X = rng.normal(size=(300, 4))
-    y = X[:, 0] + X[:, 1] > 0
-    X[rng.random(X.shape) < 0.3] = np.nan
-    model = fit(X, y)
-    settings = {"rules": {"default": "none"}, "budget": 1}
-    assert "doubt" in repr(redan.audit(model, X, y, **settings))
-    with pytest.raises(InputError, match="--zeros"):
-        redan.audit(model, X, y, require=0.5, **settings)
-    assert redan.audit(model, X, y, require=0.5, zeros="value", **settings).passed
-
-
 def test_a_cut_at_one_among_fractions_does_not_hide_a_sparse_fit():
     rng = np.random.default_rng(0)
     X = np.c_[rng.poisson(1.5, (600, 5)), np.round(2 * rng.exponential(1, 600)) / 2]
@@ -269,5 +256,3 @@ def test_a_cut_at_one_among_fractions_does_not_hide_a_sparse_fit():
     assert_parity(
         as_detector(model, Options().with_data(container="sparse")), X, model.predict_proba(rows)[:, 1]
     )
-    with pytest.raises(InputError, match="--zeros missing"):
-        as_detector(model)

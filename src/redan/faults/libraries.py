@@ -144,7 +144,7 @@ def _signed(ensemble: Ensemble) -> list[Ensemble]:
 
 
 def _scikit_ensembles(model: Any) -> list[Ensemble]:
-    from redan.models.scikit import ensembles
+    from redan.models.scikit import _compat, ensembles, kinds
 
     def nodes(members: Any, output: int) -> Nodes:
         return Nodes.of(
@@ -162,11 +162,13 @@ def _scikit_ensembles(model: Any) -> list[Ensemble]:
     name = type(model).__name__
     if name == "HistGradientBoostingClassifier":
         return _signed(
-            Ensemble(Nodes.of(ensembles.histogram_tree(stage[0].nodes) for stage in model._predictors))
+            Ensemble(
+                Nodes.of(ensembles.histogram_tree(stage[0].nodes) for stage in _compat.tree_predictors(model))
+            )
         )
     if name == "GradientBoostingClassifier":
         return _signed(Ensemble(nodes(model.estimators_[:, 0], 0), gain=model.learning_rate, single=True))
-    if name in ensembles.TREES | ensembles.FORESTS and len(model.classes_) == 2:
+    if name in kinds.TREES | kinds.FORESTS and len(model.classes_) == 2:
         members = getattr(model, "estimators_", [model])
         return [Ensemble(nodes(members, output), parts=len(members), single=True) for output in (1, 0)]
     return []

@@ -71,22 +71,23 @@ def _ways(whole: _Part, options: Options) -> Iterator[tuple[_Part, bool]]:
 
 def _last_step(whole: _Part, options: Options) -> _Part | None:
     """A wrapper's own estimator, on what its pipeline's earlier steps make of the rows."""
-    from redan.models.scikit.feed import silence
-    from redan.models.scikit.kinds import chain, kind, stages
+    from redan.models.scikit.kinds import chain, transformers_of
+    from redan.models.scikit.scorer import silence
 
     layers, feed = chain(whole.detector.source), whole.detector.score
-    steps = [step for layer in layers if kind(layer) == "Pipeline" for step in stages(layer)[:-1]]
+    steps = [step for layer in layers for step in transformers_of(layer)]
     if len(layers) == 1:
         return None
     X, names = whole.X, whole.names
     with silence():
         if steps:
             layout = feed.layout  # type: ignore[attr-defined]
-            if sparse.issparse(X) and feed.takes_sparse:  # type: ignore[attr-defined]
-                X = sparse.csr_matrix(X, dtype=layout.dtype, copy=True)
+            dtype = layout.common_type(layout.float_dtypes)
+            if feed.needs_sparse or (sparse.issparse(X) and feed.takes_sparse):  # type: ignore[attr-defined]
+                X = sparse.csr_matrix(X, dtype=dtype, copy=True)
             else:
-                X = np.array(to_dense(X, layout.dtype))
-                X = layout.frame(X) if layout.fitted else X
+                X = np.array(to_dense(X, dtype))
+                X = layout.frame(X, layout.float_dtypes) if layout.fitted else X
             names = layout.fitted or names
         for step in steps:
             X = step.transform(X)

@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -16,15 +16,27 @@ from scipy import sparse
 from redan.core import limits
 from redan.core.arrays import Floats, Matrix, to_dense
 from redan.core.errors import InputError, require
-from redan.models.classes import class_notes, malicious_classes, own_threshold
+from redan.data.values import cells_by_value
+from redan.models.classes import class_notes, malicious_classes
 from redan.models.coding import Coding
-from redan.models.detector import Detector, NotLowerable, Options
+from redan.models.containers import Batch
+from redan.models.detector import Detector, NotLowerable, Options, PublicInterface
 from redan.models.forms import DOUBLE, Form, Lowered, Step
 from redan.models.function import from_object, overrides
-from redan.models.heads import Head, describe
+from redan.models.heads import FormOfSigns, Head, describe, public_interface
+from redan.models.precision import CellRounding, input_types
+from redan.models.public_rows import copied, is_frame
 from redan.models.trees import Nodes, Tree, float32_at_most
 
-_CLASSIFIERS = ("Logloss", "CrossEntropy", "MultiClass", "MultiClassOneVsAll", "Focal")
+_PURPOSE = "A CatBoost model"
+# An object of the library, which is imported only once a model calls for it.
+Native = Any
+Json = dict[str, Any]
+# Gives a split's feature, its border, and whether a missing cell goes left.
+_SplitReader = Callable[[Json], tuple[int, float, bool]]
+
+_CLASSIFIER_LOSSES = ("Logloss", "CrossEntropy", "MultiClass", "MultiClassOneVsAll", "Focal")
+_MULTI_LABEL_LOSSES = ("MultiLogloss", "MultiCrossEntropy")
 # CatBoost's exponential is an approximation, good to about this much.
 _EXP_PRECISION = 2.0**-40
 
@@ -37,10 +49,13 @@ if len(model.feature_names_) <= int(sys.argv[3]) and not model.get_text_feature_
     rows = numpy.random.default_rng(0).integers(-2, 3, (16, len(model.feature_names_))) ** 15
     model.predict(rows, thread_count=1)
 """
+# The trial gets this long, and a second more for each MiB of the file.
+_TRIAL_SECONDS = 60
 
 
-def adapt(model: Any, options: Options) -> Detector:
-    catboost = require("catboost", "A CatBoost model")
+def adapt(model: Native, options: Options) -> Detector:
+    """The detector for a fitted model. One that stopped early holds only the rounds that it uses."""
+    catboost = require("catboost", _PURPOSE)
     if not isinstance(model, catboost.CatBoost):
         raise InputError(f"The model is a CatBoost {type(model).__name__}. Pass a fitted classifier.")
     if not model.is_fitted():
@@ -52,95 +67,142 @@ def adapt(model: Any, options: Options) -> Detector:
     limits.TREES.check(model.tree_count_, "The model")
     limits.COLUMNS.check(len(model.feature_names_), "The model")
 
-    settings = json.loads(dict(model.get_metadata()).get("params", "{}"))
-    loss = settings.get("loss_function", {}).get("type", "")
+    metadata = dict(model.get_metadata())
+    loss = json.loads(metadata.get("params", "{}")).get("loss_function", {}).get("type", "")
     outputs = np.size(model.get_scale_and_bias()[1])
-    classifier = loss in _CLASSIFIERS or isinstance(model, catboost.CatBoostClassifier)
-    if outputs > 1 and (not classifier or loss in ("MultiLogloss", "MultiCrossEntropy")):
+    is_classifier = loss in _CLASSIFIER_LOSSES or isinstance(model, catboost.CatBoostClassifier)
+    if outputs > 1 and (not is_classifier or loss in _MULTI_LABEL_LOSSES):
         raise InputError(f"The CatBoost model has {outputs} targets. Audit a model with one.")
-    labels = model.classes_ if classifier and len(model.classes_) else (0, 1)
-    kind, step = "RawFormulaVal", Step("affine")
-    if classifier:
-        kind, step = "Probability", Step("sigmoid")
-    elif loss in ("Poisson", "Tweedie"):
-        kind, step = "Exponent", Step("exp")
-    head = Head(malicious_classes(labels, options), step, _EXP_PRECISION, loss == "MultiClassOneVsAll")
-    coding, cells = _columns(model, options)
+    labels = model.classes_ if is_classifier and len(model.classes_) else (0, 1)
+    prediction_type, step = _output(loss, is_classifier)
+    flagged = malicious_classes(labels, options)
+    one_vs_rest = loss == "MultiClassOneVsAll"
+    head = Head.of(flagged, options, step=step, precision=_EXP_PRECISION, one_vs_rest=one_vs_rest)
+    inputs = _Inputs(model, options)
 
     def score(X: Matrix) -> Floats:
-        X = coding.encode(X)
         if not X.shape[0]:
             return np.empty(0)
-        answer = catboost.CatBoost.predict(model, cells(X), kind, thread_count=options.jobs)
-        return head.score(answer)
+        rows = inputs.rows(X)
+        return head.score(catboost.CatBoost.predict(model, rows, prediction_type, thread_count=options.jobs))
 
     def lower() -> Lowered:
         if outputs > 1 and outputs != len(labels):
             raise NotLowerable("some of its classes had no rows in training")
-        return head.lower(outputs, _forests(model, outputs, coding))
+        return inputs.rounding.lowered(head.lower(outputs, _forests(model, outputs, inputs.coding)))
 
-    threshold = None
-    if classifier and not head.one_vs_rest:
-        cut = model.get_probability_threshold() if isinstance(model, catboost.CatBoostClassifier) else 0.5
-        cut = float(dict(model.get_metadata()).get("binclass_probability_threshold", cut))
-        threshold = own_threshold(head.flagged, cut if head.flagged[-1] else 1 - cut)
-    description, notes = describe("CatBoost", model.tree_count_), class_notes(labels, head.flagged)
-    return Detector(description, score, lower, threshold, classifier, coding.names, coding.width, notes)
+    tie = None
+    if is_classifier and not one_vs_rest:
+        cut = float(metadata.get("binclass_probability_threshold", 0.5)) if outputs == 1 else 0.5
+        tie = cut if flagged[-1] else 1 - cut
+    return Detector(
+        description=describe("CatBoost", model.tree_count_),
+        score=score,
+        lower=lower,
+        threshold=head.threshold(tie),
+        probability=head.probability,
+        names=inputs.coding.names,
+        width=inputs.coding.width,
+        notes=class_notes(labels, flagged),
+        public=_public(model, head, prediction_type, labels if is_classifier else None, inputs.names),
+    )
+
+
+def _output(loss: str, is_classifier: bool) -> tuple[str, Step]:
+    """The `prediction_type` that gives the model's score, and that score as a function of its margin."""
+    if is_classifier:
+        return "Probability", Step("sigmoid")
+    if loss in ("Poisson", "Tweedie"):
+        return "Exponent", Step("exp")
+    return "RawFormulaVal", Step("affine")
 
 
 def open_bytes(data: bytes, options: Options) -> Detector:
-    """A saved model. Raises ValueError if it is damaged."""
-    layout = "cbm" if data.startswith(b"CBM1") else "json"
+    """The detector for a saved model. Raises ValueError if it is damaged."""
+    file_format = "cbm" if data.startswith(b"CBM1") else "json"
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model")
         path.write_bytes(data)
-        command = [sys.executable, "-P", "-c", _TRIAL, str(path), layout, str(limits.COLUMNS.most)]
+        command = [sys.executable, "-P", "-c", _TRIAL, str(path), file_format, str(limits.COLUMNS.most)]
+        timeout = _TRIAL_SECONDS + len(data) / 2**20
         # The two processes import the library at the same time.
-        with ThreadPoolExecutor(1) as beside:
-            timeout = 60 + len(data) / 2**20
-            trial = beside.submit(subprocess.run, command, capture_output=True, check=True, timeout=timeout)
-            catboost = require("catboost", "A CatBoost model")
+        with ThreadPoolExecutor(1) as executor:
+            trial = executor.submit(subprocess.run, command, capture_output=True, check=True, timeout=timeout)
+            catboost = require("catboost", _PURPOSE)
         try:
             trial.result()
         except subprocess.SubprocessError as error:
             raise ValueError("CatBoost cannot read it") from error
-        return adapt(catboost.CatBoost().load_model(str(path), layout), options)
+        return adapt(catboost.CatBoost().load_model(str(path), file_format), options)
 
 
-def _columns(model: Any, options: Options) -> tuple[Coding, Callable[[Matrix], Any]]:
-    """CatBoost takes a category as text, so each is coded on the way in and spelt out again."""
-    stored, categorical = model.feature_names_, model.get_cat_feature_indices()
-    names = None if stored == [str(column) for column in range(len(stored))] else stored
-    known = {column: options.data.categories.get(stored[column], ()) for column in categorical}
-    coding = Coding.of(names, len(stored), known, options)
+def _public(
+    model: Native, head: Head, prediction_type: str, labels: Sequence[object] | None, names: list[str] | None
+) -> PublicInterface:
+    def calling(kind: str) -> Callable[[Batch], Floats]:
+        def call(rows: Batch) -> Floats:
+            # The library locks the array that it is given, and matches a frame by the names that it stores.
+            rows = copied(rows)
+            if is_frame(rows):
+                rows.columns = model.feature_names_
+            return model.predict(rows, prediction_type=kind, thread_count=1)
 
-    def cells(X: Matrix) -> Any:
-        # Always a copy: the library locks the array that it is given.
-        if not categorical:
-            with np.errstate(over="ignore"):
-                # It reads columns twice as fast as rows.
-                X = X.astype(np.float32) if sparse.issparse(X) else X.astype(np.float32, order="F")
-            # Built from its parts, a sparse matrix gets the int32 indices that the library insists on.
-            return sparse.csr_matrix((X.data, X.indices, X.indptr), X.shape) if sparse.issparse(X) else X
-        numbers = to_dense(X)
+        return call
+
+    if labels is None:
+        return public_interface(head, calling(prediction_type), names)
+    return public_interface(head, calling(prediction_type), names, calling("Class"), labels)
+
+
+class _Inputs:
+    """The model's columns. CatBoost takes a category as text, so each is coded and then spelt out again."""
+
+    def __init__(self, model: Native, options: Options) -> None:
+        stored = model.feature_names_
+        self.names = None if stored == [str(column) for column in range(len(stored))] else stored
+        data = options.data
+        self.categories: dict[int, list[object]] = {}
+        for column in model.get_cat_feature_indices():
+            originals = data.originals.get(stored[column], {})
+            cells = cells_by_value(data.categories.get(stored[column], ()), originals)
+            self.categories[column] = [cell for cell in cells.values() if isinstance(cell, str | int)]
+        self.coding = Coding.of(self.names, len(stored), self.categories, options)
+        # The library itself casts to float32, so only float16 adds a rounding.
+        self.rounding = CellRounding(
+            input_types(self.coding.names, self.coding.width, options), (np.float16,)
+        )
+
+    def rows(self, X: Matrix) -> Batch:
+        """A copy of the rows as the library takes them. It locks the array that it is given."""
+        X = self.coding.encode(self.rounding.rows(X))
+        if self.categories:
+            return self._with_text(to_dense(X))
+        with np.errstate(over="ignore"):
+            if sparse.issparse(X):
+                # Built from its parts, a sparse matrix gets the int32 indices that the library insists on.
+                return sparse.csr_matrix(
+                    (X.data.astype(np.float32), X.indices.copy(), X.indptr.copy()), X.shape
+                )
+            # It reads columns twice as fast as rows.
+            return X.astype(np.float32, order="F")
+
+    def _with_text(self, numbers: Floats) -> Batch:
         rows = numbers.astype(object)
-        for column in categorical:
-            spelling = dict(enumerate(known[column])) if column in coding.texts else {}
+        for column, categories in self.categories.items():
+            spelling = dict(enumerate(categories)) if column in self.coding.texts else {}
             rows[:, column] = [spelling.get(cell, f"{cell:.17g}") for cell in numbers[:, column]]
         return rows
 
-    return coding, cells
 
-
-def _forests(model: Any, outputs: int, coding: Coding) -> Callable[[Floats], Form]:
+def _forests(model: Native, outputs: int, coding: Coding) -> FormOfSigns:
+    """The model's margins, read from its JSON export."""
     with tempfile.TemporaryDirectory() as folder:
         model.save_model(str(Path(folder, "model")), "json")
         saved = json.loads(Path(folder, "model").read_bytes().decode(errors="replace"))
-    columns = {
-        feature["feature_index"]: feature for feature in saved["features_info"].get("float_features", ())
-    }
+    float_features = saved["features_info"].get("float_features", ())
+    columns = {feature["feature_index"]: feature for feature in float_features}
 
-    def question(split: dict[str, Any]) -> tuple[int, float, bool]:
+    def read_split(split: Json) -> tuple[int, float, bool]:
         if split["split_type"] != "FloatFeature":
             names = ", ".join(model.feature_names_[column] for column in model.get_cat_feature_indices()[:6])
             raise NotLowerable(f"it splits on hashes or statistics of its categorical columns ({names})")
@@ -148,42 +210,47 @@ def _forests(model: Any, outputs: int, coding: Coding) -> Callable[[Floats], For
         missing_right = column["has_nans"] and column["nan_value_treatment"] == "AsTrue"
         return coding.starts[column["flat_feature_index"]], split["border"], not missing_right
 
-    trees = [_symmetric(tree, question, outputs) for tree in saved.get("oblivious_trees", ())]
-    trees += [_lopsided(tree, question, outputs) for tree in saved.get("trees", ())]
+    trees = [_oblivious_tree(tree, read_split, outputs) for tree in saved.get("oblivious_trees", ())]
+    trees += [_nested_tree(tree, read_split, outputs) for tree in saved.get("trees", ())]
+    # Nodes by outputs.
     leaves = np.concatenate([tree.value for tree in trees])
     nodes = Nodes.of(tree._replace(value=tree.value[:, 0]) for tree in trees)
     nodes = replace(nodes, threshold=float32_at_most(nodes.threshold.astype(np.float32)))
     scale, bias = model.get_scale_and_bias()
     bias = np.broadcast_to(bias, outputs)
 
-    def form(signs: Floats) -> Form:
+    def form_of(signs: Floats) -> Form:
         # Each class is rounded apart, and its terms can be larger than their difference.
         largest = np.maximum.reduceat(np.abs(leaves) @ np.abs(signs), nodes.roots)
         error = (len(trees) + 16) * DOUBLE * (abs(scale) * largest.sum() + np.abs(bias) @ np.abs(signs))
-        return replace(nodes, value=leaves @ signs).forest(coding.width, bias @ signs, DOUBLE, error, scale)
+        signed = replace(nodes, value=leaves @ signs)
+        return signed.forest(coding.width, bias=bias @ signs, extra_slack=error, weights=scale)
 
-    return form
+    return form_of
 
 
-def _symmetric(tree: dict[str, Any], question: Callable[[Any], Any], outputs: int) -> Tree:
-    """Every node of a level asks one question, and the last question gives a leaf number's highest bit."""
-    levels = np.array([*map(question, reversed(tree["splits"] or [])), (0, 0, 0)], np.float64)
-    widths = 2 ** np.arange(len(levels))
-    feature, border, missing_left = np.repeat(levels, widths, axis=0).T
-    splits = widths[-1] - 1
+def _oblivious_tree(tree: Json, read_split: _SplitReader, outputs: int) -> Tree:
+    """A tree whose nodes on one level share a split. The last split gives a leaf number's highest bit."""
+    leaf_level = (0, 0, 0)
+    levels = np.array([*map(read_split, reversed(tree["splits"] or [])), leaf_level], np.float64)
+    level_sizes = 2 ** np.arange(len(levels))
+    feature, border, missing_left = np.repeat(levels, level_sizes, axis=0).T
+    splits = level_sizes[-1] - 1
     left = np.append(2 * np.arange(splits) + 1, np.full(splits + 1, -1))
     value = np.vstack([np.zeros((splits, outputs)), np.reshape(tree["leaf_values"], (-1, outputs))])
     return Tree(feature, border, missing_left, left, left + 1, value)
 
 
-def _lopsided(root: dict[str, Any], question: Callable[[Any], Any], outputs: int) -> Tree:
-    queue, rows, values = [root], [], []
+def _nested_tree(root: Json, read_split: _SplitReader, outputs: int) -> Tree:
+    """A tree of the Depthwise or Lossguide policy, numbered breadth first."""
+    queue = [root]
+    rows, values = [], []
     for node in queue:
         if "split" in node:
-            rows.append((*question(node["split"]), len(queue), len(queue) + 1))
+            rows.append((*read_split(node["split"]), len(queue), len(queue) + 1))
             queue += [node["left"], node["right"]]
         else:
-            rows.append((0, 0, 0, -1, -1))
+            rows.append((0, 0, False, -1, -1))
         values.append(np.broadcast_to(node.get("value", 0.0), outputs))
     feature, border, missing_left, left, right = np.array(rows, np.float64).T
     return Tree(feature, border, missing_left, left, right, np.array(values))

@@ -194,6 +194,14 @@ def sole_benign(flagged: Bools) -> int:
     return int(np.argmin(flagged))
 
 
+def total_probability(
+    form_of: Callable[[Floats], Form], flagged: Bools, precision: float = DOUBLE
+) -> Lowered:
+    """The lowered form of `flagged_share` after a softmax. The arguments are those of `lower_top_class`."""
+    sole_benign(flagged)
+    return softmax([form_of(signs) for signs in lead_signs(flagged)[0]], precision)
+
+
 def softmax(differences: Sequence[Form], precision: float = DOUBLE) -> Lowered:
     """The total probability of the malicious classes, given each one's logit less the benign class's.
 

@@ -1,61 +1,166 @@
-"""From a booster's margins, one an output, to the score of the malicious classes."""
+"""A booster's output layer: from its margins, one for each output, to Redan's score."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from redan.core.arrays import Bools, Floats
-from redan.models.classes import flagged_share, softmax, sole_benign
-from redan.models.detector import NotLowerable
-from redan.models.forms import DOUBLE, Blend, Form, Link, Lowered, Step
+from redan.core.text import counted
+from redan.models import classes
+from redan.models.containers import Batch
+from redan.models.detector import NotLowerable, Options, PublicInterface
+from redan.models.forms import DOUBLE, Argmax, Blend, Form, Link, Lowered, Step
+from redan.models.public_rows import quietly
 from redan.models.trees import below
 
+# Gives the form of `margins @ signs`, where each sign is -1, 0 or 1.
+FormOfSigns = Callable[[Floats], Form]
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Head:
+    """How a booster's answer becomes a score, and its margins a lowered form of that score."""
+
+    # For each class, whether it is malicious.
     flagged: Bools
     # The library's function of a single margin, which stands for the second of two classes.
     step: Step
-    precision: float = DOUBLE
+    # The relative error of one rounding in that function.
+    precision: float
     # Whether each of several classes has a sigmoid of its own, in place of one softmax.
-    one_vs_rest: bool = False
+    one_vs_rest: bool
+    # Whether a row is flagged by its top class, and not by the malicious classes' total probability.
+    top_class: bool
+
+    @classmethod
+    def of(
+        cls,
+        flagged: Bools,
+        options: Options,
+        *,
+        step: Step,
+        precision: float = DOUBLE,
+        one_vs_rest: bool = False,
+    ) -> Self:
+        # Two classes may have a sigmoid each, too, and then the larger one wins.
+        top_class = (len(flagged) > 2 or one_vs_rest) and classes.follows_predict(options)
+        return cls(
+            flagged=flagged, step=step, precision=precision, one_vs_rest=one_vs_rest, top_class=top_class
+        )
 
     @property
     def probability(self) -> bool:
-        return self.step.kind in ("sigmoid", "above")
+        return self.step.kind in ("sigmoid", "above") and not (self.top_class and self.one_vs_rest)
 
-    def score(self, answer: Any) -> Floats:
-        """The score, from the library's answer: one column a class, or one column in all."""
-        answer = answer.reshape(len(answer), -1)
+    def threshold(self, tie: float | None) -> float | None:
+        """The model's own threshold. `tie` is that of its `predict` on two classes, if it has one."""
+        if self.top_class:
+            return 0.5 if self.probability else 0.0
+        return None if tie is None else classes.own_threshold(self.flagged, tie)
+
+    def score(self, answer: ArrayLike) -> Floats:
+        """The score, from the library's answer: one column for each class, or one column in all."""
+        answer = np.reshape(answer, (np.shape(answer)[0], -1))
+        if self.top_class:
+            top_class_score = classes.top_class_vote if self.one_vs_rest else classes.top_class_share
+            return top_class_score(answer, self.flagged)
         if answer.shape[1] > 1:
-            return flagged_share(answer, self.flagged)
-        return np.array(answer[:, 0] if self.flagged[1] else self.probability - answer[:, 0], np.float64)
+            return classes.flagged_share(answer, self.flagged)
+        second = answer[:, 0].astype(np.float64)
+        if self.flagged[1]:
+            return second
+        return 1 - second if self.probability else -second
 
-    def lower(self, outputs: int, form: Callable[[Floats], Form]) -> Lowered:
-        """`form` gives the sum of the model's margins, each multiplied by -1, 0 or 1."""
-        link = Link((self.step,), 16 * self.precision)
-        if outputs > 1 and self.one_vs_rest:
-            members = tuple(Lowered(form(row), link) for row in np.eye(outputs)[self.flagged])
-            return members[0] if len(members) == 1 else Lowered(Blend(members, np.ones(len(members))))
-        if outputs > 1:
-            signs = np.eye(outputs) - np.eye(1, outputs, sole_benign(self.flagged))
-            return softmax([form(row) for row in signs[self.flagged]], self.precision)
+    def lower(self, outputs: int, form_of: FormOfSigns) -> Lowered:
+        """The lowered form of `score`, for a model with this many margins."""
+        if outputs == 1:
+            return self._lower_binary(form_of)
+        if self.one_vs_rest:
+            return self._lower_one_vs_rest(form_of)
+        lower = classes.lower_top_class if self.top_class else classes.total_probability
+        return lower(form_of, self.flagged, self.precision)
+
+    @property
+    def _link(self) -> Link:
+        return Link((self.step,), 16 * self.precision)
+
+    def _lower_binary(self, form_of: FormOfSigns) -> Lowered:
         step = self.step
         if not self.flagged[1]:
             if step.kind not in ("sigmoid", "affine", "above"):
                 raise NotLowerable("its score falls as rows grow more malicious")
             step = replace(step, shift=float(below(0)) if step.kind == "above" else -step.shift)
         steps = () if step == Step("affine") else (step,)
-        return Lowered(form(np.array([1.0 if self.flagged[1] else -1.0])), replace(link, steps=steps))
+        sign = 1.0 if self.flagged[1] else -1.0
+        return Lowered(form_of(np.array([sign])), replace(self._link, steps=steps))
+
+    def _lower_one_vs_rest(self, form_of: FormOfSigns) -> Lowered:
+        one_hot = np.eye(len(self.flagged))
+        malicious = [Lowered(form_of(signs), self._link) for signs in one_hot[self.flagged]]
+        if not self.top_class:
+            total = Blend(tuple(malicious), np.ones(len(malicious)))
+            return malicious[0] if len(malicious) == 1 else Lowered(total)
+        # sigmoid(m) - sigmoid(b) is sigmoid(m) + sigmoid(-b) - 1, in which both terms have positive weights.
+        not_benign = [Lowered(form_of(-signs), self._link) for signs in one_hot[~self.flagged]]
+        less_one = Link((Step("affine", shift=-1.0),), len(self.flagged) * classes.TIE_BREAK)
+        leads = tuple(
+            tuple(Lowered(Blend((first, second), np.ones(2)), less_one) for first in malicious)
+            for second in not_benign
+        )
+        return Lowered(Argmax(leads))
 
 
 def describe(library: str, trees: int) -> str:
-    return f"{library}, {trees:,} tree{'s' * (trees != 1)}"
+    return f"{library}, {counted(trees, 'tree')}"
 
 
-def softmax_rows(logits: Any) -> Any:
-    """Probabilities from logits, in the precision of the logits."""
+def softmax_rows(logits: ArrayLike) -> Floats:
+    """Probabilities from logits. They are in float64, so that unequal float32 logits do not tie."""
+    logits = np.asarray(logits, np.float64)
     powers = np.exp(logits - logits.max(axis=1, keepdims=True))
     return powers / powers.sum(axis=1, keepdims=True)
+
+
+def public_interface(
+    head: Head,
+    answer: Callable[[Batch], ArrayLike],
+    columns: Sequence[str] | None,
+    predict: Callable[[Batch], ArrayLike] | None = None,
+    labels: Sequence[object] = (),
+) -> PublicInterface:
+    """A booster's own methods, read without `Head.score`.
+
+    Args:
+        head: Says which classes are malicious, and whether answers are probabilities.
+        answer: Gives a column for each class, or one for the second of two.
+        columns: The names that the model was fitted on.
+        predict: Gives each row one of `labels`. A bare booster has none, and its top class stands in.
+        labels: The classes.
+    """
+
+    def columns_of(rows: Batch) -> Floats:
+        with quietly():
+            return np.asarray(answer(rows), np.float64).reshape(rows.shape[0], -1)
+
+    def scores(rows: Batch) -> Floats:
+        values = columns_of(rows)
+        if values.shape[1] > 1 and head.probability:
+            return values[:, head.flagged].sum(axis=1)
+        if head.flagged[1]:
+            return values[:, -1]
+        return 1 - values[:, -1] if head.probability else -values[:, -1]
+
+    def verdicts(rows: Batch) -> Bools:
+        if predict is None:
+            return head.flagged[columns_of(rows).argmax(axis=1)]
+        with quietly():
+            return classes.predicted_flags(predict(rows), labels, head.flagged)
+
+    return PublicInterface(
+        verdicts=verdicts if predict is not None or head.top_class else None,
+        scores=None if head.top_class else scores,
+        columns=None if columns is None else tuple(columns),
+    )

@@ -9,7 +9,7 @@ from redan.core.errors import InputError
 from redan.core.spool import join_rows
 from redan.models.detector import Detector, NotLowerable
 from redan.models.forms import Forest, Form, Lowered
-from redan.models.forms.blend import plain_forms
+from redan.models.forms.composite import simple_forms
 
 PROBES = 256
 _MOST_EDITS = 12
@@ -64,7 +64,7 @@ def compare(lowered: Lowered, X: Matrix, scores: Floats, kind: str) -> None:
 
 
 def _forests(form: Form) -> Iterator[Forest]:
-    return (member for member in plain_forms(form) if isinstance(member, Forest))
+    return (member for member in simple_forms(form) if isinstance(member, Forest))
 
 
 def _edit(form: Form, X: Matrix, plain: Bools, editable: Bools, rng: np.random.Generator) -> Matrix:

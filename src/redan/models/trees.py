@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from redan.core import jit, limits
 from redan.core.arrays import Bools, Floats, Ints
@@ -26,26 +27,33 @@ def need(holds: Any, part: str) -> None:
         raise ValueError(f"something is wrong with its {part}")
 
 
-def below(value: Any) -> Floats:
+def below(value: ArrayLike) -> Floats:
     """The threshold t for which `x <= t` means `x < value`."""
     return np.nextafter(np.asarray(value, np.float64), -np.inf)
 
 
-def float32_at_most(threshold: Any) -> Floats:
-    """The threshold t for which `x <= t` means `float32(x) <= threshold`, for every float64 x."""
+def rounded_at_most(threshold: ArrayLike, dtype: DTypeLike) -> Floats:
+    """The threshold t for which `x <= t` means `dtype(x) <= threshold`, for every float64 x."""
     exact = np.asarray(threshold, np.float64)
+    infinity = np.array(np.inf, dtype)
+    # Rounding overflows half-way to the first power of two that the type cannot hold.
+    overflow = 2.0 ** np.finfo(infinity.dtype).maxexp
     with np.errstate(over="ignore", invalid="ignore"):
-        near = exact.astype(np.float32)
-        last = np.where(near > exact, np.nextafter(near, np.float32(-np.inf)), near)
-        # Rounding overflows half-way to the power of two that float32 cannot hold.
-        ends = np.clip(np.array([last, np.nextafter(last, np.float32(np.inf))], float), -(2.0**128), 2.0**128)
-        middle = ends.mean(axis=0)
-        return np.where(
-            last == np.inf, np.inf, np.where(middle.astype(np.float32) > last, below(middle), middle)
-        )
+        nearest = exact.astype(dtype)
+        last_left = np.where(nearest > exact, np.nextafter(nearest, -infinity), nearest)
+        first_right = np.nextafter(last_left, infinity)
+        middle = np.clip(np.array([last_left, first_right], np.float64), -overflow, overflow).mean(axis=0)
+        # The middle itself rounds to whichever of the two is even.
+        boundary = np.where(middle.astype(dtype) > last_left, below(middle), middle)
+    return np.where(last_left == np.inf, np.inf, boundary)
 
 
-def float32_below(threshold: Any) -> Floats:
+def float32_at_most(threshold: ArrayLike) -> Floats:
+    """The threshold t for which `x <= t` means `float32(x) <= threshold`, for every float64 x."""
+    return rounded_at_most(threshold, np.float32)
+
+
+def float32_below(threshold: ArrayLike) -> Floats:
     """The threshold t for which `x <= t` means `float32(x) < threshold`, for every finite float64 x."""
     exact = np.asarray(threshold, np.float64)
     return np.where(exact == -np.inf, -np.inf, float32_at_most(below(exact)))
@@ -60,6 +68,11 @@ class Tree(NamedTuple):
     left: Any
     right: Any
     value: Any
+
+    @classmethod
+    def from_rows(cls, rows: Sequence[tuple[int, float, bool, int, int, float]]) -> "Tree":
+        """From one tuple of the six fields for each node."""
+        return cls(*np.array(rows, np.float64).reshape(-1, len(_COLUMNS)).T)
 
 
 @dataclass(frozen=True)
@@ -97,6 +110,17 @@ class Nodes:
                 raise ValueError("a node points outside its tree")
             arrays[side] = np.where(inner, arrays[side] + start, -1)
         return cls(roots, **arrays)
+
+    @classmethod
+    def from_forest(cls, forest: Forest) -> Self:
+        """A copy of a finished forest's nodes."""
+        left = np.where(forest.feature < 0, -1, forest.left)
+        arrays = (forest.feature, forest.threshold, forest.missing_left, left, forest.right, forest.value)
+        return cls(forest.roots, *arrays).copy()
+
+    def copy(self) -> Self:
+        """A copy that is free to be written to."""
+        return replace(self, **{name: getattr(self, name).copy() for name in _COLUMNS})
 
     def extended(self, added: Tree) -> Self:
         """A copy, free to be written to, with more nodes at its end."""
@@ -153,7 +177,7 @@ class Nodes:
             kept = distinct[count == 1].tolist() or [-np.inf, -np.inf]
             choose(node, kept, 0, len(kept))
             tops[node] = rows.pop()
-        new = self.extended(Tree(*np.array(rows, np.float64).reshape(-1, len(_COLUMNS)).T))
+        new = self.extended(Tree.from_rows(rows))
         for node, top in tops.items():
             _, new.threshold[node], new.missing_left[node], new.left[node], new.right[node], _ = top
         return new

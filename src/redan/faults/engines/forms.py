@@ -14,7 +14,7 @@ from redan.faults.engines.recurrent import Recurrent
 from redan.faults.engines.sums import Cells, Sums
 from redan.faults.engines.trees import Ensemble, Trees
 from redan.models.detector import NotLowerable
-from redan.models.forms import Blend, Dense, Forest, Form, Hmm, Kernel, Layer, Linear, Lstm
+from redan.models.forms import Argmax, Blend, Dense, Forest, Form, Hmm, Kernel, Layer, Linear, Lstm
 from redan.models.trees import Nodes
 
 
@@ -28,18 +28,14 @@ def engine_for(form: Form, X: Matrix, column: str = "feature") -> Engine:
         case Kernel():
             return kernel_engine(form, X, Tensor("dual", form.dual), 1.0)
         case Forest():
-            left = np.where(form.feature < 0, -1, form.left)
-            nodes = Nodes(
-                form.roots, form.feature, form.threshold, form.missing_left, left, form.right, form.value
-            )
-            return Trees(Ensemble(nodes, bias=form.bias), X, column)
+            return Trees(Ensemble(Nodes.from_forest(form), bias=form.bias), X, column)
         case Hmm():
             return Markov(form, X, column)
         case Lstm():
             return Recurrent(form, X)
-        case Blend(members=members):
+        case Blend(members=members) | Argmax(members=members):
             engines = [engine_for(member.form, X, column) for member in members]
-            return Members(engines, [member.link for member in members], form.weights)
+            return Members(engines, [member.link for member in members], form.combine)
     raise NotLowerable("it votes among stored rows, and has no weights")
 
 

@@ -40,8 +40,12 @@ class Blend:
         """The relative error of the sum, given its terms."""
         return (len(self.members) + 4) * (self.precision + 8 * DOUBLE)
 
+    def combine(self, scores: Floats) -> Floats:
+        """The margin, from one row of `scores` for each member."""
+        return self.weights @ scores
+
     def margin(self, X: Matrix) -> Floats:
-        return self.weights @ np.array([member.score(X) for member in self.members])
+        return self.combine(np.array([member.score(X) for member in self.members]))
 
     def slack(self, X: Matrix, flips: int = 0) -> Floats:
         """The error at these rows only. A search bounds each member with its own slack and link."""

@@ -28,7 +28,9 @@ def _fields(block: str) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Text:
+class ModelText:
+    """A saved model: `key=value` lines for the whole and for each tree, then the training settings."""
+
     header: dict[str, str]
     trees: list[dict[str, str]]
     tail: str
@@ -55,10 +57,14 @@ class Text:
         return int(self.header["num_tree_per_iteration"])
 
     @property
-    def objective(self) -> tuple[str, dict[str, str]]:
-        """The name and the settings in a line such as `binary sigmoid:1`."""
-        name, *settings = self.header.get("objective", "").split() or ["custom"]
-        return name, dict(setting.partition(":")[::2] for setting in settings)
+    def objective(self) -> str:
+        """The first word of a line such as `binary sigmoid:1`."""
+        return next(iter(self.header.get("objective", "").split()), "custom")
+
+    @property
+    def objective_settings(self) -> dict[str, str]:
+        """The rest of that line."""
+        return dict(setting.partition(":")[::2] for setting in self.header.get("objective", "").split()[1:])
 
     @property
     def is_linear(self) -> bool:
@@ -148,10 +154,9 @@ class Text:
         """The model as text that is safe to load. LightGBM trusts every index and count in a file."""
         limits.COLUMNS.check(self.width, "The model")
         limits.CLASSES.check(self.outputs, "The model")
-        name, settings = self.objective
-        classes = int(settings["num_class"]) if name.startswith("multiclass") else 1
+        classes = int(self.objective_settings["num_class"]) if self.objective.startswith("multiclass") else 1
         need(0 < self.outputs == int(self.header["num_class"]), "classes")
-        need(classes == self.outputs or name == "custom", "classes")
+        need(classes == self.outputs or self.objective == "custom", "classes")
         need(self.trees and len(self.trees) % self.outputs == 0, "number of trees")
         need(len(self.names) == self.width and all(self.names), "column names")
         self._vet_trees()

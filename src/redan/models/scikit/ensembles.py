@@ -1,31 +1,51 @@
-"""Decision trees, and the forests and boosted sums made of them."""
+"""Lowering decision trees, and the forests and boosted sums that are made of them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from redan.core.arrays import Floats
-from redan.models.classes import softmax, sole_benign
+from redan.core.arrays import Floats, Ints
+from redan.models.classes import TIE_BREAK, lower_top_class, softmax, total_probability
 from redan.models.detector import NotLowerable
 from redan.models.forms import Forest, Link, Lowered, Step
-from redan.models.scikit.kinds import Ask, kind
+from redan.models.scikit import _compat
+from redan.models.scikit._compat import Estimator
+from redan.models.scikit.kinds import FORESTS, TREES, kind
+from redan.models.scikit.output import OutputSpec
 from redan.models.trees import Nodes, Tree, float32_at_most
 
-TREES = {"DecisionTreeClassifier", "ExtraTreeClassifier"}
-FORESTS = {"RandomForestClassifier", "ExtraTreesClassifier"}
+# Builds a boosted forest from a weight for each output that counts, a bias, and the slack of that bias.
+_ForestBuilder = Callable[[dict[int, float], float, float], Forest]
+# The library sums each class over the trees, and Redan each tree over the classes. This link changes nothing,
+# and its error covers the difference.
+_MEAN_LINK = Link((Step("affine"),))
+# Shares that are multiples of one part in this many add up without rounding.
+_EXACT_PARTS = 1024
+# A generous bound on the relative error that one class's starting logit brings to a difference of two.
+_BASELINE_ERROR = 1e-10
 
 
-def _nodes(estimators: Sequence[Any], leaves: Callable[[Any], Floats], columns: Any = None) -> Nodes:
-    """The trees' nodes. `leaves` makes one value a node of a `tree_`; `columns` are each tree's own."""
+def _nodes(
+    estimators: Sequence[Estimator], values: Sequence[Floats], columns: Sequence[Ints] | None = None
+) -> Nodes:
+    """The trees' nodes, with these values. `columns` are each tree's own, where it has only some."""
     trees = []
-    for k, estimator in enumerate(estimators):
-        if kind(estimator) not in {*TREES, "DecisionTreeRegressor", "ExtraTreeRegressor"}:
-            raise NotLowerable(f"it holds a {type(estimator).__name__} where Redan expects a tree")
+    for position, (estimator, value) in enumerate(zip(estimators, values, strict=True)):
         tree = estimator.tree_
-        feature = tree.feature if columns is None else np.asarray(columns[k])[np.maximum(tree.feature, 0)]
-        sides = tree.children_left, tree.children_right
-        trees.append(Tree(feature, tree.threshold, tree.missing_go_to_left, *sides, leaves(tree)))
+        feature = (
+            tree.feature if columns is None else np.asarray(columns[position])[np.maximum(tree.feature, 0)]
+        )
+        trees.append(
+            Tree(
+                feature,
+                tree.threshold,
+                tree.missing_go_to_left,
+                tree.children_left,
+                tree.children_right,
+                value,
+            )
+        )
     nodes = Nodes.of(trees)
     # Rows are cast to float32 and then compared with a float64 threshold.
     inner = nodes.left >= 0
@@ -33,102 +53,137 @@ def _nodes(estimators: Sequence[Any], leaves: Callable[[Any], Floats], columns: 
     return nodes
 
 
-def forest(model: Any, ask: Ask) -> Lowered:
-    estimators = model.estimators_ if kind(model) in FORESTS else [model]
-    nodes = _nodes(estimators, lambda tree: tree.value[:, 0, ask.flagged].sum(axis=1))
-    # The library sums each class over the trees, and Redan each tree over the classes.
-    return Lowered(nodes.forest(model.n_features_in_, weights=1 / len(estimators)), Link((Step("affine"),)))
+def _outputs(estimator: Estimator) -> Floats:
+    """Nodes by classes: each node's class shares, or a regression tree's one value."""
+    if kind(estimator) not in {*TREES, "DecisionTreeRegressor", "ExtraTreeRegressor"}:
+        raise NotLowerable(f"it holds a {type(estimator).__name__} where Redan expects a tree")
+    return estimator.tree_.value[:, 0]
 
 
-def boosted(ask: Ask, baseline: Floats, build: Callable[[dict[int, float], float, float], Forest]) -> Lowered:
-    """A boosted model's score. `build` makes a forest of a weight for each output, a bias and its slack."""
-    if len(ask.flagged) == 2:
-        sign = 1.0 if ask.flagged[1] else -1.0
+def _trees_of(model: Estimator) -> Sequence[Estimator]:
+    return [model] if kind(model) in TREES else model.estimators_
+
+
+def forest(model: Estimator, spec: OutputSpec) -> Lowered:
+    trees = _trees_of(model)
+    nodes = _nodes(trees, [_outputs(tree) @ spec.class_weights for tree in trees])
+    return Lowered(nodes.forest(model.n_features_in_, weights=1 / len(trees)), _MEAN_LINK)
+
+
+def bagged_trees(model: Estimator, spec: OutputSpec) -> Lowered:
+    trees = model.estimators_
+    # A tree that drew no row of some class has no column for it.
+    values = [_outputs(tree) @ spec.class_weights[tree.classes_.astype(np.int64)] for tree in trees]
+    nodes = _nodes(trees, values, model.estimators_features_)
+    return Lowered(nodes.forest(model.n_features_in_, weights=1 / model.n_estimators), _MEAN_LINK)
+
+
+def has_discrete_votes(model: Estimator) -> bool:
+    """Whether two classes' probabilities are always either equal, or further apart than any tie-break."""
+    if kind(model) not in {*TREES, *FORESTS, "BaggingClassifier"}:
+        return False
+    trees = _trees_of(model)
+    if any(kind(tree) not in TREES for tree in trees):
+        return False
+    leaves = [_outputs(tree)[tree.tree_.children_left < 0] for tree in trees]
+    widest_tie_break = 2 * len(model.classes_) * TIE_BREAK
+    if len(trees) == 1:
+        gaps = np.diff(np.sort(leaves[0], axis=1), axis=1)
+        return bool(((gaps == 0) | (gaps > widest_tie_break)).all())
+    adds_exactly = all((shares * _EXACT_PARTS % 1 == 0).all() for shares in leaves)
+    return adds_exactly and 1 / (_EXACT_PARTS * len(trees)) > widest_tie_break
+
+
+def _boosted(spec: OutputSpec, baseline: Floats, build: _ForestBuilder) -> Lowered:
+    """A boosted model's score, given each output's starting logit."""
+    if len(spec.flagged) == 2:
+        sign = 1.0 if spec.flagged[1] else -1.0
         form = build({0: sign}, sign * baseline[0], 0.0)
-        return softmax([form]) if ask.probability else Lowered(form)
-    if not ask.probability:
-        raise NotLowerable("its decision values for more than two classes are recalibrated or thresholded")
-    benign, error = sole_benign(ask.flagged), 1e-10 * np.abs(baseline).max()
-    flagged = np.flatnonzero(ask.flagged).tolist()
-    return softmax([build({k: 1.0, benign: -1.0}, baseline[k] - baseline[benign], error) for k in flagged])
+        return softmax([form]) if spec.probability else Lowered(form)
+
+    def form_of(signs: Floats) -> Forest:
+        outputs = {int(signs.argmax()): 1.0, int(signs.argmin()): -1.0}
+        return build(outputs, float(baseline @ signs), _BASELINE_ERROR * np.abs(baseline).max())
+
+    return (
+        total_probability(form_of, spec.flagged)
+        if spec.probability
+        else lower_top_class(form_of, spec.flagged)
+    )
 
 
-def gradient_boosting(model: Any, ask: Ask) -> Lowered:
-    if model.init_ != "zero" and not (
-        kind(model.init_) == "DummyClassifier" and model.init_.strategy == "prior"
-    ):
+def gradient_boosting(model: Estimator, spec: OutputSpec) -> Lowered:
+    starts_from_prior = kind(model.init_) == "DummyClassifier" and model.init_.strategy == "prior"
+    if model.init_ != "zero" and not starts_from_prior:
         raise NotLowerable("its boosting starts from another model")
     width = model.n_features_in_
 
     def build(outputs: dict[int, float], bias: float, error: float) -> Forest:
-        nodes = _nodes(model.estimators_[:, list(outputs)].ravel(), lambda tree: tree.value[:, 0, 0])
+        trees = model.estimators_[:, list(outputs)].ravel()
+        nodes = _nodes(trees, [_outputs(tree)[:, 0] for tree in trees])
         weights = np.tile(list(outputs.values()), len(model.estimators_)) * model.learning_rate
-        return nodes.forest(width, bias, extra_slack=error, weights=weights)
+        return nodes.forest(width, bias=bias, extra_slack=error, weights=weights)
 
-    lowered = boosted(ask, model._raw_predict_init(np.zeros((1, width), np.float32))[0], build)
-    if model.loss == "exponential" and ask.probability:
+    baseline = _compat.initial_raw_prediction(model)(np.zeros((1, width), np.float32))[0]
+    lowered = _boosted(spec, baseline, build)
+    if model.loss == "exponential" and spec.probability:
         return Lowered(lowered.form, Link((Step("sigmoid", 2.0),), lowered.link.error))
     return lowered
 
 
-def histogram_boosting(model: Any, ask: Ask) -> Lowered:
+def histogram_boosting(model: Estimator, spec: OutputSpec) -> Lowered:
     """A model of the columns after the model's own encoder, which numbers each category from 0."""
+    stages = _compat.tree_predictors(model)
 
     def build(outputs: dict[int, float], bias: float, error: float) -> Forest:
-        predictors = [stage[k] for stage in model._predictors for k in outputs]
+        predictors = [stage[output] for stage in stages for output in outputs]
         nodes = Nodes.of(histogram_tree(predictor.nodes) for predictor in predictors)
         sets = {}
         for root, predictor in zip(nodes.roots, predictors, strict=True):
             for node in np.flatnonzero(predictor.nodes["is_categorical"] & ~predictor.nodes["is_leaf"]):
-                bits = predictor.raw_left_cat_bitsets[predictor.nodes["bitset_idx"][node]]
-                codes = np.flatnonzero((bits[:, None] >> np.arange(32)) & 1)
+                words = predictor.raw_left_cat_bitsets[predictor.nodes["bitset_idx"][node]]
+                codes = np.flatnonzero((words[:, None] >> np.arange(32)) & 1)
                 sets[root + node] = (codes, codes)
-        weights = np.tile(list(outputs.values()), len(model._predictors))
-        return nodes.on_sets(sets).forest(model.n_features_in_, bias, extra_slack=error, weights=weights)
+        weights = np.tile(list(outputs.values()), len(stages))
+        return nodes.on_sets(sets).forest(model.n_features_in_, bias=bias, extra_slack=error, weights=weights)
 
-    return boosted(ask, model._baseline_prediction.ravel(), build)
-
-
-def histogram_tree(nodes: Any) -> Tree:
-    left = np.where(nodes["is_leaf"], -1, nodes["left"].astype(np.int64))
-    split = nodes["feature_idx"], nodes["num_threshold"], nodes["missing_go_to_left"]
-    return Tree(*split, left, nodes["right"], nodes["value"])
+    return _boosted(spec, _compat.baseline_prediction(model).ravel(), build)
 
 
-def adaboost(model: Any, ask: Ask) -> Lowered:
-    if len(ask.flagged) > 2:
+def histogram_tree(nodes: NDArray[np.void]) -> Tree:
+    """One of histogram boosting's record arrays as a tree, apart from its categorical splits."""
+    return Tree(
+        feature=nodes["feature_idx"],
+        threshold=nodes["num_threshold"],
+        missing_left=nodes["missing_go_to_left"],
+        left=np.where(nodes["is_leaf"], -1, nodes["left"].astype(np.int64)),
+        right=nodes["right"],
+        value=nodes["value"],
+    )
+
+
+def adaboost(model: Estimator, spec: OutputSpec) -> Lowered:
+    """SAMME on two classes: each tree moves the decision value by twice its share of the weight."""
+    if len(spec.flagged) > 2:
         raise NotLowerable("it is AdaBoost with more than two classes")
+    trees = model.estimators_
     nodes = _nodes(
-        model.estimators_, lambda tree: np.where(ask.flagged[tree.value[:, 0].argmax(axis=1)], 2, -2)
+        trees, [np.where(spec.flagged[_outputs(tree).argmax(axis=1)], 2.0, -2.0) for tree in trees]
     )
-    weights = model.estimator_weights_[: len(model.estimators_)] / model.estimator_weights_.sum()
+    weights = model.estimator_weights_[: len(trees)] / model.estimator_weights_.sum()
     form = nodes.forest(model.n_features_in_, weights=weights)
-    return softmax([form]) if ask.probability else Lowered(form)
+    return softmax([form]) if spec.probability else Lowered(form)
 
 
-def bagged_trees(model: Any, ask: Ask) -> Lowered:
-    # A tree that drew no row of some class has no column for it.
-    classes = iter([tree.classes_.astype(np.int64) for tree in model.estimators_])
-    nodes = _nodes(
-        model.estimators_,
-        lambda tree: tree.value[:, 0, ask.flagged[next(classes)]].sum(axis=1),
-        model.estimators_features_,
-    )
-    return Lowered(
-        nodes.forest(model.n_features_in_, weights=1 / model.n_estimators), Link((Step("affine"),))
-    )
-
-
-def isolation_forest(model: Any, ask: Ask) -> Lowered:
-    """Minus the decision value: 2 ** -(mean path length, over that of a random tree) plus the offset."""
-    from sklearn.ensemble._iforest import _average_path_length
-
-    lengths = iter(zip(model._decision_path_lengths, model._average_path_length_per_tree, strict=True))
+def isolation_forest(model: Estimator, spec: OutputSpec) -> Lowered:
+    """Minus the decision value: 2 ** -(mean path length, over that of a random tree), plus the offset."""
+    trees = model.estimators_
+    lengths = zip(_compat.node_depths(model), _compat.leaf_path_lengths(model), strict=True)
     # The trees know their own columns only where each was given some of them.
-    columns = model.estimators_features_ if model._max_features != model.n_features_in_ else None
-    nodes = _nodes(model.estimators_, lambda _: 1.0 - np.add(*next(lengths)), columns)
-    usual = len(model.estimators_) * _average_path_length([model._max_samples])[0]
-    if usual == 0:
+    columns = model.estimators_features_ if _compat.features_per_tree(model) != model.n_features_in_ else None
+    nodes = _nodes(trees, [1.0 - (depth + beyond) for depth, beyond in lengths], columns)
+    random_total = len(trees) * _compat.average_path_length()([model.max_samples_])[0]
+    if random_total == 0:
         raise NotLowerable("its trees were each fitted on one row")
     steps = Step("exp", float(np.log(2))), Step("affine", shift=float(model.offset_))
-    return Lowered(nodes.forest(model.n_features_in_, weights=1 / usual), Link(steps))
+    return Lowered(nodes.forest(model.n_features_in_, weights=1 / random_total), Link(steps))

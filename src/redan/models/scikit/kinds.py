@@ -1,45 +1,63 @@
 """Recognising scikit-learn's own classes, and looking through the wrappers that only pass a call on."""
 
-from dataclasses import dataclass, replace
-from typing import Any, Self
-
-import numpy as np
-
-from redan.core.arrays import Bools
-from redan.models.detector import Options
+from redan.models.scikit._compat import Estimator
 
 SEARCHES = {"GridSearchCV", "RandomizedSearchCV", "HalvingGridSearchCV", "HalvingRandomSearchCV"}
 THRESHOLDS = {"FixedThresholdClassifier", "TunedThresholdClassifierCV"}
+ELIMINATORS = {"RFE", "RFECV"}
+SELECTORS = {
+    *("GenericUnivariateSelect", "SelectFdr", "SelectFpr", "SelectFwe", "SelectKBest", "SelectPercentile"),
+    *("SelectFromModel", "SequentialFeatureSelector", "VarianceThreshold", *ELIMINATORS),
+}
+SOFTMAX_LINEAR = {"LogisticRegression", "LogisticRegressionCV", "LinearDiscriminantAnalysis"}
+LINEAR = {
+    *SOFTMAX_LINEAR,
+    *("LinearSVC", "SGDClassifier", "Perceptron", "PassiveAggressiveClassifier"),
+    *("RidgeClassifier", "RidgeClassifierCV"),
+}
+TREES = {"DecisionTreeClassifier", "ExtraTreeClassifier"}
+FORESTS = {"RandomForestClassifier", "ExtraTreesClassifier"}
+GRADIENT_BOOSTING = {"GradientBoostingClassifier", "HistGradientBoostingClassifier"}
+MACHINES = {"SVC", "NuSVC", "OneClassSVM"}
+# The libraries whose classifiers may stand inside scikit-learn's wrappers.
 BOOSTERS = {"xgboost", "lightgbm", "catboost"}
 
 
-def library(thing: Any) -> str:
+def library(thing: object) -> str:
+    """The top-level module of an object's class."""
     return str(type(thing).__module__).partition(".")[0]
 
 
-def kind(model: Any) -> str:
+def kind(model: Estimator) -> str:
     """The name of the model's class if it is exactly one of scikit-learn's, with no method replaced.
 
-    A subclass may agree with its parent on every audited row and differ on an edited one.
+    Anything else gives "": a subclass may agree with its parent on every audited row and differ on an
+    edited one. imbalanced-learn's pipeline counts as scikit-learn's, which it is but for its samplers.
     """
-    own = type(model)
-    if library(model) != "sklearn" or any(callable(getattr(own, name, None)) for name in vars(model)):
+    model_class = type(model)
+    is_own = library(model) == "sklearn" or (library(model), model_class.__name__) == ("imblearn", "Pipeline")
+    if not is_own or any(callable(getattr(model_class, name, None)) for name in vars(model)):
         return ""
-    return own.__name__
+    return model_class.__name__
 
 
-def stages(pipeline: Any) -> list[Any]:
+def stages(pipeline: Estimator) -> list[Estimator]:
     """A pipeline's steps that do something at prediction time."""
-    return [step for _, step in pipeline.steps if step is not None and not isinstance(step, str)]
+    steps = [step for _, step in pipeline.steps if step is not None and not isinstance(step, str)]
+    if library(pipeline) == "imblearn":
+        return [step for step in steps if not hasattr(step, "fit_resample")]
+    return steps
 
 
-def delegate(model: Any) -> Any:
+def delegate(model: Estimator) -> Estimator | None:
     """The estimator whose scores a wrapper returns as its own; None for any other model."""
     name = kind(model)
     if name == "Pipeline":
         return model.steps[-1][1]
     if name in SEARCHES:
         return model.best_estimator_
+    if name in ELIMINATORS:
+        return model.estimator_
     if name == "FrozenEstimator":
         return model.estimator
     if name in THRESHOLDS:
@@ -49,31 +67,38 @@ def delegate(model: Any) -> Any:
     return None
 
 
-def chain(model: Any) -> list[Any]:
-    """The model, then each delegate in turn."""
+def chain(model: Estimator) -> list[Estimator]:
+    """The model, then each delegate in turn. The last is called its final estimator."""
     inner = delegate(model)
     return [model] if inner is None else [model, *chain(inner)]
 
 
-@dataclass(frozen=True)
-class Ask:
-    """Which answer of a classifier is wanted."""
+def transformers_of(model: Estimator) -> list[Estimator]:
+    """The steps that a wrapper applies to the rows before its delegate gets them."""
+    if kind(model) == "Pipeline":
+        return stages(model)[:-1]
+    return [model] if kind(model) in ELIMINATORS else []
 
-    # For each of its classes, whether it counts as malicious.
-    flagged: Bools
-    # Those classes' total probability, or else the decision value, signed so that they are positive.
-    probability: bool
-    options: Options
 
-    def for_member(self, model: Any, packed: bool) -> Options:
-        """Options for another library's model inside a wrapper; `packed` where it is given sparse rows."""
-        labels = np.array([str(label) for label in model.classes_])
-        return replace(
-            self.options.with_data(names=(), categories={}, dtype=np.float64),
-            malicious=tuple(labels[self.flagged].tolist()),
-            benign=tuple(labels[~self.flagged].tolist()),
-            zeros=self.options.zeros or ("missing" if packed else None),
-        )
+def is_hard_vote(model: Estimator) -> bool:
+    return kind(model) == "VotingClassifier" and model.voting == "hard"
 
-    def by(self, probability: bool) -> Self:
-        return replace(self, probability=probability)
+
+def is_neighbours(model: Estimator) -> bool:
+    return hasattr(type(model), "kneighbors") or hasattr(type(model), "radius_neighbors")
+
+
+def is_scaler(model: Estimator) -> bool:
+    return kind(model).endswith("Scaler")
+
+
+def is_stepwise(model: Estimator) -> bool:
+    """Whether its answer jumps, so that it can tell apart cells that differ by a rounding."""
+    has_trees = bool({"tree_", "n_estimators"} & vars(model).keys()) or "GradientBoosting" in kind(model)
+    return has_trees or library(model) in BOOSTERS or is_neighbours(model)
+
+
+def runs_user_code(model: Estimator) -> bool:
+    if kind(model) == "FunctionTransformer":
+        return model.func is not None
+    return not kind(model) and library(model) not in {*BOOSTERS, "imblearn"}

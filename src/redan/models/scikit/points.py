@@ -1,15 +1,15 @@
-"""Models that compare a row with stored points: support vector machines and nearest neighbours."""
+"""Lowering the models that compare a row with stored points: SVMs and nearest neighbours."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from redan.core.arrays import Floats, stored, to_csr, to_dense
+from redan.core.arrays import Bools, Floats, Matrix, stored, to_csr, to_dense
 from redan.models.detector import NotLowerable
 from redan.models.forms import (
     DOUBLE,
     SINGLE,
+    Blend,
     Kernel,
     Layer,
     Likeness,
@@ -19,91 +19,134 @@ from redan.models.forms import (
     Neighbours,
     Step,
 )
+from redan.models.scikit import _compat
+from redan.models.scikit._compat import Estimator
 from redan.models.scikit.columns import Columns
-from redan.models.scikit.fold import fold, linear_only, missing_fill
-from redan.models.scikit.kinds import Ask, kind
+from redan.models.scikit.fold import fold, missing_fill, require_linear
+from redan.models.scikit.kinds import kind
+from redan.models.scikit.output import OutputSpec
 
-MACHINES = {"SVC", "NuSVC", "OneClassSVM"}
+_EUCLIDEAN_METRICS = {"euclidean", "l2", "sqeuclidean"}
 # On rows and points of 0 and 1, each of these rises with the number of cells that differ.
-_COUNTING = {"manhattan", "cityblock", "l1", "minkowski", "hamming"}
+_COUNTING_METRICS = {"manhattan", "cityblock", "l1", "minkowski", "hamming"}
+# Beyond this Minkowski power, distances that differ by one cell may round to the same number.
+_LARGEST_POWER = 64
+# libsvm approaches Platt's sigmoid by iteration, and stops within 0.005 of it.
+_PLATT_ERROR = 0.0051
 
 
-def machine(model: Any, columns: Columns, ask: Ask) -> Lowered:
-    if len(ask.flagged) > 2:
+def machine(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
+    """A support vector machine of two classes, or of one."""
+    if len(spec.flagged) > 2:
         raise NotLowerable("it is a support vector machine that votes on more than two classes")
     if model.kernel not in ("linear", "rbf", "poly", "sigmoid"):
         raise NotLowerable("its kernel is not one of scikit-learn's own")
     # libsvm's own sum is positive for the first class, which for an outlier detector is the inliers.
-    sign = -1.0 if ask.flagged[1] or kind(model) == "OneClassSVM" else 1.0
-    dual, bias = sign * to_dense(model._dual_coef_)[0], sign * float(model._intercept_[0])
-    link, points = _platt(model, sign) if ask.probability else Link(), model.support_vectors_
+    sign = -1.0 if spec.flagged[1] or kind(model) == "OneClassSVM" else 1.0
+    dual = sign * to_dense(_compat.dual_coefficients(model))[0]
+    bias = sign * float(_compat.intercepts(model)[0])
+    link = _platt_link(model, sign) if spec.probability else Link()
+    points = model.support_vectors_
     if model.kernel == "linear":
-        weights, gross = (dual @ points)[:, None], (np.abs(dual) @ abs(points))[:, None]
-        layer = Layer(weights, np.array([bias]), gross=gross, roundings=len(dual))
+        layer = Layer(
+            weights=(dual @ points)[:, None],
+            bias=np.array([bias]),
+            gross=(np.abs(dual) @ abs(points))[:, None],
+            roundings=len(dual),
+        )
         return fold(Lowered(Linear(layer), link), columns)
+    require_linear(columns)
+    gamma = _compat.kernel_gamma(model)
     if model.kernel == "rbf":
-        if np.diff(linear_only(columns).weights.indptr).max() > 1:
+        if np.diff(columns.weights.indptr).max() > 1:
             raise NotLowerable("its RBF kernel reads columns that each mix several features")
-        form = Kernel(nearness(points, columns, model._gamma), dual, bias)
+        form = Kernel(nearness(points, columns, gamma), dual, bias)
     else:
-        likeness = _products(points, linear_only(columns), model._gamma, model.coef0)
+        likeness = _dot_products(points, columns, gamma, model.coef0)
         form = Kernel(likeness, dual, bias, "power" if model.kernel == "poly" else "tanh", int(model.degree))
     return Lowered(form, link, missing_fill(columns))
 
 
-def _platt(model: Any, sign: float) -> Link:
-    slope, shift = float(model._probA[0]), float(model._probB[0])
+def _platt_link(model: Estimator, sign: float) -> Link:
+    slope = float(_compat.platt_slopes(model)[0])
+    shift = float(_compat.platt_shifts(model)[0])
     if not slope < 0:
         raise NotLowerable("its probabilities fall as its decision value rises")
-    # libsvm then approaches this value by iteration, and stops within 0.005 of it.
-    return Link((Step("sigmoid", -slope, -sign * shift),), 0.0051)
+    return Link((Step("sigmoid", -slope, -sign * shift),), _PLATT_ERROR)
 
 
-def neighbours(model: Any, columns: Columns, ask: Ask) -> Lowered:
+def neighbours(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
+    """A vote of the nearest neighbours, with equal weights."""
     if model.weights not in ("uniform", None):
         raise NotLowerable("it weights its neighbours by distance")
+    points = _compat.training_rows(model)
     metric, settings = model.effective_metric_, model.effective_metric_params_
-    euclidean = metric in ("euclidean", "l2", "sqeuclidean")
-    plain = not columns.steps and not columns.roundings and np.isin(stored(model._fit_X), (0, 1)).all()
-    counting = plain and metric in _COUNTING and settings.get("w") is None and 1 <= settings.get("p", 1) <= 64
-    if not (euclidean or counting):
+    euclidean = metric in _EUCLIDEAN_METRICS
+    raw_bits = not columns.steps and not columns.roundings and np.isin(stored(points), (0, 1)).all()
+    unweighted = settings.get("w") is None and 1 <= settings.get("p", 1) <= _LARGEST_POWER
+    if not (euclidean or (metric in _COUNTING_METRICS and raw_bits and unweighted)):
         raise NotLowerable(f"it measures {getattr(metric, '__name__', metric)} distances on these columns")
+    require_linear(columns)
     # The terms that all points share play no part in ranking them, so any linear steps will do.
-    likeness = nearness(model._fit_X, linear_only(columns), 1.0)
+    likeness = nearness(points, columns, 1.0)
     likeness = replace(likeness, linear=0 * likeness.linear, square=0 * likeness.square)
-    form = Neighbours(likeness, ask.flagged[model._y], int(model.n_neighbors), not euclidean)
-    return Lowered(form, fill=missing_fill(columns))
+
+    def share_of(classes: Bools) -> Neighbours:
+        members = classes[_compat.training_classes(model)]
+        return Neighbours(likeness, members, int(model.n_neighbors), binary=not euclidean)
+
+    fill = missing_fill(columns)
+    if spec.signs is None:
+        return Lowered(share_of(spec.flagged), fill=fill)
+    # One class's share less another's is its share plus that of all but the other, less 1.
+    shares = Lowered(share_of(spec.signs > 0)), Lowered(share_of(spec.signs >= 0))
+    return Lowered(Blend(shares, np.ones(2)), Link((Step("affine", shift=-1.0),)), fill)
 
 
-def nearness(points: Any, columns: Columns, gamma: float) -> Likeness:
-    """Minus `gamma` times the squared distance, where no column mixes features."""
+def nearness(points: Matrix, columns: Columns, gamma: float) -> Likeness:
+    """Minus `gamma` times the squared distance to each point, where no column mixes features."""
     # Measured from the image of the zero row, the points are as sparse as the rows that they came from.
     origin = columns.shift.copy()
     direct = np.flatnonzero(columns.source >= 0)
     origin[direct] = columns.values(direct, 0.0)
     moved = to_csr(to_dense(points) - origin if origin.any() else points)
-    shift, weights = columns.shift - origin, columns.weights
+    shift = columns.shift - origin
+    weights = columns.weights
+    reach, radius, error = _error_bound(points, columns, gamma, 0.0)
     return Likeness(
-        to_csr(2 * gamma * (weights @ moved.T)),
-        -gamma * (moved.power(2).sum(axis=1) - 2 * (moved @ shift) + shift @ shift),
-        -2 * gamma * (weights @ shift),
-        -gamma * weights.power(2).sum(axis=1),
-        *_sizes(points, columns, gamma, 0.0),
+        pull=to_csr(2 * gamma * (weights @ moved.T)),
+        bias=-gamma * (moved.power(2).sum(axis=1) - 2 * (moved @ shift) + shift @ shift),
+        linear=-2 * gamma * (weights @ shift),
+        square=-gamma * weights.power(2).sum(axis=1),
+        reach=reach,
+        radius=radius,
+        error=error,
     )
 
 
-def _products(points: Any, columns: Columns, gamma: float, constant: float) -> Likeness:
+def _dot_products(points: Matrix, columns: Columns, gamma: float, constant: float) -> Likeness:
+    """`gamma` times the dot product with each point, plus `constant`."""
     zeros = np.zeros(columns.width)
-    pull = to_csr(gamma * (columns.weights @ to_csr(points).T))
-    bias = gamma * (points @ columns.shift) + constant
-    return Likeness(pull, bias, zeros, zeros, *_sizes(points, columns, gamma, constant))
+    reach, radius, error = _error_bound(points, columns, gamma, constant)
+    return Likeness(
+        pull=to_csr(gamma * (columns.weights @ to_csr(points).T)),
+        bias=gamma * (points @ columns.shift) + constant,
+        linear=zeros,
+        square=zeros,
+        reach=reach,
+        radius=radius,
+        error=error,
+    )
 
 
-def _sizes(points: Any, columns: Columns, gamma: float, constant: float) -> tuple[Floats, float, float]:
+def _error_bound(
+    points: Matrix, columns: Columns, gamma: float, constant: float
+) -> tuple[Floats, float, float]:
     """A likeness's reach, radius and error. Both libraries' sums are in float64, whatever the rows are."""
     lengths = np.sqrt(to_csr(points).power(2).sum(axis=1))
     radius = np.sqrt(gamma) * (lengths.max() + np.linalg.norm(columns.gross_shift)) + np.sqrt(abs(constant))
-    # By Cauchy and Schwarz, a column that adds up k features is at most k times their squares, once squared.
+    # By Cauchy-Schwarz, a column that adds up k features is at most k times their squares, once squared.
     reach = np.sqrt(gamma * (columns.gross.power(2) @ np.diff(columns.gross.indptr)))
-    steps = (columns.roundings + 4) * (SINGLE if columns.single or columns.rounded else DOUBLE)
-    return reach, float(radius), 4 * steps + 16 * (len(columns) + columns.width + 8) * DOUBLE
+    step_error = (columns.roundings + 4) * (SINGLE if columns.single else DOUBLE)
+    sum_error = 16 * (len(columns) + columns.width + 8) * DOUBLE
+    return reach, float(radius), 4 * step_error + sum_error

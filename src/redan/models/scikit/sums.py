@@ -1,94 +1,102 @@
-"""Models made of weighted sums: linear models and multi-layer perceptrons."""
+"""Lowering the models that are made of weighted sums: linear models and multi-layer perceptrons."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from redan.core.arrays import Floats, to_dense
-from redan.models.classes import negated, softmax, sole_benign
+from redan.core.arrays import Floats, Matrix, to_dense
+from redan.models.classes import lower_top_class, negated, softmax, total_probability
 from redan.models.detector import NotLowerable
 from redan.models.forms import DOUBLE, SINGLE, Dense, Form, Layer, Linear, Link, Lowered, Step
-from redan.models.scikit.kinds import Ask, kind
-
-_SOFTMAX = {"LogisticRegression", "LogisticRegressionCV", "LinearDiscriminantAnalysis"}
-LINEAR = {
-    *_SOFTMAX,
-    *("LinearSVC", "SGDClassifier", "Perceptron", "PassiveAggressiveClassifier"),
-    *("RidgeClassifier", "RidgeClassifierCV"),
-}
+from redan.models.scikit._compat import Estimator
+from redan.models.scikit.kinds import LINEAR, SOFTMAX_LINEAR, kind
+from redan.models.scikit.output import OutputSpec
 
 
-def precision_of(ask: Ask, model: Any) -> float:
-    """A model fitted on float32 keeps float32 weights, and then adds bytes and booleans in float32 too."""
-    weights = getattr(model, "coef_", None)
-    return SINGLE if np.float32 in (ask.options.data.dtype, getattr(weights, "dtype", np.float64)) else DOUBLE
-
-
-def signed(form: Form, ask: Ask) -> Form:
-    """A margin for the second of two classes, turned towards the malicious one."""
-    return form if ask.flagged[1] else negated(form)
-
-
-def layer_of(weights: Any, bias: Any, activation: Any = "identity") -> Layer:
-    weights = to_dense(weights)
-    bias = np.array(np.broadcast_to(bias, weights.shape[1:]), np.float64)
-    if not (np.isfinite(weights).all() and np.isfinite(bias).all()):
-        raise NotLowerable("some of its weights are not finite")
-    return Layer(weights, bias, activation)
-
-
-def differences(logits: Layer, ask: Ask) -> Layer:
-    """Each malicious class's logit less the benign class's."""
-    benign = [sole_benign(ask.flagged)]
-    return Layer(
-        logits.weights[:, ask.flagged] - logits.weights[:, benign],
-        logits.bias[ask.flagged] - logits.bias[benign],
-        gross=logits.sizes[:, ask.flagged] + logits.sizes[:, benign],
-        gross_bias=logits.bias_sizes[ask.flagged] + logits.bias_sizes[benign],
-    )
-
-
-def _units(layer: Layer) -> list[Layer]:
-    def unit(k: int) -> Layer:
-        gross, gross_bias = layer.sizes[:, [k]], layer.bias_sizes[[k]]
-        return replace(
-            layer, weights=layer.weights[:, [k]], bias=layer.bias[[k]], gross=gross, gross_bias=gross_bias
-        )
-
-    return [unit(k) for k in range(len(layer.bias))]
-
-
-def logits(models: Sequence[Any]) -> Layer:
-    """The decision values of linear models, side by side."""
-    parts = [layer_of(model.coef_.reshape(-1, model.coef_.shape[-1]).T, model.intercept_) for model in models]
-    return Layer(np.hstack([part.weights for part in parts]), np.concatenate([part.bias for part in parts]))
-
-
-def linear(model: Any, ask: Ask) -> Lowered:
-    layer, precision = logits([model]), precision_of(ask, model)
-    if len(ask.flagged) == 2:
-        form = signed(Linear(layer, precision), ask)
-        if not ask.probability:
+def linear(model: Estimator, spec: OutputSpec) -> Lowered:
+    logits = _decision_layer([model])
+    precision = _precision(model, spec)
+    if len(spec.flagged) == 2:
+        form = _towards_malicious(Linear(logits, precision), spec)
+        if not spec.probability:
             return Lowered(form)
         if getattr(model, "loss", None) == "modified_huber":
             return Lowered(form, Link((Step("table", xs=(-1.0, 1.0), ys=(0.0, 1.0)),), 16 * precision))
         return softmax([form], precision)
-    if not ask.probability:
-        return Lowered(Linear(differences(layer, ask), precision))
+    if not spec.probability:
+        return lower_top_class(_linear_forms(logits, precision), spec.flagged)
     # Before scikit-learn 1.8, logistic regression could be fitted one class against the rest.
-    apart = getattr(model, "multi_class", "") == "ovr" or getattr(model, "solver", "") == "liblinear"
-    if kind(model) not in _SOFTMAX or apart:
+    one_model_a_class = (
+        getattr(model, "multi_class", "") == "ovr" or getattr(model, "solver", "") == "liblinear"
+    )
+    if kind(model) not in SOFTMAX_LINEAR or one_model_a_class:
         raise NotLowerable("its probabilities are those of one model a class, rescaled to add up to 1")
-    return softmax([Linear(unit, precision) for unit in _units(differences(layer, ask))], precision)
+    return total_probability(_linear_forms(logits, precision), spec.flagged, precision)
 
 
-def perceptron(model: Any, ask: Ask) -> Lowered:
-    activation = {"logistic": "sigmoid"}.get(model.activation, model.activation)
-    pairs: list[tuple[Floats, Floats]] = list(zip(model.coefs_, model.intercepts_, strict=True))
-    hidden = tuple(layer_of(*pair, activation) for pair in pairs[:-1])
-    last, precision = layer_of(*pairs[-1]), precision_of(ask, model)
-    if len(ask.flagged) == 2:
-        return softmax([signed(Dense((*hidden, last), precision), ask)], precision)
-    return softmax([Dense((*hidden, unit), precision) for unit in _units(differences(last, ask))], precision)
+def one_vs_rest(model: Estimator, spec: OutputSpec) -> Lowered:
+    """A `OneVsRestClassifier` of more than two classes."""
+    if spec.probability or any(kind(member) not in LINEAR for member in model.estimators_):
+        raise NotLowerable("it is one model a class, and those are not linear decision values")
+    precision = _precision(model.estimators_[0], spec)
+    return lower_top_class(_linear_forms(_decision_layer(model.estimators_), precision), spec.flagged)
+
+
+def perceptron(model: Estimator, spec: OutputSpec) -> Lowered:
+    activation = "sigmoid" if model.activation == "logistic" else model.activation
+    *hidden_parameters, last_parameters = zip(model.coefs_, model.intercepts_, strict=True)
+    hidden = tuple(_layer(weights, bias, activation) for weights, bias in hidden_parameters)
+    logits = _layer(*last_parameters)
+    precision = _precision(model, spec)
+    if len(spec.flagged) == 2:
+        return softmax([_towards_malicious(Dense((*hidden, logits), precision), spec)], precision)
+
+    def form_of(signs: Floats) -> Form:
+        return Dense((*hidden, _signed_sum(logits, signs)), precision)
+
+    lower = lower_top_class if spec.top_class else total_probability
+    return lower(form_of, spec.flagged, precision)
+
+
+def _precision(model: Estimator, spec: OutputSpec) -> float:
+    """A model fitted on float32 keeps float32 weights, and then adds bytes and booleans in float32 too."""
+    weights = model.coefs_[0] if hasattr(model, "coefs_") else model.coef_
+    return SINGLE if np.float32 in (spec.options.data.dtype, weights.dtype) else DOUBLE
+
+
+def _towards_malicious(form: Form, spec: OutputSpec) -> Form:
+    """A margin for the second of two classes, turned towards the malicious one."""
+    return form if spec.flagged[1] else negated(form)
+
+
+def _layer(
+    weights: Matrix, bias: ArrayLike, activation: Literal["identity", "relu", "tanh", "sigmoid"] = "identity"
+) -> Layer:
+    weights = to_dense(weights)
+    biases = np.array(np.broadcast_to(bias, weights.shape[1:]), np.float64)
+    if not (np.isfinite(weights).all() and np.isfinite(biases).all()):
+        raise NotLowerable("some of its weights are not finite")
+    return Layer(weights, biases, activation)
+
+
+def _decision_layer(models: Sequence[Estimator]) -> Layer:
+    """The decision values of linear models, side by side."""
+    parts = [_layer(model.coef_.reshape(-1, model.coef_.shape[-1]).T, model.intercept_) for model in models]
+    return Layer(np.hstack([part.weights for part in parts]), np.concatenate([part.bias for part in parts]))
+
+
+def _signed_sum(logits: Layer, signs: Floats) -> Layer:
+    """The one unit `logits @ signs`. The library rounds each logit apart, so their sizes add up."""
+    column = signs[:, None]
+    return Layer(
+        weights=logits.weights @ column,
+        bias=logits.bias @ column,
+        gross=logits.sizes @ np.abs(column),
+        gross_bias=logits.bias_sizes @ np.abs(column),
+    )
+
+
+def _linear_forms(logits: Layer, precision: float) -> Callable[[Floats], Form]:
+    return lambda signs: Linear(_signed_sum(logits, signs), precision)

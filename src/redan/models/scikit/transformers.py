@@ -1,8 +1,7 @@
-"""Following columns through fitted transformers."""
+"""Following `Columns` through fitted transformers."""
 
 import copy
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -10,19 +9,21 @@ from sklearn import config_context
 
 from redan.core.arrays import Floats, Ints, to_dense
 from redan.models.detector import NotLowerable
-from redan.models.scikit.columns import Columns
+from redan.models.scikit import _compat
+from redan.models.scikit._compat import Estimator
+from redan.models.scikit.columns import Columns, MonotoneStep
 from redan.models.scikit.encoders import encode, impute
-from redan.models.scikit.kinds import kind, stages
+from redan.models.scikit.kinds import SELECTORS, kind, stages
 
+# Each maps every column alone, by a function that never decreases.
 _SCALERS = {"StandardScaler", "MinMaxScaler", "MaxAbsScaler", "RobustScaler", "Binarizer"}
 _PROJECTIONS = {"PCA", "IncrementalPCA", "TruncatedSVD", "GaussianRandomProjection", "SparseRandomProjection"}
-SELECTORS = {
-    *("GenericUnivariateSelect", "SelectFdr", "SelectFpr", "SelectFwe", "SelectKBest", "SelectPercentile"),
-    *("RFE", "RFECV", "SelectFromModel", "SequentialFeatureSelector", "VarianceThreshold"),
-}
+_SCALER_STATISTICS = ("scale_", "mean_", "center_", "min_")
+# A scaler casts its two statistics, shifts and multiplies.
+_SCALER_ROUNDINGS = 4
 
 
-def trace(step: Any, columns: Columns) -> Columns:
+def trace(step: Estimator, columns: Columns) -> Columns:
     """The columns that a transformer makes of these."""
     name = "" if isinstance(step, str) else kind(step)
     if isinstance(step, str) or (name == "FunctionTransformer" and step.func is None):
@@ -36,109 +37,121 @@ def trace(step: Any, columns: Columns) -> Columns:
     if name in ("ColumnTransformer", "FeatureUnion"):
         return _side_by_side(step, columns)
     if name in SELECTORS:
-        return columns.take(step.get_support(indices=True))
+        held = columns if _compat.outputs_frames(step) else columns.as_array()
+        return held.take(step.get_support(indices=True))
     if name in ("OneHotEncoder", "OrdinalEncoder"):
         return encode(step, columns)
     if name == "SimpleImputer":
         return impute(step, columns)
     if name in _SCALERS:
-        return _scale(step, numeric(columns))
+        return _scale(step, columns)
     if name in _PROJECTIONS:
-        return _project(step, numeric(columns))
+        return _project(step, columns)
     raise NotLowerable(f"Redan has no exact account of its {type(step).__name__} step")
 
 
-def numeric(columns: Columns) -> Columns:
+def require_numeric(columns: Columns) -> None:
     if text := columns.text():
         raise NotLowerable(f"the text column {columns.names[text[0]]!r} reaches it without an encoder")
-    return columns
 
 
-def _side_by_side(step: Any, columns: Columns) -> Columns:
+def _side_by_side(step: Estimator, columns: Columns) -> Columns:
     if step.transformer_weights:
         raise NotLowerable(f"its {kind(step)} weights its transformers")
     if kind(step) == "FeatureUnion":
         parts = [trace(part, columns) for _, part in step.transformer_list if part != "drop"]
     else:
-        inputs = step._transformer_to_input_indices
+        inputs = _compat.transformer_inputs(step)
         parts = [
             trace(part, columns.take(inputs[name]))
             for name, part, _ in step.transformers_
             if part != "drop" and len(inputs[name])
         ]
     joined = Columns.joined(parts)
-    if getattr(step, "_sklearn_output_config", {}).get("transform", "default") != "default":
-        # A frame keeps each column's own type, so a later step's arithmetic depends on which it is given.
-        types = {str(part.dtype) for part in parts}
-        mixed = len(types) > 1 and "float32" in types
-        return replace(joined, dtype=None if mixed else joined.dtype)
-    return replace(joined, packed=getattr(step, "sparse_output_", joined.packed))
+    if _compat.outputs_frames(step):
+        return joined
+    return replace(joined.as_array(), sparse=getattr(step, "sparse_output_", joined.sparse))
 
 
-def _floating(columns: Columns, step: Any) -> Any:
-    """The type in which a step works on these columns."""
-    if columns.dtype is None or columns.dtype == np.float16:
-        raise NotLowerable(f"its {kind(step)} step gets columns of mixed or half precision")
-    return columns.dtype if columns.dtype == np.float32 else np.dtype(np.float64)
+def _scale(scaler: Estimator, columns: Columns) -> Columns:
+    require_numeric(columns)
+    name = kind(scaler)
+    # A scaler keeps any floating-point type, and casts the others to float64.
+    dtype = columns.dtype if columns.dtype.kind == "f" else np.dtype(np.float64)
+    statistics = {
+        key: value for key in _SCALER_STATISTICS if isinstance(value := vars(scaler).get(key), np.ndarray)
+    }
+    scale, shift = _scale_and_shift(scaler, statistics, len(columns))
+    # A column that had no values in training has no statistics.
+    empty = ~np.isfinite(scale + shift)
+    scale, shift = np.where(empty, 1.0, scale), np.where(empty, 0.0, shift)
+    after = columns.through(_own_arithmetic(scaler, statistics, dtype, columns.sparse))
+    after = after.mapped(sparse.diags_array(scale), shift, np.abs(shift), _SCALER_ROUNDINGS)
+    nonlinear = np.where(empty, f"{name} of an empty column", after.nonlinear)
+    if name == "Binarizer":
+        nonlinear[:] = name
+    elif getattr(scaler, "clip", False):
+        nonlinear[:] = f"{name}(clip=True)"
+    elif dtype == np.float16:
+        nonlinear[:] = f"{name} in float16"
+    single = after.single or any(
+        each.dtype == np.float32 for each in (np.empty(0, dtype), *statistics.values())
+    )
+    return replace(after.as_array(dtype), nonlinear=nonlinear, single=single)
 
 
-def _scale(scaler: Any, columns: Columns) -> Columns:
-    name, dtype = kind(scaler), _floating(columns, scaler)
-    fitted = {key: value for key, value in vars(scaler).items() if isinstance(value, np.ndarray)}
-    fitted = {key: value for key, value in fitted.items() if key in ("scale_", "mean_", "center_", "min_")}
+def _scale_and_shift(scaler: Estimator, statistics: dict[str, Floats], count: int) -> tuple[Floats, Floats]:
+    """The scaler as `cell * scale + shift`, in exact arithmetic."""
+    name = kind(scaler)
+    own_scale = np.asarray(statistics.get("scale_", np.ones(count)), np.float64)
+    if (own_scale <= 0).any():
+        raise NotLowerable(f"its {name} step has a scale that is not positive")
+    if name == "MinMaxScaler":
+        return own_scale, np.asarray(scaler.min_, np.float64)
+    divides = getattr(scaler, "with_std", True) and getattr(scaler, "with_scaling", True)
+    scale = 1 / own_scale if divides else np.ones(count)
+    if getattr(scaler, "with_mean", False) or getattr(scaler, "with_centering", False):
+        return scale, -scale * statistics["mean_" if name == "StandardScaler" else "center_"]
+    return scale, 0 * scale
 
-    def rising(position: Ints, values: Floats) -> Floats:
-        # The scaler's own code does the arithmetic, on one long row with a column for each value.
+
+def _own_arithmetic(
+    scaler: Estimator, statistics: dict[str, Floats], dtype: np.dtype, is_sparse: bool
+) -> MonotoneStep:
+    """The scaler's own code, run on one long row that has a column for each value."""
+
+    def step(position: Ints, values: Floats) -> Floats:
         wide = copy.copy(scaler)
         vars(wide).pop("feature_names_in_", None)
-        vars(wide).update({key: value[position] for key, value in fitted.items()})
+        vars(wide).update({key: value[position] for key, value in statistics.items()})
         wide.n_features_in_ = len(values)
         wide.set_output(transform="default")
         with config_context(assume_finite=True), np.errstate(all="ignore"):
             row = values[None].astype(dtype)
-            return to_dense(wide.transform(sparse.csr_array(row) if columns.packed else row))[0]
+            return to_dense(wide.transform(sparse.csr_array(row) if is_sparse else row))[0]
 
-    scale = np.asarray(fitted.get("scale_", np.ones(len(columns))), np.float64)
-    if (scale <= 0).any():
-        raise NotLowerable(f"its {name} step has a scale that is not positive")
-    if name == "MinMaxScaler":
-        shift = np.asarray(scaler.min_, np.float64)
-    else:
-        scaled = getattr(scaler, "with_std", True) and getattr(scaler, "with_scaling", True)
-        centred = getattr(scaler, "with_mean", False) or getattr(scaler, "with_centering", False)
-        scale = 1 / scale if scaled else np.ones(len(columns))
-        shift = -scale * fitted["mean_" if name == "StandardScaler" else "center_"] if centred else 0 * scale
-    empty = ~np.isfinite(scale + shift)
-    scale, shift = np.where(empty, 1.0, scale), np.where(empty, 0.0, shift)
-    after = columns.through(rising).mapped(sparse.diags_array(scale), shift, np.abs(shift))
-    after = replace(after, bent=np.where(empty, f"{name} of an empty column", after.bent))
-    if name == "Binarizer" or getattr(scaler, "clip", False):
-        after = replace(
-            after, bent=np.full(len(after), name if name == "Binarizer" else f"{name}(clip=True)")
-        )
-    single = dtype == np.float32 or any(value.dtype == np.float32 for value in fitted.values())
-    return replace(after, dtype=dtype, single=after.single or single)
+    return step
 
 
-def _project(step: Any, columns: Columns) -> Columns:
-    matrix, dtype = (
-        to_dense(step.components_).T,
-        np.result_type(_floating(columns, step), step.components_.dtype),
-    )
+def _project(step: Estimator, columns: Columns) -> Columns:
+    require_numeric(columns)
+    components = step.components_
+    dtype = np.result_type(np.float32 if columns.dtype == np.float32 else np.float64, components.dtype)
+    matrix = to_dense(components).T
     if getattr(step, "whiten", False):
         spread = np.sqrt(step.explained_variance_)
         matrix = matrix / np.maximum(spread, np.finfo(spread.dtype).eps)
     mean = np.asarray(getattr(step, "mean_", np.zeros(len(matrix))), np.float64)
     after = columns.mapped(matrix, -mean @ matrix, np.abs(mean) @ np.abs(matrix), sum(matrix.shape) + 8)
-    size = matrix.shape[1]
-    return replace(
+    count = matrix.shape[1]
+    projected = replace(
         after,
-        names=np.full(size, kind(step), object),
-        source=np.full(size, -1),
-        coded=np.full(size, None),
+        names=np.full(count, kind(step), object),
+        source=np.full(count, -1),
+        coded=np.full(count, None),
         steps=(),
-        bent=np.full(size, next(filter(None, columns.bent), None)),
-        dtype=dtype,
-        single=after.single or step.components_.dtype == np.float32,
-        packed=columns.packed and sparse.issparse(step.components_) and not step.dense_output,
+        nonlinear=np.full(count, next(filter(None, columns.nonlinear), None)),
+        single=after.single or components.dtype == np.float32,
+        sparse=columns.sparse and sparse.issparse(components) and not step.dense_output,
     )
+    return projected.as_array(dtype)

@@ -1,81 +1,186 @@
 """Which score a model's own `predict` follows, and at what threshold."""
 
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
 from redan.core.arrays import Bools, Floats
-from redan.models.classes import flagged_share, own_threshold
-from redan.models.scikit.kinds import BOOSTERS, THRESHOLDS, chain, kind, library
+from redan.models import classes
+from redan.models.containers import Batch
+from redan.models.detector import NotLowerable, Options
+from redan.models.scikit import _compat, boosters, kinds
+from redan.models.scikit._compat import Estimator
+from redan.models.scikit.kinds import chain, is_hard_vote, kind, library
 from redan.models.trees import below
 
+# Their `predict` takes the class with the largest probability.
+_BY_PROBABILITY = {
+    *kinds.TREES,
+    *kinds.FORESTS,
+    *("BaggingClassifier", "CalibratedClassifierCV", "KNeighborsClassifier", "VotingClassifier"),
+}
+# Their `predict` follows their decision values, with which any probabilities of two classes rise.
+_BY_DECISION = {*kinds.LINEAR, *kinds.GRADIENT_BOOSTING, "AdaBoostClassifier"}
 # These give the second class at a tie, where all others give the first.
-_TIE_GOES_UP = {"SVC", "NuSVC", "GradientBoostingClassifier", "OneClassSVM"}
+_TIE_GOES_UP = {*kinds.MACHINES, "GradientBoostingClassifier"}
 
 
-def hard_vote(model: Any) -> bool:
-    return kind(model) == "VotingClassifier" and model.voting == "hard"
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    """How a model's answers become a score, and which scores its `predict` flags."""
+
+    # For each class, whether it is malicious.
+    flagged: Bools
+    # Whether the score comes from probabilities (or the shares of a hard vote), or from decision values.
+    from_probabilities: bool
+    # For more than two classes, which `classes.top_class_*` score is made of the probabilities.
+    top_class: Literal["share", "vote"] | None = None
+    threshold: float | None
+    # How `predict` relates to the score.
+    #   largest: it takes the class with the largest probability.
+    #   threshold: it applies the threshold, perhaps to a value that is rounded in another way.
+    #   unknown: it must be asked about every row.
+    rule: Literal["largest", "threshold", "unknown"]
+
+    @property
+    def is_probability(self) -> bool:
+        return self.from_probabilities and self.top_class != "vote"
+
+    def scores(self, model: Estimator, rows: Batch, *, follow_predict: bool) -> Floats:
+        """The scores from the model's own methods. `follow_predict` settles near ties as `predict` does."""
+        flagged = self.flagged
+        if not self.from_probabilities:
+            values = np.asarray(model.decision_function(rows), np.float64)
+            if len(flagged) > 2:
+                return classes.top_class_gap(values, flagged)
+            return values.ravel() if flagged[1] else -values.ravel()
+        final = chain(model)[-1]
+        probabilities = _vote_shares(model, final, rows) if is_hard_vote(final) else model.predict_proba(rows)
+        if self.top_class:
+            top_class_score = classes.top_class_vote if self.top_class == "vote" else classes.top_class_share
+            return top_class_score(probabilities, flagged)
+        total = classes.flagged_share(probabilities, flagged)
+        if follow_predict and self.rule == "largest" and self.threshold is not None:
+            return classes.nudged(total, flagged[np.argmax(probabilities, axis=1)], self.threshold)
+        return total
 
 
-def verdict(model: Any, flagged: Bools) -> tuple[bool, float | None]:
-    """Whether the score is a probability, and the threshold above which `predict` flags a row."""
+def verdict_of(model: Estimator, flagged: Bools, options: Options) -> Verdict:
+    """The score to use under these options."""
+    own = own_verdict(model, flagged)
+    if classes.follows_predict(options):
+        return own
+    # A threshold of the user's applies to a probability wherever there is one. That of --fpr applies to the
+    # decision values of two classes, where `predict` follows those.
+    wants_probability = options.threshold is not None or len(flagged) > 2
+    from_probabilities = own.from_probabilities or (wants_probability and hasattr(model, "predict_proba"))
+    same_score = from_probabilities == own.from_probabilities and len(flagged) == 2 and own.rule != "unknown"
+    threshold = own.threshold if same_score else None
+    return replace(own, from_probabilities=from_probabilities, top_class=None, threshold=threshold)
+
+
+def own_verdict(model: Estimator, flagged: Bools) -> Verdict:
+    """The score that `predict` follows. The outermost wrapper with a rule of its own decides."""
     layers = chain(model)
-    core = layers[-1]
+    final = layers[-1]
+    if len(flagged) > 2:
+        return _top_class_verdict(model, final, flagged)
     # libsvm fits its probabilities apart, and they can contradict `predict`.
-    probability = hard_vote(core) or (
-        hasattr(model, "predict_proba") and not hasattr(core, "support_vectors_")
+    from_probabilities = is_hard_vote(final) or (
+        hasattr(model, "predict_proba") and not hasattr(final, "support_vectors_")
     )
-    tie = 0.5 if probability else 0.0
+    tie = 0.5 if from_probabilities else 0.0
+    usual = Verdict(
+        flagged=flagged,
+        from_probabilities=from_probabilities,
+        threshold=classes.own_threshold(flagged, tie),
+        rule="threshold",
+    )
     for layer in layers:
-        if kind(layer) in THRESHOLDS:
-            return _chosen(layer, flagged)
+        if kind(layer) in kinds.THRESHOLDS:
+            return _chosen_threshold(layer, usual)
         if kind(layer) == "OneVsRestClassifier":
-            return probability, own_threshold(flagged, tie)
-    if len(flagged) > 2 or not _predicts_as_usual(core):
-        return probability, None
-    if any(parent.__name__ in _TIE_GOES_UP for parent in type(core).__mro__):
-        return probability, own_threshold(~flagged, tie)
-    return probability, own_threshold(flagged, tie)
+            # It prefers its member's decision values, and passes over that member's own `predict`.
+            if hasattr(layer, "decision_function") and kind(final) not in _BY_DECISION:
+                return replace(usual, from_probabilities=False, threshold=classes.own_threshold(flagged, 0.0))
+            return usual
+    if kind(final) in _TIE_GOES_UP:
+        return replace(usual, threshold=classes.own_threshold(~flagged, tie))
+    if kind(final) in _BY_PROBABILITY:
+        return replace(usual, rule="largest")
+    if kind(final) in {*_BY_DECISION, "MLPClassifier", "IsolationForest"}:
+        return usual
+    if library(final) in kinds.BOOSTERS and (cut := boosters.probability_cut(final)) is not None:
+        return replace(usual, threshold=classes.own_threshold(flagged, cut if flagged[1] else 1 - cut))
+    return replace(usual, threshold=tie, rule="unknown")
 
 
-def _predicts_as_usual(model: Any) -> bool:
-    """Whether `predict` is known to take the class with the highest score."""
-    if kind(model) == "StackingClassifier":
-        return all(map(_predicts_as_usual, chain(model.final_estimator_)))
-    author = str(getattr(getattr(model, "predict", None), "__module__", "")).partition(".")[0]
-    if author != "sklearn":
-        return author in BOOSTERS and library(model) == author
-    return kind(model) not in THRESHOLDS and not hasattr(model, "steps") and not hasattr(model, "cv_results_")
+def _top_class_verdict(model: Estimator, final: Estimator, flagged: Bools) -> Verdict:
+    name = kind(final)
+    is_linear_one_vs_rest = name == "OneVsRestClassifier" and kind(final.estimators_[0]) in kinds.LINEAR
+    if name in _BY_DECISION or is_linear_one_vs_rest:
+        return Verdict(flagged=flagged, from_probabilities=False, threshold=0.0, rule="threshold")
+    is_booster = library(final) in kinds.BOOSTERS and boosters.probability_cut(final) is not None
+    if name in _BY_PROBABILITY or (is_booster and boosters.is_one_vs_rest(final)):
+        return Verdict(
+            flagged=flagged, from_probabilities=True, top_class="vote", threshold=0.0, rule="largest"
+        )
+    if hasattr(final, "support_vectors_") or not hasattr(model, "predict_proba"):
+        return Verdict(flagged=flagged, from_probabilities=False, threshold=0.0, rule="unknown")
+    is_softmax = is_booster or name == "MLPClassifier"
+    return Verdict(
+        flagged=flagged,
+        from_probabilities=True,
+        top_class="share",
+        threshold=0.5,
+        rule="threshold" if is_softmax else "unknown",
+    )
 
 
-def _chosen(model: Any, flagged: Bools) -> tuple[bool, float]:
-    """A threshold classifier gives its positive label to a score at or above the threshold."""
+def _chosen_threshold(model: Estimator, usual: Verdict) -> Verdict:
+    """A threshold classifier gives its positive label to a score at or above its threshold."""
     method = model.response_method
-    probability = method == "predict_proba" or (method == "auto" and hasattr(model, "predict_proba"))
+    from_probabilities = method == "predict_proba" or (method == "auto" and hasattr(model, "predict_proba"))
     if kind(model) == "FixedThresholdClassifier":
         label, cut = model.pos_label, model.threshold
-        cut = (0.5 if probability else 0.0) if cut == "auto" else cut
+        if cut == "auto":
+            cut = 0.5 if from_probabilities else 0.0
     else:
-        label, cut = model._curve_scorer._get_pos_label(), model.best_threshold_
-    if flagged[-1 if label is None else list(model.classes_).index(label)]:
-        return probability, float(below(cut))
-    return probability, (1.0 if probability else 0.0) - float(cut)
+        try:
+            label, cut = _compat.tuned_positive_label(model), model.best_threshold_
+        except NotLowerable:
+            return replace(usual, rule="unknown")
+    if usual.flagged[-1 if label is None else list(model.classes_).index(label)]:
+        threshold = float(below(cut))
+    else:
+        threshold = 1 - float(cut) if from_probabilities else -float(cut)
+    return replace(usual, from_probabilities=from_probabilities, threshold=threshold)
 
 
-def respond(model: Any, X: Any, flagged: Bools, probability: bool, core: Any) -> Floats:
-    """The scores, from the model's own methods. `core` is the last of its `chain`."""
-    if hard_vote(core):
-        votes = flagged[np.asarray(model.transform(X), np.int64)]
-        weights = vote_weights(core)
-        return (votes * weights).sum(axis=1) / weights.sum()
-    if probability:
-        return flagged_share(model.predict_proba(X), flagged)
-    values = np.asarray(model.decision_function(X), np.float64)
-    if len(flagged) > 2:
-        return values[:, flagged].max(axis=1) - values[:, ~flagged].max(axis=1)
-    return values.ravel() if flagged[1] else -values.ravel()
+def _vote_shares(model: Estimator, vote: Estimator, rows: Batch) -> Floats:
+    """Rows by classes: the weighted share of a hard vote's members that predict each class."""
+    choices = np.asarray(_choices(model, rows), np.int64)
+    weights = vote_weights(vote)
+    totals = np.zeros((len(choices), len(vote.classes_)))
+    # Added voter by voter, as the library does.
+    for choice, weight in zip(choices.T, weights, strict=True):
+        totals[np.arange(len(choices)), choice] += weight
+    return totals / weights.sum()
 
 
-def vote_weights(model: Any) -> Floats:
-    weights = model._weights_not_none
-    return np.ones(len(model.estimators_)) if weights is None else np.asarray(weights, np.float64)
+def _choices(model: Estimator, rows: Batch) -> Batch:
+    """The class that each voter predicts, from a hard vote that may be inside wrappers."""
+    layers = chain(model)
+    for layer in layers:
+        for step in kinds.transformers_of(layer):
+            rows = step.transform(rows)
+    return layers[-1].transform(rows)
+
+
+def vote_weights(model: Estimator) -> Floats:
+    """The weight of each voter that has not been dropped."""
+    if model.weights is None:
+        return np.ones(len(model.estimators_))
+    pairs = zip(model.estimators, model.weights, strict=True)
+    return np.array([weight for (_, voter), weight in pairs if voter != "drop"], np.float64)

@@ -4,13 +4,16 @@ import json
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from redan.core import limits
 from redan.core.arrays import Floats, Ints
 from redan.models.trees import Nodes, Tree, float32_below, need
+from redan.models.xgboost import ubjson
+
+Json = dict[str, Any]
 
 _PER_NODE = ("right_children", "parents", "split_indices", "split_conditions", "default_left")
 _PER_SET = ("categories_nodes", "categories_segments", "categories_sizes")
@@ -23,9 +26,9 @@ def _single(values: Any) -> Floats:
         return np.asarray(values, np.float32).astype(np.float64)
 
 
-def _bare(part: dict[str, Any]) -> dict[str, Any]:
+def _bare(part: Json) -> Json:
     """A document without its names, attributes and categories, which Redan applies itself."""
-    emptied: dict[str, Any] = {"feature_names": [], "feature_types": [], "attributes": {}}
+    emptied: Json = {"feature_names": [], "feature_types": [], "attributes": {}}
     return {
         key: emptied.get(key, _bare(value) if isinstance(value, dict) else value)
         for key, value in part.items()
@@ -35,14 +38,24 @@ def _bare(part: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Document:
-    root: dict[str, Any]
+    """A saved model, as the tree of dicts and lists that its JSON or UBJSON holds."""
+
+    root: Json
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        """Raises ValueError if `data` is neither JSON nor UBJSON."""
+        limits.TREES.check(data.count(b"left_children"), "The model")
+        # UBJSON's first key starts with the type of its length.
+        is_binary = data[1:2] in b"iUIlL"
+        return cls(ubjson.loads(data) if is_binary else json.loads(data))
 
     @cached_property
-    def learner(self) -> dict[str, Any]:
+    def learner(self) -> Json:
         return self.root["learner"]
 
     @cached_property
-    def model(self) -> dict[str, Any]:
+    def model(self) -> Json:
         booster = self.learner["gradient_booster"]
         return booster.get("gbtree", booster)["model"]
 
@@ -51,12 +64,26 @@ class Document:
         return self.learner["gradient_booster"]["name"] == "gblinear"
 
     @property
-    def trees(self) -> list[dict[str, Any]]:
+    def trees(self) -> list[Json]:
         return [] if self.is_linear else self.model["trees"]
 
     @property
     def objective(self) -> str:
         return self.learner["objective"]["name"]
+
+    @property
+    def attributes(self) -> dict[str, str]:
+        return self.learner.get("attributes", {})
+
+    @cached_property
+    def names(self) -> tuple[str, ...] | None:
+        return tuple(map(str, self.learner.get("feature_names", ()))) or None
+
+    @property
+    def best_rounds(self) -> int | None:
+        """The rounds up to the best one, if training used early stopping."""
+        best = self.attributes.get("best_iteration")
+        return None if best is None or self.is_linear else int(best) + 1
 
     def _count(self, name: str) -> int:
         return int(self.learner["learner_model_param"].get(name, 1))
@@ -75,7 +102,7 @@ class Document:
         text = str(self.learner["learner_model_param"]["base_score"])
         return np.broadcast_to(_single(text.strip("[] ").split(",")), self.outputs)
 
-    @property
+    @cached_property
     def categories(self) -> dict[int, list[Any]]:
         """The categories of each column that was fitted from a frame; XGBoost stores them from 3.1 on."""
         known: dict[int, list[Any]] = {}
@@ -118,6 +145,10 @@ class Document:
         threshold = float32_below(self.conditions)
         joined = Tree(self.joined("split_indices"), threshold, missing_left, left, right, self.conditions)
         return Nodes.flat([len(tree["left_children"]) for tree in self.trees], joined)
+
+    @cached_property
+    def used_columns(self) -> Ints:
+        return np.unique(self.nodes.feature[self.nodes.left >= 0])
 
     @cached_property
     def sets(self) -> dict[int, Ints]:
@@ -182,7 +213,7 @@ class Document:
         if self.has_vector_leaves:
             need(len(self.vector_leaves()) == len(nodes.left), "leaves")
 
-    def _vet_tree(self, tree: dict[str, Any]) -> None:
+    def _vet_tree(self, tree: Json) -> None:
         shape, left = tree["tree_param"], np.asarray(tree["left_children"])
         size, vector = int(shape["num_nodes"]), int(shape["size_leaf_vector"])
         lengths = {len(tree[key]) for key in (*_PER_NODE, "split_type") if key in tree}

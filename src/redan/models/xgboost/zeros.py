@@ -1,98 +1,153 @@
-"""Whether a booster saw zeros in training, or only their absence.
+"""Whether XGBoost gets a zero as a value or as a missing cell.
 
-XGBoost reads a cell that a sparse matrix leaves out as missing, and a zero in a dense array as a
-value. A saved model does not say which it met, and on the other kind it is another function.
+XGBoost reads a cell that a sparse matrix leaves out as missing, and any stored zero as a value, so one model
+is two functions. The user's container says which is meant, unless the splits plainly show the other.
 """
 
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
 import numpy as np
+from scipy import sparse
 
-from redan.core.arrays import Bools, Ints
+from redan.core.arrays import Bools, Floats, Ints
 from redan.core.errors import InputError
-from redan.models.detector import Options
-from redan.models.xgboost.document import Document
+from redan.models.containers import Batch
+from redan.models.detector import Ambiguity, DataFacts, Options, Zeros
+from redan.models.public_rows import as_dense, as_matrix
 
-_MEANING = {
-    True: "XGBoost reads a zero as missing, as in a sparse matrix",
-    False: "XGBoost reads a zero as a value, as in a dense array",
-}
+# To part present cells from missing ones, XGBoost cuts just below 0, or just above twice the largest value.
+# It steps over by 1e-5 or 1e-6, which a scaler may shrink.
+_LARGEST_STEP = 2e-5
+# A cut that has been taken back through a scaler is this close to the raw value.
+_ROUNDING = 5e-7
+# A column of fractions that is cut at 0.5 or 1 passes for one with zeros, so a few such prove little.
+_OUTNUMBERS = 4
 
 
-def inferred(missing: bool) -> str:
-    other = "value" if missing else "missing"
-    return f"{_MEANING[missing]} (inferred from its splits; --zeros {other} overrides)."
+@dataclass(frozen=True)
+class Splits:
+    """A model's splits, in the units of the user's columns. A cell below `cut` goes left."""
+
+    column: Ints
+    cut: Floats
+    missing_left: Bools
 
 
-def zeros_missing(document: Document, marker: float, options: Options) -> tuple[bool, str]:
-    """Whether zeros take the missing branch, and a sentence that says so. `marker` is `missing=`."""
+@dataclass(frozen=True)
+class ZeroReading:
+    """How zeros reach the model."""
+
+    missing: bool
+    # What says so, for the user.
+    reason: str
+    # Where zeros are `missing`, the columns whose zeros are stored, and so are values after all.
+    stored: tuple[int, ...] = ()
+    # Whether the caller's sparse matrix goes to the model as it is.
+    as_given: bool = False
+    ambiguities: tuple[Ambiguity, ...] = ()
+
+    @property
+    def note(self) -> str:
+        meaning = "missing, as in a sparse matrix" if self.missing else "a value, as in a dense array"
+        return f"XGBoost reads a zero as {meaning} ({self.reason})."
+
+    def public_rows(self, rows: Batch) -> Batch:
+        """The caller's rows, in the container that this reading stands for."""
+        if not self.missing:
+            return as_dense(rows)
+        if self.as_given:
+            return rows
+        matrix = sparse.csr_matrix(as_matrix(rows, {}), copy=True)
+        matrix.eliminate_zeros()
+        return matrix
+
+
+def read_zeros(options: Options, splits: Callable[[], Splits], gaps: Collection[int]) -> ZeroReading:
+    """Decide how zeros reach a model that does not state it.
+
+    Args:
+        options: The user's choices and the data's facts.
+        splits: Gives the model's splits. It is called only if they are needed.
+        gaps: The columns in which the user's data has missing cells.
+    """
+    data = options.data
     if options.zeros is not None:
-        given = options.zeros == "missing"
-        return given, f"{_MEANING[given]} (set by --zeros)."
-    if marker == 0:
-        return True, f"{_MEANING[True]} (the model has missing=0)."
-    missing, sure = _infer(document, options)
-    if sure and missing is not None:
-        return missing, inferred(missing)
-    if missing is None:
-        raise InputError(
-            "The XGBoost model's splits do not settle whether it reads a zero as missing. "
-            "Give --zeros missing if it was fitted on a sparse matrix, or else --zeros value."
-        )
-    other = f"--zeros {'value' if missing else 'missing'}"
-    fitted = "a dense array" if missing else "a sparse matrix"
-    return (
-        missing,
-        f"{_MEANING[missing]}. Its splits leave a doubt: if it was fitted on {fitted}, give {other}.",
+        return ZeroReading(options.zeros == "missing", "set by --zeros")
+    if data.container == "sparse" and not data.from_file:
+        stored = _stored_columns(data, splits)
+        return ZeroReading(True, "the rows are one; --zeros value overrides", stored, as_given=True)
+    first, *others = plausible_zeros(splits(), gaps, data)
+    other = "value" if first == "missing" else "missing"
+    doubts = (zeros_doubt((first, *others)),) if others else ()
+    return ZeroReading(
+        first == "missing", f"from its splits and the data; --zeros {other} overrides", ambiguities=doubts
     )
 
 
-def _infer(document: Document, options: Options) -> tuple[bool | None, bool]:
-    """The convention, or None where the signs conflict, and whether the splits settle it."""
-    nodes = document.nodes
-    at = np.flatnonzero(nodes.left >= 0)
-    # Categorical columns come from frames.
-    if document.sets or not len(at):
-        return False, True
-    cut, missing_left = document.conditions[at], nodes.missing_left[at]
-    used, column = np.unique(nodes.feature[at], return_inverse=True)
+def zeros_doubt(values: tuple[Zeros, ...]) -> Ambiguity:
+    return Ambiguity("zeros", values, "whether XGBoost gets a zero as missing, as from a sparse matrix")
 
-    def any_split(marks: Bools) -> Bools:
-        return np.bincount(column, marks) > 0
 
-    # To part present cells from missing ones, XGBoost cuts at 2 * largest + tiny, or at -tiny.
+def _stored_columns(data: DataFacts, splits: Callable[[], Splits]) -> tuple[int, ...]:
+    """The columns of the caller's sparse matrix that store every zero."""
+    partly = [column for column, every_row in data.stored_zeros.items() if not every_row]
+    if partly and len(read := np.intersect1d(partly, splits().column)):
+        raise InputError(
+            f"Column {read[0]} of the sparse matrix stores some of its zeros and leaves others out, and "
+            "XGBoost reads only the second kind as missing. Give --zeros missing or --zeros value to read "
+            "them all alike, or pass `X.toarray()` with NaN for the cells left out, and --zeros value."
+        )
+    return tuple(column for column, every_row in data.stored_zeros.items() if every_row)
+
+
+def plausible_zeros(splits: Splits, gaps: Collection[int], data: DataFacts) -> tuple[Zeros, ...]:
+    """The readings that fit the splits and the data, the likeliest first."""
+    if not len(splits.cut):
+        return ("value",)
+    cut, missing_left = splits.cut, splits.missing_left
+    used, column = np.unique(splits.column, return_inverse=True)
+
+    def has(marked: Bools) -> Bools:
+        """For each used column, whether any of its splits is marked."""
+        return np.bincount(column, marked) > 0
+
+    def at(value: Floats | float) -> Bools:
+        return np.abs(cut - value) <= _ROUNDING * np.maximum(1, np.abs(cut))
+
+    # A presence split parts missing cells from all others. Without missing cells in training there is none,
+    # and every split sends them the same way.
     excess = cut - 2 * np.round(cut / 2)
-    under = missing_left & (cut < 0) & (cut > -2e-5)
-    presence = under | (~missing_left & (cut > 1) & (excess > 0) & (excess < 2e-5))
-    ones_only = ~any_split(~presence | (cut > 3))
+    under_all = missing_left & (cut < 0) & (cut > -_LARGEST_STEP) & ~at(0)
+    over_all = ~missing_left & (cut > 1) & (excess > 0) & (excess < _LARGEST_STEP)
+    presence = under_all | over_all
+    saw_missing = presence.any() or missing_left.min() != missing_left.max()
+
     # Only a zero lies below 1 in a column of counts, and only a zero in the data puts a cut at 0.
-    counts = ~any_split(~presence & ((cut < 0) | (2 * cut != np.round(2 * cut))))
-    saw_zero = (counts & any_split((cut == 1) | (cut == 0.5))) | any_split(cut == 0)
-    # Where the data's own gaps do not account for cells that were absent, those were zeros.
-    unexplained = ~_has_gaps(document, used, options)
-    absent = min((any_split(presence | (missing_left == way)) & unexplained)[column].mean() for way in (0, 1))
-    # Short of certainty, dense is a fair guess only if the data's gaps explain every absent cell.
-    dense = None if absent else False
-    if saw_zero.any() or ones_only.mean() > 0.5:
-        few, many = sorted((int(ones_only.sum()), int(saw_zero.sum())))
-        if ones_only.sum() > saw_zero.sum():
-            return True, 4 * few < many
-        # A column of fractions with a cut at 0.5 or 1 passes for counts, so a few such prove little.
-        sure = bool(4 * few < many and (absent < 0.2 or saw_zero.mean() > 0.5))
-        return (False, True) if sure else (options.data.container == "sparse" or dense, False)
-    # Without missing cells in training, every split sends them one way, which depends on the method.
-    if not presence.any() and missing_left.min() == missing_left.max():
-        return False, True
-    if options.data.container == "sparse":
-        return True, False
-    bits = ones_only & any_split(cut > 1)
-    if bits.sum() > 1 or (bits & unexplained).any():
-        return True, False
-    signed = any_split((cut < 0) & ~under)[column].mean()
-    return bool(absent >= 0.2 and signed < 0.5) or dense, False
+    counts = ~has(~presence & ((cut < -_ROUNDING) | ~at(np.round(2 * cut) / 2)))
+    saw_zero = (counts & has(at(1) | at(0.5))) | has(at(0))
+
+    # A column that held only ones and missing cells, and has none missing now, had its zeros left out.
+    complete = ~np.isin(used, list(gaps))
+    ones_only = complete & ~has(~presence | (cut > 3))
+    if 2 * ones_only.sum() > len(used):
+        return ("missing",) if ones_only.sum() > _OUTNUMBERS * saw_zero.sum() else ("missing", "value")
+    if data.container == "sparse":
+        if saw_missing != saw_zero.any():
+            return ("missing",) if saw_missing else ("value",)
+        return ("missing", "value")
+    if saw_zero.any() or not saw_missing:
+        return ("value",)
+    # Weaker signs of a sparse fit. A file, unlike an array, may well be loaded into a sparse matrix.
+    some_bits = (ones_only & has(over_all)).any()
+    counts_from_file = data.from_file and 2 * (counts & complete).sum() > len(used)
+    return ("missing", "value") if some_bits or counts_from_file else ("value",)
 
 
-def _has_gaps(document: Document, columns: Ints, options: Options) -> Bools:
-    names = document.learner.get("feature_names") or options.data.names
-    if len(names) != document.width or not {*names} <= {*options.data.names}:
-        # The data's columns are not the model's, as behind a pipeline's transformers.
-        return np.full(len(columns), bool(options.data.gaps))
-    return np.array([names[column] in options.data.gaps for column in columns])
+def gap_columns(names: Collection[str] | None, width: int, data: DataFacts) -> list[int]:
+    """The inputs of a model for which the data has missing cells: all of them, if there is no telling."""
+    if names is None or not set(names) <= set(data.names):
+        names = data.names
+    if len(names) != width:
+        return list(range(width)) if data.gaps else []
+    return [column for column, name in enumerate(names) if name in data.gaps]
