@@ -75,7 +75,7 @@ def test_models_without_weights_and_searches_past_the_limit_are_refused(monkeypa
     with pytest.raises(redan.InputError, match="has no weights"):
         redan.bitflip(KNeighborsClassifier().fit(X, y), X, y)
     with pytest.raises(redan.InputError, match="cannot flip bits"):
-        redan.bitflip(lambda cells: cells[:, 0], X, y)
+        redan.bitflip(lambda cells: cells[:, 0], X, y, threshold=0)
     monkeypatch.setattr(limits, "FAULT_BITS", replace(limits.FAULT_BITS, most=10))
     with pytest.raises(redan.InputError, match="--tensor"):
         redan.bitflip(*world("linear"))

@@ -281,7 +281,7 @@ def test_a_library_forest_keeps_its_verdicts_on_tied_votes():
 
 def test_a_model_without_a_lowered_form_is_refused():
     with pytest.raises(InputError, match="Cannot protect"):
-        protect(lambda X: X[:, 0], table_from(ROWS))
+        redan.protect(lambda X: X[:, 0], ROWS, threshold=1)
 
 
 def test_the_commands_sign_repair_and_refuse(run, monkeypatch):

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from redan.api.auditing import audit, compare
     from redan.api.demonstration import demo
     from redan.api.drafting import draft_rules
-    from redan.api.faults import bitflip
+    from redan.api.faults import bitflip, protect
     from redan.api.hardening import flow_filter, harden
     from redan.api.loading import load
     from redan.api.predicting import predict
@@ -28,6 +28,7 @@ __all__ = [
     "harden",
     "load",
     "predict",
+    "protect",
     "scan_audit",
     "scan_harden",
     "scan_lab",
@@ -42,7 +43,7 @@ _NAMES_BY_MODULE = {
     "redan.api.auditing": ("audit", "compare"),
     "redan.api.demonstration": ("demo",),
     "redan.api.drafting": ("draft_rules",),
-    "redan.api.faults": ("bitflip",),
+    "redan.api.faults": ("bitflip", "protect"),
     "redan.api.hardening": ("flow_filter", "harden"),
     "redan.api.loading": ("load",),
     "redan.api.predicting": ("predict",),

@@ -49,6 +49,9 @@ def bitflip(
     jobs: common.Jobs = None,
     trust_pickle: common.TrustPickle = False,
     zeros: common.Zeros = None,
+    rounds: common.Rounds = None,
+    precision: common.Precision = None,
+    unset: common.Unset = None,
     index_base: common.IndexBase = None,
 ) -> None:
     """Find the bits of a model's parameters whose flips break it."""

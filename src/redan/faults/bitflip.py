@@ -13,7 +13,7 @@ import numpy as np
 from redan.core.arrays import Ints, take_columns
 from redan.core.errors import InputError
 from redan.core.progress import Progress
-from redan.data import Table, align, digest
+from redan.data import Table, digest
 from redan.faults.engines.markov import Markov
 from redan.faults.engines.recurrent import Recurrent
 from redan.faults.experiment import Entry, Experiment
@@ -24,7 +24,7 @@ from redan.faults.settings import BitflipSettings
 from redan.faults.view import document, lines
 from redan.models.detector import Detector, NotLowerable, Options
 from redan.models.forms import Lstm
-from redan.models.inputs import open_for, threshold_in_force
+from redan.models.inputs import open_inputs, threshold_in_force
 from redan.report.commands import flags
 from redan.report.displayable import Displayable
 from redan.report.document import Document
@@ -73,15 +73,16 @@ def bitflip_table(
 ) -> Bitflips:
     """Find the bits of `model` whose flips do the most damage on the rows of `table`."""
     _both_classes(table, "")
-    options = replace(options, threshold=settings.threshold)
-    detector = open_for(model, table, options)
+    aligned = open_inputs(model, table, options)
+    detector = aligned.unaligned
+    options = aligned.options
     if detector.stateful or detector.session is not None:
         raise InputError(
             "The model has no one verdict on a row, so flips cannot be compared. Give a fixed model."
         )
     if settings.limit is None and _is_lstm(detector):
         settings = replace(settings, limit=LSTM_ROWS)
-    table, inputs = align(table, detector.names, detector.width)
+    table, inputs = aligned.table, aligned.source
     whole, table = table, table.take(_sample(len(table), settings))
     notes = [f"The rows are a random {len(table):,} of {len(whole):,}; --limit sets how many."] * (
         len(table) < len(whole)
@@ -119,7 +120,7 @@ def bitflip_table(
         **{name: getattr(settings, name) for name in ("storage", "aim", "sign_bit")},
         "beam": int(settings.beam),
         "seed": int(settings.seed),
-        "options": flags(**settings.options()),
+        "options": flags(**settings.changed()),
         "threshold": float(threshold),
         "threshold_from": origin,
         "layout": subject.layout,
@@ -166,7 +167,7 @@ def _unaimed(experiment: Experiment, trials: int) -> Entry:
     floats = Noise(subject, subject.stored("float32"), settings.seed, experiment.spread)
     found: Entry = {"sweep": floats.sweep(), "capacity": floats.capacity(DRAWS), "random": []}
     stored = replace(floats, memory=experiment.search.memory)
-    for done, rate in enumerate(sorted(set(settings.rates))):
-        progress("Striking bits at random", done, len(settings.rates))
+    for done, rate in enumerate(sorted(set(settings.ber))):
+        progress("Striking bits at random", done, len(settings.ber))
         found["random"].append(stored.random(float(rate), int(trials)))
     return found

@@ -31,11 +31,11 @@ class Experiment:
     def search(self) -> Search:
         tensors, memory = self.subject.engine.tensors, self.subject.stored(self.settings.storage)
         stored = {tensor.name: at for at, tensor in enumerate(tensors) if memory[at]}
-        for name in self.settings.tensors:
+        for name in self.settings.tensor:
             if name not in stored:
                 hint = suggestion(name, stored) or f" Choose from {listing(stored, 8)}."
                 raise InputError(f"The model has no tensor {name!r} in {self.settings.storage}.{hint}")
-        chosen = sorted({stored[name] for name in self.settings.tensors or stored})
+        chosen = sorted({stored[name] for name in self.settings.tensor or stored})
         search = Search(self.subject, memory, chosen, self.settings.bits, self.settings.aim, self.spread)
         limits.FAULT_BITS.check(int(search.starts[-1]), "The model")
         return search

@@ -1,97 +1,126 @@
-"""From any model that has a lowered form to a `.redan` file that repairs itself."""
+"""`redan protect`: storing a model with Reed-Solomon parity, and with an HMAC if a key is set."""
 
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from redan.core import container, signing
+from redan.core import container, ecc, signing
 from redan.core.arrays import Matrix, take_columns
 from redan.core.errors import InputError
 from redan.core.text import counted
-from redan.data import Table, align
-from redan.faults.scrub import Scrubbed, scrub
+from redan.data import Table
+from redan.faults.scrub import ScrubResult, scrub
 from redan.models.detector import Detector, NotLowerable, Options
 from redan.models.forms import DOUBLE, Forest, Step
-from redan.models.inputs import open_for, threshold_in_force
-from redan.models.load import as_detector
+from redan.models.inputs import open_alone, open_inputs, threshold_in_force
 from redan.models.parity import checked
 from redan.models.saved import KIND, Model, model_from
 from redan.models.verdicts import probes
 from redan.training.fit import in_double
 
+# Enough of a file's start to recognise a `.redan` file, protected or not.
+_HEADER_BYTES = 64
 
-@dataclass(frozen=True)
-class Protected:
-    # The bytes of the protected file, and how many the plain one has.
+
+@dataclass(frozen=True, repr=False)
+class ProtectedModel:
+    """What `redan.protect` returns. `file` is the protected file's bytes."""
+
     file: bytes
     plain_size: int
     description: str
     signed: bool
-    scrubbed: Scrubbed | None
     notes: tuple[str, ...]
+    scrubbed: ScrubResult | None = None
+
+    def __repr__(self) -> str:
+        return "\n".join(self.lines())
+
+    def lines(self) -> list[str]:
+        """The summary that the command prints."""
+        added = len(self.file) - self.plain_size
+        lines = [
+            f"{self.description}: protected for {added:,} more bytes ({added / self.plain_size:.1%}).",
+            f"Any {ecc.REPAIRS} flipped bits, and usually far more, are repaired. "
+            "Past repair, it refuses to answer.",
+            *self.notes,
+            *(self.scrubbed.lines() if self.scrubbed else ()),
+            "",
+        ]
+        if self.signed:
+            lines += ["Signed. Set the same key where it runs, and any altered or unsigned model is refused."]
+        else:
+            lines += [
+                "Not signed: this stops faults, not someone who can write the file and work out its "
+                "checksums again.",
+                f"Against that, set {signing.KEY_FILE} here and where the model runs.",
+            ]
+        return lines
 
 
 def protect(
-    model: Any,
+    model: object,
     table: Table | None = None,
     options: Options = Options(),  # noqa: B008
     *,
-    threshold: float | None = None,
     scrubbing: bool = False,
-    kept: int | None = None,
-) -> Protected:
-    """Protect a model file or a fitted object. It is signed if the environment holds a model key.
-
-    A model from another library is converted, and compared with its library on `table`, or else on
-    synthetic rows. `scrubbing` needs the table; `kept` is as in `scrub`.
-    """
-    key, notes = signing.model_key(), list[str]()
+    keep_bits: int | None = None,
+) -> ProtectedModel:
+    """Protect a model file or a fitted object. Another library's model is converted to plain arrays first."""
+    key = signing.model_key()
+    options = replace(options, allow_unsigned=True)
+    notes: list[str] = []
     if scrubbing and table is None:
         raise InputError("Scrubbing compares verdicts, so it needs rows. Give a data file after the model.")
-    if threshold is not None and not np.isfinite(threshold):
-        raise InputError(f"The threshold is {threshold}. Give a finite score.")
-    if isinstance(model, str | Path) and _is_redan(path := Path(model)):
+    if isinstance(model, str | os.PathLike) and _is_redan_file(path := Path(model)):
         contents = container.unpack(path, allow_unsigned=True)
-        notes += _found(contents.protection, key, path)
+        notes += _notes_on_file(path, contents.protection, key)
         if contents.kind != KIND:
-            if table is not None or threshold is not None:
+            if table is not None or options.threshold is not None:
                 raise InputError(f"{path} does not score a table's rows. Give it no data and no threshold.")
-            return _sealed(container.pack(contents), str(contents.meta.get("description")), key, None, notes)
+            return _sealed(container.pack(contents), str(contents.meta.get("description")), key, notes)
         model = model_from(contents, path)
-    if not isinstance(model, Model):
-        options = replace(options, allow_unsigned=True, threshold=threshold)
-        detector = as_detector(model, options) if table is None else open_for(model, table, options)
-        model = _converted(detector, table, threshold, notes)
-    elif model.watch:
+    if isinstance(model, Model) and model.watch:
         model.watch.check()
-    model = replace(model, protection=None, threshold=model.threshold if threshold is None else threshold)
-    scrubbed = None
-    if scrubbing and table is not None:
-        scrubbed = scrub(model, _inputs(model.detector(), table), kept)
-        model = scrubbed.model
-    return _sealed(model.pack(), model.description, key, scrubbed, notes)
+
+    X = None
+    if table is None:
+        detector = open_alone(model, options)
+    else:
+        aligned = open_inputs(model, table, options)
+        detector = aligned.unaligned
+        X = take_columns(aligned.table.X, aligned.source)
+    if not isinstance(model, Model):
+        model, comparison = _convert(detector, X, options.threshold)
+        notes += [comparison, *detector.notes]
+    elif options.threshold is not None:
+        model = replace(model, threshold=float(options.threshold))
+    model = replace(model, protection=None)
+    if not scrubbing:
+        return _sealed(model.pack(), model.description, key, notes)
+    scrubbed = scrub(model, X, keep_bits)
+    return replace(_sealed(scrubbed.model.pack(), model.description, key, notes), scrubbed=scrubbed)
 
 
-def _sealed(
-    plain: bytes, name: str, key: bytes | None, scrubbed: Scrubbed | None, notes: list[str]
-) -> Protected:
-    return Protected(signing.seal(plain, key), len(plain), name, key is not None, scrubbed, tuple(notes))
+def _sealed(plain: bytes, description: str, key: bytes | None, notes: list[str]) -> ProtectedModel:
+    file = signing.seal(plain, key)
+    return ProtectedModel(file, len(plain), description, signed=key is not None, notes=tuple(notes))
 
 
-def _is_redan(path: Path) -> bool:
+def _is_redan_file(path: Path) -> bool:
     try:
         if not path.is_file():
             return False
         with path.open("rb") as file:
-            return container.is_container(file.read(64))
+            return container.is_container(file.read(_HEADER_BYTES))
     except OSError:
         # The loader of other formats says what is wrong with the path.
         return False
 
 
-def _found(protection: signing.Protection | None, key: bytes | None, path: Path) -> list[str]:
+def _notes_on_file(path: Path, protection: signing.Protection | None, key: bytes | None) -> list[str]:
     notes = []
     if protection and protection.repaired:
         notes.append(f"{path} has {counted(protection.repaired, 'flipped bit')}. The new file has none.")
@@ -100,41 +129,39 @@ def _found(protection: signing.Protection | None, key: bytes | None, path: Path)
     return notes
 
 
-def _inputs(detector: Detector, table: Table) -> Matrix:
-    table, source = align(table, detector.names, detector.width)
-    return take_columns(table.X, source)
-
-
-def _converted(detector: Detector, table: Table | None, threshold: float | None, notes: list[str]) -> Model:
-    """The model as Redan's own, with what the conversion did to its verdicts added to `notes`."""
-    width = len(detector.names) if detector.names else detector.width
-    if table is not None:
-        X = _inputs(detector, table)
-    elif width:
+def _convert(detector: Detector, X: Matrix | None, given_threshold: float | None) -> tuple[Model, str]:
+    """The model as plain arrays, and a sentence on how its verdicts compare with its library's on `X`."""
+    description = detector.description
+    row_noun = "synthetic row" if X is None else "row"
+    if X is None:
+        width = len(detector.names) if detector.names else detector.width
+        if not width:
+            raise InputError(f"{description} does not say how many features it reads. Give a data file.")
         X = probes(width)
-    else:
-        raise InputError(f"{detector.description} does not say how many features it reads. Give a data file.")
     scores = detector.score(X)
     if np.isnan(scores).all():
-        raise InputError(f"{detector.description} can score none of the rows. Give data that it can.")
+        raise InputError(f"{description} can score none of the rows. Give data that it can.")
     try:
         exact = checked(detector, X, scores, np.ones(X.shape[1], bool))
     except NotLowerable as reason:
         raise InputError(
-            f"Cannot protect {detector.description}: {reason}. Redan protects only what it can store as "
+            f"Cannot protect {description}: {reason}. Redan protects only what it can store as "
             "plain arrays: keep a checksum of this file instead."
         ) from None
-    cut, origin = threshold_in_force(detector, threshold)
-    lowered, own = in_double(exact), cut
-    averages = all(step == Step("affine") for step in exact.link.steps)
-    if isinstance(exact.form, Forest) and exact.form.precision == DOUBLE and averages:
+    threshold, origin = threshold_in_force(detector, given_threshold)
+    stored_threshold = threshold
+    is_average = all(step == Step("affine") for step in exact.link.steps)
+    if isinstance(exact.form, Forest) and exact.form.precision == DOUBLE and is_average:
         # A tied vote is not flagged, but its shares may add up to a rounding above the threshold.
-        own += float(exact.form.slack(X[:1])[0])
-    changed = int((((lowered.score(X) > own) != (scores > cut)) & ~np.isnan(scores)).sum())
-    rows = counted(len(scores), "synthetic row" if table is None else "row")
+        stored_threshold += float(exact.form.slack(X[:1])[0])
+    lowered = in_double(exact)
+    changed = ((lowered.score(X) > stored_threshold) != (scores > threshold)) & ~np.isnan(scores)
     assumed = " (assumed: the model has none)" if origin == "assumed" else ""
-    notes.append(
-        f"Converted with the threshold {cut:.6g}{assumed}. Verdicts changed on {changed:,} of {rows}."
+    comparison = (
+        f"Converted with the threshold {threshold:.6g}{assumed}. "
+        f"Verdicts changed on {changed.sum():,} of {counted(len(scores), row_noun)}."
     )
-    notes += detector.notes
-    return Model(lowered, detector.names, own, detector.description, {}, detector.probability, native=False)
+    model = Model(
+        lowered, detector.names, stored_threshold, description, probability=detector.probability, native=False
+    )
+    return model, comparison

@@ -1,4 +1,4 @@
-"""Clearing the low bits of a model's weights, and with them whatever they might hide."""
+"""Rounding a model's weights to fewer mantissa bits, which erases any data hidden in the low ones."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass, replace
@@ -6,96 +6,117 @@ from typing import Any
 
 import numpy as np
 
-from redan.core.arrays import Floats, Matrix
+from redan.core.arrays import Bools, Floats, Matrix
 from redan.core.errors import InputError
+from redan.core.text import counted
 from redan.models.forms import Chain, Forest, Kernel, Layer, Lowered, Lstm
 from redan.models.saved import Model
 from redan.models.trees import float32_at_most
 from redan.training.splits import row_groups
 
-# Bits of a float64's fraction, and how many of them to try keeping. 10 is as many as float16 has.
-FRACTION = 52
-KEPT = (10, 12, 14, 16, 20, 23, 28, 36, 44)
+MANTISSA_BITS = 52
+# The precisions to try, lowest first. float16 has 10 bits, and float32 has 23.
+_PRECISIONS = (10, 12, 14, 16, 20, 23, 28, 36, 44)
 # The stored points of a kernel machine are left out: its proofs rest on their exact distances.
-_WEIGHTS: dict[type, tuple[str, ...]] = {
+_WEIGHT_FIELDS: dict[type, tuple[str, ...]] = {
     Layer: ("weights", "bias"),
     Forest: ("value",),
     Kernel: ("dual",),
     Chain: ("start", "transitions", "emissions"),
     Lstm: ("inputs", "recurrent", "bias", "head"),
 }
-# Scores may move by this share of their spread. It guards against rows that all lie far from the threshold.
-_DRIFT = 0.01
+# Scores may move by this share of their range. Verdicts alone say little if no row is near the threshold.
+_SCORE_TOLERANCE = 0.01
 
 
 @dataclass(frozen=True)
-class Scrubbed:
+class ScrubResult:
     model: Model
+    # How many weights were rounded, and the mantissa bits that are left in each.
     weights: int
-    # Bits of each weight's fraction that are left.
     kept: int
+    # How many rows there are, and how many of their verdicts changed.
     rows: int
     changed: int
-    # The rows that played no part in choosing `kept`, and the verdicts that changed among them.
+    # The same for the rows that played no part in choosing `kept`.
     unseen: int
     changed_unseen: int
 
+    def lines(self) -> list[str]:
+        unseen = f" ({self.changed_unseen:,} of the {self.unseen:,} that did not set the bits to keep)"
+        return [
+            f"Scrubbed {counted(self.weights, 'weight')}, keeping {self.kept} of {MANTISSA_BITS} fraction "
+            f"bits in each. Verdicts changed on {self.changed:,} of {counted(self.rows, 'row')}"
+            f"{unseen if self.unseen < self.rows else ''}.",
+            "Earlier proofs were about the old weights: audit the new file.",
+        ]
 
-def scrub(model: Model, X: Matrix, kept: int | None = None) -> Scrubbed:
-    """Round every weight to `kept` bits of fraction: by default, the fewest that spare half of the rows."""
-    if kept is not None and not 0 <= kept <= FRACTION:
-        raise InputError(f"A weight cannot keep {kept} bits. Give a number from 0 to {FRACTION}.")
-    before, seen = model.lowered.score(X), np.zeros(X.shape[0], bool)
+
+def scrub(model: Model, X: Matrix, keep_bits: int | None = None) -> ScrubResult:
+    """Round every weight to `keep_bits`: by default, the fewest that change nothing on half of the rows."""
+    before = model.lowered.score(X)
     if np.isnan(before).all():
         raise InputError("The model can score none of the rows, so no verdicts can be compared. Fill them.")
 
-    def changed(old: Floats, new: Floats) -> Any:
+    def verdict_changes(old: Floats, new: Floats) -> Bools:
         return ((old > model.threshold) != (new > model.threshold)) | (np.isnan(old) != np.isnan(new))
 
-    def spares(bits: int) -> bool:
-        old, new = before[seen], _rounded(model.lowered, bits)[0].score(X[np.flatnonzero(seen)])
-        known = before[np.isfinite(before)]
-        return not (changed(old, new) | (np.abs(new - old) > _DRIFT * np.ptp(known))).any()
+    def is_harmless(bits: int) -> bool:
+        old = before[seen]
+        new = _rounded(model.lowered, bits)[0].score(X[np.flatnonzero(seen)])
+        tolerance = _SCORE_TOLERANCE * np.ptp(before[np.isfinite(before)])
+        return not (verdict_changes(old, new) | (np.abs(new - old) > tolerance)).any()
 
-    if kept is None:
+    seen = np.zeros(X.shape[0], bool)
+    if keep_bits is None:
         # Equal rows stay on one side, or the other half would not be unseen.
         seen = row_groups(X) % 2 == 0
-        kept = next(filter(spares, KEPT), FRACTION)
-    lowered, weights = _rounded(model.lowered, kept)
+        keep_bits = next(filter(is_harmless, _PRECISIONS), MANTISSA_BITS)
+    lowered, weights = _rounded(model.lowered, keep_bits)
     if not weights:
         raise InputError(f"{model.description} has no weights, only stored rows. Leave --scrub out.")
-    moved = changed(before, lowered.score(X))
+    changed = verdict_changes(before, lowered.score(X))
     # A hardened model's report speaks of the weights as they were.
-    recipe = {name: value for name, value in model.recipe.items() if name != "report"} | {"kept_bits": kept}
-    counts = (int(marks.sum()) for marks in (moved, ~seen, moved & ~seen))
-    return Scrubbed(replace(model, lowered=lowered, recipe=recipe), weights, kept, len(seen), *counts)
+    recipe = {name: value for name, value in model.recipe.items() if name != "report"}
+    return ScrubResult(
+        model=replace(model, lowered=lowered, recipe=recipe | {"kept_bits": keep_bits}),
+        weights=weights,
+        kept=keep_bits,
+        rows=len(seen),
+        changed=int(changed.sum()),
+        unseen=int((~seen).sum()),
+        changed_unseen=int((changed & ~seen).sum()),
+    )
 
 
-def _rounded(lowered: Lowered, kept: int) -> tuple[Lowered, int]:
+def _rounded(lowered: Lowered, bits: int) -> tuple[Lowered, int]:
+    """The model with its weights rounded to `bits` mantissa bits, and how many weights it has."""
     sizes: list[int] = []
 
     def round_off(values: Floats) -> Floats:
         sizes.append(values.size)
         fraction, exponent = np.frexp(values)
         # Adding 0 clears the sign of a zero, which is one more spare bit.
-        return np.ldexp(np.round(np.ldexp(fraction, kept + 1)), exponent - kept - 1) + 0.0
+        return np.ldexp(np.round(np.ldexp(fraction, bits + 1)), exponent - bits - 1) + 0.0
 
-    return _rebuilt(lowered, round_off), sum(sizes)
+    return _map_weights(lowered, round_off), sum(sizes)
 
 
-def _rebuilt(part: Any, round_off: Callable[[Floats], Floats]) -> Any:
+def _map_weights(part: Any, round_off: Callable[[Floats], Floats]) -> Any:
+    """A copy of nested dataclasses and tuples, with `round_off` applied to every array of weights."""
     if isinstance(part, tuple):
-        return tuple(_rebuilt(item, round_off) for item in part)
+        return tuple(_map_weights(item, round_off) for item in part)
     if not is_dataclass(part) or isinstance(part, type):
         return part
-    new = {field.name: _rebuilt(getattr(part, field.name), round_off) for field in fields(part)}
-    new |= {name: round_off(new[name]) for name in _WEIGHTS.get(type(part), ())}
+    new = {field.name: _map_weights(getattr(part, field.name), round_off) for field in fields(part)}
+    new |= {name: round_off(new[name]) for name in _WEIGHT_FIELDS.get(type(part), ())}
     if isinstance(part, Layer):
         new |= {"gross": None, "gross_bias": None}
     if isinstance(part, Forest):
-        # Thresholds keep what float32 can tell apart. Cells that no row reads are cleared whole.
+        # Thresholds keep what float32 can tell apart. Entries that no row reads are cleared whole.
         leaf = part.feature < 0
         new["threshold"] = np.where(leaf, 0, float32_at_most(part.threshold))
-        new["value"], new["missing_left"] = np.where(leaf, new["value"], 0), part.missing_left & ~leaf
+        new["value"] = np.where(leaf, new["value"], 0)
+        new["missing_left"] = part.missing_left & ~leaf
         new |= {name: np.where(leaf, -1, new[name]) for name in ("left", "right")}
     return replace(part, **new)

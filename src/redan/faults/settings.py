@@ -1,66 +1,55 @@
 """The options of `redan bitflip`, checked before any file is read."""
 
-import math
 from dataclasses import dataclass
-from numbers import Integral
-from typing import Any
+from typing import Annotated
+
+from pydantic import Field
 
 from redan.core.errors import InputError
+from redan.core.validation import Seed, Threshold, validate_fields
 from redan.faults.search import Aim
 from redan.faults.words import BITS, Storage
 
-RATES = (1e-5, 1e-4, 1e-3, 1e-2)
+DEFAULT_ERROR_RATES = (1e-5, 1e-4, 1e-3, 1e-2)
+# One exponent bit is enough to break most float32 models.
+DEFAULT_FLIPS = {"int8": 20, "float32": 5}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class BitflipSettings:
-    flips: int | None = None
-    storage: Storage = "int8"
-    aim: Aim = "accuracy"
+    """Each field is the keyword of `redan.bitflip` that has its name."""
+
+    flips: Annotated[int | None, Field(ge=1, le=1000, description="a whole number from 1 to 1,000")] = None
+    storage: Annotated[Storage, Field(description="int8 or float32")] = "int8"
+    aim: Annotated[Aim, Field(description="accuracy or quiet")] = "accuracy"
     sign_bit: bool = False
-    beam: int = 1
-    tensors: tuple[str, ...] = ()
+    beam: Annotated[int, Field(ge=1, le=64, description="a whole number from 1 to 64")] = 1
+    tensor: tuple[str, ...] = ()
     by_tensor: bool = False
-    rates: tuple[float, ...] = RATES
-    trials: int | None = None
-    threshold: float | None = None
-    limit: int | None = None
-    seed: int = 0
+    ber: tuple[float, ...] = DEFAULT_ERROR_RATES
+    trials: Annotated[int | None, Field(ge=0, le=100_000, description="a count from 0 to 100,000")] = None
+    threshold: Threshold = None
+    limit: Annotated[int | None, Field(ge=2, description="a number of rows, 2 or more")] = None
+    seed: Seed = 0
 
     def __post_init__(self) -> None:
-        for name, choices in (("storage", tuple(BITS)), ("aim", ("accuracy", "quiet"))):
-            if getattr(self, name) not in choices:
-                raise InputError(f"--{name} is {getattr(self, name)!r}. Give {' or '.join(choices)}.")
-        ranges = {
-            "flips": (1, 1000),
-            "beam": (1, 64),
-            "trials": (0, 100_000),
-            "limit": (2, 2**31),
-            "seed": (0, 2**32 - 1),
-        }
-        for name, (least, most) in ranges.items():
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, Integral) and least <= int(value) <= most):
-                raise InputError(f"--{name} is {value!r}. Give a whole number from {least} to {most:,}.")
-        for rate in self.rates:
+        validate_fields(self)
+        for rate in self.ber:
             if not 0 < rate <= 0.5:
                 raise InputError(
                     f"The bit error rate {rate} is not in (0, 0.5]. For 1 bit in 10,000, give 1e-4."
                 )
-        if self.threshold is not None and not math.isfinite(self.threshold):
-            raise InputError(f"--threshold is {self.threshold}. Give a finite number.")
 
     @property
     def bits(self) -> int:
-        """How many of each word's lowest bits are searched."""
-        return BITS[self.storage] - (not self.sign_bit)
+        """How many of each word's lowest bits are searched. The sign is the highest."""
+        return BITS[self.storage] if self.sign_bit else BITS[self.storage] - 1
 
     @property
     def steps(self) -> int:
-        # One exponent bit is enough for most float32 models.
-        return int(self.flips or (20 if self.storage == "int8" else 5))
+        return self.flips or DEFAULT_FLIPS[self.storage]
 
-    def options(self) -> dict[str, Any]:
-        """Those that are not the default, under the command's names."""
-        usual, names = vars(BitflipSettings()), {"tensors": "tensor", "rates": "ber"}
-        return {names.get(name, name): value for name, value in vars(self).items() if value != usual[name]}
+    def changed(self) -> dict[str, object]:
+        """The settings that differ from their defaults."""
+        defaults = vars(BitflipSettings())
+        return {name: value for name, value in vars(self).items() if value != defaults[name]}

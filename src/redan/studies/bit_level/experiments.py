@@ -54,7 +54,7 @@ def examine(
     model = fit(train, kind, size.settings.get(kind), seed=seed)
     test = test.take(np.arange(len(test))[: size.lstm_rows if kind == "lstm" else None])
     subject = subject_of(model.detector(), test.X, test.y, test.names, model.threshold)
-    settings = BitflipSettings(size.mlp_flips if kind == "mlp" else size.flips, seed=seed)
+    settings = BitflipSettings(flips=size.mlp_flips if kind == "mlp" else size.flips, seed=seed)
     experiment = Experiment(subject, settings, spread)
     widened = replace(experiment, settings=replace(settings, beam=1 if kind == "lstm" else size.beam))
     noise = Noise(subject, subject.stored("float32"), seed, spread)
