@@ -13,8 +13,8 @@ from redan.models.detector import Detector
 from redan.models.forms import Blend, Link, Lowered, Step
 from redan.models.load import as_detector
 from redan.search.flips import blend
-from redan.search.flips.hooks import Moves
-from redan.search.flips.search import BUILDERS
+from redan.search.flips.hooks import FlipRules
+from redan.search.flips.search import prepare
 
 WIDTH = 9
 LINKS = [
@@ -73,11 +73,11 @@ def test_little_effort_lowers_the_bound_and_never_breaks_it(forms):
 @pytest.mark.parametrize("steps", LINKS)
 def test_the_line_stays_under_the_link(forms, steps):
     rng, link = np.random.default_rng(0), Link(steps)
-    leaning = blend.Leaning(Blend((Lowered(forms[1], link),), np.ones(1)), -1, np.zeros(1))
-    moves = Moves(*np.ones((2, WIDTH), bool), np.ones(WIDTH), np.zeros(WIDTH, bool))
-    parts = blend.build(leaning, moves, BUILDERS).state().sum
+    form = blend.DirectedRounding(Blend((Lowered(forms[1], link),), np.ones(1)), -1, np.zeros(1))
+    rules = FlipRules(*np.ones((2, WIDTH), bool), np.ones(WIDTH), np.zeros(WIDTH, bool))
+    links = prepare(form, rules).new_state().links
     for base, reach in zip(rng.normal(1, 2, 60), rng.lognormal(0, 1.5, 60), strict=True):
-        assert blend._score(parts, 0, base) == pytest.approx(link(base), abs=1e-12)
-        start, slope = blend._line(parts, 0, base, reach)
+        assert blend._weighted_score(links, 0, base) == pytest.approx(link(base), abs=1e-12)
+        start, slope = blend._line_under_link(links, 0, base, reach)
         drops = np.linspace(0, reach, 1001)
         assert (start - slope * drops <= link(base - drops)).all()

@@ -164,7 +164,7 @@ def test_running_out_of_effort_leaves_rows_open(kind):
 
 @pytest.mark.parametrize("kind", ["pieces", "dense"])
 def test_columns_bounded_together_in_wide_tables(kind, monkeypatch):
-    monkeypatch.setattr(first_layer, "HEAD", 2)
+    monkeypatch.setattr(first_layer, "HEAD_COLUMNS", 2)
     for seed in range(40):
         rng, detector, X = case(kind, seed)
         check(detector, X, random_rules(rng, WIDTH), rng.choice([1, 2, 3.5]))

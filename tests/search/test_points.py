@@ -1,4 +1,4 @@
-"""Kernel machines and nearest neighbours: the floors and the searches against exhaustive search."""
+"""Kernel machines and nearest neighbours: the bounds and the searches against exhaustive search."""
 
 import numpy as np
 import pytest
@@ -11,8 +11,8 @@ from sklearn.svm import SVC
 
 import redan
 from redan.models.load import as_detector
-from redan.search.flips import kernel, neighbours
-from redan.search.flips.hooks import Moves, Walk
+from redan.search.flips import kernel_machine, neighbours
+from redan.search.flips.hooks import FlipRules, new_node
 
 WIDTH = 9
 
@@ -37,7 +37,7 @@ def audit(model, X, rules, **options):
 @pytest.mark.parametrize("paired", [True, False])
 @pytest.mark.parametrize("curve", ["rbf", "poly", "sigmoid"])
 def test_kernel_machines_are_solved_exactly(curve, paired, monkeypatch):
-    monkeypatch.setattr(kernel, "MOST_PAIRED", WIDTH * paired)
+    monkeypatch.setattr(kernel_machine, "MAX_PAIRED_COLUMNS", WIDTH * paired)
     for seed in range(24):
         rng = np.random.default_rng(seed)
         settings = {"gamma": rng.choice([0.03, 0.2, 1]), "degree": rng.integers(1, 5), "coef0": rng.normal()}
@@ -86,45 +86,44 @@ def test_a_vote_that_is_exactly_at_the_threshold_passes():
     assert_agrees(audit(model, X, None), cheapest(lambda rows: model.predict_proba(rows)[:, 1], X))
 
 
-def floors(module, form, rng, room):
-    """A floor and the true margin for each set of edits that `room` buys, from uncompiled kernels."""
+def lower_bounds(module, form, rng, budget):
+    """A bound and the true margin for each set of edits that `budget` buys, from uncompiled kernels."""
     x, price = rng.integers(0, 2, WIDTH).astype(float), rng.choice([1.0, 1.0, 1.5], WIDTH)
-    moves = Moves(np.ones(WIDTH, bool), rng.random(WIDTH) < 0.8, price, np.zeros(WIDTH, bool))
-    is_open, active = (x == 0) | moves.remove, np.flatnonzero(x)
-    scratch = np.zeros(WIDTH, int), np.zeros(WIDTH), np.zeros(1, int)
-    walk = Walk(
-        x, is_open, price, moves.tied, np.zeros(WIDTH, int), active, np.array([len(active)]), *scratch
+    rules = FlipRules(np.ones(WIDTH, bool), rng.random(WIDTH) < 0.8, price, np.zeros(WIDTH, bool))
+    is_open, nonzero = (x == 0) | rules.remove, np.flatnonzero(x)
+    node = new_node(rules, WIDTH)._replace(
+        row=x, is_open=is_open, nonzero=nonzero, nonzero_count=np.array([len(nonzero)])
     )
-    state = module.build(form, moves).state()
-    module._begin(state, walk)
-    base, count = module._floor(state, walk, 0, room)
+    state = module.build(form, rules).new_state()
+    module._begin(state, node)
+    base, count = module._lower_bound(state, node, 0, budget)
     sets = every_row(WIDTH)
-    sets = sets[(sets @ price <= room) & (sets @ ~is_open == 0)]
-    return base - sets[:, walk.column[:count]] @ walk.credit[:count], form.margin(np.abs(x - sets))
+    sets = sets[(sets @ price <= budget) & (sets @ ~is_open == 0)]
+    return base - sets[:, node.credited[:count]] @ node.credit[:count], form.margin(np.abs(x - sets))
 
 
 @pytest.mark.parametrize("paired", [True, False])
 @pytest.mark.parametrize("curve", ["rbf", "poly", "sigmoid"])
 @pytest.mark.filterwarnings("ignore:overflow")
-def test_a_kernel_machines_floor_is_under_every_affordable_row(curve, paired, monkeypatch):
-    monkeypatch.setattr(kernel, "MOST_PAIRED", WIDTH * paired)
+def test_a_kernel_machines_bound_is_under_every_affordable_row(curve, paired, monkeypatch):
+    monkeypatch.setattr(kernel_machine, "MAX_PAIRED_COLUMNS", WIDTH * paired)
     for seed in range(30):
         rng = np.random.default_rng(seed)
         settings = {"gamma": rng.choice([0.05, 0.3, 1]), "degree": rng.integers(1, 5), "coef0": rng.normal()}
         form = as_detector(world(seed, SVC(kernel=curve, max_iter=2000, **settings), rows=12)[0]).lower().form
-        for room in (1.5, 2, 3, 4.5, 20):
-            floor, margin = floors(kernel, form, rng, room)
-            assert (floor <= margin + 1e-8 * (1 + np.abs(margin))).all()
+        for budget in (1.5, 2, 3, 4.5, 20):
+            bound, margin = lower_bounds(kernel_machine, form, rng, budget)
+            assert (bound <= margin + 1e-8 * (1 + np.abs(margin))).all()
 
 
-def test_the_floor_of_a_race_is_positive_only_where_no_affordable_row_wins_it():
+def test_a_votes_bound_is_positive_only_where_no_affordable_row_passes():
     pruned = 0
     for seed in range(60):
         rng = np.random.default_rng(seed)
         vote = as_detector(world(seed, KNeighborsClassifier(1 + seed % 5), rows=40)[0]).lower().form
-        for room in (1, 2, 3, 4.5):
-            race = neighbours.Race(vote, int(rng.integers(vote.count)) + 1, 1e-9)
-            floor, margin = floors(neighbours, race, rng, room)
-            assert (margin > 0)[floor > 0].all()
-            pruned += np.count_nonzero(floor > 0)
+        for budget in (1, 2, 3, 4.5):
+            form = neighbours.NeighbourRankMargin(vote, int(rng.integers(vote.count)) + 1, 1e-9)
+            bound, margin = lower_bounds(neighbours, form, rng, budget)
+            assert (margin > 0)[bound > 0].all()
+            pruned += np.count_nonzero(bound > 0)
     assert pruned > 1000

@@ -1,33 +1,46 @@
-"""Which search suits a problem."""
+"""Choosing the search for a problem, from the model's form and the kind of edits that the rules allow."""
 
 from redan.models.forms import Argmax, Blend, Neighbours, Pool
+from redan.rules.threat import Threat
 from redan.search.argmax import ArgmaxSearch
 from redan.search.pools import PoolSearch
 from redan.search.problem import Problem, Search
 
 
 def plan(problem: Problem) -> Search:
-    """The strongest search that is sound for the problem's form and rules."""
+    """The strongest search that is sound for the problem."""
+    form = None if problem.lowered is None else problem.lowered.form
+    if isinstance(form, Pool):
+        return PoolSearch(problem, form, plan)
+    if isinstance(form, Argmax):
+        return ArgmaxSearch(problem, form, plan)
+    return _flip_search(problem) if _only_flips(problem.threat) else _numeric_search(problem)
+
+
+def _only_flips(threat: Threat) -> bool:
+    """Whether every free column is 0/1, and no derived column follows from one."""
+    inputs = [column for _, formula in threat.derived for column in formula.columns()]
+    return bool(threat.binary[threat.free].all() and not threat.free[inputs].any())
+
+
+def _flip_search(problem: Problem) -> Search:
+    from redan.search.flips.discontinuous import DiscontinuousSearch
     from redan.search.flips.search import BUILDERS, FlipSearch
 
-    threat, lowered = problem.threat, problem.lowered
-    if lowered is not None and isinstance(lowered.form, Pool):
-        return PoolSearch(problem, lowered.form, plan)
-    if lowered is not None and isinstance(lowered.form, Argmax):
-        return ArgmaxSearch(problem, lowered.form, plan)
-    moving = {column for _, formula in threat.derived for column in formula.columns() if threat.free[column]}
-    if moving or not threat.binary[threat.free].all():
-        from redan.search.blackbox import numeric
-        from redan.search.boxes import packing, search
-
-        return search.BoxSearch(problem) if packing.supported(lowered) else numeric.SamplingSearch(problem)
-    # A constraint that is not linear is left out of the search, which is sound, and kept by the referee.
+    lowered = problem.lowered
     if lowered is not None and type(lowered.form) in BUILDERS:
         return FlipSearch(problem, lowered)
     if lowered is not None and isinstance(lowered.form, Blend | Neighbours):
-        from redan.search.flips.leaning import LeaningSearch
-
-        return LeaningSearch(problem, lowered)
+        return DiscontinuousSearch(problem, lowered)
     from redan.search.blackbox import ScoreSearch
 
     return ScoreSearch(problem)
+
+
+def _numeric_search(problem: Problem) -> Search:
+    from redan.search.blackbox import numeric
+    from redan.search.boxes import packing, search
+
+    return (
+        search.BoxSearch(problem) if packing.supported(problem.lowered) else numeric.SamplingSearch(problem)
+    )

@@ -1,20 +1,28 @@
-"""The search of a whole pool at once, with bounds from its members' own searches."""
+"""The search of a pool of detectors, with lower bounds from its members' own searches.
+
+Each member holds tickets, and a row passes the pool when the members that pass it hold enough of them.
+Passing a set of members costs at least as much as passing the dearest of them. So the weighted quantile of
+the members' lower bounds is a lower bound for the pool. Rows that this leaves undecided are searched against
+all members at once.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from redan.core.arrays import Floats, Ints, Matrix
+from redan.core.arrays import Floats, Matrix
 from redan.models.forms import Lowered, Pool
-from redan.rules.edits import Proposals, apply
-from redan.search.problem import Findings, Problem, Search
+from redan.search.problem import EvasionCollector, Findings, Problem, Search
+
+# The random 0/1 rows, from empty to half full, on which the spread of each member's margin is measured.
+_SCALE_ROWS = 32
 
 
 class PoolSearch:
-    """`upper` is the cost of passing the vote, or of passing a pool that moves at least half the time.
+    """An evasion passes the vote, or passes at least half the time where a random member answers.
 
-    Where the pool moves, `lower` is the least that any one member costs, so a proof covers every draw.
+    For such a moving pool the lower bound is that of its weakest member, so a proof covers every draw.
     """
 
     name = "pool-search"
@@ -23,65 +31,56 @@ class PoolSearch:
 
     def __init__(self, problem: Problem, pool: Pool, plan: Callable[[Problem], Search]) -> None:
         assert problem.lowered is not None
-        self.problem, self.pool, self.fill = problem, pool, problem.lowered.fill
+        fill = problem.lowered.fill
+        self.problem = problem
+        self.pool = pool
 
-        def search(lowered: Lowered, cut: float) -> Search:
-            return plan(replace(problem, score=lowered.score, lowered=lowered, threshold=cut))
+        def search_of(lowered: Lowered, threshold: float) -> Search:
+            return plan(replace(problem, score=lowered.score, lowered=lowered, threshold=threshold))
 
-        self.members = [Lowered(member, fill=self.fill) for member in pool.members]
-        self.alone = [search(*pair) for pair in zip(self.members, pool.cuts.tolist(), strict=True)]
-        # The most tickets that may flag a row which passes.
-        spare = np.count_nonzero(pool.level(np.arange(pool.total + 1.0)) <= problem.threshold) - 1
-        self.needed = int(np.clip(pool.total - spare, 1, pool.total))
-        self.together = []
-        if self.needed > pool.tickets.min():
-            # Members' margins have their own units, which rows of zeros and ones bring to one scale.
-            shares = np.linspace(0, 0.5, 32)[:, None]
-            probes = np.random.default_rng(0).random((len(shares), pool.width)) < shares
-            self.spread = np.maximum(pool.margins(probes.astype(np.float64)).std(axis=1), 1e-9)
-            self.together = [
-                search(Lowered(pool.tally, fill=self.fill), spare + 0.5),
+        self._members = [Lowered(member, fill=fill) for member in pool.members]
+        self._member_searches = list(map(search_of, self._members, pool.cuts.tolist()))
+        # The most tickets that may flag a row which passes, and so the fewest that must pass it.
+        may_flag = np.count_nonzero(pool.level(np.arange(pool.total + 1.0)) <= problem.threshold) - 1
+        self._needed_tickets = int(np.clip(pool.total - may_flag, 1, pool.total))
+
+        # Where any one member is enough, the members' own searches settle every row.
+        self._joint_searches: tuple[Search, Search] | None = None
+        if self._needed_tickets > pool.tickets.min():
+            densities = np.linspace(0, 0.5, _SCALE_ROWS)[:, None]
+            rows = np.random.default_rng(0).random((_SCALE_ROWS, pool.width)) < densities
+            self._margin_scale = np.maximum(pool.margins(rows.astype(np.float64)).std(axis=1), 1e-9)
+            self._joint_searches = (
+                search_of(Lowered(pool.tally, fill=fill), may_flag + 0.5),
                 plan(replace(problem, score=self._deciding_margin, lowered=None, threshold=0.0)),
-            ]
+            )
 
     def __call__(self, X: Matrix) -> Findings:
-        count, budget = X.shape[0], self.problem.budget
-        each, upper, parts = np.zeros((len(self.alone), count)), np.full(count, np.inf), [Proposals.none()]
-
-        def run(search: Search, rows: Ints) -> Floats:
-            if not len(rows):
-                return np.empty(0)
-            found = search(X[rows])
-            proposals = replace(found.proposals, row=rows[found.proposals.row])
-            if len(proposals.row):
-                applied = apply(self.problem.threat, X, proposals)
-                passed = applied.valid & (self.problem.score(applied.X) <= self.problem.threshold)
-                np.minimum.at(upper, proposals.row[passed], applied.cost[passed])
-                parts.append(proposals.take(np.flatnonzero(passed)))
-            return found.lower
-
-        for place, member in enumerate(self.members):
+        budget = self.problem.budget
+        evasions = EvasionCollector(self.problem, X)
+        by_member = np.zeros((len(self._members), X.shape[0]))
+        for place, member in enumerate(self._members):
             flagged = np.flatnonzero(member.score(X) > self.pool.cuts[place])
-            each[place, flagged] = run(self.alone[place], flagged)
+            by_member[place, flagged] = evasions.run(self._member_searches[place], flagged)
         if self.problem.threat.ranged:
             # Where columns are left to chance, different members may pass each outcome.
-            each[:] = 0
-        lower = self._deciding(each)
-        if self.together:
-            exact, guided = self.together
-            rows = np.flatnonzero((lower < upper) & (lower <= budget))
-            lower[rows] = np.maximum(lower[rows], run(exact, rows))
+            by_member[:] = 0
+        lower = self._ticket_quantile(by_member)
+        if self._joint_searches:
+            exact, by_margins = self._joint_searches
+            undecided = np.flatnonzero((lower < evasions.upper) & (lower <= budget))
+            lower[undecided] = np.maximum(lower[undecided], evasions.run(exact, undecided))
             # Verdicts alone give a search little to climb on, so margins guide one more try.
-            run(guided, np.flatnonzero((lower <= budget) & (upper > budget)))
-        return Findings(each.min(axis=0) if self.pool.moves else lower, Proposals.joined(*parts))
+            evasions.run(by_margins, np.flatnonzero((lower <= budget) & (evasions.upper > budget)))
+        return Findings(by_member.min(axis=0) if self.pool.moves else lower, evasions.proposals())
 
-    def _deciding(self, values: Floats) -> Floats:
+    def _ticket_quantile(self, values: Floats) -> Floats:
         """Of members by rows, each row's least value up to which members hold the tickets needed to pass."""
         order = np.argsort(values, axis=0, kind="stable")
-        place = (np.cumsum(self.pool.tickets[order], axis=0) < self.needed).sum(axis=0)
+        place = (np.cumsum(self.pool.tickets[order], axis=0) < self._needed_tickets).sum(axis=0)
         return np.take_along_axis(values, order, axis=0)[place, np.arange(values.shape[1])]
 
     def _deciding_margin(self, X: Matrix) -> Floats:
         """A score that is above 0 exactly where the pool's is above its threshold."""
-        over = self.pool.margins(self.members[0].filled(X)) - self.pool.cuts[:, None]
-        return self._deciding(over / self.spread[:, None])
+        above_cuts = self.pool.margins(self._members[0].filled(X)) - self.pool.cuts[:, None]
+        return self._ticket_quantile(above_cuts / self._margin_scale[:, None])

@@ -1,34 +1,51 @@
-"""What a search is asked, and what it answers."""
+"""The interface of every search: its problem, and the bounds and proposals that it returns."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
-from redan.core.arrays import Floats, Matrix
+import numpy as np
+
+from redan.core.arrays import Bools, Floats, Ints, Matrix
 from redan.models.forms import Lowered
-from redan.rules.edits import Proposals
+from redan.rules.edits import Proposals, apply
 from redan.rules.threat import Threat
 
 
 @dataclass(frozen=True)
 class Problem:
+    """Find, for each row, the cheapest edits that `threat` allows and that score at most `threshold`."""
+
     threat: Threat
     # The model's own scores, over the threat's columns.
     score: Callable[[Matrix], Floats]
     # The same model as arrays, if it has a form that passed the parity check.
     lowered: Lowered | None
     threshold: float
+    # A row is proven once no evasion can cost this much or less.
     budget: float
     # Multiplies the work that a row may take. Work is counted in steps, never in time.
     effort: float = 1.0
     seed: int = 0
 
+    def passes(self, X: Matrix, proposals: Proposals) -> Bools:
+        """Whether the model itself passes each proposal for the rows `X`, valid or not."""
+        if not len(proposals.row):
+            return np.zeros(0, bool)
+        return self.score(apply(self.threat, X, proposals).X) <= self.threshold
+
 
 @dataclass(frozen=True)
 class Findings:
+    """What a search returns for a batch of rows. Only the referee can accept a proposal as an evasion."""
+
     # For each row, a finite cost below which no valid evasion exists.
     lower: Floats
     proposals: Proposals
+
+    def proposals_for(self, rows: Ints) -> Proposals:
+        """The proposals, renumbered for a larger batch of which these `rows` were searched."""
+        return replace(self.proposals, row=rows[self.proposals.row])
 
 
 class Search(Protocol):
@@ -46,3 +63,38 @@ class Search(Protocol):
     elastic: bool
 
     def __call__(self, X: Matrix) -> Findings: ...
+
+
+class EvasionCollector:
+    """Runs searches of parts of a model on the rows `X`, and keeps the proposals that evade all of it.
+
+    `also_passes(X, proposals)` is a further test that a proposal must meet.
+    """
+
+    def __init__(
+        self, problem: Problem, X: Matrix, also_passes: Callable[[Matrix, Proposals], Bools] | None = None
+    ) -> None:
+        # For each row, the cost of its cheapest evasion so far.
+        self.upper = np.full(X.shape[0], np.inf)
+        self._problem = problem
+        self._X = X
+        self._also_passes = also_passes
+        self._evasions = [Proposals.none()]
+
+    def run(self, search: Search, rows: Ints) -> Floats:
+        """Search these rows, and return that search's lower bounds."""
+        if not len(rows):
+            return np.empty(0)
+        findings = search(self._X[rows])
+        proposals = findings.proposals_for(rows)
+        if len(proposals.row):
+            applied = apply(self._problem.threat, self._X, proposals)
+            passed = applied.valid & (self._problem.score(applied.X) <= self._problem.threshold)
+            if self._also_passes is not None:
+                passed &= self._also_passes(self._X, proposals)
+            np.minimum.at(self.upper, proposals.row[passed], applied.cost[passed])
+            self._evasions.append(proposals.take(np.flatnonzero(passed)))
+        return findings.lower
+
+    def proposals(self) -> Proposals:
+        return Proposals.joined(*self._evasions)

@@ -1,11 +1,12 @@
-"""Branch and bound over 0/1 edits, written once for every lowered form.
+"""Branch and bound over flips of 0/1 features: the cheapest evasion of each row, with a proof.
 
-A form plugs in with one module (see `linear.py`) that defines:
+The search is written once, for every form of model. At each node the form supplies a linear lower bound on
+the margin: a base, less a *credit* for each further flip. A fractional knapsack over the credits tells
+whether the remaining budget could reach the threshold. If not, the node is pruned. Otherwise the search
+branches on the flip with the most credit for its price: make it, or forbid it.
 
-- a NamedTuple of arrays, its state, with the three kernels that `hooks.implement` describes;
-- `build(form, moves) -> Plugin`, entered in `search.BUILDERS`.
-
-The heart of it is `floor`: a linear bound under the margin for every further set of edits that
-the remaining cost can buy. The engine prunes where no affordable set of credits reaches the
-threshold, and otherwise branches on the best credit for its price: make that edit, or freeze it.
+- `search`, `discontinuous`, `missing`: from a `Problem` to arrays, and back to `Findings`.
+- `engine`, `greedy`, `branch`, `constraints`: the compiled search.
+- `hooks`: what a form supplies. `linear`, `forest`, `dense`, `kernel_machine`, `neighbours` and `blend`
+  supply it, and each is entered in `search.BUILDERS`.
 """

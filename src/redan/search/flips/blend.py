@@ -1,38 +1,55 @@
-"""The floor under a weighted sum of scores.
+"""Lower bounds for a weighted sum of members' scores, by a linear relaxation of each member's link.
 
-Each member's floor says how far a set of edits can lower its margin. Over the range that the remaining
-cost can reach, a line under the member's link turns that into credits of score, and those add up.
+A member's own bound says how far a set of flips can lower its margin. Its link, from margin to score, never
+falls. Over the range of margins that the remaining budget can reach, a line under the link turns credits of
+margin into credits of score, and those add up over the members.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from redan.core import jit
 from redan.core.arrays import Floats, Ints, Matrix
 from redan.models.forms import Blend, Dense, Linear
-from redan.search.flips.hooks import OPTIONS, Moves, Plugin, Walk, begin, floor, implement, inner, margin
-from redan.search.flips.points import afford
+from redan.models.forms.base import Form
+from redan.search.flips.hooks import (
+    MAX_CREDIT,
+    OPTIONS,
+    FlipNode,
+    FlipRules,
+    FormState,
+    PreparedForm,
+    begin,
+    compiled,
+    implement,
+    lower_bound,
+    margin,
+)
+from redan.search.flips.knapsack import ROUND_UP, fractional_knapsack
 
-KINDS = ("affine", "sigmoid", "exp", "softplus", "odds", "above", "table")
-AFFINE, SIGMOID, EXP, SOFTPLUS, ODDS, ABOVE, TABLE = range(len(KINDS))
-BEGIN, MARGIN, FLOOR = range(3)
-# A link is sampled in this many cells. The line under it loses one cell's worth.
-CELLS = 64
-# Lists of members need the reference counts that other kernels do without.
-COUNTED = OPTIONS | {"allocates": True}
+_STEP_KINDS = ("affine", "sigmoid", "exp", "softplus", "odds", "above", "table")
+_AFFINE, _SIGMOID, _EXP, _SOFTPLUS, _ODDS, _ABOVE, _TABLE = range(len(_STEP_KINDS))
+# The hook that `_for_each_member` calls.
+_BEGIN, _MARGIN, _LOWER_BOUND = range(3)
+# A link is sampled at the ends of this many intervals. The line under it loses one interval's worth.
+_INTERVALS = 64
+# Scores are clipped here, so that their products stay finite.
+_MAX_SCORE = 1e150
+# An estimate also looks this many flips ahead, past the level stretches of a link.
+_LOOKAHEAD = 8
 
 
 @dataclass(frozen=True)
-class Leaning:
-    """A blend with every rounding error settled one way, so that it is exact as it stands."""
+class DirectedRounding:
+    """A blend with every rounding error settled in one direction, so that it has no slack."""
 
     blend: Blend
     # -1 for the least that the library may answer, 1 for the most.
-    lean: int
+    direction: int
     # The slack of each member's margin.
     slacks: Floats
 
@@ -43,16 +60,13 @@ class Leaning:
     @cached_property
     def used(self) -> Ints:
         every = np.arange(self.width)
-        return np.unique(
-            np.concatenate([getattr(member.form, "used", every) for member in self.blend.members])
-        )
+        by_member = [getattr(member.form, "used", every) for member in self.blend.members]
+        return np.unique(np.concatenate(by_member))
 
     def margin(self, X: Matrix) -> Floats:
-        members = zip(self.blend.members, self.lean * self.slacks, strict=True)
-        scores = np.array(
-            [member.link(member.form.margin(X) + shift, self.lean) for member, shift in members]
-        )
-        return self.blend.weights @ (scores + self.lean * self.blend.rounding * np.abs(scores))
+        shifted = zip(self.blend.members, self.direction * self.slacks, strict=True)
+        scores = np.array([each.link(each.form.margin(X) + shift, self.direction) for each, shift in shifted])
+        return self.blend.weights @ (scores + self.direction * self.blend.rounding * np.abs(scores))
 
     def slack(self, X: Matrix, flips: int = 0) -> Floats:
         return np.zeros(X.shape[0])
@@ -61,22 +75,25 @@ class Leaning:
         return replace(self, blend=self.blend.remap(source, width))
 
 
-class Sum(NamedTuple):
-    # By member: its weight, and with their signs its slack and its link's error.
+class MemberLinks(NamedTuple):
+    """The members' weights and links as arrays. Every allowance for rounding has its direction's sign."""
+
+    # By member: its weight, its margin's slack, and its link's relative error.
     weight: Floats
-    shift: Floats
-    error: Floats
-    rounding: float
-    # Member m has the steps first[m] to first[m + 1]; step s has the points table[s] to table[s + 1].
-    first: Ints
+    slack: Floats
+    link_error: Floats
+    sum_error: float
+    # Member m has the steps first_step[m] to first_step[m + 1], with the fields of `Step`.
+    first_step: Ints
     kind: Ints
     scale: Floats
-    offset: Floats
-    table: Ints
+    shift: Floats
+    # Step s has the points first_point[s] to first_point[s + 1] of `xs` and `ys`.
+    first_point: Ints
     xs: Floats
     ys: Floats
     cheapest: float
-    # Scratch: each column's credit, one member's credits and prices, and its link's samples.
+    # Scratch: each column's credit, which is 0 between calls; one member's knapsack; its link's samples.
     credit: Floats
     gain: Floats
     price: Floats
@@ -84,116 +101,138 @@ class Sum(NamedTuple):
 
 
 class BlendState(NamedTuple):
-    # One list of members' states for each kind of form, so that any number of members compile alike.
-    groups: tuple[Any, ...]
-    sum: Sum
+    # One typed list of members' states for each kind of form, so that any number of members compile alike.
+    groups: tuple[Sequence[FormState], ...]
+    links: MemberLinks
 
 
-def build(form: Leaning, moves: Moves, builders: Mapping[type, Callable[[Any, Moves], Plugin]]) -> Plugin:
-    forms = [_plain(member.form) for member in form.blend.members]
+def build(
+    form: DirectedRounding, rules: FlipRules, build_member: Callable[[Form, FlipRules], PreparedForm]
+) -> PreparedForm:
+    forms = [_with_full_credits(member.form) for member in form.blend.members]
     order = sorted(range(len(forms)), key=lambda k: type(forms[k]).__name__)
-    plugins = [builders[type(forms[k])](forms[k], moves) for k in order]
+    members = [build_member(forms[k], rules) for k in order]
     links = [form.blend.members[k].link for k in order]
     steps = [step for link in links for step in link.steps]
-    fixed = (
-        form.blend.weights[order],
-        form.lean * form.slacks[order],
-        form.lean * np.array([link.error for link in links], np.float64),
-        form.lean * form.blend.rounding,
-        np.cumsum([0, *(len(link.steps) for link in links)]),
-        np.array([KINDS.index(step.kind) for step in steps], np.int64),
-        *(np.array([getattr(step, name) for step in steps], np.float64) for name in ("scale", "shift")),
-        np.cumsum([0, *(len(step.xs) for step in steps)]),
-        *(np.array([x for step in steps for x in getattr(step, name)], np.float64) for name in ("xs", "ys")),
-        float(moves.price[moves.add | moves.remove].min(initial=np.inf)),
-    )
 
-    def state() -> BlendState:
-        groups: dict[type, Any] = {}
-        for member in (each.state() for each in plugins):
-            if type(member) in groups:
-                _append(groups[type(member)], member)
+    def new_state() -> BlendState:
+        groups: dict[type, Sequence[FormState]] = {}
+        for state in (member.new_state() for member in members):
+            if type(state) in groups:
+                _append(groups[type(state)], state)
             else:
-                groups[type(member)] = _listed(member)
-        scratch = *np.zeros((3, form.width)), np.zeros(CELLS + 1)
-        return BlendState(tuple(groups.values()), Sum(*fixed, *scratch))  # type: ignore[arg-type]
+                groups[type(state)] = _new_list(state)
+        member_links = MemberLinks(
+            weight=form.blend.weights[order],
+            slack=form.direction * form.slacks[order],
+            link_error=form.direction * np.array([link.error for link in links], np.float64),
+            sum_error=form.direction * form.blend.rounding,
+            first_step=np.cumsum([0, *(len(link.steps) for link in links)]),
+            kind=np.array([_STEP_KINDS.index(step.kind) for step in steps], np.int64),
+            scale=np.array([step.scale for step in steps], np.float64),
+            shift=np.array([step.shift for step in steps], np.float64),
+            first_point=np.cumsum([0, *(len(step.xs) for step in steps)]),
+            xs=np.array([x for step in steps for x in step.xs], np.float64),
+            ys=np.array([y for step in steps for y in step.ys], np.float64),
+            cheapest=rules.cheapest(),
+            credit=np.zeros(form.width),
+            gain=np.zeros(form.width),
+            price=np.zeros(form.width),
+            samples=np.zeros(_INTERVALS + 1),
+        )
+        return BlendState(tuple(groups.values()), member_links)
 
-    return Plugin(state, form.slack, max(each.work for each in plugins), allocates=True)
+    return PreparedForm(new_state, form.slack, max(member.max_steps for member in members), allocates=True)
 
 
-def _plain(form: Any) -> Any:
-    """A lone line's search lists only its best edits, which is no floor in a sum. A network's lists all."""
+def _with_full_credits(form: Form) -> Form:
+    """A linear model lists only its best flips, which is unsound in a sum. As a network, it lists all."""
     if isinstance(form, Linear) and len(form.layer.bias) == 1:
         return Dense((form.layer,), form.precision, form.centre)
     return form
 
 
-# A list's own methods would be compiled anew in every process.
+# These two are cached. A typed list's own methods would be compiled anew in every process.
 @jit.kernel
-def _listed(member: Any) -> Any:
-    members = jit.TypedList()
-    members.append(member)
-    return members
+def _new_list(state: FormState) -> Sequence[FormState]:
+    states = jit.TypedList()
+    states.append(state)
+    return states
 
 
 @jit.kernel
-def _append(members: Any, member: Any) -> None:
-    members.append(member)
+def _append(states: list[FormState], state: FormState) -> None:
+    states.append(state)
 
 
-def _visit(groups: Any, task: int, at: int, parts: Sum, walk: Walk, depth: int, room: float) -> float:
-    """Do a task for every member, of which the first is member `at`, and add up the results."""
+def _for_each_member(*arguments: object) -> float:
+    """Call one hook for every member in `groups`, of which the first is `member`, and add up the results."""
     raise NotImplementedError
 
 
-@jit.overload(_visit, **COUNTED)
-def _visit_groups(groups: Any, *_: Any) -> Any:
-    def none(groups: Any, task: int, at: int, parts: Sum, walk: Walk, depth: int, room: float) -> float:
+@jit.overload(_for_each_member, **OPTIONS | {"allocates": True})
+def _unroll_groups(group_types: Sized, *_: object) -> jit.Compiled:
+    """Numba cannot loop over a tuple of unlike lists. So this takes the first, and recurses on the rest."""
+
+    def no_group(*arguments: object) -> float:
         return 0.0
 
-    def some(groups: Any, task: int, at: int, parts: Sum, walk: Walk, depth: int, room: float) -> float:
+    def first_group_and_rest(
+        groups: Sequence[Sequence[FormState]],
+        hook: int,
+        member: int,
+        links: MemberLinks,
+        node: FlipNode,
+        depth: int,
+        budget_left: float,
+    ) -> float:
         total = 0.0
-        for member in groups[0]:
-            if task == BEGIN:
-                begin(member, walk)
-            elif task == MARGIN:
-                total += _score(parts, at, margin(member, walk, depth))
+        for state in groups[0]:
+            if hook == _BEGIN:
+                begin(state, node)
+            elif hook == _MARGIN:
+                total += _weighted_score(links, member, margin(state, node, depth))
             else:
-                base, count = floor(member, walk, depth, room)
-                total += _add_credits(parts, at, walk, base, count, room)
-            walk.work[0] += 200
-            at += 1
-        return total + _visit(groups[1:], task, at, parts, walk, depth, room)
+                base, count = lower_bound(state, node, depth, budget_left)
+                total += _add_credits(links, member, node, base, count, budget_left)
+            node.steps[0] += 200
+            member += 1
+        return total + _for_each_member(groups[1:], hook, member, links, node, depth, budget_left)
 
-    return some if len(groups) else none
+    return first_group_and_rest if len(group_types) else no_group
 
 
-@inner
-def _score(parts: Sum, member: int, value: float) -> float:
-    """One member's term of the sum, given its margin. It follows `Link`."""
-    value += parts.shift[member]
-    if value != value:
+@compiled
+def _weighted_score(links: MemberLinks, member: int, member_margin: float) -> float:
+    """One member's term of the sum. It is the compiled twin of `Link.__call__`."""
+    value = member_margin + links.slack[member]
+    if np.isnan(value):
         return value
-    for step in range(parts.first[member], parts.first[member + 1]):
-        kind, z = parts.kind[step], parts.scale[step] * value + parts.offset[step]
-        if kind == ABOVE:
-            value = 1.0 if value > parts.offset[step] else 0.0
+    for step in range(links.first_step[member], links.first_step[member + 1]):
+        kind = links.kind[step]
+        z = links.scale[step] * value + links.shift[step]
+        if kind == _ABOVE:
+            value = 1.0 if value > links.shift[step] else 0.0
             continue
-        if kind == TABLE:
-            value = _look_up(parts.xs, parts.ys, parts.table[step], parts.table[step + 1] - 1, value)
-        elif kind == ODDS:
+        if kind == _TABLE:
+            first, last = links.first_point[step], links.first_point[step + 1] - 1
+            value = _interpolate(links.xs, links.ys, first, last, value)
+        elif kind == _ODDS:
             value = 1 / (1 + 1 / value) if value > 0 else 0.0
-        elif kind == SOFTPLUS:
+        elif kind == _SOFTPLUS:
             value = max(z, 0.0) + np.log1p(np.exp(-abs(z)))
+        elif kind == _SIGMOID:
+            value = 1 / (1 + np.exp(-z))
         else:
-            value = z if kind == AFFINE else np.exp(z) if kind == EXP else 1 / (1 + np.exp(-z))
-        value = min(max(value, -1e150), 1e150)
-        value += parts.error[member] * max(1.0, abs(value))
-    return parts.weight[member] * (value + parts.rounding * abs(value))
+            value = np.exp(z) if kind == _EXP else z
+        value = min(max(value, -_MAX_SCORE), _MAX_SCORE)
+        value += links.link_error[member] * max(1.0, abs(value))
+    return links.weight[member] * (value + links.sum_error * abs(value))
 
 
-@inner
-def _look_up(xs: Floats, ys: Floats, low: int, high: int, x: float) -> float:
+@compiled
+def _interpolate(xs: Floats, ys: Floats, low: int, high: int, x: float) -> float:
+    """As `np.interp`, over the points `low` to `high` inclusive."""
     if x >= xs[high] or x < xs[low]:
         return ys[high] if x >= xs[high] else ys[low]
     while high - low > 1:
@@ -202,84 +241,96 @@ def _look_up(xs: Floats, ys: Floats, low: int, high: int, x: float) -> float:
     return ys[low] + (ys[high] - ys[low]) * ((x - xs[low]) / (xs[high] - xs[low]))
 
 
-@inner
-def _add_credits(parts: Sum, member: int, walk: Walk, base: float, count: int, room: float) -> float:
-    """Add the credits that a member has just listed to the blend's. Returns its share of the base."""
-    top, listed, largest = _score(parts, member, base), 0, 0.0
+@compiled
+def _add_credits(
+    links: MemberLinks, member: int, node: FlipNode, base: float, count: int, budget_left: float
+) -> float:
+    """Add the `count` credits that a member has just listed to the blend's. Returns its part of the base."""
+    at_base = _weighted_score(links, member, base)
+    affordable = 0
+    largest = 0.0
     for k in range(count):
-        if room < 0 or walk.price[walk.column[k]] <= room:
-            walk.column[listed], walk.credit[listed] = walk.column[k], walk.credit[k]
-            parts.gain[listed], parts.price[listed] = walk.credit[k], walk.price[walk.column[k]]
-            largest = max(largest, walk.credit[k])
-            listed += 1
-    walk.work[0] += 24 * listed
-    if listed == 0:
-        return top
-    guess = room < 0 or room == np.inf
-    if guess or room < 2 * parts.cheapest:
-        # A guess also looks several edits ahead, past the level stretches of a link.
-        ahead = (top - _score(parts, member, base - 8 * largest)) / 16 + 1e-9 if guess else 0.0
-        for k in range(listed):
-            credit = walk.credit[k]
-            parts.credit[walk.column[k]] += (
-                top - _score(parts, member, base - credit) + ahead * credit / largest
-            )
-        return top
-    reach = afford(parts.gain, parts.price, listed, room) * (1 + 1e-9)
-    start, slope = _line(parts, member, base, reach)
-    for k in range(listed):
-        parts.credit[walk.column[k]] += slope * walk.credit[k]
-    walk.work[0] += 16 * CELLS
-    return start
+        column, credit = node.credited[k], node.credit[k]
+        if budget_left < 0 or node.price[column] <= budget_left:
+            node.credited[affordable], node.credit[affordable] = column, credit
+            links.gain[affordable], links.price[affordable] = credit, node.price[column]
+            largest = max(largest, credit)
+            affordable += 1
+    node.steps[0] += 24 * affordable
+    if affordable == 0:
+        return at_base
+    estimate = budget_left < 0 or budget_left == np.inf
+    if estimate or budget_left < 2 * links.cheapest:
+        # With one flip at most, each credit can go through the link itself.
+        bonus = 0.0
+        if estimate:
+            drop_ahead = at_base - _weighted_score(links, member, base - _LOOKAHEAD * largest)
+            bonus = drop_ahead / (2 * _LOOKAHEAD) + 1e-9
+        for k in range(affordable):
+            credit = node.credit[k]
+            drop = at_base - _weighted_score(links, member, base - credit)
+            links.credit[node.credited[k]] += drop + bonus * credit / largest
+        return at_base
+    max_drop = fractional_knapsack(links.gain, links.price, affordable, budget_left) * ROUND_UP
+    intercept, slope = _line_under_link(links, member, base, max_drop)
+    for k in range(affordable):
+        links.credit[node.credited[k]] += slope * node.credit[k]
+    node.steps[0] += 16 * _INTERVALS
+    return intercept
 
 
-@inner
-def _line(parts: Sum, member: int, base: float, reach: float) -> tuple[float, float]:
-    """A line start - slope * c under the member's term at base - c, for c from 0 to `reach`."""
-    samples, cell = parts.samples, reach / CELLS
-    for j in range(CELLS + 1):
-        samples[j] = _score(parts, member, base - j * cell)
-    if not 0 < cell < 1e100:
-        return _score(parts, member, -1e300) if cell != 0 else samples[0], 0.0
+@compiled
+def _line_under_link(links: MemberLinks, member: int, base: float, max_drop: float) -> tuple[float, float]:
+    """A line, intercept - slope * drop, under the member's term at base - drop, for drops to `max_drop`."""
+    samples = links.samples
+    spacing = max_drop / _INTERVALS
+    for j in range(_INTERVALS + 1):
+        samples[j] = _weighted_score(links, member, base - j * spacing)
+    if spacing == 0:
+        return samples[0], 0.0
+    if not 0 < spacing < 1e100:
+        # The member's bound says nothing, so take the least score that its link can give.
+        return _weighted_score(links, member, -1e300), 0.0
     # The attacker aims for the far end, so the line is to be tight there, or where the link turns level.
-    end = CELLS
-    while end > 0 and samples[end - 1] == samples[CELLS]:
+    end = _INTERVALS
+    while end > 0 and samples[end - 1] == samples[_INTERVALS]:
         end -= 1
-    if end <= CELLS // 2:
-        return samples[CELLS], 0.0
+    if end <= _INTERVALS // 2:
+        return samples[_INTERVALS], 0.0
     slope = np.inf
     for j in range(end):
-        slope = min(slope, max(samples[j] - samples[end], 0.0) / ((end - j) * cell))
-    # Within a cell, all that is known of a link is that it does not fall.
-    start = np.inf
-    for j in range(CELLS):
-        start = min(start, samples[j + 1] + slope * j * cell)
-    return start - 1e-12 * abs(start), slope
+        slope = min(slope, max(samples[j] - samples[end], 0.0) / ((end - j) * spacing))
+    # Any slope is sound with this intercept: within an interval, the term is at least its lower sample.
+    intercept = np.inf
+    for j in range(_INTERVALS):
+        intercept = min(intercept, samples[j + 1] + slope * j * spacing)
+    return intercept - 1e-12 * abs(intercept), slope
 
 
-@inner
-def _begin(state: BlendState, walk: Walk) -> None:
-    _visit(state.groups, BEGIN, 0, state.sum, walk, 0, 0.0)
+@compiled
+def _begin(state: BlendState, node: FlipNode) -> None:
+    _for_each_member(state.groups, _BEGIN, 0, state.links, node, 0, 0.0)
 
 
-@inner
-def _margin(state: BlendState, walk: Walk, depth: int) -> float:
-    return _visit(state.groups, MARGIN, 0, state.sum, walk, depth, 0.0)
+@compiled
+def _margin(state: BlendState, node: FlipNode, depth: int) -> float:
+    return _for_each_member(state.groups, _MARGIN, 0, state.links, node, depth, 0.0)
 
 
-@inner
-def _floor(state: BlendState, walk: Walk, depth: int, room: float) -> tuple[float, int]:
-    base, credit, count = _visit(state.groups, FLOOR, 0, state.sum, walk, depth, room), state.sum.credit, 0
+@compiled
+def _lower_bound(state: BlendState, node: FlipNode, depth: int, budget_left: float) -> tuple[float, int]:
+    base = _for_each_member(state.groups, _LOWER_BOUND, 0, state.links, node, depth, budget_left)
+    credit = state.links.credit
+    count = 0
     for column in range(len(credit)):
+        # Written so that NaN, from an overflow, is listed too.
         if not credit[column] <= 0:
-            walk.column[count], walk.credit[count] = (
-                column,
-                credit[column] if credit[column] < 1e200 else 1e200,
-            )
+            node.credited[count] = column
+            node.credit[count] = credit[column] if credit[column] < MAX_CREDIT else MAX_CREDIT
             count += 1
         credit[column] = 0.0
-    walk.work[0] += len(credit)
+    node.steps[0] += len(credit)
     return base, count
 
 
-implement(BlendState, _begin, _margin, _floor)
+implement(BlendState, on_begin=_begin, on_margin=_margin, on_lower_bound=_lower_bound)

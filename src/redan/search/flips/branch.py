@@ -1,255 +1,294 @@
-"""One exhaustive pass: every set of edits up to a cost, but for those that a floor rules out."""
+"""Depth-first branch and bound over every set of flips up to a given cost.
 
-from typing import Any, NamedTuple
+The form's lower bound says that an evasion below a node must gather a certain credit. The node is pruned
+when even the fractional knapsack, which is never less than any affordable set, gathers too little. Every
+rounding allowance here favours the attacker, so no evasion is pruned.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
+from redan.core import jit
 from redan.core.arrays import Floats, Ints
-from redan.search.flips.greedy import TINY
-from redan.search.flips.hooks import Walk, floor, inlined, inner, margin
-from redan.search.flips.ties import Ties, first_broken, flip, list_repairs
+from redan.search.flips.constraints import LinearConstraints, first_violated, flip, list_repairs
+from redan.search.flips.hooks import MIN_PRICE, FlipNode, FormState, compiled, lower_bound, margin
 
 # Sums of prices that differ by less than this, relatively, are one cost added up in different orders.
-SAME = 1e-12
+COST_ROUNDING = 1e-12
+# The relative allowance for rounding in a sum of credits.
+_CREDIT_ROUNDING = 1e-11
+# A positive number that stands for "some": it is below any real amount.
+BARELY_POSITIVE = 1e-300
+# The pool holds this many candidates, or this many nodes' worth if that is more. Past it, a pass gives up.
+_POOL_CANDIDATES, _POOL_NODES = 2**21, 16
 
 
-class Stack(NamedTuple):
-    """The candidates of each node on the path, and the best evasion so far.
+class BranchStack(NamedTuple):
+    """The candidate flips of each node on the path, and the best evasion so far.
 
     A node's candidates lie in a pool, from first[depth] to first[depth + 1]. They start as a heap by
-    credit over price, and are sorted only as far as they are needed: the k-th best is k-th from the end.
+    rate, and are heap-sorted only as far as they are needed: the k-th best is k-th from the end.
     """
 
+    # The pool: each candidate's column, credit, and credit over price.
     column: Ints
     credit: Floats
     rate: Floats
+    # By depth: where the node's candidates start, how many are sorted, and how many have been branched on.
     first: Ints
     ranked: Ints
     tried: Ints
-    # What the node's edits have cost, and the credit that further ones must gather to reach the threshold.
+    # By depth: what the node's flips have cost, and the credit that further ones must gather.
     spent: Floats
-    need: Floats
-    # The columns that each node has ruled out: ruled_out[ruled[depth] : ruled[depth + 1]].
+    needed: Floats
+    # The columns that each node has closed: ruled_out[ruled_out_start[depth] : ruled_out_start[depth + 1]].
     ruled_out: Ints
-    ruled: Ints
-    # The best evasion is best[:size[0]] at cost[0]; size[0] is -1 while there is none.
+    ruled_out_start: Ints
+    # The best evasion is best[:best_size[0]], at best_cost[0]. Its size is -1 while there is none.
     best: Ints
-    size: Ints
-    cost: Floats
+    best_size: Ints
+    best_cost: Floats
 
 
-def new_stack(width: int, most_edits: int) -> Stack:
-    pool, levels = min(width * (most_edits + 1), max(2**21, 16 * width)), most_edits + 2
-    return Stack(
-        np.empty(pool, np.int64),
-        np.empty(pool),
-        np.empty(pool),
-        np.zeros(levels, np.int64),
-        np.zeros(levels, np.int64),
-        np.zeros(levels, np.int64),
-        np.zeros(levels),
-        np.zeros(levels),
-        np.empty(width, np.int64),
-        np.zeros(levels, np.int64),
-        np.zeros(most_edits, np.int64),
-        np.zeros(1, np.int64),
-        np.zeros(1),
+def new_stack(width: int, max_flips: int) -> BranchStack:
+    """A stack for `width` columns, and paths of up to `max_flips` flips."""
+    pool = min(width * (max_flips + 1), max(_POOL_CANDIDATES, _POOL_NODES * width))
+    depths = max_flips + 2
+    return BranchStack(
+        column=np.empty(pool, np.int64),
+        credit=np.empty(pool),
+        rate=np.empty(pool),
+        first=np.zeros(depths, np.int64),
+        ranked=np.zeros(depths, np.int64),
+        tried=np.zeros(depths, np.int64),
+        spent=np.zeros(depths),
+        needed=np.zeros(depths),
+        ruled_out=np.empty(width, np.int64),
+        ruled_out_start=np.zeros(depths, np.int64),
+        best=np.zeros(max_flips, np.int64),
+        best_size=np.zeros(1, np.int64),
+        best_cost=np.zeros(1),
     )
 
 
-@inner
-def keep(walk: Walk, stack: Stack, depth: int) -> None:
-    """Record the path as the best evasion, if it is."""
+@compiled
+def keep_if_cheaper(node: FlipNode, stack: BranchStack, depth: int) -> None:
+    """Record `node.path[:depth]`, an evasion, as the best one if it is."""
     cost = 0.0
     for k in range(depth):
-        cost += walk.price[walk.path[k]]
-    if cost < stack.cost[0]:
-        stack.size[0], stack.cost[0] = depth, cost
+        cost += node.price[node.path[k]]
+    if cost < stack.best_cost[0]:
+        stack.best_size[0], stack.best_cost[0] = depth, cost
         for k in range(depth):
-            stack.best[k] = walk.path[k]
+            stack.best[k] = node.path[k]
 
 
-@inner
+@compiled
 def just_below(cost: float, unit: float) -> float:
-    """The most that edits can cost while costing less than `cost`. Costs are multiples of `unit`."""
+    """The highest cost that is less than `cost`. Costs are multiples of `unit`, unless that is 0."""
     if cost == 0:
         return -1.0
-    return (np.rint(cost / unit) - 1) * unit * (1 + SAME) if unit > 0 else cost * (1 - SAME)
+    if unit > 0:
+        return (np.rint(cost / unit) - 1) * unit * (1 + COST_ROUNDING)
+    return cost * (1 - COST_ROUNDING)
 
 
-@inlined
+@jit.inlined
 def exhaust(
-    state: Any,
-    walk: Walk,
-    ties: Ties,
-    spare: Floats,
-    stack: Stack,
+    state: FormState,
+    node: FlipNode,
+    constraints: LinearConstraints,
+    headroom: Floats,
+    stack: BranchStack,
     cut: float,
-    cap: float,
+    max_cost: float,
     unit: float,
     cheapest: float,
-    work: float,
+    max_steps: float,
 ) -> bool:
-    """Keep the cheapest evasion that costs at most `cap`. True if the pass ended within `work`.
+    """Keep the cheapest valid row with a margin of at most `cut` that costs at most `max_cost`.
 
-    Invariant: a node stands for its own edits together with any set of the columns still open. Its
-    children split that by the first candidate used, so each candidate stays closed once tried.
+    Returns whether the pass was completed, which alone proves that no cheaper one exists.
+
+    Invariant: a node stands for its own flips together with any set of the columns still open. Its
+    children split those sets by the first candidate used, so each candidate stays closed once tried.
     """
-    depth, finished, entering = 0, True, True
-    stack.first[0], stack.spent[0] = 0, 0.0
+    depth = 0
+    complete = entering = True
+    stack.first[0] = 0
+    stack.spent[0] = 0.0
     while depth >= 0:
         if entering:
-            stack.first[depth + 1], stack.ranked[depth], stack.tried[depth] = stack.first[depth], 0, 0
-            stack.ruled[depth + 1] = stack.ruled[depth]
-            room, tie = cap - stack.spent[depth], first_broken(walk, spare)
-            walk.work[0] += 50
-            if tie < 0 and margin(state, walk, depth) <= cut:
-                keep(walk, stack, depth)
-                cap = min(cap, just_below(stack.cost[0], unit))
-            elif room >= cheapest:
-                finished = walk.work[0] <= work and _expand(
-                    state, walk, ties, stack, depth, room, cheapest, cut, tie
+            stack.first[depth + 1] = stack.first[depth]
+            stack.ranked[depth] = stack.tried[depth] = 0
+            stack.ruled_out_start[depth + 1] = stack.ruled_out_start[depth]
+            budget_left = max_cost - stack.spent[depth]
+            violated = first_violated(node, headroom)
+            node.steps[0] += 50
+            if violated < 0 and margin(state, node, depth) <= cut:
+                keep_if_cheaper(node, stack, depth)
+                max_cost = min(max_cost, just_below(stack.best_cost[0], unit))
+            elif budget_left >= cheapest:
+                complete = node.steps[0] <= max_steps and _expand(
+                    state, node, constraints, stack, depth, budget_left, cheapest, cut, violated
                 )
-        room, k, last = cap - stack.spent[depth], stack.tried[depth], stack.first[depth + 1] - 1
         entering = False
-        if finished and room >= cheapest and _shortfall(walk, stack, depth, k, room) <= 0:
-            column = stack.column[last - k]
+        budget_left = max_cost - stack.spent[depth]
+        tried = stack.tried[depth]
+        last = stack.first[depth + 1] - 1
+        if complete and budget_left >= cheapest and _shortfall(node, stack, depth, tried, budget_left) <= 0:
+            # Branch on the next candidate.
+            column = stack.column[last - tried]
             stack.tried[depth] += 1
-            walk.open[column] = False
-            if walk.price[column] <= room:
-                walk.path[depth] = column
-                flip(walk, ties, spare, column)
-                stack.spent[depth + 1] = stack.spent[depth] + walk.price[column]
+            node.is_open[column] = False
+            if node.price[column] <= budget_left:
+                node.path[depth] = column
+                flip(node, constraints, headroom, column)
+                stack.spent[depth + 1] = stack.spent[depth] + node.price[column]
                 depth += 1
                 entering = True
         else:
-            for j in range(k):
-                walk.open[stack.column[last - j]] = True
-            for j in range(stack.ruled[depth], stack.ruled[depth + 1]):
-                walk.open[stack.ruled_out[j]] = True
+            # Backtrack: reopen what this node closed, and undo the flip that led to it.
+            for k in range(tried):
+                node.is_open[stack.column[last - k]] = True
+            for k in range(stack.ruled_out_start[depth], stack.ruled_out_start[depth + 1]):
+                node.is_open[stack.ruled_out[k]] = True
             depth -= 1
             if depth >= 0:
-                flip(walk, ties, spare, walk.path[depth])
-    return finished
+                flip(node, constraints, headroom, node.path[depth])
+    return complete
 
 
-@inlined
+@jit.inlined
 def _expand(
-    state: Any,
-    walk: Walk,
-    ties: Ties,
-    stack: Stack,
+    state: FormState,
+    node: FlipNode,
+    constraints: LinearConstraints,
+    stack: BranchStack,
     depth: int,
-    room: float,
+    budget_left: float,
     cheapest: float,
     cut: float,
-    tie: int,
+    violated: int,
 ) -> bool:
-    """List a node's candidates. False if they do not fit, or if the form cannot bound this node."""
-    if stack.first[depth] + len(walk.x) > len(stack.column):
+    """Put a node's candidates on the stack. False if they do not fit, or if the form cannot bound it."""
+    if stack.first[depth] + len(node.row) > len(stack.column):
         return False
-    base, count = floor(state, walk, depth, room)
-    # The allowance covers the rounding in adding credits up.
-    stack.need[depth] = need = base - cut - 1e-11 * abs(base)
-    if base != base:
+    base, count = lower_bound(state, node, depth, budget_left)
+    stack.needed[depth] = needed = base - cut - _CREDIT_ROUNDING * abs(base)
+    if np.isnan(base):
         return False
-    if need <= 0 and tie < 0:
-        # The floor is already under the threshold, so even an edit with no credit might get there.
+    if needed <= 0 and violated < 0:
+        # The bound is already under the cut, so even a flip with no credit might get there: list them all.
         for k in range(count):
-            walk.open[walk.column[k]] = False
-        listed = count
-        for column in range(len(walk.x)):
-            if walk.open[column]:
-                walk.column[count], walk.credit[count] = column, 0.0
+            node.is_open[node.credited[k]] = False
+        with_credit = count
+        for column in range(len(node.row)):
+            if node.is_open[column]:
+                node.credited[count], node.credit[count] = column, 0.0
                 count += 1
-        for k in range(listed):
-            walk.open[walk.column[k]] = True
-    _push(walk, stack, depth, count, room)
-    if need > 0 and _shortfall(walk, stack, depth, 0, room) > 0:
-        _push(walk, stack, depth, 0, room)
+        for k in range(with_credit):
+            node.is_open[node.credited[k]] = True
+    _set_candidates(node, stack, depth, count, budget_left)
+    if needed > 0 and _shortfall(node, stack, depth, 0, budget_left) > 0:
+        _set_candidates(node, stack, depth, 0, budget_left)
         return True
-    if need > 0 and room >= 2 * cheapest:
-        # Whatever edit an evasion makes, the rest have at most this much room.
-        least = min(_shortfall(walk, stack, depth, 0, (room - cheapest) * (1 + SAME)), need)
-        if least > 0:
-            _push(walk, stack, depth, _rule_out(walk, stack, depth, count, least), room)
-    if tie >= 0:
-        stack.need[depth] = 0.0
-        _push(walk, stack, depth, list_repairs(walk, ties, tie), room)
-    return depth < len(walk.path) or stack.first[depth + 1] == stack.first[depth]
+    if needed > 0 and budget_left >= 2 * cheapest:
+        # Each flip of an evasion must make up what the others lack, and they have only this much to spend.
+        for_others = (budget_left - cheapest) * (1 + COST_ROUNDING)
+        least_credit = min(_shortfall(node, stack, depth, 0, for_others), needed)
+        if least_credit > 0:
+            _set_candidates(
+                node, stack, depth, _rule_out(node, stack, depth, count, least_credit), budget_left
+            )
+    if violated >= 0:
+        # Every valid row below this node makes a repair, so branch on those, whatever their credit.
+        stack.needed[depth] = 0.0
+        _set_candidates(node, stack, depth, list_repairs(node, constraints, violated), budget_left)
+    return depth < len(node.path) or stack.first[depth + 1] == stack.first[depth]
 
 
-@inner
-def _rule_out(walk: Walk, stack: Stack, depth: int, count: int, least: float) -> int:
-    """Close, for the whole node, every column with less credit than `least`. Returns how many stay listed."""
-    kept, end = 0, stack.ruled[depth]
+@compiled
+def _rule_out(node: FlipNode, stack: BranchStack, depth: int, count: int, least_credit: float) -> int:
+    """Close, for the node's whole subtree, every column with too little credit. Returns how many stay."""
+    kept = 0
     for k in range(count):
-        if not walk.credit[k] * (1 + 1e-11) < least:
-            walk.column[kept], walk.credit[kept] = walk.column[k], walk.credit[k]
-            walk.open[walk.column[kept]] = False
+        if not node.credit[k] * (1 + _CREDIT_ROUNDING) < least_credit:
+            node.credited[kept], node.credit[kept] = node.credited[k], node.credit[k]
+            # Closed only for now, so that the next loop passes over it.
+            node.is_open[node.credited[kept]] = False
             kept += 1
-    for column in range(len(walk.open)):
-        if walk.open[column]:
-            stack.ruled_out[end], walk.open[column] = column, False
+    end = stack.ruled_out_start[depth]
+    for column in range(len(node.is_open)):
+        if node.is_open[column]:
+            node.is_open[column] = False
+            stack.ruled_out[end] = column
             end += 1
     for k in range(kept):
-        walk.open[walk.column[k]] = True
-    stack.ruled[depth + 1] = end
-    walk.work[0] += count + len(walk.open)
+        node.is_open[node.credited[k]] = True
+    stack.ruled_out_start[depth + 1] = end
+    node.steps[0] += count + len(node.is_open)
     return kept
 
 
-@inner
-def _push(walk: Walk, stack: Stack, depth: int, count: int, room: float) -> None:
+@compiled
+def _set_candidates(node: FlipNode, stack: BranchStack, depth: int, count: int, budget_left: float) -> None:
+    """Make a heap of the affordable ones among the first `count` columns that the node lists."""
     first = end = stack.first[depth]
     for k in range(count):
-        price = walk.price[walk.column[k]]
-        if price <= room:
-            stack.column[end], stack.credit[end] = walk.column[k], walk.credit[k]
-            stack.rate[end] = walk.credit[k] / max(price, TINY)
+        price = node.price[node.credited[k]]
+        if price <= budget_left:
+            stack.column[end], stack.credit[end] = node.credited[k], node.credit[k]
+            stack.rate[end] = node.credit[k] / max(price, MIN_PRICE)
             end += 1
-    stack.first[depth + 1], stack.ranked[depth] = end, 0
+    stack.first[depth + 1] = end
+    stack.ranked[depth] = 0
     for k in range((end - first) // 2 - 1, -1, -1):
-        _sift(stack.column, stack.credit, stack.rate, first, end - first, k)
-    walk.work[0] += 8 * count
+        _sift_down(stack.column, stack.credit, stack.rate, first, end - first, k)
+    node.steps[0] += 8 * count
 
 
-@inner
-def _shortfall(walk: Walk, stack: Stack, depth: int, k: int, room: float) -> float:
-    """The credit that a node lacks once `room` is spent, in fractions too, from its k-th candidate on.
+@compiled
+def _shortfall(node: FlipNode, stack: BranchStack, depth: int, rank: int, budget: float) -> float:
+    """The credit that a node lacks after a fractional knapsack over its candidates from `rank` on.
 
-    It is 0 where that is enough, and positive where no candidate is left.
+    It is 0 where `budget` buys enough, and positive where no candidate is left.
     """
-    first, count = stack.first[depth], stack.first[depth + 1] - stack.first[depth]
-    gain, left = 0.0, room
-    while k < count:
-        at = first + count - 1 - k
-        if k == stack.ranked[depth]:
+    first = stack.first[depth]
+    count = stack.first[depth + 1] - first
+    gathered = 0.0
+    unspent = budget
+    while rank < count:
+        at = first + count - 1 - rank
+        if rank == stack.ranked[depth]:
+            # One step of heapsort.
             _swap(stack.column, stack.credit, stack.rate, first, at)
-            _sift(stack.column, stack.credit, stack.rate, first, count - 1 - k, 0)
+            _sift_down(stack.column, stack.credit, stack.rate, first, count - 1 - rank, 0)
             stack.ranked[depth] += 1
-        price = walk.price[stack.column[at]]
-        walk.work[0] += 4
-        if price <= room:
-            gain += stack.credit[at] if price <= left else stack.credit[at] * left / price
-            if not gain * (1 + 1e-11) < stack.need[depth]:
+        price = node.price[stack.column[at]]
+        node.steps[0] += 4
+        if price <= budget:
+            gathered += stack.credit[at] if price <= unspent else stack.credit[at] * unspent / price
+            if not gathered * (1 + _CREDIT_ROUNDING) < stack.needed[depth]:
                 return 0.0
-            left -= price
-            if left < 0:
+            unspent -= price
+            if unspent < 0:
                 break
-        k += 1
-    return max(stack.need[depth] - gain * (1 + 1e-11), 1e-300)
+        rank += 1
+    return max(stack.needed[depth] - gathered * (1 + _CREDIT_ROUNDING), BARELY_POSITIVE)
 
 
-@inner
+@compiled
 def _swap(column: Ints, credit: Floats, rate: Floats, a: int, b: int) -> None:
     column[a], column[b] = column[b], column[a]
     credit[a], credit[b] = credit[b], credit[a]
     rate[a], rate[b] = rate[b], rate[a]
 
 
-@inner
-def _sift(column: Ints, credit: Floats, rate: Floats, first: int, count: int, k: int) -> None:
+@compiled
+def _sift_down(column: Ints, credit: Floats, rate: Floats, first: int, count: int, k: int) -> None:
+    """Restore the order of the max-heap of `count` candidates that starts at `first`, from its k-th down."""
     while 2 * k + 1 < count:
         child = 2 * k + 1
         if child + 1 < count and rate[first + child + 1] > rate[first + child]:

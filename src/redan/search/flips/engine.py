@@ -1,117 +1,163 @@
-"""The search of a batch of rows: a greedy evasion, then passes of rising cost until one meets it."""
+"""Iterative deepening on cost: for each row a greedy evasion, then exhaustive passes up to rising costs.
 
-from typing import Any, NamedTuple
+Each completed pass proves that no evasion costs that little, except the best one known. So a row that runs
+out of steps still has the lower bound of its last completed pass.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from redan.core import jit
 from redan.core.arrays import Bools, Floats, Ints
-from redan.search.flips.branch import SAME, Stack, exhaust, just_below, keep
+from redan.search.flips.branch import (
+    BARELY_POSITIVE,
+    COST_ROUNDING,
+    BranchStack,
+    exhaust,
+    just_below,
+    keep_if_cheaper,
+)
+from redan.search.flips.constraints import LinearConstraints
 from redan.search.flips.greedy import greedy
-from redan.search.flips.hooks import OPTIONS, Moves, Walk, begin, inlined, margin
-from redan.search.flips.ties import Ties
+from redan.search.flips.hooks import OPTIONS, FlipNode, FlipRules, FormState, begin, margin
 
-# Wider than the rounding of costs, so that no cost which rounds to the budget is left out.
-BEYOND = 2e-9
-MOST_PASSES = 16
+# Wider than the referee's rounding of costs, so that no cost which rounds to the budget is left out.
+BUDGET_ROUNDING = 2e-9
+_MAX_PASSES = 16
+# The flips scored in each round of the first greedy search, and of a second one for a row left undecided.
+_QUICK_TRIES, _THOROUGH_TRIES = 4, 64
+# Once a row is proven, its exact cost is worth only this fraction of its steps.
+_BEYOND_BUDGET_DIVISOR = 500
 
 
-class Batch(NamedTuple):
-    """Rows in CSR form, with what differs from row to row. The last four arrays receive the results."""
+class RowBatch(NamedTuple):
+    """Rows to search, with what differs from row to row, and arrays for the results."""
 
+    # The rows, as a CSR matrix.
     start: Ints
     column: Ints
     value: Floats
-    # Stored cells that may not be edited in their row.
+    # The stored cells that may not be flipped in their row.
     locked: Bools
-    spare: Floats
+    # Rows by inequalities; see `constraints`.
+    headroom: Floats
     budget: Floats
-    # A margin above `cut` is surely flagged within the budget; above `far_cut`, at any cost.
+    # A row counts as passed at a margin of at most `cut`. Beyond the budget, more flips mean more rounding
+    # error, and `far_cut` takes its place.
     cut: Floats
     far_cut: Floats
+    # Results: a cost below which no evasion exists; the best evasion, flips[row, :size[row]], with a size
+    # of -1 where there is none; and its margin.
     lower: Floats
     size: Ints
-    edits: Ints
+    flips: Ints
     margin: Floats
 
 
 def _solve_rows(
-    state: Any, walk: Walk, moves: Moves, ties: Ties, stack: Stack, batch: Batch, unit: float, work: float
+    state: FormState,
+    node: FlipNode,
+    rules: FlipRules,
+    constraints: LinearConstraints,
+    stack: BranchStack,
+    batch: RowBatch,
+    unit: float,
+    cheapest: float,
+    max_steps: float,
 ) -> None:
-    cheapest = np.inf
-    for column in range(len(walk.x)):
-        walk.x[column], walk.open[column] = 0.0, moves.add[column]
-        if moves.add[column] or moves.remove[column]:
-            cheapest = min(cheapest, moves.price[column])
+    """Fill in the batch's results. Prices are multiples of `unit`, unless it is 0, and at least `cheapest`.
+
+    Between rows, `node` holds the row of zeros. So a row is loaded and cleared by its stored cells alone.
+    """
+    for column in range(len(node.row)):
+        node.row[column] = 0.0
+        node.is_open[column] = rules.add[column]
     for row in range(len(batch.lower)):
         first, end = batch.start[row], batch.start[row + 1]
         for k in range(first, end):
             column, value = batch.column[k], batch.value[k]
-            walk.x[column], walk.active[k - first] = value, column
-            may = moves.remove[column] if value == 1 else value == 0 and moves.add[column]
-            walk.open[column] = may and not batch.locked[k]
-        walk.active_count[0], walk.work[0] = end - first, 0
-        stack.size[0], stack.cost[0] = -1, np.inf
-        begin(state, walk)
-        batch.lower[row] = _solve_row(state, walk, ties, stack, batch, row, unit, cheapest, work)
+            node.row[column] = value
+            node.nonzero[k - first] = column
+            allowed = rules.remove[column] if value == 1 else value == 0 and rules.add[column]
+            node.is_open[column] = allowed and not batch.locked[k]
+        node.nonzero_count[0] = end - first
+        node.steps[0] = 0
+        stack.best_size[0], stack.best_cost[0] = -1, np.inf
+        begin(state, node)
+        batch.lower[row] = _solve_row(state, node, constraints, stack, batch, row, unit, cheapest, max_steps)
 
-        batch.size[row] = size = stack.size[0]
+        batch.size[row] = size = stack.best_size[0]
         for k in range(size):
-            batch.edits[row, k] = walk.path[k] = column = stack.best[k]
-            walk.x[column] = 1.0 - walk.x[column]
-        batch.margin[row] = margin(state, walk, max(size, 0))
+            batch.flips[row, k] = node.path[k] = column = stack.best[k]
+            node.row[column] = 1.0 - node.row[column]
+        batch.margin[row] = margin(state, node, max(size, 0))
         for k in range(size):
-            walk.x[stack.best[k]] = 0.0
+            node.row[stack.best[k]] = 0.0
         for k in range(first, end):
-            walk.x[batch.column[k]], walk.open[batch.column[k]] = 0.0, moves.add[batch.column[k]]
+            node.row[batch.column[k]] = 0.0
+            node.is_open[batch.column[k]] = rules.add[batch.column[k]]
 
 
 solve_rows = jit.kernel(_solve_rows, **OPTIONS)
+# For a form whose `PreparedForm.allocates` is set.
 solve_rows_allocating = jit.kernel(_solve_rows, **OPTIONS | {"allocates": True})
 
 
-@inlined
+@jit.inlined
 def _solve_row(
-    state: Any,
-    walk: Walk,
-    ties: Ties,
-    stack: Stack,
-    batch: Batch,
+    state: FormState,
+    node: FlipNode,
+    constraints: LinearConstraints,
+    stack: BranchStack,
+    batch: RowBatch,
     row: int,
     unit: float,
     cheapest: float,
-    work: float,
+    max_steps: float,
 ) -> float:
     """Leave the best evasion in `stack`, and return a cost below which there is none."""
-    spare, cut, budget = batch.spare[row], batch.cut[row], batch.budget[row]
-    if np.isnan(margin(state, walk, 0)) or np.isnan(cut):
+    headroom, cut, budget = batch.headroom[row], batch.cut[row], batch.budget[row]
+    if np.isnan(margin(state, node, 0)) or np.isnan(cut):
         return 0.0
-    size = greedy(state, walk, ties, spare, cut, 4, work / 2)
+    size = greedy(state, node, constraints, headroom, cut, _QUICK_TRIES, max_steps / 2)
     if size >= 0:
-        keep(walk, stack, size)
+        keep_if_cheaper(node, stack, size)
 
-    lower, level, far = 0.0, -1.0, False
-    stride = max(min(cheapest, budget), min(stack.cost[0], budget) / MOST_PASSES)
-    while lower < stack.cost[0] * (1 - SAME) and not far:
-        far = level >= budget
-        if far:
-            # The row is proven. Its exact cost is worth only a little more work.
-            if stack.size[0] < 0:
+    lower = 0.0
+    # The cost that the latest pass aimed at. It is negative before the first.
+    target = -1.0
+    beyond_budget = False
+    stride = max(min(cheapest, budget), min(stack.best_cost[0], budget) / _MAX_PASSES)
+    while lower < stack.best_cost[0] * (1 - COST_ROUNDING) and not beyond_budget:
+        beyond_budget = target >= budget
+        if beyond_budget:
+            # The row is proven. One short pass more may show that the known evasion is the cheapest.
+            if stack.best_size[0] < 0:
                 break
-            cut, level, work = batch.far_cut[row], stack.cost[0], min(work, walk.work[0] + work / 500)
+            cut = batch.far_cut[row]
+            target = stack.best_cost[0]
+            max_steps = min(max_steps, node.steps[0] + max_steps / _BEYOND_BUDGET_DIVISOR)
         else:
-            level = min(max(level, 0.0) + stride, budget)
-        top = level * (1 + BEYOND)
+            target = min(max(target, 0.0) + stride, budget)
+        covered = target * (1 + BUDGET_ROUNDING)
         if unit > 0:
-            top = np.floor(top / unit) * unit
-        cap = min(top * (1 + SAME), just_below(stack.cost[0], unit))
-        if not exhaust(state, walk, ties, spare, stack, cut, cap, unit, cheapest, work):
-            if lower == 0 and margin(state, walk, 0) > cut:
-                lower = min(cheapest, stack.cost[0], budget + 1)
+            covered = np.floor(covered / unit) * unit
+        max_cost = min(covered * (1 + COST_ROUNDING), just_below(stack.best_cost[0], unit))
+        if not exhaust(state, node, constraints, headroom, stack, cut, max_cost, unit, cheapest, max_steps):
+            if lower == 0 and margin(state, node, 0) > cut:
+                # It takes at least one flip.
+                lower = min(cheapest, stack.best_cost[0], budget + 1)
             break
-        lower = min(stack.cost[0], top + unit if top + unit > 0 else min(cheapest, 1.0) or 1e-300)
-    if lower < min(stack.cost[0], budget) * (1 - SAME):
-        size = greedy(state, walk, ties, spare, batch.cut[row], 64, walk.work[0] + work / 4)
+        next_cost = covered + unit
+        if next_cost <= 0:
+            # The pass covered only what is free.
+            next_cost = min(cheapest, 1.0) if cheapest > 0 else BARELY_POSITIVE
+        lower = min(stack.best_cost[0], next_cost)
+
+    if lower < min(stack.best_cost[0], budget) * (1 - COST_ROUNDING):
+        more_steps = node.steps[0] + max_steps / 4
+        size = greedy(state, node, constraints, headroom, batch.cut[row], _THOROUGH_TRIES, more_steps)
         if size >= 0:
-            keep(walk, stack, size)
+            keep_if_cheaper(node, stack, size)
     return lower

@@ -1,130 +1,144 @@
-"""A layer that reads the row: an edit adds one row of its weights to its sums."""
+"""The affine layer that reads the row, for linear models and networks: a flip adds one row of its weights.
 
-from typing import NamedTuple
+A wide table has too many columns to treat one by one at every node. So the columns that can be added are
+ranked by the norm of their weights over their price. The *head* of that ranking, and the row's own columns,
+get exact credits. For the rest, the *tail*, the Cauchy-Schwarz inequality bounds a credit by that norm.
+"""
+
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from redan.core.arrays import Bools, Floats, Ints
 from redan.models.forms import Layer
-from redan.search.flips.greedy import TINY
-from redan.search.flips.hooks import Moves, Walk, inner
+from redan.search.flips.hooks import MIN_PRICE, FlipNode, FlipRules, compiled
 
-# In wider tables only this many of the heaviest columns, and the row's own, are bounded one by one.
-HEAD = 512
+HEAD_COLUMNS = 512
 
 
 class FirstLayer(NamedTuple):
+    # Columns by units.
     weights: Floats
     bias: Floats
-    # The columns that can be added, by falling length of their weights over price; and that ratio.
-    heavy: Ints
-    weight: Floats
+    # The columns that can be added, by falling norm of their weights over their price; and that ratio.
+    ranked: Ints
+    norm_per_price: Floats
+    # The head is ranked[:head_size], and includes every free column.
+    head_size: int
     in_head: Bools
-    head: int
-    # The sums for the unedited row, and as it stands.
-    unedited: Floats
+    # Scratch: the units' sums for the unedited row and for the node's row; and `list_head`'s columns.
+    unedited_sums: Floats
     sums: Floats
-    # The open columns of the head and of the row, from `gather`.
     listed: Ints
 
+    def with_own_scratch(self) -> Self:
+        return self._replace(
+            unedited_sums=self.unedited_sums.copy(), sums=self.sums.copy(), listed=self.listed.copy()
+        )
 
-def first_layer(layer: Layer, moves: Moves) -> FirstLayer:
-    """The constant part. `fresh` adds the scratch arrays."""
-    weights, price = np.array(layer.weights, np.float64, order="C"), np.maximum(moves.price, TINY)
-    weight = np.sqrt(np.einsum("ij,ij->i", weights, weights)) / price
-    heavy = np.flatnonzero(moves.add)
-    heavy = heavy[np.argsort(-weight[heavy], kind="stable")]
-    head = min(len(heavy), max(HEAD, int(np.count_nonzero(moves.price[heavy] == 0))))
-    units = np.zeros(len(layer.bias))
+
+def first_layer(layer: Layer, rules: FlipRules) -> FirstLayer:
+    """The layer, with its columns ranked for these rules."""
+    weights = np.array(layer.weights, np.float64, order="C")
+    norm_per_price = np.sqrt(np.einsum("ij,ij->i", weights, weights)) / np.maximum(rules.price, MIN_PRICE)
+    addable = np.flatnonzero(rules.add)
+    ranked = addable[np.argsort(-norm_per_price[addable], kind="stable")]
+    head_size = min(len(ranked), max(HEAD_COLUMNS, int(np.count_nonzero(rules.price[ranked] == 0))))
     return FirstLayer(
-        weights,
-        np.array(layer.bias, np.float64),
-        heavy,
-        weight[heavy],
-        np.isin(np.arange(len(weights)), heavy[:head]),
-        head,
-        units,
-        units,
-        np.zeros(len(weights), np.int64),
+        weights=weights,
+        bias=np.array(layer.bias, np.float64),
+        ranked=ranked,
+        norm_per_price=norm_per_price[ranked],
+        head_size=head_size,
+        in_head=np.isin(np.arange(len(weights)), ranked[:head_size]),
+        unedited_sums=np.zeros(len(layer.bias)),
+        sums=np.zeros(len(layer.bias)),
+        listed=np.zeros(len(weights), np.int64),
     )
 
 
-def fresh(first: FirstLayer) -> FirstLayer:
-    return first._replace(**{key: getattr(first, key).copy() for key in ("unedited", "sums", "listed")})
-
-
-@inner
+@compiled
 def add_scaled(total: Floats, factor: float, part: Floats) -> None:
+    """total += factor * part, over the length of `total`."""
     for k in range(len(total)):
         total[k] += factor * part[k]
 
 
-@inner
+@compiled
 def dot(a: Floats, b: Floats) -> float:
+    """The dot product over the length of `a`."""
     total = 0.0
     for k in range(len(a)):
         total += a[k] * b[k]
     return total
 
 
-@inner
-def start_row(first: FirstLayer, walk: Walk) -> None:
+@compiled
+def start_row(first: FirstLayer, node: FlipNode) -> None:
+    """Compute `unedited_sums`."""
     for unit in range(len(first.bias)):
-        first.unedited[unit] = first.bias[unit]
-    for column in walk.active[: walk.active_count[0]]:
-        add_scaled(first.unedited, walk.x[column], first.weights[column])
+        first.unedited_sums[unit] = first.bias[unit]
+    for column in node.nonzero[: node.nonzero_count[0]]:
+        add_scaled(first.unedited_sums, node.row[column], first.weights[column])
 
 
-@inner
-def update(first: FirstLayer, walk: Walk, depth: int) -> None:
-    """Bring `sums` up to the path. They start afresh each time, so that no rounding builds up."""
+@compiled
+def update_sums(first: FirstLayer, node: FlipNode, depth: int) -> None:
+    """Compute `sums`. They start from the unedited row each time, so that no rounding error builds up."""
     for unit in range(len(first.bias)):
-        first.sums[unit] = first.unedited[unit]
-    for column in walk.path[:depth]:
-        add_scaled(first.sums, 2.0 * walk.x[column] - 1.0, first.weights[column])
-    walk.work[0] += (depth + 1) * (8 + len(first.bias) // 4)
+        first.sums[unit] = first.unedited_sums[unit]
+    for column in node.path[:depth]:
+        add_scaled(first.sums, 2.0 * node.row[column] - 1.0, first.weights[column])
+    node.steps[0] += (depth + 1) * (8 + len(first.bias) // 4)
 
 
-@inner
-def gather(first: FirstLayer, walk: Walk, room: float) -> int:
-    """List the affordable open columns of the head and of the row. Any other edit is in the tail."""
+@compiled
+def list_head(first: FirstLayer, node: FlipNode, budget_left: float) -> int:
+    """Put the affordable open columns of the head and of the row in `listed`, and count them.
+
+    Any other flip adds a column of the tail.
+    """
     count = 0
-    for column in first.heavy[: first.head]:
-        if walk.open[column] and walk.price[column] <= room:
+    for column in first.ranked[: first.head_size]:
+        if node.is_open[column] and node.price[column] <= budget_left:
             first.listed[count] = column
             count += 1
-    for column in walk.active[: walk.active_count[0]]:
-        if walk.open[column] and walk.price[column] <= room and not first.in_head[column]:
+    for column in node.nonzero[: node.nonzero_count[0]]:
+        if node.is_open[column] and node.price[column] <= budget_left and not first.in_head[column]:
             first.listed[count] = column
             count += 1
     return count
 
 
-@inner
-def list_credits(first: FirstLayer, walk: Walk, slopes: Floats, guess: bool) -> int:
-    """List each open column's credit under the linear function `slopes` of the sums.
+@compiled
+def list_credits(first: FirstLayer, node: FlipNode, slopes: Floats, estimate: bool) -> int:
+    """List, as `lower_bound` does, how far each open column can lower `dot(slopes, sums)`.
 
-    Beyond the head, a column too light to come near the best credit gets a bound on its own.
+    With `estimate`, columns of the tail that cannot beat the best one are left out.
     """
-    count, listed, best = 0, gather(first, walk, np.inf), 0.0
-    for column in first.listed[:listed]:
-        credit = (2.0 * walk.x[column] - 1.0) * dot(slopes, first.weights[column])
+    count = 0
+    best_rate = 0.0
+    exact_credits = list_head(first, node, np.inf)
+    for column in first.listed[:exact_credits]:
+        credit = (2.0 * node.row[column] - 1.0) * dot(slopes, first.weights[column])
         if credit > 0:
-            walk.column[count], walk.credit[count] = column, credit
-            best = max(best, credit / max(walk.price[column], TINY))
+            node.credited[count], node.credit[count] = column, credit
+            best_rate = max(best_rate, credit / max(node.price[column], MIN_PRICE))
             count += 1
-    length = np.sqrt(dot(slopes, slopes))
-    for k in range(first.head, len(first.heavy)):
-        column, rate = first.heavy[k], first.weight[k] * length
-        if guess and rate < best:
+    slopes_norm = np.sqrt(dot(slopes, slopes))
+    for k in range(first.head_size, len(first.ranked)):
+        column = first.ranked[k]
+        max_rate = first.norm_per_price[k] * slopes_norm
+        if estimate and max_rate < best_rate:
             break
-        if walk.open[column] and walk.x[column] == 0:
-            credit = rate * walk.price[column]
-            if rate > best / 2:
+        if node.is_open[column] and node.row[column] == 0:
+            credit = max_rate * node.price[column]
+            if max_rate > best_rate / 2:
+                # Near enough to the best that the exact credit is worth its time.
                 credit = -dot(slopes, first.weights[column])
-                listed += 1
+                exact_credits += 1
             if credit > 0:
-                walk.column[count], walk.credit[count] = column, credit
+                node.credited[count], node.credit[count] = column, credit
                 count += 1
-    walk.work[0] += listed * (6 + len(slopes) // 8) + 3 * count
+    node.steps[0] += exact_credits * (6 + len(slopes) // 8) + 3 * count
     return count

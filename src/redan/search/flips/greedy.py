@@ -1,77 +1,93 @@
-"""A quick evasion, which gives the branch and bound a cost to beat."""
-
-from typing import Any
+"""Greedy search for an evasion. Its cost is the first upper bound of the branch and bound."""
 
 import numpy as np
 
 from redan.core.arrays import Floats
-from redan.search.flips.hooks import GUESS, Walk, floor, inner, margin
-from redan.search.flips.ties import Ties, first_broken, flip, list_repairs
+from redan.search.flips.constraints import LinearConstraints, first_violated, flip, list_repairs
+from redan.search.flips.hooks import ESTIMATE, MIN_PRICE, FlipNode, FormState, compiled, lower_bound, margin
 
-# Stands in for a price of 0 when edits are ranked by gain over price.
-TINY = 1e-100
+# Repairs come unranked, so this many times as many of them are scored.
+_REPAIR_TRIES = 8
 
 
-@inner
-def greedy(state: Any, walk: Walk, ties: Ties, spare: Floats, cut: float, tries: int, work: float) -> int:
-    """Make the most rewarding edit until the row passes, then drop the edits that it can do without.
+@compiled
+def greedy(
+    state: FormState,
+    node: FlipNode,
+    constraints: LinearConstraints,
+    headroom: Floats,
+    cut: float,
+    tries: int,
+    max_steps: float,
+) -> int:
+    """Make the flip with the best gain for its price until the margin is at most `cut`; drop needless ones.
 
-    Each step scores the `tries` most promising edits. Returns the number of edits, which are left in
-    `walk.path`, or -1. The row is restored.
+    Each round scores the `tries` flips with the best estimates. Returns the number of flips, which are left
+    in `node.path`, or -1 if the row did not pass. The row is restored either way.
     """
-    depth, now, passed = 0, margin(state, walk, 0), False
+    depth = 0
+    current = margin(state, node, 0)
+    passed = False
     while True:
-        tie = first_broken(walk, spare)
-        passed = tie < 0 and now <= cut
-        if passed or depth == len(walk.path) or walk.work[0] > work:
+        violated = first_violated(node, headroom)
+        passed = violated < 0 and current <= cut
+        if passed or depth == len(node.path) or node.steps[0] > max_steps:
             break
-        count = list_repairs(walk, ties, tie) if tie >= 0 else floor(state, walk, depth, GUESS)[1]
-        level = count == 0 and tie < 0
-        if level:
-            # No single edit helps, so follow the credits of edits that help only together.
-            count = floor(state, walk, depth, np.inf)[1]
+        if violated >= 0:
+            count = list_repairs(node, constraints, violated)
+            to_score = _REPAIR_TRIES * tries
+        else:
+            count = lower_bound(state, node, depth, ESTIMATE)[1]
+            to_score = tries
+            if count == 0:
+                # No single flip helps, so follow the credits of flips that help only together.
+                count = lower_bound(state, node, depth, np.inf)[1]
+                to_score = 1
         best, best_rate = -1, -np.inf
-        for _ in range(min(count, 1 if level else tries if tie < 0 else 8 * tries)):
-            column = _pop_best(walk, count)
+        for _ in range(min(count, to_score)):
+            column = _pop_best(node, count)
             count -= 1
-            walk.path[depth] = column
-            flip(walk, ties, spare, column)
-            after = margin(state, walk, depth + 1)
-            flip(walk, ties, spare, column)
-            rate = (now - max(after, cut)) / max(walk.price[column], TINY)
+            node.path[depth] = column
+            flip(node, constraints, headroom, column)
+            after = margin(state, node, depth + 1)
+            flip(node, constraints, headroom, column)
+            rate = (current - max(after, cut)) / max(node.price[column], MIN_PRICE)
             if best < 0 or rate > best_rate:
                 best, best_rate = column, rate
         if best < 0:
             break
-        walk.path[depth], walk.open[best] = best, False
-        flip(walk, ties, spare, best)
+        node.path[depth] = best
+        node.is_open[best] = False
+        flip(node, constraints, headroom, best)
         depth += 1
-        now = margin(state, walk, depth)
+        current = margin(state, node, depth)
 
-    # The last edit is the one that made the row pass; any other may have become needless.
-    for k in range(depth - 2 if passed else -1, -1, -1):
-        column = walk.path[k]
-        walk.path[k], walk.path[depth - 1] = walk.path[depth - 1], column
-        flip(walk, ties, spare, column)
-        if first_broken(walk, spare) < 0 and margin(state, walk, depth - 1) <= cut:
-            walk.open[column] = True
-            depth -= 1
-        else:
-            flip(walk, ties, spare, column)
+    if passed:
+        # The last flip is the one that made the row pass. Any other may have become needless.
+        for k in range(depth - 2, -1, -1):
+            column = node.path[k]
+            node.path[k], node.path[depth - 1] = node.path[depth - 1], column
+            flip(node, constraints, headroom, column)
+            if first_violated(node, headroom) < 0 and margin(state, node, depth - 1) <= cut:
+                node.is_open[column] = True
+                depth -= 1
+            else:
+                flip(node, constraints, headroom, column)
     for k in range(depth):
-        flip(walk, ties, spare, walk.path[k])
-        walk.open[walk.path[k]] = True
+        flip(node, constraints, headroom, node.path[k])
+        node.is_open[node.path[k]] = True
     return depth if passed else -1
 
 
-@inner
-def _pop_best(walk: Walk, count: int) -> int:
+@compiled
+def _pop_best(node: FlipNode, count: int) -> int:
+    """Take the column with the most credit for its price off the node's list of `count` columns."""
     best, best_rate = 0, -1.0
     for k in range(count):
-        rate = walk.credit[k] / max(walk.price[walk.column[k]], TINY)
+        rate = node.credit[k] / max(node.price[node.credited[k]], MIN_PRICE)
         if rate > best_rate:
             best, best_rate = k, rate
-    column = walk.column[best]
-    walk.column[best], walk.credit[best] = walk.column[count - 1], walk.credit[count - 1]
-    walk.work[0] += count
+    column = node.credited[best]
+    node.credited[best], node.credit[best] = node.credited[count - 1], node.credit[count - 1]
+    node.steps[0] += count
     return column

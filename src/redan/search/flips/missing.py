@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self, TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -11,79 +12,98 @@ from redan.core.arrays import Floats, Ints, Matrix
 from redan.rules.edits import Proposals
 from redan.rules.threat import Threat
 
-MOST_VARIANTS = 256
+# The ways grow exponentially with a row's missing cells. Those past this many cap the row's lower bound.
+_MAX_FILLINGS = 256
+
+# Some of a row's missing columns, each with its new value.
+_Filling: TypeAlias = tuple[tuple[int, float], ...]
 
 
 @dataclass(frozen=True)
-class Variants:
+class FilledRows:
     """Rows to search, each an original row with some of its missing cells filled."""
 
     X: Matrix
     # Non-zero at the cells that were missing in the original. The search leaves those alone.
     locked: Matrix
+    # The edits that fill each row, and their cost.
     fills: Proposals
     cost: Floats
-    # For each original row, the least that a way of filling it costs which is not among these.
+    # For each original row, the least cost of a way of filling it that is not among these.
     unexplored: Floats
 
     @property
-    def row(self) -> Ints:
+    def origin(self) -> Ints:
+        """The original row of each."""
         return self.fills.row
 
-    def take(self, index: Ints) -> "Variants":
+    def take(self, index: Ints) -> Self:
+        """The rows at `index`, which is sorted and has no repeats."""
         if len(index) == len(self.cost):
             return self
-        return Variants(
-            self.X[index], self.locked[index], self.fills.take(index), self.cost[index], self.unexplored
+        return replace(
+            self,
+            X=self.X[index],
+            locked=self.locked[index],
+            fills=self.fills.take(index),
+            cost=self.cost[index],
         )
 
     def proposals(self, index: Ints, owner: Ints, column: Ints, value: Floats) -> Proposals:
-        """One candidate for each variant in `index`: its fills, and the further edits that it owns."""
+        """One proposal for each row in `index`: its fills, and each edit whose `owner` is its place there."""
         fills = self.fills.take(index)
         owner = np.r_[fills.owner, owner]
         order = np.argsort(owner, kind="stable")
-        start = np.searchsorted(owner[order], np.arange(len(index) + 1))
         return Proposals(
-            fills.row, start, np.r_[fills.column, column][order], np.r_[fills.value, value][order]
+            row=fills.row,
+            start=np.searchsorted(owner[order], np.arange(len(index) + 1)),
+            column=np.r_[fills.column, column][order],
+            value=np.r_[fills.value, value][order],
         )
 
 
-def variants(threat: Threat, X: Matrix, columns: Ints) -> Variants:
-    """The variants of CSR rows, filling only `columns`. The first of them are the rows as they are."""
+def fill_missing(threat: Threat, X: Matrix, columns: Ints) -> FilledRows:
+    """The CSR rows `X` as they are, followed by each way of filling their missing cells in `columns`."""
     count = X.shape[0]
     fillable = np.zeros(X.shape[1], bool)
     fillable[columns] = threat.free[columns]
     gaps = sparse.csr_array((np.isnan(X.data) & fillable[X.indices], X.indices, X.indptr), X.shape, copy=True)
     gaps.eliminate_zeros()
+
+    combine = sum if threat.combine == "sum" else max
     unexplored = np.full(count, np.inf)
-    row, cost = list(range(count)), [0.0] * count
-    chosen: list[tuple[tuple[int, float], ...]] = []
-    total = sum if threat.combine == "sum" else max
-    for original in np.flatnonzero(np.diff(gaps.indptr)).tolist():
-        missing = gaps.indices[gaps.indptr[original] : gaps.indptr[original + 1]]
-        for number, fills in enumerate(_fillings(threat, missing.tolist())):
-            if number == MOST_VARIANTS:
-                unexplored[original] = total(np.sort(threat.price[missing])[: len(fills)])
+    origins = list(range(count))
+    fillings: list[_Filling] = [()] * count
+    costs = [0.0] * count
+    for row in np.flatnonzero(np.diff(gaps.indptr)).tolist():
+        missing = gaps.indices[gaps.indptr[row] : gaps.indptr[row + 1]]
+        for number, filling in enumerate(_fillings(threat, missing.tolist())):
+            if number == _MAX_FILLINGS:
+                # Every way that is left fills at least this many cells.
+                unexplored[row] = combine(np.sort(threat.price[missing])[: len(filling)])
                 break
-            row.append(original)
-            cost.append(total(threat.price[column] for column, _ in fills))
-            chosen.append(fills)
-    cells = np.array([cell for fills in chosen for cell in fills]).reshape(-1, 2)
-    start = np.r_[np.zeros(count + 1, np.int64), np.cumsum([len(fills) for fills in chosen], dtype=np.int64)]
-    every = Proposals(np.array(row, np.int64), start, cells[:, 0].astype(np.int64), cells[:, 1])
-    if chosen:
-        X, gaps = X[every.row], gaps[every.row]
-        X[every.owner, every.column] = every.value
+            origins.append(row)
+            fillings.append(filling)
+            costs.append(combine(threat.price[column] for column, _ in filling))
+
+    cells = np.array([cell for filling in fillings for cell in filling]).reshape(-1, 2)
+    fills = Proposals(
+        row=np.array(origins, np.int64),
+        start=np.cumsum([0, *map(len, fillings)], dtype=np.int64),
+        column=cells[:, 0].astype(np.int64),
+        value=cells[:, 1],
+    )
+    if len(cells):
+        X, gaps = X[fills.row], gaps[fills.row]
+        X[fills.owner, fills.column] = fills.value
         X.eliminate_zeros()
-    return Variants(X, gaps, every, np.array(cost), unexplored)
+    return FilledRows(X=X, locked=gaps, fills=fills, cost=np.array(costs), unexplored=unexplored)
 
 
-def _fillings(threat: Threat, missing: list[int]) -> Iterator[tuple[tuple[int, float], ...]]:
-    """Every way to fill some of these cells, fewest cells first."""
-    ways = [
-        [(column, value) for value, may in ((0.0, threat.decrease), (1.0, threat.increase)) if may[column]]
-        for column in missing
-    ]
+def _fillings(threat: Threat, missing: list[int]) -> Iterator[_Filling]:
+    """Every way to fill some of these cells, fewest cells first. A 0 is a decrease, and a 1 an increase."""
+    allowed = ((0.0, threat.decrease), (1.0, threat.increase))
+    choices = [[(column, value) for value, may in allowed if may[column]] for column in missing]
     for size in range(1, len(missing) + 1):
-        for some in itertools.combinations(ways, size):
-            yield from itertools.product(*some)
+        for chosen in itertools.combinations(choices, size):
+            yield from itertools.product(*chosen)

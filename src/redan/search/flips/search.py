@@ -1,34 +1,63 @@
-"""From a Problem to the engine's arrays, and from its answers to Findings."""
+"""The search of 0/1 flips as a `Search`: it packs rows for the compiled engine, and unpacks its results.
 
-import itertools
+The library's margin may differ from the engine's by rounding. So the engine first counts every doubtful
+margin as passing, which makes its lower bound a proof. Where the model itself then flags the evasion that
+was found, the row is searched again for one that surely passes.
+"""
+
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
 
 from redan.core.arrays import Bools, Floats, Matrix, take_columns, to_csr
 from redan.models.forms import Dense, Forest, Kernel, Linear, Lowered
-from redan.rules.edits import Proposals, apply
-from redan.search.flips import blend, dense, forest, kernel, linear, neighbours
+from redan.models.forms.base import Form
+from redan.rules.edits import Proposals
+from redan.search.flips import blend, dense, forest, kernel_machine, linear, neighbours
 from redan.search.flips.branch import new_stack
-from redan.search.flips.engine import BEYOND, Batch, solve_rows, solve_rows_allocating
-from redan.search.flips.hooks import Moves, Plugin, Walk
-from redan.search.flips.missing import Variants, variants
-from redan.search.flips.ties import Inequalities
+from redan.search.flips.constraints import Inequalities
+from redan.search.flips.engine import BUDGET_ROUNDING, RowBatch, solve_rows, solve_rows_allocating
+from redan.search.flips.hooks import FlipRules, PreparedForm, new_node
+from redan.search.flips.missing import FilledRows, fill_missing
 from redan.search.problem import Findings, Problem
 
-BUILDERS: dict[type, Callable[[Any, Moves], Plugin]] = {
+# An evasion beyond the budget is followed up to this many flips.
+_FAR_FLIPS = 128
+# The cheapest price is tried whole, and cut into this many parts: 2,520 is divisible by 1 to 10.
+_UNIT_DIVISORS = (1, 2520, 2520 * 100)
+# Beyond this many units in one price, rounding could hide that it is no whole number of them.
+_MAX_UNITS = 1e6
+
+
+def prepare(form: Form, rules: FlipRules) -> PreparedForm:
+    """Make any form in `BUILDERS` ready for the search."""
+    return BUILDERS[type(form)](form, rules)
+
+
+BUILDERS: dict[type, Callable[..., PreparedForm]] = {
     Dense: dense.build,
     Forest: forest.build,
     Linear: linear.build,
-    Kernel: kernel.build,
-    neighbours.Race: neighbours.build,
-    blend.Leaning: lambda form, moves: blend.build(form, moves, BUILDERS),
+    Kernel: kernel_machine.build,
+    neighbours.NeighbourRankMargin: neighbours.build,
+    blend.DirectedRounding: lambda form, rules: blend.build(form, rules, prepare),
 }
-# An evasion beyond the budget is followed up to this many edits.
-FAR_EDITS = 128
+
+
+@dataclass(frozen=True)
+class _PriceStage:
+    """One run of the engine. Where costs are summed there is only one.
+
+    Where the dearest flip sets the cost, paying one price buys every flip that is no dearer. Each price is
+    then a stage, in which those flips are free and the others are forbidden.
+    """
+
+    paid: float
+    rules: FlipRules
+    form: PreparedForm
 
 
 class FlipSearch:
@@ -39,137 +68,153 @@ class FlipSearch:
 
     def __init__(self, problem: Problem, lowered: Lowered) -> None:
         threat, form = problem.threat, lowered.form
-        inequalities = Inequalities(threat)
-        self.problem, self.inequalities = problem, inequalities
+        self.problem = problem
         self.name = f"{type(form).__name__.lower()}-search"
-        tied = np.isin(np.arange(form.width), inequalities.matrix.indices)
-        # The engine's work grows with its columns, so it gets only those that matter.
-        self.columns = np.union1d(getattr(form, "used", np.arange(form.width)), [0, *np.flatnonzero(tied)])
-        if len(self.columns) < form.width:
+        self._inequalities = Inequalities(threat)
+        constrained = np.isin(np.arange(form.width), self._inequalities.matrix.indices)
+        # The engine's work grows with its columns, so it gets only those that matter, and at least one.
+        used = getattr(form, "used", np.arange(form.width))
+        self._columns = columns = np.union1d(used, [0, *np.flatnonzero(constrained)])
+        if len(columns) < form.width:
             source = np.full(form.width, -1)
-            source[self.columns] = np.arange(len(self.columns))
-            lowered = lowered.remap(source, len(self.columns))
-        self.lowered, self.ties = lowered, inequalities.over(self.columns)
-        self.cuts = lowered.link.cuts(problem.threshold)
-        up, down, price = (each[self.columns] for each in (threat.increase, threat.decrease, threat.price))
-        moves = Moves(np.array(up, bool), np.array(down, bool), np.array(price, float), tied[self.columns])
-        if threat.combine == "sum":
-            self.stages = [(0.0, problem.budget, moves, BUILDERS[type(form)](lowered.form, moves))]
-        else:
-            self.stages = list(self._by_price(moves))
+            source[columns] = np.arange(len(columns))
+            lowered = lowered.remap(source, len(columns))
+        self._lowered = lowered
+        self._constraints = self._inequalities.over(columns)
+        self._surely_passed, self._surely_flagged = lowered.link.cuts(problem.threshold)
+        self._max_cost = problem.budget * (1 + BUDGET_ROUNDING)
+        rules = FlipRules(
+            add=np.array(threat.increase[columns], bool),
+            remove=np.array(threat.decrease[columns], bool),
+            price=np.array(threat.price[columns], float),
+            constrained=constrained[columns],
+        )
+        self._stages = list(self._price_stages(rules))
 
-    def _by_price(self, moves: Moves) -> Any:
-        """Under `max`, paying for one edit buys every edit that is no dearer. Each price is a stage."""
-        prices = np.unique(self.problem.threat.price[self.problem.threat.free])
-        for price in np.union1d(prices[prices <= self.problem.budget * (1 + BEYOND)], [0.0]):
-            bought = moves.price <= price
-            stage = Moves(moves.add & bought, moves.remove & bought, np.zeros(len(bought)), moves.tied)
-            yield float(price), 0.0, stage, BUILDERS[type(self.lowered.form)](self.lowered.form, stage)
+    def _price_stages(self, rules: FlipRules) -> Iterator[_PriceStage]:
+        threat = self.problem.threat
+        if threat.combine == "sum":
+            yield _PriceStage(0.0, rules, prepare(self._lowered.form, rules))
+            return
+        prices = threat.price[threat.free]
+        for paid in np.union1d(prices[prices <= self._max_cost], [0.0]):
+            bought = rules.price <= paid
+            free = rules._replace(
+                add=rules.add & bought, remove=rules.remove & bought, price=np.zeros(len(bought))
+            )
+            yield _PriceStage(float(paid), free, prepare(self._lowered.form, free))
 
     def __call__(self, X: Matrix) -> Findings:
-        threat, budget = self.problem.threat, self.problem.budget
         X = to_csr(X)
-        rows = variants(threat, X, self.columns)
-        lower, parts = rows.unexplored.copy(), [Proposals.none()]
-        prices = threat.price[threat.free]
-        beyond = float(prices[prices > budget * (1 + BEYOND)].min(initial=2 * budget + 1))
-        bound = np.full(len(rows.row), np.inf if threat.combine == "sum" else beyond)
-        waiting = np.ones(len(rows.row), bool)
-        for paid, room, moves, plugin in self.stages:
-            index = np.flatnonzero(waiting & ((rows.cost <= paid) | (threat.combine == "sum")))
-            spent = rows.cost[index] if threat.combine == "sum" else np.zeros(len(index))
-            least, found, proposals = self._stage(
-                X, rows.take(index), np.maximum(room - spent, 0), moves, plugin
+        rows = fill_missing(self.problem.threat, X, self._columns)
+        search = self._search_sum if self.problem.threat.combine == "sum" else self._search_max
+        lower_when_filled, proposals = search(X, rows)
+        lower = rows.unexplored.copy()
+        np.minimum.at(lower, rows.origin, lower_when_filled)
+        return Findings(lower, proposals)
+
+    def _search_sum(self, X: Matrix, rows: FilledRows) -> tuple[Floats, Proposals]:
+        budgets = np.maximum(self.problem.budget - rows.cost, 0)
+        lower, _, proposals = self._search_stage(X, rows, budgets, self._stages[0])
+        return rows.cost + lower, proposals
+
+    def _search_max(self, X: Matrix, rows: FilledRows) -> tuple[Floats, Proposals]:
+        """A row's bound is the first price at which it is not proven, or else the first beyond the budget."""
+        prices = self.problem.threat.price[self.problem.threat.free]
+        beyond_budget = float(prices[prices > self._max_cost].min(initial=2 * self.problem.budget + 1))
+        lower = np.full(len(rows.cost), beyond_budget)
+        evaded = np.zeros(len(rows.cost), bool)
+        found = [Proposals.none()]
+        for stage in self._stages:
+            index = np.flatnonzero(~evaded & (rows.cost <= stage.paid))
+            least, evaded[index], proposals = self._search_stage(
+                X, rows.take(index), np.zeros(len(index)), stage
             )
-            stands = spent + least if threat.combine == "sum" else np.where(least > 0, np.inf, paid)
-            bound[index] = np.minimum(bound[index], stands)
-            waiting[index[found]] = False
-            parts.append(proposals)
-        np.minimum.at(lower, rows.row, bound)
-        return Findings(lower, Proposals.joined(*parts))
+            lower[index] = np.minimum(lower[index], np.where(least > 0, np.inf, stage.paid))
+            found.append(proposals)
+        return lower, Proposals.joined(*found)
 
-    def _stage(
-        self, X: Matrix, rows: Variants, budget: Floats, moves: Moves, plugin: Plugin
+    def _search_stage(
+        self, X: Matrix, rows: FilledRows, budgets: Floats, stage: _PriceStage
     ) -> tuple[Floats, Bools, Proposals]:
-        """Search with every rounding doubt counted for the attacker, and ask the model about close calls."""
-        batch, proposals, sure = self._run(X, rows, budget, moves, plugin, strict=False)
-        found = np.flatnonzero(batch.size >= 0)
-        close = np.flatnonzero(~(batch.margin[found] <= sure[found]))
-        if len(close):
-            scores = self.problem.score(apply(self.problem.threat, X, proposals.take(close)).X)
-            again = found[close[~(scores <= self.problem.threshold)]]
-            if len(again):
-                retried, more, _ = self._run(X, rows.take(again), budget[again], moves, plugin, strict=True)
-                batch.size[again], proposals = retried.size, Proposals.joined(proposals, more)
-        return batch.lower, batch.size >= 0, proposals
+        """Each row's lower bound, whether it was evaded, and the evasions."""
+        batch, proposals, surely_passed = self._run_engine(X, rows, budgets, stage, doubt_passes=True)
+        evaded = batch.size >= 0
+        found = np.flatnonzero(evaded)
+        doubtful = np.flatnonzero(~(batch.margin[found] <= surely_passed[found]))
+        refuted = found[doubtful[~self.problem.passes(X, proposals.take(doubtful))]]
+        if len(refuted):
+            retry, more, _ = self._run_engine(
+                X, rows.take(refuted), budgets[refuted], stage, doubt_passes=False
+            )
+            evaded[refuted] = retry.size >= 0
+            proposals = Proposals.joined(proposals, more)
+        return batch.lower, evaded, proposals
 
-    def _run(
-        self, X: Matrix, rows: Variants, budget: Floats, moves: Moves, plugin: Plugin, strict: bool
-    ) -> tuple[Batch, Proposals, Floats]:
-        """One call of the engine. Also returns the margins at or under which a row surely passes."""
-        count, width = len(rows.row), len(self.columns)
-        prices = moves.price[moves.add | moves.remove]
-        within = int(np.count_nonzero(np.cumsum(np.sort(prices)) <= self.problem.budget * (1 + BEYOND)))
-        most_edits = max(1, min(len(prices), max(within, FAR_EDITS)))
-        cells = self.lowered.filled(take_columns(rows.X, self.columns))
-        cells, locked = _with_locks(cells, take_columns(rows.locked, self.columns))
-        near, far = plugin.slack(cells, within), plugin.slack(cells, len(prices))
-        sure = self.cuts[0] - near
-        batch = Batch(
-            cells.indptr.astype(np.int64),
-            cells.indices.astype(np.int64),
-            np.array(cells.data, np.float64),
-            locked,
-            self.inequalities.spare(X[rows.row], rows.X),
-            budget,
-            sure if strict else self.cuts[1] + near,
-            sure if strict else self.cuts[1] + far,
-            np.zeros(count),
-            np.zeros(count, np.int64),
-            np.zeros((count, most_edits), np.int64),
-            np.zeros(count),
+    def _run_engine(
+        self, X: Matrix, rows: FilledRows, budgets: Floats, stage: _PriceStage, *, doubt_passes: bool
+    ) -> tuple[RowBatch, Proposals, Floats]:
+        """Also returns, for each row, the margin at or under which it surely passes."""
+        rules, form = stage.rules, stage.form
+        count = len(rows.cost)
+        prices = rules.allowed_prices()
+        affordable_flips = int(np.count_nonzero(np.cumsum(np.sort(prices)) <= self._max_cost))
+        max_flips = max(1, min(len(prices), max(affordable_flips, _FAR_FLIPS)))
+        cells = self._lowered.filled(take_columns(rows.X, self._columns))
+        cells, locked = _store_locked_cells(cells, take_columns(rows.locked, self._columns))
+        slack, far_slack = form.slack(cells, affordable_flips), form.slack(cells, len(prices))
+        surely_passed = self._surely_passed - slack
+        batch = RowBatch(
+            start=cells.indptr.astype(np.int64),
+            column=cells.indices.astype(np.int64),
+            value=np.array(cells.data, np.float64),
+            locked=locked,
+            headroom=self._inequalities.headroom(X[rows.origin], rows.X),
+            budget=budgets,
+            cut=self._surely_flagged + slack if doubt_passes else surely_passed,
+            far_cut=self._surely_flagged + far_slack if doubt_passes else surely_passed,
+            lower=np.zeros(count),
+            size=np.zeros(count, np.int64),
+            flips=np.zeros((count, max_flips), np.int64),
+            margin=np.zeros(count),
         )
-        walk = Walk(
-            np.zeros(width),
-            np.zeros(width, bool),
-            moves.price,
-            moves.tied,
-            np.zeros(most_edits, np.int64),
-            np.zeros(width, np.int64),
-            np.zeros(1, np.int64),
-            np.zeros(width, np.int64),
-            np.zeros(width),
-            np.zeros(1, np.int64),
+        solve = solve_rows_allocating if form.allocates else solve_rows
+        solve(
+            state=form.new_state(),
+            node=new_node(rules, max_flips),
+            rules=rules,
+            constraints=self._constraints,
+            stack=new_stack(len(self._columns), max_flips),
+            batch=batch,
+            unit=_common_unit(prices),
+            cheapest=rules.cheapest(),
+            max_steps=float(form.max_steps * self.problem.effort),
         )
-        stack, work = new_stack(width, most_edits), float(plugin.work * self.problem.effort)
-        solve = solve_rows_allocating if plugin.allocates else solve_rows
-        solve(plugin.state(), walk, moves, self.ties, stack, batch, _unit(prices), work)
 
         found = np.flatnonzero(batch.size >= 0)
-        owner, place = np.nonzero(np.arange(most_edits) < batch.size[found, None])
-        column = self.columns[batch.edits[found[owner], place]]
+        owner, place = np.nonzero(np.arange(max_flips) < batch.size[found, None])
+        column = self._columns[batch.flips[found[owner], place]]
         value = 1 - rows.X[found[owner], column] if len(owner) else np.empty(0)
-        return batch, rows.proposals(found, owner, column, value), sure
+        return batch, rows.proposals(found, owner, column, value), surely_passed
 
 
-def _with_locks(cells: Matrix, locked: Matrix) -> tuple[Matrix, Bools]:
+def _store_locked_cells(cells: Matrix, locked: Matrix) -> tuple[Matrix, Bools]:
     """`cells` with every locked cell stored, zero or not, and which of its stored cells are locked."""
     if not locked.nnz:
         return cells, np.zeros(cells.nnz, bool)
+    # A complex sum gives the union of the two patterns, and keeps their values apart.
     both = (cells.astype(np.complex128) + 1j * locked).sorted_indices()
-    return sparse.csr_array(
-        (both.data.real.copy(), both.indices, both.indptr), both.shape
-    ), both.data.imag > 0
+    values = sparse.csr_array((both.data.real.copy(), both.indices, both.indptr), both.shape)
+    return values, both.data.imag > 0
 
 
-def _unit(prices: Floats) -> float:
-    """The largest amount of which every price is a multiple, or 0 if there is no handy one."""
+def _common_unit(prices: Floats) -> float:
+    """The greatest common divisor of the prices, or 0 if none is found. Every cost is a multiple of it."""
     distinct = np.unique(prices[prices > 0])
     if not len(distinct):
         return 0.0
-    ratios = distinct / distinct[0]
-    for parts in itertools.takewhile(lambda parts: parts * ratios[-1] < 1e6, (1, 2520, 2520 * 100)):
-        scaled = ratios * parts
-        if np.allclose(scaled, np.rint(scaled), rtol=1e-14, atol=0):
-            return float(distinct[0] * math.gcd(*np.rint(scaled).astype(int).tolist()) / parts)
+    for divisor in _UNIT_DIVISORS:
+        units = distinct / distinct[0] * divisor
+        if units[-1] < _MAX_UNITS and np.allclose(units, np.rint(units), rtol=1e-14, atol=0):
+            return float(distinct[0] * math.gcd(*np.rint(units).astype(int).tolist()) / divisor)
     return 0.0
