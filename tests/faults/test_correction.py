@@ -14,23 +14,23 @@ def flipped(data, bits):
 def mended(whole):
     cut = ecc.data_length(len(whole))
     assert not ecc.intact([whole[:cut]], whole[cut:])
-    data, tail, flips = ecc.mend(whole[:cut], whole[cut:])
+    data, tail, flips = ecc.repair(whole[:cut], whole[cut:])
     return data + tail, flips
 
 
 def guarded(size):
     data = np.random.default_rng(size).bytes(size)
-    return data + ecc.tail_for(data)
+    return data + ecc.trailer_for(data)
 
 
-def test_the_parity_is_the_librarys_own(monkeypatch):
+def test_the_parity_is_the_reedsolos_own(monkeypatch):
     monkeypatch.setattr(ecc, "_LANES", 2)
     grid = np.random.default_rng(0).integers(2**16, size=(300, 3), dtype=np.uint16)
     for words, parity in zip(grid.T, ecc._parity(grid).T, strict=True):
-        assert parity.tolist() == list(ecc._library().rs_encode_msg(words.tolist(), 60)[-60:])
+        assert parity.tolist() == list(ecc._reedsolo().rs_encode_msg(words.tolist(), 60)[-60:])
 
 
-def test_other_users_of_the_library_are_left_alone():
+def test_other_users_of_the_reedsolo_are_left_alone():
     codec, whole = reedsolo.RSCodec(4), guarded(100)
     assert mended(flipped(whole, [5])) == (whole, 1)
     assert codec.decode(codec.encode(b"text"))[0] == b"text"

@@ -108,7 +108,7 @@ def test_numbers_names_and_the_parity_itself_are_covered():
     vars(model).update(threshold=0.25, names=("a", "B", "c"), probability=False)
     vars(trees.form)["bias"], vars(network.link.steps[0])["xs"] = -0.25, (-1.0, 0.0, 2.0)
     vars(network.form.layers[0])["activation"] = "rElu"
-    model.watch._tail = bytes([model.watch._tail[0] ^ 1]) + model.watch._tail[1:]
+    model.watch._trailer = bytes([model.watch._trailer[0] ^ 1]) + model.watch._trailer[1:]
     assert model.watch.check() >= 7 and model.watch.check() == 0
     assert model.pack() == whole
 
@@ -189,7 +189,7 @@ def test_a_key_refuses_every_file_that_it_did_not_sign(monkeypatch):
     assert open_model("p.redan").protection.verified
 
     def sealed(data):
-        return data + ecc.tail_for(data)
+        return data + ecc.trailer_for(data)
 
     swapped = sealed(signed[:64] + models["linear"].pack())
     stripped = sealed(signed[:32] + bytes(32) + signed[64 : ecc.data_length(len(signed))])

@@ -55,6 +55,8 @@ for command in (
 ):
     app.command()(command)
 app.add_typer(scan.app, name="scan")
+# Exit statuses. No failure takes 1, which a release gate reads as a finding about the detector.
+_BAD_INPUT, _INTERNAL_ERROR = 2, 70
 # These never train with XGBoost or LightGBM.
 _SCORING = {"predict", "audit", "bitflip", "protect", "serve"}
 
@@ -92,19 +94,18 @@ def main() -> None:
     try:
         _run()
     except InputError as error:
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2)
+        print(f"Error: {printable(error.for_command())}", file=sys.stderr)
+        sys.exit(_BAD_INPUT)
     except ProofError as error:
-        # Not status 1, which a release gate reads as a finding about the detector.
         print(f"Internal error: {error}", file=sys.stderr)
-        sys.exit(70)
+        sys.exit(_INTERNAL_ERROR)
     except ReaderGone:
         # `head`, perhaps, has had enough. That is no failure.
         sys.exit(0)
     except MemoryError:
         print("Error: out of memory. Give fewer rows, or wide data in a sparse format.", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(_BAD_INPUT)
     except Exception:
         traceback.print_exc()
         print("Internal error: this is a bug in Redan, and no finding about the detector.", file=sys.stderr)
-        sys.exit(70)
+        sys.exit(_INTERNAL_ERROR)

@@ -1,3 +1,5 @@
+"""`redan compare`."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -28,5 +30,8 @@ def compare(
     if markdown:
         say(*comparison.markdown().splitlines())
     else:
-        say(*lines(comparison.record), *([] if out is None else [report_line(out)]))
+        say(*lines(comparison.record))
+        if out is not None:
+            say(report_line(out))
+    # It raises where the audits cannot be ranked, once the table has shown why.
     comparison.ranking()

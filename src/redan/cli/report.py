@@ -1,3 +1,5 @@
+"""`redan report`."""
+
 import importlib
 from itertools import islice
 from pathlib import Path
@@ -41,10 +43,11 @@ def report(
     if csv and markdown:
         raise InputError("--csv and --markdown both take standard output. Give one of them.")
     if csv:
-        return _evasions(folder)
+        return _print_evasions(folder)
     results = [folder / f"{name}.json" for name in ("result", *PAPERS)]
     for path in [path for path in results if path.exists()] or results[:1]:
-        record, is_study = read(path), path.stem in PAPERS
+        record = read(path)
+        is_study = path.stem in PAPERS
         with reading(folder):
             module = study_module(path.stem) if is_study else VIEWS.get(record["kind"])
             if module is None:
@@ -62,7 +65,7 @@ def report(
         say(*lines, report_line(folder, report_page.path.name))
 
 
-def _evasions(folder: Path) -> None:
+def _print_evasions(folder: Path) -> None:
     from redan.core.errors import InputError
     from redan.report import evasions
     from redan.report.folder import read, reading

@@ -1,3 +1,5 @@
+"""`redan reproduce`."""
+
 from pathlib import Path
 from typing import Annotated, Literal, get_args
 
@@ -34,6 +36,7 @@ def reproduce(
     from redan.core.output_kinds import study_outputs
     from redan.core.outputs import check_outputs, replacing
     from redan.core.threads import thread_count
+    from redan.report.commands import flags
     from redan.report.folder import dump
     from redan.report.markdown import markdown
 
@@ -44,12 +47,7 @@ def reproduce(
         raise InputError(f"The study {paper} runs on data sets. Name their folder with --data.")
     with progress_bar() as progress:
         result = study.run(data, quick, seed, thread_count(jobs), progress)
-    result["command"] = [
-        *("redan", "reproduce", paper),
-        *(() if data is None else ("--data", str(data))),
-        *(("--quick",) if quick else ()),
-        *("--seed", str(seed)),
-    ]
+    result["command"] = ["redan", "reproduce", paper, *flags(data=data, quick=quick, seed=seed)]
     document = study.document(result)
     text = markdown(document)
     say(*text.splitlines())

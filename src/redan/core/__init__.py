@@ -1,1 +1,1 @@
-"""Errors, limits, atomic writes and the `.redan` container."""
+"""What every layer shares: errors, limits, arrays, compilation, safe outputs and the `.redan` file."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from scipy import sparse
 
 Floats: TypeAlias = NDArray[np.float64]
@@ -13,15 +13,16 @@ Bools: TypeAlias = NDArray[np.bool_]
 # Rows by columns: a NumPy array, or a `scipy.sparse.csr_array` with sorted indices and no stored zeros.
 Matrix: TypeAlias = Any
 
+# The cells that are made dense at a time: 32 MiB as float64.
 BLOCK_CELLS = 2**22
 
 
-def to_dense(X: Matrix, dtype: Any = np.float64) -> NDArray[Any]:
+def to_dense(X: Matrix, dtype: DTypeLike = np.float64) -> NDArray[Any]:
     """`X` as a C-ordered array, which may share its memory."""
     return np.ascontiguousarray(X.toarray() if sparse.issparse(X) else X, dtype=dtype)
 
 
-def to_csr(X: Matrix, dtype: Any = np.float64) -> Matrix:
+def to_csr(X: Matrix, dtype: DTypeLike = np.float64) -> Matrix:
     """`X` as CSR with NaN stored, which may share its memory."""
     return sparse.csr_array(X).astype(dtype, copy=False)
 
@@ -40,18 +41,18 @@ def blocks(rows: int, width: int) -> Iterator[slice]:
 def zero_one(X: Matrix) -> Bools:
     """For each column, whether all its cells are 0, 1 or missing."""
 
-    def other(values: NDArray[Any]) -> Bools:
+    def is_other(values: NDArray[Any]) -> Bools:
         return (values != 0) & (values != 1) & ~np.isnan(values)
 
-    plain = np.ones(X.shape[1], bool)
+    binary = np.ones(X.shape[1], bool)
     if X.dtype == np.uint8:
-        return plain
+        return binary
     if sparse.issparse(X):
-        plain[X.indices[other(X.data)]] = False
+        binary[X.indices[is_other(X.data)]] = False
     else:
         for block in blocks(*X.shape):
-            plain &= ~other(X[block]).any(axis=0)
-    return plain
+            binary &= ~is_other(X[block]).any(axis=0)
+    return binary
 
 
 def selector(source: Ints, width: int) -> Matrix:
@@ -72,24 +73,25 @@ def take_columns(X: Matrix, source: Ints) -> Matrix:
 
 
 def moved_columns(columns: Ints, source: Ints) -> Ints:
-    """Column numbers after input j has become column `source[j]`. -1, a column of zeros, stays."""
+    """The new numbers of `columns`, where column j has moved to `source[j]`. A -1 stays -1."""
     return np.where(columns >= 0, source[columns], -1)
 
 
 def last_float(passes: Callable[[Floats], Bools], count: int) -> Floats:
-    """For `count` tests that each hold up to some float64 and not beyond it, those floats."""
+    """Bisection over all float64: for `count` tests that each pass up to some number, those numbers."""
 
-    def number(bits: Ints) -> Floats:
+    def as_float(bits: Ints) -> Floats:
         return np.copysign(np.abs(bits).view(np.float64), bits)
 
     # Floats of one sign are ordered as their bit patterns are. The two infinities are the outer bounds.
     high = np.full(count, np.float64(np.inf).view(np.int64))
     low = -high
     for _ in range(64):
+        # The mean, rounded down, without overflow.
         middle = (low >> 1) + (high >> 1) + (low & high & 1)
-        held = passes(number(middle))
-        low, high = np.where(held, middle, low), np.where(held, high, middle)
-    return number(low)
+        passed = passes(as_float(middle))
+        low, high = np.where(passed, middle, low), np.where(passed, high, middle)
+    return as_float(low)
 
 
 def cells_at(X: Matrix, row: Ints, column: Ints) -> Floats:
@@ -102,9 +104,10 @@ def with_cells(X: Matrix, row: Ints, column: Ints, value: Floats) -> Matrix:
     if not sparse.issparse(X):
         X[row, column] = value
         return X
-    held, width = X.tocoo(), np.int64(X.shape[1])
-    kept = ~np.isin(held.row * width + held.col, row * width + column)
-    places = (np.r_[held.row[kept], row].astype(np.int32), np.r_[held.col[kept], column].astype(np.int32))
-    X = sparse.csr_array((np.r_[held.data[kept], value].astype(X.dtype), places), shape=X.shape)
+    old = X.tocoo()
+    width = np.int64(X.shape[1])
+    kept = ~np.isin(old.row * width + old.col, row * width + column)
+    places = (np.r_[old.row[kept], row].astype(np.int32), np.r_[old.col[kept], column].astype(np.int32))
+    X = sparse.csr_array((np.r_[old.data[kept], value].astype(X.dtype), places), shape=X.shape)
     X.eliminate_zeros()
     return X

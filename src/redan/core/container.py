@@ -20,6 +20,8 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Contents:
+    """What a `.redan` file holds: the `kind` of detector, its description in JSON, and its arrays."""
+
     kind: str
     meta: dict[str, Any]
     arrays: Mapping[str, NDArray[Any]]
@@ -52,7 +54,9 @@ def unpack(path: Path, allow_unsigned: bool = False) -> Contents:
 
     Where a model key is set, the file must be signed with it, unless `allow_unsigned`.
     """
-    remedy, key, protection = "Restore it from a copy, or train it again.", signing.model_key(), None
+    remedy = "Restore it from a copy, or train it again."
+    key = signing.model_key()
+    protection = None
     try:
         limits.MODEL_BYTES.check(path.stat().st_size, path)
         # One reading serves the checks and the arrays, so that the file cannot change in between.
@@ -63,12 +67,13 @@ def unpack(path: Path, allow_unsigned: bool = False) -> Contents:
         if not allow_unsigned:
             signing.require_signed(protection, key, path)
         arrays = load(data)
-        header = json.loads(
-            json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]["redan"]
-        )
+        # A safetensors file starts with the length of its JSON header, in 8 bytes.
+        header_end = 8 + int.from_bytes(data[:8], "little")
+        header = json.loads(json.loads(data[8:header_end])["__metadata__"]["redan"])
         if header["format"] != FORMAT:
             raise InputError(f"{path} has format {header['format']!r}, not {FORMAT}. Upgrade Redan.")
-        contents, checksum = Contents(header["kind"], header["meta"], arrays, protection), header["sha256"]
+        contents = Contents(kind=header["kind"], meta=header["meta"], arrays=arrays, protection=protection)
+        checksum = header["sha256"]
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
     except (SafetensorError, json.JSONDecodeError, KeyError, TypeError, RecursionError) as error:

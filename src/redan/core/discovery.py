@@ -1,4 +1,4 @@
-"""What a package's modules offer, found by looking, so that no list has to name a new one."""
+"""Plugin discovery: collecting what a package's modules declare, so that no list has to name a new one."""
 
 import importlib
 import pkgutil

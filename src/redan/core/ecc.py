@@ -1,8 +1,9 @@
-"""Error correction for any run of bytes: Reed-Solomon over 16-bit words, decoded by reedsolo.
+"""Error-correcting code for any bytes: Reed-Solomon over 16-bit words, decoded by reedsolo.
 
-Data is followed by its tail: a SHA-256, the parity of both, and a short hash of all that, so that intact
-bytes are known by hashing alone. The layout follows from the length, so it has no field to be flipped.
-Word i belongs to codeword i mod the number of codewords, which spreads a burst over all of them.
+Data is followed by its *trailer*: a SHA-256, the parity of both, and a short hash of all that, so that
+intact bytes are known by hashing alone. The layout follows from the length, so it has no field to be
+flipped. Codewords are interleaved, word i going to codeword i mod their number, which spreads a burst of
+damage over all of them. The layout is part of the protected file's format.
 """
 
 import hashlib
@@ -10,7 +11,7 @@ import importlib.util
 from collections.abc import Iterable
 from functools import cache, partial
 from itertools import pairwise
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +21,10 @@ from redan.core import limits
 
 # Damaged words that are repaired in each codeword. So this many flips always are, wherever they fall.
 REPAIRS = 30
-_SPARE, _WORDS, _POLYNOMIAL = 2 * REPAIRS, 2048, 0x1100B
-_DIGEST, _CHECK = 32, 8
+_DATA_WORDS, _PARITY_WORDS = 2048, 2 * REPAIRS
+# The primitive polynomial of the field GF(2^16).
+_POLYNOMIAL = 0x1100B
+_DIGEST_BYTES, _CHECK_BYTES = 32, 8
 # Codewords that are divided side by side. Their remainders stay in the processor's cache.
 _LANES = 1024
 
@@ -30,114 +33,131 @@ class BeyondRepair(Exception):
     """The damage is more than the parity can undo."""
 
 
-def tail_for(data: bytes) -> bytes:
+def trailer_for(data: bytes) -> bytes:
+    """The bytes that, put after `data`, let `repair` undo damage to either."""
     sha = hashlib.sha256(data)
     digest = sha.digest()
-    spare = _parity(_grid(data + digest)).tobytes()
-    sha.update(digest + spare)
-    return digest + spare + sha.digest()[:_CHECK]
+    parity = _parity(_grid(data + digest)).tobytes()
+    sha.update(digest + parity)
+    return digest + parity + sha.digest()[:_CHECK_BYTES]
 
 
 def data_length(total: int) -> int:
-    """The length of the data that, with its tail, has this length."""
-    codewords = -(-(total - _CHECK) // (2 * (_WORDS + _SPARE)))
-    return max(0, total - _CHECK - 2 * _SPARE * codewords - _DIGEST)
+    """The length of the data that, with its trailer, has this length."""
+    codewords = _divide_up(total - _CHECK_BYTES, 2 * (_DATA_WORDS + _PARITY_WORDS))
+    return max(0, total - _CHECK_BYTES - 2 * _PARITY_WORDS * codewords - _DIGEST_BYTES)
 
 
-def intact(parts: Iterable[Any], tail: bytes) -> bool:
-    """Whether these buffers, end to end, and their tail are as they were."""
+def intact(parts: Iterable[bytes | memoryview], trailer: bytes) -> bool:
+    """Whether these buffers, end to end, and their trailer are as they were."""
     sha = hashlib.sha256()
     for part in parts:
         sha.update(part)
     digest = sha.digest()
-    sha.update(memoryview(tail)[:-_CHECK])
-    return tail[:_DIGEST] == digest and tail[-_CHECK:] == sha.digest()[:_CHECK]
+    sha.update(memoryview(trailer)[:-_CHECK_BYTES])
+    return trailer[:_DIGEST_BYTES] == digest and trailer[-_CHECK_BYTES:] == sha.digest()[:_CHECK_BYTES]
 
 
-def mend(data: bytes, tail: bytes) -> tuple[bytes, bytes, int]:
-    """The data and the tail as they were, and the number of bits that differed."""
-    grid = _grid(data + tail[:_DIGEST])
-    if len(tail) != _DIGEST + 2 * _SPARE * grid.shape[1] + _CHECK:
+def repair(data: bytes, trailer: bytes) -> tuple[bytes, bytes, int]:
+    """The data and the trailer as they were, and the number of bits that differed."""
+    grid = _grid(data + trailer[:_DIGEST_BYTES])
+    if len(trailer) != _DIGEST_BYTES + 2 * _PARITY_WORDS * grid.shape[1] + _CHECK_BYTES:
         raise BeyondRepair
-    # The code is linear: what is left over depends on the errors alone.
-    left = _parity(grid) ^ np.frombuffer(tail[_DIGEST:-_CHECK], "<u2").reshape(_SPARE, -1)
-    damaged = np.flatnonzero(left.any(axis=0))
+    # The code is linear: the remainder depends on the errors alone.
+    remainder = _parity(grid) ^ np.frombuffer(trailer[_DIGEST_BYTES:-_CHECK_BYTES], "<u2").reshape(
+        _PARITY_WORDS, -1
+    )
+    damaged = np.flatnonzero(remainder.any(axis=0))
     if len(damaged) > limits.DAMAGED_BLOCKS.most:
         raise BeyondRepair
     for codeword in damaged:
-        grid[:, codeword] ^= _errors(left[:, codeword].tolist(), len(grid))
-    mended = grid.tobytes()
-    good, digest = mended[: len(data)], mended[len(data) : len(data) + _DIGEST]
+        grid[:, codeword] ^= _errors(remainder[:, codeword].tolist(), len(grid))
+    repaired = grid.tobytes()
+    good, digest = repaired[: len(data)], repaired[len(data) : len(data) + _DIGEST_BYTES]
     # Past its limit a decoder may settle on other data, which only the hash can tell.
     if hashlib.sha256(good).digest() != digest:
         raise BeyondRepair
-    fresh = tail_for(good)
-    return good, fresh, bits_apart(data, good) + bits_apart(tail, fresh)
+    fresh = trailer_for(good)
+    return good, fresh, bits_apart(data, good) + bits_apart(trailer, fresh)
 
 
 def bits_apart(one: bytes, other: bytes) -> int:
+    """The Hamming distance."""
     return int(np.bitwise_count(np.frombuffer(one, np.uint8) ^ np.frombuffer(other, np.uint8)).sum())
+
+
+def _divide_up(dividend: int, divisor: int) -> int:
+    return (dividend + divisor - 1) // divisor
 
 
 def _grid(data: bytes) -> NDArray[np.uint16]:
     """Words by codewords, ending in zeros that are not stored."""
-    codewords = -(-len(data) // (2 * _WORDS))
-    grid = np.zeros((-(-len(data) // (2 * codewords)), codewords), "<u2")
+    codewords = _divide_up(len(data), 2 * _DATA_WORDS)
+    grid = np.zeros((_divide_up(len(data), 2 * codewords), codewords), "<u2")
     grid.reshape(-1).view(np.uint8)[: len(data)] = np.frombuffer(data, np.uint8)
     return grid
 
 
 def _parity(grid: NDArray[np.uint16]) -> NDArray[np.uint16]:
-    """What reedsolo's encoder gives for each column, which would take it seconds a megabyte."""
-    multiples, parity = _multiples(), np.empty((_SPARE, grid.shape[1]), "<u2")
+    """Each column's remainder by the generator polynomial. reedsolo's encoder would take seconds a megabyte.
+
+    It is polynomial long division in a shift register, for many codewords at once.
+    """
+    multiples = _generator_multiples()
+    stride = multiples.shape[1]
+    parity = np.empty((_PARITY_WORDS, grid.shape[1]), "<u2")
     for first in range(0, grid.shape[1], _LANES):
-        words = grid[:, first : first + _LANES]
-        # The remainders lie end to end, each followed by zeros. Moving on by one word shifts them all.
-        size = len(words[0]) * multiples.shape[1]
-        line, step = np.zeros(size + len(words), np.uint16), multiples.shape[1]
-        for at, word in enumerate(words):
-            leading = line[at : at + size : step]
-            taken = multiples.take(leading ^ word, axis=0)
+        lanes = grid[:, first : first + _LANES]
+        # The registers lie end to end, each followed by zeros. Moving on by one word shifts them all.
+        size = lanes.shape[1] * stride
+        registers = np.zeros(size + len(lanes), np.uint16)
+        for shift, words in enumerate(lanes):
+            leading = registers[shift : shift + size : stride]
+            subtracted = multiples.take(leading ^ words, axis=0)
             leading[:] = 0
-            line[at + 1 : at + 1 + size] ^= taken.ravel()
-        parity[:, first : first + _LANES] = line[len(words) :].reshape(-1, step)[:, :_SPARE].T
+            registers[shift + 1 : shift + 1 + size] ^= subtracted.ravel()
+        parity[:, first : first + _LANES] = registers[len(lanes) :].reshape(-1, stride)[:, :_PARITY_WORDS].T
     return parity
 
 
-def _errors(left: list[int], words: int) -> NDArray[np.uint16]:
+def _errors(remainder: list[int], words: int) -> NDArray[np.uint16]:
     """What was added to a codeword's data words, given its remainder."""
-    library = _library()
-    syndromes = library.rs_calc_syndromes(left, _SPARE)
+    reedsolo = _reedsolo()
+    syndromes = reedsolo.rs_calc_syndromes(remainder, _PARITY_WORDS)
     try:
-        locator = library.rs_find_error_locator(syndromes, _SPARE)
-        places = library.rs_find_errors(locator[::-1], words + _SPARE)
+        locator = reedsolo.rs_find_error_locator(syndromes, _PARITY_WORDS)
+        places = reedsolo.rs_find_errors(locator[::-1], words + _PARITY_WORDS)
         return np.array(
-            library.rs_correct_errata([0] * (words + _SPARE), syndromes, places)[:words], np.uint16
+            reedsolo.rs_correct_errata([0] * (words + _PARITY_WORDS), syndromes, places)[:words], np.uint16
         )
-    except (library.ReedSolomonError, ZeroDivisionError):
+    except (reedsolo.ReedSolomonError, ZeroDivisionError):
         raise BeyondRepair from None
 
 
 @cache
-def _multiples() -> NDArray[np.uint16]:
+def _generator_multiples() -> NDArray[np.uint16]:
     """The generator polynomial, less its leading 1, times every word. Rows are padded to 128 bytes."""
-    # Without the library's tables, which take longer to build than most models take to load.
+    # Without reedsolo's tables, which take longer to build than most models take to load.
     times = partial(gf_mult_noLUT, prim=_POLYNOMIAL, field_charac_full=2**16)
-    generator, root, table = [1], 1, np.zeros((2**16, 64), np.uint16)
-    for _ in range(_SPARE):
+    generator = [1]
+    root = 1
+    for _ in range(_PARITY_WORDS):
         generator = [high ^ times(low, root) for low, high in pairwise([0, *generator, 0])]
         root = times(root, 2)
+    # Multiplication is linear over bits, so each power of two doubles the table.
+    table = np.zeros((2**16, 64), np.uint16)
     for bit in (1 << shift for shift in range(16)):
-        table[bit, :_SPARE] = [times(factor, bit) for factor in generator[1:]]
+        table[bit, :_PARITY_WORDS] = [times(factor, bit) for factor in generator[1:]]
         table[bit : 2 * bit] = table[:bit] ^ table[bit]
     return table
 
 
 @cache
-def _library() -> Any:
+def _reedsolo() -> ModuleType:
     """A copy of reedsolo of our own: it keeps its field in globals, which other users would reset."""
-    spec: Any = importlib.util.find_spec("reedsolo")
-    library = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(library)
-    library.init_tables(_POLYNOMIAL, c_exp=16)
-    return library
+    spec = importlib.util.find_spec("reedsolo")
+    assert spec is not None and spec.loader is not None
+    reedsolo = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(reedsolo)
+    reedsolo.init_tables(_POLYNOMIAL, c_exp=16)
+    return reedsolo

@@ -9,6 +9,8 @@ GIB = 2**30
 
 @dataclass(frozen=True)
 class Limit:
+    """The `most` of some `unit` that an input may have, and the sentence that says what to do past it."""
+
     most: int
     unit: str
     remedy: str

@@ -1,4 +1,4 @@
-"""How long jobs report progress without knowing who listens."""
+"""The callback through which long jobs report progress."""
 
 from collections.abc import Callable
 from typing import TypeAlias

@@ -1,4 +1,8 @@
-"""The protected `.redan` file: a mark, a signature, the plain file, and the tail that repairs all three."""
+"""The protected `.redan` file: signed by HMAC-SHA256, and repairable by Reed-Solomon.
+
+Its parts are a magic number, the signature, the plain file, and the `ecc` trailer of all three. Without a
+key the signature is zeros, which guards against faults but not against tampering.
+"""
 
 import hmac
 import os
@@ -11,9 +15,9 @@ from redan.core.text import counted
 
 KEY, KEY_FILE = "REDAN_MODEL_KEY", "REDAN_MODEL_KEY_FILE"
 _KEY_BYTES = range(16, 4097)
-# Mostly noise, so that no other format's first bytes come near it.
+# The magic number. It is mostly noise, so that no other format's first bytes come near it.
 MARK = b"\x89REDAN1\n" + bytes.fromhex("c7e19b5df2a4883ed6b90cf5a3719e4be82db6c59af0478d")
-# Of the mark's 256 bits, other files miss about half.
+# The flipped bits, of the mark's 256, with which it is still recognised. Other files differ in about half.
 _MARK_FLIPS = 48
 _UNSIGNED = bytes(32)
 
@@ -31,10 +35,16 @@ class Protection:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        path, bits = self.path, counted(self.repaired, "flipped bit")
-        damage = f"Repaired {bits} on reading {path}. To write a clean copy, use `redan protect`."
-        unchecked = f"{path} is signed, but was not checked against tampering: set {KEY_FILE}."
-        return (damage,) * (self.repaired > 0) + (unchecked,) * (self.signed and not self.verified)
+        """What the user should be told of it."""
+        notes = []
+        if self.repaired:
+            bits = counted(self.repaired, "flipped bit")
+            notes.append(
+                f"Repaired {bits} on reading {self.path}. To write a clean copy, use `redan protect`."
+            )
+        if self.signed and not self.verified:
+            notes.append(f"{self.path} is signed, but was not checked against tampering: set {KEY_FILE}.")
+        return tuple(notes)
 
 
 def model_key() -> bytes | None:
@@ -67,17 +77,19 @@ def is_sealed(head: bytes) -> bool:
 
 
 def seal(plain: bytes, key: bytes | None) -> bytes:
+    """The protected form of a plain `.redan` file. It is signed if there is a key."""
     data = MARK + (_UNSIGNED if key is None else _signature(plain, key)) + plain
-    return data + ecc.tail_for(data)
+    return data + ecc.trailer_for(data)
 
 
 def unseal(sealed: bytes, key: bytes | None, path: Path) -> tuple[bytes, Protection]:
     """The plain file. With a key, a signature that is there must match; see also `require_signed`."""
-    cut, repaired = ecc.data_length(len(sealed)), 0
-    data, tail = sealed[:cut], sealed[cut:]
-    if not ecc.intact([data], tail):
+    length = ecc.data_length(len(sealed))
+    data, trailer = sealed[:length], sealed[length:]
+    repaired = 0
+    if not ecc.intact([data], trailer):
         try:
-            data, _, repaired = ecc.mend(data, tail)
+            data, _, repaired = ecc.repair(data, trailer)
         except ecc.BeyondRepair:
             raise IntegrityError(
                 f"{path} is damaged beyond repair, or cut short. Restore it from a copy."
@@ -92,7 +104,7 @@ def unseal(sealed: bytes, key: bytes | None, path: Path) -> tuple[bytes, Protect
             f"{path} does not match its signature: it was altered, or signed with another key. "
             "Check the key, or restore the file from a copy."
         )
-    return plain, Protection(path, repaired, signed, signed and key is not None)
+    return plain, Protection(path, repaired=repaired, signed=signed, verified=signed and key is not None)
 
 
 def require_signed(protection: Protection | None, key: bytes | None, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Sequences that may outgrow memory: read in order, as often as needed, from a file with no name."""
+"""Sequences that may outgrow memory: a list that spills to a temporary file, and order statistics on one."""
 
 import io
 import math
@@ -16,34 +16,41 @@ import numpy as np
 import polars as pl
 from scipy import sparse
 
-from redan.core.arrays import Floats
+from redan.core.arrays import Floats, Matrix
 from redan.core.errors import InputError
 
 T = TypeVar("T")
 # What a spool keeps in memory, so that a small job never touches the disk.
 HELD_BYTES = 32 * 2**20
+# Radix selection settles this many bits of an answer in each pass.
+_DIGIT_BITS = 16
 _SIGN = np.uint64(1 << 63)
 
 
 class Spool(Generic[T]):
-    """Items in the order appended. The system frees the file however the process ends."""
+    """An append-only list that keeps `share` of HELD_BYTES in memory, and pickles the rest to a file.
+
+    The file has no name, so the system frees it however the process ends. Threads may read at once.
+    """
 
     def __init__(self, items: Iterable[T] = (), share: float = 1) -> None:
-        self._room = HELD_BYTES * share
+        self._free_bytes = HELD_BYTES * share
         self._held: list[T] = []
-        self._ends, self._lock = [0], threading.Lock()
+        # The k-th item in the file lies from _offsets[k] to _offsets[k + 1].
+        self._offsets = [0]
         self._file: IO[bytes] | None = None
+        self._lock = threading.Lock()
         for item in items:
             self.append(item)
 
     def __len__(self) -> int:
-        return len(self._held) + len(self._ends) - 1
+        return len(self._held) + len(self._offsets) - 1
 
     def __getitem__(self, index: int) -> T:
         if index < len(self._held):
             return self._held[index]
         at = index - len(self._held)
-        start, end = self._ends[at : at + 2]
+        start, end = self._offsets[at : at + 2]
         assert self._file is not None
         with self._lock:
             self._file.seek(start)
@@ -54,8 +61,8 @@ class Spool(Generic[T]):
         return map(self.__getitem__, range(len(self)))
 
     def append(self, item: T) -> None:
-        self._room -= _size(item)
-        if self._room > 0 or not self._held:
+        self._free_bytes -= _size(item)
+        if self._free_bytes > 0 or not self._held:
             self._held.append(item)
             return
         # /tmp is memory on many systems.
@@ -65,10 +72,10 @@ class Spool(Generic[T]):
                 if self._file is None:
                     self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
                     weakref.finalize(self, _discard, self._file)
-                self._file.seek(self._ends[-1])
-                _Packer(self._file, 5).dump(item)
+                self._file.seek(self._offsets[-1])
+                _CompressingPickler(self._file, protocol=5).dump(item)
                 self._file.flush()
-                self._ends.append(self._file.tell())
+                self._offsets.append(self._file.tell())
         except OSError as error:
             raise InputError(
                 f"Cannot keep working files in {folder or tempfile.gettempdir()}: {error.strerror}. "
@@ -81,15 +88,19 @@ def _discard(file: IO[bytes]) -> None:
         file.close()
 
 
-class _Packer(pickle.Pickler):
-    def reducer_override(self, item: Any) -> Any:
+class _CompressingPickler(pickle.Pickler):
+    """Stores Polars frames as compressed Arrow."""
+
+    def reducer_override(self, item: object) -> Any:
         if not isinstance(item, pl.DataFrame) or not item.width or pl.Object in item.dtypes:
             return NotImplemented
-        item.write_ipc(packed := io.BytesIO(), compression="lz4")
+        packed = io.BytesIO()
+        item.write_ipc(packed, compression="lz4")
         return pl.read_ipc, (packed.getvalue(),)
 
 
 def _size(item: Any) -> int:
+    """About how many bytes of memory an item takes."""
     if isinstance(item, np.ndarray):
         return item.nbytes + 128
     if isinstance(item, pl.DataFrame | pl.Series):
@@ -98,7 +109,10 @@ def _size(item: Any) -> int:
     if sparse.issparse(item):
         return item.data.nbytes + item.indices.nbytes + item.indptr.nbytes
     if isinstance(item, tuple | list):
-        return 8 * len(item) if item and isinstance(item[0], str) else sum(map(_size, item))
+        if item and isinstance(item[0], str):
+            # Column names, whose text the items share.
+            return 8 * len(item)
+        return sum(map(_size, item))
     return sum(map(_size, vars(item).values())) if is_dataclass(item) else 8
 
 
@@ -107,13 +121,16 @@ class Values:
 
     def __init__(self, share: float = 1 / 4) -> None:
         self._pieces = Spool[Floats](share=share)
-        self.count, self.low, self.high, self.total = 0, np.inf, -np.inf, 0.0
+        self.count = 0
+        self.total = 0.0
+        self.low, self.high = np.inf, -np.inf
 
     def add(self, values: Floats) -> None:
         values = np.array(values, np.float64)
         if len(values):
             self._pieces.append(values)
-        if len(known := values[~np.isnan(values)]):
+        known = values[~np.isnan(values)]
+        if len(known):
             self.count += len(known)
             self.low, self.high = min(self.low, known.min()), max(self.high, known.max())
             with np.errstate(invalid="ignore", over="ignore"):
@@ -124,32 +141,43 @@ class Values:
 
     def joined(self, most: float = np.inf) -> Floats:
         """All of them, or about `most` that are evenly spaced."""
-        step, seen, parts = max(1, int(self.count / most)), 0, [np.empty(0)]
+        step = max(1, int(self.count / most))
+        seen = 0
+        parts = [np.empty(0)]
         for piece in self:
             parts.append(piece[-seen % step :: step].copy())
             seen += len(piece)
         return np.concatenate(parts)
 
     def above(self, cut: float) -> int:
+        """How many are greater than `cut`."""
         return sum(int((piece > cut).sum()) for piece in self)
 
     def ranked(self, ranks: Sequence[int]) -> list[float]:
         """The values at these places of the sorted order, counted from 0."""
         if not len(ranks) or 8 * self.count < HELD_BYTES / 4:
             return np.sort(self.joined())[np.array(ranks, np.int64)].tolist()
-        # Each pass settles 16 more bits of every answer.
-        found, left = [0] * len(ranks), list(ranks)
-        for shift in (48, 32, 16, 0):
-            counts = {start: np.zeros(2**16, np.int64) for start in found}
+        return self._radix_select(ranks)
+
+    def _radix_select(self, ranks: Sequence[int]) -> list[float]:
+        """As `ranked`, in bounded memory. Each pass over the values settles one digit of every answer."""
+        prefixes = [0] * len(ranks)
+        # Each answer's rank among the values that share its prefix.
+        ranks_within = list(ranks)
+        radix = 2**_DIGIT_BITS
+        for shift in range(64 - _DIGIT_BITS, -1, -_DIGIT_BITS):
+            histograms = {prefix: np.zeros(radix, np.int64) for prefix in prefixes}
             for piece in self:
                 bits = piece[~np.isnan(piece)].view(np.uint64)
+                # These whole numbers sort as the floats do.
                 keys = np.where(bits < _SIGN, bits | _SIGN, ~bits) >> shift
-                for start, tally in counts.items():
-                    np.add.at(tally, keys[keys >> 16 == start] & 0xFFFF, 1)
-            for at, start in enumerate(found):
-                digit = int(np.searchsorted(np.cumsum(counts[start]), left[at], "right"))
-                found[at], left[at] = start << 16 | digit, left[at] - int(counts[start][:digit].sum())
-        keys = np.array(found, np.uint64)
+                for prefix, histogram in histograms.items():
+                    np.add.at(histogram, keys[keys >> _DIGIT_BITS == prefix] & (radix - 1), 1)
+            for at, prefix in enumerate(prefixes):
+                digit = int(np.searchsorted(np.cumsum(histograms[prefix]), ranks_within[at], "right"))
+                prefixes[at] = prefix << _DIGIT_BITS | digit
+                ranks_within[at] -= int(histograms[prefix][:digit].sum())
+        keys = np.array(prefixes, np.uint64)
         return np.where(keys < _SIGN, ~keys, keys ^ _SIGN).view(np.float64).tolist()
 
     def median(self) -> float:
@@ -158,24 +186,27 @@ class Values:
         return sum(self.ranked(middle)) / 2 if self.count else np.nan
 
 
-def recut(pieces: Iterable[tuple[Any, ...]], size: int) -> Iterator[tuple[Any, ...]]:
-    """The same rows, `size` at a time. A piece is matrices, arrays and series that go row for row."""
-    waiting: list[tuple[Any, ...]] = []
-    have = 0
+def recut(pieces: Iterable[tuple[Matrix, ...]], size: int) -> Iterator[tuple[Matrix, ...]]:
+    """The same rows, `size` at a time. A piece is matrices, arrays or series of one height."""
+    waiting: list[tuple[Matrix, ...]] = []
+    waiting_rows = 0
     for piece in pieces:
-        start, height = 0, piece[0].shape[0]
+        height = piece[0].shape[0]
+        start = 0
         while start < height:
-            end = min(height, start + size - have)
+            end = min(height, start + size - waiting_rows)
             waiting.append(piece if end - start == height else tuple(part[start:end] for part in piece))
-            have, start = have + end - start, end
-            if have == size:
+            waiting_rows += end - start
+            start = end
+            if waiting_rows == size:
                 yield tuple(map(join_rows, zip(*waiting, strict=True)))
-                waiting, have = [], 0
+                waiting = []
+                waiting_rows = 0
     if waiting:
         yield tuple(map(join_rows, zip(*waiting, strict=True)))
 
 
-def join_rows(pieces: Sequence[Any]) -> Any:
+def join_rows(pieces: Sequence[Matrix]) -> Matrix:
     """Matrices, arrays, frames or series, one under another."""
     if len(pieces) == 1:
         return pieces[0]

@@ -7,6 +7,7 @@ import numpy as np
 from redan.core.arrays import Floats
 from redan.core.errors import InputError
 
+# The standard normal's 97.5th percentile.
 Z95 = 1.959963984540054
 
 

@@ -1,4 +1,4 @@
-"""Users' text and Redan's numbers, made fit to show."""
+"""Formatting for display: control characters, shares, counts and long names."""
 
 
 def printable(text: str) -> str:
@@ -19,7 +19,7 @@ def percent(part: float, whole: float = 1) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """ "1 row", "2,000 rows"."""
+    """The count with its noun, as in `1 row` and `2,000 rows`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 

@@ -77,6 +77,8 @@ def rules_word(source: str) -> str | None:
 def audit_command(record: Record, why: str = "", **changes: object) -> Command:
     """The command that gave an audit's record, with some options changed."""
     given = record.get("inputs", {})
+    # In release 0.2.0 a guard always blocked.
+    block = record.get("block", "all")
     options = {
         "rules": rules_word(record["rules"]["source"]),
         "budget": record["budget"],
@@ -85,6 +87,7 @@ def audit_command(record: Record, why: str = "", **changes: object) -> Command:
         **{name: record[name] for name in ("fpr", "queries", "attack", "limit", "require")},
         "fingerprint": bool(record["fingerprint"]),
         "guard": record.get("guard"),
+        "block": block if record.get("guard") and block != "none" else None,
         "effort": None if record["effort"] == 1 else record["effort"],
         "seed": record["seed"] or None,
         "family": given.get("family"),
@@ -107,7 +110,7 @@ def next_steps(record: Record) -> Section:
         steps.append(audit_command(record, why, effort=min(10 * record["effort"], 1e6)))
     if summary["evaded"] or summary["missed"]:
         steps.append(_harden_command(record))
-    if floor := math.floor(100 * summary["proven_share"]) / 100:
+    if floor := math.floor(100 * summary.get("assured_share", summary["proven_share"])) / 100:
         why = "Keep what is proven. In CI, this exits with 1 when a new model falls below it:"
         assumed = {"threshold": record["threshold"]} if record["threshold_from"] == "assumed" else {}
         steps.append(audit_command(record, why, require=max(floor, record["require"] or 0), **assumed))
@@ -120,7 +123,7 @@ def _full_audit_command(record: Record) -> Command:
         # A service gives no full access.
         record = record | {"inputs": given | {"model": None}}
     why = "This attacker proves nothing. With the model's file, search every edit that the rules allow:"
-    return audit_command(record, why, access=None, queries=None, attack=None, guard=None)
+    return audit_command(record, why, access=None, queries=None, attack=None, guard=None, block=None)
 
 
 def _harden_command(record: Record) -> Command:

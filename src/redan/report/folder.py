@@ -13,7 +13,6 @@ from redan.core.outputs import replacing
 from redan.report.document import Document
 
 FORMAT = 1
-FILES = ("report.html", "result.json")
 Record = dict[str, Any]
 
 
@@ -29,14 +28,6 @@ def dump(page_file: BinaryIO, record_file: BinaryIO, record: Record, document: D
 
     record_file.write(json.dumps(record, indent=1, allow_nan=False).encode() + b"\n")
     page_file.write(page(document).encode())
-
-
-def write(report: Path, result: Path, record: Record, document: Document) -> None:
-    """For a caller that has further files in the same `replacing`."""
-    from redan.report.html import page
-
-    result.write_text(json.dumps(record, indent=1, allow_nan=False) + "\n", encoding="utf-8")
-    report.write_text(page(document), encoding="utf-8")
 
 
 def read(path: Path) -> Record:
