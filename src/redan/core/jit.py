@@ -27,8 +27,8 @@ from numba.typed import List as TypedList
 from redan.core import cache, jit_key
 
 __all__ = [
+    "CompileOptions",
     "Compiled",
-    "Options",
     "TypedList",
     "helper",
     "implement",
@@ -46,7 +46,7 @@ Compiled: TypeAlias = Callable[..., Any]
 _NumbaObject: TypeAlias = Any
 
 
-class Options(TypedDict, total=False):
+class CompileOptions(TypedDict, total=False):
     """How a function is compiled. The module's docstring explains each option."""
 
     fastmath: bool | set[str]
@@ -54,7 +54,7 @@ class Options(TypedDict, total=False):
     allocates: bool
 
 
-def _numba_options(options: Options) -> dict[str, object]:
+def _numba_options(options: CompileOptions) -> dict[str, object]:
     # Each is always given. Left out, it is inherited from whichever caller happens to be compiled first.
     return {
         "fastmath": options.get("fastmath", False),
@@ -64,7 +64,9 @@ def _numba_options(options: Options) -> dict[str, object]:
     }
 
 
-def kernel(function: Compiled | None = None, *, inline: bool = False, **options: Unpack[Options]) -> Compiled:
+def kernel(
+    function: Compiled | None = None, *, inline: bool = False, **options: Unpack[CompileOptions]
+) -> Compiled:
     """Compile `function` on its first call with each set of types. `inline` also makes it `inlined`."""
     if function is None:
         return partial(kernel, inline=inline, **options)
@@ -74,14 +76,14 @@ def kernel(function: Compiled | None = None, *, inline: bool = False, **options:
     return dispatcher
 
 
-def helper(function: Compiled | None = None, **options: Unpack[Options]) -> Compiled:
+def helper(function: Compiled | None = None, **options: Unpack[CompileOptions]) -> Compiled:
     """Compile `function` for compiled callers only. Without Python's wrapper, that takes half the time."""
     if function is None:
         return partial(helper, **options)
     return numba.njit(no_cpython_wrapper=True, **_numba_options(options))(function)
 
 
-def jitable(function: Compiled | None = None, **options: Unpack[Options]) -> Compiled:
+def jitable(function: Compiled | None = None, **options: Unpack[CompileOptions]) -> Compiled:
     """Let compiled code call `function`, which is returned unchanged."""
     if function is None:
         return partial(jitable, **options)
@@ -98,7 +100,7 @@ def inlined(function: Compiled) -> Compiled:
     return numba.njit(inline="always")(function)
 
 
-def overload(generic: Compiled, **options: Unpack[Options]) -> Callable[[Compiled], Compiled]:
+def overload(generic: Compiled, **options: Unpack[CompileOptions]) -> Callable[[Compiled], Compiled]:
     """Decorate a function that, given the Numba types of a call to `generic`, returns the code to compile."""
 
     def register(choose: Compiled) -> Compiled:
@@ -108,7 +110,9 @@ def overload(generic: Compiled, **options: Unpack[Options]) -> Callable[[Compile
     return register
 
 
-def implement(generic: Compiled, for_class: type, function: Compiled, **options: Unpack[Options]) -> None:
+def implement(
+    generic: Compiled, for_class: type, function: Compiled, **options: Unpack[CompileOptions]
+) -> None:
     """Compile calls to `generic` as `function` where the first argument is the named tuple `for_class`."""
 
     def choose(first: _NumbaObject, *_: _NumbaObject) -> Compiled | None:

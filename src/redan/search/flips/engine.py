@@ -31,7 +31,7 @@ _QUICK_TRIES, _THOROUGH_TRIES = 4, 64
 _BEYOND_BUDGET_DIVISOR = 500
 
 
-class RowBatch(NamedTuple):
+class FlipBatch(NamedTuple):
     """Rows to search, with what differs from row to row, and arrays for the results."""
 
     # The rows, as a CSR matrix.
@@ -61,7 +61,7 @@ def _solve_rows(
     rules: FlipRules,
     constraints: LinearConstraints,
     stack: BranchStack,
-    batch: RowBatch,
+    batch: FlipBatch,
     unit: float,
     cheapest: float,
     max_steps: float,
@@ -110,7 +110,7 @@ def _solve_row(
     node: FlipNode,
     constraints: LinearConstraints,
     stack: BranchStack,
-    batch: RowBatch,
+    batch: FlipBatch,
     row: int,
     unit: float,
     cheapest: float,

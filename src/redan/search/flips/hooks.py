@@ -14,7 +14,7 @@ from redan.core import jit
 from redan.core.arrays import Bools, Floats, Ints, Matrix
 
 # Sums may be reordered and fused, which each form's slack allows for. Infinities and NaN keep their meaning.
-OPTIONS = jit.Options(fastmath={"reassoc", "contract"}, ieee_division=True, allocates=False)
+OPTIONS = jit.CompileOptions(fastmath={"reassoc", "contract"}, ieee_division=True, allocates=False)
 compiled = jit.jitable(**OPTIONS)
 
 # As `budget_left`, asks `lower_bound` to estimate what each single flip gains. That need not be sound.

@@ -19,7 +19,7 @@ from redan.rules.edits import Proposals
 from redan.search.flips import blend, dense, forest, kernel_machine, linear, neighbours
 from redan.search.flips.branch import new_stack
 from redan.search.flips.constraints import Inequalities
-from redan.search.flips.engine import BUDGET_ROUNDING, RowBatch, solve_rows, solve_rows_allocating
+from redan.search.flips.engine import BUDGET_ROUNDING, FlipBatch, solve_rows, solve_rows_allocating
 from redan.search.flips.hooks import FlipRules, PreparedForm, new_node
 from redan.search.flips.missing import FilledRows, fill_missing
 from redan.search.problem import Findings, Problem
@@ -153,7 +153,7 @@ class FlipSearch:
 
     def _run_engine(
         self, X: Matrix, rows: FilledRows, budgets: Floats, stage: _PriceStage, *, doubt_passes: bool
-    ) -> tuple[RowBatch, Proposals, Floats]:
+    ) -> tuple[FlipBatch, Proposals, Floats]:
         """Also returns, for each row, the margin at or under which it surely passes."""
         rules, form = stage.rules, stage.form
         count = len(rows.cost)
@@ -164,7 +164,7 @@ class FlipSearch:
         cells, locked = _store_locked_cells(cells, take_columns(rows.locked, self._columns))
         slack, far_slack = form.slack(cells, affordable_flips), form.slack(cells, len(prices))
         surely_passed = self._surely_passed - slack
-        batch = RowBatch(
+        batch = FlipBatch(
             start=cells.indptr.astype(np.int64),
             column=cells.indices.astype(np.int64),
             value=np.array(cells.data, np.float64),
