@@ -138,7 +138,7 @@ def test_an_assumed_threshold_is_stated_first_and_gates_nothing(apps):
         return X[:, :3].mean(axis=1)
 
     assert repr(redan.audit(model, *apps)).startswith("Threshold 0.5 assumed")
-    with pytest.raises(redan.InputError, match="--threshold or --fpr"):
+    with pytest.raises(redan.InputError, match="`threshold` or `fpr`"):
         redan.audit(model, *apps, require=0.5)
     assert not redan.audit(model, *apps, require=0.5, threshold=0.5).passed
 

@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from redan.api.keywords import keywords_in_errors
+
 if TYPE_CHECKING:
     from redan.api.auditing import audit, compare
     from redan.api.demonstration import demo
@@ -57,7 +59,9 @@ _NAMES_BY_MODULE = {
 def __getattr__(name: str) -> object:
     for module, names in _NAMES_BY_MODULE.items():
         if name in names:
-            return getattr(importlib.import_module(module), name)
+            found = getattr(importlib.import_module(module), name)
+            globals()[name] = found if isinstance(found, type) else keywords_in_errors(found)
+            return globals()[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -279,6 +279,7 @@ class _Audit:
             "benign": table.counts[0],
             "skipped": dict(table.skipped),
             "notes": notes,
+            "is_training_data": bool(self.training_notes),
         }
 
     def _granted(self) -> Table:

@@ -296,20 +296,3 @@ def _differs_in(likeliest: AlignedModel, other: AlignedModel) -> list[Ambiguity]
 def _refusal(doubt: Ambiguity, consequence: str) -> InputError:
     choices = " or ".join(f"--{doubt.option} {value}" for value in doubt.values)
     return InputError(f"Nothing shows {doubt.question}, {consequence}. Give {choices}, as you deploy it.")
-
-
-def bind(
-    model: object, table: TableT, options: Options, also: Iterable[str] = (), rules: Rules | None = None
-) -> AlignedModel[TableT]:
-    aligned = open_inputs(model, table, options, also)
-    return aligned if rules is None else aligned.with_columns(also, rules)
-
-
-def open_for(model: object, table: BaseTable, options: Options) -> Detector:
-    return as_detector(model, _with_facts(options, table))
-
-
-def settle_base(model: object, table: TableT, options: Options) -> tuple[object, TableT]:
-    return model, open_readings(model, table, options).full_table if svmlight.base_is_guessed(
-        table
-    ) else table

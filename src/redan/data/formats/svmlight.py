@@ -81,10 +81,6 @@ def rebased(raw: RawTable, index_base: int | None) -> RawTable:
     return replace(raw, block=raw.block[:, 1:], block_names=names, columns=(*names, "label"))
 
 
-def base_is_guessed(table: BaseTable) -> bool:
-    return table.index_base_open
-
-
 def based_for(table: TableT, width: int, score: Callable[[Matrix], Floats]) -> TableT:
     """The table with its index base settled by a model, or as it is if the model cannot settle it.
 
