@@ -262,7 +262,6 @@ def test_a_range_must_hold_the_recorded_value():
     [
         ({"constraints": ["packets <= 0.001 * ttl"]}, "break the constraint"),
         ({"features": [EDITABLE, EDITABLE | {"names": ["packets"], "max": 0.5}]}, "beyond max = 0.5"),
-        ({"actions": [{"name": "delay", "price": 1.0}]}, "no column that follows from 'delay'"),
     ],
 )
 def test_rules_for_another_table_are_refused(slip, cause):

@@ -32,26 +32,15 @@ _FEWEST_OUTSIDE = 20
 
 
 def check_rules(rules: Rules, threat: Threat, table: BaseTable, read: Ints) -> Threat:
-    """Refuse rules that do not describe the table.
+    """Refuse rules that do not describe the table, of which the model reads the columns at `read`.
 
-    Args:
-        rules: The rules as written.
-        threat: Those rules, resolved against `table`.
-        table: The unedited rows, with every column that the model or the rules read.
-        read: The positions in `table` of the columns that the model reads.
-
-    Returns:
-        The threat to search under. It knows what the table records where a formula is not finite, and
-        which formulas `formulas.contradicted` must test on each row.
-
-    Raises:
-        InputError: If the rows contradict a formula, a bound or a constraint; if the rules are for other
-            columns; or if they freeze, without naming it, a column that follows from editable ones.
+    `threat` is `rules` resolved against `table`. The result is the threat to search under: it also knows what
+    the table records where a formula is not finite, and which formulas `formulas.contradicted` must test.
     """
     is_read = np.zeros(len(threat.names), bool)
     is_read[read] = True
     try:
-        _check_columns(rules, threat, table, is_read)
+        _check_reach(rules, threat, table, is_read)
         bounded = threat.free & ~threat.binary & (np.isfinite(threat.low) | np.isfinite(threat.high))
         if not (threat.derived or rules.constraints or bounded.any() or (is_read & threat.frozen).any()):
             return threat
@@ -81,35 +70,16 @@ def _names(threat: Threat, columns: Iterable[int]) -> str:
     return listing(threat.names[column] for column in columns)
 
 
-def _check_columns(rules: Rules, threat: Threat, table: BaseTable, is_read: Bools) -> None:
-    """Refuse rules whose edits miss the model's columns, which their default then freezes."""
-    by_default = is_read & threat.frozen
-    if by_default.any():
-        by_default &= ~covered_by_entries(rules, table)
-    if not by_default.any():
+def _check_reach(rules: Rules, threat: Threat, table: BaseTable, is_read: Bools) -> None:
+    """Refuse rules whose edits all miss the model's columns. Rules that free nothing say so plainly."""
+    if not threat.free.any() or (is_read & threat.movable).any():
         return
-    remedy = 'Give those that can change an entry under [[features]], and name the rest with allow = "none".'
-    # Rules that free nothing at all say so plainly, and are no slip.
-    if threat.free.any() and not (is_read & threat.movable).any():
+    if len(by_default := np.flatnonzero(is_read & threat.frozen & ~covered_by_entries(rules, table))):
         raise InputError(
             "the attacker can change nothing that the model reads, since the default freezes "
-            f"{_names(threat, np.flatnonzero(by_default))}. {remedy}"
+            f"{_names(threat, by_default)}. Give those that can change an entry under [[features]], "
+            'and name the rest with allow = "none".'
         )
-    numeric = np.flatnonzero(by_default & ~table.zero_one)
-    if (idle := _idle_actions(threat)) and len(numeric):
-        raise InputError(
-            f"{table.source} has no column that follows from {_names(threat, idle)}, while the default "
-            f"freezes {_names(threat, numeric)}. If these rules are for other names, rename the columns "
-            f"or draft rules with `redan rules`. {remedy}"
-        )
-
-
-def _idle_actions(threat: Threat) -> list[int]:
-    """The actions that bear on no column. A preset has one for each quantity that the table lacks."""
-    actions = set(range(len(threat.names) - threat.actions, len(threat.names)))
-    inputs = [formula.columns() for _, formula in threat.derived]
-    inputs += [rule.columns() for rule in threat.constraints if rule.columns() - actions]
-    return sorted(actions.difference(*inputs))
 
 
 def _check_formulas(threat: Threat, sample: Matrix) -> None:

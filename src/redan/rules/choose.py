@@ -36,13 +36,7 @@ def _naming_frozen(preset: Rules, table: BaseTable) -> Rules:
 
 
 def choose(given: RulesSource, table: BaseTable) -> tuple[Rules, str]:
-    """The rules for a table, and what to call them in messages.
-
-    Args:
-        given: What the user gave. With None, a recognised flow layout gets its preset, and in a table of 0/1
-            features everything may change. Any other table is refused.
-        table: The table to which a preset is fitted.
-    """
+    """The rules for a table, and what to call them. Only flow layouts and 0/1 tables have default rules."""
     if isinstance(given, Rules | Mapping):
         return check_rules(given if isinstance(given, Rules) else dict(given), "the rules"), "the rules"
     if given is None:

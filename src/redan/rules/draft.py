@@ -32,14 +32,7 @@ _MAYBE_COUNTS = "only 0 or 1 here, but read as counts. Move true flags to an ent
 
 
 def draft(table: Table, preset: str | None = None, remarks: Sequence[str] = ()) -> str:
-    """The text of a commented rules file for the table.
-
-    Args:
-        table: The rows to draft rules for.
-        preset: A preset's name, or NO_PRESET for a draft in which everything may change. By default, the
-            preset of the table's flow layout if it has one.
-        remarks: More lines for the comment at the top.
-    """
+    """A commented rules file: the preset's, the layout's, or one in which everything may change."""
     if preset not in (None, NO_PRESET, *PRESETS):
         raise InputError(f"There is no preset {preset!r}. Choose from {', '.join(PRESETS)} or {NO_PRESET}.")
     preset = preset or table.layout

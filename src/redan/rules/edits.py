@@ -64,13 +64,9 @@ class Applied:
 
 
 def apply(threat: Threat, X: Matrix, proposals: Proposals, range_share: RangeShare = lambda: 0.5) -> Applied:
-    """Make each candidate's edits to a copy of its row, check them against the rules, and price them.
+    """Make each candidate's edits to a copy of its row of `X`, check them, and price them.
 
-    Args:
-        threat: The rules.
-        X: The unedited rows.
-        proposals: The candidates.
-        range_share: Where in its range each ranged column falls. By default, in the middle.
+    `range_share` says where in its range each ranged column falls: by default, in the middle.
     """
     count = len(proposals.row)
     rows = X[proposals.row]

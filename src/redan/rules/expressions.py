@@ -166,22 +166,13 @@ class Constraint:
 
 
 def parse_formula(text: str, position: Mapping[str, int], terms: Terms | None = None) -> Expression:
-    """Parse a formula. Backticks quote a name that is no identifier.
-
-    Args:
-        text: The formula.
-        position: The column of each name that it may use.
-        terms: Named formulas that it may use too.
-    """
+    """Parse a formula over the columns in `position` and `terms`. Backticks quote any other name."""
     tree, quoted = _syntax(text)
     return _ExpressionReader(text, position, quoted, terms or {}).read_within_limits(tree)
 
 
 def parse_constraints(text: str, position: Mapping[str, int], terms: Terms | None = None) -> list[Constraint]:
-    """Parse a comparison, with the arguments of `parse_formula`.
-
-    A chain such as `0 <= a <= b` gives one constraint for each link.
-    """
+    """Parse a comparison. A chain such as `0 <= a <= b` gives one constraint for each link."""
     tree, quoted = _syntax(text)
     if not isinstance(tree, ast.Compare) or any(type(sign) not in _COMPARISONS for sign in tree.ops):
         raise InputError(f"the constraint {text!r} compares nothing. Use <=, <, >=, > or ==.")

@@ -19,19 +19,9 @@ DRAWS = 32
 def worst_scores(
     threat: Threat, X: Matrix, proposals: Proposals, score: Callable[[Matrix], Floats], draws: int = DRAWS
 ) -> tuple[Applied, Floats]:
-    """Score edits at many values of their ranges, and keep each one's highest score.
+    """The edits with every range at its middle, and each one's highest score over `draws` other values.
 
-    Args:
-        threat: The rules.
-        X: The unedited rows.
-        proposals: The edits.
-        score: The model.
-        draws: The values to try besides the middles: all ranges low, all high, and then mixtures that are
-            the same for every edit.
-
-    Returns:
-        The edits with every range at its middle, valid only if they are in every draw; and each one's
-        highest score, which is NaN if it is invalid or the model gave it none.
+    An edit is valid only if it is in every draw. Its score is NaN if it is invalid, or the model gave none.
     """
     n_ranges = 0
 

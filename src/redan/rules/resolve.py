@@ -55,13 +55,9 @@ def with_actions(rules: Rules, table: TableT) -> TableT:
 
 
 def resolve(rules: Rules, table: BaseTable, source: str, uncut: BaseTable | None = None) -> Threat:
-    """Apply the rules to the columns of `with_actions(rules, table)`.
+    """Apply the rules to the columns of `with_actions(rules, table)`. `source` names them in messages.
 
-    Args:
-        rules: The rules as written.
-        table: The table, which may be cut down to the columns that a model and the rules read.
-        source: What to call the rules in messages.
-        uncut: The table with all its columns, if `table` was cut down.
+    If `table` is cut down to what a model and the rules read, `uncut` is the table with all its columns.
     """
     try:
         return _resolve(rules, with_actions(rules, table), source, table if uncut is None else uncut)

@@ -34,18 +34,10 @@ def find_relations(
     groups: Sequence[Ints] = (),
     excluded: dict[int, set[int]] | None = None,
 ) -> list[Relation]:
-    """The relations that give a target column as a function of at least one driver.
+    """The relations that give `targets` columns of the sample `X` from at least one of the `drivers`.
 
-    Args:
-        X: A sample of the rows, dense or sparse.
-        names: The name of each column, for the formulas.
-        targets: The columns to explain.
-        drivers: The columns of which a relation must read at least one. It may read others too.
-        groups: Sets of columns whose sums are tried as well, however wide and sparse they are.
-        excluded: For some targets, columns that their relations may not read.
-
-    Returns:
-        At most one relation for each target, simplest kind first.
+    A relation may read other columns too, except those that `excluded` lists for its target. The sum of each
+    of the `groups` of columns is tried as well, however wide and sparse the group is.
     """
     X = _distinct_rows(X)
     varying = np.asarray((X != 0).sum(axis=0)).ravel()

@@ -42,14 +42,7 @@ _LARGE_SET = 12
 
 
 class RowSearch:
-    """The state of one row's search.
-
-    Args:
-        problem: The threshold, the budget and the rules.
-        flips: The flips open to the row.
-        work: The model evaluations allowed.
-        rng: The source of all its random choices.
-    """
+    """The state of one row's search, which may take `work` evaluations of the model."""
 
     def __init__(self, problem: Problem, flips: FlipSets, work: int, rng: np.random.Generator) -> None:
         self.flips = flips

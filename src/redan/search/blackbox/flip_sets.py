@@ -25,12 +25,7 @@ RuleCheck = Callable[[Callable[[int], Floats]], Bools]
 
 
 class FlipSets:
-    """The flips that `threat` allows in the unedited `row`.
-
-    Attributes:
-        count: The number of flips.
-        column, value, price: For each flip, with a last entry for the padding.
-    """
+    """The `count` flips that `threat` allows in `row`. Their arrays end with an entry for the padding."""
 
     def __init__(self, threat: Threat, row: Floats) -> None:
         self.threat = threat
@@ -176,8 +171,7 @@ class FlipSets:
     def cheapest_sets(self, candidates: Ints, below: float, most: int) -> tuple[Ints, Floats, float]:
         """Up to `most` sets of the sorted `candidates` that cost less than `below`, cheapest first.
 
-        Returns:
-            The sets, their costs, and the cost of the cheapest set left out.
+        Returns the sets, their costs, and the cost of the cheapest set left out.
         """
         sets, costs, rest = _cheapest(
             self.price[candidates], self.threat.combine == "sum", float(below), most

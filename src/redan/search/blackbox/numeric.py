@@ -24,7 +24,7 @@ MOST_ENUMERATED = 4096
 _MOST_SCALING_ROUNDS = 64
 # The share of its cost that an evasion may give up for short decimals.
 _ROUNDING_ALLOWANCE = 5e-4
-# An edit is worth sampling round if it costs at most this share of the best evasion.
+# An edit is worth refining if it costs at most this share of the best evasion.
 _WORTH_REFINING = 0.9
 # The values of its ranges at which each edit is scored. The referee tries more.
 _RANGE_DRAWS = 4

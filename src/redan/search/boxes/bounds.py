@@ -8,12 +8,7 @@ which a network's input is missing and has no fill are left out; `search.BoxSear
 import numpy as np
 
 from redan.search.boxes import packing
-from redan.search.boxes.crown import (
-    backward_pass,
-    fill_missing,
-    forward_pass,
-    output_upper_bound,
-)
+from redan.search.boxes.crown import backward_pass, fill_missing, forward_pass, output_upper_bound
 from redan.search.boxes.packing import PackedModel
 from redan.search.boxes.program import FormulaProgram
 from redan.search.boxes.registers import INF, Record, Records, helper, inlined

@@ -255,20 +255,10 @@ def branch_and_bound(
     steps: float,
     range_share: float,
 ) -> bool:
-    """Search `ws.box` for edits that pass.
+    """Search `ws.box` up to the cost `cap`, lowering `state.cap` to `gap` under each find.
 
-    Args:
-        program: The compiled rules.
-        model: The packed model.
-        ws: The workspace. Finds go to its best points, and the final cap to `state.cap`.
-        cap: The highest cost to search.
-        gap: Each find lowers the cap to this share under its cost.
-        steps: The work allowed.
-        range_share: NaN for a proof, which covers every value of every range. Otherwise ranges are held
-            at this share of their width, and only edits that surely pass count.
-
-    Returns:
-        Whether the search finished within `steps`.
+    With `range_share` NaN this is a proof, which covers every value of every range. Otherwise ranges are held
+    at that share of their width, and only sure evasions count. Returns whether it finished within `steps`.
     """
     state = ws.state[0]
     box = ws.box

@@ -173,8 +173,7 @@ def forward_pass(
 ) -> tuple[int, int]:
     """Bound and relax every unit of one member, layer by layer.
 
-    Returns:
-        The number of moving columns, or -1 if some unit's range is too large to bound; and the work done.
+    Returns the number of moving columns, or -1 if some unit's range is too large to bound; and the work done.
     """
     units = buffers.units
     coefficients = buffers.coefficients

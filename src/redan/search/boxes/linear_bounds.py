@@ -118,8 +118,7 @@ def _linearise(step: Record, registers: Records) -> tuple[float, float, float, f
 def back_substitute(program: FormulaProgram, registers: Records, unedited: Records) -> float:
     """Move the slopes from derived columns to free ones, and add each step's error to its `looseness`.
 
-    Returns:
-        A constant c such that the old linear bound is at least c plus the new one.
+    Returns a constant c such that the old linear bound is at least c plus the new one.
     """
     total = 0.0
     for j in range(program.n_columns):

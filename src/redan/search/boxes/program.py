@@ -67,15 +67,10 @@ class FormulaProgram(NamedTuple):
 
 
 class CompiledRules:
-    """A FormulaProgram, and the mapping between a table's columns and its registers.
+    """A threat's FormulaProgram, for a model that reads the columns `read`.
 
-    Args:
-        threat: The rules to compile.
-        read: The columns that the model reads. Columns that bear on neither these nor a rule get no register.
-
-    Attributes:
-        columns: The table's column for each of the first `program.n_columns` registers.
-        register: The register of each of the table's columns, or -1.
+    `columns` gives the table's column for each column register, and `register` is the reverse. It is -1 for a
+    column that bears on neither the model nor a rule.
     """
 
     def __init__(self, threat: Threat, read: Ints) -> None:

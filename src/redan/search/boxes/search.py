@@ -116,8 +116,7 @@ class BoxSearch:
         The kernels skip such edits, as after a division by zero, since the form has no value for them.
         The model itself may have one, and a score of NaN passes a test of `score > threshold` too.
 
-        Returns:
-            The rows whose bound was cut.
+        Returns the rows whose bound was cut.
         """
         derived = np.arange(self.program.n_free, self.program.n_moving)
         watched = derived[unfilled[derived]]

@@ -111,8 +111,7 @@ def forest_lower_bound(
     point, which must be the box's cheapest corner. Each tree adds its gap to the `looseness` of the column at
     which its lowest leaf's path leaves the reference point's. If `heuristic`, cheap splits rank higher.
 
-    Returns:
-        The least of sign * (sum of leaves), that quantity at the reference point, and the work done.
+    Returns the least of sign * (sum of leaves), that quantity at the reference point, and the work done.
     """
     nodes = trees.nodes
     branches = walk.branches
