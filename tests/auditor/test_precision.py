@@ -41,15 +41,25 @@ def scaled():
 )
 def test_float32_bits_reach_the_model_as_float32(scaled, held):
     model, X, y, truth, _ = scaled
+    if isinstance(held(X), pl.DataFrame):
+        # scikit-learn itself widens a Polars frame to float64.
+        truth = cheapest(lambda rows: model.predict_proba(held(rows.astype(np.float32)))[:, 1], X[y == 1])
     assert_agrees(redan.audit(model, held(X), y, budget=2), truth)
 
 
-def test_splits_lost_to_another_precision_are_named(scaled):
+def test_float64_rows_reach_the_model_as_float64(scaled):
     model, X, y, _, other = scaled
-    result = redan.audit(model, X.astype(np.float64), y, budget=2)
-    assert_agrees(result, other)
-    assert "another precision" in repr(result)
-    assert "another precision" not in repr(redan.audit(model, X, y, budget=2))
+    assert_agrees(redan.audit(model, X.astype(np.float64), y, budget=2), other)
+
+
+def test_a_text_file_is_proven_in_both_precisions_unless_one_is_named(scaled, tmp_path):
+    model, X, y, single, double = scaled
+    path = tmp_path / "rows.csv"
+    pl.DataFrame(X, NAMES, orient="row").with_columns(label=y).write_csv(path)
+    proven = redan.audit(model, path, budget=1).rows["status"] == "proven"
+    assert proven.to_list() == (np.minimum(single, double) > 1).tolist()
+    assert_agrees(redan.audit(model, path, budget=2, precision="float32"), single)
+    assert_agrees(redan.audit(model, path, budget=2, precision="float64"), double)
 
 
 def test_files_keep_their_float32(scaled, tmp_path):
