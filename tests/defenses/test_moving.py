@@ -11,7 +11,7 @@ from redan.data import table_from
 from redan.defenses.harden import HardenOptions, harden_table
 from redan.defenses.pools import networks, recipes
 from redan.defenses.pools.cuts import recut
-from redan.defenses.pools.game import commit, strategy
+from redan.defenses.pools.recipes import commit, strategy
 from redan.defenses.pools.workshop import Workshop
 from redan.defenses.task import Task
 from redan.models.detector import Options

@@ -82,6 +82,7 @@ class DescentBuffers(NamedTuple):
 
 def buffers_for(width: int, pieces: int, depth: int) -> DescentBuffers:
     """Scratch arrays for one thread."""
+    brackets = ("low", "high", "middle", "spent_low", "spent_high", "spent_middle")
     return DescentBuffers(
         active=np.zeros(width + 1, np.uint32),
         lacks=np.ones(width, F32),
@@ -90,12 +91,7 @@ def buffers_for(width: int, pieces: int, depth: int) -> DescentBuffers:
         removals=np.zeros(width, np.uint32),
         gain=np.zeros((depth + width, pieces), F32),
         price=np.ones((depth + width, pieces), F32),
-        low=np.zeros(pieces, F32),
-        high=np.zeros(pieces, F32),
-        spent_low=np.zeros(pieces, F32),
-        spent_high=np.zeros(pieces, F32),
-        middle=np.zeros(pieces, F32),
-        spent_middle=np.zeros(pieces, F32),
+        **{name: np.zeros(pieces, F32) for name in brackets},
     )
 
 

@@ -20,11 +20,11 @@ from redan.data import Table
 from redan.defenses.choice import Candidate, build, choose, reserve, threshold_for
 from redan.defenses.columns import HardeningColumns, columns_for_data, columns_like
 from redan.defenses.evaluation import HeldOutEvaluation
-from redan.defenses.export import exported, exporter_for, refuse_pool, refuse_without_trees
+from redan.defenses.export import check_format, exported, exporter_for
 from redan.defenses.like import RETRAINED, TrainingRecipe, recipe_of
 from redan.defenses.methods import method_named, methods
-from redan.defenses.report import Report
 from redan.defenses.task import Task
+from redan.defenses.view import Report
 from redan.models.detector import Detector, Options
 from redan.models.forms import Dense, Forest, Linear, Lowered, Pool
 from redan.models.inputs import open_inputs
@@ -37,15 +37,7 @@ from redan.rules.resolve import as_resolved
 from redan.training import fit as training
 from redan.training.kinds import kind_named
 from redan.training.leakage import Patterns
-from redan.training.splits import (
-    MIN_PER_CLASS,
-    SplitMethod,
-    check_split,
-    distinct,
-    labels_of,
-    row_groups,
-    split,
-)
+from redan.training.splits import MIN_PER_CLASS, SplitMethod, distinct, labels_of, row_groups, split
 
 # A hardened model's false-positive rate is built into its scores, so its threshold is always this.
 THRESHOLD = 0.5
@@ -73,7 +65,6 @@ class HardenOptions:
         AuditSettings(budget=self.budget, fpr=self.fpr, seed=self.seed)
         if self.method not in (None, "auto"):
             method_named(str(self.method))
-        check_split(self.test_share, self.split)
         if self.export is not None:
             exporter_for(self.export)
 
@@ -245,10 +236,8 @@ def _candidates(
             f"The method {name!r} is not for the {'0/1' if task.binary else 'numeric'} columns of "
             f"{task.table.source}. Choose from {suited}."
         )
-    if settings.export is not None and wanted[0].pooled:
-        refuse_pool(settings.export)
-    if settings.export is not None and not all(method.trees for method in wanted):
-        refuse_without_trees(settings.export)
+    if settings.export is not None:
+        check_format(settings.export, pool=wanted[0].pooled, trees=all(method.trees for method in wanted))
     if name in RETRAINED:
         # Refuses a kind whose library is not installed.
         kind_named(name)

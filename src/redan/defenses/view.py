@@ -1,22 +1,44 @@
-"""A hardening run as a document."""
+"""The report that comes with a hardened model, and its document."""
 
-from redan.core.text import percent
+import os
+from dataclasses import dataclass, field
+
+from redan.core.text import percent, printable
 from redan.defenses.terminal import cost, hardening_lines, held_out, table, warnings
+from redan.report import document as page
+from redan.report import folder
 from redan.report.commands import flags, repeating, rules_word, suggested
-from redan.report.document import (
-    Block,
-    Bullets,
-    Command,
-    Document,
-    Facts,
-    Figures,
-    Lines,
-    Section,
-    Series,
-    Table,
-)
+from redan.report.displayable import Displayable
+from redan.report.document import Document, Section
 from redan.report.folder import Record
 from redan.report.rules import cost_label, prices, rules_section, spending
+
+
+@dataclass(frozen=True, repr=False)
+class Report(Displayable):
+    """`record` is JSON. Every rate in it is a pair: hits, and rows in all."""
+
+    record: Record
+    # The rules and the files' names, which a saved model does not carry.
+    setting: Record = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return "\n".join(map(printable, self.lines()))
+
+    @property
+    def result(self) -> Record:
+        """What result.json holds."""
+        return {"format": folder.FORMAT, "kind": "hardening", **self.record, **self.setting}
+
+    def document(self) -> Document:
+        return document(self.result)
+
+    def save(self, out: str | os.PathLike[str]) -> None:
+        """Write result.json and report.html."""
+        folder.save(out, self.result, self.document())
+
+    def lines(self) -> list[str]:
+        return hardening_lines(self.record)
 
 
 def lines(record: Record) -> list[str]:
@@ -36,7 +58,7 @@ def document(record: Record) -> Document:
         f"When an attacker may {spend}, the hardened detector is proven to keep {percent(*now)} of the "
         f"malicious rows caught. The one before keeps {'at most ' if before['open'][0] else ''}{most}."
     )
-    figures = Figures(
+    figures = page.Figures(
         [
             (
                 percent(*now),
@@ -59,21 +81,24 @@ def document(record: Record) -> Document:
         ("Scope", "An attacker who can change more than these rules allow is outside this result."),
     ]
     head, *rows = table(record)
-    compared = Table(head, [[cell.strip() for cell in row] for row in rows], "With 95% intervals.")
-    sections = [Section("Before and after", [compared, Bullets(record["notes"])]), *_trials(record["trials"])]
+    compared = page.Table(head, [[cell.strip() for cell in row] for row in rows], "With 95% intervals.")
+    sections = [
+        Section("Before and after", [compared, page.Bullets(record["notes"])]),
+        *_trials(record["trials"]),
+    ]
     sections += [rules_section(rules, [])] if rules else []
-    lead: list[Block] = [figures, _curve(record), Facts(facts)]
+    lead: list[page.Block] = [figures, _curve(record), page.Facts(facts)]
     return Document(after["description"], verdict, lead, [*sections, *_commands(record)])
 
 
-def _curve(record: Record) -> Lines:
+def _curve(record: Record) -> page.Lines:
     costs, series = [0, *record["budgets"]], []
     for name, tone in (("after", "good"), ("before", "quiet")):
         shares = [hits / rows for hits, rows in (record[name]["detected"], *record[name]["proven"])]
-        series.append(Series(name, costs, shares, tone=tone))  # type: ignore[arg-type]
+        series.append(page.Series(name, costs, shares, tone=tone))  # type: ignore[arg-type]
     label = cost_label(record["rules"]) if "rules" in record else "cost of the edits"
     caption = "On held-out rows. Each dot is proven; the lines only join them."
-    return Lines(series, label, "Malicious rows proven to stay caught", caption, y_scale="share")
+    return page.Lines(series, label, "Malicious rows proven to stay caught", caption, y_scale="share")
 
 
 def _trials(trials: list[Record]) -> list[Section]:
@@ -85,7 +110,9 @@ def _trials(trials: list[Record]) -> list[Section]:
         )
         for trial in trials
     ]
-    tried = Table(("method", "caught", "proven"), rows, "On validation rows, apart from the held-out ones.")
+    tried = page.Table(
+        ("method", "caught", "proven"), rows, "On validation rows, apart from the held-out ones."
+    )
     return [Section("The methods tried", [tried])] if rows else []
 
 
@@ -100,7 +127,7 @@ def _commands(record: Record) -> list[Section]:
     why += " for the evasions that remain:"
     reading = given.get("options", ())
     audit_words = ["redan", "audit", model, unseen or "DATA", *reading, *shared, "--out", "run"]
-    audit: list[Block] = [suggested(audit_words, why, run=record["after"])]
+    audit: list[page.Block] = [suggested(audit_words, why, run=record["after"])]
     words = ["redan", "harden", *(given.get("data") or ["DATA"]), *reading, *shared]
     words += [*record.get("wishes", flags(fpr=record["fpr"])), *flags(test_out=unseen, out=model)]
-    return [Section("What to do next", audit), repeating(Command(words), [])]
+    return [Section("What to do next", audit), repeating(page.Command(words), [])]

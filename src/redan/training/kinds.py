@@ -4,6 +4,7 @@ import importlib
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 from scipy import sparse
@@ -19,8 +20,6 @@ from redan.training.prepare import AffineScaling, NoScaling, PiecewiseScaling, S
 Settings = Mapping[str, object]
 # From this many columns on, a table counts as wide.
 WIDE = 1_000
-# One far-off training row would drown all distances and margins in rounding error.
-MAX_SCALED_CELL = 100
 
 
 @dataclass(frozen=True)
@@ -32,10 +31,10 @@ class Kind:
     estimator: str
     # The settings that define the kind. They are saved in the model's recipe.
     settings: Settings
-    # Fits a scaling to the rows, given which columns are 0/1. None for trees, which need none.
-    scaling: Callable[[Matrix, Bools], Scaling] | None = None
     # Settings that suit the size and layout of the scaled rows, given whether they are all 0/1.
     data_settings: Callable[[Matrix, bool], Settings] = field(default=lambda X, binary: {})
+    # Fits a scaling to the rows, given which columns are 0/1. None for trees, which need none.
+    scaling: Callable[[Matrix, Bools], Scaling] | None = None
     # On a wide table, a column needs this many non-zero cells to be learnt from.
     min_nonzero: int = 1
     # Scaled cells are clipped to this size in training.
@@ -118,72 +117,34 @@ def _with_whole_votes(lowered: Lowered) -> Lowered:
     return replace(lowered, form=votes, link=Link((Step("affine", 1 / trees),)))
 
 
+# A kind that learns from distances or margins. One far-off row would drown them all in rounding error.
+_clipped = partial(Kind, scaling=AffineScaling.of, clip=100)
+_SVM = {"C": 1.0, "max_iter": 5000}
+_TREES = {"n_estimators": 100}
+
 KINDS: dict[str, Kind] = {
-    "linear": Kind(
-        "sklearn.linear_model",
-        "LogisticRegression",
-        {},
-        scaling=AffineScaling.of,
-        data_settings=_linear_settings,
-    ),
-    "forest": Kind(
-        "sklearn.ensemble", "RandomForestClassifier", {"n_estimators": 100}, restate=_with_whole_votes
-    ),
-    "xgboost": Kind("xgboost", "XGBClassifier", {"n_estimators": 100}, data_settings=_xgboost_settings),
-    "lightgbm": Kind("lightgbm", "LGBMClassifier", {"n_estimators": 100}, data_settings=_lightgbm_settings),
+    "linear": Kind("sklearn.linear_model", "LogisticRegression", {}, _linear_settings, AffineScaling.of),
+    "forest": Kind("sklearn.ensemble", "RandomForestClassifier", _TREES, restate=_with_whole_votes),
+    "xgboost": Kind("xgboost", "XGBClassifier", _TREES, _xgboost_settings),
+    "lightgbm": Kind("lightgbm", "LGBMClassifier", _TREES, _lightgbm_settings),
     "mlp": Kind(
         "sklearn.neural_network",
         "MLPClassifier",
         {"hidden_layer_sizes": [128, 64]},
+        _mlp_settings,
         scaling=PiecewiseScaling.of,
-        data_settings=_mlp_settings,
         min_nonzero=3,
     ),
-    "knn": Kind(
-        "sklearn.neighbors",
-        "KNeighborsClassifier",
-        {"n_neighbors": 5},
-        scaling=AffineScaling.of,
-        data_settings=_knn_settings,
-        clip=MAX_SCALED_CELL,
-    ),
+    "knn": _clipped("sklearn.neighbors", "KNeighborsClassifier", {"n_neighbors": 5}, _knn_settings),
     # With `mlp`, the models of "On the Effect of Bit-Level Parameter Perturbations in Machine Learning and
     # Deep Learning Models".
-    "svm": Kind(
-        "sklearn.svm",
-        "LinearSVC",
-        {"C": 1.0, "max_iter": 5000},
-        scaling=AffineScaling.of,
-        clip=MAX_SCALED_CELL,
+    "svm": _clipped("sklearn.svm", "LinearSVC", _SVM),
+    "nystrom": _clipped(
+        "sklearn.svm", "NystromSvm", {"anchors": 300, **_SVM}, _rbf_settings, learner="nystrom"
     ),
-    "nystrom": Kind(
-        "sklearn.svm",
-        "NystromSvm",
-        {"anchors": 300, "C": 1.0, "max_iter": 5000},
-        scaling=AffineScaling.of,
-        data_settings=_rbf_settings,
-        clip=MAX_SCALED_CELL,
-        learner="nystrom",
-    ),
-    "rbf": Kind(
-        "sklearn.svm",
-        "SVC",
-        {"C": 1.0},
-        scaling=AffineScaling.of,
-        data_settings=_rbf_settings,
-        clip=MAX_SCALED_CELL,
-        row_limit=limits.KERNEL_ROWS,
-    ),
+    "rbf": _clipped("sklearn.svm", "SVC", {"C": 1.0}, _rbf_settings, row_limit=limits.KERNEL_ROWS),
     "hmm": Kind("hmmlearn", "HmmPair", {"states": 6}, scaling=NoScaling.of, learner="hmm", binary_only=True),
-    "lstm": Kind(
-        "torch",
-        "LstmClassifier",
-        {"hidden": 64},
-        scaling=AffineScaling.of,
-        data_settings=_lstm_settings,
-        clip=MAX_SCALED_CELL,
-        learner="lstm",
-    ),
+    "lstm": _clipped("torch", "LstmClassifier", {"hidden": 64}, _lstm_settings, learner="lstm"),
 }
 
 

@@ -17,13 +17,7 @@ if TYPE_CHECKING:
 def new_network(
     hidden: Sequence[int], seed: int | np.random.RandomState, **settings: object
 ) -> "MLPClassifier":
-    """A ReLU network that is not yet fitted.
-
-    Args:
-        hidden: The number of units in each hidden layer.
-        seed: Decides the initial weights and the order of the batches.
-        settings: Further parameters of `MLPClassifier`.
-    """
+    """A ReLU network that is not yet fitted. `settings` are further parameters of `MLPClassifier`."""
     from sklearn.neural_network import MLPClassifier
 
     return MLPClassifier(tuple(hidden), random_state=seed, **settings)

@@ -153,15 +153,8 @@ class AffineScaling:
         linear = likeness.linear / self.spread
         square = likeness.square / self.spread / self.spread
         bias = likeness.bias - self.centre @ pull + self.centre @ (square * self.centre - linear)
-        return Likeness(
-            pull=pull,
-            bias=bias,
-            linear=linear - 2 * square * self.centre,
-            square=square,
-            reach=reach,
-            radius=radius,
-            error=2 * likeness.error,
-        )
+        linear = linear - 2 * square * self.centre
+        return Likeness(pull, bias, linear, square, reach, radius, error=2 * likeness.error)
 
 
 @dataclass(frozen=True)

@@ -66,10 +66,6 @@ class _CannotSplit(Exception):
     """The table cannot be split by this method. The message says why."""
 
 
-class _ColumnAbsent(_CannotSplit):
-    """The table lacks the column that the method needs, which is no news to the user."""
-
-
 def row_groups(X: Matrix) -> Ints:
     """A number for each row, the same for equal rows. Missing cells are equal to each other."""
     return np.unique(row_hashes(X), return_inverse=True)[1]
@@ -93,25 +89,15 @@ def labels_of(table: Table) -> NDArray[np.int8]:
     return table.y
 
 
-def check_split(share: float, by: SplitMethod) -> None:
-    """Refuse a held-out share or a method that no table allows."""
+def split(table: Table, share: float = 0.25, seed: int = 0, by: SplitMethod = "auto") -> Split:
+    """Hold out about `share` of each class: its latest rows, else whole hosts, else rows at random.
+
+    The table must have only the features that the model will read: another could make equal rows differ.
+    """
     if not 0 < share < 1:
         raise InputError(f"The held-out share {share} is not between 0 and 1. For a quarter, give 0.25.")
     if by not in get_args(SplitMethod):
         raise InputError(f"--split is {by!r}. Give 'auto', 'time', 'host' or 'random'.")
-
-
-def split(table: Table, share: float = 0.25, seed: int = 0, by: SplitMethod = "auto") -> Split:
-    """Hold out about `share` of each class: its latest rows, else whole hosts, else rows at random.
-
-    Args:
-        table: Labelled rows, with only the features that the model will read. Another column could make
-            rows look different that are the same to the model.
-        share: The share of each class's distinct rows to hold out.
-        seed: Decides the random choices.
-        by: The method. "auto" takes the first that the table allows.
-    """
-    check_split(share, by)
     y = labels_of(table)
     groups = row_groups(table.X)
     class_sizes = np.bincount(y[distinct(groups, y)], minlength=2)
@@ -135,7 +121,7 @@ def split(table: Table, share: float = 0.25, seed: int = 0, by: SplitMethod = "a
                 raise InputError(
                     f"Cannot split {table.source} by {name}: {reason}. Give more rows, or another --split."
                 ) from None
-            if not isinstance(reason, _ColumnAbsent):
+            if table.side is not None and {"time": TIME, "host": HOST}[name] in table.side.columns:
                 notes.append(f"Not split by {name}: {reason}.")
         else:
             break
@@ -200,7 +186,7 @@ def _last_groups(table: Table, groups: Ints, order: Ints, share: float) -> Bools
 def _ranks(table: Table, column: str, noun: str) -> Ints:
     """The ranks of a side column's values, which must vary enough in each class to split by."""
     if table.side is None or column not in table.side.columns:
-        raise _ColumnAbsent(f"it records no {noun}")
+        raise _CannotSplit(f"it records no {noun}")
     if table.side[column].null_count() > len(table) / 2:
         raise _CannotSplit(f"most rows have no {noun}")
     ranks = _dense_rank(table.side[column])

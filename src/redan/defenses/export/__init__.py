@@ -29,27 +29,23 @@ def exporter_for(path: Path) -> ModuleType:
     return importlib.import_module(f"{__name__}.{libraries[0]}")
 
 
-def refuse_without_trees(path: Path) -> None:
-    """Refuse a format that holds only trees."""
-    if path.suffix.lower() != ".onnx":
+def check_format(path: Path, *, pool: bool, trees: bool) -> None:
+    """Refuse a format that cannot hold the model, given whether that is a pool, or a sum of trees."""
+    if pool:
+        raise InputError(f"Cannot export to {path}: that format cannot hold a pool. Use the .redan file.")
+    if not trees and path.suffix.lower() != ".onnx":
         raise InputError(
             f"Cannot export to {path}: XGBoost's format holds only trees. Export to .onnx, or give "
             "--method xgboost."
         )
 
 
-def refuse_pool(path: Path) -> None:
-    """Refuse to export a pool, which no format holds."""
-    raise InputError(f"Cannot export to {path}: that format cannot hold a pool. Use the .redan file.")
-
-
 def exported(model: Model, path: Path, rows: Matrix) -> bytes:
     """The file's bytes, once its own library gives the model's scores and verdicts on `rows`."""
     exporter = exporter_for(path)
-    if isinstance(model.lowered.form, Pool):
-        refuse_pool(path)
-    if not isinstance(model.lowered.form, Forest):
-        refuse_without_trees(path)
+    check_format(
+        path, pool=isinstance(model.lowered.form, Pool), trees=isinstance(model.lowered.form, Forest)
+    )
     zero_one = np.zeros(model.n_features_in_, bool) if model.zero_one is None else model.zero_one
     data = exporter.written(model, zero_one, path.suffix.lower())
     run = exporter.runner(data)

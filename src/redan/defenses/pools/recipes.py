@@ -14,7 +14,6 @@ from scipy import sparse
 
 from redan.core.arrays import Floats, Ints, Matrix
 from redan.defenses.pools import networks
-from redan.defenses.pools.game import strategy
 from redan.defenses.pools.workshop import FAMILIES, Member, Workshop
 from redan.models.forms import Form, Pool
 from redan.training.networks import dense_form, train_steps
@@ -152,6 +151,37 @@ def _selected(trainer: Workshop, selection: str) -> tuple[list[Member], Floats]:
         families = [FAMILIES.index(members[place].family) for place in order]
         order = order[np.sort(np.unique(families, return_index=True)[1])]
     return [members[place] for place in order], attacked[order]
+
+
+def commit(reward: Floats, gain: Floats) -> tuple[Floats, float]:
+    """A Stackelberg game: the defender's best mix of rows and its value, if the attacker knows the mix.
+
+    `reward` is the defender's and `gain` the attacker's. One linear program for each column finds the best
+    mix that leaves that column the attacker's best response, so ties favour the defender.
+    """
+    from scipy.optimize import linprog
+
+    rows, columns = reward.shape
+    solved = [
+        linprog(
+            -reward[:, j],
+            A_ub=(gain - gain[:, [j]]).T,
+            b_ub=np.zeros(columns),
+            A_eq=np.ones((1, rows)),
+            b_eq=[1],
+        )
+        for j in range(columns)
+    ]
+    best = min((each for each in solved if each.success), key=lambda each: each.fun)
+    return np.maximum(best.x, 0), -float(best.fun)
+
+
+def strategy(clean: Floats, attacked: Floats, alpha: float) -> tuple[Floats, float]:
+    """The mix of models that is most accurate when the share `alpha` of queries is the attacker's.
+
+    `clean` is each model's accuracy, and `attacked` that of each model under each attack.
+    """
+    return commit((1 - alpha) * clean[:, None] + alpha * attacked, -attacked)
 
 
 def _accuracy_under_attack(members: list[Member], attacks: list[Matrix]) -> Floats:

@@ -52,10 +52,7 @@ class Member:
 class Workshop:
     """Trains the members and adversarial examples of one task, each only once, over the columns of `bits`.
 
-    Args:
-        task: The rows and the attacker.
-        fpr: The false-positive rate at which members are compared. With None, each keeps its own threshold.
-        validation: The rows on which they are compared. By default a fifth are held out.
+    Members are compared on the rows `validation`, at the false-positive rate `fpr` or else as they are.
     """
 
     def __init__(self, task: Task, fpr: float | None, validation: Ints | None = None) -> None:

@@ -1,5 +1,6 @@
 """One hidden Markov model for each class, fitted by hmmlearn."""
 
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -13,13 +14,13 @@ from redan.models.forms import Chain, Hmm, Lowered
 from redan.models.forms.hmm import FLOOR
 
 
+@dataclass(eq=False)
 class HmmPair(BaseEstimator):
     """A row is the sequence of the columns that it has. The class under which it is likelier wins."""
 
-    def __init__(self, states: int = 6, iterations: int = 10, random_state: int = 0) -> None:
-        self.states = states
-        self.iterations = iterations
-        self.random_state = random_state
+    states: int = 6
+    iterations: int = 10
+    random_state: int = 0
 
     def fit(self, X: Matrix, y: Ints) -> Self:
         rows = to_csr(X != 0)

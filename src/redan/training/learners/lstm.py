@@ -1,6 +1,7 @@
 """An LSTM over a row's cells, fitted by PyTorch."""
 
 import math
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -17,6 +18,7 @@ from redan.models.forms import Link, Lowered, Lstm, Step
 MOST_STEPS = 256
 
 
+@dataclass(eq=False)
 class LstmClassifier(BaseEstimator):
     """With `sort`, columns are read from the most benign to the most malicious, as a linear model has them.
 
@@ -24,21 +26,12 @@ class LstmClassifier(BaseEstimator):
     same, a rough count will do, and it learns in a fraction of the updates.
     """
 
-    def __init__(
-        self,
-        hidden: int = 64,
-        updates: int = 600,
-        batch: int = 32,
-        rate: float = 0.02,
-        sort: bool = True,
-        random_state: int = 0,
-    ) -> None:
-        self.hidden = hidden
-        self.updates = updates
-        self.batch = batch
-        self.rate = rate
-        self.sort = sort
-        self.random_state = random_state
+    hidden: int = 64
+    updates: int = 600
+    batch: int = 32
+    rate: float = 0.02
+    sort: bool = True
+    random_state: int = 0
 
     def fit(self, X: Matrix, y: Ints) -> Self:
         rows, width = X.shape

@@ -1,5 +1,6 @@
 """Nyström approximation: a linear SVM on a row's RBF similarities to a few training rows, the anchors."""
 
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -14,22 +15,15 @@ from redan.models.scikit.columns import Columns
 from redan.models.scikit.points import nearness
 
 
+@dataclass(eq=False)
 class NystromSvm(BaseEstimator):
     """The similarities are not whitened, so the SVM's weights are the lowered kernel machine's `dual`."""
 
-    def __init__(
-        self,
-        anchors: int = 300,
-        gamma: float | None = None,
-        C: float = 1.0,
-        max_iter: int = 5000,
-        random_state: int = 0,
-    ) -> None:
-        self.anchors = anchors
-        self.gamma = gamma
-        self.C = C
-        self.max_iter = max_iter
-        self.random_state = random_state
+    anchors: int = 300
+    gamma: float | None = None
+    C: float = 1.0
+    max_iter: int = 5000
+    random_state: int = 0
 
     def fit(self, X: Matrix, y: Ints) -> Self:
         chosen = np.random.default_rng(self.random_state).permutation(X.shape[0])[: self.anchors]
