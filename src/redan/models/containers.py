@@ -38,7 +38,7 @@ def typed_batches(X: Matrix, data: DataFacts, names: Sequence[str]) -> Iterator[
 
 def holds(dtype: np.dtype, cells: Cells) -> Bools:
     """For each cell, whether `dtype` can hold it. A floating-point type holds any, after rounding."""
-    if dtype.kind == "f":
+    if dtype.kind == "f" or dtype == cells.dtype:
         return np.ones(cells.shape, bool)
     return converted(cells, dtype) == cells
 

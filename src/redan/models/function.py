@@ -46,8 +46,8 @@ def from_function(function: Callable[[Batch], object], options: Options) -> Dete
     def malicious_column(width: int) -> int:
         return 0 if width == 1 else int(np.argmax(malicious_classes(_BINARY, options)))
 
-    def score_batch(fresh_batch: Callable[[], Batch]) -> Floats:
-        answer = caller.ask(function, fresh_batch(), widths=(1, 2), dtype=np.float64)
+    def score_batch(batch: Batch) -> Floats:
+        answer = caller.ask(function, batch, widths=(1, 2), dtype=np.float64)
         return answer[:, malicious_column(answer.shape[1])]
 
     def public_scores(rows: Batch) -> Floats:
@@ -72,9 +72,8 @@ def from_object(model: Any, options: Options) -> Detector:
     """
     name = type(model).__name__
     fitted_names = getattr(model, "feature_names_in_", None)
-    columns = None if fitted_names is None else tuple(map(str, fitted_names))
     # The features of a table with text columns are not the columns of its frame.
-    names = None if options.data.categories else columns
+    names = None if fitted_names is None or options.data.categories else tuple(map(str, fitted_names))
     caller = _Caller(name, options, names or options.data.names)
     reader = _ObjectReader.of(model, caller, options)
     return Detector(
@@ -102,15 +101,15 @@ class _Caller:
         self._names = names
         self._lock = threading.Lock()
 
-    def scorer(self, score_batch: Callable[[Callable[[], Batch]], Floats]) -> Callable[[Matrix], Floats]:
-        """A `Detector.score`. `score_batch` gets a maker of its batch, as each call may overwrite one."""
+    def scorer(self, score_batch: Callable[[Batch], Floats]) -> Callable[[Matrix], Floats]:
+        """A `Detector.score`. `score_batch` gets rows in the user's container, and may overwrite them."""
 
         def score(X: Matrix) -> Floats:
             scores = np.empty(X.shape[0])
             dense_width = 1 if self._data.container == "sparse" else X.shape[1]
             for block in blocks(X.shape[0], dense_width):
                 for positions, batch in typed_batches(X[block], self._data, self._names):
-                    scores[block][positions] = score_batch(getattr(batch, "clone", None) or batch.copy)
+                    scores[block][positions] = score_batch(batch)
             return scores
 
         return score
@@ -178,20 +177,20 @@ class _ObjectReader:
             return None
         return 0.5 if self.probability else 0.0
 
-    def score_batch(self, fresh_batch: Callable[[], Batch]) -> Floats:
+    def score_batch(self, batch: Batch) -> Floats:
         if self.method == "predict":
-            answer = self._predict(fresh_batch())
+            answer = self._predict(batch)
             are_scores = not self.has_verdicts and answer.dtype.kind in "biuf"
             return (answer if are_scores else self._flagged(answer)).astype(np.float64)
         widths = (1, 2) if len(self.labels) == 2 else (len(self.labels),)
-        answer = self.caller.ask(getattr(self.model, self.method), fresh_batch(), widths, np.float64)
+        answer = self.caller.ask(getattr(self.model, self.method), _copy(batch), widths, np.float64)
         scores = self._malicious_score(answer)
         if self.threshold is None:
             return scores
         if self.follows_largest_class:
             flagged = self.malicious[answer.argmax(axis=1)]
         else:
-            flagged = self._flagged(self._predict(fresh_batch()))
+            flagged = self._flagged(self._predict(batch))
         return follow_verdicts(scores, flagged, self.threshold)
 
     def _predict(self, batch: Batch) -> Cells:
@@ -208,7 +207,8 @@ class _ObjectReader:
         return answer[:, self.malicious].max(axis=1) - answer[:, ~self.malicious].max(axis=1)
 
     def _flagged(self, predictions: Cells) -> Bools:
-        distinct, index = np.unique(predictions.astype(str), return_inverse=True)
+        comparable = predictions.astype(str) if predictions.dtype == object else predictions
+        distinct, index = np.unique(comparable, return_inverse=True)
         return np.array([self._is_malicious(label) for label in distinct])[index]
 
     def _is_malicious(self, prediction: object) -> bool:
@@ -255,9 +255,14 @@ def _label_text(label: object) -> str:
     return {"true": "1", "false": "0"}.get(text, text)
 
 
+def _copy(rows: Batch) -> Batch:
+    """A copy, for code that may write to the rows that it is given."""
+    return rows.clone() if hasattr(rows, "clone") else rows.copy()
+
+
 def _public_answer(method: Callable[[Batch], Any], rows: Batch) -> Cells:
     """The method's answer for a copy of the owner's own rows, as a matrix."""
-    answer = method(rows.clone() if hasattr(rows, "clone") else rows.copy())
+    answer = method(_copy(rows))
     if hasattr(answer, "detach"):
         answer = answer.detach().cpu()
     return np.asarray(answer).reshape(rows.shape[0], -1)

@@ -35,7 +35,7 @@ class OnnxGraph:
     # None for a session that does not say what it was made from.
     model: ModelProto | None
     runner: SessionRunner
-    # The user's session, or one of the user's graph. Redan's own may give out further tensors.
+    # The user's session, or one of the user's graph. The runner's may give out further tensors.
     public_session: InferenceSession
     score_output: str | None
     label_output: str | None
@@ -47,6 +47,7 @@ class OnnxGraph:
 
     @classmethod
     def of(cls, given: object, options: Options) -> "OnnxGraph":
+        """Open a ModelProto, which is left as it is, or an InferenceSession."""
         model: ModelProto | None
         if isinstance(given, ModelProto):
             model = files.self_contained_copy(given)
@@ -81,10 +82,10 @@ class OnnxGraph:
 
     def count_columns(self, tensor: str) -> int:
         """The number of values that a tensor of the graph holds for each row."""
-        run = self.giving(tensor).scores(tensor)
+        run = self.with_output(tensor).scores(tensor)
         return outputs(run, probes(self.runner.width), NAME).shape[1]
 
-    def giving(self, tensor: str) -> "OnnxGraph":
+    def with_output(self, tensor: str) -> "OnnxGraph":
         """This graph, with `tensor` among its outputs."""
         if self.model is None or tensor in (entry.name for entry in self.runner.session.get_outputs()):
             return self
@@ -112,7 +113,7 @@ class OnnxGraph:
         if self.decision is not None and self.rescales(output):
             labels = list(self.decision.labels)
             flagged = self.malicious(self.decision)
-        interpretation = Interpretation.of(
+        inferred = Interpretation.of(
             self.scores(output),
             self.runner.width,
             NAME,
@@ -121,23 +122,18 @@ class OnnxGraph:
             labels=labels,
             flagged=flagged,
         )
+        has_softmax = self.model is None or survey.has_softmax(self.model.graph)
+        if inferred.compares_many and not has_softmax:
+            # Its probabilities are votes. The difference of two is a sum over trees, and their ratio is not.
+            return replace(inferred, kind="values")
         if (
-            interpretation.compares_many
-            and self.model is not None
-            and not survey.has_softmax(self.model.graph)
-        ):
-            # The difference between two classes' votes is a sum over the trees, and their ratio is not.
-            return replace(interpretation, kind="values")
-        if (
-            interpretation.kind == "mirrored"
+            inferred.kind == "mirrored"
             and self.decision is None
-            and self._contradicts_label(output, interpretation)
+            and self._contradicts_label(output, inferred)
         ):
             # onnxruntime gives a kernel SVM's two decision values in the opposite order to its classes.
-            return replace(
-                interpretation, flagged=interpretation.flagged[::-1], labels=interpretation.labels[::-1]
-            )
-        return interpretation
+            return replace(inferred, flagged=inferred.flagged[::-1], labels=inferred.labels[::-1])
+        return inferred
 
     def _contradicts_label(self, output: str, interpretation: Interpretation) -> bool:
         """Whether, for most made-up rows, the label is not the class with the largest score."""

@@ -33,7 +33,7 @@ def detector_by_label(graph: OnnxGraph, label_output: str) -> Detector:
     """The detector that flags a row if and only if the graph gives it a malicious label."""
     if graph.decision is not None and graph.on_cpu and follows_predict(graph.options):
         output, cut = _deciding_output(graph, graph.decision)
-        graph = graph.giving(output)
+        graph = graph.with_output(output)
         obstacle = None
     else:
         output = graph.score_output or label_output
