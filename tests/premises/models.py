@@ -178,6 +178,11 @@ def _preprocessing(rng, data, reads_nan):
     return [compose.make_column_transformer((encoder, [category]), (on_others, others))]
 
 
+def _reject_lightgbm_crash(name, data):
+    if name == "lightgbm" and data.container == "polars" and (data.training.dtypes == np.float16).any():
+        raise ValueError("LightGBM aborts the whole process on a Polars frame with float16")
+
+
 def _fitted_estimator(rng, folder, name, containers=CONTAINERS, wrappers=WRAPPERS, cell_types=None):
     """The data, the fitted model, and a description of its parts."""
     wrapper = "none" if name in OUTLIER_DETECTORS else pick(rng, wrappers)
@@ -185,6 +190,7 @@ def _fitted_estimator(rng, folder, name, containers=CONTAINERS, wrappers=WRAPPER
     if wrapper in ("fixed threshold", "tuned threshold", "imblearn"):
         labelings = [labeling for labeling in labelings if labeling in BINARY_LABELS]
     data = draw_data(rng, folder, containers, labelings, cell_types)
+    _reject_lightgbm_crash(name, data)
     estimator = ESTIMATORS[name](int(rng.integers(1000)))
     steps = _preprocessing(rng, data, name in READ_NAN)
     if steps and wrapper != "imblearn" and rng.random() < 0.5:
@@ -245,6 +251,7 @@ def saved_file(rng, folder):
         skops.io.dump(model, path)
         return Setup(f"skops: {description}", data, path, _flags_of(model.predict, data))
     data = draw_data(rng, folder, CONTAINERS, NUMBERED_LABELS, NUMERIC_CELLS)
+    _reject_lightgbm_crash(name, data)
     model = BOOSTERS[name](0).fit(data.contained(data.training), data.training_labels)
     if name == "xgboost":
         path = path.with_suffix(pick(rng, (".json", ".ubj")))

@@ -5,7 +5,8 @@ Redan can only call them, so they have no lowered form. They get rows in the use
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,9 +14,10 @@ import numpy as np
 from redan.core.arrays import Bools, Floats, Matrix, blocks
 from redan.core.errors import InputError, first_line, listing
 from redan.data.labels import MALICIOUS, fold, plain_classes
-from redan.models.classes import class_notes, flagged_share, follows_predict, malicious_classes
+from redan.models.classes import class_notes, follows_predict, malicious_classes
 from redan.models.containers import Batch, Cells, typed_batches
 from redan.models.detector import Detector, NotLowerable, Options, PublicInterface
+from redan.models.graphs.reading import Interpretation
 from redan.models.verdicts import follow_verdicts
 
 # The methods that make an object a model, the most informative first.
@@ -66,29 +68,59 @@ def from_function(function: Callable[[Batch], object], options: Options) -> Dete
 def from_object(model: Any, options: Options) -> Detector:
     """Any object with `predict_proba`, `decision_function` or `predict`.
 
-    Unless the user gives a threshold, a row is flagged if and only if `predict` says so, whatever rule
+    Unless the user sets a threshold, a row is flagged if and only if `predict` says so, whatever rule
     that applies to the scores. An object with nothing but `predict` and no `classes_` may be a regressor,
     so numbers from it are taken as scores.
     """
     name = type(model).__name__
+    method_name = next(method for method in SCORING_METHODS if hasattr(model, method))
+    method = getattr(model, method_name)
+    only_predicts = method_name == "predict"
+    has_verdicts = hasattr(model, "classes_" if only_predicts else "predict")
+    labels = tuple(getattr(model, "classes_", _BINARY))
+    scoring = Interpretation(
+        kind="values" if method_name == "decision_function" else "probabilities",
+        columns=len(labels),
+        labels=labels,
+        flagged=malicious_classes(labels, options),
+        by_largest_class=follows_predict(options) and (has_verdicts or len(labels) > 2),
+    )
+    threshold = scoring.threshold
     fitted_names = getattr(model, "feature_names_in_", None)
     # The features of a table with text columns are not the columns of its frame.
     names = None if fitted_names is None or options.data.categories else tuple(map(str, fitted_names))
     caller = _Caller(name, options, names or options.data.names)
-    reader = _ObjectReader.of(model, caller, options)
+
+    def flagged(predictions: Cells) -> Bools:
+        return _malicious_predictions(predictions[:, 0], scoring, options)
+
+    def prediction_scores(predictions: Cells) -> Floats:
+        are_classes = has_verdicts or predictions.dtype.kind not in "biuf"
+        return (flagged(predictions) if are_classes else predictions[:, 0]).astype(np.float64)
+
+    def score_batch(batch: Batch) -> Floats:
+        if only_predicts:
+            return prediction_scores(caller.ask(method, batch, widths=(1,)))
+        answer = caller.ask(method, _copy(batch), (1, 2) if len(labels) == 2 else (len(labels),), np.float64)
+        if threshold is None or not has_verdicts:
+            return scoring.score(answer)
+        verdicts = flagged(caller.ask(model.predict, batch, widths=(1,)))
+        return follow_verdicts(scoring.score(answer), verdicts, threshold)
+
+    public = replace(scoring.public(partial(_public_answer, method)), columns=names)
+    if has_verdicts:
+        public = replace(public, verdicts=lambda rows: flagged(_public_answer(model.predict, rows)))
+    if only_predicts:
+        public = replace(public, scores=lambda rows: prediction_scores(_public_answer(method, rows)))
     return Detector(
         name,
-        score=caller.scorer(reader.score_batch),
+        score=caller.scorer(score_batch),
         lower=unlowerable(f"Redan does not know the workings of {name}"),
-        threshold=reader.threshold,
-        probability=reader.probability,
+        threshold=threshold,
+        probability=scoring.probability,
         names=names,
-        notes=class_notes(reader.labels, reader.malicious),
-        public=PublicInterface(
-            verdicts=reader.public_verdicts if reader.has_verdicts or reader.follows_largest_class else None,
-            scores=reader.public_scores,
-            columns=names,
-        ),
+        notes=class_notes(labels, scoring.flagged),
+        public=public,
     )
 
 
@@ -137,116 +169,28 @@ class _Caller:
         return answer.reshape(rows, -1)
 
 
-@dataclass(frozen=True)
-class _ObjectReader:
-    """Reads scores and verdicts from an object's methods."""
+def _malicious_predictions(predictions: Cells, scoring: Interpretation, options: Options) -> Bools:
+    """Whether each answer of `predict` is malicious: by the model's classes, the options, or the word."""
+    known = dict(zip(map(_label_text, scoring.labels), scoring.flagged.tolist(), strict=True))
 
-    model: Any
-    caller: _Caller
-    options: Options
-    # The first of SCORING_METHODS that it has.
-    method: str
-    labels: tuple[object, ...]
-    malicious: Bools
-
-    @classmethod
-    def of(cls, model: Any, caller: _Caller, options: Options) -> "_ObjectReader":
-        method = next(name for name in SCORING_METHODS if hasattr(model, name))
-        labels = tuple(getattr(model, "classes_", _BINARY))
-        return cls(model, caller, options, method, labels, malicious_classes(labels, options))
-
-    @property
-    def probability(self) -> bool:
-        return self.method != "decision_function"
-
-    @property
-    def has_verdicts(self) -> bool:
-        """Whether it has a `predict` that is known to give classes."""
-        if self.method == "predict":
-            return hasattr(self.model, "classes_")
-        return hasattr(self.model, "predict")
-
-    @property
-    def follows_largest_class(self) -> bool:
-        """Whether its verdict is the largest of more than two scores, for lack of a `predict`."""
-        return len(self.labels) > 2 and not self.has_verdicts
-
-    @property
-    def threshold(self) -> float | None:
-        if not follows_predict(self.options) or not (self.has_verdicts or self.follows_largest_class):
-            return None
-        return 0.5 if self.probability else 0.0
-
-    def score_batch(self, batch: Batch) -> Floats:
-        if self.method == "predict":
-            answer = self._predict(batch)
-            are_scores = not self.has_verdicts and answer.dtype.kind in "biuf"
-            return (answer if are_scores else self._flagged(answer)).astype(np.float64)
-        widths = (1, 2) if len(self.labels) == 2 else (len(self.labels),)
-        answer = self.caller.ask(getattr(self.model, self.method), _copy(batch), widths, np.float64)
-        scores = self._malicious_score(answer)
-        if self.threshold is None:
-            return scores
-        if self.follows_largest_class:
-            flagged = self.malicious[answer.argmax(axis=1)]
-        else:
-            flagged = self._flagged(self._predict(batch))
-        return follow_verdicts(scores, flagged, self.threshold)
-
-    def _predict(self, batch: Batch) -> Cells:
-        return self.caller.ask(self.model.predict, batch, widths=(1,))[:, 0]
-
-    def _malicious_score(self, answer: Floats) -> Floats:
-        if answer.shape[1] == 1:
-            # A single column belongs to the second class.
-            if self.malicious[1]:
-                return answer[:, 0]
-            return 1 - answer[:, 0] if self.probability else -answer[:, 0]
-        if self.probability:
-            return flagged_share(answer, self.malicious)
-        return answer[:, self.malicious].max(axis=1) - answer[:, ~self.malicious].max(axis=1)
-
-    def _flagged(self, predictions: Cells) -> Bools:
-        comparable = predictions.astype(str) if predictions.dtype == object else predictions
-        distinct, index = np.unique(comparable, return_inverse=True)
-        return np.array([self._is_malicious(label) for label in distinct])[index]
-
-    def _is_malicious(self, prediction: object) -> bool:
-        """What an answer of `predict` means: by the model's classes, the user's options, or the word."""
-        text = _label_text(prediction)
-        known = dict(zip(map(_label_text, self.labels), self.malicious.tolist(), strict=True))
+    def is_malicious(text: str) -> bool:
         if text in known:
             return known[text]
-        if text in map(fold, self.options.malicious):
+        if text in map(fold, options.malicious):
             return True
         # Outlier detectors call an outlier -1, and classifiers the benign class.
         if text != "-1" and (plain := plain_classes([text], attack_names=False)):
             return plain[text] == MALICIOUS
-        if text in map(fold, self.options.benign):
+        if text in map(fold, options.benign):
             return False
         raise InputError(
-            f"The `predict` of the model ({self.caller.name}) gave {str(prediction)!r}, which is none of its "
-            f"classes ({listing(self.labels)}). Set its `classes_`, in the order of its scores, "
-            "or give --threshold to go by its scores alone."
+            f"The model's `predict` gave {text!r}, which is none of its classes ({listing(scoring.labels)}). "
+            "Set its `classes_`, in the order of its scores, or give --threshold to go by its scores alone."
         )
 
-    def public_verdicts(self, rows: Batch) -> Bools:
-        if self.follows_largest_class:
-            return self.malicious[_public_answer(getattr(self.model, self.method), rows).argmax(axis=1)]
-        predictions = _public_answer(self.model.predict, rows)[:, 0].tolist()
-        meanings = {label: self._is_malicious(label) for label in set(predictions)}
-        return np.array([meanings[label] for label in predictions])
-
-    def public_scores(self, rows: Batch) -> Floats:
-        answer = _public_answer(getattr(self.model, self.method), rows)
-        if self.method == "predict":
-            are_classes = self.has_verdicts or answer.dtype.kind not in "biuf"
-            return (self.public_verdicts(rows) if are_classes else answer[:, 0]).astype(np.float64)
-        answer = answer.astype(np.float64)
-        if answer.shape[1] == 1:
-            answer = np.hstack([1 - answer if self.probability else np.zeros_like(answer), answer])
-        malicious, benign = answer[:, self.malicious], answer[:, ~self.malicious]
-        return malicious.sum(axis=1) if self.probability else malicious.max(axis=1) - benign.max(axis=1)
+    comparable = predictions.astype(str) if predictions.dtype == object else predictions
+    distinct, index = np.unique(comparable, return_inverse=True)
+    return np.array([is_malicious(_label_text(label)) for label in distinct])[index]
 
 
 def _label_text(label: object) -> str:

@@ -9,12 +9,7 @@ from redan.models.files import open_detector
 
 
 def as_detector(model: object, options: Options = Options()) -> Detector:  # noqa: B008
-    """Open a model, without matching it to a table.
-
-    Args:
-        model: The path of a model file, a fitted object, or a function from a batch of rows to scores.
-        options: The user's choices about how to read it.
-    """
+    """The detector for a path, a fitted object or a function, not yet matched to any table."""
     if isinstance(model, str | os.PathLike):
         return open_detector(Path(model), options)
     return adapt_object(model, options)

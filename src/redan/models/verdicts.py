@@ -42,11 +42,7 @@ def are_probabilities(scores: Floats) -> bool:
 def check_assumed_threshold(detector: Detector, scores: Floats) -> None:
     """Refuse a model with no threshold of its own, unless its scores bear out the conventional one.
 
-    The convention is 0.5 for probabilities and 0 for logits.
-
-    Args:
-        detector: The model. Nothing is checked if it has a threshold.
-        scores: Its scores for the user's rows.
+    The convention is 0.5 for probabilities and 0 for logits. `scores` are those of the user's rows.
     """
     scores = scores[~np.isnan(scores)]
     if detector.threshold is not None or not len(scores):

@@ -1,4 +1,4 @@
-"""Interpreting a graph's output: what its columns mean, and the score and lowered form that follow."""
+"""Interpreting a model's output: what its columns mean, and the score and lowered form that follow."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +7,6 @@ from typing import Literal, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
-from scipy.special import logsumexp
 
 from redan.core.arrays import Bools, Floats, Matrix, blocks, to_dense
 from redan.core.errors import InputError, first_line
@@ -62,7 +61,7 @@ def outputs(run: Run, X: Matrix, name: str) -> Floats:
 
 @dataclass(frozen=True, kw_only=True)
 class Interpretation:
-    """The meaning of a graph's output, which has one column, or one for each class."""
+    """The meaning of a model's output, which has one column, or one for each class."""
 
     kind: OutputKind
     columns: int
@@ -86,14 +85,8 @@ class Interpretation:
     ) -> Self:
         """Infer the interpretation from the outputs for made-up rows.
 
-        Args:
-            run: The model.
-            width: The number of columns that it takes.
-            name: What to call it in messages.
-            options: The user's names for the classes, and threshold.
-            ends_in_sum: Whether its last step is a weighted sum, which is no probability however small.
-            labels: Its classes, if it names them. Otherwise they are numbered from 0.
-            flagged: Which of them are malicious, if their labels do not say.
+        A model that `ends_in_sum` gives no probability, however small its output. Classes are numbered
+        from 0 unless it has `labels`, and `flagged` overrides what those labels say.
         """
         seen = _probed(run, width, name)
         columns = seen.shape[1]
@@ -145,7 +138,7 @@ class Interpretation:
         return score
 
     def score(self, answer: Floats) -> Floats:
-        """The score of each row, from the graph's output."""
+        """The score of each row, from the model's output."""
         if answer.shape[1] == 1:
             if self.flagged[1]:
                 return answer[:, 0]
@@ -179,7 +172,7 @@ class Interpretation:
 
         def scores(rows: Batch) -> Floats:
             values = np.exp(matrix(rows)) if self.kind == "logs" else matrix(rows)
-            if self.columns == 1:
+            if values.shape[1] == 1:
                 values = np.hstack([1 - values if self.probability else np.zeros_like(values), values])
             malicious = values[:, malicious_columns]
             benign = np.delete(values, malicious_columns, axis=1)
@@ -260,7 +253,7 @@ def _kind(seen: Floats, ends_in_sum: bool, tolerance: float) -> OutputKind:
         return "probabilities" if are_probabilities(seen) and not ends_in_sum else "values"
     if are_probabilities(seen) and np.allclose(seen.sum(axis=1), 1, atol=tolerance):
         return "probabilities"
-    if np.allclose(logsumexp(seen, axis=1), 0, atol=tolerance):
+    if np.allclose(np.logaddexp.reduce(seen, axis=1), 0, atol=tolerance):
         return "logs"
     if seen.shape[1] == 2 and seen.any() and (seen[:, 0] == -seen[:, 1]).all():
         return "mirrored"

@@ -1,10 +1,11 @@
 """The built-in libraries. An adapter that is slow to import waits until a model calls for it."""
 
 from pathlib import Path
+from types import ModuleType
 
 from redan.core.errors import require
 from redan.core.startup import without
-from redan.models import catboost, lightgbm, xgboost
+from redan.models import catboost, keras, lightgbm, xgboost
 from redan.models.detector import Detector, Options
 from redan.models.libraries import Library
 
@@ -23,48 +24,19 @@ def _open_skops(path: Path, options: Options) -> Detector:
     return skops.open_file(path, options)
 
 
-def _require_onnx() -> None:
+def _onnx() -> ModuleType:
     require("onnx", "An ONNX model")
     require("onnxruntime", "An ONNX model")
-
-
-def _adapt_onnx(model: object, options: Options) -> Detector:
-    _require_onnx()
     from redan.models import onnx
 
-    return onnx.adapt(model, options)
+    return onnx
 
 
-def _open_onnx(path: Path, options: Options) -> Detector:
-    _require_onnx()
-    from redan.models import onnx
-
-    return onnx.open_file(path, options)
-
-
-def _adapt_torch(model: object, options: Options) -> Detector:
-    from redan.models import torch
-
-    return torch.adapt(model, options)
-
-
-def _open_torch(path: Path, options: Options) -> Detector:
+def _torch() -> ModuleType:
     require("torch", "A PyTorch model")
     from redan.models import torch
 
-    return torch.open_file(path, options)
-
-
-def _adapt_keras(model: object, options: Options) -> Detector:
-    from redan.models import keras
-
-    return keras.adapt(model, options)
-
-
-def _open_keras(path: Path, options: Options) -> Detector:
-    from redan.models import keras
-
-    return keras.open_file(path, options)
+    return torch
 
 
 LIBRARIES = [
@@ -92,25 +64,25 @@ LIBRARIES = [
     ),
     Library(
         "onnx",
-        _adapt_onnx,
+        lambda model, options: _onnx().adapt(model, options),
         files="ONNX",
         # Protocol Buffers: the field `ir_version` with a small value, then the tag of another field.
         start=rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]",
-        open_file=_open_onnx,
+        open_file=lambda path, options: _onnx().open_file(path, options),
     ),
-    Library("onnxruntime", _adapt_onnx),
+    Library("onnxruntime", lambda model, options: _onnx().adapt(model, options)),
     Library(
         "torch",
-        _adapt_torch,
+        lambda model, options: _torch().adapt(model, options),
         files="torch.export",
-        open_file=_open_torch,
+        open_file=lambda path, options: _torch().open_file(path, options),
         archives=({"archive_format"}, {"serialized_exported_program.json"}),
     ),
     Library(
         "keras",
-        _adapt_keras,
+        keras.adapt,
         start=rb"\x89HDF",
-        open_file=_open_keras,
+        open_file=keras.open_file,
         archives=({"config.json", "metadata.json"},),
     ),
 ]

@@ -15,9 +15,7 @@ from redan.models.onnx._compat import model_source
 def read_model(path: Path, on_read: Callable[[bytes], None] = lambda _: None) -> ModelProto:
     """The model with all its weights in memory, so that onnxruntime never opens a path that it names.
 
-    Args:
-        path: The ONNX file.
-        on_read: Called with all the bytes that are read, in order.
+    `on_read` is given all the bytes that are read, in order.
     """
     try:
         total_bytes = path.stat().st_size

@@ -1,7 +1,7 @@
 """An ONNX graph opened for scoring: its sessions, the meaning of its outputs, and its `Detector`."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -15,12 +15,11 @@ from redan.models.classes import malicious_classes
 from redan.models.containers import Batch, Cells
 from redan.models.detector import Detector, NotLowerable, Options, PublicInterface
 from redan.models.forms import Lowered
-from redan.models.graphs.reading import Interpretation, outputs
+from redan.models.graphs.reading import Interpretation, dense_rows, outputs
 from redan.models.onnx import files, survey
 from redan.models.onnx.decision import Decision, find_decision, rescaling
 from redan.models.onnx.lowering import trace
-from redan.models.onnx.public import public_output
-from redan.models.onnx.session import SessionRunner, score_and_label_outputs, start
+from redan.models.onnx.session import GraphInput, SessionRunner, score_and_label_outputs, start
 from redan.models.training_rows import TrainingRows
 from redan.models.verdicts import probes
 
@@ -98,7 +97,7 @@ class OnnxGraph:
 
     def public_call(self, output: str) -> Callable[[Batch], Cells]:
         """A function from the owner's rows to this output of the owner's session."""
-        return partial(public_output, self.public_session, self.runner.inputs, output)
+        return partial(_public_output, self.public_session, self.runner.inputs, output)
 
     def rescales(self, output: str) -> bool:
         """Whether `output` orders rows, or classes, as the tensor behind the decision does."""
@@ -198,6 +197,43 @@ class OnnxGraph:
             public=replace(public, columns=columns),
             training_rows=TrainingRows.from_metadata(metadata),
         )
+
+
+def _public_output(
+    session: InferenceSession, inputs: Sequence[GraphInput], output: str, rows: Batch
+) -> Cells:
+    """One output of the session, for rows in the owner's own container.
+
+    It checks `SessionRunner`, and so builds the inputs again in its own way.
+    """
+    count = rows.shape[0]
+    if any(entry.is_text for entry in inputs):
+        tensors = [_frame_column(rows, entry) for entry in inputs]
+    else:
+        cells = np.asarray(dense_rows(rows))
+        tensors = [cells[:, entry.columns] for entry in inputs]
+    step = inputs[0].batch or count
+    answers = []
+    for first in range(0, count, step):
+        # A graph with a fixed batch size gets the first rows again, to fill its last batch.
+        taken = np.arange(first, first + step) % count
+        with np.errstate(over="ignore"):
+            feed = {
+                entry.name: tensor[taken].astype(entry.dtype).reshape(entry.shape)
+                for entry, tensor in zip(inputs, tensors, strict=True)
+            }
+        (answer,) = session.run([output], feed)
+        if isinstance(answer, list):
+            answer = [list(probabilities.values()) for probabilities in answer]
+        answers.append(np.reshape(answer, (step, -1)))
+    return np.concatenate(answers)[:count]
+
+
+def _frame_column(frame: Batch, entry: GraphInput) -> Cells:
+    column = frame[entry.column_name]
+    if entry.is_text:
+        return np.array([cell if isinstance(cell, str) else "" for cell in column], object)
+    return np.asarray(column.to_numpy(), np.float64)
 
 
 def _listed_names(metadata: dict[str, str], width: int) -> tuple[str, ...] | None:

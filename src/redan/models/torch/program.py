@@ -46,14 +46,9 @@ class OperatorCall:
 
 
 class ExportedModule(torch.nn.Module):
-    """Runs calls in order, as at inference.
+    """Runs calls in order, as at inference. They refer by name to the input and to `stored` tensors.
 
-    Args:
-        stored: The weights and constants, by the names under which the calls refer to them.
-        input_name: The name of the batch of rows.
-        shape: Its shape, with -1 for a free batch size.
-        calls: The graph's nodes, in order.
-        outputs: The names of the results to give out.
+    `shape` is the input's, with -1 for a free batch size.
     """
 
     def __init__(

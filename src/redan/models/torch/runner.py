@@ -123,11 +123,7 @@ def private_runner(module: nn.Module, shape: tuple[int, ...] | None, table_width
 
     It runs on the CPU where that changes nothing but the order of its sums, which the lowered form's error
     bound allows for. Otherwise it stays on its own device.
-
-    Args:
-        module: The user's module, which is left as it is.
-        shape: The shape of its input, if that is known.
-        table_width: The number of columns in the user's data, or 0.
+    Without the `shape` of its input, the table's width is tried first.
     """
     while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         module = module.module
