@@ -18,8 +18,7 @@ from redan.report.html import page
 from redan.scan import training
 from redan.scan.lab import checks
 from redan.scan.lab.hosts import require_program, two_hosts
-from redan.scan.lab.live import LiveNetwork
-from redan.scan.lab.sensor import find_sensor
+from redan.scan.lab.live import LiveNetwork, find_sensor
 from redan.scan.lab.view import document
 from redan.scan.probes import Port
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from threading import Event
 from typing import TYPE_CHECKING, BinaryIO, Literal, TypeAlias
 
-from redan.api.arguments import LabelValues, label_texts
+from redan.api.arguments import LabelValues, label_texts, paths_in
 from redan.core.errors import InputError
 from redan.core.output_kinds import ALERTS, SCAN_DETECTOR, result_outputs, starts_with
 from redan.core.outputs import Output, OutputKind, check_outputs, replacing
@@ -17,13 +17,15 @@ from redan.core.progress import Progress, silent
 from redan.core.threads import thread_count
 from redan.data import Labels
 from redan.data.streams import reading
+from redan.scan.detection.alerts import LINE_START, Alert, AlertHistory
+from redan.scan.detector import ScanDetector, open_detector
+from redan.scan.logs import Paths, log_files
+from redan.scan.watch import Watcher
 
+# Training and reports are imported where they are used, since `watch` needs neither.
 if TYPE_CHECKING:
     from redan.report.folder import Record
-    from redan.scan.detection.alerts import Alert, AlertHistory
-    from redan.scan.detector import ScanDetector
     from redan.scan.evaluation.audit import ScanSettings
-    from redan.scan.logs import Paths
     from redan.scan.training import DetectorMetrics, ScanCorpus
 
 PathName: TypeAlias = str | os.PathLike[str]
@@ -35,7 +37,7 @@ class ScanTraining:
     """The result of `scan_train`."""
 
     # The detector with the least validation loss, and how it does on records that it never saw.
-    detector: "ScanDetector"
+    detector: ScanDetector
     metrics: "DetectorMetrics"
     # The same for each kind of classifier that was tried.
     candidates: "Sequence[tuple[ScanDetector, DetectorMetrics]]"
@@ -47,7 +49,7 @@ class ScanResult:
     """The result of `scan_audit`, `scan_harden` or `scan_lab`."""
 
     # The detector that was judged.
-    detector: "ScanDetector"
+    detector: ScanDetector
     # The contents of result.json.
     record: "Record"
 
@@ -57,7 +59,7 @@ class WatchResult:
     """The result of `watch`."""
 
     # The alerts, if neither `out` nor `on_alert` took them.
-    alerts: "Sequence[Alert]"
+    alerts: Sequence[Alert]
     # All the alerts raised, and those of them that `out` already had.
     alert_count: int
     repeats: int
@@ -67,7 +69,7 @@ class WatchResult:
 
 
 def scan_train(
-    logs: "Paths" = (),
+    logs: Paths = (),
     *,
     out: PathName | None = None,
     model: str | Iterable[str] = "trees",
@@ -96,7 +98,6 @@ def scan_train(
         progress: Called with the name of a stage, the steps done and the steps in all.
     """
     from redan.scan import training
-    from redan.scan.logs import log_files
     from redan.scan.training.learners import learner
 
     kinds = list(dict.fromkeys(label_texts(model))) or ["trees"]
@@ -119,7 +120,7 @@ def scan_train(
 
 
 def scan_audit(
-    model: "ScanDetector | PathName",
+    model: ScanDetector | PathName,
     *,
     out: PathName | None = None,
     ports: int = 1000,
@@ -152,7 +153,7 @@ def scan_audit(
 
     settings = _settings(ports, sources, episodes, seed)
     if out is not None:
-        check_outputs(*result_outputs(out, "scan-audit"), inputs=_file_of(model))
+        check_outputs(*result_outputs(out, "scan-audit"), inputs=paths_in(model))
     detector = _opened(model)
     agents, visibilities = label_texts(agent), label_texts(visibility)
     record = audit.audit(detector, settings, agents, visibilities, weight=weight, progress=progress)
@@ -167,7 +168,7 @@ def scan_audit(
 
 
 def scan_harden(
-    logs: "Paths" = (),
+    logs: Paths = (),
     *,
     out: PathName | None = None,
     report: PathName | None = None,
@@ -205,7 +206,6 @@ def scan_harden(
     from redan.report import folder
     from redan.report.commands import flags, path_of
     from redan.scan.evaluation import harden, harden_view
-    from redan.scan.logs import log_files
     from redan.scan.training.learners import learner
 
     learner(model)
@@ -220,7 +220,7 @@ def scan_harden(
     detector, record = harden.harden(corpus, model, settings, rounds, thread_count(jobs), progress)
     record["out"] = path_of(out) or "MODEL"
     record["command"] = [
-        *("redan", "scan", "harden", *map(path_of, _as_list(logs))),
+        *("redan", "scan", "harden", *map(path_of, paths_in(logs))),
         *flags(out=record["out"], model=model, rounds=rounds, ports=ports, sources=sources),
         *flags(
             episodes=settings.agent_episodes, label=label, malicious=labels.malicious, benign=labels.benign
@@ -237,7 +237,7 @@ def scan_harden(
 
 
 def scan_lab(
-    model: "ScanDetector | PathName | None" = None,
+    model: ScanDetector | PathName | None = None,
     *,
     only: str | Iterable[str] | None = None,
     timing: int | Sequence[int] | None = None,
@@ -261,8 +261,7 @@ def scan_lab(
     from redan.report import folder
     from redan.report.commands import flags, path_of
     from redan.scan import training
-    from redan.scan.lab.checks import TIMINGS
-    from redan.scan.lab.run import run_lab
+    from redan.scan.lab.checks import TIMINGS, run_lab
     from redan.scan.lab.view import document
 
     experiments = label_texts(only)
@@ -274,7 +273,7 @@ def scan_lab(
     if episodes < 1:
         raise InputError(f"--episodes is {episodes}. Give 1 or more.")
     if out is not None:
-        check_outputs(*result_outputs(out, "scan-lab"), inputs=_file_of(model))
+        check_outputs(*result_outputs(out, "scan-lab"), inputs=paths_in(model))
     if model is None:
         progress("Training on simulated traffic", 0, 1)
         detector = training.fit(training.simulated(seed=seed), seed=seed)
@@ -299,12 +298,12 @@ def scan_lab(
 
 
 def watch(
-    model: "ScanDetector | PathName",
-    logs: "Paths",
+    model: ScanDetector | PathName,
+    logs: Paths,
     *,
     follow: bool = False,
     out: PathName | None = None,
-    on_alert: "Callable[[Alert], object] | None" = None,
+    on_alert: Callable[[Alert], object] | None = None,
     on_note: Callable[[str], object] | None = None,
     stop: Event | None = None,
 ) -> WatchResult:
@@ -320,19 +319,17 @@ def watch(
         on_note: Called at the start with each sentence about the model's file, such as a repair.
         stop: Ends a watch that follows its log.
     """
-    from redan.scan.detection.alerts import LINE_START, AlertHistory
-    from redan.scan.logs import log_files
-    from redan.scan.watch import Watcher
-
-    paths = _as_list(logs)
-    if follow and len(paths) != 1:
+    paths = paths_in(logs)
+    if not paths:
+        raise InputError("No log was given. Name a file or a folder, or give a list of them.")
+    if follow and len(paths) > 1:
         raise InputError(f"--follow takes one log, not {len(paths)}. Name the live conn.log.")
     output = None
     if out is not None:
         output = Output(
             Path(out), OutputKind("a file of alerts", starts_with(LINE_START)) if follow else ALERTS
         )
-        check_outputs(output, inputs=[*_file_of(model), *log_files(paths)])
+        check_outputs(output, inputs=[*paths_in(model), *log_files(paths)])
     watcher = Watcher(model)
     if on_note:
         for note in watcher.detector.notes:
@@ -362,9 +359,7 @@ def watch(
     )
 
 
-def _history_in(path: Path) -> "AlertHistory":
-    from redan.scan.detection.alerts import AlertHistory
-
+def _history_in(path: Path) -> AlertHistory:
     if not path.exists():
         return AlertHistory()
     with reading(path), path.open("rb") as lines:
@@ -395,7 +390,7 @@ def _alert_file(output: Output | None, append: bool) -> Iterator[BinaryIO | None
 
 
 def _corpus(
-    logs: "Paths", labels: Labels, seed: int, split: Literal["time", "random"], progress: Progress
+    logs: Paths, labels: Labels, seed: int, split: Literal["time", "random"], progress: Progress
 ) -> "ScanCorpus":
     from redan.scan import training
 
@@ -415,16 +410,5 @@ def _settings(
     return ScanSettings(ports=ports, sources=counts, episodes=episodes, seed=seed)
 
 
-def _opened(model: "ScanDetector | PathName") -> "ScanDetector":
-    from redan.scan.detector import open_detector
-
+def _opened(model: ScanDetector | PathName) -> ScanDetector:
     return open_detector(model) if isinstance(model, str | os.PathLike) else model
-
-
-def _file_of(model: object) -> list[PathName]:
-    """The model's file, which no output may replace. One in memory has none."""
-    return [model] if isinstance(model, str | os.PathLike) else []
-
-
-def _as_list(logs: "Paths") -> list[PathName]:
-    return [logs] if isinstance(logs, str | os.PathLike) else list(logs)

@@ -28,13 +28,7 @@ _PROBE_ROWS = 16
 
 
 def table_for(detector: Detector, table: TableT, options: Options) -> TableT:
-    """The table with its unset cells as this model may get them. It is `table` itself if nothing changes.
-
-    Args:
-        detector: The model, over its own inputs.
-        table: The user's table, with all its columns.
-        options: The user's choices.
-    """
+    """The table with its unset cells as this unaligned model may get them; `table` itself if unchanged."""
     if detector.native or options.unset == "zero":
         return zeek.with_unset_as_zero(table)
     with_missing = zeek.with_unset_as_missing(table)
@@ -44,13 +38,9 @@ def table_for(detector: Detector, table: TableT, options: Options) -> TableT:
 
 
 def read_unset(detector: Detector, table: BaseTable, source: Ints, options: Options) -> Detector:
-    """The detector under `options.unset`, or with an `Ambiguity` if nothing settles that option.
+    """The aligned detector under `options.unset`, or with an `Ambiguity` if nothing settles that option.
 
-    Args:
-        detector: The model, over the columns of `table`.
-        table: The result of `table_for`, aligned to the model.
-        source: The columns of `table` that the model reads.
-        options: The user's choices, or those of one reading.
+    `table` comes from `table_for`, and the model reads its columns `source`.
     """
     columns = np.intersect1d(zeek.unset_columns(table), source).astype(np.int64)
     if not len(columns):

@@ -15,8 +15,7 @@ import numpy as np
 
 from redan.core import jit
 from redan.core.arrays import Floats, Ints
-from redan.scan.detection.hashing import copy_table, hash_pair, repeat_table
-from redan.scan.records import AMOUNTS, ConnState, Proto, Records, Service
+from redan.scan.records import AMOUNTS, ConnState, Proto, Records, Service, copy_table, repeat_table
 
 # In seconds.
 WINDOWS = (3, 5, 10, 30, 60)
@@ -100,9 +99,7 @@ class WindowCapacity(NamedTuple):
 class SlidingWindows:
     """The sliding windows of every source. A record earlier than the latest counts as of that time.
 
-    Args:
-        secret: Keys the hash tables, so that nobody can choose addresses that share a chain.
-        capacity: Bounds the memory.
+    `secret` keys the hash tables, so that nobody can choose addresses that share a chain.
     """
 
     def __init__(self, secret: int = 0, capacity: WindowCapacity | None = None) -> None:
@@ -166,6 +163,15 @@ def _hash_table(size: int, old: Records | None = None) -> Records:
     if old is not None:
         _rebuild_chains(table)
     return table
+
+
+@jit.helper
+def hash_pair(key: int, value: int) -> int:
+    """A hash of two 64-bit integers, by SplitMix64's finaliser."""
+    x = (np.uint64(key) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(value)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.int64(x ^ (x >> np.uint64(31)))  # type: ignore[return-value]
 
 
 @jit.kernel

@@ -63,12 +63,7 @@ class Network(Protocol):
 
 
 class Simulator:
-    """A `Network` in which nothing is sent.
-
-    Args:
-        ports: The ports in the longest scan.
-        hosts: The hosts among which those ports are scattered.
-    """
+    """A `Network` in which nothing is sent. With several `hosts`, the ports are scattered among them."""
 
     def __init__(self, ports: int = PORTS, hosts: int = 1) -> None:
         self._ports = max(ports, PORTS)

@@ -1,7 +1,6 @@
 """The record that a sensor writes for one probe, given a standard TCP stack and a filter that drops."""
 
 from enum import IntEnum
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,40 +19,13 @@ TARGET = address("10.0.0.10")
 _BARE_HEADERS = 40
 _USUAL_HEADERS = 52
 _SEGMENT_BYTES = 1448
-
-
-class ProbeOutcome(NamedTuple):
-    """What a sensor logs for a probe, in Zeek's terms."""
-
-    state: str
-    history: str
-    packets_sent: int
-    packets_received: int
-
-
-_FIN_OUTCOMES = (
-    ProbeOutcome("SH", "F", 1, 0),
-    ProbeOutcome("RSTR", "Fr", 1, 1),
-    ProbeOutcome("SH", "F", 1, 0),
-)
-# For an open, a closed and a filtered port.
+# For an open, a closed and a filtered port: Zeek's state and history, and the packets sent and received.
+_FIN_OUTCOMES = (("SH", "F", 1, 0), ("RSTR", "Fr", 1, 1), ("SH", "F", 1, 0))
 OUTCOMES = {
-    Probe.SYN: (
-        ProbeOutcome("RSTO", "ShR", 2, 1),
-        ProbeOutcome("REJ", "Sr", 1, 1),
-        ProbeOutcome("S0", "S", 1, 0),
-    ),
-    Probe.SYN_ACK: (
-        ProbeOutcome("REJ", "Hr", 1, 1),
-        ProbeOutcome("REJ", "Hr", 1, 1),
-        ProbeOutcome("OTH", "H", 1, 0),
-    ),
+    Probe.SYN: (("RSTO", "ShR", 2, 1), ("REJ", "Sr", 1, 1), ("S0", "S", 1, 0)),
+    Probe.SYN_ACK: (("REJ", "Hr", 1, 1), ("REJ", "Hr", 1, 1), ("OTH", "H", 1, 0)),
     Probe.FIN: _FIN_OUTCOMES,
-    Probe.NULL: (
-        ProbeOutcome("OTH", "", 1, 0),
-        ProbeOutcome("RSTRH", "r", 1, 1),
-        ProbeOutcome("OTH", "", 1, 0),
-    ),
+    Probe.NULL: (("OTH", "", 1, 0), ("RSTRH", "r", 1, 1), ("OTH", "", 1, 0)),
     Probe.XMAS: _FIN_OUTCOMES,
 }
 
@@ -62,14 +34,14 @@ def _templates() -> Records:
     """A record for each kind of probe and state of port, at position `kind * len(Port) + state`."""
     table = np.zeros((len(Probe), len(Port)), CONNECTION)
     for kind, outcomes in OUTCOMES.items():
-        for record, outcome in zip(table[kind], outcomes, strict=True):
-            syn_ack_options = 4 if "h" in outcome.history else 0
-            record["state"] = ConnState[outcome.state]
-            record["history"] = history_bits(outcome.history)
-            record["orig_pkts"] = outcome.packets_sent
-            record["resp_pkts"] = outcome.packets_received
-            record["orig_ip_bytes"] = _BARE_HEADERS * outcome.packets_sent
-            record["resp_ip_bytes"] = _BARE_HEADERS * outcome.packets_received + syn_ack_options
+        for record, (state, history, sent, received) in zip(table[kind], outcomes, strict=True):
+            syn_ack_options = 4 if "h" in history else 0
+            record["state"] = ConnState[state]
+            record["history"] = history_bits(history)
+            record["orig_pkts"] = sent
+            record["resp_pkts"] = received
+            record["orig_ip_bytes"] = _BARE_HEADERS * sent
+            record["resp_ip_bytes"] = _BARE_HEADERS * received + syn_ack_options
     table["label"] = SCAN
     return table.ravel()
 
@@ -91,17 +63,11 @@ def probe(
     source_port: OneOrEach = 40_000,
     rtt: OneOrEach = 0.0005,
 ) -> Records:
-    """The records of probes, labelled as scans: one for each `ts`.
-
-    Args:
-        kind: A `Probe`.
-        port_state: The `Port` that it meets.
-        payload: Its bytes of payload.
-        ts, port, source, target, source_port: The record's fields of these names.
-        rtt: The seconds until the reply, if one comes.
-    """
+    """The records of probes of a `Probe` kind on ports in a `Port` state: one for each `ts`."""
     records = _TEMPLATES.take(np.full(np.size(ts), kind * len(Port) + port_state))
-    _set_endpoints(records, ts, source, source_port, target, port)
+    records["ts"] = ts
+    records["source"], records["source_port"] = source, source_port
+    records["target"], records["port"] = target, port
     # With no reply no time elapses, and Zeek then leaves the payload's size unset.
     replies = records["resp_pkts"]
     records["duration"] = rtt * replies
@@ -123,41 +89,20 @@ def connection(
     duration: OneOrEach = 0.05,
     service: OneOrEach = Service.NONE,
 ) -> Records:
-    """The records of whole TCP connections to an open port, labelled benign: one for each `ts`.
-
-    Args:
-        ts, port, source, target, source_port, duration, service: The record's fields of these names.
-        sent, received: The originator's bytes of payload each way.
-    """
+    """The records of whole TCP connections, labelled benign. `sent` and `received` are bytes of payload."""
     records = np.zeros(np.size(ts), CONNECTION)
-    _set_endpoints(records, ts, source, source_port, target, port)
+    records["ts"] = ts
+    records["source"], records["source_port"] = source, source_port
+    records["target"], records["port"] = target, port
     records["duration"] = duration
     records["service"] = service
     records["state"] = ConnState.SF
     records["history"] = history_bits("ShAaFf") + _DATA_SENT * (sent > 0) + _DATA_RECEIVED * (received > 0)
     # Each side sends its packets of opening and closing, its data, and an ACK for every two segments it gets.
-    for side, own_bytes, other_bytes, control_packets in (
-        ("orig", sent, received, 4),
-        ("resp", received, sent, 2),
-    ):
-        packets = control_packets + np.ceil(own_bytes / _SEGMENT_BYTES) + other_bytes // (2 * _SEGMENT_BYTES)
+    for side, own_bytes, other_bytes, control in (("orig", sent, received, 4), ("resp", received, sent, 2)):
+        packets = control + np.ceil(own_bytes / _SEGMENT_BYTES) + other_bytes // (2 * _SEGMENT_BYTES)
         records[f"{side}_bytes"] = own_bytes
         records[f"{side}_pkts"] = packets
         # A SYN has 8 more bytes of options.
         records[f"{side}_ip_bytes"] = own_bytes + _USUAL_HEADERS * packets + 8
     return records
-
-
-def _set_endpoints(
-    records: Records,
-    ts: OneOrEach,
-    source: OneOrEach,
-    source_port: OneOrEach,
-    target: OneOrEach,
-    port: OneOrEach,
-) -> None:
-    records["ts"] = ts
-    records["source"] = source
-    records["source_port"] = source_port
-    records["target"] = target
-    records["port"] = port

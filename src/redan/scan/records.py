@@ -93,6 +93,16 @@ def joined(parts: Iterable[Records]) -> Records:
     return np.concatenate([np.empty(0, whole), *(part.view(whole) for part in parts)]).view(CONNECTION)
 
 
+def copy_table(table: Records) -> Records:
+    """A copy made as plain bytes. NumPy copies a structured array field by field, which is slow."""
+    return table.view(np.uint8).copy().view(table.dtype)
+
+
+def repeat_table(table: Records) -> Records:
+    """The table followed by itself, copied as in `copy_table`."""
+    return np.concatenate([table.view(np.uint8)] * 2).view(table.dtype)
+
+
 def in_order(*parts: Records) -> Records:
     """The records by time. Ties go by their addresses and ports, so the order they came in never shows."""
     records = parts[0] if len(parts) == 1 else joined(parts)

@@ -91,8 +91,8 @@ class Scan:
     def send(self, move: Move, count: int = 1) -> tuple[Bools, Bools]:
         """Make `move` on each of the next `count` ports. Only the simulator takes cover, or several at once.
 
-        Returns:
-            For each port: whether the probe or its cover was flagged, and whether the port was resolved.
+        It gives, for each port, whether the probe or its cover was flagged, and whether the port was
+        resolved.
         """
         records_per_port = move.cover + 1
         index: OneOrEach

@@ -45,14 +45,7 @@ _SYN_OPTIONS = {"connect": 20, "syn": 4, "sweep": 4}
 
 
 def benign(hours: float = 24, hosts: int = HOSTS, seed: int = 0, start: float = START) -> Records:
-    """The office's records, in order of time.
-
-    Args:
-        hours: How long they span.
-        hosts: The sources. The first is a monitoring poller, and one in ten of the others is busy.
-        seed: One seed gives one result.
-        start: When they begin, in seconds since 1970.
-    """
+    """The office's records, in order of time. The first host is a monitoring poller; one in ten is busy."""
     parts: list[Records] = []
     for number in range(hosts):
         rng = np.random.default_rng([seed, number])
@@ -106,7 +99,7 @@ def scan(
 
 
 def plain_scans(count: int, hours: float = 24, seed: int = 0, start: float = START) -> Records:
-    """`count` scans of random style, size and speed, each from its own source. The rest is as in `benign`."""
+    """`count` scans of random style, size and speed, spread over the `hours`, each from its own source."""
     rng = np.random.default_rng([seed, 2**20])
     scans = (
         scan(

@@ -68,11 +68,8 @@ class LineBatch:
 class LogParser:
     """Parses the text of one log, in order.
 
-    Args:
-        source: What to call the log in messages.
-        strict: Whether a line of Zeek's TSV with the wrong number of cells is refused.
-        select: Gives the columns to read under a header, or raises `InputError` if the header will not do.
-        numeric_keys: JSON keys that are taken to hold numbers if the first records lack them.
+    `select` gives the columns to read under a header, or raises `InputError` if the header will not do.
+    `numeric_keys` are JSON keys that are taken to hold numbers if the first records lack them.
     """
 
     def __init__(

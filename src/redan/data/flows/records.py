@@ -45,8 +45,8 @@ class PreparedFlows:
         ]
         own = [cells for cells in self.sheet.frame if cells.name not in origin]
         sheet = replace(self.sheet, frame=pl.DataFrame([*own, *complete]))
-        untimed = () if time is None else time.is_null().arg_true()
-        return replace(self, sheet=sheet, first_untimed=sheet.where(untimed[0]) if len(untimed) else None)
+        untimed = [] if time is None else time.is_null().arg_true().head(1).to_list()
+        return replace(self, sheet=sheet, first_untimed=sheet.where(untimed[0]) if untimed else None)
 
 
 def column(sheet: RawTable, name: str | None) -> pl.Series | None:

@@ -60,13 +60,10 @@ class FlowRulesBuilder:
         fixed: Iterable[str],
         needed: Iterable[str],
     ) -> Rules:
-        """The rules for the table.
+        """The rules: the `derived` formulas of the keys at hand, and the `constraints` that read no range.
 
-        Args:
-            derived: The formula for each key that follows from the edits.
-            constraints: What an edited flow must meet. One that reads a range is left out.
-            fixed: The table's columns that no edit changes. They are frozen by name.
-            needed: The keys that a table must have if it has other numeric columns than the meter's.
+        The `fixed` columns are frozen by name. A table with unknown numeric columns must have the `needed`
+        keys.
         """
         fixed = list(fixed)
         if not self.features and not derived.keys() & self.columns.keys():

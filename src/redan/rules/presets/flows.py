@@ -188,7 +188,7 @@ def zeek(table: BaseTable) -> Rules:
         "handshake_only": f"tcp * ({_sum_of(attempt)})",
     }
     builder = FlowRulesBuilder("zeek", table, columns, fallbacks, terms)
-    derived = {}
+    derived: dict[str, str] = {}
     hides_payload = _hides_payload(table, columns, tcp, attempt)
     has_unset = any(columns.get(key) in table.gaps for key in TIMED_FIELDS)
     if has_unset or hides_payload:

@@ -19,8 +19,8 @@ import numpy as np
 
 from redan.core import jit
 from redan.core.arrays import Floats, Ints
-from redan.scan.detection.hashing import copy_table, hash_pair, repeat_table
-from redan.scan.records import ConnState, Proto, Records, history_bits
+from redan.scan.features import hash_pair
+from redan.scan.records import ConnState, Proto, Records, copy_table, history_bits, repeat_table
 
 # Why a record raised an alarm: its score alone, or the tally that `AlarmLimits` has under the same name.
 Reason = IntEnum("Reason", "NONE SCORE PORTS WALK SWEEP SUBNET TARGET", start=0)
@@ -114,16 +114,10 @@ _HANDSHAKE, _REPLIES = history_bits("hA"), history_bits("hadf")
 
 
 class FailureMemory:
-    """Turns the classifier's scores into verdicts.
+    """Turns scores into verdicts. Without limits, a score above the threshold is an alarm, as in the paper.
 
-    When a table is full, the entry with the lowest count makes way. So a flood of sources that fail once each
-    displaces its own kind, and not a scanner that has failed twice.
-
-    Args:
-        limits: With None, each score above `threshold` is an alarm, as in the paper.
-        threshold: Used only without limits.
-        secret: Keys the hash tables, and each source's share of the jitter.
-        max_buckets: The size to which each table may grow; a power of two.
+    `secret` keys the hash tables and each source's jitter. When a table is full, the entry with the lowest
+    count makes way. So a flood of sources that fail once each displaces no scanner that has failed twice.
     """
 
     def __init__(

@@ -86,16 +86,7 @@ def audit(
     weight: float = 1.0,
     progress: Progress = silent,
 ) -> Record:
-    """The result, as JSON, of a plain scan, the learning scanners and the planners against a detector.
-
-    Args:
-        detector: What they must get past.
-        settings: The scans that they make.
-        agents: The paper's agents to train, from `AGENTS`. By default the DQN.
-        visibilities: What each of them sees, from `VISIBILITIES`. By default no feature.
-        weight: Of delay in the paper's reward.
-        progress: Told of each stage.
-    """
+    """The result of `redan.scan_audit`, as JSON. By default the paper's agent is a black-box DQN."""
     for given, known, option in ((agents, AGENTS, "--agent"), (visibilities, VISIBILITIES, "--visibility")):
         if unknown := [name for name in given if name not in known]:
             hint = suggestion(unknown[0], known)

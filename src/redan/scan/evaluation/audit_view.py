@@ -1,6 +1,7 @@
 """The report of `redan scan audit`, and the parts that other reports of scans share."""
 
 from collections.abc import Iterable
+from typing import Literal
 
 from redan.core.text import counted, percent
 from redan.report import text
@@ -48,7 +49,7 @@ def document(record: Record) -> Document:
         )
         for count in sources
     ]
-    tiles = [
+    tiles: list[tuple[str, str, Literal["good", "bad"]]] = [
         (
             number(attack["resolved"]),
             f"ports resolved per source, with {counted(attack['sources'], 'source')}",

@@ -45,13 +45,7 @@ def harden(
 ) -> tuple[ScanDetector, Record]:
     """The hardened detector, and the result as JSON. No scanner that it learnt from judges it.
 
-    Args:
-        corpus: The records to learn from.
-        kind: The kind of classifier.
-        settings: The scans that it is trained against and judged by.
-        rounds: Of retraining. The last that adds no false alert on the training traffic is kept.
-        jobs: The threads that the classifier's library may use.
-        progress: Told of each stage.
+    Of the `rounds` of retraining, the last that adds no false alert on the training traffic is kept.
     """
     by_round = retrain(corpus, kind, settings, rounds, jobs, progress)
     with threadpool_limits(1):
@@ -100,10 +94,7 @@ def retrain(
     jobs: int = 1,
     progress: Progress = silent,
 ) -> list[ScanDetector]:
-    """The paper's detector, and then one for each round, fitted to all that got past those before it.
-
-    The arguments are those of `harden`.
-    """
+    """The paper's detector, and then one for each round, fitted to all that got past those before it."""
     progress("Training", 0, rounds + 1)
     detectors = [fit(corpus, kind, hardened=False, seed=settings.seed, jobs=jobs)]
     lessons: list[Records] = []

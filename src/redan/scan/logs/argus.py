@@ -65,13 +65,9 @@ def tcp_state(history: str) -> ConnState:
 
 
 def complete_records(records: Records, flags: pl.Series, totals: Mapping[str, Floats], source: str) -> None:
-    """Fill in the fields that Argus does not give as Zeek does.
+    """Fill in, in place, the fields that Argus does not give as Zeek does.
 
-    Args:
-        records: With their times, addresses, ports and protocols. They are changed in place.
-        flags: Argus's State column.
-        totals: The amounts that the log has, by field. Packets and payload each way are estimated if absent.
-        source: What to call the log in messages.
+    `flags` is its State column. Packets and payload each way are estimated unless `totals` has them.
     """
     is_tcp, is_udp = records["proto"] == Proto.TCP, records["proto"] == Proto.UDP
     if summaries := _STATE_SUMMARIES.intersection(to_text(flags).filter(is_tcp).unique().str.strip_chars()):

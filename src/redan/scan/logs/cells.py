@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from redan.core import jit
 from redan.core.arrays import Bools, Floats, Ints
-from redan.data.cells import MISSING, to_text
+from redan.data.cells import to_text
+from redan.data.values import MISSING
 from redan.scan.records import IPV4
 
 # Larger amounts are cut to this, so that sums of them stay finite in float32.

@@ -18,8 +18,7 @@ from redan.data.flows.parser import LineBatch, LogHeader, LogParser
 from redan.data.labels import AUTOMATIC, Labels
 from redan.data.reading import files_in
 from redan.data.streams import chunks
-from redan.scan.logs.conversion import FIELDS, columns_by_field, to_records
-from redan.scan.logs.labels import LabelColumns
+from redan.scan.logs.conversion import FIELDS, LabelColumns, columns_by_field, to_records
 from redan.scan.records import Proto, Records, in_order
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -68,13 +67,7 @@ def unknown_protocols(path: Path) -> InputError:
 
 
 class ConnectionReader:
-    """Turns the text of one log into records, in order.
-
-    Args:
-        source: What to call the log in messages.
-        counts: Updated with every line.
-        labels: How to find the records' labels. With None, none are read.
-    """
+    """Turns the text of one log into records, and updates `counts`. Without `labels`, it reads none."""
 
     def __init__(self, source: str, counts: ReadCounts, labels: Labels | None = None) -> None:
         self._source = source
@@ -178,13 +171,7 @@ def read_pieces(paths: Paths, counts: ReadCounts, labels: Labels | None = None) 
 
 
 def read_log(paths: Paths, labels: Labels = AUTOMATIC, counts: ReadCounts | None = None) -> Records:
-    """All the records of finished logs, in order of time.
-
-    Args:
-        paths: Files, and folders of logs.
-        labels: How to find the records' labels. Those of a log with no labels count as benign.
-        counts: Updated with what is read.
-    """
+    """All the records of finished logs, in order of time. Those of a log with no labels count as benign."""
     counts = counts or ReadCounts()
     pieces = []
     for records in read_pieces(paths, counts, labels):

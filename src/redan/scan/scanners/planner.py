@@ -40,13 +40,6 @@ def plan(
 
     The search is exact. A move's bound is what it got in the rehearsals that it has played, plus all that its
     kind of probe could resolve in the others. The first move to lead with none left to play is the best.
-
-    Args:
-        detector: What it must get past.
-        job: The scan that is rehearsed.
-        moves: Those to choose from.
-        seed: Of the rehearsals' targets.
-        rehearsal_counts: The numbers of rehearsals, tried in turn for as long as the best move is perfect.
     """
 
     @cache

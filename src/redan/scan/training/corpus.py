@@ -110,14 +110,7 @@ def simulated(hours: float = 24, seed: int = 0, split: Split = "time") -> ScanCo
 
 
 def from_logs(paths: Paths, labels: Labels = AUTOMATIC, seed: int = 0, split: Split = "time") -> ScanCorpus:
-    """The user's records. Where they have no labelled scans, a day's worth of simulated ones is mixed in.
-
-    Args:
-        paths: Connection logs, and folders of them.
-        labels: How to find the records' labels.
-        seed: Of the simulated scans and of the split.
-        split: Whether the latest records are held out, or a random share.
-    """
+    """The user's records. Where they have no labelled scans, a day's worth of simulated ones is mixed in."""
     counts = ReadCounts()
     records = read_log(paths, labels, counts)
     origin = listing((file.name for file in log_files(paths)), 3)

@@ -29,16 +29,10 @@ def fit(
     seed: int = 0,
     jobs: int = 1,
 ) -> ScanDetector:
-    """Fit a scan detector.
+    """A detector with a classifier of `learners.KINDS`: the paper's, or `hardened` with the default limits.
 
-    Args:
-        corpus: The records to learn from.
-        kind: The kind of classifier, one of `learners.KINDS`.
-        hardened: Whether it gets the memory of failed contacts. Without that it is the paper's detector.
-        extra: More labelled records to fit to, such as an attacker's. They share no windows with the corpus,
-            but do with each other, so give each scan its own sources or a minute's distance.
-        seed: Of the classifier and of the detector's secret.
-        jobs: The threads that the classifier's library may use.
+    `extra` is more labelled records to fit to, such as an attacker's. They share windows with each other
+    only, so give each scan its own sources or a minute's distance.
     """
     train, validation = corpus.rows
     if extra is not None and len(extra):

@@ -5,7 +5,7 @@ Each weighs the two classes alike, and stops early on validation rows.
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
 
@@ -197,16 +197,12 @@ def _best_epoch(run_epoch: Callable[[], Classifier], validation: FeatureRows) ->
     return best
 
 
-class _ClassifierKind(NamedTuple):
-    learner: ClassifierLearner
-    library: str
-
-
+# Each kind's learner, and the library that it needs.
 KINDS = {
-    "trees": _ClassifierKind(_fit_boosting, library="sklearn"),
-    "xgboost": _ClassifierKind(_fit_xgboost, library="xgboost"),
-    "mlp": _ClassifierKind(_fit_mlp, library="sklearn"),
-    "cnn": _ClassifierKind(_fit_cnn, library="torch"),
+    "trees": (_fit_boosting, "sklearn"),
+    "xgboost": (_fit_xgboost, "xgboost"),
+    "mlp": (_fit_mlp, "sklearn"),
+    "cnn": (_fit_cnn, "torch"),
 }
 
 
@@ -215,5 +211,6 @@ def learner(kind: str) -> ClassifierLearner:
     if kind not in KINDS:
         hint = suggestion(kind, KINDS) or f" Choose from {listing(KINDS)}."
         raise InputError(f"{kind!r} is not a kind of scan detector.{hint}")
-    require(KINDS[kind].library, f"The model kind {kind!r}")
-    return KINDS[kind].learner
+    fit_classifier, library = KINDS[kind]
+    require(library, f"The model kind {kind!r}")
+    return fit_classifier
