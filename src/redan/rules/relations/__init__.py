@@ -59,8 +59,9 @@ def find_relations(
         excluded=excluded or {},
     )
     found: dict[int, Relation] = {}
+    confirmable = sample.confirmable_targets()
     for finder in (linear_relations, _disjunctions, monotone_relations):
-        left = [target for target in np.flatnonzero(sample.targets).tolist() if columns[target] not in found]
+        left = [target for target in confirmable if columns[target] not in found]
         found |= {relation.column: relation for relation in finder(sample, left)}
     return list(found.values())
 
@@ -78,7 +79,7 @@ def _distinct_rows(X: Matrix) -> Matrix:
 
 def _disjunctions(sample: Sample, targets: list[int]) -> list[Relation]:
     """The 0/1 targets that are set where any of some 0/1 drivers is, and those that are the opposite."""
-    flags = [target for target in targets if sample.is_flag[target] and sample.confirmable(target)]
+    flags = [target for target in targets if sample.is_flag[target]]
     drivers = np.flatnonzero(sample.is_flag & sample.drivers & sample.is_column)
     if not flags or not len(drivers):
         return []

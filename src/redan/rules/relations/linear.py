@@ -37,7 +37,7 @@ _FINE_SPREAD = 20
 
 def linear_relations(sample: Sample, targets: list[int]) -> list[Relation]:
     """The targets that are a constant plus multiples of other columns."""
-    wanted = {target for target in targets if not sample.is_flag[target] and sample.confirmable(target)}
+    wanted = {target for target in targets if not sample.is_flag[target]}
     if not wanted:
         return []
     order, complete = _variables(sample)

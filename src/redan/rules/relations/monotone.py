@@ -108,7 +108,6 @@ def operand_choices(operands: Operands, count: int) -> Ints:
 
 def monotone_relations(sample: Sample, targets: list[int]) -> list[Relation]:
     """The targets that rise or fall with an expression in other variables."""
-    targets = [target for target in targets if sample.confirmable(target)]
     if not targets or (sample.is_flag[sample.drivers].all() and sample.is_flag[targets].all()):
         return []
     relations: list[Relation] = []

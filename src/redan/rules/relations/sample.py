@@ -66,9 +66,12 @@ class Sample:
     def is_column(self) -> Bools:
         return np.array([len(members) == 1 for members in self.members])
 
-    def confirmable(self, variable: int) -> bool:
-        """Whether the variable varies enough in the second half to confirm a relation."""
-        return self.enough_evidence(self.values[self.confirm, variable])
+    def confirmable_targets(self) -> list[int]:
+        """The targets that vary enough in the second half to confirm a relation."""
+        values = self.values[self.confirm]
+        # A quick count first, which rules out most columns of a sparse table.
+        candidates = np.flatnonzero(self.targets & (np.count_nonzero(values, axis=0) >= _FEWEST_ROWS))
+        return [target for target in candidates.tolist() if self.enough_evidence(values[:, target])]
 
     def enough_evidence(self, values: Floats) -> bool:
         """Whether a relation that holds for these values of its column is unlikely to hold by chance."""
