@@ -92,7 +92,7 @@ def test_one_file_adds_a_defense(extended):
 
 
 def test_the_page_lists_the_packages_in_their_enforced_order():
-    (contract,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    contract, _ = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
     assert re.findall(r"^\| `(\w+)` \|", PAGE, re.MULTILINE) == contract["layers"][::-1]
 
 

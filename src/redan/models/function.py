@@ -18,6 +18,7 @@ from redan.models.classes import class_notes, follows_predict, malicious_classes
 from redan.models.containers import Batch, Cells, typed_batches
 from redan.models.detector import Detector, NotLowerable, Options, PublicInterface
 from redan.models.graphs.reading import Interpretation
+from redan.models.public_rows import copied
 from redan.models.verdicts import follow_verdicts
 
 # The methods that make an object a model, the most informative first.
@@ -101,7 +102,7 @@ def from_object(model: Any, options: Options) -> Detector:
     def score_batch(batch: Batch) -> Floats:
         if only_predicts:
             return prediction_scores(caller.ask(method, batch, widths=(1,)))
-        answer = caller.ask(method, _copy(batch), (1, 2) if len(labels) == 2 else (len(labels),), np.float64)
+        answer = caller.ask(method, copied(batch), (1, 2) if len(labels) == 2 else (len(labels),), np.float64)
         if threshold is None or not has_verdicts:
             return scoring.score(answer)
         verdicts = flagged(caller.ask(model.predict, batch, widths=(1,)))
@@ -199,14 +200,9 @@ def _label_text(label: object) -> str:
     return {"true": "1", "false": "0"}.get(text, text)
 
 
-def _copy(rows: Batch) -> Batch:
-    """A copy, for code that may write to the rows that it is given."""
-    return rows.clone() if hasattr(rows, "clone") else rows.copy()
-
-
 def _public_answer(method: Callable[[Batch], Any], rows: Batch) -> Cells:
     """The method's answer for a copy of the owner's own rows, as a matrix."""
-    answer = method(_copy(rows))
+    answer = method(copied(rows))
     if hasattr(answer, "detach"):
         answer = answer.detach().cpu()
     return np.asarray(answer).reshape(rows.shape[0], -1)

@@ -6,9 +6,9 @@ from redan.core.arrays import Bools, Floats
 from redan.core.errors import InputError
 from redan.models.detector import Detector
 
-# How far past the threshold a corrected score goes, relative to the threshold's size. It is far below
-# float32's rounding, and leaves float64 millions of steps in which to keep corrected scores in order.
-_CORRECTION = 1e-9
+# How far past the threshold a corrected score goes, relative to the threshold's size. It must exceed the
+# noise that the black-box searches allow for in a score, or no such row could be proven by enumeration.
+_CORRECTION = 1e-3
 # Rounding can take a probability this far outside [0, 1].
 PROBABILITY_TOLERANCE = 1e-4
 # A regression on labels of 0 and 1 gives nearly all its scores in this range. Useful logits leave it.

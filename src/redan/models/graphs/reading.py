@@ -6,7 +6,6 @@ from typing import Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import sparse
 
 from redan.core.arrays import Bools, Floats, Matrix, blocks, to_dense
 from redan.core.errors import InputError, first_line
@@ -223,15 +222,6 @@ class Interpretation:
         if self.compares_many:
             raise NotLowerable("its probabilities do not come from a softmax")
         return _with_link(output.affine(self.flagged[:, None].astype(np.float64)))
-
-
-def dense_rows(rows: Batch) -> ArrayLike:
-    """The owner's array, sparse matrix or frame as a dense array, as the owner would give it to a network."""
-    if sparse.issparse(rows):
-        return rows.toarray()
-    cells = rows.to_numpy() if hasattr(rows, "to_numpy") else np.asarray(rows)
-    # A pandas frame of mixed or nullable types gives objects.
-    return rows.astype(np.float64).to_numpy() if cells.dtype == object and cells is not rows else cells
 
 
 def _probed(run: Run, width: int, name: str) -> Floats:

@@ -17,8 +17,9 @@ from redan.core.errors import InputError, first_line, install_command, require
 from redan.models.containers import Batch, Cells
 from redan.models.detector import Detector, NotLowerable, Options
 from redan.models.forms import Lowered
-from redan.models.graphs.reading import Interpretation, dense_rows
+from redan.models.graphs.reading import Interpretation
 from redan.models.keras import _compat
+from redan.models.public_rows import as_dense, as_matrix
 
 # A model, a layer or an operation. Keras has no type annotations, and is imported only when it is needed.
 KerasObject: TypeAlias = Any
@@ -73,7 +74,7 @@ def adapt(model: KerasObject, options: Options) -> Detector:
             return answer.cpu().double().numpy() if on_torch else keras.ops.convert_to_numpy(answer)
 
     def predict(rows: Batch) -> Cells:
-        cells = np.array(dense_rows(rows), np.float64).reshape(-1, *shape)
+        cells = np.array(as_dense(as_matrix(rows, {})), np.float64).reshape(-1, *shape)
         with lock, no_gradients(), np.errstate(over="ignore"):
             (answer,) = keras.tree.flatten(model.predict_on_batch(cells))
         return answer

@@ -15,11 +15,12 @@ from redan.models.classes import malicious_classes
 from redan.models.containers import Batch, Cells
 from redan.models.detector import Detector, NotLowerable, Options, PublicInterface
 from redan.models.forms import Lowered
-from redan.models.graphs.reading import Interpretation, dense_rows, outputs
+from redan.models.graphs.reading import Interpretation, outputs
 from redan.models.onnx import files, survey
 from redan.models.onnx.decision import Decision, find_decision, rescaling
 from redan.models.onnx.lowering import trace
 from redan.models.onnx.session import GraphInput, SessionRunner, score_and_label_outputs, start
+from redan.models.public_rows import as_dense, as_matrix
 from redan.models.training_rows import TrainingRows
 from redan.models.verdicts import probes
 
@@ -210,7 +211,7 @@ def _public_output(
     if any(entry.is_text for entry in inputs):
         tensors = [_frame_column(rows, entry) for entry in inputs]
     else:
-        cells = np.asarray(dense_rows(rows))
+        cells = np.asarray(as_dense(as_matrix(rows, {})))
         tensors = [cells[:, entry.columns] for entry in inputs]
     step = inputs[0].batch or count
     answers = []

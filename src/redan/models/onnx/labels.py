@@ -13,7 +13,7 @@ from scipy.special import expit
 
 from redan.core.arrays import Bools, Floats, Matrix
 from redan.core.errors import InputError, listing
-from redan.models.classes import follows_predict, malicious_classes
+from redan.models.classes import follows_predict, malicious_classes, nudged
 from redan.models.containers import Batch, Cells
 from redan.models.detector import Detector, PublicInterface
 from redan.models.graphs.reading import Interpretation, outputs
@@ -41,6 +41,8 @@ def detector_by_label(graph: OnnxGraph, label_output: str) -> Detector:
         obstacle = "its label does not follow from its scores in a way that Redan knows"
     interpretation = _VERDICT_AS_SCORE if output == label_output else graph.interpretation(output)
     threshold = _own_threshold(interpretation, cut)
+    # A traced label differs from its score only at a tie, and the lowered form allows for no larger change.
+    corrected = nudged if obstacle is None else follow_verdicts
     flagged_by = _label_reader(graph, interpretation)
 
     def with_verdicts(scores: Cells, labels: Cells) -> Cells:
@@ -53,7 +55,7 @@ def detector_by_label(graph: OnnxGraph, label_output: str) -> Detector:
         answer = outputs(partial(graph.runner.answers, [output, label_output], with_verdicts), X, NAME)
         if np.isnan(answer).all():
             return answer[:, 0]
-        return follow_verdicts(interpretation.score(answer[:, :-1]), answer[:, -1] == 1, threshold)
+        return corrected(interpretation.score(answer[:, :-1]), answer[:, -1] == 1, threshold)
 
     def public_verdicts(rows: Batch) -> Bools:
         return flagged_by(graph.public_call(label_output)(rows))

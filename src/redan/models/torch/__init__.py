@@ -12,7 +12,8 @@ from redan.core.errors import InputError
 from redan.models.containers import Batch
 from redan.models.detector import Detector, NotLowerable, Options
 from redan.models.forms import Lowered
-from redan.models.graphs.reading import Interpretation, dense_rows
+from redan.models.graphs.reading import Interpretation
+from redan.models.public_rows import as_dense, as_matrix
 from redan.models.torch.archive import read_archive
 from redan.models.torch.program import ExportedModule, from_exported
 from redan.models.torch.runner import (
@@ -86,7 +87,7 @@ def _owners_call(module: torch.nn.Module) -> Callable[[Batch], Floats]:
         return inference_copy(module)
 
     def call(rows: Batch) -> Floats:
-        cells = np.array(dense_rows(rows), np.float64)
+        cells = np.array(as_dense(as_matrix(rows, {})), np.float64)
         # The first row goes in twice, since a module may squeeze away a batch of one.
         batch = torch.tensor(np.vstack([cells[:1], cells]), dtype=dtype, device=device)
         with torch.no_grad():
