@@ -21,15 +21,15 @@ def saved(folder):
 
 
 def test_the_commands_in_an_audits_report_run(run):
-    assert run("redan train apps.csv --model linear --out 'my model.redan'")[0] == 0
-    options = "--label label --malicious malicious --budget 1 --fpr 0.1 --limit 50 --seed 4 --family family"
-    assert run(f"redan audit 'my model.redan' apps.csv {options} --out first")[0] == 0
+    assert run("redan train apps.csv --model linear --test-out test.csv --out 'my model.redan'")[0] == 0
+    options = "--label label --malicious malicious --budget 1 --fpr 0.1 --limit 30 --seed 4 --family family"
+    assert run(f"redan audit 'my model.redan' test.csv {options} --out first")[0] == 0
     harden, gate, repeat = commands("first")
     assert run(repeat)[0] == 0
     assert saved(output_of(repeat)) == saved("first")
     assert "--require" in gate
     assert run(gate)[0] == 0
-    assert "apps.csv" not in harden
+    assert "test.csv" not in harden
     assert run(f"{harden.replace('TRAINING_DATA', 'apps.csv')} --method sec-svm --test-out held.csv")[0] == 0
 
     folder = output_of(harden, "--report")
@@ -43,6 +43,13 @@ def test_the_commands_in_an_audits_report_run(run):
     assert output_of(repeat) != output_of(harden)
     assert output_of(repeat).read_bytes() == output_of(harden).read_bytes()
     assert run(f"redan report {folder} --csv")[0] == 2
+
+
+def test_an_audit_of_training_data_suggests_hardening_on_it_and_no_gate(run):
+    run("redan train apps.csv --model linear --out m.redan")
+    run("redan audit m.redan apps.csv --budget 1 --out run")
+    harden, _ = commands("run")
+    assert harden.startswith("redan harden apps.csv ")
 
 
 def test_each_audit_suggests_outputs_of_its_own(run):

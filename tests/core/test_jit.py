@@ -153,14 +153,10 @@ def test_processes_that_compile_at_once_store_the_right_code(tmp_path, cache_fol
         assert [run.communicate()[0].split() for run in runs] == [[b"7.0", b"%d" % misses]] * 2
 
 
-def test_old_entries_go_and_then_the_least_recently_used(cache_folder):
+def test_the_least_recently_used_entries_go_first(cache_folder):
     for age, name in enumerate(["new", "recent", "older"]):
         cache.store(f"{name}.kernel", bytes(1000))
         os.utime(cache_folder / f"{name}.kernel", (0, time.time() - 100 * age))
-    (cache_folder / "unused.kernel").touch()
-    os.utime(cache_folder / "unused.kernel", (0, 0))
-    cache.prune(cache_folder)
-    assert {path.stem for path in cache_folder.iterdir()} == {"new", "recent", "older"}
     cache.load("older.kernel")
     cache.prune(cache_folder, max_bytes=2500)
     assert {path.stem for path in cache_folder.iterdir()} == {"new", "older"}

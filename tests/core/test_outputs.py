@@ -15,7 +15,6 @@ from redan import InputError
 from redan.core import container, signing
 from redan.core import output_kinds as kinds
 from redan.core.outputs import Output, check_outputs, replacing, write_output
-from redan.core.scratch import ScratchFile
 
 PREDICTIONS = b"row,score,flagged\n0,0.9,1\n"
 FOREIGN = "exists, and is not"
@@ -29,12 +28,14 @@ def model_file(kind="model"):
     return container.pack(container.Contents(kind, {}, {}))
 
 
-@pytest.fixture(params=["attributes", "cache"])
+@pytest.fixture(params=["linux", "other"])
 def folder(request, tmp_path, monkeypatch):
-    """A folder on a file system with extended attributes, and one on a system without."""
+    """A folder on a system with extended attributes and linkable unnamed files, and on one without."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    if request.param == "cache":
-        monkeypatch.delattr(os, "setxattr", raising=False)
+    if request.param == "other":
+        for name in ("setxattr", "getxattr"):
+            monkeypatch.delattr(os, name, raising=False)
+        monkeypatch.setattr(os, "O_TMPFILE", 0, raising=False)
     (tmp_path / "work").mkdir()
     return tmp_path / "work"
 
@@ -150,31 +151,29 @@ def test_another_files_failure_is_not_blamed_on_the_output(tmp_path):
 
 KILLED = """
 import os, pathlib, sys
-from redan.core.scratch import ScratchFile
-scratch = ScratchFile(pathlib.Path("a"), anonymous=sys.argv[1] == "anonymous")
-scratch.file.write(bytes(100_000))
-os.kill(os.getpid(), int(sys.argv[2]))
+from redan.core.output_kinds import TABLE
+from redan.core.outputs import Output, replacing
+if sys.argv[1] == "other":
+    os.O_TMPFILE = 0
+with replacing(Output(pathlib.Path("a"), TABLE)) as (file,):
+    file.write(bytes(100_000))
+    os.kill(os.getpid(), int(sys.argv[2]))
 """
 
 
-@pytest.mark.skipif(not hasattr(os, "O_TMPFILE"), reason="only Linux has files without a name")
+@pytest.mark.parametrize("system", ["linux", "other"])
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_a_killed_writer_leaves_nothing(tmp_path, number):
-    killed = subprocess.run([sys.executable, "-c", KILLED, "anonymous", str(int(number))], cwd=tmp_path)
+def test_a_killed_writer_leaves_nothing(tmp_path, system, number):
+    killed = subprocess.run([sys.executable, "-c", KILLED, system, str(int(number))], cwd=tmp_path)
     assert killed.returncode == -number
     assert contents(tmp_path) == {}
 
 
-def test_a_named_scratch_file_is_swept_only_once_its_writer_is_dead(tmp_path):
-    subprocess.run([sys.executable, "-c", KILLED, "named", str(int(signal.SIGKILL))], cwd=tmp_path)
-    (abandoned,) = tmp_path.iterdir()
-    living = ScratchFile(tmp_path / "a", anonymous=False)
-    write_output(Output(tmp_path / "a", kinds.PREDICTIONS), PREDICTIONS)
-    assert not abandoned.exists()
-    living.file.write(b"later")
-    for step in (living.finish, living.name, living.commit, living.close):
-        step()
-    assert contents(tmp_path) == {"a": b"later"}
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can name an unnamed file")
+def test_a_new_file_is_linked_and_not_copied(tmp_path):
+    with replacing(Output(tmp_path / "a", kinds.TABLE)) as (file,):
+        inode = os.fstat(file.fileno()).st_ino
+    assert (tmp_path / "a").stat().st_ino == inode
 
 
 def test_a_private_file_stays_private(tmp_path):

@@ -26,8 +26,7 @@ from redan.cli import (
     watch,
 )
 from redan.core.errors import InputError, ProofError
-from redan.core.startup import own_process
-from redan.core.stdio import ReaderGone, guard_standard_streams
+from redan.core.startup import ReaderGone, guard_standard_streams, own_process
 from redan.core.text import printable
 
 app = typer.Typer(

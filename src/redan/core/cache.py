@@ -8,14 +8,12 @@ import hashlib
 import os
 import stat
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-MAX_UNUSED_SECONDS = 30 * 24 * 3600
-# Room for every kernel of about ten versions of Redan.
-MAX_BYTES = 512 << 20
+# Room for every kernel of several versions of Redan.
+MAX_BYTES = 256 << 20
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -96,15 +94,15 @@ def store(key: str, content: bytes) -> None:
 
 
 def prune(folder: Path, *, max_bytes: int = MAX_BYTES) -> None:
-    """Remove the entries of `folder` that are long unused, and the least recently used past `max_bytes`."""
+    """Remove the least recently used entries of `folder`, until it holds at most `max_bytes`."""
     entries = []
     for path in folder.glob("*.kernel*"):
         with suppress(OSError):
             status = path.stat()
             entries.append((status.st_mtime, status.st_size, path))
     total = 0
-    for last_used, size, path in sorted(entries, reverse=True):
+    for _, size, path in sorted(entries, reverse=True):
         total += size
-        if total > max_bytes or last_used < time.time() - MAX_UNUSED_SECONDS:
+        if total > max_bytes:
             with suppress(OSError):
                 path.unlink()

@@ -22,24 +22,11 @@ from typing import Any, TypeAlias, TypedDict, Unpack
 import numba
 from numba import extending
 from numba.core import caching, compiler, event, serialize
-from numba.typed import List as TypedList
+from numba.typed import List
 
 from redan.core import cache, jit_key
 
-__all__ = [
-    "CompileOptions",
-    "Compiled",
-    "TypedList",
-    "helper",
-    "implement",
-    "inlined",
-    "jitable",
-    "kernel",
-    "on_compile",
-    "overload",
-    "popcount",
-]
-
+TypedList = List
 # A function, or a decorator that makes one. Numba checks the types of arguments when it compiles a call.
 Compiled: TypeAlias = Callable[..., Any]
 # An object of Numba's compiler, which has no type annotations.
@@ -52,6 +39,8 @@ class CompileOptions(TypedDict, total=False):
     fastmath: bool | set[str]
     ieee_division: bool
     allocates: bool
+    # For a kernel: whether it is also `inlined`.
+    inline: bool
 
 
 def _numba_options(options: CompileOptions) -> dict[str, object]:
@@ -64,13 +53,11 @@ def _numba_options(options: CompileOptions) -> dict[str, object]:
     }
 
 
-def kernel(
-    function: Compiled | None = None, *, inline: bool = False, **options: Unpack[CompileOptions]
-) -> Compiled:
-    """Compile `function` on its first call with each set of types. `inline` also makes it `inlined`."""
+def kernel(function: Compiled | None = None, **options: Unpack[CompileOptions]) -> Compiled:
+    """Compile `function` on its first call with each set of types."""
     if function is None:
-        return partial(kernel, inline=inline, **options)
-    inlining = "always" if inline else "never"
+        return partial(kernel, **options)
+    inlining = "always" if options.get("inline") else "never"
     dispatcher = numba.njit(nogil=True, inline=inlining, **_numba_options(options))(function)
     dispatcher._cache = _KernelCache(dispatcher)
     return dispatcher

@@ -1,8 +1,5 @@
 """Every kind of file that Redan writes, and how its contents identify it. Those of release 0.2.0 count."""
 
-import bz2
-import gzip
-import io
 import lzma
 import os
 import re
@@ -12,15 +9,14 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from redan.core import receipts
+from redan.core.compression import decompressor_for
 from redan.core.outputs import Output, OutputKind
 
 _HEAD_BYTES = 4096
-_DECOMPRESSORS = {".gz": gzip.GzipFile, ".bz2": bz2.BZ2File, ".xz": lzma.LZMAFile}
 
 
 def starts_with(pattern: bytes) -> Callable[[Path], bool]:
-    """A test of whether a file's bytes, decompressed as its suffix says, start with a regular expression."""
+    """A test of whether a file's bytes, once decompressed, start with a regular expression."""
     return lambda path: re.match(pattern, _head(path), re.DOTALL) is not None
 
 
@@ -28,8 +24,9 @@ def _head(path: Path) -> bytes:
     """The first bytes of a plain file. Empty for anything else, and for what cannot be read."""
     with suppress(EOFError, OSError, lzma.LZMAError, zlib.error):
         if path.is_file():
-            with _DECOMPRESSORS.get(path.suffix.lower(), io.FileIO)(path) as file:
-                return file.read(_HEAD_BYTES)
+            with path.open("rb") as file:
+                decompress = decompressor_for(file.peek())
+                return (decompress(file) if decompress else file).read(_HEAD_BYTES)
     return b""
 
 
@@ -68,7 +65,7 @@ def held_out_table(model: Path) -> OutputKind:
     """
 
     def beside_model_without_receipt(_: Path) -> bool:
-        return MODEL.recognise(model) and not receipts.is_valid(model, MODEL.description)
+        return MODEL.recognise(model) and not Output(model, MODEL).has_receipt()
 
     return replace(TABLE, may_be_identical=beside_model_without_receipt)
 

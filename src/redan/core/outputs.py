@@ -1,24 +1,28 @@
 """The one way to write a user's file: atomically, and only over Redan's earlier output of the same kind.
 
-A command builds its `Output`s, passes them to `check_outputs` before it does any work, and writes them
-within `replacing`. The kinds are in `output_kinds`.
+A command passes its `Output`s to `check_outputs` before any work, and writes them within `replacing`. The
+files have no name until all are complete, so a killed process leaves none behind.
+
+A format with no room for a mark, such as CSV, gets a *receipt*: its kind and SHA-256, which any edit voids.
+That is an extended attribute of the file or, where the file system has none, an entry in the user's cache.
 """
 
 import filecmp
+import hashlib
 import os
+import secrets
+import shutil
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from redan.core import receipts
+from redan.core.cache import private_folders
 from redan.core.errors import InputError
-from redan.core.scratch import ScratchFile
 
-
-def _never(path: Path) -> bool:
-    return False
+_RECEIPT_ATTRIBUTE = "user.redan.receipt"
 
 
 @dataclass(frozen=True)
@@ -28,12 +32,12 @@ class OutputKind:
     # A noun phrase that can follow "it is not".
     description: str
     # Whether the file's contents show it to be of this kind.
-    recognise: Callable[[Path], bool] = _never
+    recognise: Callable[[Path], bool] = lambda path: False
     # Whether each file gets a receipt, which identifies it for as long as it is not edited.
     receipt: bool = False
     # Whether an unidentified file is likely to be what is about to be written. It is then refused only
     # once the new bytes are known, and differ.
-    may_be_identical: Callable[[Path], bool] = _never
+    may_be_identical: Callable[[Path], bool] = lambda path: False
 
 
 @dataclass(frozen=True)
@@ -45,9 +49,31 @@ class Output:
 
     def is_replaceable(self) -> bool:
         """Whether writing here loses nothing but an earlier output of the same kind."""
-        if not self.path.exists() or self.path.stat().st_size == 0 or self.kind.recognise(self.path):
+        if not self.path.exists() or self.path.stat().st_size == 0:
             return True
-        return self.kind.receipt and receipts.is_valid(self.path, self.kind.description)
+        return self.kind.recognise(self.path) or self.has_receipt()
+
+    def has_receipt(self) -> bool:
+        """Whether the file is still as Redan wrote it."""
+        with suppress(OSError, AttributeError):  # Only Linux has extended attributes in `os`.
+            return os.getxattr(self.path, _RECEIPT_ATTRIBUTE) == self._receipt()
+        with suppress(OSError, StopIteration):
+            return self._cached_receipt().read_bytes() == self._receipt()
+        return False
+
+    def issue_receipt(self) -> None:
+        """Failing costs only a later refusal."""
+        with suppress(OSError, AttributeError):
+            return os.setxattr(self.path, _RECEIPT_ATTRIBUTE, self._receipt())
+        with suppress(OSError, StopIteration):
+            self._cached_receipt().write_bytes(self._receipt())
+
+    def _receipt(self) -> bytes:
+        with self.path.open("rb") as file:
+            return f"{self.kind.description} {hashlib.file_digest(file, 'sha256').hexdigest()}".encode()
+
+    def _cached_receipt(self) -> Path:
+        return next(private_folders("receipts")) / hashlib.sha256(bytes(_real(self.path))).hexdigest()
 
 
 def check_outputs(*outputs: Output, inputs: Iterable[str | os.PathLike[str]] = ()) -> None:
@@ -55,9 +81,7 @@ def check_outputs(*outputs: Output, inputs: Iterable[str | os.PathLike[str]] = (
     in_use = {_identity(Path(path)) for path in inputs}
     for output in outputs:
         with _blaming(output):
-            _check_place(output.path)
-            if _identity(output.path) in in_use:
-                raise _refusal(output, "this command also uses that file. Choose another name.")
+            _check_place(output.path, in_use)
             if not (output.is_replaceable() or output.kind.may_be_identical(output.path)):
                 raise _foreign_file(output)
             in_use.add(_identity(output.path))
@@ -70,33 +94,35 @@ def replacing(*outputs: Output) -> Iterator[list[BinaryIO]]:
     If the block fails, or the process is killed within it, every output stays as it was.
     """
     check_outputs(*outputs)
+    targets = [_real(output.path) for output in outputs]
     with ExitStack() as stack:
-        scratches = []
-        for output in outputs:
-            with _blaming(output):
-                scratches.append(ScratchFile(_real(output.path)))
-            stack.callback(scratches[-1].close)
-        with _blaming(*outputs, unless_named=True):
-            yield [scratch.file for scratch in scratches]
-
-        for output, scratch in zip(outputs, scratches, strict=True):
-            with _blaming(output):
-                written = scratch.finish()
-                # Checked again, since the work may have taken hours.
-                if not (output.is_replaceable() or filecmp.cmp(written, output.path, shallow=False)):
-                    raise _foreign_file(output)
-            if os.name == "posix":
-                # Freeing a large file takes seconds. Held open, it is freed after the last rename.
-                with suppress(OSError):
-                    stack.enter_context(output.path.open("rb"))
         with _blaming(*outputs):
-            for scratch in scratches:
-                scratch.name()
-            for scratch in scratches:
-                scratch.commit()
+            unnamed = [stack.enter_context(_unnamed_file(target.parent)) for target in targets]
+        with _blaming(*outputs, unless_named=True), ExitStack() as writers:
+            # A writer may close its file. The descriptor, which keeps the contents, stays open.
+            yield [writers.enter_context(open(file.fileno(), "wb", closefd=False)) for file in unnamed]
+
+        with _blaming(*outputs):
+            for file in unnamed:
+                os.fsync(file.fileno())
+            # The end of a long name is enough, and keeps within the limit on its length.
+            hidden = [target.with_name(f".{secrets.token_hex(4)}.{target.name[-60:]}") for target in targets]
+            for output, file, path in zip(outputs, unnamed, hidden, strict=True):
+                stack.callback(path.unlink, missing_ok=True)
+                _give_name(file, path)
+                if output.path.exists():
+                    shutil.copymode(output.path, path)
+                    if os.name == "posix":
+                        # Freeing a large file takes seconds. Held open, it is freed after the last rename.
+                        stack.enter_context(output.path.open("rb"))
+                # Checked again, since the work may have taken hours.
+                if not (output.is_replaceable() or filecmp.cmp(path, output.path, shallow=False)):
+                    raise _foreign_file(output)
+            for path, target in zip(hidden, targets, strict=True):
+                path.replace(target)
     for output in outputs:
         if output.kind.receipt:
-            receipts.issue(output.path, output.kind.description)
+            output.issue_receipt()
 
 
 def write_output(output: Output, content: bytes) -> None:
@@ -105,7 +131,27 @@ def write_output(output: Output, content: bytes) -> None:
         file.write(content)
 
 
-def _check_place(target: Path) -> None:
+def _unnamed_file(folder: Path) -> BinaryIO:
+    folder.mkdir(parents=True, exist_ok=True)
+    with suppress(OSError, AttributeError):
+        # Linux can later link such a file into its folder. `tempfile` opens it so that it cannot.
+        return open(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "rb")
+    return tempfile.TemporaryFile(dir=folder)
+
+
+def _give_name(file: BinaryIO, path: Path) -> None:
+    """Link an unnamed file to `path`, or copy it there where the system cannot."""
+    with suppress(OSError, NotImplementedError):
+        # Given a descriptor, which an absolute path ignores, Python calls linkat and follows the link.
+        return os.link(f"/proc/self/fd/{file.fileno()}", path, src_dir_fd=file.fileno())
+    file.seek(0)
+    with path.open("xb") as copy:
+        shutil.copyfileobj(file, copy)
+        copy.flush()
+        os.fsync(copy.fileno())
+
+
+def _check_place(target: Path, in_use: set[object]) -> None:
     path = _real(target)
     folder = next(parent for parent in path.parents if os.path.lexists(parent))
     if os.path.abspath(target).startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/")):
@@ -113,6 +159,8 @@ def _check_place(target: Path) -> None:
         reason = "it is a stream. Give the name of a file."
     elif os.path.lexists(path) and not path.is_file():
         reason = "it is not a plain file. Give the name of a file."
+    elif _identity(target) in in_use:
+        reason = "this command also uses that file. Choose another name."
     elif not folder.is_dir():
         reason = f"{folder} is a file, not a folder. Choose another name."
     elif not os.access(folder, os.W_OK | os.X_OK):
@@ -124,15 +172,10 @@ def _check_place(target: Path) -> None:
     raise InputError(f"Cannot write {target}: {reason}")
 
 
-def _refusal(output: Output, reason: str) -> InputError:
-    return InputError(f"Cannot write {output.path}: {reason}")
-
-
 def _foreign_file(output: Output) -> InputError:
-    return _refusal(
-        output,
-        f"it exists, and is not {output.kind.description}. "
-        "Choose another name for the output, or move that file away.",
+    return InputError(
+        f"Cannot write {output.path}: it exists, and is not {output.kind.description}. "
+        "Choose another name for the output, or move that file away."
     )
 
 

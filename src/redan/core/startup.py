@@ -1,10 +1,11 @@
 """Tuning of the `redan` command's own process. A program that imports Redan is left as it is.
 
-Some libraries import others that Redan has no use for, only because they are installed. Hiding those saves
-up to seconds at each start.
+Its standard streams fail cleanly on a closed pipe or a full disk. And some libraries import others that
+Redan has no use for, only because they are installed: hiding those saves up to seconds at each start.
 """
 
 import gc
+import io
 import os
 import sys
 import threading
@@ -12,9 +13,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from redan.core.cache import private_folders
-from redan.core.errors import require
+from redan.core.errors import InputError, require
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
 
 # Imports make many objects and little garbage, so the collector should run rarely.
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
@@ -74,6 +79,46 @@ def without(*names: str) -> Iterator[None]:
         yield
     finally:
         _blocker.names = outer
+
+
+class ReaderGone(BrokenPipeError):
+    """Standard output's reader has closed the pipe. It has no errno, or Typer would exit with status 1."""
+
+
+class _StandardStream(io.FileIO):
+    """After a write fails, the stream leads to the null device, so that the failure is met only once."""
+
+    is_output = False
+
+    def write(self, data: "ReadableBuffer") -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.fileno())
+            if not self.is_output:
+                # Progress that cannot be shown is no reason to stop.
+                return super().write(data)
+            if isinstance(error, BrokenPipeError):
+                raise ReaderGone from None
+            raise InputError(
+                f"Cannot write to standard output: {error.strerror}. Send it to a place with free space."
+            ) from None
+
+
+def guard_standard_streams() -> None:
+    """Guard the streams that are redirected, and make standard output take any text."""
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is not None and stream is getattr(sys, f"__{name}__") and not stream.isatty():
+            stream.flush()
+            raw = _StandardStream(stream.fileno(), "w", closefd=False)
+            raw.is_output = name == "stdout"
+            by_line = stream.line_buffering or stream.write_through
+            guarded = io.TextIOWrapper(io.BufferedWriter(raw), stream.encoding, stream.errors, None, by_line)
+            setattr(sys, name, guarded)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A column's name need not fit the locale's encoding, and a rules file is UTF-8 whatever that is.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
 
 
 def booster_library(module: str, purpose: str) -> ModuleType:

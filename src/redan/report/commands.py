@@ -110,7 +110,9 @@ def next_steps(record: Record) -> Section:
         steps.append(audit_command(record, why, effort=min(10 * record["effort"], 1e6)))
     if summary["evaded"] or summary["missed"]:
         steps.append(_harden_command(record))
-    if floor := math.floor(100 * summary.get("assured_share", summary["proven_share"])) / 100:
+    floor = math.floor(100 * summary.get("assured_share", summary["proven_share"])) / 100
+    # A gate is refused on the model's training data.
+    if floor and not record["data"].get("is_training_data"):
         why = "Keep what is proven. In CI, this exits with 1 when a new model falls below it:"
         assumed = {"threshold": record["threshold"]} if record["threshold_from"] == "assumed" else {}
         steps.append(audit_command(record, why, require=max(floor, record["require"] or 0), **assumed))
@@ -127,7 +129,7 @@ def _full_audit_command(record: Record) -> Command:
 
 
 def _harden_command(record: Record) -> Command:
-    """It never names the audited rows: a model that was trained on them could not be judged on them."""
+    """It names the audited rows only if they are training data, so that test rows stay unseen."""
     given = record.get("inputs", {})
     options = flags(
         rules=rules_word(record["rules"]["source"]),
@@ -136,13 +138,15 @@ def _harden_command(record: Record) -> Command:
         out="hardened.redan",
         report="hardening",
     )
-    why = (
-        "Train a detector against these rules. Put your training data in place of TRAINING_DATA, "
-        "and keep the rows audited here for testing:"
-    )
+    if record["data"].get("is_training_data") and given.get("data"):
+        data = given["data"]
+        why = "Train a detector against these rules, and compare it:"
+    else:
+        data = ["TRAINING_DATA"]
+        why = "Train a detector against these rules. Put your training data in place of TRAINING_DATA:"
     if given.get("family"):
         why = f"Make sure that {given['family']!r} is not among its features. {why}"
-    words = ["redan", "harden", "TRAINING_DATA", *given.get("options", ()), *options]
+    words = ["redan", "harden", *data, *given.get("options", ()), *options]
     return suggested(words, why, run=record["digests"])
 
 
