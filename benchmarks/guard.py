@@ -49,7 +49,7 @@ from redan.training.splits import row_groups
 FPR = 0.01
 FLOWS = 60_000
 NARROW_FEATURES = 20
-# "known" is left out: without known-bad rows it is the same as "none".
+# "known" is measured for false positives only, since any edit evades it.
 MODES: tuple[Block, ...] = ("none", "client", "all")
 Figures = dict[str, float]
 CTU = "ctu13/capture20110816.binetflow.gz"
@@ -95,7 +95,7 @@ def world_of(table: Any, threat: Any, seed: int, victims: int, settings: GuardSe
     task = Task(train, threat, budget, FPR, np.arange(X.shape[1]), seed)
     grant = Grant(threat, budget, train.X[train.y == 0], None, seed)
     traffic = X[rng.permutation(np.flatnonzero(fitted[group]))]
-    return World(task, grant, traffic, X[stream], y[stream], X[first[kept]], settings)
+    return World(task, grant, traffic, X[stream], y[stream], X[first[kept]], train.X[train.y == 1], settings)
 
 
 def plain(world: World) -> Detector:
@@ -133,12 +133,15 @@ def narrow(world: World) -> tuple[Detector, World]:
     columns = np.argsort(-np.abs(leanings(world)[1]))[:NARROW_FEATURES]
     table = world.task.table
     detector = as_detector(XGBClassifier(n_jobs=1).fit(table.X[:, columns], table.y))
-    return detector, replace(world, stream=world.stream[:, columns])
+    return detector, replace(world, stream=world.stream[:, columns], known_bad=world.known_bad[:, columns])
 
 
 def guard_of(detector: Detector, world: World, block: Block) -> Guard:
     settings = replace(world.settings, block=block)
-    return Guard(detector, settings=settings, secret=bytes([world.task.seed]), clock=float)
+    guard = Guard(detector, settings=settings, secret=bytes([world.task.seed]), clock=float)
+    if block == "known":
+        guard.preload(world.known_bad)
+    return guard
 
 
 def alerted(detector: Detector, world: World, attacks: dict[str, Attack]) -> tuple[Figures, Figures]:
@@ -281,7 +284,7 @@ def measure(name: str, world: World) -> Iterator[tuple[str, str, Figures]]:
             "standardised": standardised(detector, whole),
         }
     # The stream is one client's, for whom "client" is the same as "all".
-    for block in ("none", "client"):
+    for block in ("none", "known", "client") if name in TABLES else ("none", "client"):
         for title, setup in setups.items():
             yield f"{name}: {ADDED}", f"{block}, {title}", orders(*setup, block)
     if world.task.threat.actions:

@@ -29,6 +29,8 @@ class World:
     stream: Any
     y: Any
     victims: Any
+    # The malicious training rows, which a guard that blocks known rows is given.
+    known_bad: Any
     settings: GuardSettings
 
 

@@ -20,7 +20,7 @@ from redan.core.arrays import Bools, Floats, Matrix
 from redan.core.errors import InputError
 from redan.models.detector import Detector
 from redan.models.inputs import threshold_in_force
-from redan.stateful.history import QueryHistory
+from redan.stateful.history import QueryBatch, QueryHistory
 from redan.stateful.scorer import MemberVerdicts, PoolScorer, fixed_verdicts
 from redan.stateful.settings import GuardSettings
 from redan.stateful.sketch import CLEARED, FLAGGED, KNOWN, RECORD, Records, Sketcher
@@ -124,20 +124,23 @@ class Guard:
         queries["client"] = client_id
         keys = queries["key"].tolist()
         model = self._model_verdicts(X, keys, scores)
+        batch = QueryBatch(queries, client_id, keys, model)
         alerts = []
         news = []
         repeats = 0
-        for row, key in enumerate(keys):
-            if model.unscored[row]:
+        with self._lock:
+            history = self._history(client_id)
+        for row, unscored in enumerate(model.unscored.tolist()):
+            if unscored:
                 continue
             with self._lock:
-                judgement = self._history(client_id).observe(queries, row, key, client_id, model)
-            flagged[row] = verdict = self._verdict(judgement.status, model, row)
-            if judgement.evidence:
-                alerts.append(Alert(row, *judgement.evidence, blocked=bool(verdict)))
-            if judgement.is_news:
+                status, evidence, seen_before, is_news = history.observe(batch, row)
+            flagged[row] = self._verdict(status, model, row)
+            if evidence:
+                alerts.append(Alert(row, *evidence, blocked=bool(flagged[row])))
+            if is_news:
                 news.append(row)
-            repeats += judgement.seen_before
+            repeats += seen_before
         with self._lock:
             self._counts["queries"] += len(flagged)
             self._counts["flagged"] += int(np.count_nonzero(flagged))

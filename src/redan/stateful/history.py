@@ -41,6 +41,23 @@ class Judgement(NamedTuple):
     is_news: bool
 
 
+class QueryBatch:
+    """One client's rows as `records`, with the `model`'s verdicts on them.
+
+    The fields that are used row by row are taken out once, since indexing a record array is slow.
+    """
+
+    def __init__(self, records: Records, client: int, keys: list[int], model: MemberVerdicts) -> None:
+        self.records = records
+        self.client = client
+        self.keys = keys
+        self.model = model
+        self.has_numbers: list[bool] = [row_type != BINARY for row_type in records["row_type"].tolist()]
+        # Views, through which the history fills in the records.
+        self.statuses = records["status"]
+        self.run_effects = records["run_effect"]
+
+
 class QueryHistory:
     """The queries of one client or of many, which `shards` keeps from evicting each other's passed rows.
 
@@ -60,31 +77,31 @@ class QueryHistory:
         """The cache that holds rows of this status."""
         return self.passed if status < FLAGGED else self.flagged
 
-    def observe(self, queries: Records, row: int, key: int, client: int, model: MemberVerdicts) -> Judgement:
-        """Judge and remember `queries[row]`, which has this `key` and `client`, and fill in its record."""
-        query = queries[row]
-        has_numbers = query["row_type"] != BINARY
-        earlier = self._lookup(key)
+    def observe(self, batch: QueryBatch, row: int) -> Judgement:
+        """Judge and remember one `row` of `batch`, and fill in its record."""
+        model = batch.model
+        has_numbers = batch.has_numbers[row]
+        earlier = self._lookup(batch.keys[row])
         is_new = earlier is None
         if earlier is None:
-            status, evidence = self._judge(queries, row, model, repeats=0)
+            status, evidence = self._judge(batch, row, repeats=0)
         elif has_numbers and earlier["status"] == SUSPECTED and not model.any_member[row] and _retry(earlier):
             # A suspicion of numbers can lapse, or one false positive could block a service for good.
-            status, evidence = self._judge(queries, row, model, repeats=int(earlier["repeats"]))
+            status, evidence = self._judge(batch, row, repeats=int(earlier["repeats"]))
             is_new = status < FLAGGED
         else:
             status = int(earlier["status"])
             evidence = None
             if status > FLAGGED and not model.all_members[row]:
                 reason = "known-bad" if status == KNOWN else "repeat"
-                evidence = Evidence(reason, distance=0, same_client=bool(earlier["client"] == client))
+                evidence = Evidence(reason, distance=0, same_client=bool(earlier["client"] == batch.client))
         # Only the operator makes a row KNOWN, so the record that goes to other workers never says so.
-        query["status"] = min(status, SUSPECTED)
+        batch.statuses[row] = min(status, SUSPECTED)
         if is_new:
-            self.cache_for(status).add(queries, row, key, client)
+            self.cache_for(status).add(batch.records, row, batch.keys[row], batch.client)
         if has_numbers:
-            query["run_effect"] |= ENDS_RUN if status < FLAGGED else JOINS_RUN
-            self.runs.update(query)
+            batch.run_effects[row] |= ENDS_RUN if status < FLAGGED else JOINS_RUN
+            self.runs.update(batch.records[row])
         return Judgement(status, evidence, earlier is not None, is_new or has_numbers)
 
     def _lookup(self, key: int) -> np.void | None:
@@ -94,13 +111,12 @@ class QueryHistory:
                 return cache.get(key)
         return None
 
-    def _judge(
-        self, queries: Records, row: int, model: MemberVerdicts, repeats: int
-    ) -> tuple[int, Evidence | None]:
+    def _judge(self, batch: QueryBatch, row: int, repeats: int) -> tuple[int, Evidence | None]:
         """A row's status. All searches come first, so that their time does not tell the model's verdict."""
         passed, flagged = self.passed, self.flagged
-        has_numbers = queries["row_type"][row] != BINARY
-        scale = scale_of(queries, row, passed.records, len(passed), flagged.records, len(flagged))
+        queries, model = batch.records, batch.model
+        has_numbers = batch.has_numbers[row]
+        scale = scale_of(queries, row, passed.records, len(passed.slots), flagged.records, len(flagged.slots))
         near = self._nearest(queries, row, scale, self._reach)
         in_veto_range = near
         if near is None and self._pooled:
@@ -131,7 +147,7 @@ class QueryHistory:
             # A repeat stays suspected only while the row itself is in the run.
             retries_allowed = MAX_RETRIES if run.distance == 0 else 0
             if repeats <= retries_allowed:
-                queries["run_effect"][row] = ENDS_RUN if run.leap else 0
+                batch.run_effects[row] = ENDS_RUN if run.leap else 0
                 return SUSPECTED, Evidence("repeat" if repeats else "walk", run.distance, run.same_client)
         if in_veto_range and not is_version and model.any_member[row]:
             return SUSPECTED, in_veto_range._replace(reason="veto")

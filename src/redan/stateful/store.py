@@ -68,7 +68,7 @@ class SketchCache:
         if not self.slots:
             return -1, -1
         return hamming.nearest_in_radius(
-            self.records, self._folds, self._sizes, len(self), queries, row, scale, reach
+            self.records, self._folds, self._sizes, len(self.slots), queries, row, scale, reach
         )
 
     def has_neighbours(
@@ -76,7 +76,7 @@ class SketchCache:
     ) -> bool:
         """`hamming.has_neighbours` among the stored rows."""
         return hamming.has_neighbours(
-            self.records, self._folds, len(self), queries, row, status, radius, needed, same_client
+            self.records, self._folds, len(self.slots), queries, row, status, radius, needed, same_client
         )
 
     def oldest_first(self) -> Records:
