@@ -2,6 +2,5 @@
 
 A request passes through `listener` (the connection), `app` (routes), `auth` and `rate_limit`, `rows` (JSON
 to features), `batcher` and `served_model`. `worker` holds what these share within a process, `health` looks
-after it between batches, and `redis_link` shares it with other workers. `server`, `supervisor` and `process`
-start and stop the workers.
+after it between batches, and `redis_link` shares it with other workers. `server` runs the workers.
 """

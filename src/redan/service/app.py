@@ -26,7 +26,6 @@ _HELD_BODIES = 8
 
 
 def create_app(worker: Worker) -> ASGIApp:
-    """The application that `worker` serves."""
     batcher = Batcher(worker)
     predict = PredictRoute(worker, batcher)
     other_routes = _other_routes(worker, batcher)

@@ -67,7 +67,6 @@ class ApiKeys:
         return _client_name(digest)
 
     def is_operator(self, headers: Mapping[bytes, bytes]) -> bool:
-        """Whether these `headers` carry the operator's key."""
         return self.operator is not None and hmac.compare_digest(self.operator, _presented_digest(headers))
 
 

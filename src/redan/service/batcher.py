@@ -45,7 +45,6 @@ class Batcher:
     def submit(
         self, client: str, rows: list[SparseRow], address: str, request_id: str
     ) -> asyncio.Future[Reply]:
-        """Queue a request, whose fields are those of `QueuedRequest`."""
         reply = asyncio.get_running_loop().create_future()
         self._queue.append(QueuedRequest(client, rows, address, request_id, reply))
         self._has_requests.set()

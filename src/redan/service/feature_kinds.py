@@ -96,17 +96,14 @@ def _named(names: tuple[str, ...], chosen: Bools) -> frozenset[str]:
 
 
 def _fitted_unscaled(model: Lowered) -> bool:
-    """Whether a linear model, network or pool of release 0.2.0 was trained on 0/1 features alone.
+    """Whether a model of release 0.2.0 was trained on 0/1 features alone.
 
     Those files do not record it. But for any other table, training scaled the columns, which left a `centre`
-    or a first layer of ramps, and filled missing cells with medians and not with 0.
+    or a first layer of ramps, and filled missing cells with medians and not with 0. Trees are not scaled.
     """
     if model.fill is None or model.fill.any():
         return False
     members = model.form.members if isinstance(model.form, Pool) else (model.form,)
-    if all(isinstance(member, Forest) for member in members):
-        # Trees are never scaled.
-        return all(_splits_as_binary(member) for member in members if isinstance(member, Forest))
     return all(_is_unscaled(member) for member in members)
 
 

@@ -63,21 +63,18 @@ class Metrics:
     """Writes the row of `worker` in `table`, and reads all rows. `redis` says whether Redis is in use."""
 
     def __init__(self, table: SharedTable, worker: int, redis: bool) -> None:
-        self._table = np.frombuffer(table).reshape(-1, len(_SERIES))
+        self._table = np.frombuffer(memoryview(table)).reshape(-1, len(_SERIES))
         # A memoryview is quicker than an array for one number at a time.
         self._own = self._table[worker].data
         self._redis = redis
 
     def add(self, series: str, amount: float = 1) -> None:
-        """Raise the counter `series` by `amount`."""
-        self._own[_COLUMN[series]] += amount  # type: ignore[call-overload]
+        self._own[_COLUMN[series]] += amount
 
     def set(self, series: str, value: float) -> None:
-        """Set the gauge `series` to `value`."""
-        self._own[_COLUMN[series]] = value  # type: ignore[call-overload]
+        self._own[_COLUMN[series]] = value
 
     def count_request(self, status: int, seconds: float) -> None:
-        """Count a request that got this `status` after this many `seconds`."""
         self._own[_COLUMN[status]] += 1
         self._own[_BUCKETS.start + bisect_left(_BUCKET_ENDS, seconds)] += 1
         self.add("seconds", seconds)

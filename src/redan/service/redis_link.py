@@ -19,6 +19,7 @@ from redan.stateful import Guard
 if TYPE_CHECKING:
     from redis import Redis
     from redis.client import Pipeline
+    from redis.typing import KeyT, StreamIdT
 
 SECRET_VARIABLE = "REDAN_SECRET"
 _SECRET_KEY = b"redan:secret"
@@ -78,15 +79,9 @@ def agreed_secret(url: str) -> bytes:
 
 
 class RedisLink:
-    """One worker's connection to the others.
+    """One worker's connection to the others that have the same `namespace`.
 
-    Args:
-        url: The address of Redis.
-        namespace: Is part of the keys' names, so that only workers with the same set-up share events.
-        guard: Publishes and absorbs events.
-        buckets: Report and are charged with the clients' spending.
-        secret: Is put back whenever Redis has lost it.
-        log: Is told of outages.
+    `secret`, if given, is put back whenever Redis has lost it.
     """
 
     def __init__(
@@ -114,7 +109,7 @@ class RedisLink:
         self._worker_id = secrets.token_bytes(8)
         self._epoch: bytes | None = None
         # The ID of the last entry that was read from each stream.
-        self._cursors: dict[bytes, bytes] = {}
+        self._cursors: dict[KeyT, StreamIdT] = {}
         self._unsent: list[bytes] = []
         self._unsent_bytes = 0
         self._snapshot_interval = _BYTES_PER_ROW
@@ -171,7 +166,7 @@ class RedisLink:
         if spent and self.up:
             rows = msgspec.json.encode(spent)
             pipe.xadd(_SPENDING_STREAM, {b"from": self._worker_id, b"rows": rows}, maxlen=4 * _PAGE)
-        pipe.xread({**self._cursors} or {_SPENDING_STREAM: "$"}, _PAGE)
+        pipe.xread(self._cursors or {_SPENDING_STREAM: "$"}, _PAGE)
         epoch, written, *_, pages = pipe.execute()
         self._clear_queue()
         if epoch is None or epoch != self._epoch:
@@ -187,14 +182,14 @@ class RedisLink:
     def _absorb(self, pages: _StreamPages) -> None:
         """Take in these pages and all that follow, at one go, since a snapshot must be absorbed whole."""
         cursors = dict(self._cursors)
-        news: dict[bytes, list[_Fields]] = {stream: [] for stream in cursors}
+        news: dict[KeyT, list[_Fields]] = {stream: [] for stream in cursors}
         while pages:
             for stream, entries in pages:
                 cursors[stream] = entries[-1][0]
                 news[stream] += [fields for _, fields in entries if fields.get(b"from") != self._worker_id]
             if all(len(entries) < _PAGE for _, entries in pages):
                 break
-            pages = cast(_StreamPages, self._redis.xread({**cursors}, _PAGE))
+            pages = cast(_StreamPages, self._redis.xread(cursors, _PAGE))
         self._cursors = cursors
         if self._guard:
             self._guard.absorb(*(fields.get(b"event", b"") for fields in news[self._event_stream]))

@@ -51,14 +51,9 @@ class SparseRow(NamedTuple):
 
 
 class RowReader:
-    """Reads requests for one model.
+    """Reads requests for a model with the features `names`.
 
-    Args:
-        names: The model's features.
-        kinds: What is known of them.
-        max_rows: The most rows in one request.
-        own_model: Whether the model is Redan's, which overlooks some spellings of a text value.
-        unset_is_zero: Whether the unset fields of a Zeek record are 0, and not missing.
+    `own_model` is as in `Vocabulary`. `unset_is_zero` says how to read the unset fields of a Zeek record.
     """
 
     def __init__(

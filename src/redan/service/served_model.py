@@ -128,7 +128,6 @@ class ServedModel:
         return repaired
 
     def summary(self) -> ModelSummary:
-        """What the operator is told at the start."""
         return ModelSummary(
             model=self.detector.description,
             digest=self.detector.digest,

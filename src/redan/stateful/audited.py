@@ -24,13 +24,8 @@ def behind_guard(
 ) -> tuple[Detector, AuditSettings, dict[str, object]]:
     """The target of an audit, the settings to audit it with, and the result's fields about the guard.
 
-    Args:
-        model: What `redan.guard` returns, which is copied. Any other model gets a new guard, whose secret
-            comes from the seed and whose pool is not redrawn meanwhile.
-        table: The rows to audit.
-        settings: The audit's settings. Their threshold applies to the model behind the guard.
-        options: How to open the model.
-        block: What a new guard blocks.
+    What `redan.guard` returns is copied. Any other model gets a new guard with the mode `block`, whose secret
+    comes from the seed and whose pool is not redrawn meanwhile.
     """
     if settings.access not in ("labels", "transfer"):
         raise InputError(

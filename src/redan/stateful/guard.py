@@ -64,14 +64,8 @@ class Guard:
     """A detector with a history of its queries. Every method is safe to call from several threads.
 
     Workers act as one guard if they are built alike, and each passes to `absorb` what the others `publish`.
-
-    Args:
-        detector: The model.
-        threshold: Scores above this are flagged. By default it is the model's own.
-        settings: What is blocked, and the sizes of memory and radii.
-        secret: Keys the sketches and a pool's draws. By default it is random.
-        publish: Is given one event (88 bytes a row) by each `answer` that has news. It should only queue it.
-        clock: Gives the seconds by which a pool is redrawn.
+    `publish` is given one event (88 bytes a row) by each `answer` that has news, and should only queue it.
+    `secret` keys the sketches and a pool's draws, and is random by default. `clock` times a pool's redraws.
     """
 
     def __init__(
@@ -109,12 +103,9 @@ class Guard:
         self._counts = dict.fromkeys(("queries", "flagged", "suspected", "repeats", "absorbed", "refused"), 0)
 
     def answer(self, X: Matrix, client: str = "", scores: Floats | None = None) -> Answer:
-        """Judge a batch of rows as if they came one by one.
+        """Judge the rows `X`, in the model's column order, as if `client` sent them one by one.
 
-        Args:
-            X: The rows, dense or CSR, in the model's column order.
-            client: The name of their sender.
-            scores: The model's scores for them, if the caller has those already. A pool ignores them.
+        `scores` are the model's for them, if the caller has those already. A pool ignores them.
         """
         flagged = np.ones(X.shape[0], bool)
         if not len(flagged):

@@ -1,7 +1,7 @@
 """The guard's Python interface: any model that the user holds, and rows in any container."""
 
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -33,12 +33,7 @@ class Guarded:
     How a model is called depends on its input: the container, the types of the columns, and for some
     libraries the text values. So it is opened once for each type of input that comes. Were it opened only for
     the first, one client's batch could change the verdicts of another's.
-
-    Args:
-        model: A fitted object, a path or a function.
-        options_for: Gives the options with which to open the model for a batch of rows.
-        settings: The guard's settings.
-        secret: The guard's secret, or None for a random one.
+    `options_for` gives the options with which to open it for a batch.
     """
 
     def __init__(
@@ -55,7 +50,7 @@ class Guarded:
         # Made for the first rows, since only they show the columns of some models.
         self._guard: Guard | None = None
         # The model as opened for each type of input, and the text values that it was opened with.
-        self._opened: dict[Hashable, tuple[Detector, TextValues]] = {}
+        self._opened: dict[object, tuple[Detector, TextValues]] = {}
         self._starting = threading.Lock()
 
     def predict(self, X: object, client: str = "") -> Ints:
@@ -154,7 +149,7 @@ def _aligned(table: Table, detector: Detector) -> tuple[Table, Ints]:
     return align(table, detector.names, detector.width, own_model=detector.native)
 
 
-def _input_type(X: object, rows: Table | Matrix) -> Hashable:
+def _input_type(X: object, rows: Table | Matrix) -> tuple[object, ...]:
     """All that the way to call a model depends on, apart from text values."""
     if isinstance(rows, Table):
         return type(X), rows.dtype, frozenset(rows.dtypes.items())
