@@ -198,7 +198,7 @@ def test_a_model_file_cannot_pass_file_names_to_the_library_or_crash_it(tmp_path
     settings = {"n_estimators": 5, "forcedsplits_filename": str(tmp_path / "other.json")}
     model = harden(X, y, like=replace(own, recipe={"kind": "lightgbm", "settings": settings}))
     assert model.recipe["settings"] == {"n_estimators": 5}
-    with pytest.raises(redan.InputError, match="settings of the --like model"):
+    with pytest.raises(redan.InputError, match="settings of the `like` model"):
         harden(X, y, like=replace(own, recipe={"kind": "lightgbm", "settings": {"num_leaves": -3}}))
 
 
@@ -226,12 +226,12 @@ def test_a_clearly_better_candidate_displaces_the_trusted_one(monkeypatch):
     [
         ({"fpr": 0}, "above 0"),
         ({"fpr": 1e-4}, "at least 19,998 distinct benign"),
-        ({"budget": -1}, "--budget"),
+        ({"budget": -1}, "budget is -1"),
         ({"method": "peices"}, "Did you mean 'pieces'"),
         ({"method": "boosting"}, "not for the 0/1 columns"),
         ({"method": "monotone"}, "both ways"),
         ({"rules": {**BOTH, "combine": "max"}}, "cannot set at will"),
-        ({"like": lambda rows: rows[:, 0]}, "--method auto"),
+        ({"like": lambda rows: rows[:, 0]}, "cannot retrain"),
         ({"test_share": 2}, "held-out share"),
     ],
 )
