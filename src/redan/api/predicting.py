@@ -11,7 +11,7 @@ from redan.core.output_kinds import PREDICTIONS
 from redan.core.outputs import Output, check_outputs, replacing
 from redan.core.progress import Progress, silent
 from redan.data import Labels, stream_table, table_from
-from redan.data.writing import compressed, csv_opener
+from redan.data.writing import compressed, require_csv_name
 from redan.models.detector import Precision, Rounds, Unset, Zeros
 from redan.models.inputs import open_inputs
 from redan.training.predictions import Predictions, predict_table
@@ -73,7 +73,7 @@ def predict(
     )
     if out is not None:
         output = Output(Path(out), PREDICTIONS)
-        csv_opener(output.path)
+        require_csv_name(output.path)
         check_outputs(output, inputs=files_of(model, X))
     if paths := paths_in(X):
         table = stream_table(paths, labels, need_labels=False, index_base=index_base, progress=progress)

@@ -67,7 +67,7 @@ def score_baseline(aligned: AlignedModel, settings: AuditSettings, progress: Pro
     def chosen_rows() -> Iterator[tuple[Matrix, object, Ints, pl.Series]]:
         for chunk, index in table.picks(None, sample):
             chunk = chunk if len(index) == len(chunk) else chunk.take(index)
-            yield chunk.X, chunk.y, chunk.rows, families.written(chunk)
+            yield chunk.X, chunk.y, chunk.rows, families.family_cells(chunk)
 
     def scored_malicious() -> Iterator[Chunk]:
         done = 0
@@ -80,7 +80,7 @@ def score_baseline(aligned: AlignedModel, settings: AuditSettings, progress: Pro
             audited.add(scores[malicious])
             benign.add(scores[y == 0])
             done += len(y)
-            names = families.named(family[malicious], table.layout)
+            names = families.family_names(family[malicious], table.layout)
             yield Chunk(X[malicious], rows[malicious], names, scores[malicious])
 
     chunks = Spool(Chunk(*piece) for piece in recut(scored_malicious(), runner.CHUNK))

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Option
 
 from redan.core.progress import Progress
-from redan.core.text import counted, printable
+from redan.core.text import printable
 
 if TYPE_CHECKING:
-    from redan.data import Labels, Table
+    from redan.data import Labels
 
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A .redan file, or a model saved by its library.")]
 ModelOrUrl = Annotated[
@@ -79,10 +79,6 @@ def labels_of(label: str | None, malicious: list[str] | None, benign: list[str] 
     from redan.data import Labels
 
     return Labels(label, tuple(malicious or ()), tuple(benign or ()))
-
-
-def left_out(table: "Table") -> list[str]:
-    return [f"Left out {counted(count, 'row')}: {reason}." for reason, count in table.skipped.items()]
 
 
 def report_line(folder: Path, page: str = "report.html") -> str:

@@ -26,15 +26,15 @@ def column_among(second_labels: list[str]) -> str | None:
     return next((by_key[key] for key in _FAMILY_NAMES if key in by_key), None)
 
 
-def written(table: Table) -> pl.Series:
+def family_cells(table: Table) -> pl.Series:
     """Each row's family, as the input has it. Without a family column, every row's is "malicious"."""
     if table.side is None or table.family not in table.side.columns:
         return pl.repeat("malicious", len(table), eager=True)
     return table.side[table.family]
 
 
-def named(cells: pl.Series, layout: str | None) -> NDArray[np.object_]:
-    """Cells from `written` as names to show. `layout` is the table's."""
+def family_names(cells: pl.Series, layout: str | None) -> NDArray[np.object_]:
+    """Cells from `family_cells` as names to show. `layout` is the table's."""
     prefix = _ARGUS_PREFIX if layout == "argus" else ""
 
     def shown(text: str | None) -> str:

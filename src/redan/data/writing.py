@@ -74,7 +74,7 @@ def writer_for(path: Path) -> Writer:
     return _WRITERS[suffix]
 
 
-def csv_opener(path: Path) -> None:
+def require_csv_name(path: Path) -> None:
     """Refuse to write CSV under a name that promises another format."""
     suffix = _suffixes(path)[0]
     if suffix != ".csv" and suffix in (*_WRITERS, *_FOREIGN_SUFFIXES):
