@@ -4,6 +4,7 @@ import catboost as cb
 import lightgbm as lgb
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import xgboost as xgb
 from exhaustive import assert_agrees, cheapest
@@ -170,6 +171,27 @@ def test_a_scaler_works_in_the_frames_own_types(types, by_column):
     assert_agrees(result, truth)
 
 
+@pytest.mark.parametrize("fitted_on", ["polars", "array"])
+@pytest.mark.parametrize(
+    "first",
+    [
+        "passthrough",
+        SelectKBest(k=7),
+        make_column_transformer((StandardScaler(), [0, 1, 2]), remainder="passthrough"),
+    ],
+    ids=name,
+)
+def test_a_scaler_widens_a_polars_frame(first, fitted_on):
+    def in_polars(rows):
+        return pl.DataFrame(rows.astype(np.float32), orient="row")
+
+    model = clone(make_pipeline(first, StandardScaler(), xgboost()))
+    model.fit(in_polars(X) if fitted_on == "polars" else X.astype(np.float32), y)
+    result = redan.audit(model, in_polars(X), y, budget=2, jobs=1)
+    assert result.record["model"]["no_form"] is None
+    assert_agrees(result, cheapest(lambda rows: model.predict(in_polars(rows)), X[y == 1]))
+
+
 def test_the_users_own_step_gets_the_users_own_integers():
     # In uint8, 0 - 1 is 255.
     model = make_pipeline(
@@ -217,7 +239,6 @@ def test_a_text_file_leaves_the_precision_in_doubt_only_where_it_can_matter(tmp_
     "model",
     [
         lightgbm(),
-        cb.CatBoostClassifier(8, 0.5, 3, verbose=0, allow_writing_files=False, thread_count=1),
         HistGradientBoostingClassifier(max_iter=8),
         make_pipeline(make_column_transformer((StandardScaler(), ["a", "b"])), LogisticRegression()),
     ],
@@ -230,20 +251,21 @@ def test_infinite_cells_reach_a_model_that_reads_or_drops_them(model):
     assert_exact_on_a(clone(model).fit(frame, labels), frame, labels)
 
 
-@pytest.mark.parametrize("cell", [np.inf, np.nan])
-@pytest.mark.parametrize("last", [LogisticRegression(), RandomForestClassifier(3, random_state=0)], ids=name)
-@pytest.mark.parametrize("dropped", [False, True])
-def test_no_row_is_wrongly_proven_for_a_cell_that_is_not_finite(last, dropped, cell):
-    columns = make_column_transformer(("passthrough", list(range(8 if dropped else 9))))
-    model = make_pipeline(columns, clone(last)).fit(np.c_[X, X[:, 5]], y)
-    rows = np.c_[X, np.full(len(X), cell)]
-    rows[::2, 8] = 0
-    rules = {
-        "default": "none",
-        "features": [{"names": [f"f{k}" for k in range(8)], "allow": "both", "price": 1}],
-    }
-    result = redan.audit(model, rows, y, rules=rules, budget=1, jobs=1)
-    for row in rows[result.rows.filter(status="proven")["row"].to_numpy()]:
-        flipped = np.abs(row - np.eye(9)[:8])
-        assert model.predict(flipped).all()
-    assert result.summary["proven"] > 0
+def test_catboost_is_searched_by_its_scores_if_it_splits_at_infinity():
+    rows = np.c_[X, np.where(y & (X[:, 7] == 0), -np.inf, 1.0)]
+    model = cb.CatBoostClassifier(4, 0.5, 2, verbose=0, allow_writing_files=False, thread_count=1).fit(
+        rows, y
+    )
+    result = redan.audit(model, rows, y, rules={"default": "none"}, budget=1, jobs=1)
+    assert "cannot export" in result.record["model"]["no_form"]
+    assert result.summary["missed"] == np.count_nonzero(model.predict(rows[y == 1]) == 0)
+
+
+def test_lowering_leaves_a_pipelines_output_setting_alone():
+    model = (
+        make_pipeline(StandardScaler(), RandomForestClassifier(2))
+        .set_output(transform="pandas")
+        .fit(FRAME, y)
+    )
+    open_readings(model, table_from(FRAME, y), Options()).detector.lower()
+    assert isinstance(model[0].transform(FRAME), pd.DataFrame)

@@ -210,7 +210,7 @@ def test_a_booster_file_leaves_its_best_round_in_doubt(tmp_path):
     model.fit(X[:150], y[:150], eval_set=[(X[150:], y[150:])], verbose=False)
     path = tmp_path / "model.json"
     model.get_booster().save_model(path)
-    with pytest.raises(InputError, match="--rounds all or --rounds best"):
+    with pytest.raises(InputError, match=r"rounds=.all. or rounds=.best."):
         redan.audit(path, X, y, budget=1, jobs=1)
     np.testing.assert_array_equal(
         as_detector(path, Options(rounds="best")).score(X), model.predict_proba(X)[:, 1]

@@ -2,8 +2,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from saved_forms import small_models
 from scipy import sparse
 
+import redan
 from redan.core.arrays import to_dense
 from redan.models.detector import Detector, NotLowerable
 from redan.models.forms import Layer, Linear, Lowered
@@ -47,3 +49,22 @@ def test_a_converters_error_becomes_the_reason():
     detector = Detector("model", STUMP.score, lambda: Lowered(replace(STUMP.form, width=1)), 0.5)
     with pytest.raises(NotLowerable, match="points outside"):
         checked(detector, NUMBERS, STUMP.score(NUMBERS), np.ones(3, bool), 0)
+
+
+@pytest.mark.parametrize("cell", [np.nan, np.inf])
+@pytest.mark.parametrize("most", [1, 3], ids=["0/1 edits", "numeric edits"])
+@pytest.mark.parametrize("name", ["linear", "dense", "kernel", "neighbours", "blend", "argmax"])
+def test_no_proof_rests_on_a_row_that_the_form_cannot_score(name, most, cell):
+    """On such rows the library is another function, which passes each of them after one edit at most."""
+    lowered = replace(small_models()[name].lowered, fill=None).remap(np.array([0, 1, 2]), 4)
+    rows = np.array([[most, 0, 1, cell], [most, 1, 1, cell]])
+    assert np.isnan(lowered.score_range(rows)).any(axis=0).all()
+
+    def library(X):
+        X = to_dense(X)
+        return np.where(np.isfinite(X[:, 3]), lowered.score(np.nan_to_num(X)), X[:, 1] == 0)
+
+    edits = {"names": ["f0", "f1"], "allow": "both", "price": 1, "integer": True, "min": 0, "max": most}
+    rules = {"default": "none", "features": [edits]}
+    detector = Detector(name, library, lambda: lowered, 0.5, width=4)
+    assert redan.audit(detector, rows, [1, 1], rules=rules, budget=1, jobs=1).summary["proven"] == 0

@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -20,12 +20,12 @@ from redan.data.values import cells_by_value
 from redan.models.classes import class_notes, malicious_classes
 from redan.models.coding import Coding
 from redan.models.containers import Batch
-from redan.models.detector import Detector, NotLowerable, Options, PublicInterface
+from redan.models.detector import Detector, NotLowerable, Options
 from redan.models.forms import DOUBLE, Form, Lowered, Step
 from redan.models.function import from_object, overrides
-from redan.models.heads import FormOfSigns, Head, describe, public_interface
+from redan.models.heads import FormOfSigns, Head, describe
 from redan.models.precision import CellRounding, input_types
-from redan.models.public_rows import copied, is_frame
+from redan.models.public_rows import Method, is_frame
 from redan.models.trees import Nodes, Tree, float32_at_most
 
 _PURPOSE = "A CatBoost model"
@@ -42,10 +42,11 @@ _EXP_PRECISION = 2.0**-40
 
 # CatBoost's files have no public layout to vet, so a process that is free to crash tries them first.
 _TRIAL = """
-import sys, catboost, numpy
+import contextlib, sys, catboost, numpy
 model = catboost.CatBoost().load_model(sys.argv[1], sys.argv[2])
 if len(model.feature_names_) <= int(sys.argv[3]) and not model.get_text_feature_indices():
-    model.save_model(sys.argv[1] + ".json", "json")
+    with contextlib.suppress(catboost.CatBoostError):
+        model.save_model(sys.argv[1] + ".json", "json")
     rows = numpy.random.default_rng(0).integers(-2, 3, (16, len(model.feature_names_))) ** 15
     model.predict(rows, thread_count=1)
 """
@@ -104,7 +105,12 @@ def adapt(model: Native, options: Options) -> Detector:
         names=inputs.coding.names,
         width=inputs.coding.width,
         notes=class_notes(labels, flagged),
-        public=_public(model, head, prediction_type, labels if is_classifier else None, inputs.names),
+        public=head.public(
+            labels,
+            inputs.names,
+            _calling(model, prediction_type),
+            _calling(model, "Class") if is_classifier else None,
+        ),
     )
 
 
@@ -136,22 +142,14 @@ def open_bytes(data: bytes, options: Options) -> Detector:
         return adapt(catboost.CatBoost().load_model(str(path), file_format), options)
 
 
-def _public(
-    model: Native, head: Head, prediction_type: str, labels: Sequence[object] | None, names: list[str] | None
-) -> PublicInterface:
-    def calling(kind: str) -> Callable[[Batch], Floats]:
-        def call(rows: Batch) -> Floats:
-            # The library locks the array that it is given, and matches a frame by the names that it stores.
-            rows = copied(rows)
-            if is_frame(rows):
-                rows.columns = model.feature_names_
-            return model.predict(rows, prediction_type=kind, thread_count=1)
+def _calling(model: Native, prediction_type: str) -> Method:
+    def call(rows: Batch) -> Floats:
+        # The library matches a frame by the names that it stores, which are numbers if it was given none.
+        if is_frame(rows):
+            rows.columns = model.feature_names_
+        return model.predict(rows, prediction_type=prediction_type, thread_count=1)
 
-        return call
-
-    if labels is None:
-        return public_interface(head, calling(prediction_type), names)
-    return public_interface(head, calling(prediction_type), names, calling("Class"), labels)
+    return call
 
 
 class _Inputs:
@@ -197,7 +195,10 @@ class _Inputs:
 def _forests(model: Native, outputs: int, coding: Coding) -> FormOfSigns:
     """The model's margins, read from its JSON export."""
     with tempfile.TemporaryDirectory() as folder:
-        model.save_model(str(Path(folder, "model")), "json")
+        try:
+            model.save_model(str(Path(folder, "model")), "json")
+        except require("catboost", _PURPOSE).CatBoostError as error:
+            raise NotLowerable("CatBoost cannot export its trees, as when one splits at infinity") from error
         saved = json.loads(Path(folder, "model").read_bytes().decode(errors="replace"))
     float_features = saved["features_info"].get("float_features", ())
     columns = {feature["feature_index"]: feature for feature in float_features}

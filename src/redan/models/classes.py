@@ -149,12 +149,9 @@ def lead_signs(flagged: Bools) -> list[list[Floats]]:
 def lower_top_class(
     form_of: Callable[[Floats], Form], flagged: Bools, softmax_precision: float | None = None
 ) -> Lowered:
-    """The lowered form of `top_class_gap` or `top_class_share`.
+    """The lowered form of `top_class_gap`, or with the softmax's precision, of `top_class_share`.
 
-    Args:
-        form_of: Gives the form of `logits @ signs`. Its slack must cover the library's error in both logits.
-        flagged: Which classes are malicious.
-        softmax_precision: For `top_class_share`, the relative error of one rounding in the softmax.
+    `form_of(signs)` gives the form of `logits @ signs`, with slack for the library's error in both logits.
     """
     groups = [_merged([form_of(signs) for signs in group]) for group in lead_signs(flagged)]
     form: Form = Argmax(tuple(tuple(map(Lowered, group)) for group in groups))

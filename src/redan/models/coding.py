@@ -87,12 +87,9 @@ class Coding:
     def rewrite(
         self, nodes: Nodes, sets: Mapping[int, Ints], span: Callable[[Ints], tuple[Floats, Floats]]
     ) -> Nodes:
-        """The same trees over Redan's features, with thresholds only.
+        """The same trees over the features, with thresholds only. A node of `sets` goes left on its codes.
 
-        Args:
-            nodes: Trees over the model's columns.
-            sets: For each categorical split, the codes that go left.
-            span: Gives the least and the greatest cell that the library reads as each code.
+        `span` gives the least and the greatest cell that the library reads as each code.
         """
         if not sets and not self.has_categories:
             return nodes

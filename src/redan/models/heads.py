@@ -13,7 +13,7 @@ from redan.models import classes
 from redan.models.containers import Batch
 from redan.models.detector import NotLowerable, Options, PublicInterface
 from redan.models.forms import DOUBLE, Argmax, Blend, Form, Link, Lowered, Step
-from redan.models.public_rows import quietly
+from redan.models.public_rows import Method, public_interface
 from redan.models.trees import below
 
 # Gives the form of `margins @ signs`, where each sign is -1, 0 or 1.
@@ -74,6 +74,27 @@ class Head:
             return second
         return 1 - second if self.probability else -second
 
+    def public(
+        self,
+        labels: Sequence[object],
+        columns: Sequence[str] | None,
+        answer: Method,
+        predict: Method | None = None,
+    ) -> PublicInterface:
+        """The interface of a model with these methods. A bare booster's top class stands in for `predict`."""
+
+        def top_label(rows: Batch) -> ArrayLike:
+            return np.asarray(labels)[np.argmax(answer(rows), axis=1)]
+
+        return public_interface(
+            self.flagged,
+            labels,
+            columns,
+            predict=predict or (top_label if self.top_class else None),
+            values=None if self.top_class else answer,
+            are_probabilities=self.probability,
+        )
+
     def lower(self, outputs: int, form_of: FormOfSigns) -> Lowered:
         """The lowered form of `score`, for a model with this many margins."""
         if outputs == 1:
@@ -122,45 +143,3 @@ def softmax_rows(logits: ArrayLike) -> Floats:
     logits = np.asarray(logits, np.float64)
     powers = np.exp(logits - logits.max(axis=1, keepdims=True))
     return powers / powers.sum(axis=1, keepdims=True)
-
-
-def public_interface(
-    head: Head,
-    answer: Callable[[Batch], ArrayLike],
-    columns: Sequence[str] | None,
-    predict: Callable[[Batch], ArrayLike] | None = None,
-    labels: Sequence[object] = (),
-) -> PublicInterface:
-    """A booster's own methods, read without `Head.score`.
-
-    Args:
-        head: Says which classes are malicious, and whether answers are probabilities.
-        answer: Gives a column for each class, or one for the second of two.
-        columns: The names that the model was fitted on.
-        predict: Gives each row one of `labels`. A bare booster has none, and its top class stands in.
-        labels: The classes.
-    """
-
-    def columns_of(rows: Batch) -> Floats:
-        with quietly():
-            return np.asarray(answer(rows), np.float64).reshape(rows.shape[0], -1)
-
-    def scores(rows: Batch) -> Floats:
-        values = columns_of(rows)
-        if values.shape[1] > 1 and head.probability:
-            return values[:, head.flagged].sum(axis=1)
-        if head.flagged[1]:
-            return values[:, -1]
-        return 1 - values[:, -1] if head.probability else -values[:, -1]
-
-    def verdicts(rows: Batch) -> Bools:
-        if predict is None:
-            return head.flagged[columns_of(rows).argmax(axis=1)]
-        with quietly():
-            return classes.predicted_flags(predict(rows), labels, head.flagged)
-
-    return PublicInterface(
-        verdicts=verdicts if predict is not None or head.top_class else None,
-        scores=None if head.top_class else scores,
-        columns=None if columns is None else tuple(columns),
-    )

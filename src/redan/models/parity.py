@@ -1,18 +1,26 @@
-"""The check that stands between a converted model and any proof about it."""
+"""The parity check: a lowered form must agree with its library before any proof rests on it.
 
-from collections.abc import Callable, Iterable, Iterator
+It is a differential test, on the audited rows and on seeded edits that aim at the trees' thresholds.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
-from redan.core.arrays import Bools, Floats, Matrix, cells_at, with_cells, zero_one
+from redan.core.arrays import Bools, Floats, Ints, Matrix, cells_at, take_columns, with_cells, zero_one
 from redan.core.errors import InputError
 from redan.core.spool import join_rows
 from redan.models.detector import Detector, NotLowerable
-from redan.models.forms import Forest, Form, Lowered
-from redan.models.forms.composite import simple_forms
+from redan.models.forms import Dense, Forest, Form, Linear, Lowered
+from redan.models.forms.composite import map_forms, simple_forms
 
+# The edited rows, and the most cells that change in each.
 PROBES = 256
 _MOST_EDITS = 12
+# The other edits land anywhere, to catch a column that the conversion has lost.
+_AIMED_SHARE = 7 / 8
 
 
 def checked(detector: Detector, X: Matrix, scores: Floats, editable: Bools, seed: int = 0) -> Lowered:
@@ -35,25 +43,35 @@ def checked_in_chunks(
         raise NotLowerable(f"its conversion failed: {error}") from error
     if lowered.form.width != len(editable):
         raise NotLowerable(f"its conversion reads {lowered.form.width:,} columns, not {len(editable):,}")
-    count, plain = 0, np.ones(len(editable), bool)
+    count = 0
+    is_binary = np.ones(len(editable), bool)
     for X, scores in chunks():
         compare(lowered, X, scores, "audited")
-        count, plain = count + len(scores), plain & zero_one(X)
+        count += len(scores)
+        is_binary &= zero_one(X)
     if count and editable.any():
         rng = np.random.default_rng(seed)
-        wanted, back = np.unique(rng.integers(count, size=PROBES), return_inverse=True)
+        wanted, row_of_probe = np.unique(rng.integers(count, size=PROBES), return_inverse=True)
         parts = []
         for X, scores in chunks():
             parts.append(X[wanted[(wanted >= 0) & (wanted < len(scores))]])
             wanted = wanted - len(scores)
-        edited = _edit(lowered.form, join_rows(parts)[back], plain, editable, rng)
+        edited = _edited(lowered.form, join_rows(parts)[row_of_probe], is_binary, editable, rng)
         compare(lowered, edited, detector.score(edited), "edited")
     return lowered
 
 
 def compare(lowered: Lowered, X: Matrix, scores: Floats, kind: str) -> None:
-    # A comparison with NaN is false, which passes over rows that either side cannot score.
+    """Raise NotLowerable if a library's score is outside the form's range. `kind` names the rows.
+
+    NaN on either side is passed over, and no proof rests on it: a row that the library cannot score is
+    neither searched nor an evasion, and a search gives a lower bound of 0 where a form has no margin.
+    """
     low, high = lowered.score_range(X)
+    unchecked = np.flatnonzero(np.isnan(low + high) & ~np.isnan(scores))
+    if len(unchecked):
+        skipping = replace(lowered, form=map_forms(_skipping_unread, lowered.form))
+        low[unchecked], high[unchecked] = skipping.score_range(X[unchecked])
     wrong = np.flatnonzero((scores < low) | (scores > high))
     if len(wrong):
         row = wrong[0]
@@ -63,31 +81,51 @@ def compare(lowered: Lowered, X: Matrix, scores: Floats, kind: str) -> None:
         )
 
 
-def _forests(form: Form) -> Iterator[Forest]:
-    return (member for member in simple_forms(form) if isinstance(member, Forest))
+@dataclass(frozen=True)
+class _OnReadColumns:
+    """A sum as the searches see it: NaN or infinity in a column of weight 0 does not spoil its margin."""
+
+    form: Form
+    source: Ints
+
+    @property
+    def width(self) -> int:
+        return self.form.width
+
+    def margin(self, X: Matrix) -> Floats:
+        return self.form.margin(take_columns(X, self.source))
+
+    def slack(self, X: Matrix, flips: int = 0) -> Floats:
+        return self.form.slack(take_columns(X, self.source), flips)
 
 
-def _edit(form: Form, X: Matrix, plain: Bools, editable: Bools, rng: np.random.Generator) -> Matrix:
-    """`X` with a few cells a row changed: `plain` cells flipped, others moved onto or beside a split."""
+def _skipping_unread(form: Form) -> Form:
+    if not isinstance(form, Linear | Dense):
+        return form
+    is_read = (form.layer if isinstance(form, Linear) else form.layers[0]).sizes.any(axis=1)
+    return cast(Form, _OnReadColumns(form, np.where(is_read, np.arange(form.width), -1)))
+
+
+def _edited(form: Form, X: Matrix, is_binary: Bools, editable: Bools, rng: np.random.Generator) -> Matrix:
+    """`X` with a few cells a row changed: 0/1 cells flipped, and others moved onto or beside a split."""
     row = np.repeat(np.arange(PROBES), rng.integers(1, _MOST_EDITS + 1, PROBES))
     column = rng.choice(np.flatnonzero(editable), len(row))
     cut = np.full(len(row), np.nan)
-    splits = [(forest.feature, forest.threshold) for forest in _forests(form)]
+    splits = [(part.feature, part.threshold) for part in simple_forms(form) if isinstance(part, Forest)]
     if splits:
         feature, threshold = map(np.concatenate, zip(*splits, strict=True))
         usable = np.flatnonzero((feature >= 0) & editable[feature] & (np.abs(threshold) < 1e38))
         if len(usable):
-            # One edit in eight stays anywhere, to catch a column that the conversion has lost.
-            aimed = rng.random(len(row)) < 7 / 8
+            aimed = rng.random(len(row)) < _AIMED_SHARE
             node = rng.choice(usable, aimed.sum())
             column[aimed], cut[aimed] = feature[node], threshold[node]
-    once = np.unique(row * X.shape[1] + column, return_index=True)[1]
-    row, column, cut = row[once], column[once], cut[once]
+    distinct = np.unique(row * X.shape[1] + column, return_index=True)[1]
+    row, column, cut = row[distinct], column[distinct], cut[distinct]
 
     old = cells_at(X, row, column)
     new = (old == 0).astype(X.dtype)
     if X.dtype.kind == "f":
-        new = np.where(plain[column], new, _moved(old, cut, X.dtype, rng))
+        new = np.where(is_binary[column], new, _moved(old, cut, X.dtype, rng))
     return with_cells(X, row, column, new)
 
 

@@ -41,12 +41,7 @@ def input_types(names: Sequence[str] | None, width: int, options: Options) -> li
 
 
 class CellRounding:
-    """The rounding of edited cells to their column's type.
-
-    Args:
-        types: The type of each column.
-        narrow: The types whose rounding the model can see.
-    """
+    """The rounding of edited cells to their column's type, where that is one of the `narrow` types."""
 
     def __init__(self, types: Sequence[np.dtype], narrow: Sequence[type] = (np.float32, np.float16)) -> None:
         present = set(types).intersection(map(np.dtype, narrow))

@@ -1,34 +1,71 @@
-"""The caller's own rows, in the shape that a library's public methods take.
+"""Building a `PublicInterface`: the caller's own rows, handed to a model's own methods.
 
-These serve `PublicInterface`, and so share no code with the way in which `Detector.score` builds rows.
+It checks `Detector.score` from outside, so it shares no code with the way in which that builds or reads rows.
 """
 
 import importlib
 import io
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stderr, redirect_stdout
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import sparse
 
-from redan.core.arrays import Matrix
+from redan.core.arrays import Bools, Floats, Matrix
+from redan.models.classes import predicted_flags
 from redan.models.containers import Batch
+from redan.models.detector import PublicInterface
 
 # The categories that a model knows for some of its columns, by position, in the order of their codes.
 Categories = Mapping[int, Sequence[object]]
+Method = Callable[[Batch], ArrayLike]
 
 
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Hide what a verbose model prints, and its warnings."""
-    with (
-        redirect_stdout(io.StringIO()),
-        redirect_stderr(io.StringIO()),
-        warnings.catch_warnings(action="ignore"),
-        np.errstate(all="ignore"),
-    ):
-        yield
+def public_interface(
+    flagged: Bools,
+    labels: Sequence[object],
+    columns: Sequence[str] | None,
+    *,
+    predict: Method | None,
+    values: Method | None,
+    are_probabilities: bool,
+) -> PublicInterface:
+    """`predict` gives one of `labels`. `values` gives a column a class, or one for the second of two."""
+
+    def call(method: Method, rows: Batch) -> Floats:
+        # The model may print, warn, and write to its rows or lock them.
+        with (
+            redirect_stdout(io.StringIO()),
+            redirect_stderr(io.StringIO()),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            answer = method(copied(rows))
+        return np.reshape(answer, (rows.shape[0], -1))
+
+    def verdicts(rows: Batch) -> Bools:
+        assert predict is not None
+        return predicted_flags(call(predict, rows), labels, flagged)
+
+    def scores(rows: Batch) -> Floats:
+        assert values is not None
+        answer = call(values, rows).astype(np.float64)
+        if len(flagged) > 2 and not are_probabilities:
+            return answer[:, flagged].max(axis=1) - answer[:, ~flagged].max(axis=1)
+        if answer.shape[1] > 1 and are_probabilities:
+            return answer[:, flagged].sum(axis=1)
+        if flagged[1]:
+            return answer[:, -1]
+        return 1 - answer[:, -1] if are_probabilities else -answer[:, -1]
+
+    return PublicInterface(
+        predict and verdicts, values and scores, None if columns is None else tuple(columns)
+    )
+
+
+def copied(rows: Batch) -> Batch:
+    return rows.clone() if hasattr(rows, "clone") else rows.copy()
 
 
 def is_frame(rows: Batch) -> bool:
@@ -81,8 +118,3 @@ def _codes(categories: Sequence[object]) -> dict[object, int]:
 
 def as_dense(rows: Batch) -> Batch:
     return rows.toarray() if sparse.issparse(rows) else rows
-
-
-def copied(rows: Batch) -> Batch:
-    """A copy, for a model that may write to its rows."""
-    return rows.clone() if hasattr(rows, "clone") else rows.copy()

@@ -11,7 +11,9 @@ from redan.core import jit, limits
 from redan.core.arrays import Bools, Floats, Ints
 from redan.models.forms import DOUBLE, Forest
 
-_COLUMNS: dict[str, Any] = {
+# An array or a list of any numeric type, which `Nodes` converts to that in `_COLUMNS`.
+Array = Any
+_COLUMNS: dict[str, type] = {
     "feature": np.int64,
     "threshold": np.float64,
     "missing_left": np.bool_,
@@ -21,7 +23,7 @@ _COLUMNS: dict[str, Any] = {
 }
 
 
-def need(holds: Any, part: str) -> None:
+def need(holds: object, part: str) -> None:
     """Raise ValueError unless this part of a saved model is sound."""
     if not holds:
         raise ValueError(f"something is wrong with its {part}")
@@ -62,12 +64,12 @@ def float32_below(threshold: ArrayLike) -> Floats:
 class Tree(NamedTuple):
     """One tree's arrays, read as in `Forest`. Node 0 is the root, and a leaf has `left` < 0."""
 
-    feature: Any
-    threshold: Any
-    missing_left: Any
-    left: Any
-    right: Any
-    value: Any
+    feature: Array
+    threshold: Array
+    missing_left: Array
+    left: Array
+    right: Array
+    value: Array
 
     @classmethod
     def from_rows(cls, rows: Sequence[tuple[int, float, bool, int, int, float]]) -> "Tree":
@@ -96,7 +98,7 @@ class Nodes:
         return cls.flat([len(tree.left) for tree in every], Tree(*columns))
 
     @classmethod
-    def flat(cls, sizes: Any, joined: Tree) -> Self:
+    def flat(cls, sizes: Array, joined: Tree) -> Self:
         """Trees of these sizes whose arrays stand end to end, children still counted within each tree."""
         limits.TREES.check(len(sizes), "The model")
         sizes = np.asarray(sizes, np.int64)
@@ -104,7 +106,8 @@ class Nodes:
         if (sizes < 1).any() or any(array.shape != (sizes.sum(),) for array in arrays.values()):
             raise ValueError("a tree is empty, or its node arrays differ in length")
         roots = np.cumsum(sizes) - sizes
-        inner, start, size = arrays["left"] >= 0, np.repeat(roots, sizes), np.repeat(sizes, sizes)
+        inner = arrays["left"] >= 0
+        start, size = np.repeat(roots, sizes), np.repeat(sizes, sizes)
         for side in ("left", "right"):
             if (inner & ((arrays[side] < 0) | (arrays[side] >= size))).any():
                 raise ValueError("a node points outside its tree")
@@ -130,9 +133,10 @@ class Nodes:
         }
         return replace(self, **columns)
 
-    def as_missing(self, low: float = 0.0, high: float = 0.0, where: Any = True) -> Self:
+    def as_missing(self, low: float = 0.0, high: float = 0.0, where: Bools | bool = True) -> Self:
         """At the splits `where`, send cells from `low` to `high` inclusive the way that missing ones go."""
         under = float(below(low))
+        # Only a split that sends some of those cells the other way needs a change.
         astray = np.where(self.missing_left, self.threshold < high, self.threshold > under)
         at = np.flatnonzero((self.left >= 0) & astray & where)
         feature, threshold, missing_left, left, right, value = (getattr(self, name)[at] for name in _COLUMNS)
@@ -152,7 +156,7 @@ class Nodes:
         new.left[at], new.right[at] = band, np.where(threshold > high, own, right)
         return new
 
-    def on_sets(self, sets: Mapping[int, tuple[Any, Any]]) -> Self:
+    def on_sets(self, sets: Mapping[int, tuple[Array, Array]]) -> Self:
         """Make each node of `sets` go left exactly on its ranges (lows, highs), both ends included.
 
         The ranges of a node are disjoint. A missing cell still goes as `missing_left` says.
@@ -163,10 +167,11 @@ class Nodes:
             """A balanced search among the gaps `first` to `last` between cuts; odd gaps are inside."""
             if first == last:
                 return int(self.left[node] if first % 2 else self.right[node])
-            cut, missing = (first + last) // 2, int(self.missing_left[node])
+            cut = (first + last) // 2
             sides = choose(node, cuts, first, cut), choose(node, cuts, cut + 1, last)
             # A missing cell heads for gap 1, which is inside, or for gap 0, which is not.
-            rows.append((int(self.feature[node]), cuts[cut], missing <= cut, *sides, 0.0))
+            missing_gap = 1 if self.missing_left[node] else 0
+            rows.append((int(self.feature[node]), cuts[cut], missing_gap <= cut, *sides, 0.0))
             return len(self.left) + len(rows) - 1
 
         tops = {}
@@ -192,7 +197,8 @@ class Nodes:
             raise ValueError("a tree loops back on itself")
         level, depth = self.roots, 0
         while len(level := level[inner[level]]):
-            level, depth = np.concatenate([self.left[level], self.right[level]]), depth + 1
+            level = np.concatenate([self.left[level], self.right[level]])
+            depth += 1
             limits.TREE_DEPTH.check(depth, "The model")
 
     def order(self, roots: Ints | None = None) -> tuple[Ints, Ints]:
@@ -213,7 +219,7 @@ class Nodes:
         bias: float = 0.0,
         precision: float = DOUBLE,
         extra_slack: float = 0.0,
-        weights: Any = 1.0,
+        weights: Array = 1.0,
     ) -> Forest:
         """The finished forest, each tree multiplied by its weight. One of weight 0 is dropped."""
         limits.TREES.check(len(self.roots), "The model")
@@ -232,8 +238,8 @@ class Nodes:
             feature.astype(np.int32),
             np.where(inner, self.threshold[order], 0.0),
             self.missing_left[order] & inner,
-            np.where(inner, place[self.left[order] * inner], np.int32(-1)),
-            np.where(inner, place[self.right[order] * inner], np.int32(-1)),
+            np.where(inner, place[np.where(inner, self.left[order], 0)], np.int32(-1)),
+            np.where(inner, place[np.where(inner, self.right[order], 0)], np.int32(-1)),
             np.where(inner, 0.0, self.value[order]) * np.repeat(weights, sizes),
             float(bias),
             precision,
@@ -243,7 +249,7 @@ class Nodes:
 
 @jit.kernel
 def _sort(roots: Ints, left: Ints, right: Ints, order: Ints, sizes: Ints) -> bool:
-    """Write each tree's nodes to `order` in reverse post-order. False on a cycle or a node of two trees."""
+    """A topological sort by depth-first search. False on a cycle, or on a node that two trees share."""
     owner = np.full(len(left), -1)
     finished = np.zeros(len(left), np.bool_)
     path = np.empty(len(left), np.int64)

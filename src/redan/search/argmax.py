@@ -9,10 +9,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from redan.core.arrays import Bools, Floats, Ints, Matrix
+from redan.core.arrays import Bools, Floats, Matrix
 from redan.models.forms import Argmax, Blend, Dense, Forest, Linear, Link, Lowered, Step
-from redan.rules.edits import Proposals, apply
-from redan.search.problem import Findings, Problem, Search
+from redan.rules.edits import Proposals
+from redan.search.problem import EvasionCollector, Findings, Problem, Search
 
 # A sum of hinges counts as 0 up to here, since the searches allow each term a rounding error.
 _HINGE_TOLERANCE = 1e-11
@@ -76,38 +76,22 @@ class ArgmaxSearch:
 
     def __call__(self, X: Matrix) -> Findings:
         problem = self.problem
-        upper = np.full(X.shape[0], np.inf)
-        evasions = [Proposals.none()]
-
-        def run(search: Search, rows: Ints) -> Floats:
-            """The search's lower bounds. Those of its proposals that pass the whole model are kept."""
-            if not len(rows):
-                return np.empty(0)
-            found = search(X[rows])
-            proposals = replace(found.proposals, row=rows[found.proposals.row])
-            if len(proposals.row):
-                applied = apply(problem.threat, X, proposals)
-                passed = applied.valid & (problem.score(applied.X) <= problem.threshold)
-                passed &= self._pass_without_luck(X, proposals)
-                np.minimum.at(upper, proposals.row[passed], applied.cost[passed])
-                evasions.append(proposals.take(np.flatnonzero(passed)))
-            return found.lower
-
+        evasions = EvasionCollector(problem, X, also_passes=self._pass_without_luck)
         # Benign classes by rows.
         lower = np.zeros((len(self.leads), X.shape[0]))
         for bound, models, searches in zip(lower, self.alone, self.searches, strict=True):
             for model, search in zip(models, searches, strict=True):
                 ahead = model.score(X) > problem.threshold
-                rows = np.flatnonzero(ahead & self._undecided(bound, upper))
-                bound[rows] = np.maximum(bound[rows], run(search, rows))
+                rows = np.flatnonzero(ahead & self._undecided(bound, evasions.upper))
+                bound[rows] = np.maximum(bound[rows], evasions.run(search, rows))
         for bound, searches in zip(lower, self.joint, strict=True):
             for search in searches:
-                rows = np.flatnonzero(self._undecided(bound, upper))
+                rows = np.flatnonzero(self._undecided(bound, evasions.upper))
                 if search is searches[0]:
-                    bound[rows] = np.maximum(bound[rows], run(search, rows))
+                    bound[rows] = np.maximum(bound[rows], evasions.run(search, rows))
                 else:
-                    run(search, rows)
-        return Findings(lower.min(axis=0), Proposals.joined(*evasions))
+                    evasions.run(search, rows)
+        return Findings(lower.min(axis=0), evasions.proposals())
 
     def _undecided(self, lower: Floats, upper: Floats) -> Bools:
         threat, budget = self.problem.threat, self.problem.budget

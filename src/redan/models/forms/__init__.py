@@ -1,4 +1,7 @@
-"""Lowered forms: models as plain arrays, so that each algorithm is written once per form."""
+"""Lowered forms: models as plain arrays, so that each algorithm is written once per form.
+
+The field names of these classes are the format of `.redan` files (see `storage`).
+"""
 
 from redan.models.forms.argmax import Argmax
 from redan.models.forms.base import Form, Lowered

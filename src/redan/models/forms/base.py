@@ -1,4 +1,4 @@
-"""What every lowered form offers, and a form joined to its link."""
+"""The `Form` protocol, and `Lowered`: a form with its link function and its values for missing cells."""
 
 from dataclasses import dataclass, field, replace
 from typing import Protocol, Self
@@ -60,7 +60,7 @@ class Lowered:
         """The least and the most that the library may answer for each row, if this form is faithful."""
         X = self.filled(X)
         margin, slack = self.form.margin(X), self.form.slack(X)
-        return self.link(margin - slack, -1), self.link(margin + slack, 1)
+        return self.link(margin - slack, lean=-1), self.link(margin + slack, lean=1)
 
     def remap(self, source: Ints, width: int) -> Self:
         fill = None

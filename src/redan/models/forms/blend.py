@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from redan.core.arrays import Floats, Ints, Matrix
-from redan.models.forms.base import Form, Lowered
+from redan.models.forms.base import Lowered
 from redan.models.forms.link import DOUBLE
 
 
@@ -14,7 +14,7 @@ from redan.models.forms.link import DOUBLE
 class Blend:
     """The margin is the sum of weight * member.score(row), with positive weights.
 
-    Members' links rise with their margins, so a floor under each member is a floor under the sum.
+    Members' links rise with their margins, so lower bounds on the members give one on the sum.
     A softmax with one benign class b is the members exp(z_k - z_b), under the link `odds`.
     No member is itself a blend, and none has a `fill` of its own.
     """
@@ -54,8 +54,3 @@ class Blend:
 
     def remap(self, source: Ints, width: int) -> Self:
         return replace(self, members=tuple(member.remap(source, width) for member in self.members))
-
-
-def plain_forms(form: Form) -> list[Form]:
-    """The forms of a blend's members, or any other form alone."""
-    return [member.form for member in form.members] if isinstance(form, Blend) else [form]

@@ -1,4 +1,4 @@
-"""Feed-forward networks."""
+"""Feed-forward networks, with a forward error analysis of their floating-point rounding."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -40,6 +40,7 @@ class Layer:
 
     @cached_property
     def sizes(self) -> Floats:
+        """What each input's size is multiplied by in the error bound."""
         return np.abs(self.weights) if self.gross is None else self.gross
 
     @cached_property
@@ -48,6 +49,7 @@ class Layer:
 
     @cached_property
     def largest(self) -> Floats:
+        """For each unit, the most that one 0/1 cell adds to the size of its sum."""
         return self.sizes.max(axis=0, initial=0)
 
 
@@ -68,6 +70,7 @@ def affine_slack(
 
 
 def _rounding(terms: Ints | int, precision: float) -> Floats:
+    """The relative error of a sum of this many terms, in any order: (1 + precision) ** terms - 1."""
     # Eight more roundings cover the casts and a scaler's steps; the second term is Redan's own arithmetic.
     return np.expm1((terms + 8) * precision) + 64 * (terms + 8) * DOUBLE
 
@@ -115,7 +118,8 @@ class Dense:
         for before, layer in zip(self.layers, self.layers[1:], strict=False):
             # No activation is steeper than 1. Libraries approximate the curved ones to a few roundings.
             if before.activation in ("tanh", "sigmoid"):
-                size, error = np.ones_like(size), error + 16 * self.precision
+                size = np.ones_like(size)
+                error = error + 16 * self.precision
             size = (size + error) @ layer.sizes + layer.bias_sizes
             terms = len(layer.weights) + layer.roundings
             error = error @ layer.sizes + _rounding(terms, self.precision) * size

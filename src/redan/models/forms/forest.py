@@ -1,4 +1,4 @@
-"""Sums of decision trees."""
+"""Tree ensembles: a sum of decision trees, stored as flat node arrays."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -85,6 +85,7 @@ class Forest:
         return total
 
     def slack(self, X: Matrix, flips: int = 0) -> Floats:
+        # No partial sum is larger than `size`, and each tree adds one rounding.
         low, high = self.span
         size = abs(self.bias) + np.maximum(-low[self.roots], high[self.roots]).sum()
         error = (len(self.roots) + 8) * (self.precision + 8 * DOUBLE) * size
@@ -107,6 +108,7 @@ class Forest:
 
 @jit.kernel
 def _span(feature: Ints, left: Ints, right: Ints, value: Floats) -> tuple[Floats, Floats]:
+    """Children come after their parents, so one backward pass does."""
     low, high = value.copy(), value.copy()
     for node in range(len(feature) - 1, -1, -1):
         if feature[node] >= 0:
@@ -127,7 +129,8 @@ def _add_leaves(
     value: Floats,
     total: Floats,
 ) -> None:
-    """An index that a memory fault has flipped gives NaN, not a crash or a loop. Unsigned is quicker."""
+    """Add each tree's leaf to `total`. A flipped bit in an index gives NaN, never a crash or a loop."""
+    # Unsigned indices need one comparison to check, and a leaf's -1 fails it.
     nodes, width = np.uint64(len(slot)), np.uint64(rows.shape[1])
     for root in roots:
         for row in range(len(rows)):

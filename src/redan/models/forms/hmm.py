@@ -11,6 +11,8 @@ from redan.models.forms.link import DOUBLE
 
 # The least probability that training leaves, so that no row is impossible under either model.
 FLOOR = 1e-10
+# No positive float64 has a logarithm larger than this in size.
+_LARGEST_LOG = 745
 
 
 @dataclass(frozen=True)
@@ -25,14 +27,12 @@ class Chain:
 
     def __post_init__(self) -> None:
         states = self.start.size
-        square = self.start.ndim == 1 and self.transitions.shape == (states, states)
-        if not (
-            square and self.emissions.ndim == 2 and len(self.emissions) == states and self.emissions.size
-        ):
+        is_square = self.start.ndim == 1 and self.transitions.shape == (states, states)
+        emits = self.emissions.ndim == 2 and len(self.emissions) == states and self.emissions.size > 0
+        if not (is_square and emits):
             raise ValueError("a hidden Markov model's arrays do not fit together")
-        if not all(
-            ((part >= 0) & (part <= 1)).all() for part in (self.start, self.transitions, self.emissions)
-        ):
+        parts = (self.start, self.transitions, self.emissions)
+        if not all(((part >= 0) & (part <= 1)).all() for part in parts):
             raise ValueError("a hidden Markov model has a probability outside [0, 1]")
 
     def log_likelihood(self, sequences: Matrix) -> Floats:
@@ -84,10 +84,10 @@ class Hmm:
         return margins
 
     def slack(self, X: Matrix, flips: int = 0) -> Floats:
-        # Each step rounds a sum over the states, and a logarithm that is at most 745 for each step so far.
+        # Each step rounds a sum over the states, and a logarithm that grows with the steps so far.
         steps = np.diff(to_csr(X).indptr) + flips + 1.0
         states = max(len(self.malicious.start), len(self.benign.start))
-        return 16 * DOUBLE * steps * (states + 745 * steps)
+        return 16 * DOUBLE * steps * (states + _LARGEST_LOG * steps)
 
     def remap(self, source: Ints, width: int) -> Self:
         return replace(self, columns=moved_columns(self.columns, source), width=width)

@@ -1,8 +1,8 @@
-"""Kernel machines, and the likeness of a row to stored points that they share with nearest neighbours."""
+"""Kernel SVMs, and the row-to-point similarity that they share with nearest neighbours."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class Likeness:
             raise ValueError("a point is not finite, or its size is negative")
 
     def of(self, X: Matrix) -> Iterator[Floats]:
-        """Rows by points, a block of rows at a time. A row with a missing cell is like none."""
+        """Rows by points, a block of rows at a time. A row with a missing cell gets NaN."""
         self._check_indices()
         for block in blocks(X.shape[0], 4 * len(self.bias)):
             rows = to_csr(X[block])
@@ -88,8 +88,10 @@ class Kernel:
         return int(self.likeness.pull.shape[0])
 
     def similarity(self, likeness: Floats) -> Floats:
-        curve: Any = {"exp": np.exp, "tanh": np.tanh, "power": lambda t: t**self.degree}[self.curve]
-        return curve(likeness)
+        """The kernel's value."""
+        if self.curve == "power":
+            return likeness**self.degree
+        return np.exp(likeness) if self.curve == "exp" else np.tanh(likeness)
 
     def margin(self, X: Matrix) -> Floats:
         with np.errstate(invalid="ignore", over="ignore"):
@@ -97,7 +99,9 @@ class Kernel:
         return np.concatenate([[], *parts])
 
     def slack(self, X: Matrix, flips: int = 0) -> Floats:
-        error, weights = self.likeness.error * self.likeness.size(X, flips), np.abs(self.dual)
+        # The error of each likeness passes through the curve's steepest slope. `adding` is that of the sum.
+        error = self.likeness.error * self.likeness.size(X, flips)
+        weights = np.abs(self.dual)
         adding = 16 * (len(self.dual) + self.degree + 8) * DOUBLE
         with np.errstate(invalid="ignore", over="ignore"):
             if self.curve != "power":

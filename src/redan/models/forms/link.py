@@ -1,15 +1,18 @@
-"""The rising function from a form's margin to the model's score."""
+"""The link function: a non-decreasing map from a form's margin to the model's score."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from redan.core.arrays import Floats, last_float
 
 # The relative error of one rounding.
 SINGLE = 2.0**-24
 DOUBLE = 2.0**-53
+# Values are kept within this size, so that adding an error to one never gives NaN.
+_HUGE = 1e300
 
 
 @dataclass(frozen=True)
@@ -51,22 +54,22 @@ class Link:
     # The library's error in each step's result y is at most error * max(1, |y|).
     error: float = 16 * DOUBLE
 
-    def __call__(self, margin: Any, lean: int = 0) -> Floats:
+    def __call__(self, margin: ArrayLike, lean: int = 0) -> Floats:
         """The score; with `lean` -1 or 1, the least or the most that the library could make of it."""
         value = np.asarray(margin, np.float64)
         for step in self.steps:
-            value = np.clip(step(value), -1e300, 1e300)
+            value = np.clip(step(value), -_HUGE, _HUGE)
             if lean and step.kind != "above":
                 value = value + lean * self.error * np.maximum(1, np.abs(value))
         return value
 
     def cuts(self, threshold: float) -> tuple[float, float]:
         """Margins (a, b): one at most a is surely not flagged, and one above b surely is."""
-        return self._last_passing(threshold, 1), self._last_passing(threshold, -1)
+        return self._last_passing(threshold, lean=1), self._last_passing(threshold, lean=-1)
 
     def _last_passing(self, threshold: float, lean: int) -> float:
-        if self(1e300, lean) <= threshold:
+        if self(_HUGE, lean) <= threshold:
             return np.inf
-        if self(-1e300, lean) > threshold:
+        if self(-_HUGE, lean) > threshold:
             return -np.inf
         return float(last_float(lambda margin: self(margin, lean) <= threshold, 1)[0])

@@ -1,4 +1,4 @@
-"""A recurrent network that reads a row's cells one step after another."""
+"""A long short-term memory network (LSTM) that reads a row's cells one step after another."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -34,7 +34,8 @@ class Lstm:
     width: int
 
     def __post_init__(self) -> None:
-        units, cells = self.head.size, self.columns.shape
+        units = self.head.size
+        cells = self.columns.shape
         arrays = (self.inputs, self.recurrent, self.bias, self.head, self.scale, self.shift)
         shapes = [(*cells[1:], 4 * units), (units, 4 * units), (4 * units,), (units,), cells, cells]
         if len(cells) != 2 or not (units and self.columns.size) or [a.shape for a in arrays] != shapes:
@@ -69,29 +70,35 @@ class Lstm:
     def _run(self, sequences: Floats) -> Floats:
         """The last states of distinct rows. A row shares the state of the one before until they part."""
         units = len(self.head)
-        parts_at = np.append(0, (sequences[1:] != sequences[:-1]).any(axis=2).argmax(axis=1))
-        # sigmoid(z) = (1 + tanh(z / 2)) / 2, so one tanh serves all four gates.
+        # The first step at which each row differs from the one before it.
+        diverges_at = np.append(0, (sequences[1:] != sequences[:-1]).any(axis=2).argmax(axis=1))
+        divergences = set(diverges_at.tolist())
+        # sigmoid(z) = (1 + tanh(z / 2)) / 2, so one tanh serves all four gates. Sigmoids come out doubled.
         halves = np.repeat([0.5, 0.5, 1, 0.5], units)
         weights = (np.vstack([self.recurrent, self.inputs, self.bias]) * halves).T.copy()
-        # Units by rows, so that each gate is one stretch of memory.
-        rows, read, cell = np.zeros(1, np.int64), np.zeros((weights.shape[1], 1)), np.zeros((units, 1))
-        read[-1], forks = 1, set(parts_at.tolist())
+        # The rows whose states differ so far. Arrays are units by rows, so that each gate is contiguous.
+        rows = np.zeros(1, np.int64)
+        cell = np.zeros((units, 1))
+        # The hidden state, the step's input, and a 1 for the bias.
+        stacked = np.zeros((weights.shape[1], 1))
+        stacked[-1] = 1
         for step in range(sequences.shape[1]):
-            if step in forks:
-                before, rows = rows, np.flatnonzero(parts_at <= step)
+            if step in divergences:
+                before = rows
+                rows = np.flatnonzero(diverges_at <= step)
                 parent = np.searchsorted(before, rows, "right") - 1
-                read, cell = read.take(parent, axis=1), cell.take(parent, axis=1)
-            read[units:-1] = sequences[rows, step].T
-            gates = weights @ read
-            enter, keep, fresh, show = np.tanh(gates, out=gates).reshape(4, units, -1)
+                stacked, cell = stacked.take(parent, axis=1), cell.take(parent, axis=1)
+            stacked[units:-1] = sequences[rows, step].T
+            gates = weights @ stacked
+            input_gate, forget_gate, candidate, output_gate = np.tanh(gates, out=gates).reshape(4, units, -1)
             gates[: 2 * units] += 1
-            show += 1
-            cell *= keep
-            cell += np.multiply(enter, fresh, out=fresh)
+            output_gate += 1
+            cell *= forget_gate
+            cell += np.multiply(input_gate, candidate, out=candidate)
             cell *= 0.5
-            show *= np.tanh(cell, out=fresh)
-            np.multiply(show, 0.5, out=read[:units])
-        return read[:units].T
+            output_gate *= np.tanh(cell, out=candidate)
+            np.multiply(output_gate, 0.5, out=stacked[:units])
+        return stacked[:units].T
 
     def slack(self, X: Matrix, flips: int = 0) -> Floats:
         """A tolerance for the parity check, on which no proof rests: a true bound grows with every step."""

@@ -1,4 +1,4 @@
-"""Votes of a row's nearest neighbours."""
+"""The k-nearest-neighbours vote, with bounds that cover every way of breaking a tie."""
 
 from dataclasses import dataclass, replace
 from typing import Self

@@ -1,4 +1,4 @@
-"""Several detectors behind one interface, and the policy that says which of them answer a query."""
+"""Ensembles for moving-target defense: several detectors, and a policy for which of them answer a query."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,7 +19,7 @@ MOST_TICKETS = 1_000_000
 
 @dataclass(frozen=True)
 class Pool:
-    """Member i flags a row when its margin is above `cuts[i]`, and holds `tickets[i]` tickets.
+    """Member i flags a row when its margin is above `cuts[i]`, and has the weight `tickets[i]`.
 
     vote: all members answer, and `quorum` tickets flag the row.
     draw: one ticket is drawn for each query, and its holder answers.
@@ -92,18 +92,23 @@ class Session:
     """A live instance of a pool that moves. It answers rows in order: 1 for flagged, otherwise 0."""
 
     def __init__(self, pool: Pool, fill: Floats | None, seed: int | None) -> None:
-        self.pool, self.fill, self.rng = pool, fill, np.random.default_rng(seed)
+        self.pool = pool
+        self.fill = fill
+        self.rng = np.random.default_rng(seed)
         # It opens at the start of a random turn, so that over seeds each member answers its share.
         self.clock = int(self.rng.integers(pool.total)) * pool.period
 
     def __call__(self, X: Matrix) -> Floats:
-        pool, count, X = self.pool, X.shape[0], filled(X, self.fill)
+        pool = self.pool
+        count = X.shape[0]
+        X = filled(X, self.fill)
         if pool.policy == "draw":
             ticket = np.floor(self.rng.random(count) * pool.total)
         else:
             ticket = (self.clock + np.arange(count)) // pool.period % pool.total
         self.clock += count
-        holder, answers = np.searchsorted(np.cumsum(pool.tickets), ticket, "right"), np.empty(count)
+        holder = np.searchsorted(np.cumsum(pool.tickets), ticket, "right")
+        answers = np.empty(count)
         for member in np.unique(holder):
             rows = np.flatnonzero(holder == member)
             answers[rows] = pool.tally.members[member].score(X[rows])

@@ -62,6 +62,7 @@ PARTS: dict[str, type] = {
 _CLASSES = FORMS | PARTS
 _NAMES = {kind: name for name, kind in _CLASSES.items()}
 _DTYPES = {Floats: ("<f8",), Ints: ("<i4", "<i8"), Bools: ("|b1",)}
+# The least value of each field of these names. A smaller error term would let a file forge a proof.
 _LEAST = {"precision": DOUBLE, "error": 0.0, "extra_slack": 0.0, "roundings": 0, "width": 1}
 
 
@@ -160,7 +161,7 @@ def _sound(record: Any) -> bool:
     match record:
         case Step():
             rising = (np.diff(record.xs) >= 0).all() and (np.diff(record.ys) >= 0).all()
-            points = len(record.xs) == len(record.ys) >= (record.kind == "table")
+            points = len(record.xs) == len(record.ys) >= (1 if record.kind == "table" else 0)
             return bool(record.scale > 0 and rising and points)
         case Layer():
             pairs = ((record.sizes, record.weights), (record.bias_sizes, record.bias))

@@ -14,10 +14,10 @@ from redan.models import precision
 from redan.models.classes import class_notes, malicious_classes
 from redan.models.coding import Coding, holds_codes
 from redan.models.containers import Batch
-from redan.models.detector import Ambiguity, Detector, NotLowerable, Options, PublicInterface
+from redan.models.detector import Ambiguity, Detector, NotLowerable, Options
 from redan.models.forms import Form, Lowered, Step
 from redan.models.function import from_object, overrides
-from redan.models.heads import Head, describe, public_interface, softmax_rows
+from redan.models.heads import Head, describe, softmax_rows
 from redan.models.lightgbm.text import ZERO, ModelText
 from redan.models.public_rows import Categories, as_matrix, with_categoricals
 from redan.models.trees import below, float32_at_most
@@ -81,11 +81,9 @@ def _detector(
         return lambda rows: method(with_categoricals(rows, categories), **settings)
 
     predicts_labels = classifier is not None and not is_custom
-    public: PublicInterface = public_interface(head, public_answer, names)
+    public = head.public(labels, names, public_answer)
     if predicts_labels:
-        public = public_interface(
-            head, calling(classifier.predict_proba), names, calling(classifier.predict), labels
-        )
+        public = head.public(labels, names, calling(classifier.predict_proba), calling(classifier.predict))
     # The classifier compares its answer with 1 less that answer, whatever the objective.
     tie = 0.5 if head.probability or head.flagged[-1] else -0.5
     return Detector(

@@ -4,16 +4,17 @@ import json
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from redan.core import limits
 from redan.core.arrays import Bools, Ints
-from redan.models.trees import Nodes, Tree, need
+from redan.models.trees import Array, Nodes, Tree, need
 
 # LightGBM reads any cell no larger than this as 0.
 ZERO = float(np.float32(1e-35))
+# The two low bits of a split's `decision_type`, and the values of the two above them.
 _CATEGORICAL, _DEFAULT_LEFT = 1, 2
 _ZERO_MISSING, _NAN_MISSING = 1, 2
 
@@ -79,12 +80,12 @@ class ModelText:
         return [column for column, seen in enumerate(ranges) if seen[:1] not in "[n"]
 
     @property
-    def frame_categories(self) -> list[list[Any]]:
+    def frame_categories(self) -> list[list[object]]:
         """The categories of each categorical column of the training frame, in order."""
         found = re.search(r"^pandas_categorical:(.*)$", self.tail, re.MULTILINE)
         return (json.loads(found[1]) if found else None) or []
 
-    def _joined(self, key: str, kind: Any) -> Any:
+    def _joined(self, key: str, kind: type) -> Array:
         return np.array(" ".join(tree.get(key, "") for tree in self.trees).split(), kind)
 
     @cached_property
@@ -93,8 +94,8 @@ class ModelText:
         leaves = self._joined("num_leaves", np.int64)
         return np.repeat(np.tile([True, False], len(leaves)), np.column_stack([leaves - 1, leaves]).ravel())
 
-    def _per_node(self, key: str, kind: Any, at_leaves: Any = 0) -> Any:
-        column = np.full(len(self._is_split), at_leaves, kind)
+    def _per_node(self, key: str, kind: type) -> Array:
+        column = np.zeros(len(self._is_split), kind)
         column[self._is_split] = self._joined(key, kind)
         return column
 
@@ -115,10 +116,12 @@ class ModelText:
         def children(key: str) -> Ints:
             child = self._per_node(key, np.int64)
             need((child < splits)[is_split].all(), "children")
+            # A negative child is the bitwise complement of a leaf's number.
             return np.where(is_split, np.where(child < 0, splits + ~child, child), -1)
 
         cut = self._per_node("threshold", np.float64)
         need(not np.isnan(cut).any(), "thresholds")
+        # Every cell within ZERO of 0 goes the way that 0 does.
         cut = np.where(np.abs(cut) <= ZERO, np.where(cut < 0, np.nextafter(-ZERO, -1), ZERO), cut)
         # A split that knows of no missing cells reads one as 0.
         decides = np.isin(self._decisions >> 2, (_ZERO_MISSING, _NAN_MISSING))
@@ -164,7 +167,8 @@ class ModelText:
 
         lines = ["tree", *(f"{key}={self.header[key]}" for key in _HEADER if key in self.header)]
         lines += ["label_index=0", "feature_infos=" + " ".join(["none"] * self.width)]
-        lines += ["average_output"] * ("average_output" in self.header)
+        if "average_output" in self.header:
+            lines.append("average_output")
         for number, tree in enumerate(self.trees):
             kept = {key: tree[key] for key in (*_TREE, *_LINEAR) if key in tree}
             need(re.fullmatch(r"[-+.0-9einf ]*", "".join(kept.values())), "numbers")
@@ -173,7 +177,8 @@ class ModelText:
             lines += ["", f"Tree={number}", *(f"{key}={value}" for key, value in kept.items()), ""]
         declared = f"[categorical_feature: {','.join(map(str, self.categorical))}]"
         lines += ["", "end of trees", "", "parameters:", declared, "", "end of parameters", ""]
-        need("\0" not in (text := "\n".join(lines)), "header")
+        text = "\n".join(lines)
+        need("\0" not in text, "header")
         return f"{text}\npandas_categorical:{json.dumps(self.frame_categories or None)}\n"
 
     def _vet_trees(self) -> None:

@@ -1,33 +1,33 @@
 """The `Detector` for a fitted scikit-learn estimator, with all its wrappers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
 
+import joblib
 import numpy as np
 from scipy import sparse
 from sklearn.base import is_classifier, is_outlier_detector
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
-from redan.core.arrays import Bools
+from redan.core.arrays import Bools, Floats
 from redan.core.errors import InputError, first_line
 from redan.core.text import counted
 from redan.models.adapt import adapt_object
 from redan.models.classes import class_notes, follows_predict, malicious_classes
 from redan.models.containers import Batch
-from redan.models.detector import Ambiguity, Detector, NotLowerable, Options, Precision
+from redan.models.detector import Ambiguity, Detector, NotLowerable, Options, Precision, PublicInterface
 from redan.models.forms import Lowered
 from redan.models.precision import PRECISION_DOUBT, precision_unstated
-from redan.models.public_rows import as_dense, with_categoricals
-from redan.models.scikit import _compat, boosters, dictionaries, kinds
+from redan.models.public_rows import Method, as_dense, is_frame, public_interface, with_categoricals
+from redan.models.scikit import _compat, boosters, kinds
 from redan.models.scikit._compat import Estimator
 from redan.models.scikit.kinds import chain, is_hard_vote, kind, library
 from redan.models.scikit.layout import Layout
 from redan.models.scikit.lowering import lower_model
 from redan.models.scikit.precision_doubt import precision_is_in_doubt
-from redan.models.scikit.public import public_interface
 from redan.models.scikit.scorer import Scorer, silence
 from redan.models.scikit.scoring_copy import scoring_copy
 from redan.models.scikit.verdict import verdict_of
@@ -107,17 +107,22 @@ class _Reading:
             source=self.model,
             unknown_values=layout.unknown_values,
             ambiguities=tuple(self._ambiguities()),
-            public=public_interface(self.model, self.verdict, self.labels, self._public_rows, columns),
+            public=self.public(self.model, self._public_rows, columns),
             kind=library(final) if library(final) in ("xgboost", "lightgbm") else _FAMILIES.get(kind(final)),
         )
 
     def lower(self, *, is_sparse: bool) -> Lowered:
         with silence():
             columns = self.layout.columns(in_frame=self._needs_frame, is_sparse=is_sparse)
+            if self._has_sparse_xgboost(is_sparse):
+                columns = columns.through(lambda _, cells: boosters.without_tiny_cells(cells))
             lowered = lower_model(self.model, columns, self.verdict, self.options)
         if self.verdict.rule == "unknown" and follows_predict(self.options):
             raise NotLowerable("its `predict` has a rule of its own")
         return self.layout.rounding.lowered(lowered)
+
+    def _has_sparse_xgboost(self, rows_are_sparse: bool) -> bool:
+        return bool(self.xgboost_parts) and (rows_are_sparse or any(map(_makes_sparse_output, self.parts)))
 
     @cached_property
     def _stands_alone(self) -> bool:
@@ -128,7 +133,7 @@ class _Reading:
     @property
     def _needs_frame(self) -> bool:
         """A lone estimator only checks its columns' names, and a frame is slow to make."""
-        return self.layout.fitted is not None and not self._stands_alone
+        return (self.layout.fitted is not None or self.layout.frame_matters) and not self._stands_alone
 
     @cached_property
     def scorer(self) -> Scorer:
@@ -145,6 +150,7 @@ class _Reading:
             needs_frame=self._needs_frame,
             may_write=not self._stands_alone,
             takes_sparse=takes_sparse,
+            drops_tiny_cells=self._has_sparse_xgboost(False),
         )
         if takes_sparse:
             # Which of several equally near neighbours is taken depends on how distances are worked out.
@@ -153,7 +159,10 @@ class _Reading:
         # RobustScaler leaves sparse rows uncentred, and one that centres was fitted on dense ones.
         centres = any(getattr(part, "with_centering", False) for part in self.parts)
         if wants_sparse and not centres and not self.layout.text and scorer.accepts_sparse():
-            return replace(scorer, needs_sparse=True, stored_zeros=self.zeros.stored if self.zeros else ())
+            stored = self.zeros.stored if self.zeros else ()
+            return replace(
+                scorer, needs_sparse=True, stored_zeros=stored, drops_tiny_cells=bool(self.xgboost_parts)
+            )
         if self.zeros is not None and self.options.zeros == "missing":
             raise InputError(
                 f"The model ({scorer.description}) takes no sparse rows, so XGBoost gets zeros as values. "
@@ -173,6 +182,30 @@ class _Reading:
         is_transformed = any(hasattr(part, "transform") for part in self.parts[1:])
         lower = (lambda: self.lower(is_sparse=False)) if is_transformed else None
         return boosters.raw_splits(self.xgboost_parts, lower)
+
+    def public(
+        self, model: Estimator, prepare: Callable[[Batch], object], columns: Sequence[str] | None
+    ) -> PublicInterface:
+        """The methods of the user's own `model`, on what `prepare` makes of the user's own rows."""
+
+        def calling(name: str) -> Method | None:
+            def call(rows: Batch) -> Floats:
+                # A forest that adds its trees on several threads breaks a tie differently from call to call.
+                with joblib.parallel_config(backend="sequential"):
+                    return getattr(model, name)(prepare(rows))
+
+            return call if hasattr(model, name) else None
+
+        verdict = self.verdict
+        values = calling("predict_proba" if verdict.from_probabilities else "decision_function")
+        return public_interface(
+            verdict.flagged,
+            self.labels,
+            columns,
+            predict=calling("predict"),
+            values=None if verdict.top_class else values,
+            are_probabilities=verdict.from_probabilities,
+        )
 
     def _public_rows(self, rows: Batch) -> Batch:
         if self.scorer.needs_sparse:
@@ -211,7 +244,8 @@ def _adapt_dictionaries(model: Estimator, options: Options) -> Detector:
     """A pipeline that takes a dict for each row is the rest of it, on the columns that the keys name."""
     vectorizer, rest = model[0], model[1:]
     names = tuple(map(str, vectorizer.feature_names_))
-    numeric = dictionaries.numeric_keys(vectorizer)
+    # The other features each stand for one text value of a key, as in `proto=tcp`.
+    numeric = [column for column, name in enumerate(names) if vectorizer.separator not in name]
     vectorized = replace(options, zeros=None, precision=None).with_data(
         container="sparse" if vectorizer.sparse else "array",
         from_file=False,
@@ -235,19 +269,23 @@ def _adapt_dictionaries(model: Estimator, options: Options) -> Detector:
         vectorized = replace(vectorized, zeros="value")
     reading = _Reading(rest, vectorized.with_data(stored_zeros=dict.fromkeys(kept, True)))
     detector = reading.detector()
-    notes = tuple(note for note in detector.notes if not reading.zeros or note != reading.zeros.note)
-    columns = dictionaries.input_columns(vectorizer, options.data.categories)
+    keys = {name: name.partition(vectorizer.separator)[0] for name in names}
+    columns = tuple(
+        dict.fromkeys(key if key in options.data.categories else name for name, key in keys.items())
+    )
     keep_zeros = {names[column] for column in kept}
 
-    def prepare(rows: Batch) -> object:
-        return dictionaries.as_dictionaries(rows, columns, keep_zeros)
+    def as_dictionaries(rows: Batch) -> list[dict[str, object]]:
+        cells = zip(*(rows[name] for name in rows.columns), strict=True) if is_frame(rows) else as_dense(rows)
+        pairs = (zip(columns, row, strict=True) for row in cells)
+        return [{name: cell for name, cell in row if name in keep_zeros or cell != 0} for row in pairs]
 
     return replace(
         detector,
         names=names,
-        notes=notes,
+        notes=class_notes(reading.labels, reading.verdict.flagged),
         ambiguities=(zeros_doubt(readings),) if len(readings) > 1 else (),
-        public=public_interface(model, reading.verdict, reading.labels, prepare, columns),
+        public=reading.public(model, as_dictionaries, columns),
     )
 
 

@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 import numpy as np
+from scipy import sparse
 
+from redan.core.arrays import Matrix, stored
 from redan.data.table import numbered
 from redan.models.adapt import adapt_object
 from redan.models.detector import NotLowerable, Options
@@ -18,11 +20,22 @@ from redan.models.scikit._compat import Estimator
 from redan.models.scikit.columns import Columns
 from redan.models.scikit.encoders import category_codes
 from redan.models.scikit.fold import fold
-from redan.models.scikit.kinds import library
-from redan.models.scikit.output import OutputSpec
+from redan.models.scikit.kinds import OutputSpec, library
 from redan.models.xgboost import adapter as xgboost
 from redan.models.xgboost.document import Document
 from redan.models.xgboost.zeros import Splits
+
+# XGBoost casts a stored cell below about 1e-45 to a stored 0, which no threshold can tell from an absent
+# one. So Redan reads cells up to this size as 0, which leaves room for a scaler to shrink them.
+_TINY = 1e-30
+
+
+def without_tiny_cells(X: Matrix) -> Matrix:
+    X = X.copy()
+    stored(X)[np.abs(stored(X)) < _TINY] = 0
+    if sparse.issparse(X):
+        X.eliminate_zeros()
+    return X
 
 
 def probability_cut(booster: Estimator) -> float | None:
@@ -90,7 +103,9 @@ def _member_options(booster: Estimator, columns: Columns, spec: OutputSpec) -> O
     options, data = spec.options, spec.options.data
     labels = np.array([str(label) for label in booster.classes_])
     names = numbered(len(columns))
-    stored = np.flatnonzero(np.isin(columns.source, list(data.stored_zeros))) if options.zeros is None else ()
+    with_zeros = (
+        np.flatnonzero(np.isin(columns.source, list(data.stored_zeros))) if options.zeros is None else ()
+    )
     container = "array" if data.names == numbered(len(data.names)) else "pandas"
     return Options(
         malicious=tuple(labels[spec.flagged].tolist()),
@@ -104,24 +119,17 @@ def _member_options(booster: Estimator, columns: Columns, spec: OutputSpec) -> O
         from_file=False,
         names=names,
         dtypes=dict.fromkeys(names, columns.dtype if columns.dtype.kind in "iuf" else np.dtype(np.float64)),
-        stored_zeros=dict.fromkeys(map(int, stored), True),
+        stored_zeros=dict.fromkeys(map(int, with_zeros), True),
     )
 
 
 def raw_splits(boosters: Sequence[Estimator], lower: Callable[[], Lowered] | None) -> Splits:
-    """The splits of a model's XGBoost members.
-
-    Args:
-        boosters: Those members.
-        lower: Lowers the model with zeros as values, which takes the splits back to the user's columns and
-            units. Without it, or if it fails, the splits are as the boosters have them.
-    """
-    splits = [xgboost.splits_of(_document(booster)) for booster in boosters] if lower is None else []
+    """The splits of a model's XGBoost members: in the user's units if `lower` works, else in their own."""
+    splits = []
     if lower is not None:
         with suppress(NotLowerable, ValueError):
             splits = [_forest_splits(forest) for forest in xgboost_forests(lower())]
-        if not splits:
-            return raw_splits(boosters, None)
+    splits = splits or [xgboost.splits_of(_document(booster)) for booster in boosters]
     return Splits(
         column=np.concatenate([part.column for part in splits]),
         cut=np.concatenate([part.cut for part in splits]),

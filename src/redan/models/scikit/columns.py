@@ -69,8 +69,9 @@ class Columns:
 
     # Each column's type. They differ only in a frame.
     dtypes: Objects
-    # Whether the columns are in a sparse matrix.
+    # Whether the columns are in a sparse matrix, or in a Polars frame.
     sparse: bool = False
+    polars: bool = False
 
     @classmethod
     def raw(cls, names: Sequence[str], source: Ints, width: int, dtype: DTypeLike) -> Self:
@@ -104,10 +105,15 @@ class Columns:
         """The type of an array of all the columns."""
         return np.result_type(*set(self.dtypes)) if len(self) else np.dtype(np.float64)
 
+    @property
+    def float_dtype(self) -> np.dtype:
+        """The type in which a transformer computes. It does not see the types of a Polars frame."""
+        return self.dtype if self.dtype.kind == "f" and not self.polars else np.dtype(np.float64)
+
     def as_array(self, dtype: DTypeLike = None) -> Self:
         """The columns in one array, of this type or of their common one."""
         common = self.dtype if dtype is None else np.dtype(dtype)
-        return replace(self, dtypes=np.array([common] * len(self), object))
+        return replace(self, dtypes=np.array([common] * len(self), object), polars=False)
 
     def take(self, index: ArrayLike) -> Self:
         index = np.asarray(index, np.int64)

@@ -1,6 +1,5 @@
 """Following `Columns` through the steps that look values up: encoders, imputers and categoricals."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,6 +13,7 @@ from redan.models.scikit import _compat
 from redan.models.scikit._compat import Estimator
 from redan.models.scikit.columns import Columns, Lookup, TextColumn, agreed_fill
 from redan.models.scikit.kinds import kind
+from redan.models.scikit.scoring_copy import on_arrays
 
 # Taking a filled value back to raw units, and through the steps again, rounds this often.
 _FILL_ROUNDINGS = 4
@@ -53,9 +53,7 @@ def impute(imputer: Estimator, columns: Columns) -> Columns:
     if any(isinstance(value, str) for value in statistics):
         raise NotLowerable("its SimpleImputer step fills a numeric column with text")
     # The statistics are cast to the type that the imputer was fitted on, and then to that of the rows.
-    dtype = columns.dtype
-    if dtype.kind != "f" and imputer.strategy in ("mean", "median"):
-        dtype = np.dtype(np.float64)
+    dtype = columns.float_dtype if imputer.strategy in ("mean", "median") else columns.dtype
     numbers = statistics.astype(np.float64)
     for cast in (_compat.imputer_fill_type(imputer), dtype):
         if isinstance(cast, np.dtype) and (cast.kind == "f" or (cast is not dtype and cast.kind != "O")):
@@ -87,9 +85,7 @@ def encode(encoder: Estimator, columns: Columns) -> Columns:
     one_hot = name == "OneHotEncoder"
     is_sparse = one_hot and encoder.sparse_output
     widths = _compat.one_hot_widths(encoder) if one_hot else [1] * len(columns)
-    encoder = copy.copy(encoder)
-    vars(encoder).pop("feature_names_in_", None)
-    encoder.set_output(transform="default")
+    encoder = on_arrays(encoder)
     if one_hot:
         encoder.sparse_output = True
     names, lookups, reasons = [], [], []

@@ -11,8 +11,7 @@ from redan.models.detector import NotLowerable
 from redan.models.forms import Forest, Link, Lowered, Step
 from redan.models.scikit import _compat
 from redan.models.scikit._compat import Estimator
-from redan.models.scikit.kinds import FORESTS, TREES, kind
-from redan.models.scikit.output import OutputSpec
+from redan.models.scikit.kinds import FORESTS, TREES, OutputSpec, kind
 from redan.models.trees import Nodes, Tree, float32_at_most
 
 # Builds a boosted forest from a weight for each output that counts, a bias, and the slack of that bias.

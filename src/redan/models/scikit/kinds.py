@@ -1,5 +1,11 @@
 """Recognising scikit-learn's own classes, and looking through the wrappers that only pass a call on."""
 
+from dataclasses import dataclass
+
+import numpy as np
+
+from redan.core.arrays import Bools, Floats
+from redan.models.detector import Options
 from redan.models.scikit._compat import Estimator
 
 SEARCHES = {"GridSearchCV", "RandomizedSearchCV", "HalvingGridSearchCV", "HalvingRandomSearchCV"}
@@ -21,6 +27,25 @@ GRADIENT_BOOSTING = {"GradientBoostingClassifier", "HistGradientBoostingClassifi
 MACHINES = {"SVC", "NuSVC", "OneClassSVM"}
 # The libraries whose classifiers may stand inside scikit-learn's wrappers.
 BOOSTERS = {"xgboost", "lightgbm", "catboost"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputSpec:
+    """Which of a classifier's answers is to be lowered."""
+
+    # For each class, whether it is malicious.
+    flagged: Bools
+    # The malicious classes' total probability, or else the decision value, signed to rise towards them.
+    probability: bool
+    # In place of that total, the top-class score (see `redan.models.classes`).
+    top_class: bool = False
+    # In place of that total, `probabilities @ signs`: the lead of one class over another.
+    signs: Floats | None = None
+    options: Options
+
+    @property
+    def class_weights(self) -> Floats:
+        return self.flagged.astype(np.float64) if self.signs is None else self.signs
 
 
 def library(thing: object) -> str:

@@ -47,6 +47,8 @@ class Layout:
     dtypes: Sequence[np.dtype] = ()
     # The library of its frames.
     frames: str = "pandas"
+    # Whether the caller's frame has narrow floats, which scikit-learn treats otherwise than in an array.
+    frame_matters: bool = False
 
     @classmethod
     def of(cls, model: Estimator, parts: Sequence[Estimator], options: Options) -> Self:
@@ -63,9 +65,13 @@ class Layout:
         dtypes = input_types(layout.names, layout.width or 1, options)
         if not _tells_integers_from_floats(parts, dtypes):
             dtypes = [dtype if dtype.kind == "f" else _FLOAT64 for dtype in dtypes]
-        own_polars = data.container == "polars" and any(map(kinds.runs_user_code, parts))
+        is_mixed_or_polars = data.container == "polars" or (
+            data.container == "pandas" and len(set(dtypes)) > 1
+        )
+        frame_matters = is_mixed_or_polars and _has_narrow_float(dtypes)
+        own_polars = data.container == "polars" and (frame_matters or any(map(kinds.runs_user_code, parts)))
         frames = "pandas" if importlib.util.find_spec("pandas") and not own_polars else "polars"
-        return replace(layout, dtypes=dtypes, frames=frames)
+        return replace(layout, dtypes=dtypes, frames=frames, frame_matters=frame_matters)
 
     @classmethod
     def _named(
@@ -83,7 +89,7 @@ class Layout:
             in_data = name if name in data.categories else name.strip()
             encodes_text = any(isinstance(value, str) for value in encoded.get(name, ()))
             if encodes_text or is_text(in_data, categoricals.get(name, ()), options):
-                values = data.categories.get(in_data, ("",))
+                values = data.categories.get(in_data, ("",) if in_data in data.gaps or not data.names else ())
                 text[name] = cells_by_value(values, data.originals.get(in_data, {}), known.get(name, ()))
         unread = _dropped_and_absent(entry, fitted, data) - text.keys()
         return cls(
@@ -190,17 +196,22 @@ class Layout:
             for name, column in self._text_columns.items():
                 coded[self.fitted.index(name)] = column
             columns = replace(Columns.raw(self.fitted, source, width, common), coded=coded)
-            if in_frame:
-                columns = replace(columns, dtypes=np.array([*self.dtypes, common], object)[source])
+        if in_frame:
+            dtypes = np.array([*self.dtypes, common], object)[columns.source]
+            columns = replace(columns, dtypes=dtypes, polars=self.frames == "polars")
         return replace(columns, sparse=is_sparse, single=bool(self.rounding.columns))
 
     def frame(self, cells: Floats, dtypes: Sequence[np.dtype]) -> Batch:
         """The rows as the frame that the model was fitted on."""
         library = importlib.import_module(self.frames)
+        if self.fitted is None:
+            return library.DataFrame(
+                {f"f{k}": converted(cells[:, k], dtype) for k, dtype in enumerate(dtypes)}
+            )
         is_one_block = len(self._distinct_types) == 1 and not (self.text or self.unread or self.categoricals)
         if self.frames == "pandas" and is_one_block:
             return library.DataFrame(cells, columns=self._pandas_header, copy=False)
-        columns = {name: self._column(name, cells, dtypes) for name in self.fitted or ()}
+        columns = {name: self._column(name, cells, dtypes) for name in self.fitted}
         if self.frames == "polars":
             nulled = {name: [None if cell != cell else cell for cell in columns[name]] for name in self.text}
             return library.DataFrame(columns | nulled, strict=False)
@@ -226,10 +237,14 @@ class Layout:
         return column.values[np.where(indicators.any(axis=1), indicators.argmax(axis=1), -1)]
 
 
+def _has_narrow_float(dtypes: Sequence[np.dtype]) -> bool:
+    return any(dtype.kind == "f" and dtype != _FLOAT64 for dtype in set(dtypes))
+
+
 def _tells_integers_from_floats(parts: Sequence[Estimator], dtypes: Sequence[np.dtype]) -> bool:
     """Whether whole-number columns must keep their types. Most of scikit-learn casts them to float64."""
     # Beside a narrow float, the integer type decides in which type the two are joined.
-    if any(dtype.kind == "f" and dtype != _FLOAT64 for dtype in set(dtypes)):
+    if _has_narrow_float(dtypes):
         return True
     return any(
         kinds.runs_user_code(part) or kinds.is_neighbours(part) or library(part) == "lightgbm"

@@ -14,8 +14,7 @@ from redan.models.scikit._compat import Estimator
 from redan.models.scikit.boosters import lower_booster
 from redan.models.scikit.columns import Columns, agreed_fill
 from redan.models.scikit.fold import fold
-from redan.models.scikit.kinds import chain, delegate, is_hard_vote, kind, library
-from redan.models.scikit.output import OutputSpec
+from redan.models.scikit.kinds import OutputSpec, chain, delegate, is_hard_vote, kind, library
 from redan.models.scikit.transformers import trace
 from redan.models.scikit.verdict import Verdict, own_verdict, vote_weights
 
@@ -123,7 +122,7 @@ def _predicts_malicious(voter: Estimator, columns: Columns, spec: OutputSpec) ->
     verdict = own_verdict(voter, spec.flagged)
     if len(spec.flagged) > 2 or verdict.threshold is None or verdict.rule == "unknown":
         raise NotLowerable("its voters choose among more than two classes, or by a rule of their own")
-    score = _lower(voter, columns, spec.with_probability(verdict.from_probabilities))
+    score = _lower(voter, columns, replace(spec, probability=verdict.from_probabilities))
     return _followed_by(score, [Step("above", shift=verdict.threshold)])
 
 
@@ -144,7 +143,7 @@ def _calibrated(member: Estimator, columns: Columns, spec: OutputSpec) -> Lowere
     if len(spec.flagged) > 2 or len(member.estimator.classes_) != 2:
         raise NotLowerable("it calibrates more than two classes")
     reads_probability = not hasattr(member.estimator, "decision_function")
-    inner = _lower(member.estimator, columns, spec.with_probability(reads_probability))
+    inner = _lower(member.estimator, columns, replace(spec, probability=reads_probability))
     curve = member.calibrators[0]
     precision = max(getattr(inner.form, "precision", DOUBLE), _link_precision(inner.link))
     # The curve reads the second class's answer, which is `total` less the first class's.

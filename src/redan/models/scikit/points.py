@@ -23,8 +23,7 @@ from redan.models.scikit import _compat
 from redan.models.scikit._compat import Estimator
 from redan.models.scikit.columns import Columns
 from redan.models.scikit.fold import fold, missing_fill, require_linear
-from redan.models.scikit.kinds import kind
-from redan.models.scikit.output import OutputSpec
+from redan.models.scikit.kinds import OutputSpec, kind
 
 _EUCLIDEAN_METRICS = {"euclidean", "l2", "sqeuclidean"}
 # On rows and points of 0 and 1, each of these rises with the number of cells that differ.

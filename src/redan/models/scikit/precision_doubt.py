@@ -40,12 +40,7 @@ _ENOUGH_SPLITS = 3
 
 
 def precision_is_in_doubt(parts: Sequence[Estimator], lower_in: Callable[[Precision], Lowered]) -> bool:
-    """Whether the model can tell float32 from float64, and shows no sign of having been fitted on float64.
-
-    Args:
-        parts: The estimators that the model is made of.
-        lower_in: Lowers the model for rows of one type.
-    """
+    """Whether a model of these parts can tell the two apart, and shows no sign of a fit on float64."""
     statistics = [
         getattr(part, _TYPED_STATISTICS[kind(part)]) for part in parts if kind(part) in _TYPED_STATISTICS
     ]

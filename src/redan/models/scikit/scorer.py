@@ -14,9 +14,11 @@ from redan.core.errors import InputError, first_line
 from redan.models.classes import nudged, predicted_flags
 from redan.models.containers import Batch
 from redan.models.scikit._compat import Estimator
+from redan.models.scikit.boosters import without_tiny_cells
 from redan.models.scikit.layout import Layout
 from redan.models.scikit.verdict import Verdict
 from redan.models.verdicts import follow_verdicts
+from redan.models.xgboost.zeros import storing_zeros
 
 # `predict` may round in another way than the score does, even in float32, so it decides rows this close.
 _NEAR_THRESHOLD = 1e-6
@@ -71,9 +73,13 @@ class Scorer:
     # Whether even dense rows go to it as a sparse matrix, and the columns in which that stores its zeros.
     needs_sparse: bool = False
     stored_zeros: tuple[int, ...] = ()
+    # Whether XGBoost gets sparse rows, from Redan or from an encoder.
+    drops_tiny_cells: bool
 
     def __call__(self, X: Matrix) -> Floats:
         X = self.layout.rounding.rows(X)
+        if self.drops_tiny_cells and X.dtype.kind == "f":
+            X = without_tiny_cells(X)
         threshold, rule = self.verdict.threshold, self.verdict.rule
         with silence():
             scores = self._answers(self._scores, X)
@@ -147,13 +153,7 @@ class Scorer:
     def _as_sparse(self, X: Matrix, dtypes: Sequence[np.dtype]) -> Batch:
         """A fresh CSR matrix with the int32 indices that scikit-learn's trees insist on."""
         X = to_csr(X, self.layout.common_type(dtypes))
-        if self.stored_zeros:
-            held = X.tocoo()
-            rows = np.append(held.row, np.repeat(np.arange(X.shape[0]), len(self.stored_zeros)))
-            columns = np.append(held.col, np.tile(self.stored_zeros, X.shape[0]))
-            cells = np.pad(held.data, (0, len(rows) - held.nnz))
-            # Repeated cells are added up, and a sum of 0 stays stored.
-            X = sparse.csr_array((cells, (rows, columns)), shape=X.shape)
+        X = storing_zeros(X, self.stored_zeros)
         parts = X.data.copy(), X.indices.astype(np.int32), X.indptr.astype(np.int32)
         return sparse.csr_matrix(parts, shape=X.shape)
 

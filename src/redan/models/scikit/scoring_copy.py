@@ -42,3 +42,14 @@ def _copy(thing: Estimator, jobs: int, parts: list[Estimator]) -> Estimator:
         if name in state and not (name == "estimator" and has_fitted_models):
             vars(duplicate)[name] = _copy(state[name], jobs, parts)
     return duplicate
+
+
+def on_arrays(transformer: Estimator) -> Estimator:
+    """A copy of a fitted transformer that takes and gives arrays."""
+    duplicate = copy.copy(transformer)
+    # `set_output` writes to a dict, which the copy would otherwise share with the user's model.
+    vars(duplicate).update(
+        {name: dict(held) for name, held in vars(transformer).items() if type(held) is dict}
+    )
+    vars(duplicate).pop("feature_names_in_", None)
+    return duplicate.set_output(transform="default")

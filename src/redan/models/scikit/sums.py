@@ -11,8 +11,7 @@ from redan.models.classes import lower_top_class, negated, softmax, total_probab
 from redan.models.detector import NotLowerable
 from redan.models.forms import DOUBLE, SINGLE, Dense, Form, Layer, Linear, Link, Lowered, Step
 from redan.models.scikit._compat import Estimator
-from redan.models.scikit.kinds import LINEAR, SOFTMAX_LINEAR, kind
-from redan.models.scikit.output import OutputSpec
+from redan.models.scikit.kinds import LINEAR, SOFTMAX_LINEAR, OutputSpec, kind
 
 
 def linear(model: Estimator, spec: OutputSpec) -> Lowered:

@@ -1,6 +1,5 @@
 """Following `Columns` through fitted transformers."""
 
-import copy
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +13,7 @@ from redan.models.scikit._compat import Estimator
 from redan.models.scikit.columns import Columns, MonotoneStep
 from redan.models.scikit.encoders import encode, impute
 from redan.models.scikit.kinds import SELECTORS, kind, stages
+from redan.models.scikit.scoring_copy import on_arrays
 
 # Each maps every column alone, by a function that never decreases.
 _SCALERS = {"StandardScaler", "MinMaxScaler", "MaxAbsScaler", "RobustScaler", "Binarizer"}
@@ -76,8 +76,7 @@ def _side_by_side(step: Estimator, columns: Columns) -> Columns:
 def _scale(scaler: Estimator, columns: Columns) -> Columns:
     require_numeric(columns)
     name = kind(scaler)
-    # A scaler keeps any floating-point type, and casts the others to float64.
-    dtype = columns.dtype if columns.dtype.kind == "f" else np.dtype(np.float64)
+    dtype = columns.float_dtype
     statistics = {
         key: value for key in _SCALER_STATISTICS if isinstance(value := vars(scaler).get(key), np.ndarray)
     }
@@ -121,11 +120,9 @@ def _own_arithmetic(
     """The scaler's own code, run on one long row that has a column for each value."""
 
     def step(position: Ints, values: Floats) -> Floats:
-        wide = copy.copy(scaler)
-        vars(wide).pop("feature_names_in_", None)
+        wide = on_arrays(scaler)
         vars(wide).update({key: value[position] for key, value in statistics.items()})
         wide.n_features_in_ = len(values)
-        wide.set_output(transform="default")
         with config_context(assume_finite=True), np.errstate(all="ignore"):
             row = values[None].astype(dtype)
             return to_dense(wide.transform(sparse.csr_array(row) if is_sparse else row))[0]
@@ -136,7 +133,7 @@ def _own_arithmetic(
 def _project(step: Estimator, columns: Columns) -> Columns:
     require_numeric(columns)
     components = step.components_
-    dtype = np.result_type(np.float32 if columns.dtype == np.float32 else np.float64, components.dtype)
+    dtype = np.result_type(np.float32 if columns.float_dtype == np.float32 else np.float64, components.dtype)
     matrix = to_dense(components).T
     if getattr(step, "whiten", False):
         spread = np.sqrt(step.explained_variance_)

@@ -19,7 +19,7 @@ from redan.models.containers import Batch
 from redan.models.detector import Ambiguity, Detector, NotLowerable, Options, PublicInterface
 from redan.models.forms import SINGLE, Lowered
 from redan.models.function import from_object, overrides
-from redan.models.heads import Head, describe, public_interface, softmax_rows
+from redan.models.heads import Head, describe, softmax_rows
 from redan.models.precision import CellRounding, input_types
 from redan.models.public_rows import as_matrix, with_categoricals
 from redan.models.training_rows import TrainingRows
@@ -291,9 +291,9 @@ def _object_interface(model: Native, is_wrapper: bool, reading: _Reading) -> Pub
         return call
 
     if reading.labels is None:
-        return public_interface(reading.head, calling(model.predict), reading.document.names)
+        return reading.head.public(reading.classes, reading.document.names, calling(model.predict))
     answer, predict = calling(model.predict_proba), calling(model.predict)
-    return public_interface(reading.head, answer, reading.document.names, predict, reading.labels)
+    return reading.head.public(reading.classes, reading.document.names, answer, predict)
 
 
 def _booster_interface(booster: Native, reading: _Reading) -> PublicInterface:
@@ -315,4 +315,4 @@ def _booster_interface(booster: Native, reading: _Reading) -> PublicInterface:
             )
         return softmax_rows(values) if margins else values
 
-    return public_interface(reading.head, answer, document.names)
+    return reading.head.public(reading.classes, document.names, answer)

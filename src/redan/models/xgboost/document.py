@@ -17,20 +17,21 @@ Json = dict[str, Any]
 
 _PER_NODE = ("right_children", "parents", "split_indices", "split_conditions", "default_left")
 _PER_SET = ("categories_nodes", "categories_segments", "categories_sizes")
+# A category's code is held in a float32, which counts no further than this.
 _CODES = 2**24
 
 
-def _single(values: Any) -> Floats:
+def _as_float32(values: Any) -> Floats:
     """Numbers as the library holds them, in float32."""
     with np.errstate(over="ignore"):
         return np.asarray(values, np.float32).astype(np.float64)
 
 
-def _bare(part: Json) -> Json:
+def _without_metadata(part: Json) -> Json:
     """A document without its names, attributes and categories, which Redan applies itself."""
     emptied: Json = {"feature_names": [], "feature_types": [], "attributes": {}}
     return {
-        key: emptied.get(key, _bare(value) if isinstance(value, dict) else value)
+        key: emptied.get(key, _without_metadata(value) if isinstance(value, dict) else value)
         for key, value in part.items()
         if key != "cats"
     }
@@ -100,7 +101,7 @@ class Document:
     def base_score(self) -> Floats:
         """One number an output. It is saved as `0.24`, as `[2.4E-1]`, or as a list with one a class."""
         text = str(self.learner["learner_model_param"]["base_score"])
-        return np.broadcast_to(_single(text.strip("[] ").split(",")), self.outputs)
+        return np.broadcast_to(_as_float32(text.strip("[] ").split(",")), self.outputs)
 
     @cached_property
     def categories(self) -> dict[int, list[Any]]:
@@ -119,7 +120,7 @@ class Document:
     def drop_weights(self) -> Floats | None:
         """What DART multiplies each tree by. Newer versions keep these under the name gbtree."""
         weights = self.learner["gradient_booster"].get("weight_drop", self.model.get("weight_drop", ()))
-        return _single(weights) if len(weights) else None
+        return _as_float32(weights) if len(weights) else None
 
     def trees_in(self, rounds: int | None) -> int:
         """How many trees the first `rounds` rounds grew; None stands for all."""
@@ -136,7 +137,7 @@ class Document:
     @cached_property
     def conditions(self) -> Floats:
         """A row goes left when its cell, as float32, is below this. At a leaf, the leaf's value."""
-        return _single(self.joined("split_conditions"))
+        return _as_float32(self.joined("split_conditions"))
 
     @cached_property
     def nodes(self) -> Nodes:
@@ -169,10 +170,12 @@ class Document:
         """Nodes by outputs, for trees that serve all classes at once."""
         parts = []
         for tree in self.trees:
-            leaves = _single(tree.get("leaf_weights", tree["base_weights"])).reshape(-1, self.outputs)
+            leaves = _as_float32(tree.get("leaf_weights", tree["base_weights"])).reshape(-1, self.outputs)
             # From 3.2 on, a leaf's right child is its place among the leaves.
             is_leaf = np.asarray(tree["left_children"]) < 0
-            parts.append(leaves[tree["right_children"] * is_leaf] if "leaf_weights" in tree else leaves)
+            parts.append(
+                leaves[np.where(is_leaf, tree["right_children"], 0)] if "leaf_weights" in tree else leaves
+            )
         return np.concatenate(parts)
 
     def vetted(self) -> bytearray:
@@ -188,11 +191,12 @@ class Document:
         else:
             self._vet_trees()
         # Written afresh, so that the library cannot read the text in another way than it was read here.
-        text = json.dumps(_bare(self.root), separators=(",", ":"), default=np.ndarray.tolist)
+        text = json.dumps(_without_metadata(self.root), separators=(",", ":"), default=np.ndarray.tolist)
         return bytearray(text.encode())
 
     def _vet_trees(self) -> None:
-        count, groups = len(self.trees), np.asarray(self.model["tree_info"])
+        count = len(self.trees)
+        groups = np.asarray(self.model["tree_info"])
         need(int(self.model["gbtree_model_param"]["num_trees"]) == count == len(groups), "number of trees")
         need(((groups >= 0) & (groups < self.outputs)).all(), "classes")
         need([tree["id"] for tree in self.trees] == list(range(count)), "tree numbers")
@@ -214,8 +218,9 @@ class Document:
             need(len(self.vector_leaves()) == len(nodes.left), "leaves")
 
     def _vet_tree(self, tree: Json) -> None:
-        shape, left = tree["tree_param"], np.asarray(tree["left_children"])
+        shape = tree["tree_param"]
         size, vector = int(shape["num_nodes"]), int(shape["size_leaf_vector"])
+        left = np.asarray(tree["left_children"])
         lengths = {len(tree[key]) for key in (*_PER_NODE, "split_type") if key in tree}
         need(lengths == {size} == {len(left)} and vector in (0, 1, self.outputs), "node arrays")
         need(int(shape["num_feature"]) <= self.width, "columns")

@@ -63,15 +63,7 @@ def linear_models(document: Document) -> FormOfSigns:
 def forests(
     document: Document, trees: int, coding: Coding, zero_is_missing: Bools, marker: float
 ) -> FormOfSigns:
-    """The margins of a tree booster.
-
-    Args:
-        document: The model.
-        trees: How many of its trees count.
-        coding: How its categorical columns follow from the features.
-        zero_is_missing: For each of its columns, whether a zero takes the missing branch.
-        marker: Another number that does so in every column, or NaN.
-    """
+    """The margins of the first `trees` trees. Zeros in the columns marked, and any `marker`, are missing."""
     has_marker = not np.isnan(marker)
     if (has_marker or zero_is_missing.any()) and (document.sets or coding.has_categories):
         raise NotLowerable("it has categorical columns, and reads a number as missing")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from redan.core.arrays import Bools, Floats, Ints
+from redan.core.arrays import Bools, Floats, Ints, Matrix
 from redan.core.errors import InputError
 from redan.models.containers import Batch
 from redan.models.detector import Ambiguity, DataFacts, Options, Zeros
@@ -19,8 +19,9 @@ from redan.models.public_rows import as_dense, as_matrix
 # To part present cells from missing ones, XGBoost cuts just below 0, or just above twice the largest value.
 # It steps over by 1e-5 or 1e-6, which a scaler may shrink.
 _LARGEST_STEP = 2e-5
-# A cut that has been taken back through a scaler is this close to the raw value.
+# A cut that has been taken back through a scaler is this close to the raw value, and closer at 0.
 _ROUNDING = 5e-7
+_ZERO_ROUNDING = 1e-20
 # A column of fractions that is cut at 0.5 or 1 passes for one with zeros, so a few such prove little.
 _OUTNUMBERS = 4
 
@@ -57,20 +58,26 @@ class ZeroReading:
         if not self.missing:
             return as_dense(rows)
         if self.as_given:
-            return rows
+            # An edit to 0 leaves its cell stored in a column that stores every zero.
+            return storing_zeros(rows, self.stored)
         matrix = sparse.csr_matrix(as_matrix(rows, {}), copy=True)
         matrix.eliminate_zeros()
         return matrix
 
 
-def read_zeros(options: Options, splits: Callable[[], Splits], gaps: Collection[int]) -> ZeroReading:
-    """Decide how zeros reach a model that does not state it.
+def storing_zeros(X: Matrix, columns: tuple[int, ...]) -> Matrix:
+    """A sparse matrix with a stored 0 for each cell that it leaves out of these columns."""
+    if not columns:
+        return X
+    held = X.tocoo()
+    row = np.append(held.row, np.repeat(np.arange(X.shape[0]), len(columns)))
+    column = np.append(held.col, np.tile(columns, X.shape[0]))
+    # Repeated cells are added up, and a sum of 0 stays stored.
+    return sparse.csr_matrix((np.pad(held.data, (0, len(row) - held.nnz)), (row, column)), shape=X.shape)
 
-    Args:
-        options: The user's choices and the data's facts.
-        splits: Gives the model's splits. It is called only if they are needed.
-        gaps: The columns in which the user's data has missing cells.
-    """
+
+def read_zeros(options: Options, splits: Callable[[], Splits], gaps: Collection[int]) -> ZeroReading:
+    """How zeros reach a model that does not state it. The data has missing cells in the columns `gaps`."""
     data = options.data
     if options.zeros is not None:
         return ZeroReading(options.zeros == "missing", "set by --zeros")
@@ -117,15 +124,16 @@ def plausible_zeros(splits: Splits, gaps: Collection[int], data: DataFacts) -> t
 
     # A presence split parts missing cells from all others. Without missing cells in training there is none,
     # and every split sends them the same way.
+    at_zero = np.abs(cut) < _ZERO_ROUNDING
     excess = cut - 2 * np.round(cut / 2)
-    under_all = missing_left & (cut < 0) & (cut > -_LARGEST_STEP) & ~at(0)
+    under_all = missing_left & (cut < 0) & (cut > -_LARGEST_STEP) & ~at_zero
     over_all = ~missing_left & (cut > 1) & (excess > 0) & (excess < _LARGEST_STEP)
     presence = under_all | over_all
     saw_missing = presence.any() or missing_left.min() != missing_left.max()
 
     # Only a zero lies below 1 in a column of counts, and only a zero in the data puts a cut at 0.
     counts = ~has(~presence & ((cut < -_ROUNDING) | ~at(np.round(2 * cut) / 2)))
-    saw_zero = (counts & has(at(1) | at(0.5))) | has(at(0))
+    saw_zero = (counts & has(at(1) | at(0.5))) | has(at_zero)
 
     # A column that held only ones and missing cells, and has none missing now, had its zeros left out.
     complete = ~np.isin(used, list(gaps))

@@ -12,7 +12,7 @@ import numpy as np
 
 from redan.core.arrays import Floats, Ints, Matrix, to_csr
 from redan.models.forms import Blend, Link, Lowered, Neighbours, Step
-from redan.models.forms.blend import plain_forms
+from redan.models.forms.composite import simple_forms
 from redan.rules.edits import Proposals
 from redan.search.flips.blend import DirectedRounding
 from redan.search.flips.neighbours import NeighbourRankMargin
@@ -36,7 +36,7 @@ class DiscontinuousSearch:
         self.problem = problem
         self.name = f"{type(form).__name__.lower()}-search"
         self._lowered = lowered
-        self._members = plain_forms(form)
+        self._members = simple_forms(form)
         # Slack grows with the number of flips, so nothing is claimed of evasions far beyond the budget.
         prices = np.sort(threat.price[threat.free])
         self._max_lower = 3 * problem.budget + prices.max(initial=1) + 1
