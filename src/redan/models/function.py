@@ -17,7 +17,7 @@ from redan.data.labels import MALICIOUS, fold, plain_classes
 from redan.models.classes import class_notes, follows_predict, malicious_classes
 from redan.models.containers import Batch, Cells, typed_batches
 from redan.models.detector import Detector, NotLowerable, Options, PublicInterface
-from redan.models.graphs.reading import Interpretation
+from redan.models.graphs.interpretation import Interpretation
 from redan.models.public_rows import copied
 from redan.models.verdicts import follow_verdicts
 

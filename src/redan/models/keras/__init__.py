@@ -17,7 +17,7 @@ from redan.core.errors import InputError, first_line, install_command, require
 from redan.models.containers import Batch, Cells
 from redan.models.detector import Detector, NotLowerable, Options
 from redan.models.forms import Lowered
-from redan.models.graphs.reading import Interpretation
+from redan.models.graphs.interpretation import Interpretation
 from redan.models.keras import _compat
 from redan.models.public_rows import as_dense, as_matrix
 

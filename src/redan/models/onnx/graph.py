@@ -15,7 +15,7 @@ from redan.models.classes import malicious_classes
 from redan.models.containers import Batch, Cells
 from redan.models.detector import Detector, NotLowerable, Options, PublicInterface
 from redan.models.forms import Lowered
-from redan.models.graphs.reading import Interpretation, outputs
+from redan.models.graphs.interpretation import Interpretation, outputs
 from redan.models.onnx import files, survey
 from redan.models.onnx.decision import Decision, find_decision, rescaling
 from redan.models.onnx.lowering import trace

@@ -16,7 +16,7 @@ from redan.core.errors import InputError, listing
 from redan.models.classes import follows_predict, malicious_classes, nudged
 from redan.models.containers import Batch, Cells
 from redan.models.detector import Detector, PublicInterface
-from redan.models.graphs.reading import Interpretation, outputs
+from redan.models.graphs.interpretation import Interpretation, outputs
 from redan.models.onnx.decision import Decision, rescaling
 from redan.models.onnx.graph import NAME, OnnxGraph
 from redan.models.trees import below

@@ -12,7 +12,7 @@ from redan.core.errors import InputError
 from redan.models.containers import Batch
 from redan.models.detector import Detector, NotLowerable, Options
 from redan.models.forms import Lowered
-from redan.models.graphs.reading import Interpretation
+from redan.models.graphs.interpretation import Interpretation
 from redan.models.public_rows import as_dense, as_matrix
 from redan.models.torch.archive import read_archive
 from redan.models.torch.program import ExportedModule, from_exported
