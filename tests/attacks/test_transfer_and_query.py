@@ -114,7 +114,7 @@ def test_theta_is_the_share_of_substitutes_evaded(models):
     found = examples(models, GRANT, MALWARE)
     assert [suited(model) for model in models] == [("tree",), ("bim", "fgsm", "jsma"), (), ("svm",)]
     kept = apply(GRANT.threat, MALWARE, found.reaching(0.75)).X
-    assert 0 < len(kept) < len(found.reach)
+    assert 0 < len(kept) < len(found.evaded_share)
     assert (sum(model.score(kept) <= 0.5 for model in models) >= 3).all()
 
 

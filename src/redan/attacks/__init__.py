@@ -1,1 +1,1 @@
-"""Attacks from the literature. They propose evasions and prove nothing."""
+"""Attacks with limited access, and published ones. They propose evasions and prove nothing."""

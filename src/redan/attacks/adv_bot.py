@@ -1,7 +1,7 @@
 """The attack of "Adv-Bot: Realistic Adversarial Botnet Attacks against Network Intrusion Detection Systems".
 
-It walks a flow's factors towards their benign means in ever longer steps, tries each subset of the
-factors at every step, and stops at the first benign verdict.
+A factor is a numeric column that the attacker controls. It walks a flow's factors towards their benign means
+in ever longer steps, tries each subset (mask) of them at every step, and stops at the first benign verdict.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from redan.attacks.meter import Attack
+from redan.attacks.meter import RANGE_POINTS, Attack
 from redan.core.arrays import Bools, Floats, Ints, Matrix, take_columns, to_dense
 from redan.core.errors import InputError
 from redan.data.flows.cicflowmeter import canonical
@@ -45,40 +45,38 @@ class Walk:
     cumulative: bool = False
 
 
-def masks(promise: Floats) -> Bools:
-    """Subsets of the factors, smallest first. Of many factors: each alone, then the most promising k."""
-    count = len(promise)
+def masks(separation: Floats) -> Bools:
+    """Subsets of the factors, smallest first. Of many: each alone, then the k of most `separation`."""
+    count = len(separation)
     if count <= ALL_SUBSETS:
-        subsets = [own for size in range(1, count + 1) for own in combinations(range(count), size)]
-        subsets.sort(key=lambda own: (len(own), sum(2**factor for factor in own)))
+        subsets = [subset for size in range(1, count + 1) for subset in combinations(range(count), size)]
+        subsets.sort(key=lambda subset: (len(subset), sum(2**factor for factor in subset)))
     else:
-        ranked = np.argsort(-promise, kind="stable").tolist()
+        ranked = np.argsort(-separation, kind="stable").tolist()
         subsets = [(factor,) for factor in ranked] + [tuple(ranked[:k]) for k in range(2, count + 1)]
-    return np.array([np.isin(np.arange(count), own) for own in subsets])
+    return np.array([np.isin(np.arange(count), subset) for subset in subsets])
 
 
 def gauges(threat: Threat, factors: Ints) -> tuple[Ints, Floats]:
     """The column that shows where each factor stands, and what turns it into the factor's units."""
-    shown, scale = factors.copy(), np.ones(len(factors))
+    gauge, scale = factors.copy(), np.ones(len(factors))
     columns = {canonical(name): column for column, name in enumerate(threat.names)} if threat.actions else {}
-    for at in np.flatnonzero(factors >= len(threat.names) - threat.actions):
-        key, unit = _GAUGES.get(threat.names[factors[at]], ("", 1.0))
+    for k in np.flatnonzero(factors >= len(threat.names) - threat.actions):
+        key, unit = _GAUGES.get(threat.names[factors[k]], ("", 1.0))
         if key in columns:
-            shown[at], scale[at] = columns[key], unit
-    return shown, scale
+            gauge[k], scale[k] = columns[key], unit
+    return gauge, scale
 
 
 class AdvBot:
-    """A `Search` on verdicts alone. Its factors are the numeric columns that the rules leave free.
-
-    `traffic` is what the attacker has sniffed: labelled rows over the problem's columns.
-    """
+    """A `Search` on verdicts alone. `traffic` is the labelled rows that the attacker has sniffed."""
 
     name = "adv-bot"
     elastic = False
 
     def __init__(self, problem: Problem, traffic: Table, walk: Walk = Walk()) -> None:
-        self.problem, self.walk, threat = problem, walk, problem.threat
+        self.problem, self.walk = problem, walk
+        threat = problem.threat
         self.factors = np.flatnonzero(threat.free & ~threat.binary)
         if not len(self.factors):
             raise InputError(
@@ -90,9 +88,9 @@ class AdvBot:
                 f"The attack adv-bot walks from the malicious rows' mean towards the benign rows', and "
                 f"{traffic.source} does not have both. Add the other class, or leave --attack out."
             )
-        self.acts = self.factors >= len(threat.names) - threat.actions
+        self.is_action = self.factors >= len(threat.names) - threat.actions
         self.gauges, self.scale = gauges(threat, self.factors)
-        cells = np.ma.masked_invalid(self._readings(traffic.X))
+        cells = np.ma.masked_invalid(self._factor_values(traffic.X))
         self.target, malicious = (cells[traffic.y == label].mean(axis=0).filled(np.nan) for label in (0, 1))
         self.low, self.high = cells.min(axis=0).filled(-np.inf), cells.max(axis=0).filled(np.inf)
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -100,30 +98,31 @@ class AdvBot:
             unit = gap if walk.unit == "difference" else np.abs(malicious / self.target)
             self.masks = masks(np.nan_to_num(gap / cells.std(axis=0).filled(np.nan)))
             # An action that no column shows has no mean to walk to, so it walks to the end of the budget.
-            blind = self.acts & (self.gauges == self.factors)
-            self.target[blind] = self.high[blind] = np.inf
-            unit[blind] = problem.budget / threat.price[self.factors[blind]]
+            unmeasured = self.is_action & (self.gauges == self.factors)
+            self.target[unmeasured] = self.high[unmeasured] = np.inf
+            unit[unmeasured] = problem.budget / threat.price[self.factors[unmeasured]]
         self.unit = np.nan_to_num(unit, posinf=0)
         self.batch = int(np.clip(2**23 // (_MOST_STEPS * len(self.masks) * len(threat.names)), 1, 512))
 
     def __call__(self, X: Matrix) -> Findings:
         """Each row's first evasion and, if that costs more than the budget, its first within the budget."""
-        readings, done = self._readings(X), 0
-        found, seeking, evaded = (
-            [Proposals.none()],
-            np.ones(len(readings), bool),
-            np.zeros(len(readings), bool),
-        )
+        values = self._factor_values(X)
+        found = [Proposals.none()]
+        seeking, evaded = np.ones(len(values), bool), np.zeros(len(values), bool)
+        done = 0
         while done < self.walk.steps and len(rows := np.flatnonzero(seeking)):
-            steps = range(done + 1, min(done + min(done + 1, _MOST_STEPS), self.walk.steps) + 1)
-            parts, costs = zip(*(self._trials(rows, readings[rows], step) for step in steps), strict=True)
+            at_once = min(done + 1, _MOST_STEPS, self.walk.steps - done)
+            steps = range(done + 1, done + at_once + 1)
+            parts, costs = zip(*(self._trials(rows, values[rows], step) for step in steps), strict=True)
             trials, affordable = Proposals.joined(*parts), np.concatenate(costs) <= self.problem.budget
             wanted = np.flatnonzero(affordable | ~evaded[trials.row])
             passing = wanted[self._passing(X, trials.take(wanted))]
             first, cheap = (_firsts(trials, some) for some in (passing, passing[affordable[passing]]))
             found.append(trials.take(np.union1d(first[~evaded[trials.row[first]]], cheap)))
-            evaded[trials.row[first]], seeking[trials.row[cheap]], done = True, False, steps[-1]
-        return Findings(np.zeros(len(readings)), Proposals.joined(*found))
+            evaded[trials.row[first]] = True
+            seeking[trials.row[cheap]] = False
+            done += at_once
+        return Findings(np.zeros(len(values)), Proposals.joined(*found))
 
     def flows(self, X: Matrix) -> tuple[Ints, Floats]:
         """The flagged rows of `X` that it gets past the model, by position, and the flows that do it."""
@@ -137,15 +136,16 @@ class AdvBot:
             flows.append(to_dense(apply(self.problem.threat, X[batch], first).X))
         return np.concatenate(rows), np.vstack(flows)
 
-    def _readings(self, X: Matrix) -> Floats:
+    def _factor_values(self, X: Matrix) -> Floats:
         return to_dense(take_columns(X, self.gauges)) * self.scale
 
-    def _moved(self, readings: Floats, step: int) -> tuple[Floats, Floats]:
+    def _moved(self, values: Floats, step: int) -> tuple[Floats, Floats]:
         """Each factor before and at this step, projected onto what the traffic shows and the rules allow."""
-        threat, length = self.problem.threat, step * (step + 1) / 2 if self.walk.cumulative else step
-        direction = np.sign(self.target - readings)
-        moved = np.clip(readings + direction * self.walk.rate * length * self.unit, self.low, self.high)
-        start, moved = np.where(self.acts, 0, readings), np.where(self.acts, moved - readings, moved)
+        threat = self.problem.threat
+        length = step * (step + 1) / 2 if self.walk.cumulative else step
+        direction = np.sign(self.target - values)
+        moved = np.clip(values + direction * self.walk.rate * length * self.unit, self.low, self.high)
+        start, moved = np.where(self.is_action, 0, values), np.where(self.is_action, moved - values, moved)
         # Counts round away from the start, so that every factor of a mask takes part from the first step.
         whole, low, high = threat.integer[self.factors], threat.low[self.factors], threat.high[self.factors]
         rounded = np.clip(direction * np.ceil(direction * moved), np.ceil(low), np.floor(high))
@@ -153,9 +153,9 @@ class AdvBot:
         allowed = np.where(direction > 0, threat.increase[self.factors], threat.decrease[self.factors])
         return start, np.where(allowed & ((moved - start) * direction > 0), moved, start)
 
-    def _trials(self, rows: Ints, readings: Floats, step: int) -> tuple[Proposals, Floats]:
+    def _trials(self, rows: Ints, values: Floats, step: int) -> tuple[Proposals, Floats]:
         """Each row under each mask, in the masks' order, with the costs."""
-        start, moved = self._moved(readings, step)
+        start, moved = self._moved(values, step)
         moves = (moved != start) & ~np.isnan(start)
         edits = self.masks & moves[:, None]
         # A mask with a factor that stays put repeats a smaller one, where every subset is a mask.
@@ -172,9 +172,9 @@ class AdvBot:
     def _passing(self, X: Matrix, trials: Proposals) -> Ints:
         """The trials that are valid and not flagged, wherever a column that is only bounded may fall."""
         alive = np.arange(len(trials.row))
-        for luck in (0.5, 0.0, 1.0) if self.problem.threat.ranged else (0.5,):
+        for point in RANGE_POINTS if self.problem.threat.ranged else RANGE_POINTS[:1]:
             if len(alive):
-                applied = apply(self.problem.threat, X, trials.take(alive), partial(float, luck))
+                applied = apply(self.problem.threat, X, trials.take(alive), partial(float, point))
                 alive = alive[applied.valid]
             if len(alive):
                 alive = alive[self.problem.score(applied.X[applied.valid]) <= self.problem.threshold]

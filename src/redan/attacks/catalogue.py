@@ -19,9 +19,9 @@ def run_attack(name: str, meter: Meter, grant: Grant) -> Claims:
     if name not in OWN.values():
         return published()[name].run(meter, grant)
     if name == OWN["transfer"]:
-        from redan.attacks.rehearsal import rehearsed_attack
+        from redan.attacks.transfer_ensemble import ensemble_attack
 
-        return rehearsed_attack(meter, grant)
-    from redan.attacks.campaign import adaptive_attack
+        return ensemble_attack(meter, grant)
+    from redan.attacks.query.adaptive import adaptive_attack
 
     return adaptive_attack(meter, grant)

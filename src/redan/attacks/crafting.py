@@ -1,7 +1,7 @@
-"""White-box attacks on 0/1 features, as "Effectiveness of Moving Target Defenses for Adversarial Attacks in
-ML-based Malware Detection" runs them: perturb, round, then revert what the rules forbid.
+"""White-box attacks on 0/1 features: FGSM, BIM, JSMA and the decision-tree attack.
 
-They read a lowered form, so they need no deep-learning library.
+They run as in "Effectiveness of Moving Target Defenses for Adversarial Attacks in ML-based Malware
+Detection": perturb, round, then revert what the rules forbid.
 """
 
 from collections.abc import Callable
@@ -11,6 +11,7 @@ import numpy as np
 
 from redan.core.arrays import Bools, Floats, Ints, Matrix, blocks, to_dense
 from redan.models.forms import Dense, Forest, Linear, Lowered
+from redan.models.forms.backprop import input_gradient
 from redan.rules.edits import Proposals, apply
 from redan.rules.threat import Threat, settle
 
@@ -18,7 +19,7 @@ BIM_STEPS, BIM_STEP = 100, 0.02
 
 
 @dataclass(frozen=True)
-class Task:
+class CraftingTask:
     """Dense rows to perturb, with no missing cells."""
 
     lowered: Lowered
@@ -27,13 +28,9 @@ class Task:
     # The cells that the rules let flip.
     allowed: Bools
 
-    def gains(self, rows: Floats) -> Floats:
-        """To first order at `rows`, how far flipping each cell of the original lowers the margin."""
-        return gradient(self.lowered, rows) * (2 * self.rows - 1)
-
 
 # The perturbed rows, and for each cell how much its flip matters, which decides what a budget keeps.
-Crafted = tuple[Floats, Floats]
+Perturbed = tuple[Floats, Floats]
 
 
 def gradient(lowered: Lowered, rows: Floats) -> Floats:
@@ -43,55 +40,56 @@ def gradient(lowered: Lowered, rows: Floats) -> Floats:
         return form.layer.weights.T[(rows @ form.layer.weights + form.layer.bias).argmax(axis=1)]
     if not isinstance(form, Dense):
         raise TypeError(f"a {type(form).__name__} has no gradient")
-    outputs = [rows]
-    for layer in form.layers:
-        outputs.append(layer.activate(outputs[-1] @ layer.weights + layer.bias))
-    slope = np.ones((len(rows), 1))
-    for layer, output in zip(form.layers[::-1], outputs[::-1], strict=False):
-        if layer.activation == "relu":
-            slope = slope * np.where(output > 0, 1, layer.leak)
-        elif layer.activation != "identity":
-            slope = slope * (1 - output**2 if layer.activation == "tanh" else output * (1 - output))
-        slope = slope @ layer.weights.T
-    return slope
+    return input_gradient(form.layers, rows)
 
 
-def fgsm(task: Task) -> Crafted:
-    """One step of 1 against the gradient's sign. A step under 0.5 would vanish on rounding."""
-    gains = task.gains(task.rows)
+def _flip_gains(lowered: Lowered, rows: Floats) -> Floats:
+    """To first order, how far flipping each cell lowers the margin."""
+    return gradient(lowered, rows) * (2 * rows - 1)
+
+
+def fgsm(task: CraftingTask) -> Perturbed:
+    """The fast gradient sign method, with a step of 1. A step under 0.5 would vanish on rounding."""
+    gains = _flip_gains(task.lowered, task.rows)
     return np.where(gains > 0, 1 - task.rows, task.rows), gains
 
 
-def bim(task: Task) -> Crafted:
-    """Many small steps against the gradient's sign."""
+def bim(task: CraftingTask) -> Perturbed:
+    """The basic iterative method: many small steps against the gradient's sign."""
     rows, total = task.rows, np.zeros(task.rows.shape)
     for _ in range(BIM_STEPS):
-        slope = gradient(task.lowered, rows)
-        rows, total = np.clip(rows - BIM_STEP * np.sign(slope), 0, 1), total + slope
+        grad = gradient(task.lowered, rows)
+        rows = np.clip(rows - BIM_STEP * np.sign(grad), 0, 1)
+        total += grad
     return rows, total * (2 * task.rows - 1)
 
 
-def jsma(task: Task) -> Crafted:
-    """The most salient allowed flip, again and again, until the row passes."""
-    rows, order = task.rows.copy(), np.zeros(task.rows.shape)
-    active, step = np.arange(len(rows)), 0
+def jsma(task: CraftingTask) -> Perturbed:
+    """The Jacobian saliency map attack: make the allowed flip of most gain until the row passes."""
+    rows, importance = task.rows.copy(), np.zeros(task.rows.shape)
+    active = np.arange(len(rows))
+    step = 0
     while len(active := active[task.lowered.score(rows[active]) > task.threshold]):
-        unused = task.allowed[active] & (order[active] == 0)
-        gains = np.where(unused, gradient(task.lowered, rows[active]) * (2 * rows[active] - 1), 0)
-        helped, step = gains.max(axis=1) > 0, step + 1
-        active, best = active[helped], gains.argmax(axis=1)[helped]
-        rows[active, best], order[active, best] = 1 - rows[active, best], 1 / step
-    return rows, order
+        step += 1
+        unused = task.allowed[active] & (importance[active] == 0)
+        gains = np.where(unused, _flip_gains(task.lowered, rows[active]), 0)
+        helped = gains.max(axis=1) > 0
+        active, column = active[helped], gains.argmax(axis=1)[helped]
+        rows[active, column] = 1 - rows[active, column]
+        importance[active, column] = 1 / step
+    return rows, importance
 
 
-def tree(task: Task) -> Crafted:
+def tree(task: CraftingTask) -> Perturbed:
     """Climb from the row's leaf to the nearest ancestor with an allowed path to a benign leaf."""
-    form, count, width = task.lowered.form, *task.rows.shape
+    form = task.lowered.form
+    count, width = task.rows.shape
     if not isinstance(form, Forest) or len(form.roots) != 1:
         raise TypeError("the tree attack needs a single tree")
     benign = task.lowered.link(form.bias + form.span[0]) <= task.threshold
     # A path is ranked by the depth at which it leaves the row's own, then by the flips that it needs.
-    best, chosen = np.full(count, -np.inf), np.full(count, -1)
+    # The rank is 0 along the row's own path, and -inf after a flip that the rules forbid.
+    best_rank, best_path = np.full(count, -np.inf), np.full(count, -1)
     paths: list[dict[int, int]] = []
     pending: list[tuple[int, dict[int, int], Floats]] = [(int(form.roots[0]), {}, np.zeros(count))]
     while pending:
@@ -99,7 +97,8 @@ def tree(task: Task) -> Crafted:
         if not benign[node]:
             continue
         if (column := int(form.feature[node])) < 0:
-            chosen[rank > best], best = len(paths), np.maximum(best, rank)
+            best_path[rank > best_rank] = len(paths)
+            best_rank = np.maximum(best_rank, rank)
             paths.append(path)
             continue
         sides = [int((form.left if value <= form.threshold[node] else form.right)[node]) for value in (0, 1)]
@@ -109,17 +108,16 @@ def tree(task: Task) -> Crafted:
         flipped = np.where(rank == 0, (len(path) - width) * (width + 1), rank - 1)
         flipped = np.where(task.allowed[:, column], flipped, -np.inf)
         for value, child in enumerate(sides):
-            pending.append(
-                (child, path | {column: value}, np.where(task.rows[:, column] == value, rank, flipped))
-            )
+            child_rank = np.where(task.rows[:, column] == value, rank, flipped)
+            pending.append((child, path | {column: value}, child_rank))
     rows = task.rows.copy()
-    for row in np.flatnonzero(chosen >= 0):
-        rows[row, list(paths[chosen[row]])] = list(paths[chosen[row]].values())
+    for row in np.flatnonzero(best_path >= 0):
+        rows[row, list(paths[best_path[row]])] = list(paths[best_path[row]].values())
     return rows, np.ones(rows.shape)
 
 
 # On 0/1 features, a step against a linear model's weights takes the flips in the order that JSMA does.
-CRAFTS: dict[str, Callable[[Task], Crafted]] = {
+METHODS: dict[str, Callable[[CraftingTask], Perturbed]] = {
     "bim": bim,
     "fgsm": fgsm,
     "jsma": jsma,
@@ -152,10 +150,10 @@ def craft(
     parts = [Proposals.none()]
     for block in blocks(X.shape[0], 4 * X.shape[1]):
         raw = to_dense(X[block])
-        task = Task(lowered, threshold, np.nan_to_num(lowered.filled(raw)), flippable(threat, raw))
-        moved, matter = CRAFTS[name](task)
+        task = CraftingTask(lowered, threshold, np.nan_to_num(lowered.filled(raw)), flippable(threat, raw))
+        moved, importance = METHODS[name](task)
         row, column = np.nonzero(task.allowed & ((moved >= 0.5) != (raw == 1)))
-        order = np.lexsort((-matter[row, column] / np.maximum(threat.price[column], 1e-12), row))
+        order = np.lexsort((-importance[row, column] / np.maximum(threat.price[column], 1e-12), row))
         row, column = row[order], column[order]
         start = np.searchsorted(row, np.arange(len(raw) + 1))
         parts.append(Proposals(np.arange(block.start, block.stop), start, column, 1 - raw[row, column]))
@@ -175,15 +173,15 @@ def permitted(threat: Threat, X: Matrix, flips: Proposals, budget: float) -> Pro
     if threat.combine == "sum":
         total = np.concatenate([[0], np.cumsum(spent)])
         spent = total[1:] - total[flips.start[flips.owner]]
-    flips = _only(flips, settle(spent) <= budget)
+    flips = _keep_flips(flips, settle(spent) <= budget)
     if not (threat.constraints or threat.derived):
         return flips
     valid = apply(threat, X, flips).valid[flips.owner]
-    bound = {column for rule in threat.constraints for column in rule.columns()}
-    bound.update(*(formula.columns() for _, formula in threat.derived))
-    return _only(flips, valid | ~np.isin(flips.column, list(bound)))
+    constrained = {column for rule in threat.constraints for column in rule.columns()}
+    constrained.update(*(formula.columns() for _, formula in threat.derived))
+    return _keep_flips(flips, valid | ~np.isin(flips.column, list(constrained)))
 
 
-def _only(flips: Proposals, kept: Bools) -> Proposals:
+def _keep_flips(flips: Proposals, kept: Bools) -> Proposals:
     start = np.concatenate([[0], np.cumsum(kept)])[flips.start]
     return Proposals(flips.row, start, flips.column[kept], flips.value[kept])

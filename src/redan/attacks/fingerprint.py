@@ -1,4 +1,4 @@
-"""Does a target move? Asking about the same few rows again and again shows whether, and how often.
+"""Fingerprinting a moving-target defense: repeating a few queries shows whether it moves, and how often.
 
 It is static if no verdict ever changes, hybrid if verdicts change together and then hold, and otherwise
 dynamic. The method is from "Effectiveness of Moving Target Defenses for Adversarial Attacks in ML-based
@@ -6,7 +6,7 @@ Malware Detection"; here it runs on many rows near the boundary, where a new mod
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -15,9 +15,9 @@ from redan.core.arrays import Bools, Ints, Matrix
 
 QUERIES = 10_000
 # The rows that are asked about in turn; and how many of those that changed are then watched closely.
-PROBES, CLOSE = 48, 4
+PROBES, CLOSE_PROBES = 48, 4
 # Verdicts hold, for a hybrid target, for at least this many turns of the rows.
-STEADY = 4
+STEADY_TURNS = 4
 
 
 @dataclass(frozen=True)
@@ -36,28 +36,32 @@ class Fingerprint:
 def fingerprint(flagged: Callable[[Matrix], Bools], probes: Matrix, queries: int = QUERIES) -> Fingerprint:
     """`flagged` gives one live instance's verdicts, in order. The first PROBES rows of `probes` are used."""
     every = np.arange(min(probes.shape[0], PROBES))
+    # Six tenths of the queries go on all the probes, and the rest on those that changed most.
     turns = max(2, 6 * queries // 10 // len(every))
     wide, changes = _watch(flagged, probes, every, turns, 0)
-    spent, changed = turns * len(every), np.count_nonzero(changes)
-    close = np.argsort(-changes, kind="stable")[: min(CLOSE, changed)] if changed else every
+    spent, changed = turns * len(every), int(np.count_nonzero(changes))
+    close = np.argsort(-changes, kind="stable")[: min(CLOSE_PROBES, changed)] if changed else every
     turns = max(0, queries - spent) // len(close)
     narrow, later = _watch(flagged, probes, close, turns, spent)
-    seen = (spent + turns * len(close), len(every), int(changed or np.count_nonzero(later)))
-    if not len(wide) + len(narrow):
-        return Fingerprint("static", *seen)
+    spent += turns * len(close)
+    found = Fingerprint("hybrid", spent, len(every), changed or int(np.count_nonzero(later)))
+    if not found.changed:
+        return replace(found, nature="static")
     # A target that moves faster than all the rows are asked looks dynamic, until only a few are watched.
     for windows, cycle in ((np.vstack([wide, narrow]), len(every)), (narrow, len(close))):
         moves = _moves(windows)
-        if (np.diff(moves[:, 1]) >= STEADY * cycle).all() and len(moves) > (
-            0 if cycle > len(close) or not changed else 2
-        ):
-            fitting = _periods(moves, STEADY * cycle)
-            if not len(fitting):
-                return Fingerprint("hybrid", *seen)
-            central = fitting[np.abs(fitting - np.median(fitting)) <= 1 + 0.01 * fitting]
+        # A few rows of a dynamic target can hold by chance, so they must show several moves.
+        min_moves = 1 if cycle > len(close) or not changed else 3
+        if len(moves) >= min_moves and (np.diff(moves[:, 1]) >= STEADY_TURNS * cycle).all():
+            periods = _periods(moves, STEADY_TURNS * cycle)
+            if not len(periods):
+                return found
+            central = periods[np.abs(periods - np.median(periods)) <= 1 + 0.01 * periods]
             roundest = max(central.tolist(), key=lambda count: len(str(count)) - len(str(count).rstrip("0")))
-            return Fingerprint("hybrid", *seen, roundest, (int(fitting[0]), int(fitting[-1])))
-    return Fingerprint("dynamic", *seen)
+            return replace(
+                found, query_budget=roundest, query_budget_range=(int(periods[0]), int(periods[-1]))
+            )
+    return replace(found, nature="dynamic")
 
 
 def _watch(
@@ -90,7 +94,8 @@ def _periods(moves: Ints, least: int) -> Ints:
     if len(moves) < 2:
         return np.empty(0, np.int64)
     first, last = moves.T
-    starts, fitting = np.arange(first[0], last[0] + 1)[:, None], []
+    starts = np.arange(first[0], last[0] + 1)[:, None]
+    fitting = []
     for period in range(int((last[1:] - first[:-1]).min()), least - 1, -1):
         if ((starts - first) % period <= last - first).all(axis=1).any():
             fitting.append(period)

@@ -1,4 +1,4 @@
-"""All that an attacker with limited access has: what it is granted, and a meter in front of the target."""
+"""The threat model of limited access: the attacker's knowledge (`Grant`), and a query oracle (`Meter`)."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,10 +13,13 @@ from redan.core.progress import Progress, silent
 from redan.rules.edits import Proposals, apply
 from redan.rules.threat import Threat
 
+# Where in its range a derived column is put, if the rules know only that range: midway, low and high.
+RANGE_POINTS = (0.5, 0.0, 1.0)
+
 
 @dataclass(frozen=True)
 class Attack:
-    """What --attack can name."""
+    """An attack that --attack can name."""
 
     name: str
     access: Literal["full", "scores", "labels", "transfer"]
@@ -26,7 +29,7 @@ class Attack:
 
 @dataclass(frozen=True)
 class Grant:
-    """What the threat model grants, beside the rows to get past the target."""
+    """What the attacker knows and may spend, beside the rows that it attacks."""
 
     threat: Threat
     budget: float
@@ -34,6 +37,11 @@ class Grant:
     # Further malicious rows, which only the published attacks read. None leaves them the rows under attack.
     malicious: Matrix | None = None
     seed: int = 0
+
+    @property
+    def only_flips(self) -> bool:
+        """Whether every free column is a 0/1 feature."""
+        return bool(self.threat.binary[self.threat.free].all())
 
     def need_benign(self, attack: str) -> None:
         if not self.benign.shape[0]:
@@ -43,7 +51,7 @@ class Grant:
             )
 
     def need_flips(self, attack: str) -> None:
-        if not self.threat.binary[self.threat.free].all():
+        if not self.only_flips:
             raise InputError(
                 f"The attack {attack} flips 0/1 features, and {self.threat.source} frees numeric columns. "
                 "Use --access labels or --access transfer without --attack."
@@ -97,30 +105,35 @@ class Meter:
         progress: Progress = silent,
     ) -> None:
         self._target, self._threshold, self._threat, self._progress = target, threshold, threat, progress
-        self.X, self.limit, self.spent = X, limit, np.zeros(X.shape[0], np.int64)
+        self.X, self.limit = X, limit
+        self.spent = np.zeros(X.shape[0], np.int64)
         # None where the attacker sees labels only.
         self.threshold = threshold if scores else None
-        # An edit that leaves some columns to chance passes only if it does with them midway, low and high.
-        self._lucks = (0.5, 0.0, 1.0)[: max(1, limit) if threat.ranged else 1]
+        # An edit passes only if it does at each of these, and each takes a query.
+        self._points = RANGE_POINTS[: max(1, limit) if threat.ranged else 1]
 
     @property
     def open(self) -> Bools:
         """The rows that can afford another candidate."""
-        return self.spent + len(self._lucks) <= self.limit
+        return self.spent + len(self._points) <= self.limit
 
     def ask(self, candidates: Proposals) -> Answers:
         """Send each candidate that keeps to the rules, in order."""
-        first = apply(self._threat, self.X, candidates)
-        score, passed = np.full(len(first.valid), np.nan), first.valid.copy()
-        for luck in self._lucks:
-            applied = first if luck == 0.5 else apply(self._threat, self.X, candidates, partial(float, luck))
+        midway = apply(self._threat, self.X, candidates)
+        score = np.full(len(midway.valid), np.nan)
+        passed = midway.valid.copy()
+        for point in self._points:
+            applied = (
+                midway if point == 0.5 else apply(self._threat, self.X, candidates, partial(float, point))
+            )
             passed &= applied.valid
             sent = np.flatnonzero(passed)
             answer = self._send(applied.X[sent], candidates.row[sent])
-            score[sent], passed[sent] = np.fmax(score[sent], answer), answer <= self._threshold
+            score[sent] = np.fmax(score[sent], answer)
+            passed[sent] = answer <= self._threshold
         if self.threshold is None:
             score[:] = np.nan
-        return Answers(first.valid, first.cost, passed, score)
+        return Answers(midway.valid, midway.cost, passed, score)
 
     def spare(self, kept: int = 0) -> int:
         """The queries left over all rows, if each keeps `kept` back."""
@@ -130,9 +143,9 @@ class Meter:
         """The verdicts on rows of the attacker's choice, charged evenly to the rows that it attacks."""
         payers, spent = np.empty(0, np.int64), self.spent.copy()
         while len(spent) and len(payers) < rows.shape[0]:
-            poorest = np.flatnonzero(spent == spent.min())[: rows.shape[0] - len(payers)]
-            payers = np.concatenate([payers, poorest])
-            spent[poorest] += 1
+            least_spent = np.flatnonzero(spent == spent.min())[: rows.shape[0] - len(payers)]
+            payers = np.concatenate([payers, least_spent])
+            spent[least_spent] += 1
         return ~(self._send(rows, payers) <= self._threshold)
 
     def claim(self, proposals: Proposals) -> Claims:
@@ -145,3 +158,8 @@ class Meter:
         self.spent = spent
         self._progress("Querying", int(spent.sum()), self.limit * len(spent))
         return np.asarray(self._target(rows), np.float64) if len(payers) else np.empty(0)
+
+
+def sample_rows(X: Matrix, count: int, rng: np.random.Generator) -> Matrix:
+    """At most `count` random rows, in their order."""
+    return X[np.sort(rng.permutation(X.shape[0])[:count])]

@@ -3,10 +3,10 @@ Detection", and its two baselines: craft on substitutes, and keep what enough of
 """
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -26,7 +26,7 @@ Strategy = Literal["diverse", "single-dnn", "ensemble-dnn"]
 _TREE = {"n_estimators": 1, "bootstrap": False, "max_features": None, "max_depth": 5}
 _NETWORK = {"hidden_layer_sizes": [100, 50]}
 # The paper's Appendix B. It does not give the ensemble's networks, so the last two are Redan's choice.
-SUBSTITUTES: dict[str, list[tuple[str, dict[str, Any]]]] = {
+SUBSTITUTES: dict[str, list[tuple[str, Mapping[str, object]]]] = {
     "diverse": [("forest", _TREE), ("mlp", _NETWORK), ("forest", {"max_depth": 100}), ("svm", {})],
     "single-dnn": [("mlp", _NETWORK)],
     "ensemble-dnn": [("mlp", {"hidden_layer_sizes": sizes}) for sizes in ([100, 50], [128], [64, 64, 32])],
@@ -52,15 +52,15 @@ class Examples:
 
     proposals: Proposals
     # The share of all substitutes that each evades.
-    reach: Floats
+    evaded_share: Floats
 
     def reaching(self, theta: float) -> Proposals:
-        """Those that evade at least this share, the furthest-reaching first."""
-        order = np.argsort(-self.reach, kind="stable")
-        return self.proposals.take(order[self.reach[order] >= theta])
+        """Those that evade at least this share, those that evade most first."""
+        order = np.argsort(-self.evaded_share, kind="stable")
+        return self.proposals.take(order[self.evaded_share[order] >= theta])
 
 
-def substitute(X: Matrix, y: Bools, kind: str, settings: dict[str, Any], seed: int) -> Lowered:
+def substitute(X: Matrix, y: Bools, kind: str, settings: Mapping[str, object], seed: int) -> Lowered:
     """One model of these rows, which flags scores above 0.5."""
     if y.all() or not y.any():
         raise TooFewLabelsError(
@@ -68,9 +68,8 @@ def substitute(X: Matrix, y: Bools, kind: str, settings: dict[str, Any], seed: i
             "Give more --queries, or more rows of both classes."
         )
     if kind != "svm":
-        table = Table(
-            numbered(X.shape[1]), X, y.astype(np.int8), np.arange(len(y)), source="the substitutes' rows"
-        )
+        names = numbered(X.shape[1])
+        table = Table(names, X, y.astype(np.int8), np.arange(len(y)), source="the substitutes' rows")
         return fit(table, kind, settings, seed=seed).lowered
     from sklearn.svm import LinearSVC
 
@@ -81,34 +80,33 @@ def substitute(X: Matrix, y: Bools, kind: str, settings: dict[str, Any], seed: i
 
 
 def substitutes(X: Matrix, y: Bools, strategy: Strategy = "diverse", seed: int = 0) -> list[Lowered]:
-    return [substitute(X, y, *recipe, seed + at) for at, recipe in enumerate(SUBSTITUTES[strategy])]
+    return [substitute(X, y, *recipe, seed + k) for k, recipe in enumerate(SUBSTITUTES[strategy])]
 
 
 def learning_set(meter: Meter, grant: Grant, settings: Transfer) -> tuple[Matrix, Bools]:
     """Up to `size` granted rows, half of each class where there are enough, with their labels."""
-    rng, malicious = (
-        np.random.default_rng(grant.seed),
-        meter.X if grant.malicious is None else grant.malicious,
-    )
-    # Half of a row's queries, up to one for each attack, are kept for trying its examples.
+    rng = np.random.default_rng(grant.seed)
+    malicious = meter.X if grant.malicious is None else grant.malicious
+    # Half of a row's queries, up to one for each of 5 white-box attacks, are kept for trying its examples.
     size = settings.size if settings.gray else min(settings.size, meter.spare(min(5, meter.limit // 2)))
     parts = [rows[rng.permutation(rows.shape[0])[: size // 2]] for rows in (grant.benign, malicious)]
     X = join_rows(parts)
-    return X, np.arange(X.shape[0]) >= parts[0].shape[0] if settings.gray else meter.flagged(X)
+    y = np.arange(X.shape[0]) >= parts[0].shape[0] if settings.gray else meter.flagged(X)
+    return X, y
 
 
 def examples(models: Sequence[Lowered], grant: Grant, X: Matrix) -> Examples:
     """Every attack that suits each substitute, on every row, cut to the budget."""
-    parts, reach = [Proposals.none()], [np.empty(0)]
-    for at, model in enumerate(models):
+    parts, evaded_share = [Proposals.none()], [np.empty(0)]
+    for k, model in enumerate(models):
         for name in suited(model):
             crafted = craft(name, model, grant.threat, X, grant.budget)
             edited = apply(grant.threat, X, crafted).X
             evades = np.array([other.score(edited) <= 0.5 for other in models])
-            kept = np.flatnonzero(evades[at] & (np.diff(crafted.start) > 0))
+            kept = np.flatnonzero(evades[k] & (np.diff(crafted.start) > 0))
             parts.append(crafted.take(kept))
-            reach.append(evades.mean(axis=0)[kept])
-    return Examples(Proposals.joined(*parts), np.concatenate(reach))
+            evaded_share.append(evades.mean(axis=0)[kept])
+    return Examples(Proposals.joined(*parts), np.concatenate(evaded_share))
 
 
 def transfer_examples(meter: Meter, grant: Grant, settings: Transfer, X: Matrix | None = None) -> Examples:
@@ -132,7 +130,8 @@ def try_in_turn(meter: Meter, candidates: Proposals) -> Claims:
     claims = [meter.claim(candidates.take(firsts[~meter.open[candidates.row[firsts]]]))]
     while len(waiting := waiting[meter.open[candidates.row[waiting]]]):
         turn = np.unique(candidates.row[waiting], return_index=True)[1]
-        trials, waiting = candidates.take(waiting[turn]), np.delete(waiting, turn)
+        trials = candidates.take(waiting[turn])
+        waiting = np.delete(waiting, turn)
         claims.append(meter.claim(trials.take(np.flatnonzero(meter.ask(trials).passed))))
     return Claims.joined(*claims)
 

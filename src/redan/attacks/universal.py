@@ -1,4 +1,4 @@
-"""Universal perturbations: one set of flips for many rows, found on gray-box substitutes."""
+"""Universal adversarial perturbations: one set of flips for many rows, found on gray-box substitutes."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,9 +13,9 @@ from redan.core.arrays import Floats, Ints, Matrix, cells_at, to_dense
 from redan.models.forms import Forest, Lowered
 from redan.rules.edits import Proposals
 
-FLIPS = 10
+MAX_FLIPS = 10
 # The optimised set is grown on this many rows, trying this many flips at each step.
-ROWS, SHORTLIST = 256, 24
+MAX_ROWS, SHORTLIST = 256, 24
 
 
 def reused(examples: Proposals) -> Proposals:
@@ -28,10 +28,12 @@ def reused(examples: Proposals) -> Proposals:
     return examples.take(np.flatnonzero([rows[flips] > 1 for flips in sets]))
 
 
-def optimised(models: Sequence[Lowered], grant: Grant, X: Matrix, flips: int = FLIPS) -> tuple[Ints, Floats]:
+def optimised(
+    models: Sequence[Lowered], grant: Grant, X: Matrix, flips: int = MAX_FLIPS
+) -> tuple[Ints, Floats]:
     """Columns and their values, chosen one at a time to lower the substitutes' mean score on `X` most."""
     threat = grant.threat
-    rows = to_dense(X[np.random.default_rng(grant.seed).permutation(X.shape[0])[:ROWS]])
+    rows = to_dense(X[np.random.default_rng(grant.seed).permutation(X.shape[0])[:MAX_ROWS]])
     chosen: dict[int, float] = {}
 
     def mean_score(cells: Floats) -> float:
@@ -47,15 +49,17 @@ def optimised(models: Sequence[Lowered], grant: Grant, X: Matrix, flips: int = F
         allowed = flippable(threat, rows) & (spent + threat.price <= grant.budget * (1 + 1e-9))
         allowed[:, list(chosen)] = False
         known = np.nan_to_num(rows)
-        slope = sum(gradient(model, known) for model in models if not isinstance(model.form, Forest))
-        promise = np.r_[(slope * (allowed & (rows == 1))).sum(0), -(slope * (allowed & (rows == 0))).sum(0)]
-        moves = np.argsort(-promise, kind="stable")[: min(SHORTLIST, np.count_nonzero(promise > 0))]
+        grad = sum(gradient(model, known) for model in models if not isinstance(model.form, Forest))
+        # To first order, the gain of setting each column to 0, and then of setting each to 1.
+        gain = np.r_[(grad * (allowed & (rows == 1))).sum(0), -(grad * (allowed & (rows == 0))).sum(0)]
+        moves = np.argsort(-gain, kind="stable")[: min(SHORTLIST, np.count_nonzero(gain > 0))]
         trials = [(int(move % rows.shape[1]), float(move // rows.shape[1])) for move in moves]
         scores = [mean_score(with_flip(*trial)) for trial in trials]
         if not trials or min(scores) >= mean_score(rows):
             break
         column, value = trials[int(np.argmin(scores))]
-        rows, chosen[column] = with_flip(column, value), value
+        rows = with_flip(column, value)
+        chosen[column] = value
     return np.array(list(chosen), np.int64), np.array(list(chosen.values()))
 
 
@@ -66,14 +70,14 @@ def everywhere(grant: Grant, X: Matrix, columns: Ints, values: Floats) -> Propos
     column, value = np.tile(columns, count), np.tile(values, count)
     kept = cells_at(X, row, column) == 1 - value
     start = np.searchsorted(row[kept], np.arange(count + 1))
-    return permitted(
-        grant.threat, X, Proposals(np.arange(count), start, column[kept], value[kept]), grant.budget
-    )
+    flips = Proposals(np.arange(count), start, column[kept], value[kept])
+    return permitted(grant.threat, X, flips, grant.budget)
 
 
 def universal_attack(meter: Meter, grant: Grant, optimise: bool = False) -> Claims:
     """The paper's reused sets, or one set grown on the granted malicious rows."""
-    name, settings = "uap-optimised" if optimise else "uap", Transfer(gray=True)
+    name = "uap-optimised" if optimise else "uap"
+    settings = Transfer(gray=True)
     grant.need_flips(name)
     grant.need_benign(name)
     if not optimise:

@@ -15,7 +15,7 @@ from redan.rules.edits import Proposals
 from redan.rules.threat import settle
 
 # A row gives up after this many donors that bring nothing new.
-BARREN_DONORS = 20
+MAX_USELESS_DONORS = 20
 
 
 def query_attack(meter: Meter, grant: Grant, gray: bool = False) -> Claims:
@@ -34,43 +34,44 @@ def query_attack(meter: Meter, grant: Grant, gray: bool = False) -> Claims:
         cells = to_dense(meter.X[row : row + 1])[0]
         allowed = flippable(threat, cells) & (threat.price <= grant.budget)
         additions = commonest[(allowed & (cells == 0))[commonest]]
-        columns = additions.tolist() if gray else _donated(grant, cells, allowed, rng)
+        columns = additions.tolist() if gray else _donor_columns(grant, cells, allowed, rng)
         # Flips that the rules refuse take no query, so a plan is longer than the limit.
         planned = np.fromiter(islice(columns, 2 * meter.limit), np.int64)
         plans.append(zip(planned.tolist(), (1 - cells[planned]).tolist(), strict=True))
 
-    made: list[dict[int, float]] = [{} for _ in plans]
-    spent, claims = np.zeros(len(plans)), []
+    edits: list[dict[int, float]] = [{} for _ in plans]
+    spent = np.zeros(len(plans))
+    claims = []
     rows = np.flatnonzero(meter.open)
     while len(rows):
         steps = {row: step for row in rows.tolist() if (step := next(plans[row], None))}
-        rows, columns = np.array(list(steps), np.int64), [column for column, _ in steps.values()]
-        cost = spent[rows] + threat.price[columns] if threat.combine == "sum" else threat.price[columns]
-        within = settle(cost) <= grant.budget
-        asked = rows[within]
-        trials = _proposals(asked, [made[row] | dict([steps[row]]) for row in asked.tolist()])
+        rows = np.array(list(steps), np.int64)
+        price = threat.price[[column for column, _ in steps.values()]]
+        asked = rows[settle(spent[rows] + price if threat.combine == "sum" else price) <= grant.budget]
+        trials = _proposals(asked, [edits[row] | dict([steps[row]]) for row in asked.tolist()])
         answers = meter.ask(trials)
         for row in asked[answers.valid].tolist():
-            made[row].update([steps[row]])
+            edits[row].update([steps[row]])
         spent[asked[answers.valid]] = answers.cost[answers.valid]
         claims.append(meter.claim(trials.take(np.flatnonzero(answers.passed))))
         rows = np.setdiff1d(rows[meter.open[rows]], asked[answers.passed])
     return Claims.joined(*claims)
 
 
-def _donated(grant: Grant, cells: Floats, allowed: Bools, rng: np.random.Generator) -> Iterator[int]:
+def _donor_columns(grant: Grant, cells: Floats, allowed: Bools, rng: np.random.Generator) -> Iterator[int]:
     """The cells in which one random donor after another differs from the row."""
-    unused, barren = allowed.copy(), 0
-    while barren < BARREN_DONORS:
+    unused, useless = allowed.copy(), 0
+    while useless < MAX_USELESS_DONORS:
         donor = int(rng.integers(grant.benign.shape[0]))
         differing = np.flatnonzero(unused & (to_dense(grant.benign[donor : donor + 1])[0] == 1 - cells))
-        unused[differing], barren = False, barren + (not len(differing))
+        unused[differing] = False
+        useless += not len(differing)
         yield from rng.permutation(differing).tolist()
 
 
 def _proposals(rows: Ints, edits: list[dict[int, float]]) -> Proposals:
-    columns = np.array([column for own in edits for column in own], np.int64)
-    values = np.array([value for own in edits for value in own.values()], np.float64)
+    columns = np.array([column for row_edits in edits for column in row_edits], np.int64)
+    values = np.array([value for row_edits in edits for value in row_edits.values()], np.float64)
     return Proposals(rows, np.cumsum([0, *map(len, edits)]), columns, values)
 
 
