@@ -16,9 +16,8 @@ from common import TABLES, data_folder, print_row
 from threadpoolctl import threadpool_limits
 
 from redan.data import read_table
-from redan.faults.opening import subject_of
-from redan.faults.search import NEAR_CHANCE, Search, State
-from redan.faults.subject import Errors, Subject
+from redan.faults.search import NEAR_CHANCE, BitSearch, FlipState
+from redan.faults.target import ErrorCounts, FaultTarget, fault_target
 from redan.training.fit import fit
 from redan.training.splits import split
 
@@ -36,23 +35,23 @@ def seconds(job: Callable[[], object], repeats: int = 9) -> float:
     return float(np.median(taken))
 
 
-def speeds(search: Search, state: State) -> tuple[float, float]:
+def speeds(search: BitSearch, state: FlipState) -> tuple[float, float]:
     """Seconds to score every candidate: incrementally, and by re-evaluation, whose damages must agree."""
-    fast, damages = seconds(lambda: search.table(state)), search.table(state)[0]
+    fast, damages = seconds(lambda: search.estimates(state)), search.estimates(state)[0]
     sample = np.random.default_rng(0).choice(len(damages), SAMPLE, replace=False)
-    subject, taken = search.subject, 0.0
+    subject, taken = search.target, 0.0
     for position in sample:
         at, index, bit = search.flip_at(position)
         memory = [words.flipped(index, bit) if k == at else words for k, words in enumerate(state.memory)]
         started = time.process_time()
-        errors = subject.errors(subject.run(memory, state.now).margin)
+        errors = subject.errors(subject.run(memory, state.forward).margin)
         taken += time.process_time() - started
         if sum(errors) != damages[position]:
             raise SystemExit(f"Candidate {position}: {sum(errors)} errors, not {damages[position]}.")
     return fast, taken / SAMPLE * len(damages)
 
 
-def to_chance(subject: Subject, errors: Sequence[Errors]) -> object:
+def to_chance(subject: FaultTarget, errors: Sequence[ErrorCounts]) -> object:
     accuracies = [subject.accuracy(own) for own in errors]
     reached = (k for k, own in enumerate(accuracies, 1) if own <= subject.constant_guess + NEAR_CHANCE)
     return next(reached, f"over {len(errors)} ({accuracies[-1]:.1%})")
@@ -69,9 +68,9 @@ def main() -> None:
     print_row([*head, "flips to chance: greedy", "look-ahead", f"beam of {BEAM}"], header=True)
     for kind in sys.argv[1:] or TARGETS:
         model = fit(table.take(parts.train), kind)
-        subject = subject_of(model.detector(), test.X, test.y, test.names, model.threshold)
+        subject = fault_target(model.detector(), test.X, test.y, test.names, model.threshold)
         memory = subject.stored("int8")
-        search = Search(subject, memory, [at for at, words in enumerate(memory) if words], 7)
+        search = BitSearch(subject, memory, [at for at, words in enumerate(memory) if words], 7)
         fast, slow = speeds(search, search.start())
         # A damaged model has more rows near its threshold, so fewer can be passed over.
         later = speeds(search, search.run(5).best)
@@ -79,7 +78,7 @@ def main() -> None:
         fronts = ([subject.errors(margin) for _, margin in paths.frontier] for paths in (narrow, wide))
         flips = [to_chance(subject, errors) for errors in (narrow.greedy.errors[1:], *fronts)]
         timing = [f"{1000 * fast:,.2f}", f"{slow:,.2f}", f"{slow / fast:,.0f}", f"{later[1] / later[0]:,.0f}"]
-        print_row([kind, f"{search.starts[-1]:,}", *timing, TARGETS.get(kind) or "-", *flips])
+        print_row([kind, f"{search.offsets[-1]:,}", *timing, TARGETS.get(kind) or "-", *flips])
 
 
 if __name__ == "__main__":

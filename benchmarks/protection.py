@@ -18,10 +18,10 @@ from scipy import sparse
 
 from redan.core.errors import InputError
 from redan.data import table_from
-from redan.faults.opening import subject_of
 from redan.faults.protect import protect
 from redan.faults.scrub import scrub
-from redan.faults.search import Search
+from redan.faults.search import BitSearch
+from redan.faults.target import fault_target
 from redan.models.saved import Model, open_model
 from redan.training.fit import fit
 
@@ -39,15 +39,15 @@ def arrays_in(part: Any) -> Iterator[Any]:
 
 def searched(model: Model, X: Any, y: Any) -> list[tuple[bytes, int]]:
     """The greedy search's flips in float32, each as a stored float64 and its matching bit."""
-    subject = subject_of(model.detector(), X, y, [f"f{j}" for j in range(X.shape[1])], model.threshold)
+    subject = fault_target(model.detector(), X, y, [f"f{j}" for j in range(X.shape[1])], model.threshold)
     memory, tensors = subject.stored("float32"), subject.engine.tensors
-    search = Search(subject, memory, [len(tensors) - 1], 32)
+    search = BitSearch(subject, memory, [len(tensors) - 1], 32)
     state, flips = search.start(), []
     for _ in range(FLIPS):
-        damage, drift = search.table(state)
+        damage, drift = search.estimates(state)
         flip = search.flip_at(np.lexsort((drift, damage))[-1])
         state = search.after(state, flip)
-        word = tensors[flip.at].values.ravel()[flip.index].tobytes()
+        word = tensors[flip.tensor_id].values.ravel()[flip.index].tobytes()
         flips.append((word, flip.bit + (29 if flip.bit < 30 else 32)))
     return flips
 

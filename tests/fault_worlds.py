@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from redan.faults.opening import subject_of
 from redan.faults.search import Flip
+from redan.faults.target import fault_target
 from redan.models.forms import Blend, Chain, Dense, Forest, Hmm, Layer, Linear, Link, Lowered, Lstm, Step
 from redan.models.saved import Model
 
@@ -85,20 +85,20 @@ def world(kind, seed=0, binary=True):
 
 def subject(kind, seed=0, binary=True):
     model, X, y = world(kind, seed, binary)
-    return subject_of(model.detector(), X, y, [f"f{k}" for k in range(WIDTH)], model.threshold)
+    return fault_target(model.detector(), X, y, [f"f{k}" for k in range(WIDTH)], model.threshold)
 
 
 def brute_force(search, state):
     """The damage of every candidate, each by a fresh evaluation; None where it is not finite."""
     found = []
-    for at in search.tensors:
+    for at in search.tensor_ids:
         for index in range(state.memory[at].bits.size):
             for bit in range(search.bits):
                 memory = list(state.memory)
                 memory[at] = memory[at].flipped(index, bit)
-                errors = search.subject.errors(search.subject.run(memory).margin)
+                errors = search.target.errors(search.target.run(memory).margin)
                 finite = np.isfinite(memory[at].values).all()
                 found.append(
-                    (Flip(at, index, bit), int(search.damage(errors, state.errors[0])) if finite else None)
+                    (Flip(at, index, bit), int(search.damage(*errors, state.errors[0])) if finite else None)
                 )
     return found

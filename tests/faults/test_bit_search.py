@@ -5,9 +5,9 @@ import pytest
 from fault_worlds import brute_force, subject, world
 
 from redan.faults.engines.base import Tensor
-from redan.faults.opening import subject_of
-from redan.faults.search import Flip, Search
-from redan.faults.words import Words
+from redan.faults.quantization import StoredTensor
+from redan.faults.search import BitSearch, Flip
+from redan.faults.target import fault_target
 from redan.models.forms import Layer, Linear, Lowered
 from redan.models.saved import Model
 
@@ -17,11 +17,11 @@ KINDS = ("linear", "pieces", "relu", "curved", "kernel", "forest", "hmm", "blend
 def search_of(own, storage="int8", aim="accuracy", bits=None, tensors=None):
     memory = own.stored(storage)
     stored = [at for at, words in enumerate(memory) if words]
-    return Search(own, memory, tensors or stored, bits or (8 if storage == "int8" else 32), aim)
+    return BitSearch(own, memory, tensors or stored, bits or (8 if storage == "int8" else 32), aim)
 
 
 def test_int8_is_rounded_per_tensor_in_twos_complement():
-    words = Words.of(Tensor("w", np.array([[2.0, -1.0], [0.01, -2.0]])), "int8")
+    words = StoredTensor.of(Tensor("w", np.array([[2.0, -1.0], [0.01, -2.0]])), "int8")
     assert words.bits.view(np.int8).tolist() == [[127, -64], [1, -127]]
     assert words.flipped(3, 0).values[1, 1] == pytest.approx(-128 * 2 / 127)
     assert words.flipped(0, 7).values[0, 0] == pytest.approx(-2 / 127)
@@ -45,7 +45,7 @@ def test_every_candidate_gets_the_damage_that_brute_force_finds(kind, storage, a
     search = search_of(subject(kind, 1 + binary, binary), storage, aim)
     state = search.start()
     for _ in range(2 if storage == "int8" else 1):
-        slow, fast = brute_force(search, state), search.table(state)[0]
+        slow, fast = brute_force(search, state), search.estimates(state)[0]
         assert len({damage for _, damage in slow}) > 3
         assert [damage if damage > -(2**60) else None for damage in fast.tolist()] == [d for _, d in slow]
         state = search.after(state, slow[fast.argmax()][0])
@@ -58,7 +58,7 @@ def test_the_next_flip_is_still_the_best_once_a_float32_weight_is_enormous(kind)
     search = replace(search, memory=search.after(search.start(), Flip(0, small, 30)).memory)
     assert np.abs(search.memory[0].values).max() > 1e30
     most = max(damage or 0 for _, damage in brute_force(search, search.start()))
-    assert search.harm(search.run(1).best) == most
+    assert search.final_damage(search.run(1).best) == most
 
 
 @pytest.mark.parametrize("kind", ["linear", "relu", "forest", "hmm"])
@@ -67,9 +67,9 @@ def test_the_search_keeps_the_papers_path_and_never_does_less(kind):
     paths, state = search.run(3, beam=3), search.start()
     for _, margin in paths.frontier:
         state = search.after(state, max(brute_force(search, state), key=lambda pair: pair[1])[0])
-        assert sum(search.subject.errors(margin)) >= search.harm(state)
+        assert sum(search.target.errors(margin)) >= search.final_damage(state)
     assert paths.greedy.flips == state.flips
-    assert search.harm(paths.best) >= search.harm(state)
+    assert search.final_damage(paths.best) >= search.final_damage(state)
 
 
 def test_looking_ahead_breaks_a_model_on_which_no_single_flip_shows():
@@ -78,7 +78,7 @@ def test_looking_ahead_breaks_a_model_on_which_no_single_flip_shows():
     X[:6, :6], X[6:46, 6:11], X[46:, 11] = 6 * np.eye(6), 1, 50
     y, weights = (X[:, 11] > 0).astype(np.int8), np.eye(12)[:, 11:]
     model = Model(Lowered(Linear(Layer(weights, np.array([-1.3])))), None, 0.0, "lure", probability=False)
-    own = subject_of(model.detector(), X, y, (), 0.0)
+    own = fault_target(model.detector(), X, y, (), 0.0)
     paths = search_of(own, bits=6).run(6)
     assert sum(paths.best.errors[-1]) == 6
     assert sum(own.errors(paths.frontier[-1][1])) == 40
@@ -95,7 +95,9 @@ def test_the_quiet_aim_raises_no_false_alarm():
 def test_an_lstms_output_layer_is_searched_whole_and_its_gates_by_their_true_gradient():
     own = subject("lstm")
     head = search_of(own, tensors=[2])
-    assert head.table(head.start())[0].tolist() == [damage for _, damage in brute_force(head, head.start())]
+    assert head.estimates(head.start())[0].tolist() == [
+        damage for _, damage in brute_force(head, head.start())
+    ]
     values, rows, pull = list(own.original.values), np.arange(5), np.linspace(-1, 1, 5)
     for at, gradient in enumerate(own.engine.gradients(values, rows, pull)):
         for index in range(gradient.size):

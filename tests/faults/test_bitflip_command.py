@@ -5,13 +5,15 @@ import numpy as np
 import polars as pl
 import pytest
 from fault_worlds import brute_force, rows, world
+from pydantic import TypeAdapter
 from scipy import sparse
 
 import redan
 from redan.core import limits
 from redan.faults import bitflip
-from redan.faults.search import Search
-from redan.faults.subject import Subject
+from redan.faults.record import BitflipRecord
+from redan.faults.search import BitSearch
+from redan.faults.target import FaultTarget
 
 NAMES = ("a", "b", "<b>c\x1b[2J", "d", "e", "f")
 
@@ -77,7 +79,7 @@ def test_models_without_weights_and_searches_past_the_limit_are_refused(monkeypa
     with pytest.raises(redan.InputError, match="cannot flip bits"):
         redan.bitflip(lambda cells: cells[:, 0], X, y, threshold=0)
     monkeypatch.setattr(limits, "FAULT_BITS", replace(limits.FAULT_BITS, most=10))
-    with pytest.raises(redan.InputError, match="--tensor"):
+    with pytest.raises(redan.InputError, match="with `tensor`"):
         redan.bitflip(*world("linear"))
 
 
@@ -90,18 +92,19 @@ def test_threads_and_sparse_rows_change_nothing(kind, monkeypatch):
         for given, jobs in ((X, 1), (sparse.csr_array(X), 3))
     )
     assert json.dumps(one.record, allow_nan=False) == json.dumps(other.record)
+    assert TypeAdapter(BitflipRecord).validate_json(json.dumps(one.record), strict=True) == one.record
     assert one.record["exhaustive"] == (kind != "lstm") == ("shortlisted" not in repr(one))
     assert ("Proportional sensitivity" in one._repr_html_()) == (kind == "hmm")
 
 
 def test_the_half_that_judges_shares_no_row_with_the_half_that_chooses(monkeypatch):
-    halves, only = [], Subject.only
-    monkeypatch.setattr(Subject, "only", lambda self, rows: halves.append(only(self, rows)) or halves[-1])
+    halves, only = [], FaultTarget.only
+    monkeypatch.setattr(FaultTarget, "only", lambda self, rows: halves.append(only(self, rows)) or halves[-1])
     model, X, y = world("linear")
     held = redan.bitflip(model, X, y, flips=1, trials=0).record["held_out"]
     choosing, judging = (half.malicious + half.benign > 0 for half in halves)
     assert (choosing != judging).all() and len(choosing) == len(np.unique(X, axis=0))
-    search = Search(halves[0], halves[0].stored("int8"), [0], 7)
+    search = BitSearch(halves[0], halves[0].stored("int8"), [0], 7)
     most = max(damage for _, damage in brute_force(search, search.start()))
     assert held["flips"][0]["chosen_on"]["accuracy"] == pytest.approx(1 - most / held["chosen_on"])
 

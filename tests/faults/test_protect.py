@@ -230,6 +230,8 @@ def test_scrubbing_leaves_the_same_file_whatever_the_low_bits_held(form):
     clean, other, rng = small_models()[form], copy.deepcopy(small_models()[form]), np.random.default_rng(0)
 
     def stir(part):
+        for item in part if isinstance(part, tuple) else ():
+            stir(item)
         for field in fields(part) if is_dataclass(part) else ():
             value = getattr(part, field.name)
             if (
@@ -237,8 +239,7 @@ def test_scrubbing_leaves_the_same_file_whatever_the_low_bits_held(form):
                 and type(part) is not Blend
             ):
                 value *= 1 + 1e-9 * rng.random(value.shape)
-            for item in value if isinstance(value, tuple) else [value]:
-                stir(item)
+            stir(value)
 
     stir(other.lowered)
     assert other.pack() != clean.pack()

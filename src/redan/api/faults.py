@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, cast
 
 from pydantic import Field
 
@@ -20,6 +20,7 @@ from redan.report.commands import inputs
 if TYPE_CHECKING:
     from redan.faults.bitflip import Bitflips
     from redan.faults.protect import ProtectedModel
+    from redan.faults.record import BitflipInputs
 
 
 def bitflip(
@@ -119,8 +120,7 @@ def bitflip(
     )
     if out is not None:
         check_outputs(*result_outputs(out, "bitflip"), inputs=files_of(model, X))
-    result = bitflip_table(model, labelled_table(X, y, labels, index_base), settings, options, progress)
-    result.record["inputs"] = inputs(
+    given = inputs(
         model,
         X,
         label=label,
@@ -133,6 +133,8 @@ def bitflip(
         trust_pickle=trust_pickle,
         index_base=index_base,
     )
+    table = labelled_table(X, y, labels, index_base)
+    result = bitflip_table(model, table, settings, options, cast("BitflipInputs", given), progress)
     if out is not None:
         result.save(out)
     return result
@@ -199,10 +201,11 @@ def protect(
         is_scan_detector = any(map(SCAN_DETECTOR.recognise, paths_in(model)))
         output = Output(Path(out), SCAN_DETECTOR if is_scan_detector else MODEL)
         check_outputs(output, inputs=files_of(model, X))
+    table = None
     if paths := paths_in(X):
         table = read_table(paths, labels, need_labels=False, index_base=index_base)
-    else:
-        table = None if X is None else table_from(X, None, labels)
+    elif X is not None:
+        table = table_from(X, None, labels)
     scrubbing = scrub or keep_bits is not None
     protected = protect_model(model, table, options, scrubbing=scrubbing, keep_bits=keep_bits)
     if out is not None:

@@ -1,36 +1,38 @@
-"""`redan bitflip` from start to finish."""
+"""`redan bitflip`: the bit search and untargeted faults on one model, gathered into a result."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.metadata import version
-from typing import Any
 
 import numpy as np
 
-from redan.core.arrays import Ints, take_columns
+from redan.core.arrays import take_columns
 from redan.core.errors import InputError
 from redan.core.progress import Progress
 from redan.data import Table, digest
-from redan.faults.engines.markov import Markov
-from redan.faults.engines.recurrent import Recurrent
-from redan.faults.experiment import Entry, Experiment
-from redan.faults.noise import Noise
-from redan.faults.opening import subject_of
-from redan.faults.sensitivity import log_likelihoods, sensitivity
+from redan.faults import view
+from redan.faults.engines.hmm import HmmEngine
+from redan.faults.engines.lstm import LstmEngine
+from redan.faults.experiment import BitflipExperiment
+from redan.faults.injection import FaultInjector
+from redan.faults.record import BitflipData, BitflipInputs, BitflipRecord, FlipRecord
+from redan.faults.search import ParallelMap
+from redan.faults.sensitivity import sensitivity
 from redan.faults.settings import BitflipSettings
-from redan.faults.view import document, lines
-from redan.models.detector import Detector, NotLowerable, Options
+from redan.faults.target import FaultTarget, fault_target
+from redan.models.detector import Options
 from redan.models.forms import Lstm
-from redan.models.inputs import open_inputs, threshold_in_force
+from redan.models.inputs import AlignedModel, open_inputs, threshold_in_force
 from redan.report.commands import flags
 from redan.report.displayable import Displayable
 from redan.report.document import Document
 from redan.report.folder import FORMAT, save
+from redan.training.splits import labels_of
 
-# Random trials at each rate, and draws at each number of overwritten bits.
+# Random trials at each bit error rate, and draws at each number of overwritten bits.
 TRIALS, DRAWS = 30, 10
 # An LSTM takes a step for each column of each row, so by default it gets a sample, and no random faults.
 LSTM_ROWS = 1_000
@@ -38,136 +40,139 @@ LSTM_ROWS = 1_000
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Bitflips(Displayable):
-    """`record` is what result.json holds."""
+    """What `redan.bitflip` returns. `record` is what result.json holds."""
 
-    record: dict[str, Any]
+    record: BitflipRecord
 
     @property
     def baseline(self) -> float:
         return self.record["baseline"]
 
     @property
-    def flips(self) -> list[Entry]:
+    def flips(self) -> list[FlipRecord]:
         return self.record["flips"]
 
     def __repr__(self) -> str:
-        return "\n".join(lines(self.record))
+        return "\n".join(view.lines(self.record))
 
     def document(self) -> Document:
-        return document(self.record)
+        return view.document(self.record)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write result.json and report.html, or leave the folder as it was."""
-        save(folder, self.record, self.document())
+        save(folder, dict(self.record), self.document())
 
 
 @contextmanager
-def threads(jobs: int) -> Iterator[Callable[..., Iterator[Any]]]:
-    """A `map` on this many threads."""
+def threads(jobs: int) -> Iterator[ParallelMap]:
     with ThreadPoolExecutor(jobs) as pool:
         yield pool.map if jobs > 1 else map
 
 
 def bitflip_table(
-    model: Any, table: Table, settings: BitflipSettings, options: Options, progress: Progress
+    model: object,
+    table: Table,
+    settings: BitflipSettings,
+    options: Options,
+    inputs: BitflipInputs,
+    progress: Progress,
 ) -> Bitflips:
     """Find the bits of `model` whose flips do the most damage on the rows of `table`."""
-    _both_classes(table, "")
+    _require_both_classes(table)
     aligned = open_inputs(model, table, options)
     detector = aligned.unaligned
-    options = aligned.options
     if detector.stateful or detector.session is not None:
         raise InputError(
             "The model has no one verdict on a row, so flips cannot be compared. Give a fixed model."
         )
-    if settings.limit is None and _is_lstm(detector):
+    if settings.limit is None and detector.native and isinstance(detector.lower().form, Lstm):
         settings = replace(settings, limit=LSTM_ROWS)
-    table, inputs = aligned.table, aligned.source
-    whole, table = table, table.take(_sample(len(table), settings))
-    notes = [f"The rows are a random {len(table):,} of {len(whole):,}; --limit sets how many."] * (
-        len(table) < len(whole)
+    target, data = _sampled_target(aligned, settings)
+    exhaustive = not isinstance(target.engine, LstmEngine)
+    threshold, origin = threshold_in_force(detector, settings.threshold)
+    with threads(options.jobs) as parallel_map:
+        experiment = BitflipExperiment(target, settings, parallel_map, progress)
+        main = experiment.main()
+        record: BitflipRecord = {
+            "format": FORMAT,
+            "kind": "bitflip",
+            "storage": settings.storage,
+            "aim": settings.aim,
+            "sign_bit": settings.sign_bit,
+            "beam": settings.beam,
+            "seed": settings.seed,
+            "options": flags(**settings.changed()),
+            "threshold": threshold,
+            "threshold_from": origin,
+            "layout": target.layout,
+            "exhaustive": exhaustive,
+            "model": {"description": detector.description, "notes": list(detector.notes)},
+            "data": data,
+            "digests": {"model": detector.digest, "data": digest(aligned.table)},
+            "versions": {"redan": version("redan")},
+            **main,
+            "held_out": experiment.held_out(),
+            "steps": main["flips"],
+            "by_tensor": experiment.by_tensor() if settings.by_tensor else None,
+            "sweep": None,
+            "capacity": None,
+            "random": [],
+            "sensitivity": [],
+            "inputs": inputs,
+        }
+        if settings.beam > 1:
+            record["flips"] = experiment.strongest_continued()
+        default_trials = TRIALS if exhaustive else 0
+        if trials := default_trials if settings.trials is None else settings.trials:
+            progress("Overwriting low bits", 0, 1)
+            injector = FaultInjector(target, target.stored("float32"), settings.seed, parallel_map)
+            record["sweep"] = injector.sweep()
+            record["capacity"] = injector.capacity(DRAWS)
+            injector = replace(injector, memory=experiment.search.memory)
+            for done, rate in enumerate(sorted(set(settings.ber))):
+                progress("Striking bits at random", done, len(settings.ber))
+                record["random"].append(injector.random(rate, trials))
+    if isinstance(target.engine, HmmEngine):
+        record["sensitivity"] = sensitivity(target, record["steps"], settings.seed)
+    else:
+        del record["sensitivity"]
+    return Bitflips(record)
+
+
+def _sampled_target(
+    aligned: AlignedModel[Table], settings: BitflipSettings
+) -> tuple[FaultTarget, BitflipData]:
+    """The model on a sample of the rows, less those that it cannot score."""
+    detector, total = aligned.unaligned, len(aligned.table)
+    table = aligned.table.take(
+        np.sort(np.random.default_rng(settings.seed).permutation(total)[: settings.limit])
     )
-    scores = detector.score(take_columns(table.X, inputs))
+    notes = list(table.notes)
+    if len(table) < total:
+        notes.append(f"The rows are a random {len(table):,} of {total:,}; --limit sets how many.")
+    scores = aligned.detector.score(table.X)
     if unscored := int(np.isnan(scores).sum()):
         table = table.take(np.flatnonzero(~np.isnan(scores)))
         notes.append(f"Rows that the model cannot score are left out: {unscored:,}.")
-    _both_classes(table, " among those that are used and that the model can score")
+    _require_both_classes(table, " among those that are used and that the model can score")
     if np.nanmin(scores) == np.nanmax(scores):
         raise InputError(
             f"The model gives every row of {table.source} the same score. Check that it was fitted on these "
             "columns; for XGBoost, try --zeros missing or --zeros value."
         )
-    threshold, origin = threshold_in_force(detector, settings.threshold)
-    names = [table.names[column] for column in inputs] if detector.names is None else detector.names
-    subject = subject_of(detector, take_columns(table.X, inputs), table.y, names, threshold, options)
-
-    recurrent = isinstance(subject.engine, Recurrent)
-    trials = (0 if recurrent else TRIALS) if settings.trials is None else settings.trials
-    with threads(options.jobs) as spread:
-        experiment = Experiment(subject, settings, spread, progress)
-        found: Entry = experiment.main() | {"held_out": experiment.held_out()}
-        found["steps"] = found["flips"]
-        if settings.beam > 1:
-            found["flips"] = experiment.beamed()
-        found["by_tensor"] = experiment.by_tensor() if settings.by_tensor else None
-        found |= _unaimed(experiment, trials)
-    if isinstance(subject.engine, Markov):
-        found["start"]["log_likelihood"] = log_likelihoods(subject, experiment.search.start().now)
-        found["sensitivity"] = sensitivity(subject, found["steps"], settings.seed)
-    record = {
-        "format": FORMAT,
-        "kind": "bitflip",
-        **{name: getattr(settings, name) for name in ("storage", "aim", "sign_bit")},
-        "beam": int(settings.beam),
-        "seed": int(settings.seed),
-        "options": flags(**settings.changed()),
-        "threshold": float(threshold),
-        "threshold_from": origin,
-        "layout": subject.layout,
-        "exhaustive": not recurrent,
-        "model": {"description": detector.description, "notes": list(detector.notes)},
-        "data": {
-            "source": table.source,
-            "malicious": subject.totals[0],
-            "benign": subject.totals[1],
-            "unscored": unscored,
-            "notes": [*table.notes, *notes],
-        },
-        "digests": {"model": detector.digest, "data": digest(whole)},
-        "versions": {"redan": version("redan")},
-    }
-    return Bitflips(record | found)
+    names = detector.names or [table.names[column] for column in aligned.source]
+    X = take_columns(table.X, aligned.source)
+    target = fault_target(detector, X, labels_of(table), names, aligned.threshold, aligned.options)
+    malicious, benign = target.class_sizes
+    return target, BitflipData(
+        source=table.source, malicious=malicious, benign=benign, unscored=unscored, notes=notes
+    )
 
 
-def _both_classes(table: Table, where: str) -> None:
+def _require_both_classes(table: Table, where: str = "") -> None:
     for label, name in ((1, "malicious"), (0, "benign")):
         if table.y is None or not (table.y == label).any():
             raise InputError(
                 f"{table.source} has no {name} rows{where}, and accuracy needs both classes. "
                 "Add some, or check --label, --malicious, --benign and --limit."
             )
-
-
-def _is_lstm(detector: Detector) -> bool:
-    try:
-        return detector.source is None and isinstance(detector.lower().form, Lstm)
-    except NotLowerable:
-        return False
-
-
-def _sample(rows: int, settings: BitflipSettings) -> Ints:
-    return np.sort(np.random.default_rng(settings.seed).permutation(rows)[: settings.limit])
-
-
-def _unaimed(experiment: Experiment, trials: int) -> Entry:
-    if not trials:
-        return {"sweep": None, "capacity": None, "random": []}
-    subject, settings, progress = experiment.subject, experiment.settings, experiment.progress
-    progress("Overwriting low bits", 0, 1)
-    floats = Noise(subject, subject.stored("float32"), settings.seed, experiment.spread)
-    found: Entry = {"sweep": floats.sweep(), "capacity": floats.capacity(DRAWS), "random": []}
-    stored = replace(floats, memory=experiment.search.memory)
-    for done, rate in enumerate(sorted(set(settings.ber))):
-        progress("Striking bits at random", done, len(settings.ber))
-        found["random"].append(stored.random(float(rate), int(trials)))
-    return found

@@ -1,276 +1,298 @@
-"""Progressive bit search: again and again, find the one bit whose flip does the most damage."""
+"""Progressive bit search: again and again, flip the one bit that does the most damage.
 
-from collections.abc import Callable, Iterator, Sequence
+An engine estimates the damage of every candidate at once. The best is believed only after a forward pass.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from redan.core.arrays import Floats, Ints
-from redan.faults.engines.base import Pass, Stakes
-from redan.faults.subject import Errors, Subject
-from redan.faults.words import Memory
+from redan.faults.engines.base import ForwardPass, Objective
+from redan.faults.quantization import Memory
+from redan.faults.record import Aim
+from redan.faults.target import ErrorCounts, FaultTarget
 
-Aim = Literal["accuracy", "quiet"]
-# Engines add up one integer a row. It holds the change in missed rows times this, plus that in false alarms.
-_SHIFT = 2**32
-_NEVER = np.iinfo(np.int64).min // 2
-# Ties are broken by how a flip moves this many rows nearest to the threshold.
-_PULLED = 400
-# After this many candidates whose plain evaluation differs from their estimate, the best of them is taken.
-_DOUBTS = 16
-# The candidates of most drift that a step of looking ahead evaluates plainly.
-_GUESSES = 2
+Item = TypeVar("Item")
+Mapped = TypeVar("Mapped")
+Count = TypeVar("Count", int, Ints)
+# A payoff packs two counts into one integer: the change in missed rows times this, plus that in false alarms.
+_MISS = 2**32
+# The damage of a candidate that must not be chosen.
+_EXCLUDED = np.iinfo(np.int64).min // 2
+# The most rows in the smooth objective, which is only a guide.
+_SMOOTH_ROWS = 400
+# After this many candidates that do less damage than their estimate, the best of them is taken.
+_MAX_CHECKS = 16
+# The candidates of most soft gain that a step of looking ahead evaluates.
+_LOOKAHEAD_CHECKS = 2
 # An accuracy this close to a constant guess's counts as chance.
 NEAR_CHANCE = 0.01
 
 
+class ParallelMap(Protocol):
+    """`map`, perhaps on several threads."""
+
+    def __call__(self, function: Callable[[Item], Mapped], items: Iterable[Item], /) -> Iterator[Mapped]: ...
+
+
 class Flip(NamedTuple):
-    at: int
+    tensor_id: int
     index: int  # type: ignore[assignment]
     bit: int
 
 
 @dataclass(frozen=True)
-class State:
-    """A model after some flips, evaluated plainly."""
+class FlipState:
+    """The model after some flips. `errors` has an item for the start, and one for each flip."""
 
     memory: Memory
     flips: tuple[Flip, ...]
-    # Before any flip, and after each.
-    errors: tuple[Errors, ...]
-    now: Pass
+    errors: tuple[ErrorCounts, ...]
+    forward: ForwardPass
 
     @property
-    def key(self) -> frozenset[Flip]:
+    def flipped(self) -> frozenset[Flip]:
         """The bits that differ from the start."""
         return frozenset(flip for flip in self.flips if self.flips.count(flip) % 2)
 
 
 @dataclass(frozen=True)
-class Paths:
+class FlipPaths:
     # The paper's search: the most damage at each step. It has no rule for ties, so this takes the first bit.
-    greedy: State
-    # The better of that, and of the same search with ties broken by drift.
-    best: State
+    greedy: FlipState
+    # The better of that, and of the same search with ties broken by soft gain.
+    best: FlipState
     # For each number of flips from 1, the most damaging set of at most so many, and the margins after it.
     frontier: Sequence[tuple[tuple[Flip, ...], Floats]]
-    # The length of the first of those that reaches the aim, if any does.
+    # The length of the first of those that meets the aim, if any does.
     fewest: int | None
     # For each tensor searched, the errors after its worst single flip.
-    singles: dict[int, Errors]
+    singles: dict[int, ErrorCounts]
 
     @property
     def strongest(self) -> tuple[Flip, ...]:
-        """The fewest flips that reach the aim, or else the most damaging."""
-        return self.frontier[(self.fewest or 0) - 1][0]
+        """The fewest flips that meet the aim, or else the most damaging."""
+        return self.frontier[-1 if self.fewest is None else self.fewest - 1][0]
 
 
 @dataclass(frozen=True)
-class Search:
-    subject: Subject
+class BitSearch:
+    """A candidate's `position` counts the searched bits: by tensor, then by parameter, then by bit."""
+
+    target: FaultTarget
     memory: Memory
     # The tensors to search, and how many of each word's lowest bits.
-    tensors: Sequence[int]
+    tensor_ids: Sequence[int]
     bits: int
     aim: Aim = "accuracy"
-    # Like `map`, perhaps on several threads.
-    spread: Callable[..., Iterator[Any]] = field(default=map)
+    parallel_map: ParallelMap = field(default=map)
 
     @property
-    def starts(self) -> Ints:
-        """Where each searched tensor's candidates start in a table, and then the table's length."""
-        return np.cumsum(
-            [0, *(self.subject.engine.tensors[at].values.size * self.bits for at in self.tensors)]
-        )
+    def offsets(self) -> Ints:
+        """The position of each searched tensor's first candidate, and then the number of candidates."""
+        sizes = [self.target.engine.tensors[k].values.size * self.bits for k in self.tensor_ids]
+        return np.cumsum([0, *sizes])
 
-    def start(self) -> State:
-        now = self.subject.run(self.memory)
-        return State(self.memory, (), (self.subject.errors(now.margin),), now)
+    def flip_at(self, position: int) -> Flip:
+        offsets = self.offsets
+        k = int(np.searchsorted(offsets, position, "right")) - 1
+        return Flip(self.tensor_ids[k], *divmod(int(position - offsets[k]), self.bits))
 
-    def after(self, state: State, flip: Flip) -> State:
+    def start(self) -> FlipState:
+        forward = self.target.run(self.memory)
+        return FlipState(self.memory, (), (self.target.errors(forward.margin),), forward)
+
+    def after(self, state: FlipState, flip: Flip) -> FlipState:
         memory = [
-            words.flipped(flip.index, flip.bit) if words and at == flip.at else words
-            for at, words in enumerate(state.memory)
+            words.flipped(flip.index, flip.bit) if words and k == flip.tensor_id else words
+            for k, words in enumerate(state.memory)
         ]
-        now = self.subject.run(memory, state.now)
-        return State(memory, (*state.flips, flip), (*state.errors, self.subject.errors(now.margin)), now)
+        forward = self.target.run(memory, state.forward)
+        errors = self.target.errors(forward.margin)
+        return FlipState(memory, (*state.flips, flip), (*state.errors, errors), forward)
 
-    def damage(self, errors: Any, start: Errors) -> Any:
-        """Of one (missed, false alarms), or of two arrays. No miss makes up for a loud false alarm."""
-        missed, false_alarms = errors
+    def damage(self, missed: Count, false_alarms: Count, start: ErrorCounts) -> Count:
+        """What the search maximises. Under the quiet aim, no misses make up for one more false alarm."""
         if self.aim == "accuracy":
             return missed + false_alarms
-        return missed - (self.subject.totals[0] + 1) * np.maximum(false_alarms - start.false_alarms, 0)
+        return missed - (self.target.class_sizes[0] + 1) * np.maximum(false_alarms - start.false_alarms, 0)
 
-    def harm(self, state: State) -> int:
-        return int(self.damage(state.errors[-1], state.errors[0]))
+    def final_damage(self, state: FlipState) -> int:
+        return int(self.damage(*state.errors[-1], state.errors[0]))
 
-    def reached(self, state: State) -> bool:
-        """Whether the aim is met, from a start where it was not: chance, or half the detections lost."""
+    def meets_aim(self, state: FlipState) -> bool:
+        """Whether accuracy has fallen to chance or, under the quiet aim, half of the detections are lost."""
         start, end = state.errors[0], state.errors[-1]
         if self.aim == "quiet":
-            caught = self.subject.totals[0] - start.missed
-            return 2 * (self.harm(state) - start.missed) >= caught > 0
-        chance = self.subject.constant_guess + NEAR_CHANCE
-        return self.subject.accuracy(end) <= chance < self.subject.accuracy(start)
+            caught = self.target.class_sizes[0] - start.missed
+            return 2 * (self.final_damage(state) - start.missed) >= caught > 0
+        chance = self.target.constant_guess + NEAR_CHANCE
+        return self.target.accuracy(end) <= chance < self.target.accuracy(start)
 
-    def table(self, state: State, stakes: Stakes | None = None) -> tuple[Ints, Floats]:
-        """For every candidate bit, the damage after its flip, and its drift."""
-        stakes = stakes or self._stakes(state)
+    def estimates(self, state: FlipState, objective: Objective | None = None) -> tuple[Ints, Floats]:
+        """For every candidate, the damage after its flip, and its soft gain."""
+        objective = objective or self._objective(state)
 
-        def scan(at: int) -> tuple[Ints, Floats]:
-            words = state.memory[at]
+        def scan(tensor_id: int) -> tuple[Ints, Floats]:
+            words = state.memory[tensor_id]
             assert words is not None
             with np.errstate(all="ignore"):
                 changes = words.changes(self.bits)
-                effects = self.subject.engine.scan(state.now, at, changes, stakes)
-            damage = stakes.damage(effects.turned)
+                effects = self.target.engine.scan(state.forward, tensor_id, changes, objective)
+            damage = objective.damage(effects.totals)
             # What an infinite weight or a NaN does is up to the library, so no figure should rest on one.
-            damage[~np.isfinite(changes.new)] = _NEVER
-            effects.drift[damage == _NEVER] = 0
-            return damage.ravel(), effects.drift.ravel()
+            damage[~np.isfinite(changes.new)] = _EXCLUDED
+            return damage.ravel(), effects.soft_gain.ravel()
 
-        damages, drifts = zip(*self.spread(scan, self.tensors), strict=True)
-        damage, drift = np.concatenate(damages), np.concatenate(drifts)
-        drift[~np.isfinite(drift)] = 0
+        damage, soft_gain = map(np.concatenate, zip(*self.parallel_map(scan, self.tensor_ids), strict=True))
+        soft_gain[~np.isfinite(soft_gain) | (damage == _EXCLUDED)] = 0
         # Undoing a flip is a candidate like any other, but loses every tie.
-        starts = dict(zip(self.tensors, self.starts.tolist(), strict=False))
-        drift[[starts[at] + index * self.bits + bit for at, index, bit in state.key]] = -np.inf
-        return damage, drift
+        offset = dict(zip(self.tensor_ids, self.offsets.tolist(), strict=False))
+        soft_gain[[offset[k] + index * self.bits + bit for k, index, bit in state.flipped]] = -np.inf
+        return damage, soft_gain
 
-    def _stakes(self, state: State) -> Stakes:
-        def damage(turned: Ints) -> Ints:
-            more, (missed, false_alarms) = (turned + _SHIFT // 2) >> 32, state.errors[-1]
-            return self.damage((missed + more, false_alarms + turned - more * _SHIFT), state.errors[0])
+    def _objective(self, state: FlipState) -> Objective:
+        def damage(totals: Ints) -> Ints:
+            more_missed = (totals + _MISS // 2) // _MISS
+            missed, false_alarms = state.errors[-1]
+            return self.damage(
+                missed + more_missed, false_alarms + totals - more_missed * _MISS, state.errors[0]
+            )
 
-        subject, gap = self.subject, state.now.margin - self.subject.cut
-        flagged = gap > 0
-        worth = np.where(flagged, 1, -1) * (subject.malicious.astype(np.int64) * _SHIFT - subject.benign)
-        # Rows that are still right are pulled across, the nearest hardest.
-        right = np.where(flagged, -subject.malicious, subject.benign * (self.aim == "accuracy"))
-        near = np.flatnonzero((right != 0) & np.isfinite(gap))
-        if len(near) > _PULLED:
-            near = near[np.argpartition(np.abs(gap[near]), _PULLED)[:_PULLED]]
-        pull, distance = np.zeros(len(gap)), np.abs(gap[near])
-        if len(near):
-            pull[near] = right[near] * np.exp(-distance / (distance.mean() + 1e-300))
-        return Stakes(np.full(len(gap), subject.cut), worth, pull, damage)
+        target = self.target
+        gap = state.forward.margin - target.cutoff
+        payoff = np.where(gap > 0, 1, -1) * (target.malicious.astype(np.int64) * _MISS - target.benign)
+        # The smooth objective moves rows that are still right towards the cutoff, the nearest hardest.
+        direction = np.where(gap > 0, -target.malicious, target.benign if self.aim == "accuracy" else 0)
+        rows = np.flatnonzero((direction != 0) & np.isfinite(gap))
+        if len(rows) > _SMOOTH_ROWS:
+            rows = rows[np.argpartition(np.abs(gap[rows]), _SMOOTH_ROWS)[:_SMOOTH_ROWS]]
+        grad, distance = np.zeros(len(gap)), np.abs(gap[rows])
+        if len(rows):
+            grad[rows] = direction[rows] * np.exp(-distance / (distance.mean() + 1e-300))
+        return Objective(np.full(len(gap), target.cutoff), payoff, grad, damage)
 
-    def flip_at(self, position: int) -> Flip:
-        starts = self.starts
-        slot = int(np.searchsorted(starts, position, "right")) - 1
-        return Flip(self.tensors[slot], *divmod(int(position - starts[slot]), self.bits))
-
-    def pushed(self, state: State, sign: int) -> State | None:
+    def _look_ahead(self, state: FlipState, sign: int) -> FlipState | None:
         """After the flip that moves benign rows up most, or with `sign` -1 malicious rows down.
 
-        Counting verdicts is short-sighted on a model with wide margins: the flips that add up to a collapse
-        turn none at first.
+        Counting verdicts is short-sighted where margins are wide: the first flips of a collapse change none.
         """
-        counts = self.subject.benign if sign > 0 else self.subject.malicious
-        short = sign * (self.subject.cut - state.now.margin)
-        right = np.flatnonzero((counts > 0) & (short >= 0) & np.isfinite(short))
+        counts = self.target.benign if sign > 0 else self.target.malicious
+        distance = sign * (self.target.cutoff - state.forward.margin)
+        right = np.flatnonzero((counts > 0) & (distance >= 0) & np.isfinite(distance))
         if not len(right):
             return None
-        scale = np.median(short[right]) + 1e-300
-        sample, pull = right[:: -(-len(right) // _PULLED)], np.zeros(len(short))
-        pull[sample] = sign * counts[sample] * np.exp(-short[sample] / scale)
-        _, drift = self.table(state, replace(self._stakes(state), worth=np.zeros_like(counts), pull=pull))
-        leaders = np.argpartition(-drift, min(_GUESSES, len(drift) - 1))[:_GUESSES]
-        tried = [self.after(state, self.flip_at(position)) for position in leaders if drift[position] > 0]
+        scale = np.median(distance[right]) + 1e-300
+        rows = right[:: math.ceil(len(right) / _SMOOTH_ROWS)]
+        grad = np.zeros(len(distance))
+        grad[rows] = sign * counts[rows] * np.exp(-distance[rows] / scale)
+        _, gain = self.estimates(
+            state, replace(self._objective(state), payoff=np.zeros_like(counts), grad=grad)
+        )
+        best = np.argpartition(-gain, min(_LOOKAHEAD_CHECKS, len(gain) - 1))[:_LOOKAHEAD_CHECKS]
 
-        def nearness(after: State) -> float:
+        def nearness(after: FlipState) -> float:
             with np.errstate(all="ignore"):
-                distance = np.nan_to_num(sign * (self.subject.cut - after.now.margin) / scale, nan=np.inf)
-                return float(counts @ np.exp(-np.maximum(distance, 0)))
+                left = np.nan_to_num(sign * (self.target.cutoff - after.forward.margin) / scale, nan=np.inf)
+                return float(counts @ np.exp(-np.maximum(left, 0)))
 
+        tried = [self.after(state, self.flip_at(position)) for position in best if gain[position] > 0]
         return max(tried, key=nearness, default=None)
 
-    def run(self, flips: int, beam: int = 1, tick: Callable[[], None] = lambda: None) -> Paths:
+    def run(self, flips: int, beam: int = 1, on_step: Callable[[], None] = lambda: None) -> FlipPaths:
         """Follow two greedy paths. Until the aim is met, also look ahead, and keep a `beam` of states."""
         greedy = steered = strongest = self.start()
         ahead = dict.fromkeys((1, -1) if self.aim == "accuracy" else (-1,), greedy)
-        kept, frontier, fewest = [greedy] * (beam > 1), [], None
-        singles: dict[int, Errors] = {}
+        in_beam = [greedy] if beam > 1 else []
+        frontier, fewest = [], None
         for step in range(flips):
-            # States that hold the same bits share one table.
-            states = {state.key: state for state in (greedy, steered, *kept)}
-            choices = {key: _Choice(self, state) for key, state in states.items()}
-            singles = singles or choices[greedy.key].singles()
-            greedy = choices[greedy.key].take(greedy, False)
-            steered = choices[steered.key].take(steered, True)
-            ahead = {sign: after for sign, state in ahead.items() if (after := self.pushed(state, sign))}
-            if kept:
-                kept = [*self._widened([choices[state.key] for state in kept], beam), *ahead.values()]
-            leader = max((steered, greedy, *ahead.values(), *kept), key=self._merit)
-            if not step or self.harm(leader) > self.harm(strongest):
+            # States that hold the same bits share their estimates.
+            states = {state.flipped: state for state in (greedy, steered, *in_beam)}
+            choices = {flipped: _NextFlip(self, state) for flipped, state in states.items()}
+            if step == 0:
+                singles = choices[greedy.flipped].best_by_tensor()
+            greedy = choices[greedy.flipped].extend(greedy, by_soft_gain=False)
+            steered = choices[steered.flipped].extend(steered, by_soft_gain=True)
+            ahead = {sign: after for sign, state in ahead.items() if (after := self._look_ahead(state, sign))}
+            if in_beam:
+                in_beam = [
+                    *self._next_beam([choices[state.flipped] for state in in_beam], beam),
+                    *ahead.values(),
+                ]
+            leader = max((steered, greedy, *ahead.values(), *in_beam), key=self._rank)
+            if step == 0 or self.final_damage(leader) > self.final_damage(strongest):
                 strongest = leader
-            frontier.append((strongest.flips, strongest.now.margin))
-            if fewest is None and self.reached(strongest):
-                fewest, ahead, kept = step + 1, {}, []
-            tick()
-        return Paths(greedy, max((steered, greedy), key=self._merit), frontier, fewest, singles)
+            frontier.append((strongest.flips, strongest.forward.margin))
+            if fewest is None and self.meets_aim(strongest):
+                fewest = step + 1
+                ahead, in_beam = {}, []
+            on_step()
+        return FlipPaths(greedy, max((steered, greedy), key=self._rank), frontier, fewest, singles)
 
-    def continued(self, flips: Sequence[Flip], count: int) -> State:
-        """After these flips, and then step by step until there are `count`."""
+    def continued(self, flips: Sequence[Flip], count: int) -> FlipState:
+        """After these flips, and then greedily until there are `count`."""
         state = reduce(self.after, flips, self.start())
         for _ in range(count - len(flips)):
-            state = _Choice(self, state).take(state, True)
+            state = _NextFlip(self, state).extend(state, by_soft_gain=True)
         return state
 
-    def _widened(self, choices: Sequence["_Choice"], beam: int) -> list[State]:
-        offers = [(offer, choice) for choice in choices for offer in choice.leaders(beam)]
-        widened: dict[frozenset[Flip], State] = {}
+    def _next_beam(self, choices: Sequence["_NextFlip"], beam: int) -> list[FlipState]:
+        offers = [(offer, choice) for choice in choices for offer in choice.top(beam)]
+        states: dict[frozenset[Flip], FlipState] = {}
         for (_, _, position), choice in sorted(offers, key=lambda pair: pair[0], reverse=True):
-            if len(widened) < beam and (key := choice.state.key ^ {self.flip_at(position)}) not in widened:
-                widened[key] = choice.after(position)
-        return list(widened.values())
+            flipped = choice.state.flipped ^ {self.flip_at(position)}
+            if len(states) < beam and flipped not in states:
+                states[flipped] = choice.evaluate(position)
+        return list(states.values())
 
-    def _merit(self, state: State) -> tuple[int, int]:
+    def _rank(self, state: FlipState) -> tuple[int, int]:
         """The damage at the end, and then how early it came."""
-        return self.harm(state), int(sum(self.damage(errors, state.errors[0]) for errors in state.errors))
+        total = sum(self.damage(*errors, state.errors[0]) for errors in state.errors)
+        return self.final_damage(state), int(total)
 
 
-class _Choice:
-    """One state's table of candidates. Tables propose; only a plain evaluation is believed."""
+class _NextFlip:
+    """The estimates for one state's candidates. Each is replaced by the true damage once it is evaluated."""
 
-    def __init__(self, search: Search, state: State) -> None:
+    def __init__(self, search: BitSearch, state: FlipState) -> None:
         self.search, self.state = search, state
-        self.damage, self.drift = search.table(state)
-        self.tried: dict[int, State] = {}
+        self.damage, self.soft_gain = search.estimates(state)
+        self.evaluated: dict[int, FlipState] = {}
 
-    def after(self, position: int) -> State:
-        if position not in self.tried:
-            self.tried[position] = self.search.after(self.state, self.search.flip_at(position))
-            self.damage[position] = self.search.harm(self.tried[position])
-        return self.tried[position]
+    def evaluate(self, position: int) -> FlipState:
+        if position not in self.evaluated:
+            self.evaluated[position] = self.search.after(self.state, self.search.flip_at(position))
+            self.damage[position] = self.search.final_damage(self.evaluated[position])
+        return self.evaluated[position]
 
-    def take(self, state: State, steer: bool) -> State:
-        """`state`, which holds these bits, after the best flip."""
-        for _ in range(_DOUBTS):
-            ties = np.flatnonzero(self.damage == (promised := self.damage.max()))
-            position = int(ties[self.drift[ties].argmax() if steer else 0])
-            if self.search.harm(after := self.after(position)) >= promised:
+    def extend(self, path: FlipState, by_soft_gain: bool) -> FlipState:
+        """`path`, which has flipped the same bits as this state, after the best flip."""
+        for _ in range(_MAX_CHECKS):
+            estimate = self.damage.max()
+            ties = np.flatnonzero(self.damage == estimate)
+            after = self.evaluate(int(ties[self.soft_gain[ties].argmax() if by_soft_gain else 0]))
+            if self.search.final_damage(after) >= estimate:
                 break
         else:
-            after = max(self.tried.values(), key=self.search.harm)
-        return State(
-            after.memory, (*state.flips, after.flips[-1]), (*state.errors, after.errors[-1]), after.now
-        )
+            after = max(self.evaluated.values(), key=self.search.final_damage)
+        return replace(after, flips=(*path.flips, after.flips[-1]), errors=(*path.errors, after.errors[-1]))
 
-    def leaders(self, count: int) -> list[tuple[int, float, int]]:
-        """The damage, drift and position of the best candidates that undo nothing."""
-        free = np.flatnonzero((self.drift > -np.inf) & (self.damage > _NEVER))
+    def top(self, count: int) -> list[tuple[int, float, int]]:
+        """The damage, soft gain and position of the best candidates that undo nothing."""
+        free = np.flatnonzero((self.soft_gain > -np.inf) & (self.damage > _EXCLUDED))
         if len(free) > count:
             free = free[self.damage[free] >= np.partition(self.damage[free], -count)[-count]]
-        best = free[np.lexsort((self.drift[free], self.damage[free]))[-count:]]
-        return [(int(self.damage[k]), float(self.drift[k]), int(k)) for k in best]
+        best = free[np.lexsort((self.soft_gain[free], self.damage[free]))[-count:]]
+        return [(int(self.damage[k]), float(self.soft_gain[k]), int(k)) for k in best]
 
-    def singles(self) -> dict[int, Errors]:
-        starts = self.search.starts
+    def best_by_tensor(self) -> dict[int, ErrorCounts]:
+        offsets = self.search.offsets
         return {
-            at: self.after(int(first + self.damage[first:last].argmax())).errors[-1]
-            for at, first, last in zip(self.search.tensors, starts, starts[1:], strict=False)
+            tensor_id: self.evaluate(int(first + self.damage[first:end].argmax())).errors[-1]
+            for tensor_id, first, end in zip(self.search.tensor_ids, offsets, offsets[1:], strict=False)
         }

@@ -7,8 +7,8 @@ from pydantic import Field
 
 from redan.core.errors import InputError
 from redan.core.validation import Seed, Threshold, validate_fields
-from redan.faults.search import Aim
-from redan.faults.words import BITS, Storage
+from redan.faults.quantization import WORD_BITS, Storage
+from redan.faults.record import Aim
 
 DEFAULT_ERROR_RATES = (1e-5, 1e-4, 1e-3, 1e-2)
 # One exponent bit is enough to break most float32 models.
@@ -43,7 +43,7 @@ class BitflipSettings:
     @property
     def bits(self) -> int:
         """How many of each word's lowest bits are searched. The sign is the highest."""
-        return BITS[self.storage] if self.sign_bit else BITS[self.storage] - 1
+        return WORD_BITS[self.storage] if self.sign_bit else WORD_BITS[self.storage] - 1
 
     @property
     def steps(self) -> int:

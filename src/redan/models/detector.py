@@ -11,6 +11,7 @@ import numpy as np
 from redan.core.arrays import Bools, Floats, Matrix
 from redan.core.errors import InputError
 from redan.models.forms import Lowered
+from redan.models.parameters import LibraryParameters
 from redan.models.training_rows import TrainingRows
 
 Zeros = Literal["missing", "value"]
@@ -150,8 +151,8 @@ class Detector:
     # Whether `score` itself remembers its queries, as a live service may. It is then never probed or asked
     # twice, and a verdict is the one that the attacker received.
     stateful: bool = False
-    # The library's own object or document, from which bit faults take the parameters as it holds them.
-    source: Any = field(default=None, repr=False, compare=False)
+    # The weights as the model's own library holds them, for bit faults.
+    parameters: LibraryParameters | None = field(default=None, repr=False, compare=False)
     # The indicators in `names` that stand for a text value which the model never saw.
     unknown_values: frozenset[str] = frozenset()
     # The options that are still in doubt.

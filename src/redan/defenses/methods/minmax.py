@@ -1,8 +1,6 @@
 """Min-max adversarial training of a ReLU network: a gradient attack edits every batch's malicious rows.
 
-After "Adversarial Deep Learning for Robust Detection of Binary Encoded Malware", with a budget. The attack
-needs the gradient of the input, so backpropagation is written out here. Each layer is one matrix, whose last
-row is its bias.
+After "Adversarial Deep Learning for Robust Detection of Binary Encoded Malware", with a budget.
 """
 
 import math
@@ -10,10 +8,12 @@ from itertools import pairwise
 
 import numpy as np
 
+from redan.core.arrays import Matrix
 from redan.defenses.bits import Bits
 from redan.defenses.descent import F32, Singles, adam_step, bias_corrected
 from redan.defenses.task import Fit, Method, Task
 from redan.models.forms import Dense, Layer
+from redan.models.forms.backprop import backward, forward, input_gradient
 
 COLUMNS = 768
 BATCH = 128
@@ -31,11 +31,12 @@ def fit(task: Task, hidden: tuple[int, ...] = (128, 64)) -> Fit:
     bits = Bits.of(task, COLUMNS)
     rng = np.random.default_rng(task.seed)
     # He initialisation.
-    layers = [
+    matrices = [
         np.vstack([rng.normal(0, np.sqrt(2 / inputs), (inputs, units)), np.zeros(units)]).astype(F32)
         for inputs, units in pairwise((len(bits.kept), *hidden, 1))
     ]
-    moments = [np.zeros((2, layer.size), F32) for layer in layers]
+    layers = _as_layers(matrices)
+    moments = [np.zeros((2, matrix.size), F32) for matrix in matrices]
     steps = STEPS // 3 if task.trial else STEPS
     for step, rows in enumerate(bits.batches(steps, BATCH, rng)):
         elapsed = (step + 0.5) / steps
@@ -43,41 +44,28 @@ def fit(task: Task, hidden: tuple[int, ...] = (128, 64)) -> Fit:
         X = np.vstack([X, _attacked(layers, X[y == 1], bits, share=min(1, elapsed / WARM_UP))])
         y = np.concatenate([y, y[y == 1]])
 
-        activations = _forward(layers, X)
+        activations = forward(layers, X)
         # The sigmoid, in a form that cannot overflow.
         probability = 0.5 + 0.5 * np.tanh(activations[-1] / 2)
-        errors = _backward(layers, activations, ((probability - y[:, None]) / len(y)).astype(F32))
+        errors = backward(layers, activations, ((probability - y[:, None]) / len(y)).astype(F32))
         # The rate falls to zero over the second half.
         rate = bias_corrected(LEARNING_RATE * min(1, 2 * (1 - elapsed)), step)
-        for layer, inputs, error, (mean, square) in zip(
-            layers, activations[:-1], errors, moments, strict=True
+        for matrix, inputs, error, (mean, square) in zip(
+            matrices, activations[:-1], errors, moments, strict=True
         ):
             gradient = np.vstack([inputs.T @ error, error.sum(axis=0)])
-            adam_step(layer.ravel(), gradient.ravel(), mean, square, F32(rate), F32(1 - WEIGHT_DECAY * rate))
+            adam_step(matrix.ravel(), gradient.ravel(), mean, square, F32(rate), F32(1 - WEIGHT_DECAY * rate))
         task.progress("Training", step + 1, steps)
-    *inner, last = (layer.astype(float) for layer in layers)
-    form = Dense((*(Layer(layer[:-1], layer[-1], "relu") for layer in inner), Layer(last[:-1], last[-1])))
-    return Fit(bits.widened(form))
+    return Fit(bits.widened(Dense(_as_layers([matrix.astype(float) for matrix in matrices]))))
 
 
-def _forward(layers: list[Singles], X: Singles) -> list[Singles]:
-    """The input of each layer, then the margin."""
-    activations = [X]
-    for layer in layers:
-        sums = activations[-1] @ layer[:-1] + layer[-1]
-        activations.append(sums if layer is layers[-1] else np.maximum(sums, 0))
-    return activations
+def _as_layers(matrices: list[Matrix]) -> tuple[Layer, ...]:
+    """Layers that are views of these matrices, whose last rows are the biases."""
+    *hidden, last = matrices
+    return (*(Layer(matrix[:-1], matrix[-1], "relu") for matrix in hidden), Layer(last[:-1], last[-1]))
 
 
-def _backward(layers: list[Singles], activations: list[Singles], error: Singles) -> list[Singles]:
-    """The gradient at each layer's sums, given that at the margin."""
-    errors = [error]
-    for depth in range(len(layers) - 1, 0, -1):
-        errors.insert(0, errors[0] @ layers[depth][:-1].T * (activations[depth] > 0))
-    return errors
-
-
-def _attacked(layers: list[Singles], X: Singles, bits: Bits, share: float) -> Singles:
+def _attacked(layers: tuple[Layer, ...], X: Singles, bits: Bits, share: float) -> Singles:
     """The rows after `share` of the budget has gone greedily on the flips of most gain per unit of price."""
     price = np.where(X == 0, bits.add, bits.remove).astype(F32)
     costless = price == 0
@@ -85,10 +73,8 @@ def _attacked(layers: list[Singles], X: Singles, bits: Bits, share: float) -> Si
     edits = max(bits.edits, 1)
     for edit in range(edits):
         if edit % math.ceil(edits / MAX_GRADIENTS) == 0:
-            activations = _forward(layers, X)
-            first_errors = _backward(layers, activations, np.ones_like(activations[-1]))[0]
             # How far each flip would lower the margin.
-            gain = first_errors @ layers[0][:-1].T * (2 * X - 1)
+            gain = input_gradient(layers, X) * (2 * X - 1)
             X = np.where(costless & (gain > 0), 1 - X, X)
         affordable = (price <= budget_left[:, None]) & ~costless
         worth = np.where(affordable, gain / np.maximum(price, 1e-30), 0)

@@ -1,4 +1,4 @@
-"""What the bit search needs of a model."""
+"""The interface between the bit search and a model. A candidate is one bit of one parameter, flipped."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,20 +21,19 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Pass:
-    """One plain evaluation on every row, with whatever its engine keeps of the way there."""
+class ForwardPass:
+    """The model evaluated on every row with these tensors. `cache` holds its engine's intermediate values."""
 
     values: Sequence[Floats]
     margin: Floats
-    kept: Any = None
+    cache: Any = None
 
 
 @dataclass(frozen=True)
 class Changes:
-    """A tensor's parameters by candidates: each new value, and its distance from the old one.
+    """Parameters by bits: each candidate's new value, and its step from the old one.
 
-    Equal distances are equal to the last bit, so that engines can share work between them. A distance of 0
-    marks a candidate that need not be looked at.
+    Equal steps are equal to the last bit, so that engines can share work. A step of 0 needs no evaluation.
     """
 
     new: Floats
@@ -42,47 +41,47 @@ class Changes:
 
 
 @dataclass(frozen=True)
-class Stakes:
-    # A row is flagged when its margin is above its cut.
-    cut: Floats
-    # What to add to a candidate's total if it turns the row's verdict; 0 for a row that does not count.
-    worth: Ints
-    # How much the search would like each row's margin to rise. It only breaks ties, and is mostly 0.
-    pull: Floats
-    # The damage that candidates with these totals do.
+class Objective:
+    """What the search wants of each row: exactly, by its verdict, and smoothly, by its margin."""
+
+    # A row is flagged when its margin is above its cutoff.
+    cutoff: Floats
+    # What a candidate earns if it changes the row's verdict. 0 for a row that does not count.
+    payoff: Ints
+    # The gradient, by each row's margin, of a smooth stand-in for the damage. It is mostly 0.
+    grad: Floats
+    # From candidates' total payoffs to the damage that they do.
     damage: Callable[[Ints], Ints]
 
 
 @dataclass(frozen=True)
 class Effects:
-    """Parameters by candidates, as in `Changes`."""
+    """Parameters by bits: each candidate's total payoff, and an estimate of grad @ its change of margins."""
 
-    # The total worth of the rows whose verdict turns.
-    turned: Ints
-    # An estimate of the sum of pull * change of margin.
-    drift: Floats
+    totals: Ints
+    soft_gain: Floats
 
     @classmethod
     def none(cls, changes: Changes) -> "Effects":
         return cls(np.zeros(changes.step.shape, np.int64), np.zeros(changes.step.shape))
 
 
-class Engine(Protocol):
-    """A model joined to its rows."""
+class FaultEngine(Protocol):
+    """A model bound to its rows. A `tensor_id` is a position in `tensors`."""
 
     @property
     def tensors(self) -> Sequence[Tensor]: ...
 
-    def run(self, values: Sequence[Floats], near: Pass | None = None) -> Pass:
-        """Evaluate plainly. Work of `near` is reused only where it rests on the very same arrays."""
+    def run(self, values: Sequence[Floats], previous: ForwardPass | None = None) -> ForwardPass:
+        """Evaluate the model. Work of `previous` is reused only where it rests on the very same arrays."""
 
-    def scan(self, now: Pass, at: int, changes: Changes, stakes: Stakes) -> Effects:
-        """The effect of each candidate for tensor `at`, taken alone."""
+    def scan(self, forward: ForwardPass, tensor_id: int, changes: Changes, objective: Objective) -> Effects:
+        """The effect of each of a tensor's candidates, taken alone."""
 
-    def place(self, at: int, index: int) -> dict[str, int]:
+    def place(self, tensor_id: int, index: int) -> dict[str, int]:
         """Where a parameter stands in the model. The key "feature" is the column that it reads."""
 
 
-def shared(values: Sequence[Floats], near: Pass | None) -> list[bool]:
-    """For each tensor, whether `near` was run on this very array."""
-    return [near is not None and own is near.values[at] for at, own in enumerate(values)]
+def unchanged(values: Sequence[Floats], previous: ForwardPass | None) -> list[bool]:
+    """For each tensor, whether `previous` was run on this very array."""
+    return [previous is not None and array is previous.values[k] for k, array in enumerate(values)]

@@ -1,238 +1,230 @@
-"""Feed-forward networks. A flip changes one unit, and only rows near the threshold need following."""
+"""Bit faults in feed-forward networks: a flip changes one unit, and Lipschitz bounds rule out most rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from redan.core import jit
-from redan.core.arrays import Floats, Ints
-from redan.faults.engines.base import Changes, Effects, Pass, Stakes, Tensor, shared
-from redan.faults.engines.sums import Cells
+from redan.core.arrays import Floats, Ints, Matrix
+from redan.faults.engines.base import Changes, Effects, ForwardPass, Objective, Tensor, unchanged
+from redan.faults.engines.linear import Csr, InputMatrix
 from redan.models.forms import Layer
+from redan.models.forms.backprop import through_activation
 
-_KINDS = {"identity": 0, "relu": 1, "tanh": 2, "sigmoid": 3}
+_IDENTITY, _RELU, _TANH, _SIGMOID = range(4)
+_ACTIVATIONS = {"identity": _IDENTITY, "relu": _RELU, "tanh": _TANH, "sigmoid": _SIGMOID}
+# Rows whose sums stay in the processor's cache while every unit is tried on them.
+_BLOCK = 128
+# The flipped layer and those above it: their sizes, activations and leaks. Then, from the third on and in one
+# flat array, each one's weights (units by inputs) and bias.
+_Layers = tuple[Ints, Ints, Floats, Floats]
 
 
 @dataclass(frozen=True)
-class Stage:
+class StoredLayer:
     """One stored matrix W between fixed steps: after(before(x) @ W).
 
     `before` is affine. `after` brings the bias and the activation, and has at most one weight in a row: it
-    is batch normalisation, a change of sign, or the difference of two logits. Without weights of its own
-    (`plain`), it passes each unit on as it is.
+    is batch normalisation, a change of sign, or the difference of two logits. Its weights apply only
+    where it is `rescaled`.
     """
 
     tensor: Tensor
-    # Whether the tensor is units by inputs.
-    turned: bool
     after: Layer
-    plain: bool = True
+    # Whether the tensor is units by inputs.
+    transposed: bool = False
+    rescaled: bool = False
     before: Layer | None = None
 
     def matrix(self, values: Floats) -> Floats:
-        return values.T if self.turned else values
+        return values.T if self.transposed else values
 
-    def inputs(self, x: Any) -> Any:
+    def inputs(self, x: Matrix) -> Matrix:
         return x if self.before is None else x @ self.before.weights + self.before.bias
 
+    def rescale(self, sums: Floats) -> Floats:
+        return sums @ self.after.weights if self.rescaled else sums
+
     def fused(self, values: Floats) -> Floats:
-        """The weights from the stage's inputs to its units."""
+        """The weights from the layer's inputs to its units."""
         matrix = self.matrix(values) if self.before is None else self.before.weights @ self.matrix(values)
-        return matrix if self.plain else matrix @ self.after.weights
+        return self.rescale(matrix)
 
     def targets(self) -> tuple[Ints, Floats]:
         """For each column of W, the unit that it feeds, and by what factor."""
-        if self.plain:
+        if not self.rescaled:
             return np.arange(len(self.after.bias)), np.ones(len(self.after.bias))
         return np.abs(self.after.weights).argmax(axis=1), self.after.weights.sum(axis=1)
 
 
-class Network:
-    def __init__(self, stages: Sequence[Stage], X: Any, column: str) -> None:
-        self.cells, self.column = Cells.fastest(stages[0].inputs(X)), column
-        self.stages = [replace(stages[0], before=None), *stages[1:]]
-        self.tensors = tuple(stage.tensor for stage in stages)
+class NetworkEngine:
+    def __init__(self, layers: Sequence[StoredLayer], X: Matrix, column: str) -> None:
+        self.cells = InputMatrix.of(layers[0].inputs(X))
+        self.layers = [replace(layers[0], before=None), *layers[1:]]
+        self.tensors = tuple(layer.tensor for layer in layers)
+        self.column = column
 
-    def run(self, values: Sequence[Floats], near: Pass | None = None) -> Pass:
-        same = [*shared(values, near), False].index(False)
-        # For each stage: what W is multiplied by, and the sums before the activation.
-        kept = list(near.kept[:same]) if near else []
-        for at in range(same, len(values)):
-            stage = self.stages[at]
-            if near and at == same:
-                cells = near.kept[at][0]
+    def run(self, values: Sequence[Floats], previous: ForwardPass | None = None) -> ForwardPass:
+        """For each layer, the cache holds what W multiplies, and the sums before the activation."""
+        first_changed = [*unchanged(values, previous), False].index(False)
+        cache = list(previous.cache[:first_changed]) if previous else []
+        for k, layer in enumerate(self.layers[first_changed:], first_changed):
+            if k == 0:
+                cells = self.cells
+            elif previous and k == first_changed:
+                cells = previous.cache[k][0]
             else:
-                cells = (
-                    Cells(stage.inputs(self.stages[at - 1].after.activate(kept[-1][1]))) if at else self.cells
-                )
-            sums = cells.matrix @ stage.matrix(values[at])
-            sums = sums if stage.plain else sums @ stage.after.weights
-            sums += stage.after.bias
-            kept.append((cells, sums))
-        return Pass(values, kept[-1][1][:, 0], kept)
+                cells = InputMatrix(layer.inputs(self.layers[k - 1].after.activate(cache[-1][1])))
+            sums = layer.rescale(cells.matrix @ layer.matrix(values[k]))
+            sums += layer.after.bias
+            cache.append((cells, sums))
+        return ForwardPass(values, cache[-1][1][:, 0], cache)
 
-    def scan(self, now: Pass, at: int, changes: Changes, stakes: Stakes) -> Effects:
-        stage, cells = self.stages[at], now.kept[at][0]
-        unit, gain = stage.targets()
-        order = (0, 1, 2) if stage.turned else (1, 0, 2)
-        step = changes.step.reshape(*stage.tensor.values.shape, -1).transpose(order)
-        step = np.multiply(step, gain[:, None, None], order="C")
-        gap = now.margin - stakes.cut
-        later = [
-            own.fused(values) for own, values in list(zip(self.stages, now.values, strict=True))[at + 1 :]
-        ]
-        if later:
-            turned = np.zeros(step.shape, np.int64)
-            self._follow(now, at, later, step, stakes, turned)
+    def scan(self, forward: ForwardPass, tensor_id: int, changes: Changes, objective: Objective) -> Effects:
+        layer, cells = self.layers[tensor_id], forward.cache[tensor_id][0]
+        unit, factor = layer.targets()
+        # The work is done in the order: columns of W, inputs, bits.
+        order = (0, 1, 2) if layer.transposed else (1, 0, 2)
+        step = changes.step.reshape(*layer.tensor.values.shape, -1).transpose(order)
+        step = np.multiply(step, factor[:, None, None], order="C")
+        above = [self.layers[k].fused(forward.values[k]) for k in range(tensor_id + 1, len(self.layers))]
+        gap = forward.margin - objective.cutoff
+        if above:
+            totals = _scan_hidden(
+                (cells.csr, cells.largest),
+                (step, np.abs(step).max(axis=2), unit),
+                (
+                    forward.cache[tensor_id][1],
+                    forward.cache[tensor_id + 1][1],
+                    np.ascontiguousarray(above[0]),
+                ),
+                self._packed(forward, tensor_id, above),
+                _lipschitz_bounds(above),
+                (gap, objective.cutoff, objective.payoff),
+            )
         else:
-            turned = np.array([cells.effects(own, gap, stakes.worth, stakes.pull).turned for own in step])
-        rows = np.flatnonzero(stakes.pull)
-        back = stakes.pull[rows, None]
-        for k in range(len(later) - 1, -1, -1):
-            back = (back @ later[k].T) * _slope(self.stages[at + k].after, now.kept[at + k][1][rows])
-        drift = step * (back[:, unit].T @ cells.matrix[rows])[:, :, None]
-        shape = changes.step.shape
-        return Effects(turned.transpose(order).reshape(shape), drift.transpose(order).reshape(shape))
+            totals = np.array(
+                [cells.effects(part, gap, objective.payoff, objective.grad).totals for part in step]
+            )
+        rows = np.flatnonzero(objective.grad)
+        grad = objective.grad[rows, None]
+        for k, weights in reversed(list(enumerate(above, tensor_id))):
+            after = self.layers[k].after
+            grad = through_activation(after, after.activate(forward.cache[k][1][rows]), grad @ weights.T)
+        soft_gain = step * (grad[:, unit].T @ cells.matrix[rows])[:, :, None]
+        return Effects(*(part.transpose(order).reshape(changes.step.shape) for part in (totals, soft_gain)))
 
-    def _follow(
-        self, now: Pass, at: int, later: list[Floats], step: Floats, stakes: Stakes, turned: Ints
-    ) -> None:
-        # How fast the margin can rise, and fall, as a unit's output rises. Activations have slopes in [0, 1].
-        rise, fall = np.ones(1), np.zeros(1)
-        for weights in reversed(later):
-            up, down = np.maximum(weights, 0), np.maximum(-weights, 0)
-            rise, fall = up @ rise + down @ fall, up @ fall + down @ rise
-        layers = [stage.after for stage in self.stages[at:]]
-        # Each further layer stands units by inputs, and then has its bias.
-        tail = [np.empty(0)]
-        for stage, values, weights in list(
-            zip(self.stages[at + 1 :], now.values[at + 1 :], later, strict=True)
-        )[1:]:
-            shift = stage.inputs(np.zeros(len(weights))) @ stage.matrix(values)
-            tail += [
-                weights.T.ravel(),
-                stage.after.bias + (shift if stage.plain else shift @ stage.after.weights),
-            ]
-        unit, (cells, sums) = self.stages[at].targets()[0], now.kept[at]
-        _hidden(
-            cells.arrays,
-            step,
-            np.abs(step).max(axis=2),
-            unit,
-            (sums, now.kept[at + 1][1], np.ascontiguousarray(later[0]), np.concatenate(tail)),
-            np.array([len(layer.bias) for layer in layers]),
-            np.array([_KINDS[layer.activation] for layer in layers]),
-            np.array([layer.leak for layer in layers], np.float64),
-            np.array([rise, fall]),
-            np.array([now.margin - stakes.cut, stakes.cut]),
-            stakes.worth,
-            turned,
-        )
+    def _packed(self, forward: ForwardPass, tensor_id: int, above: list[Floats]) -> _Layers:
+        flat = [np.empty(0)]
+        for k, weights in enumerate(above[1:], tensor_id + 2):
+            layer = self.layers[k]
+            shift = layer.inputs(np.zeros(len(weights))) @ layer.matrix(forward.values[k])
+            flat += [weights.T.ravel(), layer.after.bias + layer.rescale(shift)]
+        layers = [layer.after for layer in self.layers[tensor_id:]]
+        sizes = np.array([len(layer.bias) for layer in layers])
+        kinds = np.array([_ACTIVATIONS[layer.activation] for layer in layers])
+        return sizes, kinds, np.array([layer.leak for layer in layers], np.float64), np.concatenate(flat)
 
-    def place(self, at: int, index: int) -> dict[str, int]:
-        first, second = divmod(index, self.tensors[at].values.shape[1])
-        source, unit = (second, first) if self.stages[at].turned else (first, second)
-        return {"input" if at else self.column: source, "unit": unit}
+    def place(self, tensor_id: int, index: int) -> dict[str, int]:
+        first, second = divmod(index, self.tensors[tensor_id].values.shape[1])
+        source, unit = (second, first) if self.layers[tensor_id].transposed else (first, second)
+        return {"input" if tensor_id else self.column: source, "unit": unit}
 
 
-def _slope(layer: Layer, z: Floats) -> Any:
-    if layer.activation in ("identity", "relu"):
-        return 1.0 if layer.activation == "identity" else np.where(z > 0, 1.0, layer.leak)
-    h = layer.activate(z)
-    return 1 - h * h if layer.activation == "tanh" else h * (1 - h)
+def _lipschitz_bounds(above: Sequence[Floats]) -> Floats:
+    """How fast the margin can rise, and fall, as each unit's sum rises. Activations have slopes in [0, 1]."""
+    rise, fall = np.ones(1), np.zeros(1)
+    for weights in reversed(above):
+        up, down = np.maximum(weights, 0), np.maximum(-weights, 0)
+        rise, fall = up @ rise + down @ fall, up @ fall + down @ rise
+    return np.array([rise, fall])
 
 
 @jit.kernel(inline=True)
 def _activate(z: float, kind: int, leak: float) -> float:
-    if kind <= 1:
-        return z if kind == 0 else max(z, leak * z)
-    return np.tanh(z) if kind == 2 else 0.5 + 0.5 * np.tanh(z / 2)
+    if kind <= _RELU:
+        return z if kind == _IDENTITY else max(z, leak * z)
+    return np.tanh(z) if kind == _TANH else 0.5 + 0.5 * np.tanh(z / 2)
 
 
 # Reordering a sum changes only its rounding, and lets it use vector instructions.
 @jit.kernel(fastmath={"reassoc", "contract"})
-def _margin(work: Floats, tail: Floats, sizes: Ints, kinds: Ints, leaks: Floats) -> float:
-    """Finish a row whose sums in the next layer stand in `work[0]`."""
+def _finish(work: Floats, flat: Floats, sizes: Ints, kinds: Ints, leaks: Floats) -> float:
+    """Finish a row from its sums in the next layer, in `work[0]`. Layers use the two buffers in turn."""
     start = 0
     for layer in range(1, len(sizes) - 1):
         inputs, units, side = sizes[layer], sizes[layer + 1], (layer + 1) % 2
-        kind, leak, own = kinds[layer], leaks[layer], work[side]
-        if kind == 1:
+        kind, leak, x = kinds[layer], leaks[layer], work[side]
+        if kind == _RELU:
             for k in range(inputs):
-                own[k] = own[k] if own[k] > 0 else leak * own[k]
-        elif kind > 1:
+                x[k] = x[k] if x[k] > 0 else leak * x[k]
+        elif kind != _IDENTITY:
             for k in range(inputs):
-                own[k] = _activate(own[k], kind, leak)
+                x[k] = _activate(x[k], kind, leak)
         for unit in range(units):
-            total, weights = tail[start + inputs * units + unit], tail[start + unit * inputs :]
+            total, weights = flat[start + inputs * units + unit], flat[start + unit * inputs :]
             for k in range(inputs):
-                total += own[k] * weights[k]
+                total += x[k] * weights[k]
             work[1 - side, unit] = total
         start += (inputs + 1) * units
     return work[len(sizes) % 2, 0]
 
 
 @jit.kernel
-def _hidden(
-    inputs: Any,
-    step: Floats,
-    reach: Floats,
-    units: Ints,
-    net: Any,
-    sizes: Ints,
-    kinds: Ints,
-    leaks: Floats,
+def _scan_hidden(
+    inputs: tuple[Csr, Floats],
+    candidates: tuple[Floats, Floats, Ints],
+    state: tuple[Floats, Floats, Floats],
+    layers: _Layers,
     slopes: Floats,
-    rows: Floats,
-    worth: Ints,
-    turned: Ints,
-) -> None:
-    """Add each row's worth to the candidates (columns of W by inputs by bits) that turn its verdict."""
-    starts, columns, cells, largest = inputs
-    sums, following, onward, tail = net
-    bits, kind, leak, widest = step.shape[2], kinds[0], leaks[0], 1
-    for size in sizes:
-        widest = max(widest, size)
-    work, most = np.empty((2, widest)), np.zeros(len(units))
-    for own in range(len(units)):
-        for size in reach[own]:
-            most[own] = max(most[own], size)
-    # On 0/1 rows in int8, a unit moves by one of two amounts for each bit. Each is followed once.
-    asked, answer = np.zeros(2 * bits), np.zeros(2 * bits, np.int64)
-    for first in range(0, len(worth), 128):
-        for own in range(len(units)):
-            unit = units[own]
-            for row in range(first, min(first + 128, len(worth))):
-                flagged, room, z = rows[0, row] > 0, abs(rows[0, row]), sums[row, unit]
+    objective: tuple[Floats, Floats, Ints],
+) -> Ints:
+    """Each candidate's total payoff. A row is evaluated only if `slopes` let the flip reach its cutoff."""
+    (starts, columns, cells), largest = inputs
+    step, max_step, units = candidates
+    sums, next_sums, next_weights = state
+    sizes, kinds, leaks, flat = layers
+    gaps, cutoffs, payoffs = objective
+    bits, kind, leak = step.shape[2], kinds[0], leaks[0]
+    totals = np.zeros(step.shape, np.int64)
+    work = np.empty((2, sizes.max()))
+    unit_max_step = np.array([steps.max() for steps in max_step])
+    # On 0/1 rows in int8, a unit moves by one of two amounts for each bit. Each is evaluated once.
+    last_change, crosses = np.zeros(2 * bits), np.zeros(2 * bits, np.int64)
+    for first in range(0, len(gaps), _BLOCK):
+        for w, unit in enumerate(units):
+            for row in range(first, min(first + _BLOCK, len(gaps))):
+                flagged, distance, z = gaps[row] > 0, abs(gaps[row]), sums[row, unit]
                 up, down = slopes[int(flagged), unit], slopes[1 - int(flagged), unit]
-                # Moves of the sum strictly between `low` and `high` cannot turn the verdict.
-                high, low = room / (up + 1e-300), -room / (down + 1e-300)
-                if kind == 1 and leak == 0:
+                # Moves of the sum strictly between `low` and `high` cannot change the verdict.
+                high, low = distance / (up + 1e-300), -distance / (down + 1e-300)
+                if kind == _RELU and leak == 0:
                     high, low = high + max(-z, 0.0), -np.inf if z + low < 0 else low
                 safe = min(high, -low)
-                if worth[row] == 0 or most[own] * largest[row] < safe:
+                if payoffs[row] == 0 or unit_max_step[w] * largest[row] < safe:
                     continue
-                h = _activate(z, kind, leak)
+                output = _activate(z, kind, leak)
                 for slot in range(2 * bits):
-                    asked[slot] = 0.0
+                    last_change[slot] = 0.0
                 for k in range(starts[row], starts[row + 1]):
                     column, cell = columns[k], cells[k]
-                    if reach[own, column] * abs(cell) < safe:
+                    if max_step[w, column] * abs(cell) < safe:
                         continue
                     for bit in range(bits):
-                        move = step[own, column, bit] * cell
+                        move = step[w, column, bit] * cell
                         if low < move < high or move == 0:
                             continue
-                        change, slot = _activate(z + move, kind, leak) - h, 2 * bit + (move > 0)
+                        change = _activate(z + move, kind, leak) - output
                         if change == 0:
                             continue
-                        if asked[slot] != change:
+                        slot = 2 * bit + (move > 0)
+                        if last_change[slot] != change:
                             for v in range(sizes[1]):
-                                work[0, v] = following[row, v] + change * onward[unit, v]
+                                work[0, v] = next_sums[row, v] + change * next_weights[unit, v]
                             margin = (
-                                _margin(work, tail, sizes, kinds, leaks) if len(sizes) > 2 else work[0, 0]
+                                _finish(work, flat, sizes, kinds, leaks) if len(sizes) > 2 else work[0, 0]
                             )
-                            asked[slot], answer[slot] = change, (margin > rows[1, row]) != flagged
-                        turned[own, column, bit] += worth[row] * answer[slot]
+                            last_change[slot], crosses[slot] = change, (margin > cutoffs[row]) != flagged
+                        totals[w, column, bit] += payoffs[row] * crosses[slot]
+    return totals

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from redan.core.arrays import Floats
+from redan.core.arrays import Floats, Matrix
 from redan.models.forms.dense import Layer
 
 
-def forward(layers: Sequence[Layer], X: Floats) -> list[Floats]:
+def forward(layers: Sequence[Layer], X: Matrix) -> list[Floats]:
     """The input of each layer, and then the last layer's output."""
     activations = [X]
     for layer in layers:
@@ -26,7 +26,7 @@ def backward(layers: Sequence[Layer], activations: Sequence[Floats], at_output: 
     return gradients[::-1]
 
 
-def input_gradient(layers: Sequence[Layer], X: Floats) -> Floats:
+def input_gradient(layers: Sequence[Layer], X: Matrix) -> Floats:
     """The gradient of the network's one output at each row."""
     activations = forward(layers, X)
     return backward(layers, activations, np.ones_like(activations[-1]))[0] @ layers[0].weights.T

@@ -18,6 +18,7 @@ from redan.models.containers import Batch, Cells
 from redan.models.detector import Detector, NotLowerable, Options
 from redan.models.forms import Lowered
 from redan.models.graphs.interpretation import Interpretation
+from redan.models.graphs.parameters import graph_parameters
 from redan.models.keras import _compat
 from redan.models.public_rows import as_dense, as_matrix
 
@@ -102,7 +103,7 @@ def adapt(model: KerasObject, options: Options) -> Detector:
         probability=interpretation.probability,
         width=width,
         notes=interpretation.notes,
-        source=model,
+        parameters=graph_parameters(lower, lambda: {weight.path: weight.numpy() for weight in model.weights}),
         public=interpretation.public(predict),
     )
 

@@ -18,6 +18,7 @@ from redan.models.detector import Ambiguity, Detector, NotLowerable, Options
 from redan.models.forms import Form, Lowered, Step
 from redan.models.function import from_object, overrides
 from redan.models.heads import Head, describe, softmax_rows
+from redan.models.lightgbm.parameters import parameters_of
 from redan.models.lightgbm.text import ZERO, ModelText
 from redan.models.public_rows import Categories, as_matrix, with_categoricals
 from redan.models.trees import below, float32_at_most
@@ -95,7 +96,7 @@ def _detector(
         names=coding.names,
         width=coding.width,
         notes=class_notes(labels, head.flagged),
-        source=text,
+        parameters=parameters_of(text),
         unknown_values=coding.unknown_values,
         ambiguities=_precision_doubts(text, options),
         public=public,

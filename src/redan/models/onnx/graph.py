@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import numpy as np
-from onnx import ModelProto
+from onnx import ModelProto, numpy_helper
 from onnxruntime import InferenceSession
 
 from redan.core.arrays import Bools, Floats, Matrix
@@ -16,6 +16,7 @@ from redan.models.containers import Batch, Cells
 from redan.models.detector import Detector, NotLowerable, Options, PublicInterface
 from redan.models.forms import Lowered
 from redan.models.graphs.interpretation import Interpretation, outputs
+from redan.models.graphs.parameters import graph_parameters
 from redan.models.onnx import files, survey
 from redan.models.onnx.decision import Decision, find_decision, rescaling
 from redan.models.onnx.lowering import trace
@@ -194,10 +195,14 @@ class OnnxGraph:
             names=names,
             width=runner.width,
             notes=interpretation.notes,
-            source=model,
+            parameters=None if model is None else graph_parameters(lower, partial(_initializers, model)),
             public=replace(public, columns=columns),
             training_rows=TrainingRows.from_metadata(metadata),
         )
+
+
+def _initializers(model: ModelProto) -> dict[str, Floats]:
+    return {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
 
 
 def _public_output(

@@ -27,6 +27,7 @@ from redan.models.scikit._compat import Estimator
 from redan.models.scikit.kinds import chain, is_hard_vote, kind, library
 from redan.models.scikit.layout import Layout
 from redan.models.scikit.lowering import lower_model
+from redan.models.scikit.parameters import parameters_of
 from redan.models.scikit.precision_doubt import precision_is_in_doubt
 from redan.models.scikit.scorer import Scorer, silence
 from redan.models.scikit.scoring_copy import scoring_copy
@@ -104,7 +105,7 @@ class _Reading:
             names=layout.names,
             width=layout.width,
             notes=tuple(self._notes()),
-            source=self.model,
+            parameters=parameters_of(self.model, scorer),
             unknown_values=layout.unknown_values,
             ambiguities=tuple(self._ambiguities()),
             public=self.public(self.model, self._public_rows, columns),

@@ -13,6 +13,7 @@ from redan.models.containers import Batch
 from redan.models.detector import Detector, NotLowerable, Options
 from redan.models.forms import Lowered
 from redan.models.graphs.interpretation import Interpretation
+from redan.models.graphs.parameters import graph_parameters
 from redan.models.public_rows import as_dense, as_matrix
 from redan.models.torch.archive import read_archive
 from redan.models.torch.program import ExportedModule, from_exported
@@ -59,10 +60,17 @@ def adapt(model: object, options: Options) -> Detector:
         probability=interpretation.probability,
         width=runner.width,
         notes=interpretation.notes,
-        source=runner.module,
+        parameters=graph_parameters(lower, lambda: _arrays(runner.module)),
         # A program is already Redan's own reading of the export, so there is nothing else to ask.
         public=None if isinstance(model, ExportedModule) else interpretation.public(_owners_call(model)),
     )
+
+
+def _arrays(module: torch.nn.Module) -> dict[str, Floats]:
+    tensors = dict(module.named_buffers()) | dict(module.named_parameters())
+    if isinstance(module, ExportedModule):
+        tensors = dict(zip(module.names, module.tensors, strict=True))
+    return {name: tensor.detach().cpu().double().numpy() for name, tensor in tensors.items()}
 
 
 def _require_known_rounding(runner: ModuleRunner) -> None:

@@ -25,6 +25,7 @@ from redan.models.public_rows import as_matrix, with_categoricals
 from redan.models.training_rows import TrainingRows
 from redan.models.xgboost import lowering
 from redan.models.xgboost.document import Document
+from redan.models.xgboost.parameters import parameters_of
 from redan.models.xgboost.zeros import Splits, ZeroReading, gap_columns, read_zeros
 
 _PURPOSE = "An XGBoost model"
@@ -180,7 +181,7 @@ class _Reading:
             names=self.coding.names,
             width=self.coding.width,
             notes=tuple(self._notes()),
-            source=(document, trees, self.zeros.missing),
+            parameters=parameters_of(document, trees, self.zeros.missing),
             unknown_values=self.coding.unknown_values,
             ambiguities=self.zeros.ambiguities,
             public=public,

@@ -9,16 +9,18 @@ import numpy as np
 
 from redan.core.arrays import Ints
 from redan.data import Table
-from redan.faults.experiment import Entry, Experiment
-from redan.faults.noise import Noise
-from redan.faults.opening import subject_of
-from redan.faults.sensitivity import log_likelihoods, sensitivity
+from redan.faults.experiment import BitflipExperiment
+from redan.faults.injection import FaultInjector
+from redan.faults.sensitivity import sensitivity
 from redan.faults.settings import BitflipSettings
+from redan.faults.target import fault_target
 from redan.models.forms import Kernel
 from redan.models.saved import Model
 from redan.studies.bit_level.paper import SVMS
 from redan.training.fit import fit
 from redan.training.splits import distinct, labels_of, row_groups
+
+Entry = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -53,21 +55,21 @@ def examine(
     """Train one of the paper's models, and measure all that the paper measures on it."""
     model = fit(train, kind, size.settings.get(kind), seed=seed)
     test = test.take(np.arange(len(test))[: size.lstm_rows if kind == "lstm" else None])
-    subject = subject_of(model.detector(), test.X, test.y, test.names, model.threshold)
+    subject = fault_target(model.detector(), test.X, labels_of(test), test.names, model.threshold)
     settings = BitflipSettings(flips=size.mlp_flips if kind == "mlp" else size.flips, seed=seed)
-    experiment = Experiment(subject, settings, spread)
+    experiment = BitflipExperiment(subject, settings, spread)
     widened = replace(experiment, settings=replace(settings, beam=1 if kind == "lstm" else size.beam))
-    noise = Noise(subject, subject.stored("float32"), seed, spread)
-    found: Entry = widened.main() | {
+    noise = FaultInjector(subject, subject.stored("float32"), seed, spread)
+    found: Entry = {
+        **widened.main(),
         "rows": len(test),
         "held_out": experiment.held_out(),
-        "sweep": noise.sweep(["emissions"] if kind == "hmm" else None),
+        "sweep": noise.sweep(["emissions"]) if kind == "hmm" else noise.sweep(),
         "capacity": noise.capacity(size.draws),
     }
     if kind == "mlp":
         found["by_tensor"] = experiment.by_tensor()
     if kind == "hmm":
-        found["start"]["log_likelihood"] = log_likelihoods(subject, experiment.search.start().now)
         found["sensitivity"] = sensitivity(subject, found["flips"], seed)
     if kind in SVMS:
         found["features"] = dict(Counter(_features(model, found["flips"], test.names)).most_common())

@@ -1,0 +1,67 @@
+"""A scikit-learn model's weights and trees, as its own attributes hold them."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+from scipy import sparse
+
+from redan.core.arrays import Floats, Matrix, to_csr, to_dense
+from redan.models.parameters import FinalStep, LibraryParameters, StoredTrees
+from redan.models.scikit import _compat, kinds
+from redan.models.scikit._compat import Estimator
+from redan.models.scikit.ensembles import _nodes, histogram_tree
+from redan.models.scikit.scorer import Scorer, silence
+from redan.models.trees import Nodes
+
+
+def parameters_of(model: Estimator, scorer: Scorer) -> LibraryParameters:
+    if len(kinds.chain(model)) > 1:
+        return LibraryParameters(final_step=partial(_final_step, model, scorer))
+    return LibraryParameters(arrays=partial(_arrays, model), trees=partial(_trees, model))
+
+
+def _arrays(model: Estimator) -> dict[str, Floats]:
+    if hasattr(model, "coefs_"):
+        return {f"coefs_[{k}]": weights for k, weights in enumerate(model.coefs_)}
+    return {name: getattr(model, name) for name in ("coef_", "dual_coef_") if hasattr(model, name)}
+
+
+def _trees(model: Estimator) -> list[StoredTrees]:
+    def stored(members: Sequence[Estimator], output: int, gain: float = 1, divisor: int = 1) -> StoredTrees:
+        nodes = _nodes(members, [member.tree_.value[:, 0, output] for member in members])
+        return StoredTrees(nodes, gain, divisor, casts_to_float32=True)
+
+    kind = kinds.kind(model)
+    if kind == "HistGradientBoostingClassifier":
+        trees = (histogram_tree(stage[0].nodes) for stage in _compat.tree_predictors(model))
+        return StoredTrees(Nodes.of(trees)).either_sign()
+    if kind == "GradientBoostingClassifier":
+        return stored(model.estimators_[:, 0], 0, gain=model.learning_rate).either_sign()
+    if kind in kinds.TREES | kinds.FORESTS and len(model.classes_) == 2:
+        members = getattr(model, "estimators_", [model])
+        return [stored(members, output, divisor=len(members)) for output in (1, 0)]
+    return []
+
+
+def _final_step(model: Estimator, scorer: Scorer, X: Matrix, names: Sequence[str] | None) -> FinalStep:
+    layers, layout = kinds.chain(model), scorer.layout
+    steps = [step for layer in layers for step in kinds.transformers_of(layer)]
+    if steps:
+        dtype = layout.common_type(layout.float_dtypes)
+        if scorer.needs_sparse or (sparse.issparse(X) and scorer.takes_sparse):
+            X = sparse.csr_matrix(X, dtype=dtype, copy=True)
+        else:
+            X = np.array(to_dense(X, dtype))
+            X = layout.frame(X, layout.float_dtypes) if layout.fitted else X
+        names = layout.fitted or names
+    with silence():
+        for step in steps:
+            X = step.transform(X)
+            try:
+                names = names and tuple(map(str, step.get_feature_names_out(names)))
+            except (AttributeError, ValueError):
+                names = None
+    X = to_csr(X, X.dtype) if sparse.issparse(X) else np.asarray(X)
+    X = X if X.dtype.kind == "f" else X.astype(np.float64)
+    return FinalStep(layers[-1], X, names, is_sparse=sparse.issparse(X) and bool(steps))
