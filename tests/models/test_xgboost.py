@@ -256,3 +256,14 @@ def test_a_cut_at_one_among_fractions_does_not_hide_a_sparse_fit():
     assert_parity(
         as_detector(model, Options().with_data(container="sparse")), X, model.predict_proba(rows)[:, 1]
     )
+
+
+def test_an_old_file_without_its_categories_is_not_given_raw_values_as_codes():
+    frame = pd.DataFrame({"port": pd.Categorical(np.resize([22, 80, 443], 90))})
+    saved = document(fit(frame, frame.port == 80, enable_categorical=True))
+    del saved["learner"]["gradient_booster"]["model"]["cats"]
+    data = json.dumps(saved | {"version": [2, 1, 0]}).encode()
+    with pytest.raises(InputError, match="holds the codes"):
+        open_bytes(data, Options().with_data(names=("port",)))
+    detector = open_bytes(data, Options().with_data(names=("f0",)))
+    assert (detector.score(np.arange(3.0)[:, None]) > 0.5).tolist() == [False, True, False]

@@ -25,7 +25,7 @@ from redan.models.forms import DOUBLE, Form, Lowered, Step
 from redan.models.function import from_object, overrides
 from redan.models.heads import FormOfSigns, Head, describe
 from redan.models.precision import CellRounding, input_types
-from redan.models.public_rows import Method, is_frame
+from redan.models.public_rows import Method, as_dense, is_frame
 from redan.models.trees import Nodes, Tree, float32_at_most
 
 _PURPOSE = "A CatBoost model"
@@ -147,9 +147,17 @@ def _calling(model: Native, prediction_type: str) -> Method:
         # The library matches a frame by the names that it stores, which are numbers if it was given none.
         if is_frame(rows):
             rows.columns = model.feature_names_
+        if categorical := model.get_cat_feature_indices():
+            # It refuses a category that a file's reader or an edit has made a float.
+            rows = np.array(rows.rows() if hasattr(rows, "iter_rows") else as_dense(rows), object)
+            rows[:, categorical] = np.frompyfunc(_as_category, 1, 1)(rows[:, categorical])
         return model.predict(rows, prediction_type=prediction_type, thread_count=1)
 
     return call
+
+
+def _as_category(cell: object) -> object:
+    return f"{cell:.17g}" if isinstance(cell, float | np.floating) else cell
 
 
 class _Inputs:

@@ -81,8 +81,7 @@ def class_notes(labels: Iterable[object], flagged: Bools) -> tuple[str, ...]:
 
 def predicted_flags(predicted: ArrayLike, labels: Iterable[object], flagged: Bools) -> Bools:
     """Whether each label that a `predict` gave is one of the malicious `labels`."""
-    malicious = [label for label, is_malicious in zip(labels, flagged, strict=True) if is_malicious]
-    return np.isin(np.ravel(predicted), malicious)
+    return np.isin(np.ravel(predicted), np.array(list(labels))[flagged])
 
 
 def follows_predict(options: Options) -> bool:

@@ -108,7 +108,7 @@ def with_categoricals(rows: Batch, categories: Categories) -> Batch:
 
 def _codes(categories: Sequence[object]) -> dict[object, int]:
     """The code of each category. A file's reader gives the category "80" as the number 80."""
-    as_numbers = {
+    as_numbers: dict[object, int] = {
         int(category): code
         for code, category in enumerate(categories)
         if isinstance(category, str) and category.isdecimal() and str(int(category)) == category

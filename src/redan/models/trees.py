@@ -102,7 +102,9 @@ class Nodes:
         """Trees of these sizes whose arrays stand end to end, children still counted within each tree."""
         limits.TREES.check(len(sizes), "The model")
         sizes = np.asarray(sizes, np.int64)
-        arrays = {name: np.asarray(getattr(joined, name), kind) for name, kind in _COLUMNS.items()}
+        arrays: dict[str, Array] = {
+            name: np.asarray(getattr(joined, name), kind) for name, kind in _COLUMNS.items()
+        }
         if (sizes < 1).any() or any(array.shape != (sizes.sum(),) for array in arrays.values()):
             raise ValueError("a tree is empty, or its node arrays differ in length")
         roots = np.cumsum(sizes) - sizes

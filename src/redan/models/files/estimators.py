@@ -174,8 +174,8 @@ def _rebuild_neighbours(model: Estimator) -> None:
 
 def _load_booster(booster: Estimator) -> None:
     """Load an XGBoost or LightGBM booster from its saved form, once that has been vetted."""
-    saved = vars(booster).pop("saved")
-    best_iteration = vars(booster).pop("best")
+    saved = booster.__dict__.pop("saved")
+    best_iteration = booster.__dict__.pop("best")
     if isinstance(saved, str):
         booster.__init__(model_str=ModelText.read(saved).vetted())
         booster.best_iteration = int(best_iteration)

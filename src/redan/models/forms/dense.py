@@ -10,6 +10,8 @@ from scipy import sparse
 from redan.core.arrays import Floats, Ints, Matrix, blocks, selector
 from redan.models.forms.link import DOUBLE
 
+Activation = Literal["identity", "relu", "tanh", "sigmoid"]
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -17,7 +19,7 @@ class Layer:
 
     weights: Floats
     bias: Floats
-    activation: Literal["identity", "relu", "tanh", "sigmoid"] = "identity"
+    activation: Activation = "identity"
     leak: float = 0.0
     # For a layer made by multiplying or subtracting the library's own: the same sums over absolute
     # values, since rounding errors do not cancel as weights do, and the further roundings in each sum.

@@ -95,7 +95,7 @@ class ModelText:
         return np.repeat(np.tile([True, False], len(leaves)), np.column_stack([leaves - 1, leaves]).ravel())
 
     def _per_node(self, key: str, kind: type) -> Array:
-        column = np.zeros(len(self._is_split), kind)
+        column: Array = np.zeros(len(self._is_split), kind)
         column[self._is_split] = self._joined(key, kind)
         return column
 

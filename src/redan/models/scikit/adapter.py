@@ -18,7 +18,15 @@ from redan.core.text import counted
 from redan.models.adapt import adapt_object
 from redan.models.classes import class_notes, follows_predict, malicious_classes
 from redan.models.containers import Batch
-from redan.models.detector import Ambiguity, Detector, NotLowerable, Options, Precision, PublicInterface
+from redan.models.detector import (
+    Ambiguity,
+    Detector,
+    NotLowerable,
+    Options,
+    Precision,
+    PublicInterface,
+    Zeros,
+)
 from redan.models.forms import Lowered
 from redan.models.precision import PRECISION_DOUBT, precision_unstated
 from redan.models.public_rows import Method, as_dense, is_frame, public_interface, with_categoricals
@@ -117,7 +125,10 @@ class _Reading:
             columns = self.layout.columns(in_frame=self._needs_frame, is_sparse=is_sparse)
             if self._has_sparse_xgboost(is_sparse):
                 columns = columns.through(lambda _, cells: boosters.without_tiny_cells(cells))
-            lowered = lower_model(self.model, columns, self.verdict, self.options)
+            try:
+                lowered = lower_model(self.model, columns, self.verdict, self.options)
+            except AttributeError as error:
+                raise NotLowerable(f"Redan does not know this version of scikit-learn: {error}") from error
         if self.verdict.rule == "unknown" and follows_predict(self.options):
             raise NotLowerable("its `predict` has a rule of its own")
         return self.layout.rounding.lowered(lowered)
@@ -139,7 +150,7 @@ class _Reading:
     @cached_property
     def scorer(self) -> Scorer:
         if self._stands_alone and self.quiet_model is not self.model:
-            vars(self.quiet_model).pop("feature_names_in_", None)
+            self.quiet_model.__dict__.pop("feature_names_in_", None)
         takes_sparse = not self._needs_frame and _treats_sparse_as_dense(self.parts)
         scorer = Scorer(
             model=self.quiet_model,
@@ -258,7 +269,7 @@ def _adapt_dictionaries(model: Estimator, options: Options) -> Detector:
         stored_zeros={},
     )
     # A sparse vectorizer stores the zeros that a dict has, and XGBoost reads only absent keys as missing.
-    readings = (options.zeros or "value",)
+    readings: tuple[Zeros, ...] = (options.zeros or "value",)
     reading = _Reading(rest, vectorized)
     if vectorizer.sparse and reading.xgboost_parts and options.zeros is None:
         splits = reading.xgboost_splits()
@@ -352,7 +363,7 @@ def _describe(model: Estimator) -> str:
     """For people: "RandomForestClassifier, 100 trees, in a Pipeline"."""
     *wrappers, final = chain(model)
     phrases = [type(final).__name__]
-    members = getattr(final, "estimators_", ())
+    members: Sequence[Estimator] = getattr(final, "estimators_", ())
     if kind(final) == "HistGradientBoostingClassifier":
         phrases.append(counted(final.n_iter_ * final.n_trees_per_iteration_, "tree"))
     elif isinstance(members, np.ndarray):

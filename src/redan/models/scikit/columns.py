@@ -110,7 +110,7 @@ class Columns:
         """The type in which a transformer computes. It does not see the types of a Polars frame."""
         return self.dtype if self.dtype.kind == "f" and not self.polars else np.dtype(np.float64)
 
-    def as_array(self, dtype: DTypeLike = None) -> Self:
+    def as_array(self, dtype: DTypeLike | None = None) -> Self:
         """The columns in one array, of this type or of their common one."""
         common = self.dtype if dtype is None else np.dtype(dtype)
         return replace(self, dtypes=np.array([common] * len(self), object), polars=False)
@@ -143,6 +143,7 @@ class Columns:
             roundings=max(part.roundings for part in parts),
             single=any(part.single for part in parts),
             sparse=any(part.sparse for part in parts),
+            polars=False,
         )
 
     def through(self, step: MonotoneStep) -> Self:

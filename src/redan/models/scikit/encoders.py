@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from scipy import sparse
 
-from redan.core.arrays import Floats, Matrix
+from redan.core.arrays import Floats, Ints, Matrix
 from redan.models.detector import NotLowerable
 from redan.models.public_rows import Categories
 from redan.models.scikit import _compat
@@ -105,7 +105,7 @@ def encode(encoder: Estimator, columns: Columns) -> Columns:
 
 def _values_to_try(
     encoder: Estimator, columns: Columns, column: int, missing: float
-) -> tuple[Floats, list[object]]:
+) -> tuple[Floats | Ints, list[object]]:
     """A column's `Lookup.keys`, and the cells to encode: those keys, an unknown cell, a missing one."""
     text = columns.coded[column]
     if isinstance(text, TextColumn):

@@ -104,7 +104,7 @@ class Scorer:
 
     def _flags(self, rows: Batch) -> Floats:
         predicted = np.ravel(self.model.predict(rows))
-        if len(predicted) != rows.shape[0] or not np.isin(predicted, self.labels).all():
+        if len(predicted) != rows.shape[0] or not np.isin(predicted, np.array(self.labels)).all():
             raise InputError(
                 f"The `predict` of the model ({self.description}) does not give one of its classes for each "
                 "row. Give --threshold to go by its scores alone."
@@ -182,7 +182,7 @@ def _split_refused(cells: Floats, blames_cells: bool) -> Bools | None:
     """One of two parts into which to split refused rows, or None if all are refused for the same cells."""
     # For each cell: 1 if it is missing, 2 if it is too large for float32, and otherwise 0.
     fault = np.where(np.isnan(cells), 1, 2 * (np.abs(cells) > np.finfo(np.float32).max)).astype(np.uint8)
-    faulty = fault.any(axis=1)
+    faulty = np.count_nonzero(fault, axis=1) > 0
     if faulty.any() and not faulty.all():
         return faulty
     if faulty.all():

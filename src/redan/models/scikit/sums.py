@@ -1,7 +1,6 @@
 """Lowering the models that are made of weighted sums: linear models and multi-layer perceptrons."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,6 +9,7 @@ from redan.core.arrays import Floats, Matrix, to_dense
 from redan.models.classes import lower_top_class, negated, softmax, total_probability
 from redan.models.detector import NotLowerable
 from redan.models.forms import DOUBLE, SINGLE, Dense, Form, Layer, Linear, Link, Lowered, Step
+from redan.models.forms.dense import Activation
 from redan.models.scikit._compat import Estimator
 from redan.models.scikit.kinds import LINEAR, SOFTMAX_LINEAR, OutputSpec, kind
 
@@ -44,7 +44,7 @@ def one_vs_rest(model: Estimator, spec: OutputSpec) -> Lowered:
 
 
 def perceptron(model: Estimator, spec: OutputSpec) -> Lowered:
-    activation = "sigmoid" if model.activation == "logistic" else model.activation
+    activation: Activation = "sigmoid" if model.activation == "logistic" else model.activation
     *hidden_parameters, last_parameters = zip(model.coefs_, model.intercepts_, strict=True)
     hidden = tuple(_layer(weights, bias, activation) for weights, bias in hidden_parameters)
     logits = _layer(*last_parameters)
@@ -70,9 +70,7 @@ def _towards_malicious(form: Form, spec: OutputSpec) -> Form:
     return form if spec.flagged[1] else negated(form)
 
 
-def _layer(
-    weights: Matrix, bias: ArrayLike, activation: Literal["identity", "relu", "tanh", "sigmoid"] = "identity"
-) -> Layer:
+def _layer(weights: Matrix, bias: ArrayLike, activation: Activation = "identity") -> Layer:
     weights = to_dense(weights)
     biases = np.array(np.broadcast_to(bias, weights.shape[1:]), np.float64)
     if not (np.isfinite(weights).all() and np.isfinite(biases).all()):

@@ -121,7 +121,7 @@ def _own_arithmetic(
 
     def step(position: Ints, values: Floats) -> Floats:
         wide = on_arrays(scaler)
-        vars(wide).update({key: value[position] for key, value in statistics.items()})
+        wide.__dict__.update({key: value[position] for key, value in statistics.items()})
         wide.n_features_in_ = len(values)
         with config_context(assume_finite=True), np.errstate(all="ignore"):
             row = values[None].astype(dtype)

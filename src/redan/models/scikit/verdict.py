@@ -22,6 +22,11 @@ _BY_PROBABILITY = {
 }
 # Their `predict` follows their decision values, with which any probabilities of two classes rise.
 _BY_DECISION = {*kinds.LINEAR, *kinds.GRADIENT_BOOSTING, "AdaBoostClassifier"}
+# Their `predict` takes the largest of the values whose softmax is their probabilities.
+_BY_SOFTMAX = {
+    *("MLPClassifier", "QuadraticDiscriminantAnalysis"),
+    *("BernoulliNB", "CategoricalNB", "ComplementNB", "GaussianNB", "MultinomialNB"),
+}
 # These give the second class at a tie, where all others give the first.
 _TIE_GOES_UP = {*kinds.MACHINES, "GradientBoostingClassifier"}
 
@@ -105,11 +110,13 @@ def own_verdict(model: Estimator, flagged: Bools) -> Verdict:
             if hasattr(layer, "decision_function") and kind(final) not in _BY_DECISION:
                 return replace(usual, from_probabilities=False, threshold=classes.own_threshold(flagged, 0.0))
             return usual
+    if kind(final) == "StackingClassifier":
+        return own_verdict(final.final_estimator_, flagged)
     if kind(final) in _TIE_GOES_UP:
         return replace(usual, threshold=classes.own_threshold(~flagged, tie))
     if kind(final) in _BY_PROBABILITY:
         return replace(usual, rule="largest")
-    if kind(final) in {*_BY_DECISION, "MLPClassifier", "IsolationForest"}:
+    if kind(final) in {*_BY_DECISION, *_BY_SOFTMAX, "IsolationForest"}:
         return usual
     if library(final) in kinds.BOOSTERS and (cut := boosters.probability_cut(final)) is not None:
         return replace(usual, threshold=classes.own_threshold(flagged, cut if flagged[1] else 1 - cut))
@@ -128,7 +135,7 @@ def _top_class_verdict(model: Estimator, final: Estimator, flagged: Bools) -> Ve
         )
     if hasattr(final, "support_vectors_") or not hasattr(model, "predict_proba"):
         return Verdict(flagged=flagged, from_probabilities=False, threshold=0.0, rule="unknown")
-    is_softmax = is_booster or name == "MLPClassifier"
+    is_softmax = is_booster or name in _BY_SOFTMAX
     return Verdict(
         flagged=flagged,
         from_probabilities=True,

@@ -14,7 +14,7 @@ from redan.core.arrays import Bools, Floats, Matrix, blocks, stored, take_column
 from redan.core.errors import InputError, require
 from redan.core.startup import booster_library
 from redan.models.classes import class_notes, malicious_classes
-from redan.models.coding import Coding
+from redan.models.coding import Coding, holds_codes
 from redan.models.containers import Batch
 from redan.models.detector import Ambiguity, Detector, NotLowerable, Options, PublicInterface
 from redan.models.forms import SINGLE, Lowered
@@ -105,6 +105,12 @@ class _Reading:
         outputs = self.document.outputs
         if outputs > 1 and not self.document.objective.startswith("multi:"):
             raise InputError(f"The XGBoost model has {outputs} targets. Audit a model with one.")
+        names, data = self.document.names, self.options.data
+        if self.document.omits_categories and names and data.names and not holds_codes(names, self.options):
+            raise InputError(
+                "XGBoost before 3.1 did not save the categories behind the model's codes. Fit it with a "
+                "newer version, or pass an array without column names that holds the codes."
+            )
 
     @property
     def classes(self) -> Sequence[object]:
@@ -196,8 +202,6 @@ class _Reading:
             yield f"XGBoost stopped early: as its classifier does, Redan uses the first {self.rounds} rounds."
         if not document.is_linear:
             yield self.zeros.note
-        if document.names and document.sets and not document.categories:
-            yield "The model does not store its categories, so its categorical columns must hold their codes."
 
     def _scorer(self) -> Callable[[Matrix], Floats]:
         booster = self.booster

@@ -117,6 +117,11 @@ class Document:
         return known
 
     @property
+    def omits_categories(self) -> bool:
+        """Whether it has categorical splits, and was saved before XGBoost stored the categories."""
+        return bool(self.sets) and tuple(self.root["version"]) < (3, 1)
+
+    @property
     def drop_weights(self) -> Floats | None:
         """What DART multiplies each tree by. Newer versions keep these under the name gbtree."""
         weights = self.learner["gradient_booster"].get("weight_drop", self.model.get("weight_drop", ()))
