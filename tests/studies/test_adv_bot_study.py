@@ -12,10 +12,9 @@ from redan.core.errors import InputError
 from redan.core.progress import silent
 from redan.report.markdown import markdown
 from redan.rules.resolve import resolve
-from redan.rules.schema import Rules
 from redan.studies import adv_bot
-from redan.studies.adv_bot.flows import find_corpora
-from redan.studies.adv_bot.paper import SECTIONS
+from redan.studies.adv_bot.experiments import PAPER
+from redan.studies.adv_bot.flows import find_flow_sets
 
 
 @pytest.fixture
@@ -27,15 +26,15 @@ def ctu(tmp_path):
 
 
 def test_the_preparation_is_the_papers(ctu):
-    (corpus,), notes = find_corpora(ctu, 10_000, silent)
-    assert not notes and set(corpus.flows["family"]) == {None, "Neris", "Rbot"}
-    assert corpus.flows["Dur"].max() < 1000
-    (a, b), (c, d) = corpus.sides(10_000, 0).values()
+    (flow_set,), notes = find_flow_sets(ctu, 10_000, silent)
+    assert not notes and set(flow_set.flows["family"]) == {None, "Neris", "Rbot"}
+    assert flow_set.flows["Dur"].max() < 1000
+    (a, b), (c, d) = flow_set.sides(10_000, 0).values()
     assert len(a) == len(c) == 3 * len(b) == 3 * len(d) > 150
     assert all(part.y.mean() == 0.5 for part in (a, b, c, d))
     every = np.vstack([part.X for part in (a, b, c, d)])
     assert len(np.unique(every, axis=0)) == len(every) and np.isfinite(every).all()
-    threat = resolve(Rules(**corpus.rules(shrink=True)), a, "rules")
+    threat = resolve(flow_set.rules(shrink=True), a, "rules")
     assert threat.decrease[:4].all() and len(threat.derived) == 5
     for column, formula in threat.derived:
         assert np.array_equal(formula.evaluate(lambda at: a.X[:, at]), a.X[:, column])
@@ -52,7 +51,7 @@ def test_cicflowmeter_files_are_read_in_seconds_with_botnets_apart(tmp_path):
         pl.Series("Label", ["Benign", "Bot", "Benign", "DoS <b>|"] * 300),
     )
     rows.write_csv(tmp_path / "day.csv")
-    bots, others = find_corpora(tmp_path, 10_000, silent)[0]
+    bots, others = find_flow_sets(tmp_path, 10_000, silent)[0]
     assert set(bots.flows["family"]) == {None, "Bot"} and set(others.flows["family"]) == {None, "DoS <b>|"}
     assert bots.flows.filter(family="Bot")["Dur"].median() == pytest.approx(2, abs=0.1)
 
@@ -73,7 +72,7 @@ def test_the_command_writes_every_table_beside_the_papers_figures(ctu, tmp_path,
     # A released result has no command.
     del result["command"]
     tables = result["data"][0]["tables"]
-    assert tables.keys() == SECTIONS.keys() and tables["classes"].keys() == {"Neris", "Rbot"}
+    assert tables.keys() == PAPER.tables.keys() and tables["classes"].keys() == {"Neris", "Rbot"}
     for name in ("MLP", "RF", "KNN"):
         assert tables["clean"][f"defender's {name}"]["F1"][0] > 0.9
         assert tables["transfer"][f"own models: made on {name}"][name] == [0]
@@ -84,8 +83,6 @@ def test_the_command_writes_every_table_beside_the_papers_figures(ctu, tmp_path,
 
 
 def test_a_folder_without_enough_flows_is_refused(tmp_path):
-    with pytest.raises(InputError, match="not a folder"):
-        find_corpora(tmp_path / "absent", 10_000, silent)
     binetflow(tmp_path / "a.binetflow", 42, 0)
     with pytest.raises(InputError, match=r"a class has 1\d\d distinct TCP flows"):
-        find_corpora(tmp_path, 10_000, silent)
+        find_flow_sets(tmp_path, 10_000, silent)

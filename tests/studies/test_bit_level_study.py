@@ -1,32 +1,29 @@
 import json
-from dataclasses import replace
 
 import pytest
 
 from redan.core.errors import InputError
-from redan.core.progress import silent
 from redan.core.text import percent
 from redan.report.html import page
 from redan.report.markdown import markdown
 from redan.studies import bit_level
-from redan.studies.bit_level.paper import MODELS
+from redan.studies.bit_level.experiments import MODELS, QUICK
+from redan.studies.harness import StudySettings
 from redan.training.synthetic import synthetic_apps
 
 
-def test_both_splits_of_every_model_stand_beside_the_paper(tmp_path, monkeypatch):
+def test_both_splits_of_every_model_stand_beside_the_paper(tmp_path):
     pytest.importorskip("hmmlearn")
     pytest.importorskip("torch")
     apps = synthetic_apps(400)
     apps.vstack(apps).write_csv(tmp_path / "synthetic-drebin215.csv")
     brief = {
-        **bit_level.QUICK.settings,
+        **QUICK["settings"],
         "hmm": {"iterations": 2, "states": 3},
         "lstm": {"updates": 3, "hidden": 2},
     }
-    monkeypatch.setattr(
-        bit_level, "QUICK", replace(bit_level.QUICK, rows=300, flips=2, mlp_flips=2, settings=brief)
-    )
-    result = json.loads(json.dumps(bit_level.run(tmp_path, True, 0, 1, silent), allow_nan=False))
+    size = QUICK | {"rows": 300, "flips": 2, "mlp_flips": 2, "settings": brief}
+    result = json.loads(json.dumps(bit_level.run(StudySettings(tmp_path), size), allow_nan=False))
     random, distinct = result["splits"].values()
     assert random["leaked"] > 0.1 and distinct["leaked"] == 0
     assert list(random["models"]) == list(distinct["models"]) == list(MODELS)
@@ -43,4 +40,4 @@ def test_both_splits_of_every_model_stand_beside_the_paper(tmp_path, monkeypatch
 def test_a_folder_without_the_data_is_refused(tmp_path):
     (tmp_path / "other.csv").write_text("a,label\n0,1\n")
     with pytest.raises(InputError, match="has no Drebin-215"):
-        bit_level.run(tmp_path, True, 0, 1, silent)
+        bit_level.run(StudySettings(tmp_path))

@@ -15,9 +15,8 @@ from redan.defenses.pools import networks
 from redan.defenses.pools.recipes import RECIPES
 from redan.report.markdown import markdown
 from redan.studies import mtd
-from redan.studies.mtd import arena, ranking
-from redan.studies.mtd.apps import divide, find_corpora
-from redan.studies.mtd.paper import SECTIONS
+from redan.studies.mtd import experiments
+from redan.studies.mtd.testbed import find_app_sets, split_apps
 
 
 def write(path, rows=900):
@@ -30,7 +29,7 @@ def write(path, rows=900):
 
 def test_the_parts_are_balanced_apart_and_in_the_papers_proportions():
     y = np.repeat([0, 1], [900, 500])
-    parts = divide(y, 10**6, seed=1)
+    parts = split_apps(y, 10**6, seed=1)
     whole = (parts.train, parts.validation, parts.test)
     assert [len(part) for part in whole] == [640, 160, 200]
     assert all(y[part].mean() == 0.5 for part in (*whole, parts.synthetic, parts.train[:160]))
@@ -45,7 +44,7 @@ def test_tables_are_found_by_name_with_their_rules_and_without_repeats(tmp_path)
     dump_svmlight_file(twice * 1.0, labels * 1.0, str(tmp_path / "sleipnir.svm"))
     write(tmp_path / "androzoo.csv", rows=100)
     write(tmp_path / "other.csv")
-    (drebin, sleipnir), notes = find_corpora(tmp_path)
+    (drebin, sleipnir), notes = find_app_sets(tmp_path)
     assert (drebin.name, sleipnir.name) == ("Drebin-215", "SLEIPNIR")
     assert not drebin.threat.increase.any() and not sleipnir.threat.decrease.any()
     assert sparse.issparse(sleipnir.table.X) and len(sleipnir.table) == len(drebin.table) - 1
@@ -53,18 +52,16 @@ def test_tables_are_found_by_name_with_their_rules_and_without_repeats(tmp_path)
 
 
 def test_a_folder_without_a_known_table_is_refused(tmp_path):
-    with pytest.raises(InputError, match="not a folder"):
-        find_corpora(tmp_path / "absent")
     write(tmp_path / "other.csv")
     with pytest.raises(InputError, match="sleipnir"):
-        find_corpora(tmp_path)
+        find_app_sets(tmp_path)
 
 
 def test_the_command_writes_every_table_beside_the_papers_figures(tmp_path, monkeypatch, capsys):
     few = ("morphence", "stratdef-variety-uniform", "veto")
-    monkeypatch.setattr(arena, "EVALUATED", few)
-    monkeypatch.setattr(ranking, "RECIPES", {"veto": RECIPES["veto"]})
-    monkeypatch.setattr(ranking, "methods", lambda: {"pieces": methods()["pieces"]})
+    monkeypatch.setattr(experiments, "EVALUATED", few)
+    monkeypatch.setattr(experiments, "RECIPES", {"veto": RECIPES["veto"]})
+    monkeypatch.setattr(experiments, "methods", lambda: {"pieces": methods()["pieces"]})
     monkeypatch.setattr(networks, "STEPS", 60)
     monkeypatch.setattr("redan.defenses.methods.pieces.MEMBERS", 3)
     monkeypatch.setattr("redan.defenses.methods.pieces.PIECES", 32)
@@ -86,7 +83,7 @@ def test_the_command_writes_every_table_beside_the_papers_figures(tmp_path, monk
     )
     assert capsys.readouterr().out == report and "Differences from the paper" in report and "96.3" in report
     tables = result["data"][0]["tables"]
-    assert tables.keys() == SECTIONS.keys()
+    assert tables.keys() == experiments.PAPER.tables.keys()
     morphence, uniform, veto = (RECIPES[name][0] for name in few)
     for name, nature in ((morphence, "hybrid"), (uniform, "dynamic"), (veto, "static")):
         assert tables["fingerprint"][name][nature] == [1]

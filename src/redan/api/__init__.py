@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from redan.api.predicting import predict
     from redan.api.scans import scan_audit, scan_harden, scan_lab, scan_train, watch
     from redan.api.serving import guard, serve
+    from redan.api.studies import reproduce
     from redan.api.training import train
     from redan.auditor.result import Result
 
@@ -31,6 +32,7 @@ __all__ = [
     "load",
     "predict",
     "protect",
+    "reproduce",
     "scan_audit",
     "scan_harden",
     "scan_lab",
@@ -51,6 +53,7 @@ _NAMES_BY_MODULE = {
     "redan.api.predicting": ("predict",),
     "redan.api.scans": ("scan_audit", "scan_harden", "scan_lab", "scan_train", "watch"),
     "redan.api.serving": ("guard", "serve"),
+    "redan.api.studies": ("reproduce",),
     "redan.api.training": ("train",),
     "redan.auditor.result": ("Result",),
 }

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from redan.cli.common import report_line, say
-from redan.cli.reproduce import PAPERS, study_module
+from redan.studies import PAPERS, study_module
 
 # A result's "kind", and the module whose `document(record)` describes it. If the module also has
 # `lines(record)`, the terminal gets those in place of the whole document. One that needs the folder's

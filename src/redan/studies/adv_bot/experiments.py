@@ -1,39 +1,59 @@
-"""The paper's experiments on one data set and one seed. Each yields (table, row, column, value)."""
+"""The Adv-Bot paper's experiments: transfer of adversarial flows between models, and the filter's defense.
+
+An attacker and a defender each train three models, on flows that the other never sees. The attacker perturbs
+malicious flows until its own models, the surrogates, pass them, and sends those flows to the defender.
+"""
 
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler
+from typing_extensions import TypedDict
 
-from redan import api
 from redan.attacks.adv_bot import AdvBot, Walk
-from redan.core.arrays import Floats, Ints, Matrix
+from redan.auditor.audit import audit_table
+from redan.auditor.settings import AuditSettings
+from redan.core.arrays import Bools, Floats, Ints, Matrix
+from redan.core.progress import silent
 from redan.data import Table
-from redan.defenses.flow_filter import FlowFilter, TooFewEvasions, mixed, retrained_pair
-from redan.models.detector import Detector
+from redan.defenses.flow_filter import FlowFilter, TooFewEvasions, TypeAlias, mixed, retrained_pair
+from redan.models.detector import Detector, Options
 from redan.models.load import as_detector
 from redan.models.parity import checked
 from redan.models.saved import Model
 from redan.rules.resolve import resolve
-from redan.rules.schema import check_rules
 from redan.search.problem import Problem
-from redan.studies.adv_bot.flows import FACTORS, Corpus
+from redan.studies.adv_bot.flows import FACTORS, FlowSet, find_flow_sets
+from redan.studies.harness import (
+    Figure,
+    StudyResult,
+    StudySettings,
+    Tables,
+    add_figures,
+    common_fields,
+    mean,
+    read_paper,
+)
 from redan.training.estimators import fitted
 from redan.training.metrics import Metrics
 from redan.training.networks import new_network
+from redan.training.splits import labels_of
 
-Figure: TypeAlias = tuple[str, str, str, float]
-MODELS = ("MLP", "RF", "KNN")
-# Hidden layers, trees and neighbours.
-SETTINGS = {"attacker": ((128, 64), 50, 5), "defender": ((64, 64, 32), 100, 3)}
+PAPER = read_paper("redan.studies.adv_bot")
+# Each side's hidden layers, number of trees and number of neighbours.
+MODEL_SETTINGS = {"attacker": ((128, 64), 50, 5), "defender": ((64, 64, 32), 100, 3)}
+THRESHOLD = 0.5
+# What the attacker who knows the defense may spend.
 BUDGET = 20
+FUSION = "fusion (Eq. 7)"
+# The variants of the attack: how it steps, and whether a factor may shrink.
 _WALKS = {
     "mean difference (Eq. 6)": (Walk(), True),
     "mean ratio (Eq. 5)": (Walk("ratio"), True),
@@ -42,179 +62,241 @@ _WALKS = {
     "mean ratio, cumulative": (Walk("ratio", cumulative=True), True),
     "mean difference, growth only": (Walk(), False),
 }
-_PARTS = {"weighted": "fusion (Eq. 7)", "dempster-shafer": "Dempster-Shafer"}
+# The filter's two ways to combine its networks, with their names in the tables.
+_FUSIONS: dict[TypeAlias, str] = {"weighted": FUSION, "dempster-shafer": "Dempster-Shafer"}
 
 
-@dataclass(frozen=True)
-class Size:
-    """The most flows that each stage takes."""
+class AdvBotSize(TypedDict):
+    """The most flows of each class (the paper has about 32,000), and the most attacked and audited."""
 
-    # Of each class, over both sides. The paper has about 32,000.
-    flows: int = 32_000
-    attacked: int = 400
-    audited: int = 50
+    flows: int
+    attacked: int
+    audited: int
 
 
-class Trial:
-    """Both sides' data and models, and the attacker's flows."""
+FULL = AdvBotSize(flows=32_000, attacked=400, audited=50)
+QUICK = AdvBotSize(flows=600, attacked=60, audited=4)
 
-    def __init__(self, corpus: Corpus, size: Size, seed: int, jobs: int) -> None:
-        self.corpus, self.size, self.seed, self.jobs = corpus, size, seed, jobs
-        self.sides = corpus.sides(size.flows, seed)
-        self.own, self.defenders = self._fit("attacker", "attacker"), self._fit("defender", "defender")
-        self.targets = {
-            "own models": self.own,
-            "other data": self._fit("defender", "attacker"),
-            "other data and settings": self.defenders,
-        }
-        self.victims = self._malicious(self.sides["attacker"][1])
-        self.families = corpus.flows["family"].to_numpy()[self.victims.rows]
-        # For each surrogate: which victims it was evaded on, the flows that did it, and the CPU seconds.
-        self.made: dict[str, tuple[Ints, Floats, float]] = {}
-        for name, model in self.own.items():
-            start = time.process_time()
-            rows, flows = self._attack(model, "attacker").flows(self.victims.X)
-            self.made[name] = rows, flows, time.process_time() - start
 
-    def _fit(self, side: str, settings: str) -> dict[str, Detector]:
-        (layers, trees, neighbours), table = SETTINGS[settings], self.sides[side][0]
-        seed = (2 * self.seed + (side == "defender")) % 2**32
-        epochs = min(max(300_000 // len(table), 10), 300)
-        network = new_network(layers, seed, learning_rate_init=0.003, max_iter=epochs)
-        models = (
-            make_pipeline(MinMaxScaler(), network),
-            RandomForestClassifier(trees, random_state=seed),
-            KNeighborsClassifier(neighbours, algorithm="kd_tree"),
+class FlowSetResult(TypedDict):
+    name: str
+    layout: str
+    botnet: bool
+    # The number of distinct flows of each label.
+    flows: dict[str, int]
+    flows_a_side: int
+    attacked: int
+    features: list[str]
+    tables: Tables
+
+
+class AdvBotResult(StudyResult):
+    size: AdvBotSize
+    settings: dict[str, tuple[tuple[int, ...], int, int]]
+    data: list[FlowSetResult]
+
+
+def run(settings: StudySettings) -> AdvBotResult:
+    """Run every experiment on each data set and seed. A quick run takes only botnets."""
+    size = QUICK if settings.quick else FULL
+    seeds = settings.seeds()
+    # Cleaning removes flows, so more are read than the experiments need.
+    flow_sets, notes = find_flow_sets(settings.data_folder(), 4 * size["flows"], settings.progress)
+    if settings.quick:
+        flow_sets = [flow_set for flow_set in flow_sets if flow_set.botnet] or flow_sets[:1]
+    data: list[FlowSetResult] = []
+    for flow_set in flow_sets:
+        tables: Tables = {}
+        for repetition, seed in enumerate(seeds):
+            done = len(data) * len(seeds) + repetition
+            settings.progress("Running the experiments", done, len(flow_sets) * len(seeds))
+            experiments = FlowExperiments(flow_set, size, seed, settings.jobs)
+            add_figures(tables, experiments.figures(), repetition, len(seeds))
+        data.append(
+            FlowSetResult(
+                name=flow_set.name,
+                layout=flow_set.layout,
+                botnet=flow_set.botnet,
+                flows=dict(flow_set.flows["family"].fill_null("benign").value_counts().sort("family").rows()),
+                flows_a_side=sum(map(len, experiments.sides["attacker"])),
+                attacked=len(experiments.victims),
+                features=list(experiments.victims.names),
+                tables=tables,
+            )
         )
-        return {
-            name: as_detector(fitted(model, table.X, table.y))
-            for name, model in zip(MODELS, models, strict=True)
+    return {**common_fields(PAPER, seeds, notes), "size": size, "settings": MODEL_SETTINGS, "data": data}
+
+
+class AdversarialFlows(NamedTuple):
+    """The victims that evaded one surrogate: their positions, their perturbed flows, and the time taken."""
+
+    rows: Ints
+    X: Floats
+    cpu_seconds: float
+
+
+class FlowExperiments:
+    """The experiments on one data set and seed. The victims are the malicious flows that are attacked."""
+
+    def __init__(self, flow_set: FlowSet, size: AdvBotSize, seed: int, jobs: int) -> None:
+        self.flow_set = flow_set
+        self.size = size
+        self.seed = seed
+        self.jobs = jobs
+        self.sides = flow_set.sides(size["flows"], seed)
+        self.surrogates = self._fit_models(data_of="attacker", settings_of="attacker")
+        self.defenders = self._fit_models(data_of="defender", settings_of="defender")
+        self.victims = self._malicious(self.sides["attacker"].test)
+        self.families = flow_set.flows["family"].to_numpy()[self.victims.rows]
+        self.adversarial: dict[str, AdversarialFlows] = {}
+        for name, model in self.surrogates.items():
+            start = time.process_time()
+            rows, X = self._attack(model, "attacker", Walk()).flows(self.victims.X)
+            self.adversarial[name] = AdversarialFlows(rows, X, time.process_time() - start)
+
+    def _fit_models(self, data_of: str, settings_of: str) -> dict[str, Detector]:
+        layers, trees, neighbours = MODEL_SETTINGS[settings_of]
+        train = self.sides[data_of].train
+        seed = (2 * self.seed + (1 if data_of == "defender" else 0)) % 2**32
+        # The network sees about 300,000 rows, whatever the size of the table.
+        epochs = min(max(300_000 // len(train), 10), 300)
+        network = new_network(layers, seed, learning_rate_init=0.003, max_iter=epochs)
+        models = {
+            "MLP": make_pipeline(MinMaxScaler(), network),
+            "RF": RandomForestClassifier(trees, random_state=seed),
+            "KNN": KNeighborsClassifier(neighbours, algorithm="kd_tree"),
         }
+        return {name: as_detector(fitted(model, train.X, labels_of(train))) for name, model in models.items()}
 
     def _malicious(self, table: Table) -> Table:
-        return table.take(np.flatnonzero(table.y == 1)[: self.size.attacked])
+        return table.take(np.flatnonzero(table.y == 1)[: self.size["attacked"]])
 
-    def _attack(self, model: Detector, side: str, walk: Walk = Walk(), shrink: bool = True) -> AdvBot:  # noqa: B008
-        traffic = self.sides[side][0]
-        threat = resolve(check_rules(self.corpus.rules(shrink), "the study"), traffic, "the study's rules")
-        return AdvBot(Problem(threat, model.score, None, 0.5, math.inf), traffic, walk)
+    def _attack(self, model: Detector, side: str, walk: Walk, shrink: bool = True) -> AdvBot:
+        """Adv-Bot against `model`, with no budget, by someone who has the training flows of `side`."""
+        train = self.sides[side].train
+        threat = resolve(self.flow_set.rules(shrink), train, "the study's rules")
+        return AdvBot(Problem(threat, model.score, None, threshold=THRESHOLD, budget=math.inf), train, walk)
 
     def figures(self) -> Iterator[Figure]:
         for experiment in (self._clean, self._transfer, self._perturbation, self._walks, self._defense):
             yield from experiment()
 
     def _clean(self) -> Iterator[Figure]:
-        for side, models in (("attacker", self.own), ("defender", self.defenders)):
-            test = self.sides[side][1]
+        for side, models in (("attacker", self.surrogates), ("defender", self.defenders)):
+            test = self.sides[side].test
             for name, model in models.items():
-                yield from _quality("clean", f"{side}'s {name}", Metrics.of(test.y, model.score(test.X), 0.5))
+                yield from _quality("clean", f"{side}'s {name}", test, model.score(test.X))
 
     def _transfer(self) -> Iterator[Figure]:
-        for setting, models in self.targets.items():
-            caught = {
-                (surrogate, name): _flagged(model, flows)
-                for surrogate, (_, flows, _) in self.made.items()
-                for name, model in models.items()
-            }
-            for (surrogate, name), flagged in caught.items():
-                yield "transfer", f"{setting}: made on {surrogate}", name, _mean(flagged)
-            rates = {pair: _mean(flagged) for pair, flagged in caught.items()}
-            yield "averages", setting, "all pairs", _mean(list(rates.values()))
-            yield "averages", setting, "unlike models only", _mean([rates[a, b] for a, b in rates if a != b])
+        """The share of each surrogate's adversarial flows that each other model still detects."""
+        targets = {
+            "own models": self.surrogates,
+            "other data": self._fit_models(data_of="defender", settings_of="attacker"),
+            "other data and settings": self.defenders,
+        }
+        for row, models in targets.items():
+            pairs = list(product(self.adversarial, models))
+            caught = {(a, b): _flagged(models[b], self.adversarial[a].X) for a, b in pairs}
+            for surrogate, target in pairs:
+                yield "transfer", f"{row}: made on {surrogate}", target, mean(caught[surrogate, target])
+            yield "averages", row, "all pairs", mean([mean(caught[pair]) for pair in pairs])
+            yield (
+                "averages",
+                row,
+                "unlike models only",
+                mean([mean(caught[a, b]) for a, b in pairs if a != b]),
+            )
             for family in sorted(set(self.families)):
-                own = [
-                    flagged[self.families[self.made[pair[0]][0]] == family]
-                    for pair, flagged in caught.items()
-                ]
-                yield "classes", family, setting, _mean([_mean(flagged) for flagged in own])
+                in_family = {
+                    name: self.families[made.rows] == family for name, made in self.adversarial.items()
+                }
+                yield "classes", family, row, mean([mean(caught[a, b][in_family[a]]) for a, b in pairs])
 
     def _perturbation(self) -> Iterator[Figure]:
-        for name, (rows, flows, seconds) in self.made.items():
-            flagged = _flagged(self.own[name], self.victims.X).sum()
-            yield "size", name, "evaded, %", 100 * len(rows) / flagged if flagged else math.nan
+        for name, (rows, X, cpu_seconds) in self.adversarial.items():
+            detected = _flagged(self.surrogates[name], self.victims.X).sum() or math.nan
+            yield "size", name, "evaded, %", 100 * len(rows) / detected
             for column, factor in enumerate(FACTORS):
-                change = np.abs(flows[:, column] - self.victims.X[rows, column])
-                yield "size", name, f"{factor}, mean", _mean(change)
+                change = np.abs(X[:, column] - self.victims.X[rows, column])
+                yield "size", name, f"{factor}, mean", mean(change)
                 yield "size", name, f"{factor}, max", change.max() if len(rows) else math.nan
-            yield "size", name, "CPU ms a flow", 1e3 * seconds / flagged if flagged else math.nan
+            yield "size", name, "CPU ms a flow", 1e3 * cpu_seconds / detected
 
     def _walks(self) -> Iterator[Figure]:
-        model = self.own["MLP"]
-        flagged = _flagged(model, self.victims.X).sum()
+        surrogate = self.surrogates["MLP"]
+        detected = _flagged(surrogate, self.victims.X).sum() or math.nan
         for name, (walk, shrink) in _WALKS.items():
-            rows, flows = self._attack(model, "attacker", walk, shrink).flows(self.victims.X)
-            yield "walks", name, "evaded", len(rows) / flagged if flagged else math.nan
+            rows, X = self._attack(surrogate, "attacker", walk, shrink).flows(self.victims.X)
+            yield "walks", name, "evaded", len(rows) / detected
             for target, detector in self.defenders.items():
-                yield "walks", name, f"caught by {target}", _mean(_flagged(detector, flows))
+                yield "walks", name, f"caught by {target}", mean(_flagged(detector, X))
 
     def _defense(self) -> Iterator[Figure]:
-        """The defender runs the attack on its own models and flows to train. The attacker's flows test."""
-        known, test = self.sides["defender"]
-        attacks = [self._attack(model, "defender") for model in self.defenders.values()]
-        rehearsed = np.vstack([attack.flows(self._malicious(known).X)[1] for attack in attacks])
-        threat, network = attacks[0].problem.threat, self.defenders["MLP"]
-        lowered = checked(network, known.X, network.score(known.X), ~threat.frozen, self.seed)
-        detector = Model(lowered, known.names, 0.5, network.description)
+        """The filter learns from the defender's attacks on its own models, and meets the attacker's flows."""
+        train, test = self.sides["defender"]
+        attacks = [self._attack(model, "defender", Walk()) for model in self.defenders.values()]
+        examples = np.vstack([attack.flows(self._malicious(train).X)[1] for attack in attacks])
+        threat = attacks[0].problem.threat
+        network = self.defenders["MLP"]
+        lowered = checked(network, train.X, network.score(train.X), ~threat.frozen, self.seed)
+        detector = Model(lowered, train.names, THRESHOLD, network.description)
         try:
-            guard = FlowFilter.fit(detector, threat, known, rehearsed, self.seed)
+            flow_filter = FlowFilter.fit(detector, threat, train, examples, self.seed)
         except TooFewEvasions:
             return
-        robust, pair = retrained_pair(detector, known, rehearsed, self.seed)
-        sent = np.vstack([flows for _, flows, _ in self.made.values()])
+        # The baseline rejects a flow on which the detector and its adversarially trained copy disagree.
+        retrained, baseline = retrained_pair(detector, train, examples, self.seed)
+        sent = np.vstack([made.X for made in self.adversarial.values()])
 
-        judges: dict[str, Any] = {_PARTS.get(name, name): part.score for name, part in guard.parts().items()}
-        judges["baseline"] = lambda X: 1.0 * (_flagged(robust, X) != _flagged(detector, X))
-        even = mixed(test, np.zeros(len(test)), sent, self.seed)
-        for name, score in judges.items():
-            yield from _quality("filter", name, Metrics.of(even.y, score(even.X), 0.5))
-            yield "filter", name, "benign flows rejected", _mean(score(test.X[test.y == 0]) > 0.5)
+        titles: dict[str, str] = dict(_FUSIONS.items())
+        scorers = {titles.get(name, name): part.score for name, part in flow_filter.parts().items()}
+        scorers["baseline"] = lambda X: (_flagged(retrained, X) != _flagged(detector, X)).astype(float)
+        half_perturbed = mixed(test, np.zeros(len(test), int), sent, self.seed)
+        for name, score in scorers.items():
+            yield from _quality("filter", name, half_perturbed, score(half_perturbed.X))
+            yield "filter", name, "benign flows rejected", mean(score(test.X[test.y == 0]) > THRESHOLD)
 
-        pipelines = {"none": detector, "fusion (Eq. 7)": guard.pipeline("weighted")}
-        pipelines |= {"Dempster-Shafer": guard.pipeline("dempster-shafer"), "baseline": pair}
-        families = np.concatenate([self.families[rows] for rows, _, _ in self.made.values()])
+        filtered = {title: flow_filter.pipeline(fusion) for fusion, title in _FUSIONS.items()}
+        families = np.concatenate([self.families[made.rows] for made in self.adversarial.values()])
         for family in sorted(set(families)):
-            for name, column in (("none", "MLP alone"), ("fusion (Eq. 7)", "MLP behind the filter")):
-                yield "classes", family, column, _mean(_flagged(pipelines[name], sent[families == family]))
-        for name, model in pipelines.items():
-            plain = Metrics.of(test.y, model.lowered.score(test.X), 0.5)
-            for surrogate, (_, flows, _) in self.made.items():
-                yield "protection", name, f"made on {surrogate}", _mean(_flagged(model, flows))
-            yield "protection", name, "all", _mean(_flagged(model, sent))
-            yield "protection", name, "unperturbed", plain.detection
-            for table, scale, unit in (("protection", 1, ""), ("knowing", 100, ", %")):
-                yield table, name, f"false positives{unit}", scale * plain.false_positives
-            yield from self._knowing(name, model)
+            for column, model in (("MLP alone", detector), ("MLP behind the filter", filtered[FUSION])):
+                yield "classes", family, column, mean(_flagged(model, sent[families == family]))
+        for name, model in {"none": detector, **filtered, "baseline": baseline}.items():
+            clean = Metrics.of(labels_of(test), model.lowered.score(test.X), THRESHOLD)
+            for surrogate, made in self.adversarial.items():
+                yield "protection", name, f"made on {surrogate}", mean(_flagged(model, made.X))
+            yield "protection", name, "all", mean(_flagged(model, sent))
+            yield "protection", name, "unperturbed", clean.detection
+            yield "protection", name, "false positives", clean.false_positives
+            yield "knowing", name, "false positives, %", 100 * clean.false_positives
+            yield from self._adaptive_attack(name, model)
 
-    def _knowing(self, name: str, model: Model) -> Iterator[Figure]:
-        """What the paper did not do: attack the whole pipeline. The attacker may only add."""
-        test, rules = self.sides["defender"][1], self.corpus.rules(shrink=False)
-        options: dict[str, Any] = {"limit": self.size.audited, "seed": self.seed, "jobs": self.jobs}
-        walked, searched = (
-            api.audit(model, test, rules=rules, budget=BUDGET, attack=attack, **options).summary
+    def _adaptive_attack(self, name: str, model: Model) -> Iterator[Figure]:
+        """Not in the paper: audit the detector together with its defense. The attacker may only add."""
+        test = self.sides["defender"].test
+        rules = self.flow_set.rules(shrink=False)
+        settings = (
+            AuditSettings(budget=BUDGET, attack=attack, limit=self.size["audited"], seed=self.seed)
             for attack in ("adv-bot", None)
         )
-        yield "knowing", name, "Adv-Bot evades, %", 100 * walked["evaded"] / walked["malicious"]
+        by_adv_bot, by_search = (
+            audit_table(model, test, rules, each, Options(jobs=self.jobs), silent).summary
+            for each in settings
+        )
+        yield "knowing", name, "Adv-Bot evades, %", 100 * by_adv_bot["evaded"] / by_adv_bot["malicious"]
         for status in ("missed", "evaded", "proven", "open"):
-            yield "knowing", name, f"{status}, %", 100 * searched[status] / searched["malicious"]
-        cost = searched["median_upper"]
+            yield "knowing", name, f"{status}, %", 100 * by_search[status] / by_search["malicious"]
+        cost = by_search["median_upper"]
         yield "knowing", name, "median cost found", math.nan if cost is None else cost
 
 
-def _flagged(model: Detector | Model, X: Matrix) -> Any:
+def _flagged(model: Detector | Model, X: Matrix) -> Bools:
     score = model.score if isinstance(model, Detector) else model.lowered.score
-    return score(X) > 0.5 if len(X) else np.empty(0, bool)
+    return score(X) > THRESHOLD if len(X) else np.empty(0, bool)
 
 
-def _mean(values: Any) -> float:
-    """The mean of the values that are defined; NaN if none is."""
-    values = np.asarray(values, np.float64)
-    return float(values[~np.isnan(values)].mean()) if (~np.isnan(values)).any() else math.nan
-
-
-def _quality(table: str, row: str, metrics: Metrics) -> Iterator[Figure]:
-    for column, value in (
-        ("precision", metrics.precision),
-        ("recall", metrics.detection),
-        ("F1", metrics.f1),
-    ):
-        yield table, row, column, value
+def _quality(table: str, row: str, test: Table, scores: Floats) -> Iterator[Figure]:
+    metrics = Metrics.of(labels_of(test), scores, THRESHOLD)
+    yield table, row, "precision", metrics.precision
+    yield table, row, "recall", metrics.detection
+    yield table, row, "F1", metrics.f1

@@ -1,10 +1,10 @@
-"""The paper's preparation: TCP flows in the features that Argus and CICFlowMeter share, and their rules."""
+"""The Adv-Bot paper's data: TCP flows in the features that Argus and CICFlowMeter share, and their rules."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -16,12 +16,20 @@ from redan.data import Table, read_table, table_from
 from redan.data.flows.cicflowmeter import canonical
 from redan.data.streams import chunks
 from redan.rules.expressions import parse_formula
+from redan.rules.schema import Rules, check_rules
 
+# The features that the attacker sets. The paper calls them modifiable factors.
 FACTORS = ("Dur", "TotPkts", "InBytes", "OutBytes")
-DEPENDENT = ("TotBytes", "BytesPerPkt", "BytesPerSec", "PktsPerSec", "RatioOutIn")
+# With TotBytes, the features that follow from the factors: a numerator and a denominator each.
+_RATIOS = {
+    "BytesPerPkt": ("TotBytes", "TotPkts"),
+    "BytesPerSec": ("TotBytes", "Dur"),
+    "PktsPerSec": ("TotPkts", "Dur"),
+    "RatioOutIn": ("OutBytes", "InBytes"),
+}
 # A class needs this many distinct flows to give each side a test set.
-FEWEST = 160
-OUTLIERS = 0.99
+_MIN_PER_CLASS = 160
+_OUTLIER_QUANTILE = 0.99
 # CTU-13 labels carry the number of their capture: V42 is scenario 1.
 _BOTS = {
     "Neris": (42, 43, 50),
@@ -32,15 +40,20 @@ _BOTS = {
     "Murlo": (49,),
     "NSIS.ay": (53,),
 }
-_READ = {
+_NUMERIC_COLUMNS = {
     *("Dur", "TotPkts", "SrcBytes", "DstBytes", "flow_duration", "protocol", "init_fwd_win_byts"),
     *("tot_fwd_pkts", "tot_bwd_pkts", "totlen_fwd_pkts", "totlen_bwd_pkts"),
 }
 _PORTS = {"well-known": (0, 1023), "registered": (1024, 49151), "dynamic": (49152, 65535)}
 
 
+class TrainTest(NamedTuple):
+    train: Table
+    test: Table
+
+
 @dataclass(frozen=True)
-class Corpus:
+class FlowSet:
     """Distinct flows of one source: the features, then `family`, which is null for a benign flow."""
 
     name: str
@@ -50,49 +63,46 @@ class Corpus:
     # The formula of each dependent feature, capped at the greatest value seen.
     formulas: dict[str, str]
 
-    def rules(self, shrink: bool) -> dict[str, Any]:
+    def rules(self, shrink: bool) -> Rules:
         """The paper's attacker, priced: 1 buys a second, a packet and 100 bytes each way."""
-        allow, sizes = "both" if shrink else "increase", self.flows["BytesPerPkt"].to_numpy()
-        return {
+        factor = {"allow": "both" if shrink else "increase", "price": 1.0, "min": 0.0}
+        packet_sizes = self.flows["BytesPerPkt"].to_numpy()
+        written = {
             "combine": "max",
             "default": "none",
-            "constraints": [f"{sizes.min()} * TotPkts <= TotBytes <= {sizes.max()} * TotPkts"],
+            "constraints": [f"{packet_sizes.min()} * TotPkts <= TotBytes <= {packet_sizes.max()} * TotPkts"],
             "features": [
-                {"names": ["Dur"], "allow": allow, "price": 1.0, "min": 0.0},
-                {"names": ["TotPkts"], "allow": allow, "price": 1.0, "min": 1.0, "integer": True},
-                {
-                    "names": ["InBytes", "OutBytes"],
-                    "allow": allow,
-                    "price": 0.01,
-                    "min": 0.0,
-                    "integer": True,
-                },
+                factor | {"names": ["Dur"]},
+                factor | {"names": ["TotPkts"], "min": 1.0, "integer": True},
+                factor | {"names": ["InBytes", "OutBytes"], "price": 0.01, "integer": True},
             ],
             "derived": self.formulas,
         }
+        return check_rules(written, "the study")
 
-    def sides(self, most: int, seed: int) -> dict[str, tuple[Table, Table]]:
-        """The attacker's and the defender's training and test flows: halves, 75:25, balanced, none shared."""
-        rng, benign = np.random.default_rng(seed), self.flows["family"].is_null().to_numpy()
-        count = min(benign.sum(), (~benign).sum(), most) // 8 * 8
-        drawn = np.array([rng.permutation(np.flatnonzero(own))[:count] for own in (benign, ~benign)])
+    def sides(self, max_per_class: int, seed: int) -> dict[str, TrainTest]:
+        """Disjoint, balanced halves of the flows for the attacker and the defender, each split 75:25."""
+        rng = np.random.default_rng(seed)
+        benign = self.flows["family"].is_null().to_numpy()
+        eighth = min(benign.sum(), (~benign).sum(), max_per_class) // 8
+        by_class = np.array(
+            [rng.permutation(np.flatnonzero(mask))[: 8 * eighth] for mask in (benign, ~benign)]
+        )
         table = table_from(self.flows.drop("family"), ~benign)
-        parts = [
-            table.take(rng.permutation(part.ravel()))
-            for part in np.split(drawn, count // 8 * np.array([3, 4, 7]), 1)
-        ]
-        return {"attacker": (parts[0], parts[1]), "defender": (parts[2], parts[3])}
+        positions = np.split(by_class, [3 * eighth, 4 * eighth, 7 * eighth], axis=1)
+        parts = [table.take(rng.permutation(rows.ravel())) for rows in positions]
+        return {"attacker": TrainTest(*parts[:2]), "defender": TrainTest(*parts[2:])}
 
 
-def find_corpora(folder: Path, most: int, progress: Progress) -> tuple[list[Corpus], list[str]]:
+def find_flow_sets(folder: Path, max_per_label: int, progress: Progress) -> tuple[list[FlowSet], list[str]]:
     """The data sets under `folder`, and a sentence on each that was passed over.
 
     All Argus files are one set, as CTU-13's scenarios are. CICFlowMeter files are one set a folder, with
-    attacks other than botnets apart. At most `most` flows of a label are kept from each file.
+    attacks other than botnets apart. At most `max_per_label` flows of a label are kept from each file.
     """
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder. Give --data the folder that holds the flow files.")
-    found, notes, files = defaultdict(list), [], list(_flow_files(folder))
+    frames_by_source = defaultdict(list)
+    notes = []
+    files = list(_flow_files(folder))
     for done, path in enumerate(files):
         progress("Reading flows", done, len(files))
         try:
@@ -102,33 +112,34 @@ def find_corpora(folder: Path, most: int, progress: Progress) -> tuple[list[Corp
             continue
         if table.layout in _READERS:
             name = "Argus" if table.layout == "argus" else path.absolute().parent.name
-            flows = _READERS[table.layout](table)
-            found[name, table.layout].append(
-                flows.filter(pl.int_range(pl.len()).shuffle(0).over("family") < most)
-            )
-    corpora = []
-    for (name, layout), frames in found.items():
+            sampled = pl.int_range(pl.len()).shuffle(0).over("family") < max_per_label
+            frames_by_source[name, table.layout].append(_READERS[table.layout](table).filter(sampled))
+    found = []
+    for (name, layout), frames in frames_by_source.items():
         # A column that only some files have would tell which file a flow came from.
         shared = [column for column in frames[0].columns if all(column in frame for frame in frames)]
         flows = pl.concat(frame.select(shared) for frame in frames)
         flows = flows.select(pl.exclude("family").fill_null(0), "family")
-        botnet = pl.col("family").str.contains("(?i)bot") | (layout == "argus")
-        for is_botnet, title in ((True, f"{name}, botnets"), (False, f"{name}, other attacks")):
-            own = flows.filter(pl.col("family").is_null() | (botnet == is_botnet))
-            if own["family"].is_not_null().any():
-                own, formulas = _cleaned(own)
-                if (count := min(own["family"].null_count(), own["family"].count())) >= FEWEST:
-                    corpora.append(Corpus(title, layout, is_botnet, own, formulas))
-                else:
-                    notes.append(
-                        f"Passed over {title}: a class has {count} distinct TCP flows, under {FEWEST}."
-                    )
-    if not corpora:
+        is_botnet = pl.col("family").str.contains("(?i)bot") | (layout == "argus")
+        for botnet, title in ((True, f"{name}, botnets"), (False, f"{name}, other attacks")):
+            subset = flows.filter(pl.col("family").is_null() | (is_botnet == botnet))
+            if subset["family"].is_null().all():
+                continue
+            subset, formulas = _with_dependent_features(_cleaned(subset))
+            count = min(subset["family"].null_count(), subset["family"].count())
+            if count >= _MIN_PER_CLASS:
+                found.append(FlowSet(title, layout, botnet, subset, formulas))
+            else:
+                notes.append(
+                    f"Passed over {title}: a class has {count} distinct TCP flows, under {_MIN_PER_CLASS}."
+                )
+    if not found:
         raise InputError(
-            f"{folder} has no labelled Argus or CICFlowMeter files with {FEWEST} distinct TCP flows a class. "
-            f"Give a folder with CTU-13's binetflow files or the CIC CSV files. {' '.join(notes[:1])}".strip()
+            f"{folder} has no labelled Argus or CICFlowMeter files with {_MIN_PER_CLASS} distinct TCP flows "
+            "a class. Give a folder with CTU-13's binetflow files or the CIC CSV files. "
+            f"{' '.join(notes[:1])}".strip()
         )
-    return sorted(corpora, key=lambda corpus: (not corpus.botnet, corpus.layout, corpus.name)), notes
+    return sorted(found, key=lambda each: (not each.botnet, each.layout, each.name)), notes
 
 
 def _flow_files(folder: Path) -> Iterator[Path]:
@@ -143,19 +154,19 @@ def _flow_files(folder: Path) -> Iterator[Path]:
                 yield path
 
 
-def _records(table: Table) -> pl.DataFrame:
+def _labelled_frame(table: Table) -> pl.DataFrame:
     """Features and side columns together, with the label of each malicious flow as `family`."""
-    table = table.keep(tuple(name for name in table.names if (canonical(name) or name) in _READ))
+    table = table.keep(tuple(name for name in table.names if (canonical(name) or name) in _NUMERIC_COLUMNS))
     frame = pl.DataFrame(to_dense(table.X), list(table.names), orient="row")
     assert table.side is not None and table.label is not None
     written = table.side[table.label].cast(pl.String).str.strip_chars()
     family = pl.when(pl.Series(np.asarray(table.y) == 1)).then(written)
-    return frame.hstack([column for column in table.side if column.name not in frame]).with_columns(
-        family=family
-    )
+    side_columns = [column for column in table.side if column.name not in frame]
+    return frame.hstack(side_columns).with_columns(family=family)
 
 
 def _port_classes(frame: pl.DataFrame, source: str, destination: str) -> dict[str, pl.Expr]:
+    """A 0/1 feature for each end of a flow and range of ports. The attacker cannot change these."""
     return {
         f"{end} port {kind}": pl.col(column).cast(pl.Int64, strict=False).is_between(*bounds).cast(pl.Float64)
         for end, column in (("source", source), ("destination", destination))
@@ -165,7 +176,7 @@ def _port_classes(frame: pl.DataFrame, source: str, destination: str) -> dict[st
 
 
 def _argus(table: Table) -> pl.DataFrame:
-    frame = _records(table)
+    frame = _labelled_frame(table)
     if "Proto" in frame:
         frame = frame.filter(pl.col("Proto").str.to_lowercase() == "tcp")
     bots = {str(number): name for name, numbers in _BOTS.items() for number in numbers}
@@ -182,7 +193,7 @@ def _argus(table: Table) -> pl.DataFrame:
 
 
 def _cicflowmeter(table: Table) -> pl.DataFrame:
-    frame = _records(table)
+    frame = _labelled_frame(table)
     frame = frame.rename({name: key for name in frame.columns if (key := canonical(name))})
     if "protocol" in frame:
         frame = frame.filter(protocol=6)
@@ -202,27 +213,26 @@ def _cicflowmeter(table: Table) -> pl.DataFrame:
 _READERS = {"argus": _argus, "cicflowmeter": _cicflowmeter}
 
 
-def _cleaned(flows: pl.DataFrame) -> tuple[pl.DataFrame, dict[str, str]]:
-    """Without broken flows, repeats and outliers, and with the dependent features and their formulas."""
+def _cleaned(flows: pl.DataFrame) -> pl.DataFrame:
+    """Without impossible flows, repeats and outliers."""
     factors = pl.col(FACTORS)
     flows = flows.filter(pl.all_horizontal(factors.is_finite() & (factors >= 0)), pl.col("TotPkts") >= 1)
     flows = flows.unique(pl.exclude("family"), keep="first", maintain_order=True)
     # The limits are each class's own, so that they cannot cut away a class that is small or extreme.
-    limits = factors.quantile(OUTLIERS).over(pl.col("family").is_null())
-    flows = flows.filter(pl.all_horizontal(factors <= limits))
+    limits = factors.quantile(_OUTLIER_QUANTILE).over(pl.col("family").is_null())
+    return flows.filter(pl.all_horizontal(factors <= limits))
+
+
+def _with_dependent_features(flows: pl.DataFrame) -> tuple[pl.DataFrame, dict[str, str]]:
+    """The flows with those features after the factors, and the formula of each."""
     flows = flows.with_columns(TotBytes=pl.col("InBytes") + pl.col("OutBytes"))
     formulas = {"TotBytes": "InBytes + OutBytes"}
-    for name, above, below in zip(
-        DEPENDENT[1:],
-        ("TotBytes", "TotBytes", "TotPkts", "OutBytes"),
-        ("TotPkts", "Dur", "Dur", "InBytes"),
-        strict=True,
-    ):
+    for name, (above, below) in _RATIOS.items():
         ratios = (flows[above] / flows[below]).to_numpy()
-        most = ratios[np.isfinite(ratios)].max(initial=1)
+        cap = ratios[np.isfinite(ratios)].max(initial=1)
         # As in the paper, x / 0 is the greatest value seen, and 0 / 0 is 0.
-        formulas[name] = f"when({below}, min({above} / {below}, {most}), when({above}, {most}, 0))"
-        cells = flows.select(above, below).to_numpy().T
-        values = parse_formula(formulas[name], {above: 0, below: 1}).evaluate(cells.__getitem__)
+        formulas[name] = f"when({below}, min({above} / {below}, {cap}), when({above}, {cap}, 0))"
+        operands = flows.select(above, below).to_numpy().T
+        values = parse_formula(formulas[name], {above: 0, below: 1}).evaluate(operands.__getitem__)
         flows = flows.with_columns(pl.Series(name, values))
-    return flows.select(*FACTORS, *DEPENDENT, pl.exclude(*FACTORS, *DEPENDENT, "family"), "family"), formulas
+    return flows.select(*FACTORS, *formulas, pl.exclude(*FACTORS, *formulas, "family"), "family"), formulas

@@ -1,42 +1,42 @@
-"""The study as a document."""
-
-from typing import Any
+"""The report of the study mtd."""
 
 from redan.core.text import percent
-from redan.report.document import Block, Document, Facts, Section, Table
-from redan.studies.mtd.paper import SECTIONS, TITLE
-from redan.studies.mtd.ranking import BUDGET, HARDENED, PLAIN
-from redan.studies.tables import Rows, bars, cell, closing, mean, seeds_text
+from redan.report.document import Document, Facts, Section
+from redan.studies.harness import Rows
+from redan.studies.mtd.experiments import BUDGET, HARDENED, PAPER, UNDEFENDED, AppSetResult, MtdResult
+from redan.studies.view import closing_sections, seed_mean, seeds_fact, share_bars, table_blocks
 
 
-def document(result: dict[str, Any]) -> Document:
-    """The report of what `run` returned. Its first screen is about the first data set."""
+def document(result: MtdResult) -> Document:
+    """Its first screen is about the first data set."""
     first = result["data"][0]
-    ranking = _ranked(first["tables"]["ranking"])
-    best = next(name for name in ranking if name not in (HARDENED, PLAIN))
+    ranking = _best_first(first["tables"]["ranking"])
+    best = next(name for name in ranking if name not in (HARDENED, UNDEFENDED))
+    unbroken = seed_mean(ranking[best]["unbroken"]) or 0
+    proven = seed_mean(ranking[HARDENED]["proven"]) or 0
     verdict = (
         f"On {first['name']}, against an attacker who knows it and spends {BUDGET:g}, the best of the "
-        f"paper's defenses ({best}) keeps at most {percent(mean(ranking[best]['unbroken']) or 0)} of the "
-        "malware caught. Redan's hardened model is proven to keep "
-        f"{percent(mean(ranking[HARDENED]['proven']) or 0)}."
+        f"paper's defenses ({best}) keeps at most {percent(unbroken)} of the malware caught. "
+        f"Redan's hardened model is proven to keep {percent(proven)}."
     )
     facts = [
         (
             "Defenses",
             "A moving target changes the model that answers, so that an evasion may not work twice.",
         ),
-        ("Ranking", SECTIONS["ranking"].explanation),
+        ("Ranking", PAPER.tables["ranking"].explanation),
         ("Data", ", ".join(f"{d['name']} ({d['rows']['audited']:,} audited a seed)" for d in result["data"])),
-        ("Seeds", seeds_text(result)),
+        seeds_fact(result),
         ("Tables", "Shares are in percent. The paper's triples are for DREBIN, SLEIPNIR and AndroZoo."),
     ]
-    chart = bars(ranking, {"unbroken": "unbroken"}, "Malware caught, with no evasion found", first["name"])
-    return Document(
-        TITLE, verdict, [Facts(facts), chart], [*map(_data_set, result["data"]), *closing(result)]
+    chart = share_bars(
+        ranking, {"unbroken": "unbroken"}, "Malware caught, with no evasion found", first["name"]
     )
+    sections = [*map(_app_set_section, result["data"]), *closing_sections(result)]
+    return Document(PAPER.title, verdict, [Facts(facts), chart], sections)
 
 
-def _data_set(data: dict[str, Any]) -> Section:
+def _app_set_section(data: AppSetResult) -> Section:
     rows = data["rows"]
     about = (
         f"{data['features']:,} features, under {data['rules']}. Balanced rows: {rows['train']:,} to train, "
@@ -44,29 +44,15 @@ def _data_set(data: dict[str, Any]) -> Section:
         f"{rows['synthetic']:,} serve the black-box attacker, {rows['victims']:,} are attacked as in the "
         f"paper, and {rows['audited']:,} are audited."
     )
-    parts = []
-    for key, part in SECTIONS.items():
-        paper = [f"The paper: {part.paper}"] if part.paper else []
-        parts.append(
-            Section(part.title, [part.explanation, _table(key, data["tables"].get(key, {})), *paper])
-        )
-    return Section(data["name"], [about, *parts])
+    figures = data["tables"] | {"ranking": _best_first(data["tables"]["ranking"])}
+    tables = [
+        Section(table.title, table_blocks(table, figures.get(key, {}))) for key, table in PAPER.tables.items()
+    ]
+    return Section(data["name"], [about, *tables])
 
 
-def _ranked(rows: Rows) -> Rows:
-    merit = {row: [-(mean(rows[row][by]) or 0) for by in ("unbroken", "proven", "detected")] for row in rows}
-    return {row: rows[row] for row in sorted(rows, key=merit.__getitem__)}
+def _best_first(ranking: Rows) -> Rows:
+    def merit(row: str) -> list[float]:
+        return [seed_mean(ranking[row][column]) or 0 for column in ("unbroken", "proven", "detected")]
 
-
-def _table(key: str, rows: Rows) -> Block:
-    if not rows:
-        return "No figures."
-    section, columns = SECTIONS[key], list(dict.fromkeys(name for cells in rows.values() for name in cells))
-    rows, scale = _ranked(rows) if key == "ranking" else rows, 100 if section.shares else 1
-    if section.averaged:
-        by_seed = {name: zip(*(cells[name] for cells in rows.values()), strict=True) for name in columns}
-        rows = rows | {"mean": {name: [mean(list(seed)) for seed in by_seed[name]] for name in columns}}
-    return Table(
-        ["", *columns],
-        [[row, *(cell(cells.get(name, []), scale) for name in columns)] for row, cells in rows.items()],
-    )
+    return {row: ranking[row] for row in sorted(ranking, key=merit, reverse=True)}

@@ -1,15 +1,21 @@
-"""The paper's experiments in the simulator. As there, only the agents are trained again for each seed."""
+"""The port-scan paper's experiments, in the simulator: an agent learns to probe without raising an alarm.
+
+Its visibility is how many of the detector's features it sees: none (black), the top 20 (gray) or all (white).
+As in the paper, the detectors are trained once, and the agents again for each seed.
+"""
 
 import multiprocessing
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from itertools import combinations, product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from threadpoolctl import threadpool_limits
+from typing_extensions import TypedDict
 
 from redan.core.errors import InputError, require
 from redan.core.progress import Progress
@@ -18,42 +24,73 @@ from redan.scan.agents import AGENTS, Learned, learn, replay
 from redan.scan.detection.memory import AlarmLimits
 from redan.scan.detector import ScanDetector
 from redan.scan.logs import read_log
-from redan.scan.moves import PAPER_MOVES
+from redan.scan.moves import KNOWING_MOVES, PAPER_MOVES, MoveSet
 from redan.scan.network import KIND_NAMES
 from redan.scan.probes import Probe
 from redan.scan.scanners import attackers, learning
 from redan.scan.scanners.visibility import VISIBILITIES, visible
-from redan.scan.scans import Job, measure
+from redan.scan.scans import Job, ScannerMetrics, measure
 from redan.scan.training.learners import learner
-from redan.studies.port_scan.paper import DIFFERENCES, TITLE
-from redan.studies.tables import enter, opening, seeds_from
+from redan.studies.harness import (
+    Figure,
+    StudyResult,
+    StudySettings,
+    Tables,
+    add_figures,
+    common_fields,
+    read_paper,
+)
 
-MODELS = {"XGBoost": "xgboost", "1D-CNN": "cnn", "MLP": "mlp"}
-WEIGHTS = (0.5, 1.0, 2.0)
-# Each worker holds its own torch.
-_MOST_WORKERS = 8
+PAPER = read_paper("redan.studies.port_scan")
+# The paper's detectors, and their kinds in `redan scan train`.
+_MODELS = {"XGBoost": "xgboost", "1D-CNN": "cnn", "MLP": "mlp"}
+# Each worker holds its own copy of PyTorch.
+_MAX_WORKERS = 8
 
-Figure = tuple[str, str, str, float]
-
-
-@dataclass(frozen=True)
-class Size:
-    hours: float = 24
-    episodes: int = 500
-    # For the sweep of the reward's weight.
-    short: int = 300
-    ports: int = 1000
-    seeds: int = 3
-
-
-QUICK = Size(hours=4, episodes=200, short=120, seeds=1)
+Detectors = dict[str, ScanDetector]
+# The features that an agent sees, for each model and visibility.
+VisibleFeatures = dict[tuple[str, str], list[int]]
+Planner = Callable[[ScanDetector, Job, int, MoveSet], attackers.NamedScanner]
 
 
-class Condition(NamedTuple):
+class PortScanSize(TypedDict):
+    # Of simulated traffic, to train the detectors on.
+    hours: float
+    # An agent's episodes of training, and those in the sweep of the reward's weight.
+    episodes: int
+    short: int
+    # In a whole scan.
+    ports: int
+    seeds: int
+
+
+FULL = PortScanSize(hours=24, episodes=500, short=300, ports=1000, seeds=3)
+QUICK = PortScanSize(hours=4, episodes=200, short=120, ports=1000, seeds=1)
+
+
+class LearningCurve(TypedDict):
+    """The share of probes that passed, as a moving average over `window` episodes."""
+
+    window: int
+    curve: list[float]
+
+
+class PortScanResult(StudyResult):
+    size: PortScanSize
+    tables: Tables
+    # For each condition, one from each seed.
+    curves: dict[str, list[LearningCurve]]
+    # The rows of `learning.revealed`.
+    revealed: list[list[str]]
+
+
+class AgentCondition(NamedTuple):
+    """One agent to train. As text, it is the agent's row in the tables."""
+
     model: str
     visibility: str = "black"
     agent: str = "dqn"
-    # None in the main experiments, where it is 1.
+    # The weight of delay in the reward, in the sweep of it. None in the main experiments, where it is 1.
     weight: float | None = None
 
     def __str__(self) -> str:
@@ -62,150 +99,168 @@ class Condition(NamedTuple):
         return f"{self.model}, {self.visibility if self.agent == 'dqn' else AGENTS[self.agent]}"
 
 
-def run(folder: Path | None, quick: bool, seed: int, jobs: int, progress: Progress) -> dict[str, Any]:
-    """Every figure of every seed, as JSON. `quick` takes one seed, less traffic and fewer episodes."""
+_CONDITIONS = (
+    *(AgentCondition(model, visibility) for model, visibility in product(_MODELS, VISIBILITIES)),
+    *(AgentCondition(model, agent="bandit") for model in _MODELS),
+    AgentCondition("XGBoost", "gray", agent="double-dqn"),
+    *(AgentCondition("XGBoost", weight=weight) for weight in (0.5, 1.0, 2.0)),
+)
+# An agent, and how its final policy does on whole scans. The sweep of weights does not measure that.
+TrainedAgent = tuple[Learned, ScannerMetrics | None]
+
+
+def run(
+    settings: StudySettings,
+    size: PortScanSize | None = None,
+    fit: Callable[..., ScanDetector] = training.fit,
+    planner: Planner = attackers.planner,
+) -> PortScanResult:
+    """Run every experiment. `fit` trains a detector, and `planner` makes the scanner that does not learn."""
     require("stable_baselines3", "The study port-scan")
-    for kind in MODELS.values():
-        learner(kind)
-    logs = [] if folder is None else _logs(folder)
-    size = QUICK if quick else Size()
-    seeds = seeds_from(seed, size.seeds)
-    conditions = [
-        *(Condition(*pair) for pair in product(MODELS, VISIBILITIES)),
-        *(Condition(model, agent="bandit") for model in MODELS),
-        Condition("XGBoost", "gray", "double-dqn"),
-        *(Condition("XGBoost", weight=weight) for weight in WEIGHTS),
-    ]
-    tables: dict[str, Any] = {}
-    curves: dict[str, list[dict[str, Any]]] = {}
+    for kind in _MODELS.values():
+        learner(kind)  # Refuses a missing library before any work is done.
+    logs = [] if settings.data is None else _find_logs(settings.data)
+    size = size or (QUICK if settings.quick else FULL)
+    seeds = settings.seeds(size["seeds"])
+    tables: Tables = {}
+    curves: dict[str, list[LearningCurve]] = {str(condition): [] for condition in _CONDITIONS}
     with threadpool_limits(1):
-        detectors = _detectors(size, seed, tables, progress)
-        masks = {key: visible(detectors[key[0]], key[1]) for key in product(MODELS, VISIBILITIES)}
-        tasks = [(detectors[c.model], masks[c[:2]], c, size, own) for own in seeds for c in conditions]
-        results = _in_turn(tasks, jobs, progress)
-        for at, own in enumerate(seeds):
-            trained = dict(zip(conditions, results[at * len(conditions) :], strict=False))
-            agents = {condition: learned for condition, (learned, _) in trained.items()}
-            for condition, learned in agents.items():
-                found = learning.summary(learned.trace, PAPER_MOVES)
-                curves.setdefault(str(condition), []).append(
-                    {"window": found["window"], "curve": found["curve"]}
-                )
-                for figure in (*_learning(condition, found), *trained[condition][1]):
-                    enter(tables, figure, at, len(seeds))
-            progress("Transferring and planning", at, len(seeds))
-            for figure in (*_compared(agents, detectors, masks, own), *_planned(detectors, size, own)):
-                enter(tables, figure, at, len(seeds))
-        notes = _real(logs, detectors["XGBoost"], tables, progress)
-    return opening(TITLE, seeds, size, DIFFERENCES, notes) | {
-        "tables": tables,
-        "curves": curves,
-        "revealed": learning.revealed(),
-    }
-
-
-def _detectors(size: Size, seed: int, tables: dict[str, Any], progress: Progress) -> dict[str, ScanDetector]:
-    """Those of the split by time. The random split only gives its F1."""
-    by_time, detectors = training.simulated(size.hours, seed), {}
-    at_random = replace(by_time, split="random")
-    for done, (name, kind) in enumerate(MODELS.items()):
-        progress("Training the detectors", done, len(MODELS))
-        detectors[name], leaky = (
-            training.fit(c, kind, hardened=False, seed=seed) for c in (by_time, at_random)
-        )
-        judged = training.judge(detectors[name], by_time)
-        figures = {
-            "F1, by time": 100 * judged.held_out.f1,
-            "F1, at random": 100 * training.judge(leaky, at_random).held_out.f1,
-            "Live detection": 100 * judged.live_detection,
-            "False alarms": training.false_alerts(detectors[name], days=1 + int(size.hours // 12)),
-            "kB": judged.size / 1000,
+        detectors = _train_detectors(settings, size["hours"], fit, tables)
+        features = {
+            (model, box): visible(detectors[model], box) for model, box in product(_MODELS, VISIBILITIES)
         }
-        for column, value in figures.items():
-            enter(tables, ("detectors", name, column, value), 0, 1)
+        train = partial(_train_agent, detectors, features, size)
+        agents = _train_agents(train, list(product(seeds, _CONDITIONS)), settings)
+        for repetition, seed in enumerate(seeds):
+            settings.progress("Transferring and planning", repetition, len(seeds))
+            figures: list[Figure] = []
+            for condition in _CONDITIONS:
+                learned, scans = agents[seed, condition]
+                summary = learning.summary(learned.trace, PAPER_MOVES)
+                curves[str(condition)].append({"window": summary["window"], "curve": summary["curve"]})
+                figures += _training_figures(condition, summary)
+                figures += _port_figures(str(condition), scans) if scans else ()
+            policies = {condition: agents[seed, condition][0] for condition in _CONDITIONS}
+            figures += _comparisons(policies, detectors, features, size, seed)
+            figures += _planner_figures(planner, detectors, Job(size["ports"]), seed)
+            add_figures(tables, figures, repetition, len(seeds))
+        notes = _count_real_alarms(logs, detectors["XGBoost"], tables, settings.progress)
+    common = common_fields(PAPER, seeds, notes)
+    return {**common, "size": size, "tables": tables, "curves": curves, "revealed": learning.revealed()}
+
+
+def _train_detectors(
+    settings: StudySettings, hours: float, fit: Callable[..., ScanDetector], tables: Tables
+) -> Detectors:
+    """The detectors of a split by time, whose figures go into `tables`. A random split only gives F1."""
+    by_time = training.simulated(hours, settings.seed)
+    at_random = replace(by_time, split="random")
+    detectors = {}
+    for done, (name, kind) in enumerate(_MODELS.items()):
+        settings.progress("Training the detectors", done, len(_MODELS))
+        detectors[name] = fit(by_time, kind, hardened=False, seed=settings.seed)
+        leaky = fit(at_random, kind, hardened=False, seed=settings.seed)
+        metrics = training.judge(detectors[name], by_time)
+        values = {
+            "F1, by time": 100 * metrics.held_out.f1,
+            "F1, at random": 100 * training.judge(leaky, at_random).held_out.f1,
+            "Live detection": 100 * metrics.live_detection,
+            "False alarms": training.false_alerts(detectors[name], days=1 + int(hours // 12)),
+            "kB": metrics.size / 1000,
+        }
+        add_figures(tables, (("detectors", name, column, value) for column, value in values.items()))
     return detectors
 
 
-def _in_turn(tasks: list[Any], jobs: int, progress: Progress) -> list[tuple[Learned, list[Figure]]]:
-    """In processes, since Stable-Baselines3 seeds the global generators."""
-    results: list[tuple[Learned, list[Figure]]] = []
-    pool = ProcessPoolExecutor(min(jobs, _MOST_WORKERS), multiprocessing.get_context("spawn"))
+def _train_agents(
+    train: Callable[[int, AgentCondition], TrainedAgent],
+    tasks: list[tuple[int, AgentCondition]],
+    settings: StudySettings,
+) -> dict[tuple[int, AgentCondition], TrainedAgent]:
+    """In processes rather than threads, since Stable-Baselines3 seeds the global generators."""
+    agents = {}
+    pool = ProcessPoolExecutor(min(settings.jobs, _MAX_WORKERS), multiprocessing.get_context("spawn"))
     try:
-        progress("Training the agents", 0, len(tasks))
-        for result in pool.map(_train, tasks) if jobs > 1 else map(_train, tasks):
-            results.append(result)
-            progress("Training the agents", len(results), len(tasks))
+        settings.progress("Training the agents", 0, len(tasks))
+        seeds, conditions = zip(*tasks, strict=True)
+        results = pool.map(train, seeds, conditions) if settings.jobs > 1 else map(train, seeds, conditions)
+        for task, agent in zip(tasks, results, strict=True):
+            agents[task] = agent
+            settings.progress("Training the agents", len(agents), len(tasks))
     finally:
         pool.shutdown(cancel_futures=True)
-    return results
+    return agents
 
 
-def _train(task: tuple[ScanDetector, list[int], Condition, Size, int]) -> tuple[Learned, list[Figure]]:
+def _train_agent(
+    detectors: Detectors, features: VisibleFeatures, size: PortScanSize, seed: int, condition: AgentCondition
+) -> TrainedAgent:
     from redan.scan.environment import ScanEnv
 
-    detector, mask, condition, size, seed = task
-    env = ScanEnv(detector, mask, weight=condition.weight or 1.0)
+    detector = detectors[condition.model]
+    env = ScanEnv(detector, features[condition.model, condition.visibility], weight=condition.weight or 1.0)
     with threadpool_limits(1):
-        learned = learn(env, condition.agent, size.short if condition.weight else size.episodes, seed)
-        if condition.weight:
-            return learned, []
-        found = measure(detector, env.scanner(learned.policy), Job(size.ports), seed)
-    return learned, list(_ports(str(condition), found))
+        if condition.weight is not None:
+            return learn(env, condition.agent, size["short"], seed), None
+        learned = learn(env, condition.agent, size["episodes"], seed)
+        return learned, measure(detector, env.scanner(learned.policy), Job(size["ports"]), seed)
 
 
-def _ports(row: str, found: Mapping[str, Any]) -> Iterator[Figure]:
-    yield "ports", row, "Probes passed", 100 * found["evasion"]
-    yield "ports", row, "Ports of 20", found["in_episode"]
-    yield "ports", row, "Ports of a scan", found["resolved"]
-    yield "ports", row, "An hour", found["per_hour"]
+def _port_figures(row: str, scans: ScannerMetrics) -> Iterator[Figure]:
+    yield "ports", row, "Probes passed", 100 * scans["evasion"]
+    yield "ports", row, "Ports of 20", scans["in_episode"]
+    yield "ports", row, "Ports of a scan", scans["resolved"]
+    yield "ports", row, "An hour", scans["per_hour"]
 
 
-def _learning(condition: Condition, found: learning.TrainingSummary) -> Iterator[Figure]:
+def _training_figures(condition: AgentCondition, summary: learning.TrainingSummary) -> Iterator[Figure]:
     row = str(condition)
     table = "weights" if condition.weight else "evasion" if condition.agent == "dqn" else "learners"
-    yield table, row, "Passed", 100 * found["evasion"]
-    yield table, row, "And resolved", 100 * found["useful"]
-    yield table, row, "Clean episodes", 100 * found["clean_episodes"]
-    yield table, row, "Mean delay", found["delay"]
+    yield table, row, "Passed", 100 * summary["evasion"]
+    yield table, row, "And resolved", 100 * summary["useful"]
+    yield table, row, "Clean episodes", 100 * summary["clean_episodes"]
+    yield table, row, "Mean delay", summary["delay"]
     if table == "evasion":
-        yield "first", row, "First probe passed", 100 * found["first_step"]
-        yield "first", row, "First to pass", found["first_evasion"] or np.nan
+        yield "first", row, "First probe passed", 100 * summary["first_step"]
+        yield "first", row, "First to pass", summary["first_evasion"] or np.nan
     if table != "weights":
         for kind in KIND_NAMES[: len(Probe)]:
-            yield "strategies", row, kind, 100 * found["kinds"].get(kind, 0)
+            yield "strategies", row, kind, 100 * summary["kinds"].get(kind, 0)
 
 
-def _compared(
-    agents: dict[Condition, Learned],
-    detectors: dict[str, ScanDetector],
-    masks: dict[Any, list[int]],
+def _comparisons(
+    agents: dict[AgentCondition, Learned],
+    detectors: Detectors,
+    features: VisibleFeatures,
+    size: PortScanSize,
     seed: int,
 ) -> Iterator[Figure]:
+    """How far the agents of two detectors make the same moves, and how each does against the others."""
     from redan.scan.environment import ScanEnv
 
-    for pair in combinations(MODELS, 2):
-        for name, how in (*((box, (box, "dqn")) for box in VISIBILITIES), ("Bandit", ("black", "bandit"))):
-            traces = (agents[Condition(model, *how)].trace for model in pair)
-            yield "agreement", name, " and ".join(pair), 100 * learning.agreement(*traces)
-    for source, box, target in product(MODELS, VISIBILITIES, MODELS):
-        condition, env = Condition(source, box), ScanEnv(detectors[target], masks[target, box])
-        flagged = replay(env, agents[condition].policy, learning.LAST_EPISODES, seed + 1).flagged
-        yield "transfer", str(condition), target, 100 * (1 - flagged.mean())
-
-
-def _planned(detectors: dict[str, ScanDetector], size: Size, seed: int) -> Iterator[Figure]:
-    job = Job(size.ports)
-    for name, detector in detectors.items():
-        yield from _ports(
-            f"{name}, planner", attackers.paper_planner(detector, job, seed).against(detector, seed)
+    rows = {box: (box, "dqn") for box in VISIBILITIES} | {"Bandit": ("black", "bandit")}
+    for models, (row, (box, agent)) in product(combinations(_MODELS, 2), rows.items()):
+        traces = (agents[AgentCondition(model, box, agent)].trace for model in models)
+        yield "agreement", row, " and ".join(models), 100 * learning.agreement(*traces)
+    episodes = min(learning.LAST_EPISODES, size["episodes"])
+    for source, box, target in product(_MODELS, VISIBILITIES, _MODELS):
+        condition = AgentCondition(source, box)
+        trace = replay(
+            ScanEnv(detectors[target], features[target, box]), agents[condition].policy, episodes, seed + 1
         )
-    hardened = replace(detectors["XGBoost"], limits=AlarmLimits())
-    yield from _ports(
-        "Hardened XGBoost, planner", attackers.planner(hardened, job, seed).against(hardened, seed)
-    )
+        yield "transfer", str(condition), target, 100 * (1 - trace.flagged.mean())
 
 
-def _logs(folder: Path) -> list[Path]:
+def _planner_figures(planner: Planner, detectors: Detectors, job: Job, seed: int) -> Iterator[Figure]:
+    """Not in the paper: a planner with its moves, and one with more moves against the hardened detector."""
+    cases = {name: (detector, PAPER_MOVES) for name, detector in detectors.items()}
+    cases["Hardened XGBoost"] = (replace(detectors["XGBoost"], limits=AlarmLimits()), KNOWING_MOVES)
+    for name, (detector, moves) in cases.items():
+        scanner = planner(detector, job, seed, moves).scanner
+        yield from _port_figures(f"{name}, planner", measure(detector, scanner, job, seed))
+
+
+def _find_logs(folder: Path) -> list[Path]:
     logs = {path for pattern in ("*.binetflow*", "*conn*.log*") for path in folder.rglob(pattern)}
     if not logs:
         raise InputError(
@@ -214,8 +269,10 @@ def _logs(folder: Path) -> list[Path]:
     return sorted(logs)
 
 
-def _real(logs: list[Path], detector: ScanDetector, tables: dict[str, Any], progress: Progress) -> list[str]:
-    """Enter the sources with an alarm in each log, and say which logs were left out."""
+def _count_real_alarms(
+    logs: list[Path], detector: ScanDetector, tables: Tables, progress: Progress
+) -> list[str]:
+    """Add the number of sources with an alarm in each log to `tables`, and say which logs were left out."""
     notes = []
     for done, path in enumerate(logs):
         progress("Watching real traffic", done, len(logs))
@@ -224,10 +281,10 @@ def _real(logs: list[Path], detector: ScanDetector, tables: dict[str, Any], prog
         except InputError as error:
             notes.append(f"Left out: {error}")
             continue
-        chosen = {"Sources": np.ones(len(records), bool)}
-        for name, limits in (("XGBoost", None), ("Hardened", AlarmLimits())):
-            chosen[name] = replace(detector, limits=limits).monitor().observe(records)["alarm"]
-        for column, among in chosen.items():
-            count = len(np.unique(records["source"][among]))
-            enter(tables, ("real", f"{path.parent.name}/{path.name}", column, count), 0, 1)
+        sources = {"Sources": records["source"]}
+        for column, limits in (("XGBoost", None), ("Hardened", AlarmLimits())):
+            alarms = replace(detector, limits=limits).monitor().observe(records)["alarm"]
+            sources[column] = records["source"][alarms]
+        row = f"{path.parent.name}/{path.name}"
+        add_figures(tables, (("real", row, column, len(np.unique(each))) for column, each in sources.items()))
     return notes

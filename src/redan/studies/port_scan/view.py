@@ -1,19 +1,20 @@
-"""The study's report."""
+"""The report of the study port-scan."""
 
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
-from redan.report.document import Block, Document, Facts, Heat, Lines, Section, Series, Table
+from redan.report.document import Block, Document, Facts, Heat, Lines, Section, Series
 from redan.scan.evaluation.audit_view import RESOLVED, curve, number, revealed_table
-from redan.studies.port_scan.paper import PARTS, TITLE
-from redan.studies.tables import Rows, bars, cell, closing, mean, seeds_text
+from redan.scan.scanners.visibility import VISIBILITIES
+from redan.studies.port_scan.experiments import PAPER, LearningCurve, PortScanResult
+from redan.studies.view import closing_sections, seed_mean, seeds_fact, share_bars, table_blocks
 
 
-def document(result: dict[str, Any]) -> Document:
+def document(result: PortScanResult) -> Document:
     tables = result["tables"]
-    passed = [mean(cells["Passed"]) or 0 for cells in tables["evasion"].values()]
-    ports = {row: mean(cells["Ports of a scan"]) or 0 for row, cells in tables["ports"].items()}
+    passed = [seed_mean(cells["Passed"]) or 0 for cells in tables["evasion"].values()]
+    ports = {row: seed_mean(cells["Ports of a scan"]) or 0 for row, cells in tables["ports"].items()}
     learned = [ports[row] for row in tables["evasion"]]
     verdict = (
         f"Learning scanners get {min(passed):.0f} to {max(passed):.0f}% of their probes past the detectors "
@@ -24,43 +25,40 @@ def document(result: dict[str, Any]) -> Document:
         f"A planner maps {number(ports['XGBoost, planner'])} ports against XGBoost, and "
         f"{number(ports['Hardened XGBoost, planner'])} once that detector is hardened."
     )
-    columns = {"Passed": "not flagged", "And resolved": "not flagged, and resolved its port"}
-    facts = [("Beyond it", planned), ("Resolved", RESOLVED), ("Traffic", "Simulated.")]
-    lead: list[Block] = [
-        Facts([*facts, ("Seeds", seeds_text(result))]),
-        bars(
-            tables["evasion"], columns, "Probes", "DQN's last 50 episodes, by detector and visibility.", 100
-        ),
+    facts = [("Beyond it", planned), ("Resolved", RESOLVED), ("Traffic", "Simulated."), seeds_fact(result)]
+    legend = {"Passed": "not flagged", "And resolved": "not flagged, and resolved its port"}
+    caption = "DQN's last 50 episodes, by detector and visibility."
+    chart = share_bars(tables["evasion"], legend, "Probes", caption, whole=100)
+    sections = [
+        Section(table.title, [*table_blocks(table, tables[key], "The paper"), *_below_table(key, result)])
+        for key, table in PAPER.tables.items()
+        if key in tables
     ]
-    sections = [_section(key, tables[key], result) for key in PARTS if key in tables]
-    return Document(TITLE, verdict, lead, [*sections, *closing(result)])
+    return Document(PAPER.title, verdict, [Facts(facts), chart], [*sections, *closing_sections(result)])
 
 
-def _section(key: str, rows: Rows, result: dict[str, Any]) -> Section:
-    title, explanation, paper = PARTS[key]
-    head = list(next(iter(rows.values())))
-    shown = (lambda values: f"{values[0]:,.0f}") if key == "real" else (lambda values: cell(values, 1))
-    body = [[row, *(shown(cells[column]) for column in head)] for row, cells in rows.items()]
-    if isinstance(paper, dict):
-        head, body = [*head, "The paper"], [[*line, paper.get(line[0], "-")] for line in body]
-    blocks: list[Block] = [explanation, Table(["", *head], body)]
-    if paper and isinstance(paper, str):
-        blocks.append(f"The paper: {paper}")
+def _below_table(key: str, result: PortScanResult) -> Iterator[Block]:
+    rows = result["tables"][key]
     if key in ("evasion", "learners", "weights"):
-        for at in range(0, len(rows), 3 if key == "evasion" else len(rows)):
-            group = list(rows)[at : at + 3] if key == "evasion" else rows
-            series = [_across_seeds(row, result["curves"][row]) for row in group]
-            caption = "The mean of 20 episodes, and the range over seeds."
-            blocks.append(Lines(series, "Episode", "Probes passed", caption, y_scale="share"))
+        series = [_mean_curve(row, result["curves"][row]) for row in rows]
+        caption = "The mean of 20 episodes, and the range over seeds."
+        # The evasion table gets one chart for each detector.
+        per_chart = len(VISIBILITIES) if key == "evasion" else len(series)
+        for start in range(0, len(series), per_chart):
+            yield Lines(
+                series[start : start + per_chart], "Episode", "Probes passed", caption, y_scale="share"
+            )
     elif key == "strategies":
-        blocks.append(revealed_table(result["revealed"]))
+        yield revealed_table(result["revealed"])
     elif key == "transfer":
-        shares = [[(mean(values) or 0) / 100 for values in cells.values()] for cells in rows.values()]
-        blocks.append(Heat(list(rows), head, shares, "Probes passed", scale="share"))
-    return Section(title, blocks)
+        targets = list(next(iter(rows.values())))
+        shares = [[(seed_mean(cells[target]) or 0) / 100 for target in targets] for cells in rows.values()]
+        yield Heat(list(rows), targets, shares, "Probes passed", scale="share")
 
 
-def _across_seeds(name: str, runs: list[dict[str, Any]]) -> Series:
-    values = np.array([one["curve"] for one in runs])
-    middle, high, low = (part.tolist() for part in (values.mean(0), values.max(0), values.min(0)))
-    return Series(name, curve(name, runs[0]).x, middle, high, low)
+def _mean_curve(name: str, curves: list[LearningCurve]) -> Series:
+    values = np.array([each["curve"] for each in curves])
+    episodes = curve(name, dict(curves[0])).x
+    return Series(
+        name, episodes, values.mean(0).tolist(), high=values.max(0).tolist(), low=values.min(0).tolist()
+    )
