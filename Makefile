@@ -30,7 +30,7 @@ lowest:
 
 # ONLY="audit watch" picks jobs. REDAN_DATA names the folder of public data.
 bench: .venv/test
-	$(BIN)/python benchmarks/everything.py $(ONLY)
+	$(BIN)/python -m benchmarks all-commands $(ONLY)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

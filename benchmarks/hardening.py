@@ -1,13 +1,11 @@
 """What `redan harden` achieves on held-out rows, by `redan audit --fpr 0.01` on the saved model.
 
-python benchmarks/hardening.py [--splits N] [--data DIR] [PART...]
+python -m benchmarks hardening [--splits N] [PART...]
 The parts are drebin and flows (the default), baselines, retraining and wide.
 """
 
 import argparse
-import os
 import resource
-import sys
 import tempfile
 import time
 import tomllib
@@ -20,12 +18,11 @@ import numpy as np
 import polars as pl
 
 import redan
+from benchmarks.support.common import data_folder
 from redan.core.arrays import to_dense
 from redan.data import Labels, Table, read_table, table_from
 from redan.training.splits import distinct, row_groups
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from outside_attacks import flow_columns, milp_breaks, padding_breaks
+from tests.outside_attacks import flow_columns, milp_breaks, padding_breaks
 
 BUDGET, FPR = 5, 0.01
 FLOW = ["Dur", "TotPkts", "SrcBytes", "DstBytes", "TotBytes", "BytesPerSec", "PktsPerSec", "BytesPerPkt"]
@@ -134,11 +131,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["drebin", "flows"])
     parser.add_argument("--splits", type=int, default=5)
-    parser.add_argument("--data", type=Path, default=os.environ.get("REDAN_DATA"))
     args = parser.parse_args()
-    if args.data is None:
-        parser.error("give the folder of data sets as --data or REDAN_DATA")
-    data, splits, notes = args.data, args.splits, []
+    data, splits, notes = data_folder(), args.splits, []
     drebin, drebin_rules = next(data.glob("drebin215/drebin-215*.csv.gz")), data / "drebin215/rules.toml"
     flow_rules = data / "ctu13/rules.toml"
     print(HEAD)
@@ -165,7 +159,3 @@ def main() -> None:
             measure("Drebin-215", apps(drebin), drebin_rules, splits, method)
         measure("CTU-13", flows(data), flow_rules, splits, "xgboost")
     print("", *notes, sep="\n")
-
-
-if __name__ == "__main__":
-    main()

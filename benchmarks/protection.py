@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import print_row, split
 from scipy import sparse
 
+from benchmarks.support.common import print_row, split
 from redan.core.errors import InputError
 from redan.data import table_from
 from redan.faults.protect import protect
@@ -128,7 +128,3 @@ def main() -> None:
             cells += [f"{load_time(file):.1f}" for file in (bare, path)]
             scrubbed = scrub(plain, X_test)
             print_row([*cells, scrubbed.kept, f"{scrubbed.changed} of {scrubbed.rows:,}"])
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,4 @@
-"""Scanners against scan detectors, on simulated traffic: python benchmarks/scanners.py [--model KIND]."""
+"""Scanners against scan detectors, on simulated traffic: python -m benchmarks scanners [--model KIND]."""
 
 import argparse
 import time
@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from common import print_row
 from threadpoolctl import threadpool_limits
 
+from benchmarks.support.common import print_row
 from redan.scan import training
 from redan.scan.detection.memory import AlarmLimits
 from redan.scan.detector import ScanDetector
@@ -38,6 +38,7 @@ def steps_a_second(detector: ScanDetector, episodes: int = 1000) -> float:
 
 
 def main() -> None:
+    threadpool_limits(1)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="xgboost", choices=["trees", "xgboost", "mlp", "cnn"])
     parser.add_argument("--episodes", type=int, default=500)
@@ -74,8 +75,3 @@ def main() -> None:
             found = attacker.against(detector, 0)
             figures = (f"{found[key]:,.1f}" for key in ("resolved", "in_episode", "per_hour"))
             print_row([name, sources, attacker.name, *figures, f"{seconds:.2f}"])
-
-
-if __name__ == "__main__":
-    with threadpool_limits(1):
-        main()

@@ -1,6 +1,6 @@
 """Time and memory of `redan train`'s kinds on a synthetic table of DREBIN's width.
 
-Each kind runs in a process of its own, on one thread: python benchmarks/training.py [--rows N] [KIND...]
+Each kind runs in a process of its own, on one thread: python -m benchmarks training [--rows N] [KIND...]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """`redan watch` on one core: speed beside a per-flow loop, memory in a flood, and alarms on real logs.
 
-python benchmarks/watch.py [--flows N] [--only speed|alarms]
+python -m benchmarks watch [--flows N] [--only speed|alarms]
 """
 
 import argparse
@@ -17,18 +17,16 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from common import data_folder, print_row
 from xgboost import XGBClassifier
 
+from benchmarks.support.common import data_folder, print_row
 from redan.scan import traffic, training
 from redan.scan.detector import ScanDetector
 from redan.scan.features import NAMES
 from redan.scan.logs import read_log
 from redan.scan.probes import SCANNER, Port, Probe, connection, probe
 from redan.scan.records import ConnState, Proto, Records, address, address_text, in_order, unsolicited
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from connection_logs import as_dicts, slow_features, zeek_json, zeek_tsv
+from tests.connection_logs import as_dicts, slow_features, zeek_json, zeek_tsv
 
 # The command itself, which then tells its processor time and its peak memory.
 CHILD = """
@@ -154,7 +152,3 @@ def main() -> None:
             speed(corpus, detector, options.flows, Path(folder))
     if options.only != "speed":
         alarms(detector)
-
-
-if __name__ == "__main__":
-    main()

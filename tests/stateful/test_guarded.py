@@ -112,7 +112,7 @@ def test_the_adaptive_pool_has_three_families_and_its_guard_only_adds_flags(tmp_
 
 
 def test_malprotect_stops_a_walk_and_passes_ordinary_rows(model):
-    baseline = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/malprotect.py"))
+    baseline = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/peers/malprotect.py"))
     threat = resolve(Rules(default="increase"), table_from(X, Y), "the rules")
     grant = Grant(threat, 20, X[:600][Y[:600] == 0])
     defense, victims = (

@@ -1,6 +1,6 @@
 """Requests a second of `redan serve` with a full guard, against a plain FastAPI wrapper. Needs wrk.
 
-    REDAN_DATA=... python benchmarks/serve.py
+    python -m benchmarks serve-throughput
 
 Each server is one process on uvicorn. A request holds one row, and no row is sent twice to a server.
 The servers take turns, and each figure is the median of the rounds.
@@ -15,8 +15,9 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from common import print_row
-from services import SERVE, World, metric, running
+
+from benchmarks.support.common import PEER_SCRIPTS, print_row
+from benchmarks.support.servers import SERVE, World, metric, running
 
 REMEMBERED = 100_000
 # Rows prepared for each second of a round. A server that outruns them stops the benchmark.
@@ -47,10 +48,10 @@ def load(url: str, pid: int, folder: Path, connections: int, seconds: int) -> tu
     return 1e6 * requests / duration, p50 / 1e3, p99 / 1e3, 1e6 * cpu / requests
 
 
-def main(folder: Path, seconds: int, rounds: int) -> None:
+def compare_servers(folder: Path, seconds: int, rounds: int) -> None:
     world = World(folder)
     (folder / "load.lua").write_text(SCRIPT)
-    peer = [sys.executable, Path(__file__).with_name("serve_plain.py"), world.path]
+    peer = [sys.executable, PEER_SCRIPTS / "fastapi_server.py", world.path]
     with (
         running([*SERVE, world.path], folder / "redan.log") as (redan, client),
         running(peer, folder / "plain.log") as (plain, other),
@@ -87,9 +88,9 @@ def main(folder: Path, seconds: int, rounds: int) -> None:
         )
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=3)
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch), **vars(parser.parse_args()))
+        compare_servers(Path(scratch), **vars(parser.parse_args()))

@@ -13,8 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import TABLES, data_folder, drebin_rules, print_row, split, timed
-from peers import TreeMilp, fmn_edits
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
@@ -22,6 +20,8 @@ from threadpoolctl import threadpool_limits
 from xgboost import XGBClassifier
 
 import redan
+from benchmarks.peers.attacks import TreeMilp, fmn_edits
+from benchmarks.support.common import TABLES, data_folder, drebin_rules, print_row, split, timed
 
 MODELS = {
     "linear": lambda: LogisticRegression(max_iter=1000),
@@ -119,7 +119,3 @@ def main() -> None:
             ("data", "model", "rows", "exact", "proven", "open", "median", "ms a row", "peer"), header=True
         )
         models(given.part, given.models, given.part == "drebin215" and not given.no_peers, given.limit)
-
-
-if __name__ == "__main__":
-    main()

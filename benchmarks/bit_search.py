@@ -1,20 +1,20 @@
 """One step of the bit search against evaluating the model once for each candidate, and the damage done.
 
-REDAN_DATA=... python benchmarks/bitflip.py [KIND...]
+python -m benchmarks bit-search [KIND...]
 
 Re-evaluation is timed on a random sample of the candidates and scaled to all of them. It is vectorised over
 the same distinct rows, and keeps what a flip cannot change: the kernel matrix, the layers before the flipped
 one, and the other HMM. Times are process CPU time on one thread.
 """
 
-import sys
+import argparse
 import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from common import TABLES, data_folder, print_row
 from threadpoolctl import threadpool_limits
 
+from benchmarks.support.common import TABLES, data_folder, print_row
 from redan.data import read_table
 from redan.faults.search import NEAR_CHANCE, BitSearch, FlipState
 from redan.faults.target import ErrorCounts, FaultTarget, fault_target
@@ -58,6 +58,10 @@ def to_chance(subject: FaultTarget, errors: Sequence[ErrorCounts]) -> object:
 
 
 def main() -> None:
+    threadpool_limits(1)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="*", help="the kinds of model; by default, all")
+    kinds = parser.parse_args().kinds
     table = read_table(sorted(data_folder().glob(TABLES["drebin215"])))
     parts = split(table)
     test = table.take(parts.test)
@@ -66,7 +70,7 @@ def main() -> None:
     )
     head = ["model", "bits", "one step, ms", "re-evaluating, s", "times faster", "after 5 flips", "target"]
     print_row([*head, "flips to chance: greedy", "look-ahead", f"beam of {BEAM}"], header=True)
-    for kind in sys.argv[1:] or TARGETS:
+    for kind in kinds or TARGETS:
         model = fit(table.take(parts.train), kind)
         subject = fault_target(model.detector(), test.X, test.y, test.names, model.threshold)
         memory = subject.stored("int8")
@@ -79,8 +83,3 @@ def main() -> None:
         flips = [to_chance(subject, errors) for errors in (narrow.greedy.errors[1:], *fronts)]
         timing = [f"{1000 * fast:,.2f}", f"{slow:,.2f}", f"{slow / fast:,.0f}", f"{later[1] / later[0]:,.0f}"]
         print_row([kind, f"{search.offsets[-1]:,}", *timing, TARGETS.get(kind) or "-", *flips])
-
-
-if __name__ == "__main__":
-    with threadpool_limits(1):
-        main()

@@ -1,9 +1,9 @@
 """Time and peak memory of reading a large CSV, against Polars alone.
 
-    python benchmarks/reading.py [--megabytes 1000] [--repeats 3] [--data DIR]
+    python -m benchmarks csv-reading [--megabytes 1000] [--repeats 3]
 
 The files are synthetic. Each reading is a process of its own, and its imports are not timed.
-With --data or $REDAN_DATA, the largest public files are read too.
+With $REDAN_DATA, the largest public files are read too.
 """
 
 import argparse
@@ -98,7 +98,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=1000, help="of the flows; 0/1 files are a quarter")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--data", type=Path, default=os.environ.get("REDAN_DATA"))
     parser.add_argument("--read", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.read:
@@ -112,8 +111,8 @@ def main() -> None:
         for name, make in KINDS.items():
             write(make(np.random.default_rng(0)), path, options.megabytes // (1 if make is flows else 4))
             compare(f"synthetic {name}", path, options.repeats)
-    for name in PUBLIC if options.data else ():
-        compare(name, options.data / name, options.repeats)
+    for name in PUBLIC if os.environ.get("REDAN_DATA") else ():
+        compare(name, Path(os.environ["REDAN_DATA"], name), options.repeats)
 
 
 if __name__ == "__main__":

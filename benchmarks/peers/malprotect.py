@@ -1,4 +1,4 @@
-"""The baseline in guard.py, after "MalProtect: Stateful Defense Against Adversarial Query Attacks in ML-based
+"""The guard's baseline, after "MalProtect: Stateful Defense Against Adversarial Query Attacks in ML-based
 Malware Detection": six indicators of each query against the history, and a small network that weighs them.
 
 It is for 0/1 features, and needs the training rows. The paper's code was not at hand, so the indicators'

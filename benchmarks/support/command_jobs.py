@@ -1,4 +1,4 @@
-"""The jobs of everything.py. Given a size, each prepares its inputs and yields what is to be timed."""
+"""The jobs of all_commands.py. Given a size, each prepares its inputs and yields what is to be timed."""
 
 import json
 import sys
@@ -12,18 +12,19 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import plain
-import stock
-from peers import TreeMilp, fmn_edits
-from services import SERVE, running
-from stock import data, frame, model
 
 import redan
+from benchmarks.peers import libraries
+from benchmarks.peers.attacks import TreeMilp, fmn_edits
+from benchmarks.support import input_files
+from benchmarks.support.common import PEER_SCRIPTS
+from benchmarks.support.input_files import data, frame, model
+from benchmarks.support.servers import SERVE, running
 from redan.core.threads import thread_count
 from redan.data import read_table, table_from
 
-HERE, CORES = Path(__file__).parent, thread_count(None)
-PLAIN = [sys.executable, HERE / "plain.py"]
+CORES = thread_count(None)
+PLAIN = [sys.executable, PEER_SCRIPTS / "libraries.py"]
 # A function, or the words of a process.
 Work = Callable[[], Any] | list[Any]
 
@@ -53,7 +54,7 @@ def train(source: str, kind: str, rows: int) -> Iterator[Way]:
     yield command(
         "train", path, "--model", kind, "--out", "out.redan", peer=[*PLAIN, "train", kind, path, "out"]
     )
-    peer = partial(plain.train, kind, X.to_numpy(), y)
+    peer = partial(libraries.train, kind, X.to_numpy(), y)
     yield python(lambda: fit.train(table_from(X, y), kind, jobs=CORES), "its library", peer)
 
 
@@ -65,7 +66,7 @@ def predict(source: str, name: str, rows: int) -> Iterator[Way]:
 def predict_own(source: str, kind: str, rows: int) -> Iterator[Way]:
     """A model of `redan train`, beside its library's, fitted on the same rows."""
     path, X, (seen, y) = model(f"{source}.redan"), frame(source, rows)[0], frame(source)
-    ours, theirs = redan.load(path), plain.train(kind, seen.to_numpy(), y)
+    ours, theirs = redan.load(path), libraries.train(kind, seen.to_numpy(), y)
     yield command("predict", path, data(source, rows), "--out", "out.csv")
     yield python(lambda: ours.predict_proba(X), "its library", lambda: theirs.predict_proba(X.to_numpy()))
 
@@ -128,13 +129,13 @@ def harden(source: str, rows: int) -> Iterator[Way]:
 
 
 def report(rows: int) -> Iterator[Way]:
-    folder = stock.run("lightgbm.txt", rows)
+    folder = input_files.run("lightgbm.txt", rows)
     yield command("report", folder)
     yield python(lambda: redan.Result.load(folder).save("out-run"))
 
 
 def compare(rows: int) -> Iterator[Way]:
-    folders = [stock.run(name, rows) for name in ("lightgbm.txt", "extra-trees.skops")]
+    folders = [input_files.run(name, rows) for name in ("lightgbm.txt", "extra-trees.skops")]
     yield command("compare", *folders, "--out", "out-comparison")
     yield python(lambda: redan.compare(*folders).save("out-comparison"))
 
@@ -156,7 +157,7 @@ def protect(rows: int) -> Iterator[Way]:
 def scan_train(flows: int) -> Iterator[Way]:
     from redan.scan import training
 
-    log = stock.log(flows)
+    log = input_files.log(flows)
     yield command("scan", "train", log, "--out", "out.redan")
     yield python(lambda: training.fit(training.from_logs(log), jobs=CORES))
 
@@ -173,15 +174,14 @@ def scan_audit(ports: int) -> Iterator[Way]:
 
 
 def watch(flows: int) -> Iterator[Way]:
-    from watch import per_flow_loop
-
+    from benchmarks.watch import per_flow_loop
     from redan.scan import training
     from redan.scan.watch import Watcher
 
-    path, log = model("scan.redan"), stock.log(flows)
+    path, log = model("scan.redan"), input_files.log(flows)
     yield command("watch", path, log)
     loop = per_flow_loop(training.simulated(2), len(redan.load(path).classifier.form.roots))
-    sample = stock.office(flows)[:100]
+    sample = input_files.office(flows)[:100]
     peer = "pandas loop, from 100 flows", lambda: loop(sample), flows / len(sample)
     yield python(lambda: list(Watcher(path).read(log)), *peer)
 
@@ -193,7 +193,7 @@ def _served() -> Iterator[Any]:
 
 
 def serve(batch: int, rows: int) -> Iterator[Way]:
-    """One client, one request at a time; serve.py has many. The guard is on, and the peers have none."""
+    """One client, and one request at a time. The guard is on, and the peers have none."""
     import xgboost
 
     X, path = frame("apps", rows)[0], model("xgboost.json")
@@ -215,7 +215,7 @@ def serve(batch: int, rows: int) -> Iterator[Way]:
     yield python(guarded, "its library", lambda: [library.predict(part) for part in batches])
     with (
         _served() as ours,
-        running([sys.executable, HERE / "serve_plain.py", path], Path("plain.log")) as (_, theirs),
+        running([sys.executable, PEER_SCRIPTS / "fastapi_server.py", path], Path("plain.log")) as (_, theirs),
     ):
         works = partial(post, ours, "/v1/predict"), partial(post, theirs, "/async")
         for work in works:

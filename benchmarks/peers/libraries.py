@@ -1,7 +1,7 @@
-"""The peers of everything.py that need no Redan: each model's own library, with pandas.
+"""The peers of all_commands.py that need no Redan: each model's own library, with pandas.
 
-python benchmarks/plain.py train KIND DATA MODEL
-python benchmarks/plain.py predict MODEL DATA SCORES
+python benchmarks/peers/libraries.py train KIND DATA MODEL
+python benchmarks/peers/libraries.py predict MODEL DATA SCORES
 """
 
 import sys

@@ -1,35 +1,28 @@
 """The search on scores alone, against the exact optimum, on Drebin-215 without duplicate rows.
 
 Each model is audited as it is, which gives the optimum, and again wrapped in a plain function.
-One thread: python benchmarks/score_search.py [--data DIR] [--rows N] [--effort E...]
+One thread: python -m benchmarks audit-scores [--rows N] [--effort E...]
 """
 
 import argparse
-import os
 import time
-from pathlib import Path
 
-for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"):
-    os.environ[variable] = "1"
+import numpy as np
+import polars as pl
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.neural_network import MLPClassifier
+from xgboost import XGBClassifier
+
+import redan
+from benchmarks.support.common import data_folder
 
 
 def main() -> None:
-    import numpy as np
-    import polars as pl
-    from sklearn.ensemble import RandomForestClassifier
-    from sklearn.neural_network import MLPClassifier
-    from xgboost import XGBClassifier
-
-    import redan
-
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=os.environ.get("REDAN_DATA"))
     parser.add_argument("--rows", type=int, default=1000)
     parser.add_argument("--effort", type=float, nargs="*", default=[1.0])
     args = parser.parse_args()
-    if args.data is None:
-        parser.error("give --data, or set REDAN_DATA")
-    folder = args.data / "drebin215"
+    folder = data_folder() / "drebin215"
     frame = pl.read_csv(next(folder.glob("drebin-215-*.csv.gz")), null_values="?").drop_nulls()
     frame = frame.unique(pl.exclude("class"), keep="first", maintain_order=True)
     y, frame = (frame["class"] == "S").to_numpy(), frame.drop("class")
@@ -84,7 +77,3 @@ def main() -> None:
                     f"| {name} | {gives} | {effort:g} | {len(found)} | {hit} | {optimal} | {ratio:.3f} "
                     f"| {proven} | {sum(asked) / len(rows):,.0f} | {seconds:.1f} |"
                 )
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,4 @@
-"""The peer of serve.py: FastAPI round `predict_proba`, as one would first write it, in both its styles."""
+"""A plain FastAPI server round `predict_proba`, as one would first write it, in both its styles."""
 
 import argparse
 

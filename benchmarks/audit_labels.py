@@ -1,30 +1,27 @@
 """Redan's attack on labels alone, against the proven optimum, the published query attack and HopSkipJump.
 
 Budget 40, on held-out malware without duplicate rows. The figures are counts, not timings.
-python benchmarks/access.py [--data DIR] [--rows N] [--cases NAME...]
+python -m benchmarks audit-labels [--rows N] [--cases NAME...]
 HopSkipJump needs `pip install --no-deps adversarial-robustness-toolbox tqdm`, and varies between runs.
 """
 
 import argparse
 import importlib.util
-import os
 from pathlib import Path
 
-for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"):
-    os.environ[variable] = "1"
+import numpy as np
 
-import numpy as np  # noqa: E402
-
-import redan  # noqa: E402
-from redan.attacks.crafting import flippable  # noqa: E402
-from redan.auditor.binding import bind_rules  # noqa: E402
-from redan.core.arrays import Floats, to_dense  # noqa: E402
-from redan.data import Labels, Table, read_table  # noqa: E402
-from redan.models.detector import Options  # noqa: E402
-from redan.models.saved import Model  # noqa: E402
-from redan.rules.threat import Threat  # noqa: E402
-from redan.training.fit import fit  # noqa: E402
-from redan.training.splits import split  # noqa: E402
+import redan
+from benchmarks.support.common import data_folder
+from redan.attacks.crafting import flippable
+from redan.auditor.binding import bind_rules
+from redan.core.arrays import Floats, to_dense
+from redan.data import Labels, Table, read_table
+from redan.models.detector import Options
+from redan.models.saved import Model
+from redan.rules.threat import Threat
+from redan.training.fit import fit
+from redan.training.splits import split
 
 BUDGET = 40
 CASES = {
@@ -107,19 +104,12 @@ def measure(case: str, table: Table, rules: Path | str, peer_rows: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=os.environ.get("REDAN_DATA"))
     parser.add_argument("--rows", type=int, default=50, help="rows for HopSkipJump")
     parser.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES))
     args = parser.parse_args()
-    if args.data is None:
-        parser.error("give --data, or set REDAN_DATA")
     print("| case | attack, limit | rows | evaded | mean edits | median | edits / optimum | queries a row |")
     print("|---|---|--:|--:|--:|--:|--:|--:|")
     for case in args.cases:
-        folder = args.data / CASES[case][0]
+        folder = data_folder() / CASES[case][0]
         table = read_table([max(folder.glob("*.csv.gz"))], Labels(None, (), ()))
         measure(case, table, folder / "rules.toml" if case != "defensedroid" else "drebin", args.rows)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,6 @@
 """Every feature through the command, Python and HTTP, at a small size and at ten times it, beside its peer.
 
-    REDAN_DATA=... python benchmarks/everything.py [WORD...] [--first-run]
+    python -m benchmarks all-commands [WORD...] [--first-run]
 
 A command is cold: a new process, with its kernels compiled before. Python and HTTP are warm. Each figure is
 one run with default settings, on every core. CPU time includes all child processes, servers too.
@@ -20,10 +20,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
-from common import data_folder, print_row
-from workloads import JOBS, Way, Work
 
 import redan
+from benchmarks.support.command_jobs import JOBS, Way, Work
+from benchmarks.support.common import data_folder, print_row
 
 
 class Took(NamedTuple):
@@ -101,6 +101,7 @@ def main() -> None:
     parser.add_argument("--clock", choices=["wall", "cpu"], default="wall", help="of the ratios")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the inputs here, for the next run")
     given = parser.parse_args()
+    warnings.simplefilter("ignore")
     names = [name for name in JOBS if any(word.lower() in name.lower() for word in given.words or [""])]
     if not names:
         parser.error(f"no job matches. They are: {'; '.join(JOBS)}.")
@@ -121,8 +122,3 @@ def main() -> None:
                 compiling = [first * (small.way.through == "command")] * given.first_run
                 print_row([*title, *cells(small, large, given.clock), *compiling])
                 title = ["", ""]
-
-
-if __name__ == "__main__":
-    with warnings.catch_warnings(action="ignore"):
-        main()

@@ -1,10 +1,8 @@
 """The share of Drebin-215 rows solved exactly for kernel machines, nearest neighbours and ensembles."""
 
 import argparse
-import os
 import time
 import warnings
-from pathlib import Path
 
 import numpy as np
 from sklearn.calibration import CalibratedClassifierCV
@@ -18,6 +16,7 @@ from sklearn.svm import SVC, LinearSVC
 from threadpoolctl import threadpool_limits
 
 import redan
+from benchmarks.support.common import data_folder
 from redan.data import read_table
 
 VOTERS = [
@@ -38,12 +37,12 @@ MODELS = {
 
 
 def main() -> None:
+    threadpool_limits(1)
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=os.environ.get("REDAN_DATA"))
     parser.add_argument("--rows", type=int, default=100)
     parser.add_argument("--only", default="", help="part of a model's name")
     given = parser.parse_args()
-    folder = given.data / "drebin215"
+    folder = data_folder() / "drebin215"
     table = read_table([next(folder.glob("drebin-215-*.csv.gz"))])
     X, first = np.unique(np.nan_to_num(table.X), axis=0, return_index=True)
     y, held = table.y[first], np.random.default_rng(0).random(len(X)) < 0.25
@@ -66,8 +65,3 @@ def main() -> None:
         bounds = f"{found['lower'].mean():.2f} | {found['upper'].mean():.2f}"
         cells = f"{len(found)} | {exact:.0%} | {(found['status'] == 'open').sum()} | {bounds}"
         print(f"| {name} | {cells} | {1000 * spent / len(found):.0f} |", flush=True)
-
-
-if __name__ == "__main__":
-    with threadpool_limits(1):
-        main()

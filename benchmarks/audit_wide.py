@@ -1,5 +1,6 @@
 """Audits at DREBIN's width, on synthetic rows: the time and peak memory of the whole `redan` process."""
 
+import argparse
 import subprocess
 import sys
 import tempfile
@@ -7,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import print_row, timed
 from scipy import sparse
 from sklearn.datasets import dump_svmlight_file
 
+from benchmarks.support.common import print_row, timed
 from redan import Result
 
 WIDTH, SET = 58_975, 60
@@ -43,6 +44,9 @@ def run(folder: str, *words: str) -> tuple[float, float]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="*", help="the kinds of model; by default, all")
+    kinds = parser.parse_args().kinds
     sizes = {"linear": (10_000, 100_000), "xgboost": (1_000,), "mlp": (200,)}
     with tempfile.TemporaryDirectory() as folder:
         y = np.arange(12_000) % 2
@@ -50,7 +54,7 @@ def main() -> None:
         print_row(
             ("model", "train, s", "MiB", "rows", "audit, s", "MiB", "exact", "open", "median"), header=True
         )
-        for kind in sys.argv[1:] or sizes:
+        for kind in kinds or sizes:
             seconds, memory = run(folder, "train", "train.svm", "--model", kind, "--out", "m.redan")
             for rows in (2, *sizes[kind]):
                 dump_svmlight_file(apps(np.ones(rows), 2), np.ones(rows), f"{folder}/rows.svm")
@@ -78,7 +82,3 @@ def main() -> None:
                         f"{cost[1]:.0f}",
                     )
                     print_row((kind, *figures, *shares, summary["median_upper"]))
-
-
-if __name__ == "__main__":
-    main()

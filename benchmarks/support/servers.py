@@ -1,4 +1,4 @@
-"""What serve.py and soak.py share: a Drebin-215 model, distinct rows, and processes on loopback."""
+"""What the service's benchmarks share: a Drebin-215 model, distinct rows, and processes on loopback."""
 
 import json
 import os
@@ -16,7 +16,8 @@ import httpx
 import numpy as np
 import pandas as pd
 import xgboost
-from common import split
+
+from benchmarks.support.common import split
 
 OPERATOR = secrets.token_hex(16)
 SERVE = [sys.executable, "-c", "from redan.cli import main; main()", "serve"]

@@ -19,8 +19,8 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
-from common import data_folder, print_row
 
+from benchmarks.support.common import data_folder, print_row
 from redan.data import Labels, read_table
 
 CTU = "ctu13/capture20110816.binetflow.gz"
@@ -114,12 +114,11 @@ def show(flows: int, way: str, run: dict[str, float], alone: dict[str, float] | 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, help="the folder of public data sets; else $REDAN_DATA")
     parser.add_argument(
         "--flows", type=int, default=1_000_000, help="the smaller file; the other has ten times it"
     )
     arguments = parser.parse_args()
-    source, flows = (arguments.data or data_folder()) / CTU, arguments.flows
+    source, flows = data_folder() / CTU, arguments.flows
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         data = folder / "synthetic.binetflow"
@@ -143,7 +142,3 @@ def main() -> None:
         write_flows(source, data, 10 * flows)
         show(10 * flows, "2 threads", audit(folder, data, 2))
     print("\nEfficiency is one thread's time over twice the run's. With Dask, memory is the command's own.")
-
-
-if __name__ == "__main__":
-    main()

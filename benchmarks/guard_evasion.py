@@ -1,6 +1,7 @@
 """Evasion and false positives behind the guard, in each of its modes.
 
-python benchmarks/guard.py [--seeds SEED ...] [--only DATA ...] [--victims N] [--reach FACTOR] [--baselines]
+python -m benchmarks guard-evasion [--seeds SEED ...] [--only DATA ...] [--victims N] [--reach FACTOR]
+    [--baselines]
 
 Distinct rows are split 70/30. Models are fitted on the first part and cut at 1% false positives. Of the
 second, N malicious rows are kept for the attacker, and the rest, with all their repeats, are the stream
@@ -8,10 +9,6 @@ that one client sends before each attack. A row evades when any valid query for 
 --baselines adds MalProtect, hardened models, the published moving targets and a flood, on Drebin-215.
 The exit status is 1 if a target is missed.
 """
-
-import os
-
-os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", POLARS_MAX_THREADS="1")
 
 import argparse
 import time
@@ -22,11 +19,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from common import TABLES, data_folder, print_row
-from guard_attacks import APPS, FLOW, PAPER, Attack, Fresh, Live, World, jumps, leanings
-from malprotect import MalProtect
 from xgboost import XGBClassifier
 
+from benchmarks.peers.malprotect import MalProtect
+from benchmarks.support.common import TABLES, data_folder, print_row
+from benchmarks.support.guard_attacks import APPS, FLOW, PAPER, Attack, Fresh, Live, World, jumps, leanings
 from redan.attacks.meter import Grant
 from redan.core.arrays import to_dense
 from redan.data import Labels, read_table
@@ -43,7 +40,7 @@ from redan.models.saved import Model
 from redan.rules.choose import choose
 from redan.rules.resolve import resolve
 from redan.stateful import Block, Guard, GuardSettings
-from redan.studies.mtd.arena import EVALUATED
+from redan.studies.mtd.experiments import EVALUATED
 from redan.training.splits import row_groups
 
 FPR = 0.01
@@ -371,7 +368,3 @@ def main() -> bool:
                 print_row([row, *(spread([run[title][c][row] for run in runs], digits) for c in columns)])
     print("", *misses or ["Every target is met."], sep="\n")
     return bool(misses)
-
-
-if __name__ == "__main__":
-    raise SystemExit(int(main()))

@@ -1,6 +1,6 @@
 """Two workers under steady traffic, through a killed worker and a Redis restart. Needs redis-server.
 
-    REDAN_DATA=... python benchmarks/soak.py --seconds 600
+    python -m benchmarks serve-soak --seconds 600
 
 Every verdict is checked, and the exit status is 1 if one is wrong or memory grows. Each request has a new
 connection, so either worker may get it. `--sabotage` serves something else, to show that the checks bite.
@@ -26,8 +26,9 @@ import httpx
 import numpy as np
 import psutil
 import redis
-from common import print_row
-from services import SERVE, World, free_port, metric, running
+
+from benchmarks.support.common import print_row
+from benchmarks.support.servers import SERVE, World, free_port, metric, running
 
 # The guard's memory is small and full from the start, so that it turns over during the run.
 MEMORY = 10_000
@@ -92,7 +93,7 @@ def start_redis(stack: ExitStack, port: int, folder: Path) -> subprocess.Popen:
     raise SystemExit("Redis did not start.")
 
 
-def main(stack: ExitStack, seconds: int, rate: int, sabotage: str | None) -> bool:
+def soak(stack: ExitStack, seconds: int, rate: int, sabotage: str | None) -> bool:
     folder, port = Path(stack.enter_context(tempfile.TemporaryDirectory())), free_port()
     world, log, store = World(folder), folder / "log", start_redis(stack, port, folder)
     options = [
@@ -172,11 +173,10 @@ def main(stack: ExitStack, seconds: int, rate: int, sabotage: str | None) -> boo
     return grew or checker.wrong.total() > 0
 
 
-if __name__ == "__main__":
+def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=int, default=120)
     parser.add_argument("--rate", type=int, default=100, help="Requests a second, about.")
     parser.add_argument("--sabotage", choices=SABOTAGE)
     with ExitStack() as resources:
-        failed = main(resources, **vars(parser.parse_args()))
-    raise SystemExit(int(failed))
+        return soak(resources, **vars(parser.parse_args()))

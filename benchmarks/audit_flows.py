@@ -1,17 +1,14 @@
 """Audits of flow detectors: how often the bounds meet, how fast, and against Adv-Bot and MOEVA.
 
-One thread: python benchmarks/flows.py [--data DIR] [--rows N] [--peer PYTHON] [--only PART...]
+One thread: python -m benchmarks audit-flows [--rows N] [--peer PYTHON] [--only PART...]
 
-PYTHON has tabularbench 0.1.0, pymoo 0.5.0, NumPy 1.23, PyTorch and XGBoost; see flows_moeva.py.
+PYTHON has tabularbench 0.1.0, pymoo 0.5.0, NumPy 1.23, PyTorch and XGBoost; see peers/moeva.py.
 Models are fitted on 70% of the distinct rows and audited on the rest. A row is closed when it is proven
 at the budget, or `upper` is within 5% of `lower`. Times are for the whole of `redan.audit`.
 """
 
-import os
-
-os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", POLARS_MAX_THREADS="1")
-
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -30,6 +27,7 @@ from sklearn.preprocessing import StandardScaler
 from xgboost import XGBClassifier
 
 import redan
+from benchmarks.support.common import PEER_SCRIPTS, data_folder
 from redan.data import Labels, Table, read_table
 from redan.rules.draft import draft
 from redan.rules.edits import Proposals, apply
@@ -101,11 +99,11 @@ def libraries() -> dict[str, Any]:
 
 
 def ctu(args: argparse.Namespace) -> None:
-    options = {"rules": args.data / "ctu13/rules.toml", "budget": BUDGET}
+    options = {"rules": data_folder() / "ctu13/rules.toml", "budget": BUDGET}
     heading("CTU-13's TCP flows under Adv-Bot's four factors, budget 20.", f"benign | model | {COLUMNS}")
     walks, races = [], []
     for benign in (("Normal",), ("Normal", "Background")):
-        train, test = halves(tcp_flows(args.data, benign), args.rows)
+        train, test = halves(tcp_flows(data_folder(), benign), args.rows)
         for name, model in libraries().items():
             model.fit(train.X, train.y)
             _, upper, each, cells = audited(model, test, **options)
@@ -135,7 +133,7 @@ def ctu(args: argparse.Namespace) -> None:
 def against_moeva(
     args: argparse.Namespace, model: Any, test: Table, upper: np.ndarray, each: float
 ) -> list[Any]:
-    threat = resolve(read_rules(args.data / "ctu13/rules.toml"), test, "the rules")
+    threat = resolve(read_rules(data_folder() / "ctu13/rules.toml"), test, "the rules")
     X = test.X[(test.y == 1) & (model.predict(test.X) == 1)][: args.peer_rows]
     given = {"rows": X[:, :4], "prices": threat.price[:4], "budget": BUDGET}
     with tempfile.TemporaryDirectory() as name:
@@ -146,7 +144,7 @@ def against_moeva(
             for k, layer in enumerate(folded_layers(model)):
                 given |= {f"weights{k}": layer[0], f"bias{k}": layer[1]}
         np.savez(folder / "given.npz", **given)
-        script = Path(__file__).with_name("flows_moeva.py")
+        script = PEER_SCRIPTS / "moeva.py"
         subprocess.run([args.peer, script, folder], check=True, stdout=subprocess.DEVNULL)
         with np.load(folder / "found.npz") as answer:
             found, seconds = answer["found"], float(answer["seconds"]) / len(X)
@@ -172,13 +170,13 @@ def folded_layers(pipeline: Any) -> list[tuple[np.ndarray, np.ndarray]]:
 def presets(args: argparse.Namespace) -> None:
     heading("Models from `redan train`, under each layout's preset, budget 20.", f"data | model | {COLUMNS}")
     for name, pattern in LAYOUTS.items():
-        train, test = halves(read_table(sorted(args.data.glob(pattern))), args.rows // 2)
+        train, test = halves(read_table(sorted(data_folder().glob(pattern))), args.rows // 2)
         for kind in ("xgboost", "mlp", "forest"):
             line(name, kind, *audited(fit(train, kind), test)[3])
 
 
 def plain(args: argparse.Namespace) -> None:
-    table = read_table(sorted(args.data.glob(LAYOUTS["CICFlowMeter, 2017"])))
+    table = read_table(sorted(data_folder().glob(LAYOUTS["CICFlowMeter, 2017"])))
     train, test = halves(replace(table, layout=None), args.rows // 5)
     rules = tomllib.loads(draft(train))
     title = (
@@ -201,8 +199,8 @@ def memory(args: argparse.Namespace) -> None:
         for benign in (["Normal"], ["Normal", "Background"]):
             labels = ["--malicious", "Botnet", *(part for label in benign for part in ("--benign", label))]
             commands = (
-                ["train", args.data / CTU, "--model", "xgboost", "--out", model],
-                ["audit", model, args.data / CTU],
+                ["train", data_folder() / CTU, "--model", "xgboost", "--out", model],
+                ["audit", model, data_folder() / CTU],
             )
             for command in commands:
                 process = subprocess.Popen(
@@ -220,18 +218,11 @@ def main() -> None:
     # A child's peak memory starts from its parent's, so that part goes first.
     parts = {part.__name__: part for part in (memory, ctu, presets, plain)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=os.environ.get("REDAN_DATA"))
     parser.add_argument("--rows", type=int, default=500)
     parser.add_argument("--peer", type=Path)
     parser.add_argument("--peer-rows", type=int, default=8)
     parser.add_argument("--only", nargs="*", choices=list(parts), default=list(parts))
     args = parser.parse_args()
-    if args.data is None:
-        parser.error("give --data, or set REDAN_DATA")
     warnings.filterwarnings("ignore", message="Stochastic Optimizer")
     for name in args.only:
         parts[name](args)
-
-
-if __name__ == "__main__":
-    main()

@@ -11,6 +11,8 @@ import numpy as np
 
 from redan.data import read_table
 
+# Peers that run in a process of their own, without Redan.
+PEER_SCRIPTS = Path(__file__).parents[1] / "peers"
 TABLES = {"drebin215": "drebin215/drebin-215-*.csv.gz", "defensedroid": "defensedroid/*.csv.gz"}
 
 

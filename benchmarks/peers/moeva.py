@@ -1,4 +1,4 @@
-"""TabularBench's MOEVA on the flows that flows.py hands over. Runs in TabularBench's own environment.
+"""TabularBench's MOEVA on the flows that audit_flows.py hands over. Runs in TabularBench's own environment.
 
 MOEVA searches the four free quantities only, within the budget, and the model's wrapper derives the other
 columns. So every flow that it tries is valid, which spares it its hardest objective.

@@ -1,8 +1,7 @@
-"""The files that everything.py works on. Each is made when first asked for, outside any timing."""
+"""The files that all_commands.py works on. Each is made when first asked for, outside any timing."""
 
 import gzip
 import random
-import sys
 import warnings
 from collections.abc import Callable
 from functools import cache
@@ -10,12 +9,9 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-import plain
-from common import data_folder
-
 import redan
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from benchmarks.peers import libraries
+from benchmarks.support.common import data_folder
 
 SOURCES = {
     "apps": "defensedroid/*.csv.gz",
@@ -58,12 +54,12 @@ def data(source: str, count: int | None = None) -> Path:
 
 @cache
 def frame(source: str, count: int | None = None) -> tuple[Any, Any]:
-    return plain.read(data(source, count))
+    return libraries.read(data(source, count))
 
 
 def log(flows: int) -> Path:
     """A simulated office's Zeek log, with twenty scans in it."""
-    from connection_logs import zeek_tsv
+    from tests.connection_logs import zeek_tsv
 
     return made(f"conn-{flows}.log", lambda path: path.write_bytes(zeek_tsv(office(flows))))
 
@@ -82,7 +78,7 @@ def model(name: str) -> Path:
 
 def _lightgbm(path: Path) -> None:
     X, y = frame("apps")
-    plain.save(plain.train("lightgbm", X.to_numpy(), y), path)
+    libraries.save(libraries.train("lightgbm", X.to_numpy(), y), path)
 
 
 def _xgboost(path: Path) -> None:

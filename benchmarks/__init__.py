@@ -1,0 +1,1 @@
+"""Redan's benchmarks. `python -m benchmarks` lists them."""

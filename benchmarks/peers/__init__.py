@@ -1,0 +1,1 @@
+"""What Redan is measured against: published attacks and defenses, and plain uses of each library."""

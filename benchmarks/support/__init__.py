@@ -1,0 +1,1 @@
+"""Data, timing, servers and workloads that the benchmarks use."""
