@@ -86,18 +86,15 @@ def _shifts(model: PackedHmm, counts: Ints, is_emission: bool, factors: Floats, 
                     lanes[0, states, lane] = lanes[1, states, lane] = c if is_emission else 1.0
                     for j in range(states):
                         scale = 1.0 if is_emission else c * (factors[lane] if j == entry else 1.0)
-                        lanes[0, j, lane], lanes[1, j, lane] = (
-                            transitions[state, j] * scale,
-                            reverse[state, j],
-                        )
+                        lanes[0, j, lane] = transitions[state, j] * scale
+                        lanes[1, j, lane] = reverse[state, j]
                 ratio = forward_lanes(start, transitions, scaled, state, lanes[0], arrivals[0])
                 if present:
                     forward_lanes(ones, reverse, backwards, state, lanes[1], arrivals[1])
                     for lane in range(len(factors)):
                         through = arrivals[0, t, lane] * arrivals[1, len(sequence) - 1 - t, lane]
-                        ratio[lane] += (
-                            (factors[lane] - 1) * through * scaled[t, state] * lanes[0, states, lane]
-                        )
+                        growth = factors[lane] - 1
+                        ratio[lane] += growth * through * scaled[t, state] * lanes[0, states, lane]
                     t += 1
                 for lane in range(len(factors)):
                     total[state, entry, lane] += counts[row] * np.log(ratio[lane])

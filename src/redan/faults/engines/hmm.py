@@ -22,6 +22,7 @@ LANES = 16
 CLASSES = ("malicious", "benign")
 # Sequences' starts and symbols; initial probabilities; a 1 for each state; transitions; symbols by states.
 PackedHmm = tuple[Ints, Ints, tuple[float, ...], tuple[float, ...], Floats, Floats]
+# For each row: the change of log-likelihood that changes its verdict, whether that is a rise, and its payoff.
 _Rows = tuple[Floats, Bools, Ints]
 
 
@@ -32,6 +33,8 @@ def probabilities(values: Floats) -> Floats:
 
 
 class HmmEngine:
+    """The margin is the log-likelihood under the malicious model (side 0) less that under the benign one."""
+
     def __init__(self, form: Hmm, X: Matrix, column: str) -> None:
         self.form, self.sequences, self.column = form, form.sequences(X), column
         self.chains = (form.malicious, form.benign)
@@ -70,8 +73,8 @@ class HmmEngine:
         edge = np.zeros((len(old), 1, 1))
         others = np.hstack([edge, old[:, :-1].cumsum(axis=1)])
         others += np.hstack([old[:, :0:-1].cumsum(axis=1)[:, ::-1], edge])
-        log_c, r = np.log((others + old) / (others + new)), new / old
-        # The change of log-likelihood at which a row's verdict changes, and whether that is a rise.
+        log_c = np.log((others + old) / (others + new))
+        r = new / old
         gap = forward.margin - objective.cutoff
         rows = (gap if side else -gap, (gap > 0) == bool(side), objective.payoff)
         totals, model = np.zeros(r.shape, np.int64), self.packed(forward, side)
@@ -175,9 +178,8 @@ def _scan_transitions(model: PackedHmm, rows: _Rows, log_c: Floats, log_r: Float
         steps, need = starts[row + 1] - starts[row], needed[row]
         if payoff[row] == 0 or steps < 2:
             continue
-        scaled, _gamma, expected = forward_backward(
-            symbols[starts[row] : starts[row + 1]], start, transitions, emissions
-        )
+        sequence = symbols[starts[row] : starts[row + 1]]
+        scaled, _gamma, expected = forward_backward(sequence, start, transitions, emissions)
         for state in range(states):
             count, leaving = 0, expected[state].sum()
             for to in range(states):
@@ -210,6 +212,7 @@ def _scan_emissions(
     needed, rises, payoff = rows
     log_cs, counts, group, r, log_r = flips
     states, bits, reverse = len(start), r.shape[2], transitions.T.copy()
+    # Index 0 is for the forward passes, and 1 for the backward ones.
     lanes, arrivals = np.ones((2, states + 1, LANES)), np.empty((2, len(emissions), LANES))
     slot, pending = np.empty(log_cs.shape[1], np.int64), np.empty(log_cs.shape[1], np.int64)
     for row in range(len(payoff)):

@@ -17,6 +17,7 @@ from redan.models.trees import below, float32_at_most
 _COLUMN, _INDEX, _LEFT, _RIGHT, _MISSING = range(5)
 # Rows that descend a tree side by side, so that none waits for memory.
 _BLOCK = 128
+# The roots, the node table, the splits' cuts and the leaves' values.
 _Trees = tuple[Ints, Ints, Floats, Floats]
 
 
@@ -48,11 +49,10 @@ class TreeEngine:
 
     def _cuts(self, thresholds: Floats) -> Floats:
         """Each split's cut: the largest cell that goes left."""
+        in_float32 = self.ensemble.casts_to_float32
         if self.ensemble.ties_go_right:
-            thresholds = below(
-                thresholds.astype(np.float32) if self.ensemble.casts_to_float32 else thresholds
-            )
-        cuts = float32_at_most(thresholds) if self.ensemble.casts_to_float32 else thresholds
+            thresholds = below(thresholds.astype(np.float32) if in_float32 else thresholds)
+        cuts = float32_at_most(thresholds) if in_float32 else thresholds
         return np.where(np.isnan(cuts), -np.inf, cuts)
 
     def _affected_trees(self, old: Floats, new: Floats) -> Ints:
@@ -84,7 +84,7 @@ class TreeEngine:
         cells, cuts = forward.cache
         gap = forward.margin - objective.cutoff
         factor = self.ensemble.gain / self.ensemble.divisor
-        if tensor_id == 0:
+        if self.tensors[tensor_id].role == "leaves":
             return cells.effects(factor * changes.step, gap, objective.payoff, objective.grad)
         new_cuts = self._cuts(np.where(changes.step == 0, forward.values[1][:, None], changes.new))
         cut_range = np.column_stack([new_cuts.min(axis=1), new_cuts.max(axis=1)])
@@ -93,14 +93,14 @@ class TreeEngine:
         payoff = objective.payoff * (np.abs(gap) <= np.ptp(leaves))
         affected = np.union1d(*(self._affected_trees(cuts, end) for end in cut_range.T))
         trees = (self.roots[affected], self.table, cuts, leaves)
-        return Effects(
-            *_scan_thresholds(self.rows, trees, new_cuts, cut_range, (gap, payoff, objective.grad))
-        )
+        by_row = (gap, payoff, objective.grad)
+        return Effects(*_scan_thresholds(self.rows, trees, new_cuts, cut_range, by_row))
 
     def place(self, tensor_id: int, index: int) -> dict[str, int]:
-        node = int((self.splits if tensor_id else self.leaves)[index])
+        is_split = self.tensors[tensor_id].role == "thresholds"
+        node = int((self.splits if is_split else self.leaves)[index])
         tree = int(np.searchsorted(self.roots, node, "right")) - 1
-        if tensor_id:
+        if is_split:
             feature = int(self.ensemble.nodes.feature[node])
             return {self.column: feature, "tree": tree, "node": node - int(self.roots[tree])}
         if self.ensemble.leaves_apart:
