@@ -166,8 +166,8 @@ def test_the_meter_refuses_to_pass_its_limit_and_sends_nothing_invalid():
     ("options", "message"),
     [
         ({"access": "some"}, "Give full, scores, labels or transfer"),
-        ({"access": "full"}, "--queries limits"),
-        ({"queries": -1}, "--queries is -1"),
+        ({"access": "full"}, "`queries` limits"),
+        ({"queries": -1}, "queries is -1"),
         ({"attack": "uap"}, "choose from: query-black, query-gray"),
         ({"attack": "adv-bot"}, "does not go with"),
         ({"attack": "query-grey", "access": "full", "queries": None}, "query-gray"),
