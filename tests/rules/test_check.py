@@ -12,10 +12,11 @@ from scipy import sparse
 from redan import InputError
 from redan.data import read_table, table_from
 from redan.data.table import ChunkedTable, Table
-from redan.rules.check import check_rules, sample_rows
+from redan.rules.check import check_rules
 from redan.rules.choose import choose
 from redan.rules.edits import Proposals, apply
 from redan.rules.formulas import contradicted
+from redan.rules.frozen import sample_rows
 from redan.rules.resolve import resolve, with_actions
 
 EDITABLE = {"names": ["sent", "packets", "duration"], "allow": "increase", "price": 1.0}
@@ -86,6 +87,10 @@ STATED = [
     "(sent - sent.mean()) / sent.std()",
     "sent > 0",
     "duration > 2.5",
+    "packets == 2",
+    "np.clip(sent, 100, 5000)",
+    "sent // packets",
+    "(sent + received) / packets",
 ]
 UNSTATED = [
     "np.tanh(sent / 5000)",
@@ -120,6 +125,46 @@ def test_the_formula_in_a_refusal_settles_it_and_holds_on_other_rows(text):
     if "mean" not in text:
         others["extra"] = engineered(text, others)
         assert contradicted(threat, np.column_stack(list(others.values()))).mean() < 0.01
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "sent > received",
+        "(sent > 300) & (sent < 2000)",
+        "np.digitize(sent + received, [500, 2000, 9000])",
+        "np.round(sent / 1024, 1)",
+    ],
+)
+def test_the_formula_for_a_coarse_column_settles_its_refusal(text):
+    columns = flows()
+    columns["extra"] = engineered(text, columns)
+    threat, table = checked(columns, RULES | {"derived": advice(refusal(columns))[0]})
+    assert not contradicted(threat, table.X).any()
+
+
+def check_cut(columns, read):
+    """Check the rules as an audit does, on a table that is cut to the columns which are read or named."""
+    uncut = table_from(pl.DataFrame(columns))
+    table = uncut.keep((*EDITABLE["names"], read))
+    rules, source = choose(RULES, table)
+    check_rules(rules, resolve(rules, table, source), table, np.array([0, 3]), uncut)
+
+
+def test_an_operand_that_nothing_reads_is_found():
+    with pytest.raises(InputError, match='"extra" = "sent / received"'):
+        check_cut(flows() | {"extra": flows()["sent"] / flows()["received"]}, read="extra")
+
+
+def test_a_result_that_nothing_reads_is_not_taken_for_an_operand():
+    check_cut(flows() | {"extra": flows()["sent"] / flows()["received"]}, read="received")
+
+
+def test_an_unread_copy_does_not_hide_a_ratio():
+    columns = flows()
+    columns["ratio"] = columns["sent"] / columns["packets"]
+    columns["extra"] = np.sqrt(columns["ratio"])
+    assert "'extra'" in refusal(columns, read=["extra", "packets"])
 
 
 def test_a_pattern_does_not_vouch_for_a_column():

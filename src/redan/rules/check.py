@@ -11,17 +11,15 @@ import numpy as np
 
 from redan.core.arrays import Bools, Floats, Ints, Matrix
 from redan.core.errors import InputError, listing
-from redan.core.spool import join_rows
 from redan.data.table import BaseTable
 from redan.rules import formulas
 from redan.rules.edits import broken, columns_of
 from redan.rules.expressions import Expression
-from redan.rules.frozen import check_frozen
+from redan.rules.frozen import check_frozen, sample_rows
 from redan.rules.schema import Rules
 from redan.rules.selection import covered_by_entries
 from redan.rules.threat import Threat
 
-SAMPLE_ROWS = 2000
 # Real flow records have up to a few percent of odd rows, such as negative durations. Those get no proof.
 _MOST_CONTRADICTING = 0.1
 _FEWEST_CONTRADICTING = 3
@@ -31,11 +29,14 @@ _MOST_OUTSIDE = 0.9
 _FEWEST_OUTSIDE = 20
 
 
-def check_rules(rules: Rules, threat: Threat, table: BaseTable, read: Ints) -> Threat:
+def check_rules(
+    rules: Rules, threat: Threat, table: BaseTable, read: Ints, uncut: BaseTable | None = None
+) -> Threat:
     """Refuse rules that do not describe the table, of which the model reads the columns at `read`.
 
     `threat` is `rules` resolved against `table`. The result is the threat to search under: it also knows what
     the table records where a formula is not finite, and which formulas `formulas.contradicted` must test.
+    `uncut` is the table with the columns that neither the model nor the rules read.
     """
     is_read = np.zeros(len(threat.names), bool)
     is_read[read] = True
@@ -49,21 +50,11 @@ def check_rules(rules: Rules, threat: Threat, table: BaseTable, read: Ints) -> T
         _check_formulas(threat, sample)
         _check_bounds(threat, sample, bounded)
         _check_constraints(rules, threat, sample)
-        check_frozen(rules, threat, table, sample, is_read)
+        check_frozen(rules, threat, table, sample, is_read, table if uncut is None else uncut)
     except InputError as error:
         raise InputError(f"{threat.source}: {error}") from error
     feeding = threat.with_inputs(np.flatnonzero(is_read & threat.movable).tolist())
     return replace(threat, relied_on=frozenset(feeding & formulas.checkable(threat).keys()))
-
-
-def sample_rows(table: BaseTable, count: int = SAMPLE_ROWS) -> Matrix:
-    """Up to `count` of the table's rows, in its order. They do not depend on how it is cut into chunks."""
-    wanted = np.sort(np.random.default_rng(0).choice(table.length, min(count, table.length), replace=False))
-    parts = []
-    for chunk in table.chunks():
-        parts.append(chunk.X[wanted[(wanted >= 0) & (wanted < len(chunk))]])
-        wanted = wanted - len(chunk)
-    return join_rows(parts)
 
 
 def _names(threat: Threat, columns: Iterable[int]) -> str:

@@ -14,6 +14,7 @@ import numpy as np
 from redan.core.arrays import Floats, Ints
 from redan.rules.relations.linear import fit_linear, holds
 from redan.rules.relations.sample import MANY_VALUES, Relation, Sample, linear_text, off_mode, short_number
+from redan.rules.rounding import decimal_unit
 
 # Targets are tried in the order of how well others predict them. These many may be tried in vain against
 # single variables, and these many against compound expressions.
@@ -36,6 +37,7 @@ _LEAST_DEFINED = 0.8
 # The monotone functions that a formula is stated with, where one fits.
 _FUNCTIONS: dict[str, Callable[[Floats], Floats]] = {
     "({0})": lambda x: x,
+    "floor({0})": np.floor,
     "log1p({0})": np.log1p,
     "log({0})": np.log,
     "sqrt({0})": np.sqrt,
@@ -59,6 +61,8 @@ class Shape(NamedTuple):
 
 
 SINGLE = Shape("{}", lambda a: a, "one")
+# The first few shapes are the four operations of arithmetic.
+_PLAIN_SHAPES = 4
 # Simplest first. A share a / (a + b) and a difference of logarithms are monotone in a / b.
 COMPOUND = (
     Shape("{} + {}", lambda a, b: a + b, "pair"),
@@ -68,6 +72,7 @@ COMPOUND = (
     Shape("{} / ({} + 1)", lambda a, b: a / (b + 1), "ordered pair"),
     Shape("({} + 1) / ({} + 1)", lambda a, b: (a + 1) / (b + 1), "ordered pair"),
     Shape("{} / max({}, 1)", lambda a, b: a / np.maximum(b, 1), "ordered pair"),
+    Shape("{} / ({} + 1e-6)", lambda a, b: a / (b + 1e-6), "ordered pair"),
     Shape("{} / ({} + 0.001)", lambda a, b: a / (b + 0.001), "ordered pair"),
     Shape("{0} / ({0} + {1} + 1)", lambda a, b: a / (a + b + 1), "ordered pair"),
     Shape("({0} - {1}) / ({0} + {1} + 1)", lambda a, b: (a - b) / (a + b + 1), "pair"),
@@ -114,13 +119,12 @@ def monotone_relations(sample: Sample, targets: list[int]) -> list[Relation]:
     failures = compound_failures = 0
     with np.errstate(all="ignore"):
         for target, variables in _shortlists(sample, targets):
-            # Among thousands of expressions, some would happen to sort a column that has few values.
-            compound = compound_failures < _MOST_COMPOUND_TARGETS and not sample.is_coarse(target)
+            compound = compound_failures < _MOST_COMPOUND_TARGETS
             if relation := _simplest(sample, target, variables, compound=compound):
                 relations.append(relation)
                 continue
             failures += 1
-            compound_failures += compound
+            compound_failures += compound and not sample.is_coarse(target)
             if failures == _MOST_TARGETS:
                 break
     return relations
@@ -188,18 +192,38 @@ def _matching_pursuit(values: Floats, targets: list[int]) -> tuple[Ints, Floats]
 def _simplest(sample: Sample, target: int, variables: list[int], *, compound: bool) -> Relation | None:
     """The target's relation to the simplest expression that it is monotone in, if that reads a driver."""
     test = _MonotoneTest(sample, target)
-    for shape in (SINGLE, *COMPOUND) if compound else (SINGLE,):
+    # Among thousands of expressions, some would happen to sort a column that has few values.
+    shapes = COMPOUND[:_PLAIN_SHAPES] if sample.is_coarse(target) else COMPOUND
+    found: list[Relation] = []
+    for shape in (SINGLE, *shapes) if compound else (SINGLE,):
         passing = test.passing(shape, variables)
-        if reported := [inputs for inputs in passing if sample.allows(target, inputs)]:
-            stated = [_stated(sample, target, shape, inputs) for inputs in reported]
-            return min(stated, key=lambda relation: len(relation.formula) if relation.formula else np.inf)
-        # Columns that cannot move explain it, unless one is a target that may be the same function.
-        if any(shape is not SINGLE or not sample.targets[inputs[0]] for inputs in passing):
-            return None
-        for (twin,) in passing:
-            variables = sample.usable(twin, variables)
-        variables = [variable for variable in variables if not sample.is_flag[variable]][:_MOST_OPERANDS]
-    return None
+        found += [_stated(sample, target, shape, way) for way in passing if sample.allows(target, way)]
+        # Without a formula, go on: the expression may only resemble the true one.
+        if any(relation.formula for relation in found) or (passing and not found and shape is not SINGLE):
+            break
+        if shape is SINGLE:
+            # A frozen copy of the target may itself follow from drivers, so it explains nothing.
+            for (twin,) in passing:
+                variables = sample.usable(twin, variables)
+            variables = [variable for variable in variables if not sample.is_flag[variable]][:_MOST_OPERANDS]
+    else:
+        found = found or (_folded(sample, test, variables) if compound else [])
+    return min(found, key=lambda relation: len(relation.formula or "") or np.inf, default=None)
+
+
+def _folded(sample: Sample, test: "_MonotoneTest", variables: list[int]) -> list[Relation]:
+    """Relations to a driver's distance from the value at which the target peaks, as in `x == 1` or a band."""
+    values = sample.values[:, test.target]
+    found = []
+    for variable in (variable for variable in variables if sample.drivers[variable]):
+        for peak in (np.nanmin(values), np.nanmax(values)):
+            at_peak = sample.values[values == peak, variable]
+            centre = (at_peak.min() + at_peak.max()) / 2
+            shape = Shape(
+                f"abs({linear_text([(1.0, '{}')], -centre)})", lambda a, c=centre: abs(a - c), "one"
+            )
+            found += [_stated(sample, test.target, shape, way) for way in test.passing(shape, [variable])]
+    return found
 
 
 class _MonotoneTest:
@@ -272,18 +296,18 @@ def _five_digits(values: Floats) -> Floats:
 
 
 def _stated(sample: Sample, target: int, shape: Shape, inputs: list[int]) -> Relation:
-    """The relation, with a formula if the function is a threshold or one of `_FUNCTIONS`, scaled."""
+    """The relation, with a formula if the function is a clip, a few steps, or one of `_FUNCTIONS`, scaled."""
     text = shape.template.format(*map(sample.text, inputs))
     argument, values = shape.evaluate(*sample.values.T[inputs]), sample.values[:, target]
     known = np.isfinite(argument) & np.isfinite(values)
     argument, values = argument[known], values[known]
-    if len(np.unique(values)) == 2:
-        below, above = values[argument.argmin()], values[argument.argmax()]
-        last, first = argument[values == below].max(), argument[values == above].min()
-        cut = last if last == np.floor(last) else short_number((last + first) / 2, (first - last) / 2.01)
-        formula = f"when({linear_text([(1.0, text)], -cut)}, {above:.9g}, {below:.9g})"
-        return sample.relation(target, inputs, formula)
-    for template, function in _FUNCTIONS.items():
+    levels = np.unique(values)
+    functions = _FUNCTIONS if len(levels) > 2 else {}
+    low, high = levels[0], levels[-1]
+    if len(levels) > 2 and np.array_equal(argument.clip(low, high), values):
+        text = f"max({text}, {low:.9g})" if argument.min() < low else text
+        return sample.relation(target, inputs, f"min({text}, {high:.9g})" if argument.max() > high else text)
+    for template, function in functions.items():
         mapped = function(argument)
         defined = np.isfinite(mapped)
         if not sample.enough_evidence(values[defined]):
@@ -293,4 +317,23 @@ def _stated(sample: Sample, target: int, shape: Shape, inputs: list[int]) -> Rel
             plain = template == "({0})" and (len(inputs) == 1 or weights[0] == 1)
             formula = linear_text([(weights[0], text if plain else template.format(text))], constant)
             return sample.relation(target, inputs, formula)
+    if len(levels) < MANY_VALUES:
+        return sample.relation(target, inputs, _steps(text, argument, values))
+    # A scaled copy with too few decimals for `holds`, such as kilobytes.
+    scale = argument @ values / (argument @ argument)
+    if (np.abs(scale * argument - values) < decimal_unit(values)).all():
+        return sample.relation(target, inputs, f"{scale:.6g} * ({text})")
     return sample.relation(target, inputs, None, argument=text)
+
+
+def _steps(text: str, argument: Floats, values: Floats) -> str:
+    """A formula for bins, or for a flag: one test of the expression `text` for each change of value."""
+    order = np.argsort(argument)
+    argument, values = argument[order], values[order]
+    formula = f"{values[0]:.9g}"
+    for k in np.flatnonzero(np.diff(values)):
+        last, first = argument[k], argument[k + 1]
+        settled = last == 0 or first - last == 1
+        cut = last if settled else short_number((last + first) / 2, (first - last) / 2.01)
+        formula = f"when({linear_text([(1.0, text)], -cut)}, {values[k + 1]:.9g}, {formula})"
+    return formula
