@@ -36,6 +36,12 @@ LEAKS = {
     "text": lambda rng: text(
         np.where(Y, rng.choice(["adware", "spy"], ROWS), rng.choice(["game", "tool"], ROWS))
     ),
+    "few families named": lambda rng: text(
+        np.where(Y * (rng.random(ROWS) < 0.3), rng.choice(list("abcdefgh"), ROWS), "")
+    ),
+    "family or none": lambda rng: text(
+        np.where(Y * (rng.random(ROWS) < 0.65), rng.choice(list("abcdefgh"), ROWS), "none")
+    ),
     "row order": by_blocks,
 }
 
@@ -53,6 +59,23 @@ def test_leaks_do_not_hide_each_other():
     rng = np.random.default_rng(5)
     frame = HONEST.with_columns(pl.Series(f"x {kind}", make(rng)) for kind, make in LEAKS.items())
     assert list(find_leaks(table_from(frame, Y))) == [f"x {kind}" for kind in LEAKS]
+
+
+def test_a_one_hot_family_is_found():
+    family = np.random.default_rng(0).integers(8, size=ROWS)
+    columns = {f"kind_{k}": pl.Series(Y * (family == k)) for k in range(8)}
+    assert list(find_leaks(table_from(HONEST.with_columns(**columns), Y))) == list(columns)
+
+
+def test_a_field_of_a_virustotal_report_is_found_though_it_is_weak():
+    counts = pl.Series(np.random.default_rng(0).poisson(5 - Y))
+    assert list(find_leaks(table_from(HONEST.with_columns(times_submitted=counts), Y))) == ["times_submitted"]
+
+
+def test_a_copy_of_the_label_is_found_in_a_small_table():
+    y = np.arange(60) % 2
+    honest = np.random.default_rng(0).normal(size=(60, 6)) + 1.5 * y[:, None]
+    assert list(find_leaks(table_from(np.column_stack([honest, y]), y))) == ["f6"]
 
 
 def test_a_leak_is_found_in_a_sparse_table():

@@ -1,4 +1,4 @@
-"""Target leakage: finding the columns that give the label away, from their values alone.
+"""Target leakage: finding the columns that give the label away, from their values.
 
 Each column is scored by the balanced accuracy of the best one-column classifier of several simple kinds.
 A column leaks if it predicts the label almost perfectly, if it is empty for one class only, or if it is a
@@ -6,6 +6,7 @@ noisy copy of the label. Honest features can be nearly as accurate, so `find_lea
 """
 
 import fnmatch
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -25,16 +26,26 @@ STRONG = 0.9
 # A column is empty for one class if at most the first share of it is filled, and the second of the other.
 EMPTY_SHARE = 0.01
 FILLED_SHARE = 0.5
+# Analysts name the family of only some malware, so this share is enough where no benign row has a value.
+ANNOTATED_SHARE = 0.1
+# With this many values in malware, and one in benign rows, that one is a placeholder such as "none" or 0.
+MIN_FAMILIES = 5
 # In smaller tables, and smaller classes, honest columns separate the classes by chance.
-MIN_ROWS = 100
-MIN_CLASS_ROWS = 20
+MIN_ROWS = 40
+MIN_CLASS_ROWS = 10
+# In smaller ones, noise cannot be told from an honest column's errors.
+MIN_ROWS_FOR_NOISE = 100
+MIN_CLASS_ROWS_FOR_NOISE = 20
 # The rows of each class that are examined.
 SAMPLE_ROWS = 2_500
 # Values that occur less often are pooled, so that a classifier by value cannot memorise rows.
 MIN_VALUE_ROWS = 10
 # The chance that a test finds dependence among independent columns.
 SIGNIFICANCE = 1e-3
-
+# Fields of VirusTotal's reports, from which labels are made. Some follow the label too weakly for any test.
+_REPORT_FIELD = re.compile(
+    r"(?i)(vt_?)?(times_?submitted|unique_?sources|scanners|positives|detection_?ratio)"
+)
 
 Patterns = str | Iterable[str] | None
 
@@ -120,19 +131,21 @@ def find_leaks(table: Table) -> dict[str, str]:
     Accuracy is no evidence in three cases: in a recognised flow layout, whose features a flow meter
     measured; where half of the columns are strong; and where no other column says anything of the label.
     """
+    features = features_by_column(table)
+    from_report = "it is a field of a VirusTotal report, which a new file does not have"
+    leaks = dict.fromkeys(filter(_REPORT_FIELD.fullmatch, features), from_report)
     if table.y is None or table.layout or len(table) < MIN_ROWS or min(table.counts) < MIN_CLASS_ROWS:
-        return {}
+        return leaks
     rng = np.random.default_rng(0)
     rows = np.concatenate([rng.permutation(np.flatnonzero(table.y == y))[:SAMPLE_ROWS] for y in (0, 1)])
     # One flow that an attack repeats thousands of times would make any of its columns look perfect.
     rows = rows[distinct(row_groups(table.X[rows]), table.y[rows])]
     X, y = table.X[rows], table.y[rows] == 1
-    features = features_by_column(table)
 
-    leaks: dict[str, str] = {}
+    leaks |= {name: why for name, why in _one_hot_families(table, X, y).items() if name in features}
     strong: dict[str, _Stump] = {}
     for name, cells in _candidates(table, features, X, y):
-        if reason := _empty_for_one_class(cells, y):
+        if reason := _empty_for_one_class(cells, y) or leaks.get(name):
             leaks[name] = reason
             continue
         stumps = _stumps(cells, y, ordered=name not in table.categories)
@@ -182,8 +195,27 @@ def _candidates(
         yield name, np.where(empty[codes], np.nan, codes)
 
 
+def _one_hot_families(table: Table, X: Matrix, y: Bools) -> dict[str, str]:
+    """0/1 columns with one prefix, of which benign rows have none and nearly every other row has just one."""
+    groups: dict[str, list[int]] = {}
+    for position in np.flatnonzero(table.zero_one & (np.ravel((X[~y] != 0).sum(axis=0)) == 0)):
+        groups.setdefault(table.names[position].partition("_")[0], []).append(position)
+    leaks = {}
+    for group in (group for group in groups.values() if len(group) > 1):
+        counts = np.ravel(take_columns(X, np.array(group))[y].sum(axis=1))
+        if counts.max() == 1 and counts.mean() >= STRONG:
+            why = "it is one of a one-hot group that only malicious rows have"
+            leaks |= {table.names[position]: why for position in group}
+    return leaks
+
+
 def _empty_for_one_class(cells: Floats, y: Bools) -> str | None:
     filled = ~np.isnan(cells)
+    named = y & filled & (cells != cells[~y][0])
+    if len(np.unique(cells[~y])) == 1 and len(np.unique(cells[named])) >= MIN_FAMILIES:
+        share = named[y].mean()
+        if share >= (FILLED_SHARE if filled[~y][0] else ANNOTATED_SHARE):
+            return f"it is the same in every benign row, and has other values in {share:.0%} of the others"
     for name, own in (("benign", ~y), ("malicious", y)):
         here, there = filled[own].mean(), filled[~own].mean()
         if here <= EMPTY_SHARE and there >= FILLED_SHARE:
@@ -227,6 +259,8 @@ def _leaks(stump: _Stump, y: Bools, others: Matrix) -> bool:
     if stump.accuracy >= PERFECT:
         return True
     classes = (np.flatnonzero(y), np.flatnonzero(~y))
+    if min(map(len, classes)) < MIN_CLASS_ROWS_FOR_NOISE or len(y) < MIN_ROWS_FOR_NOISE:
+        return False
     return stump.accuracy >= NOISY_COPY and not any(
         _depends(stump.malicious[rows], others[rows]) for rows in classes
     )
