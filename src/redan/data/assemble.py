@@ -231,6 +231,7 @@ class _ColumnPlan:
             from_csv=raw.from_csv,
             open_ended=raw.open_ended,
             index_base_open=raw.index_bases == {0, 1},
+            zero_based=raw.index_bases == {0},
             layout=self._flows.layout.name if self._flows else None,
             notes=(*self._notes, *_text_notes(categories)),
         )

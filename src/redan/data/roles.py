@@ -40,7 +40,7 @@ HEAD_CELLS = 1000
 
 _ENDPOINT = "(src|dst|source|dest|destination|orig|resp|s|d|l4src|l4dst|ipv[46]src|ipv[46]dst)"
 _IDENTIFIER_NAME = re.compile(
-    r"id|uid|uuid|guid|idx|index|level0|row|row(id|no|num|number|index)|unnamed\d*|serial(no|number)?|s[lr]?no"
+    r"id|uid|uuid|guid|idx|index|level0|indexlevel\d|row|row(id|no|num|number|index)|unnamed\d*|serial(no|number)?|s[lr]?no"
     r"|(file|apk|app|sample)?(hash|md5|sha|sha1|sha256|sha512)|(file|apk|app|sample|pkg|package|host)?name"
     r"|file|filepath|path|apk|package|url|domain|host|ip|ipaddr(ess)?|mac|(flow|sample|app|record|pkseq)id"
     r"|ts|time|date|datetime|timestamp|(start|end|last|s|l)time|(first|last)seen|appeared|dexdate"

@@ -77,6 +77,8 @@ class BaseTable(ABC):
     open_ended: bool = False
     # True for an svmlight file that does not show whether its indices start at 0 or 1. It is read as 1.
     index_base_open: bool = False
+    # True for one whose indices are known to start at 0.
+    zero_based: bool = False
     # The side columns that hold the labels, and each malicious row's family or attack class.
     label: str | None = None
     family: str | None = None

@@ -110,7 +110,8 @@ class Model:
     def fitted_on(self, table: Table, inputs: Ints | None = None) -> Self:
         """The model, knowing its training table. `inputs` are its columns there, by default all."""
         zero_one = table.zero_one if inputs is None else table.zero_one[inputs]
-        return replace(self, training_rows=TrainingRows.of(table, inputs), zero_one=zero_one)
+        recipe = self.recipe | {"index_base_open": True} if table.index_base_open else self.recipe
+        return replace(self, training_rows=TrainingRows.of(table, inputs), zero_one=zero_one, recipe=recipe)
 
     @property
     def metadata(self) -> dict[str, str]:

@@ -109,10 +109,11 @@ def based_for(table: TableT, width: int, score: Callable[[Matrix], Floats]) -> T
 
 
 def write_svmlight(table: Table, file: IO[bytes]) -> None:
-    """Write features and labels only, with indices from 0. The names go in a comment."""
+    """Write features and labels only, with the names in a comment. Indices start at 0, or stay as read."""
     if table.layout or table.categories or "label" in table.position:
         raise InputError("svmlight cannot hold this table's text or flow records. Write it as .npz or .csv.")
-    file.write(_BASE_COMMENTS[0] + b"\n")
+    base = int(table.index_base_open)
+    file.write(_BASE_COMMENTS[base] + b"\n")
     if table.named or not table.open_ended:
         file.write(_NAMES_COMMENT + json.dumps(table.names).encode() + b"\n")
     labels = ["?"] * len(table) if table.y is None else table.y.tolist()
@@ -122,7 +123,7 @@ def write_svmlight(table: Table, file: IO[bytes]) -> None:
             labels = written.to_list()
     X = to_csr(table.X, np.uint8 if table.X.dtype == np.uint8 else np.float64)
     for label, start, stop in zip(labels, X.indptr, X.indptr[1:], strict=False):
-        pairs = map("{}:{}".format, X.indices[start:stop].tolist(), X.data[start:stop].tolist())
+        pairs = map("{}:{}".format, (X.indices[start:stop] + base).tolist(), X.data[start:stop].tolist())
         file.write(f"{' '.join([str(label), *pairs])}\n".encode())
 
 
