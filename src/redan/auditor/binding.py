@@ -34,4 +34,4 @@ def bind_rules(
     if unread or rules.actions:
         aligned = aligned.with_columns(sorted(unread), rules)
     threat = resolve(rules, aligned.table, source, uncut=full)
-    return aligned, rules, check_rules(rules, threat, aligned.table, read=aligned.source)
+    return aligned, rules, check_rules(rules, threat, aligned.table, read=aligned.source, uncut=full)
