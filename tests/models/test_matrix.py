@@ -106,10 +106,10 @@ def test_proven_kinds(name):
 
 
 @pytest.mark.parametrize("name", MANY_CLASSES)
-def test_many_classes(name):
+def test_many_classes_under_a_threshold(name):
     X, y = bits()
     model, rows = fitted(clone(MANY_CLASSES[name][0]), X, three_classes(X, y)), every_row(8)[::5]
-    result, rules = audit(model, rows, benign=0)
+    result, rules = audit(model, rows, benign=0, threshold=0.5 if hasattr(model, "predict_proba") else None)
     assert searches(result) == {f"{MANY_CLASSES[name][1]}-search"}
     score = (lambda X: 1 - model.predict_proba(X)[:, 0]) if hasattr(model, "predict_proba") else flags(model)
     assert_agrees(result, cheapest(score, rows, rules))
@@ -157,7 +157,7 @@ def test_files(name, tmp_path):
     model, rows = fitted(clone(PROVEN[name][0]), X, y), every_row(8)[::5]
     skops.io.dump(model, tmp_path / "model.skops")
     joblib.dump(model, tmp_path / "model.joblib")
-    with pytest.raises(InputError, match="--trust-pickle"):
+    with pytest.raises(InputError, match="trust_pickle"):
         audit(tmp_path / "model.joblib", rows)
     for path, trust in ((tmp_path / "model.skops", False), (tmp_path / "model.joblib", True)):
         result, rules = audit(path, rows, trust_pickle=trust)
