@@ -127,7 +127,9 @@ def test_trees_behind_a_scaler_get_sparse_rows_as_sparse():
     np.testing.assert_array_equal(opened.detector.score(opened.table.X), model.predict_proba(rows)[:, 1])
 
 
-@pytest.mark.parametrize("categories", [["tcp", "udp", "icmp"], [80, 53, 22], ["080", "80", "-1"]], ids=str)
+@pytest.mark.parametrize(
+    "categories", [["tcp", "udp", "icmp"], [80, 53, 22], ["080", "80", "-1"], ["80", "53", "22"]], ids=str
+)
 @pytest.mark.parametrize("booster", [xgboost(enable_categorical=True), lightgbm()], ids=name)
 @pytest.mark.parametrize("wrapper", ["pipeline", "calibrated", "scaled"])
 def test_a_wrapped_booster_keeps_its_categorical_columns(wrapper, booster, categories):
@@ -269,3 +271,14 @@ def test_lowering_leaves_a_pipelines_output_setting_alone():
     )
     open_readings(model, table_from(FRAME, y), Options()).detector.lower()
     assert isinstance(model[0].transform(FRAME), pd.DataFrame)
+
+
+@pytest.mark.parametrize("spellings", [["080", "80", "1.0"], ["80", "53", "22"]], ids=str)
+def test_catboost_gets_categories_as_they_are_spelt(spellings):
+    frame, labels = counts()
+    frame["proto"] = frame.proto.map(dict(zip(["tcp", "udp", "icmp"], spellings, strict=True)))
+    model = cb.CatBoostClassifier(8, 0.5, 3, verbose=0, allow_writing_files=False, thread_count=1)
+    model.fit(frame, labels, cat_features=["proto"])
+    opened = open_readings(model, table_from(frame, labels), Options())
+    assert opened.table.categories == {"proto": tuple(sorted(spellings))}
+    np.testing.assert_allclose(opened.detector.score(opened.table.X), model.predict_proba(frame)[:, 1])

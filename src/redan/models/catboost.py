@@ -170,7 +170,9 @@ class _Inputs:
         self.categories: dict[int, list[object]] = {}
         for column in model.get_cat_feature_indices():
             originals = data.originals.get(stored[column], {})
-            cells = cells_by_value(data.categories.get(stored[column], ()), originals)
+            # The model stores no values, so only the data shows them.
+            values = data.categories.get(stored[column]) or data.numeric_strings.get(stored[column], ())
+            cells = cells_by_value(values, originals)
             self.categories[column] = [cell for cell in cells.values() if isinstance(cell, str | int)]
         self.coding = Coding.of(self.names, len(stored), self.categories, options)
         # The library itself casts to float32, so only float16 adds a rounding.

@@ -152,7 +152,10 @@ def holds_codes(names: Sequence[str], options: Options) -> bool:
 
 def is_text(name: str, categories: Sequence[object], options: Options) -> bool:
     """Whether a booster's categorical column has indicators, as opposed to one feature of numbers."""
-    return name in options.data.categories or not all(map(_is_number, categories))
+    holds_strings = name in options.data.categories or (
+        bool(categories) and name in options.data.numeric_strings
+    )
+    return holds_strings or not all(map(_is_number, categories))
 
 
 def _is_number(category: object) -> bool:

@@ -45,6 +45,8 @@ class DataFacts:
     from_file: bool = True
     # The exact cell behind a text value, where the text does not show it (see `Table`).
     originals: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
+    # The distinct strings in each column of the caller's frame that the table holds as numbers.
+    numeric_strings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     # Each column in which the caller's sparse matrix stores a 0, and whether it stores a cell in every row.
     stored_zeros: Mapping[int, bool] = field(default_factory=dict)
 

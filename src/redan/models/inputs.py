@@ -232,6 +232,11 @@ def _with_facts(options: Options, table: BaseTable) -> Options:
         dtypes=table.dtypes,
         parsed=table.parsed,
         originals=table.originals,
+        numeric_strings={
+            name: tuple(table.reread(table.columns.index(name)).cells.drop_nulls().unique().sort())
+            for name in table.numeric_strings
+            if table.reread is not None and name in table.columns
+        },
     )
 
 
