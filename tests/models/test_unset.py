@@ -3,8 +3,13 @@
 import numpy as np
 import pandas as pd
 import pytest
+from catboost import CatBoostClassifier
+from lightgbm import LGBMClassifier
 from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from xgboost import XGBClassifier
 
 import redan
 from redan import InputError
@@ -35,8 +40,12 @@ def log(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def boosted(log):
+    """Its imputer hides from the trees whether any cell was missing."""
     _, frame = log
-    return HistGradientBoostingClassifier(max_iter=5, learning_rate=0.5).fit(frame[TIMED], frame["label"])
+    trees = HistGradientBoostingClassifier(max_iter=5, learning_rate=0.5)
+    return make_pipeline(SimpleImputer(strategy="constant", fill_value=9), trees).fit(
+        frame[TIMED], frame["label"]
+    )
 
 
 def flagged(reading):
@@ -90,3 +99,48 @@ def test_no_row_is_proven_that_either_loading_lets_through(log, boosted):
     assert len(proven) > 10
     for edited in (proven, proven.fillna(0), proven.fillna(0) + np.array([1, 0, 0])):
         assert boosted.predict(edited).all()
+
+
+TREES = {
+    "xgboost": lambda: XGBClassifier(n_estimators=10, n_jobs=1),
+    "lightgbm": lambda: LGBMClassifier(n_estimators=10, learning_rate=0.5, verbose=-1, n_jobs=1),
+    "catboost": lambda: CatBoostClassifier(
+        iterations=10, learning_rate=1, silent=True, allow_writing_files=False
+    ),
+}
+
+
+@pytest.mark.parametrize("fill", [np.nan, 0])
+@pytest.mark.parametrize("library", TREES)
+def test_trees_show_how_they_were_fitted(log, tmp_path, library, fill):
+    frame = log[1].assign(label=(log[1]["duration"].isna() | log[1]["duration"].between(0.5, 1)) * 1)
+    path = tmp_path / "conn.log"
+    path.write_text("#fields\t" + frame.to_csv(sep="\t", na_rep="-", index=False))
+    rows = frame[TIMED].fillna(fill)
+    model = TREES[library]().fit(rows, frame["label"])
+    (reading,) = open_readings(model, read_table(path), Options(precision="float64")).readings
+    np.testing.assert_allclose(
+        reading.detector.score(reading.table.X), model.predict_proba(rows)[:, 1], atol=1e-6
+    )
+
+
+def test_one_split_in_its_default_direction_is_no_evidence_of_zeros(log):
+    path, frame = log
+    stump = XGBClassifier(n_estimators=1, max_depth=1).fit(frame[TIMED], frame["label"])
+    assert len(open_readings(stump, read_table(path), Options()).readings) == 2
+
+
+@pytest.mark.parametrize("fill", [np.nan, 0])
+def test_no_argus_flow_is_proven_that_passes_with_its_owners_rate(tmp_path, fill):
+    rng = np.random.default_rng(0)
+    packets = rng.integers(1, 4, 300)
+    flows = pd.DataFrame({"Proto": "tcp", "State": "S_", "TotPkts": packets, "TotBytes": 60 * packets})
+    flows = flows.assign(SrcBytes=60 * packets, Dur=np.where(packets > 1, rng.uniform(0.1, 4, 300), 0))
+    rates = pd.DataFrame({"PktsPerSec": packets / flows["Dur"]}).replace(np.inf, fill)
+    flows["label"] = np.where(packets == 1, rng.random(300) < 0.2, rates["PktsPerSec"] > 1).astype(int)
+    flows.to_csv(tmp_path / "flows.csv", index=False)
+    model = XGBClassifier(n_estimators=10, n_jobs=1).fit(rates, flows["label"])
+    rows = redan.audit(model, tmp_path / "flows.csv", budget=0.1, jobs=1).rows
+    proven = rows.filter(status="proven")["row"].to_numpy()
+    assert len(proven) > 10
+    assert model.predict(rates.iloc[proven]).all()

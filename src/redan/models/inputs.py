@@ -145,6 +145,8 @@ def open_readings(
             chosen = _choosing(chosen, doubt, doubt.values[0], table)
 
     first = reading(detector, options)
+    if shown := unset.shown_by_model(first.detector, columns, source):
+        return open_readings(model, table, replace(options, unset=shown), also)
     return replace(first, alternatives=tuple(others(first)))
 
 

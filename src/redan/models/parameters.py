@@ -50,5 +50,7 @@ class LibraryParameters:
     trees: Callable[[], Sequence[StoredTrees]] = list
     # In place of `Detector.lower`, where that would multiply stored matrices together.
     lower: Callable[[], Lowered] | None = None
+    # Whether its trees show that some training row had a missing cell. None where nothing can show it.
+    fitted_with_missing_cells: Callable[[], bool | None] = lambda: None
     # For a wrapper, from its own rows and column names.
     final_step: Callable[[Matrix, Sequence[str] | None], FinalStep] | None = None

@@ -14,6 +14,7 @@ from redan.data.flows.records import (
     with_text_as_numbers,
 )
 from redan.data.raw_table import RawTable
+from redan.data.table import BaseTable
 
 FEATURES = ("Dur", "TotPkts", "SrcBytes", "DstBytes", "TotBytes", "BytesPerSec", "PktsPerSec", "BytesPerPkt")
 _REQUIRED = {"Dur", "TotPkts", "TotBytes", "SrcBytes"}
@@ -62,3 +63,9 @@ def prepare(sheet: RawTable, from_file: bool) -> PreparedFlows:
     return PreparedFlows(sheet, features).with_origin(
         start_times(sheet, "StartTime"), column(sheet, "SrcAddr")
     )
+
+
+def unset_columns(table: BaseTable) -> list[int]:
+    """The positions of the rates that were added to an Argus table, and that some flow has no value for."""
+    added = [name for name in RATIOS if table.layout == "argus" and name not in table.columns]
+    return [table.position[name] for name in added if name in table.gaps]
