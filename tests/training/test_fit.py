@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
+import redan
 from redan.core.errors import InputError
 from redan.data import table_from
 from redan.models.saved import open_model
@@ -144,3 +145,14 @@ def test_ctrl_c_gives_no_half_trained_network(monkeypatch):
     X = np.random.default_rng(0).random((60, 5)) < 0.5
     with pytest.raises(KeyboardInterrupt):
         fit(table_from(X, X[:, 0]), "mlp")
+
+
+def test_a_model_that_guessed_the_index_base_refuses_a_file_that_counts_from_zero(tmp_path):
+    rng = np.random.default_rng(0)
+    lines = [f"{k % 2} 1:{rng.normal(k % 2)} 2:{rng.random()} 3:1\n" for k in range(80)]
+    (tmp_path / "train.svm").write_text("".join(lines))
+    (tmp_path / "new.svm").write_text("1 0:1 1:2\n")
+    model = redan.train(tmp_path / "train.svm", model="linear", test_out=tmp_path / "test.svm").model
+    redan.predict(model, tmp_path / "test.svm")
+    with pytest.raises(redan.InputError, match="start at 0"):
+        redan.predict(model, tmp_path / "new.svm")

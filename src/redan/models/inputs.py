@@ -268,6 +268,11 @@ def _with_whole_frame(
 
 def _with_index_base(table: TableT, detector: Detector, model: object) -> TableT:
     """Let the model settle an svmlight file's index base, if it is open. A service is not probed."""
+    if table.zero_based and (detector.recipe or {}).get("index_base_open"):
+        raise InputError(
+            f"The indices of {table.source} start at 0, but the model's training file never used index 0, "
+            "and was read from 1. Train it again with --index-base 0."
+        )
     width = detector.width if detector.names is None else len(detector.names)
     if width is None or isinstance(model, Remote) or not table.index_base_open:
         return table
