@@ -276,3 +276,9 @@ def test_real_flows_are_audited_with_no_rules_file(real_data, pattern):
         cells = table.X[np.searchsorted(table.rows, row["row"])]
         edited = [row["edits"].get(name, cell) for name, cell in zip(table.names, cells, strict=True)]
         assert model.lowered.score(np.array([edited], float))[0] <= model.threshold
+
+
+def test_the_dummies_of_a_frozen_column_are_frozen_by_name():
+    record = {"duration": 1, "orig_pkts": 2, "orig_bytes": 9, "resp_pkts": 1, "resp_bytes": 0}
+    rules = PRESETS["zeek"](table_of([record | {"proto_tcp": 1, "history_length": 7}]))
+    assert [entry.names for entry in rules.features if entry.allow == "none"] == [["proto_tcp"]]

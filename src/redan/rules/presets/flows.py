@@ -1,6 +1,6 @@
 """The presets for Argus and Zeek: how each column of a record follows when a flow is prolonged and padded."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -94,6 +94,16 @@ def _named(columns: Iterable[str], keys: Iterable[str]) -> dict[str, str]:
     return {key: by_key[roles.key(key)] for key in keys if roles.key(key) in by_key}
 
 
+def _frozen(table: BaseTable, keys: Sequence[str]) -> list[str]:
+    """The columns of these keys, and their 0/1 columns from `pandas.get_dummies`, such as `proto_tcp`."""
+    features, prefixes = feature_columns(table), tuple(f"{key.lower()}_" for key in keys)
+    dummies = [name for name in features if name.lower().startswith(prefixes) and name in table.position]
+    return [
+        *_named(features, keys).values(),
+        *(name for name in dummies if table.zero_one[table.position[name]]),
+    ]
+
+
 def argus(table: BaseTable) -> Rules:
     """A bot and its controller hold a flow open, add packets and add bytes each way. Nothing shrinks.
 
@@ -137,7 +147,7 @@ def argus(table: BaseTable) -> Rules:
     return builder.build(
         derived={"TotBytes": total_bytes} | _ARGUS_FORMULAS | _ARGUS_SIDE_FORMULAS,
         constraints=constraints,
-        fixed=_named(features, _ARGUS_FIXED).values(),
+        fixed=_frozen(table, _ARGUS_FIXED),
         needed=("Dur", "TotPkts", "SrcBytes"),
     )
 
@@ -203,7 +213,7 @@ def zeek(table: BaseTable) -> Rules:
     for side in _ZEEK_SIDES:
         derived[f"{side}_ip_bytes"] = f"{side}_ip_bytes + more_{side}_bytes + header * more_{side}_pkts"
         constraints.append(f"new_{side}_bytes <= 1460 * new_{side}_pkts")
-    fixed = _named(features, _ZEEK_FIXED).values()
+    fixed = _frozen(table, _ZEEK_FIXED)
     return builder.build(derived=derived, constraints=constraints, fixed=fixed, needed=_ZEEK_EDITS)
 
 
