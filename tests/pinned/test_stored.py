@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from redan.cli.report import VIEWS
+from redan.api.reports import STUDY_VIEWS, VIEWS
 from redan.cli.reproduce import PAPERS
 from redan.core import output_kinds
 from redan.core.outputs import check_outputs
@@ -19,7 +19,8 @@ RECORDS = [path for path in RECORDS if path.parent.name != "demo" and path.parts
 
 def test_every_kind_of_result_has_a_fixture():
     kinds = {json.loads(path.read_text())["kind"] if path.stem == "result" else path.stem for path in RECORDS}
-    assert kinds == {*VIEWS, *PAPERS}
+    assert kinds == {*VIEWS, *STUDY_VIEWS}
+    assert set(STUDY_VIEWS) == set(PAPERS)
 
 
 @pytest.mark.parametrize("record", RECORDS, ids=lambda path: path.parent.name)

@@ -1,8 +1,9 @@
 import copy
 
 import numpy as np
+import polars as pl
 import pytest
-from report_worlds import WEIGHTS, audit, line
+from report_worlds import WEIGHTS, X, Y, audit, line
 
 import redan
 
@@ -47,9 +48,13 @@ def test_runs_that_asked_different_questions_are_not_ranked(term, options):
 def test_a_bound_on_a_derived_column_is_a_rule():
     def run(most):
         bound = {"names": "f", "allow": "none", "max": most}
-        return audit(rules={"default": "both", "derived": {"f": "e"}, "features": [bound]})
+        frame = pl.DataFrame(X, list("abcdef"), orient="row").with_columns(f=pl.col("d") + pl.col("e"))
+        free = {"names": list("abcde"), "allow": "both"}
+        rules = {"default": "none", "derived": {"f": "d + e"}, "features": [free, bound]}
+        return redan.audit(line(), frame, Y, rules=rules, budget=2, jobs=1)
 
-    assert redan.compare(run(0.0), run(1.0)).differences == ["rules"] and "f \\<= 0.0" in run(0.0).markdown()
+    assert redan.compare(run(2.0), run(3.0)).differences == ["rules"]
+    assert "f \\<= 2.0" in run(2.0).markdown()
 
 
 def test_a_lazier_attacker_does_not_rank_a_random_model():

@@ -15,6 +15,7 @@ import redan
 from redan.cli.report import report
 from redan.core.text import printable
 from redan.report import audit as view
+from redan.report import evasions
 from redan.report.document import Bullets, Command, Document, Facts, Section, Table
 from redan.report.html import page
 from redan.report.markdown import markdown, summary
@@ -140,7 +141,7 @@ def test_a_million_rows_give_a_small_page_in_little_memory(tmp_path):
     with (tmp_path / "rows.jsonl").open("w") as file:
         file.writelines([long + short * 999] * 1000)
     tracemalloc.start()
-    document = view.saved(record, tmp_path)
+    document = view.document(record, evasions.read(tmp_path / "rows.jsonl", record))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     html = page(document)

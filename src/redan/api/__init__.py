@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING
 from redan.api.keywords import keywords_in_errors
 
 if TYPE_CHECKING:
-    from redan.api.auditing import audit, compare
+    from redan.api.auditing import audit
     from redan.api.demonstration import demo
     from redan.api.drafting import draft_rules
     from redan.api.faults import bitflip, protect
     from redan.api.hardening import flow_filter, harden
     from redan.api.loading import load
     from redan.api.predicting import predict
+    from redan.api.reports import compare, evasions_csv, report
     from redan.api.scans import scan_audit, scan_harden, scan_lab, scan_train, watch
     from redan.api.serving import guard, serve
     from redan.api.studies import reproduce
@@ -26,12 +27,14 @@ __all__ = [
     "compare",
     "demo",
     "draft_rules",
+    "evasions_csv",
     "flow_filter",
     "guard",
     "harden",
     "load",
     "predict",
     "protect",
+    "report",
     "reproduce",
     "scan_audit",
     "scan_harden",
@@ -44,13 +47,14 @@ __all__ = [
 
 # Each module is imported on first use, so that a command does not wait for the code of the others.
 _NAMES_BY_MODULE = {
-    "redan.api.auditing": ("audit", "compare"),
+    "redan.api.auditing": ("audit",),
     "redan.api.demonstration": ("demo",),
     "redan.api.drafting": ("draft_rules",),
     "redan.api.faults": ("bitflip", "protect"),
     "redan.api.hardening": ("flow_filter", "harden"),
     "redan.api.loading": ("load",),
     "redan.api.predicting": ("predict",),
+    "redan.api.reports": ("compare", "evasions_csv", "report"),
     "redan.api.scans": ("scan_audit", "scan_harden", "scan_lab", "scan_train", "watch"),
     "redan.api.serving": ("guard", "serve"),
     "redan.api.studies": ("reproduce",),

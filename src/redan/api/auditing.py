@@ -1,11 +1,11 @@
-"""`redan.audit` and `redan.compare`."""
+"""`redan.audit`."""
 
 import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, cast
 
 from redan.api.arguments import LabelValues, files_of, label_texts, labelled_table, model_options
 from redan.auditor import journal
@@ -24,6 +24,7 @@ from redan.models.detector import Precision, Rounds, Unset, Zeros
 from redan.models.inputs import open_readings
 from redan.models.remote import MAX_QUERIES, RATE, TIMEOUT, Remote, is_url
 from redan.report.commands import inputs
+from redan.report.records import AuditRecord
 from redan.rules.choose import RulesSource
 from redan.stateful.audited import behind_guard
 from redan.stateful.guarded import Guarded
@@ -31,7 +32,6 @@ from redan.stateful.settings import Block
 
 if TYPE_CHECKING:
     from redan.auditor.cluster import Cluster
-    from redan.report.comparison import Comparison
 
 
 def audit(
@@ -174,25 +174,11 @@ def audit(
         if isinstance(model, Remote):
             table, settings = within_cap(model, granted(table, seed, side=True), settings)
         result = audit_table(model, table, rules, settings, options, progress, context, container=X)
-        result.record.update(guard_fields, inputs=given)
+        result.record = cast(AuditRecord, {**result.record, **guard_fields, "inputs": given})
         if folder is not None:
             result.write(folder)
             journal.forget(folder)
     return result
-
-
-def compare(*runs: object) -> "Comparison":
-    """Set audits side by side.
-
-    Args:
-        *runs: Each a result's folder or a `Result`. One dict of such runs gives them names.
-
-    Returns:
-        The comparison. Its `ranking()` is refused where the data, sample, rules, budget or attacker differ.
-    """
-    from redan.report import comparison
-
-    return comparison.compare(*runs)
 
 
 def _cluster(

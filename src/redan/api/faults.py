@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, cast
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
 
@@ -20,7 +20,6 @@ from redan.report.commands import inputs
 if TYPE_CHECKING:
     from redan.faults.bitflip import Bitflips
     from redan.faults.protect import ProtectedModel
-    from redan.faults.record import BitflipInputs
 
 
 def bitflip(
@@ -134,7 +133,7 @@ def bitflip(
         index_base=index_base,
     )
     table = labelled_table(X, y, labels, index_base)
-    result = bitflip_table(model, table, settings, options, cast("BitflipInputs", given), progress)
+    result = bitflip_table(model, table, settings, options, given, progress)
     if out is not None:
         result.save(out)
     return result

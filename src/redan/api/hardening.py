@@ -133,7 +133,7 @@ def harden(
         unset=unset,
     )
     inputs["held_out"] = commands.path_of(test_out)
-    model = replace(model, setting=model.setting | {"inputs": inputs}, notes=reading_notes(table))
+    model = replace(model, setting={**model.setting, "inputs": inputs}, notes=reading_notes(table))
     with replacing(*outputs.values()) as opened:
         files = dict(zip(outputs, opened, strict=True))
         dump_model(files, model, table, model.held_out, test_out)

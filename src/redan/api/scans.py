@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Event
-from typing import TYPE_CHECKING, BinaryIO, Literal, TypeAlias
+from typing import TYPE_CHECKING, BinaryIO, Generic, Literal, TypeAlias, TypeVar
 
 from redan.api.arguments import LabelValues, label_texts, paths_in
 from redan.core.errors import InputError
@@ -24,11 +24,13 @@ from redan.scan.watch import Watcher
 
 # Training and reports are imported where they are used, since `watch` needs neither.
 if TYPE_CHECKING:
-    from redan.report.folder import Record
     from redan.scan.evaluation.audit import ScanSettings
+    from redan.scan.evaluation.record import ScanAuditRecord, ScanHardeningRecord
+    from redan.scan.lab.record import LabRecord
     from redan.scan.training import DetectorMetrics, ScanCorpus
 
 PathName: TypeAlias = str | os.PathLike[str]
+RecordT = TypeVar("RecordT")
 _LAB_EXPERIMENTS = ("records", "nmap", "agent")
 
 
@@ -45,13 +47,13 @@ class ScanTraining:
 
 
 @dataclass(frozen=True)
-class ScanResult:
+class ScanResult(Generic[RecordT]):
     """The result of `scan_audit`, `scan_harden` or `scan_lab`."""
 
     # The detector that was judged.
     detector: ScanDetector
     # The contents of result.json.
-    record: "Record"
+    record: RecordT
 
 
 @dataclass(frozen=True)
@@ -131,7 +133,7 @@ def scan_audit(
     episodes: int | None = None,
     seed: int = 0,
     progress: Progress = silent,
-) -> ScanResult:
+) -> ScanResult["ScanAuditRecord"]:
     """Count the ports that adaptive scanners resolve before a detector's first alarm. No packet is sent.
 
     Args:
@@ -183,7 +185,7 @@ def scan_harden(
     seed: int = 0,
     jobs: int | None = None,
     progress: Progress = silent,
-) -> ScanResult:
+) -> ScanResult["ScanHardeningRecord"]:
     """Train a port-scan detector against adaptive scanners, and let fresh ones judge each of its parts.
 
     Args:
@@ -220,7 +222,7 @@ def scan_harden(
     detector, record = harden.harden(corpus, model, settings, rounds, thread_count(jobs), progress)
     record["out"] = path_of(out) or "MODEL"
     record["command"] = [
-        *("redan", "scan", "harden", *map(path_of, paths_in(logs))),
+        *("redan", "scan", "harden", *(str(path_of(log)) for log in paths_in(logs))),
         *flags(out=record["out"], model=model, rounds=rounds, ports=ports, sources=sources),
         *flags(
             episodes=settings.agent_episodes, label=label, malicious=labels.malicious, benign=labels.benign
@@ -245,7 +247,7 @@ def scan_lab(
     out: PathName | None = None,
     seed: int = 0,
     progress: Progress = silent,
-) -> ScanResult:
+) -> ScanResult["LabRecord"]:
     """Test a scan detector with real probes, between two network namespaces that reach nothing else.
 
     Args:

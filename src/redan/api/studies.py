@@ -19,7 +19,7 @@ from redan.studies import PAPERS, PaperName, study_module
 from redan.studies.harness import StudyResult, StudySettings
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Reproduction(Displayable):
     """A paper's experiments, run again. `record` is what PAPER.json holds."""
 
@@ -63,6 +63,6 @@ def reproduce(
     if outputs:
         document = result.document()
         with replacing(*outputs) as (page_file, markdown_file, record_file):
-            dump(page_file, record_file, dict(result.record), document)
+            dump(page_file, record_file, result.record, document)
             markdown_file.write(markdown(document).encode())
     return result

@@ -1,11 +1,11 @@
 """An audit from start to finish: check the premises, score, search, check from outside, and summarise."""
 
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from importlib.metadata import version
-from typing import Any
+from typing import cast
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from redan.auditor.outside_check import OutsideCheck
 from redan.auditor.query_audit import QueryAudit, fingerprint_target
 from redan.auditor.randomness import UnsteadyError
 from redan.auditor.readings import cover, covering_notes
-from redan.auditor.result import FORMAT, Result
+from redan.auditor.result import Result
 from redan.auditor.rows import Part, tabulate
 from redan.auditor.searching import RunContext, Searched, SearchRunner
 from redan.auditor.settings import AuditSettings
@@ -37,6 +37,17 @@ from redan.models.inputs import (
 )
 from redan.models.libraries import libraries
 from redan.models.verdicts import check_assumed_threshold
+from redan.report.folder import FORMAT
+from redan.report.records import (
+    AuditedData,
+    AuditedModel,
+    AuditHeader,
+    AuditRecord,
+    AuditSummary,
+    DisagreementRecord,
+    OutsideCheckRecord,
+    ResolvedRules,
+)
 from redan.rules.choose import RulesSource
 from redan.rules.resolve import as_resolved
 from redan.rules.threat import Threat
@@ -83,15 +94,22 @@ def audit_table(
 
     baselines = [score_baseline(reading, settings, progress) for reading in aligned.readings]
     threshold, origin = _threshold(aligned, baselines, settings)
-    header = {
+    header: AuditHeader = {
         "format": FORMAT,
         "kind": "audit",
-        **vars(settings),
         "budget": budget,
         "threshold": threshold,
+        "fpr": settings.fpr,
+        "attack": settings.attack,
+        "limit": settings.limit,
+        "require": settings.require,
+        "effort": settings.effort,
+        "seed": settings.seed,
+        "access": settings.access,
+        "queries": settings.queries,
         "threshold_from": origin,
         "digests": {"model": aligned.detector.digest or baselines[0].digest(), "data": digest(aligned.table)},
-        "rules": as_resolved(written, threat),
+        "rules": cast(ResolvedRules, as_resolved(written, threat)),
     }
     runners = [
         SearchRunner(
@@ -100,7 +118,7 @@ def audit_table(
             scorer=NanTrackingScorer(reading.detector.score),
             # A worker opens the model again, which gives only its likeliest reading.
             context=context if reading is aligned else replace(context, cluster=None),
-            inputs=header | {"read by": _reading_key(reading)},
+            inputs={**vars(settings), **header, "read by": _reading_key(reading)},
             progress=progress,
         )
         for reading, baseline in zip(aligned.readings, baselines, strict=True)
@@ -142,8 +160,7 @@ class _Audit:
     runners: Sequence[SearchRunner]
     problem: Problem
     settings: AuditSettings
-    # The first keys of the record.
-    header: Mapping[str, object]
+    header: AuditHeader
     training_notes: list[str]
     container: object
 
@@ -155,8 +172,8 @@ class _Audit:
         """Search, and write the record. With `no_form`, the reason for it, only the scores are used."""
         aligned, problem = self.aligned, self.problem
         searched = self._search(no_form)
-        parts, outside = self._checked_from_outside(searched)
-        summary = self._summary(parts, outside)
+        parts, outside, own_false_positives = self._checked_from_outside(searched)
+        summary = self._summary(parts, own_false_positives)
         rows = partial(tabulate, parts, problem.threat, aligned.table.categories, problem.budget)
         one_reading = len(self.runners) == 1 and not (outside and outside["disagreement"])
         if (
@@ -172,7 +189,7 @@ class _Audit:
             fingerprint = fingerprint_target(
                 aligned.detector, self._granted(), problem, parts[0].X, parts[0].outcome.verdicts
             )
-        record = {
+        record: AuditRecord = {
             **self.header,
             "fingerprint": fingerprint,
             "model": self._model_record(searched, summary["open"]),
@@ -215,8 +232,13 @@ class _Audit:
         outcome = audit.run(chunk.scores, baseline.benign.joined(GRANTED_ROWS))
         return Searched(Spool([Part(chunk, outcome)]), problem)
 
-    def _checked_from_outside(self, searched: Searched) -> tuple[Spool[Part], dict[str, Any] | None]:
-        """The results that stand once the user's own object has been asked, and the record of asking it."""
+    def _checked_from_outside(
+        self, searched: Searched
+    ) -> tuple[Spool[Part], OutsideCheckRecord | None, int | None]:
+        """The results that stand once the user's own object has been asked, and the record of asking it.
+
+        The last value is the object's own count of false positives, if it contradicts Redan's reading.
+        """
         parts, benign = searched.parts, self.runners[0].baseline.benign
         problem = replace(searched.problem, score=self.aligned.detector.score)
         own_threshold = self.header["threshold_from"] == "model"
@@ -224,25 +246,27 @@ class _Audit:
         queried = parts[0].outcome.summary
         # A bare function has no second way in, and with limited access each call of it is a counted query.
         if check is None or "mean_chances" in queried or (queried and check.public.verdicts is None):
-            return parts, None
+            return parts, None, None
         disagreement = check.first_disagreement(parts, benign)
         if disagreement is None:
-            return parts, {"rows": check.rows_checked, "disagreement": None}
+            return parts, {"rows": check.rows_checked, "disagreement": None}, None
         if queried:
             raise InputError(
                 f"The model's own `predict` contradicts Redan's reading of it on row {disagreement.row}. "
                 "Pass a function that gives the verdicts of your deployed model, with --threshold 0.5."
             )
         parts = Spool(map(check.without_proofs, parts))
-        found = asdict(disagreement) | {"false_positives": check.false_positives(benign)}
-        return parts, {"rows": check.rows_checked, "disagreement": found}
+        found = DisagreementRecord(
+            row=disagreement.row, edits=disagreement.edits, flagged=disagreement.flagged
+        )
+        false_positives = check.false_positives(benign)
+        return parts, {"rows": check.rows_checked, "disagreement": found}, false_positives
 
-    def _summary(self, parts: Spool[Part], outside: Mapping[str, Any] | None) -> dict[str, Any]:
+    def _summary(self, parts: Spool[Part], own_false_positives: int | None) -> AuditSummary:
         problem, benign = self.problem, self.runners[0].baseline.benign
-        summary = summarise(problem, parts, benign)
-        summary.update(parts[0].outcome.summary)
-        if outside and outside["disagreement"]:
-            summary["false_positives"] = outside["disagreement"].pop("false_positives")
+        summary: AuditSummary = {**summarise(problem, parts, benign), **parts[0].outcome.summary}
+        if own_false_positives is not None:
+            summary["false_positives"] = own_false_positives
         elif self.aligned.detector.session is not None:
             # The number expected in one query each: a benign row that few draws flag still raises alarms.
             summary["false_positives"] = round(benign.total)
@@ -255,7 +279,7 @@ class _Audit:
         summary["assured_share"] = gate.assured_share(summary["proven"], summary["malicious"], malicious)
         return summary
 
-    def _model_record(self, searched: Searched, open_rows: int) -> dict[str, object]:
+    def _model_record(self, searched: Searched, open_rows: int) -> AuditedModel:
         detector = self.aligned.detector
         notes = [*detector.notes, *covering_notes(self.aligned.ambiguities, open_rows)]
         if any(runner.scorer.saw_nan for runner in self.runners):
@@ -267,7 +291,7 @@ class _Audit:
             "moves": detector.session is not None,
         }
 
-    def _data_record(self, parts: Spool[Part]) -> dict[str, object]:
+    def _data_record(self, parts: Spool[Part]) -> AuditedData:
         table = self.aligned.table
         notes = [*table.notes, *_text_notes(table, self.problem.threat), *self.training_notes]
         learns_from_data = self.settings.attack or parts[0].outcome.summary

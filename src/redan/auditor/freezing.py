@@ -6,7 +6,6 @@ An audit that writes a report keeps the result of `measure` as summary["freezing
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import polars as pl
@@ -16,6 +15,7 @@ from redan.auditor.runner import run
 from redan.core.arrays import Ints
 from redan.core.progress import silent
 from redan.core.spool import Spool, join_rows
+from redan.report.records import AuditSummary, Freezing, FreezingTrial
 from redan.search.plan import plan
 from redan.search.problem import Problem
 
@@ -29,23 +29,18 @@ MOST = 400
 EFFORT = 0.1
 
 
-def sample(summary: dict[str, Any], seed: int) -> Ints:
+def sample(summary: AuditSummary, seed: int) -> Ints:
     """Which evaded rows to search again, as ascending positions among the evaded rows."""
     size = min(int(np.clip(SHARE * summary["detected"], FEWEST, MOST)), summary["evaded"])
     return np.sort(np.random.default_rng(seed).choice(summary["evaded"], size, replace=False))
 
 
 def measure(
-    problem: Problem, parts: Spool[Part], results: Iterable[pl.DataFrame], summary: dict[str, Any], jobs: int
-) -> dict[str, object]:
+    problem: Problem, parts: Spool[Part], results: Iterable[pl.DataFrame], summary: AuditSummary, jobs: int
+) -> Freezing:
     """Search a sample of the evaded rows again, with each leading feature frozen and then with all of them.
 
-    Args:
-        problem: What the audit searched.
-        parts: The audit's chunks.
-        results: Their lines of rows.jsonl, chunk for chunk.
-        summary: The audit's summary.
-        jobs: Threads.
+    `results` are the lines of rows.jsonl for `parts`, chunk for chunk.
     """
     picked = list(evaded_at(results, sample(summary, problem.seed)))
     X = join_rows([parts[number].chunk.X[index] for number, index, _ in picked])
@@ -59,7 +54,7 @@ def measure(
     choices = [[name] for name in names]
     if len(names) > 1:
         choices.append(names)
-    trials = []
+    trials: list[FreezingTrial] = []
     for frozen in choices:
         again = np.flatnonzero([_may_need(edits, frozen) for edits in evasions])
         narrowed = _with_frozen(problem, frozen)

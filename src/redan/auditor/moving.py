@@ -11,6 +11,7 @@ from redan.core.arrays import with_cells
 from redan.core.errors import InputError
 from redan.core.spool import Values
 from redan.models.detector import Detector
+from redan.report.records import MeanChances
 from redan.search.pools import PoolSearch
 from redan.search.problem import Problem, Search
 
@@ -31,7 +32,7 @@ def over_every_draw(verdicts: Verdicts, search: Search) -> Verdicts:
     )
 
 
-def mean_chances(problem: Problem, parts: Iterable[Part], benign: Values) -> dict[str, float | None]:
+def mean_chances(problem: Problem, parts: Iterable[Part], benign: Values) -> MeanChances:
     """The mean chance of passing for attacked rows and for evasions, and of being flagged for benign rows."""
     detected, evaded = Values(), Values()
     for part in parts:
@@ -41,5 +42,8 @@ def mean_chances(problem: Problem, parts: Iterable[Part], benign: Values) -> dic
         passing[edits.row] = 1 - problem.score(edited)
         detected.add(passing)
         evaded.add(passing[edits.row])
-    named = {"detected": detected, "evaded": evaded, "false_positive": benign}
-    return {name: values.total / values.count if values.count else None for name, values in named.items()}
+    return MeanChances(detected=_mean(detected), evaded=_mean(evaded), false_positive=_mean(benign))
+
+
+def _mean(values: Values) -> float | None:
+    return values.total / values.count if values.count else None

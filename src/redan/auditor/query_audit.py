@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import asdict, replace
+from typing import cast
 
 import numpy as np
 import polars as pl
@@ -18,6 +19,7 @@ from redan.core.progress import Progress
 from redan.core.spool import join_rows
 from redan.data import Table
 from redan.models.detector import Detector
+from redan.report.records import FingerprintRecord, MeanChances, QueryPoint, QuerySpending
 from redan.search.problem import Problem
 
 # Queries a row, at effort 1, that stand in for the full search of a model that answers at random.
@@ -111,14 +113,11 @@ class QueryAudit:
 
         rates = _row_rates(unedited, policy.rates, ruling, problem.budget)
         benign = benign_scores[~np.isnan(benign_scores)]
-        chances = {
-            "detected": rates.chance[outcome.caught],
-            "evaded": rates.chance[ruling.upper <= problem.budget],
-            "false_positive": benign if self.moving else benign > problem.threshold,
-        }
-        means: dict[str, object] = {
-            name: float(values.mean()) if len(values) else None for name, values in chances.items()
-        }
+        means = MeanChances(
+            detected=_mean(rates.chance[outcome.caught]),
+            evaded=_mean(rates.chance[ruling.upper <= problem.budget]),
+            false_positive=_mean(benign if self.moving else benign > problem.threshold),
+        )
         if len(outcome.caught):
             means["interval"] = rates.take(outcome.caught).mean_interval()
         columns = [
@@ -126,7 +125,7 @@ class QueryAudit:
             for name, values in zip(CHANCE_SCHEMA, (rates.chance, *rates.intervals().T), strict=True)
         ]
         return replace(
-            outcome, columns=outcome.columns + columns, summary=outcome.summary | {"mean_chances": means}
+            outcome, columns=outcome.columns + columns, summary={**outcome.summary, "mean_chances": means}
         )
 
     def _attack(self, rows: Ints) -> Claims:
@@ -167,7 +166,7 @@ class QueryAudit:
             return PassRates.exactly(1 - self._ask(X))
         return measure_pass_rates(self._ask, self.problem.threshold, X)
 
-    def _spending(self, claims: Claims, ruling: Ruling, caught: int) -> dict[str, object]:
+    def _spending(self, claims: Claims, ruling: Ruling, caught: int) -> QuerySpending:
         """The queries spent, and the share of the `caught` rows evaded after each number of queries."""
         limit = self.settings.queries or 0
         cost = ruling.applied.cost
@@ -178,7 +177,7 @@ class QueryAudit:
             np.minimum.at(least, claims.proposals.row[among], values[among])
             return least[np.isfinite(least)]
 
-        curve = []
+        curve: list[QueryPoint] = []
         steps = np.unique(np.r_[:26, 50, 100, 500, np.geomspace(1, max(limit, 1), 30).round()])
         for step in steps[steps <= limit].astype(int).tolist():
             costs = least_by_row(cost, evasions & (claims.spent <= step))
@@ -187,17 +186,20 @@ class QueryAudit:
                     "queries": step,
                     "evaded": len(costs),
                     "evasion_rate": len(costs) / caught if caught else None,
-                    "mean_cost": float(costs.mean()) if len(costs) else None,
+                    "mean_cost": _mean(costs),
                 }
             )
-        to_first_evasion = least_by_row(claims.spent, evasions)
         return {
             "limit": limit,
             "spent": int(self.attacker_queries.sum()),
-            "mean_to_evade": float(to_first_evasion.mean()) if len(to_first_evasion) else None,
+            "mean_to_evade": _mean(least_by_row(claims.spent, evasions)),
             "referee": self.referee_queries,
             "curve": curve,
         }
+
+
+def _mean(values: Floats | Bools) -> float | None:
+    return float(values.mean()) if len(values) else None
 
 
 def _row_rates(unedited: PassRates, claimed: PassRates, ruling: Ruling, budget: float) -> PassRates:
@@ -216,7 +218,7 @@ def _row_rates(unedited: PassRates, claimed: PassRates, ruling: Ruling, budget: 
 
 def fingerprint_target(
     detector: Detector, table: Table, problem: Problem, X: Matrix, verdicts: Verdicts
-) -> dict[str, object]:
+) -> FingerprintRecord:
     """Whether the target is static, random or changes over time.
 
     It is probed mostly with the cheapest evasions of the rows `X`, since those lie at its decision boundary.
@@ -230,4 +232,5 @@ def fingerprint_target(
     session = detector.session
     target = session(problem.seed) if session else problem.score
     threshold = 0.5 if session else problem.threshold
-    return asdict(fingerprint(lambda rows: target(rows) > threshold, join_rows([evasions, unedited])))
+    found = fingerprint(lambda rows: target(rows) > threshold, join_rows([evasions, unedited]))
+    return cast(FingerprintRecord, asdict(found))

@@ -7,30 +7,30 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import polars as pl
+from typing_extensions import TypedDict
 
 from redan.auditor.journal import holding
 from redan.auditor.rows import CHANCE_SCHEMA, SCHEMA, evaded_at, stacked
 from redan.core.output_kinds import result_outputs
 from redan.core.outputs import replacing
-from redan.core.text import printable
 from redan.report.displayable import Displayable
 from redan.report.document import Document
-from redan.report.folder import dump, read, reading
+from redan.report.folder import damaged, dump, parsed, read, reading, validated
+from redan.report.records import AuditRecord, AuditSummary, CurvePoint, EvadedRow
 from redan.report.terminal import audit_lines, requirement_met
 
 # A saved rows.jsonl is read about this much at a time.
 READ_BYTES = 4 * 2**20
-FORMAT = 1
 
 
 class Result(Displayable):
     """`record` is what result.json holds, and `rows` what rows.jsonl does."""
 
     def __init__(
-        self, record: dict[str, Any], rows: pl.DataFrame | Callable[[], Iterable[pl.DataFrame]]
+        self, record: AuditRecord, rows: pl.DataFrame | Callable[[], Iterable[pl.DataFrame]]
     ) -> None:
         self.record = record
         self._rows = rows
@@ -48,11 +48,11 @@ class Result(Displayable):
         return Result, (self.record, self.rows)
 
     @property
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> AuditSummary:
         return self.record["summary"]
 
     @property
-    def curve(self) -> list[dict[str, float]]:
+    def curve(self) -> list[CurvePoint]:
         return self.record["curve"]
 
     @property
@@ -68,16 +68,15 @@ class Result(Displayable):
         """Whether the share of malicious rows proven caught meets `require`. True if none was given."""
         return requirement_met(self.record)
 
-    def __repr__(self) -> str:
-        return "\n".join(map(printable, audit_lines(self.record)))
+    def lines(self) -> list[str]:
+        return audit_lines(self.record)
 
     def document(self) -> Document:
         from redan.report import audit, evasions
 
         shown = evaded_at(self.chunks(), evasions.shown(self.record))
-        return audit.document(
-            self.record, (row for _, _, rows in shown for row in rows.iter_rows(named=True))
-        )
+        evaded = (cast(EvadedRow, row) for _, _, rows in shown for row in rows.iter_rows(named=True))
+        return audit.document(self.record, evaded)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write result.json, rows.jsonl and report.html, or leave the folder as it was."""
@@ -94,12 +93,25 @@ class Result(Displayable):
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Result":
         """Read what `save` wrote. The rows of a large result stay on disk until they are used."""
-        record, path = read(Path(folder, "result.json")), Path(folder, "rows.jsonl")
+        record_path, path = Path(folder, "result.json"), Path(folder, "rows.jsonl")
+        record = validated(read(record_path), AuditRecord, record_path)
         with reading(path):
             saved = _SavedRows(path)
             if sum(map(len, saved.lines())) != record["summary"]["malicious"]:
-                raise ValueError("it does not have the rows that result.json counts")
+                raise damaged(path, "it does not have the rows that result.json counts")
             return cls(record, saved if path.stat().st_size > READ_BYTES else next(saved()))
+
+
+class _StoredRow(TypedDict):
+    """A line of rows.jsonl. Against a random model it also has the keys of `CHANCE_SCHEMA`."""
+
+    row: int
+    status: str
+    lower: float
+    upper: float | None
+    edits: dict[str, float | str | None]
+    attack: str | None
+    queries: int | None
 
 
 class _SavedRows:
@@ -124,13 +136,13 @@ class _SavedRows:
     def __call__(self) -> Iterator[pl.DataFrame]:
         with reading(self.path):
             for lines in self.lines():
-                rows = list(map(json.loads, lines))
+                rows = validated([parsed(line, self.path) for line in lines], list[_StoredRow], self.path)
                 text = any(isinstance(value, str) for row in rows for value in row["edits"].values())
                 schema = SCHEMA | ({"edits": pl.Object} if text else {})
                 schema |= CHANCE_SCHEMA if "chance" in rows[0] else {}
                 yield pl.DataFrame(
                     [
-                        pl.Series(key, [row[key] for row in rows], kind, strict=False)
+                        pl.Series(key, [row.get(key) for row in rows], kind, strict=False)
                         for key, kind in schema.items()
                     ]
                 )

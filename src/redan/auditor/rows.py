@@ -11,6 +11,7 @@ from redan.auditor.baseline import Chunk
 from redan.auditor.referee import Verdicts, as_proposals
 from redan.core.arrays import Bools, Floats, Ints, Matrix
 from redan.data import indicator
+from redan.report.records import QuerySummary
 from redan.rules.edits import Proposals
 from redan.rules.threat import Threat
 
@@ -40,7 +41,7 @@ class Outcome:
     verdicts: Verdicts
     # Further fields of rows.jsonl and of the summary, from an attack with limited access.
     columns: list[pl.Series] = field(default_factory=list)
-    summary: dict[str, object] = field(default_factory=dict)
+    summary: QuerySummary = field(default_factory=QuerySummary)
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,13 @@
-"""The figures that stand for a whole audit. Each is exact, and none needs all the rows in memory."""
+"""An audit's summary and curve. Each figure is exact, and none needs all the rows in memory."""
 
 from collections import Counter
-from typing import Any
 
 import numpy as np
 
 from redan.auditor.rows import STATUSES, Part
 from redan.core.arrays import Floats, Ints, cells_at
 from redan.core.spool import Spool, Values
+from redan.report.records import AuditSummary, CurvePoint, EditUse, ExampleEvasion, FamilyCounts
 from redan.rules.edits import broken
 from redan.rules.threat import Threat, settle
 from redan.rules.wording import sentences
@@ -17,13 +17,17 @@ CURVE_POINTS = 100
 MOST_FEATURES = 30
 EXAMPLES = 11
 # The largest families are listed, out of the first names that occur. The others share one entry.
-MOST_FAMILIES, COUNTED_FAMILIES, OTHERS = 50, 100_000, "(others)"
+MOST_FAMILIES = 50
+COUNTED_FAMILIES = 100_000
+OTHERS = "(others)"
 
 
-def summarise(problem: Problem, parts: Spool[Part], benign: Values) -> dict[str, Any]:
+def summarise(problem: Problem, parts: Spool[Part], benign: Values) -> AuditSummary:
     """Counts and medians."""
-    threat, lower, upper = problem.threat, Values(), Values()
-    statuses, uses = np.zeros(len(STATUSES), np.int64), np.zeros(2 * len(threat.names), np.int64)
+    threat = problem.threat
+    lower, upper = Values(), Values()
+    statuses = np.zeros(len(STATUSES), np.int64)
+    uses = np.zeros(2 * len(threat.names), np.int64)
     exact = unscored = broke = 0
     for part in parts:
         verdicts = part.outcome.verdicts
@@ -34,21 +38,24 @@ def summarise(problem: Problem, parts: Spool[Part], benign: Values) -> dict[str,
         exact += int((verdicts.lower == verdicts.upper).sum())
         unscored += int(np.isnan(part.chunk.scores).sum())
         broke += int(broken(threat, part.chunk.X).any(axis=1).sum())
-    counts, total = dict(zip(STATUSES, statuses.tolist(), strict=True)), int(statuses.sum())
+    missed, evaded, proven, still_open = statuses.tolist()
+    total = int(statuses.sum())
     return {
         "malicious": total,
         "detected": lower.count,
-        **counts,
-        # Of the detected rows: those whose cheapest evasion is known.
+        "missed": missed,
+        "evaded": evaded,
+        "proven": proven,
+        "open": still_open,
         "exact": exact,
-        "evasion_rate": counts["evaded"] / lower.count if lower.count else None,
-        "proven_share": counts["proven"] / total,
-        # The true median over detected rows lies between these. A row with no evasion counts as dearest.
+        "evasion_rate": evaded / lower.count if lower.count else None,
+        "proven_share": proven / total,
+        # A row with no evasion counts as the dearest.
         "median_lower": _median(lower),
         "median_upper": _median(upper),
         "benign": benign.count,
         "false_positives": benign.above(problem.threshold),
-        "features": _leaned_on(threat, uses),
+        "features": _most_used(threat, uses),
         "examples": _examples(problem, parts, upper),
         "frozen": [threat.names[column] for column in np.flatnonzero(threat.frozen)],
         "unscored": unscored,
@@ -70,27 +77,27 @@ def _uses(problem: Problem, part: Part) -> Ints:
     return (2 * edits.column + rises)[problem.threat.free[edits.column]]
 
 
-def _leaned_on(threat: Threat, uses: Ints) -> list[dict[str, Any]]:
+def _most_used(threat: Threat, uses: Ints) -> list[EditUse]:
     """The edits that evasions within the budget use most."""
-    keys, words = np.flatnonzero(uses), (("decrease", "increase"), ("remove", "add"))
+    keys = np.flatnonzero(uses)
     return [
         {
             "name": threat.names[key // 2],
-            "change": words[bool(threat.binary[key // 2])][key % 2],
+            "change": (("remove", "add") if threat.binary[key // 2] else ("decrease", "increase"))[key % 2],
             "evasions": int(uses[key]),
         }
         for key in keys[np.argsort(-uses[keys], kind="stable")[:MOST_FEATURES]]
     ]
 
 
-def _examples(problem: Problem, parts: Spool[Part], upper: Values) -> list[dict[str, Any]]:
+def _examples(problem: Problem, parts: Spool[Part], upper: Values) -> list[ExampleEvasion]:
     """Evasions within the budget, evenly spaced from the cheapest to the dearest."""
     count = upper.count - upper.above(problem.budget)
     ranks = np.linspace(0, count - 1, min(EXAMPLES, count)).astype(int)
     costs = np.array(upper.ranked(ranks.tolist()))
     # Each one's place among the rows of its cost, which go by their order in the input.
     places = ranks - sum(np.searchsorted(np.sort(piece), costs) for piece in upper)
-    examples: list[Any] = [None] * len(ranks)
+    examples: dict[int, ExampleEvasion] = {}
     for part in parts:
         verdicts, caught = part.outcome.verdicts, part.outcome.caught
         found = verdicts.upper[verdicts.edits.row]
@@ -101,10 +108,10 @@ def _examples(problem: Problem, parts: Spool[Part], upper: Values) -> list[dict[
         for at, row, says in zip(here, part.chunk.rows[caught[edits.row]].tolist(), said, strict=True):
             examples[at] = {"row": row, "cost": float(costs[at]), "says": says}
         places -= np.array([len(tied) for tied in ties], np.int64)
-    return examples
+    return [examples[at] for at in range(len(ranks))]
 
 
-def _families(parts: Spool[Part], budget: float) -> list[dict[str, Any]]:
+def _families(parts: Spool[Part], budget: float) -> list[FamilyCounts]:
     """The counts of each family, the largest first. `median` is as `median_upper`."""
     sizes = Counter[str]()
     for part in parts:
@@ -112,7 +119,8 @@ def _families(parts: Spool[Part], budget: float) -> list[dict[str, Any]]:
             sizes[name if name in sizes or len(sizes) < COUNTED_FAMILIES else OTHERS] += size
     names = sorted(sizes.keys() - {OTHERS}, key=lambda name: (-sizes[name], name))[:MOST_FAMILIES]
     names += [OTHERS] if len(sizes) > len(names) else []
-    counts, costs = np.zeros((len(names), len(STATUSES)), np.int64), [Values(1 / 64) for _ in names]
+    counts = np.zeros((len(names), len(STATUSES)), np.int64)
+    costs = [Values(1 / 64) for _ in names]
     place = {name: at for at, name in enumerate(names)}
     for part in parts:
         group = np.array([place.get(name, len(names) - 1) for name in part.chunk.family.tolist()])
@@ -121,17 +129,22 @@ def _families(parts: Spool[Part], budget: float) -> list[dict[str, Any]]:
         for at in np.unique(caught):
             costs[at].add(part.outcome.verdicts.upper[caught == at])
     return [
-        {
-            "name": name,
-            "malicious": sum(own),
-            **dict(zip(STATUSES, own, strict=True)),
-            "median": _median(cost),
-        }
-        for name, own, cost in zip(names, counts.tolist(), costs, strict=True)
+        FamilyCounts(
+            name=name,
+            malicious=missed + evaded + proven + still_open,
+            missed=missed,
+            evaded=evaded,
+            proven=proven,
+            open=still_open,
+            median=_median(cost),
+        )
+        for name, (missed, evaded, proven, still_open), cost in zip(
+            names, counts.tolist(), costs, strict=True
+        )
     ]
 
 
-def curve(parts: Spool[Part], budget: float) -> list[dict[str, float]]:
+def curve(parts: Spool[Part], budget: float) -> list[CurvePoint]:
     """The shares proven and unbroken at each cost where they change, or at even steps if those are many."""
     steps: Floats = np.empty(0)
     for part in parts:
@@ -143,9 +156,10 @@ def curve(parts: Spool[Part], budget: float) -> list[dict[str, float]]:
     elif budget <= CURVE_POINTS:
         steps = np.union1d(steps, np.arange(np.floor(budget) + 1))
     steps = np.union1d(steps, [0, budget])
-    total, within = 0, np.zeros((2, len(steps)), np.int64)
+    total = 0
+    within = np.zeros((2, len(steps)), np.int64)
     for part in parts:
         total += len(part.chunk.rows)
         within += [np.searchsorted(np.sort(costs), steps, "right") for costs in part.bounds()]
     points = zip(steps.tolist(), *((total - within) / total).tolist(), strict=True)
-    return [dict(zip(("budget", "proven", "unbroken"), point, strict=True)) for point in points]
+    return [CurvePoint(budget=cost, proven=proven, unbroken=unbroken) for cost, proven, unbroken in points]

@@ -57,9 +57,8 @@ def bitflip(
     """Find the bits of a model's parameters whose flips break it."""
     keywords = {name: value for name, value in locals().items() if name not in ("model", "data")}
     from redan import api
-    from redan.faults.view import lines
 
     with progress_bar() as progress:
         result = api.bitflip(model, data, progress=progress, **keywords)
-    say(*lines(result.record), "")
+    say(*result.lines(), "")
     say("Add --out DIR for a report with plots." if out is None else report_line(out))

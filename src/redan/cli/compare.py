@@ -18,19 +18,13 @@ def compare(
 
     They are ranked if their data, rules, budget and attacker are the same.
     """
-    from redan.core.output_kinds import result_outputs
-    from redan.core.outputs import check_outputs
-    from redan.report.comparison import compare, lines
+    from redan import api
 
-    if out is not None:
-        check_outputs(*result_outputs(out, "comparison"))
-    comparison = compare(*folders)
-    if out is not None:
-        comparison.save(out)
+    comparison = api.compare(*folders, out=out)
     if markdown:
         say(*comparison.markdown().splitlines())
     else:
-        say(*lines(comparison.record))
+        say(*comparison.lines(), "")
         if out is not None:
             say(report_line(out))
     # It raises where the audits cannot be ranked, once the table has shown why.

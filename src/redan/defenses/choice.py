@@ -14,6 +14,7 @@ from redan.core.progress import silent
 from redan.core.stats import fewest_benign, threshold_at_fpr
 from redan.defenses.attacker import margins, search
 from redan.defenses.pools.cuts import recut
+from redan.defenses.record import MethodTrial
 from redan.defenses.task import Method, Task
 from redan.models.forms import Link, Lowered, Step
 from redan.training.splits import labels_of, split
@@ -49,7 +50,7 @@ class ValidationResult:
     detected: Floats
     proven: Floats
 
-    def record(self) -> dict[str, object]:
+    def record(self) -> MethodTrial:
         """As a hardening report holds it."""
         return {
             "method": self.candidate.method.name,

@@ -16,9 +16,9 @@ from redan.core.text import percent
 from redan.data.table import Table
 from redan.defenses.learners import signed_log
 from redan.defenses.pools.cuts import at_fpr, flag_chance
+from redan.defenses.record import Count, HeldOutFigures
 from redan.defenses.task import Task
 from redan.models.detector import Detector, Options
-from redan.report.folder import Record
 from redan.rules.schema import Rules
 from redan.rules.threat import settle
 from redan.training.kinds import WIDE
@@ -69,8 +69,8 @@ class HeldOutEvaluation:
             costs[:2] = np.floor(costs[:2] / prices[0] + 1e-9) * prices[0]
         return [float(cost) for cost in np.unique(settle(costs)) if cost > 0 or cost == budget]
 
-    def figures(self, detector: Detector, threshold: float, stage: str) -> Record:
-        """Counts as [hits, rows]. Under "at_fpr", the threshold is the one that `redan audit --fpr` takes."""
+    def figures(self, detector: Detector, threshold: float, stage: str) -> HeldOutFigures:
+        """Audit the detector at its threshold, and at the one that the held-out benign rows would set."""
         task = self.task
         benign = self.test.X[np.flatnonzero(self.test.y == 0)]
         task.progress(stage, 0, 3)
@@ -102,7 +102,7 @@ class HeldOutEvaluation:
             },
         }
 
-    def shortfall(self, detector: Detector, threshold: float, figures: Record) -> str | None:
+    def shortfall(self, detector: Detector, threshold: float, figures: HeldOutFigures) -> str | None:
         """A phrase for how a detector falls below the 95% intervals of another's `figures`, if it does."""
         status = self._audit(detector, self.audited, threshold, self.task.budget)["status"].to_numpy()
         proven = figures["proven"][self.budgets.index(self.task.budget)]
@@ -123,7 +123,7 @@ class HeldOutEvaluation:
         return audit_table(detector, table, self.rules, settings, Options(jobs=self.task.jobs), silent).rows
 
 
-def _count(marks: Bools | Floats) -> list[int]:
+def _count(marks: Bools | Floats) -> Count:
     return [round(float(marks.sum())), len(marks)]
 
 

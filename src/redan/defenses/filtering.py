@@ -19,12 +19,15 @@ from redan.models.inputs import require_agreement
 from redan.models.missing import as_trained
 from redan.models.parity import checked
 from redan.models.saved import Model
+from redan.report import document, text
 from redan.rules.choose import RulesSource
 from redan.search.problem import Problem
 from redan.training.splits import Split, split
 
 # The most malicious flows that the attack is run on, for training and for judging.
 ATTACKED_FLOWS = 2_000
+# A part's name, then its share of each of the three kinds of flow.
+_LAYOUT = [document.ColumnLayout(width=26), *[document.ColumnLayout(gap=0, width=13, right=True)] * 3]
 
 
 @dataclass(frozen=True)
@@ -42,12 +45,12 @@ class Filtered:
     def lines(self) -> list[str]:
         """The held-out figures, for a terminal."""
         sizes = ", ".join(counted(total, f"{kind} flow") for kind, total in self.totals.items())
-        lines = [f"{self.model.description}.", f"Flagged, of the held-out {sizes}:"]
-        lines.append(" " * 28 + "".join(f"{kind:>13}" for kind in self.totals))
-        for part, counts in self.flagged.items():
-            shares = (percent(counts[kind], total) for kind, total in self.totals.items())
-            lines.append(f"  {part:<26}" + "".join(f"{share:>13}" for share in shares))
-        return lines
+        rows = [
+            [part, *(percent(counts[kind], total) for kind, total in self.totals.items())]
+            for part, counts in self.flagged.items()
+        ]
+        table = document.Table(["", *self.totals], rows, f"Flagged, of the held-out {sizes}:", layout=_LAYOUT)
+        return text.lines([[f"{self.model.description}.", table]])
 
 
 def add_filter(

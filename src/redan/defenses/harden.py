@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -23,6 +24,7 @@ from redan.defenses.evaluation import HeldOutEvaluation
 from redan.defenses.export import check_format, exported, exporter_for
 from redan.defenses.like import RETRAINED, TrainingRecipe, recipe_of
 from redan.defenses.methods import method_named, methods
+from redan.defenses.record import HardeningRecord, HardeningSetting
 from redan.defenses.task import Task
 from redan.defenses.view import Report
 from redan.models.detector import Detector, Options
@@ -31,7 +33,7 @@ from redan.models.inputs import open_inputs
 from redan.models.missing import as_trained, filling_unset
 from redan.models.saved import Model
 from redan.report import commands
-from redan.report.folder import Record
+from redan.report.records import ResolvedRules
 from redan.rules.choose import RulesSource
 from redan.rules.resolve import as_resolved
 from redan.training import fit as training
@@ -89,8 +91,7 @@ class Hardened(Model):
     left_out: Mapping[str, str]
     # Rows on which an export is compared with the model.
     sample: Matrix
-    # What the report needs and a saved model does not carry: the resolved rules, the files and the options.
-    setting: Record = field(default_factory=dict)
+    setting: HardeningSetting = field(default_factory=HardeningSetting)
     # Sentences for the user about how the data was read.
     notes: tuple[str, ...] = ()
 
@@ -155,7 +156,7 @@ def harden_table(
         return open_inputs(hardened, table, Options(jobs=options.jobs), also=table.names).detector
 
     evaluation = HeldOutEvaluation.of(task, columns.rules, table.take(parts.test))
-    record: Record = {
+    record: HardeningRecord = {
         "budget": task.budget,
         "fpr": task.fpr,
         "budgets": evaluation.budgets,
@@ -184,7 +185,7 @@ def harden_table(
         sample=take_columns(all_rows.table.X[sample], columns.taken),
         setting={
             "source": table.source,
-            "rules": as_resolved(columns.rules, columns.threat),
+            "rules": cast(ResolvedRules, as_resolved(columns.rules, columns.threat)),
             "wishes": settings.flags(),
         },
     )

@@ -1,32 +1,52 @@
-"""The report that comes with a hardened model, and its document."""
+"""The report of a hardening run: the detectors before and after, on held-out rows."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from redan.core.text import percent, printable
-from redan.defenses.terminal import cost, hardening_lines, held_out, table, warnings
-from redan.report import document as page
+from redan.core.stats import wilson
+from redan.core.text import counted, percent
+from redan.defenses.record import (
+    Count,
+    HardeningRecord,
+    HardeningResult,
+    HardeningSetting,
+    HeldOutFigures,
+    MethodTrial,
+)
 from redan.report import folder
-from redan.report.commands import flags, repeating, rules_word, suggested
+from redan.report.commands import NO_INPUTS, flags, repeating, rules_word, suggested
 from redan.report.displayable import Displayable
-from redan.report.document import Document, Section
-from redan.report.folder import Record
+from redan.report.document import (
+    Block,
+    Bullets,
+    ColumnLayout,
+    Command,
+    Document,
+    Facts,
+    Figures,
+    Lines,
+    Section,
+    Series,
+    Table,
+    TerminalBlock,
+    Tone,
+)
 from redan.report.rules import cost_label, prices, rules_section, spending
+
+_HEAD = ("", "before", "after")
+_TERMINAL_LAYOUT = (ColumnLayout(gap=0), ColumnLayout(gap=3), ColumnLayout(gap=3))
 
 
 @dataclass(frozen=True, repr=False)
 class Report(Displayable):
     """`record` is JSON. Every rate in it is a pair: hits, and rows in all."""
 
-    record: Record
-    # The rules and the files' names, which a saved model does not carry.
-    setting: Record = field(default_factory=dict)
-
-    def __repr__(self) -> str:
-        return "\n".join(map(printable, self.lines()))
+    record: HardeningRecord
+    setting: HardeningSetting = field(default_factory=HardeningSetting)
 
     @property
-    def result(self) -> Record:
+    def result(self) -> HardeningResult:
         """What result.json holds."""
         return {"format": folder.FORMAT, "kind": "hardening", **self.record, **self.setting}
 
@@ -37,16 +57,9 @@ class Report(Displayable):
         """Write result.json and report.html."""
         folder.save(out, self.result, self.document())
 
-    def lines(self) -> list[str]:
-        return hardening_lines(self.record)
 
-
-def lines(record: Record) -> list[str]:
-    return [*hardening_lines(record), ""]
-
-
-def document(record: Record) -> Document:
-    """Records in released `.redan` files have no rules and no command."""
+def document(record: HardeningResult) -> Document:
+    """A record from a `.redan` file has no rules and no command."""
     rules, budget = record.get("rules"), record["budget"]
     before, after = record["before"], record["after"]
     at = record["budgets"].index(budget)
@@ -58,50 +71,110 @@ def document(record: Record) -> Document:
         f"When an attacker may {spend}, the hardened detector is proven to keep {percent(*now)} of the "
         f"malicious rows caught. The one before keeps {'at most ' if before['open'][0] else ''}{most}."
     )
-    figures = page.Figures(
+    detected, alarms = percent(*before["detected"]), percent(*before["false_positives"])
+    figures = Figures(
         [
             (
                 percent(*now),
                 f"proven to stay caught; before, {percent(*was)}",
                 "good" if now > was else "bad",
             ),
-            (percent(*after["detected"]), f"caught unedited; before, {percent(*before['detected'])}", None),
-            (
-                percent(*after["false_positives"]),
-                f"false positives; before, {percent(*before['false_positives'])}",
-                None,
-            ),
+            (percent(*after["detected"]), f"caught unedited; before, {detected}", None),
+            (percent(*after["false_positives"]), f"false positives; before, {alarms}", None),
         ]
     )
-    facts = [("Before", before["description"]), ("After", after["description"]), ("Cost", cost(record))]
-    facts += [("Rules", f"{rules['source']}. {prices(rules)}")] if rules else []
+    held_out = f"Held out: {after['detected'][1]:,} malicious and {after['false_positives'][1]:,} benign rows"
+    cost, warnings, rows = _cost(record), list(_warnings(record)), list(_before_and_after(record))
+
+    facts = [("Before", before["description"]), ("After", after["description"]), ("Cost", cost)]
+    if rules:
+        facts.append(("Rules", f"{rules['source']}. {prices(rules)}"))
     facts += [
-        ("Data", f"{record['source']}. {held_out(record)}" if "source" in record else held_out(record)),
-        *(("Warning", warning) for warning in warnings(record)),
+        ("Data", f"{record['source']}. {held_out}" if "source" in record else held_out),
+        *(("Warning", warning) for warning in warnings),
         ("Scope", "An attacker who can change more than these rules allow is outside this result."),
     ]
-    head, *rows = table(record)
-    compared = page.Table(head, [[cell.strip() for cell in row] for row in rows], "With 95% intervals.")
-    sections = [
-        Section("Before and after", [compared, page.Bullets(record["notes"])]),
-        *_trials(record["trials"]),
+    compared = Table(_HEAD, [[cell.strip() for cell in row] for row in rows], "With 95% intervals.")
+    sections = [Section("Before and after", [compared, Bullets(record["notes"])]), *_trials(record["trials"])]
+    if rules:
+        sections.append(rules_section(rules, []))
+    terminal: list[TerminalBlock] = [
+        [
+            f"before: {before['description']}",
+            f"after:  {after['description']}",
+            f"{held_out}, with 95% intervals.",
+        ],
+        Table(_HEAD, rows, layout=_TERMINAL_LAYOUT),
+        [cost, *warnings],
+        [*record["notes"]],
     ]
-    sections += [rules_section(rules, [])] if rules else []
-    lead: list[page.Block] = [figures, _curve(record), page.Facts(facts)]
-    return Document(after["description"], verdict, lead, [*sections, *_commands(record)])
+    lead: list[Block] = [figures, _curve(record), Facts(facts)]
+    return Document(after["description"], verdict, lead, [*sections, *_commands(record)], terminal)
 
 
-def _curve(record: Record) -> page.Lines:
-    costs, series = [0, *record["budgets"]], []
-    for name, tone in (("after", "good"), ("before", "quiet")):
-        shares = [hits / rows for hits, rows in (record[name]["detected"], *record[name]["proven"])]
-        series.append(page.Series(name, costs, shares, tone=tone))  # type: ignore[arg-type]
+def _before_and_after(record: HardeningRecord) -> Iterator[tuple[str, ...]]:
+    """The rows of the main table. A row of one cell is a heading."""
+    before, after, budget = record["before"], record["after"], record["budget"]
+    yield _row("false positives", before["false_positives"], after["false_positives"])
+    yield _row("detected", before["detected"], after["detected"])
+    for cost, was, now in zip(record["budgets"], before["proven"], after["proven"], strict=True):
+        yield _row(f"proven at cost {cost:g}", was, now)
+    if before["open"][0] or after["open"][0]:
+        yield _row(f"undecided at cost {budget:g}", before["open"], after["open"])
+    far = "farthest" if record["distance"] is None else f"at least {counted(record['distance'], 'feature')}"
+    far_rows = f"The {counted(after['far']['detected'][1], 'malicious row')} {far} from every training row:"
+    moved = f"With both thresholds moved to {100 * record['fpr']:g}% false positives on these rows:"
+    for heading, old, new in (
+        (far_rows, before["far"], after["far"]),
+        (moved, before["at_fpr"], after["at_fpr"]),
+    ):
+        yield (heading,)
+        yield _row("  detected", old["detected"], new["detected"])
+        yield _row(f"  proven at cost {budget:g}", old["proven"], new["proven"])
+
+
+def _row(name: str, *counts: Count) -> tuple[str, ...]:
+    """Each rate with its 95% interval. The padding lines the rates up in a terminal."""
+    cells = []
+    for hits, total in counts:
+        low, high = wilson(hits, total)
+        cells.append(f"{percent(hits, total):>6} ({100 * low:.1f} to {100 * high:.1f})")
+    return (name, *cells)
+
+
+def _cost(record: HardeningRecord) -> str:
+    was, total = record["before"]["at_fpr"]["detected"]
+    now, _ = record["after"]["at_fpr"]["detected"]
+    lost = f"{100 * (was - now) / total:.1f} points of" if now < was else "no"
+    return f"At equal false positives, robustness cost {lost} clean detection."
+
+
+def _warnings(record: HardeningRecord) -> Iterator[str]:
+    before, after = record["before"], record["after"]
+    if wilson(*after["false_positives"])[0] > record["fpr"]:
+        yield (
+            "The held-out false-positive rate is above the one asked for: few benign rows set the "
+            "threshold, or the held-out ones differ from them. Harden on more, or more recent, ones."
+        )
+    if after["at_fpr"]["proven"][0] <= before["at_fpr"]["proven"][0]:
+        yield (
+            "At equal false positives, hardening proved no more rows than before. "
+            "Try another --method, or a lower --budget."
+        )
+
+
+def _curve(record: HardeningResult) -> Lines:
+    def line(name: str, figures: HeldOutFigures, tone: Tone) -> Series:
+        shares = [hits / rows for hits, rows in (figures["detected"], *figures["proven"])]
+        return Series(name, [0, *record["budgets"]], shares, tone=tone)
+
+    series = [line("after", record["after"], "good"), line("before", record["before"], "quiet")]
     label = cost_label(record["rules"]) if "rules" in record else "cost of the edits"
     caption = "On held-out rows. Each dot is proven; the lines only join them."
-    return page.Lines(series, label, "Malicious rows proven to stay caught", caption, y_scale="share")
+    return Lines(series, label, "Malicious rows proven to stay caught", caption, y_scale="share")
 
 
-def _trials(trials: list[Record]) -> list[Section]:
+def _trials(trials: list[MethodTrial]) -> list[Section]:
     rows = [
         (
             trial["method"] + "".join(f", {name} {value}" for name, value in trial["settings"].items()),
@@ -110,24 +183,20 @@ def _trials(trials: list[Record]) -> list[Section]:
         )
         for trial in trials
     ]
-    tried = page.Table(
-        ("method", "caught", "proven"), rows, "On validation rows, apart from the held-out ones."
-    )
+    tried = Table(("method", "caught", "proven"), rows, "On validation rows, apart from the held-out ones.")
     return [Section("The methods tried", [tried])] if rows else []
 
 
-def _commands(record: Record) -> list[Section]:
-    given, rules = (
-        record.get("inputs", {}),
-        rules_word(record["rules"]["source"]) if "rules" in record else "RULES",
-    )
+def _commands(record: HardeningResult) -> list[Section]:
+    given = record.get("inputs", NO_INPUTS)
+    rules = rules_word(record["rules"]["source"]) if "rules" in record else "RULES"
     shared = flags(rules=rules, budget=record["budget"])
-    model, unseen = given.get("model") or "hardened.redan", given.get("held_out")
+    model, unseen = given["model"] or "hardened.redan", given.get("held_out")
     why = "Audit it on the held-out rows" if unseen else "Audit it on DATA, rows that it never saw,"
     why += " for the evasions that remain:"
-    reading = given.get("options", ())
+    reading = given["options"]
     audit_words = ["redan", "audit", model, unseen or "DATA", *reading, *shared, "--out", "run"]
-    audit: list[page.Block] = [suggested(audit_words, why, run=record["after"])]
-    words = ["redan", "harden", *(given.get("data") or ["DATA"]), *reading, *shared]
+    audit: list[Block] = [suggested(audit_words, why, run=record["after"])]
+    words = ["redan", "harden", *(given["data"] or ["DATA"]), *reading, *shared]
     words += [*record.get("wishes", flags(fpr=record["fpr"])), *flags(test_out=unseen, out=model)]
-    return [Section("What to do next", audit), repeating(page.Command(words), [])]
+    return [Section("What to do next", audit), repeating(Command(words), [])]

@@ -18,7 +18,7 @@ from redan.faults.engines.hmm import HmmEngine
 from redan.faults.engines.lstm import LstmEngine
 from redan.faults.experiment import BitflipExperiment
 from redan.faults.injection import FaultInjector
-from redan.faults.record import BitflipData, BitflipInputs, BitflipRecord, FlipRecord
+from redan.faults.record import BitflipData, BitflipRecord, FlipRecord
 from redan.faults.search import ParallelMap
 from redan.faults.sensitivity import sensitivity
 from redan.faults.settings import BitflipSettings
@@ -30,6 +30,7 @@ from redan.report.commands import flags
 from redan.report.displayable import Displayable
 from redan.report.document import Document
 from redan.report.folder import FORMAT, save
+from redan.report.records import RunInputs
 from redan.training.splits import labels_of
 
 # Random trials at each bit error rate, and draws at each number of overwritten bits.
@@ -52,15 +53,12 @@ class Bitflips(Displayable):
     def flips(self) -> list[FlipRecord]:
         return self.record["flips"]
 
-    def __repr__(self) -> str:
-        return "\n".join(view.lines(self.record))
-
     def document(self) -> Document:
         return view.document(self.record)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write result.json and report.html, or leave the folder as it was."""
-        save(folder, dict(self.record), self.document())
+        save(folder, self.record, self.document())
 
 
 @contextmanager
@@ -74,7 +72,7 @@ def bitflip_table(
     table: Table,
     settings: BitflipSettings,
     options: Options,
-    inputs: BitflipInputs,
+    inputs: RunInputs,
     progress: Progress,
 ) -> Bitflips:
     """Find the bits of `model` whose flips do the most damage on the rows of `table`."""

@@ -7,6 +7,7 @@ from typing_extensions import TypedDict
 from redan.faults.engines.base import Role
 from redan.faults.quantization import Storage
 from redan.models.inputs import ThresholdOrigin
+from redan.report.records import RunInputs
 
 Aim = Literal["accuracy", "quiet"]
 # Whose arrays a flip's index counts: the model's own library's, or those of Redan's stored form.
@@ -130,13 +131,6 @@ class BitflipData(TypedDict):
     notes: list[str]
 
 
-class BitflipInputs(TypedDict):
-    model: str | None
-    data: list[str] | None
-    family: None
-    options: list[str]
-
-
 class BitflipRecord(BitSearchRecord):
     format: int
     kind: Literal["bitflip"]
@@ -161,4 +155,4 @@ class BitflipRecord(BitSearchRecord):
     capacity: SpareBits | None
     random: list[RandomFaults]
     sensitivity: NotRequired[list[MatrixSensitivity]]
-    inputs: BitflipInputs
+    inputs: RunInputs

@@ -7,7 +7,6 @@ from typing import Literal
 
 from redan.core.text import counted, percent
 from redan.faults.record import BitflipRecord, FlipRecord, MatrixSensitivity, ParameterPlace, Rates
-from redan.report import text
 from redan.report.commands import flags, repeating, suggested
 from redan.report.document import (
     Bars,
@@ -50,13 +49,10 @@ def document(record: BitflipRecord) -> Document:
     method = Section("How it was measured", [Bullets(list(_method(record)))])
     sections += [*_untargeted(record), method, *_next_steps(record)]
     lead: list[Block] = [_figures(record, rate), _facts(record, rate), _curves(record, rate)]
-    return Document(f"Bit faults in {record['model']['description']}", _verdict(record, rate), lead, sections)
-
-
-def lines(record: BitflipRecord) -> list[str]:
-    rate = _AIMED[record["aim"]]
+    verdict = _verdict(record, rate)
     notes = Facts([("Note", note) for note in _notes(record)])
-    return text.lines([_verdict(record, rate), _facts(record, rate), _flip_tables(record)[0], notes])
+    terminal: list[Block] = [verdict, _facts(record, rate), _flip_tables(record)[0], notes]
+    return Document(f"Bit faults in {record['model']['description']}", verdict, lead, sections, terminal)
 
 
 def curve(name: str, start: Rates, steps: Sequence[Rates], rate: Rate, tone: Tone | None = None) -> Series:

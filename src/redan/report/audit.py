@@ -1,8 +1,8 @@
-"""An audit as a document."""
+"""The report of an audit: its verdict, key figures, charts and sections."""
 
 from collections.abc import Iterable
 from itertools import pairwise
-from pathlib import Path
+from typing import Final
 
 from redan.core.stats import wilson
 from redan.core.text import counted, percent, shortened
@@ -21,80 +21,73 @@ from redan.report.document import (
     Table,
     Tone,
 )
-from redan.report.folder import Record
+from redan.report.records import AuditRecord, AuditSummary, EvadedRow
 from redan.report.rules import cost_label, prices, restricts, rules_section, spending
 from redan.report.terminal import (
     answers,
     assumptions,
-    audit_lines,
     disagreement_text,
-    meanings,
     requirement_met,
+    sample_text,
+    status_rows,
+    terminal_blocks,
 )
 
-lines = audit_lines
-_MOST_FAMILIES, _MOST_BARS = 500, 8
+_MOST_FAMILIES = 500
+_MOST_BARS = 8
+_MOST_NAME_CHARACTERS = 200
 # Above this share of false positives the verdict names it: flagging everything cannot be evaded.
 _NOISY = 0.1
 
 
-def saved(record: Record, folder: Path) -> Document:
-    """The document of a saved audit, whose evasions are in rows.jsonl."""
-    return document(record, evasions.read(folder / "rows.jsonl", record))
-
-
-def document(record: Record, rows: Iterable[Record] = ()) -> Document:
+def document(record: AuditRecord, rows: Iterable[EvadedRow] = ()) -> Document:
     """`rows` are the evaded rows to list: see `evasions.shown`."""
-    listed = evasions.table(record, rows)
     sections = [*_queries(record), *_features(record), *_families(record["summary"])]
-    sections += [Section("The evasions", [listed])] if listed.rows else []
-    reading = record["data"]["notes"]
-    summary, digests = record["summary"], record["digests"]
-    statuses = [
-        (status, f"{summary[status]:,}", percent(summary[status], summary["malicious"]), meaning)
-        for status, meaning in meanings(record).items()
-    ]
-    counted_as: list[Block] = [
-        Table(("status", "rows", "share", "meaning"), statuses),
-        *([Bullets(reading)] if reading else []),
-    ]
-    run = [
+    if (listed := evasions.table(record, rows)).rows:
+        sections.append(Section("The evasions", [listed]))
+    counts: list[Block] = [Table(("status", "rows", "share", "meaning"), status_rows(record))]
+    if record["data"]["notes"]:
+        counts.append(Bullets(record["data"]["notes"]))
+    digests = record["digests"]
+    identity = [
         ("Digests", f"model {digests['model'][:16]}, data {digests['data'][:16]} (SHA-256)"),
         ("Versions", ", ".join(f"{name} {version}" for name, version in record["versions"].items())),
     ]
     sections += [
-        rules_section(record["rules"], summary["frozen"]),
-        Section("How the rows were counted", counted_as),
+        rules_section(record["rules"], record["summary"]["frozen"]),
+        Section("How the rows were counted", counts),
         next_steps(record),
-        repeating(audit_command(record, out="run"), run),
+        repeating(audit_command(record, out="run"), identity),
     ]
     lead: list[Block] = [_figures(record), _chart(record), _facts(record)]
-    return Document(f"Audit of {record['model']['description']}", _verdict(record), lead, sections)
+    subject = f"Audit of {record['model']['description']}"
+    return Document(subject, _verdict(record), lead, sections, terminal_blocks(record))
 
 
-def proves(record: Record) -> bool:
+def proves(record: AuditRecord) -> bool:
     """Whether the audit looked for proofs."""
     return "queries" not in record["summary"] and not record["attack"]
 
 
-def steps(record: Record) -> tuple[list[float], list[float], list[float]]:
+def steps(record: AuditRecord) -> tuple[list[float], list[float], list[float]]:
     """The costs, and the shares proven and unbroken from each cost until the next."""
-    costs, proven, unbroken = (
-        [point[key] for point in record["curve"]] for key in ("budget", "proven", "unbroken")
-    )
+    costs = [point["budget"] for point in record["curve"]]
+    proven = [point["proven"] for point in record["curve"]]
+    unbroken = [point["unbroken"] for point in record["curve"]]
     gaps = [after - before for before, after in pairwise(costs)]
     if len(gaps) >= 100 and max(gaps) < 1.001 * min(gaps):
-        # The curve was sampled. Between two samples, only the later one's proofs are known to hold.
+        # Even steps mean a sampled curve. Between two samples, only the later one's proofs are known.
         return [costs[0], *costs], [proven[0], *proven[1:], proven[-1]], [unbroken[0], *unbroken]
     return costs, proven, unbroken
 
 
-def _verdict(record: Record) -> str:
+def _verdict(record: AuditRecord) -> str:
     summary = record["summary"]
     total, caught, proven = summary["malicious"], summary["detected"], summary["proven"]
     held, most = percent(proven, total), percent(proven + summary["open"], total)
     may = spending(record["rules"], record["budget"])
-    may += " within the rules" * restricts(record["rules"], summary["frozen"])
+    if restricts(record["rules"], summary["frozen"]):
+        may += " within the rules"
     attacker, audited = f"an attacker may {may}", _audited(record)
     verdict = f"This detector catches {percent(caught, total)} of {audited}"
     if not caught:
@@ -108,13 +101,12 @@ def _verdict(record: Record) -> str:
         verdict += "" if summary["evaded"] else " That does not prove them safe."
     elif proven == caught:
         verdict += f", and is proven to keep every one of those when {attacker}."
+    elif not summary["open"] and not proven:
+        verdict += f", but none when {attacker}."
     elif not summary["open"]:
         verdict += (
-            f", {'but only' if 2 * proven < caught else 'and is proven to keep'} {held}"
-            if proven
-            else ", but none"
+            f", {'but only' if 2 * proven < caught else 'and is proven to keep'} {held} when {attacker}."
         )
-        verdict += f" when {attacker}."
     elif not proven:
         verdict += f". When {attacker}, it keeps at most {most}, and none is proven."
     else:
@@ -129,57 +121,47 @@ def _verdict(record: Record) -> str:
     return verdict
 
 
-def _audited(record: Record) -> str:
-    total = record["summary"]["malicious"]
-    sampled = total < record["data"]["malicious"]
-    return f"a sample of {counted(total, 'malicious row')}" if sampled else "the malicious rows"
+def _audited(record: AuditRecord) -> str:
+    sample = f"a sample of {counted(record['summary']['malicious'], 'malicious row')}"
+    return sample if sample_text(record) else "the malicious rows"
 
 
-def _figures(record: Record) -> Figures:
+def _figures(record: AuditRecord) -> Figures:
     summary = record["summary"]
     alarms = percent(summary["false_positives"], summary["benign"])
     beside = f"at {alarms} false positives" if summary["benign"] else "false positives not measured"
-    parts: list[tuple[str, str, Tone | None]] = [
-        ("detected", f"caught unedited, {beside}", None),
-        ("evaded", "caught, but evaded within the budget", "bad"),
-        ("open", "undecided: no evasion found, and no proof", "doubt"),
-        ("proven", "proven to stay caught within the budget", "good"),
+    counts: list[tuple[int, str, Tone | None]] = [
+        (summary["detected"], f"caught unedited, {beside}", None),
+        (summary["evaded"], "caught, but evaded within the budget", "bad"),
+        (summary["open"], "undecided: no evasion found, and no proof", "doubt"),
     ]
+    if proves(record):
+        counts.append((summary["proven"], "proven to stay caught within the budget", "good"))
     return Figures(
-        [
-            (percent(summary[key], summary["malicious"]), label, tone if summary[key] else None)
-            for key, label, tone in parts[: 3 + proves(record)]
-        ]
+        [(percent(n, summary["malicious"]), label, tone if n else None) for n, label, tone in counts]
     )
 
 
-def _facts(record: Record) -> Facts:
+def _facts(record: AuditRecord) -> Facts:
     """What evasion takes, then what the verdict rests on. How the data was read is told further down."""
     summary, found, assumed = record["summary"], dict(answers(record)), assumptions(record)
     titles = ["Attacker", "Proven"] if "queries" in summary else ["Evasion cost"]
     facts = [(title, found[title]) for title in (*titles, "Mean chances", "Fingerprint") if title in found]
     if examples := summary["examples"]:
-        facts.append(("For example", shortened(examples[len(examples) // 2]["says"], 200)))
-    return Facts(
-        [
-            *facts,
-            ("Model", dict(assumed)["Model"]),
-            ("Rules", f"{dict(assumed)['Rules']}. {prices(record['rules'])}"),
-            ("Data", _rows_text(record)),
-            *(fact for fact in assumed if fact[0] == "Note" and fact[1] not in record["data"]["notes"]),
-            ("Scope", "These rows and these rules only. An attacker who can change more is not covered."),
-        ]
-    )
+        facts.append(("For example", shortened(examples[len(examples) // 2]["says"], _MOST_NAME_CHARACTERS)))
+    data = record["data"]
+    malicious = f"{summary['malicious']:,} malicious{sample_text(record)}"
+    facts += [
+        ("Model", dict(assumed)["Model"]),
+        ("Rules", f"{dict(assumed)['Rules']}. {prices(record['rules'])}"),
+        ("Data", f"{data['source']}: {malicious} and {counted(summary['benign'], 'benign row')}"),
+        *((title, text) for title, text in assumed if title == "Note" and text not in data["notes"]),
+        ("Scope", "These rows and these rules only. An attacker who can change more is not covered."),
+    ]
+    return Facts(facts)
 
 
-def _rows_text(record: Record) -> str:
-    summary, data = record["summary"], record["data"]
-    sample = f" (a sample of {data['malicious']:,})" if summary["malicious"] < data["malicious"] else ""
-    benign = counted(summary["benign"], "benign row")
-    return f"{data['source']}: {summary['malicious']:,} malicious{sample} and {benign}"
-
-
-def _chart(record: Record) -> Lines:
+def _chart(record: AuditRecord) -> Lines:
     """By queries where the attacker had some; else by cost."""
     asked = record["summary"].get("queries")
     if not asked or not asked["limit"]:
@@ -191,7 +173,7 @@ def _chart(record: Record) -> Lines:
     return Lines(series, "queries a row", "Malicious rows evaded", caption, y_scale="share", style="steps")
 
 
-def _curve(record: Record) -> Lines:
+def _curve(record: AuditRecord) -> Lines:
     costs, proven, unbroken = steps(record)
     series = [Series("no evasion found", costs, unbroken, tone="doubt", dashed=True)]
     caption = "The rows for which this attacker found no evasion. Another may find more."
@@ -199,15 +181,13 @@ def _curve(record: Record) -> Lines:
         series.insert(0, Series("proven caught", costs, proven, high=unbroken, tone="good"))
         caption = "The truth lies in the band between the two lines."
         if proven == unbroken:
-            series, caption = (
-                series[:1],
-                "Exact: every row under the line is proven, and every other one passes.",
-            )
+            series = series[:1]
+            caption = "Exact: every row under the line is proven, and every other one passes."
     title = "Malicious rows still caught"
     return Lines(series, cost_label(record["rules"]), title, caption, y_scale="share", style="steps")
 
 
-def _queries(record: Record) -> list[Section]:
+def _queries(record: AuditRecord) -> list[Section]:
     if "queries" not in record["summary"]:
         return []
     facts = Facts([fact for fact in answers(record) if fact[0] in ("Evaded", "By queries", "Queries")])
@@ -215,11 +195,14 @@ def _queries(record: Record) -> list[Section]:
     return [Section("What the attack took", [facts, *curve])]
 
 
-def _features(record: Record) -> list[Section]:
+def _features(record: AuditRecord) -> list[Section]:
     summary = record["summary"]
     if not summary["features"]:
         return []
-    edits = [shortened(f"{feature['change']} {feature['name']}", 200) for feature in summary["features"]]
+    edits = [
+        shortened(f"{feature['change']} {feature['name']}", _MOST_NAME_CHARACTERS)
+        for feature in summary["features"]
+    ]
     counts = [feature["evasions"] for feature in summary["features"]]
     shares = [count / summary["evaded"] for count in counts[:_MOST_BARS]]
     rows = [(edit, f"{n:,}", percent(n, summary["evaded"])) for edit, n in zip(edits, counts, strict=True)]
@@ -230,21 +213,22 @@ def _features(record: Record) -> list[Section]:
     return [Section("What evasions lean on", [*blocks, *_freezing(record)])]
 
 
-def _freezing(record: Record) -> list[Block]:
+def _freezing(record: AuditRecord) -> list[Block]:
     summary = record["summary"]
     if not (measured := summary.get("freezing")):
         return ["Freezing was not measured. That takes full access, a model that can be proven, and --out."]
-    size, evaded, rows = measured["rows"], summary["evaded"], []
+    size, evaded = measured["rows"], summary["evaded"]
+    rows = []
     for trial in measured["trials"]:
         names, dearer = trial["frozen"], trial["extra_cost"]
         rows.append(
             [
-                shortened(names[0], 200) if len(names) == 1 else "these together",
+                shortened(names[0], _MOST_NAME_CHARACTERS) if len(names) == 1 else "these together",
                 f"{trial['evaded']:,}",
                 "-" if dearer is None else f"{dearer:+.2g}",
                 f"{trial['open']:,}",
                 f"{trial['proven']:,}",
-                _scaled(summary, trial, size),
+                _share_caught(summary, trial["proven"], trial["open"], size),
             ]
         )
     which = (
@@ -256,7 +240,7 @@ def _freezing(record: Record) -> list[Block]:
     )
     whole = (
         f"The last column is the share of {_audited(record)} that stay caught, from proven to unbroken. "
-        f"It is now {_scaled(summary, {'proven': 0, 'open': 0}, evaded)}."
+        f"It is now {_share_caught(summary, 0, 0, evaded)}."
     )
     if size < evaded:
         whole += " It allows for sampling error (95%), and proves nothing until you audit with the freeze."
@@ -265,32 +249,34 @@ def _freezing(record: Record) -> list[Block]:
     return [Section("What freezing them would buy", [about, Table(head, rows), whole])]
 
 
-def _scaled(summary: Record, trial: Record, size: int) -> str:
-    """The least and the most of all rows that stay caught, if the evaded fare as `size` of them did."""
-    proven, unbroken = trial["proven"], trial["proven"] + trial["open"]
+def _share_caught(summary: AuditSummary, proven: int, still_open: int, size: int) -> str:
+    """The least and the most of all rows that stay caught, if the evaded rows fare as `size` of them did."""
+    least: float = proven
+    most: float = proven + still_open
     if size < summary["evaded"]:
-        proven = summary["evaded"] * wilson(proven, size)[0]
-        unbroken = summary["evaded"] * wilson(unbroken, size)[1]
-    ends = (summary["proven"] + proven, summary["proven"] + summary["open"] + unbroken)
+        least = summary["evaded"] * wilson(proven, size)[0]
+        most = summary["evaded"] * wilson(proven + still_open, size)[1]
+    ends = (summary["proven"] + least, summary["proven"] + summary["open"] + most)
     return " to ".join(dict.fromkeys(percent(end, summary["malicious"]) for end in ends))
 
 
-def _families(summary: Record) -> list[Section]:
-    families = sorted(summary.get("families") or (), key=lambda family: -family["malicious"])
+def _families(summary: AuditSummary) -> list[Section]:
+    families = sorted(summary.get("families", ()), key=lambda family: -family["malicious"])
     if len(families) < 2:
         return []
-    statuses = ("missed", "evaded", "open", "proven")
+    statuses: Final = ("missed", "evaded", "open", "proven")
     rows = [
         (
-            shortened(str(family["name"]), 200),
+            shortened(family["name"], _MOST_NAME_CHARACTERS),
             f"{family['malicious']:,}",
             *(percent(family[status], family["malicious"]) for status in statuses),
             "-" if family["median"] is None else f"{family['median']:.4g}",
         )
         for family in families[:_MOST_FAMILIES]
     ]
-    cut = f"The {len(rows)} largest of {len(families):,}. All are in result.json." * (
-        len(rows) < len(families)
+    cut = f"The {len(rows)} largest of {len(families):,}. All are in result.json."
+    caption = cut if len(rows) < len(families) else ""
+    table = Table(
+        ("family", "rows", *statuses, "median cost found"), rows, caption, searchable=len(rows) > 20
     )
-    table = Table(("family", "rows", *statuses, "median cost found"), rows, cut, searchable=len(rows) > 20)
     return [Section("By family or attack class", [table])]

@@ -1,4 +1,4 @@
-"""Charts as inline SVG. Axis titles and legends are left to the page, where they can wrap."""
+"""Charts as inline SVG, by Matplotlib. Axis titles and legends are left to the page, where they wrap."""
 
 import io
 import re
@@ -25,7 +25,10 @@ from redan.report.document import Bars, Chart, Heat, Lines, Scale
 
 # In points. It is little wider than a phone, so that text keeps a legible size at every width of page.
 WIDTH = 480
+# The largest type in the style sheet, in points.
 _LARGEST = 15.5
+_BAR_HEIGHT = 16
+_LABEL_HEIGHT = 28
 _SERIES = ("one", "two", "three", "four", "five", "six", "seven", "eight")
 # Each of the style sheet's colours is drawn as a stand-in, and swapped for its variable afterwards.
 _PAINT = {
@@ -70,13 +73,10 @@ def svg(chart: Chart, salt: str) -> str:
     ):
         # Of glyphs that the browser's fonts will supply, and of axes with nothing on them.
         warnings.simplefilter("ignore")
-        axes = (
-            _lines(chart)
-            if isinstance(chart, Lines)
-            else _bars(chart)
-            if isinstance(chart, Bars)
-            else _heat(chart)
-        )
+        if isinstance(chart, Lines):
+            axes = _lines(chart)
+        else:
+            axes = _bars(chart) if isinstance(chart, Bars) else _heat(chart)
         text = io.StringIO()
         FigureCanvasSVG(axes.figure.figure).print_svg(
             text, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
@@ -88,6 +88,7 @@ def svg(chart: Chart, salt: str) -> str:
 
 
 def _restyled(tag: str) -> str:
+    """The tag with the style sheet's colours, without ids or fonts, and with numbers cut to two decimals."""
     for name, stand_in in _PAINT.items():
         tag = tag.replace(stand_in, f"var(--{name})")
     tag = re.sub(r'(?<=<g) id="[^"]*"| xmlns(:\w+)?="[^"]*"|font(-family|-size)?: [^;"]*;? ?', "", tag)
@@ -95,6 +96,7 @@ def _restyled(tag: str) -> str:
 
 
 def _axes(height: float, left: float, right: float = 28, top: float = 12, bottom: float = 30) -> Axes:
+    """Axes on a new figure of this height, with these margins. All are in points, 72 to the inch."""
     figure = Figure((WIDTH / 72, height / 72))
     return figure.add_axes(
         (left / WIDTH, bottom / height, 1 - (left + right) / WIDTH, 1 - (top + bottom) / height)
@@ -102,7 +104,7 @@ def _axes(height: float, left: float, right: float = 28, top: float = 12, bottom
 
 
 def _lines(chart: Lines) -> Axes:
-    axes = _axes(290, 54)
+    axes = _axes(290, left=54)
     step = chart.style == "steps"
     for one, (_, colour, _) in zip(chart.series, legend(chart), strict=True):
         y, paint = np.array(one.y, float), _PAINT[colour]
@@ -146,22 +148,23 @@ def _lines(chart: Lines) -> Axes:
 
 def _bars(chart: Bars) -> Axes:
     """Each label stands above its bars, where a long one has the whole width."""
-    colours, thick = [colour for _, colour, _ in legend(chart)], 16
+    colours = [colour for _, colour, _ in legend(chart)]
     groups = [
         [(values[at], colour) for (_, values), colour in zip(chart.series, colours, strict=True)]
         for at in range(len(chart.labels))
     ]
     # A series with no value for a label leaves no gap there.
     groups = [[bar for bar in group if bar[0] is not None] or group[:1] for group in groups]
-    height = max(sum(28 + thick * len(group) for group in groups), 28)
-    axes, top = _axes(height + 6, 2, 72, 0, 6), 0
+    height = max(sum(_LABEL_HEIGHT + _BAR_HEIGHT * len(group) for group in groups), _LABEL_HEIGHT)
+    axes = _axes(height + 6, left=2, right=72, top=0, bottom=6)
+    top = 0
     axes.set_xscale(_spacing(chart.scale))
     edge = axes.get_yaxis_transform()
     for label, group in zip(chart.labels, groups, strict=True):
         axes.text(0, top + 19, _fitted(label, WIDTH - 4), transform=edge)
         for at, (value, colour) in enumerate(group):
-            length, middle = value or 0, top + 24 + thick * (at + 0.5)
-            axes.barh(middle, length, thick - 3, color=_PAINT[colour])
+            length, middle = value or 0, top + 24 + _BAR_HEIGHT * (at + 0.5)
+            axes.barh(middle, length, _BAR_HEIGHT - 3, color=_PAINT[colour])
             axes.annotate(
                 "-" if value is None else _number(value, chart.scale),
                 (max(length, 0), middle),
@@ -171,7 +174,7 @@ def _bars(chart: Bars) -> Axes:
                 va="center",
                 color=_PAINT["soft"],
             )
-        top += 28 + thick * len(group)
+        top += _LABEL_HEIGHT + _BAR_HEIGHT * len(group)
     axes.margins(x=0.05 if chart.scale == "log" else 0)
     axes.set_ylim(height, 0)
     axes.set_axis_off()
@@ -186,7 +189,7 @@ def _heat(chart: Heat) -> Axes:
     slanted = longest > 32 and longest > room - 6
     top, cells = 14 + (longest if slanted else 12), min(26 * max(len(rows), 1), 620)
     height = top + cells + 54
-    axes = _axes(height, left, 28, top, 54)
+    axes = _axes(height, left, top=top, bottom=54)
     # One colour at rising opacity suits a light page and a dark one.
     shades = LinearSegmentedColormap.from_list("", [to_rgba(_PAINT["bad"], alpha) for alpha in (0.06, 1)])
     logarithmic = chart.scale == "log" and bool((values > 0).filled(False).any())
@@ -196,7 +199,9 @@ def _heat(chart: Heat) -> Axes:
         else Normalize(min(values.filled(0).min(initial=0), 0), values.filled(0).max(initial=0) or 1)
     )
     mesh = axes.pcolormesh(values, cmap=shades, norm=norm, linewidth=0)
-    axes.set_xticks(*_thinned(columns, room / (18 if slanted else longest + 6)), rotation=90 * slanted)
+    axes.set_xticks(
+        *_thinned(columns, room / (18 if slanted else longest + 6)), rotation=90 if slanted else 0
+    )
     axes.set_yticks(*_thinned(rows, cells / max(len(rows), 1) / 18))
     axes.xaxis.tick_top()
     axes.invert_yaxis()
@@ -210,7 +215,7 @@ def _heat(chart: Heat) -> Axes:
 
 
 def _width(text: str) -> float:
-    """In the largest type that the style sheet uses. The font at hand is a wide one, but lacks CJK."""
+    """In points, at the largest type. The font at hand is a wide one, but lacks CJK."""
     drawn = text_to_path.get_text_width_height_descent(text, FontProperties(size=_LARGEST), ismath=False)[0]
     return max(drawn, 0.5 * _LARGEST * cell_len(text))
 
@@ -247,11 +252,9 @@ def _ticks(axis: Axis, scale: Scale, whole: bool = False) -> None:
 def _number(value: float, scale: Scale) -> str:
     if scale == "share":
         return f"{100 * value:.{2 if abs(value) < 0.1 else 3 if value <= 0.999 else 6}g}%"
-    for size, letter in ((1e15, ""), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e4, "k")):
-        if abs(value) >= size:
-            return (
-                f"{value / min(size, 1e3 if letter == 'k' else size):.4g}{letter}"
-                if letter
-                else f"{value:.2g}"
-            )
+    if abs(value) >= 1e15:
+        return f"{value:.2g}"
+    for least, unit, letter in ((1e12, 1e12, "T"), (1e9, 1e9, "G"), (1e6, 1e6, "M"), (1e4, 1e3, "k")):
+        if abs(value) >= least:
+            return f"{value / unit:.4g}{letter}"
     return f"{value:,.4g}"

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from pathlib import PurePath
 
 from redan.report.document import Block, Command, Facts, Section
-from redan.report.folder import Record
+from redan.report.records import AuditRecord, RunInputs
+from redan.report.terminal import assured_share, is_service
 
 # The options that name a file or folder to write.
 _OUTPUT_OPTIONS = ("--out", "--report", "--test-out", "--export")
@@ -16,15 +17,17 @@ _OUTPUT_OPTIONS = ("--out", "--report", "--test-out", "--export")
 _PLACEHOLDERS = ("MODEL", "DATA", "RULES")
 # A longer list is taken to be rows, and is not searched for paths.
 _MOST_FILES = 1000
+# For a record of release 0.1.0, which has no "inputs".
+NO_INPUTS = RunInputs(model=None, data=None, family=None, options=[])
 
 
-def inputs(model: object, X: object, family: str | None = None, **options: object) -> Record:
+def inputs(model: object, X: object, family: str | None = None, **options: object) -> RunInputs:
     """What a record needs beside its settings for the run to be repeated. An object in memory is None."""
     parts = X if isinstance(X, list | tuple) and 0 < len(X) <= _MOST_FILES else [X]
-    files = [path_of(part) for part in parts]
+    files = [path for part in parts if (path := path_of(part))]
     return {
         "model": path_of(model),
-        "data": files if all(files) else None,
+        "data": files if len(files) == len(parts) else None,
         "family": family,
         "options": flags(**options),
     }
@@ -74,9 +77,9 @@ def rules_word(source: str) -> str | None:
     return "RULES" if source == "the rules" else path_of(source)
 
 
-def audit_command(record: Record, why: str = "", **changes: object) -> Command:
+def audit_command(record: AuditRecord, why: str = "", **changes: object) -> Command:
     """The command that gave an audit's record, with some options changed."""
-    given = record.get("inputs", {})
+    given = record.get("inputs", NO_INPUTS)
     # In release 0.2.0 a guard always blocked.
     block = record.get("block", "all")
     options = {
@@ -84,19 +87,19 @@ def audit_command(record: Record, why: str = "", **changes: object) -> Command:
         "budget": record["budget"],
         "threshold": record["threshold"] if record["threshold_from"] == "given" else None,
         "access": None if record["access"] == "full" else record["access"],
-        **{name: record[name] for name in ("fpr", "queries", "attack", "limit", "require")},
+        **{name: record.get(name) for name in ("fpr", "queries", "attack", "limit", "require")},
         "fingerprint": bool(record["fingerprint"]),
         "guard": record.get("guard"),
         "block": block if record.get("guard") and block != "none" else None,
         "effort": None if record["effort"] == 1 else record["effort"],
         "seed": record["seed"] or None,
-        "family": given.get("family"),
+        "family": given["family"],
     }
-    files = [given.get("model") or "MODEL", *(given.get("data") or ["DATA"])]
-    return Command(["redan", "audit", *files, *given.get("options", ()), *flags(**options | changes)], why)
+    files = [given["model"] or "MODEL", *(given["data"] or ["DATA"])]
+    return Command(["redan", "audit", *files, *given["options"], *flags(**options | changes)], why)
 
 
-def next_steps(record: Record) -> Section:
+def next_steps(record: AuditRecord) -> Section:
     """What an audit's findings call for, the most pressing first."""
     summary = record["summary"]
     steps: list[Block] = []
@@ -110,7 +113,7 @@ def next_steps(record: Record) -> Section:
         steps.append(audit_command(record, why, effort=min(10 * record["effort"], 1e6)))
     if summary["evaded"] or summary["missed"]:
         steps.append(_harden_command(record))
-    floor = math.floor(100 * summary.get("assured_share", summary["proven_share"])) / 100
+    floor = math.floor(100 * assured_share(summary)) / 100
     # A gate is refused on the model's training data.
     if floor and not record["data"].get("is_training_data"):
         why = "Keep what is proven. In CI, this exits with 1 when a new model falls below it:"
@@ -119,18 +122,17 @@ def next_steps(record: Record) -> Section:
     return Section("What to do next", steps or [audit_command(record, "Audit more rows:", limit=None)])
 
 
-def _full_audit_command(record: Record) -> Command:
-    given = record.get("inputs", {})
-    if "://" in (given.get("model") or ""):
-        # A service gives no full access.
-        record = record | {"inputs": given | {"model": None}}
+def _full_audit_command(record: AuditRecord) -> Command:
+    if is_service(record):
+        # A service gives no full access, so the command leaves a place for the model's file.
+        record = {**record, "inputs": {**record["inputs"], "model": None}}
     why = "This attacker proves nothing. With the model's file, search every edit that the rules allow:"
     return audit_command(record, why, access=None, queries=None, attack=None, guard=None, block=None)
 
 
-def _harden_command(record: Record) -> Command:
+def _harden_command(record: AuditRecord) -> Command:
     """It names the audited rows only if they are training data, so that test rows stay unseen."""
-    given = record.get("inputs", {})
+    given = record.get("inputs", NO_INPUTS)
     options = flags(
         rules=rules_word(record["rules"]["source"]),
         budget=record["budget"],
@@ -138,15 +140,15 @@ def _harden_command(record: Record) -> Command:
         out="hardened.redan",
         report="hardening",
     )
-    if record["data"].get("is_training_data") and given.get("data"):
+    if record["data"].get("is_training_data") and given["data"]:
         data = given["data"]
         why = "Train a detector against these rules, and compare it:"
     else:
         data = ["TRAINING_DATA"]
         why = "Train a detector against these rules. Put your training data in place of TRAINING_DATA:"
-    if given.get("family"):
+    if given["family"]:
         why = f"Make sure that {given['family']!r} is not among its features. {why}"
-    words = ["redan", "harden", *data, *given.get("options", ()), *options]
+    words = ["redan", "harden", *data, *given["options"], *options]
     return suggested(words, why, run=record["digests"])
 
 

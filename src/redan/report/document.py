@@ -1,4 +1,4 @@
-"""What a report says, apart from how it looks. Every string here is plain text, never markup."""
+"""The blocks of a report, which `html`, `markdown` and `text` render. Strings are text, never markup."""
 
 import re
 import shlex
@@ -10,7 +10,9 @@ from typing import Literal
 Tone = Literal["good", "doubt", "bad", "quiet"]
 Scale = Literal["linear", "log", "share"]
 
+# A cell that starts with a number. A column is numeric if more than this share of its cells do.
 _FIGURE = re.compile(r"[-+<>≤≥]? ?\d.{0,44}")
+_NUMERIC_SHARE = 0.6
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,15 @@ class Bullets:
 
 
 @dataclass(frozen=True)
+class ColumnLayout:
+    """How a terminal sets a column: the spaces before it, its least width, and its alignment."""
+
+    gap: int = 2
+    width: int = 0
+    right: bool = False
+
+
+@dataclass(frozen=True)
 class Table:
     """Columns of numbers are aligned to the right. A row of one cell is a heading for the rows below it."""
 
@@ -40,6 +51,8 @@ class Table:
     rows: Sequence[Sequence[str]]
     caption: str = ""
     searchable: bool = False
+    # For a terminal, in place of the usual layout. With it, `head` may be empty.
+    layout: Sequence[ColumnLayout] = ()
 
     @property
     def numeric(self) -> list[bool]:
@@ -49,7 +62,7 @@ class Table:
             [bool(_FIGURE.fullmatch(row[at])) for row in full if row[at] not in ("", "-")]
             for at in range(len(self.head))
         ]
-        return [sum(found) > 0.6 * len(found) for found in figures]
+        return [sum(found) > _NUMERIC_SHARE * len(found) for found in figures]
 
 
 @dataclass(frozen=True)
@@ -123,6 +136,8 @@ class Section:
 Chart = Lines | Bars | Heat
 # A bare string is a paragraph.
 Block = str | Figures | Facts | Bullets | Table | Command | Chart | Section
+# In a terminal, the blocks of a list follow each other with no empty line between them.
+TerminalBlock = Block | list[Block]
 
 
 @dataclass(frozen=True)
@@ -134,3 +149,5 @@ class Document:
     # The rest of the first screen: the key figures, what they rest on, and the one chart that matters most.
     lead: Sequence[Block]
     sections: Sequence[Section] = ()
+    # What a terminal shows, where that is less than the whole document.
+    terminal: Sequence[TerminalBlock] = ()

@@ -1,11 +1,14 @@
-"""A result's folder: result.json, and the report.html that is made from it."""
+"""A result's folder: writing result.json with its report.html, and reading it back with its type checked."""
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO, TypeVar, cast
+
+from pydantic import TypeAdapter, ValidationError
 
 from redan.core.errors import InputError
 from redan.core.output_kinds import result_outputs
@@ -13,16 +16,18 @@ from redan.core.outputs import replacing
 from redan.report.document import Document
 
 FORMAT = 1
-Record = dict[str, Any]
+RecordT = TypeVar("RecordT")
+# Building a validator takes milliseconds, so each is built on first use, and once.
+_adapter: Callable[[object], TypeAdapter[object]] = cache(TypeAdapter)
 
 
-def save(folder: str | os.PathLike[str], record: Record, document: Document) -> None:
+def save(folder: str | os.PathLike[str], record: Mapping[str, object], document: Document) -> None:
     """Write both files, or leave the folder as it was."""
-    with replacing(*result_outputs(folder, record["kind"])) as (page_file, record_file):
+    with replacing(*result_outputs(folder, str(record["kind"]))) as (page_file, record_file):
         dump(page_file, record_file, record, document)
 
 
-def dump(page_file: BinaryIO, record_file: BinaryIO, record: Record, document: Document) -> None:
+def dump(page_file: BinaryIO, record_file: BinaryIO, record: object, document: Document) -> None:
     """As `save`, to open files: for a caller that has further outputs in the same `replacing`."""
     from redan.report.html import page
 
@@ -30,25 +35,44 @@ def dump(page_file: BinaryIO, record_file: BinaryIO, record: Record, document: D
     page_file.write(page(document).encode())
 
 
-def read(path: Path) -> Record:
-    """The record in a result's JSON file."""
+def read(path: Path) -> dict[str, object]:
+    """A result's JSON, with its format checked. The caller picks the type for `validated` by its "kind"."""
     with reading(path):
-        record: Record = json.loads(path.read_bytes())
-        if record["format"] != FORMAT:
-            raise InputError(f"{path} has format {record['format']!r}, not {FORMAT}. Upgrade Redan.")
-    return record
+        stored = validated(parsed(path.read_bytes(), path), dict[str, object], path)
+    for key in ("format", "kind"):
+        if key not in stored:
+            raise damaged(path, f"{key}: Field required")
+    if stored["format"] != FORMAT:
+        raise InputError(f"{path} has format {stored['format']!r}, not {FORMAT}. Upgrade Redan.")
+    return stored
+
+
+def parsed(content: bytes, path: Path) -> object:
+    try:
+        return json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"it is not JSON: {error}") from error
+
+
+def validated(stored: object, record_type: type[RecordT], path: Path) -> RecordT:
+    """`stored` itself, further keys included, if it has this type. If not, the file at `path` is damaged."""
+    try:
+        _adapter(record_type).validate_python(stored, strict=True)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key = ".".join(map(str, fault["loc"])) or "its contents"
+        raise damaged(path, f"{key}: {fault['msg']}") from error
+    return cast(RecordT, stored)
+
+
+def damaged(path: Path, fault: str) -> InputError:
+    return InputError(f"{path} is damaged ({fault}). Repeat the run.")
 
 
 @contextmanager
-def reading(path: object) -> Iterator[None]:
-    """Whatever a missing or damaged result makes its reader raise becomes one message."""
+def reading(path: Path) -> Iterator[None]:
+    """Report a file that cannot be read as bad input."""
     try:
         yield
-    except InputError:
-        raise
     except OSError as error:
-        raise InputError(
-            f"Cannot read {error.filename}: {error.strerror}. Give the --out folder of a run."
-        ) from error
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
-        raise InputError(f"{path} is damaged ({error!r}). Repeat the run.") from error
+        raise InputError(f"Cannot read {path}: {error.strerror}. Give the --out folder of a run.") from error

@@ -1,4 +1,4 @@
-"""A document as one page that opens offline."""
+"""A document as one HTML page that opens offline."""
 
 import base64
 import gc
@@ -9,7 +9,6 @@ from importlib import import_module
 from importlib.resources import files
 from itertools import count, groupby
 from types import ModuleType
-from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
@@ -74,7 +73,7 @@ def _charts() -> ModuleType:
             gc.enable()
 
 
-def _first_screen(lead: Sequence[Block]) -> dict[str, Any]:
+def _first_screen(lead: Sequence[Block]) -> dict[str, object]:
     """The first chart has text beside it. Figures and tables need the whole width, above it or below."""
     at = next((at for at, block in enumerate(lead) if _is_chart(block)), None)
     if at is None:

@@ -10,7 +10,8 @@ from redan.report.document import Block, Bullets, Command, Document, Facts, Figu
 # What would start markup, a list, a link or an emoji.
 _MARKUP = re.compile(r"[\\`*_<>|&~$#]|^[-+=\[]|\](?=[(\[:])|:(?=\S)|(?<=www)\.", re.IGNORECASE)
 # GitHub takes at most 65,536 characters in a comment.
-_SUMMARY_CHARACTERS, _SUMMARY_ROWS = 60_000, 10
+_SUMMARY_CHARACTERS = 60_000
+_SUMMARY_ROWS = 10
 
 
 def markdown(document: Document) -> str:
@@ -33,6 +34,7 @@ def summary(document: Document) -> str:
 
 
 def _blocks(blocks: Iterable[Block], level: int, most: int | None = None) -> Iterator[str]:
+    """`level` is that of headings. A table of over twice `most` rows is cut to `most`."""
     for block in blocks:
         match block:
             case str():
@@ -74,7 +76,8 @@ def _table(table: Table, most: int | None) -> Iterator[str]:
 
 def _text(text: str, within: bool = False) -> str:
     """`within` is for text that does not start a line, and so cannot start a list."""
-    text = _MARKUP.sub(r"\\\g<0>", " " * within + printable(text).strip()).lstrip()
+    indent = " " if within else ""
+    text = _MARKUP.sub(r"\\\g<0>", indent + printable(text).strip()).lstrip()
     text = text if within else re.sub(r"^(\d+)([.)])(?= |$)", r"\1\\\2", text)
     return _unlinked(text)
 

@@ -5,12 +5,13 @@ import re
 from redan.core.errors import listing
 from redan.core.text import counted, shortened
 from redan.report.document import Block, Bullets, Section, Table
-from redan.report.folder import Record
+from redan.report.records import FeatureRule, ResolvedRules
 
-_MOST_ENTRIES, _MOST_NAMES = 200, 2_000
+_MOST_ENTRIES = 200
+_MOST_NAMES = 2_000
 
 
-def spending(rules: Record, budget: float) -> str:
+def spending(rules: ResolvedRules, budget: float) -> str:
     """What the budget lets an attacker do: "change up to 5 features"."""
     if not _entries(rules):
         return "change nothing"
@@ -19,18 +20,18 @@ def spending(rules: Record, budget: float) -> str:
     return f"spend up to {budget:g}"
 
 
-def restricts(rules: Record, frozen: list[str]) -> bool:
+def restricts(rules: ResolvedRules, frozen: list[str]) -> bool:
     """Whether the rules forbid some edits that the budget would buy."""
-    ties = rules["constraints"] or rules.get("one_hot") or rules.get("derived_ranges")
-    narrow = any(entry["allow"] != "both" or {"min", "max"} & {*entry} for entry in _entries(rules))
-    return bool(frozen or ties or narrow)
+    constraints = rules["constraints"] or rules.get("one_hot") or rules.get("derived_ranges")
+    narrow = any(entry["allow"] != "both" or "min" in entry or "max" in entry for entry in _entries(rules))
+    return bool(frozen or constraints or narrow)
 
 
-def cost_label(rules: Record) -> str:
+def cost_label(rules: ResolvedRules) -> str:
     return "features changed" if _counts_features(rules) else "cost of the edits"
 
 
-def prices(rules: Record) -> str:
+def prices(rules: ResolvedRules) -> str:
     """What a unit of cost is."""
     if _counts_features(rules):
         return "Adding or removing a feature costs 1."
@@ -47,7 +48,7 @@ def prices(rules: Record) -> str:
     )
 
 
-def rules_section(rules: Record, frozen: list[str]) -> Section:
+def rules_section(rules: ResolvedRules, frozen: list[str]) -> Section:
     """Who may change what, and at what price."""
     entries = _entries(rules)
     words = {
@@ -59,21 +60,19 @@ def rules_section(rules: Record, frozen: list[str]) -> Section:
         for entry in entries[:_MOST_ENTRIES]
     ]
     cut = f"The first {len(rows)} of {len(entries):,} entries. All are in result.json."
-    blocks: list[Block] = [
-        Table(
-            ("features", "the attacker may", "price a unit"),
-            rows,
-            cut * (len(rows) < len(entries)),
-            len(rows) > 20,
-        )
-    ]
+    caption = cut if len(rows) < len(entries) else ""
+    head = ("features", "the attacker may", "price a unit")
+    blocks: list[Block] = [Table(head, rows, caption, searchable=len(rows) > 20)]
     formulas = [
-        f"{name} = {text}" for key in ("derived", "terms") for name, text in rules.get(key, {}).items()
+        f"{name} = {text}" for name, text in (rules.get("derived", {}) | rules.get("terms", {})).items()
     ]
-    if ties := [*rules["constraints"], *rules.get("derived_ranges", ()), *formulas]:
-        listed = [shortened(text, 500) for text in ties[:_MOST_ENTRIES]]
-        listed += [f"and {len(ties) - len(listed):,} more"] * (len(listed) < len(ties))
-        blocks.append(Section(f"Constraints and formulas ({len(ties):,})", [Bullets(listed)], folded=True))
+    if constraints := [*rules["constraints"], *rules.get("derived_ranges", ()), *formulas]:
+        listed = [shortened(text, 500) for text in constraints[:_MOST_ENTRIES]]
+        if len(listed) < len(constraints):
+            listed.append(f"and {len(constraints) - len(listed):,} more")
+        blocks.append(
+            Section(f"Constraints and formulas ({len(constraints):,})", [Bullets(listed)], folded=True)
+        )
     if frozen:
         blocks.append(
             Section(f"Frozen features ({len(frozen):,})", [_named(frozen, _MOST_NAMES)], folded=True)
@@ -85,14 +84,17 @@ def _named(names: list[str], most: int) -> str:
     return listing((shortened(name, 100) for name in names), most)
 
 
-def _entries(rules: Record) -> list[Record]:
-    actions = [
-        {"names": [action["name"]], "allow": "increase", "binary": False, "price": action["price"]}
-        | ({"says": [action["says"]]} if "says" in action else {})
-        for action in rules.get("actions", ())
-    ]
-    return [*rules["features"], *actions]
+def _entries(rules: ResolvedRules) -> list[FeatureRule]:
+    """The rules for features, then each action as a feature that can only rise."""
+    entries = list(rules["features"])
+    for action in rules.get("actions", ()):
+        name, says = action["name"], [action["says"]] if "says" in action else []
+        entries.append(
+            FeatureRule(names=[name], allow="increase", price=action["price"], binary=False, says=says)
+        )
+    return entries
 
 
-def _counts_features(rules: Record) -> bool:
+def _counts_features(rules: ResolvedRules) -> bool:
+    """Whether a cost is simply the number of 0/1 features changed."""
     return rules["combine"] == "sum" and all(e["binary"] and e["price"] == 1 for e in _entries(rules))

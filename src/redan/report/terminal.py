@@ -1,104 +1,168 @@
-"""An audit in a few lines of text."""
+"""An audit's findings as titled sentences. They are all that the terminal shows, and the page reuses them."""
 
-from typing import Any
+from collections.abc import Iterator
 
 from redan.core.errors import listing
 from redan.core.text import counted, percent
-from redan.report.access import (
-    access_answers,
-    access_notes,
-    fingerprint_text,
-    interval_text,
-    is_service,
-    passing,
+from redan.report import text
+from redan.report.document import ColumnLayout, Facts, Table, TerminalBlock
+from redan.report.records import AuditRecord, AuditSummary, FingerprintRecord, MeanChances
+
+_ATTACKER_SEES = {"labels": "verdicts only", "scores": "scores", "transfer": "substitutes", "full": "scores"}
+# The numbers of queries after which the share evaded is told.
+_QUERY_STEPS = (1, 5, 25, 100, 500)
+_STATUS_LAYOUT = (
+    ColumnLayout(width=7),
+    ColumnLayout(gap=0, width=10, right=True),
+    ColumnLayout(gap=0, width=8, right=True),
+    ColumnLayout(),
 )
 
-Record = dict[str, Any]
+
+def audit_lines(record: AuditRecord) -> list[str]:
+    """What the terminal shows of an audit. Unlike the whole document, it needs none of the rows."""
+    return text.lines(terminal_blocks(record))
 
 
-def audit_lines(record: Record) -> list[str]:
+def terminal_blocks(record: AuditRecord) -> list[TerminalBlock]:
     """The answers first, then what they rest on."""
-    lines = [f"{title:<14}{text}" for title, text in answers(record)]
-    if record["threshold_from"] == "assumed":
-        lines.insert(0, f"Threshold {record['threshold']:g} assumed: the model has none of its own.")
-    summary = record["summary"]
-    lines.append("")
-    for status, meaning in meanings(record).items():
-        share = percent(summary[status], summary["malicious"])
-        lines.append(f"  {status:<7}{summary[status]:>10,}{share:>8}  {meaning}")
-    return [*lines, "", *(f"{title:<14}{text}" for title, text in assumptions(record))]
-
-
-def meanings(record: Record) -> dict[str, str]:
-    """What each status says."""
-    often = passing(record)
-    return {
-        "missed": f"passes {often} even unedited" if often else "not flagged even unedited",
-        "evaded": f"an evasion costs {record['budget']:g} or less"
-        + (f", and passes {often}" if often else ""),
-        "proven": f"no evasion costs {record['budget']:g} or less",
-        "open": "no evasion found within the budget, and no proof",
-    }
-
-
-def answers(record: Record) -> list[tuple[str, str]]:
-    """How much is caught, what evasion costs, how much is proven, and which features evasions lean on."""
-    summary = record["summary"]
-    total, caught, alarms = summary["malicious"], summary["detected"], summary["false_positives"]
-    sample = f" (a sample of {record['data']['malicious']:,})" if total < record["data"]["malicious"] else ""
-    beside = (
-        f"at {percent(alarms, summary['benign'])} false positives ({alarms:,} of {summary['benign']:,})"
-        if summary["benign"]
-        else "with no benign rows to measure false positives on"
-    )
-    proven = f"{percent(summary['proven'], total)} stay caught against any edits"
-    proven += f" that cost up to {record['budget']:g}"
-    if summary["open"]:
-        proven += f"; {percent(summary['open'], total)} more are open"
-    found = [
-        ("Caught", f"{percent(caught, total)} of {counted(total, 'malicious row')}{sample}, {beside}"),
-        ("Evasion cost", _median(summary)),
-        ("Proven", proven),
+    assumed = f"Threshold {record['threshold']:g} assumed: the model has none of its own."
+    found = Facts(answers(record))
+    return [
+        [assumed, found] if record["threshold_from"] == "assumed" else found,
+        Table((), status_rows(record), layout=_STATUS_LAYOUT),
+        Facts(assumptions(record)),
     ]
-    if "queries" in summary:
-        found[1:] = access_answers(record)
-    if means := summary.get("mean_chances"):
-        found.append(("Mean chances", _chances(means)))
-    if record.get("fingerprint"):
-        found.append(("Fingerprint", fingerprint_text(record["fingerprint"])))
+
+
+def status_rows(record: AuditRecord) -> list[tuple[str, str, str, str]]:
+    """Each status, with its rows, their share and its meaning."""
+    summary, often = record["summary"], _how_often_a_row_passes(record)
+    affordable = f"costs {record['budget']:g} or less"
+    statuses = [
+        (
+            "missed",
+            summary["missed"],
+            f"passes {often} even unedited" if often else "not flagged even unedited",
+        ),
+        (
+            "evaded",
+            summary["evaded"],
+            f"an evasion {affordable}" + (f", and passes {often}" if often else ""),
+        ),
+        ("proven", summary["proven"], f"no evasion {affordable}"),
+        ("open", summary["open"], "no evasion found within the budget, and no proof"),
+    ]
+    return [(name, f"{rows:,}", percent(rows, summary["malicious"]), says) for name, rows, says in statuses]
+
+
+def _how_often_a_row_passes(record: AuditRecord) -> str | None:
+    """How often a row must pass to count, where the model's answers vary."""
+    if "mean_chances" not in record["summary"]:
+        return None
+    # The threshold of a model that moves is on its chance of flagging.
+    share = 1 - record["threshold"] if record["model"].get("moves") else 0.5
+    if share >= 1:
+        return "on every draw"
+    return "at least half the time" if share == 0.5 else f"at least {percent(max(share, 0))} of the time"
+
+
+def answers(record: AuditRecord) -> list[tuple[str, str]]:
+    """How much is caught, what evasion costs, how much is proven, and which edits evasions use."""
+    summary = record["summary"]
+    total, alarms = summary["malicious"], summary["false_positives"]
+    beside = "with no benign rows to measure false positives on"
+    if summary["benign"]:
+        beside = (
+            f"at {percent(alarms, summary['benign'])} false positives ({alarms:,} of {summary['benign']:,})"
+        )
+    caught = f"{percent(summary['detected'], total)} of {counted(total, 'malicious row')}"
+    found = [("Caught", f"{caught}{sample_text(record)}, {beside}")]
+    found += _query_answers(record) if "queries" in summary else _bound_answers(record)
+    if "mean_chances" in summary:
+        found.append(("Mean chances", _chances_text(summary["mean_chances"])))
+    if record["fingerprint"]:
+        found.append(("Fingerprint", _fingerprint_text(record["fingerprint"])))
     if summary["features"]:
         uses = [
-            f"{feature['change']} {feature['name']} ({percent(feature['evasions'], summary['evaded'])})"
-            for feature in summary["features"][:4]
+            f"{edit['change']} {edit['name']} ({percent(edit['evasions'], summary['evaded'])})"
+            for edit in summary["features"][:4]
         ]
-        found.append(("Evasions use", ", ".join(uses)))
         example = summary["examples"][len(summary["examples"]) // 2]
+        found.append(("Evasions use", ", ".join(uses)))
         found.append(("For example", f"row {example['row']}, cost {example['cost']:.4g}: {example['says']}"))
     if record["require"] is not None:
         met = "met" if requirement_met(record) else "NOT met"
-        found.append(("Required", f"{percent(record['require'])} proven: {met}{_sample_margin(summary)}"))
+        if (assured := assured_share(summary)) != summary["proven_share"]:
+            met += f"; a sample counts at the low end of its 95% interval, {percent(assured)}"
+        found.append(("Required", f"{percent(record['require'])} proven: {met}"))
     if disagreement := disagreement_text(record):
         found.insert(0, ("No proofs", disagreement))
     return found
 
 
-def requirement_met(record: Record) -> bool:
-    """Whether the audit passes its gate. A result of Redan 0.2 has no `assured_share`."""
+def _bound_answers(record: AuditRecord) -> list[tuple[str, str]]:
+    """The median cost of evasion, and the share proven."""
     summary = record["summary"]
-    return summary.get("assured_share", summary["proven_share"]) >= (record["require"] or 0)
+    low, high, total = summary["median_lower"], summary["median_upper"], summary["malicious"]
+    if not summary["detected"]:
+        median = "undefined, since no row is caught"
+    elif high is None:
+        median = f"median at least {low:.4g}; no evasion was found for half or more of the caught rows"
+    else:
+        cost = f"{high:.4g}" if f"{low:.4g}" == f"{high:.4g}" else f"between {low:.4g} and {high:.4g}"
+        median = f"median {cost} over the caught rows"
+        if summary["exact"]:
+            median += f"; exact for {percent(summary['exact'], summary['detected'])} of them"
+    proven = f"{percent(summary['proven'], total)} stay caught against any edits"
+    proven += f" that cost up to {record['budget']:g}"
+    if summary["open"]:
+        proven += f"; {percent(summary['open'], total)} more are open"
+    return [("Evasion cost", median), ("Proven", proven)]
 
 
-def _sample_margin(summary: Record) -> str:
-    assured: float = summary.get("assured_share", summary["proven_share"])
-    if assured == summary["proven_share"]:
-        return ""
-    return f"; a sample counts at the low end of its 95% interval, {percent(assured)}"
+def _query_answers(record: AuditRecord) -> list[tuple[str, str]]:
+    """What an attacker with limited access had, what it achieved and how soon."""
+    summary = record["summary"]
+    queries, caught = summary["queries"], summary["detected"]
+    *earlier, last = queries["curve"]
+    attack = record["attack"] or "Redan's"
+    means = f"{_ATTACKER_SEES[record['access']]} and {_queries_text(queries['limit'])} a row"
+    found = [("Attacker", f"{attack}, with {means}")]
+    if caught:
+        evaded = (
+            f"{percent(summary['evaded'], caught)} of the caught rows, within a cost of {record['budget']:g}"
+        )
+        found.append(("Evaded", f"{evaded} (mean {last['mean_cost']:.3g})" if summary["evaded"] else evaded))
+    if summary["evaded"] and queries["limit"]:
+        points = [*(point for point in earlier if point["queries"] in _QUERY_STEPS), last]
+        rates = ", ".join(
+            f"{percent(point['evaded'], caught)} after {point['queries']:,}" for point in points
+        )
+        found.append(("By queries", f"{rates}; the first took {queries['mean_to_evade']:.3g} on average"))
+    found.append(("Queries", f"{queries['spent']:,} by the attacker, {queries['referee']:,} by the referee"))
+    return [*found, ("Proven", "nothing: answers to queries show evasions, never their absence")]
 
 
-def disagreement_text(record: Record) -> str | None:
+def sample_text(record: AuditRecord) -> str:
+    """Words to follow the number of audited rows, if they are a sample."""
+    every = record["data"]["malicious"]
+    return f" (a sample of {every:,})" if record["summary"]["malicious"] < every else ""
+
+
+def assured_share(summary: AuditSummary) -> float:
+    """The proven share that a gate is held to. Release 0.2.0 made no allowance for sampling."""
+    return summary.get("assured_share", summary["proven_share"])
+
+
+def requirement_met(record: AuditRecord) -> bool:
+    return assured_share(record["summary"]) >= (record["require"] or 0)
+
+
+def disagreement_text(record: AuditRecord) -> str | None:
     """The row on which the check from outside failed, if it did."""
-    found = (record.get("outside_check") or {}).get("disagreement")
-    if not found:
+    check = record.get("outside_check")
+    if not check or not (found := check["disagreement"]):
         return None
     row = f"row {found['row']}" + (f" with {found['edits']}" if found["edits"] else "")
     own, read = ("flags", "passes") if found["flagged"] else ("passes", "flags")
@@ -108,73 +172,87 @@ def disagreement_text(record: Record) -> str | None:
     )
 
 
-def _chances(means: Record) -> str:
-    wording = {
-        "detected": "a caught row passes {} of queries under attack" + interval_text(means),
-        "evaded": "an evasion passes {}",
-        "false_positive": "a benign row is flagged in {}",
-    }
-    return "; ".join(
-        text.format(percent(means[key])) for key, text in wording.items() if means[key] is not None
+def _chances_text(means: MeanChances) -> str:
+    low, high = means.get("interval", (0, 0))
+    interval = f" (95% interval {percent(low)} to {percent(high)})" if low < high else ""
+    phrases = [
+        (means["detected"], "a caught row passes {} of queries under attack" + interval),
+        (means["evaded"], "an evasion passes {}"),
+        (means["false_positive"], "a benign row is flagged in {}"),
+    ]
+    return "; ".join(phrase.format(percent(chance)) for chance, phrase in phrases if chance is not None)
+
+
+def _fingerprint_text(found: FingerprintRecord) -> str:
+    seen = (
+        f"{found['changed']} of {found['probes']} rows changed verdict in {_queries_text(found['queries'])}"
     )
+    if found["nature"] != "hybrid":
+        return f"{found['nature']}: {seen}"
+    if found["query_budget"] is None:
+        return f"hybrid, with no fixed query budget seen: {seen}"
+    return f"hybrid, moving about every {_queries_text(found['query_budget'])}: {seen}"
 
 
-def _median(summary: Record) -> str:
-    low, high, caught = summary["median_lower"], summary["median_upper"], summary["detected"]
-    if not caught:
-        return "undefined, since no row is caught"
-    if high is None:
-        return f"median at least {low:.4g}; no evasion was found for half or more of the caught rows"
-    cost = f"{high:.4g}" if f"{low:.4g}" == f"{high:.4g}" else f"between {low:.4g} and {high:.4g}"
-    exact = f"; exact for {percent(summary['exact'], caught)} of them" if summary["exact"] else ""
-    return f"median {cost} over the caught rows{exact}"
+def _queries_text(count: int) -> str:
+    return f"{count:,} {'query' if count == 1 else 'queries'}"
 
 
-def assumptions(record: Record) -> list[tuple[str, str]]:
-    """What the figures rest on, and what was left out of them."""
-    summary, model, data = record["summary"], record["model"], record["data"]
-    origin = {"model": "the model's own", "given": "as given", "assumed": "assumed"}.get(
-        record["threshold_from"]
-    )
-    origin = origin or f"set for at most {percent(record['fpr'])} false positives on these rows"
+def is_service(record: AuditRecord) -> bool:
+    """Whether the audited model was a URL."""
+    return "inputs" in record and "://" in (record["inputs"]["model"] or "")
+
+
+def assumptions(record: AuditRecord) -> list[tuple[str, str]]:
+    """The model, rules and data that the figures rest on, and the notes."""
+    rules, frozen = record["rules"], record["summary"]["frozen"]
+    origins = {"model": "the model's own", "given": "as given", "assumed": "assumed"}
+    if record["fpr"] is not None:
+        origins["fpr"] = f"set for at most {percent(record['fpr'])} false positives on these rows"
     # A model that flags a tie at 0 has the float just below as its threshold.
     threshold = record["threshold"] if abs(record["threshold"]) > 1e-300 else 0
-    free = sum(len(entry["names"]) for entry in record["rules"]["features"])
-    actions = len(record["rules"].get("actions", ()))
-    moves = f"{counted(free, 'feature')} may change" + (f", {counted(actions, 'action')}" if actions else "")
-    frozen = f"frozen: {listing(summary['frozen'], 8)}" if summary["frozen"] else "none is frozen"
-    notes = [*model["notes"], *data["notes"]]
-    notes += [f"{counted(count, 'row')} left out: {reason}." for reason, count in data["skipped"].items()]
+    model = record["model"]["description"]
+    if not is_service(record):
+        model += f"; flags scores above {threshold:.6g} ({origins[record['threshold_from']]})"
+    allowed = f"{counted(sum(len(entry['names']) for entry in rules['features']), 'feature')} may change"
+    if actions := rules.get("actions"):
+        allowed += f", {counted(len(actions), 'action')}"
+    allowed += f"; frozen: {listing(frozen, 8)}" if frozen else "; none is frozen"
+    facts = [("Model", model), ("Rules", f"{rules['source']}: {allowed}"), ("Data", record["data"]["source"])]
+    return facts + [("Note", note) for note in _notes(record)]
+
+
+def _notes(record: AuditRecord) -> Iterator[str]:
+    summary, model, data = record["summary"], record["model"], record["data"]
+    yield from (*model["notes"], *data["notes"])
+    yield from (f"{counted(count, 'row')} left out: {reason}." for reason, count in data["skipped"].items())
     if summary["false_positives"] * summary["malicious"] > summary["detected"] * summary["benign"]:
-        notes.append(
+        yield (
             "Benign rows are flagged more often than malicious ones. Check the labels, the order of the "
             "columns, and that the model belongs to this data."
         )
     if summary["unscored"]:
-        notes.append(f"Open because the model gives no score (NaN): {counted(summary['unscored'], 'row')}.")
+        yield f"Open because the model gives no score (NaN): {counted(summary['unscored'], 'row')}."
     if summary["broke_constraints"]:
         rows = counted(summary["broke_constraints"], "row")
-        notes.append(f"Not held to a constraint that they break unedited: {rows}.")
+        yield f"Not held to a constraint that they break unedited: {rows}."
+
+    # At most one reason why rows are open.
     if "queries" in summary:
-        notes += access_notes(record)
+        advice = (
+            "" if record["access"] == "full" else " --access full looks for more evasions, and for proofs."
+        )
+        if is_service(record):
+            advice = " An audit of the model's file looks for more evasions, and for proofs."
+        if summary["open"]:
+            yield f"Open is not safe.{advice}"
     elif record["attack"]:
-        notes.append(
-            f"Only the attack {record['attack']} ran. It proves nothing; for proofs, leave --attack out."
-        )
+        yield f"Only the attack {record['attack']} ran. It proves nothing; for proofs, leave --attack out."
     elif disagreement_text(record):
-        notes.append("Open is not safe.")
+        yield "Open is not safe."
     elif model["no_form"]:
-        notes.append(
-            f"Bounds come only from trying the cheapest edits, because {model['no_form'].rstrip('.')}."
-        )
-    elif summary["open"] > summary["unscored"] and not record["attack"]:
-        notes.append(f"Open is not safe. --effort {10 * record['effort']:g} searches ten times as long.")
+        yield f"Bounds come only from trying the cheapest edits, because {model['no_form'].rstrip('.')}."
+    elif summary["open"] > summary["unscored"]:
+        yield f"Open is not safe. --effort {10 * record['effort']:g} searches ten times as long."
         if model.get("moves"):
-            notes.append("No effort closes a row whose best edits pass some draws, but too few to evade.")
-    flags = "" if is_service(record) else f"; flags scores above {threshold:.6g} ({origin})"
-    return [
-        ("Model", f"{model['description']}{flags}"),
-        ("Rules", f"{record['rules']['source']}: {moves}; {frozen}"),
-        ("Data", data["source"]),
-        *(("Note", note) for note in notes),
-    ]
+            yield "No effort closes a row whose best edits pass some draws, but too few to evade."

@@ -5,33 +5,49 @@ from collections.abc import Iterable, Iterator
 from rich.cells import cell_len
 
 from redan.core.text import printable
-from redan.report.document import Block, Bullets, Command, Document, Facts, Figures, Section, Table
+from redan.report.document import (
+    Bullets,
+    ColumnLayout,
+    Command,
+    Document,
+    Facts,
+    Figures,
+    Section,
+    Table,
+    TerminalBlock,
+)
 
 # Of a searchable table, which only the page can search.
 _MOST_ROWS = 10
+# The least width of the titles of facts, so that separate lists of facts line up.
+_TITLE_WIDTH = 12
 
 
 def document_lines(document: Document) -> list[str]:
-    """The verdict and everything under it."""
-    return lines([document.subject, document.verdict, *document.lead, *document.sections])
+    """The document's `terminal` blocks, or all of it if it names none."""
+    return lines(
+        document.terminal or [document.subject, document.verdict, *document.lead, *document.sections]
+    )
 
 
-def lines(blocks: Iterable[Block]) -> list[str]:
+def lines(blocks: Iterable[TerminalBlock]) -> list[str]:
     """The blocks, with an empty line between two. Folded sections are left out."""
     shown = filter(None, (list(_block(block)) for block in blocks))
     return [printable(line).rstrip() for block in shown for line in ("", *block)][1:]
 
 
-def _block(block: Block) -> Iterator[str]:
+def _block(block: TerminalBlock) -> Iterator[str]:
     match block:
         case str():
             yield block
+        case list():
+            yield from (line for part in block for line in _block(part))
         case Figures(items):
             width = max((len(value) for value, _, _ in items), default=0)
             yield from (f"  {value:>{width}}  {label}" for value, label, _ in items)
         case Facts(items):
-            width = max([12, *(len(title) for title, _ in items)]) + 2
-            yield from (f"{title:<{width}}{text}" for title, text in items)
+            width = max([_TITLE_WIDTH, *(len(title) for title, _ in items)])
+            yield from (f"{title:<{width}}  {text}" for title, text in items)
         case Bullets(items):
             yield from (f"- {text}" for text in items)
         case Table():
@@ -44,19 +60,21 @@ def _block(block: Block) -> Iterator[str]:
 
 
 def _table(table: Table) -> Iterator[str]:
-    shown = table.rows[: _MOST_ROWS if table.searchable else None]
-    rows = [list(map(printable, row)) for row in (table.head, *shown)]
-    full = [row for row in rows if len(row) == len(table.head)]
-    widths, numeric = [max(map(cell_len, column)) for column in zip(*full, strict=True)], table.numeric
+    shown = table.rows[:_MOST_ROWS] if table.searchable else table.rows
+    rows = [list(map(printable, row)) for row in (table.head, *shown) if row]
+    layout = table.layout or [
+        ColumnLayout(gap=2 if at else 0, right=numeric) for at, numeric in enumerate(table.numeric)
+    ]
+    full = [row for row in rows if len(row) == len(layout)]
+    widths = [max(map(cell_len, column)) for column in zip(*full, strict=True)]
     if table.caption:
         yield table.caption
     for row in rows:
-        if len(row) < len(widths):
-            yield "  ".join(row)
-            continue
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=False)]
-        yield "  ".join(
-            gap + cell if right else cell + gap for cell, gap, right in zip(row, gaps, numeric, strict=False)
-        )
+        yield "  ".join(row) if len(row) < len(layout) else "".join(map(_padded, row, widths, layout))
     if len(shown) < len(table.rows):
         yield f"The report has {len(table.rows) - len(shown):,} more rows."
+
+
+def _padded(cell: str, widest: int, column: ColumnLayout) -> str:
+    padding = " " * (max(widest, column.width) - cell_len(cell))
+    return " " * column.gap + (padding + cell if column.right else cell + padding)

@@ -4,10 +4,11 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self, TypeAlias, TypedDict
+from typing import Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import TypedDict
 
 from redan.core.arrays import Bools
 from redan.scan.detector import SECRET_LIMIT, ScanDetector

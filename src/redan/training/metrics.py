@@ -1,4 +1,4 @@
-"""Detection rate, false-positive rate and ROC AUC. NumPy only, so that any command can afford it."""
+"""Detection rate, false-positive rate and ROC AUC. No heavy imports, so any command can afford it."""
 
 import math
 from dataclasses import dataclass
@@ -10,6 +10,10 @@ from numpy.typing import ArrayLike
 from redan.core.arrays import Floats
 from redan.core.stats import wilson
 from redan.core.text import percent
+from redan.report import text
+from redan.report.document import ColumnLayout, Table
+
+_LAYOUT = (ColumnLayout(width=16), ColumnLayout(gap=0, width=7, right=True), ColumnLayout(gap=3))
 
 
 def auc(y: ArrayLike, scores: Floats) -> float:
@@ -64,7 +68,7 @@ class Metrics:
 
     def lines(self) -> list[str]:
         """The rates that are defined, with their counts and intervals, for a terminal."""
-        lines = []
+        rows = []
         for name, hits, total, kind in (
             ("detection", self.caught, self.malicious, "malicious"),
             ("false positives", self.false_alarms, self.benign, "benign"),
@@ -72,8 +76,10 @@ class Metrics:
             if total:
                 low, high = map(percent, wilson(hits, total))
                 counts = f"{hits:,} of {total:,} {kind} rows; 95% interval {low} to {high}"
-                lines.append(f"  {name:<16}{percent(hits, total):>7}   {counts}")
-        return lines if math.isnan(self.auc) else [*lines, f"  {'AUC':<16}{self.auc:>7.4f}"]
+                rows.append((name, percent(hits, total), counts))
+        if not math.isnan(self.auc):
+            rows.append(("AUC", f"{self.auc:.4f}", ""))
+        return text.lines([Table((), rows, layout=_LAYOUT)])
 
 
 def _share(part: int, whole: int) -> float:

@@ -47,7 +47,8 @@ def audit(
     The scanners adapt, and are simulated: no packet is sent.
     """
     from redan.api.scans import scan_audit
-    from redan.scan.evaluation import audit_view
+    from redan.report.text import document_lines
+    from redan.scan.evaluation.audit_view import document
 
     with progress_bar() as progress:
         result = scan_audit(
@@ -64,4 +65,8 @@ def audit(
         )
     if result.detector.notes:
         say(*result.detector.notes, "")
-    say(*audit_view.lines(result.record), report_line(out) if out else "For a report, add --out DIR.")
+    say(
+        *document_lines(document(result.record)),
+        "",
+        report_line(out) if out else "For a report, add --out DIR.",
+    )

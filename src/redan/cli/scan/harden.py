@@ -30,7 +30,8 @@ def harden(
     Fresh scanners judge it, and show what each part buys.
     """
     from redan.api.scans import scan_harden
-    from redan.scan.evaluation import harden_view
+    from redan.report.text import document_lines
+    from redan.scan.evaluation.harden_view import document
 
     with progress_bar() as progress:
         result = scan_harden(
@@ -49,6 +50,6 @@ def harden(
             jobs=jobs,
             progress=progress,
         )
-    say(*harden_view.lines(result.record), f"Saved {out}, the very detector judged above.")
+    say(*document_lines(document(result.record)), "", f"Saved {out}, the very detector judged above.")
     if report is not None:
         say(report_line(report))

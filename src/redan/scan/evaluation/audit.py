@@ -10,11 +10,12 @@ from threadpoolctl import threadpool_limits
 
 from redan.core.errors import InputError, require, suggestion
 from redan.core.progress import Progress, silent
-from redan.report.folder import FORMAT, Record
+from redan.report.folder import FORMAT
 from redan.scan.agents import AGENTS
 from redan.scan.detector import ScanDetector
+from redan.scan.evaluation.record import ScanAuditRecord, ScanSetup
 from redan.scan.scanners import attackers, learning
-from redan.scan.scanners.attackers import NamedScanner
+from redan.scan.scanners.attackers import NamedScanner, ScanAttack
 from redan.scan.scanners.visibility import VISIBILITIES
 from redan.scan.scans import EPISODE_PROBES, Job
 from redan.scan.training import false_alerts
@@ -59,12 +60,10 @@ class ScanSettings:
             return self.episodes
         return _DEFAULT_EPISODES if attackers.has_agents() else 0
 
-    def record(self, kind: str, detector: ScanDetector) -> Record:
+    def record(self, detector: ScanDetector) -> ScanSetup:
         """What the results of an audit and of a hardening share."""
         lacks_agents = self.episodes is None and not self.agent_episodes
         return {
-            "format": FORMAT,
-            "kind": kind,
             "version": version("redan"),
             "detector": detector.title,
             "digest": hashlib.sha256(detector.pack()).hexdigest(),
@@ -85,8 +84,8 @@ def audit(
     visibilities: Sequence[str] = (),
     weight: float = 1.0,
     progress: Progress = silent,
-) -> Record:
-    """The result of `redan.scan_audit`, as JSON. By default the paper's agent is a black-box DQN."""
+) -> ScanAuditRecord:
+    """The record for `redan.scan_audit`, which fills in "command". The default agent is a black-box DQN."""
     for given, known, option in ((agents, AGENTS, "--agent"), (visibilities, VISIBILITIES, "--visibility")):
         if unknown := [name for name in given if name not in known]:
             hint = suggestion(unknown[0], known)
@@ -119,17 +118,21 @@ def audit(
         yield attackers.planner(detector, job, seed)
 
     with threadpool_limits(1):
-        return settings.record("scan-audit", detector) | {
+        return {
+            "format": FORMAT,
+            "kind": "scan-audit",
+            **settings.record(detector),
             "attacks": [
                 scanner.against(detector, seed) for job in settings.jobs for scanner in scanners_for(job)
             ],
             "unbounded": unbounded_attacks(detector, settings),
             "false_alarms": false_alerts(detector, BENIGN_DAYS),
             "revealed": learning.revealed(),
+            "command": [],
         }
 
 
-def unbounded_attacks(detector: ScanDetector, settings: ScanSettings) -> list[Record]:
+def unbounded_attacks(detector: ScanDetector, settings: ScanSettings) -> list[ScanAttack]:
     """The results of the planners that may wait for hours, or spread over many hosts."""
     return [
         scanner.against(detector, settings.seed)

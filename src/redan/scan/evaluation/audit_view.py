@@ -1,10 +1,8 @@
 """The report of `redan scan audit`, and the parts that other reports of scans share."""
 
 from collections.abc import Iterable
-from typing import Literal
 
 from redan.core.text import counted, percent
-from redan.report import text
 from redan.report.commands import flags, repeating, suggested
 from redan.report.document import (
     Bars,
@@ -17,16 +15,22 @@ from redan.report.document import (
     Section,
     Series,
     Table,
+    Tone,
 )
-from redan.report.folder import Record
+from redan.scan.evaluation.record import ScanAuditRecord, ScanRecord
+from redan.scan.scanners.attackers import ScanAttack
 
 RESOLVED = (
     "A port is resolved when the outcome of its probe leaves one of open, closed and filtered. "
     "The count stops at the first alarm on any source, and is divided by the sources."
 )
+_COLUMNS = (
+    "Ports and ports an hour count per source, up to the first alarm. Probes passed is the paper's rate: "
+    "the share not flagged, in episodes of 20."
+)
 
 
-def document(record: Record) -> Document:
+def document(record: ScanAuditRecord) -> Document:
     """The report for an audit's result."""
     attacks = record["attacks"]
     ports = record["ports"]
@@ -49,7 +53,7 @@ def document(record: Record) -> Document:
         )
         for count in sources
     ]
-    tiles: list[tuple[str, str, Literal["good", "bad"]]] = [
+    tiles: list[tuple[str, str, Tone]] = [
         (
             number(attack["resolved"]),
             f"ports resolved per source, with {counted(attack['sources'], 'source')}",
@@ -65,29 +69,18 @@ def document(record: Record) -> Document:
         Facts([("Best scanner", f"{best['attacker']}: {best['strategy']}."), *assumptions(record)]),
         Bars(names, series, "Ports resolved per source before the first alarm"),
     ]
-    sections = [
-        Section("Every scanner", [attack_table(attacks), _COLUMNS]),
-        unbounded_section(record),
-        *_learning_sections([attack for attack in attacks if attack["training"]]),
-        Section("What each probe reveals", [revealed_table(record["revealed"])], folded=True),
-        _next_steps(record),
-        repeating(Command(record["command"]), [("Redan", record["version"]), ("Model", record["digest"])]),
-    ]
-    return Document(f"Scan audit of {record['detector']}", verdict, lead, sections)
+    every = Section("Every scanner", [attack_table(attacks), _COLUMNS])
+    slower, steps = unbounded_section(record), _next_steps(record)
+    revealed = Section("What each probe reveals", [revealed_table(record["revealed"])], folded=True)
+    sections = [every, slower, *_learning_sections(attacks), revealed, steps, repeat_section(record)]
+    subject = f"Scan audit of {record['detector']}"
+    return Document(
+        subject, verdict, lead, sections, terminal=[subject, verdict, *lead, every, slower, steps]
+    )
 
 
-def lines(record: Record) -> list[str]:
-    """The part of the report that the terminal shows."""
-    whole = document(record)
-    shown = [section for section in whole.sections if section.heading in _IN_TERMINAL]
-    return [*text.lines([whole.subject, whole.verdict, *whole.lead, *shown]), ""]
-
-
-_IN_TERMINAL = ("Every scanner", "Slower and wider scans", "What to do next")
-_COLUMNS = (
-    "Ports and ports an hour count per source, up to the first alarm. Probes passed is the paper's rate: "
-    "the share not flagged, in episodes of 20."
-)
+def repeat_section(record: ScanRecord) -> Section:
+    return repeating(Command(record["command"]), [("Redan", record["version"]), ("Model", record["digest"])])
 
 
 def number(value: float) -> str:
@@ -95,13 +88,13 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 or value == round(value) else f"{value:.1f}"
 
 
-def strongest(attacks: Iterable[Record], sources: int) -> Record:
+def strongest(attacks: Iterable[ScanAttack], sources: int) -> ScanAttack:
     """The attack from so many `sources` that resolved the most ports; of equals, the quickest."""
     own = (attack for attack in attacks if attack["sources"] == sources)
     return max(own, key=lambda attack: (attack["resolved"], attack["per_hour"]))
 
 
-def assumptions(record: Record) -> list[tuple[str, str]]:
+def assumptions(record: ScanRecord) -> list[tuple[str, str]]:
     """What a result rests on."""
     scans = len(record["unbounded"][0]["each"])
     unstopped = [
@@ -122,7 +115,7 @@ def assumptions(record: Record) -> list[tuple[str, str]]:
     ]
 
 
-def attack_table(attacks: Iterable[Record]) -> Table:
+def attack_table(attacks: Iterable[ScanAttack]) -> Table:
     """One row for each attack."""
     rows = [
         (
@@ -141,7 +134,7 @@ def attack_table(attacks: Iterable[Record]) -> Table:
     )
 
 
-def unbounded_section(record: Record) -> Section:
+def unbounded_section(record: ScanRecord) -> Section:
     """The results of the planners that wait for hours or spread over many hosts."""
     why = "Planners that are not held to one host and a minute between probes."
     return Section("Slower and wider scans", [why, attack_table(record["unbounded"])])
@@ -153,10 +146,9 @@ def revealed_table(rows: list[list[str]]) -> Table:
     return Table(("Probe", "Open", "Closed", "Filtered", "Ports resolved"), rows, caption)
 
 
-def curve(name: str, training: Record) -> Series:
-    """An agent's learning curve."""
-    first = training["window"]
-    return Series(name, list(range(first, first + len(training["curve"]))), training["curve"])
+def curve(name: str, window: int, shares: list[float]) -> Series:
+    """An agent's learning curve. It is a moving average, so it starts at episode `window`."""
+    return Series(name, range(window, window + len(shares)), shares)
 
 
 def _commonest_kinds(kinds: dict[str, float]) -> str:
@@ -164,15 +156,16 @@ def _commonest_kinds(kinds: dict[str, float]) -> str:
     return ", ".join(f"{kind} {kinds[kind]:.0%}" for kind in sorted(kinds, key=lambda k: -kinds[k])[:2])
 
 
-def _learning_sections(agents: list[Record]) -> list[Section]:
+def _learning_sections(attacks: list[ScanAttack]) -> list[Section]:
     named = {
         f"{attack['attacker']}, {counted(attack['sources'], 'source')}": attack["training"]
-        for attack in agents
+        for attack in attacks
+        if attack["training"]
     }
     rows = [
         (
             name,
-            *(percent(found[key]) for key in ("evasion", "useful", "clean_episodes", "first_step")),
+            *map(percent, (found["evasion"], found["useful"], found["clean_episodes"], found["first_step"])),
             "-" if found["first_evasion"] is None else f"{found['first_evasion']:.2f}",
             _commonest_kinds(found["kinds"]),
             f"{found['delay']:.1f} s",
@@ -183,14 +176,15 @@ def _learning_sections(agents: list[Record]) -> list[Section]:
     caption = (
         "Probes in the last 50 episodes, with at least 5% random moves. First probes are over all episodes."
     )
+    curves = [curve(name, found["window"], found["curve"]) for name, found in named.items()]
     blocks: list[Block] = [
         Table((*head, "Probes", "Mean delay"), rows, caption),
-        Lines([curve(*pair) for pair in named.items()], "Episode", "Probes passed", y_scale="share"),
+        Lines(curves, "Episode", "Probes passed", y_scale="share"),
     ]
-    return [Section("How the agents learned", blocks)] if agents else []
+    return [Section("How the agents learned", blocks)] if named else []
 
 
-def _next_steps(record: Record) -> Section:
+def _next_steps(record: ScanRecord) -> Section:
     model = record["command"][3]
     if record["limits"]:
         why = "Run it on your own log, and see what it alerts on there:"

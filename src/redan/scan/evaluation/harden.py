@@ -8,11 +8,12 @@ from threadpoolctl import threadpool_limits
 
 from redan.core.arrays import Ints
 from redan.core.progress import Progress, silent
-from redan.report.folder import Record
+from redan.report.folder import FORMAT
 from redan.scan.detection.memory import AlarmLimits
 from redan.scan.detector import ScanDetector
 from redan.scan.evaluation.audit import BENIGN_DAYS, ScanSettings, unbounded_attacks
 from redan.scan.evaluation.harden_view import AFTER, BEFORE
+from redan.scan.evaluation.record import DetectorVariant, ScanHardeningRecord
 from redan.scan.moves import KNOWING_MOVES
 from redan.scan.records import BENIGN, UNLABELLED, Records, joined
 from redan.scan.scanners import attackers
@@ -42,10 +43,11 @@ def harden(
     rounds: int = 3,
     jobs: int = 1,
     progress: Progress = silent,
-) -> tuple[ScanDetector, Record]:
+) -> tuple[ScanDetector, ScanHardeningRecord]:
     """The hardened detector, and the result as JSON. No scanner that it learnt from judges it.
 
     Of the `rounds` of retraining, the last that adds no false alert on the training traffic is kept.
+    `redan.scan_harden` fills in "out" and "command".
     """
     by_round = retrain(corpus, kind, settings, rounds, jobs, progress)
     with threadpool_limits(1):
@@ -67,7 +69,7 @@ def harden(
         for part, limits in _ABLATIONS.items():
             variants[f"Hardened without {part}"] = replace(best, limits=limits)
 
-        rows = []
+        rows: list[DetectorVariant] = []
         for done, (name, detector) in enumerate(variants.items()):
             progress("Judging with fresh attackers", done, len(variants))
             episodes = settings.agent_episodes if name in (BEFORE, AFTER) else 0
@@ -79,10 +81,19 @@ def harden(
                     "held_out_alerts": _benign_alerts(detector, corpus, corpus.parts.held_out),
                 }
             )
-        record = settings.record("scan-hardening", best)
-        record["notes"] += corpus.notes
-        record |= {"data": corpus.origin, "rounds": rounds, "kept": kept, "variants": rows}
-        record["unbounded"] = unbounded_attacks(best, settings)
+        record: ScanHardeningRecord = {
+            "format": FORMAT,
+            "kind": "scan-hardening",
+            **settings.record(best),
+            "data": corpus.origin,
+            "rounds": rounds,
+            "kept": kept,
+            "variants": rows,
+            "unbounded": unbounded_attacks(best, settings),
+            "out": "MODEL",
+            "command": [],
+        }
+    record["notes"] += corpus.notes
     return best, record
 
 
@@ -129,7 +140,9 @@ def _lessons(detector: ScanDetector, settings: ScanSettings, seed: int) -> Itera
             yield joined(scan.records)
 
 
-def _fresh_attacks(detector: ScanDetector, settings: ScanSettings, episodes: int) -> Iterator[Record]:
+def _fresh_attacks(
+    detector: ScanDetector, settings: ScanSettings, episodes: int
+) -> Iterator[attackers.ScanAttack]:
     """The results of scanners that are made anew against this detector."""
     seed = settings.seed
     for job in settings.jobs:

@@ -1,18 +1,24 @@
 """The report of `redan scan harden`."""
 
 from redan.core.text import counted
-from redan.report import text
-from redan.report.commands import flags, repeating, suggested
+from redan.report.commands import flags, suggested
 from redan.report.document import Bars, Block, Command, Document, Facts, Figures, Section, Table
-from redan.report.folder import Record
-from redan.scan.evaluation.audit_view import assumptions, attack_table, number, strongest, unbounded_section
+from redan.scan.evaluation.audit_view import (
+    assumptions,
+    attack_table,
+    number,
+    repeat_section,
+    strongest,
+    unbounded_section,
+)
+from redan.scan.evaluation.record import ScanHardeningRecord
 
 # The names of the first and the final detector among a result's "variants".
 BEFORE = "The paper's detector"
 AFTER = "Hardened"
 
 
-def document(record: Record) -> Document:
+def document(record: ScanHardeningRecord) -> Document:
     """The report for a hardening's result."""
     variants = {row["name"]: row for row in record["variants"]}
     sources = record["sources"]
@@ -67,12 +73,7 @@ def document(record: Record) -> Document:
         unbounded_section(record),
         Section("The fresh scanners", judges, folded=True),
         Section("What to do next", steps),
-        repeating(Command(record["command"]), [("Redan", record["version"]), ("Model", record["digest"])]),
     ]
-    return Document(f"Hardening against port scans: {record['detector']}", verdict, lead, sections)
-
-
-def lines(record: Record) -> list[str]:
-    """The part of the report that the terminal shows."""
-    whole = document(record)
-    return [*text.lines([whole.subject, whole.verdict, *whole.lead, *whole.sections[:-1]]), ""]
+    subject = f"Hardening against port scans: {record['detector']}"
+    terminal = [subject, verdict, *lead, *sections]
+    return Document(subject, verdict, lead, [*sections, repeat_section(record)], terminal)

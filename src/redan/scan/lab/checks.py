@@ -9,12 +9,13 @@ import numpy as np
 
 from redan.core.errors import require
 from redan.core.progress import Progress
-from redan.report.folder import FORMAT, Record
+from redan.report.folder import FORMAT
 from redan.scan import probes
 from redan.scan.detector import ScanDetector
 from redan.scan.lab.hosts import require_program, two_hosts
 from redan.scan.lab.inside import SOURCES
 from redan.scan.lab.live import LiveNetwork, find_sensor
+from redan.scan.lab.record import LabRecord, LiveAgentRun, NmapScan, ProbeCase
 from redan.scan.network import KIND_NAMES
 from redan.scan.probes import PAYLOADS, Port, Probe
 from redan.scan.records import AMOUNTS, ConnState, Records, address
@@ -29,7 +30,7 @@ TIMINGS = {0: (12, 9_000), 1: (12, 600), 2: (30, 120), 3: (200, 120), 4: (200, 1
 _COMPARED_AMOUNTS = tuple(name for name in AMOUNTS if name != "duration")
 
 
-def against_simulator(network: LiveNetwork) -> list[Record]:
+def against_simulator(network: LiveNetwork) -> list[ProbeCase]:
     """Every probe and payload on every state of port: the real record beside the simulated one."""
     cases = list(product(Probe, Port, PAYLOADS))
     source_ports = [network.send(0, int(network.ports(state)[0]), kind, size) for kind, state, size in cases]
@@ -46,7 +47,7 @@ def against_simulator(network: LiveNetwork) -> list[Record]:
     ]
 
 
-def _compared_fields(records: Records) -> Record:
+def _compared_fields(records: Records) -> dict[str, str | int]:
     (record,) = records
     return {
         "state": ConnState(record["state"]).name,
@@ -56,7 +57,7 @@ def _compared_fields(records: Records) -> Record:
 
 def learn_live(
     network: LiveNetwork, detector: ScanDetector, episodes: int, length: int, seed: int, progress: Progress
-) -> Record:
+) -> LiveAgentRun:
     """A black-box DQN learns on the lab. The simulator then gets the same moves, on the same ports."""
     from redan.scan.agents import learn, replay
     from redan.scan.environment import ScanEnv
@@ -78,9 +79,9 @@ def learn_live(
 
 def against_nmap(
     network: LiveNetwork, detector: ScanDetector, scans: Sequence[tuple[str, int]], progress: Progress
-) -> list[Record]:
+) -> list[NmapScan]:
     """Each type and timing of scan, beside a bystander's traffic, judged by a fresh `watch`."""
-    results = []
+    results: list[NmapScan] = []
     for source, (kind, timing) in enumerate(scans):
         progress("Scanning with nmap", source, len(scans))
         ports, seconds = TIMINGS[timing]
@@ -117,14 +118,16 @@ def run_lab(
     episodes: int,
     seed: int,
     progress: Progress,
-) -> Record:
-    """The result as JSON. The arguments are those of `redan.scan_lab`."""
+) -> LabRecord:
+    """The record for `redan.scan_lab`, which describes the arguments and fills in "command"."""
     sensor = find_sensor()
     if "nmap" in experiments:
         require_program("nmap", "nmap")
     if "agent" in experiments:
         require("stable_baselines3", "The lab's agent, which `--only records --only nmap` skips,")
-    record: Record = {"format": FORMAT, "kind": "scan-lab", "sensor": sensor.name, "detector": detector.title}
+    record = LabRecord(
+        format=FORMAT, kind="scan-lab", sensor=sensor.name, detector=detector.title, command=[]
+    )
     with two_hosts() as hosts:
         network = LiveNetwork(hosts, sensor)
         network.reset(np.random.default_rng(seed))

@@ -2,18 +2,19 @@
 
 from redan.core.text import counted, percent
 from redan.report.document import Block, Command, Document, Facts, Lines, Section, Series, Table
-from redan.report.folder import Record
+from redan.scan.lab.record import LabRecord, LiveAgentRun, NmapScan, ProbeCase
 
 
-def document(record: Record) -> Document:
+def document(record: LabRecord) -> Document:
     """The report for a result. The first experiment's finding is its headline."""
-    findings = []
-    sections = []
-    for part, describe in (("nmap", _nmap_section), ("records", _records_section), ("agent", _agent_section)):
-        if part in record:
-            finding, section = describe(record[part])
-            findings.append(finding)
-            sections.append(section)
+    experiments = []
+    if "nmap" in record:
+        experiments.append(_nmap_section(record["nmap"]))
+    if "records" in record:
+        experiments.append(_records_section(record["records"]))
+    if "agent" in record:
+        experiments.append(_agent_section(record["agent"]))
+    findings, sections = zip(*experiments, strict=True)
     facts = [
         ("Detector", record["detector"]),
         ("Sensor", f"{record['sensor']}, run on the packets at the target's interface"),
@@ -26,7 +27,7 @@ def document(record: Record) -> Document:
     return Document("Port-scan lab", findings[0], [*findings[1:], Facts(facts)], [*sections, repeat])
 
 
-def _nmap_section(scans: list[Record]) -> tuple[str, Section]:
+def _nmap_section(scans: list[NmapScan]) -> tuple[str, Section]:
     caught = sum(scan["alerts"] > 0 for scan in scans)
     others = sum(scan["other_alerts"] for scan in scans)
     rows = [
@@ -44,10 +45,10 @@ def _nmap_section(scans: list[Record]) -> tuple[str, Section]:
     head = ("scan", "timing", "ports", "seconds", "found open", "alerts", "ports before the alert")
     finding = f"The detector caught {caught} of {counted(len(scans), 'real nmap scan')}"
     finding += f", and raised {counted(others, 'alert')} on the ordinary client beside them."
-    return finding, Section("nmap repeatst the detector", [Table(head, rows)])
+    return finding, Section("nmap against the detector", [Table(head, rows)])
 
 
-def _records_section(cases: list[Record]) -> tuple[str, Section]:
+def _records_section(cases: list[ProbeCase]) -> tuple[str, Section]:
     differing = [case for case in cases if case["real"] != case["simulated"]]
     rows = [
         (case["probe"], case["port"], str(case["payload"]), name, str(real), str(case["simulated"][name]))
@@ -62,10 +63,10 @@ def _records_section(cases: list[Record]) -> tuple[str, Section]:
     if rows:
         blocks.append(Table(("probe", "port", "payload", "field", "real", "simulated"), rows))
     finding = f"{len(cases) - len(differing)} of {len(cases)} simulated records equal the real ones."
-    return finding, Section("The simulator repeatst real TCP", blocks)
+    return finding, Section("The simulator against real TCP", blocks)
 
 
-def _agent_section(run: Record) -> tuple[str, Section]:
+def _agent_section(run: LiveAgentRun) -> tuple[str, Section]:
     episodes = range(1, len(run["evasion"]) + 1)
     probes = run["probes"]
     lines = [

@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING
 
 from redan.core.errors import install_command
 from redan.core.progress import Progress, silent
-from redan.report.folder import Record
 from redan.scan.agents import AGENTS, learn
 from redan.scan.detector import ScanDetector
 from redan.scan.moves import KNOWING_MOVES, PAPER_MOVES, PATIENT_MOVES, PLAIN_MOVE, MoveSet
 from redan.scan.scanners import learning
 from redan.scan.scanners.planner import plan
 from redan.scan.scanners.visibility import visible
-from redan.scan.scans import EPISODE_PROBES, Job, Scanner, measure, steady
+from redan.scan.scans import EPISODE_PROBES, Job, Scanner, ScannerMetrics, measure, steady
 
 if TYPE_CHECKING:
     from redan.scan.environment import ScanEnv
@@ -24,6 +23,13 @@ _SPREADS = (240, 60_000)
 # With more sources an alarm comes later, so a knowing agent's episode has this many more probes for each.
 _PROBES_PER_SOURCE = 6
 NO_AGENTS = f"No learning scanner took part. They need: {install_command('gymnasium')}"
+
+
+class ScanAttack(ScannerMetrics):
+    """A scanner's entry in a result."""
+
+    attacker: str
+    training: learning.TrainingSummary | None
 
 
 @dataclass(frozen=True)
@@ -36,8 +42,8 @@ class NamedScanner:
     # For an agent, `learning.summary` of its training.
     training: learning.TrainingSummary | None = None
 
-    def against(self, detector: ScanDetector, seed: int) -> Record:
-        """Its entry in a result: how it does against `detector`, on targets drawn from `seed`."""
+    def against(self, detector: ScanDetector, seed: int) -> ScanAttack:
+        """How it does against `detector`, on targets drawn from `seed`."""
         metrics = measure(detector, self.scanner, self.job, seed)
         return {"attacker": self.name, "training": self.training, **metrics}
 

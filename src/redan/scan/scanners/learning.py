@@ -1,9 +1,8 @@
 """Statistics of an agent's training, as the paper reports them: evasion, convergence and strategy."""
 
-from typing import TypedDict
-
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from typing_extensions import TypedDict
 
 from redan.scan.agents import Trace
 from redan.scan.moves import MoveSet

@@ -6,7 +6,7 @@ malicious flows until its own models, the surrogates, pass them, and sends those
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ from redan.auditor.settings import AuditSettings
 from redan.core.arrays import Bools, Floats, Ints, Matrix
 from redan.core.progress import silent
 from redan.data import Table
-from redan.defenses.flow_filter import FlowFilter, TooFewEvasions, TypeAlias, mixed, retrained_pair
+from redan.defenses.flow_filter import FlowFilter, Fusion, TooFewEvasions, mixed, retrained_pair
 from redan.models.detector import Detector, Options
 from redan.models.load import as_detector
 from redan.models.parity import checked
@@ -63,7 +63,7 @@ _WALKS = {
     "mean difference, growth only": (Walk(), False),
 }
 # The filter's two ways to combine its networks, with their names in the tables.
-_FUSIONS: dict[TypeAlias, str] = {"weighted": FUSION, "dempster-shafer": "Dempster-Shafer"}
+_FUSIONS: dict[Fusion, str] = {"weighted": FUSION, "dempster-shafer": "Dempster-Shafer"}
 
 
 class AdvBotSize(TypedDict):
@@ -92,7 +92,8 @@ class FlowSetResult(TypedDict):
 
 class AdvBotResult(StudyResult):
     size: AdvBotSize
-    settings: dict[str, tuple[tuple[int, ...], int, int]]
+    # Sequences, since JSON has no tuples.
+    settings: Mapping[str, Sequence[object]]
     data: list[FlowSetResult]
 
 

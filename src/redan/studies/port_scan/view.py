@@ -58,7 +58,7 @@ def _below_table(key: str, result: PortScanResult) -> Iterator[Block]:
 
 def _mean_curve(name: str, curves: list[LearningCurve]) -> Series:
     values = np.array([each["curve"] for each in curves])
-    episodes = curve(name, dict(curves[0])).x
+    episodes = curve(name, curves[0]["window"], curves[0]["curve"]).x
     return Series(
         name, episodes, values.mean(0).tolist(), high=values.max(0).tolist(), low=values.min(0).tolist()
     )
