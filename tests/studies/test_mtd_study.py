@@ -60,7 +60,7 @@ def test_a_folder_without_a_known_table_is_refused(tmp_path):
 def test_the_command_writes_every_table_beside_the_papers_figures(tmp_path, monkeypatch, capsys):
     few = ("morphence", "stratdef-variety-uniform", "veto")
     monkeypatch.setattr(experiments, "EVALUATED", few)
-    monkeypatch.setattr(experiments, "RECIPES", {"veto": RECIPES["veto"]})
+    monkeypatch.setattr(experiments, "RANKED", ("veto",))
     monkeypatch.setattr(experiments, "methods", lambda: {"pieces": methods()["pieces"]})
     monkeypatch.setattr(networks, "STEPS", 60)
     monkeypatch.setattr("redan.defenses.methods.pieces.MEMBERS", 3)

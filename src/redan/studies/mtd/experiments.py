@@ -61,7 +61,8 @@ EVALUATED = (
 # The paper's limits on the queries for a row, and the size of its reduced feature set.
 _QUERY_LIMITS = (10, 25, 100, 500)
 _FEWER_FEATURES = 500
-# The ranking: the budget of its audits, and its two rows that are not the paper's defenses.
+# The ranking: its published defenses, the budget of its audits, and its two further rows.
+RANKED = tuple(RECIPES)
 BUDGET = 5.0
 HARDENED = "Redan's default"
 UNDEFENDED = "undefended network"
@@ -180,8 +181,8 @@ def _ranked_defenses(testbed: MtdTestbed) -> Iterator[tuple[str, Detector]]:
     competing = [method for method in methods().values() if task.kinds & set(method.competes)]
     chosen = choose(task, [Candidate(method, each) for method in competing for each in method.settings])[0]
     yield HARDENED, detector_of(build(task, chosen), HARDENED)
-    for name, (title, _) in RECIPES.items():
-        yield title, build_defense(trainer, name)
+    for name in RANKED:
+        yield RECIPES[name][0], build_defense(trainer, name)
     network = trainer.vanilla[FAMILIES.index("network")]
     yield UNDEFENDED, detector_of(trainer.bits.widened(network.form), UNDEFENDED)
 
