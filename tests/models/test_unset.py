@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from catboost import CatBoostClassifier
 from lightgbm import LGBMClassifier
-from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -102,6 +102,8 @@ def test_no_row_is_proven_that_either_loading_lets_through(log, boosted):
 
 
 TREES = {
+    "forest": lambda: RandomForestClassifier(5, random_state=0),
+    "boosting": lambda: HistGradientBoostingClassifier(max_iter=10, learning_rate=0.5),
     "xgboost": lambda: XGBClassifier(n_estimators=10, n_jobs=1),
     "lightgbm": lambda: LGBMClassifier(n_estimators=10, learning_rate=0.5, verbose=-1, n_jobs=1),
     "catboost": lambda: CatBoostClassifier(

@@ -12,13 +12,36 @@ from redan.models.scikit import _compat, kinds
 from redan.models.scikit._compat import Estimator
 from redan.models.scikit.ensembles import _nodes, histogram_tree
 from redan.models.scikit.scorer import Scorer, silence
+from redan.models.scikit.scoring_copy import scoring_copy
 from redan.models.trees import Nodes
 
 
 def parameters_of(model: Estimator, scorer: Scorer) -> LibraryParameters:
+    common = partial(LibraryParameters, fitted_with_missing_cells=partial(_fitted_with_missing_cells, model))
     if len(kinds.chain(model)) > 1:
-        return LibraryParameters(final_step=partial(_final_step, model, scorer))
-    return LibraryParameters(arrays=partial(_arrays, model), trees=partial(_trees, model))
+        return common(final_step=partial(_final_step, model, scorer))
+    return common(arrays=partial(_arrays, model), trees=partial(_trees, model))
+
+
+def _fitted_with_missing_cells(model: Estimator) -> bool | None:
+    """Whether a split sends them to its smaller child, which is never the default. None without trees."""
+    # For each tree, by node: its training rows, its children, and whether a missing cell goes left.
+    trees = []
+    for part in scoring_copy(model, jobs=1)[1]:
+        if tree := getattr(part, "tree_", None):
+            trees.append(
+                (tree.n_node_samples, tree.children_left, tree.children_right, tree.missing_go_to_left)
+            )
+        elif kinds.kind(part) == "HistGradientBoostingClassifier":
+            for predictor in np.ravel(_compat.tree_predictors(part)):
+                trees.append(
+                    tuple(predictor.nodes[key] for key in ("count", "left", "right", "missing_go_to_left"))
+                )
+    for rows, left, right, missing_left in trees:
+        splits = left > 0
+        if np.any((rows[left] > rows[right])[splits] != missing_left[splits]):
+            return True
+    return False if trees else None
 
 
 def _arrays(model: Estimator) -> dict[str, Floats]:
