@@ -267,3 +267,11 @@ def test_an_old_file_without_its_categories_is_not_given_raw_values_as_codes():
         open_bytes(data, Options().with_data(names=("port",)))
     detector = open_bytes(data, Options().with_data(names=("f0",)))
     assert (detector.score(np.arange(3.0)[:, None]) > 0.5).tolist() == [False, True, False]
+
+
+def test_a_classifiers_file_keeps_its_cut_on_margins(tmp_path):
+    X = np.arange(200.0)[:, None]
+    model = fit(X, np.random.default_rng(0).random(200) < X[:, 0] / 200, objective="binary:logitraw")
+    model.save_model(tmp_path / "model.json")
+    detector = as_detector(tmp_path / "model.json", Options())
+    np.testing.assert_array_equal(detector.score(X) > detector.threshold, model.predict(X))

@@ -75,6 +75,8 @@ def open_bytes(data: bytes, options: Options) -> Detector:
     from_wrapper = "scikit_learn" in document.attributes
     stops_early = options.rounds == "best" if options.rounds else from_wrapper
     reading = _Reading(document=document, raw=document.vetted(), options=options, stops_early=stops_early)
+    if "classifier" in document.attributes.get("scikit_learn", "").lower():
+        reading = replace(reading, labels=reading.classes)
     detector = reading.detector(_booster_interface(reading.booster, reading))
     if options.rounds or from_wrapper or document.trees_in(document.best_rounds) == len(document.trees):
         return detector
