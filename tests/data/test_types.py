@@ -36,7 +36,7 @@ def test_each_column_of_a_frame_keeps_its_own_type():
             "text": ["x", "y"],
         }
     )
-    expected = {"a": "float16", "b": "int32", "c": "bool", "d": "int64", "e": "float32"}
+    expected = {"a": "float16", "b": "int32", "c": "bool", "d": "int64", "e": "float64"}
     assert table_from(frame).dtypes == expected
 
 

@@ -1,6 +1,8 @@
 """The reader of Parquet files."""
 
+import json
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import polars as pl
@@ -21,6 +23,7 @@ def read_parquet(path: Path, *, streamed: bool) -> Iterator[RawTable]:
     source = str(path)
     try:
         scan = pl.scan_parquet(path.absolute(), glob=False, hive_partitioning=False)
+        scan = scan.cast({pl.selectors.by_name(_nullable_floats(path), require_all=False): pl.Float64})
         width = len(scan.collect_schema())
         height = scan.select(pl.len()).collect().item()
         limits.COLUMNS.check(width, path)
@@ -38,3 +41,11 @@ def read_parquet(path: Path, *, streamed: bool) -> Iterator[RawTable]:
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"{path} is damaged or cut short ({cause}). Copy or export it again.") from error
+
+
+def _nullable_floats(path: Path) -> list[str]:
+    """The float32 columns that pandas loads in a nullable type, which scikit-learn widens to float64."""
+    with suppress(ValueError, KeyError, TypeError), path.open("rb") as file:
+        columns = json.loads(pl.read_parquet_metadata(file)["pandas"])["columns"]
+        return [each["field_name"] for each in columns if each["numpy_type"] in ("Float32", "float[pyarrow]")]
+    return []
