@@ -24,6 +24,8 @@ GRANTED_ROWS = 2_000_000
 SAMPLED = f"The attack draws on a seeded sample of at most {GRANTED_ROWS:,} rows of each class."
 # Fewer rows than this, all of one class, may well share a score.
 ROWS_TO_DOUBT_ONE_SCORE = 100
+# Where this share of the benign rows outscores the median malicious one, the classes look swapped.
+BACKWARDS_SHARE = 0.75
 
 
 class Chunk(NamedTuple):
@@ -88,7 +90,20 @@ def score_baseline(aligned: AlignedModel, settings: AuditSettings, progress: Pro
     # Labels are all alike on malicious rows alone, and a target that is paid by the query is not probed.
     if settings.access == "full" or table.counts[0] or not audited.count:
         refuse_constant(aligned, audited, benign)
+    _refuse_swapped_classes(aligned, audited, benign)
     return baseline
+
+
+def _refuse_swapped_classes(aligned: AlignedModel, audited: Values, benign: Values) -> None:
+    """Refuse a model that scores the classes backwards, where encoding their labels in order explains it."""
+    is_named = {"0", "1"} & {*aligned.options.malicious, *aligned.options.benign}
+    if is_named or not (aligned.table.malicious_sorts_first and audited.count):
+        return
+    if benign.above(audited.median()) > BACKWARDS_SHARE * benign.count:
+        raise InputError(
+            "The model scores benign rows above malicious ones, as if a LabelEncoder had made the malicious "
+            "label its class 0. Give --malicious both that label and the model's class for it, 0 or 1."
+        )
 
 
 def refuse_constant(aligned: AlignedModel, *scores: Values) -> None:

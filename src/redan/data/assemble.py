@@ -107,6 +107,7 @@ def assemble(
     if len(prepared) > 1:
         rest = (non_finite.count(build(number)) for number in range(1, len(prepared)))
         table = ChunkedTable.of(first_table, rest, side_of=lambda number: build(number).side)
+    table = replace(table, malicious_sorts_first=mapping.malicious_sorts_first)
     table = table.noting(*non_finite.notes(table.names))
     return table if first.named else _named_by_position(table)
 

@@ -143,6 +143,7 @@ class LabelMapping:
         self, written: pl.Series | None, labels: Labels, source: str, layout: Layout | None, *, needed: bool
     ) -> None:
         self.notes: list[str] = []
+        self.malicious_sorts_first = False
         self._written = written
         self._classes: NDArray[np.int8] | None = None
         if written is None:
@@ -161,6 +162,8 @@ class LabelMapping:
         if needed or (classes >= 0).all():
             self._classes = classes
             self.notes = [note]
+            if not written.dtype.is_numeric() and (first := written.cast(pl.String).arg_min()) is not None:
+                self.malicious_sorts_first = bool(classes[first] == 1) and str(written[first])[:1].isalpha()
 
     def apply(self, raw: RawTable, *, sampled: bool) -> tuple[RawTable, NDArray[np.int8] | None]:
         """A chunk's labelled rows, and their classes. Unless `sampled`, `written` was this chunk's column."""

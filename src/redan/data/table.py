@@ -82,6 +82,8 @@ class BaseTable(ABC):
     # The side columns that hold the labels, and each malicious row's family or attack class.
     label: str | None = None
     family: str | None = None
+    # Whether the labels are words of which a malicious one sorts first, as `attack` does before `normal`.
+    malicious_sorts_first: bool = False
     # A recognised flow layout, which is also the name of its rules preset.
     layout: str | None = None
     # Rows of the input that are not here, counted by reason.
