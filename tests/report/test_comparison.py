@@ -49,7 +49,7 @@ def test_a_bound_on_a_derived_column_is_a_rule():
     def run(most):
         bound = {"names": "f", "allow": "none", "max": most}
         frame = pl.DataFrame(X, list("abcdef"), orient="row").with_columns(f=pl.col("d") + pl.col("e"))
-        free = {"names": list("abcde"), "allow": "both"}
+        free = {"names": list("abcde"), "allow": "both", "price": 1.0}
         rules = {"default": "none", "derived": {"f": "d + e"}, "features": [free, bound]}
         return redan.audit(line(), frame, Y, rules=rules, budget=2, jobs=1)
 

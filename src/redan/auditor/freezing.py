@@ -1,4 +1,4 @@
-"""What it would buy to freeze the features that evasions lean on, measured by searching again.
+"""What it would buy to freeze the features that evasions use most, measured by searching again.
 
 An audit that writes a report keeps the result of `measure` as summary["freezing"].
 """
@@ -21,7 +21,7 @@ from redan.search.problem import Problem
 
 # The most used features that are tried.
 FEATURES = 5
-# One caught row in fifty is searched again, within these limits.
+# Evaded rows searched again: this share of the number detected, within these limits.
 SHARE = 0.02
 FEWEST = 40
 MOST = 400
@@ -45,6 +45,7 @@ def measure(
     picked = list(evaded_at(results, sample(summary, problem.seed)))
     X = join_rows([parts[number].chunk.X[index] for number, index, _ in picked])
     rows = stacked([lines for _, _, lines in picked])
+    # The summary lists a feature once for each direction of edit.
     uses: Counter[str] = Counter()
     for feature in summary["features"]:
         uses[feature["name"]] += feature["evasions"]
@@ -76,7 +77,7 @@ def measure(
 
 
 def _may_need(edits: dict[str, object], frozen: list[str]) -> bool:
-    """An evasion that leaves the frozen features alone still stands. A text edit hides which it moves."""
+    """An evasion that leaves the frozen features alone still stands. A text edit names no indicator."""
     return any(name in frozen or isinstance(value, str) for name, value in edits.items())
 
 

@@ -194,9 +194,9 @@ def _commands(record: HardeningResult) -> list[Section]:
     model, unseen = given["model"] or "hardened.redan", given.get("held_out")
     why = "Audit it on the held-out rows" if unseen else "Audit it on DATA, rows that it never saw,"
     why += " for the evasions that remain:"
-    reading = given["options"]
-    audit_words = ["redan", "audit", model, unseen or "DATA", *reading, *shared, "--out", "run"]
+    options = given["options"]
+    audit_words = ["redan", "audit", model, unseen or "DATA", *options, *shared, "--out", "run"]
     audit: list[Block] = [suggested(audit_words, why, run=record["after"])]
-    words = ["redan", "harden", *(given["data"] or ["DATA"]), *reading, *shared]
+    words = ["redan", "harden", *(given["data"] or ["DATA"]), *options, *shared]
     words += [*record.get("wishes", flags(fpr=record["fpr"])), *flags(test_out=unseen, out=model)]
     return [Section("What to do next", audit), repeating(Command(words), [])]
