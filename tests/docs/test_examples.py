@@ -107,8 +107,7 @@ class Reader:
                 self.service.post(url.removeprefix(SERVICE), json=json.loads(body)).raise_for_status()
             case ["export", setting]:
                 self.patch.setenv(*setting.split("="))
-            case ["(umask", *_] | ["find", "src", *_]:
-                os.makedirs("src", exist_ok=True)
+            case ["(umask", *_]:
                 subprocess.run(line, shell=True, check=True)
             case _:
                 check(words)
@@ -134,8 +133,9 @@ def check(words):
         case ["pip", "install", what] if found := re.fullmatch(r"\.(?:\[(.*)\])?", what):
             extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
             assert not found[1] or set(found[1].split(",")) <= set(extras)
-        case ["python", script, *rest]:
-            source = (ROOT / script).read_text() + (ROOT / "benchmarks/common.py").read_text()
+        case ["python", "-m", "benchmarks", name, *rest]:
+            modules = (name.replace("-", "_"), "support/common")
+            source = "".join((ROOT / f"benchmarks/{module}.py").read_text() for module in modules)
             assert all(word in source for word in rest if re.fullmatch(r"[a-z-][\w-]*", word))
         case ["dask", "scheduler" | "worker" as name, *rest]:
             importlib.import_module(f"distributed.cli.dask_{name}").main.make_context(name, rest)

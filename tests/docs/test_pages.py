@@ -33,3 +33,12 @@ def test_commands_and_options_in_the_text_exist(page):
 def test_every_option_is_in_the_manual():
     text = "".join((ROOT / page).read_text(encoding="utf-8") for page in PAGES)
     assert {name for name in options(CLI) if name.startswith("--")} <= set(re.findall(r"--[\w-]+", text))
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "docs/methods.md"])
+def test_source_paths_in_the_text_exist(page):
+    codes = (token.content for token in inline(page, "code_inline"))
+    paths = [code for code in codes if re.fullmatch(r"\w+(/\w+)+(\.py)?", code)]
+    assert paths
+    for path in paths:
+        assert (ROOT / path).exists() or (ROOT / "src/redan" / path).exists(), path
