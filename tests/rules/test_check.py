@@ -143,6 +143,18 @@ def test_the_formula_for_a_coarse_column_settles_its_refusal(text):
     assert not contradicted(threat, table.X).any()
 
 
+@pytest.mark.parametrize("text", ["sent / (packets + 1)", "sent / (sent + duration)", "duration < 1"])
+def test_columns_that_resemble_the_operands_do_not_hide_them(text):
+    rng, columns = np.random.default_rng(0), flows()
+    columns["extra"] = engineered(text, columns)
+    sources = [columns["extra"], *(columns[name] for name in EDITABLE["names"])]
+    alike = {
+        f"like_{k}": sources[k % 4] * rng.lognormal(0, 0.1, 600) + rng.random(600) / 50 for k in range(40)
+    }
+    rules = RULES | {"features": [EDITABLE, {"match": "like_*", "allow": "both", "price": 1.0}]}
+    assert "'extra'" in refusal(columns | alike, rules, read=["extra", "sent"])
+
+
 def check_cut(columns, read):
     """Check the rules as an audit does, on a table that is cut to the columns which are read or named."""
     uncut = table_from(pl.DataFrame(columns))

@@ -51,21 +51,18 @@ def check_frozen(
         for source in threat.with_inputs([column]):
             excluded.setdefault(source, set()).add(column)
     groups = [] if table.zero_one[targets].all() else _groups(rules, threat, table)
-    if relations := find_relations(sample, threat.names, targets, threat.movable, groups, excluded):
-        raise InputError(_refusal(threat.names, relations))
 
     # A ratio's other operand may be a column that nothing reads. But such a column may as well be the
     # result, and results are usually added at the end. So only those before a target are its operands.
     places = {target: uncut.position.get(threat.names[target], 0) for target in np.flatnonzero(targets)}
     numeric = np.flatnonzero(~uncut.zero_one[: max(places.values())])
     unread = [place for place in numeric if uncut.names[place] not in table.position]
-    if not unread:
-        return
     for target, own in places.items():
         later = (len(targets) + k for k, place in enumerate(unread) if place > own)
         excluded.setdefault(target, set()).update(later)
-    parts = [sample, take_columns(sample_rows(uncut), np.array(unread))]
-    sample = sparse.hstack([sparse.csr_array(part) for part in parts], format="csr")
+    if unread:
+        parts = [sample, take_columns(sample_rows(uncut), np.array(unread))]
+        sample = sparse.hstack([sparse.csr_array(part) for part in parts], format="csr")
     names = [*threat.names, *(uncut.names[place] for place in unread)]
     targets, drivers = (np.pad(marks, (0, len(unread))) for marks in (targets, threat.movable))
     if relations := find_relations(sample, names, targets, drivers, groups, excluded):

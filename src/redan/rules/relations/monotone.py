@@ -23,9 +23,13 @@ _MOST_COMPOUND_TARGETS = 8
 # With this many numeric drivers or fewer, all are tried. Matching pursuit picks a few variables more.
 _FEW_DRIVERS = 8
 _MOST_OPERANDS = 11
+# Pursuit is misled where many columns are alike, as in flow records. So up to this many other numeric
+# variables are tried too, alone and in pairs, drivers first.
+_MOST_OTHERS = 100
 _PURSUIT_STEPS = 3
 _PURSUIT_ROWS = 256
-# Every expression is tried on this many rows first, and only the best few on all.
+# Every expression is tried on few rows first, then on more, and only the best few on all.
+_PROBE_ROWS = 7
 _SCREEN_ROWS = 32
 _MOST_SURVIVORS = 12
 # A column with many values may step back by this share of the rows, since its inputs are rounded too,
@@ -117,9 +121,13 @@ def monotone_relations(sample: Sample, targets: list[int]) -> list[Relation]:
         return []
     relations: list[Relation] = []
     failures = compound_failures = 0
+    numeric = np.flatnonzero(~sample.is_flag).tolist()
+    others = sorted(numeric, key=lambda variable: not sample.drivers[variable])[:_MOST_OTHERS]
     with np.errstate(all="ignore"):
         for target, variables in _shortlists(sample, targets):
             compound = compound_failures < _MOST_COMPOUND_TARGETS
+            if compound:
+                variables = list(dict.fromkeys(variables + sample.usable(target, others)))
             if relation := _simplest(sample, target, variables, compound=compound):
                 relations.append(relation)
                 continue
@@ -193,10 +201,12 @@ def _simplest(sample: Sample, target: int, variables: list[int], *, compound: bo
     """The target's relation to the simplest expression that it is monotone in, if that reads a driver."""
     test = _MonotoneTest(sample, target)
     # Among thousands of expressions, some would happen to sort a column that has few values.
-    shapes = COMPOUND[:_PLAIN_SHAPES] if sample.is_coarse(target) else COMPOUND
+    coarse = sample.is_coarse(target)
+    shapes = COMPOUND[:_PLAIN_SHAPES] if coarse else COMPOUND
     found: list[Relation] = []
     for shape in (SINGLE, *shapes) if compound else (SINGLE,):
-        passing = test.passing(shape, variables)
+        tries_all = shape is SINGLE or (shape.operands in ("pair", "ordered pair") and not coarse)
+        passing = test.passing(shape, variables if tries_all else variables[:_MOST_OPERANDS])
         found += [_stated(sample, target, shape, way) for way in passing if sample.allows(target, way)]
         # Without a formula, go on: the expression may only resemble the true one.
         if any(relation.formula for relation in found) or (passing and not found and shape is not SINGLE):
@@ -205,9 +215,9 @@ def _simplest(sample: Sample, target: int, variables: list[int], *, compound: bo
             # A frozen copy of the target may itself follow from drivers, so it explains nothing.
             for (twin,) in passing:
                 variables = sample.usable(twin, variables)
-            variables = [variable for variable in variables if not sample.is_flag[variable]][:_MOST_OPERANDS]
+            variables = [variable for variable in variables if not sample.is_flag[variable]]
     else:
-        found = found or (_folded(sample, test, variables) if compound else [])
+        found = found or (_folded(sample, test, variables[:_MOST_OPERANDS]) if compound else [])
     return min(found, key=lambda relation: len(relation.formula or "") or np.inf, default=None)
 
 
@@ -242,14 +252,23 @@ class _MonotoneTest:
         self.exact = len(np.unique(self.ranks[known])) < MANY_VALUES
         usual = fit[~self.varied[fit]][: _SCREEN_ROWS // 2]
         self.screen = np.r_[usual, fit[self.varied[fit]]][:_SCREEN_ROWS]
+        # Rows whose values lie far apart, in rising order.
+        rising = self.screen[np.unique(self.ranks[self.screen], return_index=True)[1]]
+        self.probe = rising[:: max(len(rising) // _PROBE_ROWS, 1)]
 
     def passing(self, shape: Shape, variables: list[int]) -> list[list[int]]:
         """The choices of operands among `variables` for which the target is monotone in the shape."""
         choices = np.array(variables, np.int64)[operand_choices(shape.operands, len(variables))]
+        if len(variables) > _MOST_OPERANDS:
+            steps = np.diff(self._arguments(shape, choices, self.probe), axis=1)
+            steps[~np.isfinite(steps)] = np.nan
+            # One odd row must not lose the shortlist's own expressions.
+            shortlisted = np.isin(choices, variables[:_MOST_OPERANDS]).all(axis=1)
+            choices = choices[shortlisted | ~((steps <= 0).any(axis=1) & (steps >= 0).any(axis=1))]
         if not len(choices):
             return []
         violations = _violations(self._arguments(shape, choices, self.screen), self.ranks[self.screen], 0.0)
-        best = np.argsort(violations, kind="stable")[:_MOST_SURVIVORS]
+        best = np.argsort(violations, kind="stable")[: None if shape is SINGLE else _MOST_SURVIVORS]
         choices = choices[best[violations[best] <= (0 if self.exact else 1)]]
         for rows in self.halves:
             if not len(choices):
