@@ -68,9 +68,9 @@ class LstmClassifier(BaseEstimator):
             self.head_ = torch.nn.Linear(self.hidden, 1)
             # Units start with memories of every length up to the row's (Tallec and Ollivier, "Can recurrent
             # neural networks warp time?"). Otherwise the first columns are forgotten before they are learnt.
-            lasting = torch.from_numpy(np.log(rng.uniform(1, max(steps, 2), self.hidden)))
+            forget_bias = torch.from_numpy(np.log(rng.uniform(1, max(steps, 2), self.hidden)))
             self.lstm_.bias_hh_l0.zero_()
-            self.lstm_.bias_ih_l0[: 2 * self.hidden] = torch.cat([-lasting, lasting])
+            self.lstm_.bias_ih_l0[: 2 * self.hidden] = torch.cat([-forget_bias, forget_bias])
             self.lstm_.weight_ih_l0.normal_()
 
     def _logits(self, X: Matrix, dtype: DTypeLike) -> torch.Tensor:
@@ -79,16 +79,16 @@ class LstmClassifier(BaseEstimator):
         return self.head_(last_hidden[0])[:, 0]
 
     def _scores(self, X: Matrix) -> Floats:
-        cells = self.columns_.size + len(self.columns_) * self.hidden
+        row_size = self.columns_.size + len(self.columns_) * self.hidden
         with torch.no_grad():
-            logits = [self._logits(X[block], np.float64) for block in blocks(X.shape[0], cells)]
+            logits = [self._logits(X[block], np.float64) for block in blocks(X.shape[0], row_size)]
         return torch.cat(logits).sigmoid().numpy()
 
     def detector(self, options: Options) -> Detector:
         inputs, recurrent, bias, second_bias = (part.detach().numpy() for part in self.lstm_.parameters())
         head, head_bias = (part.detach().numpy()[0] for part in self.head_.parameters())
         columns = self.columns_
-        reading = columns, np.ones(columns.shape), np.zeros(columns.shape), int(columns.max()) + 1
-        form = Lstm(inputs.T.copy(), recurrent.T.copy(), bias + second_bias, head, float(head_bias), *reading)
+        wiring = columns, np.ones(columns.shape), np.zeros(columns.shape), int(columns.max()) + 1
+        form = Lstm(inputs.T.copy(), recurrent.T.copy(), bias + second_bias, head, float(head_bias), *wiring)
         lowered = Lowered(form, Link((Step("sigmoid"),)))
         return Detector(f"LSTM, {self.hidden} units", self._scores, lambda: lowered, 0.5)
