@@ -1,10 +1,13 @@
 import numpy as np
 import polars as pl
 import pytest
+from sklearn.tree import DecisionTreeClassifier
 from tables import cells, read, said
 
 from redan.core.errors import InputError
-from redan.data import align, table_from
+from redan.data import align, read_table, table_from
+from redan.models.detector import Options
+from redan.models.inputs import open_inputs
 
 FLOWS = "id,a b,Dport,Size,proto,label\n7,2,80,30,tcp,1\n9,3,53,40,udp,0\n"
 
@@ -127,3 +130,27 @@ def test_a_model_without_names_gets_flows_in_the_callers_order():
     assert inputs(table, None, 4)[1] == [[90, 2, 60, 3]]
     with pytest.raises(InputError, match="must be computed"):
         align(table, None, 8)
+
+
+@pytest.fixture
+def argus_path(tmp_path):
+    """Synthetic flows with as many numeric columns as Redan makes features. Large answers are malicious."""
+    rng = np.random.default_rng(0)
+    names = ["Dur", "Sport", "Dport", "sTos", "dTos", "TotPkts", "TotBytes", "SrcBytes"]
+    flows = pl.DataFrame(rng.integers(1, 500, (300, 8)), names, orient="row")
+    flows = flows.with_columns(
+        label=pl.col("TotBytes") > 250, TotBytes=pl.col("TotBytes") + pl.col("SrcBytes")
+    )
+    flows.with_columns(Proto=pl.lit("tcp"), State=pl.lit("S")).write_csv(tmp_path / "flows.csv")
+    return tmp_path / "flows.csv"
+
+
+@pytest.mark.parametrize("fitted_on", ["table", "file"])
+def test_labels_show_which_columns_a_model_without_names_was_fitted_on(argus_path, fitted_on):
+    table = read_table(argus_path)
+    X = table.X if fitted_on == "table" else pl.read_csv(argus_path)[:, :8].to_numpy()
+    model = DecisionTreeClassifier(random_state=0).fit(X, table.y)
+    aligned = open_inputs(model, table, Options())
+    np.testing.assert_array_equal(aligned.table.X[:, aligned.source], X)
+    with pytest.raises(InputError, match="must be computed"):
+        open_inputs(model, table.take(np.flatnonzero(table.y)), Options())

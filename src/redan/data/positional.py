@@ -1,16 +1,22 @@
 """Matching by position, where the model or the table has no column names.
 
 Nothing can confirm such a match, so it is made only where the input's own columns, in the input's own
-order, fit the model in one way. Features that Redan derives or one-hot encodes have no such order.
+order, fit the model in one way. Features that Redan derives or one-hot encodes have no such order, so the
+model must show theirs by how well it separates the classes.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
+import numpy as np
+
 from redan.core import limits
-from redan.core.arrays import Matrix
+from redan.core.arrays import Floats, Matrix, to_dense
 from redan.core.errors import InputError, listing
 from redan.data import roles
 from redan.data.cells import to_numbers, to_text
+from redan.data.delong import plausible_readings
 from redan.data.features import FeatureBuilder
 from redan.data.label_column import label_columns
 from redan.data.table import BaseTable, Table, TableT, indicator, numbered
@@ -55,6 +61,45 @@ def by_position(
             f"The model has no column names, so the data's {which} are taken to be in its order."
         )
     return table, inputs
+
+
+def in_model_order(table: TableT, width: int, score: Callable[[Matrix], Floats]) -> TableT:
+    """The table with its encoded and derived features in the order that a model without names takes.
+
+    That is Redan's own order if no usual one fits the labels better, or else the only one that fits them.
+    """
+    own = [name for name in table.columns if name in table.position]
+    if table.in_model_order or not table.columns or not len(own) < len(table.names) == width:
+        return table
+    groups = {
+        name: sorted(indicator(name, value) for value in values) for name, values in table.categories.items()
+    }
+    in_place = [each for name in table.columns for each in groups.get(name, [name]) if each in table.position]
+    encoded = [each for name in table.columns for each in groups.get(name, ())]
+    derived = sorted({*table.names} - {*in_place}, key=table.position.__getitem__)
+    # Redan's own order, the input's, that of `pandas.get_dummies`, and that of a `ColumnTransformer`.
+    orders = [table.names, in_place + derived, own + derived + encoded, encoded + own + derived]
+    with suppress(InputError):
+        orders.append(_numeric_inputs(table, width))
+    distinct = list(dict.fromkeys(map(tuple, orders)))
+
+    def scores_of(rows: Table) -> list[Floats]:
+        cells = dict(zip(rows.names, to_dense(rows.X).T, strict=True))
+        cells |= {
+            name: to_numbers(rows.side_column(name))[0].to_numpy() for name in {*distinct[-1]} - {*cells}
+        }
+        return [score(np.column_stack([cells[name] for name in order])) for order in distinct]
+
+    plausible = plausible_readings(table, scores_of)
+    if not plausible or (plausible[0] and len(plausible) > 1):
+        raise _unknown_order(table, width)
+    order = distinct[plausible[0]]
+    if set(order) != set(table.names):
+        # The model reads the numeric identifiers, as `by_position` will find.
+        return table
+    return replace(table.keep(order), in_model_order=True).noting(
+        f"The model fits the labels best with the features in this order: {listing(order, 8)}."
+    )
 
 
 def with_every_column(table: TableT) -> TableT:
@@ -106,7 +151,7 @@ def is_numeric(table: BaseTable, name: str) -> bool:
 
 def _numeric_inputs(table: BaseTable, width: int) -> tuple[str, ...]:
     """The `width` columns that a model without names reads: the numeric features, or all numeric columns."""
-    if not table.categories and not table.layout and len(table.names) == width:
+    if (table.in_model_order or not (table.categories or table.layout)) and len(table.names) == width:
         return table.names
     features = tuple(name for name in table.columns or table.names if name in table.position)
     if len(features) == width:
@@ -117,13 +162,7 @@ def _numeric_inputs(table: BaseTable, width: int) -> tuple[str, ...]:
     if len(numeric) == width and not table.categories:
         return tuple(name for name in table.columns if name in numeric)
     if table.categories or (table.layout and len(table.names) == width):
-        made = list(table.categories) or [name for name in table.names if name not in features]
-        action = "encoded" if table.categories else "computed"
-        raise InputError(
-            f"The model takes {width:,} columns and has no names for them, so nothing shows how "
-            f"{listing(made, 4)} of {table.source} must be {action} for it. Give the numeric matrix that it "
-            "reads, or fit it again on named columns."
-        )
+        raise _unknown_order(table, width)
     raise _wrong_width(table, width, identifiers)
 
 
@@ -156,6 +195,16 @@ def _identifiers(table: BaseTable) -> list[str]:
     labels = {table.label, *([] if side is None else label_columns(side).all)}
     own = set(table.columns)
     return [name for name in table.side_names if name not in labels and name in own]
+
+
+def _unknown_order(table: BaseTable, width: int) -> InputError:
+    made = list(table.categories) or [name for name in table.names if name not in table.columns]
+    action = "encoded" if table.categories else "computed"
+    return InputError(
+        f"The model takes {width:,} columns and has no names for them, so nothing shows how "
+        f"{listing(made, 4)} of {table.source} must be {action} for it. Give the numeric matrix that it "
+        "reads, or fit it again on named columns."
+    )
 
 
 def _wrong_width(table: BaseTable, width: int, identifiers: list[str]) -> InputError:

@@ -79,6 +79,8 @@ class BaseTable(ABC):
     index_base_open: bool = False
     # True for one whose indices are known to start at 0.
     zero_based: bool = False
+    # True once a model without names is known to take `names` in their order.
+    in_model_order: bool = False
     # The side columns that hold the labels, and each malicious row's family or attack class.
     label: str | None = None
     family: str | None = None

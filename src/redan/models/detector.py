@@ -10,7 +10,7 @@ import numpy as np
 
 from redan.core.arrays import Bools, Floats, Matrix
 from redan.core.errors import InputError
-from redan.models.forms import Lowered
+from redan.models.forms import Link, Lowered, Step
 from redan.models.parameters import LibraryParameters
 from redan.models.training_rows import TrainingRows
 
@@ -168,3 +168,7 @@ class Detector:
     native: bool = False
     recipe: Mapping[str, object] | None = field(default=None, repr=False, compare=False)
     training_rows: TrainingRows | None = field(default=None, repr=False, compare=False)
+
+    def probabilities(self, X: Matrix) -> Floats:
+        """The scores, through a sigmoid if they are not probabilities."""
+        return self.score(X) if self.probability else Link((Step("sigmoid"),))(self.score(X))

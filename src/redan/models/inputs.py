@@ -18,7 +18,7 @@ from redan.core.arrays import Floats, Ints, Matrix, stored, take_columns
 from redan.core.errors import InputError
 from redan.data import BaseTable, Table, align
 from redan.data.formats import svmlight
-from redan.data.positional import with_every_column
+from redan.data.positional import in_model_order, with_every_column
 from redan.data.table import TableT
 from redan.models import unset
 from redan.models.detector import Ambiguity, Detector, Options
@@ -122,6 +122,8 @@ def open_readings(
     """As `open_inputs`, for a caller that covers every one of the result's `readings`."""
     detector = as_detector(model, _with_facts(options, table))
     detector, table = _with_whole_frame(model, detector, table, options)
+    if (ordered := _in_model_order(table, detector)) is not table:
+        return open_readings(model, ordered, options, also)
     table = unset.table_for(detector, _with_index_base(table, detector, model), options)
     if detector.native:
         table = _infinite_as_missing(table)
@@ -266,6 +268,13 @@ def _with_whole_frame(
     return opened, whole
 
 
+def _in_model_order(table: TableT, detector: Detector) -> TableT:
+    """Let a model without names settle the order of the features that Redan made. A service is not probed."""
+    if detector.names is not None or detector.width is None or detector.stateful:
+        return table
+    return in_model_order(table, detector.width, detector.probabilities)
+
+
 def _with_index_base(table: TableT, detector: Detector, model: object) -> TableT:
     """Let the model settle an svmlight file's index base, if it is open. A service is not probed."""
     if table.zero_based and (detector.recipe or {}).get("index_base_open"):
@@ -276,7 +285,7 @@ def _with_index_base(table: TableT, detector: Detector, model: object) -> TableT
     width = detector.width if detector.names is None else len(detector.names)
     if width is None or isinstance(model, Remote) or not table.index_base_open:
         return table
-    return svmlight.based_for(table, width, detector.score)
+    return svmlight.based_for(table, width, detector.probabilities)
 
 
 def _infinite_as_missing(table: TableT) -> TableT:

@@ -9,7 +9,6 @@ fitted. Otherwise both readings are covered. The caller's own cells in memory ar
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import expit
 
 from redan.core.arrays import Bools, Ints, take_columns, to_dense
 from redan.core.errors import InputError
@@ -114,8 +113,7 @@ def _lead_in_brier_score(first: Detector, second: Detector, table: BaseTable) ->
     """By how many standard errors `first` fits the labels better. It is 0 without rows of both classes."""
     gain = spread = 0.0
     for chunk in table.chunks() if all(table.counts) else ():
-        scores = np.array([first.score(chunk.X), second.score(chunk.X)])
-        errors = ((scores if first.probability else expit(scores)) - chunk.y) ** 2
+        errors = [(each.probabilities(chunk.X) - chunk.y) ** 2 for each in (first, second)]
         gain += np.nansum(errors[1] - errors[0])
         spread += np.nansum((errors[1] - errors[0]) ** 2)
     return gain / np.sqrt(spread) if spread else 0.0

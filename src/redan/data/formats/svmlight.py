@@ -6,7 +6,6 @@ scores (`based_for`). Failing all of those, `align` refuses the table.
 """
 
 import json
-import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -18,12 +17,13 @@ import polars as pl
 from scipy import sparse
 
 from redan.core import limits
-from redan.core.arrays import Bools, Floats, Matrix, to_csr
+from redan.core.arrays import Floats, Matrix, to_csr
 from redan.core.errors import InputError
 from redan.data.cells import canonical_csr, narrowed, to_text
+from redan.data.delong import plausible_readings
 from redan.data.raw_table import RawTable
 from redan.data.streams import decode
-from redan.data.table import BaseTable, Table, TableT, numbered
+from redan.data.table import Table, TableT, numbered
 
 # Up to 1,000 comments and lines with a label alone, and then a line with a pair.
 _START = re.compile(
@@ -35,10 +35,6 @@ _BASE_COMMENTS = (b"# Column indices are zero-based", b"# Column indices are one
 _COMMENT_BYTES = 1000
 # Redan's own second line, followed by a JSON list.
 _NAMES_COMMENT = b"# Column names: "
-# The bases are compared on at most this many rows of each class.
-_TRIAL_ROWS = 1000
-# One base must beat the other, and chance, by this many standard errors of the AUC.
-_STANDARD_ERRORS = 3
 
 
 def is_svmlight(start: bytes) -> bool:
@@ -96,9 +92,13 @@ def based_for(table: TableT, width: int, score: Callable[[Matrix], Floats]) -> T
     if have >= width:
         return replace(table, index_base_open=False)
     limits.COLUMNS.check(width, "The model")
-    base = _base_by_auc(table, width, score) if all(table.counts) else None
-    if base is None:
+    # The table is read as base 1, so under base 0 every column lies one further on.
+    bases = plausible_readings(
+        table, lambda rows: [score(_shifted(rows.X, shift, width)) for shift in (1, 0)]
+    )
+    if len(bases) != 1:
         return table
+    (base,) = bases
     if base == 0:
         names = numbered(have + 1)
         table = table.remade(lambda chunk: _shifted(chunk.X, 1, have + 1), names=names)
@@ -125,35 +125,6 @@ def write_svmlight(table: Table, file: IO[bytes]) -> None:
     for label, start, stop in zip(labels, X.indptr, X.indptr[1:], strict=False):
         pairs = map("{}:{}".format, (X.indices[start:stop] + base).tolist(), X.data[start:stop].tolist())
         file.write(f"{' '.join([str(label), *pairs])}\n".encode())
-
-
-def _base_by_auc(table: BaseTable, width: int, score: Callable[[Matrix], Floats]) -> int | None:
-    """The base under which the model's AUC is significantly the higher, if there is one."""
-    benign, malicious = (np.arange(0, count, math.ceil(count / _TRIAL_ROWS)) for count in table.counts)
-    trial = table.gather(benign, malicious)
-    is_malicious = np.asarray(trial.y == 1)
-    # The table is read as base 1, so under base 0 every column lies one further on.
-    wins = [_wins(score(_shifted(trial.X, 1 - base, width)), is_malicious) for base in (0, 1)]
-    best = int(wins[1].mean() > wins[0].mean())
-    beats_other = _is_significant(wins[best] - wins[1 - best])
-    return best if beats_other and _is_significant(wins[best] - 0.5) else None
-
-
-def _wins(scores: Floats, is_malicious: Bools) -> Floats:
-    """Malicious rows by benign ones: 1 where the first scores higher, 0.5 at a tie. The mean is the AUC."""
-    malicious = scores[is_malicious][:, None]
-    benign = scores[~is_malicious]
-    return (malicious > benign) + 0.5 * (malicious == benign)
-
-
-def _is_significant(gains: Floats) -> bool:
-    """DeLong's test that the mean over pairs of a malicious and a benign row is above 0."""
-    variance = 0.0
-    for axis in (0, 1):
-        by_row = gains.mean(axis=axis)
-        # The second term keeps a few rows that all agree from counting as certain.
-        variance += by_row.var() / len(by_row) + 1 / len(by_row) ** 2
-    return bool(gains.mean() > _STANDARD_ERRORS * math.sqrt(variance))
 
 
 def _shifted(X: Matrix, columns: int, width: int) -> Matrix:
