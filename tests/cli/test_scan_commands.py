@@ -43,7 +43,7 @@ def test_hardening_saves_the_detector_that_it_judged(run, monkeypatch):
     assert "pip install gymnasium stable-baselines3" in said
     assert ports["Hardened"] < 13 < ports["Hardened without memory per source and host"]
     assert ports["The paper's detector"] > 90
-    assert audit.ScanSettings().record("", open_detector("hard.redan"))["digest"] == record["digest"]
+    assert audit.ScanSettings().record(open_detector("hard.redan"))["digest"] == record["digest"]
     assert "What each part buys" in run("redan report h")[1]
 
 
