@@ -1,4 +1,4 @@
-"""The result.json of an audit, and the parts that other results share. docs/audit.md explains the keys.
+"""The result.json of an audit, and the parts that other results share. docs/reports.md explains the keys.
 
 A key is NotRequired if only some runs write it, or if an earlier release did not.
 """
