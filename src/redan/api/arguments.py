@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import polars as pl
@@ -15,8 +16,12 @@ from redan.core.threads import thread_count
 from redan.data import Labels, Table, read_table, table_from
 from redan.data.reading import files_in
 from redan.data.table import TableT
-from redan.models.detector import DataFacts, Options, Precision, Rounds, Unset, Zeros
+from redan.models.detector import DataFacts, Options
 
+if TYPE_CHECKING:
+    from redan.report.folder import Record
+
+PathLike = str | os.PathLike[str]
 LabelValues = str | int | Iterable[str | int] | None
 
 
@@ -29,30 +34,28 @@ def label_texts(values: LabelValues) -> tuple[str, ...]:
 
 
 def model_options(
-    X: object,
-    labels: Labels,
-    zeros: Zeros | None = None,
-    trust_pickle: bool = False,
-    jobs: int | None = None,
-    *,
-    threshold: float | None = None,
-    rounds: Rounds | None = None,
-    precision: Precision | None = None,
-    unset: Unset | None = None,
+    X: object, labels: Labels, chosen: Options, trust_pickle: bool, jobs: int | None
 ) -> Options:
-    """How to open a model for the data `X`, from the keywords that every function on a model takes."""
-    return Options(
+    """How to open a model for the data `X`. `chosen` has the user's threshold and choices of reading."""
+    return replace(
+        chosen,
         malicious=labels.malicious,
         benign=labels.benign,
-        threshold=threshold,
-        zeros=zeros,
-        rounds=rounds,
-        precision=precision,
-        unset=unset,
         trust_pickle=trust_pickle,
         jobs=thread_count(jobs),
         data=DataFacts(container=_container(X), from_file=_from_file(X), stored_zeros=_stored_zeros(X)),
     )
+
+
+def recorded_inputs(
+    model: object, X: object, labels: Labels, options: Options, index_base: int | None
+) -> "Record":
+    """The files of a run and how they were read, from which its report words the command that repeats it."""
+    from redan.report.commands import inputs
+
+    names = ("malicious", "benign", "zeros", "rounds", "precision", "unset", "trust_pickle")
+    chosen = {name: getattr(options, name) for name in names}
+    return inputs(model, X, labels.family, label=labels.column, **chosen, index_base=index_base)
 
 
 def paths_in(X: object) -> list[Path]:

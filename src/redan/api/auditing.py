@@ -7,7 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, cast
 
-from redan.api.arguments import LabelValues, files_of, label_texts, labelled_table, model_options
+from redan.api.arguments import (
+    LabelValues,
+    files_of,
+    label_texts,
+    labelled_table,
+    model_options,
+    recorded_inputs,
+)
 from redan.auditor import journal
 from redan.auditor.audit import audit_table
 from redan.auditor.baseline import granted
@@ -20,10 +27,9 @@ from redan.core.output_kinds import result_outputs
 from redan.core.outputs import check_outputs
 from redan.core.progress import Progress, silent
 from redan.data import Labels, stream_table
-from redan.models.detector import Precision, Rounds, Unset, Zeros
+from redan.models.detector import Options, Precision, Rounds, Unset, Zeros
 from redan.models.inputs import open_readings
 from redan.models.remote import MAX_QUERIES, RATE, TIMEOUT, Remote, is_url
-from redan.report.commands import inputs
 from redan.report.records import AuditRecord
 from redan.rules.choose import RulesSource
 from redan.stateful.audited import behind_guard
@@ -141,23 +147,9 @@ def audit(
         fingerprint=fingerprint,
     )
     labels = Labels(label, label_texts(malicious), label_texts(benign), family)
-    options = model_options(
-        X, labels, zeros, trust_pickle, jobs, rounds=rounds, precision=precision, unset=unset
-    )
-    given = inputs(
-        shown_model,
-        X,
-        family,
-        label=label,
-        malicious=labels.malicious,
-        benign=labels.benign,
-        zeros=zeros,
-        rounds=rounds,
-        precision=precision,
-        unset=unset,
-        trust_pickle=trust_pickle,
-        index_base=index_base,
-    )
+    chosen = Options(zeros=zeros, rounds=rounds, precision=precision, unset=unset)
+    options = model_options(X, labels, chosen, trust_pickle, jobs)
+    given = recorded_inputs(shown_model, X, labels, options, index_base)
     folder = None if out is None else Path(out)
     with ExitStack() as stack:
         if folder is not None:

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from redan.api.arguments import PathLike
 from redan.api.auditing import audit
-from redan.api.training import PathLike
 from redan.auditor.result import Result
 from redan.core.errors import InputError
 from redan.core.output_kinds import MODEL, TABLE, result_outputs, starts_with

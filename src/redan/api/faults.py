@@ -8,14 +8,21 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
 
-from redan.api.arguments import LabelValues, files_of, label_texts, labelled_table, model_options, paths_in
+from redan.api.arguments import (
+    LabelValues,
+    files_of,
+    label_texts,
+    labelled_table,
+    model_options,
+    paths_in,
+    recorded_inputs,
+)
 from redan.core.output_kinds import MODEL, SCAN_DETECTOR, result_outputs
 from redan.core.outputs import Output, check_outputs, write_output
 from redan.core.progress import Progress, silent
 from redan.core.validation import validate_fields
 from redan.data import Labels, read_table, table_from
-from redan.models.detector import Precision, Rounds, Unset, Zeros
-from redan.report.commands import inputs
+from redan.models.detector import Options, Precision, Rounds, Unset, Zeros
 
 if TYPE_CHECKING:
     from redan.faults.bitflip import Bitflips
@@ -106,32 +113,11 @@ def bitflip(
         seed=seed,
     )
     labels = Labels(label, label_texts(malicious), label_texts(benign))
-    options = model_options(
-        X,
-        labels,
-        zeros,
-        trust_pickle,
-        jobs,
-        threshold=threshold,
-        rounds=rounds,
-        precision=precision,
-        unset=unset,
-    )
+    chosen = Options(threshold=threshold, zeros=zeros, rounds=rounds, precision=precision, unset=unset)
+    options = model_options(X, labels, chosen, trust_pickle, jobs)
     if out is not None:
         check_outputs(*result_outputs(out, "bitflip"), inputs=files_of(model, X))
-    given = inputs(
-        model,
-        X,
-        label=label,
-        malicious=labels.malicious,
-        benign=labels.benign,
-        zeros=zeros,
-        rounds=rounds,
-        precision=precision,
-        unset=unset,
-        trust_pickle=trust_pickle,
-        index_base=index_base,
-    )
+    given = recorded_inputs(model, X, labels, options, index_base)
     table = labelled_table(X, y, labels, index_base)
     result = bitflip_table(model, table, settings, options, given, progress)
     if out is not None:
@@ -193,9 +179,8 @@ def protect(
 
     keep_bits = _ScrubSettings(keep_bits).keep_bits
     labels = Labels(label, label_texts(malicious), label_texts(benign))
-    options = model_options(
-        X, labels, zeros, trust_pickle, threshold=threshold, rounds=rounds, precision=precision, unset=unset
-    )
+    chosen = Options(threshold=threshold, zeros=zeros, rounds=rounds, precision=precision, unset=unset)
+    options = model_options(X, labels, chosen, trust_pickle, jobs=None)
     if out is not None:
         is_scan_detector = any(map(SCAN_DETECTOR.recognise, paths_in(model)))
         output = Output(Path(out), SCAN_DETECTOR if is_scan_detector else MODEL)

@@ -4,13 +4,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from redan.api.arguments import LabelValues, files_of, label_texts, labelled_table, model_options
-from redan.api.training import PathLike, dump_model, model_outputs, reading_notes
+from redan.api.arguments import (
+    LabelValues,
+    PathLike,
+    files_of,
+    label_texts,
+    labelled_table,
+    model_options,
+    recorded_inputs,
+)
+from redan.api.training import dump_model, model_outputs, reading_notes
 from redan.core.output_kinds import EXPORT, result_outputs
 from redan.core.outputs import Output, check_outputs, replacing
 from redan.core.progress import Progress, silent
 from redan.data import Labels
-from redan.models.detector import Precision, Rounds, Unset, Zeros
+from redan.models.detector import Options, Precision, Rounds, Unset, Zeros
 from redan.report import commands, folder
 from redan.rules.choose import RulesSource
 
@@ -113,25 +121,12 @@ def harden(
         keep=keep,
     )
     labels = Labels(label, label_texts(malicious), label_texts(benign))
-    options = model_options(
-        X, labels, zeros, trust_pickle, jobs, rounds=rounds, precision=precision, unset=unset
-    )
+    chosen = Options(zeros=zeros, rounds=rounds, precision=precision, unset=unset)
+    options = model_options(X, labels, chosen, trust_pickle, jobs)
     table = labelled_table(X, y, labels, index_base)
     model = harden_table(table, rules, settings, options, progress)
 
-    inputs = commands.inputs(
-        out,
-        X,
-        label=label,
-        malicious=labels.malicious,
-        benign=labels.benign,
-        index_base=index_base,
-        trust_pickle=trust_pickle,
-        zeros=zeros,
-        rounds=rounds,
-        precision=precision,
-        unset=unset,
-    )
+    inputs = recorded_inputs(out, X, labels, options, index_base)
     inputs["held_out"] = commands.path_of(test_out)
     model = replace(model, setting={**model.setting, "inputs": inputs}, notes=reading_notes(table))
     with replacing(*outputs.values()) as opened:
@@ -195,17 +190,8 @@ def flow_filter(
     outputs = model_outputs(out, test_out)
     check_outputs(*outputs.values(), inputs=files_of(model, X, rules))
     labels = Labels(label, label_texts(malicious), label_texts(benign))
-    options = model_options(
-        X,
-        labels,
-        zeros,
-        trust_pickle,
-        1,
-        threshold=threshold,
-        rounds=rounds,
-        precision=precision,
-        unset=unset,
-    )
+    chosen = Options(threshold=threshold, zeros=zeros, rounds=rounds, precision=precision, unset=unset)
+    options = model_options(X, labels, chosen, trust_pickle, jobs=1)
     table = labelled_table(X, y, labels)
     built = add_filter(model, table, rules, fusion, options=options, seed=seed, progress=progress)
     with replacing(*outputs.values()) as files:

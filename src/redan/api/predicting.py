@@ -12,7 +12,7 @@ from redan.core.outputs import Output, check_outputs, replacing
 from redan.core.progress import Progress, silent
 from redan.data import Labels, stream_table, table_from
 from redan.data.writing import compressed, require_csv_name
-from redan.models.detector import Precision, Rounds, Unset, Zeros
+from redan.models.detector import Options, Precision, Rounds, Unset, Zeros
 from redan.models.inputs import open_inputs
 from redan.training.predictions import Predictions, predict_table
 
@@ -60,17 +60,8 @@ def predict(
         The counts of flagged rows, with metrics if every row has a label.
     """
     labels = Labels(label, label_texts(malicious), label_texts(benign))
-    options = model_options(
-        X,
-        labels,
-        zeros,
-        trust_pickle,
-        jobs,
-        threshold=threshold,
-        rounds=rounds,
-        precision=precision,
-        unset=unset,
-    )
+    chosen = Options(threshold=threshold, zeros=zeros, rounds=rounds, precision=precision, unset=unset)
+    options = model_options(X, labels, chosen, trust_pickle, jobs)
     if out is not None:
         output = Output(Path(out), PREDICTIONS)
         require_csv_name(output.path)

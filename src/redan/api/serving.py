@@ -3,10 +3,11 @@
 import os
 import threading
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from redan.api.arguments import LabelValues, label_texts, model_options
+from redan.api.arguments import LabelValues, PathLike, label_texts, model_options
 from redan.core.errors import InputError, require
 from redan.data import Labels
 from redan.models.detector import Options, Precision, Rounds, Unset, Zeros
@@ -15,8 +16,6 @@ from redan.stateful.guarded import Guarded
 
 if TYPE_CHECKING:
     from redan.service.served_model import ModelSummary
-
-FilePath = str | os.PathLike[str]
 
 
 def guard(
@@ -61,14 +60,9 @@ def guard(
         your log. `redan.audit` can measure it.
     """
     labels = Labels(malicious=label_texts(malicious), benign=label_texts(benign))
-
-    def options_for(X: object) -> Options:
-        return model_options(
-            X, labels, zeros=zeros, trust_pickle=trust_pickle, jobs=1, threshold=threshold, rounds=rounds
-        )
-
     # The model is not opened until rows come, but a wrong option is refused now.
-    options_for(None)
+    chosen = Options(threshold=threshold, zeros=zeros, rounds=rounds)
+    options_for = partial(model_options, labels=labels, chosen=chosen, trust_pickle=trust_pickle, jobs=1)
     settings = GuardSettings(block=block, memory=memory, reach=reach, period=period)
     guarded = Guarded(model, options_for, settings, secret.encode() if isinstance(secret, str) else secret)
     if known_bad is not None:
@@ -77,17 +71,17 @@ def guard(
 
 
 def serve(
-    model: FilePath,
+    model: PathLike,
     *,
     port: int = 8000,
     host: str = "127.0.0.1",
-    api_keys: FilePath | None = None,
-    certificate: FilePath | None = None,
+    api_keys: PathLike | None = None,
+    certificate: PathLike | None = None,
     threshold: float | None = None,
-    data: FilePath | None = None,
+    data: PathLike | None = None,
     guard: bool = True,
     block: Block = "none",
-    known_bad: FilePath | Iterable[FilePath] | None = None,
+    known_bad: PathLike | Iterable[PathLike] | None = None,
     memory: int = 100_000,
     reach: float = 1.0,
     period: float = 3600.0,
@@ -155,19 +149,10 @@ def serve(
         raise InputError("--block says what the guard flags. Leave the guard on.")
     labels = Labels(label, malicious=label_texts(malicious), benign=label_texts(benign))
     known_bad_files = [known_bad] if isinstance(known_bad, str | os.PathLike) else known_bad or ()
+    chosen = Options(threshold=threshold, zeros=zeros, rounds=rounds, precision=precision, unset=unset)
     settings = ServiceSettings(
         model=Path(model),
-        options=model_options(
-            None,
-            labels,
-            zeros=zeros,
-            trust_pickle=trust_pickle,
-            jobs=jobs,
-            threshold=threshold,
-            rounds=rounds,
-            precision=precision,
-            unset=unset,
-        ),
+        options=model_options(None, labels, chosen, trust_pickle, jobs),
         data=_optional_path(data),
         known_bad=tuple(map(Path, known_bad_files)),
         labels=labels,
@@ -186,5 +171,5 @@ def serve(
     run_service(settings, ready, stop or threading.Event())
 
 
-def _optional_path(path: FilePath | None) -> Path | None:
+def _optional_path(path: PathLike | None) -> Path | None:
     return None if path is None else Path(path)

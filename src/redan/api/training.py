@@ -1,12 +1,11 @@
 """`redan.train`, and the saving of a model with its held-out rows."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
-from redan.api.arguments import LabelValues, files_of, label_texts, labelled_table
+from redan.api.arguments import LabelValues, PathLike, files_of, label_texts, labelled_table
 from redan.core.arrays import Ints
 from redan.core.output_kinds import MODEL, TABLE, held_out_table
 from redan.core.outputs import Output, check_outputs, replacing
@@ -21,8 +20,6 @@ if TYPE_CHECKING:
     from redan.training.fit import Trained
     from redan.training.leakage import Patterns
     from redan.training.splits import SplitMethod
-
-PathLike = str | os.PathLike[str]
 
 
 def train(

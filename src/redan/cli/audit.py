@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from typer import Exit, Option
 
 from redan.cli import common
-from redan.cli.common import progress_bar, report_line, say
+from redan.cli.common import keywords_of, progress_bar, report_line, say
 
 
 def audit(
@@ -77,7 +77,7 @@ def audit(
     max_queries: common.MaxQueries = 50_000,
 ) -> None:
     """Find each malicious row's cheapest evasion, with a proof."""
-    keywords = {name: value for name, value in locals().items() if name not in ("model", "data")}
+    keywords = keywords_of(locals(), "model", "data")
     from redan import api
     from redan.auditor.journal import journals_in
     from redan.report.terminal import audit_lines

@@ -3,7 +3,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from redan.cli import common
-from redan.cli.common import progress_bar, report_line, say
+from redan.cli.common import keywords_of, progress_bar, report_line, say
 
 
 def bitflip(
@@ -55,7 +55,7 @@ def bitflip(
     index_base: common.IndexBase = None,
 ) -> None:
     """Find the bits of a model's parameters whose flips break it."""
-    keywords = {name: value for name, value in locals().items() if name not in ("model", "data")}
+    keywords = keywords_of(locals(), "model", "data")
     from redan import api
 
     with progress_bar() as progress:

@@ -5,15 +5,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
 from redan.core.progress import Progress
 from redan.core.text import printable
-
-if TYPE_CHECKING:
-    from redan.data import Labels
 
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A .redan file, or a model saved by its library.")]
 ModelOrUrl = Annotated[
@@ -75,10 +72,9 @@ SplitBy = Annotated[
 ]
 
 
-def labels_of(label: str | None, malicious: list[str] | None, benign: list[str] | None) -> "Labels":
-    from redan.data import Labels
-
-    return Labels(label, tuple(malicious or ()), tuple(benign or ()))
+def keywords_of(parameters: dict[str, Any], *positional: str) -> dict[str, Any]:
+    """A command's options, from the `locals()` that it starts with. Each is a keyword of its function."""
+    return {name: value for name, value in parameters.items() if name not in positional}
 
 
 def report_line(folder: Path, page: str = "report.html") -> str:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from redan.cli import common
-from redan.cli.common import progress_bar, say
+from redan.cli.common import keywords_of, progress_bar, say
 
 
 def flow_filter(
@@ -32,27 +32,10 @@ def flow_filter(
     unset: common.Unset = None,
 ) -> None:
     """Put the Adv-Bot paper's filter in front of a flow detector."""
+    keywords = keywords_of(locals(), "model", "data")
     from redan import api
 
     with progress_bar() as progress:
-        built = api.flow_filter(
-            model,
-            data,
-            rules=rules,
-            fusion=fusion,
-            threshold=threshold,
-            out=out,
-            test_out=test_out,
-            label=label,
-            malicious=malicious,
-            benign=benign,
-            seed=seed,
-            trust_pickle=trust_pickle,
-            zeros=zeros,
-            rounds=rounds,
-            precision=precision,
-            unset=unset,
-            progress=progress,
-        )
+        built = api.flow_filter(model, data, progress=progress, **keywords)
     say(*built.lines(), "", *built.notes, "")
     say(f"Saved {out}. This attacker did not know the filter. For one who does, run `redan audit` on it.")

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from redan.cli import common
-from redan.cli.common import progress_bar, report_line, say
+from redan.cli.common import keywords_of, progress_bar, report_line, say
 from redan.cli.train import Drop, Keep, ModelOut
 
 METHODS = (
@@ -51,37 +51,11 @@ def harden(
 
     Held-out rows show what that gains and costs.
     """
+    keywords = keywords_of(locals(), "data")
     from redan import api
 
     with progress_bar() as progress:
-        model = api.harden(
-            data,
-            rules=rules,
-            budget=budget,
-            fpr=fpr,
-            method=method,
-            like=like,
-            test_share=test_share,
-            split=split,
-            drop=drop,
-            keep=keep,
-            out=out,
-            export=export,
-            report=report,
-            test_out=test_out,
-            label=label,
-            malicious=malicious,
-            benign=benign,
-            seed=seed,
-            jobs=jobs,
-            trust_pickle=trust_pickle,
-            zeros=zeros,
-            rounds=rounds,
-            precision=precision,
-            unset=unset,
-            index_base=index_base,
-            progress=progress,
-        )
+        model = api.harden(data, progress=progress, **keywords)
     say(*model.report.lines(), *model.notes, "")
     if model.recipe["refit"]:
         say(f"Saved {out}, fitted again on all rows. To keep the very model judged above, add --test-out.")

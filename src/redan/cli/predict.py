@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from redan.cli import common
-from redan.cli.common import progress_bar, say
+from redan.cli.common import keywords_of, progress_bar, say
 
 
 def predict(
@@ -26,7 +26,7 @@ def predict(
     jobs: common.Jobs = None,
 ) -> None:
     """Score every row with a model."""
-    keywords = {name: value for name, value in locals().items() if name not in ("model", "data")}
+    keywords = keywords_of(locals(), "model", "data")
     from redan import api
 
     with progress_bar() as progress:

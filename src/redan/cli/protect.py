@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from redan.cli import common
-from redan.cli.common import say
+from redan.cli.common import keywords_of, say
 
 
 def protect(
@@ -34,7 +34,7 @@ def protect(
 
     It is signed too if $REDAN_MODEL_KEY_FILE or $REDAN_MODEL_KEY gives a key.
     """
-    keywords = {name: value for name, value in locals().items() if name not in ("model", "data")}
+    keywords = keywords_of(locals(), "model", "data")
     from redan import api
 
     say(*api.protect(model, data or None, **keywords).lines(), f"Saved {out}.")

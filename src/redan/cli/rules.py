@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from redan.cli.common import Benign, DataFiles, IndexBase, Label, Malicious, say
+from redan.cli.common import Benign, DataFiles, IndexBase, Label, Malicious, keywords_of, say
 from redan.cli.train import Drop, Keep
 
 
@@ -21,16 +21,8 @@ def rules(
     index_base: IndexBase = None,
 ) -> None:
     """Draft rules: what an attacker may change, and at what price."""
+    keywords = keywords_of(locals(), "data")
     from redan.api.drafting import draft_rules
 
-    text = draft_rules(
-        data,
-        preset=preset,
-        drop=drop,
-        keep=keep,
-        label=label,
-        malicious=malicious,
-        benign=benign,
-        index_base=index_base,
-    )
+    text = draft_rules(data, **keywords)
     say(*text.splitlines())

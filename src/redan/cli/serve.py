@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Option
 
 from redan.cli import common
+from redan.cli.common import keywords_of
 from redan.core.text import counted, printable
 
 if TYPE_CHECKING:
@@ -74,39 +75,10 @@ def serve(
     jobs: Annotated[int, Option(min=1, metavar="N", help="Threads of the model's library, a worker.")] = 1,
 ) -> None:
     """Serve a model over HTTP, behind a guard that notices probing."""
+    keywords = keywords_of(locals())
     from redan import api
 
-    api.serve(
-        model,
-        port=port,
-        host=host,
-        api_keys=api_keys,
-        certificate=certificate,
-        threshold=threshold,
-        data=data,
-        guard=guard,
-        block=block,
-        known_bad=known_bad,
-        memory=memory,
-        reach=reach,
-        period=period,
-        rate=rate,
-        max_rows=max_rows,
-        max_bytes=max_bytes,
-        workers=workers,
-        redis=redis,
-        check_every=check_every,
-        label=label,
-        malicious=malicious,
-        benign=benign,
-        zeros=zeros,
-        rounds=rounds,
-        precision=precision,
-        unset=unset,
-        trust_pickle=trust_pickle,
-        jobs=jobs,
-        ready=_announce,
-    )
+    api.serve(ready=_announce, **keywords)
 
 
 _GUARD_MODES = {

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from redan.cli import common
-from redan.cli.common import progress_bar, say
+from redan.cli.common import keywords_of, progress_bar, say
 
 ModelOut = Annotated[Path, Option(metavar="FILE.redan", help="Where to save the model.")]
 Drop = Annotated[
@@ -38,26 +38,11 @@ def train(
     jobs: common.Jobs = None,
 ) -> None:
     """Train a detector, judge it on held-out rows, and save it."""
+    keywords = keywords_of(locals(), "data")
     from redan import api
 
     with progress_bar() as progress:
-        trained = api.train(
-            data,
-            model=model,
-            test_share=test_share,
-            split=split,
-            drop=drop,
-            keep=keep,
-            out=out,
-            test_out=test_out,
-            label=label,
-            malicious=malicious,
-            benign=benign,
-            index_base=index_base,
-            seed=seed,
-            jobs=jobs,
-            progress=progress,
-        )
+        trained = api.train(data, progress=progress, **keywords)
     say(*trained.lines(), "", *trained.notes, "")
     if test_out is None:
         rows = trained.split.counts.rows
