@@ -151,6 +151,9 @@ def test_a_raw_flow_record_is_read_as_in_a_file(tmp_path, layout, unset):
     expected = (bound.detector.score(bound.table.X) > 0.5).tolist()
     assert verdicts(path, json.loads(records.to_json(orient="records")), options=options) == expected
     assert 0 < sum(expected) < 300
+    if unset == "zero":
+        with pytest.raises(InputError, match="--unset missing or --unset zero"):
+            verdicts(path, [], options=Options(zeros="value"))
 
 
 def test_a_bare_pool_draws_for_each_query_and_a_guarded_one_does_not(tmp_path):

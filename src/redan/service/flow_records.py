@@ -40,11 +40,11 @@ def with_unset_fields(record: dict[str, Cell], unset_value: float | None) -> dic
     return record | {name: unset_value for name in zeek.UNSET_IS_ZERO if _number(record.get(name)) is None}
 
 
-def with_derived_fields(record: dict[str, Cell]) -> dict[str, Cell]:
+def with_derived_fields(record: dict[str, Cell], unset_value: float | None) -> dict[str, Cell]:
     """An Argus `record` with the rates and the destination's bytes, where it lacks them."""
     known = {name: number for name, cell in record.items() if (number := _number(cell)) is not None}
     derived: dict[str, Cell] = {
-        name: known[numerator] / known[denominator] if known[denominator] else None
+        name: known[numerator] / known[denominator] if known[denominator] else unset_value
         for name, (numerator, denominator) in argus.RATIOS.items()
         if numerator in known and denominator in known
     }

@@ -165,7 +165,7 @@ class RowReader:
         if self._flow.meter == "zeek":
             record = with_unset_fields(record, self._unset_value)
         elif self._flow.meter == "argus":
-            record = with_derived_fields(record)
+            record = with_derived_fields(record, self._unset_value)
         cells: dict[int, float] = {}
         for name, cell in record.items():
             if name in self._vocabularies:

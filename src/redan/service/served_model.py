@@ -23,6 +23,7 @@ from redan.models.saved import Model, open_model
 from redan.models.verdicts import probes
 from redan.service.fast_path import FAST_FORMS, verified_form, with_fast_path
 from redan.service.feature_kinds import kinds_from_model, kinds_from_table, text_columns
+from redan.service.flow_records import flow_format
 from redan.service.rows import RowReader, SparseRow
 from redan.service.settings import ServiceSettings
 from redan.stateful import Answer, Guard, GuardSettings
@@ -90,7 +91,9 @@ class ServedModel:
             kinds,
             max_rows=settings.rows_per_request,
             own_model=own is not None,
-            unset_is_zero=_unset_is_zero(self.detector, names, test_rows, options),
+            unset_is_zero=_unset_is_zero(
+                self.detector, names, test_rows, aligned.options if aligned else options
+            ),
         )
 
         # A pool without a guard draws afresh for each query.
@@ -198,13 +201,22 @@ def _spread_rows(table: Table) -> Matrix:
 
 
 def _unset_is_zero(detector: Detector, names: tuple[str, ...], test_rows: Matrix, options: Options) -> bool:
-    """Whether Zeek's unset fields are 0: for Redan's models, on request, or if missing gets no score."""
+    """Whether a flow record's unset fields are 0. Refuses a model that leaves it in doubt."""
     columns = [column for column, name in enumerate(names) if name in zeek.UNSET_IS_ZERO]
-    if detector.native or options.unset is not None or not columns:
-        return detector.native or options.unset == "zero"
-    row = np.array(to_dense(test_rows[:1]))
-    row[0, columns] = np.nan
-    return bool(np.isnan(detector.score(row)[0]))
+    if detector.native:
+        return bool(columns)
+    if options.unset is not None or flow_format({name.partition("=")[0] for name in names}).meter != "zeek":
+        return options.unset == "zero"
+    rows = np.array([to_dense(test_rows)] * 2)
+    rows[0][:, columns], rows[1][:, columns] = np.nan, 0
+    as_missing, as_zero = map(detector.score, rows)
+    needs_zeros = bool(np.isnan(as_missing).all())
+    if not needs_zeros and not np.array_equal(as_missing, as_zero, equal_nan=True):
+        raise InputError(
+            "The model tells an unset cell of a Zeek record from 0. Give --unset missing or --unset zero, "
+            "as it was trained."
+        )
+    return needs_zeros
 
 
 def _warm_up_guard(detector: Detector, threshold: float, X: Matrix) -> None:
