@@ -6,6 +6,7 @@ import pytest
 
 from redan.api.arguments import model_options
 from redan.data import Labels, table_from
+from redan.models.detector import Options
 from redan.models.inputs import open_inputs
 
 ROWS = np.arange(300)
@@ -16,7 +17,9 @@ WHOLE = ("sha256=", "dst_port", "a", "b")
 
 
 def opened(function):
-    return open_inputs(function, table_from(FRAME, ROWS % 2), model_options(FRAME, Labels(), None, False, 1))
+    return open_inputs(
+        function, table_from(FRAME, ROWS % 2), model_options(FRAME, Labels(), Options(), False, 1)
+    )
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ def test_recut_keeps_the_rate_on_these_rows_or_on_new_ones(policy, quorum):
         return np.mean(lowered.score(X) if policy == "draw" else lowered.score(X) > 0.5)
 
     samples = rng.normal(size=(300, 199, 4))
-    assert 0.025 < rate(recut(pool, samples[0], 0.05, lasting=False), samples[0]) <= 0.05
+    assert 0.025 < rate(recut(pool, samples[0], 0.05, conformal=False), samples[0]) <= 0.05
     rates = [rate(recut(pool, benign, 0.05), rng.normal(size=(1000, 4))) for benign in samples]
     assert 0.025 < np.mean(rates) <= 0.05 + 2 * np.std(rates) / np.sqrt(len(rates))
 

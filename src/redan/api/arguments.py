@@ -19,7 +19,7 @@ from redan.data.table import TableT
 from redan.models.detector import DataFacts, Options
 
 if TYPE_CHECKING:
-    from redan.report.folder import Record
+    from redan.report.records import RunInputs
 
 PathLike = str | os.PathLike[str]
 LabelValues = str | int | Iterable[str | int] | None
@@ -49,7 +49,7 @@ def model_options(
 
 def recorded_inputs(
     model: object, X: object, labels: Labels, options: Options, index_base: int | None
-) -> "Record":
+) -> "RunInputs":
     """The files of a run and how they were read, from which its report words the command that repeats it."""
     from redan.report.commands import inputs
 

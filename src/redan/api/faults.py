@@ -160,7 +160,7 @@ def protect(
         X: Rows on which to compare verdicts: an array, a matrix, a frame, or paths. They need no labels.
         out: The `.redan` file to write. Without it, the bytes are only in the result's `file`.
         scrub: Whether to clear the weights' spare low bits, and whatever they hide. It needs `X`.
-        keep_bits: Scrub, leaving this many of each weight's 52 fraction bits. By default, `X` decides.
+        keep_bits: As `scrub`, keeping this many of 52 mantissa bits. It needs `X`, which by default decides.
         threshold: The threshold to store. By default, the model's own.
         label: The label column, where it is not plain.
         malicious: The labels of malicious rows.

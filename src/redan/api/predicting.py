@@ -1,12 +1,11 @@
 """`redan.predict`: scoring rows with any model that Redan reads."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 
 import polars as pl
 
-from redan.api.arguments import LabelValues, files_of, label_texts, model_options, paths_in
+from redan.api.arguments import LabelValues, PathLike, files_of, label_texts, model_options, paths_in
 from redan.core.output_kinds import PREDICTIONS
 from redan.core.outputs import Output, check_outputs, replacing
 from redan.core.progress import Progress, silent
@@ -22,7 +21,7 @@ def predict(
     X: object,
     y: object = None,
     *,
-    out: str | os.PathLike[str] | None = None,
+    out: PathLike | None = None,
     threshold: float | None = None,
     label: str | None = None,
     malicious: LabelValues = None,

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Event
-from typing import TYPE_CHECKING, BinaryIO, Generic, Literal, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, BinaryIO, Generic, Literal, TypeVar
 
-from redan.api.arguments import LabelValues, label_texts, paths_in
+from redan.api.arguments import LabelValues, PathLike, label_texts, paths_in
 from redan.core.errors import InputError
 from redan.core.output_kinds import ALERTS, SCAN_DETECTOR, result_outputs, starts_with
 from redan.core.outputs import Output, OutputKind, check_outputs, replacing
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from redan.scan.lab.record import LabRecord
     from redan.scan.training import DetectorMetrics, ScanCorpus
 
-PathName: TypeAlias = str | os.PathLike[str]
 RecordT = TypeVar("RecordT")
 _LAB_EXPERIMENTS = ("records", "nmap", "agent")
 
@@ -73,7 +72,7 @@ class WatchResult:
 def scan_train(
     logs: Paths = (),
     *,
-    out: PathName | None = None,
+    out: PathLike | None = None,
     model: str | Iterable[str] = "trees",
     plain: bool = False,
     split: Literal["time", "random"] = "time",
@@ -122,9 +121,9 @@ def scan_train(
 
 
 def scan_audit(
-    model: ScanDetector | PathName,
+    model: ScanDetector | PathLike,
     *,
-    out: PathName | None = None,
+    out: PathLike | None = None,
     ports: int = 1000,
     sources: int | Sequence[int] | None = None,
     agent: str | Iterable[str] | None = None,
@@ -172,8 +171,8 @@ def scan_audit(
 def scan_harden(
     logs: Paths = (),
     *,
-    out: PathName | None = None,
-    report: PathName | None = None,
+    out: PathLike | None = None,
+    report: PathLike | None = None,
     model: str = "trees",
     rounds: int = 3,
     ports: int = 1000,
@@ -239,12 +238,12 @@ def scan_harden(
 
 
 def scan_lab(
-    model: ScanDetector | PathName | None = None,
+    model: ScanDetector | PathLike | None = None,
     *,
     only: str | Iterable[str] | None = None,
     timing: int | Sequence[int] | None = None,
     episodes: int = 2,
-    out: PathName | None = None,
+    out: PathLike | None = None,
     seed: int = 0,
     progress: Progress = silent,
 ) -> ScanResult["LabRecord"]:
@@ -300,11 +299,11 @@ def scan_lab(
 
 
 def watch(
-    model: ScanDetector | PathName,
+    model: ScanDetector | PathLike,
     logs: Paths,
     *,
     follow: bool = False,
-    out: PathName | None = None,
+    out: PathLike | None = None,
     on_alert: Callable[[Alert], object] | None = None,
     on_note: Callable[[str], object] | None = None,
     stop: Event | None = None,
@@ -412,5 +411,5 @@ def _settings(
     return ScanSettings(ports=ports, sources=counts, episodes=episodes, seed=seed)
 
 
-def _opened(model: ScanDetector | PathName) -> ScanDetector:
+def _opened(model: ScanDetector | PathLike) -> ScanDetector:
     return open_detector(model) if isinstance(model, str | os.PathLike) else model

@@ -119,7 +119,7 @@ def serve(
         memory: The most flagged rows that the guard remembers, and the most passed ones.
         reach: Scales the distance within which a row is suspected, from 0 to 4.
         period: The mean number of seconds between two redraws of a moving-target pool.
-        rate: A client's rows a second, or 0 for no limit. By default it is 1,000 if there are keys.
+        rate: A client's rows per second, or 0 for no limit. By default it is 1,000 if there are keys.
         max_rows: The most rows in one request.
         max_bytes: The most bytes in one request.
         workers: The number of processes. More than one need `redis`, and a script's `__main__` check.

@@ -69,15 +69,7 @@ def audit_table(
 ) -> Result:
     """Bound the cost of evading `model` for each malicious row of `table`, a chunk at a time.
 
-    Args:
-        model: A fitted object, a path, a function or a `Detector`.
-        table: Labelled rows.
-        rules: What the attacker may change.
-        settings: The budget, the threshold, the attacker and the gate.
-        options: How to open the model.
-        progress: Told of each stage.
-        context: The cluster to search on, and the folder of the journal.
-        container: The caller's array, matrix or frame that `table` was made from, if any.
+    `container` is the caller's array, matrix or frame that `table` was made from, if any.
     """
     if not table.counts[1]:
         raise InputError(

@@ -40,7 +40,7 @@ def measure(
 ) -> Freezing:
     """Search a sample of the evaded rows again, with each leading feature frozen and then with all of them.
 
-    `results` are the lines of rows.jsonl for `parts`, chunk for chunk.
+    `results` are the lines of rows.jsonl for each of `parts`.
     """
     picked = list(evaded_at(results, sample(summary, problem.seed)))
     X = join_rows([parts[number].chunk.X[index] for number, index, _ in picked])

@@ -42,13 +42,10 @@ class Disagreement:
 
 
 class OutsideCheck:
-    """Asks the user's own object about the rows of a finished audit.
+    """Asks the user's own object, which must have a `public` interface, about a finished audit's rows.
 
-    Args:
-        aligned: The model, which must have a `public` interface.
-        problem: What was searched.
-        container: The caller's own array, matrix or frame. Anything else is rebuilt from the table.
-        own_threshold: Whether the threshold is the one inside the model's `predict`.
+    Rows are cut from `container` if that is the caller's array, matrix or frame, and else rebuilt from the
+    table. `own_threshold` says whether the threshold is the one inside the model's `predict`.
     """
 
     def __init__(

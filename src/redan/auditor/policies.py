@@ -47,7 +47,7 @@ class RandomTarget:
 
     measure: Callable[[Matrix], PassRates]
     needed: float
-    # Those of the proposals last asked about.
+    # The pass rates of the proposals last asked about.
     rates: PassRates = field(init=False)
 
     def passes(self, X: Matrix, proposals: Proposals, applied: Applied) -> Bools:

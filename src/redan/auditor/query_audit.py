@@ -27,15 +27,9 @@ QUERIES_FOR_RANDOM_MODEL = 500
 
 
 class QueryAudit:
-    """Runs one attack through a query counter, and has the referee rule on its claims.
+    """Runs one attack on the rows `X` through a query counter, and has the referee rule on its claims.
 
-    Args:
-        detector: The target.
-        table: The rows that the attacker is granted.
-        problem: The rules, threshold and budget.
-        X: The audited rows.
-        settings: The attack, its access and its number of queries.
-        progress: Told of the queries spent.
+    `table` has the rows that the attacker is granted.
     """
 
     def __init__(

@@ -117,14 +117,7 @@ def rule_on(threat: Threat, X: Matrix, proposals: Proposals, policy: Policy) -> 
 
 
 def judge(problem: Problem, X: Matrix, findings: Findings, policy: Policy | None = None) -> Verdicts:
-    """Rule on a search's proposals, and check its lower bounds against the evasions that are confirmed.
-
-    Args:
-        problem: What the search was asked.
-        X: The unedited rows.
-        findings: What the search answered for them.
-        policy: How to ask the model. By default, as a `SteadyModel`.
-    """
+    """Rule on a search's proposals for the rows `X`, and check its bounds against the confirmed evasions."""
     ruling = rule_on(problem.threat, X, findings.proposals, policy or SteadyModel(problem))
     lower, upper = settle(findings.lower), ruling.upper
     if (wrong := np.flatnonzero(~(lower <= upper * (1 + COST_ROUNDING)))).size:

@@ -17,7 +17,7 @@ def protect(
         bool, Option("--scrub", help="Clear the weights' spare low bits, and whatever they hide. Needs DATA.")
     ] = False,
     keep_bits: Annotated[
-        int | None, Option(metavar="N", help="Scrub, leaving N of the 52 bits of each weight's fraction.")
+        int | None, Option(metavar="N", help="As --scrub, keeping N of 52 mantissa bits. Needs DATA.")
     ] = None,
     threshold: common.Threshold = None,
     label: common.Label = None,

@@ -27,7 +27,7 @@ def serve(
     threshold: common.Threshold = None,
     data: Annotated[
         Path | None,
-        Option(metavar="FILE", help="Rows like those to come, for the features' names and kinds."),
+        Option(metavar="FILE", help="Rows like those to come, to name features and find 0/1 ones."),
     ] = None,
     guard: Annotated[
         bool, Option(help="Remember queries, and raise alerts on walks from a flagged row.")
@@ -42,18 +42,22 @@ def serve(
     known_bad: Annotated[
         list[Path] | None, Option(metavar="FILE", help="Remember its malicious rows for good. Repeatable.")
     ] = None,
-    memory: Annotated[int, Option(metavar="ROWS", help="The guard's memory, for each verdict.")] = 100_000,
+    memory: Annotated[
+        int, Option(metavar="ROWS", help="Flagged rows remembered, and as many passed.")
+    ] = 100_000,
     reach: Annotated[
         float, Option(metavar="FACTOR", help="Scales how far the guard's suspicion goes.")
     ] = 1.0,
-    period: Annotated[float, Option(metavar="SECONDS", help="The mean time between a pool's moves.")] = 3600,
+    period: Annotated[
+        float, Option(metavar="SECONDS", help="The mean time between a pool's redraws.")
+    ] = 3600,
     rate: Annotated[
         float | None,
-        Option(metavar="ROWS", help="A client's rows a second; 0 is no limit.  [default: 1000 with keys]"),
+        Option(metavar="ROWS", help="A client's rows per second; 0 is no limit.  [default: 1000 with keys]"),
     ] = None,
     max_rows: Annotated[int, Option(min=1, metavar="N", help="In one request.")] = 10_000,
     max_bytes: Annotated[int, Option(min=1, metavar="N", help="In one request.")] = 4 * 2**20,
-    workers: Annotated[int, Option(min=1, max=256, metavar="N", help="Processes. More need --redis.")] = 1,
+    workers: Annotated[int, Option(min=1, max=256, metavar="N", help="Processes. Over 1 needs --redis.")] = 1,
     redis: Annotated[
         str | None,
         Option(metavar="URL", envvar="REDAN_REDIS", help="Share state between workers and machines."),
@@ -72,7 +76,7 @@ def serve(
     ] = None,
     unset: common.Unset = None,
     trust_pickle: common.TrustPickle = False,
-    jobs: Annotated[int, Option(min=1, metavar="N", help="Threads of the model's library, a worker.")] = 1,
+    jobs: Annotated[int, Option(min=1, metavar="N", help="Model threads per worker.")] = 1,
 ) -> None:
     """Serve a model over HTTP, behind a guard that notices probing."""
     keywords = keywords_of(locals())

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,15 @@ def pack(contents: Contents) -> bytes:
 def is_container(head: bytes) -> bool:
     """Whether a file that starts with these 64 bytes is a `.redan` file."""
     return head[8:].startswith(b'{"__metadata__":{"redan"') or signing.is_sealed(head)
+
+
+def is_container_file(path: Path) -> bool:
+    """Whether this is a `.redan` file. What is wrong with any other path is left for its loader to say."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return is_container(file.read(64))
+    return False
 
 
 def unpack(path: Path, allow_unsigned: bool = False) -> Contents:

@@ -1,4 +1,4 @@
-"""Every kind of file that Redan writes, and how its contents identify it. Those of release 0.2.0 count."""
+"""Every kind of file that Redan writes, and how its contents identify it. Files of release 0.2.0 count."""
 
 import lzma
 import os

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from redan.auditor.referee import Verdicts
+from redan.auditor.referee import Verdicts, as_proposals
 from redan.auditor.runner import run
 from redan.core.arrays import Floats, Ints, Matrix, take_columns, to_dense
 from redan.core.progress import silent
@@ -37,12 +37,7 @@ def search(task: Task, lowered: Lowered, X: Matrix, cut: float, effort: float) -
 def evasions(task: Task, lowered: Lowered, X: Matrix, cut: float, effort: float) -> Matrix:
     """The rows whose margin can be brought down to `cut` within the budget, so edited."""
     flagged, verdicts = search(task, lowered, X, cut, effort)
-    edits = verdicts.within(task.budget)
-    # The verdicts list derived columns too, which `apply` works out again.
-    free = task.threat.free[edits.column]
-    start = np.concatenate([[0], np.cumsum(free)])[edits.start]
-    own = Proposals(edits.row, start, edits.column[free], edits.value[free])
-    return apply(task.threat, X[flagged], own).X
+    return apply(task.threat, X[flagged], as_proposals(task.threat, verdicts.within(task.budget))).X
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ VALIDATION_SHARE = 0.3
 # The most malicious validation rows on which candidates are compared, and the effort of the search on them.
 COMPARED_ROWS = 400
 TRIAL_EFFORT = 0.1
-# What a less trusted candidate must gain in detected plus proven share, beyond twice the standard error.
+# What a less preferred candidate must gain in detected plus proven share, beyond twice the standard error.
 # A few benign rows place each trial's threshold, and luck there moves both shares.
 MIN_GAIN = 0.02
 # Keeps a product such as 0.01 * 300 from rounding to the wrong side of a whole number.
@@ -63,7 +63,7 @@ class ValidationResult:
 def choose(task: Task, candidates: list[Candidate]) -> tuple[Candidate, list[ValidationResult]]:
     """The candidate that detects and proves most in a small fit, and how each one did.
 
-    The candidates come most trusted first. A later one that cannot be fitted on this task is passed over.
+    The candidates come most preferred first. A later one that cannot be fitted on this task is passed over.
     """
     if len(candidates) == 1:
         return candidates[0], []
@@ -80,10 +80,10 @@ def choose(task: Task, candidates: list[Candidate]) -> tuple[Candidate, list[Val
                 raise
             return None
         cut = _clear_of_ties(threshold_at_fpr(margins(lowered, X[y == 0]), task.fpr))
-        flagged, verdicts = search(small, lowered, malicious, cut, effort=TRIAL_EFFORT)
+        flagged, bounds = search(small, lowered, malicious, cut, effort=TRIAL_EFFORT)
         detected, proven = np.zeros((2, malicious.shape[0]))
         detected[flagged] = 1
-        proven[flagged] = verdicts.lower > task.budget
+        proven[flagged] = bounds.lower > task.budget
         return ValidationResult(candidate, detected, proven)
 
     results: list[ValidationResult] = []
@@ -105,7 +105,7 @@ def build(task: Task, candidate: Candidate) -> Lowered:
     """The fitted model, with scores from 0 to 1 and its threshold at 0.5."""
     if candidate.method.cross_fits:
         fit = candidate.method.fit(task, **candidate.settings)
-        unseen = np.asarray(fit.unseen)
+        unseen = np.asarray(fit.unseen)  # Out-of-fold margins.
     else:
         fitting, calibration = reserve(task)
         fit = candidate.method.fit(replace(task, table=task.table.take(fitting)), **candidate.settings)
@@ -117,7 +117,7 @@ def build(task: Task, candidate: Candidate) -> Lowered:
 
 
 def threshold_for(task: Task, unseen: Floats, score: Callable[[Matrix], Floats]) -> float:
-    """A threshold for new benign rows and for repeats of known ones, one of which can be half the traffic."""
+    """Keeps the FPR on new benign rows, and on `traffic`: known ones with their repeats."""
     cut = lasting_threshold(unseen, task.fpr)
     return cut if task.traffic is None else max(cut, threshold_at_fpr(score(task.traffic), task.fpr))
 

@@ -80,12 +80,12 @@ class Method:
     title: str
     # Called with a Task and one of `settings` as keywords.
     fit: Callable[..., Fit]
-    # The candidates that validation rows choose among, the most trusted first. Their values are JSON.
+    # The candidates that validation rows choose among, the most preferred first. Their values are JSON.
     settings: tuple[Mapping[str, object], ...] = ({},)
     # The `Task.kinds` that it can learn from, and those on which it competes when no method is named.
     suits: tuple[str, ...] = ("binary", "numeric")
     competes: tuple[str, ...] = ()
-    # Lower ranks are trusted more: a later candidate must win clearly to be chosen.
+    # Lower ranks are preferred: a later candidate must win clearly to be chosen.
     rank: int = 1
     # Whether its Fit has `unseen`. Otherwise some benign rows are kept from it, to set the threshold on.
     cross_fits: bool = False

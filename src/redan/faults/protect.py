@@ -20,9 +20,6 @@ from redan.models.saved import KIND, Model, model_from
 from redan.models.verdicts import probes
 from redan.training.fit import in_double
 
-# Enough of a file's start to recognise a `.redan` file, protected or not.
-_HEADER_BYTES = 64
-
 
 @dataclass(frozen=True, repr=False)
 class ProtectedModel:
@@ -74,7 +71,7 @@ def protect(
     notes: list[str] = []
     if scrubbing and table is None:
         raise InputError("Scrubbing compares verdicts, so it needs rows. Give a data file after the model.")
-    if isinstance(model, str | os.PathLike) and _is_redan_file(path := Path(model)):
+    if isinstance(model, str | os.PathLike) and container.is_container_file(path := Path(model)):
         contents = container.unpack(path, allow_unsigned=True)
         notes += _notes_on_file(path, contents.protection, key)
         if contents.kind != KIND:
@@ -107,17 +104,6 @@ def protect(
 def _sealed(plain: bytes, description: str, key: bytes | None, notes: list[str]) -> ProtectedModel:
     file = signing.seal(plain, key)
     return ProtectedModel(file, len(plain), description, signed=key is not None, notes=tuple(notes))
-
-
-def _is_redan_file(path: Path) -> bool:
-    try:
-        if not path.is_file():
-            return False
-        with path.open("rb") as file:
-            return container.is_container(file.read(_HEADER_BYTES))
-    except OSError:
-        # The loader of other formats says what is wrong with the path.
-        return False
 
 
 def _notes_on_file(path: Path, protection: signing.Protection | None, key: bytes | None) -> list[str]:

@@ -171,7 +171,7 @@ def _other_routes(worker: Worker, batcher: Batcher) -> FastAPI:
 
     @api.get("/metrics", dependencies=bearer, response_class=Response)
     async def metrics(request: Request) -> Response:
-        """Prometheus metrics. Those of verdicts, timing and the guard take the operator's key."""
+        """Prometheus metrics. The metrics of verdicts, timing and the guard take the operator's key."""
         headers = dict(request.scope["headers"])
         operator = keys.is_operator(headers)
         if not operator:

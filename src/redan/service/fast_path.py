@@ -20,7 +20,7 @@ def verified_form(detector: Detector, X: Matrix) -> Lowered | None:
     """The conversion of `detector`, if it agrees with the library on the rows `X` and on edits of them."""
     try:
         scores = detector.score(X)
-        converted = checked(detector, X, scores, np.ones(X.shape[1], bool))
+        converted = checked(detector, X, scores, editable=np.ones(X.shape[1], bool))
     except NotLowerable:
         return None
     # The check passes over rows that the library refuses, and a conversion would answer those.

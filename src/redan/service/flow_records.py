@@ -1,5 +1,6 @@
 """Raw records of Argus, Zeek and CICFlowMeter in a request, completed as a data file's reader would."""
 
+import math
 from collections.abc import Collection
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -57,5 +58,5 @@ def _number(cell: Cell) -> float | None:
     """The cell as a number, or None if it is missing. Other text counts as 0, and is refused later."""
     if isinstance(cell, str):
         number = number_from_text(cell) or 0.0
-        return number if number == number else None
+        return None if math.isnan(number) else number
     return cell

@@ -13,7 +13,7 @@ BURST_SECONDS = 10
 
 
 class TokenBuckets:
-    """A bucket for each of `clients`, which gains `rate` tokens a second. With no rate there is no limit."""
+    """A bucket for each of `clients`, which gains `rate` tokens per second. No rate means no limit."""
 
     def __init__(self, rate: float | None, clients: Iterable[str]) -> None:
         self._rate = rate or 0
@@ -36,7 +36,7 @@ class TokenBuckets:
             if shortfall > 0:
                 raise Refusal(
                     429,
-                    f"This client has used its {self._rate:g} rows a second. Wait for Retry-After seconds.",
+                    f"This client has used its {self._rate:g} rows per second. Wait for Retry-After seconds.",
                     retry_after=math.ceil((shortfall + paid) / self._rate),
                 )
             self._take(client, due)

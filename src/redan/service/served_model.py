@@ -19,7 +19,7 @@ from redan.models import unset
 from redan.models.detector import Detector, Options
 from redan.models.inputs import AlignedModel, open_alone, open_inputs, reading_columns, threshold_in_force
 from redan.models.load import as_detector
-from redan.models.saved import Model, open_model
+from redan.models.saved import open_model
 from redan.models.verdicts import probes
 from redan.service.fast_path import FAST_FORMS, verified_form, with_fast_path
 from redan.service.feature_kinds import kinds_from_model, kinds_from_table, text_columns
@@ -58,7 +58,7 @@ class ServedModel:
         self._settings = settings
         sample = read_table([settings.data], settings.labels, need_labels=False) if settings.data else None
         options = _with_precision(settings.options, sample)
-        own = _own_model(settings)
+        own = open_model(settings.model) if container.is_container_file(settings.model) else None
         library = open_alone(own or settings.model, options, sample)
         if digest not in (None, library.digest):
             raise InputError(f"{settings.model} has changed since the service started. Restart the service.")
@@ -166,16 +166,6 @@ def _with_precision(options: Options, sample: Table | None) -> Options:
     single = sample is not None and not sample.parsed and sample.dtype == np.float32
     precision = options.precision or ("float32" if single else "float64")
     return replace(options, precision=precision).with_data(dtype=np.dtype(precision).type)
-
-
-def _own_model(settings: ServiceSettings) -> Model | None:
-    """The model, if it is a `.redan` file. A file that cannot be read is left for `open_alone` to explain."""
-    try:
-        with settings.model.open("rb") as file:
-            head = file.read(64)
-    except OSError:
-        return None
-    return open_model(settings.model) if container.is_container(head) else None
 
 
 def _inputs_and_test_rows(

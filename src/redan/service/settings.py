@@ -14,7 +14,7 @@ from redan.service.auth import KEYS_VARIABLE, ApiKeys, is_loopback
 from redan.service.rate_limit import BURST_SECONDS
 from redan.stateful import GuardSettings
 
-# Rows a second for each key, unless the user sets another rate.
+# Rows per second for each key, unless the user sets another rate.
 DEFAULT_RATE_WITH_KEYS = 1000.0
 
 
@@ -46,8 +46,10 @@ class ServiceSettings:
     port: Annotated[int, Field(ge=0, le=65535, description="a port, or 0 for any free one")] = 8000
     certificate: Path | None = None
     keys: ApiKeys = field(default_factory=ApiKeys)
-    # Rows a second for each client, or 0 for no limit. None is replaced by the default.
-    rate: Annotated[float | None, Field(ge=0, le=1e9, description="rows a second, or 0 for no limit")] = None
+    # Rows per second for each client, or 0 for no limit. None is replaced by the default.
+    rate: Annotated[float | None, Field(ge=0, le=1e9, description="rows per second, or 0 for no limit")] = (
+        None
+    )
     max_rows: Annotated[int, Field(ge=1, description="a number of rows, 1 or more")] = 10_000
     max_bytes: Annotated[int, Field(ge=1, description="a number of bytes, 1 or more")] = 4 * 2**20
     connections: ConnectionLimits = ConnectionLimits()

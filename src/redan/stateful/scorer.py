@@ -31,9 +31,10 @@ def fixed_verdicts(scores: Floats, threshold: float) -> MemberVerdicts:
 class PoolScorer:
     """Draws a pool's member for each row, by a hash of the secret, the row and the epoch.
 
-    So nothing that a client sends affects a draw, and asking again gives no new one. The epoch changes once
+    So a client cannot steer a draw, and asking again gives no new one. The epoch changes once
     in each period, at a secret moment. A member's chance is in proportion to its tickets, as without a guard.
     Only a guard that blocks suspects also varies the chances, by a secret factor from 1/2 to 2 an epoch.
+    Any other guard must keep the pool's own false-positive rate, which those chances set.
     """
 
     def __init__(
@@ -47,7 +48,7 @@ class PoolScorer:
         self._clock = clock
 
     def verdicts(self, X: Matrix, keys: list[int]) -> MemberVerdicts:
-        """The verdicts on the rows `X`, whose records have these `keys`."""
+        """The verdicts on the rows `X`, whose hashes are `keys`."""
         # Every member scores every row, so that the time taken does not tell which one answered.
         margins = self._pool.margins(self._model.filled(X))
         flags = ~(margins <= self._pool.cuts[:, None])

@@ -9,7 +9,7 @@ from redan.defenses.task import Method
 
 @cache
 def methods() -> dict[str, Method]:
-    """Every method by name, the most trusted first."""
+    """Every method by name, the most preferred first."""
     every = declared(__name__, "METHODS")
     return {method.name: method for method in sorted(every, key=lambda method: (method.rank, method.name))}
 

@@ -24,10 +24,10 @@ def just_above(cuts: Floats) -> Floats:
     return cuts + 1e-6 * np.maximum(1, np.abs(cuts))
 
 
-def recut(lowered: Lowered, benign: Matrix, fpr: float, lasting: bool = True) -> Lowered:
+def recut(lowered: Lowered, benign: Matrix, fpr: float, conformal: bool = True) -> Lowered:
     """The pool with every member cut at one rank of its benign margins, the lowest that keeps `fpr`.
 
-    A `lasting` rate is that of new rows, for which each of these stands in turn, as in conformal prediction.
+    A `conformal` rate is that of new rows, for which each of these stands in turn.
     Otherwise it is the rate on these very rows.
     """
     pool = lowered.form
@@ -36,7 +36,7 @@ def recut(lowered: Lowered, benign: Matrix, fpr: float, lasting: bool = True) ->
     margins = np.nan_to_num(pool.margins(lowered.filled(benign)), nan=-1e300)
     # Members by ranks, the highest margin first.
     cuts = just_above(-np.sort(-margins, axis=1))
-    allowed = math.floor(fpr * (count + 1 if lasting else count) + _ROUNDING) + _ROUNDING
+    allowed = math.floor(fpr * (count + 1 if conformal else count) + _ROUNDING) + _ROUNDING
 
     def alarms(rank: int) -> float:
         """The expected number of rows flagged, with every member cut at this rank."""
@@ -44,7 +44,7 @@ def recut(lowered: Lowered, benign: Matrix, fpr: float, lasting: bool = True) ->
         return float((scores if pool.moves else scores > 0.5).sum())
 
     def keeps_rate(rank: int) -> bool:
-        if not lasting:
+        if not conformal:
             return rank < count and alarms(rank) <= allowed
         # A row that is left out faces cuts one rank lower, and one alarm is kept for the new row itself.
         return rank + 1 < count and max(alarms(rank + 1), alarms(rank) + 1) <= allowed
@@ -65,7 +65,7 @@ def at_fpr(detector: Detector, benign: Matrix, fpr: float) -> tuple[Detector, fl
         lowered = None
     if lowered is None or not isinstance(lowered.form, Pool):
         return detector, threshold_at_fpr(detector.score(benign), fpr)
-    moved = recut(lowered, benign, fpr, lasting=False)
+    moved = recut(lowered, benign, fpr, conformal=False)
     return Model(moved, detector.names, 0.5, detector.description).detector(), 0.5
 
 

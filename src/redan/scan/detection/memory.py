@@ -90,7 +90,7 @@ _SUBNET_LEAK = 8
 
 # Positions in `counters`: the entries made in each table, and the latest time in microseconds.
 _CONTACTS_MADE, _TALLIES_MADE, _CLOCK = range(3)
-# Positions in `limits`, which holds the fields of `AlarmLimits`. Those of the first three tallies come first.
+# Positions in `limits`, which holds the fields of `AlarmLimits`. The first three are limits of tallies.
 _TARGET_LIMIT, _BOOST, _CREDIT, _JITTER, _LEAK, _SUBNET_LIMIT = (
     [field.name for field in fields(AlarmLimits)].index(name)
     for name in ("target", "boost", "credit", "jitter", "leak", "subnet")

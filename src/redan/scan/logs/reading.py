@@ -171,7 +171,7 @@ def read_pieces(paths: Paths, counts: ReadCounts, labels: Labels | None = None) 
 
 
 def read_log(paths: Paths, labels: Labels = AUTOMATIC, counts: ReadCounts | None = None) -> Records:
-    """All the records of finished logs, in order of time. Those of a log with no labels count as benign."""
+    """All the records of finished logs, in order of time. A log with no labels counts as benign."""
     counts = counts or ReadCounts()
     pieces = []
     for records in read_pieces(paths, counts, labels):
