@@ -27,11 +27,11 @@ from benchmarks.support.guard_attacks import APPS, FLOW, PAPER, Attack, Fresh, L
 from redan.attacks.meter import Grant
 from redan.core.arrays import to_dense
 from redan.data import Labels, read_table
-from redan.defenses.choice import Candidate, build, lasting_threshold, reserve
+from redan.defenses.choice import Candidate, build, conformal_threshold, reserve
 from redan.defenses.methods import method_named
 from redan.defenses.pools.cuts import recut
+from redan.defenses.pools.members import MemberTrainer
 from redan.defenses.pools.recipes import RECIPES
-from redan.defenses.pools.workshop import Workshop
 from redan.defenses.task import Task
 from redan.models.detector import Detector
 from redan.models.forms import Lowered, Pool
@@ -98,12 +98,12 @@ def world_of(table: Any, threat: Any, seed: int, victims: int, settings: GuardSe
 def plain(world: World) -> Detector:
     (rest, reserved), table = reserve(world.task), world.task.table
     detector = as_detector(XGBClassifier(n_jobs=1).fit(table.X[rest], table.y[rest]))
-    return replace(detector, threshold=lasting_threshold(detector.score(table.X[reserved]), FPR))
+    return replace(detector, threshold=conformal_threshold(detector.score(table.X[reserved]), FPR))
 
 
 def published(world: World) -> Iterator[tuple[str, Detector]]:
     rest, reserved = reserve(world.task)
-    shop = Workshop(replace(world.task, table=world.task.table.take(rest)), FPR)
+    shop = MemberTrainer(replace(world.task, table=world.task.table.take(rest)), FPR)
     for name in EVALUATED:
         lowered = shop.bits.widened(RECIPES[name][1](shop))
         if not isinstance(lowered.form, Pool):

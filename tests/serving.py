@@ -15,7 +15,7 @@ from redan.models.forms import Layer, Linear, Lowered
 from redan.models.saved import Model
 from redan.service.app import create_app
 from redan.service.listener import listen, web_server
-from redan.service.metrics import Metrics, shared_table
+from redan.service.metrics import ServiceMetrics, shared_table
 from redan.service.settings import ServiceSettings
 from redan.service.worker import SharedSecret, Worker
 from redan.stateful import GuardSettings
@@ -65,7 +65,7 @@ class Client(httpx.Client):
 def served(model, **settings):
     """A client of a service that runs in a thread, with the service's `worker` and its log as `lines`."""
     settings, lines = ServiceSettings(model=model, **settings), []
-    metrics = Metrics(shared_table(1), 0, bool(settings.redis))
+    metrics = ServiceMetrics(shared_table(1), 0, bool(settings.redis))
 
     def log(event, level="info", **fields):
         lines.append({"event": event} | fields)

@@ -10,7 +10,7 @@ from scipy import sparse
 
 import redan
 from redan.data import table_from
-from redan.defenses.choice import lasting_threshold
+from redan.defenses.choice import conformal_threshold
 from redan.defenses.methods import methods, minmax, pieces, retrain, secsvm
 from redan.defenses.task import Method, Task
 from redan.rules.resolve import resolve
@@ -86,7 +86,7 @@ def test_the_false_positive_rate_holds_on_new_rows(hardened):
 
 def test_a_new_row_passes_the_threshold_no_more_often_than_promised():
     rng = np.random.default_rng(0)
-    rates = [1 - lasting_threshold(rng.random(250), 0.01) for _ in range(4_000)]
+    rates = [1 - conformal_threshold(rng.random(250), 0.01) for _ in range(4_000)]
     assert 0.0075 < np.mean(rates) <= 0.01
 
 

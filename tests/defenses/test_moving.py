@@ -11,8 +11,8 @@ from redan.data import table_from
 from redan.defenses.harden import HardenOptions, harden_table
 from redan.defenses.pools import networks, recipes
 from redan.defenses.pools.cuts import recut
+from redan.defenses.pools.members import MemberTrainer
 from redan.defenses.pools.recipes import commit, strategy
-from redan.defenses.pools.workshop import Workshop
 from redan.defenses.task import Task
 from redan.models.detector import Options
 from redan.models.forms import Dense, Layer, Linear, Lowered, Pool
@@ -33,7 +33,7 @@ def small_fits():
 def workshop(X, y):
     table = table_from(X, y)
     threat = resolve(Rules(default="both"), table, "the rules")
-    return Workshop(Task(table, threat, 8.0, 0.05, np.arange(X.shape[1])), 0.05)
+    return MemberTrainer(Task(table, threat, 8.0, 0.05, np.arange(X.shape[1])), 0.05)
 
 
 @pytest.fixture(scope="module")

@@ -17,8 +17,7 @@ from redan.core.progress import silent
 from redan.report.html import page
 from redan.scan import training
 from redan.scan.lab import checks
-from redan.scan.lab.hosts import require_program, two_hosts
-from redan.scan.lab.live import LiveNetwork, find_sensor
+from redan.scan.lab.live import LiveNetwork, find_sensor, require_program, two_hosts
 from redan.scan.lab.view import document
 from redan.scan.probes import Port
 
@@ -71,7 +70,7 @@ def running(pid):
 
 def test_nothing_outlives_a_killed_run_even_in_the_middle_of_a_scan(network):
     script = (
-        "from redan.scan.lab.hosts import two_hosts\n"
+        "from redan.scan.lab.live import two_hosts\n"
         "with two_hosts() as hosts:\n"
         "    hosts.ask('links'); print(flush=True); hosts.ask('nmap', 0, 'S', 1, [1, 2, 3], 60)"
     )

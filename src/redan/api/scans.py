@@ -17,7 +17,7 @@ from redan.core.progress import Progress, silent
 from redan.core.threads import thread_count
 from redan.data import Labels
 from redan.data.streams import reading
-from redan.scan.detection.alerts import LINE_START, Alert, AlertHistory
+from redan.scan.detection.alerts import LINE_START, AlertHistory, ScanAlert
 from redan.scan.detector import ScanDetector, open_detector
 from redan.scan.logs import Paths, log_files
 from redan.scan.watch import Watcher
@@ -60,7 +60,7 @@ class WatchResult:
     """The result of `watch`."""
 
     # The alerts, if neither `out` nor `on_alert` took them.
-    alerts: Sequence[Alert]
+    alerts: Sequence[ScanAlert]
     # All the alerts raised, and those of them that `out` already had.
     alert_count: int
     repeats: int
@@ -304,7 +304,7 @@ def watch(
     *,
     follow: bool = False,
     out: PathLike | None = None,
-    on_alert: Callable[[Alert], object] | None = None,
+    on_alert: Callable[[ScanAlert], object] | None = None,
     on_note: Callable[[str], object] | None = None,
     stop: Event | None = None,
 ) -> WatchResult:
@@ -336,7 +336,7 @@ def watch(
         for note in watcher.detector.notes:
             on_note(note)
     history = _history_in(output.path) if follow and output else AlertHistory()
-    kept: list[Alert] = []
+    kept: list[ScanAlert] = []
     if on_alert is None and output is None:
         on_alert = kept.append
     repeats = 0

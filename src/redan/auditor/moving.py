@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from redan.auditor.referee import Verdicts
+from redan.auditor.referee import Bounds
 from redan.auditor.rows import Part
 from redan.core.arrays import with_cells
 from redan.core.errors import InputError
@@ -25,7 +25,7 @@ def refuse_fpr(detector: Detector) -> None:
         )
 
 
-def over_every_draw(verdicts: Verdicts, search: Search) -> Verdicts:
+def over_every_draw(verdicts: Bounds, search: Search) -> Bounds:
     """Drop the proofs, unless the search bounds every draw, as only `PoolSearch` does."""
     return (
         verdicts if isinstance(search, PoolSearch) else replace(verdicts, lower=np.zeros_like(verdicts.lower))

@@ -11,7 +11,7 @@ from redan.attacks.catalogue import OWN, run_attack
 from redan.attacks.meter import Claims, Grant, Meter, TooFewLabelsError
 from redan.auditor.policies import RandomTarget, RepeatedQueries, StatefulTarget
 from redan.auditor.randomness import NondeterminismCheck, PassRates, measure_pass_rates, rounding_slack
-from redan.auditor.referee import Ruling, Verdicts, rule_on
+from redan.auditor.referee import Bounds, Ruling, rule_on
 from redan.auditor.rows import CHANCE_SCHEMA, Outcome
 from redan.auditor.settings import AuditSettings
 from redan.core.arrays import Bools, Floats, Ints, Matrix, with_cells
@@ -83,7 +83,7 @@ class QueryAudit:
             attack=self.attack,
             caught=caught,
             missed=missed,
-            verdicts=Verdicts(np.zeros(len(caught)), ruling.upper[caught], edits),
+            verdicts=Bounds(np.zeros(len(caught)), ruling.upper[caught], edits),
             columns=[pl.Series("queries", self.attacker_queries)],
             summary={"queries": self._spending(claims, ruling, len(caught))},
         )
@@ -211,7 +211,7 @@ def _row_rates(unedited: PassRates, claimed: PassRates, ruling: Ruling, budget: 
 
 
 def fingerprint_target(
-    detector: Detector, table: Table, problem: Problem, X: Matrix, verdicts: Verdicts
+    detector: Detector, table: Table, problem: Problem, X: Matrix, verdicts: Bounds
 ) -> FingerprintRecord:
     """Whether the target is static, random or changes over time.
 

@@ -25,7 +25,7 @@ COST_ROUNDING = 1.5e-9
 
 
 @dataclass(frozen=True)
-class Verdicts:
+class Bounds:
     """The bounds on each row's cheapest evasion."""
 
     lower: Floats
@@ -116,7 +116,7 @@ def rule_on(threat: Threat, X: Matrix, proposals: Proposals, policy: Policy) -> 
     return Ruling(applied, confirmed, best, upper)
 
 
-def judge(problem: Problem, X: Matrix, findings: Findings, policy: Policy | None = None) -> Verdicts:
+def judge(problem: Problem, X: Matrix, findings: Findings, policy: Policy | None = None) -> Bounds:
     """Rule on a search's proposals for the rows `X`, and check its bounds against the confirmed evasions."""
     ruling = rule_on(problem.threat, X, findings.proposals, policy or SteadyModel(problem))
     lower, upper = settle(findings.lower), ruling.upper
@@ -128,7 +128,7 @@ def judge(problem: Problem, X: Matrix, findings: Findings, policy: Policy | None
         )
     # The rules do not describe a row whose own cells contradict a formula, so nothing is proven of it.
     lower = np.where(contradicted(problem.threat, X), 0.0, lower)
-    return Verdicts(np.minimum(lower, upper), upper, ruling.edits)
+    return Bounds(np.minimum(lower, upper), upper, ruling.edits)
 
 
 def cheapest(applied: Applied, among: Ints) -> Ints:

@@ -8,7 +8,7 @@ import polars as pl
 from numpy.typing import ArrayLike
 
 from redan.auditor.baseline import Chunk
-from redan.auditor.referee import Verdicts, as_proposals
+from redan.auditor.referee import Bounds, as_proposals
 from redan.core.arrays import Bools, Floats, Ints, Matrix
 from redan.data import indicator
 from redan.report.records import QuerySummary
@@ -38,7 +38,7 @@ class Outcome:
     caught: Ints
     missed: Bools
     # For the `caught` rows alone.
-    verdicts: Verdicts
+    verdicts: Bounds
     # Further fields of rows.jsonl and of the summary, from an attack with limited access.
     columns: list[pl.Series] = field(default_factory=list)
     summary: QuerySummary = field(default_factory=QuerySummary)

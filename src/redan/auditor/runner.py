@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from redan.auditor.referee import Verdicts, judge
+from redan.auditor.referee import Bounds, judge
 from redan.core.arrays import Matrix
 from redan.core.progress import Progress
 from redan.rules.edits import Proposals
@@ -48,7 +48,7 @@ class SearchTask:
             first, end = self.gap(end, size)
 
 
-def run(problem: Problem, search: Search, X: Matrix, jobs: int, progress: Progress) -> Verdicts:
+def run(problem: Problem, search: Search, X: Matrix, jobs: int, progress: Progress) -> Bounds:
     """Search and judge every row of `X`."""
     total = X.shape[0]
     done = 0
@@ -58,14 +58,14 @@ def run(problem: Problem, search: Search, X: Matrix, jobs: int, progress: Progre
         done += len(findings.lower)
         progress("Searching", done, total)
 
-    parts = [Verdicts(np.empty(0), np.empty(0), Proposals.none())]
+    parts = [Bounds(np.empty(0), np.empty(0), Proposals.none())]
     for first in range(0, total, CHUNK):
         progress("Searching", done, total)
         chunk = X[first : first + CHUNK]
         verdicts = judge(problem, chunk, search_on_threads(search, SearchTask(chunk, advance), jobs))
         parts.append(replace(verdicts, edits=_shifted(verdicts.edits, first)))
     lower, upper = (np.concatenate([getattr(part, key) for part in parts]) for key in ("lower", "upper"))
-    return Verdicts(lower, upper, Proposals.joined(*(part.edits for part in parts)))
+    return Bounds(lower, upper, Proposals.joined(*(part.edits for part in parts)))
 
 
 def search_on_threads(search: Search, task: SearchTask, jobs: int) -> Findings:

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from redan.auditor.referee import Verdicts, as_proposals
+from redan.auditor.referee import Bounds, as_proposals
 from redan.auditor.runner import run
 from redan.core.arrays import Floats, Ints, Matrix, take_columns, to_dense
 from redan.core.progress import silent
@@ -26,7 +26,7 @@ def margins(lowered: Lowered, X: Matrix) -> Floats:
     return lowered.form.margin(lowered.filled(X))
 
 
-def search(task: Task, lowered: Lowered, X: Matrix, cut: float, effort: float) -> tuple[Ints, Verdicts]:
+def search(task: Task, lowered: Lowered, X: Matrix, cut: float, effort: float) -> tuple[Ints, Bounds]:
     """The rows whose margin is above `cut`, and the auditor's verdicts on bringing it down to there."""
     bare = Lowered(lowered.form, fill=lowered.fill)
     flagged = np.flatnonzero(bare.score(X) > cut)

@@ -118,7 +118,7 @@ def build(task: Task, candidate: Candidate) -> Lowered:
 
 def threshold_for(task: Task, unseen: Floats, score: Callable[[Matrix], Floats]) -> float:
     """Keeps the FPR on new benign rows, and on `traffic`: known ones with their repeats."""
-    cut = lasting_threshold(unseen, task.fpr)
+    cut = conformal_threshold(unseen, task.fpr)
     return cut if task.traffic is None else max(cut, threshold_at_fpr(score(task.traffic), task.fpr))
 
 
@@ -135,7 +135,7 @@ def reserve(task: Task) -> tuple[Ints, Ints]:
     return np.setdiff1d(np.arange(len(y)), calibration), calibration
 
 
-def lasting_threshold(unseen: Floats, fpr: float) -> float:
+def conformal_threshold(unseen: Floats, fpr: float) -> float:
     """The split-conformal threshold: the lowest that a new benign row exceeds with a chance of at most `fpr`.
 
     `unseen` are the scores of n benign rows that the model was not fitted on. A new row from the same source

@@ -277,7 +277,7 @@ def adam_step(
         values[k] = shrinkage * values[k] - rate * mean[k] / (np.sqrt(square[k]) + F32(1e-8))
 
 
-class Schedule(NamedTuple):
+class DescentSchedule(NamedTuple):
     """What each step of `descend` trains on."""
 
     # Steps by batch size: a row, the malicious row that is mixed into it, and the share of cells mixed.
@@ -299,7 +299,7 @@ def descend(
     weights: Singles,
     bias: Singles,
     limits: Singles,
-    schedule: Schedule,
+    schedule: DescentSchedule,
     temperature: float,
     weight_decay: float,
     q: tuple[float, float],

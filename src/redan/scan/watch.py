@@ -15,7 +15,7 @@ from threading import Event
 import numpy as np
 
 from redan.core.text import counted
-from redan.scan.detection.alerts import Alert, alert_for
+from redan.scan.detection.alerts import ScanAlert, alert_for
 from redan.scan.detector import ScanDetector, open_detector
 from redan.scan.logs import Paths, ReadCounts, following, oldest_first, read_pieces
 from redan.scan.records import Records, in_order, joined
@@ -62,7 +62,7 @@ class Watcher:
         self._clock_moved_at = time.monotonic()
         self._records_set_back = 0
 
-    def feed(self, records: Records) -> Iterator[Alert]:
+    def feed(self, records: Records) -> Iterator[ScanAlert]:
         """Take `records`, and give the alerts among those that need wait no longer."""
         self._buffer.append(records)
         capacity = BUFFER_RECORDS + BLOCK_RECORDS
@@ -76,7 +76,7 @@ class Watcher:
             yield from self._judge(ordered[:BLOCK_RECORDS])
             del ordered
 
-    def flush(self, until: float = np.inf) -> Iterator[Alert]:
+    def flush(self, until: float = np.inf) -> Iterator[ScanAlert]:
         """Judge the waiting records up to the time `until`, and give their alerts."""
         ordered = in_order(*self._buffer)
         due = np.searchsorted(ordered["ts"], until, "right")
@@ -84,7 +84,7 @@ class Watcher:
         for start in range(0, due, BLOCK_RECORDS):
             yield from self._judge(ordered[start : min(start + BLOCK_RECORDS, due)])
 
-    def read(self, logs: Paths) -> Iterator[Alert]:
+    def read(self, logs: Paths) -> Iterator[ScanAlert]:
         """The alerts of finished `logs`: files, or folders of them."""
         for records in read_pieces(oldest_first(logs), self.counts):
             yield from self.feed(records)
@@ -92,7 +92,7 @@ class Watcher:
 
     def follow(
         self, log: str | os.PathLike[str], stop: Event | None = None, hold: float = HOLD_SECONDS
-    ) -> Iterator[Alert]:
+    ) -> Iterator[ScanAlert]:
         """The alerts of a growing log.
 
         Args:
@@ -142,7 +142,7 @@ class Watcher:
         leaps = np.diff(times, append=np.inf) > _LEAP_SECONDS + idle_seconds
         return float(times[leaps.argmax()])
 
-    def _judge(self, records: Records) -> Iterator[Alert]:
+    def _judge(self, records: Records) -> Iterator[ScanAlert]:
         is_set_back = (records["ts"] + records["duration"]).max() < self._clock - _SETBACK_SECONDS
         self._records_set_back = self._records_set_back + len(records) if is_set_back else 0
         if self._records_set_back >= SETBACK_RECORDS:

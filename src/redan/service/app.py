@@ -16,9 +16,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from redan.service import openapi
 from redan.service.batcher import Batcher
-from redan.service.health import HealthMonitor
 from redan.service.refusal import Refusal
-from redan.service.worker import Worker
+from redan.service.worker import HealthMonitor, Worker
 
 PREDICT_PATH = "/v1/predict"
 # The bytes of bodies that a worker holds at once, as a multiple of the largest body.

@@ -59,7 +59,7 @@ def shared_table(workers: int) -> SharedTable:
     return multiprocessing.get_context("spawn").RawArray(ctypes.c_double, workers * len(_SERIES))
 
 
-class Metrics:
+class ServiceMetrics:
     """Writes the row of `worker` in `table`, and reads all rows. `redis` says whether Redis is in use."""
 
     def __init__(self, table: SharedTable, worker: int, redis: bool) -> None:

@@ -17,14 +17,13 @@ from pathlib import Path
 from redan.core.errors import InputError, first_line
 from redan.service.app import create_app
 from redan.service.auth import SHORTEST_KEY
-from redan.service.health import TICK_SECONDS
 from redan.service.listener import listen, web_server
 from redan.service.log import JsonLog, Log
-from redan.service.metrics import Metrics, SharedTable, shared_table
+from redan.service.metrics import ServiceMetrics, SharedTable, shared_table
 from redan.service.redis_link import SECRET_VARIABLE, agreed_secret
 from redan.service.served_model import ModelSummary
 from redan.service.settings import ServiceSettings
-from redan.service.worker import SharedSecret, Worker
+from redan.service.worker import TICK_SECONDS, SharedSecret, Worker
 
 # A worker that keeps failing is started no more often than this.
 _RESTART_SECONDS = 5
@@ -99,7 +98,7 @@ def _check_certificate(path: Path) -> None:
 
 def _run_worker(config: WorkerConfig, log: Log, ready: _Ready, stop: threading.Event) -> None:
     """Serve as `config` says, writing to `log`. Call `ready` once loaded, and return once `stop` is set."""
-    metrics = Metrics(config.metrics, config.index, redis=bool(config.settings.redis))
+    metrics = ServiceMetrics(config.metrics, config.index, redis=bool(config.settings.redis))
     worker = Worker(config.settings, config.secret, metrics, log, config.digest)
     server = web_server(create_app(worker), config.settings)
 

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 import numpy as np
 
 from redan.defenses.methods import minmax, pieces, retrain
+from redan.defenses.pools.members import MemberTrainer
 from redan.defenses.pools.recipes import RECIPES
-from redan.defenses.pools.workshop import Workshop
 from redan.defenses.task import Fit, Method, Task
 from redan.models.forms import Lowered, Pool
 
@@ -18,7 +18,7 @@ TICKETS = (4, 1, 1)
 
 def fit_published(name: str, task: Task) -> Fit:
     """Build the defense of this name."""
-    trainer = Workshop(task, task.fpr)
+    trainer = MemberTrainer(task, task.fpr)
     return Fit(trainer.bits.widened(RECIPES[name][1](trainer)))
 
 

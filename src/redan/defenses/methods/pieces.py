@@ -119,7 +119,7 @@ def train(bits: Bits, settings: PieceSettings, seed: int) -> PieceSet:
     batches = bits.batches(steps, BATCH, rng)
     mixing = np.where(bits.y[batches], settings.mixing, settings.benign_mixing)
     strength = settings.strength if bits.budget > 0 else 0.0
-    schedule = descent.Schedule(
+    schedule = descent.DescentSchedule(
         batches=batches,
         donors=rng.choice(np.flatnonzero(bits.y), batches.shape),
         shares=(rng.random(batches.shape) * mixing).astype(F32),

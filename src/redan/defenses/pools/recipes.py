@@ -14,7 +14,7 @@ from scipy import sparse
 
 from redan.core.arrays import Floats, Ints, Matrix
 from redan.defenses.pools import networks
-from redan.defenses.pools.workshop import FAMILIES, Member, Workshop
+from redan.defenses.pools.members import FAMILIES, Member, MemberTrainer
 from redan.models.forms import Form, Pool
 from redan.training.networks import dense_form, train_steps
 
@@ -46,7 +46,7 @@ ADVERSARIAL_SHARE = 0.25
 TICKETS = 10_000
 
 
-def deepmtd(trainer: Workshop) -> Pool:
+def deepmtd(trainer: MemberTrainer) -> Pool:
     """A row passes only where enough students agree that it is benign. Disagreement counts as flagged."""
     rng = trainer.rng("deepmtd")
 
@@ -65,7 +65,7 @@ def deepmtd(trainer: Workshop) -> Pool:
     )
 
 
-def morphence(trainer: Workshop) -> Pool:
+def morphence(trainer: MemberTrainer) -> Pool:
     """Generations take turns. In each, the most confident student answers."""
     rng = trainer.rng("morphence")
 
@@ -103,7 +103,7 @@ def _resampled(X: Matrix, y: Ints, rng: np.random.Generator) -> tuple[Matrix, In
     return X, y[rows]
 
 
-def mtdeep(trainer: Workshop) -> Pool:
+def mtdeep(trainer: MemberTrainer) -> Pool:
     """Five networks, drawn as the game against the attacks on each of them says."""
     members = []
     for done, hidden in enumerate(MTDEEP_LAYERS):
@@ -116,7 +116,7 @@ def mtdeep(trainer: Workshop) -> Pool:
     return _pool(members, "draw", chances)
 
 
-def stratdef(trainer: Workshop, selection: str = "variety", optimiser: str = "game") -> Pool:
+def stratdef(trainer: MemberTrainer, selection: str = "variety", optimiser: str = "game") -> Pool:
     """The best members, or the best of each family, drawn by the game, by their rank, or alike."""
     members, attacked = _selected(trainer, selection)
     if optimiser == "game":
@@ -125,19 +125,19 @@ def stratdef(trainer: Workshop, selection: str = "variety", optimiser: str = "ga
     return _pool(members, "draw", tickets=ranks if optimiser == "ranked" else None)
 
 
-def voting(trainer: Workshop, veto: bool) -> Pool:
+def voting(trainer: MemberTrainer, veto: bool) -> Pool:
     """StratDef-Variety's members. One of them flags a row under a veto, and otherwise half of them do."""
     members = _selected(trainer, "variety")[0]
     return _pool(members, "vote", quorum=1 if veto else math.ceil(len(members) / 2))
 
 
-def nn_at(trainer: Workshop) -> Form:
+def nn_at(trainer: MemberTrainer) -> Form:
     """One network, trained with examples made against the vanilla models."""
     X, y = trainer.augmented(trainer.examples, ADVERSARIAL_SHARE)
     return dense_form(networks.trained(X, y, (128, 64, 32), trainer.seed("nn-at")))
 
 
-def _selected(trainer: Workshop, selection: str) -> tuple[list[Member], Floats]:
+def _selected(trainer: MemberTrainer, selection: str) -> tuple[list[Member], Floats]:
     """StratDef's members, the best first, and their accuracy under each attack."""
     accuracy = trainer.accuracy(trainer.candidates)
     eligible = np.flatnonzero(accuracy >= min(STRATDEF_ACCURACY, accuracy.max() - STRATDEF_SLACK))
@@ -209,7 +209,7 @@ def _pool(
 
 
 # Each defense's name, its title, and how it is built.
-RECIPES: dict[str, tuple[str, Callable[[Workshop], Form]]] = {
+RECIPES: dict[str, tuple[str, Callable[[MemberTrainer], Form]]] = {
     "deepmtd": ("DeepMTD", deepmtd),
     "morphence": ("Morphence", morphence),
     "mtdeep": ("MTDeep", mtdeep),

@@ -18,7 +18,7 @@ LINE_START = rb'\{"ts": [\d.e+]+, "time": "'
 _MAX_HISTORY = 50_000
 
 
-class Evidence(TypedDict):
+class AlertEvidence(TypedDict):
     """Why a connection raised an alarm."""
 
     state: str
@@ -32,7 +32,7 @@ class Evidence(TypedDict):
     last_ports: NotRequired[list[int]]
 
 
-class Alert(TypedDict):
+class ScanAlert(TypedDict):
     """One scan, described by the connection that raised its first alarm."""
 
     ts: float
@@ -43,17 +43,17 @@ class Alert(TypedDict):
     proto: str
     reason: str
     summary: str
-    evidence: Evidence
+    evidence: AlertEvidence
 
 
-def alert_for(record: np.void, verdict: np.void) -> Alert:
+def alert_for(record: np.void, verdict: np.void) -> ScanAlert:
     """The alert for a connection record and its `memory.VERDICT`."""
     source = address_text(record["source"], record["source_high"])
     target = address_text(record["target"], record["target_high"])
     ts = float(record["ts"])
     port = int(record["port"])
     failures = int(verdict["failures"])
-    evidence = Evidence(
+    evidence = AlertEvidence(
         state=ConnState(record["state"]).name,
         score=float(verdict["score"]),
         last_minute=dict(zip(("flows", "hosts", "ports"), verdict["minute"].tolist(), strict=True)),
@@ -71,7 +71,7 @@ def alert_for(record: np.void, verdict: np.void) -> Alert:
         Reason.SUBNET: f"tried {failures} ports in vain on hosts in the subnet of {target}",
         Reason.TARGET: f"tried {failures} ports of {target} in vain, and other sources tried more",
     }[reason]
-    return Alert(
+    return ScanAlert(
         ts=ts,
         time=datetime.fromtimestamp(ts, UTC).isoformat(timespec="microseconds"),
         source=source,
@@ -95,7 +95,7 @@ class AlertHistory:
                 alert = json.loads(line)
                 self._times_by_source.setdefault(alert["source"], []).append(float(alert["ts"]))
 
-    def __contains__(self, alert: Alert) -> bool:
+    def __contains__(self, alert: ScanAlert) -> bool:
         """Whether the same scan has had its alert."""
         earlier = self._times_by_source.get(alert["source"], ())
         return any(abs(alert["ts"] - ts) < QUIET_SECONDS for ts in earlier)

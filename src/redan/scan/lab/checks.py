@@ -12,9 +12,8 @@ from redan.core.progress import Progress
 from redan.report.folder import FORMAT
 from redan.scan import probes
 from redan.scan.detector import ScanDetector
-from redan.scan.lab.hosts import require_program, two_hosts
 from redan.scan.lab.inside import SOURCES
-from redan.scan.lab.live import LiveNetwork, find_sensor
+from redan.scan.lab.live import LiveNetwork, find_sensor, require_program, two_hosts
 from redan.scan.lab.record import LabRecord, LiveAgentRun, NmapScan, ProbeCase
 from redan.scan.network import KIND_NAMES
 from redan.scan.probes import PAYLOADS, Port, Probe

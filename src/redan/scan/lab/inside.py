@@ -1,4 +1,4 @@
-"""The lab's two hosts, joined by a veth pair. This file runs as a script, which `hosts.py` starts.
+"""The lab's two hosts, joined by a veth pair. This file runs as a script, which `live.py` starts.
 
 The main thread is the scanner and a second thread is the target. Each makes its own network namespace
 before it opens any socket, and one virtual cable joins the two. The namespaces have no name and no other

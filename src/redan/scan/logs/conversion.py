@@ -152,7 +152,7 @@ def _service(text: str) -> Service:
 
 
 @dataclass(frozen=True)
-class LabelColumns:
+class LogLabelColumns:
     """Where a log keeps its labels."""
 
     # The labels' own names, and the columns that hold them. IoT-23 has two labels in one column.

@@ -18,7 +18,7 @@ from redan.data.flows.parser import LineBatch, LogHeader, LogParser
 from redan.data.labels import AUTOMATIC, Labels
 from redan.data.reading import files_in
 from redan.data.streams import chunks
-from redan.scan.logs.conversion import FIELDS, LabelColumns, columns_by_field, to_records
+from redan.scan.logs.conversion import FIELDS, LogLabelColumns, columns_by_field, to_records
 from redan.scan.records import Proto, Records, in_order
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -76,7 +76,7 @@ class ConnectionReader:
         self._parser = LogParser(source, strict=False, select=self._select, numeric_keys=zeek.NUMBERS)
         # For the current header: the column of each field, and the label columns.
         self._columns: dict[str, str] = {}
-        self._label_columns: LabelColumns | None = None
+        self._label_columns: LogLabelColumns | None = None
 
     def restart(self) -> None:
         """Take a new file. If it has no header, the last one holds."""
@@ -96,7 +96,7 @@ class ConnectionReader:
         self._columns = columns
         selected = list(columns.values())
         if self._labels is not None:
-            self._label_columns = LabelColumns.find(header.columns, self._labels, self._source)
+            self._label_columns = LogLabelColumns.find(header.columns, self._labels, self._source)
             selected += self._label_columns.columns
             known = self._counts.label_columns
             known += [name for name in self._label_columns.names if name not in known]

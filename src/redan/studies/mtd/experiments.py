@@ -19,8 +19,8 @@ from redan.core.spool import join_rows
 from redan.defenses.choice import Candidate, build, choose
 from redan.defenses.methods import methods
 from redan.defenses.pools.cuts import at_fpr, flag_chance
+from redan.defenses.pools.members import FAMILIES
 from redan.defenses.pools.recipes import RECIPES
-from redan.defenses.pools.workshop import FAMILIES
 from redan.models.detector import Detector, Options
 from redan.rules.edits import apply
 from redan.studies.harness import (

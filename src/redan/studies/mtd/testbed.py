@@ -13,8 +13,8 @@ from redan.auditor.referee import judge
 from redan.core.arrays import Floats, Ints, Matrix
 from redan.core.errors import InputError
 from redan.data import Table
+from redan.defenses.pools.members import MemberTrainer
 from redan.defenses.pools.recipes import RECIPES
-from redan.defenses.pools.workshop import Workshop
 from redan.defenses.task import Task
 from redan.models.detector import Detector
 from redan.models.forms import Link, Lowered, Pool, Step
@@ -152,10 +152,10 @@ class MtdTestbed:
         table = self.apps.table.take(np.concatenate([self.split.train, self.split.validation]))
         return Task(table, self.threat, budget, FPR, np.arange(self.X.shape[1]), self.seed, self.jobs)
 
-    def trainer(self, budget: float, fpr: float | None) -> Workshop:
+    def trainer(self, budget: float, fpr: float | None) -> MemberTrainer:
         """It trains the defenses' members. With no `fpr`, each keeps its own threshold, as in the paper."""
         validation = len(self.split.train) + np.arange(len(self.split.validation))
-        return Workshop(self.task(budget), fpr, validation)
+        return MemberTrainer(self.task(budget), fpr, validation)
 
     def knowledge(self, rows: Ints, budget: float) -> Grant:
         """An attacker who has these rows with their labels."""
@@ -175,7 +175,7 @@ class MtdTestbed:
         return judge(problem, X, Findings(np.zeros(X.shape[0]), proposals)).upper
 
 
-def build_defense(trainer: Workshop, name: str) -> Detector:
+def build_defense(trainer: MemberTrainer, name: str) -> Detector:
     """One of `RECIPES`, with scores from 0 to 1."""
     title, recipe = RECIPES[name]
     lowered = trainer.bits.widened(recipe(trainer))

@@ -49,7 +49,7 @@ class Member:
         return self.form.margin(X) > self.cut
 
 
-class Workshop:
+class MemberTrainer:
     """Trains the members and adversarial examples of one task, each only once, over the columns of `bits`.
 
     Members are compared on the rows `validation`, at the false-positive rate `fpr` or else as they are.
