@@ -190,7 +190,7 @@ def _numeric_type(dtype: Container) -> np.dtype | None:
     if hasattr(dtype, "categories"):
         return _numeric_type(dtype.categories.dtype)
     plain = getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype))
-    if hasattr(dtype, "numpy_dtype") and plain.kind == "f":
+    if hasattr(dtype, "numpy_dtype") and dtype.numpy_dtype.kind == "f":
         # scikit-learn widens nullable and Arrow-backed floats, where it leaves NumPy's float32 as it is.
         return np.dtype(np.float64)
     return plain if _is_real(plain) else None

@@ -76,9 +76,9 @@ def adapt(model: Native, options: Options) -> Detector:
         raise InputError(f"The CatBoost model has {outputs} targets. Audit a model with one.")
     labels = model.classes_ if is_classifier and len(model.classes_) else (0, 1)
     prediction_type, step = _output(loss, is_classifier)
-    flagged = malicious_classes(labels, options)
+    malicious = malicious_classes(labels, options)
     one_vs_rest = loss == "MultiClassOneVsAll"
-    head = Head.of(flagged, options, step=step, precision=_EXP_PRECISION, one_vs_rest=one_vs_rest)
+    head = Head.of(malicious, options, step=step, precision=_EXP_PRECISION, one_vs_rest=one_vs_rest)
     inputs = _Inputs(model, options)
 
     def score(X: Matrix) -> Floats:
@@ -95,7 +95,7 @@ def adapt(model: Native, options: Options) -> Detector:
     tie = None
     if is_classifier and not one_vs_rest:
         cut = float(metadata.get("binclass_probability_threshold", 0.5)) if outputs == 1 else 0.5
-        tie = cut if flagged[-1] else 1 - cut
+        tie = cut if malicious[-1] else 1 - cut
     return Detector(
         description=describe("CatBoost", model.tree_count_),
         score=score,
@@ -104,7 +104,7 @@ def adapt(model: Native, options: Options) -> Detector:
         probability=head.probability,
         names=inputs.coding.names,
         width=inputs.coding.width,
-        notes=class_notes(labels, flagged),
+        notes=class_notes(labels, malicious),
         public=head.public(
             labels,
             inputs.names,

@@ -1,8 +1,9 @@
 """Which of a model's classes are malicious, and the scores that follow from that.
 
 A classifier with more than two classes has two kinds of score. By default a row is flagged when its *top
-class*, the one that `predict` gives, is malicious. A threshold of the user's applies instead to the total
-probability of the malicious classes.
+class*, the one that `predict` gives, is malicious. The score is then m / (m + b), or m - b, from the top
+malicious and benign probabilities. A threshold of the user's applies instead to the total probability of the
+malicious classes.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -43,13 +44,13 @@ def malicious_classes(labels: Iterable[object], options: Options) -> Bools:
     labels = list(labels)
     if len(labels) < 2:
         raise InputError(f"The model knows one class only ({listing(labels)}). Fit it on both kinds of row.")
-    flagged = _chosen([_text(label) for label in labels], options)
-    if flagged is None or flagged.all() or not flagged.any():
+    malicious = _chosen([_text(label) for label in labels], options)
+    if malicious is None or malicious.all() or not malicious.any():
         raise InputError(
             f"Cannot tell which of the model's classes are malicious: it has {listing(labels, 20)}. "
             "Name the benign ones with --benign, or the malicious ones with --malicious."
         )
-    return flagged
+    return malicious
 
 
 def _chosen(labels: list[str], options: Options) -> Bools | None:
@@ -63,25 +64,25 @@ def _chosen(labels: list[str], options: Options) -> Bools | None:
         return recognised
     if (named_benign & named_malicious).any():
         return None
-    flagged = ~named_benign if named_benign.any() else named_malicious
+    malicious = ~named_benign if named_benign.any() else named_malicious
     # Data labelled 1 and 2 names the 1 of a model that was fitted on 0 and 1, and means its 0.
     half_matched = options.malicious and options.benign and not (named_benign.any() and named_malicious.any())
-    if half_matched and recognised is not None and (recognised != flagged).any():
+    if half_matched and recognised is not None and (recognised != malicious).any():
         return None
-    return flagged
+    return malicious
 
 
-def class_notes(labels: Iterable[object], flagged: Bools) -> tuple[str, ...]:
+def class_notes(labels: Iterable[object], malicious: Bools) -> tuple[str, ...]:
     """What to tell the user of the classes: nothing, where the second of two is the malicious one."""
-    if flagged.tolist() == [False, True]:
+    if malicious.tolist() == [False, True]:
         return ()
-    benign = listing(label for label, malicious in zip(labels, flagged, strict=True) if not malicious)
+    benign = listing(label for label, counts in zip(labels, malicious, strict=True) if not counts)
     return (f"Every class of the model counts as malicious but {benign}.",)
 
 
-def predicted_flags(predicted: ArrayLike, labels: Iterable[object], flagged: Bools) -> Bools:
+def predicted_flags(predicted: ArrayLike, labels: Iterable[object], malicious: Bools) -> Bools:
     """Whether each label that a `predict` gave is one of the malicious `labels`."""
-    return np.isin(np.ravel(predicted), np.array(list(labels))[flagged])
+    return np.isin(np.ravel(predicted), np.array(list(labels))[malicious])
 
 
 def follows_predict(options: Options) -> bool:
@@ -89,40 +90,42 @@ def follows_predict(options: Options) -> bool:
     return options.threshold is None and not options.calibrating
 
 
-def by_top_class(flagged: Bools, options: Options) -> bool:
+def by_top_class(malicious: Bools, options: Options) -> bool:
     """Whether the score is one of the `top_class_*` scores."""
-    return len(flagged) > 2 and follows_predict(options)
+    return len(malicious) > 2 and follows_predict(options)
 
 
-def flagged_share(probabilities: ArrayLike, flagged: Bools) -> Floats:
+def malicious_share(probabilities: ArrayLike, malicious: Bools) -> Floats:
     """The total probability of the malicious classes, from one column of probabilities for each class."""
-    return np.asarray(probabilities)[:, flagged].sum(axis=1, dtype=np.float64)
+    return np.asarray(probabilities)[:, malicious].sum(axis=1, dtype=np.float64)
 
 
-def top_class_gap(values: ArrayLike, flagged: Bools) -> Floats:
+def top_class_gap(values: ArrayLike, malicious: Bools) -> Floats:
     """The best malicious class's logit less the best benign class's. Its threshold is 0."""
     values = np.asarray(values, np.float64)
-    gap = values[:, flagged].max(axis=1) - values[:, ~flagged].max(axis=1)
-    return nudged(gap, flagged[values.argmax(axis=1)], 0.0)
+    gap = values[:, malicious].max(axis=1) - values[:, ~malicious].max(axis=1)
+    return nudged(gap, malicious[values.argmax(axis=1)], 0.0)
 
 
-def top_class_share(probabilities: ArrayLike, flagged: Bools) -> Floats:
+def top_class_share(probabilities: ArrayLike, malicious: Bools) -> Floats:
     """The best malicious class's probability, as a share of that and the best benign class's.
 
     Its threshold is 0.5. After a softmax, it is the sigmoid of `top_class_gap`.
     """
     probabilities = np.asarray(probabilities, np.float64)
-    malicious = probabilities[:, flagged].max(axis=1)
-    benign = probabilities[:, ~flagged].max(axis=1)
+    top_malicious = probabilities[:, malicious].max(axis=1)
+    top_benign = probabilities[:, ~malicious].max(axis=1)
     with np.errstate(invalid="ignore"):
-        return nudged(malicious / (malicious + benign), flagged[probabilities.argmax(axis=1)], 0.5)
+        return nudged(
+            top_malicious / (top_malicious + top_benign), malicious[probabilities.argmax(axis=1)], 0.5
+        )
 
 
-def top_class_vote(shares: ArrayLike, flagged: Bools) -> Floats:
+def top_class_vote(shares: ArrayLike, malicious: Bools) -> Floats:
     """As `top_class_gap`, for shares of a vote, which often tie. See `TIE_BREAK`."""
     shares = np.asarray(shares, np.float64)
-    gap = top_class_gap(shares - TIE_BREAK * np.arange(len(flagged)), flagged)
-    return nudged(gap, flagged[shares.argmax(axis=1)], 0.0)
+    gap = top_class_gap(shares - TIE_BREAK * np.arange(len(malicious)), malicious)
+    return nudged(gap, malicious[shares.argmax(axis=1)], 0.0)
 
 
 def nudged(scores: Floats, verdicts: Bools, threshold: float) -> Floats:
@@ -132,34 +135,34 @@ def nudged(scores: Floats, verdicts: Bools, threshold: float) -> Floats:
     return np.where(verdicts, np.maximum(scores, just_above), np.minimum(scores, threshold))
 
 
-def own_threshold(flagged: Bools, tie: float = 0.5) -> float | None:
+def own_threshold(malicious: Bools, tie: float = 0.5) -> float | None:
     """The threshold of a `predict` that gives the first of two classes at `tie`; None for more classes."""
-    if len(flagged) > 2:
+    if len(malicious) > 2:
         return None
-    return tie if flagged[1] else float(np.nextafter(tie, -np.inf))
+    return tie if malicious[1] else float(np.nextafter(tie, -np.inf))
 
 
-def lead_signs(flagged: Bools) -> list[list[Floats]]:
+def lead_signs(malicious: Bools) -> list[list[Floats]]:
     """For each benign and each malicious class, a weight for every class: -1 and 1 for those two, else 0."""
-    one_hot = np.eye(len(flagged))
-    return [[malicious - benign for malicious in one_hot[flagged]] for benign in one_hot[~flagged]]
+    one_hot = np.eye(len(malicious))
+    return [[leader - benign for leader in one_hot[malicious]] for benign in one_hot[~malicious]]
 
 
 def lower_top_class(
-    form_of: Callable[[Floats], Form], flagged: Bools, softmax_precision: float | None = None
+    form_of: Callable[[Floats], Form], malicious: Bools, softmax_precision: float | None = None
 ) -> Lowered:
     """The lowered form of `top_class_gap`, or with the softmax's precision, of `top_class_share`.
 
     `form_of(signs)` gives the form of `logits @ signs`, with slack for the library's error in both logits.
     """
-    groups = [_merged([form_of(signs) for signs in group]) for group in lead_signs(flagged)]
+    groups = [_merged([form_of(signs) for signs in group]) for group in lead_signs(malicious)]
     form: Form = Argmax(tuple(tuple(map(Lowered, group)) for group in groups))
     if len(groups) == len(groups[0]) == 1:
         form = groups[0][0]
     if softmax_precision is None:
         # The step changes nothing, but its error covers the nudge at a tie.
         return Lowered(form, Link((Step("affine"),)))
-    return Lowered(form, Link((Step("sigmoid"),), _softmax_error(len(flagged), softmax_precision)))
+    return Lowered(form, Link((Step("sigmoid"),), _softmax_error(len(malicious), softmax_precision)))
 
 
 def _merged(forms: list[Form]) -> list[Form]:
@@ -183,19 +186,19 @@ def _softmax_error(terms: int, precision: float) -> float:
     return 4 * (terms + 8) * precision
 
 
-def sole_benign(flagged: Bools) -> int:
+def sole_benign(malicious: Bools) -> int:
     """The position of the benign class, which `softmax` needs to be the only one."""
-    if np.count_nonzero(~flagged) != 1:
+    if np.count_nonzero(~malicious) != 1:
         raise NotLowerable("it has more than one benign class")
-    return int(np.argmin(flagged))
+    return int(np.argmin(malicious))
 
 
 def total_probability(
-    form_of: Callable[[Floats], Form], flagged: Bools, precision: float = DOUBLE
+    form_of: Callable[[Floats], Form], malicious: Bools, precision: float = DOUBLE
 ) -> Lowered:
-    """The lowered form of `flagged_share` after a softmax. The arguments are those of `lower_top_class`."""
-    sole_benign(flagged)
-    return softmax([form_of(signs) for signs in lead_signs(flagged)[0]], precision)
+    """The lowered form of `malicious_share` after a softmax. The arguments are those of `lower_top_class`."""
+    sole_benign(malicious)
+    return softmax([form_of(signs) for signs in lead_signs(malicious)[0]], precision)
 
 
 def softmax(differences: Sequence[Form], precision: float = DOUBLE) -> Lowered:

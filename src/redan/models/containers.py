@@ -102,7 +102,7 @@ def text_columns(cells: Cells, data: DataFacts, names: Sequence[str]) -> dict[st
             for value in present:
                 column[cells[:, position[indicator(name, value)]] == 1] = originals[value]
             if data.container == "polars":
-                column[column != column] = None
+                column[column != column] = None  # NaN
             texts[name] = column.tolist()
     return texts
 

@@ -83,7 +83,7 @@ def from_object(model: Any, options: Options) -> Detector:
         kind="values" if method_name == "decision_function" else "probabilities",
         columns=len(labels),
         labels=labels,
-        flagged=malicious_classes(labels, options),
+        malicious=malicious_classes(labels, options),
         by_largest_class=follows_predict(options) and (has_verdicts or len(labels) > 2),
     )
     threshold = scoring.threshold
@@ -120,7 +120,7 @@ def from_object(model: Any, options: Options) -> Detector:
         threshold=threshold,
         probability=scoring.probability,
         names=names,
-        notes=class_notes(labels, scoring.flagged),
+        notes=class_notes(labels, scoring.malicious),
         public=public,
     )
 
@@ -172,7 +172,7 @@ class _Caller:
 
 def _malicious_predictions(predictions: Cells, scoring: Interpretation, options: Options) -> Bools:
     """Whether each answer of `predict` is malicious: by the model's classes, the options, or the word."""
-    known = dict(zip(map(_label_text, scoring.labels), scoring.flagged.tolist(), strict=True))
+    known = dict(zip(map(_label_text, scoring.labels), scoring.malicious.tolist(), strict=True))
 
     def is_malicious(text: str) -> bool:
         if text in known:

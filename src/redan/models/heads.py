@@ -25,7 +25,7 @@ class Head:
     """How a booster's answer becomes a score, and its margins a lowered form of that score."""
 
     # For each class, whether it is malicious.
-    flagged: Bools
+    malicious: Bools
     # The library's function of a single margin, which stands for the second of two classes.
     step: Step
     # The relative error of one rounding in that function.
@@ -38,7 +38,7 @@ class Head:
     @classmethod
     def of(
         cls,
-        flagged: Bools,
+        malicious: Bools,
         options: Options,
         *,
         step: Step,
@@ -46,9 +46,9 @@ class Head:
         one_vs_rest: bool = False,
     ) -> Self:
         # Two classes may have a sigmoid each, too, and then the larger one wins.
-        top_class = (len(flagged) > 2 or one_vs_rest) and classes.follows_predict(options)
+        top_class = (len(malicious) > 2 or one_vs_rest) and classes.follows_predict(options)
         return cls(
-            flagged=flagged, step=step, precision=precision, one_vs_rest=one_vs_rest, top_class=top_class
+            malicious=malicious, step=step, precision=precision, one_vs_rest=one_vs_rest, top_class=top_class
         )
 
     @property
@@ -59,18 +59,18 @@ class Head:
         """The model's own threshold. `tie` is that of its `predict` on two classes, if it has one."""
         if self.top_class:
             return 0.5 if self.probability else 0.0
-        return None if tie is None else classes.own_threshold(self.flagged, tie)
+        return None if tie is None else classes.own_threshold(self.malicious, tie)
 
     def score(self, answer: ArrayLike) -> Floats:
         """The score, from the library's answer: one column for each class, or one column in all."""
         answer = np.reshape(answer, (np.shape(answer)[0], -1))
         if self.top_class:
             top_class_score = classes.top_class_vote if self.one_vs_rest else classes.top_class_share
-            return top_class_score(answer, self.flagged)
+            return top_class_score(answer, self.malicious)
         if answer.shape[1] > 1:
-            return classes.flagged_share(answer, self.flagged)
+            return classes.malicious_share(answer, self.malicious)
         second = answer[:, 0].astype(np.float64)
-        if self.flagged[1]:
+        if self.malicious[1]:
             return second
         return 1 - second if self.probability else -second
 
@@ -87,7 +87,7 @@ class Head:
             return np.asarray(labels)[np.argmax(answer(rows), axis=1)]
 
         return public_interface(
-            self.flagged,
+            self.malicious,
             labels,
             columns,
             predict=predict or (top_label if self.top_class else None),
@@ -102,7 +102,7 @@ class Head:
         if self.one_vs_rest:
             return self._lower_one_vs_rest(form_of)
         lower = classes.lower_top_class if self.top_class else classes.total_probability
-        return lower(form_of, self.flagged, self.precision)
+        return lower(form_of, self.malicious, self.precision)
 
     @property
     def _link(self) -> Link:
@@ -110,25 +110,25 @@ class Head:
 
     def _lower_binary(self, form_of: FormOfSigns) -> Lowered:
         step = self.step
-        if not self.flagged[1]:
+        if not self.malicious[1]:
             if step.kind not in ("sigmoid", "affine", "above"):
                 raise NotLowerable("its score falls as rows grow more malicious")
             step = replace(step, shift=float(below(0)) if step.kind == "above" else -step.shift)
         steps = () if step == Step("affine") else (step,)
-        sign = 1.0 if self.flagged[1] else -1.0
+        sign = 1.0 if self.malicious[1] else -1.0
         return Lowered(form_of(np.array([sign])), replace(self._link, steps=steps))
 
     def _lower_one_vs_rest(self, form_of: FormOfSigns) -> Lowered:
-        one_hot = np.eye(len(self.flagged))
-        malicious = [Lowered(form_of(signs), self._link) for signs in one_hot[self.flagged]]
+        one_hot = np.eye(len(self.malicious))
+        members = [Lowered(form_of(signs), self._link) for signs in one_hot[self.malicious]]
         if not self.top_class:
-            total = Blend(tuple(malicious), np.ones(len(malicious)))
-            return malicious[0] if len(malicious) == 1 else Lowered(total)
+            total = Blend(tuple(members), np.ones(len(members)))
+            return members[0] if len(members) == 1 else Lowered(total)
         # sigmoid(m) - sigmoid(b) is sigmoid(m) + sigmoid(-b) - 1, in which both terms have positive weights.
-        not_benign = [Lowered(form_of(-signs), self._link) for signs in one_hot[~self.flagged]]
-        less_one = Link((Step("affine", shift=-1.0),), len(self.flagged) * classes.TIE_BREAK)
+        not_benign = [Lowered(form_of(-signs), self._link) for signs in one_hot[~self.malicious]]
+        less_one = Link((Step("affine", shift=-1.0),), len(self.malicious) * classes.TIE_BREAK)
         leads = tuple(
-            tuple(Lowered(Blend((first, second), np.ones(2)), less_one) for first in malicious)
+            tuple(Lowered(Blend((first, second), np.ones(2)), less_one) for first in members)
             for second in not_benign
         )
         return Lowered(Argmax(leads))

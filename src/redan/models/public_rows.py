@@ -24,7 +24,7 @@ Method = Callable[[Batch], ArrayLike]
 
 
 def public_interface(
-    flagged: Bools,
+    malicious: Bools,
     labels: Sequence[object],
     columns: Sequence[str] | None,
     *,
@@ -46,16 +46,16 @@ def public_interface(
 
     def verdicts(rows: Batch) -> Bools:
         assert predict is not None
-        return predicted_flags(call(predict, rows), labels, flagged)
+        return predicted_flags(call(predict, rows), labels, malicious)
 
     def scores(rows: Batch) -> Floats:
         assert values is not None
         answer = call(values, rows).astype(np.float64)
-        if len(flagged) > 2 and not are_probabilities:
-            return answer[:, flagged].max(axis=1) - answer[:, ~flagged].max(axis=1)
+        if len(malicious) > 2 and not are_probabilities:
+            return answer[:, malicious].max(axis=1) - answer[:, ~malicious].max(axis=1)
         if answer.shape[1] > 1 and are_probabilities:
-            return answer[:, flagged].sum(axis=1)
-        if flagged[1]:
+            return answer[:, malicious].sum(axis=1)
+        if malicious[1]:
             return answer[:, -1]
         return 1 - answer[:, -1] if are_probabilities else -answer[:, -1]
 

@@ -113,7 +113,7 @@ def _lead_in_brier_score(first: Detector, second: Detector, table: BaseTable) ->
     """By how many standard errors `first` fits the labels better. It is 0 without rows of both classes."""
     gain = spread = 0.0
     for chunk in table.chunks() if all(table.counts) else ():
-        errors = [(each.probabilities(chunk.X) - chunk.y) ** 2 for each in (first, second)]
+        errors = [(each.probabilities(chunk.X) - (chunk.y == 1)) ** 2 for each in (first, second)]
         gain += np.nansum(errors[1] - errors[0])
         spread += np.nansum((errors[1] - errors[0]) ** 2)
     return gain / np.sqrt(spread) if spread else 0.0

@@ -66,7 +66,7 @@ class Interpretation:
     columns: int
     labels: tuple[object, ...]
     # Whether each class is malicious. A single column stands for the second of two.
-    flagged: Bools
+    malicious: Bools
     # Whether the verdict is the class with the largest output, and not a threshold of the user's.
     by_largest_class: bool
 
@@ -80,12 +80,12 @@ class Interpretation:
         *,
         ends_in_sum: bool,
         labels: Sequence[object] = (),
-        flagged: Bools | None = None,
+        malicious: Bools | None = None,
     ) -> Self:
         """Infer the interpretation from the outputs for made-up rows.
 
         A model that `ends_in_sum` gives no probability, however small its output. Classes are numbered
-        from 0 unless it has `labels`, and `flagged` overrides what those labels say.
+        from 0 unless it has `labels`, and `malicious` overrides what those labels say.
         """
         seen = _probed(run, width, name)
         columns = seen.shape[1]
@@ -100,7 +100,7 @@ class Interpretation:
             kind=_kind(seen, ends_in_sum, _TIGHT_SUM if by_largest_class else _LOOSE_SUM),
             columns=columns,
             labels=labels,
-            flagged=classes.malicious_classes(labels, options) if flagged is None else flagged,
+            malicious=classes.malicious_classes(labels, options) if malicious is None else malicious,
             by_largest_class=by_largest_class,
         )
 
@@ -114,11 +114,11 @@ class Interpretation:
         if not self.by_largest_class:
             return None
         tie = 0.5 if self.probability else 0.0
-        return tie if self.columns > 2 else classes.own_threshold(self.flagged, tie)
+        return tie if self.columns > 2 else classes.own_threshold(self.malicious, tie)
 
     @property
     def notes(self) -> tuple[str, ...]:
-        named = classes.class_notes(self.labels, self.flagged)
+        named = classes.class_notes(self.labels, self.malicious)
         if self.columns > 1 and self.kind == "values":
             return ("The score is the model's highest malicious output less its highest benign one.", *named)
         return named
@@ -132,24 +132,24 @@ class Interpretation:
             answer = outputs(run, X, name)
             if self.threshold is None:
                 return self.score(answer)
-            return classes.nudged(self.score(answer), self.flagged[answer.argmax(axis=1)], self.threshold)
+            return classes.nudged(self.score(answer), self.malicious[answer.argmax(axis=1)], self.threshold)
 
         return score
 
     def score(self, answer: Floats) -> Floats:
         """The score of each row, from the model's output."""
         if answer.shape[1] == 1:
-            if self.flagged[1]:
+            if self.malicious[1]:
                 return answer[:, 0]
             return 1 - answer[:, 0] if self.probability else -answer[:, 0]
         if self.kind == "logs":
             answer = np.exp(answer)
         if self.kind == "values":
             with np.errstate(invalid="ignore"):
-                return classes.top_class_gap(answer, self.flagged)
+                return classes.top_class_gap(answer, self.malicious)
         if self.compares_many:
-            return classes.top_class_share(answer, self.flagged)
-        return classes.flagged_share(answer, self.flagged)
+            return classes.top_class_share(answer, self.malicious)
+        return classes.malicious_share(answer, self.malicious)
 
     @property
     def compares_many(self) -> bool:
@@ -161,7 +161,7 @@ class Interpretation:
 
         It checks `score`, and so works the score out again in its own way.
         """
-        malicious_columns = np.flatnonzero(self.flagged)
+        malicious_columns = np.flatnonzero(self.malicious)
 
         def matrix(rows: Batch) -> Floats:
             return np.asarray(call(rows), np.float64).reshape(rows.shape[0], -1)
@@ -198,17 +198,17 @@ class Interpretation:
         return replace(lowered, fill=None if np.isnan(fill).all() else fill)
 
     def _lower_softmax(self, softmax: SoftmaxOutput) -> Lowered:
-        counted = self.flagged if self.columns > 1 else np.array([True])
+        counted = self.malicious if self.columns > 1 else np.array([True])
         times_counted = np.bincount(softmax.classes[counted], minlength=softmax.logits.units)
         if not self.probability or softmax.is_log != (self.kind == "logs") or times_counted.max() > 1:
             raise NotLowerable("its output is not the probabilities of its softmax")
         if self.compares_many:
             logits = softmax.logits.take(softmax.classes)
-            return classes.softmax([_largest_margin(logits, self.flagged)], logits.precision)
-        flagged = times_counted == 1
-        if self.columns == 1 and not self.flagged[1]:
-            flagged = ~flagged
-        margins = _margins(softmax.logits, flagged)
+            return classes.softmax([_largest_margin(logits, self.malicious)], logits.precision)
+        malicious = times_counted == 1
+        if self.columns == 1 and not self.malicious[1]:
+            malicious = ~malicious
+        margins = _margins(softmax.logits, malicious)
         forms = [margins.take([unit]).form() for unit in range(margins.units)]
         return classes.softmax(forms, margins.precision)
 
@@ -216,12 +216,12 @@ class Interpretation:
         if self.kind == "logs":
             raise NotLowerable("its log-probabilities do not come from a log-softmax")
         if self.columns == 1:
-            return _with_link(output if self.flagged[1] else output.scaled(-1.0, float(self.probability)))
+            return _with_link(output if self.malicious[1] else output.scaled(-1.0, float(self.probability)))
         if self.kind == "values":
-            return Lowered(_largest_margin(output, self.flagged))
+            return Lowered(_largest_margin(output, self.malicious))
         if self.compares_many:
             raise NotLowerable("its probabilities do not come from a softmax")
-        return _with_link(output.affine(self.flagged[:, None].astype(np.float64)))
+        return _with_link(output.affine(self.malicious[:, None].astype(np.float64)))
 
 
 def _probed(run: Run, width: int, name: str) -> Floats:
@@ -250,20 +250,20 @@ def _kind(seen: Floats, ends_in_sum: bool, tolerance: float) -> OutputKind:
     return "values"
 
 
-def _margins(logits: SymbolicTensor, flagged: Bools) -> SymbolicTensor:
+def _margins(logits: SymbolicTensor, malicious: Bools) -> SymbolicTensor:
     """Each malicious class's logit less that of the one benign class."""
-    benign = np.eye(logits.units, 1, -classes.sole_benign(flagged))
-    return logits.affine(np.eye(logits.units)[:, flagged] - benign)
+    benign = np.eye(logits.units, 1, -classes.sole_benign(malicious))
+    return logits.affine(np.eye(logits.units)[:, malicious] - benign)
 
 
-def _largest_margin(logits: SymbolicTensor, flagged: Bools) -> Form:
+def _largest_margin(logits: SymbolicTensor, malicious: Bools) -> Form:
     """The largest malicious logit less the largest benign one."""
     if not logits.layers:
-        return classes.lower_top_class(lambda signs: logits.affine(signs[:, None]).form(), flagged).form
+        return classes.lower_top_class(lambda signs: logits.affine(signs[:, None]).form(), malicious).form
     # A network gains ReLU layers that take the maxima, and so stays one network.
-    malicious = operations.maximum(logits.take(np.flatnonzero(flagged)))
-    benign = operations.maximum(logits.take(np.flatnonzero(~flagged)))
-    return operations.subtract(malicious, benign).form()
+    top_malicious = operations.maximum(logits.take(np.flatnonzero(malicious)))
+    top_benign = operations.maximum(logits.take(np.flatnonzero(~malicious)))
+    return operations.subtract(top_malicious, top_benign).form()
 
 
 def _with_link(score: SymbolicTensor) -> Lowered:

@@ -86,7 +86,7 @@ def _detector(
     if predicts_labels:
         public = head.public(labels, names, calling(classifier.predict_proba), calling(classifier.predict))
     # The classifier compares its answer with 1 less that answer, whatever the objective.
-    tie = 0.5 if head.probability or head.flagged[-1] else -0.5
+    tie = 0.5 if head.probability or head.malicious[-1] else -0.5
     return Detector(
         description=describe("LightGBM", len(text.trees)),
         score=score,
@@ -95,7 +95,7 @@ def _detector(
         probability=head.probability,
         names=coding.names,
         width=coding.width,
-        notes=class_notes(labels, head.flagged),
+        notes=class_notes(labels, head.malicious),
         parameters=parameters_of(text),
         unknown_values=coding.unknown_values,
         ambiguities=_precision_doubts(text, options),
@@ -105,7 +105,7 @@ def _detector(
 
 
 def _head(text: ModelText, labels: Sequence[object], options: Options) -> Head:
-    flagged = malicious_classes(labels, options)
+    malicious = malicious_classes(labels, options)
     step = Step("affine")
     if text.objective in ("binary", "cross_entropy") or text.outputs > 1:
         step = Step("sigmoid", float(text.objective_settings.get("sigmoid", 1)))
@@ -114,7 +114,7 @@ def _head(text: ModelText, labels: Sequence[object], options: Options) -> Head:
     elif text.objective == "cross_entropy_lambda":
         step = Step("softplus")
     one_vs_rest = text.objective == "multiclassova"
-    return Head.of(flagged, options, step=step, one_vs_rest=one_vs_rest)
+    return Head.of(malicious, options, step=step, one_vs_rest=one_vs_rest)
 
 
 def _cell_types(coding: Coding, options: Options) -> list[np.dtype]:

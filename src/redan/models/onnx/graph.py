@@ -110,10 +110,10 @@ class OnnxGraph:
     def interpretation(self, output: str) -> Interpretation:
         """What the columns of `output` mean."""
         labels = self.class_labels or self.runner.dictionary_keys(output)
-        flagged = None
+        malicious = None
         if self.decision is not None and self.rescales(output):
             labels = list(self.decision.labels)
-            flagged = self.malicious(self.decision)
+            malicious = self.malicious(self.decision)
         inferred = Interpretation.of(
             self.scores(output),
             self.runner.width,
@@ -121,7 +121,7 @@ class OnnxGraph:
             self.options,
             ends_in_sum=self.model is not None and survey.ends_in_sum(self.model.graph, output),
             labels=labels,
-            flagged=flagged,
+            malicious=malicious,
         )
         has_softmax = self.model is None or survey.has_softmax(self.model.graph)
         if inferred.compares_many and not has_softmax:
@@ -133,7 +133,7 @@ class OnnxGraph:
             and self._contradicts_label(output, inferred)
         ):
             # onnxruntime gives a kernel SVM's two decision values in the opposite order to its classes.
-            return replace(inferred, flagged=inferred.flagged[::-1], labels=inferred.labels[::-1])
+            return replace(inferred, malicious=inferred.malicious[::-1], labels=inferred.labels[::-1])
         return inferred
 
     def _contradicts_label(self, output: str, interpretation: Interpretation) -> bool:

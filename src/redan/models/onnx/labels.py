@@ -25,7 +25,7 @@ from redan.models.verdicts import follow_verdicts
 _BINARY = (0, 1)
 # A graph with no scores is scored 1 where its label is malicious, and otherwise 0.
 _VERDICT_AS_SCORE = Interpretation(
-    kind="probabilities", columns=1, labels=_BINARY, flagged=np.array([False, True]), by_largest_class=False
+    kind="probabilities", columns=1, labels=_BINARY, malicious=np.array([False, True]), by_largest_class=False
 )
 
 
@@ -92,7 +92,7 @@ def _own_threshold(interpretation: Interpretation, cut: float | None) -> float:
         return interpretation.threshold
     if cut is None:
         cut = 0.5 if interpretation.probability else 0.0
-    if interpretation.flagged[1]:
+    if interpretation.malicious[1]:
         return cut
     # The score is the output mirrored, and the cut itself is flagged.
     return float(below(1 - cut if interpretation.probability else -cut))
@@ -103,13 +103,13 @@ def _label_reader(graph: OnnxGraph, interpretation: Interpretation) -> Callable[
     decision = graph.decision
     if decision is not None:
         labels = decision.labels
-        flagged = graph.malicious(decision)
+        malicious = graph.malicious(decision)
     elif graph.score_output is not None:
         labels = interpretation.labels
-        flagged = interpretation.flagged
+        malicious = interpretation.malicious
     else:
         labels = tuple(graph.class_labels) or _BINARY
-        flagged = malicious_classes(labels, graph.options)
+        malicious = malicious_classes(labels, graph.options)
     known = np.array(labels)
     # `Sign` also gives 0, which flags nothing, and its cast of NaN is any number.
     is_sign = decision is not None and set(labels) == {-1, 1}
@@ -121,6 +121,6 @@ def _label_reader(graph: OnnxGraph, interpretation: Interpretation) -> Callable[
                 f"The label output of the {NAME} holds {listing(np.unique(output))}, where its classes seem "
                 f"to be {listing(labels)}. Give --threshold to go by its scores, higher for malicious rows."
             )
-        return np.isin(given, known[flagged])
+        return np.isin(given, known[malicious])
 
     return flagged_by

@@ -32,7 +32,7 @@ from redan.models.precision import PRECISION_DOUBT, precision_unstated
 from redan.models.public_rows import Method, as_dense, is_frame, public_interface, with_categoricals
 from redan.models.scikit import _compat, boosters, kinds
 from redan.models.scikit._compat import Estimator
-from redan.models.scikit.kinds import chain, is_hard_vote, kind, library
+from redan.models.scikit.kinds import chain, is_hard_vote, library, sklearn_name
 from redan.models.scikit.layout import Layout
 from redan.models.scikit.lowering import lower_model
 from redan.models.scikit.parameters import parameters_of
@@ -73,15 +73,15 @@ def adapt(model: Estimator, options: Options) -> Detector:
     *wrappers, final = chain(model)
     if library(final) in kinds.BOOSTERS and all(map(_only_passes_on, wrappers)):
         return replace(adapt_object(final, options), description=_describe(model))
-    if kind(model) == "Pipeline" and kind(model.steps[0][1]) == "DictVectorizer":
+    if sklearn_name(model) == "Pipeline" and sklearn_name(model.steps[0][1]) == "DictVectorizer":
         return _adapt_dictionaries(model, options)
     return _Reading(model, options).detector()
 
 
 def _only_passes_on(wrapper: Estimator) -> bool:
     """Whether a wrapper changes neither the rows nor the verdict."""
-    is_bare_pipeline = kind(wrapper) == "Pipeline" and len(kinds.stages(wrapper)) == 1
-    return is_bare_pipeline or kind(wrapper) in {*kinds.SEARCHES, "FrozenEstimator"}
+    is_bare_pipeline = sklearn_name(wrapper) == "Pipeline" and len(kinds.stages(wrapper)) == 1
+    return is_bare_pipeline or sklearn_name(wrapper) in {*kinds.SEARCHES, "FrozenEstimator"}
 
 
 class _Reading:
@@ -91,11 +91,11 @@ class _Reading:
         self.model = model
         self.options = options
         self.labels: Sequence[object] = _OUTLIER_LABELS
-        flagged: Bools = np.array([True, False])
+        malicious: Bools = np.array([True, False])
         if not is_outlier_detector(model):
             self.labels = list(model.classes_)
-            flagged = malicious_classes(self.labels, options)
-        self.verdict = verdict_of(model, flagged, options)
+            malicious = malicious_classes(self.labels, options)
+        self.verdict = verdict_of(model, malicious, options)
         self.quiet_model, self.parts = scoring_copy(model, options.jobs)
         self.layout = Layout.of(model, self.parts, options)
         self.xgboost_parts = [part for part in self.parts if library(part) == "xgboost"]
@@ -117,7 +117,9 @@ class _Reading:
             unknown_values=layout.unknown_values,
             ambiguities=tuple(self._ambiguities()),
             public=self.public(self.model, self._public_rows, columns),
-            kind=library(final) if library(final) in ("xgboost", "lightgbm") else _FAMILIES.get(kind(final)),
+            kind=library(final)
+            if library(final) in ("xgboost", "lightgbm")
+            else _FAMILIES.get(sklearn_name(final)),
         )
 
     def lower(self, *, is_sparse: bool) -> Lowered:
@@ -140,7 +142,7 @@ class _Reading:
     def _stands_alone(self) -> bool:
         """Whether it is one of scikit-learn's estimators, in no wrapper and with no text columns."""
         only_trees_inside = all(hasattr(part, "tree_") for part in self.parts[1:])
-        return bool(kind(self.model)) and only_trees_inside and not self.layout.text
+        return bool(sklearn_name(self.model)) and only_trees_inside and not self.layout.text
 
     @property
     def _needs_frame(self) -> bool:
@@ -211,7 +213,7 @@ class _Reading:
         verdict = self.verdict
         values = calling("predict_proba" if verdict.from_probabilities else "decision_function")
         return public_interface(
-            verdict.flagged,
+            verdict.malicious,
             self.labels,
             columns,
             predict=calling("predict"),
@@ -243,7 +245,7 @@ class _Reading:
         if is_outlier_detector(model):
             yield "The model detects outliers, which count as flagged. Its score is minus its decision value."
         else:
-            yield from class_notes(self.labels, verdict.flagged)
+            yield from class_notes(self.labels, verdict.malicious)
         if self.zeros is not None and self.zeros.missing == self.scorer.needs_sparse:
             yield self.zeros.note
         if is_hard_vote(chain(model)[-1]) and not verdict.top_class:
@@ -295,7 +297,7 @@ def _adapt_dictionaries(model: Estimator, options: Options) -> Detector:
     return replace(
         detector,
         names=names,
-        notes=class_notes(reading.labels, reading.verdict.flagged),
+        notes=class_notes(reading.labels, reading.verdict.malicious),
         ambiguities=(zeros_doubt(readings),) if len(readings) > 1 else (),
         public=reading.public(model, as_dictionaries, columns),
     )
@@ -342,9 +344,11 @@ def _makes_sparse_output(part: Estimator) -> bool:
 def _treats_sparse_as_dense(parts: Sequence[Estimator]) -> bool:
     """Whether sparse rows are sure to get the scores of dense ones, but for the rounding of a sum."""
     for part in parts:
-        is_own_classifier = bool(kind(part)) and hasattr(part, "classes_")
+        is_own_classifier = bool(sklearn_name(part)) and hasattr(part, "classes_")
         if not (
-            kind(part) in _SPARSE_ALIKE or is_own_classifier or library(part) in ("lightgbm", "catboost")
+            sklearn_name(part) in _SPARSE_ALIKE
+            or is_own_classifier
+            or library(part) in ("lightgbm", "catboost")
         ):
             return False
         if kinds.is_neighbours(part) and not _has_sparse_points(part):
@@ -364,7 +368,7 @@ def _describe(model: Estimator) -> str:
     *wrappers, final = chain(model)
     phrases = [type(final).__name__]
     members: Sequence[Estimator] = getattr(final, "estimators_", ())
-    if kind(final) == "HistGradientBoostingClassifier":
+    if sklearn_name(final) == "HistGradientBoostingClassifier":
         phrases.append(counted(final.n_iter_ * final.n_trees_per_iteration_, "tree"))
     elif isinstance(members, np.ndarray):
         phrases.append(counted(members.size, "tree"))

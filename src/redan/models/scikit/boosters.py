@@ -92,7 +92,7 @@ def lower_booster(booster: Estimator, columns: Columns, spec: OutputSpec) -> Low
     columns = category_codes(columns, _stored_categories(booster, spec.options)[1])
     lowered = adapt_object(booster, _member_options(booster, columns, spec)).lower()
     if not spec.probability:
-        if len(spec.flagged) > 2 or [step.kind for step in lowered.link.steps] != ["sigmoid"]:
+        if len(spec.malicious) > 2 or [step.kind for step in lowered.link.steps] != ["sigmoid"]:
             raise NotLowerable(f"it reads the decision values of a {type(booster).__name__}")
         lowered = Lowered(lowered.form, fill=lowered.fill)
     return fold(lowered, columns)
@@ -108,8 +108,8 @@ def _member_options(booster: Estimator, columns: Columns, spec: OutputSpec) -> O
     )
     container = "array" if data.names == numbered(len(data.names)) else "pandas"
     return Options(
-        malicious=tuple(labels[spec.flagged].tolist()),
-        benign=tuple(labels[~spec.flagged].tolist()),
+        malicious=tuple(labels[spec.malicious].tolist()),
+        benign=tuple(labels[~spec.malicious].tolist()),
         # Any threshold asks for the total probability.
         threshold=None if spec.top_class else 0.5,
         zeros=None if columns.sparse else "value",

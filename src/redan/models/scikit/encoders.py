@@ -12,7 +12,7 @@ from redan.models.public_rows import Categories
 from redan.models.scikit import _compat
 from redan.models.scikit._compat import Estimator
 from redan.models.scikit.columns import Columns, Lookup, TextColumn, agreed_fill
-from redan.models.scikit.kinds import kind
+from redan.models.scikit.kinds import sklearn_name
 from redan.models.scikit.scoring_copy import on_arrays
 
 # Taking a filled value back to raw units, and through the steps again, rounds this often.
@@ -81,7 +81,7 @@ def encode(encoder: Estimator, columns: Columns) -> Columns:
 
     The encoder itself is asked about each value, so dropped and infrequent categories need no care.
     """
-    name = kind(encoder)
+    name = sklearn_name(encoder)
     one_hot = name == "OneHotEncoder"
     is_sparse = one_hot and encoder.sparse_output
     widths = _compat.one_hot_widths(encoder) if one_hot else [1] * len(columns)
@@ -112,9 +112,7 @@ def _values_to_try(
         return text.features, list(text.values)
     known = encoder.categories_[column]
     if not _is_raw(columns, column) or any(isinstance(value, str) for value in known):
-        raise NotLowerable(
-            f"its {kind(encoder)} step reads {columns.names[column]!r}, which is not that column as it was"
-        )
+        raise NotLowerable(f"its encoder reads {columns.names[column]!r}, which is not that column as it was")
     keys = np.array([value for value in known if value is not None and not _is_nan(value)], np.float64)
     unknown = 2 * np.abs(keys).max(initial=0) + 1
     return keys, [*keys, unknown, missing]
@@ -145,7 +143,7 @@ def _encoded(encoder: Estimator, column: int, probes: Sequence[object]) -> Matri
     try:
         return sparse.csr_array(encoder.transform(rows), dtype=np.float64)
     except (TypeError, ValueError) as error:
-        raise NotLowerable(f"its {kind(encoder)} step cannot read the values of the data") from error
+        raise NotLowerable(f"its {sklearn_name(encoder)} step cannot read the values of the data") from error
 
 
 def category_codes(columns: Columns, categories: Categories) -> Columns:

@@ -11,7 +11,7 @@ from redan.models.detector import NotLowerable
 from redan.models.forms import Forest, Link, Lowered, Step
 from redan.models.scikit import _compat
 from redan.models.scikit._compat import Estimator
-from redan.models.scikit.kinds import FORESTS, TREES, OutputSpec, kind
+from redan.models.scikit.kinds import FORESTS, TREES, OutputSpec, sklearn_name
 from redan.models.trees import Nodes, Tree, float32_at_most
 
 # Builds a boosted forest from a weight for each output that counts, a bias, and the slack of that bias.
@@ -25,7 +25,7 @@ _EXACT_PARTS = 1024
 _BASELINE_ERROR = 1e-10
 
 
-def _nodes(
+def tree_nodes(
     estimators: Sequence[Estimator], values: Sequence[Floats], columns: Sequence[Ints] | None = None
 ) -> Nodes:
     """The trees' nodes, with these values. `columns` are each tree's own, where it has only some."""
@@ -54,18 +54,18 @@ def _nodes(
 
 def _outputs(estimator: Estimator) -> Floats:
     """Nodes by classes: each node's class shares, or a regression tree's one value."""
-    if kind(estimator) not in {*TREES, "DecisionTreeRegressor", "ExtraTreeRegressor"}:
+    if sklearn_name(estimator) not in {*TREES, "DecisionTreeRegressor", "ExtraTreeRegressor"}:
         raise NotLowerable(f"it holds a {type(estimator).__name__} where Redan expects a tree")
     return estimator.tree_.value[:, 0]
 
 
 def _trees_of(model: Estimator) -> Sequence[Estimator]:
-    return [model] if kind(model) in TREES else model.estimators_
+    return [model] if sklearn_name(model) in TREES else model.estimators_
 
 
 def forest(model: Estimator, spec: OutputSpec) -> Lowered:
     trees = _trees_of(model)
-    nodes = _nodes(trees, [_outputs(tree) @ spec.class_weights for tree in trees])
+    nodes = tree_nodes(trees, [_outputs(tree) @ spec.class_weights for tree in trees])
     return Lowered(nodes.forest(model.n_features_in_, weights=1 / len(trees)), _MEAN_LINK)
 
 
@@ -73,16 +73,16 @@ def bagged_trees(model: Estimator, spec: OutputSpec) -> Lowered:
     trees = model.estimators_
     # A tree that drew no row of some class has no column for it.
     values = [_outputs(tree) @ spec.class_weights[tree.classes_.astype(np.int64)] for tree in trees]
-    nodes = _nodes(trees, values, model.estimators_features_)
+    nodes = tree_nodes(trees, values, model.estimators_features_)
     return Lowered(nodes.forest(model.n_features_in_, weights=1 / model.n_estimators), _MEAN_LINK)
 
 
 def has_discrete_votes(model: Estimator) -> bool:
     """Whether two classes' probabilities are always either equal, or further apart than any tie-break."""
-    if kind(model) not in {*TREES, *FORESTS, "BaggingClassifier"}:
+    if sklearn_name(model) not in {*TREES, *FORESTS, "BaggingClassifier"}:
         return False
     trees = _trees_of(model)
-    if any(kind(tree) not in TREES for tree in trees):
+    if any(sklearn_name(tree) not in TREES for tree in trees):
         return False
     leaves = [_outputs(tree)[tree.tree_.children_left < 0] for tree in trees]
     widest_tie_break = 2 * len(model.classes_) * TIE_BREAK
@@ -95,8 +95,8 @@ def has_discrete_votes(model: Estimator) -> bool:
 
 def _boosted(spec: OutputSpec, baseline: Floats, build: _ForestBuilder) -> Lowered:
     """A boosted model's score, given each output's starting logit."""
-    if len(spec.flagged) == 2:
-        sign = 1.0 if spec.flagged[1] else -1.0
+    if len(spec.malicious) == 2:
+        sign = 1.0 if spec.malicious[1] else -1.0
         form = build({0: sign}, sign * baseline[0], 0.0)
         return softmax([form]) if spec.probability else Lowered(form)
 
@@ -105,21 +105,21 @@ def _boosted(spec: OutputSpec, baseline: Floats, build: _ForestBuilder) -> Lower
         return build(outputs, float(baseline @ signs), _BASELINE_ERROR * np.abs(baseline).max())
 
     return (
-        total_probability(form_of, spec.flagged)
+        total_probability(form_of, spec.malicious)
         if spec.probability
-        else lower_top_class(form_of, spec.flagged)
+        else lower_top_class(form_of, spec.malicious)
     )
 
 
 def gradient_boosting(model: Estimator, spec: OutputSpec) -> Lowered:
-    starts_from_prior = kind(model.init_) == "DummyClassifier" and model.init_.strategy == "prior"
+    starts_from_prior = sklearn_name(model.init_) == "DummyClassifier" and model.init_.strategy == "prior"
     if model.init_ != "zero" and not starts_from_prior:
         raise NotLowerable("its boosting starts from another model")
     width = model.n_features_in_
 
     def build(outputs: dict[int, float], bias: float, error: float) -> Forest:
         trees = model.estimators_[:, list(outputs)].ravel()
-        nodes = _nodes(trees, [_outputs(tree)[:, 0] for tree in trees])
+        nodes = tree_nodes(trees, [_outputs(tree)[:, 0] for tree in trees])
         weights = np.tile(list(outputs.values()), len(model.estimators_)) * model.learning_rate
         return nodes.forest(width, bias=bias, extra_slack=error, weights=weights)
 
@@ -163,11 +163,11 @@ def histogram_tree(nodes: NDArray[np.void]) -> Tree:
 
 def adaboost(model: Estimator, spec: OutputSpec) -> Lowered:
     """SAMME on two classes: each tree moves the decision value by twice its share of the weight."""
-    if len(spec.flagged) > 2:
+    if len(spec.malicious) > 2:
         raise NotLowerable("it is AdaBoost with more than two classes")
     trees = model.estimators_
-    nodes = _nodes(
-        trees, [np.where(spec.flagged[_outputs(tree).argmax(axis=1)], 2.0, -2.0) for tree in trees]
+    nodes = tree_nodes(
+        trees, [np.where(spec.malicious[_outputs(tree).argmax(axis=1)], 2.0, -2.0) for tree in trees]
     )
     weights = model.estimator_weights_[: len(trees)] / model.estimator_weights_.sum()
     form = nodes.forest(model.n_features_in_, weights=weights)
@@ -180,7 +180,7 @@ def isolation_forest(model: Estimator, spec: OutputSpec) -> Lowered:
     lengths = zip(_compat.node_depths(model), _compat.leaf_path_lengths(model), strict=True)
     # The trees know their own columns only where each was given some of them.
     columns = model.estimators_features_ if _compat.features_per_tree(model) != model.n_features_in_ else None
-    nodes = _nodes(trees, [1.0 - (depth + beyond) for depth, beyond in lengths], columns)
+    nodes = tree_nodes(trees, [1.0 - (depth + beyond) for depth, beyond in lengths], columns)
     random_total = len(trees) * _compat.average_path_length()([model.max_samples_])[0]
     if random_total == 0:
         raise NotLowerable("its trees were each fitted on one row")

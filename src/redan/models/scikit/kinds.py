@@ -34,7 +34,7 @@ class OutputSpec:
     """Which of a classifier's answers is to be lowered."""
 
     # For each class, whether it is malicious.
-    flagged: Bools
+    malicious: Bools
     # The malicious classes' total probability, or else the decision value, signed to rise towards them.
     probability: bool
     # In place of that total, the top-class score (see `redan.models.classes`).
@@ -45,7 +45,7 @@ class OutputSpec:
 
     @property
     def class_weights(self) -> Floats:
-        return self.flagged.astype(np.float64) if self.signs is None else self.signs
+        return self.malicious.astype(np.float64) if self.signs is None else self.signs
 
 
 def library(thing: object) -> str:
@@ -53,7 +53,7 @@ def library(thing: object) -> str:
     return str(type(thing).__module__).partition(".")[0]
 
 
-def kind(model: Estimator) -> str:
+def sklearn_name(model: Estimator) -> str:
     """The name of the model's class if it is exactly one of scikit-learn's, with no method replaced.
 
     Anything else gives "": a subclass may agree with its parent on every audited row and differ on an
@@ -76,7 +76,7 @@ def stages(pipeline: Estimator) -> list[Estimator]:
 
 def delegate(model: Estimator) -> Estimator | None:
     """The estimator whose scores a wrapper returns as its own; None for any other model."""
-    name = kind(model)
+    name = sklearn_name(model)
     if name == "Pipeline":
         return model.steps[-1][1]
     if name in SEARCHES:
@@ -100,13 +100,13 @@ def chain(model: Estimator) -> list[Estimator]:
 
 def transformers_of(model: Estimator) -> list[Estimator]:
     """The steps that a wrapper applies to the rows before its delegate gets them."""
-    if kind(model) == "Pipeline":
+    if sklearn_name(model) == "Pipeline":
         return stages(model)[:-1]
-    return [model] if kind(model) in ELIMINATORS else []
+    return [model] if sklearn_name(model) in ELIMINATORS else []
 
 
 def is_hard_vote(model: Estimator) -> bool:
-    return kind(model) == "VotingClassifier" and model.voting == "hard"
+    return sklearn_name(model) == "VotingClassifier" and model.voting == "hard"
 
 
 def is_neighbours(model: Estimator) -> bool:
@@ -114,16 +114,18 @@ def is_neighbours(model: Estimator) -> bool:
 
 
 def is_scaler(model: Estimator) -> bool:
-    return kind(model).endswith("Scaler")
+    return sklearn_name(model).endswith("Scaler")
 
 
 def is_stepwise(model: Estimator) -> bool:
     """Whether its answer jumps, so that it can tell apart cells that differ by a rounding."""
-    has_trees = bool({"tree_", "n_estimators"} & vars(model).keys()) or "GradientBoosting" in kind(model)
+    has_trees = bool({"tree_", "n_estimators"} & vars(model).keys()) or "GradientBoosting" in sklearn_name(
+        model
+    )
     return has_trees or library(model) in BOOSTERS or is_neighbours(model)
 
 
 def runs_user_code(model: Estimator) -> bool:
-    if kind(model) == "FunctionTransformer":
+    if sklearn_name(model) == "FunctionTransformer":
         return model.func is not None
-    return not kind(model) and library(model) not in {*BOOSTERS, "imblearn"}
+    return not sklearn_name(model) and library(model) not in {*BOOSTERS, "imblearn"}

@@ -20,7 +20,7 @@ from redan.models.precision import CellRounding, input_types
 from redan.models.scikit import _compat, boosters, kinds
 from redan.models.scikit._compat import Estimator
 from redan.models.scikit.columns import Columns, TextColumn
-from redan.models.scikit.kinds import chain, kind, library, stages
+from redan.models.scikit.kinds import chain, library, sklearn_name, stages
 
 # What a text cell holds when none of its indicators is set: a value that no model knows.
 OTHER = "\x00other"
@@ -213,6 +213,7 @@ class Layout:
             return library.DataFrame(cells, columns=self._pandas_header, copy=False)
         columns = {name: self._column(name, cells, dtypes) for name in self.fitted}
         if self.frames == "polars":
+            # Only NaN differs from itself.
             nulled = {name: [None if cell != cell else cell for cell in columns[name]] for name in self.text}
             return library.DataFrame(columns | nulled, strict=False)
         series = {name: library.Series(column, dtype=column.dtype) for name, column in columns.items()}
@@ -256,16 +257,16 @@ def _first_estimator(model: Estimator) -> Estimator:
     """The first estimator to see the rows."""
     layers = chain(model)
     for layer in layers:
-        if kind(layer) == "Pipeline" and len(stages(layer)) > 1:
+        if sklearn_name(layer) == "Pipeline" and len(stages(layer)) > 1:
             return _first_estimator(stages(layer)[0])
-        if kind(layer) in kinds.ELIMINATORS:
+        if sklearn_name(layer) in kinds.ELIMINATORS:
             return layer
     return layers[-1]
 
 
 def _dropped_and_absent(entry: Estimator, fitted: Sequence[str], data: DataFacts) -> set[str]:
     """The columns that a leading ColumnTransformer drops, and that the data lacks."""
-    if kind(entry) == "ColumnTransformer" and data.names:
+    if sklearn_name(entry) == "ColumnTransformer" and data.names:
         with suppress(NotLowerable):
             inputs = _compat.transformer_inputs(entry)
             read = {
@@ -282,8 +283,8 @@ def _encoder_categories(
     """The categories that the model's encoders know, by the name of the column."""
     known: dict[str, list[object]] = {}
     for part in parts:
-        steps = stages(part) if kind(part) == "Pipeline" else [part]
-        encoder = next((step for step in steps if kind(step) != "SimpleImputer"), None)
+        steps = stages(part) if sklearn_name(part) == "Pipeline" else [part]
+        encoder = next((step for step in steps if sklearn_name(step) != "SimpleImputer"), None)
         names = getattr(part, "feature_names_in_", ())
         categories = getattr(encoder, "categories_", ())
         if len(names) == len(categories):

@@ -14,9 +14,9 @@ from redan.models.scikit._compat import Estimator
 from redan.models.scikit.boosters import lower_booster
 from redan.models.scikit.columns import Columns, agreed_fill
 from redan.models.scikit.fold import fold
-from redan.models.scikit.kinds import OutputSpec, chain, delegate, is_hard_vote, kind, library
+from redan.models.scikit.kinds import OutputSpec, chain, delegate, is_hard_vote, library, sklearn_name
 from redan.models.scikit.transformers import trace
-from redan.models.scikit.verdict import Verdict, own_verdict, vote_weights
+from redan.models.scikit.verdict import Scoring, own_verdict, vote_weights
 
 # Each gives a form over the estimator's own columns.
 _CONVERTERS: dict[str, Callable[[Estimator, OutputSpec], Lowered]] = {
@@ -33,16 +33,16 @@ _CONVERTERS: dict[str, Callable[[Estimator, OutputSpec], Lowered]] = {
 _DOUBLE_LINK_ERROR = 1e-9
 
 
-def lower_model(model: Estimator, columns: Columns, verdict: Verdict, options: Options) -> Lowered:
+def lower_model(model: Estimator, columns: Columns, verdict: Scoring, options: Options) -> Lowered:
     """The form of the score that `verdict` describes, for a model that is given these columns."""
-    spec = OutputSpec(flagged=verdict.flagged, probability=verdict.from_probabilities, options=options)
+    spec = OutputSpec(malicious=verdict.malicious, probability=verdict.from_probabilities, options=options)
     if verdict.top_class == "vote" and library(chain(model)[-1]) not in kinds.BOOSTERS:
         return _top_of_vote(model, columns, spec)
     return _lower(model, columns, replace(spec, top_class=verdict.top_class is not None))
 
 
 def _lower(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
-    name = kind(model)
+    name = sklearn_name(model)
     if (inner := delegate(model)) is not None:
         for step in kinds.transformers_of(model):
             columns = trace(step, columns)
@@ -77,7 +77,7 @@ def _unsupported(model: Estimator) -> NotLowerable:
     extends_own_class = any(
         str(parent.__module__).startswith("sklearn.") for parent in type(model).__mro__[:2]
     )
-    if not kind(model) and extends_own_class:
+    if not sklearn_name(model) and extends_own_class:
         return NotLowerable(f"its {name} is not scikit-learn's own class, and may behave otherwise")
     return NotLowerable(f"Redan has no exact account of {name}")
 
@@ -98,10 +98,10 @@ def _followed_by(lowered: Lowered, steps: Sequence[Step], error: float = 0.0) ->
 
 def _top_of_vote(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
     """The form of `classes.top_class_vote`, for a model whose probabilities are shares of a vote."""
-    class_count = len(spec.flagged)
+    class_count = len(spec.malicious)
     final = chain(model)[-1]
     # Unless a vote's shares are far apart whenever they differ, the tie-break may overturn a narrow lead.
-    discrete = kind(final) == "KNeighborsClassifier" or ensembles.has_discrete_votes(final)
+    discrete = sklearn_name(final) == "KNeighborsClassifier" or ensembles.has_discrete_votes(final)
     error = 0.0 if discrete else class_count * TIE_BREAK
 
     def lead(signs: Floats) -> Lowered:
@@ -112,24 +112,24 @@ def _top_of_vote(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowere
             return _followed_by(replace(lowered, form=widened), tie_break)
         return _followed_by(lowered, tie_break, error)
 
-    leads = [[lead(signs) for signs in group] for group in lead_signs(spec.flagged)]
+    leads = [[lead(signs) for signs in group] for group in lead_signs(spec.malicious)]
     form = Argmax(tuple(tuple(replace(each, fill=None) for each in group) for group in leads))
     return Lowered(form, fill=leads[0][0].fill)
 
 
 def _predicts_malicious(voter: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
     """1 where the voter's `predict` gives a malicious class, else 0."""
-    verdict = own_verdict(voter, spec.flagged)
-    if len(spec.flagged) > 2 or verdict.threshold is None or verdict.rule == "unknown":
+    verdict = own_verdict(voter, spec.malicious)
+    if len(spec.malicious) > 2 or verdict.threshold is None or verdict.rule == "unknown":
         raise NotLowerable("its voters choose among more than two classes, or by a rule of their own")
     score = _lower(voter, columns, replace(spec, probability=verdict.from_probabilities))
     return _followed_by(score, [Step("above", shift=verdict.threshold)])
 
 
 def _bagged(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
-    if all(kind(member) in kinds.TREES for member in model.estimators_):
+    if all(sklearn_name(member) in kinds.TREES for member in model.estimators_):
         return fold(ensembles.bagged_trees(model, spec), columns)
-    if any(len(member.classes_) != len(spec.flagged) for member in model.estimators_):
+    if any(len(member.classes_) != len(spec.malicious) for member in model.estimators_):
         raise NotLowerable("one of its members was fitted without one of the classes")
     counts_votes = spec.probability and not hasattr(model.estimators_[0], "predict_proba")
     answer = _predicts_malicious if counts_votes else _lower
@@ -140,7 +140,7 @@ def _bagged(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
 
 def _calibrated(member: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
     """One of a `CalibratedClassifierCV`'s classifiers, followed by its calibration curve."""
-    if len(spec.flagged) > 2 or len(member.estimator.classes_) != 2:
+    if len(spec.malicious) > 2 or len(member.estimator.classes_) != 2:
         raise NotLowerable("it calibrates more than two classes")
     reads_probability = not hasattr(member.estimator, "decision_function")
     inner = _lower(member.estimator, columns, replace(spec, probability=reads_probability))
@@ -150,7 +150,7 @@ def _calibrated(member: Estimator, columns: Columns, spec: OutputSpec) -> Lowere
     total = 1.0 if reads_probability else 0.0
     if member.method == "isotonic":
         xs, ys = np.asarray([curve.X_thresholds_, curve.y_thresholds_], np.float64)
-        if not spec.flagged[1]:
+        if not spec.malicious[1]:
             xs, ys = total - xs[::-1], 1 - ys[::-1]
         if curve.X_thresholds_.dtype == np.float32:
             precision = SINGLE
@@ -159,7 +159,7 @@ def _calibrated(member: Estimator, columns: Columns, spec: OutputSpec) -> Lowere
         return _followed_by(inner, [Step("affine"), table], 16 * precision)
     if member.method == "sigmoid":
         scale = -float(curve.a_)
-        shift = -float(curve.b_) if spec.flagged[1] else float(curve.b_ + total * curve.a_)
+        shift = -float(curve.b_) if spec.malicious[1] else float(curve.b_ + total * curve.a_)
     elif member.method == "temperature" and not reads_probability:
         scale = 2 * float(curve.beta_)
         shift = 0.0

@@ -10,7 +10,7 @@ from redan.core.arrays import Floats, Matrix, to_csr, to_dense
 from redan.models.parameters import FinalStep, LibraryParameters, StoredTrees
 from redan.models.scikit import _compat, kinds
 from redan.models.scikit._compat import Estimator
-from redan.models.scikit.ensembles import _nodes, histogram_tree
+from redan.models.scikit.ensembles import histogram_tree, tree_nodes
 from redan.models.scikit.scorer import Scorer, silence
 from redan.models.scikit.scoring_copy import scoring_copy
 from redan.models.trees import Nodes
@@ -32,7 +32,7 @@ def _fitted_with_missing_cells(model: Estimator) -> bool | None:
             trees.append(
                 (tree.n_node_samples, tree.children_left, tree.children_right, tree.missing_go_to_left)
             )
-        elif kinds.kind(part) == "HistGradientBoostingClassifier":
+        elif kinds.sklearn_name(part) == "HistGradientBoostingClassifier":
             for predictor in np.ravel(_compat.tree_predictors(part)):
                 trees.append(
                     tuple(predictor.nodes[key] for key in ("count", "left", "right", "missing_go_to_left"))
@@ -52,16 +52,16 @@ def _arrays(model: Estimator) -> dict[str, Floats]:
 
 def _trees(model: Estimator) -> list[StoredTrees]:
     def stored(members: Sequence[Estimator], output: int, gain: float = 1, divisor: int = 1) -> StoredTrees:
-        nodes = _nodes(members, [member.tree_.value[:, 0, output] for member in members])
+        nodes = tree_nodes(members, [member.tree_.value[:, 0, output] for member in members])
         return StoredTrees(nodes, gain, divisor, casts_to_float32=True)
 
-    kind = kinds.kind(model)
-    if kind == "HistGradientBoostingClassifier":
+    name = kinds.sklearn_name(model)
+    if name == "HistGradientBoostingClassifier":
         trees = (histogram_tree(stage[0].nodes) for stage in _compat.tree_predictors(model))
         return StoredTrees(Nodes.of(trees)).either_sign()
-    if kind == "GradientBoostingClassifier":
+    if name == "GradientBoostingClassifier":
         return stored(model.estimators_[:, 0], 0, gain=model.learning_rate).either_sign()
-    if kind in kinds.TREES | kinds.FORESTS and len(model.classes_) == 2:
+    if name in kinds.TREES | kinds.FORESTS and len(model.classes_) == 2:
         members = getattr(model, "estimators_", [model])
         return [stored(members, output, divisor=len(members)) for output in (1, 0)]
     return []

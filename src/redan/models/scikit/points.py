@@ -23,7 +23,7 @@ from redan.models.scikit import _compat
 from redan.models.scikit._compat import Estimator
 from redan.models.scikit.columns import Columns
 from redan.models.scikit.fold import fold, missing_fill, require_linear
-from redan.models.scikit.kinds import OutputSpec, kind
+from redan.models.scikit.kinds import OutputSpec, sklearn_name
 
 _EUCLIDEAN_METRICS = {"euclidean", "l2", "sqeuclidean"}
 # On rows and points of 0 and 1, each of these rises with the number of cells that differ.
@@ -36,12 +36,12 @@ _PLATT_ERROR = 0.0051
 
 def machine(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
     """A support vector machine of two classes, or of one."""
-    if len(spec.flagged) > 2:
+    if len(spec.malicious) > 2:
         raise NotLowerable("it is a support vector machine that votes on more than two classes")
     if model.kernel not in ("linear", "rbf", "poly", "sigmoid"):
         raise NotLowerable("its kernel is not one of scikit-learn's own")
     # libsvm's own sum is positive for the first class, which for an outlier detector is the inliers.
-    sign = -1.0 if spec.flagged[1] or kind(model) == "OneClassSVM" else 1.0
+    sign = -1.0 if spec.malicious[1] or sklearn_name(model) == "OneClassSVM" else 1.0
     dual = sign * to_dense(_compat.dual_coefficients(model))[0]
     bias = sign * float(_compat.intercepts(model)[0])
     link = _platt_link(model, sign) if spec.probability else Link()
@@ -96,7 +96,7 @@ def neighbours(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
 
     fill = missing_fill(columns)
     if spec.signs is None:
-        return Lowered(share_of(spec.flagged), fill=fill)
+        return Lowered(share_of(spec.malicious), fill=fill)
     # One class's share less another's is its share plus that of all but the other, less 1.
     shares = Lowered(share_of(spec.signs > 0)), Lowered(share_of(spec.signs >= 0))
     return Lowered(Blend(shares, np.ones(2)), Link((Step("affine", shift=-1.0),)), fill)

@@ -17,7 +17,7 @@ from redan.models.precision import between_float32, nearest_round, part_at_round
 from redan.models.scikit import kinds
 from redan.models.scikit._compat import Estimator
 from redan.models.scikit.boosters import xgboost_forests
-from redan.models.scikit.kinds import kind, library
+from redan.models.scikit.kinds import library, sklearn_name
 
 # These keep their statistics in the type of the training rows. StandardScaler always keeps float64.
 _TYPED_STATISTICS = {
@@ -42,7 +42,9 @@ _ENOUGH_SPLITS = 3
 def precision_is_in_doubt(parts: Sequence[Estimator], lower_in: Callable[[Precision], Lowered]) -> bool:
     """Whether a model of these parts can tell the two apart, and shows no sign of a fit on float64."""
     statistics = [
-        getattr(part, _TYPED_STATISTICS[kind(part)]) for part in parts if kind(part) in _TYPED_STATISTICS
+        getattr(part, _TYPED_STATISTICS[sklearn_name(part)])
+        for part in parts
+        if sklearn_name(part) in _TYPED_STATISTICS
     ]
     fitted_types = {values.dtype for values in statistics if values is not None}
     if not any(map(kinds.is_stepwise, parts)) or fitted_types == {np.dtype(np.float64)}:
@@ -66,13 +68,15 @@ def precision_is_in_doubt(parts: Sequence[Estimator], lower_in: Callable[[Precis
 
 def _computes(part: Estimator) -> bool:
     """Whether a part is a transformer whose output depends on the type of its input."""
-    if kind(part) == "FunctionTransformer":
+    if sklearn_name(part) == "FunctionTransformer":
         return part.func is not None
-    return hasattr(part, "transform") and not hasattr(part, "predict") and kind(part) not in _EXACT_STEPS
+    return (
+        hasattr(part, "transform") and not hasattr(part, "predict") and sklearn_name(part) not in _EXACT_STEPS
+    )
 
 
 def _compares_in_float64(part: Estimator) -> bool:
-    return library(part) == "lightgbm" or kind(part) == "HistGradientBoostingClassifier"
+    return library(part) == "lightgbm" or sklearn_name(part) == "HistGradientBoostingClassifier"
 
 
 def _thresholds(forms: Sequence[object]) -> Floats:

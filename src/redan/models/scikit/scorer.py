@@ -16,7 +16,7 @@ from redan.models.containers import Batch
 from redan.models.scikit._compat import Estimator
 from redan.models.scikit.boosters import without_tiny_cells
 from redan.models.scikit.layout import Layout
-from redan.models.scikit.verdict import Verdict
+from redan.models.scikit.verdict import Scoring
 from redan.models.verdicts import follow_verdicts
 from redan.models.xgboost.zeros import storing_zeros
 
@@ -60,7 +60,7 @@ class Scorer:
     model: Estimator
     description: str
     layout: Layout
-    verdict: Verdict
+    verdict: Scoring
     # Whether the scores must agree with `predict` at the model's own threshold.
     follow_predict: bool
     # What `predict` calls each class.
@@ -109,7 +109,7 @@ class Scorer:
                 f"The `predict` of the model ({self.description}) does not give one of its classes for each "
                 "row. Give --threshold to go by its scores alone."
             )
-        return predicted_flags(predicted, self.labels, self.verdict.flagged).astype(np.float64)
+        return predicted_flags(predicted, self.labels, self.verdict.malicious).astype(np.float64)
 
     def _answers(self, method: _Method, X: Matrix) -> Floats:
         """The method's answers. A row that its columns' integer types cannot hold goes in floating point."""

@@ -11,13 +11,13 @@ from redan.models.detector import NotLowerable
 from redan.models.forms import DOUBLE, SINGLE, Dense, Form, Layer, Linear, Link, Lowered, Step
 from redan.models.forms.dense import Activation
 from redan.models.scikit._compat import Estimator
-from redan.models.scikit.kinds import LINEAR, SOFTMAX_LINEAR, OutputSpec, kind
+from redan.models.scikit.kinds import LINEAR, SOFTMAX_LINEAR, OutputSpec, sklearn_name
 
 
 def linear(model: Estimator, spec: OutputSpec) -> Lowered:
     logits = _decision_layer([model])
     precision = _precision(model, spec)
-    if len(spec.flagged) == 2:
+    if len(spec.malicious) == 2:
         form = _towards_malicious(Linear(logits, precision), spec)
         if not spec.probability:
             return Lowered(form)
@@ -25,22 +25,22 @@ def linear(model: Estimator, spec: OutputSpec) -> Lowered:
             return Lowered(form, Link((Step("table", xs=(-1.0, 1.0), ys=(0.0, 1.0)),), 16 * precision))
         return softmax([form], precision)
     if not spec.probability:
-        return lower_top_class(_linear_forms(logits, precision), spec.flagged)
+        return lower_top_class(_linear_forms(logits, precision), spec.malicious)
     # Before scikit-learn 1.8, logistic regression could be fitted one class against the rest.
     one_model_a_class = (
         getattr(model, "multi_class", "") == "ovr" or getattr(model, "solver", "") == "liblinear"
     )
-    if kind(model) not in SOFTMAX_LINEAR or one_model_a_class:
+    if sklearn_name(model) not in SOFTMAX_LINEAR or one_model_a_class:
         raise NotLowerable("its probabilities are those of one model a class, rescaled to add up to 1")
-    return total_probability(_linear_forms(logits, precision), spec.flagged, precision)
+    return total_probability(_linear_forms(logits, precision), spec.malicious, precision)
 
 
 def one_vs_rest(model: Estimator, spec: OutputSpec) -> Lowered:
     """A `OneVsRestClassifier` of more than two classes."""
-    if spec.probability or any(kind(member) not in LINEAR for member in model.estimators_):
+    if spec.probability or any(sklearn_name(member) not in LINEAR for member in model.estimators_):
         raise NotLowerable("it is one model a class, and those are not linear decision values")
     precision = _precision(model.estimators_[0], spec)
-    return lower_top_class(_linear_forms(_decision_layer(model.estimators_), precision), spec.flagged)
+    return lower_top_class(_linear_forms(_decision_layer(model.estimators_), precision), spec.malicious)
 
 
 def perceptron(model: Estimator, spec: OutputSpec) -> Lowered:
@@ -49,14 +49,14 @@ def perceptron(model: Estimator, spec: OutputSpec) -> Lowered:
     hidden = tuple(_layer(weights, bias, activation) for weights, bias in hidden_parameters)
     logits = _layer(*last_parameters)
     precision = _precision(model, spec)
-    if len(spec.flagged) == 2:
+    if len(spec.malicious) == 2:
         return softmax([_towards_malicious(Dense((*hidden, logits), precision), spec)], precision)
 
     def form_of(signs: Floats) -> Form:
         return Dense((*hidden, _signed_sum(logits, signs)), precision)
 
     lower = lower_top_class if spec.top_class else total_probability
-    return lower(form_of, spec.flagged, precision)
+    return lower(form_of, spec.malicious, precision)
 
 
 def _precision(model: Estimator, spec: OutputSpec) -> float:
@@ -67,7 +67,7 @@ def _precision(model: Estimator, spec: OutputSpec) -> float:
 
 def _towards_malicious(form: Form, spec: OutputSpec) -> Form:
     """A margin for the second of two classes, turned towards the malicious one."""
-    return form if spec.flagged[1] else negated(form)
+    return form if spec.malicious[1] else negated(form)
 
 
 def _layer(weights: Matrix, bias: ArrayLike, activation: Activation = "identity") -> Layer:

@@ -12,7 +12,7 @@ from redan.models.scikit import _compat
 from redan.models.scikit._compat import Estimator
 from redan.models.scikit.columns import Columns, MonotoneStep
 from redan.models.scikit.encoders import encode, impute
-from redan.models.scikit.kinds import SELECTORS, kind, stages
+from redan.models.scikit.kinds import SELECTORS, sklearn_name, stages
 from redan.models.scikit.scoring_copy import on_arrays
 
 # Each maps every column alone, by a function that never decreases.
@@ -25,7 +25,7 @@ _SCALER_ROUNDINGS = 4
 
 def trace(step: Estimator, columns: Columns) -> Columns:
     """The columns that a transformer makes of these."""
-    name = "" if isinstance(step, str) else kind(step)
+    name = "" if isinstance(step, str) else sklearn_name(step)
     if isinstance(step, str) or (name == "FunctionTransformer" and step.func is None):
         return columns
     if name == "FrozenEstimator":
@@ -57,8 +57,8 @@ def require_numeric(columns: Columns) -> None:
 
 def _side_by_side(step: Estimator, columns: Columns) -> Columns:
     if step.transformer_weights:
-        raise NotLowerable(f"its {kind(step)} weights its transformers")
-    if kind(step) == "FeatureUnion":
+        raise NotLowerable(f"its {sklearn_name(step)} weights its transformers")
+    if sklearn_name(step) == "FeatureUnion":
         parts = [trace(part, columns) for _, part in step.transformer_list if part != "drop"]
     else:
         inputs = _compat.transformer_inputs(step)
@@ -75,7 +75,7 @@ def _side_by_side(step: Estimator, columns: Columns) -> Columns:
 
 def _scale(scaler: Estimator, columns: Columns) -> Columns:
     require_numeric(columns)
-    name = kind(scaler)
+    name = sklearn_name(scaler)
     dtype = columns.float_dtype
     statistics = {
         key: value for key in _SCALER_STATISTICS if isinstance(value := vars(scaler).get(key), np.ndarray)
@@ -101,7 +101,7 @@ def _scale(scaler: Estimator, columns: Columns) -> Columns:
 
 def _scale_and_shift(scaler: Estimator, statistics: dict[str, Floats], count: int) -> tuple[Floats, Floats]:
     """The scaler as `cell * scale + shift`, in exact arithmetic."""
-    name = kind(scaler)
+    name = sklearn_name(scaler)
     own_scale = np.asarray(statistics.get("scale_", np.ones(count)), np.float64)
     if (own_scale <= 0).any():
         raise NotLowerable(f"its {name} step has a scale that is not positive")
@@ -143,7 +143,7 @@ def _project(step: Estimator, columns: Columns) -> Columns:
     count = matrix.shape[1]
     projected = replace(
         after,
-        names=np.full(count, kind(step), object),
+        names=np.full(count, sklearn_name(step), object),
         source=np.full(count, -1),
         coded=np.full(count, None),
         steps=(),

@@ -11,7 +11,7 @@ from redan.models.containers import Batch
 from redan.models.detector import NotLowerable, Options
 from redan.models.scikit import _compat, boosters, kinds
 from redan.models.scikit._compat import Estimator
-from redan.models.scikit.kinds import chain, is_hard_vote, kind, library
+from redan.models.scikit.kinds import chain, is_hard_vote, library, sklearn_name
 from redan.models.trees import below
 
 # Their `predict` takes the class with the largest probability.
@@ -32,11 +32,11 @@ _TIE_GOES_UP = {*kinds.MACHINES, "GradientBoostingClassifier"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Verdict:
+class Scoring:
     """How a model's answers become a score, and which scores its `predict` flags."""
 
     # For each class, whether it is malicious.
-    flagged: Bools
+    malicious: Bools
     # Whether the score comes from probabilities (or the shares of a hard vote), or from decision values.
     from_probabilities: bool
     # For more than two classes, which `classes.top_class_*` score is made of the probabilities.
@@ -54,90 +54,97 @@ class Verdict:
 
     def scores(self, model: Estimator, rows: Batch, *, follow_predict: bool) -> Floats:
         """The scores from the model's own methods. `follow_predict` settles near ties as `predict` does."""
-        flagged = self.flagged
+        malicious = self.malicious
         if not self.from_probabilities:
             values = np.asarray(model.decision_function(rows), np.float64)
-            if len(flagged) > 2:
-                return classes.top_class_gap(values, flagged)
-            return values.ravel() if flagged[1] else -values.ravel()
+            if len(malicious) > 2:
+                return classes.top_class_gap(values, malicious)
+            return values.ravel() if malicious[1] else -values.ravel()
         final = chain(model)[-1]
         probabilities = _vote_shares(model, final, rows) if is_hard_vote(final) else model.predict_proba(rows)
         if self.top_class:
             top_class_score = classes.top_class_vote if self.top_class == "vote" else classes.top_class_share
-            return top_class_score(probabilities, flagged)
-        total = classes.flagged_share(probabilities, flagged)
+            return top_class_score(probabilities, malicious)
+        total = classes.malicious_share(probabilities, malicious)
         if follow_predict and self.rule == "largest" and self.threshold is not None:
-            return classes.nudged(total, flagged[np.argmax(probabilities, axis=1)], self.threshold)
+            return classes.nudged(total, malicious[np.argmax(probabilities, axis=1)], self.threshold)
         return total
 
 
-def verdict_of(model: Estimator, flagged: Bools, options: Options) -> Verdict:
+def verdict_of(model: Estimator, malicious: Bools, options: Options) -> Scoring:
     """The score to use under these options."""
-    own = own_verdict(model, flagged)
+    own = own_verdict(model, malicious)
     if classes.follows_predict(options):
         return own
     # A threshold of the user's applies to a probability wherever there is one. That of --fpr applies to the
     # decision values of two classes, where `predict` follows those.
-    wants_probability = options.threshold is not None or len(flagged) > 2
+    wants_probability = options.threshold is not None or len(malicious) > 2
     from_probabilities = own.from_probabilities or (wants_probability and hasattr(model, "predict_proba"))
-    same_score = from_probabilities == own.from_probabilities and len(flagged) == 2 and own.rule != "unknown"
+    same_score = (
+        from_probabilities == own.from_probabilities and len(malicious) == 2 and own.rule != "unknown"
+    )
     threshold = own.threshold if same_score else None
     return replace(own, from_probabilities=from_probabilities, top_class=None, threshold=threshold)
 
 
-def own_verdict(model: Estimator, flagged: Bools) -> Verdict:
+def own_verdict(model: Estimator, malicious: Bools) -> Scoring:
     """The score that `predict` follows. The outermost wrapper with a rule of its own decides."""
     layers = chain(model)
     final = layers[-1]
-    if len(flagged) > 2:
-        return _top_class_verdict(model, final, flagged)
+    if len(malicious) > 2:
+        return _top_class_verdict(model, final, malicious)
     # libsvm fits its probabilities apart, and they can contradict `predict`.
     from_probabilities = is_hard_vote(final) or (
         hasattr(model, "predict_proba") and not hasattr(final, "support_vectors_")
     )
     tie = 0.5 if from_probabilities else 0.0
-    usual = Verdict(
-        flagged=flagged,
+    usual = Scoring(
+        malicious=malicious,
         from_probabilities=from_probabilities,
-        threshold=classes.own_threshold(flagged, tie),
+        threshold=classes.own_threshold(malicious, tie),
         rule="threshold",
     )
     for layer in layers:
-        if kind(layer) in kinds.THRESHOLDS:
+        if sklearn_name(layer) in kinds.THRESHOLDS:
             return _chosen_threshold(layer, usual)
-        if kind(layer) == "OneVsRestClassifier":
+        if sklearn_name(layer) == "OneVsRestClassifier":
             # It prefers its member's decision values, and passes over that member's own `predict`.
-            if hasattr(layer, "decision_function") and kind(final) not in _BY_DECISION:
-                return replace(usual, from_probabilities=False, threshold=classes.own_threshold(flagged, 0.0))
+            if hasattr(layer, "decision_function") and sklearn_name(final) not in _BY_DECISION:
+                return replace(
+                    usual, from_probabilities=False, threshold=classes.own_threshold(malicious, 0.0)
+                )
             return usual
-    if kind(final) == "StackingClassifier":
-        return own_verdict(final.final_estimator_, flagged)
-    if kind(final) in _TIE_GOES_UP:
-        return replace(usual, threshold=classes.own_threshold(~flagged, tie))
-    if kind(final) in _BY_PROBABILITY:
+    if sklearn_name(final) == "StackingClassifier":
+        return own_verdict(final.final_estimator_, malicious)
+    if sklearn_name(final) in _TIE_GOES_UP:
+        # The mask is inverted so that a tie goes to the second class, and not to the first.
+        return replace(usual, threshold=classes.own_threshold(~malicious, tie))
+    if sklearn_name(final) in _BY_PROBABILITY:
         return replace(usual, rule="largest")
-    if kind(final) in {*_BY_DECISION, *_BY_SOFTMAX, "IsolationForest"}:
+    if sklearn_name(final) in {*_BY_DECISION, *_BY_SOFTMAX, "IsolationForest"}:
         return usual
     if library(final) in kinds.BOOSTERS and (cut := boosters.probability_cut(final)) is not None:
-        return replace(usual, threshold=classes.own_threshold(flagged, cut if flagged[1] else 1 - cut))
+        return replace(usual, threshold=classes.own_threshold(malicious, cut if malicious[1] else 1 - cut))
     return replace(usual, threshold=tie, rule="unknown")
 
 
-def _top_class_verdict(model: Estimator, final: Estimator, flagged: Bools) -> Verdict:
-    name = kind(final)
-    is_linear_one_vs_rest = name == "OneVsRestClassifier" and kind(final.estimators_[0]) in kinds.LINEAR
+def _top_class_verdict(model: Estimator, final: Estimator, malicious: Bools) -> Scoring:
+    name = sklearn_name(final)
+    is_linear_one_vs_rest = (
+        name == "OneVsRestClassifier" and sklearn_name(final.estimators_[0]) in kinds.LINEAR
+    )
     if name in _BY_DECISION or is_linear_one_vs_rest:
-        return Verdict(flagged=flagged, from_probabilities=False, threshold=0.0, rule="threshold")
+        return Scoring(malicious=malicious, from_probabilities=False, threshold=0.0, rule="threshold")
     is_booster = library(final) in kinds.BOOSTERS and boosters.probability_cut(final) is not None
     if name in _BY_PROBABILITY or (is_booster and boosters.is_one_vs_rest(final)):
-        return Verdict(
-            flagged=flagged, from_probabilities=True, top_class="vote", threshold=0.0, rule="largest"
+        return Scoring(
+            malicious=malicious, from_probabilities=True, top_class="vote", threshold=0.0, rule="largest"
         )
     if hasattr(final, "support_vectors_") or not hasattr(model, "predict_proba"):
-        return Verdict(flagged=flagged, from_probabilities=False, threshold=0.0, rule="unknown")
+        return Scoring(malicious=malicious, from_probabilities=False, threshold=0.0, rule="unknown")
     is_softmax = is_booster or name in _BY_SOFTMAX
-    return Verdict(
-        flagged=flagged,
+    return Scoring(
+        malicious=malicious,
         from_probabilities=True,
         top_class="share",
         threshold=0.5,
@@ -145,11 +152,11 @@ def _top_class_verdict(model: Estimator, final: Estimator, flagged: Bools) -> Ve
     )
 
 
-def _chosen_threshold(model: Estimator, usual: Verdict) -> Verdict:
+def _chosen_threshold(model: Estimator, usual: Scoring) -> Scoring:
     """A threshold classifier gives its positive label to a score at or above its threshold."""
     method = model.response_method
     from_probabilities = method == "predict_proba" or (method == "auto" and hasattr(model, "predict_proba"))
-    if kind(model) == "FixedThresholdClassifier":
+    if sklearn_name(model) == "FixedThresholdClassifier":
         label, cut = model.pos_label, model.threshold
         if cut == "auto":
             cut = 0.5 if from_probabilities else 0.0
@@ -158,7 +165,7 @@ def _chosen_threshold(model: Estimator, usual: Verdict) -> Verdict:
             label, cut = _compat.tuned_positive_label(model), model.best_threshold_
         except NotLowerable:
             return replace(usual, rule="unknown")
-    if usual.flagged[-1 if label is None else list(model.classes_).index(label)]:
+    if usual.malicious[-1 if label is None else list(model.classes_).index(label)]:
         threshold = float(below(cut))
     else:
         threshold = 1 - float(cut) if from_probabilities else -float(cut)

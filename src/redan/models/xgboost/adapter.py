@@ -130,8 +130,8 @@ class _Reading:
 
     @cached_property
     def head(self) -> Head:
-        flagged = malicious_classes(self.classes, self.options)
-        return Head.of(flagged, self.options, step=lowering.output_step(self.document), precision=SINGLE)
+        malicious = malicious_classes(self.classes, self.options)
+        return Head.of(malicious, self.options, step=lowering.output_step(self.document), precision=SINGLE)
 
     @cached_property
     def coding(self) -> Coding:
@@ -179,7 +179,7 @@ class _Reading:
         document = self.document
         trees = document.trees_in(self.rounds)
         # The classifier cuts at 0.5 even where its objective answers with a margin.
-        tie = 0.5 if self.head.probability or self.head.flagged[-1] else -0.5
+        tie = 0.5 if self.head.probability or self.head.malicious[-1] else -0.5
         return Detector(
             description="XGBoost, linear" if document.is_linear else describe("XGBoost", trees),
             score=self._scorer(),
@@ -199,7 +199,7 @@ class _Reading:
 
     def _notes(self) -> Iterator[str]:
         document = self.document
-        yield from class_notes(self.classes, self.head.flagged)
+        yield from class_notes(self.classes, self.head.malicious)
         if document.trees_in(self.rounds) < len(document.trees):
             yield f"XGBoost stopped early: as its classifier does, Redan uses the first {self.rounds} rounds."
         if not document.is_linear:
