@@ -84,6 +84,8 @@ def test_files_as_people_save_them(tmp_path, form):
         (SEMICOLONS.replace("3400", "3.400"), "line 3, has '3.400'.*thousands"),
         ("id,label\n7,1\n8,0\n", "no feature columns"),
     ],
+    # Archives hold the time, and every worker must collect the same ids.
+    ids=lambda value: "bytes" if isinstance(value, bytes) else None,
 )
 def test_refusals_name_the_file_and_the_cause(tmp_path, content, message):
     with pytest.raises(InputError, match=message) as error:

@@ -54,7 +54,7 @@ def check_frozen(
 
     # A ratio's other operand may be a column that nothing reads. But such a column may as well be the
     # result, and results are usually added at the end. So only those before a target are its operands.
-    places = {target: uncut.position.get(threat.names[target], 0) for target in np.flatnonzero(targets)}
+    places = {int(at): uncut.position.get(threat.names[at], 0) for at in np.flatnonzero(targets)}
     numeric = np.flatnonzero(~uncut.zero_one[: max(places.values())])
     unread = [place for place in numeric if uncut.names[place] not in table.position]
     for target, own in places.items():

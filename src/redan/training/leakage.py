@@ -199,8 +199,8 @@ def _one_hot_families(table: Table, X: Matrix, y: Bools) -> dict[str, str]:
     """0/1 columns with one prefix, of which benign rows have none and nearly every other row has just one."""
     groups: dict[str, list[int]] = {}
     for position in np.flatnonzero(table.zero_one & (np.ravel((X[~y] != 0).sum(axis=0)) == 0)):
-        groups.setdefault(table.names[position].partition("_")[0], []).append(position)
-    leaks = {}
+        groups.setdefault(table.names[position].partition("_")[0], []).append(int(position))
+    leaks: dict[str, str] = {}
     for group in (group for group in groups.values() if len(group) > 1):
         counts = np.ravel(take_columns(X, np.array(group))[y].sum(axis=1))
         if counts.max() == 1 and counts.mean() >= STRONG:
