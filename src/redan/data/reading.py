@@ -75,11 +75,6 @@ def stream_table(
     return _read(_Request.of(paths, index_base, streamed=True), labels, need_labels, progress)
 
 
-def read_sheet(paths: Paths, index_base: int | None = None) -> RawTable:
-    """The cells of files and folders, before labels and features are chosen."""
-    return next(iter(_raw_chunks(_Request.of(paths, index_base, streamed=False), TextColumns(), silent)))
-
-
 def files_in(paths: Sequence[Path]) -> tuple[Path, ...]:
     """The files that `read_table` would read, so that a command can keep from writing over one."""
     return tuple(DataFiles.of(paths).files)
