@@ -97,7 +97,7 @@ def score_baseline(aligned: AlignedModel, settings: AuditSettings, progress: Pro
 def _refuse_swapped_classes(aligned: AlignedModel, audited: Values, benign: Values) -> None:
     """Refuse a model that scores the classes backwards, where encoding their labels in order explains it."""
     is_named = {"0", "1"} & {*aligned.options.malicious, *aligned.options.benign}
-    if is_named or not (aligned.table.malicious_sorts_first and audited.count):
+    if is_named or aligned.detector.native or not (aligned.table.malicious_sorts_first and audited.count):
         return
     if benign.above(audited.median()) > BACKWARDS_SHARE * benign.count:
         raise InputError(
