@@ -12,7 +12,7 @@ from redan.data import table_from
 from redan.models.detector import NotLowerable, Options
 from redan.models.load import as_detector
 from redan.models.xgboost import open_bytes
-from redan.models.xgboost.document import Document
+from redan.models.xgboost.document import BoosterDocument
 
 
 def fit(X, y, kind=xgb.XGBClassifier, **settings):
@@ -137,7 +137,7 @@ def test_b5_drop_weights_apply_under_either_name():
     assert min(dart["weight_drop"]) < 1
     assert_parity(as_detector(model), X, model.predict_proba(X)[:, 1])
     saved["learner"]["gradient_booster"] = dart["gbtree"] | {"weight_drop": dart["weight_drop"]}
-    assert Document(saved).drop_weights == pytest.approx(dart["weight_drop"])
+    assert BoosterDocument(saved).drop_weights == pytest.approx(dart["weight_drop"])
 
 
 def counts():

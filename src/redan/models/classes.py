@@ -90,11 +90,6 @@ def follows_predict(options: Options) -> bool:
     return options.threshold is None and not options.calibrating
 
 
-def by_top_class(malicious: Bools, options: Options) -> bool:
-    """Whether the score is one of the `top_class_*` scores."""
-    return len(malicious) > 2 and follows_predict(options)
-
-
 def malicious_share(probabilities: ArrayLike, malicious: Bools) -> Floats:
     """The total probability of the malicious classes, from one column of probabilities for each class."""
     return np.asarray(probabilities)[:, malicious].sum(axis=1, dtype=np.float64)

@@ -17,7 +17,7 @@ from redan.models.scikit._compat import Estimator
 from redan.models.scikit.ensembles import histogram_tree
 from redan.models.scikit.kinds import is_neighbours
 from redan.models.trees import Nodes, Tree, need
-from redan.models.xgboost.document import Document
+from redan.models.xgboost.document import BoosterDocument
 
 # Each booster's class, and the attribute under which its saved form is stored.
 BOOSTERS = {"xgboost.core.Booster": "handle", "lightgbm.basic.Booster": "_handle"}
@@ -180,7 +180,7 @@ def _load_booster(booster: Estimator) -> None:
         booster.__init__(model_str=ModelText.read(saved).vetted())
         booster.best_iteration = int(best_iteration)
         return
-    document = Document(Document.parse(bytes(saved)).root["Model"])
+    document = BoosterDocument(BoosterDocument.parse(bytes(saved)).root["Model"])
     if document.categories:
         raise InputError("Its XGBoost model has categorical columns. Save that with save_model instead.")
     booster.__init__(model_file=document.vetted())

@@ -22,7 +22,7 @@ from redan.models.scikit.encoders import category_codes
 from redan.models.scikit.fold import fold
 from redan.models.scikit.kinds import OutputSpec, library
 from redan.models.xgboost import adapter as xgboost
-from redan.models.xgboost.document import Document
+from redan.models.xgboost.document import BoosterDocument
 from redan.models.xgboost.zeros import Splits
 
 # XGBoost casts a stored cell below about 1e-45 to a stored 0, which no threshold can tell from an absent
@@ -60,8 +60,8 @@ def _text(booster: Estimator) -> ModelText:
     return ModelText.read(booster.booster_.model_to_string(num_iteration=1))
 
 
-def _document(booster: Estimator) -> Document:
-    return Document.parse(bytes(xgboost.raw_model(booster)))
+def _document(booster: Estimator) -> BoosterDocument:
+    return BoosterDocument.parse(bytes(xgboost.raw_model(booster)))
 
 
 def _stored_categories(booster: Estimator, options: Options) -> tuple[Sequence[str], Categories]:

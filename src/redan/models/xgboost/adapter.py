@@ -24,7 +24,7 @@ from redan.models.precision import CellRounding, input_types
 from redan.models.public_rows import as_matrix, with_categoricals
 from redan.models.training_rows import TrainingRows
 from redan.models.xgboost import lowering
-from redan.models.xgboost.document import Document
+from redan.models.xgboost.document import BoosterDocument
 from redan.models.xgboost.parameters import parameters_of
 from redan.models.xgboost.zeros import Splits, ZeroReading, gap_columns, read_zeros
 
@@ -51,7 +51,7 @@ def adapt(model: Native, options: Options) -> Detector:
     raw = raw_model(model)
     missing = getattr(model, "missing", None)
     reading = _Reading(
-        document=Document.parse(bytes(raw)),
+        document=BoosterDocument.parse(bytes(raw)),
         raw=raw,
         options=options,
         stops_early=options.rounds == "best" if options.rounds else is_wrapper,
@@ -71,7 +71,7 @@ def raw_model(model: Native) -> bytearray:
 
 def open_bytes(data: bytes, options: Options) -> Detector:
     """The detector for a saved model. Raises ValueError if it is damaged."""
-    document = Document.parse(data)
+    document = BoosterDocument.parse(data)
     from_wrapper = "scikit_learn" in document.attributes
     stops_early = options.rounds == "best" if options.rounds else from_wrapper
     reading = _Reading(document=document, raw=document.vetted(), options=options, stops_early=stops_early)
@@ -83,7 +83,7 @@ def open_bytes(data: bytes, options: Options) -> Detector:
     return replace(detector, ambiguities=(*detector.ambiguities, _ROUNDS_DOUBT))
 
 
-def splits_of(document: Document) -> Splits:
+def splits_of(document: BoosterDocument) -> Splits:
     inner = document.nodes.left >= 0
     return Splits(
         document.nodes.feature[inner], document.conditions[inner], document.nodes.missing_left[inner]
@@ -94,7 +94,7 @@ def splits_of(document: Document) -> Splits:
 class _Reading:
     """A model with the choices that make it one function: its rounds, its zeros and its classes."""
 
-    document: Document
+    document: BoosterDocument
     raw: bytearray
     options: Options
     stops_early: bool

@@ -38,7 +38,7 @@ def _without_metadata(part: Json) -> Json:
 
 
 @dataclass(frozen=True)
-class Document:
+class BoosterDocument:
     """A saved model, as the tree of dicts and lists that its JSON or UBJSON holds."""
 
     root: Json

@@ -11,7 +11,7 @@ from redan.models.detector import NotLowerable
 from redan.models.forms import SINGLE, Form, Layer, Linear, Step
 from redan.models.heads import FormOfSigns
 from redan.models.trees import Nodes, float32_at_most, float32_below
-from redan.models.xgboost.document import Document
+from redan.models.xgboost.document import BoosterDocument
 
 _SIGMOID_OBJECTIVES = ("binary:logistic", "reg:logistic", "multi:softprob", "multi:softmax")
 _EXP_OBJECTIVES = ("count:poisson", "reg:gamma", "reg:tweedie", "survival:cox", "survival:aft")
@@ -19,7 +19,7 @@ _EXP_OBJECTIVES = ("count:poisson", "reg:gamma", "reg:tweedie", "survival:cox", 
 _BASE_SCORE_MARGIN = 1e-6
 
 
-def output_step(document: Document) -> Step:
+def output_step(document: BoosterDocument) -> Step:
     """The function that the objective applies to a margin."""
     if document.objective in _SIGMOID_OBJECTIVES:
         return Step("sigmoid")
@@ -28,7 +28,7 @@ def output_step(document: Document) -> Step:
     return Step("above" if document.objective == "binary:hinge" else "affine")
 
 
-def _base_margin(document: Document) -> Floats:
+def _base_margin(document: BoosterDocument) -> Floats:
     """The margin of each output before any tree."""
     kind = output_step(document).kind
     if document.outputs > 1 or kind not in ("sigmoid", "exp"):
@@ -40,7 +40,7 @@ def _base_margin(document: Document) -> Floats:
     return -np.log((1 / share - 1).astype(np.float64))
 
 
-def linear_models(document: Document) -> FormOfSigns:
+def linear_models(document: BoosterDocument) -> FormOfSigns:
     """The margins of a `gblinear` booster."""
     table = np.asarray(document.model["weights"], np.float32).astype(np.float64).reshape(-1, document.outputs)
     weights, biases = table[:-1], table[-1]
@@ -61,7 +61,7 @@ def linear_models(document: Document) -> FormOfSigns:
 
 
 def forests(
-    document: Document, trees: int, coding: Coding, zero_is_missing: Bools, marker: float
+    document: BoosterDocument, trees: int, coding: Coding, zero_is_missing: Bools, marker: float
 ) -> FormOfSigns:
     """The margins of the first `trees` trees. Zeros in the columns marked, and any `marker`, are missing."""
     has_marker = not np.isnan(marker)

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from redan.models.parameters import LibraryParameters, StoredTrees
 from redan.models.trees import Nodes
-from redan.models.xgboost.document import Document
+from redan.models.xgboost.document import BoosterDocument
 
 
-def parameters_of(document: Document, trees: int, zeros_missing: bool) -> LibraryParameters:
+def parameters_of(document: BoosterDocument, trees: int, zeros_missing: bool) -> LibraryParameters:
     """Of its first `trees` trees."""
 
     def stored() -> list[StoredTrees]:
