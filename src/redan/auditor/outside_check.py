@@ -106,10 +106,17 @@ class OutsideCheck:
 
     def _batches(self, parts: Spool[Part], benign_scores: Values) -> Iterator[tuple[RowBatch, Floats]]:
         """The rows to check, with Redan's scores for them."""
-        for part in parts:
-            yield RowBatch(part.chunk.rows, part.chunk.X), part.chunk.scores
-        yield from self._benign(next(recut(zip(benign_scores), BENIGN_ROWS), [np.empty(0)])[0])
-        yield self._sampled_edits(parts)
+        chunks = ((RowBatch(part.chunk.rows, part.chunk.X), part.chunk.scores) for part in parts)
+        benign = self._benign(next(recut(zip(benign_scores), BENIGN_ROWS), [np.empty(0)])[0])
+        # A call on a wide frame costs more than its rows do, so one call takes as much as it can.
+        together = [next(chunks), *benign]
+        edited = self._sampled_edits(parts)
+        # Any edit but a flip may widen a column's type, which must not happen to the unedited rows.
+        flips_only = edited[0].changes is not None and np.isin(edited[0].changes.value, (0, 1)).all()
+        yield _joined([*together, edited] if flips_only else together)
+        yield from chunks
+        if not flips_only:
+            yield edited
 
     def _benign(self, scores: Floats) -> Iterator[tuple[RowBatch, Floats]]:
         """The first benign rows, as many as there are `scores`."""
@@ -136,7 +143,7 @@ class OutsideCheck:
 
     def _edited(self, positions: Ints, applied: Applied, wanted: Bools) -> tuple[Ints, RowBatch]:
         """Those of the `wanted` proposals that can be made in the caller's container, and their rows."""
-        if self.caller is not None and self.build is self.caller:
+        if self.caller is not None:
             wanted = wanted & self.caller.can_make(applied.changes)
         chosen = np.flatnonzero(wanted)
         changes = applied.changes.take(chosen)
@@ -155,7 +162,9 @@ class OutsideCheck:
             wrong[rows] = ~((low <= threshold) & (threshold < high))
         else:
             tied = np.abs(scores[rows] - threshold) <= 2 * np.spacing(abs(threshold))
-            wrong[rows] = tied | differ(scores[rows], threshold, rounding_slack(scores))
+            # A proof by enumeration allows for no rounding, so only an evasion can be excused.
+            flagged = scores[rows] > threshold
+            wrong[rows] = flagged | tied | differ(scores[rows], threshold, rounding_slack(scores))
         return wrong
 
     def _verdicts(self, batch: RowBatch, scores: Floats) -> Bools:
@@ -207,7 +216,7 @@ class OutsideCheck:
     def _described(self, batch: RowBatch, index: int, flagged: bool) -> Disagreement:
         words = None
         if batch.changes is not None:
-            words = _in_words(self.problem.threat, batch.changes.take(np.array([index])))
+            words = _in_words(self.problem.threat, batch.changes.take(np.array([index]))) or None
         return Disagreement(int(batch.positions[index]), words, flagged)
 
 
@@ -221,6 +230,17 @@ class _OwnObject:
     def passes(self, X: Matrix, proposals: Proposals, applied: Applied) -> Bools:
         read = SteadyModel(self.check.problem).passes(X, proposals, applied)
         return read & self.check.confirms(self.positions, applied)
+
+
+def _joined(scored: list[tuple[RowBatch, Floats]]) -> tuple[RowBatch, Floats]:
+    """Batches and their scores as one. Only the last batch may have edits."""
+    batches, scores = zip(*scored, strict=True)
+    positions = join_rows([batch.positions for batch in batches])
+    changes = batches[-1].changes
+    if changes is not None:
+        start = np.r_[np.zeros(len(positions) - len(changes.row), np.int64), changes.start]
+        changes = replace(changes, row=np.arange(len(positions)), start=start)
+    return RowBatch(positions, join_rows([batch.X for batch in batches]), changes), join_rows(scores)
 
 
 def _sample_rows(
