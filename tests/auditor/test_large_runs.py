@@ -30,6 +30,7 @@ from redan.training.fit import train
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and locks")
 NAMES = [f"c{at}" for at in range(12)]
+FILES = ("rows.jsonl", "report.html", "result.json")
 
 
 @pytest.fixture(scope="module")
@@ -51,11 +52,11 @@ def audit(world, **options):
 
 
 def saved(folder):
-    return {name: Path(folder, name).read_bytes() for name in result.FILES}
+    return {name: Path(folder, name).read_bytes() for name in FILES}
 
 
 def assert_finished(folder, world):
-    assert sorted(os.listdir(folder)) == sorted(result.FILES)
+    assert sorted(os.listdir(folder)) == sorted(FILES)
     assert saved(folder)["rows.jsonl"] == saved(world / "whole")["rows.jsonl"]
     assert redan.Result.load(folder).summary == redan.Result.load(world / "whole").summary
 

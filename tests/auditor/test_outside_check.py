@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 from scipy import sparse
 from sklearn.compose import make_column_transformer
+from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
@@ -130,3 +131,22 @@ def test_edits_to_text_columns_are_made_in_the_callers_frame(library):
     assert result.summary["evaded"] > 0
     assert result.record["outside_check"]["rows"] >= 200 + min(64, result.summary["evaded"])
     assert result.record["outside_check"]["disagreement"] is None
+
+
+def test_lightgbm_is_not_proven_on_a_frame_that_it_would_read_in_another_order(rows):
+    lightgbm = pytest.importorskip("lightgbm")
+    frame, y = CONTAINERS["pandas"](rows[0]), rows[1]
+    model = lightgbm.LGBMClassifier(n_estimators=20, verbose=-1, n_jobs=1).fit(frame, y)
+    assert redan.audit(model, frame, y, budget=1).summary["proven"] > 0
+    reordered = frame[NAMES[::-1]]
+    result = redan.audit(model, reordered, y, budget=1)
+    assert result.summary["proven"] == 0
+    assert result.summary["missed"] == (model.predict(reordered[y == 1]) == 0).sum()
+
+
+def test_a_mask_that_the_model_ignores_leaves_no_false_proof(rows):
+    X, y = rows[0].astype(float), rows[1]
+    model = HistGradientBoostingClassifier(max_iter=20).fit(np.where(X == 1, np.nan, X), y)
+    masked = np.ma.masked_array(np.zeros_like(X), mask=X == 1)
+    assert not model.predict(masked).any()
+    assert redan.audit(model, masked, y, budget=1).summary["proven"] == 0

@@ -59,7 +59,7 @@ class CallerContainer:
         """None unless the container itself holds every input of the model."""
         table, full, public = aligned.table, aligned.full_table, aligned.detector.public
         own = full.columns or full.names
-        known = isinstance(container, pl.DataFrame) or type(container) is np.ndarray
+        known = isinstance(container, pl.DataFrame) or type(container) in (np.ndarray, np.ma.MaskedArray)
         if not (known or _is_pandas(container) or sparse.issparse(container)) or public is None:
             return None
         # The options `unset` and `precision` state a step that the owner's code takes before the model.
@@ -84,6 +84,9 @@ class CallerContainer:
             columns = list(range(len(own)))
         elif public.columns is None:
             # A model without names gets the columns in the caller's order, whatever order Redan chose.
+            columns.sort()
+        elif public.by_position and len(columns) == len(set(own) - {full.label}):
+            # So does one that has names and ignores them, if the caller's frame needs no selecting from.
             columns.sort()
         elif full.named and all(name in position for name in public.columns):
             columns = [position[name] for name in public.columns]
@@ -237,9 +240,14 @@ def _with_numbers(rows: Container, row: Ints, column: Ints, value: Floats) -> Co
             rows.replace_column(place, pl.Series(old.name, cells, nan_to_null=old.has_nulls()))
             continue
         old = rows.iloc[:, place]
-        plain = isinstance(old.dtype, np.dtype)
-        cells = old.to_numpy() if plain else old.to_numpy(np.float64, na_value=np.nan)
-        rows.isetitem(place, _assigned(cells, row[here], value[here]))
+        if isinstance(old.dtype, np.dtype):
+            rows.isetitem(place, _assigned(old.to_numpy(), row[here], value[here]))
+            continue
+        cells = _assigned(old.to_numpy(np.float64, na_value=np.nan), row[here], value[here])
+        rows.isetitem(place, cells)
+        # A nullable column keeps its type, unless that is one of whole numbers and cannot hold the edit.
+        if old.dtype.kind == "f" or (old.dtype.kind in "biu" and np.isin(value[here], (0, 1)).all()):
+            rows.isetitem(place, rows.iloc[:, place].astype(old.dtype))
     return rows
 
 

@@ -1,6 +1,7 @@
 """The `Detector` for a LightGBM model, and its trees as a lowered form."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -99,7 +100,7 @@ def _detector(
         parameters=parameters_of(text),
         unknown_values=coding.unknown_values,
         ambiguities=_precision_doubts(text, options),
-        public=public,
+        public=replace(public, by_position=True),
         kind="lightgbm",
     )
 
