@@ -8,7 +8,7 @@ from redan.data.table import Table
 from redan.models.forms import SINGLE, Blend, Dense, Forest, Layer, Linear, Link, Lowered, Step
 from redan.rules.edits import Proposals, apply
 from redan.rules.resolve import resolve
-from redan.rules.schema import check_rules
+from redan.rules.schema import parse_rules
 from redan.search.problem import Problem
 
 NAMES = ("dur", "pkts", "sent", "flag", "a", "b", "c", "fixed", "total", "rate", "size", "odd")
@@ -23,7 +23,7 @@ KINDS = ("forest", "linear", "pieces", "relu", "leaky", "tanh", "sigmoid", "blen
 
 
 def threat_of(rules, names, X):
-    return resolve(check_rules(rules, "test"), Table(names, X, None, np.arange(len(X))), "test")
+    return resolve(parse_rules(rules, "test"), Table(names, X, None, np.arange(len(X))), "test")
 
 
 def flow_world(rng, rows=6, awkward=False, odd=None):

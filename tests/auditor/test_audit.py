@@ -20,7 +20,7 @@ from redan.models.detector import Detector
 from redan.models.forms import Layer, Linear, Lowered
 from redan.rules.edits import Proposals
 from redan.rules.resolve import resolve
-from redan.rules.schema import check_rules
+from redan.rules.schema import parse_rules
 from redan.search.problem import Findings, Problem
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -187,7 +187,7 @@ def test_a_close_call_that_the_model_flags_is_searched_again():
 def test_the_referee_accepts_only_valid_edits_that_pass(columns, values, upper):
     X = np.array([[1, 1, 1, 0, 1]])
     entries = [{"names": "f1", "allow": "increase"}, {"names": "f2", "allow": "none"}]
-    rules = check_rules({"default": "both", "features": entries, "constraints": ["f2 <= f4"]}, "rules")
+    rules = parse_rules({"default": "both", "features": entries, "constraints": ["f2 <= f4"]}, "rules")
     problem = Problem(
         resolve(rules, table_from(X), "rules"), line([2, 2, 2, 0, 2], -7.5).score, None, 0.0, 10
     )

@@ -26,7 +26,7 @@ from scan_detectors import little_work
 from serving import served
 
 from redan.cli import main
-from redan.rules.schema import check_rules
+from redan.rules.schema import parse_rules
 from redan.training import synthetic
 
 # Commands that are parsed and not run, and why.
@@ -81,7 +81,7 @@ class Reader:
                 for step in yaml.safe_load(text):
                     parse(split(step["run"])[0])
             case "toml":
-                check_rules(tomllib.loads(text), "the page")
+                parse_rules(tomllib.loads(text), "the page")
             case "json":
                 json.loads(text)
             case _:

@@ -5,7 +5,7 @@ import pytest
 from browser import Browser
 from report_worlds import HOSTILE, audit
 
-from redan.report.document import Bars, Document, Heat, Lines, Section, Series, Table
+from redan.report.document import Bars, Document, Heat, Lines, Section, Series, TextTable
 from redan.report.html import page
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
@@ -43,7 +43,7 @@ def pages(tmp_path_factory):
         Lines([Series("a", [0, 25_000], [-1250.5, 0.00125])], "x", "y", style="points"),
         Bars(HOSTILE, [("a", [1, 0, None, 2e7, 3, 1234.5])], "count"),
         Heat(HOSTILE, HOSTILE, [[0.1, None, 0, 1, 0.5, 0.2]] * 6, "share", scale="share"),
-        Table(
+        TextTable(
             ["", *(f"column {n}" for n in range(12))],
             [[name, *["12.5 (10.0 to 15.0)"] * 12] for name in HOSTILE],
         ),

@@ -16,7 +16,7 @@ from redan.cli.report import report
 from redan.core.text import printable
 from redan.report import audit as view
 from redan.report import evasions
-from redan.report.document import Bullets, Command, Document, Facts, Section, Table
+from redan.report.document import Bullets, Command, Document, Facts, Section, TextTable
 from redan.report.html import page
 from redan.report.markdown import markdown, summary
 from redan.report.text import document_lines
@@ -29,7 +29,7 @@ def everywhere(text):
         text,
         Facts([(text, text)] * 2),
         Bullets([text]),
-        Table([text, "n"], [[text, "1"], [text]], text),
+        TextTable([text, "n"], [[text, "1"], [text]], text),
     ]
     return Document(text, text, blocks, [Section(text, [Command(["redan", text], text)])])
 

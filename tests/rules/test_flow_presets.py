@@ -17,7 +17,7 @@ from redan.rules.draft import draft
 from redan.rules.edits import apply
 from redan.rules.presets import PRESETS
 from redan.rules.resolve import resolve, with_actions
-from redan.rules.schema import check_rules
+from redan.rules.schema import parse_rules
 from redan.rules.wording import sentences
 from redan.search.boxes.reach import reach
 from redan.training.fit import fit
@@ -31,7 +31,7 @@ def table_of(records, names=None, **more):
 
 def preset(name, table):
     """The preset as `redan rules` prints it, read back."""
-    rules = check_rules(tomllib.loads(draft(table, name)), name)
+    rules = parse_rules(tomllib.loads(draft(table, name)), name)
     assert rules == PRESETS[name](table)
     return resolve(rules, table, name), with_actions(rules, table)
 

@@ -5,7 +5,7 @@ import pytest
 from pydantic import TypeAdapter
 
 import redan
-from redan.report.document import Table
+from redan.report.document import TextTable
 from redan.studies.adv_bot.experiments import AdvBotResult
 from redan.studies.bit_level.experiments import BitLevelResult
 from redan.studies.harness import PaperTable, StudySettings, add_figures
@@ -39,7 +39,7 @@ def test_a_table_shows_the_mean_and_range_of_the_seeds_beside_the_papers_figure(
         ["b", "50.0 [1 of 2 seeds]", "-"],
         ["mean", "37.5 (35.0 to 40.0)", "-"],
     ]
-    assert table_blocks(table, tables["t"], "paper") == ["Why.", Table(["", "x", "paper"], rows)]
+    assert table_blocks(table, tables["t"], "paper") == ["Why.", TextTable(["", "x", "paper"], rows)]
 
 
 def test_seeds_wrap_round():

@@ -20,7 +20,7 @@ from redan.core.text import percent, shortened
 from redan.report import folder
 from redan.report.commands import path_of, repeating
 from redan.report.displayable import Displayable
-from redan.report.document import Block, Bullets, Command, Document, Facts, Lines, Section, Series, Table
+from redan.report.document import Block, Bullets, Command, Document, Facts, Lines, Section, Series, TextTable
 
 _MOST_CURVES = 8
 _HOW_RANKED = (
@@ -91,11 +91,11 @@ def _verdict(runs: list[ComparedRun]) -> str:
     return f"{best['name']} holds best. It {found}"
 
 
-def _table(runs: list[ComparedRun]) -> Table:
+def _table(runs: list[ComparedRun]) -> TextTable:
     head = ["run", "model", "false positives", "caught", "evaded", "open", "proven", "median cost"]
     if differing_terms(runs):
-        return Table(head, list(map(_cells, runs)))
-    return Table(["rank", *head], [[str(rank), *_cells(run)] for rank, run in ranked(runs)])
+        return TextTable(head, list(map(_cells, runs)))
+    return TextTable(["rank", *head], [[str(rank), *_cells(run)] for rank, run in ranked(runs)])
 
 
 def _cells(run: ComparedRun) -> list[str]:
@@ -136,7 +136,7 @@ def document(record: ComparisonRecord) -> Document:
     tables = [_table(runs)]
     if differences:
         rows = [[run["name"], *(_term(run, term) for term in differences)] for run in runs]
-        tables.append(Table(["run", *differences], rows))
+        tables.append(TextTable(["run", *differences], rows))
         lead: list[Block] = [*tables, Facts(shared)]
         advice = [TERMS[term] for term in differences]
     else:

@@ -8,7 +8,7 @@ from redan.core.arrays import Matrix, blocks, stored
 from redan.data.values import BOOLEANS, MISSING, PANDAS_NA
 
 # A table with at least WIDE columns is held sparse if at most this share of its cells is set.
-WIDE = 1000
+SPARSE_FROM_COLUMNS = 1000
 MAX_SPARSE_DENSITY = 0.2
 # Cells are tested for being 0 or 1 this many at a time, since the first few settle it for most numeric data.
 _CELLS_PER_TEST = 2**16
@@ -85,7 +85,7 @@ def narrowed(X: Matrix) -> Matrix:
 def compact(X: Matrix) -> Matrix:
     """`X` narrowed, and sparse if it is wide and mostly zeros."""
     X = narrowed(X)
-    if sparse.issparse(X) or X.shape[1] < WIDE or not X.size:
+    if sparse.issparse(X) or X.shape[1] < SPARSE_FROM_COLUMNS or not X.size:
         return X
     if np.count_nonzero(X) > MAX_SPARSE_DENSITY * X.size:
         return X

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from redan.core.arrays import Ints, Matrix, take_columns
 from redan.core.errors import InputError
-from redan.data.cells import MAX_SPARSE_DENSITY, WIDE, compact, narrowed, to_numbers, to_text
+from redan.data.cells import MAX_SPARSE_DENSITY, SPARSE_FROM_COLUMNS, compact, narrowed, to_numbers, to_text
 from redan.data.table import indicator
 
 # Digits with separators, a currency sign or a unit, and the errors that a spreadsheet writes for a number.
@@ -44,7 +44,7 @@ class FeatureBuilder:
         starts = np.arange(self._height + 1, dtype=np.int32)
         X = sparse.csr_array((np.ones(self._height, np.uint8), codes, starts), (self._height, len(values)))
         names = (indicator(column.name, value) for value in values)
-        self.add_matrix(X if len(values) >= WIDE else X.toarray(), names)
+        self.add_matrix(X if len(values) >= SPARSE_FROM_COLUMNS else X.toarray(), names)
         self.categories[column.name] = values
 
     def join(self, names: Sequence[str]) -> Matrix:
@@ -68,7 +68,7 @@ class FeatureBuilder:
     def _should_be_sparse(self) -> bool:
         if any(map(sparse.issparse, self._pieces)):
             return True
-        if len(self._names) < WIDE:
+        if len(self._names) < SPARSE_FROM_COLUMNS:
             return False
         cells = self._height * len(self._names)
         return sum(map(np.count_nonzero, self._pieces)) <= MAX_SPARSE_DENSITY * cells

@@ -21,7 +21,7 @@ from redan.defenses.task import Task
 from redan.models.detector import Detector, Options
 from redan.rules.schema import Rules
 from redan.rules.threat import settle
-from redan.training.kinds import WIDE
+from redan.training.kinds import WIDE_COLUMNS
 
 # The most malicious rows that are audited, and the most training rows that they are compared with.
 AUDITED_ROWS = 2_000
@@ -129,7 +129,7 @@ def _count(marks: Bools | Floats) -> Count:
 
 def _nearest_distances(rows: Matrix, known: Matrix, zero_one: Bools) -> Floats:
     """Each row's squared distance to the nearest known one. Numeric columns count by their logarithm."""
-    as_sparse = sparse.issparse(rows) or (zero_one.all() and len(zero_one) > WIDE)
+    as_sparse = sparse.issparse(rows) or (zero_one.all() and len(zero_one) > WIDE_COLUMNS)
     rows, known = (signed_log(to_csr(X) if as_sparse else X) for X in (rows, known))
     # |a - b|^2 is |a|^2 + |b|^2 - 2 a.b, and the first term does not affect which b is nearest.
     nearest = np.full(rows.shape[0], np.inf)

@@ -49,7 +49,9 @@ class Filtered:
             [part, *(percent(counts[kind], total) for kind, total in self.totals.items())]
             for part, counts in self.flagged.items()
         ]
-        table = document.Table(["", *self.totals], rows, f"Flagged, of the held-out {sizes}:", layout=_LAYOUT)
+        table = document.TextTable(
+            ["", *self.totals], rows, f"Flagged, of the held-out {sizes}:", layout=_LAYOUT
+        )
         return text.lines([[f"{self.model.description}.", table]])
 
 

@@ -28,8 +28,8 @@ from redan.report.document import (
     Lines,
     Section,
     Series,
-    Table,
     TerminalBlock,
+    TextTable,
     Tone,
 )
 from redan.report.rules import cost_label, prices, rules_section, spending
@@ -94,7 +94,7 @@ def document(record: HardeningResult) -> Document:
         *(("Warning", warning) for warning in warnings),
         ("Scope", "An attacker who can change more than these rules allow is outside this result."),
     ]
-    compared = Table(_HEAD, [[cell.strip() for cell in row] for row in rows], "With 95% intervals.")
+    compared = TextTable(_HEAD, [[cell.strip() for cell in row] for row in rows], "With 95% intervals.")
     sections = [Section("Before and after", [compared, Bullets(record["notes"])]), *_trials(record["trials"])]
     if rules:
         sections.append(rules_section(rules, []))
@@ -104,7 +104,7 @@ def document(record: HardeningResult) -> Document:
             f"after:  {after['description']}",
             f"{held_out}, with 95% intervals.",
         ],
-        Table(_HEAD, rows, layout=_TERMINAL_LAYOUT),
+        TextTable(_HEAD, rows, layout=_TERMINAL_LAYOUT),
         [cost, *warnings],
         [*record["notes"]],
     ]
@@ -183,7 +183,9 @@ def _trials(trials: list[MethodTrial]) -> list[Section]:
         )
         for trial in trials
     ]
-    tried = Table(("method", "caught", "proven"), rows, "On validation rows, apart from the held-out ones.")
+    tried = TextTable(
+        ("method", "caught", "proven"), rows, "On validation rows, apart from the held-out ones."
+    )
     return [Section("The methods tried", [tried])] if rows else []
 
 

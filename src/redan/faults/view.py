@@ -19,7 +19,7 @@ from redan.report.document import (
     Lines,
     Section,
     Series,
-    Table,
+    TextTable,
     Tone,
 )
 
@@ -59,7 +59,7 @@ def curve(name: str, start: Rates, steps: Sequence[Rates], rate: Rate, tone: Ton
     return Series(name, range(len(steps) + 1), [step[rate] for step in (start, *steps)], tone=tone)
 
 
-def flip_table(flips: Sequence[FlipRecord], caption: str = "") -> Table:
+def flip_table(flips: Sequence[FlipRecord], caption: str = "") -> TextTable:
     rows = [
         [
             *map(str, (number, flip["tensor"], flip["index"], flip["bit"])),
@@ -81,7 +81,7 @@ def flip_table(flips: Sequence[FlipRecord], caption: str = "") -> Table:
         *likelihoods,
         "place",
     ]
-    return Table(head, rows, caption)
+    return TextTable(head, rows, caption)
 
 
 def timeline(flips: Sequence[FlipRecord], start: float, rate: Rate = "accuracy") -> Bars:
@@ -109,7 +109,7 @@ def sensitivity_blocks(matrices: Sequence[MatrixSensitivity]) -> Iterator[Block]
             [matrix["tensor"], listed(steady), listed([entry for entry in steady if entry["flipped"]])]
         )
     head = ["matrix", "among the ten most sensitive at every level", "of those, also flipped by the search"]
-    yield Table(head, rows)
+    yield TextTable(head, rows)
     axes = "change of the probability, up or down", "change of mean log-likelihood"
     for matrix in matrices:
         name, entries = matrix["tensor"], matrix["entries"][:_MAX_LINES]
@@ -227,7 +227,7 @@ def _tensors(record: BitflipRecord, rate: Rate) -> Iterator[Block]:
         worst = percent(tensor["worst_single"][rate]) if tensor["worst_single"] else "-"
         rows.append([tensor["name"], f"{math.prod(tensor['shape']):,}", str(tensor["flips"]), worst])
     head = ["tensor", "parameters", "flips", f"{rate} after its worst single flip"]
-    yield Table(head, rows, searchable=len(rows) > 20)
+    yield TextTable(head, rows, searchable=len(rows) > 20)
     if paths := record["by_tensor"]:
         series = [curve(name, record["start"], path["frontier"], rate) for name, path in paths.items()]
         yield Lines(series, "flipped bits", rate, "The search within each tensor alone.", y_scale="share")
@@ -261,7 +261,7 @@ def _untargeted(record: BitflipRecord) -> Iterator[Section]:
         }
         caption = f"Every stored {record['storage']} bit flips with the given chance."
         yield Section(
-            "Random faults", [Table(list(columns), list(zip(*columns.values(), strict=True)), caption)]
+            "Random faults", [TextTable(list(columns), list(zip(*columns.values(), strict=True)), caption)]
         )
 
 

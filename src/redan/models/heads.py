@@ -14,7 +14,7 @@ from redan.models.containers import Batch
 from redan.models.detector import NotLowerable, Options, PublicInterface
 from redan.models.forms import DOUBLE, Argmax, Blend, Form, Link, Lowered, Step
 from redan.models.public_rows import Method, public_interface
-from redan.models.trees import below
+from redan.models.trees import just_below
 
 # Gives the form of `margins @ signs`, where each sign is -1, 0 or 1.
 FormOfSigns = Callable[[Floats], Form]
@@ -113,7 +113,7 @@ class Head:
         if not self.malicious[1]:
             if step.kind not in ("sigmoid", "affine", "above"):
                 raise NotLowerable("its score falls as rows grow more malicious")
-            step = replace(step, shift=float(below(0)) if step.kind == "above" else -step.shift)
+            step = replace(step, shift=float(just_below(0)) if step.kind == "above" else -step.shift)
         steps = () if step == Step("affine") else (step,)
         sign = 1.0 if self.malicious[1] else -1.0
         return Lowered(form_of(np.array([sign])), replace(self._link, steps=steps))

@@ -22,7 +22,7 @@ from redan.core import limits
 from redan.core.arrays import Floats, Matrix, to_csr
 from redan.core.errors import InputError, first_line, require
 from redan.core.text import counted
-from redan.data.cells import WIDE
+from redan.data.cells import SPARSE_FROM_COLUMNS
 from redan.models.detector import Detector, Options
 from redan.models.function import unlowerable
 
@@ -225,7 +225,7 @@ def _headers(api_key: str | None) -> dict[str, str]:
 def _json_rows(X: Matrix, names: tuple[str, ...]) -> list[_JsonRow]:
     """Every cell by its name; of a wide table, only those that are not 0."""
     X = to_csr(X)
-    zeros: _JsonRow = dict.fromkeys(names if len(names) < WIDE else (), 0)
+    zeros: _JsonRow = dict.fromkeys(names if len(names) < SPARSE_FROM_COLUMNS else (), 0)
     cells = [
         (names[column], _json_cell(value))
         for column, value in zip(X.indices.tolist(), X.data.tolist(), strict=True)

@@ -29,7 +29,7 @@ def need(holds: object, part: str) -> None:
         raise ValueError(f"something is wrong with its {part}")
 
 
-def below(value: ArrayLike) -> Floats:
+def just_below(value: ArrayLike) -> Floats:
     """The threshold t for which `x <= t` means `x < value`."""
     return np.nextafter(np.asarray(value, np.float64), -np.inf)
 
@@ -46,7 +46,7 @@ def rounded_at_most(threshold: ArrayLike, dtype: DTypeLike) -> Floats:
         first_right = np.nextafter(last_left, infinity)
         middle = np.clip(np.array([last_left, first_right], np.float64), -overflow, overflow).mean(axis=0)
         # The middle itself rounds to whichever of the two is even.
-        boundary = np.where(middle.astype(dtype) > last_left, below(middle), middle)
+        boundary = np.where(middle.astype(dtype) > last_left, just_below(middle), middle)
     return np.where(last_left == np.inf, np.inf, boundary)
 
 
@@ -58,7 +58,7 @@ def float32_at_most(threshold: ArrayLike) -> Floats:
 def float32_below(threshold: ArrayLike) -> Floats:
     """The threshold t for which `x <= t` means `float32(x) < threshold`, for every finite float64 x."""
     exact = np.asarray(threshold, np.float64)
-    return np.where(exact == -np.inf, -np.inf, float32_at_most(below(exact)))
+    return np.where(exact == -np.inf, -np.inf, float32_at_most(just_below(exact)))
 
 
 class Tree(NamedTuple):
@@ -137,7 +137,7 @@ class Nodes:
 
     def as_missing(self, low: float = 0.0, high: float = 0.0, where: Bools | bool = True) -> Self:
         """At the splits `where`, send cells from `low` to `high` inclusive the way that missing ones go."""
-        under = float(below(low))
+        under = float(just_below(low))
         # Only a split that sends some of those cells the other way needs a change.
         astray = np.where(self.missing_left, self.threshold < high, self.threshold > under)
         at = np.flatnonzero((self.left >= 0) & astray & where)
@@ -178,7 +178,7 @@ class Nodes:
 
         tops = {}
         for node, (lows, highs) in sets.items():
-            cuts = np.sort(np.concatenate([below(lows), np.asarray(highs, np.float64)]))
+            cuts = np.sort(np.concatenate([just_below(lows), np.asarray(highs, np.float64)]))
             # Where two ranges touch, the cut between them comes twice and separates nothing.
             distinct, count = np.unique(cuts, return_counts=True)
             kept = distinct[count == 1].tolist() or [-np.inf, -np.inf]

@@ -18,7 +18,7 @@ from redan.report.document import (
     Lines,
     Section,
     Series,
-    Table,
+    TextTable,
     Tone,
 )
 from redan.report.records import AuditRecord, AuditSummary, EvadedRow
@@ -45,7 +45,7 @@ def document(record: AuditRecord, rows: Iterable[EvadedRow] = ()) -> Document:
     sections = [*_queries(record), *_features(record), *_families(record["summary"])]
     if (listed := evasions.table(record, rows)).rows:
         sections.append(Section("The evasions", [listed]))
-    counts: list[Block] = [Table(("status", "rows", "share", "meaning"), status_rows(record))]
+    counts: list[Block] = [TextTable(("status", "rows", "share", "meaning"), status_rows(record))]
     if record["data"]["notes"]:
         counts.append(Bullets(record["data"]["notes"]))
     digests = record["digests"]
@@ -208,7 +208,7 @@ def _features(record: AuditRecord) -> list[Section]:
     rows = [(edit, f"{n:,}", percent(n, summary["evaded"])) for edit, n in zip(edits, counts, strict=True)]
     blocks: list[Block] = [
         Bars(edits[:_MOST_BARS], [("evasions", shares)], "Evasions that make this edit", scale="share"),
-        Section("The edits as a table", [Table(("edit", "evasions", "share"), rows)], folded=True),
+        Section("The edits as a table", [TextTable(("edit", "evasions", "share"), rows)], folded=True),
     ]
     return [Section("What evasions lean on", [*blocks, *_freezing(record)])]
 
@@ -246,7 +246,7 @@ def _freezing(record: AuditRecord) -> list[Block]:
         whole += " It allows for sampling error (95%), and proves nothing until you audit with the freeze."
     last = "caught in all" if size == evaded else "estimate for all"
     head = ("frozen", "still evaded", "mean extra cost", "open", "now proven", last)
-    return [Section("What freezing them would buy", [about, Table(head, rows), whole])]
+    return [Section("What freezing them would buy", [about, TextTable(head, rows), whole])]
 
 
 def _share_caught(summary: AuditSummary, proven: int, still_open: int, size: int) -> str:
@@ -276,7 +276,7 @@ def _families(summary: AuditSummary) -> list[Section]:
     ]
     cut = f"The {len(rows)} largest of {len(families):,}. All are in result.json."
     caption = cut if len(rows) < len(families) else ""
-    table = Table(
+    table = TextTable(
         ("family", "rows", *statuses, "median cost found"), rows, caption, searchable=len(rows) > 20
     )
     return [Section("By family or attack class", [table])]

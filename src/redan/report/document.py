@@ -44,7 +44,7 @@ class ColumnLayout:
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     """Columns of numbers are aligned to the right. A row of one cell is a heading for the rows below it."""
 
     head: Sequence[str]
@@ -135,7 +135,7 @@ class Section:
 # Only the page draws charts, so a figure that matters also belongs in a table or a sentence.
 Chart = Lines | Bars | Heat
 # A bare string is a paragraph.
-Block = str | Figures | Facts | Bullets | Table | Command | Chart | Section
+Block = str | Figures | Facts | Bullets | TextTable | Command | Chart | Section
 # In a terminal, the blocks of a list follow each other with no empty line between them.
 TerminalBlock = Block | list[Block]
 

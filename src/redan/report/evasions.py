@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from redan.core.text import printable, shortened
-from redan.report.document import Table
+from redan.report.document import TextTable
 from redan.report.folder import damaged, parsed, reading, validated
 from redan.report.records import AuditRecord, EvadedRow
 
@@ -38,7 +38,7 @@ def read(path: Path, record: AuditRecord, every: bool = False) -> Iterator[Evade
         raise damaged(path, "it does not have the rows that result.json counts")
 
 
-def table(record: AuditRecord, rows: Iterable[EvadedRow]) -> Table:
+def table(record: AuditRecord, rows: Iterable[EvadedRow]) -> TextTable:
     """The cheapest first."""
     ordered = sorted(
         ((row, cost, shortened(says, MOST_CHARACTERS)) for row, cost, says in _worded(record, rows)),
@@ -53,7 +53,7 @@ def table(record: AuditRecord, rows: Iterable[EvadedRow]) -> Table:
     )
     cells = [(str(row), f"{cost:.4g}", says) for row, cost, says in ordered]
     caption += " The model itself confirmed each one. Rows count from 0."
-    return Table(HEAD, cells, caption, searchable=True)
+    return TextTable(HEAD, cells, caption, searchable=True)
 
 
 def csv_lines(record: AuditRecord, rows: Iterable[EvadedRow]) -> Iterator[str]:

@@ -14,7 +14,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from redan.core.text import printable
-from redan.report.document import Block, Chart, Document, Figures, Table
+from redan.report.document import Block, Chart, Document, Figures, TextTable
 
 _pages = Environment(
     loader=PackageLoader("redan.report"),
@@ -80,7 +80,7 @@ def _first_screen(lead: Sequence[Block]) -> dict[str, object]:
         return {"above": lead, "chart": None, "beside": [], "below": []}
     places: dict[str, list[Block]] = {"above": [], "beside": [], "below": []}
     for place, block in enumerate(lead):
-        if isinstance(block, Figures | Table):
+        if isinstance(block, Figures | TextTable):
             places["above" if place < at or isinstance(block, Figures) else "below"].append(block)
         elif place != at:
             places["below" if _is_chart(block) else "beside"].append(block)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from redan.core.text import printable
-from redan.report.document import Block, Bullets, Command, Document, Facts, Figures, Section, Table
+from redan.report.document import Block, Bullets, Command, Document, Facts, Figures, Section, TextTable
 
 # What would start markup, a list, a link or an emoji.
 _MARKUP = re.compile(r"[\\`*_<>|&~$#]|^[-+=\[]|\](?=[(\[:])|:(?=\S)|(?<=www)\.", re.IGNORECASE)
@@ -45,7 +45,7 @@ def _blocks(blocks: Iterable[Block], level: int, most: int | None = None) -> Ite
                 yield "\\\n".join(f"**{_text(title)}:** {_text(text)}" for title, text in items)
             case Bullets(items):
                 yield "\n".join(f"- {_text(text)}" for text in items)
-            case Table():
+            case TextTable():
                 yield from _table(block, most if most and len(block.rows) > 2 * most else None)
             case Command():
                 line = printable(block.line)
@@ -56,7 +56,7 @@ def _blocks(blocks: Iterable[Block], level: int, most: int | None = None) -> Ite
                 yield from _blocks(block.blocks, level + 1, most)
 
 
-def _table(table: Table, most: int | None) -> Iterator[str]:
+def _table(table: TextTable, most: int | None) -> Iterator[str]:
     def line(cells: Sequence[str]) -> str:
         return f"| {' | '.join(cells)} |"
 

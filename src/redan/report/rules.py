@@ -4,7 +4,7 @@ import re
 
 from redan.core.errors import listing
 from redan.core.text import counted, shortened
-from redan.report.document import Block, Bullets, Section, Table
+from redan.report.document import Block, Bullets, Section, TextTable
 from redan.report.records import FeatureRule, ResolvedRules
 
 _MOST_ENTRIES = 200
@@ -62,7 +62,7 @@ def rules_section(rules: ResolvedRules, frozen: list[str]) -> Section:
     cut = f"The first {len(rows)} of {len(entries):,} entries. All are in result.json."
     caption = cut if len(rows) < len(entries) else ""
     head = ("features", "the attacker may", "price a unit")
-    blocks: list[Block] = [Table(head, rows, caption, searchable=len(rows) > 20)]
+    blocks: list[Block] = [TextTable(head, rows, caption, searchable=len(rows) > 20)]
     formulas = [
         f"{name} = {text}" for name, text in (rules.get("derived", {}) | rules.get("terms", {})).items()
     ]

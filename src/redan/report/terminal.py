@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from redan.core.errors import listing
 from redan.core.text import counted, percent
 from redan.report import text
-from redan.report.document import ColumnLayout, Facts, Table, TerminalBlock
+from redan.report.document import ColumnLayout, Facts, TerminalBlock, TextTable
 from redan.report.records import AuditRecord, AuditSummary, FingerprintRecord, MeanChances
 
 _ATTACKER_SEES = {"labels": "verdicts only", "scores": "scores", "transfer": "substitutes", "full": "scores"}
@@ -30,7 +30,7 @@ def terminal_blocks(record: AuditRecord) -> list[TerminalBlock]:
     found = Facts(answers(record))
     return [
         [assumed, found] if record["threshold_from"] == "assumed" else found,
-        Table((), status_rows(record), layout=_STATUS_LAYOUT),
+        TextTable((), status_rows(record), layout=_STATUS_LAYOUT),
         Facts(assumptions(record)),
     ]
 

@@ -13,8 +13,8 @@ from redan.report.document import (
     Facts,
     Figures,
     Section,
-    Table,
     TerminalBlock,
+    TextTable,
 )
 
 # Of a searchable table, which only the page can search.
@@ -50,7 +50,7 @@ def _block(block: TerminalBlock) -> Iterator[str]:
             yield from (f"{title:<{width}}  {text}" for title, text in items)
         case Bullets(items):
             yield from (f"- {text}" for text in items)
-        case Table():
+        case TextTable():
             yield from _table(block)
         case Command():
             yield from filter(None, (block.why, f"  {block.line}"))
@@ -59,7 +59,7 @@ def _block(block: TerminalBlock) -> Iterator[str]:
                 yield from (block.heading, "-" * cell_len(printable(block.heading)), *body)
 
 
-def _table(table: Table) -> Iterator[str]:
+def _table(table: TextTable) -> Iterator[str]:
     shown = table.rows[:_MOST_ROWS] if table.searchable else table.rows
     rows = [list(map(printable, row)) for row in (table.head, *shown) if row]
     layout = table.layout or [

@@ -10,7 +10,7 @@ import numpy as np
 from redan.core.errors import InputError, listing
 from redan.data.table import BaseTable
 from redan.rules.presets import FLOW_PRESETS, PRESETS
-from redan.rules.schema import Rules, check_rules, read_rules
+from redan.rules.schema import Rules, parse_rules, read_rules
 from redan.rules.selection import entry_columns
 
 # A file, a preset's name, or what a file would parse to.
@@ -38,7 +38,7 @@ def _naming_frozen(preset: Rules, table: BaseTable) -> Rules:
 def choose(given: RulesSource, table: BaseTable) -> tuple[Rules, str]:
     """The rules for a table, and what to call them. Only flow layouts and 0/1 tables have default rules."""
     if isinstance(given, Rules | Mapping):
-        return check_rules(given if isinstance(given, Rules) else dict(given), "the rules"), "the rules"
+        return parse_rules(given if isinstance(given, Rules) else dict(given), "the rules"), "the rules"
     if given is None:
         if table.layout in PRESETS:
             given = table.layout

@@ -87,10 +87,10 @@ def read_rules(path: Path) -> Rules:
         raise InputError(f"Cannot read {path}: it is not UTF-8 text. Save it as UTF-8.") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}. Mend that line.") from error
-    return check_rules(written, str(path))
+    return parse_rules(written, str(path))
 
 
-def check_rules(written: object, source: str) -> Rules:
+def parse_rules(written: object, source: str) -> Rules:
     """Rules from parsed TOML. An unknown key is an error, since a typing slip would inflate a proof."""
     try:
         return Rules.model_validate(written)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from typing import Literal, NamedTuple, TypeAlias
 
-from redan.data.cells import WIDE
+from redan.data.cells import SPARSE_FROM_COLUMNS
 from redan.data.flows import argus, cicflowmeter, zeek
 from redan.data.values import number_from_text
 
@@ -25,7 +25,7 @@ class FlowFormat(NamedTuple):
 def flow_format(columns: Collection[str]) -> FlowFormat:
     """The format that has all of a model's `columns`, or one with no meter."""
     own = frozenset(columns)
-    if not 1 < len(own) < WIDE:
+    if not 1 < len(own) < SPARSE_FROM_COLUMNS:
         return FlowFormat()
     if own <= set(argus.FIELDS):
         return FlowFormat("argus", frozenset(argus.FIELDS), own.intersection(argus.FEATURES))

@@ -4,7 +4,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from redan.report.document import Block, Command, Document, Facts, Section, Table
+from redan.report.document import Block, Command, Document, Facts, Section, TextTable
 from redan.service.rows import RequestBody
 from redan.service.settings import ServiceSettings
 
@@ -57,10 +57,12 @@ def document(openapi: Schema, settings: ServiceSettings) -> Document:
     key = ["-H", "Authorization: Bearer KEY"] if settings.keys.clients else []
     limits = f"{settings.rows_per_request:,} rows and {settings.max_bytes:,} bytes a request"
     lead: list[Block] = [
-        Table(("Route", "Answer"), [*routes, ("GET /openapi.json", "This interface, for code generators.")]),
+        TextTable(
+            ("Route", "Answer"), [*routes, ("GET /openapi.json", "This interface, for code generators.")]
+        ),
         Facts([("Rows", str(RequestBody.__doc__)), ("Limits", limits)]),
         Command(["curl", *key, "--json", '{"rows": [{"FEATURE": 1}]}', "URL/v1/predict"], "Ask about a row"),
     ]
-    refusals = Table(("Status", "Cause"), [(str(status), why) for status, why in _REFUSALS.items()])
+    refusals = TextTable(("Status", "Cause"), [(str(status), why) for status, why in _REFUSALS.items()])
     verdict = "Send rows of features, and learn which are flagged as malicious."
     return Document("A Redan service", verdict, lead, [Section("Refusals", [refusals])])

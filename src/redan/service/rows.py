@@ -18,7 +18,7 @@ from scipy import sparse
 
 from redan.core.arrays import Matrix
 from redan.core.errors import listing, suggestion
-from redan.data.cells import WIDE
+from redan.data.cells import SPARSE_FROM_COLUMNS
 from redan.data.flows import cicflowmeter
 from redan.data.table import indicator
 from redan.data.values import Vocabulary, number_from_text
@@ -76,7 +76,7 @@ class RowReader:
         plain: set[str] = set()
         indicators: set[str] = set()
         # The rows of a wide model list only the features that they have, as in its data files.
-        if len(names) < WIDE:
+        if len(names) < SPARSE_FROM_COLUMNS:
             plain = {name for name in names if name.partition("=")[0] not in texts}
             indicators = set(names) - plain - kinds.numeric
         self._flow = flow_format({*plain, *texts})
@@ -119,7 +119,7 @@ class RowReader:
         values = np.fromiter(chain.from_iterable(row.values for row in rows), np.float64, len(columns))
         row_of_cell = np.arange(len(rows), dtype=np.int32).repeat(counts)
         shape = (len(rows), len(self.names))
-        if len(self.names) >= WIDE:
+        if len(self.names) >= SPARSE_FROM_COLUMNS:
             X = sparse.csr_array((values, (row_of_cell, columns)), shape=shape)
             X.eliminate_zeros()
             return X
@@ -230,7 +230,11 @@ class RowReader:
                 return self._column_of_spelling[spelling]
         if name in self._flow.fields or flow_name:
             return None
-        hint = suggestion(name, self.names) if len(name) < _LONGEST_NAME and len(self.names) < WIDE else ""
+        hint = (
+            suggestion(name, self.names)
+            if len(name) < _LONGEST_NAME and len(self.names) < SPARSE_FROM_COLUMNS
+            else ""
+        )
         raise Refusal(
             422,
             f"Row {place} has the unknown feature {name[:_LONGEST_NAME]!r}.{hint} "
@@ -265,7 +269,10 @@ def _unique_spellings(names: Sequence[str]) -> dict[str, int]:
     """The columns by their other spellings, leaving out any that two columns share."""
     columns_by_spelling: dict[str, set[int]] = {}
     for column, name in enumerate(names):
-        for spelling in (_without_spaces(name), cicflowmeter.canonical(name) if len(names) < WIDE else None):
+        for spelling in (
+            _without_spaces(name),
+            cicflowmeter.canonical(name) if len(names) < SPARSE_FROM_COLUMNS else None,
+        ):
             if spelling:
                 columns_by_spelling.setdefault(spelling, set()).add(column)
     return {spelling: min(columns) for spelling, columns in columns_by_spelling.items() if len(columns) == 1}

@@ -12,7 +12,7 @@ from redan.core.arrays import Bools, Matrix, take_columns, to_csr, to_dense
 from redan.core.errors import InputError, IntegrityError
 from redan.core.integrity import Watch
 from redan.data import Table, align, read_table
-from redan.data.cells import WIDE
+from redan.data.cells import SPARSE_FROM_COLUMNS
 from redan.data.flows import zeek
 from redan.data.table import numbered
 from redan.models import unset
@@ -183,7 +183,7 @@ def _inputs_and_test_rows(
 
 def _as_served(X: Matrix) -> Matrix:
     """`X` in the container of `RowReader.matrix`."""
-    return to_dense(X) if X.shape[1] < WIDE else to_csr(X)
+    return to_dense(X) if X.shape[1] < SPARSE_FROM_COLUMNS else to_csr(X)
 
 
 def _spread_rows(table: Table) -> Matrix:

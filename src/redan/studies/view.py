@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from redan.report.document import Bars, Block, Bullets, Command, Section, Table
+from redan.report.document import Bars, Block, Bullets, Command, Section, TextTable
 from redan.studies.harness import PaperTable, Rows, StudyResult
 
 
@@ -29,7 +29,7 @@ def table_blocks(table: PaperTable, rows: Rows, paper_heading: str = "", empty: 
     if reported.keys() & rows.keys():
         columns.append(paper_heading)
         body = [[*line, reported.get(line[0], "-")] for line in body]
-    return [table.explanation, Table(["", *columns], body), *finding]
+    return [table.explanation, TextTable(["", *columns], body), *finding]
 
 
 def _cell(values: list[float | None], unit: str) -> str:

@@ -20,7 +20,7 @@ from redan.models.missing import as_trained, filling_unset
 from redan.models.parity import checked
 from redan.models.saved import Model
 from redan.training.estimators import fitted, library_csr
-from redan.training.kinds import WIDE, kind_named
+from redan.training.kinds import WIDE_COLUMNS, kind_named
 from redan.training.leakage import Patterns, select_columns
 from redan.training.metrics import Metrics
 from redan.training.prepare import NoScaling, bounded, fill_values, informative
@@ -143,12 +143,12 @@ def fit(
         recipe.row_limit.check(len(y), table.source)
 
     as_sparse = sparse.issparse(table.X) or (
-        width >= WIDE and zero_one.all() and (table.X != 0).mean() < SPARSE_DENSITY
+        width >= WIDE_COLUMNS and zero_one.all() and (table.X != 0).mean() < SPARSE_DENSITY
     )
     if fill is None:
         fill = fill_values(table.X, zero_one, apart=recipe.scaling is None)
     X = bounded(filled(to_csr(table.X, table.X.dtype) if as_sparse else table.X, fill))
-    kept = informative(X, recipe.min_nonzero if width >= WIDE else 1)
+    kept = informative(X, recipe.min_nonzero if width >= WIDE_COLUMNS else 1)
     if not len(kept):
         raise InputError(f"{table.source} has no feature that tells rows apart. Check its columns.")
     scaling = (recipe.scaling or NoScaling.of)(take_columns(X, kept), zero_one[kept])

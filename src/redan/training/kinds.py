@@ -19,7 +19,7 @@ from redan.training.prepare import AffineScaling, NoScaling, PiecewiseScaling, S
 # Parameters of a library's classifier.
 Settings = Mapping[str, object]
 # From this many columns on, a table counts as wide.
-WIDE = 1_000
+WIDE_COLUMNS = 1_000
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def _linear_settings(X: Matrix, binary: bool) -> Settings:
 def _mlp_settings(X: Matrix, binary: bool) -> Settings:
     # Every step updates every weight, so a wide table takes fewer and larger steps.
     rows, width = X.shape
-    batch_size, steps, learning_rate = (512, 250, 0.003) if width >= WIDE else (200, 2_500, 0.001)
+    batch_size, steps, learning_rate = (512, 250, 0.003) if width >= WIDE_COLUMNS else (200, 2_500, 0.001)
     return {
         "batch_size": min(batch_size, rows),
         "learning_rate_init": learning_rate,
@@ -102,7 +102,7 @@ def _rbf_settings(X: Matrix, binary: bool) -> Settings:
     # The paper's 1 / columns makes all rows of a wide sparse table look alike. There, the mean squared
     # length of a row takes the place of the columns.
     squared_length = float(np.square(stored(X), dtype=np.float64).sum()) / X.shape[0]
-    return {"gamma": 1 / (X.shape[1] if X.shape[1] < WIDE else squared_length)}
+    return {"gamma": 1 / (X.shape[1] if X.shape[1] < WIDE_COLUMNS else squared_length)}
 
 
 def _lstm_settings(X: Matrix, binary: bool) -> Settings:

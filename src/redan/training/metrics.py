@@ -11,7 +11,7 @@ from redan.core.arrays import Floats
 from redan.core.stats import wilson
 from redan.core.text import percent
 from redan.report import text
-from redan.report.document import ColumnLayout, Table
+from redan.report.document import ColumnLayout, TextTable
 
 _LAYOUT = (ColumnLayout(width=16), ColumnLayout(gap=0, width=7, right=True), ColumnLayout(gap=3))
 
@@ -79,7 +79,7 @@ class Metrics:
                 rows.append((name, percent(hits, total), counts))
         if not math.isnan(self.auc):
             rows.append(("AUC", f"{self.auc:.4f}", ""))
-        return text.lines([Table((), rows, layout=_LAYOUT)])
+        return text.lines([TextTable((), rows, layout=_LAYOUT)])
 
 
 def _share(part: int, whole: int) -> float:

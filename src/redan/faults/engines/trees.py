@@ -11,7 +11,7 @@ from redan.core.arrays import Floats, Ints, Matrix, take_columns, to_dense
 from redan.faults.engines.base import Changes, Effects, ForwardPass, Objective, Tensor, unchanged
 from redan.faults.engines.linear import InputMatrix
 from redan.models.parameters import StoredTrees
-from redan.models.trees import below, float32_at_most
+from redan.models.trees import float32_at_most, just_below
 
 # The columns of the node table: a split's column or -1, the node's index in its tensor, and its children.
 _COLUMN, _INDEX, _LEFT, _RIGHT, _MISSING = range(5)
@@ -51,7 +51,7 @@ class TreeEngine:
         """Each split's cut: the largest cell that goes left."""
         in_float32 = self.ensemble.casts_to_float32
         if self.ensemble.ties_go_right:
-            thresholds = below(thresholds.astype(np.float32) if in_float32 else thresholds)
+            thresholds = just_below(thresholds.astype(np.float32) if in_float32 else thresholds)
         cuts = float32_at_most(thresholds) if in_float32 else thresholds
         return np.where(np.isnan(cuts), -np.inf, cuts)
 

@@ -22,7 +22,7 @@ from redan.models.heads import Head, describe, softmax_rows
 from redan.models.lightgbm.parameters import parameters_of
 from redan.models.lightgbm.text import ZERO, ModelText
 from redan.models.public_rows import Categories, as_matrix, with_categoricals
-from redan.models.trees import below, float32_at_most
+from redan.models.trees import float32_at_most, just_below
 
 _PURPOSE = "A LightGBM model"
 # An object of the library, which is imported only once a model calls for it.
@@ -166,7 +166,7 @@ def _lower(text: ModelText, coding: Coding, head: Head) -> Lowered:
 
 def _cells_of_codes(codes: Ints) -> tuple[Floats, Floats]:
     """The least and the greatest cell that the library reads as each code: it truncates toward 0."""
-    return np.where(codes == 0, np.nextafter(-1, 0), codes), below(codes + 1)
+    return np.where(codes == 0, np.nextafter(-1, 0), codes), just_below(codes + 1)
 
 
 def column_names(text: ModelText, options: Options) -> list[str] | None:

@@ -17,7 +17,7 @@ from redan.core.errors import InputError
 from redan.models.containers import Cells
 from redan.models.onnx.session import run_node
 from redan.models.onnx.survey import STANDARD_DOMAINS, Attributes, attributes, class_labels
-from redan.models.trees import below
+from redan.models.trees import just_below
 
 # Operators that change a tensor's shape or container, and no value in it.
 _RESHAPES = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "ZipMap"}
@@ -132,7 +132,7 @@ class _GraphIndex:
                 return None
             tensor, outcomes = node.output[1], np.array(class_labels(node))
         elif node.op_type == "Sign":
-            cut, outcomes = float(below(0.0)), np.array([-1, 1], np.float32)
+            cut, outcomes = float(just_below(0.0)), np.array([-1, 1], np.float32)
         elif node.op_type == "Binarizer":
             cut, outcomes = settings.get("threshold", 0.0), np.array([0, 1], np.float32)
         elif node.op_type in _COMPARISONS:
@@ -145,7 +145,7 @@ class _GraphIndex:
             limit = numpy_helper.to_array(self.constants[constant])
             if limit.size != 1 or limit.dtype.kind != "f":
                 return None
-            cut = float(below(limit.item())) if tie_is_above else limit.item()
+            cut = float(just_below(limit.item())) if tie_is_above else limit.item()
             outcomes = np.array([not holds_above, holds_above])
         else:
             return None

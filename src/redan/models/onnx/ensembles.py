@@ -16,7 +16,7 @@ from redan.models.detector import NotLowerable
 from redan.models.graphs.operations import UnsupportedUse
 from redan.models.graphs.symbolic import LeafValues, SymbolicTensor
 from redan.models.onnx.survey import Attributes
-from redan.models.trees import Nodes, below, float32_at_most
+from redan.models.trees import Nodes, float32_at_most, just_below
 
 # What a node tests, numbered as in TreeEnsemble, which has no LEAF. The older operators use the names.
 LEQ, LT, GTE, GT, EQ, NEQ, MEMBER, LEAF = range(8)
@@ -181,7 +181,7 @@ def _nodes(trees: _OnnxTrees, x: SymbolicTensor) -> Nodes:
     right = np.where(true_is_right, trees.if_true, trees.if_false)
     # NaN is unequal to everything.
     missing_is_true = trees.missing_is_true | (trees.mode == NEQ)
-    last_on_left = np.where(np.isin(trees.mode, (LT, GTE)), below(trees.split), trees.split)
+    last_on_left = np.where(np.isin(trees.mode, (LT, GTE)), just_below(trees.split), trees.split)
     threshold = np.zeros(len(unit))
     threshold[is_inner] = _largest_cell(x, unit[is_inner], last_on_left[is_inner])
     nodes = Nodes(
@@ -208,7 +208,7 @@ def _member_ranges(trees: _OnnxTrees, x: SymbolicTensor) -> dict[int, tuple[Floa
     sizes = [len(members) for members in sets.values()]
     units = np.repeat(trees.unit[list(sets)], sizes)
     members = np.concatenate(list(sets.values()))
-    all_lows = np.nextafter(_largest_cell(x, units, below(members)), np.inf)
+    all_lows = np.nextafter(_largest_cell(x, units, just_below(members)), np.inf)
     all_highs = _largest_cell(x, units, members)
     ends = np.cumsum(sizes)[:-1]
     return {

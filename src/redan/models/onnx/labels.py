@@ -19,7 +19,7 @@ from redan.models.detector import Detector, PublicInterface
 from redan.models.graphs.interpretation import Interpretation, outputs
 from redan.models.onnx.decision import Decision, rescaling
 from redan.models.onnx.graph import NAME, OnnxGraph
-from redan.models.trees import below
+from redan.models.trees import just_below
 from redan.models.verdicts import follow_verdicts
 
 _BINARY = (0, 1)
@@ -95,7 +95,7 @@ def _own_threshold(interpretation: Interpretation, cut: float | None) -> float:
     if interpretation.malicious[1]:
         return cut
     # The score is the output mirrored, and the cut itself is flagged.
-    return float(below(1 - cut if interpretation.probability else -cut))
+    return float(just_below(1 - cut if interpretation.probability else -cut))
 
 
 def _label_reader(graph: OnnxGraph, interpretation: Interpretation) -> Callable[[Cells], Bools]:

@@ -33,7 +33,7 @@ from redan.models.public_rows import Method, as_dense, is_frame, public_interfac
 from redan.models.scikit import _compat, boosters, kinds
 from redan.models.scikit._compat import Estimator
 from redan.models.scikit.kinds import chain, is_hard_vote, library, sklearn_name
-from redan.models.scikit.layout import Layout
+from redan.models.scikit.layout import InputLayout
 from redan.models.scikit.lowering import lower_model
 from redan.models.scikit.parameters import parameters_of
 from redan.models.scikit.precision_doubt import precision_is_in_doubt
@@ -97,7 +97,7 @@ class _Reading:
             malicious = malicious_classes(self.labels, options)
         self.verdict = verdict_of(model, malicious, options)
         self.quiet_model, self.parts = scoring_copy(model, options.jobs)
-        self.layout = Layout.of(model, self.parts, options)
+        self.layout = InputLayout.of(model, self.parts, options)
         self.xgboost_parts = [part for part in self.parts if library(part) == "xgboost"]
 
     def detector(self) -> Detector:

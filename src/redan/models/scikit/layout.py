@@ -28,7 +28,7 @@ _FLOAT64 = np.dtype(np.float64)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class InputLayout:
     """A *column* is an input of the model. A numeric one is one *feature*, and a text one has one a value."""
 
     # The names that the model was fitted on; None for arrays.

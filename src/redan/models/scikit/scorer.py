@@ -15,7 +15,7 @@ from redan.models.classes import nudged, predicted_flags
 from redan.models.containers import Batch
 from redan.models.scikit._compat import Estimator
 from redan.models.scikit.boosters import without_tiny_cells
-from redan.models.scikit.layout import Layout
+from redan.models.scikit.layout import InputLayout
 from redan.models.scikit.verdict import Scoring
 from redan.models.verdicts import follow_verdicts
 from redan.models.xgboost.zeros import storing_zeros
@@ -59,7 +59,7 @@ class Scorer:
 
     model: Estimator
     description: str
-    layout: Layout
+    layout: InputLayout
     verdict: Scoring
     # Whether the scores must agree with `predict` at the model's own threshold.
     follow_predict: bool

@@ -12,7 +12,7 @@ from redan.models.detector import NotLowerable, Options
 from redan.models.scikit import _compat, boosters, kinds
 from redan.models.scikit._compat import Estimator
 from redan.models.scikit.kinds import chain, is_hard_vote, library, sklearn_name
-from redan.models.trees import below
+from redan.models.trees import just_below
 
 # Their `predict` takes the class with the largest probability.
 _BY_PROBABILITY = {
@@ -166,7 +166,7 @@ def _chosen_threshold(model: Estimator, usual: Scoring) -> Scoring:
         except NotLowerable:
             return replace(usual, rule="unknown")
     if usual.malicious[-1 if label is None else list(model.classes_).index(label)]:
-        threshold = float(below(cut))
+        threshold = float(just_below(cut))
     else:
         threshold = 1 - float(cut) if from_probabilities else -float(cut)
     return replace(usual, from_probabilities=from_probabilities, threshold=threshold)

@@ -14,7 +14,7 @@ from redan.report.document import (
     Lines,
     Section,
     Series,
-    Table,
+    TextTable,
     Tone,
 )
 from redan.scan.evaluation.record import ScanAuditRecord, ScanRecord
@@ -115,7 +115,7 @@ def assumptions(record: ScanRecord) -> list[tuple[str, str]]:
     ]
 
 
-def attack_table(attacks: Iterable[ScanAttack]) -> Table:
+def attack_table(attacks: Iterable[ScanAttack]) -> TextTable:
     """One row for each attack."""
     rows = [
         (
@@ -129,7 +129,7 @@ def attack_table(attacks: Iterable[ScanAttack]) -> Table:
         )
         for attack in attacks
     ]
-    return Table(
+    return TextTable(
         ("Scanner", "Sources", "Ports", "An hour", "Scans caught", "Probes passed", "Strategy"), rows
     )
 
@@ -140,10 +140,10 @@ def unbounded_section(record: ScanRecord) -> Section:
     return Section("Slower and wider scans", [why, attack_table(record["unbounded"])])
 
 
-def revealed_table(rows: list[list[str]]) -> Table:
+def revealed_table(rows: list[list[str]]) -> TextTable:
     """The table of `learning.revealed`."""
     caption = "The reply of a standard TCP stack, and the share resolved where 10% are open and 20% filtered."
-    return Table(("Probe", "Open", "Closed", "Filtered", "Ports resolved"), rows, caption)
+    return TextTable(("Probe", "Open", "Closed", "Filtered", "Ports resolved"), rows, caption)
 
 
 def curve(name: str, window: int, shares: list[float]) -> Series:
@@ -178,7 +178,7 @@ def _learning_sections(attacks: list[ScanAttack]) -> list[Section]:
     )
     curves = [curve(name, found["window"], found["curve"]) for name, found in named.items()]
     blocks: list[Block] = [
-        Table((*head, "Probes", "Mean delay"), rows, caption),
+        TextTable((*head, "Probes", "Mean delay"), rows, caption),
         Lines(curves, "Episode", "Probes passed", y_scale="share"),
     ]
     return [Section("How the agents learned", blocks)] if named else []

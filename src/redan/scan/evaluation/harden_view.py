@@ -2,7 +2,7 @@
 
 from redan.core.text import counted
 from redan.report.commands import flags, suggested
-from redan.report.document import Bars, Block, Command, Document, Facts, Figures, Section, Table
+from redan.report.document import Bars, Block, Command, Document, Facts, Figures, Section, TextTable
 from redan.scan.evaluation.audit_view import (
     assumptions,
     attack_table,
@@ -49,7 +49,7 @@ def document(record: ScanHardeningRecord) -> Document:
         Facts([("Trained on", f"{record['data']}."), ("Retraining", retraining), *assumptions(record)]),
         Bars(labels, [(name, ports[name]) for name in (BEFORE, AFTER)], "Ports resolved per source"),
     ]
-    ablation = Table(
+    ablation = TextTable(
         ("Detector", *(f"Ports, {label}" for label in labels), "False alarms", "Held-out alerts"),
         [
             (name, *map(number, ports[name]), alarms[name], f"{row['held_out_alerts']:,}")

@@ -1,7 +1,7 @@
 """The report of `redan scan lab`."""
 
 from redan.core.text import counted, percent
-from redan.report.document import Block, Command, Document, Facts, Lines, Section, Series, Table
+from redan.report.document import Block, Command, Document, Facts, Lines, Section, Series, TextTable
 from redan.scan.lab.record import LabRecord, LiveAgentRun, NmapScan, ProbeCase
 
 
@@ -45,7 +45,7 @@ def _nmap_section(scans: list[NmapScan]) -> tuple[str, Section]:
     head = ("scan", "timing", "ports", "seconds", "found open", "alerts", "ports before the alert")
     finding = f"The detector caught {caught} of {counted(len(scans), 'real nmap scan')}"
     finding += f", and raised {counted(others, 'alert')} on the ordinary client beside them."
-    return finding, Section("nmap against the detector", [Table(head, rows)])
+    return finding, Section("nmap against the detector", [TextTable(head, rows)])
 
 
 def _records_section(cases: list[ProbeCase]) -> tuple[str, Section]:
@@ -61,7 +61,7 @@ def _records_section(cases: list[ProbeCase]) -> tuple[str, Section]:
         "The state, and the packets and bytes each way, were compared."
     ]
     if rows:
-        blocks.append(Table(("probe", "port", "payload", "field", "real", "simulated"), rows))
+        blocks.append(TextTable(("probe", "port", "payload", "field", "real", "simulated"), rows))
     finding = f"{len(cases) - len(differing)} of {len(cases)} simulated records equal the real ones."
     return finding, Section("The simulator against real TCP", blocks)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from redan.core.text import counted, percent
 from redan.report import text
-from redan.report.document import Table
+from redan.report.document import TextTable
 from redan.scan.detector import ScanDetector
 from redan.scan.records import BENIGN, SCAN
 from redan.scan.training.corpus import ScanCorpus
@@ -38,7 +38,7 @@ def lines(corpus: ScanCorpus, candidates: Sequence[tuple[ScanDetector, DetectorM
         *corpus.notes,
         f"{counted(benign, 'benign record')} and {counted(probes, 'probe')}. {held_out} of each is held out.",
         "",
-        *text.lines([Table(head, rows)]),
+        *text.lines([TextTable(head, rows)]),
         "",
         "F1 is the classifier's, on held-out records. Live detection is the share of probes that raise an",
         "alarm in fresh simulated scans. None of those scans adapts.",

@@ -16,7 +16,7 @@ from redan.data import Table, read_table, table_from
 from redan.data.flows.cicflowmeter import canonical
 from redan.data.streams import chunks
 from redan.rules.expressions import parse_formula
-from redan.rules.schema import Rules, check_rules
+from redan.rules.schema import Rules, parse_rules
 
 # The features that the attacker sets. The paper calls them modifiable factors.
 FACTORS = ("Dur", "TotPkts", "InBytes", "OutBytes")
@@ -78,7 +78,7 @@ class FlowSet:
             ],
             "derived": self.formulas,
         }
-        return check_rules(written, "the study")
+        return parse_rules(written, "the study")
 
     def sides(self, max_per_class: int, seed: int) -> dict[str, TrainTest]:
         """Disjoint, balanced halves of the flows for the attacker and the defender, each split 75:25."""

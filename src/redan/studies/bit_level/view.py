@@ -9,7 +9,7 @@ from redan.core.text import counted, percent
 from redan.faults.record import Rates
 from redan.faults.search import NEAR_CHANCE
 from redan.faults.view import curve, flip_table, sensitivity_blocks, timeline
-from redan.report.document import Block, Document, Facts, Heat, Lines, Section, Series, Table
+from redan.report.document import Block, Document, Facts, Heat, Lines, Section, Series, TextTable
 from redan.studies.bit_level.experiments import MODELS, PAPER, SPLITS, SVMS, BitLevelResult, ModelResult
 from redan.studies.view import closing_sections
 
@@ -65,7 +65,7 @@ def _flips_to_chance(model: ModelResult, steps: Sequence[Rates]) -> str:
     return next(reached, f"over {len(steps)} ({percent(steps[-1]['accuracy'])})")
 
 
-def _accuracy_table(splits: ModelsBySplit) -> Table:
+def _accuracy_table(splits: ModelsBySplit) -> TextTable:
     """Accuracy after no flips, five, all, and each number for which the paper has a figure."""
     rows = []
     for kind in splits[SPLITS["random"]]:
@@ -82,7 +82,7 @@ def _accuracy_table(splits: ModelsBySplit) -> Table:
         "Accuracy in int8. Greedy takes the most damaging bit, and the first on a tie; step by step may "
         "break ties towards the threshold; strongest adds the beam and the look-ahead."
     )
-    return Table(["model", "flips", "paper", *head], rows, caption)
+    return TextTable(["model", "flips", "paper", *head], rows, caption)
 
 
 def _flips_to_chance_tables(splits: ModelsBySplit) -> Iterator[Block]:
@@ -96,7 +96,7 @@ def _flips_to_chance_tables(splits: ModelsBySplit) -> Iterator[Block]:
             flips = (_flips_to_chance(model, model[key]) for key in _SEARCHES)
             paper = PAPER.figures["outcome"][kind]
             rows.append([MODELS[kind], percent(model["constant_guess"]), *flips, unseen, paper])
-        yield Table(head, rows, f"Flips to chance, {split}.")
+        yield TextTable(head, rows, f"Flips to chance, {split}.")
         yield _accuracy_chart(models, "flips", f"In int8, {split}: step by step.")
 
 
@@ -115,7 +115,7 @@ def _low_bits(splits: ModelsBySplit) -> Iterator[Block]:
             paper = PAPER.figures["low-bits"].get(kind, "-")
             rows.append([MODELS[kind], percent(baseline), str(harmless), paper, *counts])
             series.append(Series(MODELS[kind], range(32), [baseline, *model["sweep"]]))
-        yield Table([*head, "capacity, bits", "with no loss"], rows, f"{split.capitalize()}.")
+        yield TextTable([*head, "capacity, bits", "with no loss"], rows, f"{split.capitalize()}.")
         caption = f"The low bits of every float32 weight inverted (the HMM's emissions only), {split}."
         yield Lines(series, "low bits inverted", "accuracy", caption, y_scale="share")
 
@@ -130,7 +130,7 @@ def _layers(splits: ModelsBySplit) -> Iterator[Block]:
             flips += [_flips_to_chance(mlp, path["flips"]), _flips_to_chance(mlp, path["frontier"])]
         rows.append([layer, *flips, paper])
     head = [f"{split}, {search}" for split in splits for search in ("step by step", "look-ahead")]
-    yield Table(["layer", *head, "paper"], rows, "Flips to chance within one layer.")
+    yield TextTable(["layer", *head, "paper"], rows, "Flips to chance within one layer.")
     for split, mlp in zip(splits, networks, strict=True):
         series = [
             curve(name, mlp["start"], layer["frontier"], "accuracy")
@@ -144,7 +144,7 @@ def _features(splits: ModelsBySplit) -> Iterator[Block]:
     for kind in SVMS:
         most_hit = ("; ".join(list(models[kind]["features"])[:3]) for models in splits.values())
         rows.append([MODELS[kind], *most_hit, PAPER.figures["features"][kind]])
-    yield Table(["model", *splits, "paper"], rows, "The three features that are hit most often.")
+    yield TextTable(["model", *splits, "paper"], rows, "The three features that are hit most often.")
     for split, models in splits.items():
         by_svm = [Counter(models[kind]["features"]) for kind in SVMS]
         names = list(
