@@ -22,7 +22,7 @@ from benchmarks.support.common import data_folder
 from redan.core.arrays import to_dense
 from redan.data import Labels, Table, read_table, table_from
 from redan.training.splits import distinct, row_groups
-from tests.outside_attacks import flow_columns, milp_breaks, padding_breaks
+from tests.support.outside_attacks import flow_columns, milp_breaks, padding_breaks
 
 BUDGET, FPR = 5, 0.01
 FLOW = ["Dur", "TotPkts", "SrcBytes", "DstBytes", "TotBytes", "BytesPerSec", "PktsPerSec", "BytesPerPkt"]

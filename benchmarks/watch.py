@@ -26,7 +26,7 @@ from redan.scan.features import NAMES
 from redan.scan.logs import read_log
 from redan.scan.probes import SCANNER, Port, Probe, connection, probe
 from redan.scan.records import ConnState, Proto, Records, address, address_text, in_order, unsolicited
-from tests.connection_logs import as_dicts, slow_features, zeek_json, zeek_tsv
+from tests.support.connection_logs import as_dicts, slow_features, zeek_json, zeek_tsv
 
 # The command itself, which then tells its processor time and its peak memory.
 CHILD = """

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hardening_worlds import apps
+from support.hardening_tables import apps
 
 import redan
 from redan.core.discovery import declared

@@ -59,7 +59,7 @@ def frame(source: str, count: int | None = None) -> tuple[Any, Any]:
 
 def log(flows: int) -> Path:
     """A simulated office's Zeek log, with twenty scans in it."""
-    from tests.connection_logs import zeek_tsv
+    from tests.support.connection_logs import zeek_tsv
 
     return made(f"conn-{flows}.log", lambda path: path.write_bytes(zeek_tsv(office(flows))))
 

@@ -2,12 +2,12 @@
 
 import json
 
-import adv_bot_world
 import numpy as np
 import polars as pl
 import pytest
-from access_worlds import RULES, Counted, edited, grant, margin, optimum, rows, score
 from scipy import sparse
+from support import adv_bot_flows
+from support.query_targets import RULES, Counted, edited, grant, margin, optimum, rows, score
 from typer.testing import CliRunner
 
 import redan
@@ -135,9 +135,9 @@ def test_missing_cells_are_left_alone():
 
 @pytest.mark.parametrize("access", ["labels", "scores", "transfer"])
 def test_flows_get_valid_evasions(access):
-    flows = adv_bot_world.flows(120)
+    flows = adv_bot_flows.flows(120)
     target = Counted(lambda frame: 1 / (1 + (frame["Out"] / 600).to_numpy() ** 4))
-    result = redan.audit(target, flows, rules=adv_bot_world.RULES, access=access, queries=20)
+    result = redan.audit(target, flows, rules=adv_bot_flows.RULES, access=access, queries=20)
     sent = pl.concat(target.batches[1:]).filter(pl.col("Dur") > 0)
     assert np.allclose(sent["Rate"], (sent["Out"] + sent["In"]) / sent["Dur"])
     assert (sent["Out"] + sent["In"] <= 400 * sent["Pkts"]).all()
@@ -201,8 +201,8 @@ def test_the_command_writes_queries_and_reads_them_back(tmp_path):
 @pytest.mark.parametrize(("budget", "least", "most"), [(0, 0, 0), (1e9, 0.7, 1)])
 def test_extreme_budgets(access, budget, least, most):
     assert least <= audit(access=access, budget=budget, queries=10).summary["evasion_rate"] <= most
-    options = {"rules": adv_bot_world.RULES, "access": access, "budget": budget, "queries": 10}
-    flows = redan.audit(lambda frame: frame["Out"] < 600, adv_bot_world.flows(40), **options)
+    options = {"rules": adv_bot_flows.RULES, "access": access, "budget": budget, "queries": 10}
+    flows = redan.audit(lambda frame: frame["Out"] < 600, adv_bot_flows.flows(40), **options)
     assert least <= flows.summary["evasion_rate"] <= most
 
 
@@ -217,9 +217,9 @@ def test_an_edit_that_gets_no_score_is_no_evasion():
 
 
 def test_a_text_column_changes_beside_numeric_ones():
-    frame = adv_bot_world.flows(80).with_columns(Proto=pl.Series(["udp", "tcp", "icmp", "tcp"] * 20))
+    frame = adv_bot_flows.flows(80).with_columns(Proto=pl.Series(["udp", "tcp", "icmp", "tcp"] * 20))
     text = {"match": ["Proto=*"], "allow": "both", "binary": True}
-    rules = adv_bot_world.RULES | {"features": [*adv_bot_world.RULES["features"], text]}
+    rules = adv_bot_flows.RULES | {"features": [*adv_bot_flows.RULES["features"], text]}
     found = redan.audit(
         lambda rows: rows["Proto"] == "tcp", frame, rules=rules, access="labels", queries=20
     ).rows

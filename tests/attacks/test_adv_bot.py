@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from adv_bot_world import RULES, flows
+from support.adv_bot_flows import RULES, flows
 
 import redan
 from redan.attacks.adv_bot import AdvBot, Walk, masks

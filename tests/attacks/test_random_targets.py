@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 import pytest
-from access_worlds import RULES, Counted, edited, margin, rows, score
+from support.query_targets import RULES, Counted, edited, margin, rows, score
 
 import redan
 from redan.attacks.fingerprint import fingerprint

@@ -1,10 +1,10 @@
 """The query, transfer and universal attacks of the paper on moving targets, and the crafts under them."""
 
-import adv_bot_world
 import numpy as np
 import pytest
-from access_worlds import RULES, WEIGHTS, WIDTH, Counted, edited, grant, margin, optimum, rows, score
 from scipy import sparse
+from support import adv_bot_flows
+from support.query_targets import RULES, WEIGHTS, WIDTH, Counted, edited, grant, margin, optimum, rows, score
 
 import redan
 from redan.attacks.catalogue import published
@@ -99,7 +99,7 @@ def test_each_attack_runs_within_its_limits(name):
         assert row["attack"] == name
         assert len(row["edits"]) == row["upper"] <= 6
     with pytest.raises(InputError, match="flips 0/1 features"):
-        redan.audit(lambda X: X["Out"] < 600, adv_bot_world.flows(40), rules=adv_bot_world.RULES, attack=name)
+        redan.audit(lambda X: X["Out"] < 600, adv_bot_flows.flows(40), rules=adv_bot_flows.RULES, attack=name)
 
 
 def test_only_the_black_box_set_is_labelled_by_the_target():

@@ -5,12 +5,12 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from exhaustive import assert_agrees, cheapest, every_row
 from scipy import sparse
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
 from sklearn.tree import DecisionTreeClassifier
+from support.exhaustive import assert_agrees, cheapest, every_row
 
 import redan
 from redan.auditor import runner, searching

@@ -13,9 +13,9 @@ from types import SimpleNamespace
 import numpy as np
 import polars as pl
 import pytest
-from report_worlds import line
 from sklearn.linear_model import LogisticRegression
-from small_chunks import small_chunks
+from support.small_audits import line
+from support.small_chunks import small_chunks
 
 import redan
 from redan.auditor import cluster, journal, result, runner, summary

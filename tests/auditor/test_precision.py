@@ -4,11 +4,11 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from exhaustive import assert_agrees, cheapest
 from scipy import sparse
 from sklearn.linear_model import Perceptron
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from support.exhaustive import assert_agrees, cheapest
 from xgboost import XGBClassifier
 
 import redan

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from exhaustive import cheapest
+from support.exhaustive import cheapest
 
 import redan
 from redan.models.detector import Ambiguity, Detector, Options

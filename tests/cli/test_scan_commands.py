@@ -3,7 +3,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from scan_detectors import little_work, small
+from support.scan_detectors import little_work, small
 
 from redan.scan.detector import open_detector
 from redan.scan.evaluation import audit

@@ -6,8 +6,8 @@ from pathlib import Path
 from threading import Event
 
 import numpy as np
-from connection_logs import zeek_tsv
-from scan_detectors import corpus, slow_scan, small
+from support.connection_logs import zeek_tsv
+from support.scan_detectors import corpus, slow_scan, small
 
 import redan
 from redan.scan.records import in_order

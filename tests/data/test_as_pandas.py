@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from tables import cells, read, said
+from support.table_checks import cells, read, said
 
 from redan.core.errors import InputError
 from redan.data import align, read_table, table_from, write_table

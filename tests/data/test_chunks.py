@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 import pytest
 from scipy import sparse
-from small_chunks import small_chunks
+from support.small_chunks import small_chunks
 
 from redan.core import spool
 from redan.core.arrays import to_dense

@@ -7,7 +7,7 @@ import zipfile
 import numpy as np
 import pytest
 from scipy import sparse
-from tables import assert_same, cells, read, said
+from support.table_checks import assert_same, cells, read, said
 
 from redan.core.arrays import to_dense
 from redan.core.errors import InputError

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import polars as pl
 import pytest
-from tables import assert_same, cells, read, said
+from support.table_checks import assert_same, cells, read, said
 
 from redan.core.errors import InputError
 from redan.data import HOST, TIME, align, read_table, stream_table, table_from, write_table

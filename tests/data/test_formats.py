@@ -5,7 +5,7 @@ import numpy as np
 import polars as pl
 import pytest
 from scipy import sparse
-from tables import assert_same, cells, read, said
+from support.table_checks import assert_same, cells, read, said
 
 from redan.core.errors import InputError
 from redan.data import align, digest, read_table, streams, table_from, write_table

@@ -1,5 +1,5 @@
 import pytest
-from tables import read, said
+from support.table_checks import read, said
 
 from redan.core.errors import InputError
 

@@ -2,7 +2,7 @@ import numpy as np
 import polars as pl
 import pytest
 from sklearn.tree import DecisionTreeClassifier
-from tables import cells, read, said
+from support.table_checks import cells, read, said
 
 from redan.core.errors import InputError
 from redan.data import align, read_table, table_from

@@ -6,7 +6,7 @@ import pandas as pd
 import polars as pl
 import pytest
 from scipy import sparse
-from tables import assert_same, cells
+from support.table_checks import assert_same, cells
 
 from redan.core.arrays import to_dense
 from redan.core.errors import InputError

@@ -6,8 +6,8 @@ import onnxruntime
 import polars as pl
 import pytest
 import xgboost
-from hardening_worlds import FLOW_RULES, apps, flows, small_fits
 from scipy import sparse
+from support.hardening_tables import FLOW_RULES, apps, flows, small_fits
 
 import redan
 from redan.cli import main

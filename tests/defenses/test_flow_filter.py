@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import polars as pl
 import pytest
-from adv_bot_world import RULES, flows
+from support.adv_bot_flows import RULES, flows
 
 import redan
 from redan.cli import main

@@ -4,9 +4,9 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 import pytest
-from hardening_worlds import FLOW_RULES, apps, flows
-from outside_attacks import milp_breaks, padding_breaks
 from scipy import sparse
+from support.hardening_tables import FLOW_RULES, apps, flows
+from support.outside_attacks import milp_breaks, padding_breaks
 
 import redan
 from redan.data import table_from

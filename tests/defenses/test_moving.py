@@ -2,8 +2,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hardening_worlds import apps
 from scipy import sparse
+from support.hardening_tables import apps
 
 import redan
 from redan.core.errors import InputError

@@ -19,11 +19,11 @@ from pathlib import Path
 
 import pytest
 import yaml
-from adv_bot_world import binetflow
-from hardening_worlds import small_fits
-from manual import PAGES, ROOT, subcommand, tokens
-from scan_detectors import little_work
-from serving import served
+from support.adv_bot_flows import binetflow
+from support.hardening_tables import small_fits
+from support.manual import PAGES, ROOT, subcommand, tokens
+from support.scan_detectors import little_work
+from support.serving import served
 
 from redan.cli import main
 from redan.rules.schema import parse_rules

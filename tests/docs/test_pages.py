@@ -4,7 +4,7 @@ import os
 import re
 
 import pytest
-from manual import CLI, PAGES, ROOT, anchors, inline, links, options, subcommand
+from support.manual import CLI, PAGES, ROOT, anchors, inline, links, options, subcommand
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from fault_worlds import brute_force, subject, world
+from support.fault_models import brute_force, subject, world
 
 from redan.faults.engines.base import Tensor
 from redan.faults.quantization import StoredTensor

@@ -4,9 +4,9 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 import pytest
-from fault_worlds import brute_force, rows, world
 from pydantic import TypeAdapter
 from scipy import sparse
+from support.fault_models import brute_force, rows, world
 
 import redan
 from redan.core import limits

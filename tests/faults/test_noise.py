@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from fault_worlds import subject, world
+from support.fault_models import subject, world
 
 from redan.core.stats import wilson
 from redan.faults.injection import FaultInjector

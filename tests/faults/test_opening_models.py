@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pytest
-from fault_worlds import rows, world
+from support.fault_models import rows, world
 
 import redan
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from saved_forms import ROWS, small_models
 from scipy import sparse
+from support.saved_forms import ROWS, small_models
 
 import redan
 from redan.core import container, ecc, integrity, signing

@@ -5,7 +5,6 @@ import json
 
 import numpy as np
 import pytest
-from fault_worlds import rows
 from scipy import sparse
 from sklearn.ensemble import (
     GradientBoostingClassifier,
@@ -17,6 +16,7 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
+from support.fault_models import rows
 
 import redan
 

@@ -8,8 +8,6 @@ import pandas as pd
 import pytest
 import skops.io
 import xgboost as xgb
-from exhaustive import assert_agrees, cheapest, random_rules
-from parity_checks import bits, three_classes
 from scipy import sparse
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
@@ -17,6 +15,8 @@ from sklearn.impute import SimpleImputer
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from support.exhaustive import assert_agrees, cheapest, random_rules
+from support.parity_checks import bits, three_classes
 
 import redan
 from redan.models.load import as_detector

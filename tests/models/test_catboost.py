@@ -2,7 +2,7 @@ import catboost as cb
 import numpy as np
 import pandas as pd
 import pytest
-from parity_checks import assert_parity, beside_thresholds, numbers, three_classes
+from support.parity_checks import assert_parity, beside_thresholds, numbers, three_classes
 
 from redan.core.errors import InputError
 from redan.models.detector import NotLowerable, Options

@@ -4,10 +4,10 @@ import json
 
 import numpy as np
 import pytest
-from exhaustive import assert_agrees, cheapest
 from sklearn.feature_extraction import DictVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
+from support.exhaustive import assert_agrees, cheapest
 from xgboost import XGBClassifier
 
 import redan

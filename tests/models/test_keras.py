@@ -1,8 +1,8 @@
 import keras
 import numpy as np
 import pytest
-from graph_checks import assert_exact, assert_faithful
 from keras import layers
+from support.graph_checks import assert_exact, assert_faithful
 
 from redan.core.errors import InputError
 from redan.models.detector import NotLowerable, Options

@@ -5,9 +5,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import skops.io
-from exhaustive import assert_agrees, cheapest, every_row, random_rules
-from parity_checks import bits, three_classes
-from scikit_checks import fitted
 from scipy import sparse
 from sklearn import ensemble, linear_model, svm, tree
 from sklearn import preprocessing as prep
@@ -24,6 +21,9 @@ from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
+from support.exhaustive import assert_agrees, cheapest, every_row, random_rules
+from support.parity_checks import bits, three_classes
+from support.scikit_checks import fitted
 
 import redan
 from redan.core.errors import InputError

@@ -12,7 +12,7 @@ import lightgbm as lgb
 import numpy as np
 import pytest
 import xgboost as xgb
-from parity_checks import assert_parity, numbers
+from support.parity_checks import assert_parity, numbers
 
 from redan.core.errors import InputError
 from redan.models.detector import Options

@@ -7,13 +7,13 @@ import onnx
 import onnxruntime
 import pandas as pd
 import pytest
-from graph_checks import assert_exact, assert_faithful
 from onnx import helper, numpy_helper
-from parity_checks import beside_thresholds, bits, numbers, three_classes
 from skl2onnx import to_onnx
 from sklearn import compose, ensemble, impute, linear_model, neural_network, preprocessing, svm, tree
 from sklearn.base import clone
 from sklearn.pipeline import make_pipeline
+from support.graph_checks import assert_exact, assert_faithful
+from support.parity_checks import beside_thresholds, bits, numbers, three_classes
 
 from redan.core.errors import InputError
 from redan.models.detector import NotLowerable, Options

@@ -7,8 +7,6 @@ import pandas as pd
 import polars as pl
 import pytest
 import xgboost as xgb
-from exhaustive import assert_agrees, cheapest
-from parity_checks import bits
 from scipy import sparse
 from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
@@ -19,6 +17,8 @@ from sklearn.feature_selection import SelectKBest
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, MinMaxScaler, StandardScaler
+from support.exhaustive import assert_agrees, cheapest
+from support.parity_checks import bits
 
 import redan
 from redan.core.errors import InputError

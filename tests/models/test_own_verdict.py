@@ -5,11 +5,8 @@ import lightgbm as lgb
 import numpy as np
 import pytest
 import xgboost as xgb
-from exhaustive import assert_agrees, cheapest, random_rules
 from imblearn import pipeline as imblearn_pipeline
 from imblearn.under_sampling import RandomUnderSampler
-from parity_checks import bits
-from scikit_checks import fitted
 from sklearn import ensemble
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.calibration import CalibratedClassifierCV
@@ -24,6 +21,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier
+from support.exhaustive import assert_agrees, cheapest, random_rules
+from support.parity_checks import bits
+from support.scikit_checks import fitted
 
 import redan
 from redan.core.errors import InputError

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from saved_forms import small_models
 from scipy import sparse
+from support.saved_forms import small_models
 
 import redan
 from redan.core.arrays import to_dense

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from saved_forms import NAMES, ROWS, small_models
 from scipy import sparse
+from support.saved_forms import NAMES, ROWS, small_models
 
 from redan.core import container
 from redan.core.errors import InputError

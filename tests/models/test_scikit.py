@@ -6,8 +6,6 @@ import warnings
 import numpy as np
 import pandas as pd
 import pytest
-from parity_checks import beside_thresholds, bits, numbers, three_classes
-from scikit_checks import assert_faithful, check, fitted
 from scipy import sparse
 from sklearn import ensemble, linear_model, svm, tree
 from sklearn.base import clone
@@ -15,6 +13,8 @@ from sklearn.cluster import KMeans
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neural_network import MLPClassifier
+from support.parity_checks import beside_thresholds, bits, numbers, three_classes
+from support.scikit_checks import assert_faithful, check, fitted
 
 from redan.core.errors import InputError
 from redan.models.detector import NotLowerable, Options

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from parity_checks import bits
 from sklearn import ensemble
 from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
@@ -11,6 +10,7 @@ from sklearn.model_selection import TunedThresholdClassifierCV
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.svm import SVC
+from support.parity_checks import bits
 
 import redan
 from redan.core.errors import InputError

@@ -2,8 +2,6 @@
 
 import numpy as np
 import pytest
-from parity_checks import bits, numbers, three_classes
-from scikit_checks import assert_faithful, check, fitted
 from scipy import sparse
 from sklearn.base import clone
 from sklearn.decomposition import PCA
@@ -13,6 +11,8 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from sklearn.svm import SVC, NuSVC, OneClassSVM
+from support.parity_checks import bits, numbers, three_classes
+from support.scikit_checks import assert_faithful, check, fitted
 
 from redan.models.detector import NotLowerable, Options
 from redan.models.forms import storage

@@ -3,8 +3,6 @@
 import numpy as np
 import pandas as pd
 import pytest
-from parity_checks import beside_thresholds, bits, numbers, three_classes
-from scikit_checks import assert_faithful, check, fitted
 from scipy import sparse
 from sklearn import preprocessing as prep
 from sklearn.base import clone
@@ -21,6 +19,8 @@ from sklearn.multiclass import OneVsRestClassifier
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline, make_union
 from sklearn.svm import LinearSVC
+from support.parity_checks import beside_thresholds, bits, numbers, three_classes
+from support.scikit_checks import assert_faithful, check, fitted
 
 from redan.models.detector import NotLowerable, Options
 from redan.models.forms import Linear

@@ -9,7 +9,6 @@ import pandas as pd
 import pytest
 import skops.io
 import xgboost as xgb
-from parity_checks import bits
 from scipy import sparse, stats
 from sklearn import ensemble, feature_selection, model_selection, preprocessing
 from sklearn.calibration import CalibratedClassifierCV
@@ -21,6 +20,7 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier
+from support.parity_checks import bits
 
 from redan.core.errors import InputError
 from redan.models.load import as_detector

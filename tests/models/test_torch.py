@@ -5,7 +5,7 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from graph_checks import assert_exact, assert_faithful
+from support.graph_checks import assert_exact, assert_faithful
 from torch import nn
 from torch.nn import functional
 

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost as xgb
-from parity_checks import assert_parity, beside_thresholds, bits, numbers, three_classes
 from scipy import sparse
+from support.parity_checks import assert_parity, beside_thresholds, bits, numbers, three_classes
 
 from redan.core.errors import InputError
 from redan.data import table_from

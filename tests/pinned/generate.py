@@ -21,10 +21,10 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pytest
-from adv_bot_world import binetflow, flows
-from connection_logs import zeek_tsv
-from hardening_worlds import small_fits
-from scan_detectors import corpus, little_work, slow_scan
+from support.adv_bot_flows import binetflow, flows
+from support.connection_logs import zeek_tsv
+from support.hardening_tables import small_fits
+from support.scan_detectors import corpus, little_work, slow_scan
 
 from redan.cli import main
 from redan.training import synthetic

@@ -3,7 +3,7 @@ import copy
 import numpy as np
 import polars as pl
 import pytest
-from report_worlds import WEIGHTS, X, Y, audit, line
+from support.small_audits import WEIGHTS, X, Y, audit, line
 
 import redan
 

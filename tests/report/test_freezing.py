@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from report_worlds import WEIGHTS, audit, line
+from support.small_audits import WEIGHTS, audit, line
 
 import redan
 from redan.auditor import freezing

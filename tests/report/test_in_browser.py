@@ -2,8 +2,8 @@ import os
 import shutil
 
 import pytest
-from browser import Browser
-from report_worlds import HOSTILE, audit
+from support.browser import Browser
+from support.small_audits import HOSTILE, audit
 
 from redan.report.document import Bars, Document, Heat, Lines, Section, Series, TextTable
 from redan.report.html import page

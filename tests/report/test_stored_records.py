@@ -6,7 +6,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 import pytest
-from report_worlds import audit
+from support.small_audits import audit
 
 import redan
 from redan import api

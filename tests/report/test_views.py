@@ -9,7 +9,7 @@ from pathlib import Path
 import matplotlib
 import pytest
 from markdown_it import MarkdownIt
-from report_worlds import HOSTILE, audit, line
+from support.small_audits import HOSTILE, audit, line
 
 import redan
 from redan.cli.report import report

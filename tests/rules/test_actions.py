@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from box_worlds import dense, threat_of
 from sklearn.tree import DecisionTreeClassifier
+from support.numeric_problems import dense, threat_of
 
 import redan
 from redan.auditor.referee import judge

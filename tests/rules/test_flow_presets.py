@@ -6,8 +6,8 @@ import tomllib
 
 import numpy as np
 import pytest
-from box_worlds import dense
-from flow_meter import Packet, argus_file, attacked, measure, random_packets
+from support.flow_meter import Packet, argus_file, attacked, measure, random_packets
+from support.numeric_problems import dense
 
 import redan
 from redan.core.errors import InputError

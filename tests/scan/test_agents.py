@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
-from scan_targets import counter, linear
+from support.scan_targets import counter, linear
 
 from redan.core.errors import InputError
 from redan.scan.agents import AGENTS, Trace, learn, replay

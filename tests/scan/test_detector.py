@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from connection_logs import zeek_tsv
-from scan_detectors import corpus, slow_scan, small
+from support.connection_logs import zeek_tsv
+from support.scan_detectors import corpus, slow_scan, small
 
 import redan
 from redan import InputError

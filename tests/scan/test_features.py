@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from connection_logs import as_dicts, slow_features
+from support.connection_logs import as_dicts, slow_features
 
 from redan.scan.features import NAMES, SlidingWindows, WindowCapacity, features
 from redan.scan.records import AMOUNTS, CONNECTION

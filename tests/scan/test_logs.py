@@ -4,8 +4,8 @@ import subprocess
 import numpy as np
 import polars as pl
 import pytest
-from connection_logs import zeek_frame, zeek_json, zeek_tsv
-from flow_meter import argus_file
+from support.connection_logs import zeek_frame, zeek_json, zeek_tsv
+from support.flow_meter import argus_file
 
 from redan import InputError
 from redan.data import Labels

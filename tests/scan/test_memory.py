@@ -2,7 +2,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from scan_detectors import slow_scan
+from support.scan_detectors import slow_scan
 
 from redan.scan import traffic
 from redan.scan.detection.memory import AlarmLimits, FailureMemory, Reason

@@ -3,8 +3,8 @@ from itertools import product
 
 import numpy as np
 import pytest
-from scan_detectors import corpus, small
-from scan_targets import counter, linear
+from support.scan_detectors import corpus, small
+from support.scan_targets import counter, linear
 
 from redan.scan.evaluation import harden
 from redan.scan.evaluation.audit import ScanSettings

@@ -4,8 +4,8 @@ from threading import Event
 
 import numpy as np
 import pytest
-from connection_logs import zeek_json, zeek_tsv
-from scan_detectors import slow_scan, small
+from support.connection_logs import zeek_json, zeek_tsv
+from support.scan_detectors import slow_scan, small
 
 from redan import InputError
 from redan.scan import logs, traffic

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from exhaustive import assert_agrees, cheapest, every_row, random_rules
-from scikit_checks import fitted
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
+from support.exhaustive import assert_agrees, cheapest, every_row, random_rules
+from support.scikit_checks import fitted
 
 import redan
 from redan.models.detector import Detector

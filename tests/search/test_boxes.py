@@ -5,21 +5,21 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from box_worlds import (
+from scipy import sparse
+from scipy.optimize import linprog
+from support.numeric_problems import (
     KINDS,
     ODD,
     attempts,
     cheapest,
     dense,
-    flow_world,
+    flow_problem,
     problem_of,
     random_forest,
     random_model,
     sampled,
     threat_of,
 )
-from scipy import sparse
-from scipy.optimize import linprog
 
 from redan.models.forms import Forest, Layer, Linear, Lowered
 from redan.rules.edits import Proposals, apply
@@ -34,7 +34,7 @@ from redan.search.problem import Problem
 def worlds(kind, seeds, **options):
     for seed in seeds:
         rng = np.random.default_rng([seed, KINDS.index(kind)])
-        threat, X, sample = flow_world(rng, **options)
+        threat, X, sample = flow_problem(rng, **options)
         problem, X = problem_of(threat, random_model(rng, kind, sample), sample, X, 3.0, effort=0.3)
         if len(X):
             yield rng, problem, X
@@ -70,7 +70,7 @@ def solve(threat, lowered, X, budget, search=BoxSearch):
 def test_reach_holds_every_valid_edit(odd):
     for seed in range(3):
         rng = np.random.default_rng(seed)
-        threat, X, _ = flow_world(rng, awkward=True, odd=odd)
+        threat, X, _ = flow_problem(rng, awkward=True, odd=odd)
         box = reach(threat, X, 2.5)
         for row in range(len(X)):
             applied = apply(threat, X, attempts(rng, threat, X, row, 2.5, 1500))

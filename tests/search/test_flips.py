@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from exhaustive import assert_agrees, cheapest, every_row, random_rules
 from scipy import sparse
+from support.exhaustive import assert_agrees, cheapest, every_row, random_rules
 
 import redan
 from redan.models.detector import Detector

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from exhaustive import assert_agrees, cheapest, every_row, random_rules
-from scikit_checks import fitted
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
+from support.exhaustive import assert_agrees, cheapest, every_row, random_rules
+from support.scikit_checks import fitted
 
 import redan
 from redan.models.load import as_detector

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from exhaustive import assert_agrees, cheapest, every_row, random_rules
-from scikit_checks import fitted
 from scipy import sparse
 from sklearn.ensemble import RandomForestClassifier
+from support.exhaustive import assert_agrees, cheapest, every_row, random_rules
+from support.scikit_checks import fitted
 from typer.testing import CliRunner
 
 import redan

@@ -1,7 +1,7 @@
 import tempfile
 
 import pytest
-from serving import Redis, save_model
+from support.serving import Redis, save_model
 
 
 @pytest.fixture(autouse=True)

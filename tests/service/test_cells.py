@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import skops.io
-from serving import served
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
+from support.serving import served
 
 import redan
 from redan.data import read_table, table_from

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from serving import BLOCKING, NAMES, Client, family, save_model, served, until
+from support.serving import BLOCKING, NAMES, Client, family, save_model, served, until
 
 import redan
 from redan.core.errors import InputError

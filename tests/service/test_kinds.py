@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from saved_forms import NAMES, ROWS, small_models
-from serving import served
+from support.saved_forms import NAMES, ROWS, small_models
+from support.serving import served
 
 from redan.faults.protect import protect
 from redan.models.detector import Options

@@ -3,7 +3,7 @@
 import socket
 
 import pytest
-from serving import served
+from support.serving import served
 
 from redan.service.settings import ConnectionLimits
 

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import polars as pl
 import pytest
-from serving import BLOCKING, NAMES, family, served
+from support.serving import BLOCKING, NAMES, family, served
 
 import redan
 from redan.models import remote

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse
-from serving import served
+from support.serving import served
 
 from redan.core.errors import InputError, IntegrityError
 from redan.data import read_table

@@ -8,7 +8,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from serving import BLOCKING, NAMES, Client, family, served, until
+from support.serving import BLOCKING, NAMES, Client, family, served, until
 
 from redan.core.errors import InputError
 from redan.service.auth import ApiKeys

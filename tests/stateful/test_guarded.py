@@ -5,9 +5,9 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from hardening_worlds import apps
 from scipy import sparse
 from sklearn.linear_model import LogisticRegression
+from support.hardening_tables import apps
 
 import redan
 from redan.attacks.meter import Grant, Meter

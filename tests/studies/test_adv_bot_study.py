@@ -4,7 +4,7 @@ import sys
 import numpy as np
 import polars as pl
 import pytest
-from adv_bot_world import binetflow, flows
+from support.adv_bot_flows import binetflow, flows
 
 from redan.cli import main
 from redan.cli.report import report as rebuild

@@ -3,9 +3,9 @@ import json
 import numpy as np
 import polars as pl
 import pytest
-from hardening_worlds import apps
 from scipy import sparse
 from sklearn.datasets import dump_svmlight_file
+from support.hardening_tables import apps
 
 from redan.attacks import transfer
 from redan.cli.reproduce import reproduce

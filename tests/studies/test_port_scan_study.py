@@ -2,7 +2,7 @@ import json
 from dataclasses import replace
 
 import pytest
-from scan_detectors import small
+from support.scan_detectors import small
 
 from redan.core.errors import InputError
 from redan.report.markdown import markdown

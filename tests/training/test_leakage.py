@@ -1,8 +1,8 @@
 import numpy as np
 import polars as pl
 import pytest
-from hardening_worlds import apps
 from scipy import sparse
+from support.hardening_tables import apps
 
 import redan
 from redan.data import table_from

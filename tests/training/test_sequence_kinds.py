@@ -6,9 +6,9 @@ from functools import cache
 
 import numpy as np
 import pytest
-from exhaustive import assert_agrees, cheapest, every_row, random_rules
-from saved_forms import small_models
 from scipy import sparse
+from support.exhaustive import assert_agrees, cheapest, every_row, random_rules
+from support.saved_forms import small_models
 
 import redan
 from redan.core import limits

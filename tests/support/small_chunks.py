@@ -1,3 +1,5 @@
+"""Making every reader and spool work in very small chunks."""
+
 from redan.core import spool
 from redan.data import reading, streams
 from redan.data.formats import parquet

@@ -26,7 +26,7 @@ def threat_of(rules, names, X):
     return resolve(parse_rules(rules, "test"), Table(names, X, None, np.arange(len(X))), "test")
 
 
-def flow_world(rng, rows=6, awkward=False, odd=None):
+def flow_problem(rng, rows=6, awkward=False, odd=None):
     """Flows and their rules. Awkward ones have zero durations, missing cells and stale derived values."""
 
     def entry(name, price, **more):

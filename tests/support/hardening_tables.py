@@ -2,9 +2,9 @@
 
 import numpy as np
 import polars as pl
-from outside_attacks import flow_columns
 
 from redan.defenses.methods import minmax, pieces, retrain
+from support.outside_attacks import flow_columns
 
 FLOW = ["Dur", "TotPkts", "SrcBytes", "DstBytes", "Total", "ByteRate", "PacketRate", "Size"]
 FLOW_RULES = {

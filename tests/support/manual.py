@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 
 from redan.cli import app
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 CLI = typer.main.get_command(app)
 

@@ -1,10 +1,10 @@
 """The comparison of a lowered graph with its library."""
 
 import numpy as np
-from exhaustive import assert_agrees, cheapest, random_rules
 from scipy import sparse
 
 import redan
+from support.exhaustive import assert_agrees, cheapest, random_rules
 
 
 def assert_faithful(detector, X, expected=None, tolerance=2e-3):

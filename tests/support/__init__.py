@@ -1,0 +1,1 @@
+"""Synthetic data, small models and brute-force twins that the tests share."""
