@@ -145,8 +145,10 @@ def test_lightgbm_is_not_proven_on_a_frame_that_it_would_read_in_another_order(r
 
 
 def test_a_mask_that_the_model_ignores_leaves_no_false_proof(rows):
-    X, y = rows[0].astype(float), rows[1]
-    model = HistGradientBoostingClassifier(max_iter=20).fit(np.where(X == 1, np.nan, X), y)
-    masked = np.ma.masked_array(np.zeros_like(X), mask=X == 1)
+    X = np.where(rows[0] == 1, np.nan, 0.0)
+    y = (np.isnan(X[:, :4]).sum(axis=1) >= 2).astype(int)
+    model = HistGradientBoostingClassifier(max_iter=30).fit(X, y)
+    masked = np.ma.masked_array(np.zeros_like(X), mask=np.isnan(X))
     assert not model.predict(masked).any()
-    assert redan.audit(model, masked, y, budget=1).summary["proven"] == 0
+    assert redan.audit(model, X, y, budget=0).summary["proven"] > 0
+    assert redan.audit(model, masked, y, budget=0).summary["proven"] == 0

@@ -92,7 +92,7 @@ def test_the_cap_holds_by_sampling_or_is_refused_before_any_query():
             {"max_queries": 50, "limit": 3},
             {"fingerprint": True, "max_queries": 999},
         ):
-            with pytest.raises(redan.InputError, match="Raise --max-queries"):
+            with pytest.raises(redan.InputError, match="Raise `max_queries`"):
                 redan.audit(url, X, Y, **OPTIONS | options)
         for options in ({"access": "scores"}, {"fpr": 0.1}, {"attack": "adv-bot", "queries": None}):
             with pytest.raises(redan.InputError, match="verdicts only"):
@@ -151,7 +151,7 @@ def test_nothing_goes_to_an_address_that_the_user_did_not_name(monkeypatch):
         (lambda rows: (200, {}, {"flagged": [True]}), "did not answer 16 rows"),
         (lambda rows: (200, {}, {"flagged": [0.9] * len(rows)}), "did not answer 16 rows"),
         (lambda rows: (422, {}, {"detail": "No such feature."}), "422: No such feature"),
-        (lambda rows: time.sleep(1.5) or plain(rows), "--timeout"),
+        (lambda rows: time.sleep(1.5) or plain(rows), "`timeout`"),
     ],
     ids=["short", "scores", "refusal", "slow"],
 )
