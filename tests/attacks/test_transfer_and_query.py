@@ -8,11 +8,11 @@ from support.query_targets import RULES, WEIGHTS, WIDTH, Counted, edited, grant,
 
 import redan
 from redan.attacks.catalogue import published
-from redan.attacks.crafting import craft, crafted_rows, gradient, suited
+from redan.attacks.crafting import attacks_for, craft, crafted_rows, gradient
 from redan.attacks.meter import Meter
 from redan.attacks.query import query_attack
 from redan.attacks.transfer import Transfer, examples, learning_set, substitutes
-from redan.attacks.universal import everywhere, optimised, reused
+from redan.attacks.universal import greedy_flip_set, propose_for_each_row, shared_flip_sets
 from redan.core.errors import InputError
 from redan.models.forms import Dense, Forest, Layer, Linear, Link, Lowered, Step
 from redan.rules.edits import Proposals, apply
@@ -63,7 +63,7 @@ def test_the_tree_attack_takes_the_nearest_allowed_leaf():
     left, value = np.arange(1, 10, dtype=np.int32), np.array([0, 0, 0, 1, 0, 1, 0, 1, 0.0])
     tree = Lowered(Forest(WIDTH, left[:1] - 1, feature, np.full(9, 0.5), feature < 0, left, left + 1, value))
     row = np.isin(np.arange(WIDTH), [6, 7]).astype(np.uint8)[None]
-    assert suited(tree) == ("tree",)
+    assert attacks_for(tree) == ("tree",)
     assert craft("tree", tree, GRANT.threat, row).column.tolist() == [8, 9]
     frozen = grant(X, Y, rules={"default": "both", "features": [{"names": ["f9"], "allow": "none"}]}).threat
     assert craft("tree", tree, frozen, row).column.tolist() == [6]
@@ -112,8 +112,8 @@ def test_only_the_black_box_set_is_labelled_by_the_target():
 
 def test_theta_is_the_share_of_substitutes_evaded(models):
     found = examples(models, GRANT, MALWARE)
-    assert [suited(model) for model in models] == [("tree",), ("bim", "fgsm", "jsma"), (), ("svm",)]
-    kept = apply(GRANT.threat, MALWARE, found.reaching(0.75)).X
+    assert [attacks_for(model) for model in models] == [("tree",), ("bim", "fgsm", "jsma"), (), ("svm",)]
+    kept = apply(GRANT.threat, MALWARE, found.evading(0.75)).X
     assert 0 < len(kept) < len(found.evaded_share)
     assert (sum(model.score(kept) <= 0.5 for model in models) >= 3).all()
 
@@ -122,11 +122,11 @@ def test_a_set_is_universal_only_if_another_row_uses_it():
     sets = Proposals(
         np.array([0, 0, 1, 2]), np.array([0, 1, 2, 4, 6]), np.array([5, 5, 7, 8, 8, 7]), np.ones(6)
     )
-    assert reused(sets).row.tolist() == [1, 2]
+    assert shared_flip_sets(sets).row.tolist() == [1, 2]
 
 
 def test_the_optimised_set_serves_rows_that_it_never_saw():
-    columns, values = optimised([LINEAR], GRANT, MALWARE[:15], flips=3)
+    columns, values = greedy_flip_set([LINEAR], GRANT, MALWARE[:15], flips=3)
     assert (sorted(columns), values.tolist()) == ([13, 14, 15], [1, 1, 1])
-    made = apply(GRANT.threat, MALWARE[15:], everywhere(GRANT, MALWARE[15:], columns, values)).X
+    made = apply(GRANT.threat, MALWARE[15:], propose_for_each_row(GRANT, MALWARE[15:], columns, values)).X
     assert made[:, 13:].all()

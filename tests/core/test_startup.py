@@ -21,7 +21,7 @@ def test_a_library_is_hidden_for_a_while_and_from_one_thread(tmp_path, monkeypat
         (tmp_path / f"{name}.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "meta_path", [startup._blocker, *sys.meta_path])
-    with startup.without("hidden_one", "hidden_two"):
+    with startup.blocking_imports("hidden_one", "hidden_two"):
         with pytest.raises(ModuleNotFoundError):
             import_module("hidden_one")
         other = threading.Thread(target=import_module, args=["hidden_two"])
@@ -35,8 +35,8 @@ def test_another_programs_imports_are_left_alone(tmp_path, monkeypatch):
     (tmp_path / "not_hidden.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
     finders = list(sys.meta_path)
-    startup.own_process(trains=False)
-    with startup.without("not_hidden"):
+    startup.tune_process(trains=False)
+    with startup.blocking_imports("not_hidden"):
         assert sys.modules.pop(import_module("not_hidden").__name__)
     assert sys.meta_path == finders
 

@@ -18,7 +18,7 @@ from support.parity_checks import beside_thresholds, bits, numbers, three_classe
 from redan.core.errors import InputError
 from redan.models.detector import NotLowerable, Options
 from redan.models.load import as_detector
-from redan.models.parity import checked
+from redan.models.parity import checked_form
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ML = "ai.onnx.ml"
@@ -373,7 +373,7 @@ def test_a_damaged_file_is_refused_or_stays_faithful(kind, tmp_path):
         path.write_bytes(damaged if trial % 4 else content[: rng.integers(len(content))])
         try:
             detector = as_detector(path)
-            checked(detector, X, detector.score(X), np.ones(8, bool))
+            checked_form(detector, X, detector.score(X), np.ones(8, bool))
         except InputError as error:
             assert str(path) in str(error)
             refused += 1

@@ -9,7 +9,7 @@ import redan
 from redan.core.arrays import to_dense
 from redan.models.detector import Detector, NotLowerable
 from redan.models.forms import Layer, Linear, Lowered
-from redan.models.parity import checked
+from redan.models.parity import checked_form
 from redan.models.trees import Nodes, Tree
 
 STUMP = Lowered(Nodes.of([Tree([1] * 3, [0.3] * 3, [0] * 3, [1, -1, -1], [2, -1, -1], [0, 0, 1])]).forest(3))
@@ -18,7 +18,7 @@ NUMBERS = np.random.default_rng(0).random((50, 3))
 
 def check(library, X, lowered=STUMP, editable=(1, 1, 1)):
     detector = Detector("model", lambda rows: library(to_dense(rows)).astype(float), lambda: lowered, 0.5)
-    return checked(detector, X, detector.score(X), np.array(editable, bool), 0)
+    return checked_form(detector, X, detector.score(X), np.array(editable, bool), 0)
 
 
 @pytest.mark.parametrize("kind", [np.array, sparse.csr_array])
@@ -48,7 +48,7 @@ def test_rows_without_a_margin_are_passed_over():
 def test_a_converters_error_becomes_the_reason():
     detector = Detector("model", STUMP.score, lambda: Lowered(replace(STUMP.form, width=1)), 0.5)
     with pytest.raises(NotLowerable, match="points outside"):
-        checked(detector, NUMBERS, STUMP.score(NUMBERS), np.ones(3, bool), 0)
+        checked_form(detector, NUMBERS, STUMP.score(NUMBERS), np.ones(3, bool), 0)
 
 
 @pytest.mark.parametrize("cell", [np.nan, np.inf])

@@ -4,7 +4,7 @@ import numpy as np
 from scipy import sparse
 
 from redan.models.forms.composite import simple_forms
-from redan.models.parity import checked
+from redan.models.parity import checked_form
 
 
 def bits(rows=300, width=8, seed=0):
@@ -52,5 +52,5 @@ def assert_parity(detector, X, expected):
     for rows in (X, sparse.csr_array(X)):
         scores = detector.score(rows)
         np.testing.assert_allclose(scores, expected, rtol=1e-6, atol=1e-7)
-        lowered = checked(detector, rows, scores, np.ones(X.shape[1], bool))
+        lowered = checked_form(detector, rows, scores, np.ones(X.shape[1], bool))
         np.testing.assert_allclose(lowered.score(rows), expected, rtol=1e-5, atol=1e-5)

@@ -1,4 +1,4 @@
-"""`redan.audit`."""
+"""`redan.audit`: each malicious row's cheapest evasion, and a proven lower bound on its cost."""
 
 import os
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from redan.api.arguments import (
 )
 from redan.auditor import journal
 from redan.auditor.audit import audit_table
-from redan.auditor.baseline import granted
+from redan.auditor.baseline import granted_rows
 from redan.auditor.query_cap import within_cap
 from redan.auditor.result import Result
 from redan.auditor.searching import RunContext
@@ -154,17 +154,17 @@ def audit(
     with ExitStack() as stack:
         if folder is not None:
             check_outputs(*result_outputs(folder, "audit"), inputs=files_of(model, X, rules))
-            stack.enter_context(journal.holding(folder))
+            stack.enter_context(journal.folder_lock(folder))
         context = RunContext(stack.enter_context(_cluster(scheduler, model, settings)), folder)
         table = labelled_table(X, y, labels, index_base, partial(stream_table, progress=progress))
         guard_fields: Mapping[str, object] = {}
         if guard:
             if not isinstance(model, Guarded):
                 table = open_readings(model, table, settings.shown_in(options)).full_table
-            table = granted(table, seed, side=True)
+            table = granted_rows(table, seed, side=True)
             model, settings, guard_fields = behind_guard(model, table, settings, options, block)
         if isinstance(model, Remote):
-            table, settings = within_cap(model, granted(table, seed, side=True), settings)
+            table, settings = within_cap(model, granted_rows(table, seed, side=True), settings)
         result = audit_table(model, table, rules, settings, options, progress, context, container=X)
         result.record = cast(AuditRecord, {**result.record, **guard_fields, "inputs": given})
         if folder is not None:

@@ -1,4 +1,4 @@
-"""`redan.api.demo`."""
+"""`redan.api.demo`: training and auditing a detector on synthetic Android apps."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`redan.harden` and `redan.api.flow_filter`."""
+"""`redan.harden` and `redan.api.flow_filter`: building detectors that cost more to evade."""
 
 from dataclasses import replace
 from pathlib import Path

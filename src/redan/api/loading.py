@@ -13,7 +13,11 @@ if TYPE_CHECKING:
 
 
 def load(path: str | os.PathLike[str]) -> "Model | ScanDetector":
-    """Open a `.redan` file: a model with scikit-learn's interface, or a scan detector. A repair warns."""
+    """Open a `.redan` file: a model with scikit-learn's interface, or a scan detector.
+
+    Args:
+        path: The file. If it is protected and damaged, the model is repaired, with a warning.
+    """
     contents = container.unpack(Path(path))
     for note in contents.protection.notes if contents.protection else ():
         warnings.warn(note, stacklevel=2)

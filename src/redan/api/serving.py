@@ -1,4 +1,4 @@
-"""`redan.guard` and `redan.serve`."""
+"""`redan.guard` and `redan.serve`: a model behind the stateful defense, in Python or over HTTP."""
 
 import os
 import threading

@@ -1,4 +1,4 @@
-"""`redan.api.reproduce`."""
+"""`redan.api.reproduce`: running a paper's experiments, and saving their report."""
 
 import importlib
 import os

@@ -3,8 +3,8 @@
 from redan.attacks.meter import Attack, Claims, Grant, Meter
 from redan.core.discovery import declared
 
-# Redan's own attack for each access.
-OWN = {"labels": "label-search", "scores": "metered-score-search", "transfer": "substitute-search"}
+# Redan's own attack for each level of access, which runs unless the user names a published one.
+OWN_ATTACKS = {"labels": "label-search", "scores": "metered-score-search", "transfer": "substitute-search"}
 
 
 def published() -> dict[str, Attack]:
@@ -13,12 +13,12 @@ def published() -> dict[str, Attack]:
 
 
 def run_attack(name: str, meter: Meter, grant: Grant) -> Claims:
-    """Run a published attack with limited access, or one of the values of OWN."""
+    """Run a published attack with limited access, or one of OWN_ATTACKS."""
     if not meter.X.shape[0] or not grant.threat.free.any():
         return Claims.joined()
-    if name not in OWN.values():
+    if name not in OWN_ATTACKS.values():
         return published()[name].run(meter, grant)
-    if name == OWN["transfer"]:
+    if name == OWN_ATTACKS["transfer"]:
         from redan.attacks.transfer_ensemble import ensemble_attack
 
         return ensemble_attack(meter, grant)

@@ -126,8 +126,8 @@ METHODS: dict[str, Callable[[CraftingTask], Perturbed]] = {
 }
 
 
-def suited(lowered: Lowered) -> tuple[str, ...]:
-    """The attacks that the paper runs on this kind of model. It has none for a forest."""
+def attacks_for(lowered: Lowered) -> tuple[str, ...]:
+    """The attacks that the moving-target paper runs on this kind of model. It has none for a forest."""
     form = lowered.form
     if isinstance(form, Forest):
         return ("tree",) if len(form.roots) == 1 else ()
@@ -157,7 +157,7 @@ def craft(
         row, column = row[order], column[order]
         start = np.searchsorted(row, np.arange(len(raw) + 1))
         parts.append(Proposals(np.arange(block.start, block.stop), start, column, 1 - raw[row, column]))
-    return permitted(threat, X, Proposals.joined(*parts), budget)
+    return cut_to_rules(threat, X, Proposals.joined(*parts), budget)
 
 
 def crafted_rows(
@@ -167,7 +167,7 @@ def crafted_rows(
     return apply(threat, X, craft(name, lowered, threat, X, budget, threshold)).X
 
 
-def permitted(threat: Threat, X: Matrix, flips: Proposals, budget: float) -> Proposals:
+def cut_to_rules(threat: Threat, X: Matrix, flips: Proposals, budget: float) -> Proposals:
     """Each candidate cut to its first flips within the budget, less those that break a constraint."""
     spent = threat.price[flips.column]
     if threat.combine == "sum":

@@ -1,5 +1,6 @@
-"""The transfer attack of "Effectiveness of Moving Target Defenses for Adversarial Attacks in ML-based Malware
-Detection", and its two baselines: craft on substitutes, and keep what enough of them let through.
+"""A transfer attack and its two baselines: craft on substitutes, and keep what enough of them let through.
+
+The paper is "Effectiveness of Moving Target Defenses for Adversarial Attacks in ML-based Malware Detection".
 """
 
 import warnings
@@ -10,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from redan.attacks.crafting import craft, suited
+from redan.attacks.crafting import attacks_for, craft
 from redan.attacks.meter import Attack, Claims, Grant, Meter, TooFewLabelsError
 from redan.core.arrays import Bools, Floats, Matrix
 from redan.core.spool import join_rows
@@ -54,8 +55,8 @@ class Examples:
     # The share of all substitutes that each evades.
     evaded_share: Floats
 
-    def reaching(self, theta: float) -> Proposals:
-        """Those that evade at least this share, those that evade most first."""
+    def evading(self, theta: float) -> Proposals:
+        """The edits that evade at least the share `theta` of the substitutes, in falling order of it."""
         order = np.argsort(-self.evaded_share, kind="stable")
         return self.proposals.take(order[self.evaded_share[order] >= theta])
 
@@ -99,7 +100,7 @@ def examples(models: Sequence[Lowered], grant: Grant, X: Matrix) -> Examples:
     """Every attack that suits each substitute, on every row, cut to the budget."""
     parts, evaded_share = [Proposals.none()], [np.empty(0)]
     for k, model in enumerate(models):
-        for name in suited(model):
+        for name in attacks_for(model):
             crafted = craft(name, model, grant.threat, X, grant.budget)
             edited = apply(grant.threat, X, crafted).X
             evades = np.array([other.score(edited) <= 0.5 for other in models])
@@ -120,7 +121,7 @@ def transfer_examples(meter: Meter, grant: Grant, settings: Transfer, X: Matrix 
 def transfer_attack(meter: Meter, grant: Grant, settings: Transfer = Transfer()) -> Claims:
     """Craft the examples, and try on the target those that pass the check."""
     theta = settings.theta if settings.strategy == "diverse" else 0.0
-    return try_in_turn(meter, transfer_examples(meter, grant, settings).reaching(theta))
+    return try_in_turn(meter, transfer_examples(meter, grant, settings).evading(theta))
 
 
 def try_in_turn(meter: Meter, candidates: Proposals) -> Claims:

@@ -1,4 +1,4 @@
-"""Universal adversarial perturbations: one set of flips for many rows, found on gray-box substitutes."""
+"""Universal adversarial perturbations: one set of flips for many rows. It builds on `attacks.transfer`."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from redan.attacks.crafting import flippable, gradient, permitted
+from redan.attacks.crafting import cut_to_rules, flippable, gradient
 from redan.attacks.meter import Attack, Claims, Grant, Meter
 from redan.attacks.transfer import Transfer, learning_set, substitutes, transfer_examples, try_in_turn
 from redan.core.arrays import Floats, Ints, Matrix, cells_at, to_dense
@@ -18,8 +18,8 @@ MAX_FLIPS = 10
 MAX_ROWS, SHORTLIST = 256, 24
 
 
-def reused(examples: Proposals) -> Proposals:
-    """The paper's universal examples: those whose exact set of flips also serves another row."""
+def shared_flip_sets(examples: Proposals) -> Proposals:
+    """The moving-target paper's universal examples: those whose set of flips also serves another row."""
     sets = [
         frozenset(zip(examples.column[first:end].tolist(), examples.value[first:end].tolist(), strict=True))
         for first, end in zip(examples.start, examples.start[1:], strict=False)
@@ -28,7 +28,7 @@ def reused(examples: Proposals) -> Proposals:
     return examples.take(np.flatnonzero([rows[flips] > 1 for flips in sets]))
 
 
-def optimised(
+def greedy_flip_set(
     models: Sequence[Lowered], grant: Grant, X: Matrix, flips: int = MAX_FLIPS
 ) -> tuple[Ints, Floats]:
     """Columns and their values, chosen one at a time to lower the substitutes' mean score on `X` most."""
@@ -63,7 +63,7 @@ def optimised(
     return np.array(list(chosen), np.int64), np.array(list(chosen.values()))
 
 
-def everywhere(grant: Grant, X: Matrix, columns: Ints, values: Floats) -> Proposals:
+def propose_for_each_row(grant: Grant, X: Matrix, columns: Ints, values: Floats) -> Proposals:
     """One candidate for each row: the set, less the flips that the row does not need or may not make."""
     count = X.shape[0]
     row = np.repeat(np.arange(count), len(columns))
@@ -71,20 +71,21 @@ def everywhere(grant: Grant, X: Matrix, columns: Ints, values: Floats) -> Propos
     kept = cells_at(X, row, column) == 1 - value
     start = np.searchsorted(row[kept], np.arange(count + 1))
     flips = Proposals(np.arange(count), start, column[kept], value[kept])
-    return permitted(grant.threat, X, flips, grant.budget)
+    return cut_to_rules(grant.threat, X, flips, grant.budget)
 
 
 def universal_attack(meter: Meter, grant: Grant, optimise: bool = False) -> Claims:
-    """The paper's reused sets, or one set grown on the granted malicious rows."""
+    """Shared sets of flips, or one grown greedily, on substitutes that know the true labels (gray box)."""
     name = "uap-optimised" if optimise else "uap"
     settings = Transfer(gray=True)
     grant.need_flips(name)
     grant.need_benign(name)
     if not optimise:
-        return try_in_turn(meter, reused(transfer_examples(meter, grant, settings).reaching(settings.theta)))
+        examples = transfer_examples(meter, grant, settings).evading(settings.theta)
+        return try_in_turn(meter, shared_flip_sets(examples))
     X, y = learning_set(meter, grant, settings)
-    flips = optimised(substitutes(X, y, seed=grant.seed), grant, X[np.flatnonzero(y)])
-    return try_in_turn(meter, everywhere(grant, meter.X, *flips))
+    flips = greedy_flip_set(substitutes(X, y, seed=grant.seed), grant, X[np.flatnonzero(y)])
+    return try_in_turn(meter, propose_for_each_row(grant, meter.X, *flips))
 
 
 ATTACKS = [

@@ -10,14 +10,14 @@ from typing import cast
 import numpy as np
 
 from redan.auditor import freezing, gate, nan_tracking
-from redan.auditor.baseline import GRANTED_ROWS, SAMPLED, BaselineScores, Chunk, granted, score_baseline
+from redan.auditor.baseline import GRANTED_ROWS, SAMPLED, BaselineScores, Chunk, granted_rows, score_baseline
 from redan.auditor.binding import bind_rules
 from redan.auditor.moving import mean_chances, refuse_fpr
 from redan.auditor.nan_tracking import NanTrackingScorer
 from redan.auditor.outside_check import OutsideCheck
 from redan.auditor.query_audit import QueryAudit, fingerprint_target
 from redan.auditor.randomness import UnsteadyError
-from redan.auditor.readings import cover, covering_notes
+from redan.auditor.readings import covering_notes, merge_readings
 from redan.auditor.result import Result
 from redan.auditor.rows import Part, tabulate
 from redan.auditor.searching import RunContext, Searched, SearchRunner
@@ -179,7 +179,7 @@ class _Audit:
         fingerprint = None
         if self.settings.fingerprint:
             fingerprint = fingerprint_target(
-                aligned.detector, self._granted(), problem, parts[0].X, parts[0].outcome.verdicts
+                aligned.detector, self._granted(), problem, parts[0].X, parts[0].outcome.bounds
             )
         record: AuditRecord = {
             **self.header,
@@ -202,7 +202,7 @@ class _Audit:
         try:
             if settings.attack is not None:
                 return self.runners[0].attack(problems[0], settings.attack)
-            return cover(
+            return merge_readings(
                 [
                     runner.search(problem) if no_form is None else runner.search_scores(problem, no_form)
                     for runner, problem in zip(self.runners, problems, strict=True)
@@ -299,7 +299,7 @@ class _Audit:
         }
 
     def _granted(self) -> Table:
-        return granted(self.aligned.table, self.settings.seed)
+        return granted_rows(self.aligned.table, self.settings.seed)
 
 
 def _text_notes(table: BaseTable, threat: Threat) -> list[str]:

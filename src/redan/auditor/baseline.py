@@ -135,7 +135,7 @@ def refuse_constant(aligned: AlignedModel, *scores: Values) -> None:
         )
 
 
-def granted(table: BaseTable, seed: int, side: bool = False) -> Table:
+def granted_rows(table: BaseTable, seed: int, side: bool = False) -> Table:
     """The table in memory, for the attacks that learn from it: a seeded sample, if it is very large.
 
     With `side` it keeps the columns that are no features, which a model that is yet to be opened may read.

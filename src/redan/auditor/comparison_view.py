@@ -18,7 +18,7 @@ from redan.auditor.comparison import (
 from redan.core.errors import InputError, listing
 from redan.core.text import percent, shortened
 from redan.report import folder
-from redan.report.commands import path_of, repeating
+from redan.report.commands import how_to_repeat, path_of
 from redan.report.displayable import Displayable
 from redan.report.document import Block, Bullets, Command, Document, Facts, Lines, Section, Series, TextTable
 
@@ -145,7 +145,7 @@ def document(record: ComparisonRecord) -> Document:
         advice = _advice(runs)
     sections = [Section("What to do next", [Bullets(advice)])] if advice else []
     folders = [str(path_of(run["name"])) for run in runs]
-    sections.append(repeating(Command(["redan", "compare", *folders, "--out", "comparison"]), []))
+    sections.append(how_to_repeat(Command(["redan", "compare", *folders, "--out", "comparison"]), []))
     verdict = _verdict(runs)
     return Document(f"Comparison of {len(runs)} audits", verdict, lead, sections, terminal=[verdict, *tables])
 

@@ -1,4 +1,4 @@
-"""The sample premise: whether the audited rows can carry the claim that is asked of them."""
+"""Checks that the audited rows can support the rates that --fpr and --require ask for."""
 
 from redan.core.errors import InputError
 from redan.core.spool import Values

@@ -24,7 +24,7 @@ _HEAD = struct.Struct("<6Q")
 
 
 @contextmanager
-def holding(folder: Path) -> Iterator[None]:
+def folder_lock(folder: Path) -> Iterator[None]:
     """Keep other audits from writing to `folder`. The system lets go however the process ends."""
     made = list(takewhile(lambda path: not path.exists(), [folder, *folder.parents]))
     with ExitStack() as stack:
@@ -87,7 +87,7 @@ class _Entry(NamedTuple):
 class Journal:
     """What a search has found, appended as it is found. Its name is the digest of all that it depends on.
 
-    It holds proposals, not verdicts: the referee judges them again after a resume.
+    It holds proposals, not evasions: the referee judges them again after a resume.
     """
 
     def __init__(self, folder: Path, inputs: object) -> None:

@@ -25,18 +25,16 @@ def refuse_fpr(detector: Detector) -> None:
         )
 
 
-def over_every_draw(verdicts: Bounds, search: Search) -> Bounds:
+def over_every_draw(bounds: Bounds, search: Search) -> Bounds:
     """Drop the proofs, unless the search bounds every draw, as only `PoolSearch` does."""
-    return (
-        verdicts if isinstance(search, PoolSearch) else replace(verdicts, lower=np.zeros_like(verdicts.lower))
-    )
+    return bounds if isinstance(search, PoolSearch) else replace(bounds, lower=np.zeros_like(bounds.lower))
 
 
 def mean_chances(problem: Problem, parts: Iterable[Part], benign: Values) -> MeanChances:
     """The mean chance of passing for attacked rows and for evasions, and of being flagged for benign rows."""
     detected, evaded = Values(), Values()
     for part in parts:
-        edits = part.outcome.verdicts.within(problem.budget)
+        edits = part.outcome.bounds.within(problem.budget)
         passing = 1 - part.chunk.scores[part.outcome.caught]
         edited = with_cells(part.X[edits.row].astype(np.float64), edits.owner, edits.column, edits.value)
         passing[edits.row] = 1 - problem.score(edited)

@@ -87,9 +87,9 @@ class OutsideCheck:
         flagged = self._verdicts(RowBatch(chunk.rows, chunk.X), chunk.scores)
         caught = np.flatnonzero(flagged)
         findings = Findings(np.zeros(len(caught)), part.evasions_of(caught, self.problem.threat))
-        verdicts = judge(self.problem, chunk.X[caught], findings, _OwnObject(self, chunk.rows[caught]))
+        bounds = judge(self.problem, chunk.X[caught], findings, _OwnObject(self, chunk.rows[caught]))
         missed = ~flagged & ~np.isnan(chunk.scores)
-        return Part(chunk, replace(outcome, caught=caught, missed=missed, verdicts=verdicts))
+        return Part(chunk, replace(outcome, caught=caught, missed=missed, bounds=bounds))
 
     def false_positives(self, benign_scores: Values) -> int:
         """The benign rows that the user's object flags."""

@@ -7,7 +7,7 @@ from typing import cast
 import numpy as np
 import polars as pl
 
-from redan.attacks.catalogue import OWN, run_attack
+from redan.attacks.catalogue import OWN_ATTACKS, run_attack
 from redan.attacks.meter import Claims, Grant, Meter, TooFewLabelsError
 from redan.auditor.policies import RandomTarget, RepeatedQueries, StatefulTarget
 from redan.auditor.randomness import NondeterminismCheck, PassRates, measure_pass_rates, rounding_slack
@@ -29,7 +29,7 @@ QUERIES_FOR_RANDOM_MODEL = 500
 class QueryAudit:
     """Runs one attack on the rows `X` through a query counter, and has the referee rule on its claims.
 
-    `table` has the rows that the attacker is granted.
+    `table` has the rows that the attacker may learn from. A policy is how the referee asks the target.
     """
 
     def __init__(
@@ -43,11 +43,11 @@ class QueryAudit:
     ) -> None:
         # A moving target's score is each row's exact chance of being flagged. The attacker faces one
         # live instance of it, which answers with single draws.
-        self.moving = detector.session is not None
+        self.is_moving = detector.session is not None
         self.target = detector.session(settings.seed) if detector.session else problem.score
         self.stateful = StatefulTarget(self._ask, problem.threshold) if detector.stateful else None
         # An audit with full access comes here only when its model has been caught answering at random.
-        self.known_random = self.moving or settings.access == "full"
+        self.known_random = self.is_moving or settings.access == "full"
         if settings.access == "full":
             queries = max(1, round(QUERIES_FOR_RANDOM_MODEL * settings.effort))
             settings = replace(settings, access="scores", queries=queries)
@@ -55,7 +55,7 @@ class QueryAudit:
         self.X = X
         self.settings = settings
         self.progress = progress
-        self.attack = settings.attack or OWN[settings.access]
+        self.attack = settings.attack or OWN_ATTACKS[settings.access]
         benign = table.X[np.flatnonzero(table.y == 0)]
         # Redan's own attacks are not told of malicious rows beyond those that they attack.
         malicious = table.X[np.flatnonzero(table.y == 1)] if settings.attack else None
@@ -66,14 +66,14 @@ class QueryAudit:
     def run(self, scores: Floats, benign_scores: Floats) -> Outcome:
         """Attack the flagged rows. The arguments are the first answers for the unedited rows."""
         problem = self.problem
-        self.check = NondeterminismCheck(self.known_random, rounding_slack(scores))
-        self.check.observe(self.X, scores)
+        self.randomness = NondeterminismCheck(self.known_random, rounding_slack(scores))
+        self.randomness.observe(self.X, scores)
         missed = scores <= problem.threshold
         claims = self._attack(np.flatnonzero(scores > problem.threshold))
-        policy = self.stateful or RepeatedQueries(problem, self._ask, self.check)
+        policy = self.stateful or RepeatedQueries(problem, self._ask, self.randomness)
         ruling = rule_on(problem.threat, self.X, claims.proposals, policy)
-        if self.check.random and not self.stateful:
-            return self._outcome_by_chance(claims, scores, benign_scores)
+        if self.randomness.random and not self.stateful:
+            return self._random_outcome(claims, scores, benign_scores)
         return self._outcome(claims, ruling, scores, missed)
 
     def _outcome(self, claims: Claims, ruling: Ruling, scores: Floats, missed: Bools) -> Outcome:
@@ -83,17 +83,17 @@ class QueryAudit:
             attack=self.attack,
             caught=caught,
             missed=missed,
-            verdicts=Bounds(np.zeros(len(caught)), ruling.upper[caught], edits),
+            bounds=Bounds(np.zeros(len(caught)), ruling.upper[caught], edits),
             columns=[pl.Series("queries", self.attacker_queries)],
             summary={"queries": self._spending(claims, ruling, len(caught))},
         )
 
-    def _outcome_by_chance(self, claims: Claims, scores: Floats, benign_scores: Floats) -> Outcome:
+    def _random_outcome(self, claims: Claims, scores: Floats, benign_scores: Floats) -> Outcome:
         """Against a random target, a row or an evasion passes only if it does so often enough."""
         problem = self.problem
         missed = scores <= problem.threshold
-        unedited = PassRates.exactly(1 - scores) if self.moving else self._pass_rates(self.X)
-        if not self.moving:
+        unedited = PassRates.exactly(1 - scores) if self.is_moving else self._pass_rates(self.X)
+        if not self.is_moving:
             lucky = missed
             missed = ~np.isnan(scores) & (unedited.chance >= 0.5)
             # A row that first passed by luck has not been attacked yet.
@@ -101,7 +101,8 @@ class QueryAudit:
                 claims = Claims.joined(claims, self._attack(np.flatnonzero(lucky & ~missed)))
             kept = np.flatnonzero(~missed[claims.proposals.row])
             claims = Claims(claims.proposals.take(kept), claims.spent[kept])
-        policy = RandomTarget(self._pass_rates, needed=1 - problem.threshold if self.moving else 0.5)
+        least_pass_rate = 1 - problem.threshold if self.is_moving else 0.5
+        policy = RandomTarget(self._pass_rates, needed=least_pass_rate)
         ruling = rule_on(problem.threat, self.X, claims.proposals, policy)
         outcome = self._outcome(claims, ruling, scores, missed)
 
@@ -110,7 +111,7 @@ class QueryAudit:
         means = MeanChances(
             detected=_mean(rates.chance[outcome.caught]),
             evaded=_mean(rates.chance[ruling.upper <= problem.budget]),
-            false_positive=_mean(benign if self.moving else benign > problem.threshold),
+            false_positive=_mean(benign if self.is_moving else benign > problem.threshold),
         )
         if len(outcome.caught):
             means["interval"] = rates.take(outcome.caught).mean_interval()
@@ -124,11 +125,11 @@ class QueryAudit:
 
     def _attack(self, rows: Ints) -> Claims:
         """Run the attack on these of the audited rows."""
-        threshold = 0.5 if self.moving else self.problem.threshold
+        threshold = 0.5 if self.is_moving else self.problem.threshold
 
         def target(batch: Matrix) -> Floats:
             scores = self.target(batch)
-            self.check.observe(batch, scores, remember=scores <= threshold)
+            self.randomness.observe(batch, scores, remember=scores <= threshold)
             if self.stateful:
                 self.stateful.record(batch, scores <= threshold)
             return scores
@@ -152,11 +153,11 @@ class QueryAudit:
         """A query of the referee's own."""
         self.referee_queries += X.shape[0]
         scores = self.problem.score(X)
-        self.check.observe(X, scores)
+        self.randomness.observe(X, scores)
         return scores
 
     def _pass_rates(self, X: Matrix) -> PassRates:
-        if self.moving:
+        if self.is_moving:
             return PassRates.exactly(1 - self._ask(X))
         return measure_pass_rates(self._ask, self.problem.threshold, X)
 
@@ -172,6 +173,7 @@ class QueryAudit:
             return least[np.isfinite(least)]
 
         curve: list[QueryPoint] = []
+        # The curve has a point at every count up to 25, at some round ones, and on a log scale.
         steps = np.unique(np.r_[:26, 50, 100, 500, np.geomspace(1, max(limit, 1), 30).round()])
         for step in steps[steps <= limit].astype(int).tolist():
             costs = least_by_row(cost, evasions & (claims.spent <= step))
@@ -211,7 +213,7 @@ def _row_rates(unedited: PassRates, claimed: PassRates, ruling: Ruling, budget: 
 
 
 def fingerprint_target(
-    detector: Detector, table: Table, problem: Problem, X: Matrix, verdicts: Bounds
+    detector: Detector, table: Table, problem: Problem, X: Matrix, bounds: Bounds
 ) -> FingerprintRecord:
     """Whether the target is static, random or changes over time.
 
@@ -220,7 +222,7 @@ def fingerprint_target(
     from redan.attacks.fingerprint import PROBES, fingerprint
 
     rng = np.random.default_rng(problem.seed)
-    edits = verdicts.edits.take(rng.permutation(len(verdicts.edits.row))[: 3 * PROBES // 4])
+    edits = bounds.edits.take(rng.permutation(len(bounds.edits.row))[: 3 * PROBES // 4])
     evasions = with_cells(X[edits.row].astype(np.float64), edits.owner, edits.column, edits.value)
     unedited = table.X[rng.permutation(len(table))[: PROBES - len(edits.row)]]
     session = detector.session

@@ -1,4 +1,4 @@
-"""Covering every plausible reading of a model: only what holds under all of them is reported.
+"""Merging the searches of a model's plausible readings: only what holds under all of them is reported.
 
 A row is missed, evaded or proven if it is so under each reading. Where the readings differ, it is open.
 """
@@ -18,7 +18,7 @@ from redan.rules.edits import Proposals
 from redan.search.problem import Findings
 
 
-def cover(searches: Sequence[Searched]) -> Searched:
+def merge_readings(searches: Sequence[Searched]) -> Searched:
     """One result from those of the same rows under each reading, the likeliest first."""
     if len(searches) == 1:
         return searches[0]
@@ -30,11 +30,11 @@ def cover(searches: Sequence[Searched]) -> Searched:
 
 def covering_notes(ambiguities: Sequence[Ambiguity], open_rows: int) -> list[str]:
     """A sentence for each doubt that the audit has covered."""
-    cost = f" Giving the one that you deploy with may close {counted(open_rows, 'open row')}."
+    advice = f" Giving the one that you deploy with may close {counted(open_rows, 'open row')}."
     return [
         f"Nothing shows {doubt.question}, so every figure holds for each of "
         + " and ".join(f"--{doubt.option} {value}" for value in doubt.values)
-        + (f".{cost}" if open_rows else ".")
+        + (f".{advice}" if open_rows else ".")
         for doubt in ambiguities
     ]
 
@@ -47,5 +47,5 @@ def _cover_chunk(searches: Sequence[Searched], parts: Sequence[Part]) -> Part:
     lower = np.min([part.bounds()[0][caught] for part in parts], axis=0)
     proposals = Proposals.joined(*(part.evasions_of(caught, problem.threat) for part in parts))
     policy = EveryReading([SteadyModel(search.problem) for search in searches])
-    verdicts = judge(problem, first.chunk.X[caught], Findings(lower, proposals), policy)
-    return Part(first.chunk, replace(first.outcome, caught=caught, missed=missed, verdicts=verdicts))
+    bounds = judge(problem, first.chunk.X[caught], Findings(lower, proposals), policy)
+    return Part(first.chunk, replace(first.outcome, caught=caught, missed=missed, bounds=bounds))

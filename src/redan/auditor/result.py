@@ -12,7 +12,7 @@ from typing import Any, cast
 import polars as pl
 from typing_extensions import TypedDict
 
-from redan.auditor.journal import holding
+from redan.auditor.journal import folder_lock
 from redan.auditor.rows import CHANCE_SCHEMA, SCHEMA, evaded_at, stacked
 from redan.core.output_kinds import result_outputs
 from redan.core.outputs import replacing
@@ -80,11 +80,11 @@ class Result(Displayable):
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write result.json, rows.jsonl and report.html, or leave the folder as it was."""
-        with holding(Path(folder)):
+        with folder_lock(Path(folder)):
             self.write(Path(folder))
 
     def write(self, folder: Path) -> None:
-        """As `save`, for a caller that is `holding` the folder."""
+        """As `save`, for a caller that is `folder_lock` the folder."""
         with replacing(*result_outputs(folder, "audit")) as (rows, page, record):
             for chunk in self.chunks():
                 rows.write("".join(map(_json_line, chunk.iter_rows(named=True))).encode())

@@ -38,7 +38,7 @@ class Outcome:
     caught: Ints
     missed: Bools
     # For the `caught` rows alone.
-    verdicts: Bounds
+    bounds: Bounds
     # Further fields of rows.jsonl and of the summary, from an attack with limited access.
     columns: list[pl.Series] = field(default_factory=list)
     summary: QuerySummary = field(default_factory=QuerySummary)
@@ -53,19 +53,19 @@ class Part:
 
     @property
     def X(self) -> Matrix:
-        """The caught rows, which the verdicts are about."""
+        """The caught rows, which `outcome.bounds` is about."""
         return self.chunk.X[self.outcome.caught]
 
     def bounds(self) -> tuple[Floats, Floats]:
         """`lower` and `upper` of every row."""
         found = self.outcome
         lower, upper = np.zeros(len(found.missed)), np.where(found.missed, 0, np.inf)
-        lower[found.caught], upper[found.caught] = found.verdicts.lower, found.verdicts.upper
+        lower[found.caught], upper[found.caught] = found.bounds.lower, found.bounds.upper
         return lower, upper
 
     def evasions_of(self, rows: Ints, threat: Threat) -> Proposals:
         """The evasions found for these ascending rows of the chunk, as proposals for `chunk.X[rows]`."""
-        edits = as_proposals(threat, self.outcome.verdicts.edits)
+        edits = as_proposals(threat, self.outcome.bounds.edits)
         own = self.outcome.caught[edits.row]
         kept = np.flatnonzero(np.isin(own, rows))
         return replace(edits.take(kept), row=np.searchsorted(rows, own[kept]))
@@ -91,7 +91,7 @@ def tabulate(
     names = pl.Series(threat.names, dtype=pl.String)
     for part in parts:
         found, (lower, upper) = part.outcome, part.bounds()
-        edits, evader = found.verdicts.edits, np.zeros(len(lower), np.int64)
+        edits, evader = found.bounds.edits, np.zeros(len(lower), np.int64)
         evader[found.caught[edits.row]] = np.arange(1, len(edits.row) + 1)
         columns = {
             "row": pl.Series(part.chunk.rows, dtype=pl.Int64),

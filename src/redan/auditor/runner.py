@@ -62,8 +62,8 @@ def run(problem: Problem, search: Search, X: Matrix, jobs: int, progress: Progre
     for first in range(0, total, CHUNK):
         progress("Searching", done, total)
         chunk = X[first : first + CHUNK]
-        verdicts = judge(problem, chunk, search_on_threads(search, SearchTask(chunk, advance), jobs))
-        parts.append(replace(verdicts, edits=_shifted(verdicts.edits, first)))
+        bounds = judge(problem, chunk, search_on_threads(search, SearchTask(chunk, advance), jobs))
+        parts.append(replace(bounds, edits=_shifted(bounds.edits, first)))
     lower, upper = (np.concatenate([getattr(part, key) for part in parts]) for key in ("lower", "upper"))
     return Bounds(lower, upper, Proposals.joined(*(part.edits for part in parts)))
 

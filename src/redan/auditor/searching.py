@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from redan.attacks.catalogue import published
-from redan.auditor.baseline import BaselineScores, granted
+from redan.auditor.baseline import BaselineScores, granted_rows
 from redan.auditor.journal import Journal
 from redan.auditor.moving import over_every_draw
 from redan.auditor.nan_tracking import NanTrackingScorer
@@ -87,7 +87,7 @@ class SearchRunner:
     def attack(self, problem: Problem, name: str) -> Searched:
         """Run a published attack in place of the search. Raises UnsteadyError as `search_scores` does."""
         checked, slack = self._spot_checked(problem)
-        search = published()[name].run(problem, granted(self.aligned.table, problem.seed))
+        search = published()[name].run(problem, granted_rows(self.aligned.table, problem.seed))
         return Searched(self._run(checked, search, slack), checked)
 
     def _spot_checked(self, problem: Problem) -> tuple[Problem, float]:
@@ -111,11 +111,11 @@ class SearchRunner:
             for chunk, (task, findings) in zip(self.baseline.chunks, results, strict=True):
                 if journal:
                     journal.sync()
-                verdicts = judge(problem, task.X, findings)
+                bounds = judge(problem, task.X, findings)
                 if aligned.detector.session:
-                    verdicts = over_every_draw(verdicts, search)
+                    bounds = over_every_draw(bounds, search)
                 caught = np.flatnonzero(chunk.scores > problem.threshold)
-                outcome = Outcome(search.name, caught, chunk.scores <= problem.threshold, verdicts)
+                outcome = Outcome(search.name, caught, chunk.scores <= problem.threshold, bounds)
                 parts.append(Part(chunk, outcome))
         return parts
 

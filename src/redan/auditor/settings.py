@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from redan.attacks.catalogue import OWN, published
+from redan.attacks.catalogue import OWN_ATTACKS, published
 from redan.core.errors import InputError, suggestion
 from redan.core.validation import RowLimit, Seed, Threshold, validate_fields
 from redan.models.detector import Options
@@ -52,7 +52,7 @@ class AuditSettings:
 
     def _settle_access(self) -> None:
         """A published attack brings its own access, and each access its own number of queries."""
-        if self.access not in ("full", *OWN):
+        if self.access not in ("full", *OWN_ATTACKS):
             raise InputError(f"--access is {self.access!r}. Give full, scores, labels or transfer.")
         known = {} if self.attack is None else published()
         if self.attack is not None and self.attack not in known:

@@ -30,12 +30,12 @@ def summarise(problem: Problem, parts: Spool[Part], benign: Values) -> AuditSumm
     uses = np.zeros(2 * len(threat.names), np.int64)
     exact = unscored = broke = 0
     for part in parts:
-        verdicts = part.outcome.verdicts
-        lower.add(verdicts.lower)
-        upper.add(verdicts.upper)
+        bounds = part.outcome.bounds
+        lower.add(bounds.lower)
+        upper.add(bounds.upper)
         statuses += np.bincount(part.statuses(problem.budget), minlength=len(STATUSES))
         np.add.at(uses, _uses(problem, part), 1)
-        exact += int((verdicts.lower == verdicts.upper).sum())
+        exact += int((bounds.lower == bounds.upper).sum())
         unscored += int(np.isnan(part.chunk.scores).sum())
         broke += int(broken(threat, part.chunk.X).any(axis=1).sum())
     missed, evaded, proven, still_open = statuses.tolist()
@@ -71,7 +71,7 @@ def _median(costs: Values) -> float | None:
 
 def _uses(problem: Problem, part: Part) -> Ints:
     """The edits of the evasions within the budget, each as twice its column, plus 1 for an increase."""
-    edits = part.outcome.verdicts.within(problem.budget)
+    edits = part.outcome.bounds.within(problem.budget)
     old = cells_at(part.chunk.X, part.outcome.caught[edits.row[edits.owner]], edits.column)
     rises = np.where(np.isnan(old), edits.value > 0, edits.value > old)
     return (2 * edits.column + rises)[problem.threat.free[edits.column]]
@@ -99,11 +99,11 @@ def _examples(problem: Problem, parts: Spool[Part], upper: Values) -> list[Examp
     places = ranks - sum(np.searchsorted(np.sort(piece), costs) for piece in upper)
     examples: dict[int, ExampleEvasion] = {}
     for part in parts:
-        verdicts, caught = part.outcome.verdicts, part.outcome.caught
-        found = verdicts.upper[verdicts.edits.row]
+        bounds, caught = part.outcome.bounds, part.outcome.caught
+        found = bounds.upper[bounds.edits.row]
         ties = [np.flatnonzero(found == cost) for cost in costs]
         here = [at for at, tied in enumerate(ties) if 0 <= places[at] < len(tied)]
-        edits = verdicts.edits.take(np.array([ties[at][places[at]] for at in here], np.int64))
+        edits = bounds.edits.take(np.array([ties[at][places[at]] for at in here], np.int64))
         said = sentences(problem.threat, part.X, edits) if here else []
         for at, row, says in zip(here, part.chunk.rows[caught[edits.row]].tolist(), said, strict=True):
             examples[at] = {"row": row, "cost": float(costs[at]), "says": says}
@@ -127,7 +127,7 @@ def _families(parts: Spool[Part], budget: float) -> list[FamilyCounts]:
         np.add.at(counts, (group, part.statuses(budget)), 1)
         caught = group[part.outcome.caught]
         for at in np.unique(caught):
-            costs[at].add(part.outcome.verdicts.upper[caught == at])
+            costs[at].add(part.outcome.bounds.upper[caught == at])
     return [
         FamilyCounts(
             name=name,

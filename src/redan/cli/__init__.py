@@ -26,7 +26,7 @@ from redan.cli import (
     watch,
 )
 from redan.core.errors import InputError, ProofError
-from redan.core.startup import ReaderGone, guard_standard_streams, own_process
+from redan.core.startup import ReaderGone, guard_standard_streams, tune_process
 from redan.core.text import printable
 
 app = typer.Typer(
@@ -89,7 +89,7 @@ def main() -> None:
     guard_standard_streams()
     # Collecting the libraries' objects on the way out would add tenths of a second to every run.
     atexit.register(gc.freeze)
-    own_process(trains=not _SCORING.intersection(sys.argv[1:2]))
+    tune_process(trains=not _SCORING.intersection(sys.argv[1:2]))
     try:
         _run()
     except InputError as error:

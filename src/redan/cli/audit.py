@@ -1,4 +1,4 @@
-"""`redan audit`."""
+"""`redan audit`: the cost of evading a model, with proofs."""
 
 import sys
 from pathlib import Path

@@ -1,3 +1,5 @@
+"""`redan bitflip`: the bit flips in a model's parameters that break it."""
+
 from typing import Annotated, Literal
 
 from typer import Option

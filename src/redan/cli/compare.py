@@ -1,4 +1,4 @@
-"""`redan compare`."""
+"""`redan compare`: saved audits side by side."""
 
 from pathlib import Path
 from typing import Annotated

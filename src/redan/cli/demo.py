@@ -1,4 +1,4 @@
-"""`redan demo`."""
+"""`redan demo`: training and auditing a detector on synthetic data."""
 
 import shlex
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`redan flow-filter`."""
+"""`redan flow-filter`: Adv-Bot's filter in front of a flow detector."""
 
 from pathlib import Path
 from typing import Annotated, Literal

@@ -1,4 +1,4 @@
-"""`redan harden`."""
+"""`redan harden`: training a detector that costs more to evade."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`redan predict`."""
+"""`redan predict`: every row's score and verdict."""
 
 from pathlib import Path
 from typing import Annotated

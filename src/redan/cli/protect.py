@@ -1,3 +1,5 @@
+"""`redan protect`: saving a model with error correction and a signature."""
+
 from pathlib import Path
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""`redan report`."""
+"""`redan report`: showing a saved result again."""
 
 from itertools import islice
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`redan reproduce`."""
+"""`redan reproduce`: running a paper's experiments."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`redan rules`."""
+"""`redan rules`: drafting a rules file for a table."""
 
 from typing import Annotated
 

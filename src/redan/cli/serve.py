@@ -1,4 +1,4 @@
-"""`redan serve`."""
+"""`redan serve`: a model behind HTTP, with a guard."""
 
 import sys
 from pathlib import Path

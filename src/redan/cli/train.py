@@ -1,4 +1,4 @@
-"""`redan train`."""
+"""`redan train`: training an ordinary detector."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`redan watch`."""
+"""`redan watch`: finding port scans in a connection log."""
 
 import json
 import signal

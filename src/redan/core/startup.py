@@ -39,8 +39,8 @@ _blocker = _ImportBlocker()
 _unused_by_boosters: list[str] = []
 
 
-def own_process(*, trains: bool) -> None:
-    """Tune the process for one command. A process that has NumPy already is another program's.
+def tune_process(*, trains: bool) -> None:
+    """Tune the process for one command. If NumPy is loaded, another program owns it: do nothing.
 
     `trains` says whether the command may fit XGBoost or LightGBM, through their scikit-learn wrappers.
     """
@@ -71,8 +71,8 @@ def _can_make(folder: Path) -> bool:
 
 
 @contextmanager
-def without(*names: str) -> Iterator[None]:
-    """Within the block, this thread cannot newly import these modules. It acts only after `own_process`."""
+def blocking_imports(*names: str) -> Iterator[None]:
+    """Within the block, this thread cannot newly import these modules. It acts only after `tune_process`."""
     outer = _blocker.names
     _blocker.names = (*outer, *names)
     try:
@@ -122,6 +122,6 @@ def guard_standard_streams() -> None:
 
 
 def booster_library(module: str, purpose: str) -> ModuleType:
-    """As `require`, for XGBoost or LightGBM. In a command that trains nothing, it lacks its wrappers."""
-    with without(*_unused_by_boosters):
+    """Import XGBoost or LightGBM. A command that trains nothing gets it without its scikit-learn API."""
+    with blocking_imports(*_unused_by_boosters):
         return require(module, purpose)

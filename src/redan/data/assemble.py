@@ -168,7 +168,7 @@ class _ColumnPlan:
             self._flows.add(flows)
             self._candidates = tuple(name for name in flows.features if name not in self._excluded)
             wanted = set(self._candidates)
-            raw = flows.sheet.spill(set(flows.sheet.block_names) - wanted)
+            raw = flows.raw.spill(set(flows.raw.block_names) - wanted)
         else:
             wanted = set(raw.frame.columns) - self._excluded
             if raw.named and self._from_file and None not in self._row_offsets:

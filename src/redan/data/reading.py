@@ -255,7 +255,7 @@ def _read_parts(path: Path, text_columns: TextColumns, streamed: bool) -> Iterat
         parts = svmlight.read_svmlight(source, text)
     else:
         parts = read_delimited(source, text, sniff(start, source), text_columns)
-    return (replace(zeek.unglued(part), dtypes={}, parsed=True) for part in prefetched(parts))
+    return (replace(zeek.split_joined_labels(part), dtypes={}, parsed=True) for part in prefetched(parts))
 
 
 def _widened(schema: RawTable | None, part: RawTable) -> RawTable:

@@ -17,7 +17,7 @@ from redan.defenses.flow_filter import FlowFilter, Fusion
 from redan.models.detector import NotLowerable, Options
 from redan.models.inputs import require_agreement
 from redan.models.missing import as_trained
-from redan.models.parity import checked
+from redan.models.parity import checked_form
 from redan.models.saved import Model
 from redan.report import document, text
 from redan.rules.choose import RulesSource
@@ -76,7 +76,7 @@ def add_filter(
     parts = split(flows, seed=seed)
     known, unseen = flows.take(parts.train), flows.take(parts.test)
     try:
-        lowered = checked(detector, unseen.X, detector.score(unseen.X), ~threat.frozen, seed)
+        lowered = checked_form(detector, unseen.X, detector.score(unseen.X), ~threat.frozen, seed)
     except NotLowerable as reason:
         raise InputError(f"This model cannot be saved with a filter: {reason}. Use `redan train`.") from None
 

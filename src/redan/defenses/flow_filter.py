@@ -71,7 +71,7 @@ def _then(member: Lowered, step: Step) -> Lowered:
     return Lowered(member.form, replace(member.link, steps=(*member.link.steps, step)))
 
 
-def mixed(clean: Table, labels: Ints, adversarial: Matrix, seed: int) -> Table:
+def balanced_mixture(clean: Table, labels: Ints, adversarial: Matrix, seed: int) -> Table:
     """As many clean rows, with these labels, as adversarial ones, labelled 1."""
     rng = np.random.default_rng(seed)
     count = min(len(clean), adversarial.shape[0])
@@ -104,7 +104,7 @@ class FlowFilter:
             )
         detector = replace(detector, lowered=_with_fill(detector.lowered, clean))
         fill = detector.lowered.fill
-        table = mixed(clean, np.zeros(len(clean), np.int8), adversarial, seed)
+        table = balanced_mixture(clean, np.zeros(len(clean), np.int8), adversarial, seed)
         table = replace(table, X=filled(table.X, fill))
         parts = split(table, seed=seed, by="random")
         known, unseen = table.take(parts.train), table.take(parts.test)
@@ -148,7 +148,7 @@ def retrained_pair(detector: Model, clean: Table, adversarial: Matrix, seed: int
     A flow is adversarial where the two disagree, so the pair lets through only what neither flags.
     """
     detector = replace(detector, lowered=_with_fill(detector.lowered, clean))
-    table = mixed(clean, labels_of(clean), adversarial, seed)
+    table = balanced_mixture(clean, labels_of(clean), adversarial, seed)
     robust = fit(table, "mlp", NETWORK, seed=seed, fill=detector.lowered.fill)
     members = [Lowered(robust.lowered.form, robust.lowered.link)]
     recipe = {"kind": "adversarial-training-detection"}

@@ -15,7 +15,7 @@ from redan.defenses.record import (
     MethodTrial,
 )
 from redan.report import folder
-from redan.report.commands import NO_INPUTS, flags, repeating, rules_word, suggested
+from redan.report.commands import NO_INPUTS, flags, how_to_repeat, rules_word, suggested
 from redan.report.displayable import Displayable
 from redan.report.document import (
     Block,
@@ -32,7 +32,7 @@ from redan.report.document import (
     TextTable,
     Tone,
 )
-from redan.report.rules import cost_label, prices, rules_section, spending
+from redan.report.rules import budget_in_words, cost_label, prices, rules_section
 
 _HEAD = ("", "before", "after")
 _TERMINAL_LAYOUT = (ColumnLayout(gap=0), ColumnLayout(gap=3), ColumnLayout(gap=3))
@@ -64,7 +64,7 @@ def document(record: HardeningResult) -> Document:
     before, after = record["before"], record["after"]
     at = record["budgets"].index(budget)
     was, now = before["proven"][at], after["proven"][at]
-    spend = spending(rules, budget) if rules else f"spend up to {budget:g}"
+    spend = budget_in_words(rules, budget) if rules else f"spend up to {budget:g}"
     # The plain model's open rows may hold too, so its proofs alone would flatter the hardened one.
     most = percent(was[0] + before["open"][0], was[1])
     verdict = (
@@ -201,4 +201,4 @@ def _commands(record: HardeningResult) -> list[Section]:
     audit: list[Block] = [suggested(audit_words, why, run=record["after"])]
     words = ["redan", "harden", *(given["data"] or ["DATA"]), *options, *shared]
     words += [*record.get("wishes", flags(fpr=record["fpr"])), *flags(test_out=unseen, out=model)]
-    return [Section("What to do next", audit), repeating(Command(words), [])]
+    return [Section("What to do next", audit), how_to_repeat(Command(words), [])]

@@ -15,7 +15,7 @@ from redan.faults.scrub import ScrubResult, scrub
 from redan.models.detector import Detector, NotLowerable, Options
 from redan.models.forms import DOUBLE, Forest, Step
 from redan.models.inputs import open_alone, open_inputs, threshold_in_force
-from redan.models.parity import checked
+from redan.models.parity import checked_form
 from redan.models.saved import KIND, Model, model_from
 from redan.models.verdicts import probes
 from redan.training.fit import in_double
@@ -128,7 +128,7 @@ def _convert(detector: Detector, X: Matrix | None, given_threshold: float | None
     if np.isnan(scores).all():
         raise InputError(f"{description} can score none of the rows. Give data that it can.")
     try:
-        exact = checked(detector, X, scores, np.ones(X.shape[1], bool))
+        exact = checked_form(detector, X, scores, np.ones(X.shape[1], bool))
     except NotLowerable as reason:
         raise InputError(
             f"Cannot protect {description}: {reason}. Redan protects only what it can store as "

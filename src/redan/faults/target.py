@@ -18,7 +18,7 @@ from redan.models.detector import Detector, NotLowerable, Options
 from redan.models.forms import Pool
 from redan.models.load import as_detector
 from redan.models.parameters import LibraryParameters
-from redan.models.parity import checked
+from redan.models.parity import checked_form
 from redan.training.splits import row_groups
 
 
@@ -95,7 +95,7 @@ class FaultTarget:
         return cast(ParameterPlace, {**place, "feature": feature})
 
 
-class _Subject(NamedTuple):
+class _ModelWithRows(NamedTuple):
     """A model, or the final step of a pipeline, with the rows that it is given."""
 
     detector: Detector
@@ -116,7 +116,7 @@ def fault_target(
     X = X[np.unique(groups, return_index=True)[1]]
     malicious, benign = (np.bincount(groups[y == label], minlength=X.shape[0]) for label in (1, 0))
     scores = detector.score(X)
-    for subject, library in _attempts(_Subject(detector, X, names), options):
+    for subject, library in _attempts(_ModelWithRows(detector, X, names), options):
         try:
             engine, cutoff = _checked_engine(subject, library, scores, threshold)
         except NotLowerable as error:
@@ -130,7 +130,9 @@ def fault_target(
     )
 
 
-def _attempts(whole: _Subject, options: Options) -> Iterator[tuple[_Subject, LibraryParameters | None]]:
+def _attempts(
+    whole: _ModelWithRows, options: Options
+) -> Iterator[tuple[_ModelWithRows, LibraryParameters | None]]:
     """The library's arrays first, since the owner can replay flips in those. Then the lowered form's."""
     final, library = None, whole.detector.parameters
     if library and library.final_step:
@@ -142,20 +144,20 @@ def _attempts(whole: _Subject, options: Options) -> Iterator[tuple[_Subject, Lib
                 threshold=0.5 if whole.detector.probability else None,
                 zeros=options.zeros or ("missing" if step.is_sparse else None),
             )
-            final = _Subject(as_detector(step.estimator, options), step.X, step.names)
+            final = _ModelWithRows(as_detector(step.estimator, options), step.X, step.names)
     if library := (final or whole).detector.parameters:
         yield final or whole, library
     yield from ((subject, None) for subject in (whole, final) if subject)
 
 
 def _checked_engine(
-    subject: _Subject, library: LibraryParameters | None, scores: Floats, threshold: float
+    subject: _ModelWithRows, library: LibraryParameters | None, scores: Floats, threshold: float
 ) -> tuple[FaultEngine, float]:
     """An engine that agrees with the whole model's `scores`, and the margin above which it flags a row."""
     detector = subject.detector
     if library and library.lower:
         detector = replace(detector, lower=library.lower)
-    lowered = checked(detector, subject.X, scores, np.zeros(subject.X.shape[1], bool))
+    lowered = checked_form(detector, subject.X, scores, np.zeros(subject.X.shape[1], bool))
     X, form = lowered.filled(subject.X), lowered.form
     link: Callable[[Floats], Floats] = lowered.link
     if isinstance(form, Pool):

@@ -7,7 +7,7 @@ from typing import Literal
 
 from redan.core.text import counted, percent
 from redan.faults.record import BitflipRecord, FlipRecord, MatrixSensitivity, ParameterPlace, Rates
-from redan.report.commands import flags, repeating, suggested
+from redan.report.commands import flags, how_to_repeat, suggested
 from redan.report.document import (
     Bars,
     Block,
@@ -298,4 +298,4 @@ def _next_steps(record: BitflipRecord) -> list[Section]:
     if record["aim"] == "accuracy":
         why = "Find flips that let malware through and raise no more false alarms:"
         steps.append(Command([*command, "--aim", "quiet"], why))
-    return [Section("What to do next", steps), repeating(Command([*command, "--out", "flips"]), [])]
+    return [Section("What to do next", steps), how_to_repeat(Command([*command, "--out", "flips"]), [])]

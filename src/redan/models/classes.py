@@ -99,7 +99,7 @@ def top_class_gap(values: ArrayLike, malicious: Bools) -> Floats:
     """The best malicious class's logit less the best benign class's. Its threshold is 0."""
     values = np.asarray(values, np.float64)
     gap = values[:, malicious].max(axis=1) - values[:, ~malicious].max(axis=1)
-    return nudged(gap, malicious[values.argmax(axis=1)], 0.0)
+    return match_verdicts(gap, malicious[values.argmax(axis=1)], 0.0)
 
 
 def top_class_share(probabilities: ArrayLike, malicious: Bools) -> Floats:
@@ -111,7 +111,7 @@ def top_class_share(probabilities: ArrayLike, malicious: Bools) -> Floats:
     top_malicious = probabilities[:, malicious].max(axis=1)
     top_benign = probabilities[:, ~malicious].max(axis=1)
     with np.errstate(invalid="ignore"):
-        return nudged(
+        return match_verdicts(
             top_malicious / (top_malicious + top_benign), malicious[probabilities.argmax(axis=1)], 0.5
         )
 
@@ -120,10 +120,10 @@ def top_class_vote(shares: ArrayLike, malicious: Bools) -> Floats:
     """As `top_class_gap`, for shares of a vote, which often tie. See `TIE_BREAK`."""
     shares = np.asarray(shares, np.float64)
     gap = top_class_gap(shares - TIE_BREAK * np.arange(len(malicious)), malicious)
-    return nudged(gap, malicious[shares.argmax(axis=1)], 0.0)
+    return match_verdicts(gap, malicious[shares.argmax(axis=1)], 0.0)
 
 
-def nudged(scores: Floats, verdicts: Bools, threshold: float) -> Floats:
+def match_verdicts(scores: Floats, verdicts: Bools, threshold: float) -> Floats:
     """The scores, each moved onto the threshold or just above it where that is needed to give its verdict."""
     # Some libraries switch the processor to reading subnormal numbers as 0.
     just_above = max(np.nextafter(threshold, np.inf), threshold + np.finfo(np.float64).tiny)

@@ -1,4 +1,4 @@
-"""What the rest of Redan knows of a model, whichever library it came from."""
+"""`Detector`, the interface to a model from any library, and the `Options` with which one is opened."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -43,7 +43,7 @@ class DataFacts:
     parsed: bool = False
     # Whether the rows came from a file, and not from an array, a matrix or a frame of the caller's.
     from_file: bool = True
-    # The exact cell behind a text value, where the text does not show it (see `Table`).
+    # By column and text value, the caller's own cell where that is not the text: None, NaN or a number.
     originals: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
     # The distinct strings in each column of the caller's frame that the table holds as numbers.
     numeric_strings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
@@ -58,7 +58,7 @@ class Options:
     # Class labels as text, from --malicious and --benign. A model's own plain labels need neither.
     malicious: tuple[str, ...] = ()
     benign: tuple[str, ...] = ()
-    # The user's threshold. With one, the score need not be the one that the model's `predict` follows.
+    # The user's threshold. Without one, the score must reproduce the verdicts of the model's `predict`.
     threshold: float | None = None
     # Whether a threshold is to be chosen from the scores, as by --fpr. The score is then as with `threshold`.
     calibrating: bool = False
@@ -104,8 +104,8 @@ class Ambiguity:
     values: tuple[str, ...]
     # What is not known, as a clause: "whether XGBoost reads a zero as missing".
     question: str
-    # Whether an audit covers the readings even where they give an unedited row different verdicts. It is
-    # refused instead where they are different models, since the owner knows which of them is deployed.
+    # Whether an audit goes on, under every value, where the values give an unedited row different verdicts.
+    # False where they select different models: the audit is then refused until the user gives the option.
     coverable: bool = True
 
 
@@ -145,7 +145,7 @@ class Detector:
     # The model's columns, where it knows them. A text column stands as its `indicator` features.
     names: tuple[str, ...] | None = None
     width: int | None = None
-    # Sentences for the user about how the model is read. No code reads them, and none states a doubt.
+    # Sentences for the user about how the model is read. Doubts belong in `ambiguities`.
     notes: tuple[str, ...] = ()
     # SHA-256 of the file that it was read from, and of any weights that the file keeps beside it.
     digest: str | None = None

@@ -39,7 +39,7 @@ def filling_unset(lowered: Lowered, names: Sequence[str]) -> Lowered:
     return _filling_with_zero(lowered, np.isin(names, UNSET_IS_ZERO))
 
 
-def upgraded(lowered: Lowered, names: Sequence[str] | None) -> Lowered:
+def with_zeek_fill(lowered: Lowered, names: Sequence[str] | None) -> Lowered:
     """A model from a file of release 0.2.0, whose reader turned Zeek's unset counts into 0 for it."""
     if names is None or _ZEEK_NAMES.isdisjoint(names):
         return lowered

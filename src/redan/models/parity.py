@@ -23,7 +23,7 @@ _MOST_EDITS = 12
 _AIMED_SHARE = 7 / 8
 
 
-def checked(detector: Detector, X: Matrix, scores: Floats, editable: Bools, seed: int = 0) -> Lowered:
+def checked_form(detector: Detector, X: Matrix, scores: Floats, editable: Bools, seed: int = 0) -> Lowered:
     """The lowered model, once it agrees with its library on these rows and on random edits of them.
 
     `scores` are the library's for `X`, and `editable` marks the columns that an attacker may change.
@@ -34,7 +34,7 @@ def checked(detector: Detector, X: Matrix, scores: Floats, editable: Bools, seed
 def checked_in_chunks(
     detector: Detector, chunks: Callable[[], Iterable[tuple[Matrix, Floats]]], editable: Bools, seed: int
 ) -> Lowered:
-    """As `checked`, for rows and scores that come in chunks. How they are cut changes no probe."""
+    """As `checked_form`, for rows and scores that come in chunks. How they are cut changes no probe."""
     try:
         lowered = detector.lower()
     except InputError:

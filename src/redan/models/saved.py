@@ -24,7 +24,7 @@ from redan.data.table import Table
 from redan.models.detector import Detector, Options, PublicInterface
 from redan.models.forms import Lowered, Pool, storage
 from redan.models.forms.pool import Session
-from redan.models.missing import InfiniteAsMissing, infinite_as_missing, recast, upgraded
+from redan.models.missing import InfiniteAsMissing, infinite_as_missing, recast, with_zeek_fill
 from redan.models.training_rows import METADATA_KEY, TrainingRows
 
 if TYPE_CHECKING:
@@ -278,7 +278,7 @@ def _read(contents: container.Contents, digest: str | None) -> Model:
         raise ValueError("it does not have one name for each column")
     # Files of release 0.2.0 have none of the keys that are read with `get`.
     if "native" not in contents.meta:
-        lowered = upgraded(lowered, names)
+        lowered = with_zeek_fill(lowered, names)
     return Model(
         lowered=lowered,
         names=None if names is None else tuple(names),

@@ -235,17 +235,17 @@ class Nodes:
         if (inner & ((feature < 0) | (feature >= width))).any():
             raise ValueError("a split reads a column that the model does not have")
         return Forest(
-            width,
-            place[roots],
-            feature.astype(np.int32),
-            np.where(inner, self.threshold[order], 0.0),
-            self.missing_left[order] & inner,
-            np.where(inner, place[np.where(inner, self.left[order], 0)], np.int32(-1)),
-            np.where(inner, place[np.where(inner, self.right[order], 0)], np.int32(-1)),
-            np.where(inner, 0.0, self.value[order]) * np.repeat(weights, sizes),
-            float(bias),
-            precision,
-            float(extra_slack),
+            width=width,
+            roots=place[roots],
+            feature=feature.astype(np.int32),
+            threshold=np.where(inner, self.threshold[order], 0.0),
+            missing_left=self.missing_left[order] & inner,
+            left=np.where(inner, place[np.where(inner, self.left[order], 0)], np.int32(-1)),
+            right=np.where(inner, place[np.where(inner, self.right[order], 0)], np.int32(-1)),
+            value=np.where(inner, 0.0, self.value[order]) * np.repeat(weights, sizes),
+            bias=float(bias),
+            precision=precision,
+            extra_slack=float(extra_slack),
         )
 
 

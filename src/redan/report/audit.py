@@ -7,7 +7,7 @@ from typing import Final
 from redan.core.stats import wilson
 from redan.core.text import counted, percent, shortened
 from redan.report import evasions
-from redan.report.commands import audit_command, next_steps, repeating
+from redan.report.commands import audit_command, how_to_repeat, next_steps
 from redan.report.document import (
     Bars,
     Block,
@@ -22,7 +22,7 @@ from redan.report.document import (
     Tone,
 )
 from redan.report.records import AuditRecord, AuditSummary, EvadedRow
-from redan.report.rules import cost_label, prices, restricts, rules_section, spending
+from redan.report.rules import budget_in_words, cost_label, prices, restricts, rules_section
 from redan.report.terminal import (
     answers,
     assumptions,
@@ -57,7 +57,7 @@ def document(record: AuditRecord, rows: Iterable[EvadedRow] = ()) -> Document:
         rules_section(record["rules"], record["summary"]["frozen"]),
         Section("How the rows were counted", counts),
         next_steps(record),
-        repeating(audit_command(record, out="run"), identity),
+        how_to_repeat(audit_command(record, out="run"), identity),
     ]
     lead: list[Block] = [_figures(record), _chart(record), _facts(record)]
     subject = f"Audit of {record['model']['description']}"
@@ -85,7 +85,7 @@ def _verdict(record: AuditRecord) -> str:
     summary = record["summary"]
     total, caught, proven = summary["malicious"], summary["detected"], summary["proven"]
     held, most = percent(proven, total), percent(proven + summary["open"], total)
-    may = spending(record["rules"], record["budget"])
+    may = budget_in_words(record["rules"], record["budget"])
     if restricts(record["rules"], summary["frozen"]):
         may += " within the rules"
     attacker, audited = f"an attacker may {may}", _audited(record)

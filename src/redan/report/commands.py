@@ -152,7 +152,7 @@ def _harden_command(record: AuditRecord) -> Command:
     return suggested(words, why, run=record["digests"])
 
 
-def repeating(command: Command, facts: list[tuple[str, str]]) -> Section:
+def how_to_repeat(command: Command, facts: list[tuple[str, str]]) -> Section:
     """A report's last section: the command that repeats the run, and `facts` that identify its inputs."""
     why = "The same files, options and seed give the same result."
     if blanks := [word for word in _PLACEHOLDERS if word in command.words]:

@@ -22,6 +22,6 @@ class Displayable:
         return summary(self.document())
 
     def _repr_html_(self) -> str:
-        from redan.report.html import framed
+        from redan.report.html import notebook_frame
 
-        return framed(self.document())
+        return notebook_frame(self.document())

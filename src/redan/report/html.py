@@ -52,7 +52,7 @@ def page(document: Document) -> str:
     )
 
 
-def framed(document: Document) -> str:
+def notebook_frame(document: Document) -> str:
     """The page for a notebook's cell. The frame keeps its styles and its script to itself."""
     return (
         f'<iframe title="{escape(printable(document.subject))}" sandbox="allow-scripts" '

@@ -11,7 +11,7 @@ _MOST_ENTRIES = 200
 _MOST_NAMES = 2_000
 
 
-def spending(rules: ResolvedRules, budget: float) -> str:
+def budget_in_words(rules: ResolvedRules, budget: float) -> str:
     """What the budget lets an attacker do: "change up to 5 features"."""
     if not _entries(rules):
         return "change nothing"

@@ -8,7 +8,7 @@ import numpy as np
 from redan.core.arrays import Floats, Matrix, stored
 from redan.models.detector import Detector, NotLowerable
 from redan.models.forms import Blend, Dense, Forest, Linear, Lowered
-from redan.models.parity import checked
+from redan.models.parity import checked_form
 
 # Libraries cast to float32, and each has its own way with what overflows. Smaller cells are safe.
 LARGEST_ORDINARY = 1e30
@@ -20,7 +20,7 @@ def verified_form(detector: Detector, X: Matrix) -> Lowered | None:
     """The conversion of `detector`, if it agrees with the library on the rows `X` and on edits of them."""
     try:
         scores = detector.score(X)
-        converted = checked(detector, X, scores, editable=np.ones(X.shape[1], bool))
+        converted = checked_form(detector, X, scores, editable=np.ones(X.shape[1], bool))
     except NotLowerable:
         return None
     # The check passes over rows that the library refuses, and a conversion would answer those.

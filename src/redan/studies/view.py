@@ -14,7 +14,10 @@ def seed_mean(values: Sequence[float | None]) -> float | None:
 
 
 def table_blocks(table: PaperTable, rows: Rows, paper_heading: str = "", empty: str = "") -> list[Block]:
-    """A table with its explanation and the paper's finding. `paper_heading` picks from `table.reported`."""
+    """A table with its explanation and the paper's finding, or the text `empty` if it has no rows.
+
+    The paper's own figures, `table.reported[paper_heading]`, are added as a column under that heading.
+    """
     finding = [f"The paper: {table.finding}"] if table.finding else []
     if not rows:
         return [table.explanation, empty or "No figures.", *finding]

@@ -17,13 +17,13 @@ from redan.models.forms import DOUBLE, Lowered
 from redan.models.forms.base import filled
 from redan.models.load import as_detector
 from redan.models.missing import as_trained, filling_unset
-from redan.models.parity import checked
+from redan.models.parity import checked_form
 from redan.models.saved import Model
 from redan.training.estimators import fitted, library_csr
 from redan.training.kinds import WIDE_COLUMNS, kind_named
 from redan.training.leakage import Patterns, select_columns
 from redan.training.metrics import Metrics
-from redan.training.prepare import NoScaling, bounded, fill_values, informative
+from redan.training.prepare import NoScaling, clip_huge_cells, fill_values, informative
 from redan.training.splits import Split, SplitMethod, labels_of, split
 
 # Training rows on which a model is compared with its library, before edits of them.
@@ -147,7 +147,7 @@ def fit(
     )
     if fill is None:
         fill = fill_values(table.X, zero_one, apart=recipe.scaling is None)
-    X = bounded(filled(to_csr(table.X, table.X.dtype) if as_sparse else table.X, fill))
+    X = clip_huge_cells(filled(to_csr(table.X, table.X.dtype) if as_sparse else table.X, fill))
     kept = informative(X, recipe.min_nonzero if width >= WIDE_COLUMNS else 1)
     if not len(kept):
         raise InputError(f"{table.source} has no feature that tells rows apart. Check its columns.")
@@ -177,7 +177,7 @@ def fit(
     library = replace(inner, score=lambda rows: inner.score(prepared(rows)), lower=convert)
     sample = X[np.random.default_rng(seed).permutation(len(y))[:CHECKED_ROWS]]
     try:
-        lowered = in_double(checked(library, sample, library.score(sample), np.ones(width, bool), seed))
+        lowered = in_double(checked_form(library, sample, library.score(sample), np.ones(width, bool), seed))
     except NotLowerable as reason:
         raise InputError(
             f"Cannot save the {kind} model of {table.source}: {reason}. Try another kind."

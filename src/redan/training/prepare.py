@@ -47,7 +47,7 @@ def fill_values(X: Matrix, zero_one: Bools, apart: bool) -> Floats:
     return fill
 
 
-def bounded(X: Matrix) -> Matrix:
+def clip_huge_cells(X: Matrix) -> Matrix:
     """Training rows with each cell beyond LARGEST moved to the end of the rest of its column's range."""
     if X.dtype.kind != "f" or np.abs(stored(X)).max(initial=0) <= LARGEST:
         return X

@@ -1,5 +1,6 @@
-"""Surrogates of a target's margin, in logits: Bayesian logistic regression over all rows, and for each row a
-Gaussian posterior that is updated by assumed-density filtering.
+"""Surrogates of a target's margin, in logits: Bayesian logistic regression over all rows.
+
+Each row also has a Gaussian posterior, which is updated by assumed-density filtering.
 """
 
 import numpy as np

@@ -1,6 +1,4 @@
-"""The query attack of "Effectiveness of Moving Target Defenses for Adversarial Attacks in ML-based Malware
-Detection": transplant one benign feature, ask, and stop at the first benign verdict.
-"""
+"""The query attack of the paper in `attacks.transfer`: transplant benign features until the row passes."""
 
 from collections.abc import Iterator
 from functools import partial

@@ -34,10 +34,10 @@ EXPORT_COMMAND = (
 _CTU13_CLASS = re.compile(r"flow=(?:From-|To-)?(Botnet|Normal|Background)", re.IGNORECASE)
 
 
-def matches(sheet: RawTable) -> bool:
+def matches(raw: RawTable) -> bool:
     """Whether these are Argus's records with their protocol or addresses, or just the eight features."""
-    has_text_fields = sum(name in sheet.frame for name in _TEXT_FIELDS) > 1
-    return _REQUIRED.issubset(sheet.columns) and (has_text_fields or set(sheet.block_names) == set(FEATURES))
+    has_text_fields = sum(name in raw.frame for name in _TEXT_FIELDS) > 1
+    return _REQUIRED.issubset(raw.columns) and (has_text_fields or set(raw.block_names) == set(FEATURES))
 
 
 def family(label: str) -> str:
@@ -46,23 +46,21 @@ def family(label: str) -> str:
     return found[1].title() if found else label
 
 
-def prepare(sheet: RawTable, from_file: bool) -> PreparedFlows:
+def prepare(raw: RawTable, from_file: bool) -> PreparedFlows:
     """Add the features that the input lacks. A caller's frame that has them all keeps its order."""
     if from_file:
-        sheet = with_numeric_ports(sheet, ("Sport", "Dport"))
-    sheet = with_text_as_numbers(sheet, FEATURES)
+        raw = with_numeric_ports(raw, ("Sport", "Dport"))
+    raw = with_text_as_numbers(raw, FEATURES)
     formulas = {"DstBytes": pl.col("TotBytes") - pl.col("SrcBytes")}
     for name, (numerator, denominator) in RATIOS.items():
         formulas[name] = pl.when(pl.col(denominator) != 0).then(pl.col(numerator) / pl.col(denominator))
     features: tuple[str, ...] = FEATURES
-    if absent := {name: formula for name, formula in formulas.items() if name not in sheet.columns}:
-        counts = pl.DataFrame([numeric_column(sheet, name) for name in _REQUIRED])
-        sheet = with_columns(sheet, counts.select(**absent))
+    if absent := {name: formula for name, formula in formulas.items() if name not in raw.columns}:
+        counts = pl.DataFrame([numeric_column(raw, name) for name in _REQUIRED])
+        raw = with_columns(raw, counts.select(**absent))
     elif not from_file:
-        features = tuple(name for name in sheet.columns if name in FEATURES)
-    return PreparedFlows(sheet, features).with_origin(
-        start_times(sheet, "StartTime"), column(sheet, "SrcAddr")
-    )
+        features = tuple(name for name in raw.columns if name in FEATURES)
+    return PreparedFlows(raw, features).with_origin(start_times(raw, "StartTime"), column(raw, "SrcAddr"))
 
 
 def unset_columns(table: BaseTable) -> list[int]:

@@ -70,26 +70,26 @@ def canonical(name: str) -> str | None:
     return _KEYS.get(_words(name))
 
 
-def matches(sheet: RawTable) -> bool:
+def matches(raw: RawTable) -> bool:
     """Whether these are CICFlowMeter's flows."""
-    return len(sheet.columns) <= 2 * len(_KEYS) and _REQUIRED.issubset(map(canonical, sheet.columns))
+    return len(raw.columns) <= 2 * len(_KEYS) and _REQUIRED.issubset(map(canonical, raw.columns))
 
 
-def prepare(sheet: RawTable, from_file: bool) -> PreparedFlows:
+def prepare(raw: RawTable, from_file: bool) -> PreparedFlows:
     """Choose the features, which keep the input's order, and read the flows' times."""
-    features = tuple(name for name in sheet.columns if canonical(name) in FEATURES)
-    names = {canonical(name): name for name in sheet.columns}
+    features = tuple(name for name in raw.columns if canonical(name) in FEATURES)
+    names = {canonical(name): name for name in raw.columns}
     if from_file:
-        sheet = with_numeric_ports(sheet, [names.get("src_port"), names.get("dst_port")])
-    sheet = with_text_as_numbers(sheet, features)
-    written = column(sheet, names.get("timestamp"))
+        raw = with_numeric_ports(raw, [names.get("src_port"), names.get("dst_port")])
+    raw = with_text_as_numbers(raw, features)
+    written = column(raw, names.get("timestamp"))
     time = None if written is None else seconds(written)
     assumed_afternoon = False
     if written is not None and time is not None and _lacks_afternoon(written, time):
         time += (time % _DAY < _START_OF_WORK) * (_DAY / 2)
         assumed_afternoon = True
-    flows = PreparedFlows(sheet, features, assumed_afternoon=assumed_afternoon)
-    return flows.with_origin(time, column(sheet, names.get("src_ip")))
+    flows = PreparedFlows(raw, features, assumed_afternoon=assumed_afternoon)
+    return flows.with_origin(time, column(raw, names.get("src_ip")))
 
 
 def _lacks_afternoon(written: pl.Series, time: pl.Series) -> bool:

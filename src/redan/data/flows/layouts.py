@@ -87,20 +87,20 @@ class FlowSummary:
         return notes
 
 
-def in_own_spelling(sheet: RawTable) -> RawTable:
+def in_own_spelling(raw: RawTable) -> RawTable:
     """Argus or Zeek records under that meter's own names, where a file has them recased or respaced."""
-    if len(sheet.columns) >= _MAX_FLOW_COLUMNS:
-        return sheet
+    if len(raw.columns) >= _MAX_FLOW_COLUMNS:
+        return raw
     for meter in (argus, zeek):
-        absent = {roles.key(name): name for name in meter.FIELDS if name not in sheet.columns}
-        new_names = {name: absent.pop(roles.key(name)) for name in sheet.columns if roles.key(name) in absent}
-        if new_names and meter.matches(renamed := sheet.renamed(new_names)):
+        absent = {roles.key(name): name for name in meter.FIELDS if name not in raw.columns}
+        new_names = {name: absent.pop(roles.key(name)) for name in raw.columns if roles.key(name) in absent}
+        if new_names and meter.matches(renamed := raw.renamed(new_names)):
             return renamed
-    return sheet
+    return raw
 
 
-def recognise(sheet: RawTable) -> Layout | None:
-    """The layout that the sheet's columns show, if any."""
-    if not sheet.named or sheet.open_ended:
+def recognise(raw: RawTable) -> Layout | None:
+    """The layout that the table's columns show, if any."""
+    if not raw.named or raw.open_ended:
         return None
-    return next((layout for layout in LAYOUTS if layout.matches(sheet)), None)
+    return next((layout for layout in LAYOUTS if layout.matches(raw)), None)

@@ -27,7 +27,7 @@ _MAX_SECONDS = 1e11
 class PreparedFlows:
     """One chunk of flow records, with the columns that their layout adds."""
 
-    sheet: RawTable
+    raw: RawTable
     # The columns that are features, in order.
     features: tuple[str, ...]
     # The place of the first record whose time cannot be read, if there is one.
@@ -43,45 +43,45 @@ class PreparedFlows:
         complete = [
             cells.alias(name) for name, cells in origin.items() if cells is not None and not cells.has_nulls()
         ]
-        own = [cells for cells in self.sheet.frame if cells.name not in origin]
-        sheet = replace(self.sheet, frame=pl.DataFrame([*own, *complete]))
+        own = [cells for cells in self.raw.frame if cells.name not in origin]
+        raw = replace(self.raw, frame=pl.DataFrame([*own, *complete]))
         untimed = [] if time is None else time.is_null().arg_true().head(1).to_list()
-        return replace(self, sheet=sheet, first_untimed=sheet.where(untimed[0]) if untimed else None)
+        return replace(self, raw=raw, first_untimed=raw.where(untimed[0]) if untimed else None)
 
 
-def column(sheet: RawTable, name: str | None) -> pl.Series | None:
-    """A column as it was given, or None if the sheet has none of that name."""
-    if name is None or name not in sheet.columns:
+def column(raw: RawTable, name: str | None) -> pl.Series | None:
+    """A column as it was given, or None if the table has none of that name."""
+    if name is None or name not in raw.columns:
         return None
-    return sheet.spill([name]).frame[name]
+    return raw.spill([name]).frame[name]
 
 
-def numeric_column(sheet: RawTable, name: str) -> pl.Series:
-    """A column that must hold numbers, as Float64. It is all null if the sheet lacks it."""
-    cells = column(sheet, name)
+def numeric_column(raw: RawTable, name: str) -> pl.Series:
+    """A column that must hold numbers, as Float64. It is all null if the table lacks it."""
+    cells = column(raw, name)
     if cells is None:
-        return pl.repeat(None, len(sheet), dtype=pl.Float64, eager=True).alias(name)
-    return as_numbers(cells, sheet.where).fill_nan(None)
+        return pl.repeat(None, len(raw), dtype=pl.Float64, eager=True).alias(name)
+    return as_numbers(cells, raw.where).fill_nan(None)
 
 
-def with_columns(sheet: RawTable, columns: Iterable[pl.Series]) -> RawTable:
-    """The sheet with these columns added, or put in place of those that have their names."""
+def with_columns(raw: RawTable, columns: Iterable[pl.Series]) -> RawTable:
+    """The table with these columns added, or put in place of those that have their names."""
     new = {cells.name: cells for cells in columns}
-    sheet = sheet.spill(new)
-    kept = {cells.name: cells for cells in sheet.frame}
-    return replace(sheet, frame=pl.DataFrame(list((kept | new).values())))
+    raw = raw.spill(new)
+    kept = {cells.name: cells for cells in raw.frame}
+    return replace(raw, frame=pl.DataFrame(list((kept | new).values())))
 
 
-def with_text_as_numbers(sheet: RawTable, names: Iterable[str]) -> RawTable:
-    """The sheet with those of these columns that hold text as numbers. Other columns keep their type."""
-    text = [name for name in names if name in sheet.frame and not is_number(sheet.frame.schema[name])]
-    return with_columns(sheet, (numeric_column(sheet, name) for name in text))
+def with_text_as_numbers(raw: RawTable, names: Iterable[str]) -> RawTable:
+    """The table with those of these columns that hold text as numbers. Other columns keep their type."""
+    text = [name for name in names if name in raw.frame and not is_number(raw.frame.schema[name])]
+    return with_columns(raw, (numeric_column(raw, name) for name in text))
 
 
-def with_numeric_ports(sheet: RawTable, names: Iterable[str | None]) -> RawTable:
-    """The sheet with those of these port columns that it has as integers."""
-    found = (column(sheet, name) for name in names)
-    return with_columns(sheet, (ports(cells) for cells in found if cells is not None))
+def with_numeric_ports(raw: RawTable, names: Iterable[str | None]) -> RawTable:
+    """The table with those of these port columns that it has as integers."""
+    found = (column(raw, name) for name in names)
+    return with_columns(raw, (ports(cells) for cells in found if cells is not None))
 
 
 def trimmed(cells: pl.Series) -> pl.Series:
@@ -118,7 +118,7 @@ def seconds(cells: pl.Series) -> pl.Series:
     return pl.Series(cells.name, micros / 1e6, nan_to_null=True)
 
 
-def start_times(sheet: RawTable, name: str | None) -> pl.Series | None:
-    """The `seconds` of a column, or None if the sheet lacks it."""
-    cells = column(sheet, name)
+def start_times(raw: RawTable, name: str | None) -> pl.Series | None:
+    """The `seconds` of a column, or None if the table lacks it."""
+    cells = column(raw, name)
     return None if cells is None else seconds(cells)

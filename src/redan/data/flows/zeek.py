@@ -66,42 +66,42 @@ def _as_numbers_if_plain(cells: pl.Series) -> pl.Series:
     return numbers if numbers.null_count() == cells.null_count() + (cells == "-").sum() else cells
 
 
-def unglued(sheet: RawTable) -> RawTable:
-    """The sheet with IoT-23's two labels split from the last field. Any other sheet is returned as it is."""
-    last = sheet.columns[-1] if sheet.columns else ""
+def split_joined_labels(raw: RawTable) -> RawTable:
+    """The table with IoT-23's two labels split from the last field. Any other table is returned as it is."""
+    last = raw.columns[-1] if raw.columns else ""
     parts = re.split(LABEL_JOINT, last)
-    if len(parts) < 2 or "label" not in parts or set(parts) & set(sheet.columns):
-        return sheet
-    sheet = sheet.spill([last])
-    cells = to_text(sheet.frame[last]).str.replace_all(LABEL_JOINT, "\t").str.splitn("\t", len(parts))
-    frame = sheet.frame.drop(last).hstack(cells.struct.rename_fields(parts).struct.unnest().get_columns())
-    return replace(sheet, columns=(*sheet.columns[:-1], *parts), frame=frame)
+    if len(parts) < 2 or "label" not in parts or set(parts) & set(raw.columns):
+        return raw
+    raw = raw.spill([last])
+    cells = to_text(raw.frame[last]).str.replace_all(LABEL_JOINT, "\t").str.splitn("\t", len(parts))
+    frame = raw.frame.drop(last).hstack(cells.struct.rename_fields(parts).struct.unnest().get_columns())
+    return replace(raw, columns=(*raw.columns[:-1], *parts), frame=frame)
 
 
-def matches(sheet: RawTable) -> bool:
+def matches(raw: RawTable) -> bool:
     """Whether these are the records of a conn.log."""
-    columns = set(sheet.columns)
+    columns = set(raw.columns)
     is_zeek = "id.orig_h" in columns or columns.issuperset(_REQUIRED)
-    return is_zeek and all(name in sheet.frame for name in TEXT)
+    return is_zeek and all(name in raw.frame for name in TEXT)
 
 
-def prepare(sheet: RawTable, from_file: bool) -> PreparedFlows:
+def prepare(raw: RawTable, from_file: bool) -> PreparedFlows:
     """Type the counts. Those that a file leaves unset become 0; a caller's missing cells stay missing."""
-    if absent := [name for name in _REQUIRED if name not in sheet.columns]:
-        raise InputError(f"{sheet.source} is a Zeek conn.log without {listing(absent)}. Export every field.")
-    sheet = with_text_as_numbers(sheet, NUMBERS)
+    if absent := [name for name in _REQUIRED if name not in raw.columns]:
+        raise InputError(f"{raw.source} is a Zeek conn.log without {listing(absent)}. Export every field.")
+    raw = with_text_as_numbers(raw, NUMBERS)
     unset_rows = 0
     if from_file:
-        optional = [numeric_column(sheet, name) for name in UNSET_IS_ZERO]
+        optional = [numeric_column(raw, name) for name in UNSET_IS_ZERO]
         bits = np.packbits([cells.is_null().to_numpy() for cells in optional], axis=0, bitorder="little")[0]
         filled = [cells.fill_null(0.0) for cells in optional]
-        sheet = with_numeric_ports(with_columns(sheet, [*filled, pl.Series(UNSET, bits)]), _PORTS)
+        raw = with_numeric_ports(with_columns(raw, [*filled, pl.Series(UNSET, bits)]), _PORTS)
         unset_rows = int(np.count_nonzero(bits))
     else:
-        omitted = [name for name in UNSET_IS_ZERO if name not in sheet.columns]
-        sheet = with_columns(sheet, (numeric_column(sheet, name) for name in omitted))
-    flows = PreparedFlows(sheet, FEATURES, unset_rows=unset_rows)
-    return flows.with_origin(start_times(sheet, "ts"), column(sheet, "id.orig_h"))
+        omitted = [name for name in UNSET_IS_ZERO if name not in raw.columns]
+        raw = with_columns(raw, (numeric_column(raw, name) for name in omitted))
+    flows = PreparedFlows(raw, FEATURES, unset_rows=unset_rows)
+    return flows.with_origin(start_times(raw, "ts"), column(raw, "id.orig_h"))
 
 
 def is_from_file(table: BaseTable) -> bool:

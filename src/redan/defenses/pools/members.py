@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy import sparse
 
-from redan.attacks.crafting import crafted_rows, suited
+from redan.attacks.crafting import attacks_for, crafted_rows
 from redan.core.arrays import Bools, Floats, Ints, Matrix
 from redan.core.spool import join_rows
 from redan.defenses.bits import Bits
@@ -184,4 +184,4 @@ class MemberTrainer:
 
 def _attacks_on(members: list[Member]) -> list[tuple[Member, str]]:
     """Each member, with the name of each attack that suits its form."""
-    return [(member, attack) for member in members for attack in suited(Lowered(member.form))]
+    return [(member, attack) for member in members for attack in attacks_for(Lowered(member.form))]

@@ -132,7 +132,9 @@ class Interpretation:
             answer = outputs(run, X, name)
             if self.threshold is None:
                 return self.score(answer)
-            return classes.nudged(self.score(answer), self.malicious[answer.argmax(axis=1)], self.threshold)
+            return classes.match_verdicts(
+                self.score(answer), self.malicious[answer.argmax(axis=1)], self.threshold
+            )
 
         return score
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from types import ModuleType
 
 from redan.core.errors import require
-from redan.core.startup import without
+from redan.core.startup import blocking_imports
 from redan.models import catboost, keras, lightgbm, xgboost
 from redan.models.detector import Detector, Options
 from redan.models.libraries import Library
@@ -18,7 +18,7 @@ def _adapt_scikit(model: object, options: Options) -> Detector:
 
 def _open_skops(path: Path, options: Options) -> Detector:
     # skops lists scikit-learn's estimators by importing every module, its bridges to these among them.
-    with without("torch", "dask", "cupy", "jax", "pytest"):
+    with blocking_imports("torch", "dask", "cupy", "jax", "pytest"):
         from redan.models.files import skops
 
     return skops.open_file(path, options)

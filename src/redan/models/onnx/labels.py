@@ -13,7 +13,7 @@ from scipy.special import expit
 
 from redan.core.arrays import Bools, Floats, Matrix
 from redan.core.errors import InputError, listing
-from redan.models.classes import follows_predict, malicious_classes, nudged
+from redan.models.classes import follows_predict, malicious_classes, match_verdicts
 from redan.models.containers import Batch, Cells
 from redan.models.detector import Detector, PublicInterface
 from redan.models.graphs.interpretation import Interpretation, outputs
@@ -42,7 +42,7 @@ def detector_by_label(graph: OnnxGraph, label_output: str) -> Detector:
     interpretation = _VERDICT_AS_SCORE if output == label_output else graph.interpretation(output)
     threshold = _own_threshold(interpretation, cut)
     # A traced label differs from its score only at a tie, and the lowered form allows for no larger change.
-    corrected = nudged if obstacle is None else follow_verdicts
+    corrected = match_verdicts if obstacle is None else follow_verdicts
     flagged_by = _label_reader(graph, interpretation)
 
     def with_verdicts(scores: Cells, labels: Cells) -> Cells:

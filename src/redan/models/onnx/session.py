@@ -1,4 +1,4 @@
-"""Feeding rows to an onnxruntime session, and interpretation its outputs."""
+"""Feeding rows to an onnxruntime session, and reading its outputs."""
 
 import math
 import re

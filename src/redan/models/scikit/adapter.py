@@ -75,7 +75,7 @@ def adapt(model: Estimator, options: Options) -> Detector:
         return replace(adapt_object(final, options), description=_describe(model))
     if sklearn_name(model) == "Pipeline" and sklearn_name(model.steps[0][1]) == "DictVectorizer":
         return _adapt_dictionaries(model, options)
-    return _Reading(model, options).detector()
+    return _EstimatorReading(model, options).detector()
 
 
 def _only_passes_on(wrapper: Estimator) -> bool:
@@ -84,7 +84,7 @@ def _only_passes_on(wrapper: Estimator) -> bool:
     return is_bare_pipeline or sklearn_name(wrapper) in {*kinds.SEARCHES, "FrozenEstimator"}
 
 
-class _Reading:
+class _EstimatorReading:
     """A model with the choices that make it one function: its score, and the form of its rows."""
 
     def __init__(self, model: Estimator, options: Options) -> None:
@@ -238,7 +238,7 @@ class _Reading:
 
     def _lower_in(self, precision: Precision) -> Lowered:
         options = replace(self.options, precision=precision).with_data(dtype=np.dtype(precision).type)
-        return _Reading(self.model, options).lower(is_sparse=self.scorer.needs_sparse)
+        return _EstimatorReading(self.model, options).lower(is_sparse=self.scorer.needs_sparse)
 
     def _notes(self) -> Iterator[str]:
         model, verdict = self.model, self.verdict
@@ -272,7 +272,7 @@ def _adapt_dictionaries(model: Estimator, options: Options) -> Detector:
     )
     # A sparse vectorizer stores the zeros that a dict has, and XGBoost reads only absent keys as missing.
     readings: tuple[Zeros, ...] = (options.zeros or "value",)
-    reading = _Reading(rest, vectorized)
+    reading = _EstimatorReading(rest, vectorized)
     if vectorizer.sparse and reading.xgboost_parts and options.zeros is None:
         splits = reading.xgboost_splits()
         is_numeric = np.isin(splits.column, numeric)
@@ -281,7 +281,7 @@ def _adapt_dictionaries(model: Estimator, options: Options) -> Detector:
     kept = numeric if readings[0] == "value" else []
     if not vectorizer.sparse:
         vectorized = replace(vectorized, zeros="value")
-    reading = _Reading(rest, vectorized.with_data(stored_zeros=dict.fromkeys(kept, True)))
+    reading = _EstimatorReading(rest, vectorized.with_data(stored_zeros=dict.fromkeys(kept, True)))
     detector = reading.detector()
     keys = {name: name.partition(vectorizer.separator)[0] for name in names}
     columns = tuple(

@@ -59,7 +59,7 @@ def machine(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
     if model.kernel == "rbf":
         if np.diff(columns.weights.indptr).max() > 1:
             raise NotLowerable("its RBF kernel reads columns that each mix several features")
-        form = Kernel(nearness(points, columns, gamma), dual, bias)
+        form = Kernel(negative_distances(points, columns, gamma), dual, bias)
     else:
         likeness = _dot_products(points, columns, gamma, model.coef0)
         form = Kernel(likeness, dual, bias, "power" if model.kernel == "poly" else "tanh", int(model.degree))
@@ -87,7 +87,7 @@ def neighbours(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
         raise NotLowerable(f"it measures {getattr(metric, '__name__', metric)} distances on these columns")
     require_linear(columns)
     # The terms that all points share play no part in ranking them, so any linear steps will do.
-    likeness = nearness(points, columns, 1.0)
+    likeness = negative_distances(points, columns, 1.0)
     likeness = replace(likeness, linear=0 * likeness.linear, square=0 * likeness.square)
 
     def share_of(classes: Bools) -> Neighbours:
@@ -102,7 +102,7 @@ def neighbours(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
     return Lowered(Blend(shares, np.ones(2)), Link((Step("affine", shift=-1.0),)), fill)
 
 
-def nearness(points: Matrix, columns: Columns, gamma: float) -> Likeness:
+def negative_distances(points: Matrix, columns: Columns, gamma: float) -> Likeness:
     """Minus `gamma` times the squared distance to each point, where no column mixes features."""
     # Measured from the image of the zero row, the points are as sparse as the rows that they came from.
     origin = columns.shift.copy()

@@ -11,7 +11,7 @@ from scipy import sparse
 
 from redan.core.arrays import Bools, Floats, Matrix, blocks, to_csr, to_dense
 from redan.core.errors import InputError, first_line
-from redan.models.classes import nudged, predicted_flags
+from redan.models.classes import match_verdicts, predicted_flags
 from redan.models.containers import Batch
 from redan.models.scikit._compat import Estimator
 from redan.models.scikit.boosters import without_tiny_cells
@@ -88,7 +88,7 @@ class Scorer:
             reach = np.inf if rule == "unknown" else _NEAR_THRESHOLD * max(1.0, abs(threshold))
             asked = np.flatnonzero(np.abs(scores - threshold) <= reach)
             flags = self._answers(self._flags, X[asked])
-        agree = follow_verdicts if rule == "unknown" else nudged
+        agree = follow_verdicts if rule == "unknown" else match_verdicts
         scores[asked] = np.where(np.isnan(flags), np.nan, agree(scores[asked], flags == 1, threshold))
         return scores
 

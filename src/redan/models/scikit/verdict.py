@@ -67,7 +67,7 @@ class Scoring:
             return top_class_score(probabilities, malicious)
         total = classes.malicious_share(probabilities, malicious)
         if follow_predict and self.rule == "largest" and self.threshold is not None:
-            return classes.nudged(total, malicious[np.argmax(probabilities, axis=1)], self.threshold)
+            return classes.match_verdicts(total, malicious[np.argmax(probabilities, axis=1)], self.threshold)
         return total
 
 

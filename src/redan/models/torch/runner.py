@@ -158,7 +158,7 @@ def _rounds_as_ieee(dtype: torch.dtype, device: torch.device) -> bool:
     if device.type != "cuda" or dtype not in (torch.float32, torch.float64):
         return False
     matmul = torch.backends.cuda.matmul
-    # PyTorch 2.9 replaced `allow_tf32`, and forbids interpretation it once the new setting is in use.
+    # PyTorch 2.9 replaced `allow_tf32`, and forbids reading it once the new setting is in use.
     uses_tf32 = matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
     return dtype == torch.float64 or not uses_tf32
 

@@ -50,7 +50,7 @@ def adapt(model: Native, options: Options) -> Detector:
         return from_object(model, options)
     raw = raw_model(model)
     missing = getattr(model, "missing", None)
-    reading = _Reading(
+    reading = _BoosterReading(
         document=BoosterDocument.parse(bytes(raw)),
         raw=raw,
         options=options,
@@ -74,7 +74,9 @@ def open_bytes(data: bytes, options: Options) -> Detector:
     document = BoosterDocument.parse(data)
     from_wrapper = "scikit_learn" in document.attributes
     stops_early = options.rounds == "best" if options.rounds else from_wrapper
-    reading = _Reading(document=document, raw=document.vetted(), options=options, stops_early=stops_early)
+    reading = _BoosterReading(
+        document=document, raw=document.vetted(), options=options, stops_early=stops_early
+    )
     if "classifier" in document.attributes.get("scikit_learn", "").lower():
         reading = replace(reading, labels=reading.classes)
     detector = reading.detector(_booster_interface(reading.booster, reading))
@@ -91,7 +93,7 @@ def splits_of(document: BoosterDocument) -> Splits:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Reading:
+class _BoosterReading:
     """A model with the choices that make it one function: its rounds, its zeros and its classes."""
 
     document: BoosterDocument
@@ -281,7 +283,7 @@ def _predict_linear(booster: Native, X: Matrix, margins: bool, jobs: int) -> Flo
     return answer
 
 
-def _object_interface(model: Native, is_wrapper: bool, reading: _Reading) -> PublicInterface:
+def _object_interface(model: Native, is_wrapper: bool, reading: _BoosterReading) -> PublicInterface:
     """The user's own wrapper or booster, called on the user's own frame or matrix."""
     if not is_wrapper:
         return _booster_interface(model, reading)
@@ -303,7 +305,7 @@ def _object_interface(model: Native, is_wrapper: bool, reading: _Reading) -> Pub
     return reading.head.public(reading.classes, reading.document.names, answer, predict)
 
 
-def _booster_interface(booster: Native, reading: _Reading) -> PublicInterface:
+def _booster_interface(booster: Native, reading: _BoosterReading) -> PublicInterface:
     """A booster's own prediction, on a matrix in which each category stands as its code."""
     document = reading.document
     margins = document.objective == "multi:softmax"

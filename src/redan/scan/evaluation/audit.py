@@ -127,7 +127,7 @@ def audit(
             ],
             "unbounded": unbounded_attacks(detector, settings),
             "false_alarms": false_alerts(detector, BENIGN_DAYS),
-            "revealed": learning.revealed(),
+            "revealed": learning.probe_outcomes(),
             "command": [],
         }
 
@@ -137,5 +137,5 @@ def unbounded_attacks(detector: ScanDetector, settings: ScanSettings) -> list[Sc
     return [
         scanner.against(detector, settings.seed)
         for job in settings.jobs
-        for scanner in attackers.unbounded(detector, job, settings.seed)
+        for scanner in attackers.unrestricted_planners(detector, job, settings.seed)
     ]

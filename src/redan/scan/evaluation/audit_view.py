@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from redan.core.text import counted, percent
-from redan.report.commands import flags, repeating, suggested
+from redan.report.commands import flags, how_to_repeat, suggested
 from redan.report.document import (
     Bars,
     Block,
@@ -80,7 +80,8 @@ def document(record: ScanAuditRecord) -> Document:
 
 
 def repeat_section(record: ScanRecord) -> Section:
-    return repeating(Command(record["command"]), [("Redan", record["version"]), ("Model", record["digest"])])
+    facts = [("Redan", record["version"]), ("Model", record["digest"])]
+    return how_to_repeat(Command(record["command"]), facts)
 
 
 def number(value: float) -> str:

@@ -70,7 +70,7 @@ def paper_planner(detector: ScanDetector, job: Job, seed: int) -> NamedScanner:
     return planner(detector, job, seed, PAPER_MOVES, "Planner, paper's moves")
 
 
-def unbounded(detector: ScanDetector, job: Job, seed: int) -> Iterator[NamedScanner]:
+def unrestricted_planners(detector: ScanDetector, job: Job, seed: int) -> Iterator[NamedScanner]:
     """The planners that are not held to one host, or to waits of a minute."""
     yield planner(detector, job, seed, PATIENT_MOVES, "Waits up to 3 hours")
     for hosts in _SPREADS:

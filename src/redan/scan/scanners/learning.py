@@ -60,7 +60,7 @@ def agreement(one: Trace, other: Trace) -> float:
     return float((one.action[-LAST_EPISODES:] == other.action[-LAST_EPISODES:]).mean())
 
 
-def revealed() -> list[list[str]]:
+def probe_outcomes() -> list[list[str]]:
     """For each kind of probe: what an open, a closed and a filtered port do, and the share resolved."""
     rows = []
     for kind in Probe:

@@ -1,4 +1,4 @@
-"""What `redan scan train` prints."""
+"""The terminal output of `redan scan train`: a table of the fitted detectors, and a warning if weak."""
 
 from collections.abc import Sequence
 
@@ -50,6 +50,7 @@ def warnings(detector: ScanDetector, metrics: DetectorMetrics) -> list[str]:
     held_out = metrics.held_out
     if held_out.caught >= held_out.malicious / 2 and metrics.scans_caught >= metrics.scans / 2:
         return []
+    # Only a hardened detector has `limits`, on its memory of failed contacts.
     advice = "Its long memory still works" if detector.limits else "Do not rely on this detector"
     probes = counted(held_out.malicious, "held-out probe")
     return [

@@ -1,7 +1,9 @@
 """The Adv-Bot paper's experiments: transfer of adversarial flows between models, and the filter's defense.
 
 An attacker and a defender each train three models, on flows that the other never sees. The attacker perturbs
-malicious flows until its own models, the surrogates, pass them, and sends those flows to the defender.
+malicious flows until its own models pass them, and sends those flows to the defender. The paper calls those
+models surrogates, and the features that the attacker sets factors. Experiments yield cells of the tables
+that paper.toml describes, as (table, row, column, value).
 """
 
 import math
@@ -23,10 +25,10 @@ from redan.auditor.settings import AuditSettings
 from redan.core.arrays import Bools, Floats, Ints, Matrix
 from redan.core.progress import silent
 from redan.data import Table
-from redan.defenses.flow_filter import FlowFilter, Fusion, TooFewEvasions, mixed, retrained_pair
+from redan.defenses.flow_filter import FlowFilter, Fusion, TooFewEvasions, balanced_mixture, retrained_pair
 from redan.models.detector import Detector, Options
 from redan.models.load import as_detector
-from redan.models.parity import checked
+from redan.models.parity import checked_form
 from redan.models.saved import Model
 from redan.rules.resolve import resolve
 from redan.search.problem import Problem
@@ -239,7 +241,7 @@ class FlowExperiments:
         examples = np.vstack([attack.flows(self._malicious(train).X)[1] for attack in attacks])
         threat = attacks[0].problem.threat
         network = self.defenders["MLP"]
-        lowered = checked(network, train.X, network.score(train.X), ~threat.frozen, self.seed)
+        lowered = checked_form(network, train.X, network.score(train.X), ~threat.frozen, self.seed)
         detector = Model(lowered, train.names, THRESHOLD, network.description)
         try:
             flow_filter = FlowFilter.fit(detector, threat, train, examples, self.seed)
@@ -252,7 +254,8 @@ class FlowExperiments:
         titles: dict[str, str] = dict(_FUSIONS.items())
         scorers = {titles.get(name, name): part.score for name, part in flow_filter.parts().items()}
         scorers["baseline"] = lambda X: (_flagged(retrained, X) != _flagged(detector, X)).astype(float)
-        half_perturbed = mixed(test, np.zeros(len(test), int), sent, self.seed)
+        unperturbed_labels = np.zeros(len(test), int)
+        half_perturbed = balanced_mixture(test, unperturbed_labels, sent, self.seed)
         for name, score in scorers.items():
             yield from _quality("filter", name, half_perturbed, score(half_perturbed.X))
             yield "filter", name, "benign flows rejected", mean(score(test.X[test.y == 0]) > THRESHOLD)

@@ -8,7 +8,7 @@ from sklearn.feature_selection import chi2
 from threadpoolctl import threadpool_limits
 from typing_extensions import TypedDict
 
-from redan.attacks.catalogue import OWN
+from redan.attacks.catalogue import OWN_ATTACKS
 from redan.attacks.fingerprint import fingerprint
 from redan.attacks.transfer import SUBSTITUTES, substitute
 from redan.auditor.audit import audit_table
@@ -67,7 +67,7 @@ BUDGET = 5.0
 HARDENED = "Redan's default"
 UNDEFENDED = "undefended network"
 # The label-only attacks of the ranking, their queries for a row, and their budgets.
-_LABEL_ATTACKS = {"Redan": OWN["labels"], "gray-box": "query-gray", "black-box": "query-black"}
+_LABEL_ATTACKS = {"Redan": OWN_ATTACKS["labels"], "gray-box": "query-gray", "black-box": "query-black"}
 _LABEL_QUERIES = 25
 _LABEL_BUDGETS = (5.0, 40.0)
 

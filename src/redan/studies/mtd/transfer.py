@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from redan.attacks.transfer import SUBSTITUTES, Examples, Strategy, examples, substitute
-from redan.attacks.universal import everywhere, optimised, reused
+from redan.attacks.universal import greedy_flip_set, propose_for_each_row, shared_flip_sets
 from redan.core.arrays import Bools, Ints, Matrix
 from redan.core.spool import join_rows
 from redan.defenses.pools.cuts import flag_chance
@@ -67,8 +67,8 @@ class TransferExperiments:
         """One set of flips, optimised on the gray-box substitutes and applied to every victim."""
         rows = self.testbed.split.train
         models = list(self._substitutes(rows, self.testbed.y[rows] == 1, "diverse"))
-        flips = optimised(models, self.knowledge, self.knowledge.malicious)
-        return everywhere(self.knowledge, self.testbed.victims, *flips)
+        flips = greedy_flip_set(models, self.knowledge, self.knowledge.malicious)
+        return propose_for_each_row(self.knowledge, self.testbed.victims, *flips)
 
     def _rates(self, target: DefenseTarget, sent: Proposals) -> tuple[float, float, float]:
         """The share of examples that pass (the paper's rate), the share of detected malware evaded (ours),
@@ -94,28 +94,28 @@ class TransferExperiments:
             yield table, name, column, papers
             yield table, name, f"{column}, ours", ours
 
-        yield from evasion("black", "diverse", black.reaching(_THETA))
+        yield from evasion("black", "diverse", black.evading(_THETA))
         for strategy, title in _BASELINES.items():
             yield from evasion("black", title, self._examples(rows, labels, strategy).proposals)
         for theta in _THETAS:
-            yield from evasion("theta", f"Θ {theta:g}", black.reaching(theta))
+            yield from evasion("theta", f"Θ {theta:g}", black.evading(theta))
         for count in size["synthetic"]:
             if count < len(rows):
                 from_fewer = self._examples(rows[:count], labels[:count])
-                yield from evasion("size", f"{count} rows", from_fewer.reaching(_THETA))
-        yield from evasion("size", "all rows", black.reaching(_THETA))
+                yield from evasion("size", f"{count} rows", from_fewer.evading(_THETA))
+        yield from evasion("size", "all rows", black.evading(_THETA))
         for theta in (_THETA, min(_THETAS)):
-            yield from evasion("gray", f"Θ {theta:g}", gray.reaching(theta))
+            yield from evasion("gray", f"Θ {theta:g}", gray.evading(theta))
         yield from evasion(
             "gray", _BASELINES["single-dnn"], self._gray_examples(strategy="single-dnn").proposals
         )
         for percent in (*size["training"], 100):
-            yield from evasion("training", f"{percent}%", self._gray_examples(percent).reaching(_THETA))
-        yield from evasion("universal", "reused", reused(gray.reaching(_THETA)))
+            yield from evasion("training", f"{percent}%", self._gray_examples(percent).evading(_THETA))
+        yield from evasion("universal", "reused", shared_flip_sets(gray.evading(_THETA)))
         yield from evasion("universal", "optimised", self._universal)
         for column, made in (("black-box transfer", black), ("gray-box transfer", gray)):
-            yield "repeat", name, column, self._rates(target, made.reaching(_THETA))[2]
-        yield from self._in_traffic(name, target, gray.reaching(_THETA))
+            yield "repeat", name, column, self._rates(target, made.evading(_THETA))[2]
+        yield from self._in_traffic(name, target, gray.evading(_THETA))
 
     def _in_traffic(self, name: str, target: DefenseTarget, sent: Proposals) -> Iterator[Figure]:
         """The defense's metrics on adversarial examples mixed with clean test rows, half of them benign."""

@@ -146,7 +146,7 @@ def run(
             add_figures(tables, figures, repetition, len(seeds))
         notes = _count_real_alarms(logs, detectors["XGBoost"], tables, settings.progress)
     common = common_fields(PAPER, seeds, notes)
-    return {**common, "size": size, "tables": tables, "curves": curves, "revealed": learning.revealed()}
+    return {**common, "size": size, "tables": tables, "curves": curves, "revealed": learning.probe_outcomes()}
 
 
 def _train_detectors(

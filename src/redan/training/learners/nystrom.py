@@ -12,12 +12,12 @@ from redan.core.arrays import Floats, Ints, Matrix
 from redan.models.detector import Detector, Options
 from redan.models.forms import Kernel, Lowered
 from redan.models.scikit.columns import Columns
-from redan.models.scikit.points import nearness
+from redan.models.scikit.points import negative_distances
 
 
 @dataclass(eq=False)
 class NystromSvm(BaseEstimator):
-    """The similarities are not whitened, so the SVM's weights are the lowered kernel machine's `dual`."""
+    """The similarities are not whitened, so the weights are the dual coefficients of a kernel SVM."""
 
     anchors: int = 300
     gamma: float | None = None
@@ -40,8 +40,9 @@ class NystromSvm(BaseEstimator):
 
     def detector(self, options: Options) -> Detector:
         count, width = self.anchors_.shape
+        # The features reach the kernel untransformed, and need no names.
         columns = Columns.raw([""] * width, np.arange(width), width, np.float64)
-        likeness = nearness(self.anchors_, columns, self.gamma_)
-        lowered = Lowered(Kernel(likeness, self.svm_.coef_[0].copy(), float(self.svm_.intercept_[0])))
-        description = f"Nyström RBF SVM, {count:,} anchors"
-        return Detector(description, self.decision_function, lambda: lowered, 0.0, probability=False)
+        exponents = negative_distances(self.anchors_, columns, self.gamma_)
+        lowered = Lowered(Kernel(exponents, self.svm_.coef_[0].copy(), float(self.svm_.intercept_[0])))
+        title = f"Nyström RBF SVM, {count:,} anchors"
+        return Detector(title, self.decision_function, lambda: lowered, threshold=0.0, probability=False)
