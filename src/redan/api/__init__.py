@@ -14,10 +14,11 @@ if TYPE_CHECKING:
     from redan.api.loading import load
     from redan.api.predicting import predict
     from redan.api.reports import compare, evasions_csv, report
-    from redan.api.scans import scan_audit, scan_harden, scan_lab, scan_train, watch
+    from redan.api.scans import scan_audit, scan_harden, scan_lab, scan_train
     from redan.api.serving import guard, serve
     from redan.api.studies import reproduce
     from redan.api.training import train
+    from redan.api.watching import watch
     from redan.auditor.result import Result
 
 __all__ = [
@@ -55,10 +56,11 @@ _NAMES_BY_MODULE = {
     "redan.api.loading": ("load",),
     "redan.api.predicting": ("predict",),
     "redan.api.reports": ("compare", "evasions_csv", "report"),
-    "redan.api.scans": ("scan_audit", "scan_harden", "scan_lab", "scan_train", "watch"),
+    "redan.api.scans": ("scan_audit", "scan_harden", "scan_lab", "scan_train"),
     "redan.api.serving": ("guard", "serve"),
     "redan.api.studies": ("reproduce",),
     "redan.api.training": ("train",),
+    "redan.api.watching": ("watch",),
     "redan.auditor.result": ("Result",),
 }
 

@@ -26,7 +26,7 @@ def watch(
     ] = None,
 ) -> None:
     """Find port scans in a connection log, as JSON alerts."""
-    from redan.api import scans
+    from redan import api
 
     stop = Event()
     if follow:
@@ -37,7 +37,7 @@ def watch(
         print(json.dumps(alert), flush=follow)
 
     on_alert = print_alert if out is None else None
-    result = scans.watch(model, logs, follow=follow, out=out, on_alert=on_alert, on_note=_remark, stop=stop)
+    result = api.watch(model, logs, follow=follow, out=out, on_alert=on_alert, on_note=_remark, stop=stop)
     for note in result.notes:
         _remark(note)
     total = f"{counted(result.alert_count, 'alert')} in {counted(result.connections, 'connection')}."

@@ -85,8 +85,8 @@ class Scorer:
             scores = self._answers(self._scores, X)
             if not self.follow_predict or threshold is None or rule == "largest":
                 return scores
-            reach = np.inf if rule == "unknown" else _NEAR_THRESHOLD * max(1.0, abs(threshold))
-            asked = np.flatnonzero(np.abs(scores - threshold) <= reach)
+            near = np.inf if rule == "unknown" else _NEAR_THRESHOLD * max(1.0, abs(threshold))
+            asked = np.flatnonzero(np.abs(scores - threshold) <= near)
             flags = self._answers(self._flags, X[asked])
         agree = follow_verdicts if rule == "unknown" else match_verdicts
         scores[asked] = np.where(np.isnan(flags), np.nan, agree(scores[asked], flags == 1, threshold))
