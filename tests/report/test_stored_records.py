@@ -6,6 +6,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 import pytest
+from support.adv_bot_flows import binetflow
 from support.small_audits import audit
 
 import redan
@@ -93,7 +94,42 @@ def test_a_file_that_is_no_record_is_damage(content, tmp_path):
 def test_a_record_opens_whole_with_unknown_keys_and_undecodable_names(stored_audit):
     change(stored_audit, "summary.from_a_later_release", [1])
     change(stored_audit, "data.source", "caf\udce9.csv")
-    assert redan.Result.load(stored_audit).record == json.loads((stored_audit / "result.json").read_text())
+    stored = json.loads((stored_audit / "result.json").read_text())
+    stored["inputs"]["rules"] = "flows.toml"
+    assert redan.Result.load(stored_audit).record == stored
+
+
+@pytest.mark.parametrize(
+    ("title", "given"),
+    [
+        ("no rules (any feature, either way, at price 1)", None),
+        ("the argus preset", "argus"),
+        ("the rules", "RULES"),
+        ("-flows.toml", "./-flows.toml"),
+    ],
+)
+def test_an_earlier_result_gets_its_rules_argument_from_their_title(title, given, stored_audit):
+    change(stored_audit, "rules.source", title)
+    assert redan.Result.load(stored_audit).record["inputs"]["rules"] == given
+
+
+@pytest.mark.parametrize(
+    ("rules", "given"),
+    [(None, None), ("add-only", "add-only"), ({"default": "both"}, "RULES"), ("the rules", "the rules")],
+)
+def test_an_audit_records_its_rules_argument(rules, given, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("the rules").write_text('default = "both"')
+    audit(rules=rules, out="run")
+    assert redan.Result.load("run").record["inputs"]["rules"] == given
+
+
+def test_the_default_preset_of_a_flow_log_is_recorded(tmp_path):
+    binetflow(tmp_path / "flows.binetflow", capture=1, seed=0)
+    model = api.train(tmp_path / "flows.binetflow", model="linear", jobs=1).model
+    record = redan.audit(model, tmp_path / "flows.binetflow", budget=1, limit=1, jobs=1).record
+    assert record["rules"]["source"] == "the argus preset"
+    assert record["inputs"]["rules"] == "argus"
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ from redan.models.detector import Options, Precision, Rounds, Unset, Zeros
 from redan.models.inputs import open_readings
 from redan.models.remote import MAX_QUERIES, RATE, TIMEOUT, Remote, is_url
 from redan.report.records import AuditRecord
-from redan.rules.choose import RulesSource
+from redan.rules.choose import RulesSource, rules_argument
 from redan.stateful.audited import behind_guard
 from redan.stateful.guarded import Guarded
 from redan.stateful.settings import Block
@@ -157,6 +157,7 @@ def audit(
             stack.enter_context(journal.folder_lock(folder))
         context = RunContext(stack.enter_context(_cluster(scheduler, model, settings)), folder)
         table = labelled_table(X, y, labels, index_base, partial(stream_table, progress=progress))
+        given["rules"] = rules_argument(rules, table)
         guard_fields: Mapping[str, object] = {}
         if guard:
             if not isinstance(model, Guarded):

@@ -20,7 +20,7 @@ from redan.core.progress import Progress, silent
 from redan.data import Labels
 from redan.models.detector import Options, Precision, Rounds, Unset, Zeros
 from redan.report import commands, folder
-from redan.rules.choose import RulesSource
+from redan.rules.choose import RulesSource, rules_argument
 
 if TYPE_CHECKING:
     from redan.defenses.filtering import Filtered
@@ -127,6 +127,7 @@ def harden(
     model = harden_table(table, rules, settings, options, progress)
 
     inputs = recorded_inputs(out, X, labels, options, index_base)
+    inputs["rules"] = rules_argument(rules, table)
     inputs["held_out"] = commands.path_of(test_out)
     model = replace(model, setting={**model.setting, "inputs": inputs}, notes=reading_notes(table))
     with replacing(*outputs.values()) as opened:

@@ -15,7 +15,7 @@ from redan.defenses.record import (
     MethodTrial,
 )
 from redan.report import folder
-from redan.report.commands import NO_INPUTS, flags, how_to_repeat, rules_word, suggested
+from redan.report.commands import NO_INPUTS, flags, how_to_repeat, suggested
 from redan.report.displayable import Displayable
 from redan.report.document import (
     Block,
@@ -191,8 +191,7 @@ def _trials(trials: list[MethodTrial]) -> list[Section]:
 
 def _commands(record: HardeningResult) -> list[Section]:
     given = record.get("inputs", NO_INPUTS)
-    rules = rules_word(record["rules"]["source"]) if "rules" in record else "RULES"
-    shared = flags(rules=rules, budget=record["budget"])
+    shared = flags(rules=given.get("rules", "RULES"), budget=record["budget"])
     model, unseen = given["model"] or "hardened.redan", given.get("held_out")
     why = "Audit it on the held-out rows" if unseen else "Audit it on DATA, rows that it never saw,"
     why += " for the evasions that remain:"

@@ -17,7 +17,7 @@ _OUTPUT_OPTIONS = ("--out", "--report", "--test-out", "--export")
 _PLACEHOLDERS = ("MODEL", "DATA", "RULES")
 # A longer list is taken to be rows, and is not searched for paths.
 _MOST_FILES = 1000
-# For a record of release 0.1.0, which has no "inputs".
+# For a record without "inputs": that of a saved model, or of release 0.1.0.
 NO_INPUTS = RunInputs(model=None, data=None, family=None, options=[])
 
 
@@ -68,22 +68,13 @@ def suggested(words: Sequence[str], why: str = "", *, run: object = None) -> Com
     return Command(renamed, why)
 
 
-def rules_word(source: str) -> str | None:
-    """What --rules was given, from the name that the rules go by."""
-    if source.startswith("no rules ("):
-        return None
-    if source.startswith("the ") and source.endswith(" preset"):
-        return source.split()[1]
-    return "RULES" if source == "the rules" else path_of(source)
-
-
 def audit_command(record: AuditRecord, why: str = "", **changes: object) -> Command:
     """The command that gave an audit's record, with some options changed."""
     given = record.get("inputs", NO_INPUTS)
     # In release 0.2.0 a guard always blocked.
     block = record.get("block", "all")
     options = {
-        "rules": rules_word(record["rules"]["source"]),
+        "rules": given.get("rules", "RULES"),
         "budget": record["budget"],
         "threshold": record["threshold"] if record["threshold_from"] == "given" else None,
         "access": None if record["access"] == "full" else record["access"],
@@ -134,7 +125,7 @@ def _harden_command(record: AuditRecord) -> Command:
     """It names the audited rows only if they are training data, so that test rows stay unseen."""
     given = record.get("inputs", NO_INPUTS)
     options = flags(
-        rules=rules_word(record["rules"]["source"]),
+        rules=given.get("rules", "RULES"),
         budget=record["budget"],
         fpr=record["fpr"] or 0.01,
         out="hardened.redan",

@@ -13,6 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from redan.core.errors import InputError
 from redan.core.output_kinds import result_outputs
 from redan.core.outputs import replacing
+from redan.report.commands import NO_INPUTS, path_of
 from redan.report.document import Document
 
 FORMAT = 1
@@ -44,7 +45,19 @@ def read(path: Path) -> dict[str, object]:
             raise damaged(path, f"{key}: Field required")
     if stored["format"] != FORMAT:
         raise InputError(f"{path} has format {stored['format']!r}, not {FORMAT}. Upgrade Redan.")
+    match {"inputs": NO_INPUTS} | stored:
+        case {"inputs": dict(inputs), "rules": {"source": str(title)}} if "rules" not in inputs:
+            stored["inputs"] = inputs | {"rules": _rules_argument(title)}
     return stored
+
+
+def _rules_argument(title: str) -> str | None:
+    """What --rules was given. Up to release 0.2.0, a result kept only the title of its rules."""
+    if title.startswith("no rules ("):
+        return None
+    if title.startswith("the ") and title.endswith(" preset"):
+        return title.split()[1]
+    return "RULES" if title == "the rules" else path_of(title)
 
 
 def parsed(content: bytes, path: Path) -> object:

@@ -17,6 +17,8 @@ class RunInputs(TypedDict):
     data: list[str] | None
     family: str | None
     options: list[str]
+    # What --rules takes: a preset's name, a path, "RULES" for rules in memory, or None where none apply.
+    rules: NotRequired[str | None]
     held_out: NotRequired[str | None]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from redan.core.errors import InputError, listing
 from redan.data.table import BaseTable
+from redan.report.commands import path_of
 from redan.rules.presets import FLOW_PRESETS, PRESETS
 from redan.rules.schema import Rules, parse_rules, read_rules
 from redan.rules.selection import entry_columns
@@ -33,6 +34,13 @@ def _naming_frozen(preset: Rules, table: BaseTable) -> Rules:
         for entry, columns in zip(preset.features, entry_columns(preset, table), strict=True)
     ]
     return preset.model_copy(update={"features": features})
+
+
+def rules_argument(given: RulesSource, table: BaseTable) -> str | None:
+    """What --rules takes to choose the same rules again. "RULES" stands for those given in memory."""
+    if given is None:
+        return table.layout if table.layout in PRESETS else None
+    return path_of(given) or "RULES"
 
 
 def choose(given: RulesSource, table: BaseTable) -> tuple[Rules, str]:
