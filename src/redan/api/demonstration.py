@@ -13,6 +13,9 @@ from redan.core.outputs import Output, check_outputs, replacing
 from redan.core.progress import Progress, silent
 from redan.data import table_from
 from redan.data.writing import dump_table
+from redan.report.commands import path_of, suggested
+from redan.report.displayable import Displayable
+from redan.report.document import Block, Command, Document, Facts
 
 if TYPE_CHECKING:
     from redan.training.fit import Trained
@@ -23,8 +26,8 @@ BUDGET = 5
 _APPS = replace(TABLE, may_be_identical=starts_with(rb"call::AccountManager\.getAuthToken,"))
 
 
-@dataclass(frozen=True)
-class Demo:
+@dataclass(frozen=True, repr=False)
+class Demo(Displayable):
     """A detector of synthetic apps, its audit, and the files that the demo wrote."""
 
     trained: "Trained"
@@ -33,6 +36,39 @@ class Demo:
     test: Path
     rules: Path
     model: Path
+
+    def document(self) -> Document:
+        rows = self.trained.split.counts.rows
+        note = f"The data is synthetic: {rows:,} generated Android apps. No figure below is about real ones."
+        report = self.result.document()
+        *answers, facts = report.terminal
+        assert isinstance(facts, Facts)
+        page = Facts([("Report", str(self.model.with_name("report.html")))])
+        terminal = [note, *self.trained.document().terminal, *answers, [facts, page], self._next_steps()]
+        return replace(report, lead=[note, *report.lead], terminal=terminal)
+
+    def _next_steps(self) -> list[Block]:
+        apps, test, rules, model = (
+            str(path_of(path)) for path in (self.apps, self.test, self.rules, self.model)
+        )
+        forest_test, forest = (
+            str(path_of(self.model.with_name(name))) for name in ("forest-test.csv", "forest.redan")
+        )
+        outputs = suggested(
+            ["--test-out", forest_test, "--out", forest], run=self.result.record["seed"]
+        ).words
+        _, forest_test, _, forest = outputs
+        threat = ["--rules", rules, "--budget", str(BUDGET)]
+        return [
+            f"Next, edit what the attacker may do in {self.rules}, and audit again:",
+            Command(["redan", "audit", model, test, *threat, "--fpr", "0.01"]),
+            "Train and audit another kind of detector. "
+            "Your own labelled CSV can stand in for the first file:",
+            Command(["redan", "train", apps, "--model", "forest", *outputs]),
+            Command(["redan", "audit", forest, forest_test, *threat, "--limit", "100"]),
+            "Draft rules for a table:",
+            Command(["redan", "rules", apps]),
+        ]
 
 
 def demo(

@@ -1,7 +1,7 @@
 """`redan scan train`, `scan audit`, `scan harden` and `scan lab` as functions."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, Literal, TypeVar
@@ -13,40 +13,37 @@ from redan.core.outputs import Output, check_outputs, replacing
 from redan.core.progress import Progress, silent
 from redan.core.threads import thread_count
 from redan.data import Labels
+from redan.report import folder
+from redan.report.commands import flags, path_of
+from redan.report.displayable import Displayable
+from redan.report.document import Document
 from redan.scan.detector import ScanDetector, open_detector
 from redan.scan.logs import Paths, log_files
 
-# Training and reports are imported where they are used, so that a command loads only its own.
+# Training and views are imported where they are used, so that a command loads only its own.
 if TYPE_CHECKING:
     from redan.scan.evaluation.audit import ScanSettings
     from redan.scan.evaluation.record import ScanAuditRecord, ScanHardeningRecord
     from redan.scan.lab.record import LabRecord
-    from redan.scan.training import DetectorMetrics, ScanCorpus
+    from redan.scan.training import ScanCorpus
+    from redan.scan.training.view import ScanTraining
 
 RecordT = TypeVar("RecordT")
 _LAB_EXPERIMENTS = ("records", "nmap", "agent")
 
 
-@dataclass(frozen=True)
-class ScanTraining:
-    """The result of `scan_train`."""
-
-    # The detector with the least validation loss, and how it does on records that it never saw.
-    detector: ScanDetector
-    metrics: "DetectorMetrics"
-    # The same for each kind of classifier that was tried.
-    candidates: "Sequence[tuple[ScanDetector, DetectorMetrics]]"
-    corpus: "ScanCorpus"
-
-
-@dataclass(frozen=True)
-class ScanResult(Generic[RecordT]):
+@dataclass(frozen=True, repr=False)
+class ScanResult(Displayable, Generic[RecordT]):
     """The result of `scan_audit`, `scan_harden` or `scan_lab`."""
 
     # The detector that was judged.
     detector: ScanDetector
     # The contents of result.json.
     record: RecordT
+    _view: Callable[[RecordT], Document]
+
+    def document(self) -> Document:
+        return self._view(self.record)
 
 
 def scan_train(
@@ -62,7 +59,7 @@ def scan_train(
     seed: int = 0,
     jobs: int | None = None,
     progress: Progress = silent,
-) -> ScanTraining:
+) -> "ScanTraining":
     """Train a port-scan detector, and judge it on held-out records.
 
     Args:
@@ -80,6 +77,7 @@ def scan_train(
     """
     from redan.scan import training
     from redan.scan.training.learners import learner
+    from redan.scan.training.view import ScanTraining
 
     kinds = list(dict.fromkeys(label_texts(model))) or ["trees"]
     for kind in kinds:
@@ -128,8 +126,6 @@ def scan_audit(
         seed: One seed gives one result.
         progress: Called with the name of a stage, the steps done and the steps in all.
     """
-    from redan.report import folder
-    from redan.report.commands import flags, path_of
     from redan.scan.evaluation import audit, audit_view
 
     settings = _settings(ports, sources, episodes, seed)
@@ -145,7 +141,7 @@ def scan_audit(
     ]
     if out is not None:
         folder.save(out, record, audit_view.document(record))
-    return ScanResult(detector, record)
+    return ScanResult(detector, record, audit_view.document)
 
 
 def scan_harden(
@@ -184,8 +180,6 @@ def scan_harden(
         jobs: The threads to use. By default, every core.
         progress: Called with the name of a stage, the steps done and the steps in all.
     """
-    from redan.report import folder
-    from redan.report.commands import flags, path_of
     from redan.scan.evaluation import harden, harden_view
     from redan.scan.training.learners import learner
 
@@ -214,7 +208,7 @@ def scan_harden(
         if report is not None:
             page_file, record_file = files[-2:]
             folder.dump(page_file, record_file, record, harden_view.document(record))
-    return ScanResult(detector, record)
+    return ScanResult(detector, record, harden_view.document)
 
 
 def scan_lab(
@@ -239,8 +233,6 @@ def scan_lab(
         seed: Of the target's ports and of the agent.
         progress: Called with the name of a stage, the steps done and the steps in all.
     """
-    from redan.report import folder
-    from redan.report.commands import flags, path_of
     from redan.scan import training
     from redan.scan.lab.checks import TIMINGS, run_lab
     from redan.scan.lab.view import document
@@ -275,7 +267,7 @@ def scan_lab(
     ]
     if out is not None:
         folder.save(out, record, document(record))
-    return ScanResult(detector, record)
+    return ScanResult(detector, record, document)
 
 
 def _corpus(

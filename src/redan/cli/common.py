@@ -77,9 +77,9 @@ def keywords_of(parameters: dict[str, Any], *positional: str) -> dict[str, Any]:
     return {name: value for name, value in parameters.items() if name not in positional}
 
 
-def report_line(folder: Path, page: str = "report.html") -> str:
+def report_line(folder: Path) -> str:
     """Where the report is, in line with the facts above it."""
-    return f"{'Report':<14}{folder / page}"
+    return f"{'Report':<14}{folder / 'report.html'}"
 
 
 def say(*lines: str) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from redan.cli.common import report_line, say
+from redan.cli.common import say
 
 Markdown = Annotated[bool, Option("--markdown", help="Print a summary for a pull request.")]
 
@@ -19,7 +19,7 @@ def report(
     """Show a saved result again, and rebuild its report. With --markdown or --csv, no file is written."""
     from redan import api
     from redan.core.errors import InputError
-    from redan.report.document import Facts
+    from redan.report.text import document_lines
 
     if csv and markdown:
         raise InputError("--csv and --markdown both take standard output. Give one of them.")
@@ -31,8 +31,5 @@ def report(
     for saved in api.report(folder, rebuild=not markdown):
         if markdown:
             say(*saved.markdown().splitlines())
-            continue
-        # The page's path joins a closing list of facts, and stands apart from anything else.
-        blocks = saved.document().terminal
-        gap = [] if blocks and isinstance(blocks[-1], Facts) else [""]
-        say(*saved.lines(), *gap, report_line(folder, saved.page.name))
+        else:
+            say(*document_lines(saved.document(), saved.page))

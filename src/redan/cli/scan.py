@@ -71,13 +71,11 @@ def train(
     """Train a port-scan detector for `redan watch`, and judge it."""
     keywords = keywords_of(locals(), "logs", "model")
     from redan import api
-    from redan.scan.training import view
 
     with progress_bar() as progress:
         result = api.scan_train(logs or (), model=model or "trees", progress=progress, **keywords)
     say(
-        *view.lines(result.corpus, result.candidates),
-        *view.warnings(result.detector, result.metrics),
+        *result.lines(),
         f"Saved {out}: {result.detector.title}. "
         "Run it with `redan watch`, and attack it with `redan scan audit`.",
     )
@@ -109,18 +107,12 @@ def audit(
     """
     keywords = keywords_of(locals())
     from redan import api
-    from redan.report.text import document_lines
-    from redan.scan.evaluation.audit_view import document
 
     with progress_bar() as progress:
         result = api.scan_audit(progress=progress, **keywords)
     if result.detector.notes:
         say(*result.detector.notes, "")
-    say(
-        *document_lines(document(result.record)),
-        "",
-        report_line(out) if out else "For a report, add --out DIR.",
-    )
+    say(*result.lines(), "", report_line(out) if out else "For a report, add --out DIR.")
 
 
 @app.command()
@@ -145,12 +137,10 @@ def harden(
     """
     keywords = keywords_of(locals(), "logs")
     from redan import api
-    from redan.report.text import document_lines
-    from redan.scan.evaluation.harden_view import document
 
     with progress_bar() as progress:
         result = api.scan_harden(logs or (), progress=progress, **keywords)
-    say(*document_lines(document(result.record)), "", f"Saved {out}, the very detector judged above.")
+    say(*result.lines(), "", f"Saved {out}, the very detector judged above.")
     if report is not None:
         say(report_line(report))
 
@@ -176,11 +166,9 @@ def lab(
     """
     keywords = keywords_of(locals())
     from redan import api
-    from redan.report.text import document_lines
-    from redan.scan.lab.view import document
 
     with progress_bar() as progress:
         result = api.scan_lab(progress=progress, **keywords)
-    say(*result.detector.notes, *document_lines(document(result.record)))
+    say(*result.detector.notes, *result.lines())
     if out is not None:
         say(report_line(out))

@@ -2,16 +2,12 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from typer import Option
 
 from redan.cli import common
 from redan.cli.common import keywords_of
-from redan.core.text import counted, printable
-
-if TYPE_CHECKING:
-    from redan.service.served_model import ModelSummary
 
 
 def serve(
@@ -82,37 +78,6 @@ def serve(
     keywords = keywords_of(locals())
     from redan import api
 
-    api.serve(ready=_announce, **keywords)
-
-
-_GUARD_MODES = {
-    None: "The guard is off.",
-    "none": "The guard raises alerts in the log, and changes no verdict. To have it block, give --block.",
-    "known": "The guard raises alerts in the log, and blocks only exact copies of known-bad rows.",
-    "client": "The guard blocks rows near a known-bad row, or near a flagged row of the same client.",
-    "all": "The guard blocks rows near a known-bad row, or near a flagged row of any client.",
-}
-
-
-def _announce(url: str, summary: "ModelSummary") -> None:
-    assumed = " (assumed: the model has none)" if summary.threshold_from == "assumed" else ""
-    lines = [
-        f"Serving {summary.model} at {url}/v1/predict; see {url}/docs.",
-        f"It reads {counted(summary.features, 'feature')} and flags scores above "
-        f"{summary.threshold:.6g}{assumed}.",
-    ]
-    if summary.binary_features:
-        lines.append(f"It accepts only 0 and 1 for {counted(summary.binary_features, 'feature')}.")
-    if summary.unchecked_features:
-        lines.append(
-            "The model does not show which features are 0/1, so a client can send 1000 for one. "
-            "To refuse that, give --data."
-        )
-    lines.append(_GUARD_MODES[summary.block])
-    if summary.guard and summary.guard["preloaded"]:
-        lines.append(f"It knows {counted(summary.guard['preloaded'], 'known-bad row')}.")
-    if summary.api_keys:
-        lines.append(f"It accepts {counted(summary.api_keys, 'API key')}.")
-    else:
-        lines.append("It needs no key, and answers only this machine.")
-    print("\n".join(map(printable, [*lines, *summary.notes])), file=sys.stderr, flush=True)
+    api.serve(
+        ready=lambda url, model: print(model.announcement(url), file=sys.stderr, flush=True), **keywords
+    )

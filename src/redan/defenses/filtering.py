@@ -19,7 +19,8 @@ from redan.models.inputs import require_agreement
 from redan.models.missing import as_trained
 from redan.models.parity import checked_form
 from redan.models.saved import Model
-from redan.report import document, text
+from redan.report.displayable import Displayable
+from redan.report.document import ColumnLayout, Document, TextTable
 from redan.rules.choose import RulesSource
 from redan.search.problem import Problem
 from redan.training.splits import Split, split
@@ -27,11 +28,11 @@ from redan.training.splits import Split, split
 # The most malicious flows that the attack is run on, for training and for judging.
 ATTACKED_FLOWS = 2_000
 # A part's name, then its share of each of the three kinds of flow.
-_LAYOUT = [document.ColumnLayout(width=26), *[document.ColumnLayout(gap=0, width=13, right=True)] * 3]
+_LAYOUT = [ColumnLayout(width=26), *[ColumnLayout(gap=0, width=13, right=True)] * 3]
 
 
-@dataclass(frozen=True)
-class Filtered:
+@dataclass(frozen=True, repr=False)
+class Filtered(Displayable):
     """A detector with a filter in front of it, and how the two did on held-out flows."""
 
     model: Model
@@ -42,17 +43,15 @@ class Filtered:
     # Sentences for the user about the data and the split.
     notes: tuple[str, ...]
 
-    def lines(self) -> list[str]:
-        """The held-out figures, for a terminal."""
+    def document(self) -> Document:
         sizes = ", ".join(counted(total, f"{kind} flow") for kind, total in self.totals.items())
         rows = [
             [part, *(percent(counts[kind], total) for kind, total in self.totals.items())]
             for part, counts in self.flagged.items()
         ]
-        table = document.TextTable(
-            ["", *self.totals], rows, f"Flagged, of the held-out {sizes}:", layout=_LAYOUT
-        )
-        return text.lines([[f"{self.model.description}.", table]])
+        table = TextTable(["", *self.totals], rows, f"Flagged, of the held-out {sizes}:", layout=_LAYOUT)
+        verdict = f"{self.model.description}."
+        return Document("Flow filter", verdict, [table, *self.notes], terminal=[[verdict, table]])
 
 
 def add_filter(

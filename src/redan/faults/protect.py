@@ -18,11 +18,19 @@ from redan.models.inputs import open_alone, open_inputs, threshold_in_force
 from redan.models.parity import checked_form
 from redan.models.saved import KIND, Model, model_from
 from redan.models.verdicts import probes
+from redan.report.displayable import Displayable
+from redan.report.document import Document
 from redan.training.fit import in_double
+
+_SIGNED = ("Signed. Set the same key where it runs, and any altered or unsigned model is refused.",)
+_UNSIGNED = (
+    "Not signed: this stops faults, not someone who can write the file and work out its checksums again.",
+    f"Against that, set {signing.KEY_FILE} here and where the model runs.",
+)
 
 
 @dataclass(frozen=True, repr=False)
-class ProtectedModel:
+class ProtectedModel(Displayable):
     """What `redan.protect` returns. `file` is the protected file's bytes."""
 
     file: bytes
@@ -32,29 +40,19 @@ class ProtectedModel:
     notes: tuple[str, ...]
     scrubbed: ScrubResult | None = None
 
-    def __repr__(self) -> str:
-        return "\n".join(self.lines())
-
-    def lines(self) -> list[str]:
-        """The summary that the command prints."""
+    def document(self) -> Document:
         added = len(self.file) - self.plain_size
-        lines = [
-            f"{self.description}: protected for {added:,} more bytes ({added / self.plain_size:.1%}).",
+        verdict = f"{self.description}: protected for {added:,} more bytes ({added / self.plain_size:.1%})."
+        changes = [
             f"Any {ecc.REPAIRS} flipped bits, and usually far more, are repaired. "
             "Past repair, it refuses to answer.",
             *self.notes,
-            *(self.scrubbed.lines() if self.scrubbed else ()),
-            "",
+            *(self.scrubbed.paragraphs() if self.scrubbed else ()),
         ]
-        if self.signed:
-            lines += ["Signed. Set the same key where it runs, and any altered or unsigned model is refused."]
-        else:
-            lines += [
-                "Not signed: this stops faults, not someone who can write the file and work out its "
-                "checksums again.",
-                f"Against that, set {signing.KEY_FILE} here and where the model runs.",
-            ]
-        return lines
+        signature = _SIGNED if self.signed else _UNSIGNED
+        return Document(
+            "Protection", verdict, [*changes, *signature], terminal=[[verdict, *changes], [*signature]]
+        )
 
 
 def protect(

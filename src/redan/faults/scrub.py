@@ -42,7 +42,7 @@ class ScrubResult:
     unseen: int
     changed_unseen: int
 
-    def lines(self) -> list[str]:
+    def paragraphs(self) -> list[str]:
         unseen = f" ({self.changed_unseen:,} of the {self.unseen:,} that did not set the bits to keep)"
         return [
             f"Scrubbed {counted(self.weights, 'weight')}, keeping {self.kept} of {MANTISSA_BITS} fraction "

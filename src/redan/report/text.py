@@ -1,6 +1,7 @@
 """A document as lines for a terminal, without its charts. `cli.common.say` prints them."""
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from rich.cells import cell_len
 
@@ -23,11 +24,17 @@ _MOST_ROWS = 10
 _TITLE_WIDTH = 12
 
 
-def document_lines(document: Document) -> list[str]:
-    """The document's `terminal` blocks, or all of it if it names none."""
-    return lines(
-        document.terminal or [document.subject, document.verdict, *document.lead, *document.sections]
-    )
+def document_lines(document: Document, page: Path | None = None) -> list[str]:
+    """The document's `terminal` blocks, or all of it if it names none, and then the path of its `page`."""
+    *blocks, last = document.terminal or [
+        document.subject,
+        document.verdict,
+        *document.lead,
+        *document.sections,
+    ]
+    place = Facts([("Report", str(page))] if page else [])
+    # The path joins a closing list of facts, and stands apart from anything else.
+    return lines([*blocks, [last, place]] if isinstance(last, Facts) else [*blocks, last, place])
 
 
 def lines(blocks: Iterable[TerminalBlock]) -> list[str]:

@@ -11,6 +11,7 @@ from redan.core import container
 from redan.core.arrays import Bools, Matrix, take_columns, to_csr, to_dense
 from redan.core.errors import InputError, IntegrityError
 from redan.core.integrity import Watch
+from redan.core.text import counted, printable
 from redan.data import Table, align, read_table
 from redan.data.cells import SPARSE_FROM_COLUMNS
 from redan.data.flows import zeek
@@ -30,6 +31,13 @@ from redan.stateful import Answer, Guard, GuardSettings
 
 # The rows of --data on which the model is tested.
 _TEST_ROWS = 64
+_GUARD_MODES = {
+    None: "The guard is off.",
+    "none": "The guard raises alerts in the log, and changes no verdict. To have it block, give --block.",
+    "known": "The guard raises alerts in the log, and blocks only exact copies of known-bad rows.",
+    "client": "The guard blocks rows near a known-bad row, or near a flagged row of the same client.",
+    "all": "The guard blocks rows near a known-bad row, or near a flagged row of any client.",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +57,30 @@ class ModelSummary:
     block: str | None
     api_keys: int
     notes: tuple[str, ...]
+
+    def announcement(self, url: str) -> str:
+        """What `redan serve` prints once it answers at `url`."""
+        assumed = " (assumed: the model has none)" if self.threshold_from == "assumed" else ""
+        lines = [
+            f"Serving {self.model} at {url}/v1/predict; see {url}/docs.",
+            f"It reads {counted(self.features, 'feature')} and flags scores above "
+            f"{self.threshold:.6g}{assumed}.",
+        ]
+        if self.binary_features:
+            lines.append(f"It accepts only 0 and 1 for {counted(self.binary_features, 'feature')}.")
+        if self.unchecked_features:
+            lines.append(
+                "The model does not show which features are 0/1, so a client can send 1000 for one. "
+                "To refuse that, give --data."
+            )
+        lines.append(_GUARD_MODES[self.block])
+        if self.guard and self.guard["preloaded"]:
+            lines.append(f"It knows {counted(self.guard['preloaded'], 'known-bad row')}.")
+        if self.api_keys:
+            lines.append(f"It accepts {counted(self.api_keys, 'API key')}.")
+        else:
+            lines.append("It needs no key, and answers only this machine.")
+        return "\n".join(map(printable, [*lines, *self.notes]))
 
 
 class ServedModel:

@@ -19,6 +19,8 @@ from redan.models.load import as_detector
 from redan.models.missing import as_trained, filling_unset
 from redan.models.parity import checked_form
 from redan.models.saved import Model
+from redan.report.displayable import Displayable
+from redan.report.document import Block, Document
 from redan.training.estimators import fitted, library_csr
 from redan.training.kinds import WIDE_COLUMNS, kind_named
 from redan.training.leakage import Patterns, select_columns
@@ -32,8 +34,8 @@ CHECKED_ROWS = 2_000
 SPARSE_DENSITY = 0.1
 
 
-@dataclass(frozen=True)
-class Trained:
+@dataclass(frozen=True, repr=False)
+class Trained(Displayable):
     """A model, and how it did on held-out rows."""
 
     model: Model
@@ -45,14 +47,12 @@ class Trained:
     # Sentences for the user about the data, the columns and the split.
     notes: tuple[str, ...]
 
-    def lines(self) -> list[str]:
-        """The model and its held-out figures, for a terminal."""
+    def document(self) -> Document:
         rows = counted(len(self.split.train), "row")
         features = counted(self.model.n_features_in_, "feature")
-        return [
-            f"{self.model.description}: trained on {rows} of {features}. Held out:",
-            *self.metrics.lines(),
-        ]
+        verdict = f"{self.model.description}: trained on {rows} of {features}. Held out:"
+        lead: list[Block] = [self.metrics.table(), *self.notes]
+        return Document("Training", verdict, lead, terminal=[[verdict, self.metrics.table(headed=False)]])
 
 
 def train(

@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike
 from redan.core.arrays import Floats
 from redan.core.stats import wilson
 from redan.core.text import percent
-from redan.report import text
 from redan.report.document import ColumnLayout, TextTable
 
 _LAYOUT = (ColumnLayout(width=16), ColumnLayout(gap=0, width=7, right=True), ColumnLayout(gap=3))
@@ -66,8 +65,8 @@ class Metrics:
     def f1(self) -> float:
         return _share(2 * self.caught, self.malicious + self.caught + self.false_alarms)
 
-    def lines(self) -> list[str]:
-        """The rates that are defined, with their counts and intervals, for a terminal."""
+    def table(self, *, headed: bool = True) -> TextTable:
+        """The rates that are defined, with their counts and intervals."""
         rows = []
         for name, hits, total, kind in (
             ("detection", self.caught, self.malicious, "malicious"),
@@ -79,7 +78,7 @@ class Metrics:
                 rows.append((name, percent(hits, total), counts))
         if not math.isnan(self.auc):
             rows.append(("AUC", f"{self.auc:.4f}", ""))
-        return text.lines([TextTable((), rows, layout=_LAYOUT)])
+        return TextTable(("measure", "value", "counts") if headed else (), rows, layout=_LAYOUT)
 
 
 def _share(part: int, whole: int) -> float:

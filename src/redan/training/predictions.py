@@ -12,14 +12,16 @@ from redan.core.progress import Progress
 from redan.core.spool import Values, recut
 from redan.core.text import counted, percent
 from redan.models.inputs import AlignedModel, rows_per_call, threshold_in_force
+from redan.report.displayable import Displayable
+from redan.report.document import Document
 from redan.training.metrics import Metrics, auc
 
 # The scores of each class that are ranked against each other at once, for the AUC.
 RANKED = 2**21
 
 
-@dataclass(frozen=True)
-class Predictions:
+@dataclass(frozen=True, repr=False)
+class Predictions(Displayable):
     """What a model made of a table."""
 
     # The model, and the threshold above which it flags a score.
@@ -37,20 +39,22 @@ class Predictions:
     # The columns `row`, `score` and `flagged`. None where they were written to a file instead.
     rows: pl.DataFrame | None = None
 
-    def lines(self) -> list[str]:
-        """The summary that `redan predict` prints."""
+    def document(self) -> Document:
         assumed = " (assumed: the model has none)" if self.threshold_assumed else ""
-        lines = [
+        verdict = (
             f"{self.description} flags {self.flagged:,} of {counted(self.count, 'row')} "
             f"({percent(self.flagged, self.count)}) at the threshold {self.threshold:.6g}{assumed}."
-        ]
-        if self.metrics is not None:
-            lines += self.metrics.lines()
-        lines += ["", *self.notes]
+        )
+        notes = list(self.notes)
         if self.unscored:
             rows = counted(self.unscored, "row")
-            lines.append(f"The model cannot score {rows}; score and flagged are empty there.")
-        return lines
+            notes.append(f"The model cannot score {rows}; score and flagged are empty there.")
+        if self.metrics is None:
+            return Document("Predictions", verdict, notes, terminal=[[verdict, "", *notes]])
+        rates = self.metrics.table(headed=False)
+        return Document(
+            "Predictions", verdict, [self.metrics.table(), *notes], terminal=[[verdict, rates, "", *notes]]
+        )
 
 
 def predict_table(

@@ -1,51 +1,68 @@
-"""The terminal output of `redan scan train`: a table of the fitted detectors, and a warning if weak."""
+"""The result of `redan scan train`: a table of the fitted detectors, and a warning if the best is weak."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from redan.core.text import counted, percent
-from redan.report import text
-from redan.report.document import TextTable
+from redan.report.displayable import Displayable
+from redan.report.document import Document, TextTable
 from redan.scan.detector import ScanDetector
 from redan.scan.records import BENIGN, SCAN
 from redan.scan.training.corpus import ScanCorpus
 from redan.scan.training.fitting import DetectorMetrics
 
+_LEGEND = (
+    "F1 is the classifier's, on held-out records. Live detection is the share of probes that raise an",
+    "alarm in fresh simulated scans. None of those scans adapts.",
+)
 
-def lines(corpus: ScanCorpus, candidates: Sequence[tuple[ScanDetector, DetectorMetrics]]) -> list[str]:
-    """The records of `corpus`, and a table of the detectors that were fitted to it."""
-    benign, probes = (int(np.count_nonzero(corpus.records["label"] == label)) for label in (BENIGN, SCAN))
-    held_out = (
-        "The latest quarter"
-        if corpus.split == "time"
-        else "A random quarter, whose windows overlap the rest's,"
-    )
-    head = ("model", "F1", "live detection", "scans caught", "benign sources alarmed", "flows/s", "size")
-    rows = [
-        (
-            detector.description,
-            f"{metrics.held_out.f1:.4f}",
-            percent(metrics.live_detection),
-            f"{metrics.scans_caught} of {metrics.scans}",
-            f"{metrics.false_alerts:,} of {metrics.benign_sources:,}",
-            f"{round(metrics.flows_per_second, -3):,.0f}",
-            f"{metrics.size / 1000:,.0f} kB",
+
+@dataclass(frozen=True, repr=False)
+class ScanTraining(Displayable):
+    # The detector with the least validation loss, and how it does on records that it never saw.
+    detector: ScanDetector
+    metrics: DetectorMetrics
+    # The same for each kind of classifier that was tried.
+    candidates: Sequence[tuple[ScanDetector, DetectorMetrics]]
+    corpus: ScanCorpus
+
+    def document(self) -> Document:
+        benign, probes = (
+            int(np.count_nonzero(self.corpus.records["label"] == label)) for label in (BENIGN, SCAN)
         )
-        for detector, metrics in candidates
-    ]
-    return [
-        *corpus.notes,
-        f"{counted(benign, 'benign record')} and {counted(probes, 'probe')}. {held_out} of each is held out.",
-        "",
-        *text.lines([TextTable(head, rows)]),
-        "",
-        "F1 is the classifier's, on held-out records. Live detection is the share of probes that raise an",
-        "alarm in fresh simulated scans. None of those scans adapts.",
-    ]
+        held_out = (
+            "The latest quarter"
+            if self.corpus.split == "time"
+            else "A random quarter, whose windows overlap the rest's,"
+        )
+        head = ("model", "F1", "live detection", "scans caught", "benign sources alarmed", "flows/s", "size")
+        rows = [
+            (
+                detector.description,
+                f"{metrics.held_out.f1:.4f}",
+                percent(metrics.live_detection),
+                f"{metrics.scans_caught} of {metrics.scans}",
+                f"{metrics.false_alerts:,} of {metrics.benign_sources:,}",
+                f"{round(metrics.flows_per_second, -3):,.0f}",
+                f"{metrics.size / 1000:,.0f} kB",
+            )
+            for detector, metrics in self.candidates
+        ]
+        table = TextTable(head, rows)
+        verdict = f"{counted(benign, 'benign record')} and {counted(probes, 'probe')}. "
+        verdict += f"{held_out} of each is held out."
+        warnings = _warnings(self.detector, self.metrics)
+        return Document(
+            subject=self.detector.title,
+            verdict=verdict,
+            lead=[table, " ".join(_LEGEND), *warnings, *self.corpus.notes],
+            terminal=[[*self.corpus.notes, verdict], table, [*_LEGEND, *warnings]],
+        )
 
 
-def warnings(detector: ScanDetector, metrics: DetectorMetrics) -> list[str]:
+def _warnings(detector: ScanDetector, metrics: DetectorMetrics) -> list[str]:
     """A warning for a detector that misses half of the probes or of the scans. It is saved all the same."""
     held_out = metrics.held_out
     if held_out.caught >= held_out.malicious / 2 and metrics.scans_caught >= metrics.scans / 2:
