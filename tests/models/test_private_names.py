@@ -1,8 +1,10 @@
-"""The private names of PyTorch, Keras and onnxruntime that Redan uses still mean what it takes them to."""
+"""The private names of PyTorch, Keras, LightGBM and onnxruntime still mean what Redan takes them to."""
 
 from types import SimpleNamespace
 
 import keras
+import lightgbm
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
@@ -11,6 +13,7 @@ from onnx import helper
 
 from redan.models.detector import NotLowerable
 from redan.models.keras import _compat as keras_names
+from redan.models.lightgbm import _compat as lightgbm_names
 from redan.models.onnx import _compat as onnx_names
 from redan.models.torch import _compat as torch_names
 
@@ -60,6 +63,12 @@ def test_what_keras_defines_is_told_from_what_a_user_does():
     assert not keras_names.is_built_in(Dense)
     assert keras_names.is_plain_operation(total)
     assert not keras_names.is_plain_operation(keras.layers.Add())
+
+
+def test_a_saved_lightgbm_model_has_its_text_and_its_fitting_state():
+    model = lightgbm.LGBMClassifier(n_estimators=1, n_jobs=1, verbose=-1).fit(np.eye(4), [0, 1, 0, 1])
+    assert model.booster_.__getstate__()[lightgbm_names.MODEL_TEXT].startswith("tree")
+    assert set(lightgbm_names.FITTING_STATE) <= set(vars(model))
 
 
 def test_a_session_says_what_it_was_made_from(tmp_path):

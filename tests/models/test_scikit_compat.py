@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 from sklearn import ensemble
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, RidgeClassifier
 from sklearn.model_selection import TunedThresholdClassifierCV
+from sklearn.multiclass import OneVsRestClassifier
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.svm import SVC
@@ -54,6 +56,16 @@ def test_each_private_import_exists():
 def test_the_optional_names_exist():
     assert _compat.outputs_frames(StandardScaler().set_output(transform="pandas"))
     assert _compat.label_binarizer(RidgeClassifier().fit(X, y)).y_type_ == "binary"
+
+
+@pytest.mark.filterwarnings("ignore:Label")
+def test_the_private_classes_in_saved_models_are_listed():
+    member = CalibratedClassifierCV(LogisticRegression(), cv=2).fit(X, y).calibrated_classifiers_[0]
+    boosted = ensemble.HistGradientBoostingClassifier(max_iter=1).fit(X, y)
+    constant = OneVsRestClassifier(LogisticRegression()).fit(X, np.c_[y, np.ones_like(y)]).estimators_[1]
+    assert type(member).__name__ == _compat.CALIBRATED_MEMBER
+    for part in (member, member.calibrators[0], _compat.tree_predictors(boosted)[0][0], constant):
+        assert f"{type(part).__module__}.{type(part).__name__}" in _compat.PLAIN_CLASSES
 
 
 def test_a_missing_import_is_no_crash():

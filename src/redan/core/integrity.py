@@ -182,8 +182,10 @@ def _owners_within(value: object) -> Iterator[Any]:
 
 def _attributes(owner: object) -> Iterator[_Attribute]:
     """Those that hold parameters: arrays, numbers, text, and tuples of one of these."""
-    for name in ("data", "indices", "indptr", "_shape") if sparse.issparse(owner) else list(vars(owner)):
-        value = getattr(owner, name)
+    for name, value in vars(owner).items():
+        if sparse.issparse(owner) and not isinstance(value, np.ndarray | tuple):
+            # Beside its arrays and its shape, SciPy keeps flags that it may set at any time.
+            continue
         first = value[0] if isinstance(value, tuple) and value else value
         if isinstance(first, np.ndarray) and first is not value:
             yield from (_Attribute(owner, name, at) for at in range(len(value)))

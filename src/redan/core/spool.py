@@ -160,7 +160,7 @@ class Values:
         return self._radix_select(ranks)
 
     def _radix_select(self, ranks: Sequence[int]) -> list[float]:
-        """As `ranked`, in bounded memory. Each pass over the values settles one digit of every answer."""
+        """As `ranked`, in bounded memory, unlike partitioning a memory map. Each pass settles one digit."""
         prefixes = [0] * len(ranks)
         # Each answer's rank among the values that share its prefix.
         ranks_within = list(ranks)

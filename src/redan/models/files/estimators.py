@@ -11,6 +11,7 @@ from sklearn.tree import BaseDecisionTree
 from redan.core import limits
 from redan.core.errors import InputError
 from redan.models.detector import NotLowerable
+from redan.models.lightgbm._compat import MODEL_TEXT
 from redan.models.lightgbm.text import ModelText
 from redan.models.scikit import _compat
 from redan.models.scikit._compat import Estimator
@@ -20,7 +21,7 @@ from redan.models.trees import Nodes, Tree, need
 from redan.models.xgboost.document import BoosterDocument
 
 # Each booster's class, and the attribute under which its saved form is stored.
-BOOSTERS = {"xgboost.core.Booster": "handle", "lightgbm.basic.Booster": "_handle"}
+BOOSTERS = {"xgboost.core.Booster": "handle", "lightgbm.basic.Booster": MODEL_TEXT}
 _SCORING_METHODS = ("auto", "predict", "predict_proba", "decision_function")
 _GRADIENT_BOOSTING = (ensemble.GradientBoostingClassifier, ensemble.GradientBoostingRegressor)
 _HISTOGRAM_BOOSTING = (ensemble.HistGradientBoostingClassifier, ensemble.HistGradientBoostingRegressor)

@@ -9,11 +9,14 @@ only. It edits the schema before skops builds anything, and validates the built 
 import io
 import json
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import skops.io
+from scipy.sparse import csc_array, csc_matrix, csr_array, csr_matrix
+from sklearn.compose import make_column_selector
+from sklearn.utils import Bunch, check_array
 
 from redan.core import limits
 from redan.core.errors import InputError, listing
@@ -21,6 +24,8 @@ from redan.models.adapt import adapt_object
 from redan.models.detector import Detector, Options
 from redan.models.files.estimators import BOOSTERS, make_safe
 from redan.models.files.packed import ZIP_MAGIC, check_archive
+from redan.models.lightgbm import _compat as lightgbm_compat
+from redan.models.scikit import _compat
 
 SchemaNode: TypeAlias = dict[str, Any]
 # A dictionary or a list within a node.
@@ -28,36 +33,32 @@ _Holder: TypeAlias = Any
 
 # Each of these only stores what it is given. Those that native code indexes are validated by `make_safe`.
 _PLAIN_CLASSES = (
-    "sklearn.calibration._CalibratedClassifier",
-    "sklearn.calibration._SigmoidCalibration",
-    "sklearn.calibration._TemperatureScaling",
-    "sklearn.compose._column_transformer._RemainderColsList",
-    "sklearn.compose._column_transformer.make_column_selector",
-    "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor",
-    "sklearn.multiclass._ConstantPredictor",
+    *_compat.PLAIN_CLASSES,
     *(f"xgboost.sklearn.XGB{kind}" for kind in ("Classifier", "Regressor", "RFClassifier", "RFRegressor")),
     *(f"lightgbm.sklearn.LGBM{kind}" for kind in ("Classifier", "Regressor")),
     *BOOSTERS,
 )
+# A file names each of these by the module that defines it, which is private.
+_PUBLIC_LOADERS: dict[Callable[..., object], str] = {
+    **dict.fromkeys((csr_matrix, csr_array, csc_matrix, csc_array), "SparseMatrixNode"),
+    make_column_selector: "ObjectNode",
+    Bunch: "DictNode",
+    check_array: "FunctionNode",
+}
 # The one loader with which each type may be built.
 _ALLOWED_LOADER = {
     **dict.fromkeys(_PLAIN_CLASSES, "ObjectNode"),
     **dict.fromkeys(("builtins.object", "numpy.number"), "TypeNode"),
     "functools.partial": "PartialNode",
     "numpy.dtype": "DTypeNode",
-    "sklearn.tree._tree.Tree": "TreeNode",
-    "sklearn.utils._bunch.Bunch": "DictNode",
-    "sklearn.utils.validation.check_array": "FunctionNode",
-    "scipy.sparse._csr.csr_matrix": "SparseMatrixNode",
-    "scipy.sparse._csr.csr_array": "SparseMatrixNode",
-    "scipy.sparse._csc.csc_matrix": "SparseMatrixNode",
-    "scipy.sparse._csc.csc_array": "SparseMatrixNode",
+    _compat.NATIVE_TREE: "TreeNode",
+    **{f"{public.__module__}.{public.__name__}": loader for public, loader in _PUBLIC_LOADERS.items()},
 }
 # Attributes that scoring never reads, or that `make_safe` builds again. They are dropped if untrusted.
 _DROPPABLE = {
-    *("cv", "cv_results_", "param_distributions", "param_grid", "scoring", "scorer_", "_scorer", "refit"),
-    *("score_func", "callbacks", "eval_metric", "_best_score", "_evals_result"),
-    *("best_params_", "_checked_cv_orig", "_optimizer", "_tree"),
+    *("cv", "cv_results_", "param_distributions", "param_grid", "scoring", "scorer_", "refit"),
+    *("score_func", "callbacks", "eval_metric", "best_params_"),
+    *(*_compat.FITTING_STATE, *lightgbm_compat.FITTING_STATE, _compat.search_index.name),
 }
 
 

@@ -82,6 +82,19 @@ one_hot_widths = PrivateAttribute("_n_features_outs")
 imputer_fit_type = PrivateAttribute("_fit_dtype")
 _curve_scorer = PrivateAttribute("_curve_scorer")
 _positive_label_getter = PrivateAttribute("_get_pos_label")
+CALIBRATED_MEMBER = "_CalibratedClassifier"
+
+# Private classes that only store what they are given, as a skops file names them. Some are in few versions.
+PLAIN_CLASSES = (
+    f"sklearn.calibration.{CALIBRATED_MEMBER}",
+    "sklearn.calibration._SigmoidCalibration",
+    "sklearn.calibration._TemperatureScaling",
+    "sklearn.compose._column_transformer._RemainderColsList",
+    "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor",
+    "sklearn.multiclass._ConstantPredictor",
+)
+NATIVE_TREE = f"{native_tree_class.module}.{native_tree_class.name}"
+FITTING_STATE = ("_scorer", "_checked_cv_orig", "_optimizer")
 
 
 def tuned_positive_label(model: Estimator) -> object:

@@ -52,7 +52,7 @@ from redan.models.xgboost.zeros import (
 # These treat sparse rows as they treat dense ones, but for rounding.
 _SPARSE_ALIKE = {
     *kinds.SELECTORS,
-    *("Pipeline", "FeatureUnion", "ColumnTransformer", "FrozenEstimator", "_CalibratedClassifier"),
+    *("Pipeline", "FeatureUnion", "ColumnTransformer", "FrozenEstimator", _compat.CALIBRATED_MEMBER),
     *("MaxAbsScaler", "StandardScaler", "SimpleImputer", "Binarizer", "Normalizer", "TfidfTransformer"),
     *("TruncatedSVD", "GaussianRandomProjection", "SparseRandomProjection", "OneClassSVM"),
 }

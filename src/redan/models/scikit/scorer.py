@@ -164,6 +164,7 @@ class Scorer:
         except InputError:
             raise
         except ValueError as error:
+            # scikit-learn raises a plain ValueError for every refusal, so only the text tells this one.
             blames_cells = "NaN" in str(error) or "infinity" in str(error)
         except Exception as error:
             raise InputError(
