@@ -75,7 +75,8 @@ class AdvBot:
     elastic = False
 
     def __init__(self, problem: Problem, traffic: Table, walk: Walk = Walk()) -> None:
-        self.problem, self.walk = problem, walk
+        self.problem = problem
+        self.walk = walk
         threat = problem.threat
         self.factors = np.flatnonzero(threat.free & ~threat.binary)
         if not len(self.factors):
@@ -114,7 +115,8 @@ class AdvBot:
             at_once = min(done + 1, _MOST_STEPS, self.walk.steps - done)
             steps = range(done + 1, done + at_once + 1)
             parts, costs = zip(*(self._trials(rows, values[rows], step) for step in steps), strict=True)
-            trials, affordable = Proposals.joined(*parts), np.concatenate(costs) <= self.problem.budget
+            trials = Proposals.joined(*parts)
+            affordable = np.concatenate(costs) <= self.problem.budget
             wanted = np.flatnonzero(affordable | ~evaded[trials.row])
             passing = wanted[self._passing(X, trials.take(wanted))]
             first, cheap = (_firsts(trials, some) for some in (passing, passing[affordable[passing]]))
@@ -147,7 +149,9 @@ class AdvBot:
         moved = np.clip(values + direction * self.walk.rate * length * self.unit, self.low, self.high)
         start, moved = np.where(self.is_action, 0, values), np.where(self.is_action, moved - values, moved)
         # Counts round away from the start, so that every factor of a mask takes part from the first step.
-        whole, low, high = threat.integer[self.factors], threat.low[self.factors], threat.high[self.factors]
+        whole = threat.integer[self.factors]
+        low = threat.low[self.factors]
+        high = threat.high[self.factors]
         rounded = np.clip(direction * np.ceil(direction * moved), np.ceil(low), np.floor(high))
         moved = np.where(whole, rounded, np.clip(moved, low, high))
         allowed = np.where(direction > 0, threat.increase[self.factors], threat.decrease[self.factors])

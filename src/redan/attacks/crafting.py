@@ -15,7 +15,8 @@ from redan.models.forms.backprop import input_gradient
 from redan.rules.edits import Proposals, apply
 from redan.rules.threat import Threat, settle
 
-BIM_STEPS, BIM_STEP = 100, 0.02
+BIM_STEPS = 100
+BIM_STEP = 0.02
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ def fgsm(task: CraftingTask) -> Perturbed:
 
 def bim(task: CraftingTask) -> Perturbed:
     """The basic iterative method: many small steps against the gradient's sign."""
-    rows, total = task.rows, np.zeros(task.rows.shape)
+    rows = task.rows
+    total = np.zeros(task.rows.shape)
     for _ in range(BIM_STEPS):
         grad = gradient(task.lowered, rows)
         rows = np.clip(rows - BIM_STEP * np.sign(grad), 0, 1)
@@ -66,7 +68,8 @@ def bim(task: CraftingTask) -> Perturbed:
 
 def jsma(task: CraftingTask) -> Perturbed:
     """The Jacobian saliency map attack: make the allowed flip of most gain until the row passes."""
-    rows, importance = task.rows.copy(), np.zeros(task.rows.shape)
+    rows = task.rows.copy()
+    importance = np.zeros(task.rows.shape)
     active = np.arange(len(rows))
     step = 0
     while len(active := active[task.lowered.score(rows[active]) > task.threshold]):
@@ -127,7 +130,7 @@ METHODS: dict[str, Callable[[CraftingTask], Perturbed]] = {
 
 
 def attacks_for(lowered: Lowered) -> tuple[str, ...]:
-    """The attacks that the moving-target paper runs on this kind of model. It has none for a forest."""
+    """The attacks that the paper runs on this kind of model. It has none for a forest."""
     form = lowered.form
     if isinstance(form, Forest):
         return ("tree",) if len(form.roots) == 1 else ()

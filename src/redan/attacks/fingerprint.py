@@ -39,7 +39,8 @@ def fingerprint(flagged: Callable[[Matrix], Bools], probes: Matrix, queries: int
     # Six tenths of the queries go on all the probes, and the rest on those that changed most.
     turns = max(2, 6 * queries // 10 // len(every))
     wide, changes = _watch(flagged, probes, every, turns, 0)
-    spent, changed = turns * len(every), int(np.count_nonzero(changes))
+    spent = turns * len(every)
+    changed = int(np.count_nonzero(changes))
     close = np.argsort(-changes, kind="stable")[: min(CLOSE_PROBES, changed)] if changed else every
     turns = max(0, queries - spent) // len(close)
     narrow, later = _watch(flagged, probes, close, turns, spent)

@@ -104,8 +104,12 @@ class Meter:
         scores: bool = False,
         progress: Progress = silent,
     ) -> None:
-        self._target, self._threshold, self._threat, self._progress = target, threshold, threat, progress
-        self.X, self.limit = X, limit
+        self._target = target
+        self._threshold = threshold
+        self._threat = threat
+        self._progress = progress
+        self.X = X
+        self.limit = limit
         self.spent = np.zeros(X.shape[0], np.int64)
         # None where the attacker sees labels only.
         self.threshold = threshold if scores else None
@@ -141,7 +145,8 @@ class Meter:
 
     def flagged(self, rows: Matrix) -> Bools:
         """The verdicts on rows of the attacker's choice, charged evenly to the rows that it attacks."""
-        payers, spent = np.empty(0, np.int64), self.spent.copy()
+        payers = np.empty(0, np.int64)
+        spent = self.spent.copy()
         while len(spent) and len(payers) < rows.shape[0]:
             least_spent = np.flatnonzero(spent == spent.min())[: rows.shape[0] - len(payers)]
             payers = np.concatenate([payers, least_spent])

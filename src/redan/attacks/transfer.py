@@ -98,7 +98,8 @@ def learning_set(meter: Meter, grant: Grant, settings: Transfer) -> tuple[Matrix
 
 def examples(models: Sequence[Lowered], grant: Grant, X: Matrix) -> Examples:
     """Every attack that suits each substitute, on every row, cut to the budget."""
-    parts, evaded_share = [Proposals.none()], [np.empty(0)]
+    parts = [Proposals.none()]
+    evaded_share = [np.empty(0)]
     for k, model in enumerate(models):
         for name in attacks_for(model):
             crafted = craft(name, model, grant.threat, X, grant.budget)

@@ -37,7 +37,8 @@ MAX_ROWS, MAX_LABELLED = 4000, 20_000
 def ensemble_attack(meter: Meter, grant: Grant) -> Claims:
     """For each row, the edit within the budget that the substitutes score lowest."""
     grant.need_benign("substitute-search")
-    rng, count = np.random.default_rng(grant.seed), meter.X.shape[0]
+    rng = np.random.default_rng(grant.seed)
+    count = meter.X.shape[0]
     X, y = _training_set(meter, grant, rng)
     models = [(substitute(X, y, kind, settings, grant.seed), clip) for kind, settings, clip in ENSEMBLE]
 
@@ -90,7 +91,8 @@ def _attack_substitutes(score: Callable[[Matrix], Floats], grant: Grant, X: Matr
 
 def _mimicry(grant: Grant, X: Matrix, rows: Ints, rng: np.random.Generator, partly: bool) -> Proposals:
     """Each row moved towards a random benign one: as far as the budget goes, or a random part of that."""
-    threat, free = grant.threat, np.flatnonzero(grant.threat.free)
+    threat = grant.threat
+    free = np.flatnonzero(grant.threat.free)
     parts = [Proposals.none()]
     for block in blocks(len(rows), 4 * len(free)):
         some = rows[block]

@@ -1,4 +1,7 @@
-"""Universal adversarial perturbations: one set of flips for many rows. It builds on `attacks.transfer`."""
+"""Universal adversarial perturbations: one set of flips for many rows. It builds on `attacks.transfer`.
+
+The paper is "Effectiveness of Moving Target Defenses for Adversarial Attacks in ML-based Malware Detection".
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -15,11 +18,12 @@ from redan.rules.edits import Proposals
 
 MAX_FLIPS = 10
 # The optimised set is grown on this many rows, trying this many flips at each step.
-MAX_ROWS, SHORTLIST = 256, 24
+MAX_ROWS = 256
+SHORTLIST = 24
 
 
 def shared_flip_sets(examples: Proposals) -> Proposals:
-    """The moving-target paper's universal examples: those whose set of flips also serves another row."""
+    """The paper's universal examples: those whose set of flips also serves another row."""
     sets = [
         frozenset(zip(examples.column[first:end].tolist(), examples.value[first:end].tolist(), strict=True))
         for first, end in zip(examples.start, examples.start[1:], strict=False)

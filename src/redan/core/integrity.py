@@ -22,7 +22,8 @@ from redan.core.arrays import Floats, Matrix
 from redan.core.errors import IntegrityError
 
 # A check holds for this many seconds, or for PACE times what it took if that is longer.
-PERIOD, PACE = 1.0, 100
+PERIOD = 1.0
+PACE = 100
 # A fixed width for each character, so that repaired text can be cut at the old lengths.
 _TEXT_ENCODING = ("utf-32-le", "surrogatepass")
 # Shared, so that a watch can be copied and pickled with its model.

@@ -24,7 +24,8 @@ def plausible_readings(table: BaseTable, scores_of: Callable[[Table], Sequence[F
         return []
     benign, malicious = (np.arange(0, count, math.ceil(count / _TRIAL_ROWS)) for count in table.counts)
     trial = table.gather(benign, malicious, side=True)
-    scores, is_malicious = scores_of(trial), np.asarray(trial.y == 1)
+    scores = scores_of(trial)
+    is_malicious = np.asarray(trial.y == 1)
     wins = [_wins(each, is_malicious) for each in scores]
     best = max(wins, key=np.mean)
     if not _is_significant(best - 0.5):

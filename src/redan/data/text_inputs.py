@@ -89,7 +89,8 @@ class TextInput:
 
     def _needs_spelling(self) -> bool:
         """Whether the model tells apart cells that the table's features do not."""
-        table, known = self._table, self._vocabulary.values
+        table = self._table
+        known = self._vocabulary.values
         if self._is_numeric and self._column in table.numeric_strings:
             return bool(known)
         if self._is_numeric and table.parsed:
@@ -139,7 +140,8 @@ class TextInput:
         return spaced[0] if len(spaced) == 1 else value
 
     def _match(self, text: str | None) -> str | None:
-        table, vocabulary = self._table, self._vocabulary
+        table = self._table
+        vocabulary = self._vocabulary
         match = vocabulary.match(text)
         if match is not None:
             return match

@@ -40,7 +40,10 @@ class Coding:
         if names is None or not known or holds_codes(names, options):
             return cls(None if names is None else tuple(names), np.arange(width + 1))
         features: list[str] = []
-        starts, texts, numbers, unknown = [0], {}, {}, set()
+        starts = [0]
+        texts = {}
+        numbers = {}
+        unknown = set()
         for column, name in enumerate(names):
             categories = known.get(column, ())
             if categories and is_text(name, categories, options):

@@ -197,7 +197,8 @@ class Nodes:
         entries = np.bincount(np.concatenate([self.roots, self.left[inner], self.right[inner]]), minlength=1)
         if entries.max() > 1:
             raise ValueError("a tree loops back on itself")
-        level, depth = self.roots, 0
+        level = self.roots
+        depth = 0
         while len(level := level[inner[level]]):
             level = np.concatenate([self.left[level], self.right[level]])
             depth += 1

@@ -74,7 +74,8 @@ def shown_by_model(detector: Detector, table: BaseTable, source: Ints) -> Unset 
         lowered = detector.lower()
     except NotLowerable:
         return None
-    columns, forest = _unset_columns(table, source), lowered.form
+    columns = _unset_columns(table, source)
+    forest = lowered.form
     is_imputed = lowered.fill is not None and not np.isnan(lowered.fill[columns]).all()
     if is_imputed or not isinstance(forest, Forest):
         return None

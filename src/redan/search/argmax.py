@@ -94,7 +94,8 @@ class ArgmaxSearch:
         return Findings(lower.min(axis=0), evasions.proposals())
 
     def _undecided(self, lower: Floats, upper: Floats) -> Bools:
-        threat, budget = self.problem.threat, self.problem.budget
+        threat = self.problem.threat
+        budget = self.problem.budget
         closeness = 1.0 if threat.binary[threat.free].all() else _CLOSE_ENOUGH
         return (lower <= budget) & ((upper > budget) | (lower * closeness < upper))
 

@@ -17,7 +17,8 @@ from redan.core.arrays import Bools, Floats, Ints
 from redan.rules.edits import Proposals
 
 # In this round, and then at each doubling, so many rows repeat their evasion to see if its verdict holds.
-FIRST_CHECK, CHECKED_ROWS = 5, 24
+FIRST_CHECK = 5
+CHECKED_ROWS = 24
 # Against a random target, an edit is trusted once its passes outnumber its failures by this many.
 NET_PASSES = 4
 # A row stops after this many consecutive rounds with nothing worth asking.
@@ -56,7 +57,8 @@ def adaptive_attack(meter: Meter, grant: Grant) -> Claims:
 
 class AdaptiveAttack:
     def __init__(self, meter: Meter, strategy: QueryStrategy, seed: int) -> None:
-        self.meter, self.strategy = meter, strategy
+        self.meter = meter
+        self.strategy = strategy
         self.rng = np.random.default_rng([seed, 1])
         self.claims: list[Claims] = []
         # Whether one edit has had two different verdicts.
@@ -68,7 +70,8 @@ class AdaptiveAttack:
         self.best, self.trial = np.zeros((2, len(batch), self.strategy.width))
         self.cost, self.trial_cost = np.full((2, len(batch)), np.inf)
         self.net_passes, idle_rounds = np.zeros((2, len(batch)), np.int64)
-        round_number, next_check = 0, FIRST_CHECK
+        round_number = 0
+        next_check = FIRST_CHECK
         while len(rows := np.flatnonzero(self.meter.open[batch] & (idle_rounds < PATIENCE))):
             round_number += 1
             if round_number == next_check and not self.noisy:

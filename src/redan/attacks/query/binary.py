@@ -18,10 +18,12 @@ from redan.rules.edits import Proposals
 from redan.search.blackbox.flip_sets import FlipSets
 
 # The sets that a row draws each round, and the widest of their draws, in posterior standard deviations.
-DRAWS, EXPLORATION = 24, 1.5
+DRAWS = 24
+EXPLORATION = 1.5
 MIN_SHORTLIST, MAX_SHORTLIST = 48, 192
 # Of a wider table, only the commonest features are tried. Benign rows are sampled.
-MAX_COLUMNS, MAX_BENIGN = 4096, 8192
+MAX_COLUMNS = 4096
+MAX_BENIGN = 8192
 # The surrogate is fitted again once the number of rounds has grown by this factor.
 REFIT_GROWTH = 1.4
 # In logits: how far a move's gain varies between rows, alone and as a share of the gain.
@@ -43,10 +45,13 @@ class BinaryStrategy:
     """A `QueryStrategy`. An edit says which moves of the row's shortlist are made."""
 
     def __init__(self, meter: Meter, grant: Grant) -> None:
-        self.meter, self.threat, self.budget = meter, grant.threat, grant.budget
+        self.meter = meter
+        self.threat = grant.threat
+        self.budget = grant.budget
         self.rng = np.random.default_rng(grant.seed)
         self.benign = to_csr(sample_rows(grant.benign, MAX_BENIGN, self.rng) == 1)
-        count, ones = self.benign.shape[0], self.benign.sum(axis=0)
+        count = self.benign.shape[0]
+        ones = self.benign.sum(axis=0)
         self.weights = RARE_FEATURE_WEIGHT * (count - 2.0 * ones) / max(count, 1)
         free = np.flatnonzero(self.threat.free)
         frequency = ones + to_csr(meter.X == 1).sum(axis=0)
@@ -69,7 +74,9 @@ class BinaryStrategy:
         self.score_scale = 0.0
 
     def begin(self, rows: Ints) -> None:
-        self.rows, self.X, count = rows, self.meter.X[rows], len(rows)
+        self.rows = rows
+        self.X = self.meter.X[rows]
+        count = len(rows)
         self.surrogate = GlobalSurrogate(self.benign, to_csr(self.X == 1), self.weights)
         cells = to_dense(self.X[:, self.columns], np.float32)
         # +1 where a flip clears the cell, -1 where it sets it, and 0 where the rules allow neither.
@@ -105,7 +112,8 @@ class BinaryStrategy:
 
     def proposals(self, rows: Ints, edits: Floats) -> Proposals:
         owner, slot = np.nonzero(edits)
-        flips, width = self.flips[rows[owner], slot], len(self.threat.names)
+        flips = self.flips[rows[owner], slot]
+        width = len(self.threat.names)
         # Moves may share a flip, which is made once.
         owner, column = np.divmod(np.unique((owner[:, None] * width + flips)[flips >= 0]), width)
         start = np.searchsorted(owner, np.arange(len(rows) + 1))
@@ -211,7 +219,8 @@ class BinaryStrategy:
     def _draw_sets(self, rows: Ints, best: Bools, cost: Floats) -> Bools:
         """Rows by DRAWS by moves: the best moves by a draw from the posterior, up to a drawn cost."""
         gain, std = (part[:, None] for part in self.posterior.gains(rows))
-        shape, rng = (len(rows), DRAWS, self.width), self.rng
+        shape = (len(rows), DRAWS, self.width)
+        rng = self.rng
         temperature = np.linspace(0, EXPLORATION, DRAWS, dtype=np.float32)[:, None]
         drawn = gain + std * (temperature * rng.standard_normal(shape, np.float32))
         # A third of the draws stay close to the evasion in hand.

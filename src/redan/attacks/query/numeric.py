@@ -15,9 +15,12 @@ from redan.rules.threat import Threat
 from redan.search.blackbox.edit_space import EditSpace, one_hot_groups
 
 # Edits drawn of each kind, and the trees that judge them.
-DRAWS, TREES = 8, 16
+DRAWS = 8
+TREES = 16
 # The trees learn from this many benign rows and latest answers, over at most this many columns.
-MAX_BENIGN, MAX_ANSWERS, MAX_COLUMNS = 1500, 6000, 256
+MAX_BENIGN = 1500
+MAX_ANSWERS = 6000
+MAX_COLUMNS = 256
 # They are fitted again once the answers have grown by this factor.
 REFIT_GROWTH = 1.25
 # Benign rows weigh less than answers: they are far from the edits that matter, and nobody asked about them.
@@ -27,7 +30,8 @@ NEAR_MISS = 0.3
 # Chances get up to this much noise, since the trees know little of what no row has tried.
 EXPLORATION = 0.03
 # An edit that goes no further than one of the row's last failures keeps this share of its chance.
-DOMINATED, MAX_FAILURES = 0.05, 64
+DOMINATED = 0.05
+MAX_FAILURES = 64
 # The latest evasions that other rows may copy.
 MAX_EVASIONS = 512
 # Edits of up to this many budgets are steps towards a cheaper one.
@@ -38,7 +42,9 @@ class NumericStrategy:
     """A `QueryStrategy`. An edit is a change to each free column."""
 
     def __init__(self, meter: Meter, grant: Grant) -> None:
-        self.meter, self.threat, self.budget = meter, grant.threat, grant.budget
+        self.meter = meter
+        self.threat = grant.threat
+        self.budget = grant.budget
         self.rng = np.random.default_rng(grant.seed)
         self.free = np.flatnonzero(self.threat.free)
         self.width = len(self.free)
@@ -59,7 +65,8 @@ class NumericStrategy:
         self.evading_changes, self.evading_values = np.empty((2, 0, self.width))
 
     def begin(self, rows: Ints) -> None:
-        self.rows, X = rows, self.meter.X[rows]
+        self.rows = rows
+        X = self.meter.X[rows]
         self.old = np.nan_to_num(to_dense(take_columns(X, self.free)))
         # The least and the most change of each cell. A missing one stays as it is.
         self.low, self.high = np.zeros((2, *self.old.shape))
@@ -136,7 +143,8 @@ class NumericStrategy:
 
     def _draw_edits(self, rows: Ints, best: Floats, cost: Floats) -> Floats:
         """Rows by edits by free columns: DRAWS edits of each kind, each scaled down to a drawn cost."""
-        rng, shape = self.rng, (len(rows), DRAWS, self.width)
+        rng = self.rng
+        shape = (len(rows), DRAWS, self.width)
         old, low, high, best = (
             part[:, None] for part in (self.old[rows], self.low[rows], self.high[rows], best)
         )

@@ -12,7 +12,8 @@ from redan.core.arrays import Bools, Floats, Ints, Matrix
 # Prior standard deviations: of a feature's weight, and of one row's own offset.
 WEIGHT_STD, OFFSET_STD = 1.0, 1.5
 # A fit uses this many of the latest answers. It starts from the last fit, so few iterations suffice.
-MAX_ANSWERS, ITERATIONS = 40_000, 40
+MAX_ANSWERS = 40_000
+ITERATIONS = 40
 # An edit that saves less than this share of the cost is not worth a query.
 MIN_SAVING = 1e-3
 

@@ -1,4 +1,7 @@
-"""The query attack of the paper in `attacks.transfer`: transplant benign features until the row passes."""
+"""A query attack: transplant benign features until the row passes.
+
+The paper is "Effectiveness of Moving Target Defenses for Adversarial Attacks in ML-based Malware Detection".
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -24,7 +27,8 @@ def query_attack(meter: Meter, grant: Grant, gray: bool = False) -> Claims:
     name = "query-gray" if gray else "query-black"
     grant.need_flips(name)
     grant.need_benign(name)
-    threat, rng = grant.threat, np.random.default_rng(grant.seed)
+    threat = grant.threat
+    rng = np.random.default_rng(grant.seed)
     frequency = np.asarray((grant.benign == 1).sum(axis=0)).ravel()
     commonest = np.argsort(-frequency, kind="stable")[: np.count_nonzero(frequency)]
     plans: list[Iterator[tuple[int, float]]] = []
@@ -58,7 +62,8 @@ def query_attack(meter: Meter, grant: Grant, gray: bool = False) -> Claims:
 
 def _donor_columns(grant: Grant, cells: Floats, allowed: Bools, rng: np.random.Generator) -> Iterator[int]:
     """The cells in which one random donor after another differs from the row."""
-    unused, useless = allowed.copy(), 0
+    unused = allowed.copy()
+    useless = 0
     while useless < MAX_USELESS_DONORS:
         donor = int(rng.integers(grant.benign.shape[0]))
         differing = np.flatnonzero(unused & (to_dense(grant.benign[donor : donor + 1])[0] == 1 - cells))

@@ -144,10 +144,12 @@ class LogParser:
                 f"{self._source} is a Zeek log with no #fields line. Give the log with its whole header."
             )
         try:
-            header, lines = _json_header(text), 0
+            header = _json_header(text)
+            lines = 0
             if header is None:
                 dialect = sniff(text, self._source)
-                header, lines = LogHeader(dialect.names, dialect.separator, is_csv=True), dialect.preamble
+                header = LogHeader(dialect.names, dialect.separator, is_csv=True)
+                lines = dialect.preamble
             self._use(header)
         except InputError:
             if self._header is None:

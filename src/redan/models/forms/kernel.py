@@ -23,7 +23,7 @@ class Likeness:
     linear: Floats
     square: Floats
     # The terms stay within (norm(row * reach) + radius)**2, and their sum errs by `error` times that.
-    reach: Floats
+    reach: Floats  # a scale for each column
     radius: float
     error: float
 

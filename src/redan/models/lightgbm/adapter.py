@@ -188,7 +188,8 @@ def column_names(text: ModelText, options: Options) -> list[str] | None:
 
 def categories_of(text: ModelText, names: Sequence[str] | None, options: Options) -> Categories:
     """LightGBM stores a frame's lists of categories in order, but not the columns that they belong to."""
-    lists, declared = text.frame_categories, text.categorical
+    lists = text.frame_categories
+    declared = text.categorical
     if not lists or names is None or holds_codes(names, options):
         return {}
     # Ordered categories are coded without being declared, and declared columns may have been plain numbers.

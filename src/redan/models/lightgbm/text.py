@@ -109,7 +109,8 @@ class ModelText:
 
     @cached_property
     def nodes(self) -> Nodes:
-        leaves, is_split = self._joined("num_leaves", np.int64), self._is_split
+        leaves = self._joined("num_leaves", np.int64)
+        is_split = self._is_split
         sizes = 2 * leaves - 1
         splits = np.repeat(leaves - 1, sizes)
 

@@ -123,18 +123,22 @@ class _GraphIndex:
     ) -> Decision | None:
         """The decision, if `node` makes one in its `output`, with its outcomes passed through `tail`."""
         settings = attributes(node)
-        tensor, cut = node.input[0], None
+        tensor = node.input[0]
+        cut = None
         outcomes: Cells
         if node.op_type == "ArgMax" and settings.get("axis", 0) in (1, -1):
             outcomes = np.arange(count_columns(tensor))
         elif node.op_type in ("LinearClassifier", "TreeEnsembleClassifier") and output == node.output[0]:
             if not _label_is_largest_score(node.op_type, settings):
                 return None
-            tensor, outcomes = node.output[1], np.array(class_labels(node))
+            tensor = node.output[1]
+            outcomes = np.array(class_labels(node))
         elif node.op_type == "Sign":
-            cut, outcomes = float(just_below(0.0)), np.array([-1, 1], np.float32)
+            cut = float(just_below(0.0))
+            outcomes = np.array([-1, 1], np.float32)
         elif node.op_type == "Binarizer":
-            cut, outcomes = settings.get("threshold", 0.0), np.array([0, 1], np.float32)
+            cut = settings.get("threshold", 0.0)
+            outcomes = np.array([0, 1], np.float32)
         elif node.op_type in _COMPARISONS:
             holds_above, tie_is_above = _COMPARISONS[node.op_type]
             tensor, constant = node.input

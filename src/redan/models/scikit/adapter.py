@@ -101,7 +101,8 @@ class _EstimatorReading:
         self.xgboost_parts = [part for part in self.parts if library(part) == "xgboost"]
 
     def detector(self) -> Detector:
-        scorer, layout = self.scorer, self.layout
+        scorer = self.scorer
+        layout = self.layout
         final = chain(self.model)[-1]
         columns = None if layout.fitted is None else tuple(layout.features)
         return Detector(
@@ -241,7 +242,8 @@ class _EstimatorReading:
         return _EstimatorReading(self.model, options).lower(is_sparse=self.scorer.needs_sparse)
 
     def _notes(self) -> Iterator[str]:
-        model, verdict = self.model, self.verdict
+        model = self.model
+        verdict = self.verdict
         if is_outlier_detector(model):
             yield "The model detects outliers, which count as flagged. Its score is minus its decision value."
         else:

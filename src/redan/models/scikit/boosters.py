@@ -100,7 +100,8 @@ def lower_booster(booster: Estimator, columns: Columns, spec: OutputSpec) -> Low
 
 def _member_options(booster: Estimator, columns: Columns, spec: OutputSpec) -> Options:
     """Options that leave the booster's own adapter nothing to guess."""
-    options, data = spec.options, spec.options.data
+    options = spec.options
+    data = spec.options.data
     labels = np.array([str(label) for label in booster.classes_])
     names = numbered(len(columns))
     with_zeros = (

@@ -68,7 +68,8 @@ def _trees(model: Estimator) -> list[StoredTrees]:
 
 
 def _final_step(model: Estimator, scorer: Scorer, X: Matrix, names: Sequence[str] | None) -> FinalStep:
-    layers, layout = kinds.chain(model), scorer.layout
+    layers = kinds.chain(model)
+    layout = scorer.layout
     steps = [step for layer in layers for step in kinds.transformers_of(layer)]
     if steps:
         dtype = layout.common_type(layout.float_dtypes)

@@ -111,13 +111,13 @@ def negative_distances(points: Matrix, columns: Columns, gamma: float) -> Likene
     moved = to_csr(to_dense(points) - origin if origin.any() else points)
     shift = columns.shift - origin
     weights = columns.weights
-    reach, radius, error = _error_bound(points, columns, gamma, 0.0)
+    scales, radius, error = _error_bound(points, columns, gamma, 0.0)
     return Likeness(
         pull=to_csr(2 * gamma * (weights @ moved.T)),
         bias=-gamma * (moved.power(2).sum(axis=1) - 2 * (moved @ shift) + shift @ shift),
         linear=-2 * gamma * (weights @ shift),
         square=-gamma * weights.power(2).sum(axis=1),
-        reach=reach,
+        reach=scales,
         radius=radius,
         error=error,
     )
@@ -126,13 +126,13 @@ def negative_distances(points: Matrix, columns: Columns, gamma: float) -> Likene
 def _dot_products(points: Matrix, columns: Columns, gamma: float, constant: float) -> Likeness:
     """`gamma` times the dot product with each point, plus `constant`."""
     zeros = np.zeros(columns.width)
-    reach, radius, error = _error_bound(points, columns, gamma, constant)
+    scales, radius, error = _error_bound(points, columns, gamma, constant)
     return Likeness(
         pull=to_csr(gamma * (columns.weights @ to_csr(points).T)),
         bias=gamma * (points @ columns.shift) + constant,
         linear=zeros,
         square=zeros,
-        reach=reach,
+        reach=scales,
         radius=radius,
         error=error,
     )
@@ -141,11 +141,11 @@ def _dot_products(points: Matrix, columns: Columns, gamma: float, constant: floa
 def _error_bound(
     points: Matrix, columns: Columns, gamma: float, constant: float
 ) -> tuple[Floats, float, float]:
-    """A likeness's reach, radius and error. Both libraries' sums are in float64, whatever the rows are."""
+    """A likeness's column scales, radius and error. Both libraries sum in float64, whatever the rows are."""
     lengths = np.sqrt(to_csr(points).power(2).sum(axis=1))
     radius = np.sqrt(gamma) * (lengths.max() + np.linalg.norm(columns.gross_shift)) + np.sqrt(abs(constant))
     # By Cauchy-Schwarz, a column that adds up k features is at most k times their squares, once squared.
-    reach = np.sqrt(gamma * (columns.gross.power(2) @ np.diff(columns.gross.indptr)))
+    scales = np.sqrt(gamma * (columns.gross.power(2) @ np.diff(columns.gross.indptr)))
     step_error = (columns.roundings + 4) * (SINGLE if columns.single else DOUBLE)
     sum_error = 16 * (len(columns) + columns.width + 8) * DOUBLE
-    return reach, float(radius), 4 * step_error + sum_error
+    return scales, float(radius), 4 * step_error + sum_error

@@ -109,7 +109,8 @@ class _BoosterReading:
         outputs = self.document.outputs
         if outputs > 1 and not self.document.objective.startswith("multi:"):
             raise InputError(f"The XGBoost model has {outputs} targets. Audit a model with one.")
-        names, data = self.document.names, self.options.data
+        names = self.document.names
+        data = self.options.data
         if self.document.omits_categories and names and data.names and not holds_codes(names, self.options):
             raise InputError(
                 "XGBoost before 3.1 did not save the categories behind the model's codes. Fit it with a "
@@ -146,7 +147,8 @@ class _BoosterReading:
 
     @cached_property
     def zeros(self) -> ZeroReading:
-        document, options = self.document, self.options
+        document = self.document
+        options = self.options
         if document.is_linear:
             return ZeroReading(True, "neither adds to a linear model")
         if options.zeros is None:

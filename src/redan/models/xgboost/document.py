@@ -224,7 +224,8 @@ class BoosterDocument:
 
     def _vet_tree(self, tree: Json) -> None:
         shape = tree["tree_param"]
-        size, vector = int(shape["num_nodes"]), int(shape["size_leaf_vector"])
+        size = int(shape["num_nodes"])
+        vector = int(shape["size_leaf_vector"])
         left = np.asarray(tree["left_children"])
         lengths = {len(tree[key]) for key in (*_PER_NODE, "split_type") if key in tree}
         need(lengths == {size} == {len(left)} and vector in (0, 1, self.outputs), "node arrays")

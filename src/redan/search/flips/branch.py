@@ -21,7 +21,8 @@ _CREDIT_ROUNDING = 1e-11
 # A positive number that stands for "some": it is below any real amount.
 BARELY_POSITIVE = 1e-300
 # The pool holds this many candidates, or this many nodes' worth if that is more. Past it, a pass gives up.
-_POOL_CANDIDATES, _POOL_NODES = 2**21, 16
+_POOL_CANDIDATES = 2**21
+_POOL_NODES = 16
 
 
 class BranchStack(NamedTuple):

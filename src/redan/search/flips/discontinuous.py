@@ -32,7 +32,8 @@ class DiscontinuousSearch:
     elastic = True
 
     def __init__(self, problem: Problem, lowered: Lowered) -> None:
-        form, threat = lowered.form, problem.threat
+        form = lowered.form
+        threat = problem.threat
         self.problem = problem
         self.name = f"{type(form).__name__.lower()}-search"
         self._lowered = lowered

@@ -67,7 +67,8 @@ class FlipSearch:
     elastic = True
 
     def __init__(self, problem: Problem, lowered: Lowered) -> None:
-        threat, form = problem.threat, lowered.form
+        threat = problem.threat
+        form = lowered.form
         self.problem = problem
         self.name = f"{type(form).__name__.lower()}-search"
         self._inequalities = Inequalities(threat)
@@ -155,7 +156,8 @@ class FlipSearch:
         self, X: Matrix, rows: FilledRows, budgets: Floats, stage: _PriceStage, *, doubt_passes: bool
     ) -> tuple[FlipBatch, Proposals, Floats]:
         """Also returns, for each row, the margin at or under which it surely passes."""
-        rules, form = stage.rules, stage.form
+        rules = stage.rules
+        form = stage.form
         count = len(rows.cost)
         prices = rules.allowed_prices()
         affordable_flips = int(np.count_nonzero(np.cumsum(np.sort(prices)) <= self._max_cost))
