@@ -7,7 +7,7 @@ from support.parity_checks import assert_parity, beside_thresholds, numbers, thr
 import redan
 from redan.core.errors import InputError
 from redan.models.detector import NotLowerable, Options
-from redan.models.lightgbm import open_bytes
+from redan.models.libraries.lightgbm import open_bytes
 from redan.models.load import as_detector
 
 pytestmark = pytest.mark.filterwarnings("ignore:X does not have valid feature names")

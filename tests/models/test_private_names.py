@@ -12,10 +12,10 @@ import torch
 from onnx import helper
 
 from redan.models.detector import NotLowerable
-from redan.models.keras import _compat as keras_names
-from redan.models.lightgbm import _compat as lightgbm_names
-from redan.models.onnx import _compat as onnx_names
-from redan.models.torch import _compat as torch_names
+from redan.models.libraries.keras import _compat as keras_names
+from redan.models.libraries.lightgbm import _compat as lightgbm_names
+from redan.models.libraries.onnx import _compat as onnx_names
+from redan.models.libraries.torch import _compat as torch_names
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

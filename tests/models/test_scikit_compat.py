@@ -18,7 +18,7 @@ import redan
 from redan.core.errors import InputError
 from redan.models.detector import NotLowerable
 from redan.models.files.estimators import make_safe
-from redan.models.scikit import _compat
+from redan.models.libraries.scikit import _compat
 
 X, y = bits(120)
 READERS = {

@@ -10,9 +10,9 @@ from support.parity_checks import assert_parity, beside_thresholds, bits, number
 from redan.core.errors import InputError
 from redan.data import table_from
 from redan.models.detector import NotLowerable, Options
+from redan.models.libraries.xgboost import open_bytes
+from redan.models.libraries.xgboost.document import BoosterDocument
 from redan.models.load import as_detector
-from redan.models.xgboost import open_bytes
-from redan.models.xgboost.document import BoosterDocument
 
 
 def fit(X, y, kind=xgb.XGBClassifier, **settings):

@@ -7,7 +7,8 @@ from typing import Any
 
 
 @cache
-def declared(package: str, name: str) -> tuple[Any, ...]:
+def declared(package: str, name: str, *, subpackages: bool = True) -> tuple[Any, ...]:
     """The items of every list called `name` in the package's modules, all of which this imports."""
     found = pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}.")
-    return tuple(item for module in found for item in getattr(importlib.import_module(module.name), name, ()))
+    modules = [importlib.import_module(module.name) for module in found if subpackages or not module.ispkg]
+    return tuple(item for module in modules for item in getattr(module, name, ()))

@@ -62,6 +62,10 @@ class AlignedModel(Generic[TableT]):
         return threshold_in_force(self.detector, self.options.threshold)[0]
 
     @property
+    def threshold_origin(self) -> ThresholdOrigin:
+        return threshold_in_force(self.detector, self.options.threshold)[1]
+
+    @property
     def readings(self) -> tuple["AlignedModel[TableT]", ...]:
         """Every plausible reading, this one first."""
         return (self, *self.alternatives)

@@ -11,14 +11,14 @@ from sklearn.tree import BaseDecisionTree
 from redan.core import limits
 from redan.core.errors import InputError
 from redan.models.detector import NotLowerable
-from redan.models.lightgbm._compat import MODEL_TEXT
-from redan.models.lightgbm.text import ModelText
-from redan.models.scikit import _compat
-from redan.models.scikit._compat import Estimator
-from redan.models.scikit.ensembles import histogram_tree
-from redan.models.scikit.kinds import is_neighbours
+from redan.models.libraries.lightgbm._compat import MODEL_TEXT
+from redan.models.libraries.lightgbm.text import ModelText
+from redan.models.libraries.scikit import _compat
+from redan.models.libraries.scikit._compat import Estimator
+from redan.models.libraries.scikit.ensembles import histogram_tree
+from redan.models.libraries.scikit.kinds import is_neighbours
+from redan.models.libraries.xgboost.document import BoosterDocument
 from redan.models.trees import Nodes, Tree, need
-from redan.models.xgboost.document import BoosterDocument
 
 # Each booster's class, and the attribute under which its saved form is stored.
 BOOSTERS = {"xgboost.core.Booster": "handle", "lightgbm.basic.Booster": MODEL_TEXT}

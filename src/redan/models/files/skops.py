@@ -24,8 +24,8 @@ from redan.models.adapt import adapt_object
 from redan.models.detector import Detector, Options
 from redan.models.files.estimators import BOOSTERS, make_safe
 from redan.models.files.packed import ZIP_MAGIC, check_archive
-from redan.models.lightgbm import _compat as lightgbm_compat
-from redan.models.scikit import _compat
+from redan.models.libraries.lightgbm import _compat as lightgbm_compat
+from redan.models.libraries.scikit import _compat
 
 SchemaNode: TypeAlias = dict[str, Any]
 # A dictionary or a list within a node.

@@ -1,6 +1,7 @@
 """The registry of libraries whose models Redan reads. A new one is a module here with a list LIBRARIES.
 
 Every module here is imported whenever a model is opened, so each imports its library only inside functions.
+The subpackages are not: they are built-in adapters, which `standard` registers.
 """
 
 from collections.abc import Callable
@@ -35,7 +36,7 @@ class Library:
 
 def libraries() -> dict[str, Library]:
     """Every library, by its module's name."""
-    return {library.module: library for library in declared(__name__, "LIBRARIES")}
+    return {library.module: library for library in declared(__name__, "LIBRARIES", subpackages=False)}
 
 
 def require_missing(error: Exception, path: Path) -> None:

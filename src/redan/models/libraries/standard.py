@@ -5,13 +5,12 @@ from types import ModuleType
 
 from redan.core.errors import require
 from redan.core.startup import blocking_imports
-from redan.models import catboost, keras, lightgbm, xgboost
 from redan.models.detector import Detector, Options
-from redan.models.libraries import Library
+from redan.models.libraries import Library, catboost, keras, lightgbm, xgboost
 
 
 def _adapt_scikit(model: object, options: Options) -> Detector:
-    from redan.models import scikit
+    from redan.models.libraries import scikit
 
     return scikit.adapt(model, options)
 
@@ -27,14 +26,14 @@ def _open_skops(path: Path, options: Options) -> Detector:
 def _onnx() -> ModuleType:
     require("onnx", "An ONNX model")
     require("onnxruntime", "An ONNX model")
-    from redan.models import onnx
+    from redan.models.libraries import onnx
 
     return onnx
 
 
 def _torch() -> ModuleType:
     require("torch", "A PyTorch model")
-    from redan.models import torch
+    from redan.models.libraries import torch
 
     return torch
 

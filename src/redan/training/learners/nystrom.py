@@ -11,8 +11,8 @@ from sklearn.svm import LinearSVC
 from redan.core.arrays import Floats, Ints, Matrix
 from redan.models.detector import Detector, Options
 from redan.models.forms import Kernel, Lowered
-from redan.models.scikit.columns import Columns
-from redan.models.scikit.points import negative_distances
+from redan.models.libraries.scikit.columns import Columns
+from redan.models.libraries.scikit.points import negative_distances
 
 
 @dataclass(eq=False)

@@ -1,0 +1,217 @@
+"""Lowering a fitted estimator, wrappers and all, to a form over the raw features."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from redan.core.arrays import Floats
+from redan.models.classes import TIE_BREAK, lead_signs
+from redan.models.detector import NotLowerable, Options
+from redan.models.forms import DOUBLE, SINGLE, Argmax, Blend, Forest, Link, Lowered, Step
+from redan.models.libraries.scikit import _compat, ensembles, kinds, points, sums
+from redan.models.libraries.scikit._compat import Estimator
+from redan.models.libraries.scikit.boosters import lower_booster
+from redan.models.libraries.scikit.columns import Columns, agreed_fill
+from redan.models.libraries.scikit.fold import fold
+from redan.models.libraries.scikit.kinds import (
+    OutputSpec,
+    chain,
+    delegate,
+    is_hard_vote,
+    library,
+    sklearn_name,
+)
+from redan.models.libraries.scikit.transformers import trace
+from redan.models.libraries.scikit.verdict import Scoring, own_verdict, vote_weights
+
+# Each gives a form over the estimator's own columns.
+_CONVERTERS: dict[str, Callable[[Estimator, OutputSpec], Lowered]] = {
+    **dict.fromkeys(kinds.LINEAR, sums.linear),
+    **dict.fromkeys(kinds.TREES | kinds.FORESTS, ensembles.forest),
+    "OneVsRestClassifier": sums.one_vs_rest,
+    "MLPClassifier": sums.perceptron,
+    "GradientBoostingClassifier": ensembles.gradient_boosting,
+    "HistGradientBoostingClassifier": ensembles.histogram_boosting,
+    "AdaBoostClassifier": ensembles.adaboost,
+    "IsolationForest": ensembles.isolation_forest,
+}
+# A link whose error is above this works in float32.
+_DOUBLE_LINK_ERROR = 1e-9
+
+
+def lower_model(model: Estimator, columns: Columns, verdict: Scoring, options: Options) -> Lowered:
+    """The form of the score that `verdict` describes, for a model that is given these columns."""
+    spec = OutputSpec(malicious=verdict.malicious, probability=verdict.from_probabilities, options=options)
+    if verdict.top_class == "vote" and library(chain(model)[-1]) not in kinds.BOOSTERS:
+        return _top_of_vote(model, columns, spec)
+    return _lower(model, columns, replace(spec, top_class=verdict.top_class is not None))
+
+
+def _lower(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
+    name = sklearn_name(model)
+    if (inner := delegate(model)) is not None:
+        for step in kinds.transformers_of(model):
+            columns = trace(step, columns)
+        return _lower(inner, columns, spec)
+    if name == "CalibratedClassifierCV":
+        members = [_calibrated(member, columns, spec) for member in model.calibrated_classifiers_]
+        return _mean(members, np.ones(len(members)))
+    if name == "VotingClassifier":
+        answer = _predicts_malicious if is_hard_vote(model) else _lower
+        return _mean([answer(voter, columns, spec) for voter in model.estimators_], vote_weights(model))
+    if name == "BaggingClassifier":
+        return _bagged(model, columns, spec)
+    if name == "KNeighborsClassifier":
+        return points.neighbours(model, columns, spec)
+    if spec.signs is not None and name not in kinds.TREES | kinds.FORESTS:
+        raise NotLowerable(f"it averages the probabilities of a {type(model).__name__} of many classes")
+    if name in kinds.MACHINES:
+        return points.machine(model, columns, spec)
+    if library(model) in kinds.BOOSTERS:
+        return lower_booster(model, columns, spec)
+    if name not in _CONVERTERS:
+        raise _unsupported(model)
+    if name == "HistGradientBoostingClassifier":
+        columns = _after_own_encoder(model, columns)
+    single = columns.dtype.kind == "f" and columns.dtype != np.float64
+    spec = replace(spec, options=spec.options.with_data(dtype=np.float32 if single else np.float64))
+    return fold(_CONVERTERS[name](model, spec), columns)
+
+
+def _unsupported(model: Estimator) -> NotLowerable:
+    name = type(model).__name__
+    extends_own_class = any(
+        str(parent.__module__).startswith("sklearn.") for parent in type(model).__mro__[:2]
+    )
+    if not sklearn_name(model) and extends_own_class:
+        return NotLowerable(f"its {name} is not scikit-learn's own class, and may behave otherwise")
+    return NotLowerable(f"Redan has no exact account of {name}")
+
+
+def _after_own_encoder(model: Estimator, columns: Columns) -> Columns:
+    """Histogram boosting numbers its categories itself, and puts those columns first."""
+    preprocessor = _compat.category_preprocessor(model)
+    if preprocessor is None:
+        return columns
+    inputs = _compat.transformer_inputs(preprocessor)
+    encoded = trace(preprocessor.named_transformers_["encoder"], columns.take(inputs["encoder"]))
+    return Columns.joined([encoded, columns.take(inputs["numerical"])])
+
+
+def _followed_by(lowered: Lowered, steps: Sequence[Step], error: float = 0.0) -> Lowered:
+    return replace(lowered, link=Link((*lowered.link.steps, *steps), max(lowered.link.error, error)))
+
+
+def _top_of_vote(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
+    """The form of `classes.top_class_vote`, for a model whose probabilities are shares of a vote."""
+    class_count = len(spec.malicious)
+    final = chain(model)[-1]
+    # Unless a vote's shares are far apart whenever they differ, the tie-break may overturn a narrow lead.
+    discrete = sklearn_name(final) == "KNeighborsClassifier" or ensembles.has_discrete_votes(final)
+    error = 0.0 if discrete else class_count * TIE_BREAK
+
+    def lead(signs: Floats) -> Lowered:
+        lowered = _lower(model, columns, replace(spec, signs=signs))
+        tie_break = [Step("affine", shift=-TIE_BREAK * float(signs @ np.arange(class_count)))]
+        if isinstance(lowered.form, Forest):
+            widened = replace(lowered.form, extra_slack=lowered.form.extra_slack + error)
+            return _followed_by(replace(lowered, form=widened), tie_break)
+        return _followed_by(lowered, tie_break, error)
+
+    leads = [[lead(signs) for signs in group] for group in lead_signs(spec.malicious)]
+    form = Argmax(tuple(tuple(replace(each, fill=None) for each in group) for group in leads))
+    return Lowered(form, fill=leads[0][0].fill)
+
+
+def _predicts_malicious(voter: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
+    """1 where the voter's `predict` gives a malicious class, else 0."""
+    verdict = own_verdict(voter, spec.malicious)
+    if len(spec.malicious) > 2 or verdict.threshold is None or verdict.rule == "unknown":
+        raise NotLowerable("its voters choose among more than two classes, or by a rule of their own")
+    score = _lower(voter, columns, replace(spec, probability=verdict.from_probabilities))
+    return _followed_by(score, [Step("above", shift=verdict.threshold)])
+
+
+def _bagged(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
+    if all(sklearn_name(member) in kinds.TREES for member in model.estimators_):
+        return fold(ensembles.bagged_trees(model, spec), columns)
+    if any(len(member.classes_) != len(spec.malicious) for member in model.estimators_):
+        raise NotLowerable("one of its members was fitted without one of the classes")
+    counts_votes = spec.probability and not hasattr(model.estimators_[0], "predict_proba")
+    answer = _predicts_malicious if counts_votes else _lower
+    members = zip(model.estimators_, model.estimators_features_, strict=True)
+    lowered = [answer(member, columns.as_array().take(features), spec) for member, features in members]
+    return _mean(lowered, np.ones(len(lowered)))
+
+
+def _calibrated(member: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
+    """One of a `CalibratedClassifierCV`'s classifiers, followed by its calibration curve."""
+    if len(spec.malicious) > 2 or len(member.estimator.classes_) != 2:
+        raise NotLowerable("it calibrates more than two classes")
+    reads_probability = not hasattr(member.estimator, "decision_function")
+    inner = _lower(member.estimator, columns, replace(spec, probability=reads_probability))
+    curve = member.calibrators[0]
+    precision = max(getattr(inner.form, "precision", DOUBLE), _link_precision(inner.link))
+    # The curve reads the second class's answer, which is `total` less the first class's.
+    total = 1.0 if reads_probability else 0.0
+    if member.method == "isotonic":
+        xs, ys = np.asarray([curve.X_thresholds_, curve.y_thresholds_], np.float64)
+        if not spec.malicious[1]:
+            xs, ys = total - xs[::-1], 1 - ys[::-1]
+        if curve.X_thresholds_.dtype == np.float32:
+            precision = SINGLE
+        # The first step changes nothing but takes the error of the cast, which a steep table magnifies.
+        table = Step("table", xs=tuple(xs.tolist()), ys=tuple(ys.tolist()))
+        return _followed_by(inner, [Step("affine"), table], 16 * precision)
+    if member.method == "sigmoid":
+        scale = -float(curve.a_)
+        shift = -float(curve.b_) if spec.malicious[1] else float(curve.b_ + total * curve.a_)
+    elif member.method == "temperature" and not reads_probability:
+        scale = 2 * float(curve.beta_)
+        shift = 0.0
+    else:
+        raise NotLowerable(f"it rescales probabilities by the method {member.method!r}")
+    if not scale > 0:
+        raise NotLowerable("its calibration turns the model's scores upside down")
+    return _followed_by(inner, [Step("sigmoid", scale, shift)], 16 * precision * (1 + abs(shift)))
+
+
+def _link_precision(link: Link) -> float:
+    return SINGLE if link.error > _DOUBLE_LINK_ERROR else DOUBLE
+
+
+def _mean(members: Sequence[Lowered], weights: Floats) -> Lowered:
+    """The weighted mean of the members' scores. A member that is itself a plain mean is flattened."""
+    if (weights < 0).any() or not weights.any():
+        raise NotLowerable("it gives a voter a negative weight")
+    if len(members) == 1:
+        return members[0]
+    counted = [member for member, weight in zip(members, weights, strict=True) if weight]
+    terms: list[Lowered] = []
+    shares: list[float] = []
+    for member, share in zip(counted, weights[weights > 0] / weights.sum(), strict=True):
+        if not isinstance(member.form, Blend):
+            # A forest has its own fills built in. The other members' are merged below.
+            terms.append(replace(member, fill=None))
+            shares.append(share)
+        elif member.link.steps:
+            raise NotLowerable("it averages models that are themselves averages, or have many classes")
+        else:
+            terms += member.form.members
+            shares += list(share * member.form.weights)
+    precision = max(_link_precision(member.link) for member in counted)
+    return Lowered(Blend(tuple(terms), np.array(shares), precision), fill=_shared_fill(counted, terms))
+
+
+def _shared_fill(members: Sequence[Lowered], terms: Sequence[Lowered]) -> Floats | None:
+    """One value for each missing cell that serves every member; NaN where they treat it differently."""
+    fills = [member.fill for member in members if member.fill is not None]
+    if not fills:
+        return None
+    fill = agreed_fill(fills)
+    for forest in (term.form for term in terms if isinstance(term.form, Forest)):
+        # Trees have their own way with a missing cell. A value may stand in only if it goes that way.
+        differs = (fill[forest.feature] <= forest.threshold) != forest.missing_left
+        fill[forest.feature[differs & (forest.feature >= 0)]] = np.nan
+    return np.where(np.isfinite(fill), fill, np.nan) if np.isfinite(fill).any() else None

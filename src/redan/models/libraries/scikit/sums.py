@@ -1,0 +1,99 @@
+"""Lowering the models that are made of weighted sums: linear models and multi-layer perceptrons."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from redan.core.arrays import Floats, Matrix, to_dense
+from redan.models.classes import lower_top_class, negated, softmax, total_probability
+from redan.models.detector import NotLowerable
+from redan.models.forms import DOUBLE, SINGLE, Dense, Form, Layer, Linear, Link, Lowered, Step
+from redan.models.forms.dense import Activation
+from redan.models.libraries.scikit._compat import Estimator
+from redan.models.libraries.scikit.kinds import LINEAR, SOFTMAX_LINEAR, OutputSpec, sklearn_name
+
+
+def linear(model: Estimator, spec: OutputSpec) -> Lowered:
+    logits = _decision_layer([model])
+    precision = _precision(model, spec)
+    if len(spec.malicious) == 2:
+        form = _towards_malicious(Linear(logits, precision), spec)
+        if not spec.probability:
+            return Lowered(form)
+        if getattr(model, "loss", None) == "modified_huber":
+            return Lowered(form, Link((Step("table", xs=(-1.0, 1.0), ys=(0.0, 1.0)),), 16 * precision))
+        return softmax([form], precision)
+    if not spec.probability:
+        return lower_top_class(_linear_forms(logits, precision), spec.malicious)
+    # Before scikit-learn 1.8, logistic regression could be fitted one class against the rest.
+    one_model_a_class = (
+        getattr(model, "multi_class", "") == "ovr" or getattr(model, "solver", "") == "liblinear"
+    )
+    if sklearn_name(model) not in SOFTMAX_LINEAR or one_model_a_class:
+        raise NotLowerable("its probabilities are those of one model a class, rescaled to add up to 1")
+    return total_probability(_linear_forms(logits, precision), spec.malicious, precision)
+
+
+def one_vs_rest(model: Estimator, spec: OutputSpec) -> Lowered:
+    """A `OneVsRestClassifier` of more than two classes."""
+    if spec.probability or any(sklearn_name(member) not in LINEAR for member in model.estimators_):
+        raise NotLowerable("it is one model a class, and those are not linear decision values")
+    precision = _precision(model.estimators_[0], spec)
+    return lower_top_class(_linear_forms(_decision_layer(model.estimators_), precision), spec.malicious)
+
+
+def perceptron(model: Estimator, spec: OutputSpec) -> Lowered:
+    activation: Activation = "sigmoid" if model.activation == "logistic" else model.activation
+    *hidden_parameters, last_parameters = zip(model.coefs_, model.intercepts_, strict=True)
+    hidden = tuple(_layer(weights, bias, activation) for weights, bias in hidden_parameters)
+    logits = _layer(*last_parameters)
+    precision = _precision(model, spec)
+    if len(spec.malicious) == 2:
+        return softmax([_towards_malicious(Dense((*hidden, logits), precision), spec)], precision)
+
+    def form_of(signs: Floats) -> Form:
+        return Dense((*hidden, _signed_sum(logits, signs)), precision)
+
+    lower = lower_top_class if spec.top_class else total_probability
+    return lower(form_of, spec.malicious, precision)
+
+
+def _precision(model: Estimator, spec: OutputSpec) -> float:
+    """A model fitted on float32 keeps float32 weights, and then adds bytes and booleans in float32 too."""
+    weights = model.coefs_[0] if hasattr(model, "coefs_") else model.coef_
+    return SINGLE if np.float32 in (spec.options.data.dtype, weights.dtype) else DOUBLE
+
+
+def _towards_malicious(form: Form, spec: OutputSpec) -> Form:
+    """A margin for the second of two classes, turned towards the malicious one."""
+    return form if spec.malicious[1] else negated(form)
+
+
+def _layer(weights: Matrix, bias: ArrayLike, activation: Activation = "identity") -> Layer:
+    weights = to_dense(weights)
+    biases = np.array(np.broadcast_to(bias, weights.shape[1:]), np.float64)
+    if not (np.isfinite(weights).all() and np.isfinite(biases).all()):
+        raise NotLowerable("some of its weights are not finite")
+    return Layer(weights, biases, activation)
+
+
+def _decision_layer(models: Sequence[Estimator]) -> Layer:
+    """The decision values of linear models, side by side."""
+    parts = [_layer(model.coef_.reshape(-1, model.coef_.shape[-1]).T, model.intercept_) for model in models]
+    return Layer(np.hstack([part.weights for part in parts]), np.concatenate([part.bias for part in parts]))
+
+
+def _signed_sum(logits: Layer, signs: Floats) -> Layer:
+    """The one unit `logits @ signs`. The library rounds each logit apart, so their sizes add up."""
+    column = signs[:, None]
+    return Layer(
+        weights=logits.weights @ column,
+        bias=logits.bias @ column,
+        gross=logits.sizes @ np.abs(column),
+        gross_bias=logits.bias_sizes @ np.abs(column),
+    )
+
+
+def _linear_forms(logits: Layer, precision: float) -> Callable[[Floats], Form]:
+    return lambda signs: Linear(_signed_sum(logits, signs), precision)
