@@ -5,13 +5,14 @@ import subprocess
 import tomllib
 
 import numpy as np
+import polars as pl
 import pytest
 from support.flow_meter import Packet, argus_file, attacked, measure, random_packets
 from support.numeric_problems import dense
 
 import redan
 from redan.core.errors import InputError
-from redan.data import Table, align, read_table
+from redan.data import Table, align, read_table, table_from
 from redan.data.flows.argus import FEATURES
 from redan.rules.draft import draft
 from redan.rules.edits import apply
@@ -238,6 +239,43 @@ def test_cicflowmeter_in_other_units_is_refused(unit, per_microsecond, has_rates
     names = [name for name in records[0] if has_rates or not name.endswith("_s")]
     with pytest.raises(InputError, match=f"its times in {unit}"):
         PRESETS["cicflowmeter"](table_of(records, names))
+
+
+def argus_frame():
+    """Synthetic records of `ra`, of flows that last under a second."""
+    rng = np.random.default_rng(0)
+    start, duration = 1.7e9 + np.arange(80.0), rng.uniform(0.01, 0.9, 80).round(6)
+    packets = rng.integers(2, 30, 80)
+    sent = packets * 60 + rng.integers(500, size=80)
+    times = {"StartTime": start, "LastTime": start + duration, "Rate": (packets - 1) / duration}
+    counts = {"Dur": duration, "TotPkts": packets, "TotBytes": sent + 60, "SrcBytes": sent}
+    return pl.DataFrame(times | counts).with_columns(Proto=pl.lit("tcp"), Dir=pl.lit("->"))
+
+
+@pytest.mark.parametrize(
+    ("change", "absent", "sign"),
+    [
+        (pl.col("Dur") * 1e3, ["Rate"], "that LastTime implies"),
+        (pl.col("Dur") / 60, ["LastTime"], "that Rate implies"),
+        (pl.col("Dur") * 1e6, ["Rate", "LastTime"], "too long"),
+        (pl.col("TotBytes", "SrcBytes") * 8, [], "multiple of 8"),
+        (pl.col("TotBytes", "SrcBytes") / 1024, [], "fractions"),
+        (pl.col("TotBytes", "SrcBytes") // 1024, [], "too small"),
+    ],
+)
+def test_argus_in_other_units_is_refused(change, absent, sign):
+    frame = argus_frame().drop(absent)
+    PRESETS["argus"](table_from(frame))
+    with pytest.raises(InputError, match=sign):
+        PRESETS["argus"](table_from(frame.with_columns(change)))
+
+
+@pytest.mark.parametrize(("name", "factor"), [("duration", 1e3), ("duration", 1e6), ("orig_ip_bytes", 8)])
+def test_real_zeek_records_in_other_units_are_refused(real_data, name, factor):
+    table = read_table([real_data / "iot23/mixed-sample.tsv.gz"])
+    table.X[:, table.position[name]] *= factor
+    with pytest.raises(InputError, match=f"needs seconds and bytes.*'{name}'"):
+        PRESETS["zeek"](table)
 
 
 def test_the_python_cicflowmeter_is_refused():

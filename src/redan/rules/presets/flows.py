@@ -9,6 +9,7 @@ from redan.data import roles
 from redan.data.flows.zeek import TIMED_FIELDS
 from redan.data.table import BaseTable, indicator
 from redan.rules.presets.flow_rules import HOLD, SEND_PACKETS, FlowRulesBuilder, cells_of, feature_columns
+from redan.rules.presets.units import check_units
 from redan.rules.schema import Action, Rules
 
 _SEND_BYTES = Action(name="bytes", price=0.01, integer=True, says="send {} more byte(s)")
@@ -111,6 +112,7 @@ def argus(table: BaseTable) -> Rules:
     42 bytes of headers, packets average at most 1,514 bytes, and a flow that lasts has two packets.
     Addresses, ports, the protocol, the state and the other header fields are frozen.
     """
+    check_units("argus", table)
     features = feature_columns(table)
     if undescribed := _named(features, _ARGUS_UNDESCRIBED):
         raise InputError(
@@ -185,6 +187,7 @@ def zeek(table: BaseTable) -> Rules:
     headers, payload averages at most 1,460 bytes a packet, and a connection that lasts has two packets.
     Addresses, ports, the protocol, the service, the state, the history and missed_bytes are frozen.
     """
+    check_units("zeek", table)
     features = feature_columns(table)
     tcp = _indicators(table, "proto", {"tcp", "6"})
     attempt = _indicators(table, "conn_state", {"s0", "rej"})
