@@ -61,6 +61,18 @@ def test_leaks_do_not_hide_each_other():
     assert list(find_leaks(table_from(frame, Y))) == [f"x {kind}" for kind in LEAKS]
 
 
+@pytest.mark.parametrize("noise", [0.08, 0.1])
+def test_a_copy_of_the_label_with_much_noise_is_found(noise):
+    copy = Y ^ (np.random.default_rng(0).random(ROWS) < noise)
+    assert list(find_leaks(table_from(HONEST.with_columns(extra=pl.Series(copy)), Y))) == ["extra"]
+
+
+def test_copies_of_the_label_are_found_though_they_are_most_of_the_columns():
+    rng = np.random.default_rng(0)
+    engines = {f"engine{k}": pl.Series(Y ^ (rng.random(ROWS) < 0.03)) for k in range(50)}
+    assert list(find_leaks(table_from(HONEST.with_columns(**engines), Y))) == list(engines)
+
+
 def test_a_one_hot_family_is_found():
     family = np.random.default_rng(0).integers(8, size=ROWS)
     columns = {f"kind_{k}": pl.Series(Y * (family == k)) for k in range(8)}

@@ -23,6 +23,10 @@ from redan.training.splits import distinct, row_groups
 PERFECT = 0.99
 NOISY_COPY = 0.93
 STRONG = 0.9
+# A column of just two values is what a copy of the label looks like, so it is suspected from here on.
+NOISY_FLAG = 0.87
+# It must err in this many rows, or an honest flag's errors may not show in the other columns.
+MIN_FLAG_ERRORS = 60
 # A column is empty for one class if at most the first share of it is filled, and the second of the other.
 EMPTY_SHARE = 0.01
 FILLED_SHARE = 0.5
@@ -123,13 +127,16 @@ class _Stump:
     accuracy: float
     # What it shows, as a clause for the user.
     reason: str
+    # Whether the column has just two values.
+    is_flag: bool
 
 
 def find_leaks(table: Table) -> dict[str, str]:
     """The columns that give the label away, each with the reason. A text column goes by its own name.
 
     Accuracy is no evidence in three cases: in a recognised flow layout, whose features a flow meter
-    measured; where half of the columns are strong; and where no other column says anything of the label.
+    measured; where half of the columns are strong, unless all those look like copies of the label; and
+    where no other column says anything of the label.
     """
     features = features_by_column(table)
     from_report = "it is a field of a VirusTotal report, which a new file does not have"
@@ -149,7 +156,8 @@ def find_leaks(table: Table) -> dict[str, str]:
             leaks[name] = reason
             continue
         stumps = _stumps(cells, y, ordered=name not in table.categories)
-        if (best := max(stumps, key=lambda stump: stump.accuracy)).accuracy >= STRONG:
+        best = max(stumps, key=lambda stump: stump.accuracy)
+        if best.accuracy >= (NOISY_FLAG if best.is_flag else STRONG):
             strong[name] = best
     if not strong:
         return leaks
@@ -159,7 +167,8 @@ def find_leaks(table: Table) -> dict[str, str]:
     others = take_columns(X, np.array(ordinary, np.int64))
     suspects = {name: stump for name, stump in strong.items() if _leaks(stump, y, others)}
     honest = len(strong) - len(suspects)
-    if 2 * len(strong) > len(features) or not (honest or _depends(y, others)):
+    only_copies = not honest and all(stump.is_flag for stump in suspects.values())
+    if (2 * len(strong) > len(features) and not only_copies) or not (honest or _depends(y, others)):
         return leaks
     leaks |= {name: stump.reason for name, stump in suspects.items()}
     return {name: leaks[name] for name in features if name in leaks}
@@ -181,7 +190,7 @@ def _candidates(
     benign, malicious = (np.ravel((X[np.flatnonzero(y == label)] != 0).mean(axis=0)) for label in (0, 1))
     # Most columns of a wide table are ruled out at once: they are mostly zero, or 0/1 and weak.
     possible = np.maximum(benign, malicious) >= FILLED_SHARE
-    weak = (1 + np.abs(malicious - benign)) / 2 < STRONG
+    weak = (1 + np.abs(malicious - benign)) / 2 < NOISY_FLAG
     possible &= ~(weak & table.zero_one & np.array([name not in table.gaps for name in table.names]))
     numeric = [name for name, own in features.items() if name not in table.categories and possible[own[0]]]
     step = BLOCK_CELLS // len(y)
@@ -233,7 +242,8 @@ def _stumps(cells: Floats, y: Bools, ordered: bool) -> Iterator[_Stump]:
 
     def stump(verdicts: Bools, how: str) -> _Stump:
         accuracy = (1 + float(excess[verdicts].sum())) / 2
-        return _Stump(verdicts[codes], accuracy, f"{how} the label with {accuracy:.1%} balanced accuracy")
+        reason = f"{how} the label with {accuracy:.1%} balanced accuracy"
+        return _Stump(verdicts[codes], accuracy, reason, is_flag=len(values) == 2)
 
     rare = counts < MIN_VALUE_ROWS
     yield stump(np.where(rare, excess[rare].sum(), excess) > 0, "its value gives")
@@ -261,7 +271,8 @@ def _leaks(stump: _Stump, y: Bools, others: Matrix) -> bool:
     classes = (np.flatnonzero(y), np.flatnonzero(~y))
     if min(map(len, classes)) < MIN_CLASS_ROWS_FOR_NOISE or len(y) < MIN_ROWS_FOR_NOISE:
         return False
-    return stump.accuracy >= NOISY_COPY and not any(
+    is_testable_flag = stump.is_flag and np.sum(stump.malicious != y) >= MIN_FLAG_ERRORS
+    return (is_testable_flag or stump.accuracy >= NOISY_COPY) and not any(
         _depends(stump.malicious[rows], others[rows]) for rows in classes
     )
 
