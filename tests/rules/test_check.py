@@ -134,6 +134,7 @@ def test_the_formula_in_a_refusal_settles_it_and_holds_on_other_rows(text):
         "(sent > 300) & (sent < 2000)",
         "np.digitize(sent + received, [500, 2000, 9000])",
         "np.round(sent / 1024, 1)",
+        "sent % 8",
     ],
 )
 def test_the_formula_for_a_coarse_column_settles_its_refusal(text):
@@ -155,6 +156,48 @@ def test_columns_that_resemble_the_operands_do_not_hide_them(text):
     assert "'extra'" in refusal(columns | alike, rules, read=["extra", "sent"])
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(sent - 1500.5) ** 2",
+        "(packets - 4.3) ** 2",
+        "np.abs((duration - duration.mean()) / duration.std())",
+        "sent % 8",
+        "packets % 2",
+        "np.sin(duration)",
+        "np.sin(packets)",
+        "np.hypot(sent, received)",
+        "np.hypot(sent - 2000, 1000)",
+        "np.abs(sent - received)",
+        "np.minimum(sent // 1000 * 1000, 5000)",
+    ],
+)
+def test_curves_remainders_and_distances_are_refused(text):
+    columns = flows()
+    columns["extra"] = engineered(text, columns)
+    assert "'extra'" in refusal(columns, read=["extra", "packets"])
+
+
+def test_codes_that_happen_to_be_in_the_order_of_an_editable_column_are_accepted():
+    columns = flows()
+    checked(columns | {"ttl": np.array([0.0, 64, 127])[np.digitize(columns["packets"], [2, 10])]})
+
+
+def test_an_editable_operand_that_makes_no_difference_is_no_relation():
+    rng, columns = np.random.default_rng(0), flows()
+    columns["duration"] = 4_294_000 + rng.integers(900, size=600) * 1.0
+    columns["retries"] = rng.integers(6, size=600) * 1.0
+    checked(columns | {"retried_bytes": 140 * columns["retries"] + (columns["duration"] < 4_294_010)})
+
+
+def test_a_text_column_is_refused_only_if_all_of_it_follows():
+    columns = flows()
+    other = np.random.default_rng(0).choice(["reset", "closed"], 600)
+    checked(columns | {"state": np.where(columns["packets"] == 1, "attempt", other)})
+    size = np.array(["small", "medium", "large"])[np.digitize(columns["sent"], [500, 3000])]
+    assert "size=small" in refusal(columns | {"size": size})
+
+
 def check_cut(columns, read):
     """Check the rules as an audit does, on a table that is cut to the columns which are read or named."""
     uncut = table_from(pl.DataFrame(columns))
@@ -168,8 +211,26 @@ def test_an_operand_that_nothing_reads_is_found():
         check_cut(flows() | {"extra": flows()["sent"] / flows()["received"]}, read="extra")
 
 
-def test_a_result_that_nothing_reads_is_not_taken_for_an_operand():
-    check_cut(flows() | {"extra": flows()["sent"] / flows()["received"]}, read="received")
+@pytest.mark.parametrize("text", ["sent / received", "sent + received"])
+def test_a_result_that_nothing_reads_is_not_taken_for_an_operand(text):
+    check_cut(flows() | {"extra": engineered(text, flows())}, read="received")
+
+
+@pytest.mark.parametrize("text", ["sent / received", "sent + received"])
+def test_an_unread_operand_is_found_after_its_result(text):
+    with pytest.raises(InputError, match="the model reads 'extra'"):
+        check_cut({"extra": engineered(text, flows())} | flows(), read="extra")
+
+
+def test_a_chain_through_an_unread_column_is_found_and_its_formulas_settle_it():
+    columns = flows()
+    columns["wire"] = engineered("sent + 40 * packets + 300 * duration", columns)
+    columns["extra"] = columns["wire"] / columns["received"]
+    with pytest.raises(InputError, match=r"the model reads 'extra'[.]") as raised:
+        check_cut(columns, read="extra")
+    derived = advice(str(raised.value))[0]
+    assert set(derived) == {"wire", "extra"}
+    checked(columns, RULES | {"derived": derived})
 
 
 def test_an_unread_copy_does_not_hide_a_ratio():
@@ -241,6 +302,21 @@ def test_the_sum_of_part_of_a_group_is_stated():
     members = list(columns)[::4]
     columns["dangerous"] = sum(columns[name] for name in members)
     assert sorted(advice(refusal(columns, ADD_ONLY))[0]["dangerous"].split(" + ")) == sorted(members)
+
+
+def test_the_total_of_a_group_has_its_rare_and_unset_terms():
+    columns = apps(600, 40)
+    columns["perm_twin"] = columns["perm_other_twin"] = (np.arange(600) % 100 == 0) * 1.0
+    columns["perm_unset"] = np.zeros(600)
+    derived = advice(refusal(columns | {"total": sum(columns.values())}, ADD_ONLY))[0]
+    assert derived["total"].split(" + ") == list(columns)
+
+
+def test_a_sum_whose_rare_terms_cannot_be_told_apart_gets_no_formula():
+    columns = apps(600, 40)
+    columns["perm_twin"] = columns["perm_other_twin"] = (np.arange(600) % 100 == 0) * 1.0
+    message = refusal(columns | {"part": sum(list(columns.values())[20:])}, ADD_ONLY)
+    assert '# "part" is a function of' in message
 
 
 def test_the_total_of_a_wide_sparse_table_is_found():
@@ -360,3 +436,12 @@ def test_real_tables_pass_with_their_rules(file):
     path = Path(os.environ["REDAN_DATA"], file)
     threat, table = checked(read_table([path], need_labels=False), path.parent / "rules.toml")
     assert not contradicted(threat, table.X).any()
+
+
+@pytest.mark.parametrize("rows", [slice(-2000, None), slice(None, None, 20)])
+def test_header_fields_of_real_netflow_records_may_stay_frozen(real_data, rows):
+    table = read_table([real_data / "other-flows/nf-bot-iot-v2.csv.gz"])
+    editable = ["IN_BYTES", "IN_PKTS", "FLOW_DURATION_MILLISECONDS"]
+    read = [*editable, "PROTOCOL", "L7_PROTO", "MIN_TTL", "MAX_TTL", "TCP_FLAGS", "RETRANSMITTED_IN_BYTES"]
+    rules = {"default": "none", "features": [EDITABLE | {"names": editable}]}
+    checked(table.take(np.arange(len(table))[rows]), rules, read=read)

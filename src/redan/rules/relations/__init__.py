@@ -1,11 +1,12 @@
 """Finding the columns of a table that are functions of other columns.
 
 A relation is looked for in one half of the distinct rows and confirmed on the other, so that none holds
-by chance. Three kinds are found:
+by chance. Four kinds are found:
 
 - linear combinations of any number of columns, by Gram-Schmidt elimination (`linear.py`);
 - monotone functions of a column, of a group's sum, or of a sum, difference, product or ratio of up to
   four columns, by sorting the rows (`monotone.py`);
+- other functions of one column (`curves.py`);
 - 0/1 columns that say whether any of several others is set.
 """
 
@@ -14,6 +15,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from redan.core.arrays import Bools, Floats, Ints, Matrix, stored, take_columns, to_dense
+from redan.rules.relations.curves import curve_relations
 from redan.rules.relations.linear import linear_relations
 from redan.rules.relations.monotone import monotone_relations
 from redan.rules.relations.sample import Relation, Sample, informative_rows
@@ -39,6 +41,8 @@ def find_relations(
     A relation may read other columns too, except those that `excluded` lists for its target. The sum of each
     of the `groups` of columns is tried as well, however wide and sparse the group is.
     """
+    if not targets.any():
+        return []
     X = _distinct_rows(X)
     varying = np.asarray((X != 0).sum(axis=0)).ravel()
     columns = np.sort(np.argsort(-varying, kind="stable")[: min(_MOST_COLUMNS, np.count_nonzero(varying))])
@@ -60,7 +64,7 @@ def find_relations(
     )
     found: dict[int, Relation] = {}
     confirmable = sample.confirmable_targets()
-    for finder in (linear_relations, _disjunctions, monotone_relations):
+    for finder in (_totals, linear_relations, _disjunctions, monotone_relations, curve_relations):
         left = [target for target in confirmable if columns[target] not in found]
         found |= {relation.column: relation for relation in finder(sample, left)}
     return list(found.values())
@@ -75,6 +79,18 @@ def _distinct_rows(X: Matrix) -> Matrix:
     fingerprints = (bounded * rng.normal(size=X.shape[1])).sum(axis=1)
     first = np.sort(np.unique(np.asarray(fingerprints).ravel(), return_index=True)[1])
     return X[rng.permutation(first)]
+
+
+def _totals(sample: Sample, targets: list[int]) -> list[Relation]:
+    """The targets that equal a group's sum. A fit would get the terms wrong that few rows have."""
+    return [
+        sample.relation(target, [group], sample.text(group)[1:-1])
+        for group in np.flatnonzero(~sample.is_column).tolist()
+        for target in np.compress(
+            (sample.values[:, targets] == sample.values[:, [group]]).all(axis=0), targets
+        )
+        if sample.allows(target, [group])
+    ]
 
 
 def _disjunctions(sample: Sample, targets: list[int]) -> list[Relation]:

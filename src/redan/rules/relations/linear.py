@@ -11,6 +11,7 @@ import numpy as np
 
 from redan.core.arrays import Bools, Floats, Ints
 from redan.rules.relations.sample import (
+    LONG_SUM,
     Relation,
     Sample,
     informative_rows,
@@ -50,9 +51,13 @@ def linear_relations(sample: Sample, targets: list[int]) -> list[Relation]:
         if not holds(confirm[:, basis], weights, constant, confirm[:, target]):
             continue
         inputs = [variable for variable, weight in zip(basis, weights, strict=True) if weight]
-        # A column with few values is easily some mixture of others by chance, but seldom their plain sum.
-        plain_sum = constant == 0 and set(weights.tolist()) <= {0.0, 1.0}
-        if sample.allows(target, inputs) and (plain_sum or not sample.is_coarse(target)):
+        # Where most rows are of a few kinds, a column is easily some mixture of others by chance, though
+        # seldom their plain sum. So a mixture must hold for many different values.
+        is_plain = constant == 0 and np.sum(weights == 1) > len(inputs) / 2
+        each = confirm[np.unique(confirm[:, target], return_index=True)[1]]
+        is_shown = not sample.is_coarse(target) and len(each) > 2 * len(inputs)
+        is_shown = is_shown and holds(each[:, basis], weights, constant, each[:, target])
+        if sample.allows(target, inputs) and (is_plain or is_shown):
             relations.append(_stated(sample, target, sample.values[complete], order, inputs))
     return relations
 
@@ -66,7 +71,9 @@ def _stated(sample: Sample, target: int, values: Floats, order: list[int], input
         weights, constant = fit_linear(values[:, inputs], values[:, target])
     terms = [(weight, variable) for weight, variable in zip(weights, inputs, strict=True) if weight]
     formula = linear_text([(weight, sample.text(variable)) for weight, variable in terms], constant)
-    return sample.relation(target, [variable for _, variable in terms], formula)
+    # Odd weights in a long plain sum stand for rare terms that the rows cannot tell apart.
+    is_garbled = len(terms) > LONG_SUM and len(terms) / 2 < np.sum(weights == 1) < len(terms)
+    return sample.relation(target, [variable for _, variable in terms], None if is_garbled else formula)
 
 
 def _variables(sample: Sample) -> tuple[list[int], Bools]:
@@ -86,7 +93,7 @@ def _variables(sample: Sample) -> tuple[list[int], Bools]:
 def _row_weights(values: Floats) -> Floats:
     """Weights that keep a few huge rows, as flow records have, from deciding a least-squares fit."""
     size = np.abs(values)
-    typical = np.exp(np.log(np.where(size > 0, size, 1)).sum(axis=0) / np.maximum((size > 0).sum(axis=0), 1))
+    typical = np.exp(np.log(size + (size == 0)).sum(axis=0) / np.maximum((size > 0).sum(axis=0), 1))
     return 1 / np.maximum((size / typical).max(axis=1, initial=0), 1)
 
 
@@ -97,8 +104,8 @@ def _nearly_spanned(values: Floats, order: list[int]) -> Iterator[tuple[float, i
     """
     if len(values) <= _SPARE_ROWS:
         return
-    weights = _row_weights(values[:, order])
-    centred = _centred(values[:, order], weights)[0]
+    values = values[:, order]
+    centred = _centred(values, _row_weights(values))
     centred /= np.maximum(np.linalg.norm(centred, axis=0), 1e-300)
     correlation = centred.T @ centred
     factor = np.zeros_like(correlation)
@@ -113,10 +120,12 @@ def _nearly_spanned(values: Floats, order: list[int]) -> Iterator[tuple[float, i
             basis.append(variable)
 
 
-def _centred(values: Floats, weights: Floats) -> tuple[Floats, Floats]:
-    """The weighted rows less their weighted mean, and that mean."""
-    mean = values[0] + weights**2 @ (values - values[0]) / (weights**2).sum()
-    return (values - mean) * weights[:, None], mean
+def _centred(values: Floats, weights: Floats) -> Floats:
+    """The weighted rows less their weighted mean."""
+    centred = values - values[0]
+    centred -= weights**2 @ centred / (weights**2).sum()
+    centred *= weights[:, None]
+    return centred
 
 
 def fit_linear(inputs: Floats, target: Floats) -> tuple[Floats, float]:
@@ -124,7 +133,7 @@ def fit_linear(inputs: Floats, target: Floats) -> tuple[Floats, float]:
     values = np.column_stack([inputs, target])
     row_weights = _row_weights(values)
     weights, errors = _least_squares(values, row_weights)
-    residual = np.abs(_centred(values, row_weights)[0] @ np.r_[weights, -1])
+    residual = np.abs(_centred(values, row_weights) @ np.r_[weights, -1])
     if (odd := residual > 10 * np.quantile(residual, 0.75) + 1e-9 * np.abs(target) * row_weights).any():
         values, row_weights = values[~odd], row_weights[~odd]
         weights, errors = _least_squares(values, row_weights)
@@ -142,7 +151,7 @@ def fit_linear(inputs: Floats, target: Floats) -> tuple[Floats, float]:
 
 def _least_squares(values: Floats, row_weights: Floats) -> tuple[Floats, Floats]:
     """The coefficients that give the last column from the others, and five standard errors of each."""
-    centred = _centred(values, row_weights)[0]
+    centred = _centred(values, row_weights)
     norms = np.maximum(np.linalg.norm(centred, axis=0), 1e-300)
     inputs, target = centred[:, :-1] / norms[:-1], centred[:, -1] / norms[-1]
     inverse = np.linalg.inv(inputs.T @ inputs + _DEPENDENT / 10 * np.eye(inputs.shape[1]))

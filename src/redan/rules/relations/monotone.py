@@ -5,15 +5,21 @@ roots, ranks, bins and threshold flags, at any scale and any number of printed d
 """
 
 from collections.abc import Callable
-from functools import cache
-from itertools import combinations, permutations
-from typing import Literal, NamedTuple
 
 import numpy as np
 
 from redan.core.arrays import Floats, Ints
 from redan.rules.relations.linear import fit_linear, holds
 from redan.rules.relations.sample import MANY_VALUES, Relation, Sample, linear_text, off_mode, short_number
+from redan.rules.relations.shapes import (
+    COMPOUND,
+    DISTANCE,
+    PLAIN_SHAPES,
+    SINGLE,
+    Operands,
+    Shape,
+    operand_choices,
+)
 from redan.rules.rounding import decimal_unit
 
 # Targets are tried in the order of how well others predict them. These many may be tried in vain against
@@ -28,14 +34,16 @@ _MOST_OPERANDS = 11
 _MOST_OTHERS = 100
 _PURSUIT_STEPS = 3
 _PURSUIT_ROWS = 256
-# Every expression is tried on few rows first, then on more, and only the best few on all.
-_PROBE_ROWS = 7
+# Operands are tried on pairs of rows first, expressions on a few rows, and only the best few on all.
+_ROW_PAIRS = 200
 _SCREEN_ROWS = 32
 _MOST_SURVIVORS = 12
 # A column with many values may step back by this share of the rows, since its inputs are rounded too,
 # and may do worse in this share of its rows. One with few values may do neither.
 _RANK_SLACK = 0.02
 _MOST_VIOLATIONS = 0.01
+# If frozen operands alone misplace less than this share of its rows, the target follows from them.
+_LEAST_DISORDER = 0.1
 # An expression must be finite in this share of the rows where the target is off its commonest value.
 _LEAST_DEFINED = 0.8
 # The monotone functions that a formula is stated with, where one fits.
@@ -49,70 +57,6 @@ _FUNCTIONS: dict[str, Callable[[Floats], Floats]] = {
     "1 / ({0})": np.reciprocal,
     "({0}) / (1 + {0})": lambda x: x / (1 + x),
 }
-
-
-Operands = Literal["one", "pair", "ordered pair", "pair and third", "triple", "two pairs"]
-# There are many ways to choose two pairs, so only the first variables of a list take part.
-_MOST_IN_TWO_PAIRS = 7
-
-
-class Shape(NamedTuple):
-    """A small expression of feature engineering: a formula with a {} for each operand, and its function."""
-
-    template: str
-    evaluate: Callable[..., Floats]
-    operands: Operands
-
-
-SINGLE = Shape("{}", lambda a: a, "one")
-# The first few shapes are the four operations of arithmetic.
-_PLAIN_SHAPES = 4
-# Simplest first. A share a / (a + b) and a difference of logarithms are monotone in a / b.
-COMPOUND = (
-    Shape("{} + {}", lambda a, b: a + b, "pair"),
-    Shape("{} - {}", lambda a, b: a - b, "pair"),
-    Shape("{} * {}", lambda a, b: a * b, "pair"),
-    Shape("{} / {}", lambda a, b: a / b, "ordered pair"),
-    Shape("{} / ({} + 1)", lambda a, b: a / (b + 1), "ordered pair"),
-    Shape("({} + 1) / ({} + 1)", lambda a, b: (a + 1) / (b + 1), "ordered pair"),
-    Shape("{} / max({}, 1)", lambda a, b: a / np.maximum(b, 1), "ordered pair"),
-    Shape("{} / ({} + 1e-6)", lambda a, b: a / (b + 1e-6), "ordered pair"),
-    Shape("{} / ({} + 0.001)", lambda a, b: a / (b + 0.001), "ordered pair"),
-    Shape("{0} / ({0} + {1} + 1)", lambda a, b: a / (a + b + 1), "ordered pair"),
-    Shape("({0} - {1}) / ({0} + {1} + 1)", lambda a, b: (a - b) / (a + b + 1), "pair"),
-    Shape("abs({} - {})", lambda a, b: np.abs(a - b), "pair"),
-    Shape("min({}, {})", np.minimum, "pair"),
-    Shape("max({}, {})", np.maximum, "pair"),
-    Shape("log1p({}) * log1p({})", lambda a, b: np.log1p(a) * np.log1p(b), "pair"),
-    Shape("({} + {}) / {}", lambda a, b, c: (a + b) / c, "pair and third"),
-    Shape("({} + {}) / ({} + 1)", lambda a, b, c: (a + b) / (c + 1), "pair and third"),
-    Shape("{2} / ({0} + {1} + 1)", lambda a, b, c: c / (a + b + 1), "pair and third"),
-    Shape("{} * {} / {}", lambda a, b, c: a * b / c, "pair and third"),
-    Shape("{} + {} + {}", lambda a, b, c: a + b + c, "triple"),
-    Shape("({} + {}) / ({} + {})", lambda a, b, c, d: (a + b) / (c + d), "two pairs"),
-)
-
-
-@cache
-def operand_choices(operands: Operands, count: int) -> Ints:
-    """Every way to choose such operands from `count` variables, one to a row."""
-    every = range(count)
-    ways: list[tuple[int, ...]]
-    match operands:
-        case "one":
-            ways = list(combinations(every, 1))
-        case "pair":
-            ways = list(combinations(every, 2))
-        case "triple":
-            ways = list(combinations(every, 3))
-        case "ordered pair":
-            ways = list(permutations(every, 2))
-        case "pair and third":
-            ways = [(*pair, third) for pair in combinations(every, 2) for third in every if third not in pair]
-        case "two pairs":
-            pairs = combinations(every[:_MOST_IN_TWO_PAIRS], 2)
-            ways = [above + below for above, below in permutations(pairs, 2) if not {*above} & {*below}]
-    return np.array(ways, np.int64)
 
 
 def monotone_relations(sample: Sample, targets: list[int]) -> list[Relation]:
@@ -202,12 +146,12 @@ def _simplest(sample: Sample, target: int, variables: list[int], *, compound: bo
     test = _MonotoneTest(sample, target)
     # Among thousands of expressions, some would happen to sort a column that has few values.
     coarse = sample.is_coarse(target)
-    shapes = COMPOUND[:_PLAIN_SHAPES] if coarse else COMPOUND
+    shapes = COMPOUND[:PLAIN_SHAPES] if coarse else COMPOUND
     found: list[Relation] = []
     for shape in (SINGLE, *shapes) if compound else (SINGLE,):
         tries_all = shape is SINGLE or (shape.operands in ("pair", "ordered pair") and not coarse)
         passing = test.passing(shape, variables if tries_all else variables[:_MOST_OPERANDS])
-        found += [_stated(sample, target, shape, way) for way in passing if sample.allows(target, way)]
+        found += _relations(test, shape, passing)
         # Without a formula, go on: the expression may only resemble the true one.
         if any(relation.formula for relation in found) or (passing and not found and shape is not SINGLE):
             break
@@ -222,18 +166,37 @@ def _simplest(sample: Sample, target: int, variables: list[int], *, compound: bo
 
 
 def _folded(sample: Sample, test: "_MonotoneTest", variables: list[int]) -> list[Relation]:
-    """Relations to a driver's distance from the value at which the target peaks, as in `x == 1` or a band."""
+    """Relations to a driver's remainder, or to its distance from where the target peaks, as in `x == 1`."""
     values = sample.values[:, test.target]
+    drivers = [variable for variable in variables if sample.drivers[variable]]
+    cells = sample.values[:, drivers]
+    least, most = np.nanmin(values), np.nanmax(values)
     found = []
-    for variable in (variable for variable in variables if sample.drivers[variable]):
-        for peak in (np.nanmin(values), np.nanmax(values)):
-            at_peak = sample.values[values == peak, variable]
-            centre = (at_peak.min() + at_peak.max()) / 2
-            shape = Shape(
-                f"abs({linear_text([(1.0, '{}')], -centre)})", lambda a, c=centre: abs(a - c), "one"
-            )
-            found += [_stated(sample, test.target, shape, way) for way in test.passing(shape, [variable])]
+    for driver in np.compress((cells % (most + 1) == values[:, None]).all(axis=0), drivers).tolist():
+        formula = "{0} - {1:.9g} * floor({0} / {1:.9g})".format(sample.text(driver), most + 1)
+        found.append(sample.relation(test.target, [driver], formula))
+    for peak in (least, most):
+        at_peak = cells[values == peak]
+        low, high = at_peak.min(axis=0), at_peak.max(axis=0)
+        # Where the target is at its peak, the driver has an interval nearly to itself.
+        for k in np.flatnonzero(((low <= cells) & (cells <= high)).sum(axis=0) < 2 * len(at_peak)):
+            centre = (low[k] + high[k]) / 2
+            text = f"abs({linear_text([(1.0, '{}')], -centre)})"
+            shape = Shape(text, lambda a, centre=centre: abs(a - centre), "one")
+            # One kind of flow often has a size to itself, and more often a band. So these need more rows.
+            thinned = values[sample.confirm][:: 2 if low[k] == high[k] else 4]
+            is_inner = (cells[:, k] < low[k]).any() and (high[k] < cells[:, k]).any()
+            if is_inner and sample.enough_evidence(thinned):
+                found += _relations(test, shape, test.passing(shape, [drivers[k]]))
     return found
+
+
+def _relations(test: "_MonotoneTest", shape: Shape, choices: list[list[int]]) -> list[Relation]:
+    """The relations to report for these choices of operands, which have passed the test."""
+    allowed = (
+        way for way in choices if test.sample.allows(test.target, way) and test.needs_drivers(shape, way)
+    )
+    return [found for inputs in allowed if (found := _stated(test.sample, test.target, shape, inputs))]
 
 
 class _MonotoneTest:
@@ -252,19 +215,53 @@ class _MonotoneTest:
         self.exact = len(np.unique(self.ranks[known])) < MANY_VALUES
         usual = fit[~self.varied[fit]][: _SCREEN_ROWS // 2]
         self.screen = np.r_[usual, fit[self.varied[fit]]][:_SCREEN_ROWS]
-        # Rows whose values lie far apart, in rising order.
-        rising = self.screen[np.unique(self.ranks[self.screen], return_index=True)[1]]
-        self.probe = rising[:: max(len(rising) // _PROBE_ROWS, 1)]
+        # Rows with different values, in rising order.
+        self.rising = self.screen[np.unique(self.ranks[self.screen], return_index=True)[1]]
+        # Pairs of rows in which the target clearly rises. Its extremes may stand for x / 0, so they stay out.
+        inner = fit[(self.ranks[fit] > self.ranks[known].min()) & (self.ranks[fit] < self.ranks[known].max())]
+        inner = inner[self.varied[inner]][:_ROW_PAIRS]
+        inner = inner[np.argsort(self.ranks[inner])]
+        apart = max(len(inner) // 4, 1)
+        pairs = np.array([inner[:-apart], inner[apart:]])
+        self.pairs = pairs[:, np.diff(self.ranks[pairs], axis=0)[0] > _RANK_SLACK * self.varied.sum()]
+        self._possible: dict[tuple[Operands, tuple[int, ...]], Ints] = {}
+
+    def possible(self, operands: Operands, variables: list[int]) -> Ints:
+        """The choices of operands that pass a test which all shapes but `DISTANCE` share.
+
+        Where its operands are not negative, such a shape moves one way with each. So wherever the target
+        rises, some operand has moved in its own direction. Matrix products count the exceptions.
+        """
+        key = (operands, tuple(variables))
+        if key not in self._possible:
+            ways = operand_choices(operands, len(variables))
+            if len(ways) > 1 and ways.size and self.pairs.size:
+                count = ways.max() + 1
+                low, high = self.sample.values[self.pairs[:, None], np.c_[variables[:count]]]
+                against = np.vstack([high <= low, high >= low]) & np.tile((low >= 0) & (high >= 0), (2, 1))
+                one = against.astype(np.float32)
+                two = (one[:, None] * one).reshape(-1, one.shape[1]) if len(ways) > 2 else one
+                exceptions = two @ (two if len(ways) == 4 else one).T
+                for axis in range(len(ways)):
+                    exceptions = np.minimum(*exceptions.reshape(count**axis, 2, -1).swapaxes(0, 1))
+                fewest = exceptions.reshape([count] * len(ways))[tuple(ways)]
+                ways = ways[:, fewest <= 1 + 2 * _MOST_VIOLATIONS * one.shape[1]]
+            self._possible[key] = ways
+        return self._possible[key]
 
     def passing(self, shape: Shape, variables: list[int]) -> list[list[int]]:
         """The choices of operands among `variables` for which the target is monotone in the shape."""
-        choices = np.array(variables, np.int64)[operand_choices(shape.operands, len(variables))]
-        if len(variables) > _MOST_OPERANDS:
-            steps = np.diff(self._arguments(shape, choices, self.probe), axis=1)
-            steps[~np.isfinite(steps)] = np.nan
-            # One odd row must not lose the shortlist's own expressions.
-            shortlisted = np.isin(choices, variables[:_MOST_OPERANDS]).all(axis=1)
-            choices = choices[shortlisted | ~((steps <= 0).any(axis=1) & (steps >= 0).any(axis=1))]
+        if shape is DISTANCE:
+            ways = operand_choices("pair", len(variables))
+        else:
+            ways = self.possible(shape.operands, variables)
+        for rows in (self.rising[::4], self.rising):
+            if not ways.size:
+                return []
+            cells = self.sample.values[rows][:, variables]
+            arguments = shape.evaluate(*(cells.take(operand, axis=1) for operand in ways))
+            ways = ways.compress(_reversals(arguments) <= 1 + len(rows) // 16, axis=1)
+        choices = np.array(variables, np.int64)[ways.T]
         if not len(choices):
             return []
         violations = _violations(self._arguments(shape, choices, self.screen), self.ranks[self.screen], 0.0)
@@ -290,7 +287,35 @@ class _MonotoneTest:
         covered = defined[self.varied[rows]].sum() >= _LEAST_DEFINED * self.varied[rows].sum()
         # Between two values of the argument, any column that tells two kinds of row apart is monotone.
         varies = len(np.unique(argument[defined])) > 2
-        return covered and varies and self.sample.enough_evidence(self.ranks[rows[defined]])
+        if not (covered and varies):
+            return False
+        # So many expressions and cuts are tried that repeats of one value are no further evidence, unless
+        # the cut is at 0, as in a comparison.
+        sides = (self.ranks[rows[side]] for side in (argument > 0, argument <= 0))
+        if self.exact and len(inputs) > 1 and any(len(np.unique(side)) > 1 for side in sides):
+            defined &= np.isin(np.arange(len(rows)), np.unique(argument, return_index=True)[1])
+        return self.sample.enough_evidence(self.ranks[rows[defined]])
+
+    def needs_drivers(self, shape: Shape, inputs: list[int]) -> bool:
+        """Whether the target falls out of order when the drivers among the operands are held still."""
+        rows, is_driver = self.halves[1], self.sample.drivers[inputs]
+        if is_driver.all():
+            return True
+        cells = self.sample.values[rows[:, None], inputs]
+        held = shape.evaluate(*np.where(is_driver, np.nanmedian(cells[self.varied[rows]], axis=0), cells).T)
+        disorder = _violations(held[None], self.ranks[rows], slack=0.0)[0]
+        is_lost = np.isfinite(held).mean() < _LEAST_DEFINED or len(np.unique(held)) <= 2
+        return bool(is_lost or disorder > _LEAST_DISORDER * self.varied[rows].sum())
+
+
+def _reversals(arguments: Floats) -> Ints:
+    """How many steps along the first axis fail to rise, or fail to fall if those are fewer."""
+    # Infinite arguments become NaN, which compares as neither.
+    arguments = arguments + 0 * arguments
+    before, after = arguments[:-1], arguments[1:]
+    return np.minimum(
+        (after <= before).sum(axis=0, dtype=np.int8), (after >= before).sum(axis=0, dtype=np.int8)
+    )
 
 
 def _violations(arguments: Floats, ranks: Floats, slack: float) -> Ints:
@@ -314,7 +339,7 @@ def _five_digits(values: Floats) -> Floats:
     return np.rint(values / place) * place
 
 
-def _stated(sample: Sample, target: int, shape: Shape, inputs: list[int]) -> Relation:
+def _stated(sample: Sample, target: int, shape: Shape, inputs: list[int]) -> Relation | None:
     """The relation, with a formula if the function is a clip, a few steps, or one of `_FUNCTIONS`, scaled."""
     text = shape.template.format(*map(sample.text, inputs))
     argument, values = shape.evaluate(*sample.values.T[inputs]), sample.values[:, target]
@@ -337,12 +362,25 @@ def _stated(sample: Sample, target: int, shape: Shape, inputs: list[int]) -> Rel
             formula = linear_text([(weights[0], text if plain else template.format(text))], constant)
             return sample.relation(target, inputs, formula)
     if len(levels) < MANY_VALUES:
-        return sample.relation(target, inputs, _steps(text, argument, values))
+        is_lookup = shape is SINGLE and len(np.unique(argument)) == len(levels)
+        is_function = is_lookup or not _are_codes(levels)
+        return sample.relation(target, inputs, _steps(text, argument, values)) if is_function else None
     # A scaled copy with too few decimals for `holds`, such as kilobytes.
     scale = argument @ values / (argument @ argument)
     if (np.abs(scale * argument - values) < decimal_unit(values)).all():
         return sample.relation(target, inputs, f"{scale:.6g} * ({text})")
     return sample.relation(target, inputs, None, argument=text)
+
+
+def _are_codes(levels: Floats) -> bool:
+    """Whether these are scattered whole numbers, as protocols and TTLs are. Bins are numbered evenly.
+
+    In a capture of a few kinds of flow, such a column often happens to be in the order of another.
+    """
+    if (levels != levels.round()).any():
+        return False
+    step = np.diff(levels).min() if len(levels) > 3 else 1
+    return bool(((levels - levels[0]) % step).any() or np.ptp(levels) > 3 * step * len(levels))
 
 
 def _steps(text: str, argument: Floats, values: Floats) -> str:

@@ -19,6 +19,8 @@ _FEWEST_ROWS_IF_COARSE = 15
 _ROWS_PER_DOUBLING = 3
 # A column with this many values is taken to be a quantity, which may have been rounded.
 MANY_VALUES = 20
+# A sum of more terms than this can have some that the sample seldom or never shows.
+LONG_SUM = 10
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class Sample:
         return max(_FEWEST_ROWS_IF_COARSE, _ROWS_PER_DOUBLING * float(np.log2(pairs)))
 
     def is_coarse(self, variable: int) -> bool:
-        return len(np.unique(self.values[:, variable])) < _COARSE_VALUES
+        return bool(self.is_flag[variable]) or len(np.unique(self.values[:, variable])) < _COARSE_VALUES
 
     def columns(self, variables: Sequence[int]) -> set[int]:
         """The table's columns behind these variables."""
@@ -131,8 +133,10 @@ def off_mode(values: Floats) -> Bools:
 
 def short_number(value: float, tolerance: float) -> float:
     """The number with the fewest significant digits that is within `tolerance` of `value`."""
-    candidates = [0.0, *(float(f"{value:.{digits}g}") for digits in range(1, 10))]
-    return next((short for short in candidates if abs(short - value) <= tolerance), candidates[-1])
+    if abs(value) <= tolerance:
+        return 0.0
+    candidates = (float(f"{value:.{digits}g}") for digits in range(1, 9))
+    return next((short for short in candidates if abs(short - value) <= tolerance), float(f"{value:.9g}"))
 
 
 def linear_text(terms: Sequence[tuple[float, str]], constant: float) -> str:
