@@ -28,8 +28,8 @@ def test_an_aten_call_gets_its_name_and_its_default_arguments():
 
 def test_a_compiled_module_gives_its_original():
     module = torch.nn.Linear(2, 1)
-    assert torch_names.uncompiled(torch.compile(module, backend="eager")) is module
-    assert torch_names.uncompiled(module) is module
+    assert torch_names.original_module(torch.compile(module, backend="eager")) is module
+    assert torch_names.original_module(module) is module
 
 
 @pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])

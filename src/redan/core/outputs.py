@@ -73,14 +73,14 @@ class Output:
             return f"{self.kind.description} {hashlib.file_digest(file, 'sha256').hexdigest()}".encode()
 
     def _cached_receipt(self) -> Path:
-        return next(private_folders("receipts")) / hashlib.sha256(bytes(_real(self.path))).hexdigest()
+        return next(private_folders("receipts")) / hashlib.sha256(bytes(_real_path(self.path))).hexdigest()
 
 
 def check_outputs(*outputs: Output, inputs: Iterable[str | os.PathLike[str]] = ()) -> None:
     """Refuse outputs that cannot be written, or that would destroy `inputs`, each other or any other file."""
     in_use = {_identity(Path(path)) for path in inputs}
     for output in outputs:
-        with _blaming(output):
+        with _write_errors(output):
             _check_place(output.path, in_use)
             if not (output.is_replaceable() or output.kind.may_be_identical(output.path)):
                 raise _foreign_file(output)
@@ -94,15 +94,15 @@ def replacing(*outputs: Output) -> Iterator[list[BinaryIO]]:
     If the block fails, or the process is killed within it, every output stays as it was.
     """
     check_outputs(*outputs)
-    targets = [_real(output.path) for output in outputs]
+    targets = [_real_path(output.path) for output in outputs]
     with ExitStack() as stack:
-        with _blaming(*outputs):
+        with _write_errors(*outputs):
             unnamed = [stack.enter_context(_unnamed_file(target.parent)) for target in targets]
-        with _blaming(*outputs, unless_named=True), ExitStack() as writers:
+        with _write_errors(*outputs, unless_named=True), ExitStack() as writers:
             # A writer may close its file. The descriptor, which keeps the contents, stays open.
             yield [writers.enter_context(open(file.fileno(), "wb", closefd=False)) for file in unnamed]
 
-        with _blaming(*outputs):
+        with _write_errors(*outputs):
             for file in unnamed:
                 os.fsync(file.fileno())
             # The end of a long name is enough, and keeps within the limit on its length.
@@ -152,7 +152,7 @@ def _give_name(file: BinaryIO, path: Path) -> None:
 
 
 def _check_place(target: Path, in_use: set[object]) -> None:
-    path = _real(target)
+    path = _real_path(target)
     folder = next(parent for parent in path.parents if os.path.lexists(parent))
     if os.path.abspath(target).startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/")):
         # It leads to whatever file the shell is appending to, which would be replaced.
@@ -180,7 +180,7 @@ def _foreign_file(output: Output) -> InputError:
 
 
 @contextmanager
-def _blaming(*outputs: Output, unless_named: bool = False) -> Iterator[None]:
+def _write_errors(*outputs: Output, unless_named: bool = False) -> Iterator[None]:
     """Report an OSError as a failure to write. With `unless_named`, one that names a file is not ours."""
     try:
         yield
@@ -198,10 +198,10 @@ def _identity(path: Path) -> object:
     try:
         status = path.stat()
     except (OSError, ValueError):
-        return _real(path)
+        return _real_path(path)
     return status.st_dev, status.st_ino
 
 
-def _real(path: Path) -> Path:
+def _real_path(path: Path) -> Path:
     """As `Path.resolve`, which raises on a loop of links."""
     return Path(os.path.realpath(path))

@@ -73,7 +73,7 @@ def to_text(column: pl.Series) -> pl.Series:
     return column.cast(pl.String)
 
 
-def narrowed(X: Matrix) -> Matrix:
+def downcast(X: Matrix) -> Matrix:
     """`X` in the type that `Table.X` promises, sharing memory where it has that type already."""
     floats = np.float32 if X.dtype == np.float32 else np.float64
     dtype = np.uint8 if _all_zero_or_one(stored(X)) else floats
@@ -84,7 +84,7 @@ def narrowed(X: Matrix) -> Matrix:
 
 def compact(X: Matrix) -> Matrix:
     """`X` narrowed, and sparse if it is wide and mostly zeros."""
-    X = narrowed(X)
+    X = downcast(X)
     if sparse.issparse(X) or X.shape[1] < SPARSE_FROM_COLUMNS or not X.size:
         return X
     if np.count_nonzero(X) > MAX_SPARSE_DENSITY * X.size:

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from redan.core.arrays import Ints, Matrix, take_columns
 from redan.core.errors import InputError
-from redan.data.cells import MAX_SPARSE_DENSITY, SPARSE_FROM_COLUMNS, compact, narrowed, to_numbers, to_text
+from redan.data.cells import MAX_SPARSE_DENSITY, SPARSE_FROM_COLUMNS, compact, downcast, to_numbers, to_text
 from redan.data.table import indicator
 
 # Digits with separators, a currency sign or a unit, and the errors that a spreadsheet writes for a number.
@@ -34,7 +34,7 @@ class FeatureBuilder:
 
     def add_numbers(self, column: pl.Series) -> None:
         """Add a numeric column as one feature."""
-        self.add_matrix(narrowed(column.to_numpy(writable=True)[:, None]), [column.name])
+        self.add_matrix(downcast(column.to_numpy(writable=True)[:, None]), [column.name])
 
     def add_text(self, column: pl.Series, all_values: Iterable[str]) -> None:
         """Add one indicator for each of `all_values`, which are those that the column has in any chunk."""
@@ -52,10 +52,10 @@ class FeatureBuilder:
         position = {name: at for at, name in enumerate(self._names)}
         source = np.array([position.get(name, -1) for name in names], np.int64)
         if len(self._pieces) == 1:
-            return narrowed(take_columns(self._pieces[0], source))
+            return downcast(take_columns(self._pieces[0], source))
         if self._should_be_sparse():
             X = sparse.hstack([sparse.csr_array(compact(piece)) for piece in self._pieces], format="csr")
-            return narrowed(take_columns(X, source))
+            return downcast(take_columns(X, source))
         dtype = np.result_type(np.uint8, *{piece.dtype for piece in self._pieces})
         X = np.zeros((self._height, len(names)), dtype)
         start = 0
@@ -63,7 +63,7 @@ class FeatureBuilder:
             target = np.flatnonzero((source >= start) & (source < start + piece.shape[1]))
             _set_columns(X, target, take_columns(piece, source[target] - start))
             start += piece.shape[1]
-        return narrowed(X)
+        return downcast(X)
 
     def _should_be_sparse(self) -> bool:
         if any(map(sparse.issparse, self._pieces)):

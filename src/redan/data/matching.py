@@ -113,7 +113,7 @@ class _Matcher(Generic[TableT]):
         # The columns whose values a name may spell out. An open-ended table's names are never taken apart.
         text = [*table.categories, *(() if table.open_ended else self._side)]
         self._text_columns = _by_unique_key(
-            [name for name in dict.fromkeys(text) if name != table.label], _loose
+            [name for name in dict.fromkeys(text) if name != table.label], _loose_name
         )
         # The columns that are read as text, and the side columns that are read as numbers.
         self._texts: dict[str, TextInput] = {}
@@ -243,9 +243,9 @@ class _Matcher(Generic[TableT]):
     def _pair(self, names: Sequence[str], exclude: Collection[str] = ()) -> dict[str, str]:
         """Names and columns that match one to one, each under the strictest key that pairs them."""
         table = self._table
-        keys: list[NameKey] = [_underscored, str.strip]
+        keys: list[NameKey] = [_lightgbm_name, str.strip]
         if not table.open_ended:
-            keys += [lambda name: name.strip().casefold(), _loose]
+            keys += [lambda name: name.strip().casefold(), _loose_name]
         if table.layout:
             keys.append(cicflowmeter.canonical if table.layout == "cicflowmeter" else roles.key)
         columns = dict.fromkeys(column for column in self._columns if column not in exclude)
@@ -279,7 +279,7 @@ class _Matcher(Generic[TableT]):
         # The longest column first. A mark right after another comes last, since it may start the value.
         for mark in sorted(marks, key=lambda mark: (name[mark.start() - 1] in "=_", -mark.start())):
             prefix, value = name[: mark.start()], name[mark.end() :]
-            if column := self._text_columns.get(_loose(prefix)):
+            if column := self._text_columns.get(_loose_name(prefix)):
                 return column, value
             if mark[0] == "=" and prefix in table.position and not table.open_ended:
                 return prefix, value
@@ -302,13 +302,13 @@ def _counting_unseen(table: TableT, indicators: list[str]) -> TableT:
     )
 
 
-def _underscored(name: str) -> str:
+def _lightgbm_name(name: str) -> str:
     """LightGBM stores a space as an underscore."""
     return name.replace(" ", "_")
 
 
-def _loose(name: str) -> str:
-    return _underscored(name).strip("_").casefold()
+def _loose_name(name: str) -> str:
+    return _lightgbm_name(name).strip("_").casefold()
 
 
 def _by_unique_key(names: Iterable[str], key: NameKey) -> dict[str, str]:

@@ -13,7 +13,7 @@ from redan.core.arrays import Matrix, blocks, take_columns
 from redan.core.errors import InputError
 from redan.data import roles
 from redan.data.assemble import assemble
-from redan.data.cells import canonical_csr, narrowed, numpy_type
+from redan.data.cells import canonical_csr, downcast, numpy_type
 from redan.data.flows import zeek
 from redan.data.formats.jsonlines import from_listed_ones, lists_only_ones
 from redan.data.labels import AUTOMATIC, Labels
@@ -97,7 +97,7 @@ def numeric_matrix(X: Matrix, source: str) -> Matrix:
     if X.dtype.kind not in _REAL_KINDS:
         raise InputError(f"{source}: X holds {X.dtype} values. Give real numbers.")
     limits.COLUMNS.check(X.shape[1], source)
-    return narrowed(canonical_csr(X) if sparse.issparse(X) else X)
+    return downcast(canonical_csr(X) if sparse.issparse(X) else X)
 
 
 def _raw_table(X: Container) -> RawTable:
@@ -202,7 +202,7 @@ def _row_major(frame: Container, columns: list[int], dtype: np.dtype) -> np.ndar
         numbers = frame if len(columns) == frame.shape[1] else frame.iloc[:, columns]
         return np.ascontiguousarray(numbers.to_numpy(dtype))
     groups = list(blocks(len(columns), 4 * len(frame)))
-    pieces = [narrowed(frame.iloc[:, columns[group]].to_numpy(dtype)) for group in groups]
+    pieces = [downcast(frame.iloc[:, columns[group]].to_numpy(dtype)) for group in groups]
     rows = np.empty((len(frame), len(columns)), np.result_type(*{piece.dtype for piece in pieces}))
     for group, piece in zip(groups, pieces, strict=True):
         rows[:, group] = piece

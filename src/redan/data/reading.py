@@ -31,7 +31,7 @@ from redan.data.formats.dialect import sniff
 from redan.data.labels import AUTOMATIC, Labels
 from redan.data.raw_table import RawTable
 from redan.data.stacking import stack
-from redan.data.streams import ZIP_MAGIC, chunks, prefetched, reading
+from redan.data.streams import ZIP_MAGIC, chunks, prefetch, reading
 from redan.data.table import ChunkedTable, Table, WrittenColumn
 
 # In a stream, small parts, such as the files of a folder, are joined until a chunk has this many cells.
@@ -102,7 +102,7 @@ class _Request:
         """A chunk, with what only all the files together settle."""
         raw = replace(raw, source=self.data.source)
         if raw.index_bases is not None:
-            raw = svmlight.rebased(raw, self.index_base)
+            raw = svmlight.rebase(raw, self.index_base)
         return raw.noting(*self.data.notes())
 
 
@@ -172,7 +172,7 @@ class _Parts:
                 respelled = _spelled_like(first, respelled)
             pairs = zip(own.columns, respelled.columns, strict=True)
             self._respellings[number] = {old: new for old, new in pairs if old != new}
-            schema = _widened(schema, respelled)
+            schema = _widen_schema(schema, respelled)
         if schema is None:
             schema = stack(request.data.source, [])
         # No rows, and the columns, types and notes of the whole input.
@@ -182,7 +182,7 @@ class _Parts:
         return len(self._parts_per_chunk)
 
     def __iter__(self) -> Iterator[RawTable]:
-        parts = _drained(self._parts) if isinstance(self._parts, deque) else iter(self._parts)
+        parts = _drain(self._parts) if isinstance(self._parts, deque) else iter(self._parts)
         files = tuple(self._starts)
         start = 0
         for count in self._parts_per_chunk or [0]:
@@ -197,7 +197,7 @@ class _Parts:
     def _read_file(
         self, number: int, path: Path, text_columns: TextColumns, progress: Progress
     ) -> RawTable | None:
-        """Keep a file's parts, and give its schema as `_widened` does. None if it has no parts."""
+        """Keep a file's parts, and give its schema as `_widen_schema` does. None if it has no parts."""
         streamed = self._request.streamed
         self._starts.append((self._rows, str(path)))
         parts = _read_parts(path, text_columns, streamed)
@@ -212,7 +212,7 @@ class _Parts:
             self._cells_in_last_chunk += stored(part.block).size + len(part) * part.frame.width
             limits.DENSE_CELLS.check(self._cells_in_last_chunk, self._request.data.source)
             self._rows += part.span
-            schema = _widened(schema, part)
+            schema = _widen_schema(schema, part)
             if len(self) > 2:
                 progress("Reading", self._rows, 0)
         return schema
@@ -226,7 +226,7 @@ class _Parts:
         return replace(chunk, notes=self._schema.notes)
 
 
-def _drained(parts: deque[tuple[int, RawTable]]) -> Iterator[tuple[int, RawTable]]:
+def _drain(parts: deque[tuple[int, RawTable]]) -> Iterator[tuple[int, RawTable]]:
     """Each part is let go as it is joined, so that a table is never in memory twice."""
     while parts:
         yield parts.popleft()
@@ -246,7 +246,7 @@ def _read_parts(path: Path, text_columns: TextColumns, streamed: bool) -> Iterat
     source = str(path)
     rest = chunks(path, limits.DATA_BYTES if streamed else limits.UNPACKED_BYTES)
     start = next(rest, b"")
-    text = prefetched(chain([start], rest))
+    text = prefetch(chain([start], rest))
     if zeek.is_log(start):
         parts = zeek.read_log(source, text)
     elif jsonlines.is_json(start) or (start and format_suffix(path) in JSON_SUFFIXES):
@@ -255,10 +255,10 @@ def _read_parts(path: Path, text_columns: TextColumns, streamed: bool) -> Iterat
         parts = svmlight.read_svmlight(source, text)
     else:
         parts = read_delimited(source, text, sniff(start, source), text_columns)
-    return (replace(zeek.split_joined_labels(part), dtypes={}, parsed=True) for part in prefetched(parts))
+    return (replace(zeek.split_joined_labels(part), dtypes={}, parsed=True) for part in prefetch(parts))
 
 
-def _widened(schema: RawTable | None, part: RawTable) -> RawTable:
+def _widen_schema(schema: RawTable | None, part: RawTable) -> RawTable:
     """At most one row, with the columns, types and notes that `schema` and `part` would have together."""
     part = part.head(1)
     if schema is None:

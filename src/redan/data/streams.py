@@ -65,7 +65,7 @@ def decode(data: bytes) -> str:
     return data.decode(errors="replace")
 
 
-def prefetched(items: Iterable[T]) -> Iterator[T]:
+def prefetch(items: Iterable[T]) -> Iterator[T]:
     """The same items, each made in a thread while the one before is used, unless Polars has one thread."""
     source = iter(items)
     if pl.thread_pool_size() == 1:

@@ -289,7 +289,7 @@ class Table(BaseTable):
         )
 
     def _with_side_renamed(self, new: Mapping[str, str]) -> Self:
-        return replace(self, side=_renamed(self.side, new))
+        return replace(self, side=_rename_frame(self.side, new))
 
     @cached_property
     def _summary(self) -> "_RowSummary":
@@ -326,7 +326,7 @@ class ChunkedTable(BaseTable):
         return replace(self, names=self.names if names is None else names, store=store)
 
     def _with_side_renamed(self, new: Mapping[str, str]) -> Self:
-        return replace(self, side_of=lambda number: _renamed(self.side_of(number), new))
+        return replace(self, side_of=lambda number: _rename_frame(self.side_of(number), new))
 
     @property
     def _summary(self) -> "_RowSummary":
@@ -369,7 +369,7 @@ class _ChunkStore:
             self.summary = self.summary.including(chunk)
 
 
-def _renamed(frame: pl.DataFrame | None, new: Mapping[str, str]) -> pl.DataFrame | None:
+def _rename_frame(frame: pl.DataFrame | None, new: Mapping[str, str]) -> pl.DataFrame | None:
     return None if frame is None else frame.rename(lambda name: new.get(name, name))
 
 

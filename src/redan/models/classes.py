@@ -27,7 +27,7 @@ def _text(label: object) -> str:
     return fold(label.decode(errors="replace") if isinstance(label, bytes) else label)
 
 
-def _recognised(labels: list[str]) -> Bools | None:
+def _by_common_labels(labels: list[str]) -> Bools | None:
     """Which labels are malicious, if they are common ones such as 0 and 1, or `normal` and any others."""
     classes = plain_classes(labels, attack_names=False)
     if classes is None or set(classes.values()) != {BENIGN, MALICIOUS}:
@@ -44,7 +44,7 @@ def malicious_classes(labels: Iterable[object], options: Options) -> Bools:
     labels = list(labels)
     if len(labels) < 2:
         raise InputError(f"The model knows one class only ({listing(labels)}). Fit it on both kinds of row.")
-    malicious = _chosen([_text(label) for label in labels], options)
+    malicious = _malicious_labels([_text(label) for label in labels], options)
     if malicious is None or malicious.all() or not malicious.any():
         raise InputError(
             f"Cannot tell which of the model's classes are malicious: it has {listing(labels, 20)}. "
@@ -53,11 +53,11 @@ def malicious_classes(labels: Iterable[object], options: Options) -> Bools:
     return malicious
 
 
-def _chosen(labels: list[str], options: Options) -> Bools | None:
+def _malicious_labels(labels: list[str], options: Options) -> Bools | None:
     """The malicious labels, or None where the options contradict each other or the labels."""
     named_malicious = np.isin(labels, [_text(label) for label in options.malicious])
     named_benign = np.isin(labels, [_text(label) for label in options.benign])
-    recognised = _recognised(labels)
+    recognised = _by_common_labels(labels)
     # Naming one attack does not make the others benign.
     only_attacks_named = recognised is not None and recognised[named_malicious].all()
     if not named_benign.any() and (only_attacks_named or not named_malicious.any()):
@@ -150,7 +150,7 @@ def lower_top_class(
 
     `form_of(signs)` gives the form of `logits @ signs`, with slack for the library's error in both logits.
     """
-    groups = [_merged([form_of(signs) for signs in group]) for group in lead_signs(malicious)]
+    groups = [_merge_linear([form_of(signs) for signs in group]) for group in lead_signs(malicious)]
     form: Form = Argmax(tuple(tuple(map(Lowered, group)) for group in groups))
     if len(groups) == len(groups[0]) == 1:
         form = groups[0][0]
@@ -160,7 +160,7 @@ def lower_top_class(
     return Lowered(form, Link((Step("sigmoid"),), _softmax_error(len(malicious), softmax_precision)))
 
 
-def _merged(forms: list[Form]) -> list[Form]:
+def _merge_linear(forms: list[Form]) -> list[Form]:
     """Forms with the same maximum. Linear ones become the pieces of one, whose search is faster."""
     linear = [form for form in forms if isinstance(form, Linear) and form.centre is None]
     if len(linear) < len(forms):
@@ -208,7 +208,7 @@ def softmax(differences: Sequence[Form], precision: float = DOUBLE) -> Lowered:
     return Lowered(Blend(members, np.ones(len(members))), Link((Step("odds"),), error))
 
 
-def negated(form: Form) -> Form:
+def negate(form: Form) -> Form:
     """The form whose margin is minus this one's, for models whose first class is the malicious one."""
 
     def minus(layer: Layer) -> Layer:

@@ -35,10 +35,10 @@ def holds(dtype: np.dtype, cells: Cells) -> Bools:
     """For each cell, whether `dtype` can hold it. A floating-point type holds any, after rounding."""
     if dtype.kind == "f" or dtype == cells.dtype:
         return np.ones(cells.shape, bool)
-    return converted(cells, dtype) == cells
+    return cast_cells(cells, dtype) == cells
 
 
-def converted(cells: Cells, dtype: np.dtype) -> Cells:
+def cast_cells(cells: Cells, dtype: np.dtype) -> Cells:
     """A C-ordered copy in another type, with no warning for cells that do not fit."""
     with np.errstate(over="ignore", invalid="ignore"):
         return np.array(cells, dtype, order="C")
@@ -60,7 +60,7 @@ def _matrix_batches(X: Matrix, data: DataFacts, dtype: np.dtype) -> Iterator[tup
         if data.container == "sparse":
             yield np.flatnonzero(chosen), sparse.csr_matrix(rows, dtype=batch_type, copy=True)
         else:
-            cells = converted(rows, batch_type)
+            cells = cast_cells(rows, batch_type)
             yield np.flatnonzero(chosen), cells if data.container == "array" else _frame(cells, data)
 
 
@@ -86,7 +86,7 @@ def _frame_batches(
                 # A text column stands in the place of its indicators.
                 columns[text_of[name]] = texts[text_of[name]]
             else:
-                columns[name] = converted(column, data.dtype if widened else dtype)
+                columns[name] = cast_cells(column, data.dtype if widened else dtype)
         yield positions, _frame(columns, data)
 
 

@@ -18,7 +18,7 @@ from redan.models.classes import class_notes, follows_predict, malicious_classes
 from redan.models.containers import Batch, Cells, typed_batches
 from redan.models.detector import Detector, NotLowerable, Options, PublicInterface
 from redan.models.graphs.interpretation import Interpretation
-from redan.models.public_rows import copied
+from redan.models.public_rows import clone
 from redan.models.verdicts import follow_verdicts
 
 # The methods that make an object a model, the most informative first.
@@ -102,7 +102,7 @@ def from_object(model: Any, options: Options) -> Detector:
     def score_batch(batch: Batch) -> Floats:
         if only_predicts:
             return prediction_scores(caller.ask(method, batch, widths=(1,)))
-        answer = caller.ask(method, copied(batch), (1, 2) if len(labels) == 2 else (len(labels),), np.float64)
+        answer = caller.ask(method, clone(batch), (1, 2) if len(labels) == 2 else (len(labels),), np.float64)
         if threshold is None or not has_verdicts:
             return scoring.score(answer)
         verdicts = flagged(caller.ask(model.predict, batch, widths=(1,)))
@@ -202,7 +202,7 @@ def _label_text(label: object) -> str:
 
 def _public_answer(method: Callable[[Batch], Any], rows: Batch) -> Cells:
     """The method's answer for a copy of the owner's own rows, as a matrix."""
-    answer = method(copied(rows))
+    answer = method(clone(rows))
     if hasattr(answer, "detach"):
         answer = answer.detach().cpu()
     return np.asarray(answer).reshape(rows.shape[0], -1)

@@ -144,11 +144,11 @@ def open_readings(
         chosen = likeliest.options
         for doubt in likeliest.ambiguities:
             for value in doubt.values[1:]:
-                varied = _choosing(chosen, doubt, value, table)
+                varied = _with_choice(chosen, doubt, value, table)
                 other = reading(as_detector(model, varied), varied)
                 yield other
                 yield from others(other)
-            chosen = _choosing(chosen, doubt, doubt.values[0], table)
+            chosen = _with_choice(chosen, doubt, doubt.values[0], table)
 
     first = reading(detector, options)
     if shown := unset.shown_by_model(first.detector, columns, source):
@@ -305,7 +305,7 @@ def _infinite_as_missing(table: TableT) -> TableT:
     return table.remade(missing)
 
 
-def _choosing(options: Options, doubt: Ambiguity, value: str, table: BaseTable) -> Options:
+def _with_choice(options: Options, doubt: Ambiguity, value: str, table: BaseTable) -> Options:
     return _with_facts(replace(options, **{doubt.option: value}), table)  # type: ignore[arg-type]
 
 

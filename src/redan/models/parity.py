@@ -56,7 +56,7 @@ def checked_in_chunks(
         for X, scores in chunks():
             parts.append(X[wanted[(wanted >= 0) & (wanted < len(scores))]])
             wanted = wanted - len(scores)
-        edited = _edited(lowered.form, join_rows(parts)[row_of_probe], is_binary, editable, rng)
+        edited = _mutate(lowered.form, join_rows(parts)[row_of_probe], is_binary, editable, rng)
         compare(lowered, edited, detector.score(edited), "edited")
     return lowered
 
@@ -106,7 +106,7 @@ def _skipping_unread(form: Form) -> Form:
     return cast(Form, _OnReadColumns(form, np.where(is_read, np.arange(form.width), -1)))
 
 
-def _edited(form: Form, X: Matrix, is_binary: Bools, editable: Bools, rng: np.random.Generator) -> Matrix:
+def _mutate(form: Form, X: Matrix, is_binary: Bools, editable: Bools, rng: np.random.Generator) -> Matrix:
     """`X` with a few cells a row changed: 0/1 cells flipped, and others moved onto or beside a split."""
     row = np.repeat(np.arange(PROBES), rng.integers(1, _MOST_EDITS + 1, PROBES))
     column = rng.choice(np.flatnonzero(editable), len(row))
@@ -125,11 +125,11 @@ def _edited(form: Form, X: Matrix, is_binary: Bools, editable: Bools, rng: np.ra
     old = cells_at(X, row, column)
     new = (old == 0).astype(X.dtype)
     if X.dtype.kind == "f":
-        new = np.where(is_binary[column], new, _moved(old, cut, X.dtype, rng))
+        new = np.where(is_binary[column], new, _values_near(old, cut, X.dtype, rng))
     return with_cells(X, row, column, new)
 
 
-def _moved(old: Floats, cut: Floats, dtype: np.dtype, rng: np.random.Generator) -> Floats:
+def _values_near(old: Floats, cut: Floats, dtype: np.dtype, rng: np.random.Generator) -> Floats:
     """Values on each cut or a step beside it, in both precisions; without a cut, near the old value."""
     old = np.clip(np.nan_to_num(old), -1e30, 1e30)
     on = np.where(np.isnan(cut), old * rng.uniform(0.5, 2, len(old)) + rng.random(len(old)), cut)

@@ -41,7 +41,7 @@ def public_interface(
             redirect_stderr(io.StringIO()),
             warnings.catch_warnings(action="ignore"),
         ):
-            answer = method(copied(rows))
+            answer = method(clone(rows))
         return np.reshape(answer, (rows.shape[0], -1))
 
     def verdicts(rows: Batch) -> Bools:
@@ -64,7 +64,7 @@ def public_interface(
     )
 
 
-def copied(rows: Batch) -> Batch:
+def clone(rows: Batch) -> Batch:
     return rows.clone() if hasattr(rows, "clone") else rows.copy()
 
 

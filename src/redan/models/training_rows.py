@@ -134,11 +134,11 @@ def _malicious_hashes(table: BaseTable, inputs: Ints | None) -> NDArray[np.uint3
         cells_per_row = stored(chunk.X).size // max(1, len(chunk))
         for block in blocks(len(rows), cells_per_row):
             X = chunk.X[rows[block]]
-            parts.append(row_hashes(_portable(X if inputs is None else take_columns(X, inputs))))
+            parts.append(row_hashes(_portable_rows(X if inputs is None else take_columns(X, inputs))))
     return (np.concatenate(parts) >> np.uint64(32)).astype(np.uint32)
 
 
-def _portable(X: Matrix) -> Matrix:
+def _portable_rows(X: Matrix) -> Matrix:
     """The rows as every file format keeps them: in float32, with 0 for missing and infinite cells."""
     if X.dtype == np.uint8:
         return X

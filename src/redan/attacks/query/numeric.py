@@ -176,13 +176,13 @@ class NumericStrategy:
         kinds.append(np.where(evaded, cut_back, random_edit()))
         jittered = best * np.exp(uniform() * rng.normal(size=shape)) ** (uniform() < 0.5)
         kinds.append(np.where(evaded, jittered, random_edit()))
-        edits = _clipped(np.concatenate(kinds, axis=1), low, high)
+        edits = _clip_edits(np.concatenate(kinds, axis=1), low, high)
         # Most edits aim a little below the cost to beat, and some far below. With no evasion, some aim high.
         to_beat = np.where(cost <= self.budget, 0.98 * cost, self.budget)[:, None, None]
         caps = to_beat * 10 ** (-1.5 * np.maximum(1.25 * rng.random((*edits.shape[:2], 1)) - 0.25, 0) ** 3)
         caps = np.where(~evaded & (rng.random(caps.shape) < 0.25), 0.9 * self.max_cost, caps)
         caps[:, -DRAWS:] *= np.where(evaded, uniform(0.5, 1), 1)
-        return _clipped(self._rounded(edits * affordable_share(self.threat, edits, caps), old), low, high)
+        return _clip_edits(self._rounded(edits * affordable_share(self.threat, edits, caps), old), low, high)
 
     def _rounded(self, edits: Floats, old: Floats) -> Floats:
         """Towards 0: to whole numbers where the rules want them, else to three digits, which read well."""
@@ -193,7 +193,7 @@ class NumericStrategy:
         return np.where(self.threat.integer[self.free], whole, three_digits)
 
 
-def _clipped(edits: Floats, low: Floats, high: Floats) -> Floats:
+def _clip_edits(edits: Floats, low: Floats, high: Floats) -> Floats:
     """The nearest changes in the same direction. A cell that starts outside its range may stay there."""
     clipped = edits.clip(low, high)
     return np.where(clipped * edits > 0, clipped, 0)

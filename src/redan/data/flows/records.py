@@ -39,7 +39,7 @@ class PreparedFlows:
 
     def with_origin(self, time: pl.Series | None, host: pl.Series | None) -> "PreparedFlows":
         """These records with the `TIME` and `HOST` columns, each only if every row has a value."""
-        origin = {TIME: time, HOST: None if host is None else trimmed(host)}
+        origin = {TIME: time, HOST: None if host is None else trim_text(host)}
         complete = [
             cells.alias(name) for name, cells in origin.items() if cells is not None and not cells.has_nulls()
         ]
@@ -84,7 +84,7 @@ def with_numeric_ports(raw: RawTable, names: Iterable[str | None]) -> RawTable:
     return with_columns(raw, (ports(cells) for cells in found if cells is not None))
 
 
-def trimmed(cells: pl.Series) -> pl.Series:
+def trim_text(cells: pl.Series) -> pl.Series:
     """Text without its padding, null where it is unset."""
     cell = pl.first()
     return (
@@ -94,7 +94,7 @@ def trimmed(cells: pl.Series) -> pl.Series:
 
 def ports(cells: pl.Series) -> pl.Series:
     """Ports as integers, from decimal or hexadecimal. A column with service names stays text."""
-    text = trimmed(cells)
+    text = trim_text(cells)
     decimal = text.str.strip_suffix(".0").cast(pl.Int64, strict=False)
     port = decimal.fill_null(text.str.extract(r"^0[xX](\w+)$").str.to_integer(base=16, strict=False))
     return port if port.null_count() == text.null_count() else port.cast(pl.String).fill_null(text)

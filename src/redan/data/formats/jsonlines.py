@@ -15,8 +15,8 @@ from scipy import sparse
 from redan.core import limits
 from redan.core.errors import InputError
 from redan.data import roles
-from redan.data.cells import canonical_csr, narrowed
-from redan.data.formats.nested import flattened
+from redan.data.cells import canonical_csr, downcast
+from redan.data.formats.nested import flatten
 from redan.data.raw_table import RawTable
 from redan.data.streams import decode
 
@@ -58,7 +58,7 @@ def read_json(source: str, chunks: Iterable[bytes]) -> Iterator[RawTable]:
         if only_ones:
             raw = from_listed_ones(source, zip(lines, _records(source, lines), strict=True), len(chunk))
         else:
-            raw = flattened(source, _frame(source, lines))
+            raw = flatten(source, _frame(source, lines))
         yield raw if is_array else replace(raw, lines=np.array(list(lines)))
 
 
@@ -105,7 +105,7 @@ def from_listed_ones(source: str, records: Iterable[tuple[int, JsonRecord]], siz
         raise InputError(f"{source} has both text and numbers under {min(twice)!r}. Give each key one type.")
     _check_cells(len(others) * len(keys), size, source)
     frame = pl.DataFrame([_column(key, [rest.get(key) for rest in others]) for key in keys])
-    raw = RawTable.of_matrix(source, narrowed(canonical_csr(X)), list(column_of), frame)
+    raw = RawTable.of_matrix(source, downcast(canonical_csr(X)), list(column_of), frame)
     return replace(raw, open_ended=True, notes=("A feature that a record leaves out is 0.",))
 
 

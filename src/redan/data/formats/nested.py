@@ -10,7 +10,7 @@ from redan.core import limits
 from redan.core.arrays import Ints, Matrix
 from redan.core.errors import InputError
 from redan.data import roles
-from redan.data.cells import canonical_csr, is_number, narrowed, to_text
+from redan.data.cells import canonical_csr, downcast, is_number, to_text
 from redan.data.raw_table import RawTable, clean_names
 
 # A list of numbers under one of these names is the whole row, so its columns are f0, f1, ...
@@ -19,7 +19,7 @@ _ROW_VECTORS = ("features", "x", "X")
 _ZEEK_TUNNELS = "tunnel_parents"
 
 
-def flattened(source: str, frame: pl.DataFrame) -> RawTable:
+def flatten(source: str, frame: pl.DataFrame) -> RawTable:
     """Structs become dotted columns, lists of numbers numbered columns, and lists of strings 0/1 features."""
     flat: list[pl.Series] = []
     string_lists: list[pl.Series] = []
@@ -52,7 +52,7 @@ def multi_hot(strings: pl.Series, lengths: Ints, source: str) -> tuple[Matrix, l
     codes = strings.cast(pl.Enum(names)).to_physical().to_numpy().astype(np.int32)
     starts = np.r_[0, np.cumsum(lengths)]
     X = sparse.csr_array((np.ones(len(codes), bool), codes, starts), shape=(len(lengths), len(names)))
-    return narrowed(canonical_csr(X)), names.to_list()
+    return downcast(canonical_csr(X)), names.to_list()
 
 
 def _holds_no_features(name: str) -> bool:

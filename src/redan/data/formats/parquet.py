@@ -10,7 +10,7 @@ import polars as pl
 from redan.core import limits
 from redan.core.compression import check_unpacked
 from redan.core.errors import InputError
-from redan.data.formats.nested import flattened
+from redan.data.formats.nested import flatten
 from redan.data.raw_table import RawTable
 
 MAGIC = b"PAR1"
@@ -32,12 +32,12 @@ def read_parquet(path: Path, *, streamed: bool) -> Iterator[RawTable]:
         check_unpacked(width * height, path.stat().st_size, path, limit)
         step = max(height, 1)
         if streamed and width * height > 0:
-            first_row = flattened(source, scan.head(1).collect())
+            first_row = flatten(source, scan.head(1).collect())
             # The columns that lists of strings become are sorted, which takes all the rows.
             if not first_row.open_ended:
                 step = max(1, SLICE_CELLS // max(1, len(first_row.columns)))
         for start in range(0, max(height, 1), step):
-            yield flattened(source, scan.slice(start, step).collect())
+            yield flatten(source, scan.slice(start, step).collect())
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"{path} is damaged or cut short ({cause}). Copy or export it again.") from error

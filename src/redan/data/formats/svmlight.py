@@ -19,7 +19,7 @@ from scipy import sparse
 from redan.core import limits
 from redan.core.arrays import Floats, Matrix, to_csr
 from redan.core.errors import InputError
-from redan.data.cells import canonical_csr, narrowed, to_text
+from redan.data.cells import canonical_csr, downcast, to_text
 from redan.data.delong import plausible_readings
 from redan.data.raw_table import RawTable
 from redan.data.streams import decode
@@ -43,7 +43,7 @@ def is_svmlight(start: bytes) -> bool:
 
 
 def read_svmlight(source: str, chunks: Iterable[bytes]) -> Iterator[RawTable]:
-    """One raw table for each chunk. Its columns are the indices as written, until it is `rebased`."""
+    """One raw table for each chunk. Its columns are the indices as written, until `rebase` shifts them."""
     lines_read = 0
     names = None
     declared: set[int] = set()
@@ -59,7 +59,7 @@ def read_svmlight(source: str, chunks: Iterable[bytes]) -> Iterator[RawTable]:
         yield raw if names is None else _with_names(raw, names)
 
 
-def rebased(raw: RawTable, index_base: int | None) -> RawTable:
+def rebase(raw: RawTable, index_base: int | None) -> RawTable:
     """A chunk whose first column is the first feature. An open base is read as 1 for the time being."""
     assert raw.index_bases is not None
     bases = raw.index_bases if index_base is None else raw.index_bases & {index_base}
@@ -94,14 +94,14 @@ def based_for(table: TableT, width: int, score: Callable[[Matrix], Floats]) -> T
     limits.COLUMNS.check(width, "The model")
     # The table is read as base 1, so under base 0 every column lies one further on.
     bases = plausible_readings(
-        table, lambda rows: [score(_shifted(rows.X, shift, width)) for shift in (1, 0)]
+        table, lambda rows: [score(_shift_columns(rows.X, shift, width)) for shift in (1, 0)]
     )
     if len(bases) != 1:
         return table
     (base,) = bases
     if base == 0:
         names = numbered(have + 1)
-        table = table.remade(lambda chunk: _shifted(chunk.X, 1, have + 1), names=names)
+        table = table.remade(lambda chunk: _shift_columns(chunk.X, 1, have + 1), names=names)
         table = replace(table, columns=(*names, "label"), reread=None)
     return replace(table, index_base_open=False).noting(
         f"Indices start at {base}: the model tells the classes apart far better that way."
@@ -127,7 +127,7 @@ def write_svmlight(table: Table, file: IO[bytes]) -> None:
         file.write(f"{' '.join([str(label), *pairs])}\n".encode())
 
 
-def _shifted(X: Matrix, columns: int, width: int) -> Matrix:
+def _shift_columns(X: Matrix, columns: int, width: int) -> Matrix:
     return sparse.csr_array((X.data, X.indices + columns, X.indptr), shape=(X.shape[0], width))
 
 
@@ -160,7 +160,7 @@ def _parse(source: str, lines: pl.Series, lines_before: int) -> RawTable:
     if not X.has_canonical_format:
         cells = np.repeat(np.arange(len(lines)), np.diff(starts)) * width + indices
         refuse_any(~pl.Series(cells).is_first_distinct(), "a second value for that index. Keep one.")
-    raw = RawTable.of_matrix(source, narrowed(canonical_csr(X)), numbered(width), label.to_frame())
+    raw = RawTable.of_matrix(source, downcast(canonical_csr(X)), numbered(width), label.to_frame())
     return replace(raw, lines=line_numbers, named=False, open_ended=True, index_bases=bases)
 
 
@@ -183,7 +183,7 @@ def _with_names(raw: RawTable, names: tuple[str, ...]) -> RawTable:
         )
     return replace(
         raw,
-        block=_shifted(raw.block, 0, len(names)),
+        block=_shift_columns(raw.block, 0, len(names)),
         block_names=names,
         columns=(*names, "label"),
         named=True,

@@ -151,12 +151,12 @@ class _Reader:
             if fields[name] < _LEAST[name]:
                 raise ValueError(f"the {name} of a {node['type']} is too small")
         record = kind(**fields)
-        if not _sound(record):
+        if not _is_sound(record):
             raise ValueError(f"a {node['type']} is malformed")
         return record
 
 
-def _sound(record: Any) -> bool:
+def _is_sound(record: Any) -> bool:
     """What the forms take for granted beyond their own checks."""
     match record:
         case Step():

@@ -87,7 +87,7 @@ class Interpretation:
         A model that `ends_in_sum` gives no probability, however small its output. Classes are numbered
         from 0 unless it has `labels`, and `malicious` overrides what those labels say.
         """
-        seen = _probed(run, width, name)
+        seen = _probe_outputs(run, width, name)
         columns = seen.shape[1]
         if labels and len(labels) != max(columns, 2):
             raise InputError(
@@ -226,7 +226,7 @@ class Interpretation:
         return _with_link(output.affine(self.malicious[:, None].astype(np.float64)))
 
 
-def _probed(run: Run, width: int, name: str) -> Floats:
+def _probe_outputs(run: Run, width: int, name: str) -> Floats:
     """The model's finite outputs for made-up rows."""
     rows = probes(width)
     try:

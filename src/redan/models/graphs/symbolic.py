@@ -281,13 +281,13 @@ def _merge_branches(parts: Sequence[SymbolicTensor], shared: int) -> SymbolicTen
     """
     depth = max(len(part.layers) for part in parts)
     if depth == shared:
-        return _stacked(parts, sparse.hstack, parts[0].layers)
+        return _stack_units(parts, sparse.hstack, parts[0].layers)
     last = next(part.layers[-1] for part in parts if len(part.layers) == depth)
     parts = [part if len(part.layers) == depth else _one_layer_later(part, last) for part in parts]
     if len({(part.layers[-1].activation, part.layers[-1].leak) for part in parts}) > 1:
         raise NotLowerable("its branches use different activations")
     before = _merge_branches([part.last_preactivation() for part in parts], shared)
-    return _stacked(parts, sparse.block_diag, before.activated(last.activation, last.leak).layers)
+    return _stack_units(parts, sparse.block_diag, before.activated(last.activation, last.leak).layers)
 
 
 def _one_layer_later(part: SymbolicTensor, like: Layer) -> SymbolicTensor:
@@ -302,7 +302,7 @@ def _one_layer_later(part: SymbolicTensor, like: Layer) -> SymbolicTensor:
     return both_signs.affine(sparse.vstack([identity, -identity], format="csr") / (1 + like.leak))
 
 
-def _stacked(
+def _stack_units(
     parts: Sequence[SymbolicTensor], stack: Callable[..., Matrix], layers: tuple[Layer, ...]
 ) -> SymbolicTensor:
     """The parts' units on top of `layers`, with their matrices joined by `stack`."""

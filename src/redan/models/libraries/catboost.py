@@ -108,8 +108,8 @@ def adapt(model: Native, options: Options) -> Detector:
         public=head.public(
             labels,
             inputs.names,
-            _calling(model, prediction_type),
-            _calling(model, "Class") if is_classifier else None,
+            _predict_method(model, prediction_type),
+            _predict_method(model, "Class") if is_classifier else None,
         ),
     )
 
@@ -142,7 +142,7 @@ def open_bytes(data: bytes, options: Options) -> Detector:
         return adapt(catboost.CatBoost().load_model(str(path), file_format), options)
 
 
-def _calling(model: Native, prediction_type: str) -> Method:
+def _predict_method(model: Native, prediction_type: str) -> Method:
     def call(rows: Batch) -> Floats:
         # The library matches a frame by the names that it stores, which are numbers if it was given none.
         if is_frame(rows):

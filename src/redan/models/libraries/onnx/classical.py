@@ -21,7 +21,7 @@ _NORMALISER_ROUNDINGS = 32
 def apply(operator: str, settings: Attributes, x: Operand) -> SymbolicTensor | SoftmaxOutput:
     """The operator's output; for a classifier, its scores."""
     if operator == "Normalizer":
-        return normalised(x, settings.get("norm", "MAX"))
+        return normalise(x, settings.get("norm", "MAX"))
     if x.shape not in ((x.rows, x.units), (x.units,)):
         raise UnsupportedUse
     transform = settings.get("post_transform", "NONE")
@@ -29,23 +29,23 @@ def apply(operator: str, settings: Attributes, x: Operand) -> SymbolicTensor | S
         transform = TRANSFORMS[transform]
     match operator:
         case "Scaler":
-            return _scaled(as_symbolic(x), settings)
+            return _scale(as_symbolic(x), settings)
         case "Imputer":
-            return _imputed(as_symbolic(x), settings)
+            return _impute(as_symbolic(x), settings)
         case "LinearClassifier" | "LinearRegressor":
             weights = np.array(settings["coefficients"], np.float64).reshape(-1, x.units).T
             sums = ops.to_float32(as_symbolic(x).affine(weights, np.array(settings.get("intercepts") or 0.0)))
             if operator == "LinearClassifier" and sums.units == 1:
                 return _binary_scores(sums, transform, total=1)
-            return _transformed(sums, transform)
+            return _post_transform(sums, transform)
         case "TreeEnsembleRegressor" | "TreeEnsemble":
-            return _transformed(ensembles.tree_sums(operator, settings, as_symbolic(x)), transform)
+            return _post_transform(ensembles.tree_sums(operator, settings, as_symbolic(x)), transform)
         case "TreeEnsembleClassifier":
             return _tree_classifier_scores(settings, as_symbolic(x), transform)
     raise ops.unknown_operator(operator)
 
 
-def _transformed(sums: SymbolicTensor, transform: str) -> SymbolicTensor | SoftmaxOutput:
+def _post_transform(sums: SymbolicTensor, transform: str) -> SymbolicTensor | SoftmaxOutput:
     """The sums after an operator's `post_transform`."""
     if transform in ("PROBIT", "SOFTMAX_ZERO"):
         raise UnsupportedUse
@@ -71,7 +71,7 @@ def _tree_classifier_scores(
 ) -> SymbolicTensor | SoftmaxOutput:
     sums = ensembles.tree_sums("TreeEnsembleClassifier", settings, x)
     if sums.units > 2:
-        return _transformed(sums, transform)
+        return _post_transform(sums, transform)
     base_values = len(settings.get("base_values", ()))
     if not np.any(settings["class_ids"]) and base_values < 2:
         # Converters put the second class's weight under the first class's number. onnxruntime takes the sum
@@ -81,10 +81,10 @@ def _tree_classifier_scores(
     # Otherwise the scores depend on which classes a row's leaves happen to name.
     if base_values or not ensembles.always_scores_both_classes(settings):
         raise UnsupportedUse
-    return _transformed(sums, transform)
+    return _post_transform(sums, transform)
 
 
-def _scaled(x: SymbolicTensor, settings: Attributes) -> SymbolicTensor:
+def _scale(x: SymbolicTensor, settings: Attributes) -> SymbolicTensor:
     """(x - offset) * scale, in float32."""
     scale = np.array(settings["scale"], np.float64)
     scaled = x.scaled(scale, -np.array(settings["offset"]) * scale, roundings=2)
@@ -93,7 +93,7 @@ def _scaled(x: SymbolicTensor, settings: Attributes) -> SymbolicTensor:
     return replace(scaled, is_float32=True, cellwise=can_replay)
 
 
-def _imputed(x: SymbolicTensor, settings: Attributes) -> SymbolicTensor:
+def _impute(x: SymbolicTensor, settings: Attributes) -> SymbolicTensor:
     """An imputer of NaN in the row's own cells, which becomes the tensor's `fill`."""
     if not x.cellwise or x.roundings or not np.isnan(settings.get("replaced_value_float", 0.0)):
         raise UnsupportedUse
@@ -109,7 +109,7 @@ def _imputed(x: SymbolicTensor, settings: Attributes) -> SymbolicTensor:
     return replace(x, fill=fill)
 
 
-def normalised(x: Operand, norm: str) -> SymbolicTensor | SoftmaxOutput:
+def normalise(x: Operand, norm: str) -> SymbolicTensor | SoftmaxOutput:
     """`x` divided by its L1 norm, which is lowered only where that norm is 1 already.
 
     Converters add such a step after probabilities.

@@ -71,7 +71,7 @@ def find_decision(
     return None
 
 
-def rescaling(model: ModelProto, tensor: str) -> tuple[str, list[str]]:
+def rescaled_source(model: ModelProto, tensor: str) -> tuple[str, list[str]]:
     """The tensor that this one only rescales, in the same order, and the operators that do so."""
     producers = _GraphIndex(model).producers
     operators = []

@@ -18,7 +18,7 @@ from redan.models.forms import Lowered
 from redan.models.graphs.interpretation import Interpretation, outputs
 from redan.models.graphs.parameters import graph_parameters
 from redan.models.libraries.onnx import files, survey
-from redan.models.libraries.onnx.decision import Decision, find_decision, rescaling
+from redan.models.libraries.onnx.decision import Decision, find_decision, rescaled_source
 from redan.models.libraries.onnx.lowering import trace
 from redan.models.libraries.onnx.session import GraphInput, SessionRunner, score_and_label_outputs, start
 from redan.models.public_rows import as_dense, as_matrix
@@ -105,7 +105,7 @@ class OnnxGraph:
         """Whether `output` orders rows, or classes, as the tensor behind the decision does."""
         if self.model is None or self.decision is None:
             return False
-        return rescaling(self.model, output)[0] == rescaling(self.model, self.decision.tensor)[0]
+        return rescaled_source(self.model, output)[0] == rescaled_source(self.model, self.decision.tensor)[0]
 
     def interpretation(self, output: str) -> Interpretation:
         """What the columns of `output` mean."""

@@ -17,7 +17,7 @@ from redan.models.classes import follows_predict, malicious_classes, match_verdi
 from redan.models.containers import Batch, Cells
 from redan.models.detector import Detector, PublicInterface
 from redan.models.graphs.interpretation import Interpretation, outputs
-from redan.models.libraries.onnx.decision import Decision, rescaling
+from redan.models.libraries.onnx.decision import Decision, rescaled_source
 from redan.models.libraries.onnx.graph import NAME, OnnxGraph
 from redan.models.trees import just_below
 from redan.models.verdicts import follow_verdicts
@@ -77,8 +77,8 @@ def _deciding_output(graph: OnnxGraph, decision: Decision) -> tuple[str, float |
     """
     score_output = graph.score_output
     if graph.model is not None and score_output is not None and graph.rescales(score_output):
-        before_scores = rescaling(graph.model, score_output)[1]
-        before_decision = rescaling(graph.model, decision.tensor)[1]
+        before_scores = rescaled_source(graph.model, score_output)[1]
+        before_decision = rescaled_source(graph.model, decision.tensor)[1]
         if decision.cut is None or before_scores == before_decision:
             return score_output, decision.cut
         if before_scores == ["Sigmoid", *before_decision]:

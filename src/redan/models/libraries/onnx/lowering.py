@@ -92,7 +92,7 @@ def _normaliser_step(operator: str, settings: Attributes, inputs: list[Operand])
             if len(x.shape) == 2 and isinstance(axes, list | np.ndarray) and list(axes) in ([1], [-1]):
                 return _Magnitudes(x, is_summed=True)
         case "Div", [dividend, _Magnitudes(x, is_summed=True)] if x is dividend:
-            return classical.normalised(x, "L1")
+            return classical.normalise(x, "L1")
     return None
 
 

@@ -14,7 +14,7 @@ from redan.core import limits
 from redan.core.arrays import Bools, Floats, Ints
 from redan.core.errors import InputError, first_line, listing
 from redan.data.table import indicator
-from redan.models.containers import Cells, converted, holds, text_columns
+from redan.models.containers import Cells, cast_cells, holds, text_columns
 from redan.models.detector import DataFacts
 from redan.models.graphs.operations import MAX_FIXED_BATCH
 
@@ -156,7 +156,7 @@ class SessionRunner:
             cells = rows[:, entry.columns[0] : entry.columns[-1] + 1]
             if entry.is_text:
                 cells = np.array([cell if isinstance(cell, str) else "" for cell in texts[entry.column_name]])
-            feed[entry.name] = converted(cells, entry.dtype).reshape(entry.shape)
+            feed[entry.name] = cast_cells(cells, entry.dtype).reshape(entry.shape)
         return feed
 
 

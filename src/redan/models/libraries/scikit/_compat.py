@@ -24,7 +24,7 @@ class PrivateAttribute:
         try:
             return getattr(estimator, self.name)
         except AttributeError as error:
-            raise _missing(f"{type(estimator).__name__}.{self.name}") from error
+            raise _missing_name(f"{type(estimator).__name__}.{self.name}") from error
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,10 @@ class PrivateImport:
         try:
             return getattr(importlib.import_module(self.module), self.name)
         except (ImportError, AttributeError) as error:
-            raise _missing(f"{self.module}.{self.name}") from error
+            raise _missing_name(f"{self.module}.{self.name}") from error
 
 
-def _missing(name: str) -> NotLowerable:
+def _missing_name(name: str) -> NotLowerable:
     return NotLowerable(f"this version of scikit-learn has no {name}, which Redan reads")
 
 

@@ -91,7 +91,7 @@ def encode(encoder: Estimator, columns: Columns) -> Columns:
     names, lookups, reasons = [], [], []
     for column, (missing, end) in enumerate(zip(columns.missing(), np.cumsum(widths), strict=True)):
         keys, probes = _values_to_try(encoder, columns, column, missing)
-        outputs = sparse.csc_array(_encoded(encoder, column, probes)[:, end - widths[column] : end])
+        outputs = sparse.csc_array(_encode_probes(encoder, column, probes)[:, end - widths[column] : end])
         for output in range(widths[column]):
             values = outputs[:, [output]].toarray().ravel()
             default = values[len(keys)]
@@ -126,7 +126,7 @@ def _is_raw(columns: Columns, column: int) -> bool:
     return bool(columns.weights[feature, column] == 1 and columns.gross_shift[column] == 0)
 
 
-def _encoded(encoder: Estimator, column: int, probes: Sequence[object]) -> Matrix:
+def _encode_probes(encoder: Estimator, column: int, probes: Sequence[object]) -> Matrix:
     """The encoder's output for each of these cells in one column.
 
     A cell that it refuses gets the first category's codes. Any would do: such a row has no score, so it

@@ -93,7 +93,7 @@ def has_discrete_votes(model: Estimator) -> bool:
     return adds_exactly and 1 / (_EXACT_PARTS * len(trees)) > widest_tie_break
 
 
-def _boosted(spec: OutputSpec, baseline: Floats, build: _ForestBuilder) -> Lowered:
+def _boosted_score(spec: OutputSpec, baseline: Floats, build: _ForestBuilder) -> Lowered:
     """A boosted model's score, given each output's starting logit."""
     if len(spec.malicious) == 2:
         sign = 1.0 if spec.malicious[1] else -1.0
@@ -124,7 +124,7 @@ def gradient_boosting(model: Estimator, spec: OutputSpec) -> Lowered:
         return nodes.forest(width, bias=bias, extra_slack=error, weights=weights)
 
     baseline = _compat.initial_raw_prediction(model)(np.zeros((1, width), np.float32))[0]
-    lowered = _boosted(spec, baseline, build)
+    lowered = _boosted_score(spec, baseline, build)
     if model.loss == "exponential" and spec.probability:
         return Lowered(lowered.form, Link((Step("sigmoid", 2.0),), lowered.link.error))
     return lowered
@@ -146,7 +146,7 @@ def histogram_boosting(model: Estimator, spec: OutputSpec) -> Lowered:
         weights = np.tile(list(outputs.values()), len(stages))
         return nodes.on_sets(sets).forest(model.n_features_in_, bias=bias, extra_slack=error, weights=weights)
 
-    return _boosted(spec, _compat.baseline_prediction(model).ravel(), build)
+    return _boosted_score(spec, _compat.baseline_prediction(model).ravel(), build)
 
 
 def histogram_tree(nodes: NDArray[np.void]) -> Tree:

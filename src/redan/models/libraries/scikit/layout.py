@@ -14,7 +14,7 @@ from redan.core.arrays import Bools, Floats, Matrix, to_dense
 from redan.data.table import indicator
 from redan.data.values import cells_by_value
 from redan.models.coding import is_text, unseen_values
-from redan.models.containers import Batch, Cells, converted, holds
+from redan.models.containers import Batch, Cells, cast_cells, holds
 from redan.models.detector import DataFacts, NotLowerable, Options
 from redan.models.libraries.scikit import _compat, boosters, kinds
 from redan.models.libraries.scikit._compat import Estimator
@@ -206,7 +206,7 @@ class InputLayout:
         library = importlib.import_module(self.frames)
         if self.fitted is None:
             return library.DataFrame(
-                {f"f{k}": converted(cells[:, k], dtype) for k, dtype in enumerate(dtypes)}
+                {f"f{k}": cast_cells(cells[:, k], dtype) for k, dtype in enumerate(dtypes)}
             )
         is_one_block = len(self._distinct_types) == 1 and not (self.text or self.unread or self.categoricals)
         if self.frames == "pandas" and is_one_block:
@@ -232,7 +232,7 @@ class InputLayout:
             return np.zeros(len(cells))
         if name not in self.text:
             feature = self._first_feature[name]
-            return converted(cells[:, feature], dtypes[feature])
+            return cast_cells(cells[:, feature], dtypes[feature])
         column = self._text_columns[name]
         indicators = cells[:, column.features]
         return column.values[np.where(indicators.any(axis=1), indicators.argmax(axis=1), -1)]

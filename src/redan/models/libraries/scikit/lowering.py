@@ -27,7 +27,7 @@ from redan.models.libraries.scikit.verdict import Scoring, own_verdict, vote_wei
 
 # Each gives a form over the estimator's own columns.
 _CONVERTERS: dict[str, Callable[[Estimator, OutputSpec], Lowered]] = {
-    **dict.fromkeys(kinds.LINEAR, sums.linear),
+    **dict.fromkeys(kinds.LINEAR, sums.lower_linear),
     **dict.fromkeys(kinds.TREES | kinds.FORESTS, ensembles.forest),
     "OneVsRestClassifier": sums.one_vs_rest,
     "MLPClassifier": sums.perceptron,
@@ -55,13 +55,13 @@ def _lower(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
             columns = trace(step, columns)
         return _lower(inner, columns, spec)
     if name == "CalibratedClassifierCV":
-        members = [_calibrated(member, columns, spec) for member in model.calibrated_classifiers_]
+        members = [_lower_calibrated(member, columns, spec) for member in model.calibrated_classifiers_]
         return _mean(members, np.ones(len(members)))
     if name == "VotingClassifier":
         answer = _predicts_malicious if is_hard_vote(model) else _lower
         return _mean([answer(voter, columns, spec) for voter in model.estimators_], vote_weights(model))
     if name == "BaggingClassifier":
-        return _bagged(model, columns, spec)
+        return _lower_bagging(model, columns, spec)
     if name == "KNeighborsClassifier":
         return points.neighbours(model, columns, spec)
     if spec.signs is not None and name not in kinds.TREES | kinds.FORESTS:
@@ -71,7 +71,7 @@ def _lower(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
     if library(model) in kinds.BOOSTERS:
         return lower_booster(model, columns, spec)
     if name not in _CONVERTERS:
-        raise _unsupported(model)
+        raise _refusal(model)
     if name == "HistGradientBoostingClassifier":
         columns = _after_own_encoder(model, columns)
     single = columns.dtype.kind == "f" and columns.dtype != np.float64
@@ -79,7 +79,7 @@ def _lower(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
     return fold(_CONVERTERS[name](model, spec), columns)
 
 
-def _unsupported(model: Estimator) -> NotLowerable:
+def _refusal(model: Estimator) -> NotLowerable:
     name = type(model).__name__
     extends_own_class = any(
         str(parent.__module__).startswith("sklearn.") for parent in type(model).__mro__[:2]
@@ -133,7 +133,7 @@ def _predicts_malicious(voter: Estimator, columns: Columns, spec: OutputSpec) ->
     return _followed_by(score, [Step("above", shift=verdict.threshold)])
 
 
-def _bagged(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
+def _lower_bagging(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
     if all(sklearn_name(member) in kinds.TREES for member in model.estimators_):
         return fold(ensembles.bagged_trees(model, spec), columns)
     if any(len(member.classes_) != len(spec.malicious) for member in model.estimators_):
@@ -145,7 +145,7 @@ def _bagged(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
     return _mean(lowered, np.ones(len(lowered)))
 
 
-def _calibrated(member: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
+def _lower_calibrated(member: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
     """One of a `CalibratedClassifierCV`'s classifiers, followed by its calibration curve."""
     if len(spec.malicious) > 2 or len(member.estimator.classes_) != 2:
         raise NotLowerable("it calibrates more than two classes")

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from redan.core.arrays import Floats, Matrix, to_dense
-from redan.models.classes import lower_top_class, negated, softmax, total_probability
+from redan.models.classes import lower_top_class, negate, softmax, total_probability
 from redan.models.detector import NotLowerable
 from redan.models.forms import DOUBLE, SINGLE, Dense, Form, Layer, Linear, Link, Lowered, Step
 from redan.models.forms.dense import Activation
@@ -14,7 +14,7 @@ from redan.models.libraries.scikit._compat import Estimator
 from redan.models.libraries.scikit.kinds import LINEAR, SOFTMAX_LINEAR, OutputSpec, sklearn_name
 
 
-def linear(model: Estimator, spec: OutputSpec) -> Lowered:
+def lower_linear(model: Estimator, spec: OutputSpec) -> Lowered:
     logits = _decision_layer([model])
     precision = _precision(model, spec)
     if len(spec.malicious) == 2:
@@ -67,7 +67,7 @@ def _precision(model: Estimator, spec: OutputSpec) -> float:
 
 def _towards_malicious(form: Form, spec: OutputSpec) -> Form:
     """A margin for the second of two classes, turned towards the malicious one."""
-    return form if spec.malicious[1] else negated(form)
+    return form if spec.malicious[1] else negate(form)
 
 
 def _layer(weights: Matrix, bias: ArrayLike, activation: Activation = "identity") -> Layer:

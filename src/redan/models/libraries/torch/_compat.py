@@ -7,7 +7,7 @@ import torch
 from redan.models.detector import NotLowerable
 
 
-def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+def original_module(module: torch.nn.Module) -> torch.nn.Module:
     """The module that `torch.compile` was given, or else this one."""
     return getattr(module, "_orig_mod", module)
 

@@ -17,7 +17,7 @@ import torch
 from redan.core import limits
 from redan.core.errors import InputError, first_line
 from redan.models.libraries.torch.program import ExportedModule, OperatorCall, Reference
-from redan.models.libraries.torch.tracing import DROPOUTS, IDENTITIES, REARRANGING, quiet
+from redan.models.libraries.torch.tracing import DROPOUTS, IDENTITIES, REARRANGING, silence_torch
 
 # A part of the archive's JSON, which is untrusted. `read_archive` reports any error in using it as damage.
 _Json: TypeAlias = Any
@@ -71,7 +71,7 @@ def read_archive(path: Path, trusted: bool) -> ExportedModule | torch.export.Exp
                     f"Cannot open {path} safely: {reason}, and torch.export.load can run code from a file. "
                     "Export the model with torch.onnx.export instead, or pass --trust-pickle if you made it."
                 ) from None
-        with quiet(), path.open("rb") as file:
+        with silence_torch(), path.open("rb") as file:
             return torch.export.load(file)
     except InputError:
         raise

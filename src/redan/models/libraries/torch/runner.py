@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from redan.core.arrays import Floats
 from redan.core.errors import InputError, first_line
-from redan.models.libraries.torch._compat import uncompiled
+from redan.models.libraries.torch._compat import original_module
 
 NAME = "PyTorch model"
 CPU = torch.device("cpu")
@@ -127,7 +127,7 @@ def private_runner(module: nn.Module, shape: tuple[int, ...] | None, table_width
     """
     while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         module = module.module
-    module = uncompiled(module)
+    module = original_module(module)
     dtype, own_device = type_and_device(module)
     devices = [CPU, own_device] if _rounds_as_ieee(dtype, own_device) else [own_device]
     failures = []

@@ -80,7 +80,7 @@ def _export(
 ) -> torch.export.ExportedProgram:
     dynamic_shapes = ({0: torch.export.Dim("rows", min=2)},) if has_free_batch else None
     try:
-        with quiet(), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+        with silence_torch(), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
             program = torch.export.export(module, (example,), dynamic_shapes=dynamic_shapes, strict=False)
             # With no decompositions, this only rewrites the operators that work in place.
             return program.run_decompositions({})
@@ -91,7 +91,7 @@ def _export(
 
 
 @contextlib.contextmanager
-def quiet() -> Iterator[None]:
+def silence_torch() -> Iterator[None]:
     """Keep PyTorch's warnings, logs and dumps of half-made graphs off the terminal."""
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
