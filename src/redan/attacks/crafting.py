@@ -131,10 +131,9 @@ METHODS: dict[str, Callable[[CraftingTask], Perturbed]] = {
 
 def attacks_for(lowered: Lowered) -> tuple[str, ...]:
     """The attacks that the paper runs on this kind of model. It has none for a forest."""
-    form = lowered.form
-    if isinstance(form, Forest):
-        return ("tree",) if len(form.roots) == 1 else ()
-    return {Dense: ("bim", "fgsm", "jsma"), Linear: ("svm",)}.get(type(form), ())
+    if isinstance(lowered.form, Forest):
+        return ("tree",) if len(lowered.form.roots) == 1 else ()
+    return {Dense: ("bim", "fgsm", "jsma"), Linear: ("svm",)}.get(type(lowered.form), ())
 
 
 def flippable(threat: Threat, rows: Floats, columns: Ints | slice = slice(None)) -> Bools:

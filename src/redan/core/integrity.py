@@ -167,16 +167,12 @@ class Watch:
         return flips
 
 
-def _has_attributes(value: object) -> bool:
-    return dataclasses.is_dataclass(value) or sparse.issparse(value)
-
-
 def _owners_within(value: object) -> Iterator[Any]:
     """The dataclasses and sparse matrices in `value`, at any depth, through tuples too."""
     if isinstance(value, tuple):
         for item in value:
             yield from _owners_within(item)
-    elif _has_attributes(value):
+    elif dataclasses.is_dataclass(value) or sparse.issparse(value):
         yield value
         yield from _owners_within(tuple(vars(value).values()))
 

@@ -56,14 +56,8 @@ def assemble(
 ) -> Table | ChunkedTable:
     """The table of an input. It is a `Table` if only one chunk has rows that are kept.
 
-    Args:
-        chunks: The input's cells.
-        labels: What the user says about the labels.
-        need_labels: Whether there must be labels. If so, unlabelled rows are left out.
-        from_file: Whether the input is a file, and not the caller's array or frame.
-        y: The labels of a single chunk, where they are not among its columns.
-        reread: See `BaseTable.reread`.
-        progress: Told of each chunk.
+    With `need_labels`, there must be labels, and unlabelled rows are left out. `y` labels a single chunk
+    whose columns do not. For `reread`, see `BaseTable.reread`.
     """
     first = _first_with_rows(chunks)
     layout = recognise(first)

@@ -20,11 +20,8 @@ class ColumnProfile:
 
     Call `observe` on each chunk, then `decide`, and then `add_to` on each chunk.
 
-    Args:
-        in_layout: Whether a flow layout names the column as a feature, so that it is no identifier.
-        is_text: Whether that layout says that it is text.
-        parsed: Whether its cells were parsed from a text file, which states no types.
-        from_csv: Whether that file is CSV.
+    With `in_layout`, a flow layout names it as a feature, so it is no identifier, and `is_text` is that
+    layout's word. `parsed` and `from_csv` are as in `BaseTable`.
     """
 
     def __init__(self, *, in_layout: bool, is_text: bool, parsed: bool, from_csv: bool) -> None:

@@ -108,11 +108,6 @@ def to_frame(X: Matrix, names: Sequence[str], categories: Mapping[str, Sequence[
     """Features as a Polars frame, with each text column back in the place of its first indicator.
 
     A text cell is null where it was missing, or where none of its indicators is set.
-
-    Args:
-        X: Rows by features.
-        names: The name of each feature.
-        categories: The text columns and their values, as in `Table.categories`.
     """
     cells = X.toarray(order="F") if sparse.issparse(X) else X
     column_and_value = {

@@ -95,12 +95,8 @@ def find_label(
 ) -> tuple[str | None, list[str]]:
     """The label column, if there is a plain one, and all the columns that hold labels of any sort.
 
-    Args:
-        raw: A raw table from `with_labels_in_frame` or `label_sample`.
-        labels: What the user says about the labels.
-        needed: Whether finding no label column is an error.
-        y: Labels given apart from the columns. No column is then the label.
-        from_file: Whether the input is a file, which decides the remedy in messages.
+    `raw` comes from `with_labels_in_frame` or `label_sample`. With `needed`, finding none is an error, whose
+    remedy depends on `from_file`. Where `y` gives labels apart from the columns, no column is the label.
     """
     chosen = _column_called(labels.column, raw.columns) if labels.column else None
     if labels.column and chosen is None and needed:
@@ -131,12 +127,8 @@ def find_label(
 class LabelMapping:
     """The class of each label, decided once for all the chunks of an input.
 
-    Args:
-        written: A label column that has every value of the input's. None if the input has no labels.
-        labels: What the user says about the labels.
-        source: What to call the input in messages.
-        layout: Its flow layout, if it has one.
-        needed: Whether rows must have labels. If not, the labels are used only if every row has a plain one.
+    `written` has every label of the input, or is None without any. `layout` is its flow layout. Unless they
+    are `needed`, the labels are used only if every row has a plain one.
     """
 
     def __init__(

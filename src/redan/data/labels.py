@@ -97,12 +97,8 @@ def classify(
 ) -> tuple[NDArray[np.int8], str]:
     """Each row's class, and a sentence for the user that says how the labels were read.
 
-    Args:
-        column: The labels as written.
-        labels: What the user says about them.
-        source: What to call the input in messages.
-        group: Maps a label to the wider one that it belongs to, unless the user names the label itself.
-        attack_names: Whether any word but a benign one or a placeholder is known to name an attack.
+    `group` maps a label to the wider one that it belongs to, unless the user names the label itself. With
+    `attack_names`, any word but a benign one or a placeholder is known to name an attack.
     """
     if column.dtype.is_float():
         column = column.fill_nan(None)

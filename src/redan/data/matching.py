@@ -242,12 +242,11 @@ class _Matcher(Generic[TableT]):
 
     def _pair(self, names: Sequence[str], exclude: Collection[str] = ()) -> dict[str, str]:
         """Names and columns that match one to one, each under the strictest key that pairs them."""
-        table = self._table
         keys: list[NameKey] = [_lightgbm_name, str.strip]
-        if not table.open_ended:
+        if not self._table.open_ended:
             keys += [lambda name: name.strip().casefold(), _loose_name]
-        if table.layout:
-            keys.append(cicflowmeter.canonical if table.layout == "cicflowmeter" else roles.key)
+        if self._table.layout:
+            keys.append(cicflowmeter.canonical if self._table.layout == "cicflowmeter" else roles.key)
         columns = dict.fromkeys(column for column in self._columns if column not in exclude)
         pairs = {name: name for name in names if name in columns}
         # A loose key would take `service=-` or `proto=` for the column itself.
@@ -272,8 +271,7 @@ class _Matcher(Generic[TableT]):
 
     def _split(self, name: str) -> tuple[str, str] | None:
         """The column and the value of `column=value`, or of pandas' `column_value`."""
-        table = self._table
-        if table.open_ended and not self._text_columns:
+        if self._table.open_ended and not self._text_columns:
             return None
         marks = re.finditer("[=_]", name)
         # The longest column first. A mark right after another comes last, since it may start the value.
@@ -281,7 +279,7 @@ class _Matcher(Generic[TableT]):
             prefix, value = name[: mark.start()], name[mark.end() :]
             if column := self._text_columns.get(_loose_name(prefix)):
                 return column, value
-            if mark[0] == "=" and prefix in table.position and not table.open_ended:
+            if mark[0] == "=" and prefix in self._table.position and not self._table.open_ended:
                 return prefix, value
         return None
 

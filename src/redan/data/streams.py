@@ -39,10 +39,7 @@ def reading(path: Path) -> Iterator[None]:
 def chunks(path: Path, most: Limit = limits.UNPACKED_BYTES, size: int | None = None) -> Iterator[bytes]:
     """A file's text, in pieces that each end with a line feed.
 
-    Args:
-        path: A text file, which may be compressed.
-        most: The limit on its size once decompressed.
-        size: About how many bytes a piece has. The default is `CHUNK_BYTES`.
+    A piece has about `size` bytes, by default `CHUNK_BYTES`. `most` limits the file's decompressed size.
     """
     unfinished_line: list[bytes] = []
     with reading(path):

@@ -24,12 +24,8 @@ class TextInput:
 
     The column may be a text feature, a side column, or a numeric feature whose numbers are categories.
 
-    Args:
-        table: The table that has it.
-        column: Its name.
-        inputs: The value that each of the model's inputs for it stands for. Empty if the model has none.
-        own_model: Whether Redan built the model.
-        unknown: Inputs whose values the model never saw.
+    `inputs` has the value that each of the model's inputs for it stands for, and `unknown` those whose values
+    the model never saw. `own_model` says that Redan built the model.
     """
 
     def __init__(
@@ -140,23 +136,20 @@ class TextInput:
         return spaced[0] if len(spaced) == 1 else value
 
     def _match(self, text: str | None) -> str | None:
-        table = self._table
-        vocabulary = self._vocabulary
-        match = vocabulary.match(text)
+        match = self._vocabulary.match(text)
         if match is not None:
             return match
-        if table.layout == "zeek" and table.parsed and text in (None, _ZEEK_UNSET):
-            return vocabulary.match(_ZEEK_UNSET if text is None else None)
+        if self._table.layout == "zeek" and self._table.parsed and text in (None, _ZEEK_UNSET):
+            return self._vocabulary.match(_ZEEK_UNSET if text is None else None)
         # A number is the same category however it is spelled, unless its container says that it is text.
         if text is not None and self._holds_numbers and isinstance(number := value_key(text), float):
-            return vocabulary.match(number)
+            return self._vocabulary.match(number)
         return None
 
     @cached_property
     def _holds_numbers(self) -> bool:
-        table = self._table
-        if not table.parsed:
-            return self._column in table.dtypes or (self._is_numeric and self._written is None)
+        if not self._table.parsed:
+            return self._column in self._table.dtypes or (self._is_numeric and self._written is None)
         keys = (value_key(text) for text in self._distinct_texts if text is not None)
         return self._is_numeric or all(isinstance(key, float) for key in keys)
 

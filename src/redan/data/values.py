@@ -99,11 +99,8 @@ def cells_by_value(
 ) -> dict[str, object]:
     """The cell to hand to a model for each value of a text column, in order of value.
 
-    Args:
-        values: The column's entry in `Table.categories`.
-        originals: Its entry in `Table.originals`, if it has one.
-        categories: The categories that the model knows. Those that no row has are added, since an
-            attacker can use them.
+    `values` and `originals` are the column's entries in `Table.categories` and `Table.originals`. Of the
+    model's `categories`, those that no row has are added, since an attacker can use them.
     """
     cells: dict[str, object] = {value: originals.get(value, value or math.nan) for value in values}
     categories = list(categories)

@@ -42,10 +42,7 @@ _FOREIGN_SUFFIXES = (".json", ".xlsx", ".zip", ".zst")
 def write_table(table: Table, path: Path) -> None:
     """Write a table's rows, with their side columns and their labels as written.
 
-    Args:
-        table: The rows.
-        path: The file, whose suffix names the format. It replaces only a table that Redan wrote, and that
-            has not been edited since.
+    The suffix names the format. It replaces only a table that Redan wrote, and that is unedited since.
     """
     with replacing(Output(Path(path), TABLE)) as (file,):
         dump_table(table, file, Path(path))

@@ -92,11 +92,7 @@ def open_inputs(
 ) -> AlignedModel[TableT]:
     """Open a model to score the rows of `table`. A doubt that changes any row's verdict is refused.
 
-    Args:
-        model: A fitted object, a path, a function or a `Detector`.
-        table: The rows that it is to score.
-        options: The user's choices about how to read the model.
-        also: Columns to keep in the table although the model does not read them.
+    `model` is as for `as_detector`. The table keeps the columns `also`, though the model does not read them.
     """
     aligned = open_readings(model, table, options, also)
     require_agreement(aligned, aligned.ambiguities)
@@ -109,10 +105,7 @@ def open_inputs(
 def open_alone(model: object, options: Options, sample: BaseTable | None = None) -> Detector:
     """Open a model to score rows that are yet to come. Any doubt is refused, since no rows can rule it out.
 
-    Args:
-        model: A fitted object, a path, a function or a `Detector`.
-        options: The user's choices about how to read the model.
-        sample: Rows like those to come, which show their columns and types.
+    `model` is as for `as_detector`. `sample` has rows like those to come, to show their columns and types.
     """
     detector = as_detector(model, options if sample is None else _with_facts(options, sample))
     if detector.ambiguities:

@@ -75,13 +75,12 @@ class ArgmaxSearch:
         return self.plan(replace(problem, score=score, lowered=total, threshold=_HINGE_TOLERANCE))
 
     def __call__(self, X: Matrix) -> Findings:
-        problem = self.problem
-        evasions = EvasionCollector(problem, X, also_passes=self._pass_without_luck)
+        evasions = EvasionCollector(self.problem, X, also_passes=self._pass_without_luck)
         # Benign classes by rows.
         lower = np.zeros((len(self.leads), X.shape[0]))
         for bound, models, searches in zip(lower, self.alone, self.searches, strict=True):
             for model, search in zip(models, searches, strict=True):
-                ahead = model.score(X) > problem.threshold
+                ahead = model.score(X) > self.problem.threshold
                 rows = np.flatnonzero(ahead & self._undecided(bound, evasions.upper))
                 bound[rows] = np.maximum(bound[rows], evasions.run(search, rows))
         for bound, searches in zip(lower, self.joint, strict=True):
@@ -95,9 +94,8 @@ class ArgmaxSearch:
 
     def _undecided(self, lower: Floats, upper: Floats) -> Bools:
         threat = self.problem.threat
-        budget = self.problem.budget
         closeness = 1.0 if threat.binary[threat.free].all() else _CLOSE_ENOUGH
-        return (lower <= budget) & ((upper > budget) | (lower * closeness < upper))
+        return (lower <= self.problem.budget) & ((upper > self.problem.budget) | (lower * closeness < upper))
 
     def _pass_without_luck(self, X: Matrix, proposals: Proposals) -> Bools:
         """Which edits pass wherever their ranged columns fall, as far as the leads' bounds can tell."""

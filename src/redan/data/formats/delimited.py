@@ -205,12 +205,11 @@ class _Parser:
         }:
             self._undecided -= decided
             return self._parse_typed(chunk, lines, columns)
-        names = self._dialect.names
         text = pl.DataFrame(
-            [frame.drop_in_place(str(at)).alias(names[at]) for at in columns if at in strings]
+            [frame.drop_in_place(str(at)).alias(self._dialect.names[at]) for at in columns if at in strings]
         )
         block = compact(frame.to_numpy(order="c", writable=True))
-        numeric_names = [names[at] for at in columns if at not in strings]
+        numeric_names = [self._dialect.names[at] for at in columns if at not in strings]
         return replace(RawTable.of_matrix(self._source, block, numeric_names, text), lines=lines)
 
     def _parse_as_text(self, chunk: bytes, lines: Ints, columns: list[int]) -> RawTable:
@@ -232,11 +231,10 @@ class _Parser:
         numbers = self._infer_types(pointed, columns, frame.height)
 
         names = self._dialect.names
-        strings = self._strings
-        is_numeric = [at not in strings for at in columns]
+        is_numeric = [at not in self._strings for at in columns]
         text = []
         for place, at in enumerate(columns):
-            if at in strings:
+            if at in self._strings:
                 written = frame.to_series(place)
                 if self.decimal_mark.is_comma:
                     own = slice(place * frame.height, (place + 1) * frame.height)
@@ -327,13 +325,12 @@ class _Parser:
 
     def _repeats_header(self, frame: pl.DataFrame, columns: list[int]) -> Bools:
         """Which rows are the header again, as where files have been joined."""
-        header = self._dialect.header
-        same = np.full(frame.height, len(header) == len(columns))
+        same = np.full(frame.height, len(self._dialect.header) == len(columns))
         for place, at in enumerate(columns):
             if not same.any():
                 break
             cells = frame.to_series(place).fill_null("").str.strip_chars(" \t\r\ufeff")
-            same &= (cells == header[at].strip()).to_numpy()
+            same &= (cells == self._dialect.header[at].strip()).to_numpy()
         return same
 
 

@@ -83,10 +83,7 @@ def based_for(table: TableT, width: int, score: Callable[[Matrix], Floats]) -> T
     If the last index is the model's width, the base is 1. Otherwise it is the one under which the model
     tells the table's classes apart far better than under the other.
 
-    Args:
-        table: A table whose `index_base_open` is set.
-        width: The number of the model's inputs.
-        score: The model's scores for rows of that width.
+    It takes a table with `index_base_open`, and the model's `score` of rows of its `width`.
     """
     have = len(table.names)
     if have >= width:

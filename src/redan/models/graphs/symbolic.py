@@ -8,9 +8,11 @@ tensor also carries the same sums over absolute values (`gross`), and a count of
 error is at most about `roundings * precision` times those sums.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import partial
+from inspect import unwrap
 from typing import Literal, Self, TypeAlias
 
 import numpy as np
@@ -20,6 +22,7 @@ from scipy import sparse
 from redan.core.arrays import Bools, Floats, Ints, Matrix, selector, to_dense
 from redan.models.detector import NotLowerable
 from redan.models.forms import DOUBLE, SINGLE, Dense, Forest, Form, Layer, Linear, Lowered
+from redan.models.parameters import LibraryParameters
 from redan.models.trees import Nodes
 
 Activation: TypeAlias = Literal["identity", "relu", "tanh", "sigmoid"]
@@ -316,3 +319,10 @@ def _stack_units(
         roundings=max(part.roundings for part in parts),
         layers=layers,
     )
+
+
+def graph_parameters(
+    lower: Callable[[], Lowered], arrays: Callable[[], Mapping[str, Floats]]
+) -> LibraryParameters:
+    """A network's own weights. The cache of the detector's `lower` is bypassed: no audit uses this form."""
+    return LibraryParameters(arrays=arrays, lower=partial(matrices_apart, unwrap(lower)))

@@ -73,8 +73,7 @@ class BoxSearch:
         search_rows(self.program, self.model, deepcopy(self._workspace), self.schedule, rows, lower, edits)
         proposals = self._proposals(rows, edits)
 
-        networks = self.model.networks
-        unfilled = networks.read & np.isnan(networks.fill)
+        unfilled = self.model.networks.read & np.isnan(self.model.networks.fill)
         # The form cannot score such a row even unedited, so it says nothing about the model there.
         lower[(np.isnan(rows) & unfilled).any(axis=1)] = 0
         if len(capped := self._cap_at_missing(rows, lower, unfilled)):

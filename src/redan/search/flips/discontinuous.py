@@ -33,15 +33,14 @@ class DiscontinuousSearch:
 
     def __init__(self, problem: Problem, lowered: Lowered) -> None:
         form = lowered.form
-        threat = problem.threat
         self.problem = problem
         self.name = f"{type(form).__name__.lower()}-search"
         self._lowered = lowered
         self._members = simple_forms(form)
         # Slack grows with the number of flips, so nothing is claimed of evasions far beyond the budget.
-        prices = np.sort(threat.price[threat.free])
+        prices = np.sort(problem.threat.price[problem.threat.free])
         self._max_lower = 3 * problem.budget + prices.max(initial=1) + 1
-        costs = np.cumsum(prices) if threat.combine == "sum" else prices
+        costs = np.cumsum(prices) if problem.threat.combine == "sum" else prices
         self._max_flips = int(np.count_nonzero(costs <= 1.001 * self._max_lower))
         # The row of zeros has the least slack.
         self._least_slacks = np.maximum(self._slacks(to_csr(np.zeros((1, form.width))))[:, 0], 1e-300)

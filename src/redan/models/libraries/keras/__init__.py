@@ -18,7 +18,7 @@ from redan.models.containers import Batch, Cells
 from redan.models.detector import Detector, NotLowerable, Options
 from redan.models.forms import Lowered
 from redan.models.graphs.interpretation import Interpretation
-from redan.models.graphs.parameters import graph_parameters
+from redan.models.graphs.symbolic import graph_parameters
 from redan.models.libraries.keras import _compat
 from redan.models.public_rows import as_dense, as_matrix
 

@@ -19,8 +19,8 @@ from redan.models.detector import Ambiguity, Detector, NotLowerable, Options
 from redan.models.forms import Form, Lowered, Step
 from redan.models.function import from_object, overrides
 from redan.models.heads import Head, describe, softmax_rows
-from redan.models.libraries.lightgbm.parameters import parameters_of
 from redan.models.libraries.lightgbm.text import ZERO, ModelText
+from redan.models.parameters import LibraryParameters, StoredTrees
 from redan.models.public_rows import Categories, as_matrix, with_categoricals
 from redan.models.trees import float32_at_most, just_below
 
@@ -97,7 +97,7 @@ def _detector(
         names=coding.names,
         width=coding.width,
         notes=class_notes(labels, head.malicious),
-        parameters=parameters_of(text),
+        parameters=_parameters(text),
         unknown_values=coding.unknown_values,
         ambiguities=_precision_doubts(text, options),
         public=replace(public, by_position=True),
@@ -201,3 +201,20 @@ def categories_of(text: ModelText, names: Sequence[str] | None, options: Options
         f"Cannot tell which of the LightGBM model's columns have the categories {listing(lists, 3)}. "
         "Pass a function that builds the frame and calls the model."
     )
+
+
+def _parameters(text: ModelText) -> LibraryParameters:
+    """The leaves and thresholds, as the saved text holds them."""
+
+    def stored_trees() -> list[StoredTrees]:
+        written = " ".join(tree.get("threshold", "") for tree in text.trees)
+        threshold = text.nodes.threshold.copy()
+        threshold[text.nodes.left >= 0] = np.array(written.split(), np.float64)
+        return StoredTrees(
+            replace(text.nodes, threshold=threshold),
+            divisor=len(text.trees) if "average_output" in text.header else 1,
+            zeros_missing=bool(text.zero_as_missing.any()),
+            leaves_apart=True,
+        ).either_sign()
+
+    return LibraryParameters(trees=stored_trees)

@@ -16,7 +16,7 @@ from redan.models.containers import Batch, Cells
 from redan.models.detector import Detector, NotLowerable, Options, PublicInterface
 from redan.models.forms import Lowered
 from redan.models.graphs.interpretation import Interpretation, outputs
-from redan.models.graphs.parameters import graph_parameters
+from redan.models.graphs.symbolic import graph_parameters
 from redan.models.libraries.onnx import files, survey
 from redan.models.libraries.onnx.decision import Decision, find_decision, rescaled_source
 from redan.models.libraries.onnx.lowering import trace

@@ -242,17 +242,15 @@ class _EstimatorReading:
         return _EstimatorReading(self.model, options).lower(is_sparse=self.scorer.needs_sparse)
 
     def _notes(self) -> Iterator[str]:
-        model = self.model
-        verdict = self.verdict
-        if is_outlier_detector(model):
+        if is_outlier_detector(self.model):
             yield "The model detects outliers, which count as flagged. Its score is minus its decision value."
         else:
-            yield from class_notes(self.labels, verdict.malicious)
+            yield from class_notes(self.labels, self.verdict.malicious)
         if self.zeros is not None and self.zeros.missing == self.scorer.needs_sparse:
             yield self.zeros.note
-        if is_hard_vote(chain(model)[-1]) and not verdict.top_class:
+        if is_hard_vote(chain(self.model)[-1]) and not self.verdict.top_class:
             yield "The model's score is the share of its voters that flag a row."
-        elif not verdict.from_probabilities and hasattr(model, "predict_proba"):
+        elif not self.verdict.from_probabilities and hasattr(self.model, "predict_proba"):
             yield "The model's score is its decision value, which its `predict` follows, not its probability."
 
 

@@ -100,12 +100,11 @@ def lower_booster(booster: Estimator, columns: Columns, spec: OutputSpec) -> Low
 
 def _member_options(booster: Estimator, columns: Columns, spec: OutputSpec) -> Options:
     """Options that leave the booster's own adapter nothing to guess."""
-    options = spec.options
     data = spec.options.data
     labels = np.array([str(label) for label in booster.classes_])
     names = numbered(len(columns))
     with_zeros = (
-        np.flatnonzero(np.isin(columns.source, list(data.stored_zeros))) if options.zeros is None else ()
+        np.flatnonzero(np.isin(columns.source, list(data.stored_zeros))) if spec.options.zeros is None else ()
     )
     container = "array" if data.names == numbered(len(data.names)) else "pandas"
     return Options(
@@ -114,7 +113,7 @@ def _member_options(booster: Estimator, columns: Columns, spec: OutputSpec) -> O
         # Any threshold asks for the total probability.
         threshold=None if spec.top_class else 0.5,
         zeros=None if columns.sparse else "value",
-        jobs=options.jobs,
+        jobs=spec.options.jobs,
     ).with_data(
         container="sparse" if columns.sparse else container,
         from_file=False,

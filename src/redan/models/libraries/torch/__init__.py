@@ -13,7 +13,7 @@ from redan.models.containers import Batch
 from redan.models.detector import Detector, NotLowerable, Options
 from redan.models.forms import Lowered
 from redan.models.graphs.interpretation import Interpretation
-from redan.models.graphs.parameters import graph_parameters
+from redan.models.graphs.symbolic import graph_parameters
 from redan.models.libraries.torch.archive import read_archive
 from redan.models.libraries.torch.program import ExportedModule, from_exported
 from redan.models.libraries.torch.runner import (

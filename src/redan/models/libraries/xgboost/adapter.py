@@ -22,11 +22,12 @@ from redan.models.function import from_object, overrides
 from redan.models.heads import Head, describe, softmax_rows
 from redan.models.libraries.xgboost import lowering
 from redan.models.libraries.xgboost.document import BoosterDocument
-from redan.models.libraries.xgboost.parameters import parameters_of
 from redan.models.libraries.xgboost.zeros import Splits, ZeroReading, gap_columns, read_zeros
+from redan.models.parameters import LibraryParameters, StoredTrees
 from redan.models.precision import CellRounding, input_types
 from redan.models.public_rows import as_matrix, with_categoricals
 from redan.models.training_rows import TrainingRows
+from redan.models.trees import Nodes
 
 _PURPOSE = "An XGBoost model"
 # An object of the library, which is imported only once a model calls for it.
@@ -193,7 +194,7 @@ class _BoosterReading:
             names=self.coding.names,
             width=self.coding.width,
             notes=tuple(self._notes()),
-            parameters=parameters_of(document, trees, self.zeros.missing),
+            parameters=_parameters(document, trees, self.zeros.missing),
             unknown_values=self.coding.unknown_values,
             ambiguities=self.zeros.ambiguities,
             public=public,
@@ -202,11 +203,10 @@ class _BoosterReading:
         )
 
     def _notes(self) -> Iterator[str]:
-        document = self.document
         yield from class_notes(self.classes, self.head.malicious)
-        if document.trees_in(self.rounds) < len(document.trees):
+        if self.document.trees_in(self.rounds) < len(self.document.trees):
             yield f"XGBoost stopped early: as its classifier does, Redan uses the first {self.rounds} rounds."
-        if not document.is_linear:
+        if not self.document.is_linear:
             yield self.zeros.note
 
     def _scorer(self) -> Callable[[Matrix], Floats]:
@@ -327,3 +327,18 @@ def _booster_interface(booster: Native, reading: _BoosterReading) -> PublicInter
         return softmax_rows(values) if margins else values
 
     return reading.head.public(reading.classes, document.names, answer)
+
+
+def _parameters(document: BoosterDocument, trees: int, zeros_missing: bool) -> LibraryParameters:
+    """The leaves and thresholds of its first `trees` trees, as the saved document holds them."""
+
+    def stored_trees() -> list[StoredTrees]:
+        nodes = replace(document.nodes, threshold=document.conditions)
+        end = [*nodes.roots, len(nodes.left)][trees]
+        used = Nodes(
+            **{name: array[: trees if name == "roots" else end] for name, array in vars(nodes).items()}
+        )
+        found = StoredTrees(used, ties_go_right=True, casts_to_float32=True, zeros_missing=zeros_missing)
+        return found.either_sign()
+
+    return LibraryParameters(trees=stored_trees)

@@ -213,14 +213,13 @@ class BoosterDocument:
         need(ends[0] == 0 and ends[-1] == count and (np.diff(ends) >= 0).all(), "rounds")
         for tree in self.trees:
             self._vet_tree(tree)
-        nodes = self.nodes
-        nodes.vet(self.width)
+        self.nodes.vet(self.width)
         need((self.joined("left_children") >= -1).all(), "children")
         unread = set(np.flatnonzero(np.isnan(self.conditions)).tolist())
         need(unread <= self.sets.keys() or self.has_vector_leaves, "thresholds")
         limits.MODEL_BYTES.check(sum(int(codes[-1]) // 8 for codes in self.sets.values()), "The model")
         if self.has_vector_leaves:
-            need(len(self.vector_leaves()) == len(nodes.left), "leaves")
+            need(len(self.vector_leaves()) == len(self.nodes.left), "leaves")
 
     def _vet_tree(self, tree: Json) -> None:
         shape = tree["tree_param"]
