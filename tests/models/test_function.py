@@ -7,6 +7,7 @@ import polars as pl
 import pytest
 from scipy import sparse
 
+import redan
 from redan.core.errors import InputError
 from redan.models.detector import NotLowerable, Options
 from redan.models.load import as_detector
@@ -186,3 +187,21 @@ def test_an_assumed_threshold_must_suit_the_scores(probability, scores, doubt):
     expectation = pytest.raises(InputError, match=f"{doubt}.*--threshold") if doubt else nullcontext()
     with expectation:
         check_assumed_threshold(detector, np.array(scores))
+
+
+def count_stored(rows):
+    return np.diff(rows.indptr) / 4
+
+
+def test_a_function_gets_the_zeros_that_a_sparse_matrix_stores():
+    X = sparse.csr_matrix(([0.0, 1, 1, 1], [0, 1, 0, 2], [0, 2, 4]), shape=(2, 3))
+    assert redan.predict(count_stored, X, threshold=0.5).rows["score"].to_list() == [0.5, 0.5]
+    rules = {"default": "none", "features": [{"names": ["f0"], "allow": "decrease"}]}
+    assert redan.audit(count_stored, X, [1, 1], rules=rules, threshold=0.3).summary["proven"] == 2
+
+
+def test_zeros_stored_in_some_rows_are_refused_if_the_function_can_tell():
+    X = sparse.csr_matrix(([0.0, 1, 1], [0, 1, 2], [0, 2, 3]), shape=(2, 3))
+    assert redan.predict(lambda rows: rows.toarray()[:, 1], X, threshold=0.5).flagged == 1
+    with pytest.raises(InputError, match="eliminate_zeros"):
+        redan.predict(count_stored, X, threshold=0.5)

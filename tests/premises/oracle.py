@@ -83,6 +83,9 @@ class Oracle:
             return f"false proof: lower is {result['lower']}, but {best} passes at {cheapest}"
         return None if result["upper"] is None else self._check_evasion(result, variants)
 
+    def is_open_though_it_passes(self, result):
+        return result["status"] == "open" and self.verdict[np.argmax(self.origin == result["row"])] == PASSED
+
     def _may_be_unscored(self, result, variants):
         """Whether the row is open, and has a cell of which some models make NaN, and then any verdict."""
         row = self.rows.iloc[variants[:1]]

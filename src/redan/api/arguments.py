@@ -80,10 +80,9 @@ def _stored_zeros(X: Matrix) -> dict[int, bool]:
     """See `DataFacts.stored_zeros`."""
     if not sparse.issparse(X) or X.ndim != 2 or (cells := X.tocoo()).data.all():
         return {}
-    stored = np.bincount(cells.col)
-    return {
-        int(column): bool(stored[column] == X.shape[0]) for column in np.unique(cells.col[cells.data == 0])
-    }
+    is_full = np.bincount(cells.col) == X.shape[0]
+    columns = np.union1d(cells.col[cells.data == 0], np.flatnonzero(is_full))
+    return {int(column): bool(is_full[column]) for column in columns}
 
 
 def _container(X: Any) -> Literal["array", "sparse", "pandas", "polars"]:

@@ -16,7 +16,7 @@ import polars as pl
 from numpy.typing import NDArray
 from scipy import sparse
 
-from redan.core.arrays import Bools, Floats, Ints, Matrix, take_columns, to_dense
+from redan.core.arrays import Bools, Floats, Ints, Matrix, storing_zeros, take_columns, to_dense
 from redan.data import indicator, to_frame
 from redan.models.inputs import AlignedModel
 from redan.rules.edits import Proposals
@@ -109,6 +109,12 @@ class CallerContainer:
         rows = _with_numbers(
             rows, changes.owner[numeric], self.place[changes.column[numeric]], changes.value[numeric]
         )
+        if sparse.issparse(rows):
+            # A cell that an edit makes 0 stays stored in a column that the caller stores whole.
+            whole = self.aligned.options.data.stored_zeros
+            rows = storing_zeros(
+                rows, tuple(at for at, column in enumerate(self.columns) if whole.get(column))
+            )
         text = self._sets_text(changes)
         for place in np.unique(self.place[changes.column[text]]).tolist():
             here = text & (self.place[changes.column] == place)

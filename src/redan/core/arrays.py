@@ -99,6 +99,17 @@ def cells_at(X: Matrix, row: Ints, column: Ints) -> Floats:
     return np.asarray(X[row, column], np.float64).ravel() if len(row) else np.empty(0)
 
 
+def storing_zeros(X: Matrix, columns: tuple[int, ...]) -> Matrix:
+    """A sparse matrix with a stored 0 for each cell that it leaves out of these columns."""
+    if not columns:
+        return X
+    held = X.tocoo()
+    row = np.append(held.row, np.repeat(np.arange(X.shape[0]), len(columns)))
+    column = np.append(held.col, np.tile(columns, X.shape[0]))
+    # Repeated cells are added up, and a sum of 0 stays stored.
+    return sparse.csr_matrix((np.pad(held.data, (0, len(row) - held.nnz)), (row, column)), shape=X.shape)
+
+
 def with_cells(X: Matrix, row: Ints, column: Ints, value: Floats) -> Matrix:
     """`X` with these distinct cells set. A dense `X` is written to, so it must be the caller's own copy."""
     if not sparse.issparse(X):

@@ -47,7 +47,8 @@ class DataFacts:
     originals: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
     # The distinct strings in each column of the caller's frame that the table holds as numbers.
     numeric_strings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    # Each column in which the caller's sparse matrix stores a 0, and whether it stores a cell in every row.
+    # For a sparse matrix that stores zeros: True for each column with a cell in every row, and False for
+    # each other column with a stored 0.
     stored_zeros: Mapping[int, bool] = field(default_factory=dict)
 
 

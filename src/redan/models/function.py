@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from redan.core.arrays import Bools, Floats, Matrix, blocks
+from redan.core.arrays import Bools, Floats, Matrix, blocks, storing_zeros
 from redan.core.errors import InputError, first_line, listing
 from redan.data.labels import MALICIOUS, fold, plain_classes
 from redan.models.classes import class_notes, follows_predict, malicious_classes
@@ -142,10 +142,25 @@ class _Caller:
             dense_width = 1 if self._data.container == "sparse" else X.shape[1]
             for block in blocks(X.shape[0], dense_width):
                 for positions, batch in typed_batches(X[block], self._data, self._names):
-                    scores[block][positions] = score_batch(batch)
+                    scores[block][positions] = self._with_stored_zeros(score_batch, batch)
             return scores
 
         return score
+
+    def _with_stored_zeros(self, score_batch: Callable[[Batch], Floats], batch: Batch) -> Floats:
+        """The scores, with zeros stored as in the user's sparse matrix. XGBoost, for one, can tell."""
+        stored = self._data.stored_zeros
+        always = tuple(column for column, in_every_row in stored.items() if in_every_row)
+        if len(always) == len(stored):
+            return score_batch(storing_zeros(batch, always))
+        with_all = score_batch(storing_zeros(batch, tuple(stored)))
+        scores = score_batch(storing_zeros(batch, always))
+        if not np.allclose(scores, with_all, rtol=1e-9, atol=0, equal_nan=True):
+            raise InputError(
+                f"The sparse matrix stores some of a column's zeros and leaves others out, and the model "
+                f"({self.name}) tells the two apart. Store all of them, or none: X.eliminate_zeros()."
+            )
+        return scores
 
     def ask(
         self, method: Callable[[Batch], Any], batch: Batch, widths: Sequence[int], dtype: type | None = None

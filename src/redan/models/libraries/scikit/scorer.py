@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from redan.core.arrays import Bools, Floats, Matrix, blocks, to_csr, to_dense
+from redan.core.arrays import Bools, Floats, Matrix, blocks, storing_zeros, to_csr, to_dense
 from redan.core.errors import InputError, first_line
 from redan.models.classes import match_verdicts, predicted_flags
 from redan.models.containers import Batch
@@ -17,7 +17,6 @@ from redan.models.libraries.scikit._compat import Estimator
 from redan.models.libraries.scikit.boosters import without_tiny_cells
 from redan.models.libraries.scikit.layout import InputLayout
 from redan.models.libraries.scikit.verdict import Scoring
-from redan.models.libraries.xgboost.zeros import storing_zeros
 from redan.models.verdicts import follow_verdicts
 
 # `predict` may round in another way than the score does, even in float32, so it decides rows this close.

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from redan.core.arrays import Bools, Floats, Ints, Matrix
+from redan.core.arrays import Bools, Floats, Ints, storing_zeros
 from redan.core.errors import InputError
 from redan.models.containers import Batch
 from redan.models.detector import Ambiguity, DataFacts, Options, Zeros
@@ -63,17 +63,6 @@ class ZeroReading:
         matrix = sparse.csr_matrix(as_matrix(rows, {}), copy=True)
         matrix.eliminate_zeros()
         return matrix
-
-
-def storing_zeros(X: Matrix, columns: tuple[int, ...]) -> Matrix:
-    """A sparse matrix with a stored 0 for each cell that it leaves out of these columns."""
-    if not columns:
-        return X
-    held = X.tocoo()
-    row = np.append(held.row, np.repeat(np.arange(X.shape[0]), len(columns)))
-    column = np.append(held.col, np.tile(columns, X.shape[0]))
-    # Repeated cells are added up, and a sum of 0 stays stored.
-    return sparse.csr_matrix((np.pad(held.data, (0, len(row) - held.nnz)), (row, column)), shape=X.shape)
 
 
 def read_zeros(options: Options, splits: Callable[[], Splits], gaps: Collection[int]) -> ZeroReading:
