@@ -43,7 +43,7 @@ def main() -> None:
     parser.add_argument("--model", default="xgboost", choices=["trees", "xgboost", "mlp", "cnn"])
     parser.add_argument("--episodes", type=int, default=500)
     options = parser.parse_args()
-    plain = training.fit(training.simulated(), options.model, hardened=False)
+    plain = training.fit(training.simulate(), options.model, hardened=False)
     hardened = replace(plain, limits=AlarmLimits())
     # Imports and compilation are nobody's time.
     attackers.paper_agent(plain, Job(), 0, 8)

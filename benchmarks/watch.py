@@ -25,7 +25,7 @@ from redan.scan.detector import ScanDetector
 from redan.scan.features import NAMES
 from redan.scan.logs import read_log
 from redan.scan.probes import SCANNER, Port, Probe, connection, probe
-from redan.scan.records import ConnState, Proto, Records, address, address_text, in_order, unsolicited
+from redan.scan.records import ConnState, Proto, Records, address, address_text, in_order, is_unsolicited
 from tests.support.connection_logs import as_dicts, slow_features, zeek_json, zeek_tsv
 
 # The command itself, which then tells its processor time and its peak memory.
@@ -82,7 +82,9 @@ def flood(flows: int) -> Records:
 def speed(corpus: training.ScanCorpus, detector: ScanDetector, flows: int, folder: Path) -> None:
     model, log = folder / "scan.redan", folder / "conn.log"
     detector.save(model)
-    office = in_order(traffic.benign(flows / 1e5, 600, seed=1), traffic.plain_scans(20, flows / 1e5, seed=1))
+    office = in_order(
+        traffic.benign_records(flows / 1e5, 600, seed=1), traffic.plain_scans(20, flows / 1e5, seed=1)
+    )
     log.write_bytes(zeek_tsv(office[:1000]))
     watched(model, log)
     usual, began = per_flow_loop(corpus, len(detector.classifier.form.roots)), time.process_time()
@@ -119,7 +121,7 @@ def alarms(detector: ScanDetector) -> None:
     ctu = read_log(data / "ctu13/capture20110816.binetflow.gz")
     ctu = ctu[ctu["source"] != address("147.32.84.165")]
     logs = {
-        "CTU-13": ctu[~unsolicited(ctu)],
+        "CTU-13": ctu[~is_unsolicited(ctu)],
         "CTU-13 with SYN-ACKs": ctu,
         "IoT-23 34-1": read_log(data / "iot23/34-1.conn.log.labeled.gz"),
         "IoT-23 mixed": read_log(data / "iot23/mixed-sample.tsv.gz"),
@@ -145,7 +147,7 @@ def main() -> None:
     parser.add_argument("--flows", type=int, default=1_000_000)
     parser.add_argument("--only", choices=["speed", "alarms"])
     options = parser.parse_args()
-    corpus = training.simulated()
+    corpus = training.simulate()
     detector = training.fit(corpus)
     if options.only != "alarms":
         with tempfile.TemporaryDirectory() as folder:

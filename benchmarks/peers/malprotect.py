@@ -15,7 +15,7 @@ from redan.attacks.meter import Grant, Meter
 from redan.attacks.query import query_attack
 from redan.core.arrays import Bools, Floats, Matrix, to_dense
 from redan.core.stats import threshold_at_fpr
-from redan.training.estimators import fitted
+from redan.training.estimators import fit_estimator
 
 HISTORY = 10_000
 # The training rows that the autoencoder and the means are taken from, and those attacked in simulation.
@@ -31,7 +31,7 @@ class MalProtect:
         from sklearn.preprocessing import StandardScaler
 
         self._flags, X = flags, to_dense(traffic[:SAMPLED], np.float32)
-        self._coder = fitted(
+        self._coder = fit_estimator(
             MLPRegressor(hidden_layer_sizes=(64, 16, 64), max_iter=30, random_state=grant.seed), X, X
         )
         shared, self._active = float((X @ X.T).mean()), float(X.sum(axis=1).mean())
@@ -54,7 +54,7 @@ class MalProtect:
         network = make_pipeline(
             StandardScaler(), MLPClassifier((32, 16), max_iter=60, random_state=grant.seed)
         )
-        self._judge = fitted(network, seen, np.arange(len(seen)) >= traffic.shape[0])
+        self._judge = fit_estimator(network, seen, np.arange(len(seen)) >= traffic.shape[0])
         passed = ~np.concatenate([flags(traffic[half::2]) for half in (0, 1)])
         self._ordinary = self._judge.predict_proba(np.vstack(normal)[passed])[:, 1]
         self.threshold = 0.5

@@ -180,7 +180,7 @@ def watch(flows: int) -> Iterator[Way]:
 
     path, log = model("scan.redan"), input_files.log(flows)
     yield command("watch", path, log)
-    loop = per_flow_loop(training.simulated(2), len(redan.load(path).classifier.form.roots))
+    loop = per_flow_loop(training.simulate(2), len(redan.load(path).classifier.form.roots))
     sample = input_files.office(flows)[:100]
     peer = "pandas loop, from 100 flows", lambda: loop(sample), flows / len(sample)
     yield python(lambda: list(Watcher(path).read(log)), *peer)

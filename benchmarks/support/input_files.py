@@ -69,7 +69,9 @@ def office(flows: int) -> Any:
     from redan.scan.records import in_order
 
     hours = flows / 1e5
-    return in_order(traffic.benign(hours, 600, seed=1), traffic.plain_scans(20, hours, seed=1))[:flows]
+    return in_order(traffic.benign_records(hours, 600, seed=1), traffic.plain_scans(20, hours, seed=1))[
+        :flows
+    ]
 
 
 def model(name: str) -> Path:
@@ -134,7 +136,7 @@ def _trained(source: str, kind: str) -> Callable[[Path], None]:
 def _scan_detector(path: Path) -> None:
     from redan.scan import training
 
-    training.fit(training.simulated(6)).save(path)
+    training.fit(training.simulate(6)).save(path)
 
 
 WRITERS = {

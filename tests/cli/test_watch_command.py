@@ -18,7 +18,7 @@ CUT_LINE = '{"ts": 5.0, "time": "1970-'
 
 
 def test_train_then_watch(run, monkeypatch):
-    monkeypatch.setattr("redan.scan.training.simulated", lambda **_: corpus())
+    monkeypatch.setattr("redan.scan.training.simulate", lambda **_: corpus())
     status, said = run("redan scan train --out scan.redan")
     assert status == 0
     assert "all traffic is simulated" in said
@@ -33,7 +33,7 @@ def test_a_classifier_that_misses_its_held_out_scans_is_called_out(run, monkeypa
     scans, benign = (np.flatnonzero(records["label"] == label) for label in (1, 0))
     # The latest "scans" are ordinary connections.
     records["label"][scans[200:]], records["label"][benign[-60:]] = -1, 1
-    monkeypatch.setattr("redan.scan.training.simulated", lambda **_: ScanCorpus(records, "a log"))
+    monkeypatch.setattr("redan.scan.training.simulate", lambda **_: ScanCorpus(records, "a log"))
     for option, words in (("", "Its long memory still works"), ("--plain", "Do not rely")):
         assert words in run(f"redan scan train --out scan.redan {option}")[1]
 

@@ -72,9 +72,9 @@ def test_flow_trees_agree_on_either_side_of_every_threshold(tmp_path):
 def test_an_export_that_scores_differently_is_not_written(tmp_path, monkeypatch):
     from redan.defenses.export import onnx
 
-    model, written = harden(*apps(300), "sec-svm"), onnx.written
+    model, written = harden(*apps(300), "sec-svm"), onnx.file_bytes
     other = harden(*apps(300, seed=1), "sec-svm")
-    monkeypatch.setattr(onnx, "written", lambda _, *rest: written(other, *rest))
+    monkeypatch.setattr(onnx, "file_bytes", lambda _, *rest: written(other, *rest))
     with pytest.raises(redan.InputError, match="differently"):
         model.export(tmp_path / "m.onnx")
     assert not list(tmp_path.iterdir())

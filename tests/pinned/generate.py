@@ -128,7 +128,7 @@ def stored(patch):
     patch.setattr(bit_level, "QUICK", quick)
     patch.setattr(experiments, "QUICK", experiments.Size(1, 2, 2, 20, 1))
     patch.setattr(learning, "LAST", 2)
-    patch.setattr(training, "simulated", lambda *_, **__: corpus())
+    patch.setattr(training, "simulate", lambda *_, **__: corpus())
     patch.setattr(arena, "EVALUATED", ("stratdef-variety-uniform", "veto"))
     patch.setattr(ranking, "RECIPES", {"veto": recipes.RECIPES["veto"]})
     patch.setattr(ranking, "methods", lambda: {"pieces": methods()["pieces"]})

@@ -12,7 +12,7 @@ from support.small_audits import audit
 import redan
 from redan import api
 from redan.api.reports import VIEWS
-from redan.report.folder import validated
+from redan.report.folder import validate_record
 from redan.report.records import AuditRecord
 
 PINNED = Path(__file__).parents[1] / "pinned"
@@ -138,7 +138,7 @@ def test_the_default_preset_of_a_flow_log_is_recorded(tmp_path):
 )
 def test_a_new_audit_has_its_type_and_no_other_keys(options, tmp_path):
     record = audit(out=tmp_path, **options).record
-    assert validated(record, AuditRecord, tmp_path) is record
+    assert validate_record(record, AuditRecord, tmp_path) is record
     assert record.keys() <= AuditRecord.__annotations__.keys()
 
 

@@ -15,7 +15,7 @@ from redan.scan.detector import open_detector
 from redan.scan.features import features
 from redan.scan.logs import read_log
 from redan.scan.probes import SCANNER, connection
-from redan.scan.records import address, in_order, unsolicited
+from redan.scan.records import address, in_order, is_unsolicited
 
 
 @pytest.mark.parametrize("kind", ["trees", "xgboost", "mlp", "cnn"])
@@ -45,7 +45,7 @@ def test_convolutions_match_torch():
 
 
 def test_one_record_at_a_time_is_as_all_at_once():
-    records, monitor = in_order(traffic.benign(0.2, 3), traffic.scan("syn", 40, 1)), small().monitor()
+    records, monitor = in_order(traffic.benign_records(0.2, 3), traffic.scan("syn", 40, 1)), small().monitor()
     whole = monitor.copy().observe(records)
     assert whole["alarm"].any()
     assert b"".join(monitor.observe(record).tobytes() for record in records) == whole.tobytes()
@@ -72,11 +72,11 @@ def test_extra_records_are_learnt():
 
 
 def test_an_unlabelled_log_is_the_background_but_its_scanners_are_not(tmp_path):
-    (tmp_path / "conn.log").write_bytes(zeek_tsv(in_order(traffic.benign(1, 5), slow_scan())))
+    (tmp_path / "conn.log").write_bytes(zeek_tsv(in_order(traffic.benign_records(1, 5), slow_scan())))
     mixed = training.from_logs(tmp_path / "conn.log")
     labels = mixed.records["label"]
     assert set(labels[mixed.records["source"] == SCANNER]) == {-1}
-    assert (labels == 0).sum() == len(traffic.benign(1, 5)) < (labels == 1).sum()
+    assert (labels == 0).sum() == len(traffic.benign_records(1, 5)) < (labels == 1).sum()
     assert "Simulated scans are mixed in" in " ".join(mixed.notes)
 
 
@@ -94,8 +94,8 @@ def test_a_malformed_file_is_refused(tmp_path, change):
 
 def test_few_alarms_on_real_traffic(real_data):
     records = read_log(real_data / "ctu13/capture20110816.binetflow.gz")
-    records = records[(records["source"] != address("147.32.84.165")) & ~unsolicited(records)]
-    alarmed = set(records["source"][training.fit(training.simulated()).monitor().observe(records)["alarm"]])
+    records = records[(records["source"] != address("147.32.84.165")) & ~is_unsolicited(records)]
+    alarmed = set(records["source"][training.fit(training.simulate()).monitor().observe(records)["alarm"]])
     assert address("84.240.221.213") in alarmed, "it tries port 139 of 128 hosts"
     assert len(alarmed) <= 10
     assert alarmed.isdisjoint(records["source"][records["label"] == 0])

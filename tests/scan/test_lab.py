@@ -39,7 +39,7 @@ def network():
 
 @pytest.fixture(scope="module")
 def detector():
-    return training.fit(training.simulated(hours=2))
+    return training.fit(training.simulate(hours=2))
 
 
 def rendered(**parts):

@@ -15,9 +15,11 @@ from redan.scan.logs import ReadCounts, read_log
 from redan.scan.logs.argus import argus_history, tcp_state
 from redan.scan.logs.conversion import FIELDS, columns_by_field, to_records
 from redan.scan.probes import OUTCOMES
-from redan.scan.records import ConnState, Proto, address_text, history_text, in_order, unsolicited
+from redan.scan.records import ConnState, Proto, address_text, history_text, in_order, is_unsolicited
 
-RECORDS = in_order(traffic.benign(0.3, 4), *(traffic.scan(style, 8, seed=3) for style in ("null", "udp")))
+RECORDS = in_order(
+    traffic.benign_records(0.3, 4), *(traffic.scan(style, 8, seed=3) for style in ("null", "udp"))
+)
 RECORDS["label"] = 0
 FRAME = zeek_frame(RECORDS)
 ISO = pl.from_epoch((pl.col("ts") * 1e6).round().cast(pl.Int64), "us").dt.strftime("%FT%T%.6fZ")
@@ -149,4 +151,4 @@ def test_the_state_rule_agrees_with_real_zeek_logs(real_data):
     agreed = np.array([tcp_state(history_text(bits)) for bits in tcp["history"].tolist()]) == tcp["state"]
     # Bro 2 called a lone reset RSTOS0, which Zeek no longer does.
     assert (len(records), len(tcp), (~agreed).sum()) == (34_666, 30_014, 2)
-    assert not unsolicited(tcp[tcp["state"] == ConnState.SF]).any()
+    assert not is_unsolicited(tcp[tcp["state"] == ConnState.SF]).any()

@@ -93,7 +93,7 @@ def test_one_scan_is_opened_once_and_then_forgotten():
 
 
 def test_hard_benign_traffic_passes():
-    records = traffic.benign(24, seed=5)
+    records = traffic.benign_records(24, seed=5)
     assert (records["resp_bytes"] == 0).mean() > 0.05
     assert not judged(records, AlarmLimits(), score=0.3)["alarm"].any()
 

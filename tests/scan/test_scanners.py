@@ -12,10 +12,10 @@ from redan.scan.features import NAMES, WIDTH
 from redan.scan.moves import KNOWING_MOVES, PAPER_MOVES, PLAIN_MOVE, Move
 from redan.scan.network import SendKind, Simulator, resolves
 from redan.scan.probes import OUTCOMES, Port, Probe, probe
-from redan.scan.records import joined
+from redan.scan.records import join_records
 from redan.scan.scanners import attackers, planner
-from redan.scan.scanners.visibility import shapley, visible
-from redan.scan.scans import Job, Scan, measure, run, steady
+from redan.scan.scanners.visibility import shapley, visible_features
+from redan.scan.scans import Job, Scan, measure, run, steady_scanner
 
 
 def one_by_one(detector, job, seed, move):
@@ -47,7 +47,7 @@ def test_a_batch_is_the_same_as_its_steps(move):
     batch.send(move, 40)
     for _ in range(40):
         steps.send(move)
-    assert joined(batch.records).tolist() == joined(steps.records).tolist()
+    assert join_records(batch.records).tolist() == join_records(steps.records).tolist()
     assert (batch.resolved, batch.flagged) == (steps.resolved, steps.flagged)
     assert batch.seconds == pytest.approx(steps.seconds)
     assert np.diff(batch.records[0]["ts"][move.cover :: move.cover + 1]) == pytest.approx(
@@ -57,7 +57,7 @@ def test_a_batch_is_the_same_as_its_steps(move):
 
 def test_ports_count_per_source_until_the_first_alarm():
     one, eight = (
-        measure(counter(5), steady(PLAIN_MOVE), Job(200, sources), 0, scans=2) for sources in (1, 8)
+        measure(counter(5), steady_scanner(PLAIN_MOVE), Job(200, sources), 0, scans=2) for sources in (1, 8)
     )
     assert one["each"] == eight["each"] == [5, 5]
     assert (one["evasion"], one["unseen"], eight["evasion"]) == (0.25, 0, 1)
@@ -65,7 +65,7 @@ def test_ports_count_per_source_until_the_first_alarm():
 
 
 def test_probes_that_learn_nothing_pass_but_do_not_count():
-    found = measure(linear(-1.0), steady(Move(1.0, SendKind.SYN_ACK, 0)), Job(), 0, scans=3)
+    found = measure(linear(-1.0), steady_scanner(Move(1.0, SendKind.SYN_ACK, 0)), Job(), 0, scans=3)
     assert (found["evasion"], found["unseen"]) == (1, 3)
     assert 170 < found["resolved"] < 230
 
@@ -86,7 +86,7 @@ def test_the_planner_matches_brute_force(seed):
 @pytest.mark.parametrize("payload", [0, 64])
 def test_xmas_is_fin_to_the_planner(payload):
     fin, xmas = (
-        run(counter(5), steady(Move(3.0, kind, payload)), Job(60), 0)
+        run(counter(5), steady_scanner(Move(3.0, kind, payload)), Job(60), 0)
         for kind in (SendKind.FIN, SendKind.XMAS)
     )
     assert fin.resolved == xmas.resolved > 0
@@ -110,7 +110,7 @@ def test_retraining_catches_the_scan_that_it_learnt_from(monkeypatch):
     monkeypatch.setattr(harden, "KNOWING_MOVES", KNOWING_MOVES[::7])
     job = Job(32)
     first, second = harden.retrain(corpus(), "trees", ScanSettings(32, (1,), 0), 1)
-    scanner = steady(planner.plan(first, job, seed=1))
+    scanner = steady_scanner(planner.plan(first, job, seed=1))
     passed = [sum(run(one, scanner, job, seed).resolved for seed in range(5)) for one in (first, second)]
     assert passed[0] > 140 > 50 > passed[1]
 
@@ -127,7 +127,7 @@ def test_shap_values_add_up_and_spare_unused_features():
 
 def test_the_gray_box_ranks_by_gain_or_else_by_shap():
     detector = counter(5)
-    assert NAMES[visible(detector, "gray")[0]] == "flows_10s"
+    assert NAMES[visible_features(detector, "gray")[0]] == "flows_10s"
     with_gains = replace(detector, recipe={"gains": np.arange(WIDTH, dtype=float).tolist()})
-    assert visible(with_gains, "gray") == list(range(153, 133, -1))
-    assert (visible(detector, "black"), len(visible(detector, "white"))) == ([], WIDTH)
+    assert visible_features(with_gains, "gray") == list(range(153, 133, -1))
+    assert (visible_features(detector, "black"), len(visible_features(detector, "white"))) == ([], WIDTH)

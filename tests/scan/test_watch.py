@@ -17,7 +17,7 @@ from redan.scan.records import in_order
 from redan.scan.traffic import START
 from redan.scan.watch import Watcher
 
-RECORDS = in_order(traffic.benign(1, 8), slow_scan(), traffic.scan("fin", 300, start=START + 2000))
+RECORDS = in_order(traffic.benign_records(1, 8), slow_scan(), traffic.scan("fin", 300, start=START + 2000))
 
 
 def watch(detector, logs):

@@ -10,12 +10,12 @@ from redan.scan.moves import KNOWING_MOVES, PAPER_MOVES
 from redan.scan.probes import Port, Probe, probe
 from redan.scan.scanners import attackers, planner
 from redan.scan.traffic import START
-from redan.scan.training import fit, simulated
+from redan.scan.training import fit, simulate
 
 
 @cache
 def corpus():
-    return simulated(hours=1)
+    return simulate(hours=1)
 
 
 @cache
@@ -38,7 +38,7 @@ def little_work(monkeypatch):
     monkeypatch.setattr(harden, "KNOWING_MOVES", KNOWING_MOVES[::20])
     for module in (audit, harden):
         monkeypatch.setattr(module, "false_alerts", lambda detector, _: alerts(detector))
-    monkeypatch.setattr(training, "simulated", lambda **_: corpus())
+    monkeypatch.setattr(training, "simulate", lambda **_: corpus())
 
 
 def alerts(detector):

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 LabelValues = str | int | Iterable[str | int] | None
+# A longer list is taken to be rows, and is not searched for paths.
+_MOST_FILES = 1000
 
 
 def label_texts(values: LabelValues) -> tuple[str, ...]:
@@ -51,11 +53,18 @@ def recorded_inputs(
     model: object, X: object, labels: Labels, options: Options, index_base: int | None
 ) -> "RunInputs":
     """The files of a run and how they were read, from which its report words the command that repeats it."""
-    from redan.report.commands import inputs
+    from redan.report.commands import flags, path_of
 
     names = ("malicious", "benign", "zeros", "rounds", "precision", "unset", "trust_pickle")
     chosen = {name: getattr(options, name) for name in names}
-    return inputs(model, X, labels.family, label=labels.column, **chosen, index_base=index_base)
+    parts = X if isinstance(X, list | tuple) and 0 < len(X) <= _MOST_FILES else [X]
+    files = [path for part in parts if (path := path_of(part))]
+    return {
+        "model": path_of(model),
+        "data": files if len(files) == len(parts) else None,
+        "family": labels.family,
+        "options": flags(label=labels.column, **chosen, index_base=index_base),
+    }
 
 
 def paths_in(X: object) -> list[Path]:

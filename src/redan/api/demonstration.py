@@ -13,9 +13,9 @@ from redan.core.outputs import Output, check_outputs, replacing
 from redan.core.progress import Progress, silent
 from redan.data import table_from
 from redan.data.writing import dump_table
-from redan.report.commands import path_of, suggested
+from redan.report.commands import path_of, with_fresh_outputs
 from redan.report.displayable import Displayable
-from redan.report.document import Block, Command, Document, Facts
+from redan.report.document import Block, Command, Document, Facts, TerminalBlock
 
 if TYPE_CHECKING:
     from redan.training.fit import Trained
@@ -44,8 +44,8 @@ class Demo(Displayable):
         *answers, facts = report.terminal
         assert isinstance(facts, Facts)
         page = Facts([("Report", str(self.model.with_name("report.html")))])
-        terminal = [note, *self.trained.document().terminal, *answers, [facts, page], self._next_steps()]
-        return replace(report, lead=[note, *report.lead], terminal=terminal)
+        terminal: list[TerminalBlock] = [note, *self.trained.document().terminal, *answers, [facts, page]]
+        return replace(report, lead=[note, *report.lead], terminal=[*terminal, self._next_steps()])
 
     def _next_steps(self) -> list[Block]:
         apps, test, rules, model = (
@@ -54,7 +54,7 @@ class Demo(Displayable):
         forest_test, forest = (
             str(path_of(self.model.with_name(name))) for name in ("forest-test.csv", "forest.redan")
         )
-        outputs = suggested(
+        outputs = with_fresh_outputs(
             ["--test-out", forest_test, "--out", forest], run=self.result.record["seed"]
         ).words
         _, forest_test, _, forest = outputs

@@ -161,7 +161,7 @@ def flow_filter(
     unset: Unset | None = None,
     progress: Progress = silent,
 ) -> "Filtered":
-    """Put the Adv-Bot paper's filter in front of a flow detector, and judge the pair on held-out flows.
+    """Put Adv-Bot's filter in front of a flow detector, and judge the pair on held-out flows.
 
     Args:
         model: The detector: a fitted object, or the path of its file.

@@ -16,7 +16,7 @@ from redan.report import audit, evasions
 from redan.report.commands import path_of
 from redan.report.displayable import Displayable
 from redan.report.document import Document
-from redan.report.folder import read, validated
+from redan.report.folder import read, validate_record
 from redan.report.records import AuditRecord
 
 
@@ -89,7 +89,7 @@ def _report(path: Path, rebuild: bool) -> SavedReport:
         view, outputs = VIEWS[kind], result_outputs(path.parent, kind)
     else:
         raise InputError(f"{path} is a result of the unknown kind {kind!r}. Upgrade Redan.")
-    record = validated(stored, resolve_name(view.record_type), path)
+    record = validate_record(stored, resolve_name(view.record_type), path)
     if view is VIEWS["audit"]:
         document = audit.document(record, evasions.read(path.with_name("rows.jsonl"), record))
     else:
@@ -148,7 +148,7 @@ def _audit_record(run: object, refusal: str) -> AuditRecord:
     if isinstance(run, str | os.PathLike):
         path = Path(run, "result.json")
         if (stored := read(path))["kind"] == "audit":
-            return validated(stored, AuditRecord, path)
+            return validate_record(stored, AuditRecord, path)
     elif (record := getattr(run, "record", None)) and record.get("kind") == "audit":
         return record
     raise InputError(refusal)

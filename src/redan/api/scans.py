@@ -66,7 +66,8 @@ def scan_train(
         logs: Logs of Zeek, Argus or TON_IoT, or folders of them. With none, the traffic is simulated.
         out: Where to save the detector.
         model: The kind of classifier: "trees", "xgboost", "mlp" or "cnn". Of several, the best is kept.
-        plain: Build the paper's detector, which judges each record alone and has no long memory.
+        plain: Judge each record alone, with no long memory, as in the paper
+            "Adversarial RL for Port-Scan Evasion".
         split: Whether the latest records are held out, or a random share.
         label: The label column, where it is not plain.
         malicious: The labels of scans.
@@ -131,7 +132,7 @@ def scan_audit(
     settings = _settings(ports, sources, episodes, seed)
     if out is not None:
         check_outputs(*result_outputs(out, "scan-audit"), inputs=paths_in(model))
-    detector = _opened(model)
+    detector = _as_scan_detector(model)
     agents, visibilities = label_texts(agent), label_texts(visibility)
     record = audit.audit(detector, settings, agents, visibilities, weight=weight, progress=progress)
     record["command"] = [
@@ -249,9 +250,9 @@ def scan_lab(
         check_outputs(*result_outputs(out, "scan-lab"), inputs=paths_in(model))
     if model is None:
         progress("Training on simulated traffic", 0, 1)
-        detector = training.fit(training.simulated(seed=seed), seed=seed)
+        detector = training.fit(training.simulate(seed=seed), seed=seed)
     else:
-        detector = _opened(model)
+        detector = _as_scan_detector(model)
     record = run_lab(
         detector,
         experiments=experiments or _LAB_EXPERIMENTS,
@@ -277,7 +278,7 @@ def _corpus(
 
     if not logs:
         progress("Simulating traffic", 0, 1)
-        return training.simulated(seed=seed, split=split)
+        return training.simulate(seed=seed, split=split)
     progress("Reading the logs", 0, 1)
     return training.from_logs(logs, labels, seed=seed, split=split)
 
@@ -291,5 +292,5 @@ def _settings(
     return ScanSettings(ports=ports, sources=counts, episodes=episodes, seed=seed)
 
 
-def _opened(model: ScanDetector | PathLike) -> ScanDetector:
+def _as_scan_detector(model: ScanDetector | PathLike) -> ScanDetector:
     return open_detector(model) if isinstance(model, str | os.PathLike) else model

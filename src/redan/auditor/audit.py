@@ -33,7 +33,6 @@ from redan.models.inputs import (
     AlignedModel,
     ThresholdOrigin,
     require_agreement,
-    threshold_in_force,
 )
 from redan.models.libraries import libraries
 from redan.models.verdicts import check_assumed_threshold
@@ -132,8 +131,7 @@ def _threshold(
         refuse_fpr(aligned.detector)
         source = aligned.table.source
         return max(gate.threshold_for_fpr(each.benign, settings.fpr, source) for each in baselines), "fpr"
-    threshold, origin = threshold_in_force(aligned.detector, settings.threshold)
-    if origin == "assumed":
+    if aligned.threshold_origin == "assumed":
         if settings.require is not None:
             raise InputError(
                 "This model has no threshold of its own, and --require should not rest on an assumed one. "
@@ -141,7 +139,7 @@ def _threshold(
             )
         scores = [values.joined(THRESHOLD_SAMPLE) for values in (baselines[0].audited, baselines[0].benign)]
         check_assumed_threshold(aligned.detector, np.concatenate(scores))
-    return threshold, origin
+    return aligned.threshold, aligned.threshold_origin
 
 
 @dataclass(frozen=True)
@@ -218,7 +216,8 @@ class _Audit:
 
     def _query(self, problem: Problem) -> Searched:
         """An attacker with limited access carries what it learns from row to row, so all are one chunk."""
-        baseline, progress = self.runners[0].baseline, self.runners[0].progress
+        baseline = self.runners[0].baseline
+        progress = self.runners[0].progress
         chunk = Chunk(*map(join_rows, zip(*baseline.chunks, strict=True)))
         audit = QueryAudit(self.aligned.detector, self._granted(), problem, chunk.X, self.settings, progress)
         outcome = audit.run(chunk.scores, baseline.benign.joined(GRANTED_ROWS))
@@ -231,7 +230,8 @@ class _Audit:
 
         The last value is the object's own count of false positives, if it contradicts Redan's reading.
         """
-        parts, benign = searched.parts, self.runners[0].baseline.benign
+        parts = searched.parts
+        benign = self.runners[0].baseline.benign
         problem = replace(searched.problem, score=self.aligned.detector.score)
         own_threshold = self.header["threshold_from"] == "model"
         check = OutsideCheck.of(self.aligned, problem, self.container, own_threshold)
@@ -255,7 +255,8 @@ class _Audit:
         return parts, {"rows": check.rows_checked, "disagreement": found}, false_positives
 
     def _summary(self, parts: Spool[Part], own_false_positives: int | None) -> AuditSummary:
-        problem, benign = self.problem, self.runners[0].baseline.benign
+        problem = self.problem
+        benign = self.runners[0].baseline.benign
         summary: AuditSummary = {**summarise(problem, parts, benign), **parts[0].outcome.summary}
         if own_false_positives is not None:
             summary["false_positives"] = own_false_positives
@@ -304,12 +305,11 @@ class _Audit:
 
 def _text_notes(table: BaseTable, threat: Threat) -> list[str]:
     """The values that the rules let each text column take."""
-    free = threat.free
     return [
         f"The text column {column!r} may change only to a value known from the data or the model: "
         f"{listing(values)}."
         for column, values in table.categories.items()
-        if any(free[table.position[indicator(column, value)]] for value in values)
+        if any(threat.free[table.position[indicator(column, value)]] for value in values)
     ]
 
 

@@ -15,15 +15,8 @@ def bind_rules(
 ) -> tuple[AlignedModel[TableT], Rules, Threat]:
     """Open a model for a table, resolve the rules over its columns, and check them against its rows.
 
-    Args:
-        model: A fitted object, a path, a function or a `Detector`.
-        table: The rows.
-        options: How to open the model.
-        given: A rules file, a preset's name or a dict. None takes the table's default.
-
-    Returns:
-        The model with all its readings, over the columns that it or the rules read; the rules as written;
-        and the rules as arrays over those columns.
+    Gives the model with all its readings, over the columns that it or the rules read; the rules as written;
+    and the rules as arrays over those columns. If `given` is None, the rules are the table's default.
     """
     aligned = open_readings(model, table, options)
     full = aligned.full_table

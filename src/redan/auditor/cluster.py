@@ -17,7 +17,7 @@ import numpy as np
 
 from redan.auditor.nan_tracking import NanTrackingScorer
 from redan.auditor.randomness import spot_checked
-from redan.auditor.runner import SearchTask, joined
+from redan.auditor.runner import SearchTask, join_findings
 from redan.core.arrays import Ints, Matrix
 from redan.core.errors import InputError, first_line, require
 from redan.models.detector import Options
@@ -143,7 +143,7 @@ class Cluster:
         while len(queue) > room or (queue and (queue[0][2] is None or queue[0][2].done())):
             task, first, future = queue.popleft()
             if future is None:
-                yield task, joined(task.found)
+                yield task, join_findings(task.found)
                 continue
             while not future.done():
                 with suppress(TimeoutError):

@@ -62,7 +62,7 @@ class ComparisonRecord(TypedDict):
 
 
 def compare_records(audits: Mapping[str, AuditRecord]) -> ComparisonRecord:
-    runs = [_compared(name, record) for name, record in audits.items()]
+    runs = [_compared_run(name, record) for name, record in audits.items()]
     if all(record["access"] == "full" and "queries" in record["summary"] for record in audits.values()):
         # Models that answer at random are queried, by --effort. Fewer queries would pass for a better model.
         for run, record in zip(runs, audits.values(), strict=True):
@@ -70,7 +70,7 @@ def compare_records(audits: Mapping[str, AuditRecord]) -> ComparisonRecord:
     return ComparisonRecord(format=FORMAT, kind="comparison", runs=runs)
 
 
-def _compared(name: str, record: AuditRecord) -> ComparedRun:
+def _compared_run(name: str, record: AuditRecord) -> ComparedRun:
     summary, data = record["summary"], record["data"]
     sampled = summary["malicious"] < data["malicious"]
     attacker = f"{record['access']} access"
@@ -124,14 +124,14 @@ def differing_terms(runs: Sequence[ComparedRun]) -> list[Term]:
     return [term for term in TERMS if len({run[term] for run in runs}) > 1]
 
 
-def kept(run: ComparedRun, runs: Sequence[ComparedRun]) -> tuple[int, int]:
+def caught_range(run: ComparedRun, runs: Sequence[ComparedRun]) -> tuple[int, int]:
     """The least and the most rows that stay caught. Where no run seeks proofs, against that attacker."""
     unbroken = run["proven"] + run["open"]
     least = run["proven"] if any(other["proves"] for other in runs) else unbroken
     return least, unbroken
 
 
-def noisier(run: ComparedRun, other: ComparedRun) -> bool:
+def is_noisier(run: ComparedRun, other: ComparedRun) -> bool:
     """Whether the other run's false-positive rate lies below the 95% interval of this one's."""
     if not other["benign"]:
         return False
@@ -139,13 +139,14 @@ def noisier(run: ComparedRun, other: ComparedRun) -> bool:
     return other["false_positives"] / other["benign"] < lowest - 1e-12
 
 
-def ranked(runs: Sequence[ComparedRun]) -> list[tuple[int, ComparedRun]]:
+def rank_runs(runs: Sequence[ComparedRun]) -> list[tuple[int, ComparedRun]]:
     """The runs from best to worst. A rank is 1, plus the runs that surely keep more and are no noisier."""
 
     def rank(run: ComparedRun) -> int:
         return 1 + sum(
-            kept(other, runs)[0] > kept(run, runs)[1] and not noisier(other, run) for other in runs
+            caught_range(other, runs)[0] > caught_range(run, runs)[1] and not is_noisier(other, run)
+            for other in runs
         )
 
-    most_kept_first = sorted(runs, key=lambda run: kept(run, runs), reverse=True)
+    most_kept_first = sorted(runs, key=lambda run: caught_range(run, runs), reverse=True)
     return [(rank(run), run) for run in sorted(most_kept_first, key=rank)]

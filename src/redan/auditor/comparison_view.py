@@ -10,10 +10,10 @@ from redan.auditor.comparison import (
     ComparedRun,
     ComparisonRecord,
     Term,
+    caught_range,
     differing_terms,
-    kept,
-    noisier,
-    ranked,
+    is_noisier,
+    rank_runs,
 )
 from redan.core.errors import InputError, listing
 from redan.core.text import percent, shortened
@@ -46,9 +46,9 @@ class Comparison(Displayable):
         if differences := self.differences:
             raise InputError(
                 f"Cannot rank {listing(run['name'] for run in runs)}: they differ in "
-                f"{_joined(differences)}. " + " ".join(TERMS[term] for term in differences)
+                f"{_join_with_and(differences)}. " + " ".join(TERMS[term] for term in differences)
             )
-        return {run["name"]: rank for rank, run in ranked(runs)}
+        return {run["name"]: rank for rank, run in rank_runs(runs)}
 
     def document(self) -> Document:
         return document(self.record)
@@ -58,7 +58,7 @@ class Comparison(Displayable):
         folder.save(out, self.record, self.document())
 
 
-def _joined(terms: Sequence[str]) -> str:
+def _join_with_and(terms: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(terms[:-1]), terms[-1]]))
 
 
@@ -68,11 +68,11 @@ def _alarms(run: ComparedRun) -> str:
 
 def _verdict(runs: list[ComparedRun]) -> str:
     if differences := differing_terms(runs):
-        return f"These runs are not ranked, because they differ in {_joined(differences)}."
-    (_, best), (rank, second) = ranked(runs)[:2]
-    least, most = kept(best, runs)[0], kept(second, runs)[1]
+        return f"These runs are not ranked, because they differ in {_join_with_and(differences)}."
+    (_, best), (rank, second) = rank_runs(runs)[:2]
+    least, most = caught_range(best, runs)[0], caught_range(second, runs)[1]
     if least <= most:
-        exact = kept(best, runs) == kept(second, runs) == (most, most)
+        exact = caught_range(best, runs) == caught_range(second, runs) == (most, most)
         why = (
             f"each keeps {percent(most, best['malicious'])}"
             if exact
@@ -95,7 +95,7 @@ def _table(runs: list[ComparedRun]) -> TextTable:
     head = ["run", "model", "false positives", "caught", "evaded", "open", "proven", "median cost"]
     if differing_terms(runs):
         return TextTable(head, list(map(_cells, runs)))
-    return TextTable(["rank", *head], [[str(rank), *_cells(run)] for rank, run in ranked(runs)])
+    return TextTable(["rank", *head], [[str(rank), *_cells(run)] for rank, run in rank_runs(runs)])
 
 
 def _cells(run: ComparedRun) -> list[str]:
@@ -120,7 +120,7 @@ def _advice(runs: list[ComparedRun]) -> list[str]:
     advice = []
     if not runs[0]["benign"]:
         advice.append("Audit with benign rows too: a detector that flags everything cannot be evaded.")
-    if any(noisier(run, other) for run in runs for other in runs):
+    if any(is_noisier(run, other) for run in runs for other in runs):
         advice.append("Audit each with the same --fpr, to compare at equal false positives.")
     if any(run["proves"] and run["open"] for run in runs):
         advice.append("Raise --effort to decide the open rows.")
@@ -140,7 +140,7 @@ def document(record: ComparisonRecord) -> Document:
         lead: list[Block] = [*tables, Facts(shared)]
         advice = [TERMS[term] for term in differences]
     else:
-        best = [run for _, run in ranked(runs)[:_MOST_CURVES]]
+        best = [run for _, run in rank_runs(runs)[:_MOST_CURVES]]
         lead = [*tables, _curves(best), Facts([*shared, ("Ranking", _HOW_RANKED)])]
         advice = _advice(runs)
     sections = [Section("What to do next", [Bullets(advice)])] if advice else []

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from redan.auditor.rows import Part, evaded_at, stacked
+from redan.auditor.rows import Part, evaded_at, stack_chunks
 from redan.auditor.runner import run
 from redan.core.arrays import Ints
 from redan.core.progress import silent
@@ -44,7 +44,7 @@ def measure(
     """
     picked = list(evaded_at(results, sample(summary, problem.seed)))
     X = join_rows([parts[number].chunk.X[index] for number, index, _ in picked])
-    rows = stacked([lines for _, _, lines in picked])
+    rows = stack_chunks([lines for _, _, lines in picked])
     # The summary lists a feature once for each direction of edit.
     uses: Counter[str] = Counter()
     for feature in summary["features"]:

@@ -28,7 +28,7 @@ def folder_lock(folder: Path) -> Iterator[None]:
     """Keep other audits from writing to `folder`. The system lets go however the process ends."""
     made = list(takewhile(lambda path: not path.exists(), [folder, *folder.parents]))
     with ExitStack() as stack:
-        with _writing(folder):
+        with _write_errors(folder):
             folder.mkdir(parents=True, exist_ok=True)
             if os.name == "posix":
                 import fcntl
@@ -65,7 +65,7 @@ def journals_in(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def _writing(folder: Path) -> Iterator[None]:
+def _write_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -96,7 +96,7 @@ class Journal:
         self.rows = 0
         # Where each chunk's first record starts, and where its last one ends.
         self._spans: dict[int, tuple[int, int]] = {}
-        with _writing(folder):
+        with _write_errors(folder):
             (folder / FOLDER).mkdir(exist_ok=True)
             self._file = (folder / FOLDER / name).open("a+b", buffering=0)
             start = self._file.seek(0)
@@ -128,13 +128,13 @@ class Journal:
         data += np.concatenate([findings.lower, edits.value]).astype("<f8").tobytes()
         data += np.concatenate([edits.row, edits.start, edits.column]).astype("<i8").tobytes()
         data = _SUM.pack(zlib.crc32(data)) + data
-        with _writing(self.folder):
+        with _write_errors(self.folder):
             while data:
                 data = data[self._file.write(data) :]
 
     def sync(self) -> None:
         """Make what is written outlast a power cut too."""
-        with _writing(self.folder):
+        with _write_errors(self.folder):
             os.fsync(self._file.fileno())
 
     def close(self) -> None:

@@ -113,7 +113,7 @@ class OutsideCheck:
         edited = self._sampled_edits(parts)
         # Any edit but a flip may widen a column's type, which must not happen to the unedited rows.
         flips_only = edited[0].changes is not None and np.isin(edited[0].changes.value, (0, 1)).all()
-        yield _joined([*together, edited] if flips_only else together)
+        yield _join_batches([*together, edited] if flips_only else together)
         yield from chunks
         if not flips_only:
             yield edited
@@ -187,7 +187,8 @@ class OutsideCheck:
         loads it into, so the first one that gives the `expected` verdicts stands for it.
         """
         builders = [self.build] if self.build else [self.caller, *from_table(self.aligned)]
-        answered, failures = None, []
+        answered = None
+        failures = []
         for build in filter(None, builders):
             try:
                 flagged = self._predict(build(batch))
@@ -232,7 +233,7 @@ class _OwnObject:
         return read & self.check.confirms(self.positions, applied)
 
 
-def _joined(scored: list[tuple[RowBatch, Floats]]) -> tuple[RowBatch, Floats]:
+def _join_batches(scored: list[tuple[RowBatch, Floats]]) -> tuple[RowBatch, Floats]:
     """Batches and their scores as one. Only the last batch may have edits."""
     batches, scores = zip(*scored, strict=True)
     positions = join_rows([batch.positions for batch in batches])
@@ -248,8 +249,7 @@ def _sample_rows(
 ) -> tuple[Ints, Matrix, Bools, Proposals]:
     """A sample of the evaded and of the proven rows, which does not depend on how the rows are chunked.
 
-    Returns:
-        The rows' positions in the input, their cells, which of them are evaded, and the evasions of those.
+    Gives the rows' positions in the input, their cells, which of them are evaded, and the evasions of those.
     """
     statuses = [part.statuses(budget).astype(np.uint8) for part in parts]
     status = np.concatenate(statuses)
@@ -261,7 +261,8 @@ def _sample_rows(
     taken = 0
     for number, marks in enumerate(np.split(chosen, np.cumsum([len(each) for each in statuses])[:-1])):
         if marks.any() or not number:
-            part, rows = parts[number], np.flatnonzero(marks)
+            part = parts[number]
+            rows = np.flatnonzero(marks)
             found = part.evasions_of(rows, threat)
             evasions.append(replace(found, row=found.row + taken))
             positions.append(part.chunk.rows[rows])

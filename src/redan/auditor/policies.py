@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from redan.auditor.randomness import NondeterminismCheck, PassRates, row_keys
-from redan.auditor.referee import cheapest
+from redan.auditor.referee import cheapest_per_row
 from redan.core.arrays import Bools, Floats, Matrix
 from redan.rules.edits import Applied, Proposals, apply
 from redan.search.problem import Problem
@@ -28,7 +28,7 @@ class RepeatedQueries:
     check: NondeterminismCheck
 
     def passes(self, X: Matrix, proposals: Proposals, applied: Applied) -> Bools:
-        finals = proposals.take(cheapest(applied, np.flatnonzero(applied.valid)))
+        finals = proposals.take(cheapest_per_row(applied, np.flatnonzero(applied.valid)))
         unclaimed = np.setdiff1d(np.arange(X.shape[0]), finals.row)
         passed = np.ones(len(finals.row), bool)
         for repeat in range(REPEATS):
@@ -75,6 +75,6 @@ class StatefulTarget:
         keys = row_keys(applied.X)
         sent = np.array([key in self._passed for key in keys], bool)
         passed = np.array([self._passed.get(key, False) for key in keys], bool)
-        unsent = cheapest(applied, np.flatnonzero(applied.valid & ~sent))
+        unsent = cheapest_per_row(applied, np.flatnonzero(applied.valid & ~sent))
         passed[unsent] = self.ask(applied.X[unsent]) <= self.threshold
         return passed

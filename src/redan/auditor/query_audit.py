@@ -164,8 +164,7 @@ class QueryAudit:
     def _spending(self, claims: Claims, ruling: Ruling, caught: int) -> QuerySpending:
         """The queries spent, and the share of the `caught` rows evaded after each number of queries."""
         limit = self.settings.queries or 0
-        cost = ruling.applied.cost
-        evasions = ruling.confirmed & (cost <= self.problem.budget)
+        evasions = ruling.confirmed & (ruling.applied.cost <= self.problem.budget)
 
         def least_by_row(values: Floats | Ints, among: Bools) -> Floats:
             least = np.full(self.X.shape[0], np.inf)
@@ -176,7 +175,7 @@ class QueryAudit:
         # The curve has a point at every count up to 25, at some round ones, and on a log scale.
         steps = np.unique(np.r_[:26, 50, 100, 500, np.geomspace(1, max(limit, 1), 30).round()])
         for step in steps[steps <= limit].astype(int).tolist():
-            costs = least_by_row(cost, evasions & (claims.spent <= step))
+            costs = least_by_row(ruling.applied.cost, evasions & (claims.spent <= step))
             curve.append(
                 {
                     "queries": step,

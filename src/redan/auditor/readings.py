@@ -40,7 +40,8 @@ def covering_notes(ambiguities: Sequence[Ambiguity], open_rows: int) -> list[str
 
 
 def _cover_chunk(searches: Sequence[Searched], parts: Sequence[Part]) -> Part:
-    first, problem = parts[0], searches[0].problem
+    first = parts[0]
+    problem = searches[0].problem
     rows = np.arange(len(first.chunk.rows))
     caught = np.flatnonzero(np.all([np.isin(rows, part.outcome.caught) for part in parts], axis=0))
     missed = np.all([part.outcome.missed for part in parts], axis=0)

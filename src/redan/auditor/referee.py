@@ -110,7 +110,7 @@ def rule_on(threat: Threat, X: Matrix, proposals: Proposals, policy: Policy) -> 
     """Apply each proposal to its row of `X`, check the rules, price it, and ask the model by `policy`."""
     applied = apply(threat, X, proposals)
     confirmed = applied.valid & policy.passes(X, proposals, applied)
-    best = cheapest(applied, np.flatnonzero(confirmed))
+    best = cheapest_per_row(applied, np.flatnonzero(confirmed))
     upper = np.full(X.shape[0], np.inf)
     upper[applied.changes.row[best]] = applied.cost[best]
     return Ruling(applied, confirmed, best, upper)
@@ -131,7 +131,7 @@ def judge(problem: Problem, X: Matrix, findings: Findings, policy: Policy | None
     return Bounds(np.minimum(lower, upper), upper, ruling.edits)
 
 
-def cheapest(applied: Applied, among: Ints) -> Ints:
+def cheapest_per_row(applied: Applied, among: Ints) -> Ints:
     """Of these proposals, the cheapest of each row, in the rows' order. Fewer changes break a tie."""
     row = applied.changes.row[among]
     order = np.lexsort((np.diff(applied.changes.start)[among], applied.cost[among], row))

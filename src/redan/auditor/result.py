@@ -13,14 +13,15 @@ import polars as pl
 from typing_extensions import TypedDict
 
 from redan.auditor.journal import folder_lock
-from redan.auditor.rows import CHANCE_SCHEMA, SCHEMA, evaded_at, stacked
+from redan.auditor.rows import CHANCE_SCHEMA, SCHEMA, evaded_at, stack_chunks
 from redan.core.output_kinds import result_outputs
 from redan.core.outputs import replacing
+from redan.report import text
 from redan.report.displayable import Displayable
 from redan.report.document import Document
-from redan.report.folder import damaged, dump, parsed, read, reading, validated
+from redan.report.folder import damage_error, dump, parse_json, read, read_errors, validate_record
 from redan.report.records import AuditRecord, AuditSummary, CurvePoint, EvadedRow
-from redan.report.terminal import audit_lines, requirement_met
+from redan.report.terminal import requirement_met, terminal_blocks
 
 # A saved rows.jsonl is read about this much at a time.
 READ_BYTES = 4 * 2**20
@@ -42,7 +43,7 @@ class Result(Displayable):
     @cached_property
     def rows(self) -> pl.DataFrame:
         """Every row, loaded on first use."""
-        return stacked(list(self.chunks()))
+        return stack_chunks(list(self.chunks()))
 
     def __reduce__(self) -> tuple[object, ...]:
         return Result, (self.record, self.rows)
@@ -69,12 +70,13 @@ class Result(Displayable):
         return requirement_met(self.record)
 
     def lines(self) -> list[str]:
-        return audit_lines(self.record)
+        """Unlike the whole document, these need none of the rows."""
+        return text.lines(terminal_blocks(self.record))
 
     def document(self) -> Document:
         from redan.report import audit, evasions
 
-        shown = evaded_at(self.chunks(), evasions.shown(self.record))
+        shown = evaded_at(self.chunks(), evasions.listed_positions(self.record))
         evaded = (cast(EvadedRow, row) for _, _, rows in shown for row in rows.iter_rows(named=True))
         return audit.document(self.record, evaded)
 
@@ -84,7 +86,7 @@ class Result(Displayable):
             self.write(Path(folder))
 
     def write(self, folder: Path) -> None:
-        """As `save`, for a caller that is `folder_lock` the folder."""
+        """As `save`, for a caller that holds the folder's `folder_lock`."""
         with replacing(*result_outputs(folder, "audit")) as (rows, page, record):
             for chunk in self.chunks():
                 rows.write("".join(map(_json_line, chunk.iter_rows(named=True))).encode())
@@ -94,11 +96,11 @@ class Result(Displayable):
     def load(cls, folder: str | os.PathLike[str]) -> "Result":
         """Read what `save` wrote. The rows of a large result stay on disk until they are used."""
         record_path, path = Path(folder, "result.json"), Path(folder, "rows.jsonl")
-        record = validated(read(record_path), AuditRecord, record_path)
-        with reading(path):
+        record = validate_record(read(record_path), AuditRecord, record_path)
+        with read_errors(path):
             saved = _SavedRows(path)
             if sum(map(len, saved.lines())) != record["summary"]["malicious"]:
-                raise damaged(path, "it does not have the rows that result.json counts")
+                raise damage_error(path, "it does not have the rows that result.json counts")
             return cls(record, saved if path.stat().st_size > READ_BYTES else next(saved()))
 
 
@@ -128,17 +130,20 @@ class _SavedRows:
         while True:
             with self.lock:
                 self.file.seek(at)
-                lines, at = self.file.readlines(READ_BYTES), self.file.tell()
+                lines = self.file.readlines(READ_BYTES)
+                at = self.file.tell()
             if not lines:
                 return
             yield lines
 
     def __call__(self) -> Iterator[pl.DataFrame]:
-        with reading(self.path):
+        with read_errors(self.path):
             for lines in self.lines():
-                rows = validated([parsed(line, self.path) for line in lines], list[_StoredRow], self.path)
-                text = any(isinstance(value, str) for row in rows for value in row["edits"].values())
-                schema = SCHEMA | ({"edits": pl.Object} if text else {})
+                rows = validate_record(
+                    [parse_json(line, self.path) for line in lines], list[_StoredRow], self.path
+                )
+                has_text = any(isinstance(value, str) for row in rows for value in row["edits"].values())
+                schema = SCHEMA | ({"edits": pl.Object} if has_text else {})
                 schema |= CHANCE_SCHEMA if "chance" in rows[0] else {}
                 yield pl.DataFrame(
                     [

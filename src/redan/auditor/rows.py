@@ -90,8 +90,10 @@ def tabulate(
     }
     names = pl.Series(threat.names, dtype=pl.String)
     for part in parts:
-        found, (lower, upper) = part.outcome, part.bounds()
-        edits, evader = found.bounds.edits, np.zeros(len(lower), np.int64)
+        found = part.outcome
+        lower, upper = part.bounds()
+        edits = found.bounds.edits
+        evader = np.zeros(len(lower), np.int64)
         evader[found.caught[edits.row]] = np.arange(1, len(edits.row) + 1)
         columns = {
             "row": pl.Series(part.chunk.rows, dtype=pl.Int64),
@@ -105,7 +107,7 @@ def tabulate(
         yield pl.DataFrame(columns).with_columns(found.columns)
 
 
-def stacked(chunks: list[pl.DataFrame]) -> pl.DataFrame:
+def stack_chunks(chunks: list[pl.DataFrame]) -> pl.DataFrame:
     """Chunks of result rows as one frame, whose edits are Python objects if any chunk's are."""
     if any(chunk["edits"].dtype == pl.Object for chunk in chunks):
         chunks = [c.with_columns(pl.Series("edits", c["edits"].to_list(), pl.Object)) for c in chunks]

@@ -63,7 +63,7 @@ def run(problem: Problem, search: Search, X: Matrix, jobs: int, progress: Progre
         progress("Searching", done, total)
         chunk = X[first : first + CHUNK]
         bounds = judge(problem, chunk, search_on_threads(search, SearchTask(chunk, advance), jobs))
-        parts.append(replace(bounds, edits=_shifted(bounds.edits, first)))
+        parts.append(replace(bounds, edits=_shift_rows(bounds.edits, first)))
     lower, upper = (np.concatenate([getattr(part, key) for part in parts]) for key in ("lower", "upper"))
     return Bounds(lower, upper, Proposals.joined(*(part.edits for part in parts)))
 
@@ -111,16 +111,16 @@ def search_on_threads(search: Search, task: SearchTask, jobs: int) -> Findings:
         work_then_stop_others()
         for other in others:
             other.result()
-    return joined(task.found)
+    return join_findings(task.found)
 
 
-def joined(found: dict[int, Findings]) -> Findings:
+def join_findings(found: dict[int, Findings]) -> Findings:
     """Batches' findings, given by their first rows, as one."""
     ordered = sorted(found.items()) or [(0, Findings(np.empty(0), Proposals.none()))]
-    proposals = Proposals.joined(*(_shifted(part.proposals, first) for first, part in ordered))
+    proposals = Proposals.joined(*(_shift_rows(part.proposals, first) for first, part in ordered))
     lower = np.concatenate([part.lower for _, part in ordered])
     return Findings(lower, proposals.take(np.argsort(proposals.row, kind="stable")))
 
 
-def _shifted(proposals: Proposals, rows: int) -> Proposals:
+def _shift_rows(proposals: Proposals, rows: int) -> Proposals:
     return replace(proposals, row=proposals.row + rows)

@@ -97,7 +97,8 @@ class SearchRunner:
 
     def _run(self, problem: Problem, search: Search, slack: float | None) -> Spool[Part]:
         parts = Spool[Part]()
-        aligned, cluster = self.aligned, self.context.cluster
+        aligned = self.aligned
+        cluster = self.context.cluster
         with ExitStack() as stack:
             journal = self._journal(problem, search)
             if journal:

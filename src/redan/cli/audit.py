@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from typer import Exit, Option
 
+from redan import api
 from redan.cli import common
 from redan.cli.common import keywords_of, progress_bar, report_line, say
 
@@ -78,9 +79,7 @@ def audit(
 ) -> None:
     """Find each malicious row's cheapest evasion, with a proof."""
     keywords = keywords_of(locals(), "model", "data")
-    from redan import api
     from redan.auditor.journal import journals_in
-    from redan.report.terminal import audit_lines
 
     with progress_bar() as progress:
         try:
@@ -89,7 +88,7 @@ def audit(
             if out is not None and journals_in(out):
                 print("Stopped. The same command goes on from the rows that are finished.", file=sys.stderr)
             raise
-    say(*audit_lines(result.record))
+    say(*result.lines())
     if out is None:
         say("", "Add --out DIR for every row's edits, and a report.")
     else:

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from typer import Option
 
+from redan import api
 from redan.cli import common
 from redan.cli.common import keywords_of, progress_bar, report_line, say
 
@@ -58,8 +59,6 @@ def bitflip(
 ) -> None:
     """Find the bits of a model's parameters whose flips break it."""
     keywords = keywords_of(locals(), "model", "data")
-    from redan import api
-
     with progress_bar() as progress:
         result = api.bitflip(model, data, progress=progress, **keywords)
     say(*result.lines(), "")

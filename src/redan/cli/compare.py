@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument
 
+from redan import api
 from redan.cli.common import ReportFolder, report_line, say
 from redan.cli.report import Markdown
 
@@ -18,8 +19,6 @@ def compare(
 
     They are ranked if their data, rules, budget and attacker are the same.
     """
-    from redan import api
-
     comparison = api.compare(*folders, out=out)
     if markdown:
         say(*comparison.markdown().splitlines())

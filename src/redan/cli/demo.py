@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
+from redan import api
 from redan.cli.common import Jobs, Seed, progress_bar, say
 
 
@@ -14,8 +15,6 @@ def demo(
     jobs: Jobs = None,
 ) -> None:
     """Train a detector on synthetic Android apps, and audit it."""
-    from redan import api
-
     with progress_bar() as progress:
         run = api.demo(out, seed=seed, jobs=jobs, progress=progress)
     say(*run.lines())

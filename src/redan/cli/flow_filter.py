@@ -1,10 +1,11 @@
-"""`redan flow-filter`: Adv-Bot's filter in front of a flow detector."""
+"""`redan flow-filter`: the filter of the paper "Adv-Bot: Realistic Adversarial Botnet Attacks"."""
 
 from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Option
 
+from redan import api
 from redan.cli import common
 from redan.cli.common import keywords_of, progress_bar, say
 
@@ -33,8 +34,6 @@ def flow_filter(
 ) -> None:
     """Put the Adv-Bot paper's filter in front of a flow detector."""
     keywords = keywords_of(locals(), "model", "data")
-    from redan import api
-
     with progress_bar() as progress:
         built = api.flow_filter(model, data, progress=progress, **keywords)
     say(*built.lines(), "", *built.notes, "")

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
+from redan import api
 from redan.cli import common
 from redan.cli.common import keywords_of, progress_bar, report_line, say
 from redan.cli.train import Drop, Keep, ModelOut
@@ -52,8 +53,6 @@ def harden(
     Held-out rows show what that gains and costs.
     """
     keywords = keywords_of(locals(), "data")
-    from redan import api
-
     with progress_bar() as progress:
         model = api.harden(data, progress=progress, **keywords)
     say(*model.report.lines(), *model.notes, "")

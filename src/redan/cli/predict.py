@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
+from redan import api
 from redan.cli import common
 from redan.cli.common import keywords_of, progress_bar, say
 
@@ -27,8 +28,6 @@ def predict(
 ) -> None:
     """Score every row with a model."""
     keywords = keywords_of(locals(), "model", "data")
-    from redan import api
-
     with progress_bar() as progress:
         predictions = api.predict(model, data, progress=progress, **keywords)
     say(*predictions.lines(), f"Wrote {out}.")

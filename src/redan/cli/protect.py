@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from redan import api
 from redan.cli import common
 from redan.cli.common import keywords_of, say
 
@@ -37,6 +38,4 @@ def protect(
     It is signed too if $REDAN_MODEL_KEY_FILE or $REDAN_MODEL_KEY gives a key.
     """
     keywords = keywords_of(locals(), "model", "data")
-    from redan import api
-
     say(*api.protect(model, data or None, **keywords).lines(), f"Saved {out}.")

@@ -6,7 +6,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from redan import api
 from redan.cli.common import say
+from redan.core.errors import InputError
 
 Markdown = Annotated[bool, Option("--markdown", help="Print a summary for a pull request.")]
 
@@ -17,8 +19,6 @@ def report(
     csv: Annotated[bool, Option("--csv", help="Print every evasion of an audit as CSV.")] = False,
 ) -> None:
     """Show a saved result again, and rebuild its report. With --markdown or --csv, no file is written."""
-    from redan import api
-    from redan.core.errors import InputError
     from redan.report.text import document_lines
 
     if csv and markdown:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from redan import api
 from redan.cli.common import Jobs, Seed, progress_bar, say
 from redan.studies import PAPERS, PaperName
 
@@ -22,7 +23,6 @@ def reproduce(
     jobs: Jobs = None,
 ) -> None:
     """Run a paper's experiments, and show its figures beside ours."""
-    from redan import api
     from redan.report.markdown import markdown
 
     with progress_bar() as progress:

@@ -1,4 +1,4 @@
-"""`redan scan`: the commands for port scans."""
+"""`redan scan`: the commands for port scans, after the paper "Adversarial RL for Port-Scan Evasion"."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -6,17 +6,9 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer
 
-from redan.cli.common import (
-    Benign,
-    Jobs,
-    Label,
-    ReportFolder,
-    Seed,
-    keywords_of,
-    progress_bar,
-    report_line,
-    say,
-)
+from redan import api
+from redan.cli import common
+from redan.cli.common import keywords_of, progress_bar, report_line, say
 
 app = Typer(
     help="Train a port-scan detector, attack it and harden it.", no_args_is_help=True, rich_markup_mode=None
@@ -62,16 +54,14 @@ def train(
         Option("--plain", help="The paper's detector: each record is judged alone, with no long memory."),
     ] = False,
     split: Annotated[Literal["time", "random"], Option(help="How records are held out.")] = "time",
-    label: Label = None,
+    label: common.Label = None,
     malicious: ScanLabel = None,
-    benign: Benign = None,
-    seed: Seed = 0,
-    jobs: Jobs = None,
+    benign: common.Benign = None,
+    seed: common.Seed = 0,
+    jobs: common.Jobs = None,
 ) -> None:
     """Train a port-scan detector for `redan watch`, and judge it."""
     keywords = keywords_of(locals(), "logs", "model")
-    from redan import api
-
     with progress_bar() as progress:
         result = api.scan_train(logs or (), model=model or "trees", progress=progress, **keywords)
     say(
@@ -84,7 +74,7 @@ def train(
 @app.command()
 def audit(
     model: Annotated[Path, Argument(metavar="MODEL", help="A detector from `redan scan train` or `harden`.")],
-    out: ReportFolder = None,
+    out: common.ReportFolder = None,
     ports: Ports = 1000,
     sources: Sources = None,
     agent: Annotated[
@@ -99,15 +89,13 @@ def audit(
     ] = None,
     weight: Annotated[float, Option(metavar="W", help="The weight of delay in its reward.")] = 1.0,
     episodes: Episodes = None,
-    seed: Seed = 0,
+    seed: common.Seed = 0,
 ) -> None:
     """Count the ports that scanners resolve before the first alarm.
 
     The scanners adapt, and are simulated: no packet is sent.
     """
     keywords = keywords_of(locals())
-    from redan import api
-
     with progress_bar() as progress:
         result = api.scan_audit(progress=progress, **keywords)
     if result.detector.notes:
@@ -119,25 +107,23 @@ def audit(
 def harden(
     out: Annotated[Path, Option(metavar="FILE.redan", help="Where to save the detector.")],
     logs: Logs = None,
-    report: ReportFolder = None,
+    report: common.ReportFolder = None,
     model: Annotated[str, Option(metavar="KIND", help="trees, xgboost, mlp or cnn.")] = "trees",
     rounds: Annotated[int, Option(min=0, max=20, metavar="N", help="Of retraining against scanners.")] = 3,
     ports: Ports = 1000,
     sources: Sources = None,
     episodes: Episodes = None,
-    label: Label = None,
+    label: common.Label = None,
     malicious: ScanLabel = None,
-    benign: Benign = None,
-    seed: Seed = 0,
-    jobs: Jobs = None,
+    benign: common.Benign = None,
+    seed: common.Seed = 0,
+    jobs: common.Jobs = None,
 ) -> None:
     """Train a detector against adaptive scanners.
 
     Fresh scanners judge it, and show what each part buys.
     """
     keywords = keywords_of(locals(), "logs")
-    from redan import api
-
     with progress_bar() as progress:
         result = api.scan_harden(logs or (), progress=progress, **keywords)
     say(*result.lines(), "", f"Saved {out}, the very detector judged above.")
@@ -157,16 +143,14 @@ def lab(
         Option(min=0, max=5, metavar="0..5", help="One of nmap's timings. Repeatable.  [default: 2 to 5]"),
     ] = None,
     episodes: Annotated[int, Option(min=1, metavar="N", help="The agent's, of about a minute each.")] = 2,
-    out: ReportFolder = None,
-    seed: Seed = 0,
+    out: common.ReportFolder = None,
+    seed: common.Seed = 0,
 ) -> None:
     """Test a scan detector with real probes, in a private network.
 
     That network reaches nothing else.
     """
     keywords = keywords_of(locals())
-    from redan import api
-
     with progress_bar() as progress:
         result = api.scan_lab(progress=progress, **keywords)
     say(*result.detector.notes, *result.lines())

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from typer import Option
 
+from redan import api
 from redan.cli import common
 from redan.cli.common import keywords_of
 
@@ -76,8 +77,6 @@ def serve(
 ) -> None:
     """Serve a model over HTTP, behind a guard that notices probing."""
     keywords = keywords_of(locals())
-    from redan import api
-
     api.serve(
         ready=lambda url, model: print(model.announcement(url), file=sys.stderr, flush=True), **keywords
     )

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
+from redan import api
 from redan.cli import common
 from redan.cli.common import keywords_of, progress_bar, say
 
@@ -39,8 +40,6 @@ def train(
 ) -> None:
     """Train a detector, judge it on held-out rows, and save it."""
     keywords = keywords_of(locals(), "data")
-    from redan import api
-
     with progress_bar() as progress:
         trained = api.train(data, progress=progress, **keywords)
     say(*trained.lines(), "", *trained.notes, "")

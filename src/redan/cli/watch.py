@@ -9,6 +9,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from redan import api
 from redan.core.text import counted, printable
 
 
@@ -26,8 +27,6 @@ def watch(
     ] = None,
 ) -> None:
     """Find port scans in a connection log, as JSON alerts."""
-    from redan import api
-
     stop = Event()
     if follow:
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -1,4 +1,4 @@
-"""The defense of the Adv-Bot paper: a filter that rejects perturbed flows before the detector sees them.
+"""The paper "Adv-Bot: Realistic Adversarial Botnet Attacks": its filter, which rejects perturbed flows.
 
 Three networks tell perturbed flows from clean ones, each by one group of features, and their answers are
 fused. Filter and detector together are one `Blend`, so the pair saves as one model and gets proofs.
@@ -21,7 +21,7 @@ from redan.models.trees import Nodes
 from redan.rules.threat import Threat
 from redan.training.fit import fit
 from redan.training.metrics import Metrics
-from redan.training.prepare import fill_values, informative
+from redan.training.prepare import fill_values, informative_columns
 from redan.training.splits import MIN_PER_CLASS, labels_of, row_groups, split
 
 Fusion: TypeAlias = Literal["weighted", "dempster-shafer"]
@@ -51,7 +51,9 @@ def fuse(
         step = Step("table", xs=(0.0, 0.5, 2.0), ys=(0.0, 0.5, 1.0)) if vetoes else Step("affine")
     else:
         weights = np.minimum(weights, _MAX_WEIGHT)
-        members = [_then(member, _evidence(weight)) for member, weight in zip(members, weights, strict=True)]
+        members = [
+            _add_step(member, _evidence(weight)) for member, weight in zip(members, weights, strict=True)
+        ]
         shares = np.ones(len(members))
         # More than all the evidence that the members can give for "clean".
         veto = 1 - np.log1p(-weights).sum()
@@ -66,7 +68,7 @@ def _evidence(weight: float) -> Step:
     return Step("table", xs=tuple(p.tolist()), ys=tuple(np.maximum.accumulate(ratio).tolist()))
 
 
-def _then(member: Lowered, step: Step) -> Lowered:
+def _add_step(member: Lowered, step: Step) -> Lowered:
     """The member with one more step on its score, and without its `fill`."""
     return Lowered(member.form, replace(member.link, steps=(*member.link.steps, step)))
 
@@ -115,7 +117,7 @@ class FlowFilter:
             "dependent": ~modifiable & ~threat.frozen,
             "fixed": ~modifiable & threat.frozen,
         }
-        recorded = informative(known.X[:, : len(threat.names) - threat.actions], 1)
+        recorded = informative_columns(known.X[:, : len(threat.names) - threat.actions], 1)
         members = {}
         weights = []
         for name, group in groups.items():
@@ -139,7 +141,7 @@ class FlowFilter:
         weights = dict(zip(self.members, self.weights.tolist(), strict=True))
         recipe = {"kind": "flow-filter", "fusion": fusion, "weights": weights}
         members = list(self.members.values())
-        return _guarded(self.detector, members, self.weights, fusion, f"Adv-Bot's filter ({fusion})", recipe)
+        return _combine(self.detector, members, self.weights, fusion, f"Adv-Bot's filter ({fusion})", recipe)
 
 
 def retrained_pair(detector: Model, clean: Table, adversarial: Matrix, seed: int = 0) -> tuple[Model, Model]:
@@ -152,10 +154,10 @@ def retrained_pair(detector: Model, clean: Table, adversarial: Matrix, seed: int
     robust = fit(table, "mlp", NETWORK, seed=seed, fill=detector.lowered.fill)
     members = [Lowered(robust.lowered.form, robust.lowered.link)]
     recipe = {"kind": "adversarial-training-detection"}
-    return robust, _guarded(detector, members, np.ones(1), "weighted", "A retrained network", recipe)
+    return robust, _combine(detector, members, np.ones(1), "weighted", "A retrained network", recipe)
 
 
-def _guarded(
+def _combine(
     detector: Model,
     members: list[Lowered],
     weights: Floats,
@@ -164,7 +166,7 @@ def _guarded(
     recipe: Mapping[str, object],
 ) -> Model:
     """One model that flags what the fused `members` reject, and what the detector flags."""
-    verdict = _then(detector.lowered, Step("above", shift=detector.threshold))
+    verdict = _add_step(detector.lowered, Step("above", shift=detector.threshold))
     lowered = replace(fuse(members, weights, fusion, [verdict]), fill=detector.lowered.fill)
     description = f"{name} in front of {detector.description}"
     return Model(lowered, detector.names, 0.5, description, {**recipe, "detector": detector.recipe})

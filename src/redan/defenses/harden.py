@@ -21,7 +21,7 @@ from redan.data import Table
 from redan.defenses.choice import Candidate, build, choose, reserve, threshold_for
 from redan.defenses.columns import HardeningColumns, columns_for_data, columns_like
 from redan.defenses.evaluation import HeldOutEvaluation
-from redan.defenses.export import check_format, exported, exporter_for
+from redan.defenses.export import check_format, export_bytes, exporter_for
 from redan.defenses.like import RETRAINED, TrainingRecipe, recipe_of
 from redan.defenses.methods import method_named, methods
 from redan.defenses.record import HardeningRecord, HardeningSetting
@@ -105,7 +105,7 @@ class Hardened(Model):
 
     def exported(self, path: str | os.PathLike[str]) -> bytes:
         """The bytes of an export to `path`, checked in the library that will run it."""
-        return exported(self, Path(path), self.sample)
+        return export_bytes(self, Path(path), self.sample)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the model as ONNX (.onnx) or for XGBoost (.json, .ubj), threshold included."""
@@ -148,7 +148,7 @@ def harden_table(
         model = _as_model(build(task, chosen), chosen, columns, parts.train, task.seed)
         before = columns.users_model or _plain_model(task)
         before_threshold = _matched_threshold(task, before)
-        refitted = _refitted(all_rows, chosen, columns) if settings.refit else None
+        refitted = _refit(all_rows, chosen, columns) if settings.refit else None
     if trials:
         notes.append(f"Validation rows chose {chosen} among {len(trials)} candidates.")
 
@@ -249,7 +249,7 @@ def _candidates(
     return [Candidate(method, each) for method in wanted for each in method.settings], notes
 
 
-def _refitted(all_rows: Task, chosen: Candidate, columns: HardeningColumns) -> Model:
+def _refit(all_rows: Task, chosen: Candidate, columns: HardeningColumns) -> Model:
     """The chosen method, fitted on the held-out rows too."""
     rows = np.arange(len(all_rows.table))
     task = replace(

@@ -11,7 +11,7 @@ from redan.defenses.task import Task
 from redan.models.forms import Forest
 from redan.models.load import as_detector
 from redan.models.trees import float32_at_most
-from redan.training.prepare import LARGEST, informative
+from redan.training.prepare import LARGEST, informative_columns
 
 
 def signed_log(X: Matrix) -> Matrix:
@@ -26,7 +26,7 @@ def select_features(task: Task, usable: Bools, most: int) -> Ints:
     """Of the task's inputs that are `usable` and vary, the `most` that correlate best with the label."""
     X = signed_log(to_csr(task.table.X))
     y = np.asarray(task.table.y, float)
-    kept = np.intersect1d(informative(X, 1), task.inputs[usable[task.inputs]])
+    kept = np.intersect1d(informative_columns(X, 1), task.inputs[usable[task.inputs]])
     if not len(kept):
         raise InputError(
             f"{task.table.source} has no feature that tells rows apart and that the attacker cannot set at "

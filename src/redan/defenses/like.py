@@ -53,10 +53,10 @@ def recipe_of(model: object, detector: Detector, zero_one: Bools) -> TrainingRec
     kind = detector.kind if detector.kind in RETRAINED else None
     if detector.recipe is not None:
         settings = detector.recipe.get("settings")
-        return TrainingRecipe(kind, _portable(settings) if isinstance(settings, dict) else {}, "its recipe")
+        return TrainingRecipe(kind, _as_json(settings) if isinstance(settings, dict) else {}, "its recipe")
     estimator = _final_estimator(model)
     if kind and hasattr(estimator, "get_params") and type(estimator).__name__ == KINDS[kind].estimator:
-        return TrainingRecipe(kind, _portable(estimator.get_params()), "its parameters")
+        return TrainingRecipe(kind, _as_json(estimator.get_params()), "its parameters")
 
     try:
         lowered = detector.lower()
@@ -85,7 +85,7 @@ def _final_estimator(model: object) -> object:
     return model
 
 
-def _portable(parameters: Mapping[str, object]) -> dict[str, object]:
+def _as_json(parameters: Mapping[str, object]) -> dict[str, object]:
     """The parameters that describe the kind of model, as JSON values."""
     return {
         name: np.asarray(value).tolist()

@@ -15,7 +15,7 @@ from redan.defenses.record import (
     MethodTrial,
 )
 from redan.report import folder
-from redan.report.commands import NO_INPUTS, flags, how_to_repeat, suggested
+from redan.report.commands import NO_INPUTS, flags, how_to_repeat, with_fresh_outputs
 from redan.report.displayable import Displayable
 from redan.report.document import (
     Block,
@@ -60,7 +60,8 @@ class Report(Displayable):
 
 def document(record: HardeningResult) -> Document:
     """A record from a `.redan` file has no rules and no command."""
-    rules, budget = record.get("rules"), record["budget"]
+    rules = record.get("rules")
+    budget = record["budget"]
     before, after = record["before"], record["after"]
     at = record["budgets"].index(budget)
     was, now = before["proven"][at], after["proven"][at]
@@ -84,7 +85,9 @@ def document(record: HardeningResult) -> Document:
         ]
     )
     held_out = f"Held out: {after['detected'][1]:,} malicious and {after['false_positives'][1]:,} benign rows"
-    cost, warnings, rows = _cost(record), list(_warnings(record)), list(_before_and_after(record))
+    cost = _cost(record)
+    warnings = list(_warnings(record))
+    rows = list(_before_and_after(record))
 
     facts = [("Before", before["description"]), ("After", after["description"]), ("Cost", cost)]
     if rules:
@@ -192,12 +195,12 @@ def _trials(trials: list[MethodTrial]) -> list[Section]:
 def _commands(record: HardeningResult) -> list[Section]:
     given = record.get("inputs", NO_INPUTS)
     shared = flags(rules=given.get("rules", "RULES"), budget=record["budget"])
-    model, unseen = given["model"] or "hardened.redan", given.get("held_out")
+    model = given["model"] or "hardened.redan"
+    unseen = given.get("held_out")
     why = "Audit it on the held-out rows" if unseen else "Audit it on DATA, rows that it never saw,"
     why += " for the evasions that remain:"
-    options = given["options"]
-    audit_words = ["redan", "audit", model, unseen or "DATA", *options, *shared, "--out", "run"]
-    audit: list[Block] = [suggested(audit_words, why, run=record["after"])]
-    words = ["redan", "harden", *(given["data"] or ["DATA"]), *options, *shared]
+    audit_words = ["redan", "audit", model, unseen or "DATA", *given["options"], *shared, "--out", "run"]
+    audit: list[Block] = [with_fresh_outputs(audit_words, why, run=record["after"])]
+    words = ["redan", "harden", *(given["data"] or ["DATA"]), *given["options"], *shared]
     words += [*record.get("wishes", flags(fpr=record["fpr"])), *flags(test_out=unseen, out=model)]
     return [Section("What to do next", audit), how_to_repeat(Command(words), [])]

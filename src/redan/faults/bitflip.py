@@ -25,7 +25,7 @@ from redan.faults.settings import BitflipSettings
 from redan.faults.target import FaultTarget, fault_target
 from redan.models.detector import Options
 from redan.models.forms import Lstm
-from redan.models.inputs import AlignedModel, open_inputs, threshold_in_force
+from redan.models.inputs import AlignedModel, open_inputs
 from redan.report.commands import flags
 from redan.report.displayable import Displayable
 from redan.report.document import Document
@@ -87,7 +87,6 @@ def bitflip_table(
         settings = replace(settings, limit=LSTM_ROWS)
     target, data = _sampled_target(aligned, settings)
     exhaustive = not isinstance(target.engine, LstmEngine)
-    threshold, origin = threshold_in_force(detector, settings.threshold)
     with threads(options.jobs) as parallel_map:
         experiment = BitflipExperiment(target, settings, parallel_map, progress)
         main = experiment.main()
@@ -100,8 +99,8 @@ def bitflip_table(
             "beam": settings.beam,
             "seed": settings.seed,
             "options": flags(**settings.changed()),
-            "threshold": threshold,
-            "threshold_from": origin,
+            "threshold": aligned.threshold,
+            "threshold_from": aligned.threshold_origin,
             "layout": target.layout,
             "exhaustive": exhaustive,
             "model": {"description": detector.description, "notes": list(detector.notes)},
@@ -141,7 +140,8 @@ def _sampled_target(
     aligned: AlignedModel[Table], settings: BitflipSettings
 ) -> tuple[FaultTarget, BitflipData]:
     """The model on a sample of the rows, less those that it cannot score."""
-    detector, total = aligned.unaligned, len(aligned.table)
+    detector = aligned.unaligned
+    total = len(aligned.table)
     table = aligned.table.take(
         np.sort(np.random.default_rng(settings.seed).permutation(total)[: settings.limit])
     )

@@ -44,7 +44,9 @@ class BitflipExperiment:
 
     def main(self) -> BitSearchRecord:
         """The search of all the chosen tensors, on all the rows."""
-        target, paths, start = self.target, self.paths, self.search.start()
+        target = self.target
+        paths = self.paths
+        start = self.search.start()
         flips = self._replay(paths.best.flips, target)
         tensors = [
             TensorRecord(
@@ -114,7 +116,8 @@ class BitflipExperiment:
         return found
 
     def _run(self, stage: str, search: BitSearch) -> FlipPaths:
-        steps, done = self.settings.steps, count(1)
+        steps = self.settings.steps
+        done = count(1)
         self.progress(stage, 0, steps)
         return search.run(steps, self.settings.beam, lambda: self.progress(stage, next(done), steps))
 

@@ -75,7 +75,7 @@ def protect(
         if contents.kind != KIND:
             if table is not None or options.threshold is not None:
                 raise InputError(f"{path} does not score a table's rows. Give it no data and no threshold.")
-            return _sealed(container.pack(contents), str(contents.meta.get("description")), key, notes)
+            return _seal(container.pack(contents), str(contents.meta.get("description")), key, notes)
         model = model_from(contents, path)
     if isinstance(model, Model) and model.watch:
         model.watch.check()
@@ -94,12 +94,12 @@ def protect(
         model = replace(model, threshold=float(options.threshold))
     model = replace(model, protection=None)
     if not scrubbing:
-        return _sealed(model.pack(), model.description, key, notes)
+        return _seal(model.pack(), model.description, key, notes)
     scrubbed = scrub(model, X, keep_bits)
-    return replace(_sealed(scrubbed.model.pack(), model.description, key, notes), scrubbed=scrubbed)
+    return replace(_seal(scrubbed.model.pack(), model.description, key, notes), scrubbed=scrubbed)
 
 
-def _sealed(plain: bytes, description: str, key: bytes | None, notes: list[str]) -> ProtectedModel:
+def _seal(plain: bytes, description: str, key: bytes | None, notes: list[str]) -> ProtectedModel:
     file = signing.seal(plain, key)
     return ProtectedModel(file, len(plain), description, signed=key is not None, notes=tuple(notes))
 

@@ -63,7 +63,7 @@ def scrub(model: Model, X: Matrix, keep_bits: int | None = None) -> ScrubResult:
 
     def is_harmless(bits: int) -> bool:
         old = before[seen]
-        new = _rounded(model.lowered, bits)[0].score(X[np.flatnonzero(seen)])
+        new = _round_weights(model.lowered, bits)[0].score(X[np.flatnonzero(seen)])
         tolerance = _SCORE_TOLERANCE * np.ptp(before[np.isfinite(before)])
         return not (verdict_changes(old, new) | (np.abs(new - old) > tolerance)).any()
 
@@ -72,7 +72,7 @@ def scrub(model: Model, X: Matrix, keep_bits: int | None = None) -> ScrubResult:
         # Equal rows stay on one side, or the other half would not be unseen.
         seen = row_groups(X) % 2 == 0
         keep_bits = next(filter(is_harmless, _PRECISIONS), MANTISSA_BITS)
-    lowered, weights = _rounded(model.lowered, keep_bits)
+    lowered, weights = _round_weights(model.lowered, keep_bits)
     if not weights:
         raise InputError(f"{model.description} has no weights, only stored rows. Leave --scrub out.")
     changed = verdict_changes(before, lowered.score(X))
@@ -89,7 +89,7 @@ def scrub(model: Model, X: Matrix, keep_bits: int | None = None) -> ScrubResult:
     )
 
 
-def _rounded(lowered: Lowered, bits: int) -> tuple[Lowered, int]:
+def _round_weights(lowered: Lowered, bits: int) -> tuple[Lowered, int]:
     """The model with its weights rounded to `bits` mantissa bits, and how many weights it has."""
     sizes: list[int] = []
 

@@ -1,6 +1,7 @@
 """Progressive bit search: again and again, flip the one bit that does the most damage.
 
 An engine estimates the damage of every candidate at once. The best is believed only after a forward pass.
+The paper is "On the Effect of Bit-Level Parameter Perturbations".
 """
 
 import math
@@ -99,9 +100,8 @@ class BitSearch:
         return np.cumsum([0, *sizes])
 
     def flip_at(self, position: int) -> Flip:
-        offsets = self.offsets
-        k = int(np.searchsorted(offsets, position, "right")) - 1
-        return Flip(self.tensor_ids[k], *divmod(int(position - offsets[k]), self.bits))
+        k = int(np.searchsorted(self.offsets, position, "right")) - 1
+        return Flip(self.tensor_ids[k], *divmod(int(position - self.offsets[k]), self.bits))
 
     def start(self) -> FlipState:
         forward = self.target.run(self.memory)
@@ -172,7 +172,8 @@ class BitSearch:
         rows = np.flatnonzero((direction != 0) & np.isfinite(gap))
         if len(rows) > _SMOOTH_ROWS:
             rows = rows[np.argpartition(np.abs(gap[rows]), _SMOOTH_ROWS)[:_SMOOTH_ROWS]]
-        grad, distance = np.zeros(len(gap)), np.abs(gap[rows])
+        grad = np.zeros(len(gap))
+        distance = np.abs(gap[rows])
         if len(rows):
             grad[rows] = direction[rows] * np.exp(-distance / (distance.mean() + 1e-300))
         return Objective(np.full(len(gap), target.cutoff), payoff, grad, damage)
@@ -209,7 +210,8 @@ class BitSearch:
         greedy = steered = strongest = self.start()
         ahead = dict.fromkeys((1, -1) if self.aim == "accuracy" else (-1,), greedy)
         in_beam = [greedy] if beam > 1 else []
-        frontier, fewest = [], None
+        frontier = []
+        fewest = None
         for step in range(flips):
             # States that hold the same bits share their estimates.
             states = {state.flipped: state for state in (greedy, steered, *in_beam)}

@@ -15,7 +15,8 @@ from redan.faults.target import FaultTarget
 LEVELS = (0.05, 0.1, 0.2, 0.5, 0.75)
 FACTORS = np.array([1 + sign * level for level in LEVELS for sign in (1, -1)])
 # The entries of a matrix that count as its most sensitive, and the distinct rows of a class that are used.
-TOP_ENTRIES, MAX_ROWS = 10, 300
+TOP_ENTRIES = 10
+MAX_ROWS = 300
 # Scaling so small a chance of a symbol that a row lacks moves its log-likelihood by under a millionth.
 _NEGLIGIBLE = 1e-9
 
@@ -66,7 +67,8 @@ def sensitivity(target: FaultTarget, flips: Sequence[FlipRecord], seed: int) -> 
 def _shifts(model: PackedHmm, counts: Ints, is_emission: bool, factors: Floats, total: Floats) -> None:
     """A lane for each factor. The method is that of `redan.faults.engines.hmm`, with no bounds."""
     starts, symbols, start, ones, transitions, emissions = model
-    states, reverse = len(start), transitions.T.copy()
+    states = len(start)
+    reverse = transitions.T.copy()
     lanes, arrivals = np.ones((2, states + 1, LANES)), np.empty((2, len(emissions), LANES))
     for row in range(len(counts)):
         sequence = symbols[starts[row] : starts[row + 1]]

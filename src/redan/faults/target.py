@@ -134,7 +134,8 @@ def _attempts(
     whole: _ModelWithRows, options: Options
 ) -> Iterator[tuple[_ModelWithRows, LibraryParameters | None]]:
     """The library's arrays first, since the owner can replay flips in those. Then the lowered form's."""
-    final, library = None, whole.detector.parameters
+    final = None
+    library = whole.detector.parameters
     if library and library.final_step:
         with suppress(InputError, ValueError, TypeError):
             step = library.final_step(whole.X, whole.names)
@@ -158,7 +159,8 @@ def _checked_engine(
     if library and library.lower:
         detector = replace(detector, lower=library.lower)
     lowered = checked_form(detector, subject.X, scores, np.zeros(subject.X.shape[1], bool))
-    X, form = lowered.filled(subject.X), lowered.form
+    X = lowered.filled(subject.X)
+    form = lowered.form
     link: Callable[[Floats], Floats] = lowered.link
     if isinstance(form, Pool):
         if form.moves:

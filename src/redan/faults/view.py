@@ -7,7 +7,7 @@ from typing import Literal
 
 from redan.core.text import counted, percent
 from redan.faults.record import BitflipRecord, FlipRecord, MatrixSensitivity, ParameterPlace, Rates
-from redan.report.commands import flags, how_to_repeat, suggested
+from redan.report.commands import flags, how_to_repeat, with_fresh_outputs
 from redan.report.document import (
     Bars,
     Block,
@@ -47,7 +47,7 @@ def document(record: BitflipRecord) -> Document:
         how = "Each probability in turn is scaled up and down by 5 to 75%, and its row renormalised."
         sections.append(Section("Proportional sensitivity", [how, *sensitivity_blocks(matrices)]))
     method = Section("How it was measured", [Bullets(list(_method(record)))])
-    sections += [*_untargeted(record), method, *_next_steps(record)]
+    sections += [*_untargeted_sections(record), method, *_next_steps(record)]
     lead: list[Block] = [_figures(record, rate), _facts(record, rate), _curves(record, rate)]
     verdict = _verdict(record, rate)
     notes = Facts([("Note", note) for note in _notes(record)])
@@ -180,12 +180,12 @@ def _facts(record: BitflipRecord, rate: Rate) -> Facts:
     if faults := record["random"]:
         first = next((fault for fault in faults if fault["harmful"]), faults[-1])
         harm = f"{first['harmful']} of {first['trials']} trials lose over a point"
-        interval = f"95% interval {_between(first['harmful_interval'])}"
+        interval = f"95% interval {_percent_range(first['harmful_interval'])}"
         items.append(("Random faults", f"at a bit error rate of {first['rate']:g}, {harm} ({interval})"))
     return Facts(items)
 
 
-def _between(shares: Sequence[float]) -> str:
+def _percent_range(shares: Sequence[float]) -> str:
     return " to ".join(map(percent, shares))
 
 
@@ -234,7 +234,7 @@ def _tensors(record: BitflipRecord, rate: Rate) -> Iterator[Block]:
         yield from (Section(name, [flip_table(path["flips"])], folded=True) for name, path in paths.items())
 
 
-def _untargeted(record: BitflipRecord) -> Iterator[Section]:
+def _untargeted_sections(record: BitflipRecord) -> Iterator[Section]:
     if (capacity := record["capacity"]) and record["sweep"]:
         summary = (
             f"Overwriting the low {capacity['low_bits']} bits of every float32 parameter with random ones "
@@ -255,9 +255,9 @@ def _untargeted(record: BitflipRecord) -> Iterator[Section]:
             "bit error rate": [f"{fault['rate']:g}" for fault in faults],
             "flips expected": [f"{fault['expected_flips']:,.1f}" for fault in faults],
             "mean accuracy": [percent(fault["mean"]) for fault in faults],
-            "middle 95% of trials": [_between(fault["range"]) for fault in faults],
+            "middle 95% of trials": [_percent_range(fault["range"]) for fault in faults],
             "lose over a point": [f"{fault['harmful']} of {fault['trials']}" for fault in faults],
-            "95% interval": [_between(fault["harmful_interval"]) for fault in faults],
+            "95% interval": [_percent_range(fault["harmful_interval"]) for fault in faults],
         }
         caption = f"Every stored {record['storage']} bit flips with the given chance."
         yield Section(
@@ -294,7 +294,7 @@ def _next_steps(record: BitflipRecord) -> list[Section]:
     why = "Store the model so that flips are found and repaired, and clear its spare bits:"
     threshold = flags(threshold=None if record["threshold_from"] == "model" else record["threshold"])
     protect = ["redan", "protect", *files, *threshold, "--scrub", "--out", "protected.redan"]
-    steps = [suggested(protect, why, run=record["digests"])]
+    steps = [with_fresh_outputs(protect, why, run=record["digests"])]
     if record["aim"] == "accuracy":
         why = "Find flips that let malware through and raise no more false alarms:"
         steps.append(Command([*command, "--aim", "quiet"], why))

@@ -41,7 +41,7 @@ _NOISY = 0.1
 
 
 def document(record: AuditRecord, rows: Iterable[EvadedRow] = ()) -> Document:
-    """`rows` are the evaded rows to list: see `evasions.shown`."""
+    """`rows` are the evaded rows to list: see `evasions.listed_positions`."""
     sections = [*_queries(record), *_features(record), *_families(record["summary"])]
     if (listed := evasions.table(record, rows)).rows:
         sections.append(Section("The evasions", [listed]))
@@ -88,7 +88,8 @@ def _verdict(record: AuditRecord) -> str:
     may = budget_in_words(record["rules"], record["budget"])
     if restricts(record["rules"], summary["frozen"]):
         may += " within the rules"
-    attacker, audited = f"an attacker may {may}", _audited(record)
+    attacker = f"an attacker may {may}"
+    audited = _audited_rows_phrase(record)
     verdict = f"This detector catches {percent(caught, total)} of {audited}"
     if not caught:
         verdict = f"This detector catches none of {audited}, even unedited."
@@ -121,7 +122,7 @@ def _verdict(record: AuditRecord) -> str:
     return verdict
 
 
-def _audited(record: AuditRecord) -> str:
+def _audited_rows_phrase(record: AuditRecord) -> str:
     sample = f"a sample of {counted(record['summary']['malicious'], 'malicious row')}"
     return sample if sample_text(record) else "the malicious rows"
 
@@ -144,7 +145,9 @@ def _figures(record: AuditRecord) -> Figures:
 
 def _facts(record: AuditRecord) -> Facts:
     """What evasion takes, then what the verdict rests on. How the data was read is told further down."""
-    summary, found, assumed = record["summary"], dict(answers(record)), assumptions(record)
+    summary = record["summary"]
+    found = dict(answers(record))
+    assumed = assumptions(record)
     titles = ["Attacker", "Proven"] if "queries" in summary else ["Evasion cost"]
     facts = [(title, found[title]) for title in (*titles, "Mean chances", "Fingerprint") if title in found]
     if examples := summary["examples"]:
@@ -210,17 +213,18 @@ def _features(record: AuditRecord) -> list[Section]:
         Bars(edits[:_MOST_BARS], [("evasions", shares)], "Evasions that make this edit", scale="share"),
         Section("The edits as a table", [TextTable(("edit", "evasions", "share"), rows)], folded=True),
     ]
-    return [Section("What evasions lean on", [*blocks, *_freezing(record)])]
+    return [Section("What evasions lean on", [*blocks, *_freezing_blocks(record)])]
 
 
-def _freezing(record: AuditRecord) -> list[Block]:
+def _freezing_blocks(record: AuditRecord) -> list[Block]:
     summary = record["summary"]
     if not (measured := summary.get("freezing")):
         return ["Freezing was not measured. That takes full access, a model that can be proven, and --out."]
     size, evaded = measured["rows"], summary["evaded"]
     rows = []
     for trial in measured["trials"]:
-        names, dearer = trial["frozen"], trial["extra_cost"]
+        names = trial["frozen"]
+        dearer = trial["extra_cost"]
         rows.append(
             [
                 shortened(names[0], _MOST_NAME_CHARACTERS) if len(names) == 1 else "these together",
@@ -239,8 +243,8 @@ def _freezing(record: AuditRecord) -> list[Block]:
         "A freeze is real only if you can put the feature out of the attacker's reach."
     )
     whole = (
-        f"The last column is the share of {_audited(record)} that stay caught, from proven to unbroken. "
-        f"It is now {_share_caught(summary, 0, 0, evaded)}."
+        f"The last column is the share of {_audited_rows_phrase(record)} that stay caught, "
+        f"from proven to unbroken. It is now {_share_caught(summary, 0, 0, evaded)}."
     )
     if size < evaded:
         whole += " It allows for sampling error (95%), and proves nothing until you audit with the freeze."

@@ -84,10 +84,10 @@ def svg(chart: Chart, salt: str) -> str:
     drawn = text.getvalue()
     drawn = re.sub(r"<style.*?</style>", "", drawn[drawn.index("<svg") :], flags=re.DOTALL)
     # Text is escaped, so only tags match.
-    return re.sub(r"<[^>]+>\s*", lambda tag: _restyled(tag[0]), drawn)
+    return re.sub(r"<[^>]+>\s*", lambda tag: _restyle_tag(tag[0]), drawn)
 
 
-def _restyled(tag: str) -> str:
+def _restyle_tag(tag: str) -> str:
     """The tag with the style sheet's colours, without ids or fonts, and with numbers cut to two decimals."""
     for name, stand_in in _PAINT.items():
         tag = tag.replace(stand_in, f"var(--{name})")
@@ -107,7 +107,8 @@ def _lines(chart: Lines) -> Axes:
     axes = _axes(290, left=54)
     step = chart.style == "steps"
     for one, (_, colour, _) in zip(chart.series, legend(chart), strict=True):
-        y, paint = np.array(one.y, float), _PAINT[colour]
+        y = np.array(one.y, float)
+        paint = _PAINT[colour]
         if one.high is not None:
             low = y if one.low is None else np.array(one.low, float)
             # Between a proof and a bound on it lies what is undecided.
@@ -161,9 +162,10 @@ def _bars(chart: Bars) -> Axes:
     axes.set_xscale(_spacing(chart.scale))
     edge = axes.get_yaxis_transform()
     for label, group in zip(chart.labels, groups, strict=True):
-        axes.text(0, top + 19, _fitted(label, WIDTH - 4), transform=edge)
+        axes.text(0, top + 19, _fit_label(label, WIDTH - 4), transform=edge)
         for at, (value, colour) in enumerate(group):
-            length, middle = value or 0, top + 24 + _BAR_HEIGHT * (at + 0.5)
+            length = value or 0
+            middle = top + 24 + _BAR_HEIGHT * (at + 0.5)
             axes.barh(middle, length, _BAR_HEIGHT - 3, color=_PAINT[colour])
             axes.annotate(
                 "-" if value is None else _number(value, chart.scale),
@@ -182,12 +184,14 @@ def _bars(chart: Bars) -> Axes:
 
 
 def _heat(chart: Heat) -> Axes:
-    rows, columns = ([_fitted(name, 170) for name in names] for names in (chart.rows, chart.columns))
+    rows, columns = ([_fit_label(name, 170) for name in names] for names in (chart.rows, chart.columns))
     values = np.ma.masked_invalid(np.array(chart.values, float).reshape(len(rows), len(columns)))
-    left, longest = 10 + max(map(_width, rows), default=0), max(map(_width, columns), default=0)
+    left = 10 + max(map(_width, rows), default=0)
+    longest = max(map(_width, columns), default=0)
     room = (WIDTH - left - 28) / max(len(columns), 1)
     slanted = longest > 32 and longest > room - 6
-    top, cells = 14 + (longest if slanted else 12), min(26 * max(len(rows), 1), 620)
+    top = 14 + (longest if slanted else 12)
+    cells = min(26 * max(len(rows), 1), 620)
     height = top + cells + 54
     axes = _axes(height, left, top=top, bottom=54)
     # One colour at rising opacity suits a light page and a dark one.
@@ -200,9 +204,9 @@ def _heat(chart: Heat) -> Axes:
     )
     mesh = axes.pcolormesh(values, cmap=shades, norm=norm, linewidth=0)
     axes.set_xticks(
-        *_thinned(columns, room / (18 if slanted else longest + 6)), rotation=90 if slanted else 0
+        *_thin_labels(columns, room / (18 if slanted else longest + 6)), rotation=90 if slanted else 0
     )
-    axes.set_yticks(*_thinned(rows, cells / max(len(rows), 1) / 18))
+    axes.set_yticks(*_thin_labels(rows, cells / max(len(rows), 1) / 18))
     axes.xaxis.tick_top()
     axes.invert_yaxis()
     key = axes.figure.add_axes((left / WIDTH, 28 / height, 1 - (left + 28) / WIDTH, 10 / height))
@@ -220,14 +224,14 @@ def _width(text: str) -> float:
     return max(drawn, 0.5 * _LARGEST * cell_len(text))
 
 
-def _fitted(label: str, room: float) -> str:
+def _fit_label(label: str, room: float) -> str:
     text = shortened(printable(label), 80)
     while (width := _width(text)) > room:
         text = shortened(text, int(len(text) * room / width))
     return text
 
 
-def _thinned(labels: Sequence[str], fit: float) -> tuple[Sequence[float], Sequence[str]]:
+def _thin_labels(labels: Sequence[str], fit: float) -> tuple[Sequence[float], Sequence[str]]:
     """Every label, or every few where only the share `fit` of them has room."""
     every = int(np.ceil(1 / fit))
     return [at + 0.5 for at in range(0, len(labels), every)], labels[::every]

@@ -15,22 +15,8 @@ from redan.report.terminal import assured_share, is_service
 _OUTPUT_OPTIONS = ("--out", "--report", "--test-out", "--export")
 # What stands in a command for a file that the record does not name.
 _PLACEHOLDERS = ("MODEL", "DATA", "RULES")
-# A longer list is taken to be rows, and is not searched for paths.
-_MOST_FILES = 1000
 # For a record without "inputs": that of a saved model, or of release 0.1.0.
 NO_INPUTS = RunInputs(model=None, data=None, family=None, options=[])
-
-
-def inputs(model: object, X: object, family: str | None = None, **options: object) -> RunInputs:
-    """What a record needs beside its settings for the run to be repeated. An object in memory is None."""
-    parts = X if isinstance(X, list | tuple) and 0 < len(X) <= _MOST_FILES else [X]
-    files = [path for part in parts if (path := path_of(part))]
-    return {
-        "model": path_of(model),
-        "data": files if len(files) == len(parts) else None,
-        "family": family,
-        "options": flags(**options),
-    }
 
 
 def path_of(given: object) -> str | None:
@@ -54,7 +40,7 @@ def flags(**options: object) -> list[str]:
     return words
 
 
-def suggested(words: Sequence[str], why: str = "", *, run: object = None) -> Command:
+def with_fresh_outputs(words: Sequence[str], why: str = "", *, run: object = None) -> Command:
     """A command whose outputs have fresh names, so that pasting it replaces no other command's output.
 
     Each name gains a digest of the command and of `run`: any JSON that identifies the files it reads.
@@ -140,7 +126,7 @@ def _harden_command(record: AuditRecord) -> Command:
     if given["family"]:
         why = f"Make sure that {given['family']!r} is not among its features. {why}"
     words = ["redan", "harden", *data, *given["options"], *options]
-    return suggested(words, why, run=record["digests"])
+    return with_fresh_outputs(words, why, run=record["digests"])
 
 
 def how_to_repeat(command: Command, facts: list[tuple[str, str]]) -> Section:
@@ -148,7 +134,7 @@ def how_to_repeat(command: Command, facts: list[tuple[str, str]]) -> Section:
     why = "The same files, options and seed give the same result."
     if blanks := [word for word in _PLACEHOLDERS if word in command.words]:
         why += f" Put your files in place of {' and '.join(blanks)}, which the result does not name."
-    blocks: list[Block] = [suggested(command.words, why, run=facts)]
+    blocks: list[Block] = [with_fresh_outputs(command.words, why, run=facts)]
     if facts:
         blocks.append(Facts(facts))
     return Section("How to repeat this run", blocks)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from redan.core.text import printable, shortened
 from redan.report.document import TextTable
-from redan.report.folder import damaged, parsed, reading, validated
+from redan.report.folder import damage_error, parse_json, read_errors, validate_record
 from redan.report.records import AuditRecord, EvadedRow
 
 # Together they keep a page under 10 MB, even if every character needs escaping.
@@ -17,7 +17,7 @@ HEAD = ("row", "cost", "what the attacker does")
 _STATUS = re.compile(rb'[^}]*?"status": ?"(\w+)"')
 
 
-def shown(record: AuditRecord) -> list[int]:
+def listed_positions(record: AuditRecord) -> list[int]:
     """The positions, among the evaded rows, of those that the page lists: all, or an even spread."""
     evaded = record["summary"]["evaded"]
     return [at * evaded // min(evaded, MOST_ROWS) for at in range(min(evaded, MOST_ROWS))]
@@ -25,23 +25,23 @@ def shown(record: AuditRecord) -> list[int]:
 
 def read(path: Path, record: AuditRecord, every: bool = False) -> Iterator[EvadedRow]:
     """The rows of a rows.jsonl that the page lists, or `every` evaded one."""
-    wanted = set(shown(record))
+    wanted = set(listed_positions(record))
     rows = evaded = 0
-    with reading(path), path.open("rb") as file:
+    with read_errors(path), path.open("rb") as file:
         for line in file:
             rows += 1
             if (status := _STATUS.match(line)) and status[1] == b"evaded":
                 if every or evaded in wanted:
-                    yield validated(parsed(line, path), EvadedRow, path)
+                    yield validate_record(parse_json(line, path), EvadedRow, path)
                 evaded += 1
     if (rows, evaded) != (record["summary"]["malicious"], record["summary"]["evaded"]):
-        raise damaged(path, "it does not have the rows that result.json counts")
+        raise damage_error(path, "it does not have the rows that result.json counts")
 
 
 def table(record: AuditRecord, rows: Iterable[EvadedRow]) -> TextTable:
     """The cheapest first."""
     ordered = sorted(
-        ((row, cost, shortened(says, MOST_CHARACTERS)) for row, cost, says in _worded(record, rows)),
+        ((row, cost, shortened(says, MOST_CHARACTERS)) for row, cost, says in _describe(record, rows)),
         key=lambda evasion: evasion[1],
     )
     evaded = record["summary"]["evaded"]
@@ -59,17 +59,16 @@ def table(record: AuditRecord, rows: Iterable[EvadedRow]) -> TextTable:
 def csv_lines(record: AuditRecord, rows: Iterable[EvadedRow]) -> Iterator[str]:
     """A cell starts with a verb, never with a name, so that no spreadsheet reads a formula in it."""
     yield ",".join(HEAD)
-    for row, cost, says in _worded(record, rows):
+    for row, cost, says in _describe(record, rows):
         # Some spreadsheets split at semicolons, whatever the quotes say.
         cell = re.sub(r';(?=[ "]*[-=+@])', ";'", says).replace('"', '""')
         yield f'{row:d},{cost:.10g},"{cell}"'
 
 
-def _worded(record: AuditRecord, rows: Iterable[EvadedRow]) -> Iterator[tuple[int, float, str]]:
+def _describe(record: AuditRecord, rows: Iterable[EvadedRow]) -> Iterator[tuple[int, float, str]]:
     """Each row's number, the cost of its evasion, and its edits in words. Derived columns are left out."""
-    rules = record["rules"]
-    binary = {name for entry in rules["features"] if entry["binary"] for name in entry["names"]}
-    derived = rules.get("derived", {})
+    binary = {name for entry in record["rules"]["features"] if entry["binary"] for name in entry["names"]}
+    derived = record["rules"].get("derived", {})
 
     def word(name: str, value: float | str | None) -> str:
         if name in binary:

@@ -37,12 +37,12 @@ def dump(page_file: BinaryIO, record_file: BinaryIO, record: object, document: D
 
 
 def read(path: Path) -> dict[str, object]:
-    """A result's JSON, with its format checked. The caller picks the type for `validated` by its "kind"."""
-    with reading(path):
-        stored = validated(parsed(path.read_bytes(), path), dict[str, object], path)
+    """A result's JSON, with its format checked. Its "kind" shows the type for `validate_record`."""
+    with read_errors(path):
+        stored = validate_record(parse_json(path.read_bytes(), path), dict[str, object], path)
     for key in ("format", "kind"):
         if key not in stored:
-            raise damaged(path, f"{key}: Field required")
+            raise damage_error(path, f"{key}: Field required")
     if stored["format"] != FORMAT:
         raise InputError(f"{path} has format {stored['format']!r}, not {FORMAT}. Upgrade Redan.")
     match {"inputs": NO_INPUTS} | stored:
@@ -60,30 +60,30 @@ def _rules_argument(title: str) -> str | None:
     return "RULES" if title == "the rules" else path_of(title)
 
 
-def parsed(content: bytes, path: Path) -> object:
+def parse_json(content: bytes, path: Path) -> object:
     try:
         return json.loads(content)
     except (ValueError, RecursionError) as error:
-        raise damaged(path, f"it is not JSON: {error}") from error
+        raise damage_error(path, f"it is not JSON: {error}") from error
 
 
-def validated(stored: object, record_type: type[RecordT], path: Path) -> RecordT:
+def validate_record(stored: object, record_type: type[RecordT], path: Path) -> RecordT:
     """`stored` itself, further keys included, if it has this type. If not, the file at `path` is damaged."""
     try:
         _adapter(record_type).validate_python(stored, strict=True)
     except ValidationError as error:
         fault = error.errors()[0]
         key = ".".join(map(str, fault["loc"])) or "its contents"
-        raise damaged(path, f"{key}: {fault['msg']}") from error
+        raise damage_error(path, f"{key}: {fault['msg']}") from error
     return cast(RecordT, stored)
 
 
-def damaged(path: Path, fault: str) -> InputError:
+def damage_error(path: Path, fault: str) -> InputError:
     return InputError(f"{path} is damaged ({fault}). Repeat the run.")
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def read_errors(path: Path) -> Iterator[None]:
     """Report a file that cannot be read as bad input."""
     try:
         yield

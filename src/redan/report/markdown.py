@@ -26,7 +26,7 @@ def summary(document: Document) -> str:
     text = "\n\n".join([*head, *_blocks(document.lead, 4, _SUMMARY_ROWS)])
     for section in document.sections:
         body = "\n\n".join(_blocks(section.blocks, 4, _SUMMARY_ROWS))
-        heading = _unlinked(html.escape(printable(section.heading), quote=False))
+        heading = _break_links(html.escape(printable(section.heading), quote=False))
         folded = f"\n\n<details><summary>{heading}</summary>\n\n{body}\n\n</details>"
         if body and len(text) + len(folded) <= _SUMMARY_CHARACTERS:
             text += folded
@@ -79,9 +79,9 @@ def _text(text: str, within: bool = False) -> str:
     indent = " " if within else ""
     text = _MARKUP.sub(r"\\\g<0>", indent + printable(text).strip()).lstrip()
     text = text if within else re.sub(r"^(\d+)([.)])(?= |$)", r"\1\\\2", text)
-    return _unlinked(text)
+    return _break_links(text)
 
 
-def _unlinked(text: str) -> str:
+def _break_links(text: str) -> str:
     """A backslash does not keep GitHub from notifying @someone, or from linking #12."""
     return re.sub(r"@(?=\w)|#(?=\d)", r"\g<0><!-- -->", text)

@@ -35,7 +35,8 @@ def prices(rules: ResolvedRules) -> str:
     """What a unit of cost is."""
     if _counts_features(rules):
         return "Adding or removing a feature costs 1."
-    entries, summed = _entries(rules), rules["combine"] == "sum"
+    entries = _entries(rules)
+    summed = rules["combine"] == "sum"
     if 0 < len(entries) <= 6 and all(entry.get("says") and entry["price"] for entry in entries):
         bought = []
         for entry in entries:
@@ -56,7 +57,7 @@ def rules_section(rules: ResolvedRules, frozen: list[str]) -> Section:
         False: {"both": "raise or lower", "increase": "raise", "decrease": "lower"},
     }
     rows = [
-        (_named(entry["names"], 6), words[entry["binary"]][entry["allow"]], f"{entry['price']:.6g}")
+        (_name_list(entry["names"], 6), words[entry["binary"]][entry["allow"]], f"{entry['price']:.6g}")
         for entry in entries[:_MOST_ENTRIES]
     ]
     cut = f"The first {len(rows)} of {len(entries):,} entries. All are in result.json."
@@ -75,12 +76,12 @@ def rules_section(rules: ResolvedRules, frozen: list[str]) -> Section:
         )
     if frozen:
         blocks.append(
-            Section(f"Frozen features ({len(frozen):,})", [_named(frozen, _MOST_NAMES)], folded=True)
+            Section(f"Frozen features ({len(frozen):,})", [_name_list(frozen, _MOST_NAMES)], folded=True)
         )
     return Section("What the attacker may change", blocks)
 
 
-def _named(names: list[str], most: int) -> str:
+def _name_list(names: list[str], most: int) -> str:
     return listing((shortened(name, 100) for name in names), most)
 
 
@@ -88,7 +89,8 @@ def _entries(rules: ResolvedRules) -> list[FeatureRule]:
     """The rules for features, then each action as a feature that can only rise."""
     entries = list(rules["features"])
     for action in rules.get("actions", ()):
-        name, says = action["name"], [action["says"]] if "says" in action else []
+        name = action["name"]
+        says = [action["says"]] if "says" in action else []
         entries.append(
             FeatureRule(names=[name], allow="increase", price=action["price"], binary=False, says=says)
         )

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from redan.core.errors import listing
 from redan.core.text import counted, percent
-from redan.report import text
 from redan.report.document import ColumnLayout, Facts, TerminalBlock, TextTable
 from redan.report.records import AuditRecord, AuditSummary, FingerprintRecord, MeanChances
 
@@ -17,11 +16,6 @@ _STATUS_LAYOUT = (
     ColumnLayout(gap=0, width=8, right=True),
     ColumnLayout(),
 )
-
-
-def audit_lines(record: AuditRecord) -> list[str]:
-    """What the terminal shows of an audit. Unlike the whole document, it needs none of the rows."""
-    return text.lines(terminal_blocks(record))
 
 
 def terminal_blocks(record: AuditRecord) -> list[TerminalBlock]:
@@ -37,7 +31,8 @@ def terminal_blocks(record: AuditRecord) -> list[TerminalBlock]:
 
 def status_rows(record: AuditRecord) -> list[tuple[str, str, str, str]]:
     """Each status, with its rows, their share and its meaning."""
-    summary, often = record["summary"], _how_often_a_row_passes(record)
+    summary = record["summary"]
+    often = _how_often_a_row_passes(record)
     affordable = f"costs {record['budget']:g} or less"
     statuses = [
         (
@@ -70,7 +65,8 @@ def _how_often_a_row_passes(record: AuditRecord) -> str | None:
 def answers(record: AuditRecord) -> list[tuple[str, str]]:
     """How much is caught, what evasion costs, how much is proven, and which edits evasions use."""
     summary = record["summary"]
-    total, alarms = summary["malicious"], summary["false_positives"]
+    total = summary["malicious"]
+    alarms = summary["false_positives"]
     beside = "with no benign rows to measure false positives on"
     if summary["benign"]:
         beside = (
@@ -124,7 +120,8 @@ def _bound_answers(record: AuditRecord) -> list[tuple[str, str]]:
 def _query_answers(record: AuditRecord) -> list[tuple[str, str]]:
     """What an attacker with limited access had, what it achieved and how soon."""
     summary = record["summary"]
-    queries, caught = summary["queries"], summary["detected"]
+    queries = summary["queries"]
+    caught = summary["detected"]
     *earlier, last = queries["curve"]
     attack = record["attack"] or "Redan's"
     means = f"{_ATTACKER_SEES[record['access']]} and {_queries_text(queries['limit'])} a row"
@@ -205,7 +202,8 @@ def is_service(record: AuditRecord) -> bool:
 
 def assumptions(record: AuditRecord) -> list[tuple[str, str]]:
     """The model, rules and data that the figures rest on, and the notes."""
-    rules, frozen = record["rules"], record["summary"]["frozen"]
+    rules = record["rules"]
+    frozen = record["summary"]["frozen"]
     origins = {"model": "the model's own", "given": "as given", "assumed": "assumed"}
     if record["fpr"] is not None:
         origins["fpr"] = f"set for at most {percent(record['fpr'])} false positives on these rows"

@@ -77,11 +77,11 @@ def _table(table: TextTable) -> Iterator[str]:
     if table.caption:
         yield table.caption
     for row in rows:
-        yield "  ".join(row) if len(row) < len(layout) else "".join(map(_padded, row, widths, layout))
+        yield "  ".join(row) if len(row) < len(layout) else "".join(map(_pad_cell, row, widths, layout))
     if len(shown) < len(table.rows):
         yield f"The report has {len(table.rows) - len(shown):,} more rows."
 
 
-def _padded(cell: str, widest: int, column: ColumnLayout) -> str:
+def _pad_cell(cell: str, widest: int, column: ColumnLayout) -> str:
     padding = " " * (max(widest, column.width) - cell_len(cell))
     return " " * column.gap + (padding + cell if column.right else cell + padding)

@@ -1,4 +1,4 @@
-"""The paper's reinforcement-learning scanners: DQN, Double DQN and an epsilon-greedy bandit."""
+"""The scanners of the paper "Adversarial RL for Port-Scan Evasion": DQN, Double DQN and a bandit."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

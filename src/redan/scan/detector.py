@@ -21,7 +21,7 @@ from redan.models.saved import SCAN_KIND
 from redan.scan.detection.classifier import Classifier, NamedArrays
 from redan.scan.detection.memory import AlarmLimits, FailureMemory
 from redan.scan.features import NAMES, WIDTH, SlidingWindows
-from redan.scan.records import CONNECTION, Records, joined
+from redan.scan.records import CONNECTION, Records, join_records
 
 # Records are taken this many at a time, so that their features stay in the processor's cache.
 _BLOCK_RECORDS = 512
@@ -39,7 +39,7 @@ class ScanDetector:
     """
 
     classifier: Classifier
-    # None for the paper's detector, where each score above the threshold is an alarm.
+    # None for a plain detector, where each score above the threshold is an alarm.
     limits: AlarmLimits | None
     # For people: "XGBoost, 100 trees".
     description: str
@@ -155,7 +155,7 @@ class Monitor:
         if records.dtype != CONNECTION:
             raise InputError("A monitor takes connection records. Read them with redan.scan.logs.read_log.")
         if records.ndim != 1 or not records.flags.c_contiguous:
-            records = joined([np.ravel(records)])
+            records = join_records([np.ravel(records)])
         score: Callable[[Floats], Floats] = self.detector.classifier.scores
         if self.detector.watch:
             score = partial(self.detector.watch.scores, score)

@@ -1,4 +1,4 @@
-"""The paper's scanning task as a Gymnasium environment, on the simulator or on any other `Network`."""
+"""The task of the paper "Adversarial RL for Port-Scan Evasion" for Gymnasium, on any `Network`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal

@@ -62,10 +62,12 @@ _FIXED_POINT = 2.0**32
 _MAX_AMOUNT = 1e13
 # A record has four keys: its host, its port, the pair of those, and its source port. The top bits of a key's
 # hash say which it is, so that two of them never share an entry.
-_KEY_COUNT, _PORT_KEY = 4, 1
+_KEY_COUNT = 4
+_PORT_KEY = 1
 _HASH_BITS = 60
 # The amounts whose means are features: duration, packets each way, and IP bytes each way.
-_MEAN_COUNT, _REPLY_PACKETS = 5, 2
+_MEAN_COUNT = 5
+_REPLY_PACKETS = 2
 # A record in the ring. `ids` are the entries of its source and its keys, and `gap` is the time to its
 # source's next record.
 _RING_ITEM = np.dtype(

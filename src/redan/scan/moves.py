@@ -38,7 +38,8 @@ class Move(NamedTuple):
 
 MoveSet = tuple[Move, ...]
 
-# The paper's 1,250: 50 delays up to 5 s, five probes and five payloads.
+# The paper "Adversarial RL for Port-Scan Evasion" has 1,250 moves:
+# 50 delays up to 5 s, five probes and five payloads.
 PAPER_MOVES: MoveSet = tuple(
     Move(tenths / 10, int(kind), payload) for tenths, kind, payload in product(range(1, 51), Probe, PAYLOADS)
 )

@@ -12,7 +12,8 @@ from redan.scan.probes import PORT_SHARES, SCANNER, TARGET, Port
 from redan.scan.records import OneOrEach, Records, Service, address
 from redan.scan.traffic import START
 
-# The paper's five probes, numbered as in `Probe`, and two things that a knowing scanner also sends.
+# The five probes of the paper "Adversarial RL for Port-Scan Evasion", numbered as in `Probe`,
+# and two things that a knowing scanner also sends.
 # CONNECT is a SYN from the system's own stack, which completes the handshake where the port is open.
 # COVER is an ordinary visit to a web server that the source has not met before. It probes nothing.
 SendKind = IntEnum("SendKind", "SYN SYN_ACK FIN NULL XMAS CONNECT COVER", start=0)
@@ -53,12 +54,8 @@ class Network(Protocol):
     def probe(self, source: int, port: int, kind: int, payload: int, delay: float) -> Records:
         """Wait, send one probe, and give the sensor's record of it as an array of one.
 
-        Args:
-            source: The number of the scanner's address, from 0.
-            port: The target's port.
-            kind: A `SendKind`. The paper's moves use only those that are also a `Probe`.
-            payload: Its bytes of payload.
-            delay: The seconds since the previous probe.
+        `source` numbers the scanner's addresses from 0, `payload` is in bytes, and `delay` in seconds.
+        `kind` is a `SendKind`. The paper's moves use only those that are also a `Probe`.
         """
 
 

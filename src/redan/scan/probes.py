@@ -9,7 +9,7 @@ from redan.scan.records import CONNECTION, SCAN, ConnState, OneOrEach, Records, 
 # The kinds of probe, named for their TCP flags, and the states of a target's port.
 Probe = IntEnum("Probe", "SYN SYN_ACK FIN NULL XMAS", start=0)
 Port = IntEnum("Port", "OPEN CLOSED FILTERED", start=0)
-# The sizes of payload that the paper's scanner chooses from, in bytes.
+# The payloads of the scanner in "Adversarial RL for Port-Scan Evasion", in bytes.
 PAYLOADS = (0, 64, 256, 512, 1024)
 # The shares of open, closed and filtered ports on a simulated target.
 PORT_SHARES = (0.1, 0.7, 0.2)

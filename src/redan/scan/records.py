@@ -81,13 +81,13 @@ def history_text(bits: int) -> str:
     return "".join(letter for bit, letter in enumerate(_HISTORY_LETTERS) if bits >> bit & 1)
 
 
-def unsolicited(records: Records) -> NDArray[np.bool_]:
+def is_unsolicited(records: Records) -> NDArray[np.bool_]:
     """SYN-ACKs that answer no SYN: a probe, or the echo of a flood that forged the target's address."""
     history = records["history"]
     return (history & history_bits("Hh") != 0) & (history & history_bits("SsDd") == 0)
 
 
-def joined(parts: Iterable[Records]) -> Records:
+def join_records(parts: Iterable[Records]) -> Records:
     """The parts as one array. They are copied as plain bytes, many times quicker than field by field."""
     whole = np.dtype((np.void, CONNECTION.itemsize))
     return np.concatenate([np.empty(0, whole), *(part.view(whole) for part in parts)]).view(CONNECTION)
@@ -105,7 +105,7 @@ def repeat_table(table: Records) -> Records:
 
 def in_order(*parts: Records) -> Records:
     """The records by time. Ties go by their addresses and ports, so the order they came in never shows."""
-    records = parts[0] if len(parts) == 1 else joined(parts)
+    records = parts[0] if len(parts) == 1 else join_records(parts)
     addresses = records["source"] * 31 + records["target"]
     checksum = (addresses * 64 + records["state"] * 4 + records["proto"]) % 1_000_003
     # Complex numbers sort by their real part and then by their imaginary one, far quicker than `np.lexsort`.

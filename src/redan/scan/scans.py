@@ -21,7 +21,8 @@ Observation: TypeAlias = NDArray[np.float32]
 ScanSeed: TypeAlias = int | Sequence[int] | np.random.Generator
 # Features are shares and logarithms, so none of a scanner's comes near this.
 MAX_FEATURE = 50.0
-# The probes in one of the paper's episodes, and the episodes over which its evasion rate is taken.
+# From the paper "Adversarial RL for Port-Scan Evasion":
+# the probes in one episode, and the episodes over which the evasion rate is taken.
 EPISODE_PROBES = 20
 _EPISODES = 50
 # A scan's seed is (the user's seed, one of these, its number), so that no two uses meet the same targets.
@@ -126,7 +127,7 @@ class Scan:
 Scanner = Callable[[Scan], object]
 
 
-def steady(move: Move) -> Scanner:
+def steady_scanner(move: Move) -> Scanner:
     """The scanner that makes one `move` throughout. Most scans end early, so its first batches are small."""
     return lambda scan: scan.send(move, min(max(2 * scan.sent, 12), 1024, scan.job.ports - scan.sent))
 

@@ -36,7 +36,7 @@ _SERVICES = {22: "SSH", 25: "SMTP", 53: "DNS", 80: "HTTP", 123: "NTP", 443: "SSL
 # How connections that got going end, and the share of each.
 _ENDINGS = {ConnState.SF: 0.8, ConnState.RSTO: 0.12, ConnState.RSTR: 0.05, ConnState.S1: 0.03}
 _UDP_HEADERS = 28
-# The paper's detectors know only scans of ordinary speed: the least and most seconds between probes.
+# Plain detectors know only scans of ordinary speed: the least and most seconds between probes.
 PLAIN_DELAYS = (0.0005, 1.0)
 # The styles of plain scans, and the share of each.
 STYLES = {"syn": 0.4, "connect": 0.2, "sweep": 0.16, "udp": 0.06, "fin": 0.06, "null": 0.06, "xmas": 0.06}
@@ -44,7 +44,7 @@ STYLES = {"syn": 0.4, "connect": 0.2, "sweep": 0.16, "udp": 0.06, "fin": 0.06, "
 _SYN_OPTIONS = {"connect": 20, "syn": 4, "sweep": 4}
 
 
-def benign(hours: float = 24, hosts: int = HOSTS, seed: int = 0, start: float = START) -> Records:
+def benign_records(hours: float = 24, hosts: int = HOSTS, seed: int = 0, start: float = START) -> Records:
     """The office's records, in order of time. The first host is a monitoring poller; one in ten is busy."""
     parts: list[Records] = []
     for number in range(hosts):

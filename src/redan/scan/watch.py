@@ -18,7 +18,7 @@ from redan.core.text import counted
 from redan.scan.detection.alerts import ScanAlert, alert_for
 from redan.scan.detector import ScanDetector, open_detector
 from redan.scan.logs import Paths, ReadCounts, following, oldest_first, read_pieces
-from redan.scan.records import Records, in_order, joined
+from redan.scan.records import Records, in_order, join_records
 
 # The records that wait to be sorted, and those that are judged at a time. Both count records, so that the
 # pieces in which a log is read do not change the alerts.
@@ -70,7 +70,7 @@ class Watcher:
             newest = self._buffer.pop()
             room = capacity - sum(map(len, self._buffer))
             # Each array is let go before the next is made, so that at most two copies exist.
-            self._buffer = [joined([*self._buffer, newest[:room]])]
+            self._buffer = [join_records([*self._buffer, newest[:room]])]
             ordered = in_order(self._buffer.pop())
             self._buffer = [ordered[BLOCK_RECORDS:], newest[room:]]
             yield from self._judge(ordered[:BLOCK_RECORDS])

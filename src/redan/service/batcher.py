@@ -83,7 +83,7 @@ class Batcher:
 
     def _answer_batch(self, batch: list[QueuedRequest]) -> list[Reply]:
         if not self._worker.intact:
-            return [_damaged()] * len(batch)
+            return [_integrity_refusal()] * len(batch)
         places_by_client: dict[str, list[int]] = {}
         for place, request in enumerate(batch):
             places_by_client.setdefault(request.client, []).append(place)
@@ -106,7 +106,7 @@ class Batcher:
             answer = worker.model.answer(rows, requests[0].client)
         except IntegrityError as error:
             worker.mark_damaged(error)
-            return [_damaged()] * len(requests)
+            return [_integrity_refusal()] * len(requests)
         except Exception as error:
             # A row that the model's library rejects must not fail the requests beside it.
             if len(requests) > 1:
@@ -141,6 +141,6 @@ class Batcher:
         return replies
 
 
-def _damaged() -> Refusal:
+def _integrity_refusal() -> Refusal:
     detail = "The model failed its integrity check, and gives no verdicts until it is restored."
     return Refusal(503, detail, retry_after=5)

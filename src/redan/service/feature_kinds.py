@@ -67,12 +67,12 @@ def kinds_from_model(names: tuple[str, ...], converted: Lowered | None, own: Mod
         return _kinds_from_splits(names, converted.form)
     if recorded is None:
         return FeatureKinds(undecided=every, unchecked=every)
-    return FeatureKinds(undecided=every, likely_binary=_named(names, recorded))
+    return FeatureKinds(undecided=every, likely_binary=_chosen_names(names, recorded))
 
 
 def kinds_from_table(table: Table, closed: frozenset[str]) -> FeatureKinds:
     """The kinds in the operator's `table`, which overrules the model. `closed` is passed through."""
-    zero_one = _named(table.names, table.zero_one)
+    zero_one = _chosen_names(table.names, table.zero_one)
     if table.zero_one.all():
         return FeatureKinds(binary=zero_one, closed=closed)
     # A file that lists each row's features leaves out zeros of any kind.
@@ -91,7 +91,7 @@ def _kinds_from_splits(names: tuple[str, ...], forest: Forest) -> FeatureKinds:
     )
 
 
-def _named(names: tuple[str, ...], chosen: Bools) -> frozenset[str]:
+def _chosen_names(names: tuple[str, ...], chosen: Bools) -> frozenset[str]:
     return frozenset(names[column] for column in np.flatnonzero(chosen))
 
 

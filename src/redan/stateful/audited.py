@@ -45,7 +45,7 @@ def behind_guard(
     else:
         guard_settings = GuardSettings(block=block)
         aligned = open_inputs(model, table, settings.shown_in(options))
-        threshold, origin = threshold_in_force(aligned.detector, settings.threshold)
+        threshold, origin = aligned.threshold, aligned.threshold_origin
         if settings.fpr is not None:
             threshold = _threshold_at(settings.fpr, aligned)
             origin = "fpr"

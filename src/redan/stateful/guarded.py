@@ -102,7 +102,7 @@ class Guarded:
         if detector is not None and not _has_new_values(rows, detector):
             return detector
         # The columns are put in the first batch's order, which a model without names relies on.
-        table, _ = _aligned(_as_table(rows), first)
+        table, _ = _align_to_model(_as_table(rows), first)
         values = dict(table.categories)
         if sum(map(len, kept_values.values())) < _MAX_KEPT_VALUES:
             values = {name: tuple(sorted({*own, *kept_values.get(name, ())})) for name, own in values.items()}
@@ -121,7 +121,7 @@ class Guarded:
 
 def _with_columns(detector: Detector, table: Table) -> Detector:
     """The detector, with the table's names if it has none. A row then means the same in any column order."""
-    aligned, source = _aligned(table, detector)
+    aligned, source = _align_to_model(table, detector)
     names = tuple(aligned.names[column] for column in source) if aligned.named else None
     return replace(detector, names=detector.names or names, width=len(source))
 
@@ -141,11 +141,11 @@ def _inputs(rows: Table | Matrix, detector: Detector) -> Matrix:
     """The rows in the order of the model's inputs. This may call the model."""
     if not isinstance(rows, Table):
         return inputs_from(rows, detector.names, detector.width)
-    table, source = _aligned(unset.table_for(detector, rows, Options()), detector)
+    table, source = _align_to_model(unset.table_for(detector, rows, Options()), detector)
     return take_columns(table.X, source)
 
 
-def _aligned(table: Table, detector: Detector) -> tuple[Table, Ints]:
+def _align_to_model(table: Table, detector: Detector) -> tuple[Table, Ints]:
     return align(table, detector.names, detector.width, own_model=detector.native)
 
 

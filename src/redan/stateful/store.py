@@ -54,9 +54,9 @@ class SketchCache:
             slot = self._evict()
         elif slot == len(self.records):
             extra = min(max(_FIRST_SLOTS, 2 * slot), self.capacity) - slot
-            self.records = _extended(self.records, extra)
-            self._folds = _extended(self._folds, extra)
-            self._sizes = _extended(self._sizes, extra)
+            self.records = _pad_with_zeros(self.records, extra)
+            self._folds = _pad_with_zeros(self._folds, extra)
+            self._sizes = _pad_with_zeros(self._sizes, extra)
         hamming.put(self.records, self._folds, self._sizes, slot, queries, row)
         shard = client % len(self._shard_sizes)
         self.slots[key] = slot
@@ -92,5 +92,5 @@ class SketchCache:
         return self.slots.pop(key)
 
 
-def _extended(array: NDArray[_Scalar], extra: int) -> NDArray[_Scalar]:
+def _pad_with_zeros(array: NDArray[_Scalar], extra: int) -> NDArray[_Scalar]:
     return np.concatenate([array, np.zeros((*array.shape[:-1], extra), array.dtype)], axis=-1)

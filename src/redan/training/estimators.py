@@ -1,13 +1,19 @@
-"""Calling the classifiers of scikit-learn, and those that share its interface."""
+"""Fitting scikit-learn's classifiers and those with its interface, and converting its networks."""
 
+import math
 import warnings
-from typing import Protocol, TypeVar
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 from scipy import sparse
 
 from redan.core.arrays import Ints, Matrix, to_csr
+from redan.models.forms import Dense, Layer
+
+if TYPE_CHECKING:
+    from sklearn.neural_network import MLPClassifier
 
 
 class Estimator(Protocol):
@@ -17,7 +23,7 @@ class Estimator(Protocol):
 EstimatorT = TypeVar("EstimatorT", bound=Estimator)
 
 
-def fitted(estimator: EstimatorT, X: Matrix, y: Ints) -> EstimatorT:
+def fit_estimator(estimator: EstimatorT, X: Matrix, y: Ints) -> EstimatorT:
     """Fit and return the estimator. Ctrl-C is raised: scikit-learn's networks would only stop early."""
     # The limits on iterations are deliberate, and the held-out figures say whether they were enough.
     with warnings.catch_warnings(action="ignore"):
@@ -33,3 +39,32 @@ def library_csr(X: Matrix, dtype: DTypeLike) -> Matrix:
     """CSR with the 32-bit indices that scikit-learn's trees insist on."""
     X = to_csr(X, dtype)
     return sparse.csr_matrix((X.data, X.indices.astype(np.int32), X.indptr.astype(np.int32)), shape=X.shape)
+
+
+def new_network(
+    hidden: Sequence[int], seed: int | np.random.RandomState, **settings: object
+) -> "MLPClassifier":
+    """A ReLU network that is not yet fitted. `settings` are further parameters of `MLPClassifier`."""
+    from sklearn.neural_network import MLPClassifier
+
+    return MLPClassifier(tuple(hidden), random_state=seed, **settings)
+
+
+def train_steps(
+    network: "MLPClassifier", X: Matrix, y: Ints, *, steps: int, batch_size: int, min_epochs: int = 1
+) -> "MLPClassifier":
+    """Fit the network in place for about `steps` updates, in whole epochs, and return it."""
+    batch_size = min(batch_size, len(y))
+    network.set_params(
+        batch_size=batch_size, max_iter=max(min_epochs, math.ceil(steps * batch_size / len(y)))
+    )
+    return fit_estimator(network, X, y)
+
+
+def dense_form(network: "MLPClassifier") -> Dense:
+    """A copy of a fitted two-class ReLU network as a form, whose margin is the logit of class 1."""
+    *hidden, output = (
+        (weights.astype(np.float64), bias.astype(np.float64))
+        for weights, bias in zip(network.coefs_, network.intercepts_, strict=True)
+    )
+    return Dense((*(Layer(weights, bias, "relu") for weights, bias in hidden), Layer(*output)))

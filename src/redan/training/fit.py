@@ -21,11 +21,11 @@ from redan.models.parity import checked_form
 from redan.models.saved import Model
 from redan.report.displayable import Displayable
 from redan.report.document import Block, Document
-from redan.training.estimators import fitted, library_csr
+from redan.training.estimators import fit_estimator, library_csr
 from redan.training.kinds import WIDE_COLUMNS, kind_named
 from redan.training.leakage import Patterns, select_columns
 from redan.training.metrics import Metrics
-from redan.training.prepare import NoScaling, clip_huge_cells, fill_values, informative
+from redan.training.prepare import NoScaling, clip_huge_cells, fill_values, informative_columns
 from redan.training.splits import Split, SplitMethod, labels_of, split
 
 # Training rows on which a model is compared with its library, before edits of them.
@@ -70,17 +70,8 @@ def train(
 ) -> Trained:
     """Fit a detector without the columns that give the label away, and judge it on held-out rows.
 
-    Args:
-        table: Labelled rows, in memory.
-        kind: A key of `redan.training.kinds.KINDS`.
-        refit: Whether the model returned is fitted again, on the held-out rows too.
-        share: The share of each class to hold out.
-        by: How rows are held out.
-        drop: Patterns of further columns to leave out.
-        keep: Patterns of columns to learn from even if they look like leaks.
-        seed: Decides the split and the model.
-        jobs: The threads that the library may use.
-        progress: Called with a stage, the steps done and the steps in all.
+    `share` of each class is held out, in the way `by`. With `refit`, the model is then fitted again on all
+    rows. The other arguments are those of `redan.api.train`.
     """
     table = as_trained(table)
     selection = select_columns(table, drop, keep)
@@ -148,7 +139,7 @@ def fit(
     if fill is None:
         fill = fill_values(table.X, zero_one, apart=recipe.scaling is None)
     X = clip_huge_cells(filled(to_csr(table.X, table.X.dtype) if as_sparse else table.X, fill))
-    kept = informative(X, recipe.min_nonzero if width >= WIDE_COLUMNS else 1)
+    kept = informative_columns(X, recipe.min_nonzero if width >= WIDE_COLUMNS else 1)
     if not len(kept):
         raise InputError(f"{table.source} has no feature that tells rows apart. Check its columns.")
     scaling = (recipe.scaling or NoScaling.of)(take_columns(X, kept), zero_one[kept])
@@ -163,7 +154,7 @@ def fit(
     if recipe.clip is not None and not binary:
         rows = rows.copy()
         np.clip(stored(rows), -recipe.clip, recipe.clip, out=stored(rows))
-    estimator = fitted(recipe.build(rows, binary, settings, seed, jobs), rows, y)
+    estimator = fit_estimator(recipe.build(rows, binary, settings, seed, jobs), rows, y)
     del rows
 
     # XGBoost reads what a sparse matrix leaves out as missing. The form keeps that reading on any rows.

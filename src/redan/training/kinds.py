@@ -99,7 +99,7 @@ def _knn_settings(X: Matrix, binary: bool) -> Settings:
 
 
 def _rbf_settings(X: Matrix, binary: bool) -> Settings:
-    # The paper's 1 / columns makes all rows of a wide sparse table look alike. There, the mean squared
+    # The usual 1 / columns makes all rows of a wide sparse table look alike. There, the mean squared
     # length of a row takes the place of the columns.
     squared_length = float(np.square(stored(X), dtype=np.float64).sum()) / X.shape[0]
     return {"gamma": 1 / (X.shape[1] if X.shape[1] < WIDE_COLUMNS else squared_length)}

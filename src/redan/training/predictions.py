@@ -11,7 +11,7 @@ from redan.core.errors import InputError
 from redan.core.progress import Progress
 from redan.core.spool import Values, recut
 from redan.core.text import counted, percent
-from redan.models.inputs import AlignedModel, rows_per_call, threshold_in_force
+from redan.models.inputs import AlignedModel, rows_per_call
 from redan.report.displayable import Displayable
 from redan.report.document import Document
 from redan.training.metrics import Metrics, auc
@@ -62,7 +62,7 @@ def predict_table(
 ) -> Predictions:
     """Score every row of the model's table, and pass each chunk's rows, scores and verdicts to `on_chunk`."""
     table, detector = aligned.table, aligned.detector
-    threshold, origin = threshold_in_force(detector, aligned.options.threshold)
+    threshold = aligned.threshold
     benign, malicious = Values(), Values()
     pieces = (
         (chunk.X, chunk.rows, np.zeros(len(chunk), np.int8) if chunk.y is None else chunk.y)
@@ -94,7 +94,7 @@ def predict_table(
     return Predictions(
         description=detector.description,
         threshold=threshold,
-        threshold_assumed=origin == "assumed",
+        threshold_assumed=aligned.threshold_origin == "assumed",
         count=done,
         flagged=caught + alarms,
         unscored=done - scored,

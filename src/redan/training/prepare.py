@@ -61,7 +61,7 @@ def clip_huge_cells(X: Matrix) -> Matrix:
     return X
 
 
-def informative(X: Matrix, min_nonzero: int) -> Ints:
+def informative_columns(X: Matrix, min_nonzero: int) -> Ints:
     """The columns that vary, and are non-zero in at least `min_nonzero` rows.
 
     The others get no weight at all. An untrained weight would be an edit that moves the score for nothing.
@@ -148,13 +148,13 @@ class AffineScaling:
     def _fold_likeness(self, likeness: Likeness) -> Likeness:
         """Substitute the scaling into the quadratic by which rows are compared with stored points."""
         pull = to_csr(sparse.diags_array(1 / self.spread) @ likeness.pull)
-        reach = likeness.reach / self.spread
-        radius = likeness.radius + float(np.abs(self.centre) @ reach)
+        column_scales = likeness.reach / self.spread
+        radius = likeness.radius + float(np.abs(self.centre) @ column_scales)
         linear = likeness.linear / self.spread
         square = likeness.square / self.spread / self.spread
         bias = likeness.bias - self.centre @ pull + self.centre @ (square * self.centre - linear)
         linear = linear - 2 * square * self.centre
-        return Likeness(pull, bias, linear, square, reach, radius, error=2 * likeness.error)
+        return Likeness(pull, bias, linear, square, column_scales, radius, error=2 * likeness.error)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Exporting a hardened model to ONNX or XGBoost, so that production needs no Redan.
 
-Each format's module has `written`, which gives a file's bytes, and `runner`, which scores rows with them.
+Each format's module has `file_bytes`, which gives a file's bytes, and `runner`, which scores rows with them.
 """
 
 import importlib
@@ -40,14 +40,14 @@ def check_format(path: Path, *, pool: bool, trees: bool) -> None:
         )
 
 
-def exported(model: Model, path: Path, rows: Matrix) -> bytes:
+def export_bytes(model: Model, path: Path, rows: Matrix) -> bytes:
     """The file's bytes, once its own library gives the model's scores and verdicts on `rows`."""
     exporter = exporter_for(path)
     check_format(
         path, pool=isinstance(model.lowered.form, Pool), trees=isinstance(model.lowered.form, Forest)
     )
     zero_one = np.zeros(model.n_features_in_, bool) if model.zero_one is None else model.zero_one
-    data = exporter.written(model, zero_one, path.suffix.lower())
+    data = exporter.file_bytes(model, zero_one, path.suffix.lower())
     run = exporter.runner(data)
     for block in blocks(*rows.shape):
         cells = to_dense(rows[block])

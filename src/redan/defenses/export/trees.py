@@ -14,10 +14,10 @@ def plain_trees(lowered: Lowered, zero_one: Bools) -> list[Tree]:
     """
     forest = lowered.form
     assert isinstance(forest, Forest)
-    return [_unrolled(forest, lowered, zero_one, int(root)) for root in forest.roots]
+    return [_unroll_tree(forest, lowered, zero_one, int(root)) for root in forest.roots]
 
 
-def _unrolled(forest: Forest, lowered: Lowered, zero_one: Bools, root: int) -> Tree:
+def _unroll_tree(forest: Forest, lowered: Lowered, zero_one: Bools, root: int) -> Tree:
     # Each row is one node, with the fields of `Tree`.
     rows = []
     # Breadth first, with each node's ranges of the columns that were split above it.

@@ -16,7 +16,7 @@ from redan.models.trees import Tree
 NO_PARENT = 2**31 - 1
 
 
-def written(model: Model, zero_one: Bools, suffix: str) -> bytes:
+def file_bytes(model: Model, zero_one: Bools, suffix: str) -> bytes:
     """The bytes of a .json or .ubj file. The document is built here, and XGBoost itself writes it."""
     lowered = model.lowered
     width = str(model.n_features_in_)

@@ -41,7 +41,7 @@ def fit(task: Task, hidden: tuple[int, ...] = (128, 64)) -> Fit:
     for step, rows in enumerate(bits.batches(steps, BATCH, rng)):
         elapsed = (step + 0.5) / steps
         X, y = bits.X[rows].toarray(), bits.y[rows]
-        X = np.vstack([X, _attacked(layers, X[y == 1], bits, share=min(1, elapsed / WARM_UP))])
+        X = np.vstack([X, _adversarial_rows(layers, X[y == 1], bits, share=min(1, elapsed / WARM_UP))])
         y = np.concatenate([y, y[y == 1]])
 
         activations = forward(layers, X)
@@ -65,7 +65,7 @@ def _as_layers(matrices: list[Matrix]) -> tuple[Layer, ...]:
     return (*(Layer(matrix[:-1], matrix[-1], "relu") for matrix in hidden), Layer(last[:-1], last[-1]))
 
 
-def _attacked(layers: tuple[Layer, ...], X: Singles, bits: Bits, share: float) -> Singles:
+def _adversarial_rows(layers: tuple[Layer, ...], X: Singles, bits: Bits, share: float) -> Singles:
     """The rows after `share` of the budget has gone greedily on the flips of most gain per unit of price."""
     price = np.where(X == 0, bits.add, bits.remove).astype(F32)
     costless = price == 0

@@ -18,8 +18,7 @@ from redan.defenses.task import Task
 from redan.models.forms import Form, Lowered, Pool
 from redan.models.load import as_detector
 from redan.rules.threat import Threat
-from redan.training.estimators import fitted, library_csr
-from redan.training.networks import dense_form
+from redan.training.estimators import dense_form, fit_estimator, library_csr
 from redan.training.splits import split
 
 if TYPE_CHECKING:
@@ -84,7 +83,7 @@ class MemberTrainer:
     @cached_property
     def teacher(self) -> "MLPClassifier":
         """The network that students start from."""
-        return networks.trained(self.X, self.y, (64, 32), self.seed("teacher"))
+        return networks.train_network(self.X, self.y, (64, 32), self.seed("teacher"))
 
     @cached_property
     def vanilla(self) -> list[Member]:
@@ -169,13 +168,14 @@ class MemberTrainer:
 
         seed = self.seed(f"{family} {len(y)}")
         if family == "network":
-            return Member(dense_form(networks.trained(X, y, (100, 50), seed)))
+            return Member(dense_form(networks.train_network(X, y, (100, 50), seed)))
         estimator = {
             "tree": DecisionTreeClassifier(max_depth=5, random_state=seed),
             "forest": RandomForestClassifier(31, max_depth=100, random_state=seed, n_jobs=self.task.jobs),
             "svm": LinearSVC(random_state=seed),
         }[family]
-        detector = as_detector(fitted(estimator, library_csr(X, np.float32) if sparse.issparse(X) else X, y))
+        rows = library_csr(X, np.float32) if sparse.issparse(X) else X
+        detector = as_detector(fit_estimator(estimator, rows, y))
         lowered = detector.lower()
         assert detector.threshold is not None
         cut = just_above(np.array(lowered.link.cuts(detector.threshold)[0]))

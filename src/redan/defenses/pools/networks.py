@@ -9,7 +9,7 @@ from scipy.linalg import block_diag
 
 from redan.core.arrays import Floats, Ints, Matrix
 from redan.models.forms import Dense, Layer
-from redan.training.networks import new_network, train_steps
+from redan.training.estimators import new_network, train_steps
 
 if TYPE_CHECKING:
     from sklearn.neural_network import MLPClassifier
@@ -22,7 +22,7 @@ ROUNDS = 5
 RECOVERED = 0.005
 
 
-def trained(X: Matrix, y: Ints, hidden: tuple[int, ...], seed: int) -> "MLPClassifier":
+def train_network(X: Matrix, y: Ints, hidden: tuple[int, ...], seed: int) -> "MLPClassifier":
     """A fitted network that never stops early, and that later fits carry on from."""
     network = new_network(hidden, seed, learning_rate_init=0.003, n_iter_no_change=10**6, warm_start=True)
     return train_steps(network, X, y, steps=STEPS, batch_size=BATCH, min_epochs=3)

@@ -16,7 +16,7 @@ from redan.core.arrays import Floats, Ints, Matrix
 from redan.defenses.pools import networks
 from redan.defenses.pools.members import FAMILIES, Member, MemberTrainer
 from redan.models.forms import Form, Pool
-from redan.training.networks import dense_form, train_steps
+from redan.training.estimators import dense_form, train_steps
 
 # DeepMTD: its students, their uniform noise as a share of each layer's range, and the share of them that
 # must be exceeded to agree.
@@ -78,7 +78,7 @@ def morphence(trainer: MemberTrainer) -> Pool:
         for place in range(MORPHENCE_STUDENTS):
             done = generation * MORPHENCE_STUDENTS + place
             trainer.task.progress("Training", done, MORPHENCE_GENERATIONS * MORPHENCE_STUDENTS)
-            sample = _resampled(trainer.X, trainer.y, rng)
+            sample = _bootstrap(trainer.X, trainer.y, rng)
             student = networks.student(
                 trainer.teacher, noise, sample, trainer.validation, int(rng.integers(2**31))
             )
@@ -94,7 +94,7 @@ def morphence(trainer: MemberTrainer) -> Pool:
     return _pool(generations, "turns", period=MORPHENCE_QUERIES)
 
 
-def _resampled(X: Matrix, y: Ints, rng: np.random.Generator) -> tuple[Matrix, Ints]:
+def _bootstrap(X: Matrix, y: Ints, rng: np.random.Generator) -> tuple[Matrix, Ints]:
     """A bootstrap sample of each class, with a few of its active features dropped."""
     rows = np.concatenate([rng.choice(own, len(own)) for own in map(np.flatnonzero, (y, y == 0))])
     X = X[rows]
@@ -108,7 +108,7 @@ def mtdeep(trainer: MemberTrainer) -> Pool:
     members = []
     for done, hidden in enumerate(MTDEEP_LAYERS):
         trainer.task.progress("Training", done, len(MTDEEP_LAYERS))
-        network = networks.trained(trainer.X, trainer.y, hidden, trainer.seed(f"mtdeep {done}"))
+        network = networks.train_network(trainer.X, trainer.y, hidden, trainer.seed(f"mtdeep {done}"))
         members.append(trainer.calibrated(Member(dense_form(network))))
     chances = strategy(
         trainer.accuracy(members), _accuracy_under_attack(members, trainer.attacks(members)), ATTACKER_SHARE
@@ -118,26 +118,26 @@ def mtdeep(trainer: MemberTrainer) -> Pool:
 
 def stratdef(trainer: MemberTrainer, selection: str = "variety", optimiser: str = "game") -> Pool:
     """The best members, or the best of each family, drawn by the game, by their rank, or alike."""
-    members, attacked = _selected(trainer, selection)
+    members, attacked = _select_members(trainer, selection)
     if optimiser == "game":
         return _pool(members, "draw", strategy(trainer.accuracy(members), attacked, ATTACKER_SHARE)[0])
     ranks = np.arange(len(members), 0, -1)
     return _pool(members, "draw", tickets=ranks if optimiser == "ranked" else None)
 
 
-def voting(trainer: MemberTrainer, veto: bool) -> Pool:
+def voting_pool(trainer: MemberTrainer, veto: bool) -> Pool:
     """StratDef-Variety's members. One of them flags a row under a veto, and otherwise half of them do."""
-    members = _selected(trainer, "variety")[0]
+    members = _select_members(trainer, "variety")[0]
     return _pool(members, "vote", quorum=1 if veto else math.ceil(len(members) / 2))
 
 
 def nn_at(trainer: MemberTrainer) -> Form:
     """One network, trained with examples made against the vanilla models."""
     X, y = trainer.augmented(trainer.examples, ADVERSARIAL_SHARE)
-    return dense_form(networks.trained(X, y, (128, 64, 32), trainer.seed("nn-at")))
+    return dense_form(networks.train_network(X, y, (128, 64, 32), trainer.seed("nn-at")))
 
 
-def _selected(trainer: MemberTrainer, selection: str) -> tuple[list[Member], Floats]:
+def _select_members(trainer: MemberTrainer, selection: str) -> tuple[list[Member], Floats]:
     """StratDef's members, the best first, and their accuracy under each attack."""
     accuracy = trainer.accuracy(trainer.candidates)
     eligible = np.flatnonzero(accuracy >= min(STRATDEF_ACCURACY, accuracy.max() - STRATDEF_SLACK))
@@ -223,7 +223,7 @@ RECIPES: dict[str, tuple[str, Callable[[MemberTrainer], Form]]] = {
         for optimiser in ("game", "ranked", "uniform")
         if (selection, optimiser) != ("variety", "game")
     },
-    "majority": ("majority voting", partial(voting, veto=False)),
-    "veto": ("veto voting", partial(voting, veto=True)),
+    "majority": ("majority voting", partial(voting_pool, veto=False)),
+    "veto": ("veto voting", partial(voting_pool, veto=True)),
     "nn-at": ("NN-AT", nn_at),
 }

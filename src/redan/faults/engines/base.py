@@ -82,6 +82,6 @@ class FaultEngine(Protocol):
         """Where a parameter stands in the model. The key "feature" is the column that it reads."""
 
 
-def unchanged(values: Sequence[Floats], previous: ForwardPass | None) -> list[bool]:
+def unchanged_tensors(values: Sequence[Floats], previous: ForwardPass | None) -> list[bool]:
     """For each tensor, whether `previous` was run on this very array."""
     return [previous is not None and array is previous.values[k] for k, array in enumerate(values)]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from redan.core import jit
 from redan.core.arrays import Bools, Floats, Ints, Matrix
-from redan.faults.engines.base import Changes, Effects, ForwardPass, Objective, Tensor, unchanged
+from redan.faults.engines.base import Changes, Effects, ForwardPass, Objective, Tensor, unchanged_tensors
 from redan.models.forms import Chain, Hmm
 from redan.models.forms.hmm import FLOOR
 
@@ -46,7 +46,8 @@ class HmmEngine:
 
     def run(self, values: Sequence[Floats], previous: ForwardPass | None = None) -> ForwardPass:
         """The cache holds each row's log-likelihood under each model."""
-        same, cache = unchanged(values, previous), []
+        same = unchanged_tensors(values, previous)
+        cache = []
         for side, chain in enumerate(self.chains):
             stored = values[2 * side : 2 * side + 2]
             if previous and same[2 * side] and same[2 * side + 1]:
@@ -77,7 +78,8 @@ class HmmEngine:
         r = new / old
         gap = forward.margin - objective.cutoff
         rows = (gap if side else -gap, (gap > 0) == bool(side), objective.payoff)
-        totals, model = np.zeros(r.shape, np.int64), self.packed(forward, side)
+        totals = np.zeros(r.shape, np.int64)
+        model = self.packed(forward, side)
         if is_emission:
             # Factors that differ only through the floor, by less than a billionth, are one group.
             found = [np.unique(row.round(9), return_inverse=True) for row in log_c]
@@ -181,7 +183,8 @@ def _scan_transitions(model: PackedHmm, rows: _Rows, log_c: Floats, log_r: Float
         sequence = symbols[starts[row] : starts[row + 1]]
         scaled, _gamma, expected = forward_backward(sequence, start, transitions, emissions)
         for state in range(states):
-            count, leaving = 0, expected[state].sum()
+            count = 0
+            leaving = expected[state].sum()
             for to in range(states):
                 for bit in range(bits):
                     c, r = log_c[state, to, bit], log_r[state, to, bit]
@@ -211,7 +214,9 @@ def _scan_emissions(
     starts, symbols, start, ones, transitions, emissions = model
     needed, rises, payoff = rows
     log_cs, counts, group, r, log_r = flips
-    states, bits, reverse = len(start), r.shape[2], transitions.T.copy()
+    states = len(start)
+    bits = r.shape[2]
+    reverse = transitions.T.copy()
     # Index 0 is for the forward passes, and 1 for the backward ones.
     lanes, arrivals = np.ones((2, states + 1, LANES)), np.empty((2, len(emissions), LANES))
     slot, pending = np.empty(log_cs.shape[1], np.int64), np.empty(log_cs.shape[1], np.int64)
@@ -221,10 +226,12 @@ def _scan_emissions(
         if payoff[row] == 0 or steps == 0:
             continue
         scaled, gamma, _ = forward_backward(sequence, start, transitions, emissions)
-        backwards, crossing = scaled[::-1].copy(), np.exp(need)
+        backwards = scaled[::-1].copy()
+        crossing = np.exp(need)
         for state in range(states):
             # As for transitions: upwards, c at every step. Downwards, Jensen's inequality.
-            count, visits = 0, gamma[:, state].sum()
+            count = 0
+            visits = gamma[:, state].sum()
             for g in range(counts[state]):
                 slot[g] = -1
                 if steps * log_cs[state, g] >= need if rise else visits * log_cs[state, g] <= need:

@@ -69,7 +69,8 @@ class LinearEngine:
 
     def scan(self, forward: ForwardPass, tensor_id: int, changes: Changes, objective: Objective) -> Effects:
         gaps = forward.cache - objective.cutoff[:, None]
-        effects, pieces = Effects.none(changes), len(self.bias)
+        effects = Effects.none(changes)
+        pieces = len(self.bias)
         flagging, top = (gaps > 0).sum(axis=1), gaps.argmax(axis=1)
         for piece in range(pieces):
             # While another piece flags a row, this one has no say.
@@ -87,7 +88,8 @@ class LinearEngine:
 @jit.kernel
 def _to_csr(matrix: Floats) -> Csr:
     """Faster than SciPy's conversion, since it has no branch: a 0 is written, and then overwritten."""
-    starts, count = np.zeros(len(matrix) + 1, np.int64), 0
+    starts = np.zeros(len(matrix) + 1, np.int64)
+    count = 0
     columns, cells = np.empty(matrix.size + 1, np.int32), np.empty(matrix.size + 1)
     for row in range(len(matrix)):
         for column in range(matrix.shape[1]):

@@ -7,12 +7,13 @@ import numpy as np
 from scipy.special import expit
 
 from redan.core.arrays import Floats, Ints, Matrix
-from redan.faults.engines.base import Changes, Effects, ForwardPass, Objective, Tensor, unchanged
+from redan.faults.engines.base import Changes, Effects, ForwardPass, Objective, Tensor, unchanged_tensors
 from redan.faults.engines.linear import InputMatrix
 from redan.models.forms import Lstm
 
 # For each class: the rows that a gradient is taken on, and the bits of a tensor that it shortlists.
-_GRADIENT_ROWS, _SHORTLIST = 24, 2
+_GRADIENT_ROWS = 24
+_SHORTLIST = 2
 # The rows on which the shortlist is tried.
 _TRIAL_ROWS = 96
 # The id of the output layer's tensor.
@@ -30,7 +31,7 @@ class LstmEngine:
         return replace(self.form, inputs=values[0], recurrent=values[1]).states(X)
 
     def run(self, values: Sequence[Floats], previous: ForwardPass | None = None) -> ForwardPass:
-        if previous and all(unchanged(values, previous)[:_HEAD]):
+        if previous and all(unchanged_tensors(values, previous)[:_HEAD]):
             cells = previous.cache
         else:
             cells = InputMatrix(self._final_states(values, self.X))

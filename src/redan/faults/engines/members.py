@@ -26,7 +26,8 @@ class MembersEngine:
         )
 
     def run(self, values: Sequence[Floats], previous: ForwardPass | None = None) -> ForwardPass:
-        passes, rest = [], iter(values)
+        passes = []
+        rest = iter(values)
         for k, engine in enumerate(self.engines):
             passes.append(engine.run([next(rest) for _ in engine.tensors], previous and previous.cache[0][k]))
         scores = np.array([link(member.margin) for link, member in zip(self.links, passes, strict=True)])

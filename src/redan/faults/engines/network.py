@@ -7,7 +7,7 @@ import numpy as np
 
 from redan.core import jit
 from redan.core.arrays import Floats, Ints, Matrix
-from redan.faults.engines.base import Changes, Effects, ForwardPass, Objective, Tensor, unchanged
+from redan.faults.engines.base import Changes, Effects, ForwardPass, Objective, Tensor, unchanged_tensors
 from redan.faults.engines.linear import Csr, InputMatrix
 from redan.models.forms import Layer
 from redan.models.forms.backprop import through_activation
@@ -67,7 +67,7 @@ class NetworkEngine:
 
     def run(self, values: Sequence[Floats], previous: ForwardPass | None = None) -> ForwardPass:
         """For each layer, the cache holds what W multiplies, and the sums before the activation."""
-        first_changed = [*unchanged(values, previous), False].index(False)
+        first_changed = [*unchanged_tensors(values, previous), False].index(False)
         cache = list(previous.cache[:first_changed]) if previous else []
         for k, layer in enumerate(self.layers[first_changed:], first_changed):
             if k == 0:

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from redan.core import jit, limits
 from redan.core.arrays import Floats, Ints, Matrix, take_columns, to_dense
-from redan.faults.engines.base import Changes, Effects, ForwardPass, Objective, Tensor, unchanged
+from redan.faults.engines.base import Changes, Effects, ForwardPass, Objective, Tensor, unchanged_tensors
 from redan.faults.engines.linear import InputMatrix
 from redan.models.parameters import StoredTrees
 from redan.models.trees import float32_at_most, just_below
@@ -67,10 +67,12 @@ class TreeEngine:
         count = len(self.roots)
         if previous:
             cells, old_cuts = previous.cache
-            cuts = old_cuts if unchanged(values, previous)[1] else self._cuts(values[1])
+            cuts = old_cuts if unchanged_tensors(values, previous)[1] else self._cuts(values[1])
             trees = self._affected_trees(old_cuts, cuts)
         else:
-            cells, cuts, trees = None, self._cuts(values[1]), np.arange(count)
+            cells = None
+            cuts = self._cuts(values[1])
+            trees = np.arange(count)
         if len(trees) or not cells:
             reached = cells.matrix.indices.copy() if cells else np.empty(len(self.rows) * count, np.int32)
             _find_leaves(self.rows, self.roots, trees, self.table, cuts, reached)

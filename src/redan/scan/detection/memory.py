@@ -114,7 +114,7 @@ _HANDSHAKE, _REPLIES = history_bits("hA"), history_bits("hadf")
 
 
 class FailureMemory:
-    """Turns scores into verdicts. Without limits, a score above the threshold is an alarm, as in the paper.
+    """Turns scores into verdicts. Without limits, a score above the threshold is an alarm.
 
     `secret` keys the hash tables and each source's jitter. When a table is full, the entry with the lowest
     count makes way. So a flood of sources that fail once each displaces no scanner that has failed twice.
@@ -148,7 +148,7 @@ class FailureMemory:
                 return verdicts
             for number, table in enumerate(self._tables):
                 if _must_grow(len(table), self._counters[number], self._max_buckets):
-                    self._tables[number] = _doubled(table)
+                    self._tables[number] = _double_table(table)
 
 
 def last_ports(verdict: np.void) -> list[int]:
@@ -157,7 +157,7 @@ def last_ports(verdict: np.void) -> list[int]:
     return [int(verdict["trail"]) >> 16 * age & 0xFFFF for age in ages]
 
 
-def _doubled(table: Records) -> Records:
+def _double_table(table: Records) -> Records:
     """The table at twice the size. One more bit of each key now says in which half it belongs."""
     larger = repeat_table(table)
     in_upper_half = table["key"] & len(table) != 0

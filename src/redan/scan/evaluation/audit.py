@@ -22,7 +22,7 @@ from redan.scan.training import false_alerts
 
 # The days of simulated benign traffic on which false alarms are counted.
 BENIGN_DAYS = 7
-# As in the paper.
+# As in the paper "Adversarial RL for Port-Scan Evasion".
 _DEFAULT_EPISODES = 500
 _HIGHEST_PORT = 65_535
 
@@ -99,7 +99,7 @@ def audit(
         raise InputError("--episodes 0 leaves the agents out. Drop it, or drop --agent and --visibility.")
 
     def scanners_for(job: Job) -> Iterator[NamedScanner]:
-        yield attackers.plain(job)
+        yield attackers.plain_scanner(job)
         if episodes:
             for agent, visibility in dict.fromkeys(product(agents or ["dqn"], visibilities or ["black"])):
                 yield attackers.paper_agent(

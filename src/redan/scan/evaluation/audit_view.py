@@ -1,9 +1,9 @@
-"""The report of `redan scan audit`, and the parts that other reports of scans share."""
+"""The report of `redan scan audit`, and shared parts. The paper: "Adversarial RL for Port-Scan Evasion"."""
 
 from collections.abc import Iterable
 
 from redan.core.text import counted, percent
-from redan.report.commands import flags, how_to_repeat, suggested
+from redan.report.commands import flags, how_to_repeat, with_fresh_outputs
 from redan.report.document import (
     Bars,
     Block,
@@ -35,7 +35,7 @@ def document(record: ScanAuditRecord) -> Document:
     attacks = record["attacks"]
     ports = record["ports"]
     sources = record["sources"]
-    best = strongest(attacks, sources[0])
+    best = strongest_attack(attacks, sources[0])
     total = best["resolved"] * best["sources"]
     scans = len(best["each"])
     if best["unseen"] == scans:
@@ -59,7 +59,7 @@ def document(record: ScanAuditRecord) -> Document:
             f"ports resolved per source, with {counted(attack['sources'], 'source')}",
             "bad" if attack["unseen"] else "good",
         )
-        for attack in (strongest(attacks, count) for count in sources[:3])
+        for attack in (strongest_attack(attacks, count) for count in sources[:3])
     ]
     figures = Figures(
         [*tiles, (f"{record['false_alarms']:.3f}", "false alarms per host and day, simulated", None)]
@@ -70,7 +70,8 @@ def document(record: ScanAuditRecord) -> Document:
         Bars(names, series, "Ports resolved per source before the first alarm"),
     ]
     every = Section("Every scanner", [attack_table(attacks), _COLUMNS])
-    slower, steps = unbounded_section(record), _next_steps(record)
+    slower = unbounded_section(record)
+    steps = _next_steps(record)
     revealed = Section("What each probe reveals", [revealed_table(record["revealed"])], folded=True)
     sections = [every, slower, *_learning_sections(attacks), revealed, steps, repeat_section(record)]
     subject = f"Scan audit of {record['detector']}"
@@ -89,7 +90,7 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 or value == round(value) else f"{value:.1f}"
 
 
-def strongest(attacks: Iterable[ScanAttack], sources: int) -> ScanAttack:
+def strongest_attack(attacks: Iterable[ScanAttack], sources: int) -> ScanAttack:
     """The attack from so many `sources` that resolved the most ports; of equals, the quickest."""
     own = (attack for attack in attacks if attack["sources"] == sources)
     return max(own, key=lambda attack: (attack["resolved"], attack["per_hour"]))
@@ -192,4 +193,4 @@ def _next_steps(record: ScanRecord) -> Section:
         return Section("What to do next", [Command(["redan", "watch", model, "conn.log"], why)])
     words = ["redan", "scan", "harden", *flags(out="hardened.redan", report="hardening")]
     why = "This detector forgets a source within a minute. Build one that remembers (add your logs, if any):"
-    return Section("What to do next", [suggested(words, why, run=record["digest"])])
+    return Section("What to do next", [with_fresh_outputs(words, why, run=record["digest"])])

@@ -15,9 +15,9 @@ from redan.scan.evaluation.audit import BENIGN_DAYS, ScanSettings, unbounded_att
 from redan.scan.evaluation.harden_view import AFTER, BEFORE
 from redan.scan.evaluation.record import DetectorVariant, ScanHardeningRecord
 from redan.scan.moves import KNOWING_MOVES
-from redan.scan.records import BENIGN, UNLABELLED, Records, joined
+from redan.scan.records import BENIGN, UNLABELLED, Records, join_records
 from redan.scan.scanners import attackers
-from redan.scan.scans import MOVE_LESSON_SEEDS, SCANNER_LESSON_SEEDS, Job, run, steady
+from redan.scan.scans import MOVE_LESSON_SEEDS, SCANNER_LESSON_SEEDS, Job, run, steady_scanner
 from redan.scan.training import ScanCorpus, false_alerts, fit
 
 # Each part of the memory, and the limits that switch it off.
@@ -105,7 +105,7 @@ def retrain(
     jobs: int = 1,
     progress: Progress = silent,
 ) -> list[ScanDetector]:
-    """The paper's detector, and then one for each round, fitted to all that got past those before it."""
+    """A plain detector, and then one for each round, fitted to all that got past those before it."""
     progress("Training", 0, rounds + 1)
     detectors = [fit(corpus, kind, hardened=False, seed=settings.seed, jobs=jobs)]
     lessons: list[Records] = []
@@ -118,7 +118,7 @@ def retrain(
                 records["label"][records["label"] == BENIGN] = UNLABELLED
                 lessons.append(records)
         detectors.append(
-            fit(corpus, kind, hardened=False, extra=joined(lessons), seed=settings.seed, jobs=jobs)
+            fit(corpus, kind, hardened=False, extra=join_records(lessons), seed=settings.seed, jobs=jobs)
         )
     return detectors
 
@@ -133,11 +133,11 @@ def _lessons(detector: ScanDetector, settings: ScanSettings, seed: int) -> Itera
         lesson = replace(job, ports=_LESSON_PORTS * min(job.sources, _LESSON_SOURCES))
         for number, attacker in enumerate(trained * _LESSONS_PER_SCANNER):
             scan = run(detector, attacker.scanner, lesson, [seed, SCANNER_LESSON_SEEDS, number], whole=True)
-            yield joined(scan.records)
+            yield join_records(scan.records)
     for number, move in enumerate(KNOWING_MOVES):
-        scan = run(detector, steady(move), Job(_LESSON_PORTS), [seed, MOVE_LESSON_SEEDS, number])
+        scan = run(detector, steady_scanner(move), Job(_LESSON_PORTS), [seed, MOVE_LESSON_SEEDS, number])
         if scan.resolved >= _LESSON_PORTS / 2:
-            yield joined(scan.records)
+            yield join_records(scan.records)
 
 
 def _fresh_attacks(

@@ -1,14 +1,14 @@
-"""The report of `redan scan harden`."""
+"""The report of `redan scan harden`, whose baseline is the paper "Adversarial RL for Port-Scan Evasion"."""
 
 from redan.core.text import counted
-from redan.report.commands import flags, suggested
+from redan.report.commands import flags, with_fresh_outputs
 from redan.report.document import Bars, Block, Command, Document, Facts, Figures, Section, TextTable
 from redan.scan.evaluation.audit_view import (
     assumptions,
     attack_table,
     number,
     repeat_section,
-    strongest,
+    strongest_attack,
     unbounded_section,
 )
 from redan.scan.evaluation.record import ScanHardeningRecord
@@ -23,7 +23,7 @@ def document(record: ScanHardeningRecord) -> Document:
     variants = {row["name"]: row for row in record["variants"]}
     sources = record["sources"]
     ports = {
-        name: [strongest(row["attacks"], count)["resolved"] for count in sources]
+        name: [strongest_attack(row["attacks"], count)["resolved"] for count in sources]
         for name, row in variants.items()
     }
     alarms = {name: f"{row['false_alarms']:.3f}" for name, row in variants.items()}
@@ -62,7 +62,7 @@ def document(record: ScanHardeningRecord) -> Document:
     model = record["out"]
     steps = [
         Command(["redan", "watch", model, "conn.log"], "Run it on your own log:"),
-        suggested(
+        with_fresh_outputs(
             ["redan", "scan", "audit", model, *flags(out="audit")],
             "Attack it with every scanner:",
             run=record["digest"],

@@ -1,4 +1,4 @@
-"""The report of `redan scan lab`."""
+"""The report of `redan scan lab`, which tests the paper "Adversarial RL for Port-Scan Evasion"."""
 
 from redan.core.text import counted, percent
 from redan.report.document import Block, Command, Document, Facts, Lines, Section, Series, TextTable

@@ -83,7 +83,8 @@ def complete_records(records: Records, flags: pl.Series, totals: Mapping[str, Fl
 
     history = np.where(is_tcp, encode(flags, lambda text: history_bits(argus_history(text))), 0)
     for side, frame_bytes, data_letter in (("orig", sent, "D"), ("resp", received, "d")):
-        packets, data_bit = records[f"{side}_pkts"], history_bits(data_letter)
+        packets = records[f"{side}_pkts"]
+        data_bit = history_bits(data_letter)
         ip_bytes = records[f"{side}_ip_bytes"] = np.maximum(frame_bytes - _ETHERNET_HEADER * packets, 0)
         history |= np.where(is_udp & (packets > 0), data_bit, 0)
         if f"{side}_bytes" not in totals:

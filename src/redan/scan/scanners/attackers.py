@@ -12,8 +12,8 @@ from redan.scan.detector import ScanDetector
 from redan.scan.moves import KNOWING_MOVES, PAPER_MOVES, PATIENT_MOVES, PLAIN_MOVE, MoveSet
 from redan.scan.scanners import learning
 from redan.scan.scanners.planner import plan
-from redan.scan.scanners.visibility import visible
-from redan.scan.scans import EPISODE_PROBES, Job, Scanner, ScannerMetrics, measure, steady
+from redan.scan.scanners.visibility import visible_features
+from redan.scan.scans import EPISODE_PROBES, Job, Scanner, ScannerMetrics, measure, steady_scanner
 
 if TYPE_CHECKING:
     from redan.scan.environment import ScanEnv
@@ -53,20 +53,20 @@ def has_agents() -> bool:
     return all(map(find_spec, ("gymnasium", "stable_baselines3", "torch")))
 
 
-def plain(job: Job) -> NamedScanner:
+def plain_scanner(job: Job) -> NamedScanner:
     """An ordinary SYN scan, which does not adapt."""
-    return NamedScanner("Plain scan", steady(PLAIN_MOVE), job)
+    return NamedScanner("Plain scan", steady_scanner(PLAIN_MOVE), job)
 
 
 def planner(
     detector: ScanDetector, job: Job, seed: int, moves: MoveSet = KNOWING_MOVES, name: str = "Knowing planner"
 ) -> NamedScanner:
     """The scanner that repeats the best of `moves`, as `planner.plan` finds it."""
-    return NamedScanner(name, steady(plan(detector, job, moves, seed)), job)
+    return NamedScanner(name, steady_scanner(plan(detector, job, moves, seed)), job)
 
 
 def paper_planner(detector: ScanDetector, job: Job, seed: int) -> NamedScanner:
-    """The planner, held to the paper's moves."""
+    """The planner, held to the moves of the paper "Adversarial RL for Port-Scan Evasion"."""
     return planner(detector, job, seed, PAPER_MOVES, "Planner, paper's moves")
 
 
@@ -90,8 +90,8 @@ def paper_agent(
     """An agent trained with the paper's moves and reward. The options are those of `evaluation.audit`."""
     from redan.scan.environment import ScanEnv
 
-    env = ScanEnv(detector, visible(detector, visibility), weight=weight, sources=job.sources)
-    return _trained(f"{AGENTS[agent]}, {visibility} box", env, job, agent, episodes, seed, progress)
+    env = ScanEnv(detector, visible_features(detector, visibility), weight=weight, sources=job.sources)
+    return _train_scanner(f"{AGENTS[agent]}, {visibility} box", env, job, agent, episodes, seed, progress)
 
 
 def knowing_agent(
@@ -107,18 +107,18 @@ def knowing_agent(
     length = min(EPISODE_PROBES + _PROBES_PER_SOURCE * (job.sources - 1), job.ports)
     env = ScanEnv(
         detector,
-        visible(detector, "white"),
+        visible_features(detector, "white"),
         moves=KNOWING_MOVES,
         length=length,
         sources=job.sources,
         aim="ports",
     )
-    return _trained(
+    return _train_scanner(
         "Knowing DQN", env, job, "dqn", max(episodes * EPISODE_PROBES // length, 1), seed, progress
     )
 
 
-def _trained(
+def _train_scanner(
     name: str, env: "ScanEnv", job: Job, agent: str, episodes: int, seed: int, progress: Progress
 ) -> NamedScanner:
     stage = f"Training: {name}, sources: {job.sources}"

@@ -1,4 +1,4 @@
-"""Statistics of an agent's training, as the paper reports them: evasion, convergence and strategy."""
+"""An agent's evasion, convergence and strategy, as in "Adversarial RL for Port-Scan Evasion"."""
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from redan.scan.detector import ScanDetector
 from redan.scan.moves import KNOWING_MOVES, Move, MoveSet
 from redan.scan.network import SendKind
-from redan.scan.scans import REHEARSAL_SEEDS, Job, Scan, steady
+from redan.scan.scans import REHEARSAL_SEEDS, Job, Scan, steady_scanner
 
 # The second number applies where some move loses no port in the first. The quickest such move may have been
 # lucky, and telling costs little: one early alarm drops a move.
@@ -55,7 +55,10 @@ def plan(
         # An Xmas probe leaves the record of a FIN.
         if move.kind == SendKind.XMAS:
             return ports_lost(move._replace(kind=int(SendKind.FIN)), rehearsal)
-        return resolvable(move.kind, rehearsal) - fresh_scan(rehearsal).copy().finish(steady(move)).resolved
+        return (
+            resolvable(move.kind, rehearsal)
+            - fresh_scan(rehearsal).copy().finish(steady_scanner(move)).resolved
+        )
 
     kinds = {move.kind for move in moves}
     for count in rehearsal_counts:

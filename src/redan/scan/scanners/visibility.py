@@ -14,7 +14,7 @@ _GRAY_FEATURES = 20
 _SHAP_RECORDS = 24
 
 
-def visible(detector: ScanDetector, visibility: str) -> list[int]:
+def visible_features(detector: ScanDetector, visibility: str) -> list[int]:
     """The positions of the detector's features that are shown under one of `VISIBILITIES`."""
     if visibility == "gray":
         return np.argsort(-_importances(detector), kind="stable")[:_GRAY_FEATURES].tolist()
@@ -27,7 +27,7 @@ def _importances(detector: ScanDetector) -> Floats:
     if isinstance(gains, list) and len(gains) == WIDTH and all(type(gain) is float for gain in gains):
         return np.array(gains)
     rng = np.random.default_rng(0)
-    classes = (traffic.benign(hours=1), traffic.plain_scans(count=24))
+    classes = (traffic.benign_records(hours=1), traffic.plain_scans(count=24))
     rows = np.vstack([rng.choice(features(records), _SHAP_RECORDS) for records in classes])
     return np.mean([np.abs(shapley(detector.classifier, row, rows[::3], rng)) for row in rows], axis=0)
 

@@ -101,10 +101,10 @@ class ScanCorpus:
         )
 
 
-def simulated(hours: float = 24, seed: int = 0, split: Split = "time") -> ScanCorpus:
+def simulate(hours: float = 24, seed: int = 0, split: Split = "time") -> ScanCorpus:
     """So many `hours` of the simulated office, with six plain scans an hour and at least 24."""
     scans = traffic.plain_scans(max(round(_SCANS_PER_HOUR * hours), 24), hours, seed)
-    records = in_order(traffic.benign(hours, seed=seed), scans)
+    records = in_order(traffic.benign_records(hours, seed=seed), scans)
     note = "No log was given, so all traffic is simulated, and these figures describe no real network."
     return ScanCorpus(records, origin="simulated traffic", split=split, seed=seed, notes=(note,))
 

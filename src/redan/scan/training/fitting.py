@@ -29,7 +29,7 @@ def fit(
     seed: int = 0,
     jobs: int = 1,
 ) -> ScanDetector:
-    """A detector with a classifier of `learners.KINDS`: the paper's, or `hardened` with the default limits.
+    """A detector with a classifier of `learners.KINDS`: plain, or `hardened` with the default limits.
 
     `extra` is more labelled records to fit to, such as an attacker's. They share windows with each other
     only, so give each scan its own sources or a minute's distance.
@@ -102,5 +102,5 @@ def judge(detector: ScanDetector, corpus: ScanCorpus) -> DetectorMetrics:
 
 def false_alerts(detector: ScanDetector, days: int = 3, seed: int = 1_000) -> float:
     """The detector's alerts for each host and day, in so many `days` of fresh simulated benign traffic."""
-    records = traffic.benign(24 * days, seed=seed)
+    records = traffic.benign_records(24 * days, seed=seed)
     return float(detector.monitor().observe(records)["first"].sum() / traffic.HOSTS / days)

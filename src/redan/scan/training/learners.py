@@ -14,7 +14,7 @@ from redan.core.errors import InputError, listing, require, suggestion
 from redan.models.forms import Dense, Forest, Layer
 from redan.models.load import as_detector
 from redan.scan.detection.classifier import KERNEL_SIZE, STRIDE, Classifier
-from redan.training.networks import dense_form, new_network
+from redan.training.estimators import dense_form, new_network
 
 _MAX_TREES = 100
 _MAX_DEPTH = 6
@@ -76,7 +76,7 @@ def _fit_boosting(train: FeatureRows, validation: FeatureRows, seed: int) -> Fit
         random_state=seed,
     )
     model.fit(
-        _quantised(train.X),
+        _quantise(train.X),
         train.y,
         sample_weight=train.weights,
         X_val=validation.X,
@@ -87,7 +87,7 @@ def _fit_boosting(train: FeatureRows, validation: FeatureRows, seed: int) -> Fit
     return FittedClassifier(Classifier(forest), f"Gradient boosting, {len(forest.roots)} trees")
 
 
-def _quantised(X: Floats) -> Floats:
+def _quantise(X: Floats) -> Floats:
     """Each cell at the nearest of its column's quantiles. With weights, scikit-learn bins slowly."""
     quantised = np.empty(X.shape, order="F")
     for position, column in enumerate(X.T):
@@ -122,7 +122,7 @@ def _forest_of(model: object) -> Forest:
 
 
 def _fit_mlp(train: FeatureRows, validation: FeatureRows, seed: int) -> FittedClassifier:
-    scaling, X = _standardised(train.X)
+    scaling, X = _standardise(train.X)
     # An integer seed would give every epoch the same order of rows.
     state = np.random.RandomState(seed)
     model = new_network((128, 64), state, batch_size=min(_BATCH_ROWS, len(X)))
@@ -138,7 +138,7 @@ def _fit_cnn(train: FeatureRows, validation: FeatureRows, seed: int) -> FittedCl
     import torch
     from torch import nn
 
-    scaling, scaled = _standardised(train.X)
+    scaling, scaled = _standardise(train.X)
     X, y, weights = (torch.tensor(part, dtype=torch.float32) for part in (scaled, train.y, train.weights))
     rng = np.random.default_rng(seed)
     with torch.random.fork_rng(devices=[]):
@@ -159,18 +159,18 @@ def _fit_cnn(train: FeatureRows, validation: FeatureRows, seed: int) -> FittedCl
             for layer in (*convolutions, head[0], head[2])
         )
         filters = tuple(np.vstack(layer).astype(np.float64) for layer in (first, second))
-        return Classifier(_dense(dense), scaling, filters)
+        return Classifier(_dense_network(dense), scaling, filters)
 
     return FittedClassifier(_best_epoch(run_epoch, validation), "1D-CNN, 16 and 32 filters")
 
 
-def _standardised(X: Floats) -> tuple[Floats, Floats]:
+def _standardise(X: Floats) -> tuple[Floats, Floats]:
     """The `Classifier.scaling` for these rows, and the rows under it."""
     scaling = np.array([X.mean(axis=0), np.maximum(X.std(axis=0), _MIN_SCALE)], np.float64)
     return scaling, ((X - scaling[0]) / scaling[1]).astype(np.float32)
 
 
-def _dense(layers: Iterable[tuple[Floats, Floats]]) -> Dense:
+def _dense_network(layers: Iterable[tuple[Floats, Floats]]) -> Dense:
     """The network with these weights and biases, and ReLU after each layer but the output."""
     return Dense(
         tuple(

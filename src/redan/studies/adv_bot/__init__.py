@@ -1,4 +1,4 @@
-"""The study adv-bot: the Adv-Bot attack on botnet flows, and the paper's filter against it."""
+"""The study adv-bot: the attack and the filter of "Adv-Bot: Realistic Adversarial Botnet Attacks"."""
 
 from redan.studies.adv_bot.experiments import run
 from redan.studies.adv_bot.view import document

@@ -1,4 +1,4 @@
-"""The Adv-Bot paper's experiments: transfer of adversarial flows between models, and the filter's defense.
+"""The paper "Adv-Bot: Realistic Adversarial Botnet Attacks": transfer between models, and its filter.
 
 An attacker and a defender each train three models, on flows that the other never sees. The attacker perturbs
 malicious flows until its own models pass them, and sends those flows to the defender. The paper calls those
@@ -43,9 +43,8 @@ from redan.studies.harness import (
     mean,
     read_paper,
 )
-from redan.training.estimators import fitted
+from redan.training.estimators import fit_estimator, new_network
 from redan.training.metrics import Metrics
-from redan.training.networks import new_network
 from redan.training.splits import labels_of
 
 PAPER = read_paper("redan.studies.adv_bot")
@@ -169,7 +168,8 @@ class FlowExperiments:
             "RF": RandomForestClassifier(trees, random_state=seed),
             "KNN": KNeighborsClassifier(neighbours, algorithm="kd_tree"),
         }
-        return {name: as_detector(fitted(model, train.X, labels_of(train))) for name, model in models.items()}
+        y = labels_of(train)
+        return {name: as_detector(fit_estimator(model, train.X, y)) for name, model in models.items()}
 
     def _malicious(self, table: Table) -> Table:
         return table.take(np.flatnonzero(table.y == 1)[: self.size["attacked"]])
@@ -199,7 +199,7 @@ class FlowExperiments:
         }
         for row, models in targets.items():
             pairs = list(product(self.adversarial, models))
-            caught = {(a, b): _flagged(models[b], self.adversarial[a].X) for a, b in pairs}
+            caught = {(a, b): _verdicts(models[b], self.adversarial[a].X) for a, b in pairs}
             for surrogate, target in pairs:
                 yield "transfer", f"{row}: made on {surrogate}", target, mean(caught[surrogate, target])
             yield "averages", row, "all pairs", mean([mean(caught[pair]) for pair in pairs])
@@ -217,7 +217,7 @@ class FlowExperiments:
 
     def _perturbation(self) -> Iterator[Figure]:
         for name, (rows, X, cpu_seconds) in self.adversarial.items():
-            detected = _flagged(self.surrogates[name], self.victims.X).sum() or math.nan
+            detected = _verdicts(self.surrogates[name], self.victims.X).sum() or math.nan
             yield "size", name, "evaded, %", 100 * len(rows) / detected
             for column, factor in enumerate(FACTORS):
                 change = np.abs(X[:, column] - self.victims.X[rows, column])
@@ -227,12 +227,12 @@ class FlowExperiments:
 
     def _walks(self) -> Iterator[Figure]:
         surrogate = self.surrogates["MLP"]
-        detected = _flagged(surrogate, self.victims.X).sum() or math.nan
+        detected = _verdicts(surrogate, self.victims.X).sum() or math.nan
         for name, (walk, shrink) in _WALKS.items():
             rows, X = self._attack(surrogate, "attacker", walk, shrink).flows(self.victims.X)
             yield "walks", name, "evaded", len(rows) / detected
             for target, detector in self.defenders.items():
-                yield "walks", name, f"caught by {target}", mean(_flagged(detector, X))
+                yield "walks", name, f"caught by {target}", mean(_verdicts(detector, X))
 
     def _defense(self) -> Iterator[Figure]:
         """The filter learns from the defender's attacks on its own models, and meets the attacker's flows."""
@@ -253,7 +253,7 @@ class FlowExperiments:
 
         titles: dict[str, str] = dict(_FUSIONS.items())
         scorers = {titles.get(name, name): part.score for name, part in flow_filter.parts().items()}
-        scorers["baseline"] = lambda X: (_flagged(retrained, X) != _flagged(detector, X)).astype(float)
+        scorers["baseline"] = lambda X: (_verdicts(retrained, X) != _verdicts(detector, X)).astype(float)
         unperturbed_labels = np.zeros(len(test), int)
         half_perturbed = balanced_mixture(test, unperturbed_labels, sent, self.seed)
         for name, score in scorers.items():
@@ -264,12 +264,12 @@ class FlowExperiments:
         families = np.concatenate([self.families[made.rows] for made in self.adversarial.values()])
         for family in sorted(set(families)):
             for column, model in (("MLP alone", detector), ("MLP behind the filter", filtered[FUSION])):
-                yield "classes", family, column, mean(_flagged(model, sent[families == family]))
+                yield "classes", family, column, mean(_verdicts(model, sent[families == family]))
         for name, model in {"none": detector, **filtered, "baseline": baseline}.items():
             clean = Metrics.of(labels_of(test), model.lowered.score(test.X), THRESHOLD)
             for surrogate, made in self.adversarial.items():
-                yield "protection", name, f"made on {surrogate}", mean(_flagged(model, made.X))
-            yield "protection", name, "all", mean(_flagged(model, sent))
+                yield "protection", name, f"made on {surrogate}", mean(_verdicts(model, made.X))
+            yield "protection", name, "all", mean(_verdicts(model, sent))
             yield "protection", name, "unperturbed", clean.detection
             yield "protection", name, "false positives", clean.false_positives
             yield "knowing", name, "false positives, %", 100 * clean.false_positives
@@ -294,7 +294,7 @@ class FlowExperiments:
         yield "knowing", name, "median cost found", math.nan if cost is None else cost
 
 
-def _flagged(model: Detector | Model, X: Matrix) -> Bools:
+def _verdicts(model: Detector | Model, X: Matrix) -> Bools:
     score = model.score if isinstance(model, Detector) else model.lowered.score
     return score(X) > THRESHOLD if len(X) else np.empty(0, bool)
 

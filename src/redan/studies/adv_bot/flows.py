@@ -1,4 +1,4 @@
-"""The Adv-Bot paper's data: TCP flows in the features that Argus and CICFlowMeter share, and their rules."""
+"""TCP flows and their rules, as in the paper "Adv-Bot: Realistic Adversarial Botnet Attacks"."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -125,7 +125,7 @@ def find_flow_sets(folder: Path, max_per_label: int, progress: Progress) -> tupl
             subset = flows.filter(pl.col("family").is_null() | (is_botnet == botnet))
             if subset["family"].is_null().all():
                 continue
-            subset, formulas = _with_dependent_features(_cleaned(subset))
+            subset, formulas = _with_dependent_features(_clean_flows(subset))
             count = min(subset["family"].null_count(), subset["family"].count())
             if count >= _MIN_PER_CLASS:
                 found.append(FlowSet(title, layout, botnet, subset, formulas))
@@ -213,7 +213,7 @@ def _cicflowmeter(table: Table) -> pl.DataFrame:
 _READERS = {"argus": _argus, "cicflowmeter": _cicflowmeter}
 
 
-def _cleaned(flows: pl.DataFrame) -> pl.DataFrame:
+def _clean_flows(flows: pl.DataFrame) -> pl.DataFrame:
     """Without impossible flows, repeats and outliers."""
     factors = pl.col(FACTORS)
     flows = flows.filter(pl.all_horizontal(factors.is_finite() & (factors >= 0)), pl.col("TotPkts") >= 1)

@@ -1,4 +1,4 @@
-"""The report of the study adv-bot."""
+"""The report of the study adv-bot, of the paper "Adv-Bot: Realistic Adversarial Botnet Attacks"."""
 
 from redan.core.text import percent
 from redan.report.document import Block, Document, Facts, Section

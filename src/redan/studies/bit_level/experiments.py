@@ -1,6 +1,7 @@
 """The bit-level paper's experiments: progressive bit search, inverted low bits, and spare capacity.
 
 Each runs on two splits of Drebin-215: a random one, and one that first removes duplicate rows.
+The paper is "On the Effect of Bit-Level Parameter Perturbations".
 """
 
 from collections import Counter

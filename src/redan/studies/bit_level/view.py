@@ -1,4 +1,4 @@
-"""The report of the study bit-level."""
+"""The report of the study bit-level, of the paper "On the Effect of Bit-Level Parameter Perturbations"."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""The moving-target paper's query attacks and fingerprints, and a ranking against adaptive attackers."""
+"""Query attacks and fingerprints of the paper "Effectiveness of Moving Target Defenses", and a ranking."""
 
 from collections.abc import Iterator
 from dataclasses import replace

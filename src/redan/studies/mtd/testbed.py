@@ -1,4 +1,4 @@
-"""What the moving-target experiments share: a data set, its split, and ways to build and attack a defense."""
+"""The data, split, defenses and attacks for the paper "Effectiveness of Moving Target Defenses"."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The moving-target paper's transfer attacks and universal perturbations, alone and mixed into traffic.
+"""Transfer attacks and universal perturbations of the paper "Effectiveness of Moving Target Defenses".
 
 The attacker trains substitute models, crafts examples that evade them, and sends those to the defense. A
 black-box attacker learns from rows that the defense labelled; a gray-box one has the training rows.
@@ -83,7 +83,6 @@ class TransferExperiments:
         return mean(passed), ours, mean(1 - flag_chance(target.detector, edited, target.threshold)[passed])
 
     def figures(self, name: str, target: DefenseTarget) -> Iterator[Figure]:
-        size = self.testbed.size
         rows = self.testbed.split.synthetic[:_MAX_SYNTHETIC]
         labels = target.live(self.testbed.seed)(self.testbed.X[rows]) > target.threshold
         black = self._examples(rows, labels)
@@ -99,7 +98,7 @@ class TransferExperiments:
             yield from evasion("black", title, self._examples(rows, labels, strategy).proposals)
         for theta in _THETAS:
             yield from evasion("theta", f"Θ {theta:g}", black.evading(theta))
-        for count in size["synthetic"]:
+        for count in self.testbed.size["synthetic"]:
             if count < len(rows):
                 from_fewer = self._examples(rows[:count], labels[:count])
                 yield from evasion("size", f"{count} rows", from_fewer.evading(_THETA))
@@ -109,7 +108,7 @@ class TransferExperiments:
         yield from evasion(
             "gray", _BASELINES["single-dnn"], self._gray_examples(strategy="single-dnn").proposals
         )
-        for percent in (*size["training"], 100):
+        for percent in (*self.testbed.size["training"], 100):
             yield from evasion("training", f"{percent}%", self._gray_examples(percent).evading(_THETA))
         yield from evasion("universal", "reused", shared_flip_sets(gray.evading(_THETA)))
         yield from evasion("universal", "optimised", self._universal)

@@ -1,4 +1,4 @@
-"""The report of the study mtd."""
+"""The report of the study mtd, of the paper "Effectiveness of Moving Target Defenses"."""
 
 from redan.core.text import percent
 from redan.report.document import Document, Facts, Section

@@ -1,4 +1,4 @@
-"""The port-scan paper's experiments, in the simulator: an agent learns to probe without raising an alarm.
+"""The paper "Adversarial RL for Port-Scan Evasion", simulated: an agent learns to probe without an alarm.
 
 Its visibility is how many of the detector's features it sees: none (black), the top 20 (gray) or all (white).
 As in the paper, the detectors are trained once, and the agents again for each seed.
@@ -28,7 +28,7 @@ from redan.scan.moves import KNOWING_MOVES, PAPER_MOVES, MoveSet
 from redan.scan.network import KIND_NAMES
 from redan.scan.probes import Probe
 from redan.scan.scanners import attackers, learning
-from redan.scan.scanners.visibility import VISIBILITIES, visible
+from redan.scan.scanners.visibility import VISIBILITIES, visible_features
 from redan.scan.scans import Job, ScannerMetrics, measure
 from redan.scan.training.learners import learner
 from redan.studies.harness import (
@@ -127,7 +127,8 @@ def run(
     with threadpool_limits(1):
         detectors = _train_detectors(settings, size["hours"], fit, tables)
         features = {
-            (model, box): visible(detectors[model], box) for model, box in product(_MODELS, VISIBILITIES)
+            (model, box): visible_features(detectors[model], box)
+            for model, box in product(_MODELS, VISIBILITIES)
         }
         train = partial(_train_agent, detectors, features, size)
         agents = _train_agents(train, list(product(seeds, _CONDITIONS)), settings)
@@ -153,7 +154,7 @@ def _train_detectors(
     settings: StudySettings, hours: float, fit: Callable[..., ScanDetector], tables: Tables
 ) -> Detectors:
     """The detectors of a split by time, whose figures go into `tables`. A random split only gives F1."""
-    by_time = training.simulated(hours, settings.seed)
+    by_time = training.simulate(hours, settings.seed)
     at_random = replace(by_time, split="random")
     detectors = {}
     for done, (name, kind) in enumerate(_MODELS.items()):

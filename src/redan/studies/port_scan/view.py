@@ -1,4 +1,4 @@
-"""The report of the study port-scan."""
+"""The report of the study port-scan, of the paper "Adversarial RL for Port-Scan Evasion"."""
 
 from collections.abc import Iterator
 
