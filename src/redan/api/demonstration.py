@@ -48,15 +48,11 @@ class Demo(Displayable):
         return replace(report, lead=[note, *report.lead], terminal=[*terminal, self._next_steps()])
 
     def _next_steps(self) -> list[Block]:
-        apps, test, rules, model = (
-            str(path_of(path)) for path in (self.apps, self.test, self.rules, self.model)
-        )
-        forest_test, forest = (
-            str(path_of(self.model.with_name(name))) for name in ("forest-test.csv", "forest.redan")
-        )
-        outputs = with_fresh_outputs(
-            ["--test-out", forest_test, "--out", forest], run=self.result.record["seed"]
-        ).words
+        files = (self.apps, self.test, self.rules, self.model)
+        new_files = (self.model.with_name("forest-test.csv"), self.model.with_name("forest.redan"))
+        apps, test, rules, model, forest_test, forest = (str(path_of(path)) for path in (*files, *new_files))
+        seed = self.result.record["seed"]
+        outputs = with_fresh_outputs(["--test-out", forest_test, "--out", forest], run=seed).words
         _, forest_test, _, forest = outputs
         threat = ["--rules", rules, "--budget", str(BUDGET)]
         return [

@@ -9,17 +9,17 @@ from typing import cast
 
 import numpy as np
 
-from redan.auditor import freezing, gate, nan_tracking
+from redan.auditor import freezing, gate
 from redan.auditor.baseline import GRANTED_ROWS, SAMPLED, BaselineScores, Chunk, granted_rows, score_baseline
 from redan.auditor.binding import bind_rules
 from redan.auditor.moving import mean_chances, refuse_fpr
-from redan.auditor.nan_tracking import NanTrackingScorer
 from redan.auditor.outside_check import OutsideCheck
 from redan.auditor.query_audit import QueryAudit, fingerprint_target
 from redan.auditor.randomness import UnsteadyError
 from redan.auditor.readings import covering_notes, merge_readings
 from redan.auditor.result import Result
 from redan.auditor.rows import Part, tabulate
+from redan.auditor.runner import NAN_NOTE, NanTrackingScorer
 from redan.auditor.searching import RunContext, Searched, SearchRunner
 from redan.auditor.settings import AuditSettings
 from redan.auditor.summary import curve, summarise
@@ -276,7 +276,7 @@ class _Audit:
         detector = self.aligned.detector
         notes = [*detector.notes, *covering_notes(self.aligned.ambiguities, open_rows)]
         if any(runner.scorer.saw_nan for runner in self.runners):
-            notes.append(nan_tracking.NOTE)
+            notes.append(NAN_NOTE)
         return {
             "description": detector.description,
             "notes": notes,

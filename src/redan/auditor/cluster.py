@@ -15,9 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from redan.auditor.nan_tracking import NanTrackingScorer
 from redan.auditor.randomness import spot_checked
-from redan.auditor.runner import SearchTask, join_findings
+from redan.auditor.runner import NanTrackingScorer, SearchTask, join_findings
 from redan.core.arrays import Ints, Matrix
 from redan.core.errors import InputError, first_line, require
 from redan.models.detector import Options

@@ -1,4 +1,4 @@
-"""Running a search over many rows, on threads."""
+"""Running a search over many rows, on threads, and noticing edited rows that get no score."""
 
 import threading
 import time
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from redan.auditor.referee import Bounds, judge
-from redan.core.arrays import Matrix
+from redan.core.arrays import Floats, Matrix
 from redan.core.progress import Progress
 from redan.rules.edits import Proposals
 from redan.search.problem import Findings, Problem, Search
@@ -18,6 +18,24 @@ from redan.search.problem import Findings, Problem, Search
 CHUNK = 8192
 # The clock only sizes the batches, so that progress shows and Ctrl-C is heard. No row's result depends on it.
 BATCH_SECONDS = 0.25
+NAN_NOTE = (
+    "The model gives no score (NaN) for some edited rows, as after a root or logarithm of a negative number, "
+    "or an unknown category. Such an edit is no evasion, and no proof rules it out."
+)
+
+
+@dataclass
+class NanTrackingScorer:
+    """A model's score function, which sets `saw_nan` once it has returned NaN."""
+
+    score: Callable[[Matrix], Floats]
+    saw_nan: bool = False
+
+    def __call__(self, X: Matrix) -> Floats:
+        scores = self.score(X)
+        if np.isnan(scores).any():
+            self.saw_nan = True
+        return scores
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,10 @@ from redan.attacks.catalogue import published
 from redan.auditor.baseline import BaselineScores, granted_rows
 from redan.auditor.journal import Journal
 from redan.auditor.moving import over_every_draw
-from redan.auditor.nan_tracking import NanTrackingScorer
 from redan.auditor.randomness import UnsteadyError, differ, rounding_slack, spot_checked
 from redan.auditor.referee import judge
 from redan.auditor.rows import Outcome, Part
-from redan.auditor.runner import SearchTask, search_on_threads
+from redan.auditor.runner import NanTrackingScorer, SearchTask, search_on_threads
 from redan.core.progress import Progress
 from redan.core.spool import Spool
 from redan.models.detector import NotLowerable

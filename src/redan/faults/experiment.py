@@ -44,8 +44,7 @@ class BitflipExperiment:
 
     def main(self) -> BitSearchRecord:
         """The search of all the chosen tensors, on all the rows."""
-        target = self.target
-        paths = self.paths
+        target, paths = self.target, self.paths
         start = self.search.start()
         flips = self._replay(paths.best.flips, target)
         tensors = [

@@ -19,7 +19,7 @@ from redan.models.parity import checked_form
 from redan.models.saved import KIND, Model, model_from
 from redan.models.verdicts import probes
 from redan.report.displayable import Displayable
-from redan.report.document import Document
+from redan.report.document import Document, TerminalBlock
 from redan.training.fit import in_double
 
 _SIGNED = ("Signed. Set the same key where it runs, and any altered or unsigned model is refused.",)
@@ -50,9 +50,8 @@ class ProtectedModel(Displayable):
             *(self.scrubbed.paragraphs() if self.scrubbed else ()),
         ]
         signature = _SIGNED if self.signed else _UNSIGNED
-        return Document(
-            "Protection", verdict, [*changes, *signature], terminal=[[verdict, *changes], [*signature]]
-        )
+        terminal: list[TerminalBlock] = [[verdict, *changes], [*signature]]
+        return Document("Protection", verdict, [*changes, *signature], terminal=terminal)
 
 
 def protect(

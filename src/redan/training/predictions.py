@@ -13,7 +13,7 @@ from redan.core.spool import Values, recut
 from redan.core.text import counted, percent
 from redan.models.inputs import AlignedModel, rows_per_call
 from redan.report.displayable import Displayable
-from redan.report.document import Document
+from redan.report.document import Block, Document
 from redan.training.metrics import Metrics, auc
 
 # The scores of each class that are ranked against each other at once, for the AUC.
@@ -51,10 +51,8 @@ class Predictions(Displayable):
             notes.append(f"The model cannot score {rows}; score and flagged are empty there.")
         if self.metrics is None:
             return Document("Predictions", verdict, notes, terminal=[[verdict, "", *notes]])
-        rates = self.metrics.table(headed=False)
-        return Document(
-            "Predictions", verdict, [self.metrics.table(), *notes], terminal=[[verdict, rates, "", *notes]]
-        )
+        terminal: list[Block] = [verdict, self.metrics.table(headed=False), "", *notes]
+        return Document("Predictions", verdict, [self.metrics.table(), *notes], terminal=[terminal])
 
 
 def predict_table(

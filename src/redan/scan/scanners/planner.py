@@ -55,10 +55,8 @@ def plan(
         # An Xmas probe leaves the record of a FIN.
         if move.kind == SendKind.XMAS:
             return ports_lost(move._replace(kind=int(SendKind.FIN)), rehearsal)
-        return (
-            resolvable(move.kind, rehearsal)
-            - fresh_scan(rehearsal).copy().finish(steady_scanner(move)).resolved
-        )
+        scan = fresh_scan(rehearsal).copy().finish(steady_scanner(move))
+        return resolvable(move.kind, rehearsal) - scan.resolved
 
     kinds = {move.kind for move in moves}
     for count in rehearsal_counts:

@@ -29,9 +29,8 @@ class ScanTraining(Displayable):
     corpus: ScanCorpus
 
     def document(self) -> Document:
-        benign, probes = (
-            int(np.count_nonzero(self.corpus.records["label"] == label)) for label in (BENIGN, SCAN)
-        )
+        labels = self.corpus.records["label"]
+        benign, probes = (int(np.count_nonzero(labels == label)) for label in (BENIGN, SCAN))
         held_out = (
             "The latest quarter"
             if self.corpus.split == "time"
