@@ -21,7 +21,7 @@ import redan
 from benchmarks.support.common import data_folder
 from redan.core.arrays import to_dense
 from redan.data import Labels, Table, read_table, table_from
-from redan.training.splits import distinct, row_groups
+from redan.training.splits import distinct_rows, row_groups
 from tests.support.outside_attacks import flow_columns, milp_breaks, padding_breaks
 
 BUDGET, FPR = 5, 0.01
@@ -38,7 +38,7 @@ Attack = Callable[[Any, Table, Any, np.ndarray], np.ndarray]
 def apps(path: Path) -> Table:
     """The table without duplicate rows."""
     table = read_table([path], Labels())
-    return table.take(distinct(row_groups(table.X), table.y))
+    return table.take(distinct_rows(row_groups(table.X), table.y))
 
 
 def flows(data: Path) -> Table:

@@ -12,7 +12,7 @@ import pytest
 from support.hardening_tables import apps
 
 import redan
-from redan.core.discovery import declared
+from redan.core.discovery import discover
 from redan.defenses.methods import methods
 
 ROOT = Path(__file__).parents[1]
@@ -35,7 +35,7 @@ class Card:
 
 
 def forget():
-    declared.cache_clear()
+    discover.cache_clear()
     methods.cache_clear()
 
 
@@ -100,8 +100,8 @@ def test_help_and_discovery_load_no_heavy_library():
     script = """
 import sys, redan.cli
 assert not {"numpy", "polars", "numba"} & set(sys.modules)
-from redan.attacks.catalogue import published
+from redan.attacks.catalogue import named_attacks
 from redan.models.libraries import libraries
-assert published() and not set(libraries()) & set(sys.modules)
+assert named_attacks() and not set(libraries()) & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=300)

@@ -10,7 +10,7 @@ from redan.attacks.fingerprint import fingerprint
 from redan.auditor.randomness import measure_pass_rates
 from redan.auditor.result import Result
 from redan.models.detector import Detector
-from redan.models.function import unlowerable
+from redan.models.function import never_lower
 
 X, Y = rows(20, 60)
 
@@ -96,7 +96,7 @@ def test_a_session_is_attacked_live_in_its_own_column_order_and_judged_by_its_ch
 
     names = [f"f{column}" for column in range(X.shape[1])]
     detector = Detector(
-        "moving", chance, unlowerable("a test"), 0.5, names=tuple(names[::-1]), session=session
+        "moving", chance, never_lower("a test"), 0.5, names=tuple(names[::-1]), session=session
     )
     frame, options = pl.DataFrame(X, names, orient="row"), {"rules": RULES, "access": "labels", "queries": 40}
     result = redan.audit(detector, frame, Y, **options)

@@ -7,7 +7,7 @@ from support import adv_bot_flows
 from support.query_targets import RULES, WEIGHTS, WIDTH, Counted, edited, grant, margin, optimum, rows, score
 
 import redan
-from redan.attacks.catalogue import published
+from redan.attacks.catalogue import named_attacks
 from redan.attacks.crafting import attacks_for, craft, crafted_rows, gradient
 from redan.attacks.meter import Meter
 from redan.attacks.query import query_attack
@@ -86,7 +86,9 @@ def test_the_gray_box_query_attack_adds_the_commonest_benign_features():
     assert dict(zip(claims.proposals.row.tolist(), claims.spent.tolist(), strict=True)) == expected
 
 
-@pytest.mark.parametrize("name", [name for name, attack in published().items() if attack.access != "full"])
+@pytest.mark.parametrize(
+    "name", [name for name, attack in named_attacks().items() if attack.access != "full"]
+)
 def test_each_attack_runs_within_its_limits(name):
     target = Counted()
     result = redan.audit(target, X, Y, rules=RULES, budget=6, attack=name, queries=12)

@@ -14,7 +14,7 @@ import pytest
 from redan import InputError
 from redan.core import container, signing
 from redan.core import output_kinds as kinds
-from redan.core.outputs import Output, check_outputs, replacing, write_output
+from redan.core.outputs import Output, atomic_write, check_outputs, write_output
 
 PREDICTIONS = b"row,score,flagged\n0,0.9,1\n"
 FOREIGN = "exists, and is not"
@@ -90,7 +90,10 @@ def test_an_empty_file_and_compressed_predictions_are_replaced(tmp_path):
 
 
 def test_a_file_that_appears_during_the_work_is_kept(tmp_path):
-    with pytest.raises(InputError, match=FOREIGN), replacing(Output(tmp_path / "a", kinds.TABLE)) as (file,):
+    with (
+        pytest.raises(InputError, match=FOREIGN),
+        atomic_write(Output(tmp_path / "a", kinds.TABLE)) as (file,),
+    ):
         file.write(b"new")
         (tmp_path / "a").write_bytes(b"notes")
     assert contents(tmp_path) == {"a": b"notes"}
@@ -138,24 +141,24 @@ def test_a_users_file_in_a_result_folder_is_kept(audit_folder, name):
 def test_a_failed_write_leaves_every_file_as_it_was(tmp_path, failure):
     (tmp_path / "a").write_bytes(PREDICTIONS)
     outputs = [Output(tmp_path / name, kinds.PREDICTIONS) for name in "ab"]
-    with pytest.raises((KeyboardInterrupt, InputError)), replacing(*outputs) as files:
+    with pytest.raises((KeyboardInterrupt, InputError)), atomic_write(*outputs) as files:
         files[0].write(b"new")
         raise failure
     assert contents(tmp_path) == {"a": PREDICTIONS}
 
 
 def test_another_files_failure_is_not_blamed_on_the_output(tmp_path):
-    with pytest.raises(FileNotFoundError), replacing(Output(tmp_path / "a", kinds.TABLE)):
+    with pytest.raises(FileNotFoundError), atomic_write(Output(tmp_path / "a", kinds.TABLE)):
         (tmp_path / "input").read_bytes()
 
 
 KILLED = """
 import os, pathlib, sys
 from redan.core.output_kinds import TABLE
-from redan.core.outputs import Output, replacing
+from redan.core.outputs import Output, atomic_write
 if sys.argv[1] == "other":
     os.O_TMPFILE = 0
-with replacing(Output(pathlib.Path("a"), TABLE)) as (file,):
+with atomic_write(Output(pathlib.Path("a"), TABLE)) as (file,):
     file.write(bytes(100_000))
     os.kill(os.getpid(), int(sys.argv[2]))
 """
@@ -171,7 +174,7 @@ def test_a_killed_writer_leaves_nothing(tmp_path, system, number):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can name an unnamed file")
 def test_a_new_file_is_linked_and_not_copied(tmp_path):
-    with replacing(Output(tmp_path / "a", kinds.TABLE)) as (file,):
+    with atomic_write(Output(tmp_path / "a", kinds.TABLE)) as (file,):
         inode = os.fstat(file.fileno()).st_ino
     assert (tmp_path / "a").stat().st_ino == inode
 

@@ -36,7 +36,9 @@ def frame(**columns):
 
 def assert_same(chunked, whole):
     assert isinstance(chunked, ChunkedTable)
-    described = "names categories notes skipped label family layout named open_ended dtype gaps counts length"
+    described = (
+        "names categories notes skipped label family layout named implicit_zeros dtype gaps counts length"
+    )
     for name in described.split():
         assert getattr(chunked, name) == getattr(whole, name), name
     assert np.array_equal(chunked.zero_one, whole.zero_one) and digest(chunked) == digest(whole)

@@ -10,7 +10,7 @@ from support.table_checks import assert_same, cells, read, said
 from redan.core.errors import InputError
 from redan.data import HOST, TIME, align, read_table, stream_table, table_from, write_table
 from redan.data.flows import argus, zeek
-from redan.data.flows.cicflowmeter import FEATURES, IDENTIFIERS, canonical
+from redan.data.flows.cicflowmeter import FEATURES, IDENTIFIERS, canonical_key
 
 ARGUS = """\
 StartTime,Dur,Proto,SrcAddr,Sport,Dir,DstAddr,Dport,State,sTos,dTos,TotPkts,TotBytes,SrcBytes,Label
@@ -215,10 +215,12 @@ def test_spellings_match_across_models_and_files(tmp_path):
 
 
 def test_canonical_keys():
-    assert all(canonical(key) == key for key in (*FEATURES, *IDENTIFIERS))
-    assert canonical(" Init_Win_bytes_forward") == canonical("FWD Init Win Bytes") == "init_fwd_win_byts"
-    assert canonical("Fwd Header Length.1") == "fwd_header_len_1"
-    assert canonical("Label") is None
+    assert all(canonical_key(key) == key for key in (*FEATURES, *IDENTIFIERS))
+    assert (
+        canonical_key(" Init_Win_bytes_forward") == canonical_key("FWD Init Win Bytes") == "init_fwd_win_byts"
+    )
+    assert canonical_key("Fwd Header Length.1") == "fwd_header_len_1"
+    assert canonical_key("Label") is None
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".tsv.gz", ".parquet", ".npz", ".jsonl"])

@@ -132,7 +132,7 @@ def test_strings_are_text_even_if_most_of_them_are_numbers():
 
 def test_dicts_that_list_what_a_row_has_read_as_json_lines_do():
     table = table_from([{"a": 1}, {}, {"b": np.int64(1), "a": True}])
-    assert table.open_ended and table.names == ("a", "b")
+    assert table.implicit_zeros and table.names == ("a", "b")
     assert table.X.toarray().tolist() == [[1, 0], [0, 0], [1, 1]]
     with pytest.raises(InputError, match="every row as a dict"):
         table_from([{"a": 1}, [1]])

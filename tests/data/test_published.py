@@ -3,7 +3,7 @@
 import pytest
 
 from redan.data import read_table
-from redan.data.flows.cicflowmeter import canonical
+from redan.data.flows.cicflowmeter import canonical_key
 
 FILES = [
     ("drebin215/drebin-215-dataset-5560malware-9476-benign.csv.gz", None, 15036, 215, 5560),
@@ -26,4 +26,4 @@ def test_published_file(real_data, name, layout, rows, width, malicious):
     assert (table.layout, table.X.shape) == (layout, (rows, width))
     assert malicious == (None if table.y is None else table.y.sum())
     if layout == "cicflowmeter":
-        assert len(set(map(canonical, table.names))) == width
+        assert len(set(map(canonical_key, table.names))) == width

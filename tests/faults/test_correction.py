@@ -13,7 +13,7 @@ def flipped(data, bits):
 
 def mended(whole):
     cut = ecc.data_length(len(whole))
-    assert not ecc.intact([whole[:cut]], whole[cut:])
+    assert not ecc.is_intact([whole[:cut]], whole[cut:])
     data, tail, flips = ecc.repair(whole[:cut], whole[cut:])
     return data + tail, flips
 

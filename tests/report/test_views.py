@@ -13,7 +13,7 @@ from support.small_audits import HOSTILE, audit, line
 
 import redan
 from redan.cli.report import report
-from redan.core.text import printable
+from redan.core.text import escape_controls
 from redan.report import audit as view
 from redan.report import evasions
 from redan.report.document import Bullets, Command, Document, Facts, Section, TextTable
@@ -45,7 +45,7 @@ def test_any_text_stays_text_in_markdown_and_the_terminal(text):
     for render in (markdown, summary):
         plain, tricky = (parsed(render(everywhere(word))) for word in ("word", text))
         assert [token.type for token in tricky] == [token.type for token in plain]
-        assert sum(token.content == printable(text).strip() for token in tricky) >= 8
+        assert sum(token.content == escape_controls(text).strip() for token in tricky) >= 8
         assert "@admin" not in render(everywhere(text)).split("```sh")[0]
     assert all(line.isprintable() for line in document_lines(everywhere(text)))
 

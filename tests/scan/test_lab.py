@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from redan.core.errors import InputError
-from redan.core.progress import silent
+from redan.core.progress import no_progress
 from redan.report.html import page
 from redan.scan import training
 from redan.scan.lab import checks
@@ -99,7 +99,7 @@ def test_the_simulator_writes_what_the_sensor_does(network):
 
 
 def test_an_nmap_scan_gets_one_alert_and_the_bystander_none(network, detector):
-    (scan,) = checks.against_nmap(network, detector, [("SYN", 5)], silent)
+    (scan,) = checks.against_nmap(network, detector, [("SYN", 5)], no_progress)
     assert scan["open_found"] == [port for port in network.ports(Port.OPEN) if port <= 200]
     assert (scan["ports"], scan["alerts"], scan["other_alerts"]) == (200, 1, 0)
     assert scan["ports_before_alert"] < 20
@@ -107,7 +107,7 @@ def test_an_nmap_scan_gets_one_alert_and_the_bystander_none(network, detector):
 
 
 def test_an_agent_learns_on_the_lab_and_finds_what_it_would_in_the_simulator(network, detector):
-    run = checks.learn_live(network, detector, 1, 2, 0, silent)
+    run = checks.learn_live(network, detector, 1, 2, 0, no_progress)
     assert run["probes"] == run["same_finding"] == 2
     assert "live agent" in rendered(agent=run)
 

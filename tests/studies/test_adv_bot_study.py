@@ -9,7 +9,7 @@ from support.adv_bot_flows import binetflow, flows
 from redan.cli import main
 from redan.cli.report import report as rebuild
 from redan.core.errors import InputError
-from redan.core.progress import silent
+from redan.core.progress import no_progress
 from redan.report.markdown import markdown
 from redan.rules.resolve import resolve
 from redan.studies import adv_bot
@@ -26,7 +26,7 @@ def ctu(tmp_path):
 
 
 def test_the_preparation_is_the_papers(ctu):
-    (flow_set,), notes = find_flow_sets(ctu, 10_000, silent)
+    (flow_set,), notes = find_flow_sets(ctu, 10_000, no_progress)
     assert not notes and set(flow_set.flows["family"]) == {None, "Neris", "Rbot"}
     assert flow_set.flows["Dur"].max() < 1000
     (a, b), (c, d) = flow_set.sides(10_000, 0).values()
@@ -51,7 +51,7 @@ def test_cicflowmeter_files_are_read_in_seconds_with_botnets_apart(tmp_path):
         pl.Series("Label", ["Benign", "Bot", "Benign", "DoS <b>|"] * 300),
     )
     rows.write_csv(tmp_path / "day.csv")
-    bots, others = find_flow_sets(tmp_path, 10_000, silent)[0]
+    bots, others = find_flow_sets(tmp_path, 10_000, no_progress)[0]
     assert set(bots.flows["family"]) == {None, "Bot"} and set(others.flows["family"]) == {None, "DoS <b>|"}
     assert bots.flows.filter(family="Bot")["Dur"].median() == pytest.approx(2, abs=0.1)
 
@@ -85,4 +85,4 @@ def test_the_command_writes_every_table_beside_the_papers_figures(ctu, tmp_path,
 def test_a_folder_without_enough_flows_is_refused(tmp_path):
     binetflow(tmp_path / "a.binetflow", 42, 0)
     with pytest.raises(InputError, match=r"a class has 1\d\d distinct TCP flows"):
-        find_flow_sets(tmp_path, 10_000, silent)
+        find_flow_sets(tmp_path, 10_000, no_progress)

@@ -25,7 +25,7 @@ from redan.auditor.settings import AuditSettings
 from redan.core.errors import InputError
 from redan.core.output_kinds import result_outputs
 from redan.core.outputs import check_outputs
-from redan.core.progress import Progress, silent
+from redan.core.progress import Progress, no_progress
 from redan.data import Labels, stream_table
 from redan.models.detector import Options, Precision, Rounds, Unset, Zeros
 from redan.models.inputs import open_readings
@@ -76,7 +76,7 @@ def audit(
     timeout: float = TIMEOUT,
     max_queries: int = MAX_QUERIES,
     scheduler: str | None = None,
-    progress: Progress = silent,
+    progress: Progress = no_progress,
 ) -> Result:
     """Find the cheapest evasion of each malicious row, and prove that none is cheaper.
 

@@ -9,8 +9,8 @@ from redan.api.auditing import audit
 from redan.auditor.result import Result
 from redan.core.errors import InputError
 from redan.core.output_kinds import MODEL, TABLE, result_outputs, starts_with
-from redan.core.outputs import Output, check_outputs, replacing
-from redan.core.progress import Progress, silent
+from redan.core.outputs import Output, atomic_write, check_outputs
+from redan.core.progress import Progress, no_progress
 from redan.data import table_from
 from redan.data.writing import dump_table
 from redan.report.commands import path_of, with_fresh_outputs
@@ -68,7 +68,7 @@ class Demo(Displayable):
 
 
 def demo(
-    out: PathLike = "redan-demo", *, seed: int = 0, jobs: int | None = None, progress: Progress = silent
+    out: PathLike = "redan-demo", *, seed: int = 0, jobs: int | None = None, progress: Progress = no_progress
 ) -> Demo:
     """Train a detector on synthetic Android apps, and audit it.
 
@@ -97,7 +97,7 @@ def demo(
 
     table = table_from(synthetic_apps(seed=seed))
     trained = train(table, KIND, refit=False, seed=seed, progress=progress)
-    with replacing(*outputs) as (apps_file, test_file, model_file, *rules_files):
+    with atomic_write(*outputs) as (apps_file, test_file, model_file, *rules_files):
         dump_table(table, apps_file, apps)
         dump_table(table.take(trained.split.test), test_file, test)
         model_file.write(trained.model.pack())

@@ -19,7 +19,7 @@ from redan.api.arguments import (
 )
 from redan.core.output_kinds import MODEL, SCAN_DETECTOR, result_outputs
 from redan.core.outputs import Output, check_outputs, write_output
-from redan.core.progress import Progress, silent
+from redan.core.progress import Progress, no_progress
 from redan.core.validation import validate_fields
 from redan.data import Labels, read_table, table_from
 from redan.models.detector import Options, Precision, Rounds, Unset, Zeros
@@ -57,7 +57,7 @@ def bitflip(
     precision: Precision | None = None,
     unset: Unset | None = None,
     index_base: int | None = None,
-    progress: Progress = silent,
+    progress: Progress = no_progress,
 ) -> "Bitflips":
     """Find the bits of a model's parameters whose flips do the most damage, as `redan bitflip` does.
 

@@ -15,8 +15,8 @@ from redan.api.arguments import (
 )
 from redan.api.training import dump_model, model_outputs, reading_notes
 from redan.core.output_kinds import EXPORT, result_outputs
-from redan.core.outputs import Output, check_outputs, replacing
-from redan.core.progress import Progress, silent
+from redan.core.outputs import Output, atomic_write, check_outputs
+from redan.core.progress import Progress, no_progress
 from redan.data import Labels
 from redan.models.detector import Options, Precision, Rounds, Unset, Zeros
 from redan.report import commands, folder
@@ -59,7 +59,7 @@ def harden(
     precision: Precision | None = None,
     unset: Unset | None = None,
     index_base: int | None = None,
-    progress: Progress = silent,
+    progress: Progress = no_progress,
 ) -> "Hardened":
     """Train a detector that is proven to hold against the rules, and judge it on held-out rows.
 
@@ -130,7 +130,7 @@ def harden(
     inputs["rules"] = rules_argument(rules, table)
     inputs["held_out"] = commands.path_of(test_out)
     model = replace(model, setting={**model.setting, "inputs": inputs}, notes=reading_notes(table))
-    with replacing(*outputs.values()) as opened:
+    with atomic_write(*outputs.values()) as opened:
         files = dict(zip(outputs, opened, strict=True))
         dump_model(files, model, table, model.held_out, test_out)
         if export is not None:
@@ -159,7 +159,7 @@ def flow_filter(
     rounds: Rounds | None = None,
     precision: Precision | None = None,
     unset: Unset | None = None,
-    progress: Progress = silent,
+    progress: Progress = no_progress,
 ) -> "Filtered":
     """Put Adv-Bot's filter in front of a flow detector, and judge the pair on held-out flows.
 
@@ -195,6 +195,6 @@ def flow_filter(
     options = model_options(X, labels, chosen, trust_pickle, jobs=1)
     table = labelled_table(X, y, labels)
     built = add_filter(model, table, rules, fusion, options=options, seed=seed, progress=progress)
-    with replacing(*outputs.values()) as files:
+    with atomic_write(*outputs.values()) as files:
         dump_model(dict(zip(outputs, files, strict=True)), built.model, table, built.split.test, test_out)
     return replace(built, notes=(*reading_notes(table), *built.notes))

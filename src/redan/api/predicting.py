@@ -7,10 +7,10 @@ import polars as pl
 
 from redan.api.arguments import LabelValues, PathLike, files_of, label_texts, model_options, paths_in
 from redan.core.output_kinds import PREDICTIONS
-from redan.core.outputs import Output, check_outputs, replacing
-from redan.core.progress import Progress, silent
+from redan.core.outputs import Output, atomic_write, check_outputs
+from redan.core.progress import Progress, no_progress
 from redan.data import Labels, stream_table, table_from
-from redan.data.writing import compressed, require_csv_name
+from redan.data.writing import open_compressed, require_csv_name
 from redan.models.detector import Options, Precision, Rounds, Unset, Zeros
 from redan.models.inputs import open_inputs
 from redan.training.predictions import Predictions, predict_table
@@ -33,7 +33,7 @@ def predict(
     index_base: int | None = None,
     trust_pickle: bool = False,
     jobs: int | None = None,
-    progress: Progress = silent,
+    progress: Progress = no_progress,
 ) -> Predictions:
     """Score every row with a model, as `redan predict` does.
 
@@ -73,7 +73,7 @@ def predict(
     if out is None:
         chunks: list[pl.DataFrame] = []
         return replace(predict_table(aligned, chunks.append, progress), rows=pl.concat(chunks))
-    with replacing(output) as (file,), compressed(file, output.path) as stream:
+    with atomic_write(output) as (file,), open_compressed(file, output.path) as stream:
         stream.write(b"row,score,flagged\n")
         return predict_table(
             aligned, lambda rows: stream.write(rows.write_csv(include_header=False).encode()), progress

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Generic, Literal, TypeVar
 from redan.api.arguments import LabelValues, PathLike, label_texts, paths_in
 from redan.core.errors import InputError
 from redan.core.output_kinds import SCAN_DETECTOR, result_outputs
-from redan.core.outputs import Output, check_outputs, replacing
-from redan.core.progress import Progress, silent
+from redan.core.outputs import Output, atomic_write, check_outputs
+from redan.core.progress import Progress, no_progress
 from redan.core.threads import thread_count
 from redan.data import Labels
 from redan.report import folder
@@ -58,7 +58,7 @@ def scan_train(
     benign: LabelValues = None,
     seed: int = 0,
     jobs: int | None = None,
-    progress: Progress = silent,
+    progress: Progress = no_progress,
 ) -> "ScanTraining":
     """Train a port-scan detector, and judge it on held-out records.
 
@@ -110,7 +110,7 @@ def scan_audit(
     weight: float = 1.0,
     episodes: int | None = None,
     seed: int = 0,
-    progress: Progress = silent,
+    progress: Progress = no_progress,
 ) -> ScanResult["ScanAuditRecord"]:
     """Count the ports that adaptive scanners resolve before a detector's first alarm. No packet is sent.
 
@@ -160,7 +160,7 @@ def scan_harden(
     benign: LabelValues = None,
     seed: int = 0,
     jobs: int | None = None,
-    progress: Progress = silent,
+    progress: Progress = no_progress,
 ) -> ScanResult["ScanHardeningRecord"]:
     """Train a port-scan detector against adaptive scanners, and let fresh ones judge each of its parts.
 
@@ -203,7 +203,7 @@ def scan_harden(
         ),
         *flags(seed=seed),
     ]
-    with replacing(*model_outputs, *report_outputs) as files:
+    with atomic_write(*model_outputs, *report_outputs) as files:
         if out is not None:
             files[0].write(detector.pack())
         if report is not None:
@@ -220,7 +220,7 @@ def scan_lab(
     episodes: int = 2,
     out: PathLike | None = None,
     seed: int = 0,
-    progress: Progress = silent,
+    progress: Progress = no_progress,
 ) -> ScanResult["LabRecord"]:
     """Test a scan detector with real probes, between two network namespaces that reach nothing else.
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from redan.core.errors import InputError
 from redan.core.output_kinds import study_outputs
-from redan.core.outputs import check_outputs, replacing
-from redan.core.progress import Progress, silent
+from redan.core.outputs import atomic_write, check_outputs
+from redan.core.progress import Progress, no_progress
 from redan.core.threads import thread_count
 from redan.report.commands import flags
 from redan.report.displayable import Displayable
@@ -38,7 +38,7 @@ def reproduce(
     quick: bool = False,
     seed: int = 0,
     jobs: int | None = None,
-    progress: Progress = silent,
+    progress: Progress = no_progress,
 ) -> Reproduction:
     """Run a paper's experiments, and set its figures beside ours.
 
@@ -62,7 +62,7 @@ def reproduce(
     result.record["command"] = ["redan", "reproduce", paper, *flags(data=folder, quick=quick, seed=seed)]
     if outputs:
         document = result.document()
-        with replacing(*outputs) as (page_file, markdown_file, record_file):
+        with atomic_write(*outputs) as (page_file, markdown_file, record_file):
             dump(page_file, record_file, result.record, document)
             markdown_file.write(markdown(document).encode())
     return result

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, BinaryIO
 from redan.api.arguments import LabelValues, PathLike, files_of, label_texts, labelled_table
 from redan.core.arrays import Ints
 from redan.core.output_kinds import MODEL, TABLE, held_out_table
-from redan.core.outputs import Output, check_outputs, replacing
-from redan.core.progress import Progress, silent
-from redan.core.text import counted
+from redan.core.outputs import Output, atomic_write, check_outputs
+from redan.core.progress import Progress, no_progress
+from redan.core.text import plural
 from redan.core.threads import thread_count
 from redan.data import Labels, Table
 from redan.data.writing import dump_table, writer_for
@@ -40,7 +40,7 @@ def train(
     index_base: int | None = None,
     seed: int = 0,
     jobs: int | None = None,
-    progress: Progress = silent,
+    progress: Progress = no_progress,
 ) -> "Trained":
     """Train an ordinary detector, and judge it on held-out rows.
 
@@ -87,7 +87,7 @@ def train(
         jobs=thread_count(jobs),
         progress=progress,
     )
-    with replacing(*outputs.values()) as files:
+    with atomic_write(*outputs.values()) as files:
         dump_model(dict(zip(outputs, files, strict=True)), trained.model, table, trained.split.test, test_out)
     return replace(trained, notes=(*reading_notes(table), *trained.notes))
 
@@ -116,5 +116,5 @@ def dump_model(
 
 def reading_notes(table: Table) -> tuple[str, ...]:
     """What the reader recognised and left out, as sentences."""
-    skipped = (f"Left out {counted(count, 'row')}: {reason}." for reason, count in table.skipped.items())
+    skipped = (f"Left out {plural(count, 'row')}: {reason}." for reason, count in table.skipped.items())
     return (*table.notes, *skipped)

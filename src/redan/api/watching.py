@@ -11,8 +11,8 @@ from typing import BinaryIO
 from redan.api.arguments import PathLike, paths_in
 from redan.core.errors import InputError
 from redan.core.output_kinds import ALERTS, starts_with
-from redan.core.outputs import Output, OutputKind, check_outputs, replacing
-from redan.data.streams import reading
+from redan.core.outputs import Output, OutputKind, atomic_write, check_outputs
+from redan.data.streams import read_errors
 from redan.scan.detection.alerts import LINE_START, AlertHistory, ScanAlert
 from redan.scan.detector import ScanDetector
 from redan.scan.logs import Paths, log_files
@@ -98,7 +98,7 @@ def watch(
 def _history_in(path: Path) -> AlertHistory:
     if not path.exists():
         return AlertHistory()
-    with reading(path), path.open("rb") as lines:
+    with read_errors(path), path.open("rb") as lines:
         return AlertHistory(lines)
 
 
@@ -108,7 +108,7 @@ def _alert_file(output: Output | None, append: bool) -> Iterator[BinaryIO | None
     if output is None:
         yield None
     elif not append:
-        with replacing(output) as (file,):
+        with atomic_write(output) as (file,):
             yield file
     else:
         try:

@@ -14,7 +14,7 @@ import numpy as np
 from redan.attacks.meter import RANGE_POINTS, Attack
 from redan.core.arrays import Bools, Floats, Ints, Matrix, take_columns, to_dense
 from redan.core.errors import InputError
-from redan.data.flows.cicflowmeter import canonical
+from redan.data.flows.cicflowmeter import canonical_key
 from redan.data.table import Table
 from redan.rules.edits import Proposals, apply
 from redan.rules.threat import Threat, settle
@@ -60,7 +60,9 @@ def masks(separation: Floats) -> Bools:
 def gauges(threat: Threat, factors: Ints) -> tuple[Ints, Floats]:
     """The column that shows where each factor stands, and what turns it into the factor's units."""
     gauge, scale = factors.copy(), np.ones(len(factors))
-    columns = {canonical(name): column for column, name in enumerate(threat.names)} if threat.actions else {}
+    columns = (
+        {canonical_key(name): column for column, name in enumerate(threat.names)} if threat.actions else {}
+    )
     for k in np.flatnonzero(factors >= len(threat.names) - threat.actions):
         key, unit = _GAUGES.get(threat.names[factors[k]], ("", 1.0))
         if key in columns:

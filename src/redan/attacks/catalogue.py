@@ -1,15 +1,15 @@
 """The attacks by name. A new one is a module of this package with a list named ATTACKS."""
 
 from redan.attacks.meter import Attack, Claims, Grant, Meter
-from redan.core.discovery import declared
+from redan.core.discovery import discover
 
 # Redan's own attack for each level of access, which runs unless the user names a published one.
 OWN_ATTACKS = {"labels": "label-search", "scores": "metered-score-search", "transfer": "substitute-search"}
 
 
-def published() -> dict[str, Attack]:
+def named_attacks() -> dict[str, Attack]:
     """Every attack but Redan's own. It imports the whole package, so ask only when the user has named one."""
-    return {attack.name: attack for attack in declared("redan.attacks", "ATTACKS")}
+    return {attack.name: attack for attack in discover("redan.attacks", "ATTACKS")}
 
 
 def run_attack(name: str, meter: Meter, grant: Grant) -> Claims:
@@ -17,7 +17,7 @@ def run_attack(name: str, meter: Meter, grant: Grant) -> Claims:
     if not meter.X.shape[0] or not grant.threat.free.any():
         return Claims.joined()
     if name not in OWN_ATTACKS.values():
-        return published()[name].run(meter, grant)
+        return named_attacks()[name].run(meter, grant)
     if name == OWN_ATTACKS["transfer"]:
         from redan.attacks.transfer_ensemble import ensemble_attack
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from redan.core.arrays import Bools, Floats, Ints, Matrix
 from redan.core.errors import InputError
-from redan.core.progress import Progress, silent
+from redan.core.progress import Progress, no_progress
 from redan.rules.edits import Proposals, apply
 from redan.rules.threat import Threat
 
@@ -102,7 +102,7 @@ class Meter:
         X: Matrix,
         limit: int,
         scores: bool = False,
-        progress: Progress = silent,
+        progress: Progress = no_progress,
     ) -> None:
         self._target = target
         self._threshold = threshold

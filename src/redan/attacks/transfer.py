@@ -15,7 +15,7 @@ from redan.attacks.crafting import attacks_for, craft
 from redan.attacks.meter import Attack, Claims, Grant, Meter, TooFewLabelsError
 from redan.core.arrays import Bools, Floats, Matrix
 from redan.core.spool import join_rows
-from redan.data.table import Table, numbered
+from redan.data.table import Table, default_names
 from redan.models.forms import Layer, Linear, Link, Lowered, Step
 from redan.models.forms.base import filled
 from redan.rules.edits import Proposals, apply
@@ -69,7 +69,7 @@ def substitute(X: Matrix, y: Bools, kind: str, settings: Mapping[str, object], s
             "Give more --queries, or more rows of both classes."
         )
     if kind != "svm":
-        names = numbered(X.shape[1])
+        names = default_names(X.shape[1])
         table = Table(names, X, y.astype(np.int8), np.arange(len(y)), source="the substitutes' rows")
         return fit(table, kind, settings, seed=seed).lowered
     from sklearn.svm import LinearSVC

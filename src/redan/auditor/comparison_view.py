@@ -16,7 +16,7 @@ from redan.auditor.comparison import (
     rank_runs,
 )
 from redan.core.errors import InputError, listing
-from redan.core.text import percent, shortened
+from redan.core.text import percent, shorten
 from redan.report import folder
 from redan.report.commands import how_to_repeat, path_of
 from redan.report.displayable import Displayable
@@ -108,7 +108,7 @@ def _cells(run: ComparedRun) -> list[str]:
         median = high if low == high else f"{low} to {high}"
     counts = (run["detected"], run["evaded"], run["open"], run["proven"])
     shares = [percent(count, run["malicious"]) for count in counts]
-    return [run["name"], shortened(run["model"], 60), _alarms(run), *shares, median]
+    return [run["name"], shorten(run["model"], 60), _alarms(run), *shares, median]
 
 
 def _term(run: ComparedRun, term: Term) -> str:

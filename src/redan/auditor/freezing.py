@@ -13,7 +13,7 @@ import polars as pl
 from redan.auditor.rows import Part, evaded_at, stack_chunks
 from redan.auditor.runner import run
 from redan.core.arrays import Ints
-from redan.core.progress import silent
+from redan.core.progress import no_progress
 from redan.core.spool import Spool, join_rows
 from redan.report.records import AuditSummary, Freezing, FreezingTrial
 from redan.search.plan import plan
@@ -59,7 +59,7 @@ def measure(
     for frozen in choices:
         again = np.flatnonzero([_may_need(edits, frozen) for edits in evasions])
         narrowed = _with_frozen(problem, frozen)
-        found = run(narrowed, plan(narrowed), X[again], jobs, silent)
+        found = run(narrowed, plan(narrowed), X[again], jobs, no_progress)
         upper = before.copy()
         upper[again] = found.upper
         evaded = upper <= problem.budget

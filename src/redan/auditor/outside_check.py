@@ -16,7 +16,7 @@ from redan.auditor.owner_rows import CallerContainer, Container, RowBatch, from_
 from redan.auditor.randomness import differ, rounding_slack
 from redan.auditor.referee import SteadyModel, judge
 from redan.auditor.rows import STATUSES, Part
-from redan.core.arrays import Bools, Floats, Ints, Matrix, blocks, cells_at, stored
+from redan.core.arrays import Bools, Floats, Ints, Matrix, blocks, cells_at, stored_cells
 from redan.core.errors import InputError, first_line
 from redan.core.spool import Spool, Values, join_rows, recut
 from redan.models.inputs import AlignedModel
@@ -172,7 +172,7 @@ class OutsideCheck:
         flagged = np.zeros(len(scores), bool)
         scored = np.flatnonzero(~np.isnan(scores))
         dense = self.aligned.options.data.container != "sparse"
-        width = batch.X.shape[1] if dense else stored(batch.X).size // max(1, len(scores))
+        width = batch.X.shape[1] if dense else stored_cells(batch.X).size // max(1, len(scores))
         for block in blocks(len(scored), width):
             rows = scored[block]
             piece = batch if len(rows) == len(scores) else batch.take(rows)

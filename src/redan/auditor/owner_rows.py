@@ -180,9 +180,9 @@ def _frame(aligned: AlignedModel, library: str, parse_numbers: bool, batch: RowB
     series = []
     for column in to_frame(cells, names, categories):
         if column.dtype != pl.String:
-            series.append(pl.Series(column.name, _narrowed(column.to_numpy(), facts.dtypes.get(column.name))))
+            series.append(pl.Series(column.name, _try_cast(column.to_numpy(), facts.dtypes.get(column.name))))
         elif parse_numbers and column.cast(pl.Float64, strict=False).null_count() == column.null_count():
-            series.append(pl.Series(column.name, _narrowed(column.cast(pl.Float64).to_numpy(), np.int64)))
+            series.append(pl.Series(column.name, _try_cast(column.cast(pl.Float64).to_numpy(), np.int64)))
         else:
             series.append(column)
     frame = pl.DataFrame(series)
@@ -205,7 +205,7 @@ def _is_pandas(container: Container) -> bool:
     return hasattr(container, "iloc")
 
 
-def _narrowed(values: Floats, dtype: Any) -> NDArray[Any]:
+def _try_cast(values: Floats, dtype: Any) -> NDArray[Any]:
     """`values` in the type `dtype`, unless that is a type of whole numbers which cannot hold them."""
     if dtype is None:
         return values
@@ -214,9 +214,9 @@ def _narrowed(values: Floats, dtype: Any) -> NDArray[Any]:
     return cast if cast.dtype.kind in "fO" or np.array_equal(cast, values) else values
 
 
-def _assigned(cells: NDArray[Any], where: Ints | tuple[Ints, Ints], values: Floats) -> NDArray[Any]:
+def _with_cells(cells: NDArray[Any], where: Ints | tuple[Ints, Ints], values: Floats) -> NDArray[Any]:
     """A copy of `cells` with some of them set. It is widened to float64 only if it cannot hold the values."""
-    values = _narrowed(values, cells.dtype)
+    values = _try_cast(values, cells.dtype)
     cells = cells.astype(values.dtype)
     cells[where] = values
     return cells
@@ -229,27 +229,27 @@ def _with_numbers(rows: Container, row: Ints, column: Ints, value: Floats) -> Co
         held = rows.tocoo()
         kept = ~np.isin(held.row.astype(np.int64) * rows.shape[1] + held.col, row * rows.shape[1] + column)
         new = value != 0
-        data = np.concatenate([held.data[kept], _narrowed(value[new], rows.dtype)])
+        data = np.concatenate([held.data[kept], _try_cast(value[new], rows.dtype)])
         places = np.r_[held.row[kept], row[new]], np.r_[held.col[kept], column[new]]
         return type(rows)((data, [place.astype(np.int32) for place in places]), shape=rows.shape)
     if isinstance(rows, np.ndarray):
-        return _assigned(rows, (row, column), value)
+        return _with_cells(rows, (row, column), value)
     if _is_pandas(rows):
         if len(types := set(rows.dtypes)) == 1 and isinstance(types.pop(), np.dtype):
-            return type(rows)(_assigned(rows.to_numpy(), (row, column), value), columns=rows.columns)
+            return type(rows)(_with_cells(rows.to_numpy(), (row, column), value), columns=rows.columns)
         rows = rows.copy()
     for place in np.unique(column).tolist():
         here = column == place
         if isinstance(rows, pl.DataFrame):
             old = rows.to_series(place)
-            cells = _assigned(old.to_numpy(), row[here], value[here])
+            cells = _with_cells(old.to_numpy(), row[here], value[here])
             rows.replace_column(place, pl.Series(old.name, cells, nan_to_null=old.has_nulls()))
             continue
         old = rows.iloc[:, place]
         if isinstance(old.dtype, np.dtype):
-            rows.isetitem(place, _assigned(old.to_numpy(), row[here], value[here]))
+            rows.isetitem(place, _with_cells(old.to_numpy(), row[here], value[here]))
             continue
-        cells = _assigned(old.to_numpy(np.float64, na_value=np.nan), row[here], value[here])
+        cells = _with_cells(old.to_numpy(np.float64, na_value=np.nan), row[here], value[here])
         rows.isetitem(place, cells)
         # A nullable column keeps its type, unless that is one of whole numbers and cannot hold the edit.
         if old.dtype.kind == "f" or (old.dtype.kind in "biu" and np.isin(value[here], (0, 1)).all()):

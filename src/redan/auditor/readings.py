@@ -12,7 +12,7 @@ from redan.auditor.referee import EveryReading, SteadyModel, judge
 from redan.auditor.rows import Part
 from redan.auditor.searching import Searched
 from redan.core.spool import Spool
-from redan.core.text import counted
+from redan.core.text import plural
 from redan.models.detector import Ambiguity
 from redan.rules.edits import Proposals
 from redan.search.problem import Findings
@@ -30,7 +30,7 @@ def merge_readings(searches: Sequence[Searched]) -> Searched:
 
 def covering_notes(ambiguities: Sequence[Ambiguity], open_rows: int) -> list[str]:
     """A sentence for each doubt that the audit has covered."""
-    advice = f" Giving the one that you deploy with may close {counted(open_rows, 'open row')}."
+    advice = f" Giving the one that you deploy with may close {plural(open_rows, 'open row')}."
     return [
         f"Nothing shows {doubt.question}, so every figure holds for each of "
         + " and ".join(f"--{doubt.option} {value}" for value in doubt.values)

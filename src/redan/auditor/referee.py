@@ -91,7 +91,7 @@ class SteadyModel:
 
         problem = self.problem
         passes = worst_scores(problem.threat, X, proposals, problem.score)[1] <= problem.threshold
-        if packing.supported(problem.lowered):
+        if packing.can_bound(problem.lowered):
             passes &= search.BoxSearch(problem).confirms(X, proposals)
         return passes
 

@@ -15,7 +15,7 @@ from typing_extensions import TypedDict
 from redan.auditor.journal import folder_lock
 from redan.auditor.rows import CHANCE_SCHEMA, SCHEMA, evaded_at, stack_chunks
 from redan.core.output_kinds import result_outputs
-from redan.core.outputs import replacing
+from redan.core.outputs import atomic_write
 from redan.report import text
 from redan.report.displayable import Displayable
 from redan.report.document import Document
@@ -87,7 +87,7 @@ class Result(Displayable):
 
     def write(self, folder: Path) -> None:
         """As `save`, for a caller that holds the folder's `folder_lock`."""
-        with replacing(*result_outputs(folder, "audit")) as (rows, page, record):
+        with atomic_write(*result_outputs(folder, "audit")) as (rows, page, record):
             for chunk in self.chunks():
                 rows.write("".join(map(_json_line, chunk.iter_rows(named=True))).encode())
             dump(page, record, self.record, self.document())

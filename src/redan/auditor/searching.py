@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from redan.attacks.catalogue import published
+from redan.attacks.catalogue import named_attacks
 from redan.auditor.baseline import BaselineScores, granted_rows
 from redan.auditor.journal import Journal
 from redan.auditor.moving import over_every_draw
@@ -86,7 +86,7 @@ class SearchRunner:
     def attack(self, problem: Problem, name: str) -> Searched:
         """Run a published attack in place of the search. Raises UnsteadyError as `search_scores` does."""
         checked, slack = self._spot_checked(problem)
-        search = published()[name].run(problem, granted_rows(self.aligned.table, problem.seed))
+        search = named_attacks()[name].run(problem, granted_rows(self.aligned.table, problem.seed))
         return Searched(self._run(checked, search, slack), checked)
 
     def _spot_checked(self, problem: Problem) -> tuple[Problem, float]:

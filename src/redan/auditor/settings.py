@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from redan.attacks.catalogue import OWN_ATTACKS, published
+from redan.attacks.catalogue import OWN_ATTACKS, named_attacks
 from redan.core.errors import InputError, suggestion
 from redan.core.validation import RowLimit, Seed, Threshold, validate_fields
 from redan.models.detector import Options
@@ -54,7 +54,7 @@ class AuditSettings:
         """A published attack brings its own access, and each access its own number of queries."""
         if self.access not in ("full", *OWN_ATTACKS):
             raise InputError(f"--access is {self.access!r}. Give full, scores, labels or transfer.")
-        known = {} if self.attack is None else published()
+        known = {} if self.attack is None else named_attacks()
         if self.attack is not None and self.attack not in known:
             hint = suggestion(self.attack, known) or f" Choose from: {', '.join(known)}."
             raise InputError(f"There is no attack {self.attack!r}.{hint}")

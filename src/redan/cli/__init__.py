@@ -27,7 +27,7 @@ from redan.cli import (
 )
 from redan.core.errors import InputError, ProofError
 from redan.core.startup import ReaderGone, guard_standard_streams, tune_process
-from redan.core.text import printable
+from redan.core.text import escape_controls
 
 app = typer.Typer(
     help="What it costs to get past a machine-learning security detector, with proof. Start with: redan demo",
@@ -93,7 +93,7 @@ def main() -> None:
     try:
         _run()
     except InputError as error:
-        print(f"Error: {printable(error.for_command())}", file=sys.stderr)
+        print(f"Error: {escape_controls(error.for_command())}", file=sys.stderr)
         sys.exit(_BAD_INPUT)
     except ProofError as error:
         print(f"Internal error: {error}", file=sys.stderr)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from redan.core.progress import Progress
-from redan.core.text import printable
+from redan.core.text import escape_controls
 
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A .redan file, or a model saved by its library.")]
 ModelOrUrl = Annotated[
@@ -85,7 +85,7 @@ def report_line(folder: Path) -> str:
 def say(*lines: str) -> None:
     """Print results. Users' text in them stays text."""
     try:
-        print("\n".join(map(printable, lines)), flush=True)
+        print("\n".join(map(escape_controls, lines)), flush=True)
     except BrokenPipeError:
         # The reader, `head` perhaps, has had enough. The exit status should still be the command's own.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -115,9 +115,9 @@ def progress_bar() -> Iterator[Progress]:
         if stage not in tasks:
             for earlier in tasks.values():
                 display.update(earlier, visible=False)
-            tasks[stage] = display.add_task(printable(stage), total=total or None)
+            tasks[stage] = display.add_task(escape_controls(stage), total=total or None)
             if not shown:
-                console.print(f"{printable(stage)}...")
+                console.print(f"{escape_controls(stage)}...")
         display.update(tasks[stage], completed=done, total=total or None, visible=True)
 
     compiling = "Compiling for this machine. The compiled code is kept for later runs."

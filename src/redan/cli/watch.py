@@ -10,7 +10,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from redan import api
-from redan.core.text import counted, printable
+from redan.core.text import escape_controls, plural
 
 
 def watch(
@@ -39,10 +39,10 @@ def watch(
     result = api.watch(model, logs, follow=follow, out=out, on_alert=on_alert, on_note=_remark, stop=stop)
     for note in result.notes:
         _remark(note)
-    total = f"{counted(result.alert_count, 'alert')} in {counted(result.connections, 'connection')}."
+    total = f"{plural(result.alert_count, 'alert')} in {plural(result.connections, 'connection')}."
     _remark(f"{total} {out} already had {result.repeats:,} of them." if result.repeats else total)
 
 
 def _remark(text: str) -> None:
     """Print to standard error, since standard output is for the alerts."""
-    print(printable(text), file=sys.stderr)
+    print(escape_controls(text), file=sys.stderr)

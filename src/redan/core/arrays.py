@@ -27,7 +27,7 @@ def to_csr(X: Matrix, dtype: DTypeLike = np.float64) -> Matrix:
     return sparse.csr_array(X).astype(dtype, copy=False)
 
 
-def stored(X: Matrix) -> NDArray[Any]:
+def stored_cells(X: Matrix) -> NDArray[Any]:
     """The values that `X` holds in memory: all its cells, or a sparse matrix's non-zero ones."""
     return X.data if sparse.issparse(X) else X
 

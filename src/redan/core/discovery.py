@@ -7,7 +7,7 @@ from typing import Any
 
 
 @cache
-def declared(package: str, name: str, *, subpackages: bool = True) -> tuple[Any, ...]:
+def discover(package: str, name: str, *, subpackages: bool = True) -> tuple[Any, ...]:
     """The items of every list called `name` in the package's modules, all of which this imports."""
     found = pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}.")
     modules = [importlib.import_module(module.name) for module in found if subpackages or not module.ispkg]

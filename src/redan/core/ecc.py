@@ -48,7 +48,7 @@ def data_length(total: int) -> int:
     return max(0, total - _CHECK_BYTES - 2 * _PARITY_WORDS * codewords - _DIGEST_BYTES)
 
 
-def intact(parts: Iterable[bytes | memoryview], trailer: bytes) -> bool:
+def is_intact(parts: Iterable[bytes | memoryview], trailer: bytes) -> bool:
     """Whether these buffers, end to end, and their trailer are as they were."""
     sha = hashlib.sha256()
     for part in parts:

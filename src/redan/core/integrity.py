@@ -152,7 +152,7 @@ class Watch:
         arrays = self._arrays()
         if _layout(arrays) != self._layout:
             raise ecc.BeyondRepair
-        if ecc.intact(map(_bytes, arrays), self._trailer):
+        if ecc.is_intact(map(_bytes, arrays), self._trailer):
             return 0
         # An array that two owners share is repaired through the first, so compare with a copy.
         found = b"".join(map(_bytes, arrays))
@@ -162,7 +162,7 @@ class Watch:
             if data[start:end] != found[start:end]:
                 attribute.restore(np.frombuffer(data[start:end], array.dtype).reshape(array.shape))
         # A memory cell that is stuck takes no repair.
-        if not ecc.intact(map(_bytes, self._arrays()), self._trailer):
+        if not ecc.is_intact(map(_bytes, self._arrays()), self._trailer):
             raise ecc.BeyondRepair
         return flips
 

@@ -1,6 +1,6 @@
 """The one way to write a user's file: atomically, and only over Redan's earlier output of the same kind.
 
-A command passes its `Output`s to `check_outputs` before any work, and writes them within `replacing`. The
+A command passes its `Output`s to `check_outputs` before any work, and writes them within `atomic_write`. The
 files have no name until all are complete, so a killed process leaves none behind.
 
 A format with no room for a mark, such as CSV, gets a *receipt*: its kind and SHA-256, which any edit voids.
@@ -88,7 +88,7 @@ def check_outputs(*outputs: Output, inputs: Iterable[str | os.PathLike[str]] = (
 
 
 @contextmanager
-def replacing(*outputs: Output) -> Iterator[list[BinaryIO]]:
+def atomic_write(*outputs: Output) -> Iterator[list[BinaryIO]]:
     """Yield an open file for each output. Once all are written, move them into place, in order.
 
     If the block fails, or the process is killed within it, every output stays as it was.
@@ -127,7 +127,7 @@ def replacing(*outputs: Output) -> Iterator[list[BinaryIO]]:
 
 def write_output(output: Output, content: bytes) -> None:
     """Write one output whose bytes are at hand."""
-    with replacing(output) as (file,):
+    with atomic_write(output) as (file,):
         file.write(content)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from redan.core import ecc
 from redan.core.errors import InputError, IntegrityError
-from redan.core.text import counted
+from redan.core.text import plural
 
 KEY, KEY_FILE = "REDAN_MODEL_KEY", "REDAN_MODEL_KEY_FILE"
 _KEY_BYTES = range(16, 4097)
@@ -38,7 +38,7 @@ class Protection:
         """What the user should be told of it."""
         notes = []
         if self.repaired:
-            bits = counted(self.repaired, "flipped bit")
+            bits = plural(self.repaired, "flipped bit")
             notes.append(
                 f"Repaired {bits} on reading {self.path}. To write a clean copy, use `redan protect`."
             )
@@ -87,7 +87,7 @@ def unseal(sealed: bytes, key: bytes | None, path: Path) -> tuple[bytes, Protect
     length = ecc.data_length(len(sealed))
     data, trailer = sealed[:length], sealed[length:]
     repaired = 0
-    if not ecc.intact([data], trailer):
+    if not ecc.is_intact([data], trailer):
         try:
             data, _, repaired = ecc.repair(data, trailer)
         except ecc.BeyondRepair:

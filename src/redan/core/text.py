@@ -1,7 +1,7 @@
 """Formatting for display: control characters, shares, counts and long names."""
 
 
-def printable(text: str) -> str:
+def escape_controls(text: str) -> str:
     """The text with control characters spelled out, so that a column's name cannot drive a terminal."""
     if text.isprintable():
         return text
@@ -18,11 +18,11 @@ def percent(part: float, whole: float = 1) -> str:
     return "<0.1%" if share < 0.001 else ">99.9%" if share > 0.999 else f"{share:.1%}"
 
 
-def counted(count: int, noun: str) -> str:
+def plural(count: int, noun: str) -> str:
     """The count with its noun, as in `1 row` and `2,000 rows`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def shortened(text: str, most: int) -> str:
+def shorten(text: str, most: int) -> str:
     """At most `most` characters. The middle goes, since long names tend to differ at either end."""
     return text if len(text) <= most else f"{text[: most // 2]}…{text[len(text) - (most - 1) // 2 :]}"

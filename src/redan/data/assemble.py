@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from redan.core.arrays import take_columns, to_dense
 from redan.core.errors import InputError, listing
-from redan.core.progress import Progress, silent
+from redan.core.progress import Progress, no_progress
 from redan.core.spool import Spool
 from redan.data import families
 from redan.data.columns import ColumnProfile
@@ -31,7 +31,7 @@ from redan.data.label_column import (
 )
 from redan.data.labels import Labels
 from redan.data.raw_table import RawTable
-from redan.data.table import ChunkedTable, Table, TableT, WrittenColumn, indicator, numbered
+from redan.data.table import ChunkedTable, Table, TableT, WrittenColumn, default_names, indicator
 
 # With fewer rows than this, a first column of 0, 1, 2, ... may well be a feature.
 _MIN_NUMBERED_ROWS = 20
@@ -52,7 +52,7 @@ def assemble(
     from_file: bool,
     y: pl.Series | None = None,
     reread: Callable[[int], WrittenColumn] | None = None,
-    progress: Progress = silent,
+    progress: Progress = no_progress,
 ) -> Table | ChunkedTable:
     """The table of an input. It is a `Table` if only one chunk has rows that are kept.
 
@@ -126,7 +126,7 @@ def _named_by_position(table: TableT) -> TableT:
     """
     if table.categories:
         return replace(table, named=True)
-    names = numbered(len(table.names))
+    names = default_names(len(table.names))
     if names == table.names:
         return table
     set_aside = {name: f"column {name[1:]}" for name in table.columns if name not in table.position}
@@ -214,7 +214,7 @@ class _ColumnPlan:
             rows=raw.rows,
             side=pl.DataFrame(side) if side else None,
             source=raw.source,
-            named=raw.named and names != numbered(len(names)),
+            named=raw.named and names != default_names(len(names)),
             columns=self._columns,
             categories=categories,
             originals={name: cells for name, cells in originals.items() if cells},
@@ -224,7 +224,7 @@ class _ColumnPlan:
             ),
             parsed=raw.parsed,
             from_csv=raw.from_csv,
-            open_ended=raw.open_ended,
+            implicit_zeros=raw.implicit_zeros,
             index_base_open=raw.index_bases == {0, 1},
             zero_based=raw.index_bases == {0},
             layout=self._flows.layout.name if self._flows else None,

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 from scipy import sparse
 
-from redan.core.arrays import Matrix, blocks, stored
+from redan.core.arrays import Matrix, blocks, stored_cells
 from redan.data.values import BOOLEANS, MISSING, PANDAS_NA
 
 # A table with at least WIDE columns is held sparse if at most this share of its cells is set.
@@ -76,7 +76,7 @@ def to_text(column: pl.Series) -> pl.Series:
 def downcast(X: Matrix) -> Matrix:
     """`X` in the type that `Table.X` promises, sharing memory where it has that type already."""
     floats = np.float32 if X.dtype == np.float32 else np.float64
-    dtype = np.uint8 if _all_zero_or_one(stored(X)) else floats
+    dtype = np.uint8 if _all_zero_or_one(stored_cells(X)) else floats
     if sparse.issparse(X) and X.dtype != dtype:
         return sparse.csr_array((X.data.astype(dtype), X.indices, X.indptr), shape=X.shape)
     return X.astype(dtype, copy=False)

@@ -8,7 +8,7 @@ from typing import Self
 
 from redan.core.errors import InputError, listing
 from redan.data.formats import drebin
-from redan.data.streams import chunks, reading
+from redan.data.streams import chunks, read_errors
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -46,7 +46,7 @@ class DataFiles:
             if not os.path.isdir(path):
                 files.append(path)
                 continue
-            with reading(path):
+            with read_errors(path):
                 inside = sorted(_walk(path))
             if not (data := _data_among(inside)):
                 raise InputError(

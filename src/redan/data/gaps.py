@@ -3,9 +3,9 @@
 import numpy as np
 from scipy import sparse
 
-from redan.core.arrays import Ints, Matrix, blocks, stored
+from redan.core.arrays import Ints, Matrix, blocks, stored_cells
 from redan.core.errors import listing
-from redan.core.text import counted
+from redan.core.text import plural
 from redan.data.table import Table
 
 # Blocks this many times smaller than usual stay in the processor's cache between the tests of their cells.
@@ -23,7 +23,7 @@ class NonFiniteCells:
         """Count in one more chunk, and give it back."""
         if chunk.X.dtype == np.uint8:
             return chunk
-        values = stored(chunk.X)
+        values = stored_cells(chunk.X)
         width = values.size // max(1, len(values))
         missing = [np.empty(0, np.int64)]
         infinite = [np.empty(0, np.int64)]
@@ -63,4 +63,4 @@ class _Tally:
 
     def sentence(self, names: tuple[str, ...]) -> str:
         affected = listing((names[column] for column in sorted(self.columns)), 4)
-        return f"{self.heading}: {counted(self.cells, 'cell')} of {counted(self.rows, 'row')}, in {affected}."
+        return f"{self.heading}: {plural(self.cells, 'cell')} of {plural(self.rows, 'row')}, in {affected}."

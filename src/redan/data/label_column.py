@@ -50,7 +50,7 @@ def label_columns(frame: pl.DataFrame) -> LabelColumns:
 
 def with_labels_in_frame(raw: RawTable, labels: Labels) -> RawTable:
     """The raw table, with every column that may hold labels moved from its block to its frame."""
-    suspects = filter(roles.names_label, raw.block_names) if raw.named and not raw.open_ended else ()
+    suspects = filter(roles.names_label, raw.block_names) if raw.named and not raw.implicit_zeros else ()
     named = (_column_called(name, raw.columns) for name in (labels.column, labels.family) if name)
     return raw.spill([*suspects, *filter(None, named)])
 

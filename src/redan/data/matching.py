@@ -7,9 +7,9 @@ from typing import Generic
 
 import numpy as np
 
-from redan.core.arrays import Ints, Matrix, stored, take_columns
+from redan.core.arrays import Ints, Matrix, stored_cells, take_columns
 from redan.core.errors import InputError, listing, suggestion
-from redan.core.text import counted
+from redan.core.text import plural
 from redan.data import roles
 from redan.data.features import FeatureBuilder, as_numbers
 from redan.data.flows import cicflowmeter
@@ -92,7 +92,7 @@ def _require_exact_cells(table: BaseTable, inputs: Sequence[str], *, is_function
 
 
 def _columns_past_exact_integers(X: Matrix) -> list[int]:
-    values = stored(X)
+    values = stored_cells(X)
     if values.dtype != np.float64 or not values.size:
         return []
     # Two reductions, which skip NaN, clear nearly every table without a copy of it.
@@ -111,7 +111,7 @@ class _Matcher(Generic[TableT]):
         self._side = table.side_names
         self._columns = list(dict.fromkeys([*table.names, *table.categories, *self._side]))
         # The columns whose values a name may spell out. An open-ended table's names are never taken apart.
-        text = [*table.categories, *(() if table.open_ended else self._side)]
+        text = [*table.categories, *(() if table.implicit_zeros else self._side)]
         self._text_columns = _by_unique_key(
             [name for name in dict.fromkeys(text) if name != table.label], _loose_name
         )
@@ -145,7 +145,7 @@ class _Matcher(Generic[TableT]):
                 found |= text.features
                 self._absent += text.absent
         missing = [name for name in names if name not in found]
-        if missing and not (table.open_ended and found):
+        if missing and not (table.implicit_zeros and found):
             taken = set(found.values())
             free = [column for column in self._columns if column not in taken]
             raise InputError(
@@ -243,10 +243,10 @@ class _Matcher(Generic[TableT]):
     def _pair(self, names: Sequence[str], exclude: Collection[str] = ()) -> dict[str, str]:
         """Names and columns that match one to one, each under the strictest key that pairs them."""
         keys: list[NameKey] = [_lightgbm_name, str.strip]
-        if not self._table.open_ended:
+        if not self._table.implicit_zeros:
             keys += [lambda name: name.strip().casefold(), _loose_name]
         if self._table.layout:
-            keys.append(cicflowmeter.canonical if self._table.layout == "cicflowmeter" else roles.key)
+            keys.append(cicflowmeter.canonical_key if self._table.layout == "cicflowmeter" else roles.key)
         columns = dict.fromkeys(column for column in self._columns if column not in exclude)
         pairs = {name: name for name in names if name in columns}
         # A loose key would take `service=-` or `proto=` for the column itself.
@@ -271,7 +271,7 @@ class _Matcher(Generic[TableT]):
 
     def _split(self, name: str) -> tuple[str, str] | None:
         """The column and the value of `column=value`, or of pandas' `column_value`."""
-        if self._table.open_ended and not self._text_columns:
+        if self._table.implicit_zeros and not self._text_columns:
             return None
         marks = re.finditer("[=_]", name)
         # The longest column first. A mark right after another comes last, since it may start the value.
@@ -279,7 +279,7 @@ class _Matcher(Generic[TableT]):
             prefix, value = name[: mark.start()], name[mark.end() :]
             if column := self._text_columns.get(_loose_name(prefix)):
                 return column, value
-            if mark[0] == "=" and prefix in self._table.position and not self._table.open_ended:
+            if mark[0] == "=" and prefix in self._table.position and not self._table.implicit_zeros:
                 return prefix, value
         return None
 
@@ -294,7 +294,7 @@ def _counting_unseen(table: TableT, indicators: list[str]) -> TableT:
     if not unseen:
         return table
     commonest = sorted(unseen, key=lambda name: -unseen[name])
-    cells = counted(sum(unseen.values()), "cell")
+    cells = plural(sum(unseen.values()), "cell")
     return replace(table, unseen=unseen).noting(
         f"Text values that the model does not know, in {cells}: {listing(commonest, 4)}."
     )

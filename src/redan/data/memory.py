@@ -19,7 +19,7 @@ from redan.data.formats.jsonlines import from_listed_ones, lists_only_ones
 from redan.data.labels import AUTOMATIC, Labels
 from redan.data.matching import align
 from redan.data.raw_table import RawTable, clean_names
-from redan.data.table import Table, numbered
+from redan.data.table import Table, default_names
 from redan.data.values import EMPTY_STRING, NAN, empty_cell_value
 
 SOURCE = "the data"
@@ -64,7 +64,7 @@ def inputs_from(
     is_matrix = (type(X) is np.ndarray or sparse.issparse(X)) and X.dtype.kind in _REAL_KINDS and X.ndim == 2
     # Naming and matching the columns would cost several times the scoring of a row. Of a model's names,
     # only f0, f1, ... in another order can move an array's columns.
-    in_order = not names or not re.fullmatch(r"f\d+", names[0]) or names == numbered(len(names))
+    in_order = not names or not re.fullmatch(r"f\d+", names[0]) or names == default_names(len(names))
     if is_matrix and in_order and X.shape[0] and X.shape[1] == width:
         return numeric_matrix(X, SOURCE)
     table = X if isinstance(X, Table) else table_from(X)
@@ -122,9 +122,9 @@ def _raw_table(X: Container) -> RawTable:
         if X.dtype.names:
             return _from_columns({name: X[name] for name in X.dtype.names})
         if X.ndim == 2 and X.dtype.kind in "OUS":
-            return replace(_from_columns(dict(zip(numbered(X.shape[1]), X.T, strict=True))), named=False)
+            return replace(_from_columns(dict(zip(default_names(X.shape[1]), X.T, strict=True))), named=False)
     matrix = numeric_matrix(X, SOURCE)
-    names = numbered(X.shape[1])
+    names = default_names(X.shape[1])
     return replace(
         RawTable.of_matrix(SOURCE, matrix, names), named=False, dtypes=dict.fromkeys(names, X.dtype)
     )
@@ -148,7 +148,7 @@ def _is_pandas(value: object) -> bool:
 def _from_pandas(frame: Container) -> RawTable:
     """Columns go by way of NumPy, so that PyArrow is not needed."""
     named = list(frame.columns) != list(range(frame.shape[1]))
-    names = tuple(map(str, frame.columns)) if named else numbered(frame.shape[1])
+    names = tuple(map(str, frame.columns)) if named else default_names(frame.shape[1])
     if len(set(names)) < len(names):
         names = clean_names(names)
     types = list(frame.dtypes)

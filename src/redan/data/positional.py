@@ -19,16 +19,16 @@ from redan.data.cells import to_numbers, to_text
 from redan.data.delong import plausible_readings
 from redan.data.features import FeatureBuilder
 from redan.data.label_column import label_columns
-from redan.data.table import BaseTable, Table, TableT, indicator, numbered
+from redan.data.table import BaseTable, Table, TableT, default_names, indicator
 
 
 def shares_names(table: BaseTable, names: tuple[str, ...]) -> bool:
     """Whether a model's `names` can be matched to the table's. f0, f1, ... in order are no names."""
-    if names == numbered(len(names)):
+    if names == default_names(len(names)):
         return table.named and bool(names) and names[0] in table.position
     if not table.named:
         return all(name in table.position for name in names)
-    has_header = table.columns != numbered(len(table.columns)) or not table.columns
+    has_header = table.columns != default_names(len(table.columns)) or not table.columns
     return has_header or set(_model_columns(names)) <= set(table.columns)
 
 
@@ -36,7 +36,7 @@ def by_position(
     table: TableT, names: tuple[str, ...] | None, width: int | None
 ) -> tuple[TableT, tuple[str, ...]]:
     """The table, and the names by which it has the model's inputs. The arguments are those of `align`."""
-    if table.open_ended and table.named:
+    if table.implicit_zeros and table.named:
         raise InputError(
             f"{table.source} lists features by name, but the model has no names to match them to. Fit it on "
             "named columns, or give the data as svmlight or NPZ in the model's column order."
@@ -49,10 +49,10 @@ def by_position(
         )
     if width is None:
         return table, table.names
-    if table.open_ended and len(table.names) < width:
+    if table.implicit_zeros and len(table.names) < width:
         limits.COLUMNS.check(width, "The model")
-        table = table.keep(numbered(width))
-    if names is not None and names != numbered(width):
+        table = table.keep(default_names(width))
+    if names is not None and names != default_names(width):
         return _under_model_names(table, names), names
     inputs = _numeric_inputs(table, width)
     if table.named:
@@ -209,7 +209,7 @@ def _unknown_order(table: BaseTable, width: int) -> InputError:
 
 def _wrong_width(table: BaseTable, width: int, identifiers: list[str]) -> InputError:
     hint = "Give exactly the model's columns, in its order."
-    if table.open_ended:
+    if table.implicit_zeros:
         hint = (
             "Check --index-base, and that model and data belong together. If the model never saw the "
             "last features, train it on both files as one table, with --test-out."

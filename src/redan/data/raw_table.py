@@ -37,7 +37,7 @@ class RawTable:
     index_bases: frozenset[int] | None = None
     # The rest are as in `BaseTable`.
     named: bool = True
-    open_ended: bool = False
+    implicit_zeros: bool = False
     originals: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
     dtypes: Mapping[str, np.dtype] = field(default_factory=dict)
     parsed: bool = False

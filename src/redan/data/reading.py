@@ -16,9 +16,9 @@ import numpy as np
 import polars as pl
 
 from redan.core import limits
-from redan.core.arrays import stored
+from redan.core.arrays import stored_cells
 from redan.core.errors import InputError, listing
-from redan.core.progress import Progress, silent
+from redan.core.progress import Progress, no_progress
 from redan.core.spool import Spool
 from redan.data import roles
 from redan.data.assemble import RawChunks, assemble
@@ -31,7 +31,7 @@ from redan.data.formats.dialect import sniff
 from redan.data.labels import AUTOMATIC, Labels
 from redan.data.raw_table import RawTable
 from redan.data.stacking import stack
-from redan.data.streams import ZIP_MAGIC, chunks, prefetch, reading
+from redan.data.streams import ZIP_MAGIC, chunks, prefetch, read_errors
 from redan.data.table import ChunkedTable, Table, WrittenColumn
 
 # In a stream, small parts, such as the files of a folder, are joined until a chunk has this many cells.
@@ -50,7 +50,7 @@ def read_table(
             row is kept, and `y` is None unless every row has a plain label.
         index_base: The first index of an svmlight file: 0 or 1.
     """
-    table = _read(_Request.of(paths, index_base, streamed=False), labels, need_labels, silent)
+    table = _read(_Request.of(paths, index_base, streamed=False), labels, need_labels, no_progress)
     assert isinstance(table, Table)
     return table
 
@@ -61,7 +61,7 @@ def stream_table(
     *,
     need_labels: bool = True,
     index_base: int | None = None,
-    progress: Progress = silent,
+    progress: Progress = no_progress,
 ) -> Table | ChunkedTable:
     """Read the rows that `read_table` gives, keeping them on disk if they fill more than one chunk.
 
@@ -117,7 +117,7 @@ def _read(request: _Request, labels: Labels, need_labels: bool, progress: Progre
 def _reread(request: _Request, columns: tuple[str, ...], position: int) -> WrittenColumn:
     """One column, read again with all its cells as text."""
     _require_rereading(request.data, f"The model reads {columns[position]!r} as it is spelled")
-    raw_chunks = _raw_chunks(replace(request, streamed=True), TextColumns([columns[position]]), silent)
+    raw_chunks = _raw_chunks(replace(request, streamed=True), TextColumns([columns[position]]), no_progress)
     pieces = [raw.written_column(position) for raw in raw_chunks]
     rows = np.concatenate([piece.rows for piece in pieces])
     return WrittenColumn(rows, pl.concat([piece.cells for piece in pieces]))
@@ -209,7 +209,7 @@ class _Parts:
                 self._cells_in_last_chunk = 0
             self._parts.append((number, part))
             self._parts_per_chunk[-1] += 1
-            self._cells_in_last_chunk += stored(part.block).size + len(part) * part.frame.width
+            self._cells_in_last_chunk += stored_cells(part.block).size + len(part) * part.frame.width
             limits.DENSE_CELLS.check(self._cells_in_last_chunk, self._request.data.source)
             self._rows += part.span
             schema = _widen_schema(schema, part)
@@ -236,7 +236,7 @@ def _read_parts(path: Path, text_columns: TextColumns, streamed: bool) -> Iterat
     """One file's rows, a part at a time, by the reader of its format. A streamed file may be larger."""
     # A pipe is taken for text, since its start can be read only once.
     if path.is_file():
-        with reading(path), path.open("rb") as file:
+        with read_errors(path), path.open("rb") as file:
             limits.DATA_BYTES.check(path.stat().st_size, path)
             magic = file.read(len(ZIP_MAGIC))
             if magic == parquet.MAGIC:
@@ -271,7 +271,7 @@ def _widen_schema(schema: RawTable | None, part: RawTable) -> RawTable:
 def _types(raw: RawTable) -> tuple[object, ...]:
     """Everything that the chunks of one input must have in common."""
     block = (raw.block_names, raw.block.dtype, type(raw.block))
-    origin = (raw.named, raw.open_ended, raw.index_bases, raw.dtypes, raw.parsed, raw.from_csv)
+    origin = (raw.named, raw.implicit_zeros, raw.index_bases, raw.dtypes, raw.parsed, raw.from_csv)
     return raw.columns, block, list(raw.frame.schema.items()), origin
 
 
@@ -280,14 +280,14 @@ def _spelled_like(first: RawTable, other: RawTable) -> RawTable:
 
     def kind(raw: RawTable) -> tuple[str | None, bool, bool]:
         layout = recognise(raw)
-        return layout.name if layout else None, raw.named, raw.open_ended
+        return layout.name if layout else None, raw.named, raw.implicit_zeros
 
     def key(name: str) -> str:
-        canonical = cicflowmeter.canonical(name) if layout_name == "cicflowmeter" else None
+        canonical = cicflowmeter.canonical_key(name) if layout_name == "cicflowmeter" else None
         return canonical or name.strip().casefold()
 
     same_kind = kind(other) == kind(first)
-    if same_kind and other.open_ended:
+    if same_kind and other.implicit_zeros:
         return other
     layout_name = kind(other)[0]
     expected = set(first.columns)

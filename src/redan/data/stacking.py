@@ -27,9 +27,9 @@ def stack(source: str, raw_tables: Iterable[RawTable]) -> RawTable:
         return parts[0] if parts else RawTable.of_frame(source, pl.DataFrame())
     columns = _union(part.columns for part in parts)
     limits.COLUMNS.check(len(columns), source)
-    open_ended = all(part.open_ended for part in parts)
+    implicit_zeros = all(part.implicit_zeros for part in parts)
     block_names = _union(part.block_names for part in parts)
-    if open_ended:
+    if implicit_zeros:
         to_frame = {name for part in parts for name in part.frame.columns}
     else:
         to_frame = set(block_names) - set.intersection(*map(set, {part.block_names for part in parts}))
@@ -54,7 +54,7 @@ def stack(source: str, raw_tables: Iterable[RawTable]) -> RawTable:
         ),
         index_bases=frozenset.intersection(*index_bases) if index_bases else None,
         named=all(part.named for part in parts),
-        open_ended=open_ended,
+        implicit_zeros=implicit_zeros,
         dtypes=_common_dtypes(parts),
         parsed=any(part.parsed for part in parts),
         from_csv=any(part.from_csv for part in parts),

@@ -26,7 +26,7 @@ _SNIFFED_BYTES = 4096
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def read_errors(path: Path) -> Iterator[None]:
     """Turn the failures of a missing, unreadable or damaged file into one message."""
     try:
         yield
@@ -42,7 +42,7 @@ def chunks(path: Path, most: Limit = limits.UNPACKED_BYTES, size: int | None = N
     A piece has about `size` bytes, by default `CHUNK_BYTES`. `most` limits the file's decompressed size.
     """
     unfinished_line: list[bytes] = []
-    with reading(path):
+    with read_errors(path):
         for number, block in enumerate(_blocks(path, most, size or CHUNK_BYTES)):
             if number == 0:
                 _check_start(block, path)

@@ -31,7 +31,7 @@ def indicator(column: str, value: str) -> str:
 
 
 @lru_cache(maxsize=4)
-def numbered(width: int) -> tuple[str, ...]:
+def default_names(width: int) -> tuple[str, ...]:
     """The names of columns that came without any: f0, f1, ..."""
     return tuple(f"f{column}" for column in range(width))
 
@@ -74,7 +74,7 @@ class BaseTable(ABC):
     # Whether the input is CSV, in which `NA` and pandas' other spellings make a text cell missing.
     from_csv: bool = False
     # True where the input lists only what a row has, so that any feature it never names is 0.
-    open_ended: bool = False
+    implicit_zeros: bool = False
     # True for an svmlight file that does not show whether its indices start at 0 or 1. It is read as 1.
     index_base_open: bool = False
     # True for one whose indices are known to start at 0.

@@ -18,7 +18,7 @@ import polars as pl
 from redan.core.arrays import blocks, to_dense
 from redan.core.errors import InputError
 from redan.core.output_kinds import TABLE
-from redan.core.outputs import Output, replacing
+from redan.core.outputs import Output, atomic_write
 from redan.data.cells import to_text
 from redan.data.features import to_frame
 from redan.data.formats.npz import write_npz
@@ -44,18 +44,18 @@ def write_table(table: Table, path: Path) -> None:
 
     The suffix names the format. It replaces only a table that Redan wrote, and that is unedited since.
     """
-    with replacing(Output(Path(path), TABLE)) as (file,):
+    with atomic_write(Output(Path(path), TABLE)) as (file,):
         dump_table(table, file, Path(path))
 
 
 def dump_table(table: Table, file: IO[bytes], path: Path) -> None:
     """As `write_table`, to an open file that will be named `path`."""
     writer = writer_for(path)
-    with compressed(file, path) as stream:
+    with open_compressed(file, path) as stream:
         writer(table, stream)
 
 
-def compressed(file: IO[bytes], path: Path) -> AbstractContextManager[IO[bytes]]:
+def open_compressed(file: IO[bytes], path: Path) -> AbstractContextManager[IO[bytes]]:
     """A stream into the open `file`, which compresses as the suffix of `path` says."""
     compressor = _COMPRESSORS.get(path.suffix.lower())
     return cast(IO[bytes], compressor(file, "wb")) if compressor else nullcontext(file)
@@ -148,7 +148,7 @@ def _write_parquet(table: Table, file: IO[bytes]) -> None:
 
 
 def _write_json_lines(table: Table, file: IO[bytes]) -> None:
-    if table.open_ended and table.named and table.X.dtype == np.uint8 and not table.categories:
+    if table.implicit_zeros and table.named and table.X.dtype == np.uint8 and not table.categories:
         names = pl.Series(table.names).gather(table.X.indices).to_list()
         lists = [names[start:stop] for start, stop in pairwise(table.X.indptr)]
         frame = pl.DataFrame([*_side_columns(table), pl.Series("features", lists, pl.List(pl.String))])
@@ -174,7 +174,9 @@ def _write_npz(table: Table, file: IO[bytes]) -> None:
     )
     raw = RawTable.of_matrix(table.source, numeric.X, numeric.names, frame)
     columns = tuple(_in_input_order(table, raw.columns))
-    write_npz(replace(raw, columns=columns, named=table.named, open_ended=table.open_ended), table.y, file)
+    write_npz(
+        replace(raw, columns=columns, named=table.named, implicit_zeros=table.implicit_zeros), table.y, file
+    )
 
 
 _WRITERS: dict[str, Writer] = {

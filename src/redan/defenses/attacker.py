@@ -8,7 +8,7 @@ import numpy as np
 from redan.auditor.referee import Bounds, as_proposals
 from redan.auditor.runner import run
 from redan.core.arrays import Floats, Ints, Matrix, take_columns, to_dense
-from redan.core.progress import silent
+from redan.core.progress import no_progress
 from redan.defenses.task import Task
 from redan.models.forms import Lowered
 from redan.rules.edits import Proposals, apply
@@ -31,7 +31,7 @@ def search(task: Task, lowered: Lowered, X: Matrix, cut: float, effort: float) -
     bare = Lowered(lowered.form, fill=lowered.fill)
     flagged = np.flatnonzero(bare.score(X) > cut)
     problem = Problem(task.threat, bare.score, bare, cut, task.budget, effort, task.seed)
-    return flagged, run(problem, plan(problem), X[flagged], task.jobs, silent)
+    return flagged, run(problem, plan(problem), X[flagged], task.jobs, no_progress)
 
 
 def evasions(task: Task, lowered: Lowered, X: Matrix, cut: float, effort: float) -> Matrix:

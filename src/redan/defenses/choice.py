@@ -10,7 +10,7 @@ import numpy as np
 
 from redan.core.arrays import Floats, Ints, Matrix
 from redan.core.errors import InputError
-from redan.core.progress import silent
+from redan.core.progress import no_progress
 from redan.core.stats import fewest_benign, threshold_at_fpr
 from redan.defenses.attacker import margins, search
 from redan.defenses.pools.cuts import recut
@@ -68,7 +68,7 @@ def choose(task: Task, candidates: list[Candidate]) -> tuple[Candidate, list[Val
     if len(candidates) == 1:
         return candidates[0], []
     parts = split(task.visible_table, VALIDATION_SHARE, task.seed)
-    small = replace(task, table=task.table.take(parts.train), trial=True, jobs=1, progress=silent)
+    small = replace(task, table=task.table.take(parts.train), trial=True, jobs=1, progress=no_progress)
     X, y = task.table.X[parts.test], labels_of(task.table)[parts.test]
     malicious = X[np.random.default_rng(task.seed).permutation(np.flatnonzero(y))[:COMPARED_ROWS]]
 

@@ -10,7 +10,7 @@ from scipy import sparse
 from redan.auditor.audit import audit_table
 from redan.auditor.settings import AuditSettings
 from redan.core.arrays import Bools, Floats, Ints, Matrix, blocks, to_csr
-from redan.core.progress import silent
+from redan.core.progress import no_progress
 from redan.core.stats import wilson
 from redan.core.text import percent
 from redan.data.table import Table
@@ -120,7 +120,9 @@ class HeldOutEvaluation:
         # The detector has been opened over the table's columns, which its own interface does not take.
         detector = replace(detector, ambiguities=(), public=None, training_rows=None)
         settings = AuditSettings(budget=budget, threshold=threshold, seed=self.task.seed)
-        return audit_table(detector, table, self.rules, settings, Options(jobs=self.task.jobs), silent).rows
+        return audit_table(
+            detector, table, self.rules, settings, Options(jobs=self.task.jobs), no_progress
+        ).rows
 
 
 def _count(marks: Bools | Floats) -> Count:

@@ -10,8 +10,8 @@ from redan.attacks.adv_bot import AdvBot
 from redan.auditor.binding import bind_rules
 from redan.core.arrays import Floats
 from redan.core.errors import InputError
-from redan.core.progress import Progress, silent
-from redan.core.text import counted, percent
+from redan.core.progress import Progress, no_progress
+from redan.core.text import percent, plural
 from redan.data import Table
 from redan.defenses.flow_filter import FlowFilter, Fusion
 from redan.models.detector import NotLowerable, Options
@@ -44,7 +44,7 @@ class Filtered(Displayable):
     notes: tuple[str, ...]
 
     def document(self) -> Document:
-        sizes = ", ".join(counted(total, f"{kind} flow") for kind, total in self.totals.items())
+        sizes = ", ".join(plural(total, f"{kind} flow") for kind, total in self.totals.items())
         rows = [
             [part, *(percent(counts[kind], total) for kind, total in self.totals.items())]
             for part, counts in self.flagged.items()
@@ -62,7 +62,7 @@ def add_filter(
     *,
     options: Options = Options(),  # noqa: B008
     seed: int = 0,
-    progress: Progress = silent,
+    progress: Progress = no_progress,
 ) -> Filtered:
     """Run Adv-Bot against `model` on the training flows, and train the filter on what gets past it."""
     if fusion not in get_args(Fusion):

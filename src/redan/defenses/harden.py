@@ -16,7 +16,7 @@ from redan.core.output_kinds import EXPORT
 from redan.core.outputs import Output, write_output
 from redan.core.progress import Progress
 from redan.core.stats import fewest_benign
-from redan.core.text import counted
+from redan.core.text import plural
 from redan.data import Table
 from redan.defenses.choice import Candidate, build, choose, reserve, threshold_for
 from redan.defenses.columns import HardeningColumns, columns_for_data, columns_like
@@ -39,7 +39,7 @@ from redan.rules.resolve import as_resolved
 from redan.training import fit as training
 from redan.training.kinds import kind_named
 from redan.training.leakage import Patterns
-from redan.training.splits import MIN_PER_CLASS, SplitMethod, distinct, labels_of, row_groups, split
+from redan.training.splits import MIN_PER_CLASS, SplitMethod, distinct_rows, labels_of, row_groups, split
 
 # A hardened model's false-positive rate is built into its scores, so its threshold is always this.
 THRESHOLD = 0.5
@@ -195,7 +195,7 @@ def _without_repeats(task: Task, rows: Ints) -> Task:
     """The task on the distinct ones of `rows`: a copy of a fitted row is not an unseen row."""
     y = labels_of(task.table)
     traffic = task.table.X[rows[y[rows] == 0]]
-    rows = rows[distinct(row_groups(task.visible(task.table.X[rows])), y[rows])]
+    rows = rows[distinct_rows(row_groups(task.visible(task.table.X[rows])), y[rows])]
     benign, malicious = np.bincount(y[rows], minlength=2)
     # Up to half of the benign rows are kept out of the fit, to set the threshold on.
     if benign < (needed := 2 * fewest_benign(task.fpr)):
@@ -298,11 +298,11 @@ def _size(lowered: Lowered) -> str:
     """The end of a model's description."""
     match lowered.form:
         case Forest(roots=roots):
-            return f", {counted(len(roots), 'tree')}"
+            return f", {plural(len(roots), 'tree')}"
         case Pool(members=members, policy=policy):
-            return f", {counted(len(members), 'generation' if policy == 'turns' else 'member')}"
+            return f", {plural(len(members), 'generation' if policy == 'turns' else 'member')}"
         case Linear(layer=layer) if len(layer.bias) > 1:
-            return f", {counted(len(layer.bias), 'piece')}"
+            return f", {plural(len(layer.bias), 'piece')}"
         case Dense(layers=layers):
             return f", layers of {'-'.join(str(len(layer.bias)) for layer in layers)}"
     return ""

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from redan.core.arrays import Bools, Floats, Ints, Matrix, stored, to_csr
+from redan.core.arrays import Bools, Floats, Ints, Matrix, stored_cells, to_csr
 from redan.core.errors import InputError
 from redan.defenses.task import Task
 from redan.models.forms import Forest
@@ -17,7 +17,7 @@ from redan.training.prepare import LARGEST, informative_columns
 def signed_log(X: Matrix) -> Matrix:
     """sign(x) log2(1 + |x|), which tames heavy tails and keeps 0 and 1. A missing cell becomes 0."""
     X = X.astype(float)
-    cells = np.nan_to_num(stored(X), copy=False, posinf=LARGEST, neginf=-LARGEST)
+    cells = np.nan_to_num(stored_cells(X), copy=False, posinf=LARGEST, neginf=-LARGEST)
     cells[:] = np.sign(cells) * np.log2(1 + np.abs(cells))
     return X
 

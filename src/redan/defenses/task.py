@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from redan.core.arrays import Floats, Ints, Matrix, take_columns
-from redan.core.progress import Progress, silent
+from redan.core.progress import Progress, no_progress
 from redan.data.table import Table
 from redan.models.forms import Lowered
 from redan.rules.threat import Threat
@@ -27,7 +27,7 @@ class Task:
     seed: int = 0
     # Threads. They never change the result.
     jobs: int = 1
-    progress: Progress = silent
+    progress: Progress = no_progress
     # A fit that is only compared with others on validation rows, and may be smaller than the real one.
     trial: bool = False
     # The benign rows of `table` with their repeats, as a detector meets them.

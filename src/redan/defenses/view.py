@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from redan.core.stats import wilson
-from redan.core.text import counted, percent
+from redan.core.text import percent, plural
 from redan.defenses.record import (
     Count,
     HardeningRecord,
@@ -124,8 +124,8 @@ def _before_and_after(record: HardeningRecord) -> Iterator[tuple[str, ...]]:
         yield _row(f"proven at cost {cost:g}", was, now)
     if before["open"][0] or after["open"][0]:
         yield _row(f"undecided at cost {budget:g}", before["open"], after["open"])
-    far = "farthest" if record["distance"] is None else f"at least {counted(record['distance'], 'feature')}"
-    far_rows = f"The {counted(after['far']['detected'][1], 'malicious row')} {far} from every training row:"
+    far = "farthest" if record["distance"] is None else f"at least {plural(record['distance'], 'feature')}"
+    far_rows = f"The {plural(after['far']['detected'][1], 'malicious row')} {far} from every training row:"
     moved = f"With both thresholds moved to {100 * record['fpr']:g}% false positives on these rows:"
     for heading, old, new in (
         (far_rows, before["far"], after["far"]),

@@ -9,7 +9,7 @@ import numpy as np
 
 from redan.core import limits
 from redan.core.errors import InputError, listing, suggestion
-from redan.core.progress import Progress, silent
+from redan.core.progress import Progress, no_progress
 from redan.faults.record import BitSearchRecord, FlipPath, FlipRecord, HeldOutFlips, Rates, TensorRecord
 from redan.faults.search import BitSearch, Flip, FlipPaths, ParallelMap
 from redan.faults.sensitivity import log_likelihoods
@@ -22,7 +22,7 @@ class BitflipExperiment:
     target: FaultTarget
     settings: BitflipSettings
     parallel_map: ParallelMap = map
-    progress: Progress = silent
+    progress: Progress = no_progress
 
     @cached_property
     def search(self) -> BitSearch:

@@ -9,7 +9,7 @@ import numpy as np
 from redan.core import container, ecc, signing
 from redan.core.arrays import Matrix, take_columns
 from redan.core.errors import InputError
-from redan.core.text import counted
+from redan.core.text import plural
 from redan.data import Table
 from redan.faults.scrub import ScrubResult, scrub
 from redan.models.detector import Detector, NotLowerable, Options
@@ -106,7 +106,7 @@ def _seal(plain: bytes, description: str, key: bytes | None, notes: list[str]) -
 def _notes_on_file(path: Path, protection: signing.Protection | None, key: bytes | None) -> list[str]:
     notes = []
     if protection and protection.repaired:
-        notes.append(f"{path} has {counted(protection.repaired, 'flipped bit')}. The new file has none.")
+        notes.append(f"{path} has {plural(protection.repaired, 'flipped bit')}. The new file has none.")
     if protection and protection.signed and key is None:
         notes.append(f"{path} is signed. With no key set, that was not checked and the new file is unsigned.")
     return notes
@@ -142,7 +142,7 @@ def _convert(detector: Detector, X: Matrix | None, given_threshold: float | None
     assumed = " (assumed: the model has none)" if origin == "assumed" else ""
     comparison = (
         f"Converted with the threshold {threshold:.6g}{assumed}. "
-        f"Verdicts changed on {changed.sum():,} of {counted(len(scores), row_noun)}."
+        f"Verdicts changed on {changed.sum():,} of {plural(len(scores), row_noun)}."
     )
     model = Model(
         lowered, detector.names, stored_threshold, description, probability=detector.probability, native=False

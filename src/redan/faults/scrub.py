@@ -8,7 +8,7 @@ import numpy as np
 
 from redan.core.arrays import Bools, Floats, Matrix
 from redan.core.errors import InputError
-from redan.core.text import counted
+from redan.core.text import plural
 from redan.models.forms import Chain, Forest, Kernel, Layer, Lowered, Lstm
 from redan.models.saved import Model
 from redan.models.trees import float32_at_most
@@ -45,8 +45,8 @@ class ScrubResult:
     def paragraphs(self) -> list[str]:
         unseen = f" ({self.changed_unseen:,} of the {self.unseen:,} that did not set the bits to keep)"
         return [
-            f"Scrubbed {counted(self.weights, 'weight')}, keeping {self.kept} of {MANTISSA_BITS} fraction "
-            f"bits in each. Verdicts changed on {self.changed:,} of {counted(self.rows, 'row')}"
+            f"Scrubbed {plural(self.weights, 'weight')}, keeping {self.kept} of {MANTISSA_BITS} fraction "
+            f"bits in each. Verdicts changed on {self.changed:,} of {plural(self.rows, 'row')}"
             f"{unseen if self.unseen < self.rows else ''}.",
             "Earlier proofs were about the old weights: audit the new file.",
         ]

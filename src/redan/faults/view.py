@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
-from redan.core.text import counted, percent
+from redan.core.text import percent, plural
 from redan.faults.record import BitflipRecord, FlipRecord, MatrixSensitivity, ParameterPlace, Rates
 from redan.report.commands import flags, how_to_repeat, with_fresh_outputs
 from redan.report.document import (
@@ -132,9 +132,9 @@ def _change(before: Rates, after: Rates, rate: Rate) -> str:
 def _verdict(record: BitflipRecord, rate: Rate) -> str:
     flips, start = record["strongest"], record["start"]
     if start[rate] - flips[-1][rate] < 0.001:
-        tried = counted(len(record["steps"]), "flipped bit")
+        tried = plural(len(record["steps"]), "flipped bit")
         return f"{tried} took under 0.1 points off this detector's {rate}, {percent(start[rate])}."
-    takes = f"{counted(len(flips), 'flipped bit')} {'takes' if len(flips) == 1 else 'take'}"
+    takes = f"{plural(len(flips), 'flipped bit')} {'takes' if len(flips) == 1 else 'take'}"
     fall = f"{takes} this detector's {_change(start, flips[-1], rate)}"
     if record["aim"] == "quiet":
         return f"{fall}, and its {_change(start, flips[-1], 'false_positives')}."
@@ -161,7 +161,7 @@ def _facts(record: BitflipRecord, rate: Rate) -> Facts:
     threshold = f"threshold {record['threshold']:.6g} ({origin[record['threshold_from']]})"
     stored, given = percent(record["baseline"]), percent(record["original"]["accuracy"])
     among = "at its turn" if record["exhaustive"] else "of those tried"
-    steps = f"{counted(len(record['steps']), 'flip')}, each the most damaging {among}"
+    steps = f"{plural(len(record['steps']), 'flip')}, each the most damaging {among}"
     items = [
         ("Model", f"{record['model']['description']}; {threshold}"),
         ("Data", f"{data['malicious']:,} malicious and {data['benign']:,} benign rows of {data['source']}"),
@@ -173,7 +173,7 @@ def _facts(record: BitflipRecord, rate: Rate) -> Facts:
         count = len(record["strongest"])
         rates: list[Rate] = [rate, "false_positives"] if record["aim"] == "quiet" else [rate]
         falls = ", ".join(_change(held_out["start"], held_out["frontier"][count - 1], key) for key in rates)
-        items.append(("Unseen rows", f"{counted(count, 'flip')} chosen on half, judged on the rest: {falls}"))
+        items.append(("Unseen rows", f"{plural(count, 'flip')} chosen on half, judged on the rest: {falls}"))
     if capacity := record["capacity"]:
         spare = f"the low {capacity['low_bits']} of each of {capacity['parameters']:,} float32 parameters"
         items.append(("Spare bits", f"{capacity['bits']:,}: {spare}, for at most half a point of accuracy"))

@@ -8,7 +8,7 @@ import numpy as np
 
 from redan.core.arrays import Bools, Floats, Ints, Matrix, to_dense
 from redan.core.errors import InputError
-from redan.data.table import indicator, numbered
+from redan.data.table import default_names, indicator
 from redan.data.values import cells_by_value, empty_cell_value
 from redan.models.detector import NotLowerable, Options
 from redan.models.public_rows import Categories
@@ -150,7 +150,7 @@ def _indicator_chain(nodes: Nodes, node: int, goes_left: Bools, first_new: int) 
 def holds_codes(names: Sequence[str], options: Options) -> bool:
     """Whether the data has no names, and so holds the codes already, as the library itself would assume."""
     given = options.data.names
-    return bool(given) and given == numbered(len(given)) and tuple(names) != given
+    return bool(given) and given == default_names(len(given)) and tuple(names) != given
 
 
 def is_text(name: str, categories: Sequence[object], options: Options) -> bool:

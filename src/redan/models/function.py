@@ -26,7 +26,7 @@ SCORING_METHODS = ("predict_proba", "decision_function", "predict")
 _BINARY = (0, 1)
 
 
-def unlowerable(reason: str) -> Callable[[], NoReturn]:
+def never_lower(reason: str) -> Callable[[], NoReturn]:
     """A `Detector.lower` that always declines."""
 
     def lower() -> NoReturn:
@@ -60,7 +60,7 @@ def from_function(function: Callable[[Batch], object], options: Options) -> Dete
     return Detector(
         name,
         score=caller.scorer(score_batch),
-        lower=unlowerable("it is a function, whose workings Redan cannot see"),
+        lower=never_lower("it is a function, whose workings Redan cannot see"),
         threshold=None,
         public=PublicInterface(verdicts=None, scores=public_scores),
     )
@@ -116,7 +116,7 @@ def from_object(model: Any, options: Options) -> Detector:
     return Detector(
         name,
         score=caller.scorer(score_batch),
-        lower=unlowerable(f"Redan does not know the workings of {name}"),
+        lower=never_lower(f"Redan does not know the workings of {name}"),
         threshold=threshold,
         probability=scoring.probability,
         names=names,

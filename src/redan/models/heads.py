@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from redan.core.arrays import Bools, Floats
-from redan.core.text import counted
+from redan.core.text import plural
 from redan.models import classes
 from redan.models.containers import Batch
 from redan.models.detector import NotLowerable, Options, PublicInterface
@@ -135,7 +135,7 @@ class Head:
 
 
 def describe(library: str, trees: int) -> str:
-    return f"{library}, {counted(trees, 'tree')}"
+    return f"{library}, {plural(trees, 'tree')}"
 
 
 def softmax_rows(logits: ArrayLike) -> Floats:

@@ -14,7 +14,7 @@ from typing import Generic, Literal, Self
 
 import numpy as np
 
-from redan.core.arrays import Floats, Ints, Matrix, stored, take_columns
+from redan.core.arrays import Floats, Ints, Matrix, stored_cells, take_columns
 from redan.core.errors import InputError
 from redan.data import BaseTable, Table, align
 from redan.data.formats import svmlight
@@ -223,7 +223,7 @@ def _over_table(detector: Detector, table: BaseTable, source: Ints, options: Opt
 
 def _with_facts(options: Options, table: BaseTable) -> Options:
     """The options, with what the table shows about the model's input."""
-    lists_features = options.data.container == "array" and table.open_ended and table.is_sparse
+    lists_features = options.data.container == "array" and table.implicit_zeros and table.is_sparse
     return options.with_data(
         dtype=table.dtype if options.precision is None else np.dtype(options.precision).type,
         container="sparse" if lists_features else options.data.container,
@@ -290,10 +290,10 @@ def _infinite_as_missing(table: TableT) -> TableT:
 
     def missing(chunk: Table) -> Matrix:
         X = chunk.X.copy()
-        stored(X)[np.isinf(stored(X))] = np.nan
+        stored_cells(X)[np.isinf(stored_cells(X))] = np.nan
         return X
 
-    if table.zero_one.all() or not any(np.isinf(stored(chunk.X)).any() for chunk in table.chunks()):
+    if table.zero_one.all() or not any(np.isinf(stored_cells(chunk.X)).any() for chunk in table.chunks()):
         return table
     return table.remade(missing)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
-from redan.core.arrays import Bools, Matrix, stored
+from redan.core.arrays import Bools, Matrix, stored_cells
 from redan.data.flows.zeek import UNSET_IS_ZERO, with_unset_as_zero
 from redan.data.table import Table
 from redan.models.forms import Lowered
@@ -21,10 +21,10 @@ _ZEEK_NAMES = frozenset(
 
 def infinite_as_missing(X: Matrix) -> Matrix:
     """`X` with NaN for each infinite cell. It is copied only if it has one."""
-    if X.dtype.kind != "f" or not np.isinf(stored(X)).any():
+    if X.dtype.kind != "f" or not np.isinf(stored_cells(X)).any():
         return X
     X = X.copy()
-    stored(X)[np.isinf(stored(X))] = np.nan
+    stored_cells(X)[np.isinf(stored_cells(X))] = np.nan
     return X
 
 

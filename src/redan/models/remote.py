@@ -21,10 +21,10 @@ import numpy as np
 from redan.core import limits
 from redan.core.arrays import Floats, Matrix, to_csr
 from redan.core.errors import InputError, first_line, require
-from redan.core.text import counted
+from redan.core.text import plural
 from redan.data.cells import SPARSE_FROM_COLUMNS
 from redan.models.detector import Detector, Options
-from redan.models.function import unlowerable
+from redan.models.function import never_lower
 
 KEY_VARIABLE = "REDAN_API_KEY"
 # The defaults of `Remote`.
@@ -95,7 +95,7 @@ class Remote:
         return Detector(
             f"the service at {self.url}",
             score=lambda X: client.verdicts(X, columns),
-            lower=unlowerable("it is a service, which gives verdicts only"),
+            lower=never_lower("it is a service, which gives verdicts only"),
             threshold=0.5,
             names=names,
             notes=("A service may remember its queries, so a second audit can differ from this one.",),
@@ -246,7 +246,7 @@ def _json_cell(value: float) -> float | str | None:
 def _complaint(reply: _Reply, rows: int) -> str:
     """What is wrong with a reply that holds no verdicts, and the remedy."""
     if reply.status == HTTPStatus.OK:
-        return f'did not answer {counted(rows, "row")} with {{"flagged": [...]}}. Check the address.'
+        return f'did not answer {plural(rows, "row")} with {{"flagged": [...]}}. Check the address.'
     if HTTPStatus.MULTIPLE_CHOICES <= reply.status < HTTPStatus.BAD_REQUEST:
         return f"redirects (status {reply.status}), and Redan follows no redirect. Give the final address."
     detail = ""

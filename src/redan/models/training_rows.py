@@ -14,7 +14,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from redan.core.arrays import Ints, Matrix, blocks, stored, take_columns
+from redan.core.arrays import Ints, Matrix, blocks, stored_cells, take_columns
 from redan.core.errors import InputError
 from redan.core.hashing import row_hashes
 from redan.core.stats import wilson
@@ -131,7 +131,7 @@ def _malicious_hashes(table: BaseTable, inputs: Ints | None) -> NDArray[np.uint3
     parts = [np.empty(0, np.uint64)]
     for chunk in table.chunks():
         rows = np.arange(len(chunk)) if chunk.y is None else np.flatnonzero(chunk.y == 1)
-        cells_per_row = stored(chunk.X).size // max(1, len(chunk))
+        cells_per_row = stored_cells(chunk.X).size // max(1, len(chunk))
         for block in blocks(len(rows), cells_per_row):
             X = chunk.X[rows[block]]
             parts.append(row_hashes(_portable_rows(X if inputs is None else take_columns(X, inputs))))
@@ -144,5 +144,5 @@ def _portable_rows(X: Matrix) -> Matrix:
         return X
     with np.errstate(over="ignore"):
         X = X.astype(np.float32)
-    np.nan_to_num(stored(X), copy=False, posinf=0, neginf=0)
+    np.nan_to_num(stored_cells(X), copy=False, posinf=0, neginf=0)
     return X

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Final
 
 from redan.core.stats import wilson
-from redan.core.text import counted, percent, shortened
+from redan.core.text import percent, plural, shorten
 from redan.report import evasions
 from redan.report.commands import audit_command, how_to_repeat, next_steps
 from redan.report.document import (
@@ -123,7 +123,7 @@ def _verdict(record: AuditRecord) -> str:
 
 
 def _audited_rows_phrase(record: AuditRecord) -> str:
-    sample = f"a sample of {counted(record['summary']['malicious'], 'malicious row')}"
+    sample = f"a sample of {plural(record['summary']['malicious'], 'malicious row')}"
     return sample if sample_text(record) else "the malicious rows"
 
 
@@ -151,13 +151,13 @@ def _facts(record: AuditRecord) -> Facts:
     titles = ["Attacker", "Proven"] if "queries" in summary else ["Evasion cost"]
     facts = [(title, found[title]) for title in (*titles, "Mean chances", "Fingerprint") if title in found]
     if examples := summary["examples"]:
-        facts.append(("For example", shortened(examples[len(examples) // 2]["says"], _MOST_NAME_CHARACTERS)))
+        facts.append(("For example", shorten(examples[len(examples) // 2]["says"], _MOST_NAME_CHARACTERS)))
     data = record["data"]
     malicious = f"{summary['malicious']:,} malicious{sample_text(record)}"
     facts += [
         ("Model", dict(assumed)["Model"]),
         ("Rules", f"{dict(assumed)['Rules']}. {prices(record['rules'])}"),
-        ("Data", f"{data['source']}: {malicious} and {counted(summary['benign'], 'benign row')}"),
+        ("Data", f"{data['source']}: {malicious} and {plural(summary['benign'], 'benign row')}"),
         *((title, text) for title, text in assumed if title == "Note" and text not in data["notes"]),
         ("Scope", "These rows and these rules only. An attacker who can change more is not covered."),
     ]
@@ -203,7 +203,7 @@ def _features(record: AuditRecord) -> list[Section]:
     if not summary["features"]:
         return []
     edits = [
-        shortened(f"{feature['change']} {feature['name']}", _MOST_NAME_CHARACTERS)
+        shorten(f"{feature['change']} {feature['name']}", _MOST_NAME_CHARACTERS)
         for feature in summary["features"]
     ]
     counts = [feature["evasions"] for feature in summary["features"]]
@@ -227,7 +227,7 @@ def _freezing_blocks(record: AuditRecord) -> list[Block]:
         dearer = trial["extra_cost"]
         rows.append(
             [
-                shortened(names[0], _MOST_NAME_CHARACTERS) if len(names) == 1 else "these together",
+                shorten(names[0], _MOST_NAME_CHARACTERS) if len(names) == 1 else "these together",
                 f"{trial['evaded']:,}",
                 "-" if dearer is None else f"{dearer:+.2g}",
                 f"{trial['open']:,}",
@@ -271,7 +271,7 @@ def _families(summary: AuditSummary) -> list[Section]:
     statuses: Final = ("missed", "evaded", "open", "proven")
     rows = [
         (
-            shortened(family["name"], _MOST_NAME_CHARACTERS),
+            shorten(family["name"], _MOST_NAME_CHARACTERS),
             f"{family['malicious']:,}",
             *(percent(family[status], family["malicious"]) for status in statuses),
             "-" if family["median"] is None else f"{family['median']:.4g}",

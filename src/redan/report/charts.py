@@ -20,7 +20,7 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 from rich.cells import cell_len
 
-from redan.core.text import printable, shortened
+from redan.core.text import escape_controls, shorten
 from redan.report.document import Bars, Chart, Heat, Lines, Scale
 
 # In points. It is little wider than a phone, so that text keeps a legible size at every width of page.
@@ -225,9 +225,9 @@ def _width(text: str) -> float:
 
 
 def _fit_label(label: str, room: float) -> str:
-    text = shortened(printable(label), 80)
+    text = shorten(escape_controls(label), 80)
     while (width := _width(text)) > room:
-        text = shortened(text, int(len(text) * room / width))
+        text = shorten(text, int(len(text) * room / width))
     return text
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from redan.core.text import printable, shortened
+from redan.core.text import escape_controls, shorten
 from redan.report.document import TextTable
 from redan.report.folder import damage_error, parse_json, read_errors, validate_record
 from redan.report.records import AuditRecord, EvadedRow
@@ -41,7 +41,7 @@ def read(path: Path, record: AuditRecord, every: bool = False) -> Iterator[Evade
 def table(record: AuditRecord, rows: Iterable[EvadedRow]) -> TextTable:
     """The cheapest first."""
     ordered = sorted(
-        ((row, cost, shortened(says, MOST_CHARACTERS)) for row, cost, says in _describe(record, rows)),
+        ((row, cost, shorten(says, MOST_CHARACTERS)) for row, cost, says in _describe(record, rows)),
         key=lambda evasion: evasion[1],
     )
     evaded = record["summary"]["evaded"]
@@ -79,4 +79,4 @@ def _describe(record: AuditRecord, rows: Iterable[EvadedRow]) -> Iterator[tuple[
 
     for row in rows:
         says = ", ".join(word(name, value) for name, value in row["edits"].items() if name not in derived)
-        yield row["row"], row["upper"], printable(says)
+        yield row["row"], row["upper"], escape_controls(says)

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from redan.core.errors import InputError
 from redan.core.output_kinds import result_outputs
-from redan.core.outputs import replacing
+from redan.core.outputs import atomic_write
 from redan.report.commands import NO_INPUTS, path_of
 from redan.report.document import Document
 
@@ -24,12 +24,12 @@ _adapter: Callable[[object], TypeAdapter[object]] = cache(TypeAdapter)
 
 def save(folder: str | os.PathLike[str], record: Mapping[str, object], document: Document) -> None:
     """Write both files, or leave the folder as it was."""
-    with replacing(*result_outputs(folder, str(record["kind"]))) as (page_file, record_file):
+    with atomic_write(*result_outputs(folder, str(record["kind"]))) as (page_file, record_file):
         dump(page_file, record_file, record, document)
 
 
 def dump(page_file: BinaryIO, record_file: BinaryIO, record: object, document: Document) -> None:
-    """As `save`, to open files: for a caller that has further outputs in the same `replacing`."""
+    """As `save`, to open files: for a caller that has further outputs in the same `atomic_write`."""
     from redan.report.html import page
 
     record_file.write(json.dumps(record, indent=1, allow_nan=False).encode() + b"\n")

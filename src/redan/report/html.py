@@ -13,7 +13,7 @@ from types import ModuleType
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from redan.core.text import printable
+from redan.core.text import escape_controls
 from redan.report.document import Block, Chart, Document, Figures, TextTable
 
 _pages = Environment(
@@ -21,7 +21,7 @@ _pages = Environment(
     autoescape=True,
     undefined=StrictUndefined,
     finalize=lambda value: (
-        printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+        escape_controls(value) if isinstance(value, str) and not isinstance(value, Markup) else value
     ),
     trim_blocks=True,
     lstrip_blocks=True,
@@ -55,7 +55,7 @@ def page(document: Document) -> str:
 def notebook_frame(document: Document) -> str:
     """The page for a notebook's cell. The frame keeps its styles and its script to itself."""
     return (
-        f'<iframe title="{escape(printable(document.subject))}" sandbox="allow-scripts" '
+        f'<iframe title="{escape(escape_controls(document.subject))}" sandbox="allow-scripts" '
         f'style="width:100%;height:720px;border:0;resize:vertical" '
         f'srcdoc="{escape(page(document))}"></iframe>'
     )

@@ -4,7 +4,7 @@ import html
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from redan.core.text import printable
+from redan.core.text import escape_controls
 from redan.report.document import Block, Bullets, Command, Document, Facts, Figures, Section, TextTable
 
 # What would start markup, a list, a link or an emoji.
@@ -26,7 +26,7 @@ def summary(document: Document) -> str:
     text = "\n\n".join([*head, *_blocks(document.lead, 4, _SUMMARY_ROWS)])
     for section in document.sections:
         body = "\n\n".join(_blocks(section.blocks, 4, _SUMMARY_ROWS))
-        heading = _break_links(html.escape(printable(section.heading), quote=False))
+        heading = _break_links(html.escape(escape_controls(section.heading), quote=False))
         folded = f"\n\n<details><summary>{heading}</summary>\n\n{body}\n\n</details>"
         if body and len(text) + len(folded) <= _SUMMARY_CHARACTERS:
             text += folded
@@ -48,7 +48,7 @@ def _blocks(blocks: Iterable[Block], level: int, most: int | None = None) -> Ite
             case TextTable():
                 yield from _table(block, most if most and len(block.rows) > 2 * most else None)
             case Command():
-                line = printable(block.line)
+                line = escape_controls(block.line)
                 fence = "`" * max([2, *map(len, re.findall("`+", line))]) + "`"
                 yield f"{_text(block.why)}\n\n{fence}sh\n{line}\n{fence}".lstrip()
             case Section():
@@ -77,7 +77,7 @@ def _table(table: TextTable, most: int | None) -> Iterator[str]:
 def _text(text: str, within: bool = False) -> str:
     """`within` is for text that does not start a line, and so cannot start a list."""
     indent = " " if within else ""
-    text = _MARKUP.sub(r"\\\g<0>", indent + printable(text).strip()).lstrip()
+    text = _MARKUP.sub(r"\\\g<0>", indent + escape_controls(text).strip()).lstrip()
     text = text if within else re.sub(r"^(\d+)([.)])(?= |$)", r"\1\\\2", text)
     return _break_links(text)
 

@@ -3,7 +3,7 @@
 import re
 
 from redan.core.errors import listing
-from redan.core.text import counted, shortened
+from redan.core.text import plural, shorten
 from redan.report.document import Block, Bullets, Section, TextTable
 from redan.report.records import FeatureRule, ResolvedRules
 
@@ -16,7 +16,7 @@ def budget_in_words(rules: ResolvedRules, budget: float) -> str:
     if not _entries(rules):
         return "change nothing"
     if _counts_features(rules):
-        return f"change up to {counted(int(budget), 'feature')}"
+        return f"change up to {plural(int(budget), 'feature')}"
     return f"spend up to {budget:g}"
 
 
@@ -68,7 +68,7 @@ def rules_section(rules: ResolvedRules, frozen: list[str]) -> Section:
         f"{name} = {text}" for name, text in (rules.get("derived", {}) | rules.get("terms", {})).items()
     ]
     if constraints := [*rules["constraints"], *rules.get("derived_ranges", ()), *formulas]:
-        listed = [shortened(text, 500) for text in constraints[:_MOST_ENTRIES]]
+        listed = [shorten(text, 500) for text in constraints[:_MOST_ENTRIES]]
         if len(listed) < len(constraints):
             listed.append(f"and {len(constraints) - len(listed):,} more")
         blocks.append(
@@ -82,7 +82,7 @@ def rules_section(rules: ResolvedRules, frozen: list[str]) -> Section:
 
 
 def _name_list(names: list[str], most: int) -> str:
-    return listing((shortened(name, 100) for name in names), most)
+    return listing((shorten(name, 100) for name in names), most)
 
 
 def _entries(rules: ResolvedRules) -> list[FeatureRule]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from redan.core.errors import listing
-from redan.core.text import counted, percent
+from redan.core.text import percent, plural
 from redan.report.document import ColumnLayout, Facts, TerminalBlock, TextTable
 from redan.report.records import AuditRecord, AuditSummary, FingerprintRecord, MeanChances
 
@@ -72,7 +72,7 @@ def answers(record: AuditRecord) -> list[tuple[str, str]]:
         beside = (
             f"at {percent(alarms, summary['benign'])} false positives ({alarms:,} of {summary['benign']:,})"
         )
-    caught = f"{percent(summary['detected'], total)} of {counted(total, 'malicious row')}"
+    caught = f"{percent(summary['detected'], total)} of {plural(total, 'malicious row')}"
     found = [("Caught", f"{caught}{sample_text(record)}, {beside}")]
     found += _query_answers(record) if "queries" in summary else _bound_answers(record)
     if "mean_chances" in summary:
@@ -212,9 +212,9 @@ def assumptions(record: AuditRecord) -> list[tuple[str, str]]:
     model = record["model"]["description"]
     if not is_service(record):
         model += f"; flags scores above {threshold:.6g} ({origins[record['threshold_from']]})"
-    allowed = f"{counted(sum(len(entry['names']) for entry in rules['features']), 'feature')} may change"
+    allowed = f"{plural(sum(len(entry['names']) for entry in rules['features']), 'feature')} may change"
     if actions := rules.get("actions"):
-        allowed += f", {counted(len(actions), 'action')}"
+        allowed += f", {plural(len(actions), 'action')}"
     allowed += f"; frozen: {listing(frozen, 8)}" if frozen else "; none is frozen"
     facts = [("Model", model), ("Rules", f"{rules['source']}: {allowed}"), ("Data", record["data"]["source"])]
     return facts + [("Note", note) for note in _notes(record)]
@@ -223,16 +223,16 @@ def assumptions(record: AuditRecord) -> list[tuple[str, str]]:
 def _notes(record: AuditRecord) -> Iterator[str]:
     summary, model, data = record["summary"], record["model"], record["data"]
     yield from (*model["notes"], *data["notes"])
-    yield from (f"{counted(count, 'row')} left out: {reason}." for reason, count in data["skipped"].items())
+    yield from (f"{plural(count, 'row')} left out: {reason}." for reason, count in data["skipped"].items())
     if summary["false_positives"] * summary["malicious"] > summary["detected"] * summary["benign"]:
         yield (
             "Benign rows are flagged more often than malicious ones. Check the labels, the order of the "
             "columns, and that the model belongs to this data."
         )
     if summary["unscored"]:
-        yield f"Open because the model gives no score (NaN): {counted(summary['unscored'], 'row')}."
+        yield f"Open because the model gives no score (NaN): {plural(summary['unscored'], 'row')}."
     if summary["broke_constraints"]:
-        rows = counted(summary["broke_constraints"], "row")
+        rows = plural(summary["broke_constraints"], "row")
         yield f"Not held to a constraint that they break unedited: {rows}."
 
     # At most one reason why rows are open.

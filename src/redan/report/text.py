@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rich.cells import cell_len
 
-from redan.core.text import printable
+from redan.core.text import escape_controls
 from redan.report.document import (
     Bullets,
     ColumnLayout,
@@ -36,7 +36,7 @@ def document_lines(document: Document, page: Path | None = None) -> list[str]:
 def lines(blocks: Iterable[TerminalBlock]) -> list[str]:
     """The blocks, with an empty line between two. Folded sections are left out."""
     shown = filter(None, (list(_block(block)) for block in blocks))
-    return [printable(line).rstrip() for block in shown for line in ("", *block)][1:]
+    return [escape_controls(line).rstrip() for block in shown for line in ("", *block)][1:]
 
 
 def _block(block: TerminalBlock) -> Iterator[str]:
@@ -59,12 +59,12 @@ def _block(block: TerminalBlock) -> Iterator[str]:
             yield from filter(None, (block.why, f"  {block.line}"))
         case Section(folded=False):
             if body := lines(block.blocks):
-                yield from (block.heading, "-" * cell_len(printable(block.heading)), *body)
+                yield from (block.heading, "-" * cell_len(escape_controls(block.heading)), *body)
 
 
 def _table(table: TextTable) -> Iterator[str]:
     shown = table.rows[:_MOST_ROWS] if table.searchable else table.rows
-    rows = [list(map(printable, row)) for row in (table.head, *shown) if row]
+    rows = [list(map(escape_controls, row)) for row in (table.head, *shown) if row]
     layout = table.layout or [
         ColumnLayout(gap=2 if at else 0, right=numeric) for at, numeric in enumerate(table.numeric)
     ]

@@ -43,7 +43,7 @@ def draft(table: Table, preset: str | None = None, remarks: Sequence[str] = ()) 
         about = inspect.getdoc(PRESETS[preset]) or ""
         # A preset that does not fit the table is refused now, and not when its printout is used.
         resolve(rules, align(table, table.names, None, mentioned(rules, table))[0], f"the {preset} preset")
-    elif table.open_ended and table.zero_one.all():
+    elif table.implicit_zeros and table.zero_one.all():
         # Such a file names only the features that its rows have, and a model may know more.
         rules = Rules(default="both", budget=ZERO_ONE_BUDGET)
     else:

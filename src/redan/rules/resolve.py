@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from redan.core.arrays import Bools, Matrix, stored, take_columns
+from redan.core.arrays import Bools, Matrix, stored_cells, take_columns
 from redan.core.errors import InputError, listing, suggestion
 from redan.data.table import BaseTable, TableT, indicator
 from redan.rules.expressions import (
@@ -213,7 +213,7 @@ def _no_fractions(X: Matrix) -> Bools:
     """For each column, whether all its finite cells are whole numbers."""
     fractions = X.astype(np.float64)
     with np.errstate(invalid="ignore"):
-        stored(fractions)[...] = stored(fractions) % 1 > 0
+        stored_cells(fractions)[...] = stored_cells(fractions) % 1 > 0
     return np.asarray(fractions.sum(axis=0)).ravel() == 0
 
 

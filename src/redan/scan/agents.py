@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from redan.core.errors import InputError, require, suggestion
-from redan.core.progress import Progress, silent
+from redan.core.progress import Progress, no_progress
 
 if TYPE_CHECKING:
     from redan.scan.environment import ScanEnv
@@ -46,7 +46,7 @@ class Learned:
 
 
 def learn(
-    env: "ScanEnv", agent: str = "dqn", episodes: int = 500, seed: int = 0, progress: Progress = silent
+    env: "ScanEnv", agent: str = "dqn", episodes: int = 500, seed: int = 0, progress: Progress = no_progress
 ) -> Learned:
     """Train an agent.
 

@@ -3,7 +3,7 @@
 from itertools import product
 from typing import NamedTuple
 
-from redan.core.text import counted
+from redan.core.text import plural
 from redan.scan.network import KIND_NAMES, SendKind
 from redan.scan.probes import PAYLOADS, Probe
 
@@ -25,7 +25,7 @@ class Move(NamedTuple):
 
     def __str__(self) -> str:
         payload = f" with {self.payload:,} bytes" if self.payload else ""
-        cover = f", after {counted(self.cover, 'cover connection')}" if self.cover else ""
+        cover = f", after {plural(self.cover, 'cover connection')}" if self.cover else ""
         return f"{KIND_NAMES[self.kind]}{payload} every {self.delay:,g} s{cover}"
 
     def sends(self) -> list[tuple[int, int, float]]:

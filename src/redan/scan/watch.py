@@ -14,7 +14,7 @@ from threading import Event
 
 import numpy as np
 
-from redan.core.text import counted
+from redan.core.text import plural
 from redan.scan.detection.alerts import ScanAlert, alert_for
 from redan.scan.detector import ScanDetector, open_detector
 from redan.scan.logs import Paths, ReadCounts, following, oldest_first, read_pieces
@@ -126,10 +126,10 @@ class Watcher:
         """What the user should know about the records so far."""
         notes = self.counts.notes()
         if self.late:
-            late = counted(self.late, "record")
+            late = plural(self.late, "record")
             notes.append(f"{late} came too late to be put in order, and counted as of their arrival.")
         if evicted := self._monitor.windows.evicted:
-            notes.append(f"{counted(evicted, 'record')} left the 60 s window early, to bound the memory.")
+            notes.append(f"{plural(evicted, 'record')} left the 60 s window early, to bound the memory.")
         return notes
 
     def _watermark(self, confirmed_time: float) -> float:

@@ -102,7 +102,7 @@ class ArgmaxSearch:
         from redan.search.boxes import packing, search
 
         models = [model for group in self.alone for model in group]
-        if not self.problem.threat.ranged or not all(map(packing.supported, models)):
+        if not self.problem.threat.ranged or not all(map(packing.can_bound, models)):
             return np.ones(len(proposals.row), bool)
 
         def confirms(model: Lowered) -> Bools:

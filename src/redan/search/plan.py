@@ -42,5 +42,5 @@ def _numeric_search(problem: Problem) -> Search:
     from redan.search.boxes import packing, search
 
     return (
-        search.BoxSearch(problem) if packing.supported(problem.lowered) else numeric.SamplingSearch(problem)
+        search.BoxSearch(problem) if packing.can_bound(problem.lowered) else numeric.SamplingSearch(problem)
     )

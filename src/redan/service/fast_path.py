@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from redan.core.arrays import Floats, Matrix, stored
+from redan.core.arrays import Floats, Matrix, stored_cells
 from redan.models.detector import Detector, NotLowerable
 from redan.models.forms import Blend, Dense, Forest, Linear, Lowered
 from redan.models.parity import checked_form
@@ -39,7 +39,7 @@ def with_fast_path(detector: Detector, converted: Lowered, threshold: float) -> 
 
     def score(X: Matrix) -> Floats:
         # A missing cell makes this comparison false too.
-        if not np.abs(stored(X)).max(initial=0) < LARGEST_ORDINARY:
+        if not np.abs(stored_cells(X)).max(initial=0) < LARGEST_ORDINARY:
             return detector.score(X)
         margin = form.margin(X)
         error = rounding_error(X)

@@ -76,7 +76,7 @@ def kinds_from_table(table: Table, closed: frozenset[str]) -> FeatureKinds:
     if table.zero_one.all():
         return FeatureKinds(binary=zero_one, closed=closed)
     # A file that lists each row's features leaves out zeros of any kind.
-    numeric = frozenset() if table.open_ended else frozenset(table.names) - zero_one
+    numeric = frozenset() if table.implicit_zeros else frozenset(table.names) - zero_one
     return FeatureKinds(numeric=numeric, likely_binary=zero_one, closed=closed)
 
 

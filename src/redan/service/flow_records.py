@@ -31,7 +31,7 @@ def flow_format(columns: Collection[str]) -> FlowFormat:
         return FlowFormat("argus", frozenset(argus.FIELDS), own.intersection(argus.FEATURES))
     if own <= set(zeek.FIELDS):
         return FlowFormat("zeek", frozenset(zeek.FIELDS), own.intersection(zeek.NUMBERS))
-    if all(map(cicflowmeter.canonical, own)):
+    if all(map(cicflowmeter.canonical_key, own)):
         return FlowFormat("cicflowmeter", frozenset(cicflowmeter.IDENTIFIERS), own)
     return FlowFormat()
 

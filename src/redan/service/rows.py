@@ -224,7 +224,7 @@ class RowReader:
             return self._column_of[name]
         flow_name = None
         if self._flow.meter == "cicflowmeter" and len(name) < _LONGEST_VALUE:
-            flow_name = cicflowmeter.canonical(name)
+            flow_name = cicflowmeter.canonical_key(name)
         for spelling in (_without_spaces(name), flow_name):
             if spelling is not None and spelling in self._column_of_spelling:
                 return self._column_of_spelling[spelling]
@@ -271,7 +271,7 @@ def _unique_spellings(names: Sequence[str]) -> dict[str, int]:
     for column, name in enumerate(names):
         for spelling in (
             _without_spaces(name),
-            cicflowmeter.canonical(name) if len(names) < SPARSE_FROM_COLUMNS else None,
+            cicflowmeter.canonical_key(name) if len(names) < SPARSE_FROM_COLUMNS else None,
         ):
             if spelling:
                 columns_by_spelling.setdefault(spelling, set()).add(column)

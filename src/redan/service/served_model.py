@@ -11,11 +11,11 @@ from redan.core import container
 from redan.core.arrays import Bools, Matrix, take_columns, to_csr, to_dense
 from redan.core.errors import InputError, IntegrityError
 from redan.core.integrity import Watch
-from redan.core.text import counted, printable
+from redan.core.text import escape_controls, plural
 from redan.data import Table, align, read_table
 from redan.data.cells import SPARSE_FROM_COLUMNS
 from redan.data.flows import zeek
-from redan.data.table import numbered
+from redan.data.table import default_names
 from redan.models import unset
 from redan.models.detector import Detector, Options
 from redan.models.inputs import AlignedModel, open_alone, open_inputs, reading_columns, threshold_in_force
@@ -63,11 +63,11 @@ class ModelSummary:
         assumed = " (assumed: the model has none)" if self.threshold_from == "assumed" else ""
         lines = [
             f"Serving {self.model} at {url}/v1/predict; see {url}/docs.",
-            f"It reads {counted(self.features, 'feature')} and flags scores above "
+            f"It reads {plural(self.features, 'feature')} and flags scores above "
             f"{self.threshold:.6g}{assumed}.",
         ]
         if self.binary_features:
-            lines.append(f"It accepts only 0 and 1 for {counted(self.binary_features, 'feature')}.")
+            lines.append(f"It accepts only 0 and 1 for {plural(self.binary_features, 'feature')}.")
         if self.unchecked_features:
             lines.append(
                 "The model does not show which features are 0/1, so a client can send 1000 for one. "
@@ -75,12 +75,12 @@ class ModelSummary:
             )
         lines.append(_GUARD_MODES[self.block])
         if self.guard and self.guard["preloaded"]:
-            lines.append(f"It knows {counted(self.guard['preloaded'], 'known-bad row')}.")
+            lines.append(f"It knows {plural(self.guard['preloaded'], 'known-bad row')}.")
         if self.api_keys:
-            lines.append(f"It accepts {counted(self.api_keys, 'API key')}.")
+            lines.append(f"It accepts {plural(self.api_keys, 'API key')}.")
         else:
             lines.append("It needs no key, and answers only this machine.")
-        return "\n".join(map(printable, [*lines, *self.notes]))
+        return "\n".join(map(escape_controls, [*lines, *self.notes]))
 
 
 class ServedModel:
@@ -207,7 +207,7 @@ def _inputs_and_test_rows(
     if aligned is not None:
         names = tuple(aligned.table.names[column] for column in aligned.source)
         return names, take_columns(_spread_rows(aligned.table), aligned.source)
-    names = detector.names or numbered(detector.width or 0)
+    names = detector.names or default_names(detector.width or 0)
     if not names:
         raise InputError(f"{settings.model} does not say how many features it reads. Give --data.")
     return names, _as_served(probes(len(names)))

@@ -12,7 +12,7 @@ from redan.core.errors import InputError
 from redan.core.stats import threshold_at_fpr
 from redan.data import Table
 from redan.models.detector import Detector, Options
-from redan.models.function import unlowerable
+from redan.models.function import never_lower
 from redan.models.inputs import AlignedModel, open_inputs, threshold_in_force
 from redan.stateful.guard import Guard
 from redan.stateful.guarded import Guarded
@@ -83,7 +83,7 @@ def _as_target(guard: Guard) -> Detector:
     return Detector(
         description=f"{model.description}, behind a guard",
         score=score,
-        lower=unlowerable("its guard gives verdicts only"),
+        lower=never_lower("its guard gives verdicts only"),
         threshold=0.5,
         names=model.names,
         width=model.width,

@@ -10,7 +10,7 @@ from redan.core.arrays import Ints
 from redan.core.errors import InputError
 from redan.data import Table, read_table
 from redan.data.reading import files_in
-from redan.training.splits import distinct, labels_of, row_groups
+from redan.training.splits import distinct_rows, labels_of, row_groups
 
 # Each data set, by the word that a file's path must hold. A file belongs to the first that matches.
 DATA_SETS = {
@@ -52,5 +52,5 @@ def read_apps(path: Path, min_per_class: int) -> Table:
 def unambiguous_rows(table: Table) -> Ints:
     """The position of the first of each set of equal rows, leaving out rows that occur under both labels."""
     groups = row_groups(table.X)
-    rows = distinct(groups, labels_of(table))
+    rows = distinct_rows(groups, labels_of(table))
     return rows[np.bincount(groups[rows])[groups[rows]] == 1]

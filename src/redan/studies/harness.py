@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 from typing_extensions import TypedDict
 
 from redan.core.errors import InputError
-from redan.core.progress import Progress, silent
+from redan.core.progress import Progress, no_progress
 from redan.core.validation import Seed, validate_fields
 from redan.report.folder import FORMAT
 
@@ -33,7 +33,7 @@ class StudySettings:
     quick: bool = False
     seed: Seed = 0
     jobs: int = 1
-    progress: Progress = silent
+    progress: Progress = no_progress
 
     def __post_init__(self) -> None:
         validate_fields(self)

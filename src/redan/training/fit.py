@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 from scipy import sparse
 
-from redan.core.arrays import Floats, Ints, Matrix, stored, take_columns, to_csr
+from redan.core.arrays import Floats, Ints, Matrix, stored_cells, take_columns, to_csr
 from redan.core.errors import InputError
-from redan.core.progress import Progress, silent
-from redan.core.text import counted
+from redan.core.progress import Progress, no_progress
+from redan.core.text import plural
 from redan.data.table import Table
 from redan.models.detector import NotLowerable, Options
 from redan.models.forms import DOUBLE, Lowered
@@ -48,8 +48,8 @@ class Trained(Displayable):
     notes: tuple[str, ...]
 
     def document(self) -> Document:
-        rows = counted(len(self.split.train), "row")
-        features = counted(self.model.n_features_in_, "feature")
+        rows = plural(len(self.split.train), "row")
+        features = plural(self.model.n_features_in_, "feature")
         verdict = f"{self.model.description}: trained on {rows} of {features}. Held out:"
         lead: list[Block] = [self.metrics.table(), *self.notes]
         return Document("Training", verdict, lead, terminal=[[verdict, self.metrics.table(headed=False)]])
@@ -66,7 +66,7 @@ def train(
     keep: Patterns = (),
     seed: int = 0,
     jobs: int = 1,
-    progress: Progress = silent,
+    progress: Progress = no_progress,
 ) -> Trained:
     """Fit a detector without the columns that give the label away, and judge it on held-out rows.
 
@@ -153,7 +153,7 @@ def fit(
     rows = prepared(X, np.float32 if binary else np.float64)
     if recipe.clip is not None and not binary:
         rows = rows.copy()
-        np.clip(stored(rows), -recipe.clip, recipe.clip, out=stored(rows))
+        np.clip(stored_cells(rows), -recipe.clip, recipe.clip, out=stored_cells(rows))
     estimator = fit_estimator(recipe.build(rows, binary, settings, seed, jobs), rows, y)
     del rows
 

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from redan.core import limits
-from redan.core.arrays import Bools, Matrix, stored
+from redan.core.arrays import Bools, Matrix, stored_cells
 from redan.core.errors import InputError, listing, require, suggestion
 from redan.models.forms import Forest, Link, Lowered, Step
 from redan.training.estimators import Estimator
@@ -101,7 +101,7 @@ def _knn_settings(X: Matrix, binary: bool) -> Settings:
 def _rbf_settings(X: Matrix, binary: bool) -> Settings:
     # The usual 1 / columns makes all rows of a wide sparse table look alike. There, the mean squared
     # length of a row takes the place of the columns.
-    squared_length = float(np.square(stored(X), dtype=np.float64).sum()) / X.shape[0]
+    squared_length = float(np.square(stored_cells(X), dtype=np.float64).sum()) / X.shape[0]
     return {"gamma": 1 / (X.shape[1] if X.shape[1] < WIDE_COLUMNS else squared_length)}
 
 

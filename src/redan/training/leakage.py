@@ -17,7 +17,7 @@ from scipy.special import rel_entr
 from redan.core.arrays import BLOCK_CELLS, Bools, Floats, Matrix, take_columns, to_dense
 from redan.core.errors import InputError, listing, suggestion
 from redan.data.table import Table, indicator
-from redan.training.splits import distinct, row_groups
+from redan.training.splits import distinct_rows, row_groups
 
 # Balanced accuracies. The best honest columns of the public malware sets reach 0.94, and of flow sets 0.98.
 PERFECT = 0.99
@@ -146,7 +146,7 @@ def find_leaks(table: Table) -> dict[str, str]:
     rng = np.random.default_rng(0)
     rows = np.concatenate([rng.permutation(np.flatnonzero(table.y == y))[:SAMPLE_ROWS] for y in (0, 1)])
     # One flow that an attack repeats thousands of times would make any of its columns look perfect.
-    rows = rows[distinct(row_groups(table.X[rows]), table.y[rows])]
+    rows = rows[distinct_rows(row_groups(table.X[rows]), table.y[rows])]
     X, y = table.X[rows], table.y[rows] == 1
 
     leaks |= {name: why for name, why in _one_hot_families(table, X, y).items() if name in features}

@@ -10,7 +10,7 @@ import polars as pl
 from redan.core.errors import InputError
 from redan.core.progress import Progress
 from redan.core.spool import Values, recut
-from redan.core.text import counted, percent
+from redan.core.text import percent, plural
 from redan.models.inputs import AlignedModel, rows_per_call
 from redan.report.displayable import Displayable
 from redan.report.document import Block, Document
@@ -42,12 +42,12 @@ class Predictions(Displayable):
     def document(self) -> Document:
         assumed = " (assumed: the model has none)" if self.threshold_assumed else ""
         verdict = (
-            f"{self.description} flags {self.flagged:,} of {counted(self.count, 'row')} "
+            f"{self.description} flags {self.flagged:,} of {plural(self.count, 'row')} "
             f"({percent(self.flagged, self.count)}) at the threshold {self.threshold:.6g}{assumed}."
         )
         notes = list(self.notes)
         if self.unscored:
-            rows = counted(self.unscored, "row")
+            rows = plural(self.unscored, "row")
             notes.append(f"The model cannot score {rows}; score and flagged are empty there.")
         if self.metrics is None:
             return Document("Predictions", verdict, notes, terminal=[[verdict, "", *notes]])
@@ -88,7 +88,7 @@ def predict_table(
         # As in an audit: a benign row that few draws of a moving model flag still raises alarms.
         expected = round(benign.total) if detector.session else alarms
         metrics = Metrics(table.counts[1], caught, table.counts[0], expected, _auc(benign, malicious))
-    left_out = [f"Left out {counted(count, 'row')}: {reason}." for reason, count in table.skipped.items()]
+    left_out = [f"Left out {plural(count, 'row')}: {reason}." for reason, count in table.skipped.items()]
     return Predictions(
         description=detector.description,
         threshold=threshold,

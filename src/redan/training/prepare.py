@@ -10,7 +10,7 @@ from typing import Protocol, Self
 import numpy as np
 from scipy import sparse
 
-from redan.core.arrays import Bools, Floats, Ints, Matrix, stored, to_csr
+from redan.core.arrays import Bools, Floats, Ints, Matrix, stored_cells, to_csr
 from redan.models.forms import Dense, Form, Kernel, Layer, Likeness, Linear, Lstm, Neighbours
 
 # Libraries that learn in float32 refuse larger cells.
@@ -49,15 +49,15 @@ def fill_values(X: Matrix, zero_one: Bools, apart: bool) -> Floats:
 
 def clip_huge_cells(X: Matrix) -> Matrix:
     """Training rows with each cell beyond LARGEST moved to the end of the rest of its column's range."""
-    if X.dtype.kind != "f" or np.abs(stored(X)).max(initial=0) <= LARGEST:
+    if X.dtype.kind != "f" or np.abs(stored_cells(X)).max(initial=0) <= LARGEST:
         return X
     X = X.copy()
-    wild = np.abs(stored(X)) > LARGEST
-    positive = stored(X)[wild] > 0
-    stored(X)[wild] = 0
+    wild = np.abs(stored_cells(X)) > LARGEST
+    positive = stored_cells(X)[wild] > 0
+    stored_cells(X)[wild] = 0
     low, high = (np.ravel(end.toarray() if sparse.issparse(X) else end) for end in (X.min(0), X.max(0)))
     columns = X.indices[wild] if sparse.issparse(X) else np.nonzero(wild)[1]
-    stored(X)[wild] = np.where(positive, high[columns], low[columns])
+    stored_cells(X)[wild] = np.where(positive, high[columns], low[columns])
     return X
 
 

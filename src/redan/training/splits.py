@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from redan.core.arrays import Bools, Ints, Matrix
 from redan.core.errors import InputError
 from redan.core.hashing import row_hashes
-from redan.core.text import counted
+from redan.core.text import plural
 from redan.data import HOST, TIME
 from redan.data.table import Table
 
@@ -35,7 +35,7 @@ class RowCounts:
     def of(cls, groups: Ints, y: NDArray[np.int8]) -> Self:
         """Count rows with these `row_groups` and labels."""
         vectors = len(np.unique(groups))
-        return cls(rows=len(y), vectors=vectors, conflicts=len(distinct(groups, y)) - vectors)
+        return cls(rows=len(y), vectors=vectors, conflicts=len(distinct_rows(groups, y)) - vectors)
 
     @property
     def repeats(self) -> int:
@@ -71,7 +71,7 @@ def row_groups(X: Matrix) -> Ints:
     return np.unique(row_hashes(X), return_inverse=True)[1]
 
 
-def distinct(groups: Ints, y: NDArray[np.int8]) -> Ints:
+def distinct_rows(groups: Ints, y: NDArray[np.int8]) -> Ints:
     """The position of the first row of each group and label, in order."""
     return np.sort(np.unique(2 * groups + y, return_index=True)[1])
 
@@ -100,7 +100,7 @@ def split(table: Table, share: float = 0.25, seed: int = 0, by: SplitMethod = "a
         raise InputError(f"--split is {by!r}. Give 'auto', 'time', 'host' or 'random'.")
     y = labels_of(table)
     groups = row_groups(table.X)
-    class_sizes = np.bincount(y[distinct(groups, y)], minlength=2)
+    class_sizes = np.bincount(y[distinct_rows(groups, y)], minlength=2)
     if class_sizes.min() < MIN_PER_CLASS:
         raise InputError(
             f"{table.source} has too few rows to train on: {class_sizes[1]:,} distinct malicious and "
@@ -125,9 +125,9 @@ def split(table: Table, share: float = 0.25, seed: int = 0, by: SplitMethod = "a
                 notes.append(f"Not split by {name}: {reason}.")
         else:
             break
-    test = np.flatnonzero(held)[distinct(groups[held], y[held])]
+    test = np.flatnonzero(held)[distinct_rows(groups[held], y[held])]
     repeats = int(held.sum()) - len(test)
-    left_out = f", less their {counted(repeats, 'repeat')}" if repeats else ""
+    left_out = f", less their {plural(repeats, 'repeat')}" if repeats else ""
     notes.append(
         f"Held out {len(test):,} distinct rows: {description}{left_out}. None equals a training row."
     )

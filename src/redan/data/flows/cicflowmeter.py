@@ -65,20 +65,20 @@ _KEYS = {_words(key): key for key in (*IDENTIFIERS, *FEATURES)}
 
 
 @lru_cache(maxsize=4096)
-def canonical(name: str) -> str | None:
+def canonical_key(name: str) -> str | None:
     """The snake_case key of a CICFlowMeter column in any spelling, or None for any other name."""
     return _KEYS.get(_words(name))
 
 
 def matches(raw: RawTable) -> bool:
     """Whether these are CICFlowMeter's flows."""
-    return len(raw.columns) <= 2 * len(_KEYS) and _REQUIRED.issubset(map(canonical, raw.columns))
+    return len(raw.columns) <= 2 * len(_KEYS) and _REQUIRED.issubset(map(canonical_key, raw.columns))
 
 
 def prepare(raw: RawTable, from_file: bool) -> PreparedFlows:
     """Choose the features, which keep the input's order, and read the flows' times."""
-    features = tuple(name for name in raw.columns if canonical(name) in FEATURES)
-    names = {canonical(name): name for name in raw.columns}
+    features = tuple(name for name in raw.columns if canonical_key(name) in FEATURES)
+    names = {canonical_key(name): name for name in raw.columns}
     if from_file:
         raw = with_numeric_ports(raw, [names.get("src_port"), names.get("dst_port")])
     raw = with_text_as_numbers(raw, features)

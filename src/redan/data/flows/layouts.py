@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from redan.core.text import counted
+from redan.core.text import plural
 from redan.data import roles
 from redan.data.flows import argus, cicflowmeter, zeek
 from redan.data.flows.records import PreparedFlows
@@ -78,7 +78,7 @@ class FlowSummary:
         if self.unset_rows:
             notes.append(
                 "An unset duration or byte count is missing to a model that takes it so, and otherwise "
-                f"reads as 0: {counted(self.unset_rows, 'row')}."
+                f"reads as 0: {plural(self.unset_rows, 'row')}."
             )
         if self.assumed_afternoon:
             notes.append("Times are on a 12-hour clock with no AM or PM; those before 8:00 are taken as PM.")
@@ -101,6 +101,6 @@ def in_own_spelling(raw: RawTable) -> RawTable:
 
 def recognise(raw: RawTable) -> Layout | None:
     """The layout that the table's columns show, if any."""
-    if not raw.named or raw.open_ended:
+    if not raw.named or raw.implicit_zeros:
         return None
     return next((layout for layout in LAYOUTS if layout.matches(raw)), None)

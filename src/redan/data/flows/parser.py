@@ -17,7 +17,7 @@ import polars as pl
 
 from redan.core import limits
 from redan.core.errors import InputError
-from redan.core.text import counted
+from redan.core.text import plural
 from redan.data.formats.dialect import sniff
 from redan.data.formats.jsonlines import try_read_ndjson
 from redan.data.raw_table import clean_names
@@ -190,7 +190,7 @@ class LogParser:
             cells = line.split(separator)
             if line.strip() and (len(cells) < width or any(map(str.strip, cells[width:]))):
                 raise InputError(
-                    f"{self._source}, line {number}, has {counted(len(cells), 'cell')} where #fields names "
+                    f"{self._source}, line {number}, has {plural(len(cells), 'cell')} where #fields names "
                     f"{width:,}; it starts {cells[0][:40]!r}. Complete or delete that line."
                 )
 

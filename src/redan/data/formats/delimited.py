@@ -16,7 +16,7 @@ import polars as pl
 from redan.core import limits
 from redan.core.arrays import Bools, Ints
 from redan.core.errors import InputError
-from redan.core.text import counted
+from redan.core.text import plural
 from redan.data import roles
 from redan.data.cells import compact, is_missing, parse_number
 from redan.data.formats.decimal_mark import DecimalMark
@@ -311,7 +311,7 @@ class _Parser:
                     continue
                 if len(cells) < width or any(map(str.strip, cells[width:])):
                     raise InputError(
-                        f"{self._source}, line {lines[line - 1]}, has {counted(len(cells), 'cell')} where "
+                        f"{self._source}, line {lines[line - 1]}, has {plural(len(cells), 'cell')} where "
                         f"the table has {width:,} columns; it starts {cells[0][:40]!r}. Complete or delete "
                         f"that line, and quote any text that holds {self._dialect.separator!r}."
                     )

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from redan.core import limits
 from redan.core.errors import InputError
-from redan.core.text import counted
+from redan.core.text import plural
 from redan.data import roles
 from redan.data.raw_table import clean_names
 from redan.data.streams import decode
-from redan.data.table import numbered
+from redan.data.table import default_names
 from redan.data.values import MISSING
 
 _SEPARATORS = ",\t;| "
@@ -74,11 +74,11 @@ def sniff(start: bytes, source: str) -> Dialect:
     titles = _count_titles(records, width)
     line, cells = records[titles]
     body = [record.cells for record in records[titles + 1 :] if len(record.cells) == width]
-    notes = (f"Passed over {counted(titles, 'line')} above the table.",) if titles else ()
+    notes = (f"Passed over {plural(titles, 'line')} above the table.",) if titles else ()
     if _is_data(cells, body):
         return Dialect(
             separator,
-            names=numbered(width),
+            names=default_names(width),
             preamble=line - 1,
             binary_run=_longest_binary_run([cells, *body]),
             notes=(*notes, "The file has no header, so its columns are f0, f1, ..."),

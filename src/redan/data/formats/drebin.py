@@ -52,7 +52,7 @@ def read_feature_lists(source: str, paths: Sequence[Path], families: Path | None
     elif folders.n_unique() > 1 or is_plain(folders):
         frame = frame.with_columns(folders)
         notes = ("Each app's label is the name of its folder.",)
-    return replace(RawTable.of_matrix(source, X, names, frame), open_ended=True, notes=notes)
+    return replace(RawTable.of_matrix(source, X, names, frame), implicit_zeros=True, notes=notes)
 
 
 def _labels_from(families: Path, paths: Sequence[Path], source: str) -> pl.Series:

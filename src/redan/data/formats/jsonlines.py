@@ -106,7 +106,7 @@ def from_listed_ones(source: str, records: Iterable[tuple[int, JsonRecord]], siz
     _check_cells(len(others) * len(keys), size, source)
     frame = pl.DataFrame([_column(key, [rest.get(key) for rest in others]) for key in keys])
     raw = RawTable.of_matrix(source, downcast(canonical_csr(X)), list(column_of), frame)
-    return replace(raw, open_ended=True, notes=("A feature that a record leaves out is 0.",))
+    return replace(raw, implicit_zeros=True, notes=("A feature that a record leaves out is 0.",))
 
 
 def _is_number(value: Json) -> bool:

@@ -92,4 +92,4 @@ def _with_string_lists(raw: RawTable, lists: list[pl.Series]) -> RawTable:
         raise InputError(f"{raw.source} has {min(twice)!r} both as a column and in a list. Rename one.")
     X = sparse.hstack(pieces, format="csr")
     joined = RawTable.of_matrix(raw.source, X, [*raw.block_names, *names], raw.frame)
-    return replace(joined, open_ended=True, dtypes=raw.dtypes)
+    return replace(joined, implicit_zeros=True, dtypes=raw.dtypes)

@@ -20,7 +20,7 @@ from redan.core.errors import InputError, listing
 from redan.data.cells import compact
 from redan.data.memory import label_series, numeric_matrix
 from redan.data.raw_table import RawTable, clean_names
-from redan.data.table import numbered
+from redan.data.table import default_names
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -83,7 +83,7 @@ def write_npz(raw: RawTable, y: np.ndarray | None, file: IO[bytes]) -> None:
         "names": raw.block_names,
         "text": raw.frame.to_dict(as_series=False),
         "order": raw.columns,
-        "open_ended": raw.open_ended,
+        "open_ended": raw.implicit_zeros,
         "named": raw.named,
     }
     arrays[_METADATA_KEY] = np.frombuffer(json.dumps(metadata).encode(), np.uint8)
@@ -107,7 +107,7 @@ def _from_arrays(source: str, arrays: Arrays, size: int) -> RawTable:
         return _from_own_file(source, X, arrays[_METADATA_KEY].tobytes())
     height, width = X.shape
     written = first_of(_NAME_KEYS)
-    names = numbered(width) if written is None else clean_names(written.astype(str).ravel().tolist())
+    names = default_names(width) if written is None else clean_names(written.astype(str).ravel().tolist())
     if len(names) != width:
         raise InputError(f"{source} has {width:,} columns but {len(names):,} names. Give one for each.")
     frame = None
@@ -146,4 +146,6 @@ def _from_own_file(source: str, X: Matrix, metadata_json: bytes) -> RawTable:
     shapes_fit = len(names) == X.shape[1] and all(len(column) == len(raw) for column in text)
     if not shapes_fit or sorted(order) != sorted(raw.columns) or len(set(order)) != len(order):
         raise ValueError("its columns do not fit together")
-    return replace(raw, columns=order, open_ended=bool(metadata["open_ended"]), named=bool(metadata["named"]))
+    return replace(
+        raw, columns=order, implicit_zeros=bool(metadata["open_ended"]), named=bool(metadata["named"])
+    )

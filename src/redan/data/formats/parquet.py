@@ -34,7 +34,7 @@ def read_parquet(path: Path, *, streamed: bool) -> Iterator[RawTable]:
         if streamed and width * height > 0:
             first_row = flatten(source, scan.head(1).collect())
             # The columns that lists of strings become are sorted, which takes all the rows.
-            if not first_row.open_ended:
+            if not first_row.implicit_zeros:
                 step = max(1, SLICE_CELLS // max(1, len(first_row.columns)))
         for start in range(0, max(height, 1), step):
             yield flatten(source, scan.slice(start, step).collect())

@@ -23,7 +23,7 @@ from redan.data.cells import canonical_csr, downcast, to_text
 from redan.data.delong import plausible_readings
 from redan.data.raw_table import RawTable
 from redan.data.streams import decode
-from redan.data.table import Table, TableT, numbered
+from redan.data.table import Table, TableT, default_names
 
 # Up to 1,000 comments and lines with a label alone, and then a line with a pair.
 _START = re.compile(
@@ -73,7 +73,7 @@ def rebase(raw: RawTable, index_base: int | None) -> RawTable:
         raw = raw.noting(f"Indices start at {min(bases)}.")
     if 1 not in bases:
         return raw
-    names = numbered(len(raw.block_names) - 1)
+    names = default_names(len(raw.block_names) - 1)
     return replace(raw, block=raw.block[:, 1:], block_names=names, columns=(*names, "label"))
 
 
@@ -97,7 +97,7 @@ def based_for(table: TableT, width: int, score: Callable[[Matrix], Floats]) -> T
         return table
     (base,) = bases
     if base == 0:
-        names = numbered(have + 1)
+        names = default_names(have + 1)
         table = table.remade(lambda chunk: _shift_columns(chunk.X, 1, have + 1), names=names)
         table = replace(table, columns=(*names, "label"), reread=None)
     return replace(table, index_base_open=False).noting(
@@ -111,7 +111,7 @@ def write_svmlight(table: Table, file: IO[bytes]) -> None:
         raise InputError("svmlight cannot hold this table's text or flow records. Write it as .npz or .csv.")
     base = int(table.index_base_open)
     file.write(_BASE_COMMENTS[base] + b"\n")
-    if table.named or not table.open_ended:
+    if table.named or not table.implicit_zeros:
         file.write(_NAMES_COMMENT + json.dumps(table.names).encode() + b"\n")
     labels = ["?"] * len(table) if table.y is None else table.y.tolist()
     if table.side is not None and table.label is not None:
@@ -157,8 +157,8 @@ def _parse(source: str, lines: pl.Series, lines_before: int) -> RawTable:
     if not X.has_canonical_format:
         cells = np.repeat(np.arange(len(lines)), np.diff(starts)) * width + indices
         refuse_any(~pl.Series(cells).is_first_distinct(), "a second value for that index. Keep one.")
-    raw = RawTable.of_matrix(source, downcast(canonical_csr(X)), numbered(width), label.to_frame())
-    return replace(raw, lines=line_numbers, named=False, open_ended=True, index_bases=bases)
+    raw = RawTable.of_matrix(source, downcast(canonical_csr(X)), default_names(width), label.to_frame())
+    return replace(raw, lines=line_numbers, named=False, implicit_zeros=True, index_bases=bases)
 
 
 def _names_in_comment(start: bytes, source: str) -> tuple[str, ...] | None:
@@ -184,6 +184,6 @@ def _with_names(raw: RawTable, names: tuple[str, ...]) -> RawTable:
         block_names=names,
         columns=(*names, "label"),
         named=True,
-        open_ended=False,
+        implicit_zeros=False,
         index_bases=None,
     )

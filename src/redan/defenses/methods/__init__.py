@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from redan.core.discovery import declared
+from redan.core.discovery import discover
 from redan.core.errors import InputError, listing, suggestion
 from redan.defenses.task import Method
 
@@ -10,7 +10,7 @@ from redan.defenses.task import Method
 @cache
 def methods() -> dict[str, Method]:
     """Every method by name, the most preferred first."""
-    every = declared(__name__, "METHODS")
+    every = discover(__name__, "METHODS")
     return {method.name: method for method in sorted(every, key=lambda method: (method.rank, method.name))}
 
 

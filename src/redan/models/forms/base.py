@@ -6,7 +6,7 @@ from typing import Protocol, Self
 import numpy as np
 from scipy import sparse
 
-from redan.core.arrays import Floats, Ints, Matrix, stored
+from redan.core.arrays import Floats, Ints, Matrix, stored_cells
 from redan.models.forms.link import Link
 
 
@@ -33,7 +33,7 @@ class Form(Protocol):
 
 def filled(X: Matrix, fill: Floats | None) -> Matrix:
     """`X` with each missing cell set to its column's value in `fill`."""
-    if fill is None or X.dtype.kind != "f" or not np.isnan(stored(X)).any():
+    if fill is None or X.dtype.kind != "f" or not np.isnan(stored_cells(X)).any():
         return X
     if not sparse.issparse(X):
         return np.where(np.isnan(X), fill, X)

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from redan.core import jit
-from redan.core.arrays import Floats, Ints, Matrix, blocks, moved_columns, stored, take_columns, to_csr
+from redan.core.arrays import Floats, Ints, Matrix, blocks, moved_columns, stored_cells, take_columns, to_csr
 from redan.models.forms.link import DOUBLE
 
 # The least probability that training leaves, so that no row is impossible under either model.
@@ -75,7 +75,7 @@ class Hmm:
 
     def margin(self, X: Matrix) -> Floats:
         margins = np.empty(X.shape[0])
-        for block in blocks(X.shape[0], stored(X).size // max(X.shape[0], 1)):
+        for block in blocks(X.shape[0], stored_cells(X).size // max(X.shape[0], 1)):
             rows = self.sequences(X[block])
             with np.errstate(invalid="ignore"):
                 # The last term is 0, or NaN for a row with a missing or infinite cell.

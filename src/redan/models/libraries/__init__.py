@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from redan.core.discovery import declared
+from redan.core.discovery import discover
 from redan.core.errors import require
 from redan.models.detector import Detector, Options
 
@@ -36,7 +36,7 @@ class Library:
 
 def libraries() -> dict[str, Library]:
     """Every library, by its module's name."""
-    return {library.module: library for library in declared(__name__, "LIBRARIES", subpackages=False)}
+    return {library.module: library for library in discover(__name__, "LIBRARIES", subpackages=False)}
 
 
 def require_missing(error: Exception, path: Path) -> None:

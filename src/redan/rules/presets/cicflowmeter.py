@@ -13,7 +13,7 @@ import numpy as np
 
 from redan.core.arrays import Floats
 from redan.core.errors import InputError
-from redan.data.flows.cicflowmeter import FEATURES, canonical
+from redan.data.flows.cicflowmeter import FEATURES, canonical_key
 from redan.data.table import BaseTable, Table
 from redan.rules.presets.flow_rules import HOLD, SEND_PACKETS, FlowRulesBuilder, cells_of, feature_columns
 from redan.rules.schema import Action, Rules
@@ -264,13 +264,13 @@ def cicflowmeter(table: BaseTable) -> Rules:
     shortest header and no flag but ACK; the flow stays within the meter's 120 s. Every column that
     follows is recomputed. One that the record does not settle is a range, written `between`.
     """
-    columns = {key: name for name in reversed(table.names) if (key := canonical(name))}
+    columns = {key: name for name in reversed(table.names) if (key := canonical_key(name))}
     _refuse_other_meters(table, columns)
     edition = _edition(table, columns)
     fallbacks = _FALLBACKS | ({"pkt_len_std": "sqrt(pkt_len_var)"} if "pkt_len_var" in columns else {})
     terms = {**_TERMS, **edition.terms}
     derived = {**_FORMULAS, **edition.formulas}
-    fixed = [name for name in feature_columns(table) if (key := canonical(name)) and key not in derived]
+    fixed = [name for name in feature_columns(table) if (key := canonical_key(name)) and key not in derived]
     builder = FlowRulesBuilder("cicflowmeter", table, columns, fallbacks, terms, actions=list(_ACTIONS))
     needed = ("flow_duration", "tot_fwd_pkts", "totlen_fwd_pkts")
     return builder.build(derived=derived, constraints=_CONSTRAINTS, fixed=fixed, needed=needed)

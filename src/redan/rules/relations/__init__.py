@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from redan.core.arrays import Bools, Floats, Ints, Matrix, stored, take_columns, to_dense
+from redan.core.arrays import Bools, Floats, Ints, Matrix, stored_cells, take_columns, to_dense
 from redan.rules.relations.curves import curve_relations
 from redan.rules.relations.linear import linear_relations
 from redan.rules.relations.monotone import monotone_relations
@@ -74,7 +74,7 @@ def _distinct_rows(X: Matrix) -> Matrix:
     """One of each row, shuffled. A repeat in both halves would confirm a relation with its own evidence."""
     rng = np.random.default_rng(0)
     bounded = X.astype(np.float64)
-    cells = stored(bounded)
+    cells = stored_cells(bounded)
     np.arcsinh(np.nan_to_num(cells, nan=-1e300), out=cells)
     fingerprints = (bounded * rng.normal(size=X.shape[1])).sum(axis=1)
     first = np.sort(np.unique(np.asarray(fingerprints).ravel(), return_index=True)[1])

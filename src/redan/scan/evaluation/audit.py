@@ -9,7 +9,7 @@ from itertools import product
 from threadpoolctl import threadpool_limits
 
 from redan.core.errors import InputError, require, suggestion
-from redan.core.progress import Progress, silent
+from redan.core.progress import Progress, no_progress
 from redan.report.folder import FORMAT
 from redan.scan.agents import AGENTS
 from redan.scan.detector import ScanDetector
@@ -83,7 +83,7 @@ def audit(
     agents: Sequence[str] = (),
     visibilities: Sequence[str] = (),
     weight: float = 1.0,
-    progress: Progress = silent,
+    progress: Progress = no_progress,
 ) -> ScanAuditRecord:
     """The record for `redan.scan_audit`, which fills in "command". The default agent is a black-box DQN."""
     for given, known, option in ((agents, AGENTS, "--agent"), (visibilities, VISIBILITIES, "--visibility")):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from redan.core.text import counted, percent
+from redan.core.text import percent, plural
 from redan.report.commands import flags, how_to_repeat, with_fresh_outputs
 from redan.report.document import (
     Bars,
@@ -48,7 +48,7 @@ def document(record: ScanAuditRecord) -> Document:
     names = list(dict.fromkeys(attack["attacker"] for attack in attacks))
     series = [
         (
-            counted(count, "source"),
+            plural(count, "source"),
             [round(attack["resolved"], 1) for attack in attacks if attack["sources"] == count],
         )
         for count in sources
@@ -56,7 +56,7 @@ def document(record: ScanAuditRecord) -> Document:
     tiles: list[tuple[str, str, Tone]] = [
         (
             number(attack["resolved"]),
-            f"ports resolved per source, with {counted(attack['sources'], 'source')}",
+            f"ports resolved per source, with {plural(attack['sources'], 'source')}",
             "bad" if attack["unseen"] else "good",
         )
         for attack in (strongest_attack(attacks, count) for count in sources[:3])
@@ -160,7 +160,7 @@ def _commonest_kinds(kinds: dict[str, float]) -> str:
 
 def _learning_sections(attacks: list[ScanAttack]) -> list[Section]:
     named = {
-        f"{attack['attacker']}, {counted(attack['sources'], 'source')}": attack["training"]
+        f"{attack['attacker']}, {plural(attack['sources'], 'source')}": attack["training"]
         for attack in attacks
         if attack["training"]
     }

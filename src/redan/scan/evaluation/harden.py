@@ -7,7 +7,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from redan.core.arrays import Ints
-from redan.core.progress import Progress, silent
+from redan.core.progress import Progress, no_progress
 from redan.report.folder import FORMAT
 from redan.scan.detection.memory import AlarmLimits
 from redan.scan.detector import ScanDetector
@@ -42,7 +42,7 @@ def harden(
     settings: ScanSettings,
     rounds: int = 3,
     jobs: int = 1,
-    progress: Progress = silent,
+    progress: Progress = no_progress,
 ) -> tuple[ScanDetector, ScanHardeningRecord]:
     """The hardened detector, and the result as JSON. No scanner that it learnt from judges it.
 
@@ -103,7 +103,7 @@ def retrain(
     settings: ScanSettings,
     rounds: int,
     jobs: int = 1,
-    progress: Progress = silent,
+    progress: Progress = no_progress,
 ) -> list[ScanDetector]:
     """A plain detector, and then one for each round, fitted to all that got past those before it."""
     progress("Training", 0, rounds + 1)

@@ -1,6 +1,6 @@
 """The report of `redan scan harden`, whose baseline is the paper "Adversarial RL for Port-Scan Evasion"."""
 
-from redan.core.text import counted
+from redan.core.text import plural
 from redan.report.commands import flags, with_fresh_outputs
 from redan.report.document import Bars, Block, Command, Document, Facts, Figures, Section, TextTable
 from redan.scan.evaluation.audit_view import (
@@ -32,7 +32,7 @@ def document(record: ScanHardeningRecord) -> Document:
         f"{record['ports']:,} ports before the first alarm; against the paper's detector it maps "
         f"{number(ports[BEFORE][0] * sources[0])}."
     )
-    labels = [counted(count, "source") for count in sources]
+    labels = [plural(count, "source") for count in sources]
     figures = Figures(
         [
             *(

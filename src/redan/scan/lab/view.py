@@ -1,6 +1,6 @@
 """The report of `redan scan lab`, which tests the paper "Adversarial RL for Port-Scan Evasion"."""
 
-from redan.core.text import counted, percent
+from redan.core.text import percent, plural
 from redan.report.document import Block, Command, Document, Facts, Lines, Section, Series, TextTable
 from redan.scan.lab.record import LabRecord, LiveAgentRun, NmapScan, ProbeCase
 
@@ -43,8 +43,8 @@ def _nmap_section(scans: list[NmapScan]) -> tuple[str, Section]:
         for scan in scans
     ]
     head = ("scan", "timing", "ports", "seconds", "found open", "alerts", "ports before the alert")
-    finding = f"The detector caught {caught} of {counted(len(scans), 'real nmap scan')}"
-    finding += f", and raised {counted(others, 'alert')} on the ordinary client beside them."
+    finding = f"The detector caught {caught} of {plural(len(scans), 'real nmap scan')}"
+    finding += f", and raised {plural(others, 'alert')} on the ordinary client beside them."
     return finding, Section("nmap against the detector", [TextTable(head, rows)])
 
 
@@ -74,7 +74,7 @@ def _agent_section(run: LiveAgentRun) -> tuple[str, Section]:
         Series("simulator, same moves", episodes, run["simulated_evasion"], dashed=True),
     ]
     facts = [
-        ("Run", f"{counted(len(episodes), 'episode')}, {probes} probes, {run['seconds']:.0f} s"),
+        ("Run", f"{plural(len(episodes), 'episode')}, {probes} probes, {run['seconds']:.0f} s"),
         ("Unflagged", f"{percent(run['evasion'][-1])} of the last episode's probes"),
         ("Same finding", f"{run['same_finding']} of {probes} probes told as much of their port as simulated"),
     ]

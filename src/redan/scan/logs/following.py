@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from redan.core.errors import InputError
-from redan.data.streams import reading
+from redan.data.streams import read_errors
 from redan.scan.logs.reading import (
     ENOUGH_LINES,
     PIECE_BYTES,
@@ -28,7 +28,7 @@ _GZIP_MAGIC = b"\x1f\x8b"
 
 def follow(path: Path, counts: ReadCounts) -> Iterator[Records | None]:
     """The records from the file's start on, without end. None says that there is nothing new just now."""
-    with reading(path):
+    with read_errors(path):
         if not stat.S_ISREG(path.stat().st_mode):
             raise InputError(f"Cannot follow {path}: it is not a plain file. Name the live conn.log.")
         reader = ConnectionReader(str(path), counts)

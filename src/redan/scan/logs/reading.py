@@ -11,7 +11,7 @@ import polars as pl
 from redan.core import limits
 from redan.core.arrays import Bools
 from redan.core.errors import InputError
-from redan.core.text import counted
+from redan.core.text import plural
 from redan.data.flows import zeek
 from redan.data.flows.argus import EXPORT_COMMAND
 from redan.data.flows.parser import LineBatch, LogHeader, LogParser
@@ -45,7 +45,7 @@ class ReadCounts:
         """What the user should know about the lines so far."""
         if not self.unreadable:
             return []
-        lines = counted(self.unreadable, "line")
+        lines = plural(self.unreadable, "line")
         return [f"Passed over {lines} with no readable IP connection; the first is {self.first_unreadable}."]
 
 

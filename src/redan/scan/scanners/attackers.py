@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from redan.core.errors import install_command
-from redan.core.progress import Progress, silent
+from redan.core.progress import Progress, no_progress
 from redan.scan.agents import AGENTS, learn
 from redan.scan.detector import ScanDetector
 from redan.scan.moves import KNOWING_MOVES, PAPER_MOVES, PATIENT_MOVES, PLAIN_MOVE, MoveSet
@@ -85,7 +85,7 @@ def paper_agent(
     agent: str = "dqn",
     visibility: str = "black",
     weight: float = 1.0,
-    progress: Progress = silent,
+    progress: Progress = no_progress,
 ) -> NamedScanner:
     """An agent trained with the paper's moves and reward. The options are those of `evaluation.audit`."""
     from redan.scan.environment import ScanEnv
@@ -95,7 +95,7 @@ def paper_agent(
 
 
 def knowing_agent(
-    detector: ScanDetector, job: Job, seed: int, episodes: int, progress: Progress = silent
+    detector: ScanDetector, job: Job, seed: int, episodes: int, progress: Progress = no_progress
 ) -> NamedScanner:
     """A DQN that sees every feature, has the knowing planner's moves, and is rewarded for ports.
 

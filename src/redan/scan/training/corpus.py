@@ -8,7 +8,7 @@ import numpy as np
 
 from redan.core.arrays import Ints
 from redan.core.errors import InputError, listing
-from redan.core.text import counted
+from redan.core.text import plural
 from redan.data.labels import AUTOMATIC, Labels
 from redan.scan import traffic
 from redan.scan.detection.memory import AlarmLimits, FailureMemory
@@ -119,7 +119,7 @@ def from_logs(paths: Paths, labels: Labels = AUTOMATIC, seed: int = 0, split: Sp
     if labels.malicious and not probes:
         raise InputError(f"{origin}: no record has the label {listing(labels.malicious)}. Check --malicious.")
     if counts.label_columns:
-        others = counted(int(np.count_nonzero(records["label"] == UNLABELLED)), "record")
+        others = plural(int(np.count_nonzero(records["label"] == UNLABELLED)), "record")
         notes.append(
             f"Labels are in {listing(counts.label_columns)}. Not learnt from, as neither class: {others}."
         )
@@ -130,7 +130,7 @@ def from_logs(paths: Paths, labels: Labels = AUTOMATIC, seed: int = 0, split: Sp
         alarms = memory.judge(records, np.zeros(len(records)))["alarm"]
         if len(scanners := np.unique(records["source"][alarms])):
             records["label"][np.isin(records["source"], scanners)] = UNLABELLED
-            notes.append(f"Not learnt from, as plainly scanning: {counted(len(scanners), 'source')}.")
+            notes.append(f"Not learnt from, as plainly scanning: {plural(len(scanners), 'source')}.")
     if probes < _MIN_CLASS_RECORDS <= len(records):
         # Quantiles, so that a few wrong dates do not stretch the period.
         start, end = np.quantile(records["ts"], [0.01, 0.99])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from redan.core.text import counted, percent
+from redan.core.text import percent, plural
 from redan.report.displayable import Displayable
 from redan.report.document import Document, TextTable
 from redan.scan.detector import ScanDetector
@@ -50,7 +50,7 @@ class ScanTraining(Displayable):
             for detector, metrics in self.candidates
         ]
         table = TextTable(head, rows)
-        verdict = f"{counted(benign, 'benign record')} and {counted(probes, 'probe')}. "
+        verdict = f"{plural(benign, 'benign record')} and {plural(probes, 'probe')}. "
         verdict += f"{held_out} of each is held out."
         warnings = _warnings(self.detector, self.metrics)
         return Document(
@@ -68,7 +68,7 @@ def _warnings(detector: ScanDetector, metrics: DetectorMetrics) -> list[str]:
         return []
     # Only a hardened detector has `limits`, on its memory of failed contacts.
     advice = "Its long memory still works" if detector.limits else "Do not rely on this detector"
-    probes = counted(held_out.malicious, "held-out probe")
+    probes = plural(held_out.malicious, "held-out probe")
     return [
         f"Warning: the classifier flags {held_out.caught:,} of {probes}. "
         f"{advice}: it catches {metrics.scans_caught} of {metrics.scans} simulated scans.",

@@ -70,7 +70,7 @@ def _members(lowered: Lowered) -> tuple[Lowered, ...]:
     return form.members if isinstance(form, Blend) else (Lowered(form, Link()),)
 
 
-def supported(lowered: Lowered | None) -> bool:
+def can_bound(lowered: Lowered | None) -> bool:
     """Whether this model can be bounded over a box."""
     return lowered is not None and all(
         isinstance(member.form, Forest | Linear | Dense) for member in _members(lowered)

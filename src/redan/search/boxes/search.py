@@ -36,7 +36,7 @@ class BoxSearch:
 
     def __init__(self, problem: Problem) -> None:
         lowered = problem.lowered
-        if lowered is None or not packing.supported(lowered):
+        if lowered is None or not packing.can_bound(lowered):
             raise ValueError("the model has no form that boxes can bound")
         self.problem = problem
         self.rules = CompiledRules(problem.threat, packing.columns_read(lowered))

@@ -23,7 +23,7 @@ from redan.attacks.adv_bot import AdvBot, Walk
 from redan.auditor.audit import audit_table
 from redan.auditor.settings import AuditSettings
 from redan.core.arrays import Bools, Floats, Ints, Matrix
-from redan.core.progress import silent
+from redan.core.progress import no_progress
 from redan.data import Table
 from redan.defenses.flow_filter import FlowFilter, Fusion, TooFewEvasions, balanced_mixture, retrained_pair
 from redan.models.detector import Detector, Options
@@ -284,7 +284,7 @@ class FlowExperiments:
             for attack in ("adv-bot", None)
         )
         by_adv_bot, by_search = (
-            audit_table(model, test, rules, each, Options(jobs=self.jobs), silent).summary
+            audit_table(model, test, rules, each, Options(jobs=self.jobs), no_progress).summary
             for each in settings
         )
         yield "knowing", name, "Adv-Bot evades, %", 100 * by_adv_bot["evaded"] / by_adv_bot["malicious"]

@@ -13,7 +13,7 @@ from redan.core.arrays import to_dense
 from redan.core.errors import InputError
 from redan.core.progress import Progress
 from redan.data import Table, read_table, table_from
-from redan.data.flows.cicflowmeter import canonical
+from redan.data.flows.cicflowmeter import canonical_key
 from redan.data.streams import chunks
 from redan.rules.expressions import parse_formula
 from redan.rules.schema import Rules, parse_rules
@@ -150,13 +150,15 @@ def _flow_files(folder: Path) -> Iterator[Path]:
                 header = next(chunks(path), b"").partition(b"\n")[0][:8192].decode(errors="replace")
             except InputError:
                 header = "SrcBytes"  # Reading it in full gives the reason.
-            if "SrcBytes" in header or "flow_duration" in map(canonical, header.split(",")):
+            if "SrcBytes" in header or "flow_duration" in map(canonical_key, header.split(",")):
                 yield path
 
 
 def _labelled_frame(table: Table) -> pl.DataFrame:
     """Features and side columns together, with the label of each malicious flow as `family`."""
-    table = table.keep(tuple(name for name in table.names if (canonical(name) or name) in _NUMERIC_COLUMNS))
+    table = table.keep(
+        tuple(name for name in table.names if (canonical_key(name) or name) in _NUMERIC_COLUMNS)
+    )
     frame = pl.DataFrame(to_dense(table.X), list(table.names), orient="row")
     assert table.side is not None and table.label is not None
     written = table.side[table.label].cast(pl.String).str.strip_chars()
@@ -194,7 +196,7 @@ def _argus(table: Table) -> pl.DataFrame:
 
 def _cicflowmeter(table: Table) -> pl.DataFrame:
     frame = _labelled_frame(table)
-    frame = frame.rename({name: key for name in frame.columns if (key := canonical(name))})
+    frame = frame.rename({name: key for name in frame.columns if (key := canonical_key(name))})
     if "protocol" in frame:
         frame = frame.filter(protocol=6)
     elif "init_fwd_win_byts" in frame:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import Literal
 
-from redan.core.text import counted, percent
+from redan.core.text import percent, plural
 from redan.faults.record import Rates
 from redan.faults.search import NEAR_CHANCE
 from redan.faults.view import curve, flip_table, sensitivity_blocks, timeline
@@ -27,7 +27,7 @@ def document(result: BitLevelResult) -> Document:
     svm = models["svm"]
     broken = [model for model in models.values() if model["fewest"]]
     verdict = (
-        f"With duplicates removed, {counted(len(svm['strongest']), 'flipped bit')} take the linear SVM from "
+        f"With duplicates removed, {plural(len(svm['strongest']), 'flipped bit')} take the linear SVM from "
         f"{percent(svm['baseline'])} to {percent(svm['strongest'][-1]['accuracy'])}; the paper's 5 take it "
         f"from 98.7% to 57.4%. The search brings {len(broken)} of {len(models)} models down to chance."
     )

@@ -14,7 +14,7 @@ from redan.attacks.transfer import SUBSTITUTES, substitute
 from redan.auditor.audit import audit_table
 from redan.auditor.settings import AuditSettings
 from redan.core.arrays import take_columns
-from redan.core.progress import silent
+from redan.core.progress import no_progress
 from redan.core.spool import join_rows
 from redan.defenses.choice import Candidate, build, choose
 from redan.defenses.methods import methods
@@ -198,7 +198,7 @@ def _ranking(testbed: MtdTestbed) -> Iterator[Figure]:
     for name, trained in _ranked_defenses(testbed):
         detector, threshold = at_fpr(trained, testbed.X[benign], FPR)
         settings = AuditSettings(BUDGET, threshold, effort=testbed.size["effort"], seed=testbed.seed)
-        counts = audit_table(detector, table, testbed.apps.rules, settings, options, silent).summary
+        counts = audit_table(detector, table, testbed.apps.rules, settings, options, no_progress).summary
         yield "ranking", name, "false positives", mean(flag_chance(detector, testbed.X[benign], threshold))
         yield "ranking", name, "detected", counts["detected"] / len(malicious)
         yield "ranking", name, "unbroken", (counts["proven"] + counts["open"]) / len(malicious)

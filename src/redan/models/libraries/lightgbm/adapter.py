@@ -10,7 +10,7 @@ from scipy import sparse
 from redan.core.arrays import Floats, Ints, Matrix
 from redan.core.errors import InputError, listing, require
 from redan.core.startup import booster_library
-from redan.data.table import numbered
+from redan.data.table import default_names
 from redan.models import precision
 from redan.models.classes import class_notes, malicious_classes
 from redan.models.coding import Coding, holds_codes
@@ -121,7 +121,7 @@ def _head(text: ModelText, labels: Sequence[object], options: Options) -> Head:
 def _cell_types(coding: Coding, options: Options) -> list[np.dtype]:
     """LightGBM compares in float64, so only the caller's types round a cell."""
     types = precision.input_types(coding.names, coding.width, options)
-    if options.data.container == "array" and options.data.names == numbered(coding.width):
+    if options.data.container == "array" and options.data.names == default_names(coding.width):
         # It casts an array of whole numbers to float32, but not a frame of them.
         return [
             np.dtype(np.float32) if dtype.kind in "iu" and dtype.itemsize > 2 else dtype for dtype in types

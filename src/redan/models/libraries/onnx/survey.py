@@ -7,7 +7,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 
 from redan.core import limits
 from redan.core.errors import InputError, first_line
-from redan.core.text import counted
+from redan.core.text import plural
 
 # A node's attributes by name. Each operator's specification gives their types.
 Attributes: TypeAlias = dict[str, Any]
@@ -117,4 +117,4 @@ def describe(graph: GraphProto) -> str:
         if attribute.name in ("nodes_treeids", "tree_roots")
     )
     limits.TREES.check(trees, "The ONNX model")
-    return f"ONNX, {counted(trees, 'tree') if trees else counted(len(graph.node), 'operator')}"
+    return f"ONNX, {plural(trees, 'tree') if trees else plural(len(graph.node), 'operator')}"

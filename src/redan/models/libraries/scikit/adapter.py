@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from redan.core.arrays import Bools, Floats
 from redan.core.errors import InputError, first_line
-from redan.core.text import counted
+from redan.core.text import plural
 from redan.models.adapt import adapt_object
 from redan.models.classes import class_notes, follows_predict, malicious_classes
 from redan.models.containers import Batch
@@ -369,11 +369,11 @@ def _describe(model: Estimator) -> str:
     phrases = [type(final).__name__]
     members: Sequence[Estimator] = getattr(final, "estimators_", ())
     if sklearn_name(final) == "HistGradientBoostingClassifier":
-        phrases.append(counted(final.n_iter_ * final.n_trees_per_iteration_, "tree"))
+        phrases.append(plural(final.n_iter_ * final.n_trees_per_iteration_, "tree"))
     elif isinstance(members, np.ndarray):
-        phrases.append(counted(members.size, "tree"))
+        phrases.append(plural(members.size, "tree"))
     elif len(members):
-        phrases.append(counted(len(members), "tree" if hasattr(members[0], "tree_") else "member"))
+        phrases.append(plural(len(members), "tree" if hasattr(members[0], "tree_") else "member"))
     elif len(getattr(final, "intercepts_", ())) > 1:
         phrases.append("-".join(str(len(bias)) for bias in final.intercepts_[:-1]))
     if wrappers:

@@ -6,8 +6,8 @@ from contextlib import suppress
 import numpy as np
 from scipy import sparse
 
-from redan.core.arrays import Matrix, stored
-from redan.data.table import numbered
+from redan.core.arrays import Matrix, stored_cells
+from redan.data.table import default_names
 from redan.models.adapt import adapt_object
 from redan.models.detector import NotLowerable, Options
 from redan.models.forms import SINGLE, Forest, Lowered
@@ -32,7 +32,7 @@ _TINY = 1e-30
 
 def without_tiny_cells(X: Matrix) -> Matrix:
     X = X.copy()
-    stored(X)[np.abs(stored(X)) < _TINY] = 0
+    stored_cells(X)[np.abs(stored_cells(X)) < _TINY] = 0
     if sparse.issparse(X):
         X.eliminate_zeros()
     return X
@@ -102,11 +102,11 @@ def _member_options(booster: Estimator, columns: Columns, spec: OutputSpec) -> O
     """Options that leave the booster's own adapter nothing to guess."""
     data = spec.options.data
     labels = np.array([str(label) for label in booster.classes_])
-    names = numbered(len(columns))
+    names = default_names(len(columns))
     with_zeros = (
         np.flatnonzero(np.isin(columns.source, list(data.stored_zeros))) if spec.options.zeros is None else ()
     )
-    container = "array" if data.names == numbered(len(data.names)) else "pandas"
+    container = "array" if data.names == default_names(len(data.names)) else "pandas"
     return Options(
         malicious=tuple(labels[spec.malicious].tolist()),
         benign=tuple(labels[~spec.malicious].tolist()),

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from redan.core.arrays import Bools, Floats, Matrix, stored, to_csr, to_dense
+from redan.core.arrays import Bools, Floats, Matrix, stored_cells, to_csr, to_dense
 from redan.models.detector import NotLowerable
 from redan.models.forms import (
     DOUBLE,
@@ -81,7 +81,7 @@ def neighbours(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
     points = _compat.training_rows(model)
     metric, settings = model.effective_metric_, model.effective_metric_params_
     euclidean = metric in _EUCLIDEAN_METRICS
-    raw_bits = not columns.steps and not columns.roundings and np.isin(stored(points), (0, 1)).all()
+    raw_bits = not columns.steps and not columns.roundings and np.isin(stored_cells(points), (0, 1)).all()
     unweighted = settings.get("w") is None and 1 <= settings.get("p", 1) <= _LARGEST_POWER
     if not (euclidean or (metric in _COUNTING_METRICS and raw_bits and unweighted)):
         raise NotLowerable(f"it measures {getattr(metric, '__name__', metric)} distances on these columns")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from redan.core.arrays import Bools, Floats, Matrix, blocks, stored, take_columns, to_dense
+from redan.core.arrays import Bools, Floats, Matrix, blocks, stored_cells, take_columns, to_dense
 from redan.core.errors import InputError, require
 from redan.core.startup import booster_library
 from redan.models.classes import class_notes, malicious_classes
@@ -270,7 +270,7 @@ def _in_float32(X: Matrix, marker: float) -> Matrix:
     with np.errstate(over="ignore"):
         X = X.astype(np.float32, copy=not np.isnan(marker))
     if not np.isnan(marker):
-        stored(X)[stored(X) == np.float32(marker)] = np.nan
+        stored_cells(X)[stored_cells(X) == np.float32(marker)] = np.nan
     return X
 
 
