@@ -317,7 +317,7 @@ def _reading_key(reading: AlignedModel) -> list[object]:
     """How the model was read, so that one reading's journal is never taken for another's."""
     options = reading.options
     choices = [options.zeros, options.rounds, options.precision, options.unset]
-    types = sorted({np.dtype(kind).name for kind in options.data.dtypes.values()})
+    types = sorted(map(str, set(options.data.dtypes.values())))
     return [_own_version(), *choices, options.malicious, options.benign, types, reading.detector.notes]
 
 

@@ -71,10 +71,10 @@ class CallerContainer:
             for column, values in table.categories.items()
             for value in values
         }
-        if full.named or table.names[0] in full.position:
+        if table.names != own and (full.named or table.names[0] in full.position):
             origin = np.array([position.get(text.get(name, name), -1) for name in table.names])
         else:
-            # The container has no names, and its columns took the model's in order.
+            # The table has the container's columns in order, under the model's names if it had none.
             origin = np.where(np.arange(len(table.names)) < len(own), np.arange(len(table.names)), -1)
         columns = list(dict.fromkeys(origin[aligned.source].tolist()))
         if -1 in columns or (public.columns is not None and len(public.columns) != len(columns)):
@@ -215,15 +215,15 @@ def _try_cast(values: Floats, dtype: Any) -> NDArray[Any]:
 
 
 def _with_cells(cells: NDArray[Any], where: Ints | tuple[Ints, Ints], values: Floats) -> NDArray[Any]:
-    """A copy of `cells` with some of them set. It is widened to float64 only if it cannot hold the values."""
+    """`cells`, written to, with some of them set. They are widened only if they cannot hold the values."""
     values = _try_cast(values, cells.dtype)
-    cells = cells.astype(values.dtype)
+    cells = cells.astype(values.dtype, copy=False)
     cells[where] = values
     return cells
 
 
 def _with_numbers(rows: Container, row: Ints, column: Ints, value: Floats) -> Container:
-    """`rows` with these numeric cells set."""
+    """`rows`, which were cut from the container and may be written to, with these numeric cells set."""
     if sparse.issparse(rows):
         # Zeros that the caller stored are kept. One that an edit makes is left out, as an absent feature is.
         held = rows.tocoo()
@@ -236,20 +236,22 @@ def _with_numbers(rows: Container, row: Ints, column: Ints, value: Floats) -> Co
         return _with_cells(rows, (row, column), value)
     if _is_pandas(rows):
         if len(types := set(rows.dtypes)) == 1 and isinstance(types.pop(), np.dtype):
-            return type(rows)(_with_cells(rows.to_numpy(), (row, column), value), columns=rows.columns)
+            return type(rows)(
+                _with_cells(rows.to_numpy(copy=True), (row, column), value), columns=rows.columns
+            )
         rows = rows.copy()
     for place in np.unique(column).tolist():
         here = column == place
         if isinstance(rows, pl.DataFrame):
             old = rows.to_series(place)
-            cells = _with_cells(old.to_numpy(), row[here], value[here])
+            cells = _with_cells(old.to_numpy(writable=True), row[here], value[here])
             rows.replace_column(place, pl.Series(old.name, cells, nan_to_null=old.has_nulls()))
             continue
         old = rows.iloc[:, place]
         if isinstance(old.dtype, np.dtype):
-            rows.isetitem(place, _with_cells(old.to_numpy(), row[here], value[here]))
+            rows.isetitem(place, _with_cells(old.to_numpy(copy=True), row[here], value[here]))
             continue
-        cells = _with_cells(old.to_numpy(np.float64, na_value=np.nan), row[here], value[here])
+        cells = _with_cells(old.to_numpy(np.float64, copy=True, na_value=np.nan), row[here], value[here])
         rows.isetitem(place, cells)
         # A nullable column keeps its type, unless that is one of whole numbers and cannot hold the edit.
         if old.dtype.kind == "f" or (old.dtype.kind in "biu" and np.isin(value[here], (0, 1)).all()):
