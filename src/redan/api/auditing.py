@@ -102,7 +102,7 @@ def audit(
         require: The share of malicious rows that must be proven for the result's `passed` to be true.
         effort: A factor on the work that a row may take.
         out: A folder for result.json, rows.jsonl and report.html. With it, a stopped search resumes.
-        label: The label column, where it is not plain.
+        label: The label column, where it is not recognised automatically.
         malicious: The labels of malicious rows.
         benign: The labels of benign rows.
         seed: One seed gives one result, on any number of threads.

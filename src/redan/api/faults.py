@@ -77,7 +77,7 @@ def bitflip(
         threshold: Flag scores above it. By default, flag what the model's own `predict` flags.
         limit: Use a random sample of this many rows. By default all, or 1,000 for an LSTM.
         out: A folder for result.json and report.html.
-        label: The label column, where it is not plain.
+        label: The label column, where it is not recognised automatically.
         malicious: The labels of malicious rows.
         benign: The labels of benign rows.
         seed: Seeds the sample, the held-out half and the random faults.
@@ -162,7 +162,7 @@ def protect(
         scrub: Whether to clear the weights' spare low bits, and whatever they hide. It needs `X`.
         keep_bits: As `scrub`, keeping this many of 52 mantissa bits. It needs `X`, which by default decides.
         threshold: The threshold to store. By default, the model's own.
-        label: The label column, where it is not plain.
+        label: The label column, where it is not recognised automatically.
         malicious: The labels of malicious rows.
         benign: The labels of benign rows.
         zeros: Whether an XGBoost model reads a zero as "missing" or as a "value".

@@ -82,7 +82,7 @@ def harden(
         export: Where to write it as ONNX (.onnx) or for XGBoost (.json, .ubj).
         report: The folder for result.json and report.html.
         test_out: Where to write the held-out rows.
-        label: The label column, where it is not plain.
+        label: The label column, where it is not recognised automatically.
         malicious: The labels that mean malicious.
         benign: The labels that mean benign.
         seed: Decides the split and the model.
@@ -172,7 +172,7 @@ def flow_filter(
         threshold: The score above which the detector flags a flow; by default its own.
         out: Where to save filter and detector as one model.
         test_out: Where to write the flows that were held out from the filter.
-        label: The label column, where it is not plain.
+        label: The label column, where it is not recognised automatically.
         malicious: The labels that mean malicious.
         benign: The labels that mean benign.
         seed: Decides the split and the filter.

@@ -43,7 +43,7 @@ def predict(
         y: 1 for each malicious row and 0 for each benign one, where `X` is in memory.
         out: A CSV file for each row's score and verdict. Without it, they are the result's `rows`.
         threshold: Flag scores above it. By default, flag what the model's own `predict` flags.
-        label: The label column, where it is not plain.
+        label: The label column, where it is not recognised automatically.
         malicious: The labels of malicious rows.
         benign: The labels of benign rows.
         zeros: Whether an XGBoost model reads a zero as "missing" or as a "value".

@@ -69,7 +69,7 @@ def scan_train(
         plain: Judge each record alone, with no long memory, as in the paper
             "Adversarial RL for Port-Scan Evasion".
         split: Whether the latest records are held out, or a random share.
-        label: The label column, where it is not plain.
+        label: The label column, where it is not recognised automatically.
         malicious: The labels of scans.
         benign: The labels of benign records.
         seed: One seed gives one result.
@@ -174,7 +174,7 @@ def scan_harden(
         sources: Each number of addresses that share a scan. By default, 1 and 8.
         episodes: Of each learning scanner; 0 leaves them out. By default 500, if their libraries are
             installed.
-        label: The label column, where it is not plain.
+        label: The label column, where it is not recognised automatically.
         malicious: The labels of scans.
         benign: The labels of benign records.
         seed: One seed gives one result.

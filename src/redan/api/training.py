@@ -56,7 +56,7 @@ def train(
         keep: Columns to learn from even if they seem to give the label away, or `drop` matches them.
         out: Where to save the model.
         test_out: Where to write the held-out rows.
-        label: The label column, where it is not plain.
+        label: The label column, where it is not recognised automatically.
         malicious: The labels that mean malicious.
         benign: The labels that mean benign.
         index_base: The first feature index of an svmlight file, 0 or 1.

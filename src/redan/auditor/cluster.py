@@ -1,4 +1,4 @@
-"""The search on a Dask cluster. Reading, the parity check and the referee stay in this process."""
+"""The search on a Dask cluster. Data loading, the parity check and the referee stay in this process."""
 
 import hashlib
 import pickle
@@ -45,8 +45,10 @@ class WorkerRecipe:
     model: object
     digest: str | None
     options: Options
+    # The table's column for each of the model's inputs.
     source: Ints
     problem: Problem
+    # How far a row's score may vary when it is queried again to detect randomness. None skips that test.
     slack: float | None
 
     def build(self) -> tuple[Search, NanTrackingScorer]:
@@ -115,7 +117,7 @@ class Cluster:
         name = hashlib.sha256(data).hexdigest()
         try:
             with warnings.catch_warnings(action="ignore", category=UserWarning):
-                # A task, since scattered data is lost with its worker. Dask warns of its size.
+                # Submitted, since data from `scatter` is lost with its worker. Dask warns of its size.
                 recipe = self.client.submit(bytes, data, key=f"recipe-{name}")
             # A batch in flight, or, with no future, the end of a task.
             queue: deque[tuple[SearchTask, int, Any]] = deque()
@@ -168,6 +170,7 @@ class Cluster:
         import cloudpickle
 
         model = self.model.read_bytes() if isinstance(self.model, Path) else self.model
+        # The scorer holds a lock and cannot be pickled. Each worker replaces this placeholder with its own.
         plain = replace(problem, score=np.asarray)
         recipe = WorkerRecipe(
             version("redan"), model, aligned.detector.digest, aligned.options, aligned.source, plain, slack

@@ -40,8 +40,8 @@ def table_from(
     Args:
         X: A NumPy array, a SciPy sparse matrix, a pandas or Polars frame, or a list of rows.
         y: One label for each row, 1 for malicious. Without it, a frame's own label column is used if
-            every row has a plain label.
-        labels: The label column and its values, where they are not plain. Giving any implies `need_labels`.
+            every row has a recognised label.
+        labels: The label column and its values, if they are not recognised. Giving any implies `need_labels`.
         need_labels: Whether the rows must have labels. If so, unlabelled rows are left out.
     """
     raw = _raw_table(X)

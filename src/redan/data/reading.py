@@ -34,7 +34,7 @@ from redan.data.stacking import stack
 from redan.data.streams import ZIP_MAGIC, chunks, prefetch, read_errors
 from redan.data.table import ChunkedTable, Table, WrittenColumn
 
-# In a stream, small parts, such as the files of a folder, are joined until a chunk has this many cells.
+# When streaming, small parts, such as the files of a folder, are joined until a chunk has this many cells.
 CHUNK_CELLS = 2**20
 
 
@@ -45,9 +45,9 @@ def read_table(
 
     Args:
         paths: A file or a folder, or several.
-        labels: The label column and its values, where they are not plain.
+        labels: The label column and its values, where they are not recognised automatically.
         need_labels: Whether the rows must have labels. If so, unlabelled rows are left out. If not, every
-            row is kept, and `y` is None unless every row has a plain label.
+            row is kept, and `y` is None unless every row has a recognised label.
         index_base: The first index of an svmlight file: 0 or 1.
     """
     table = _read(_Request.of(paths, index_base, streamed=False), labels, need_labels, no_progress)
@@ -99,7 +99,7 @@ class _Request:
         return cls(data, index_base, streamed)
 
     def finish(self, raw: RawTable) -> RawTable:
-        """A chunk, with what only all the files together settle."""
+        """A chunk, with what depends on all the files: the source's name, svmlight's index base, notes."""
         raw = replace(raw, source=self.data.source)
         if raw.index_bases is not None:
             raw = svmlight.rebase(raw, self.index_base)
@@ -144,11 +144,11 @@ def _require_rereading(data: DataFiles, reason: str) -> None:
 
 
 class _Parts:
-    """Every part of an input. Iterating joins them into chunks, which only a stream can do twice."""
+    """Every part of an input. Iterating joins them into chunks: once only, unless `request.streamed`."""
 
     def __init__(self, request: _Request, text_columns: TextColumns, progress: Progress) -> None:
         self._request = request
-        # Each part, after the number of its file.
+        # Pairs of a file's index and one of its parts.
         self._parts: Spool[tuple[int, RawTable]] | deque[tuple[int, RawTable]]
         self._parts = Spool(share=4) if request.streamed else deque()
         self._parts_per_chunk: list[int] = []
@@ -233,7 +233,7 @@ def _drain(parts: deque[tuple[int, RawTable]]) -> Iterator[tuple[int, RawTable]]
 
 
 def _read_parts(path: Path, text_columns: TextColumns, streamed: bool) -> Iterator[RawTable]:
-    """One file's rows, a part at a time, by the reader of its format. A streamed file may be larger."""
+    """One file's rows, a part at a time, by the reader of its format. Streaming raises the size limit."""
     # A pipe is taken for text, since its start can be read only once.
     if path.is_file():
         with read_errors(path), path.open("rb") as file:

@@ -21,7 +21,7 @@ def budget_in_words(rules: ResolvedRules, budget: float) -> str:
 
 
 def restricts(rules: ResolvedRules, frozen: list[str]) -> bool:
-    """Whether the rules forbid some edits that the budget would buy."""
+    """Whether anything but cost limits the attacker: a frozen feature, direction, bound or constraint."""
     constraints = rules["constraints"] or rules.get("one_hot") or rules.get("derived_ranges")
     narrow = any(entry["allow"] != "both" or "min" in entry or "max" in entry for entry in _entries(rules))
     return bool(frozen or constraints or narrow)

@@ -20,7 +20,7 @@ from redan.rules.schema import Rules
 from redan.rules.selection import covered_by_entries
 from redan.rules.threat import Threat
 
-# Real flow records have up to a few percent of odd rows, such as negative durations. Those get no proof.
+# Real flow records have up to a few percent of outliers, such as negative durations. Those get no proof.
 _MOST_CONTRADICTING = 0.1
 _FEWEST_CONTRADICTING = 3
 # A constraint does not bind the rows that break it, and a cell may start outside its bounds. Either is

@@ -26,7 +26,7 @@ class _Strict(BaseModel):
 
 
 class Selector(_Strict):
-    """Some columns, by exact names and by shell patterns."""
+    """Some columns, by exact names and by glob patterns."""
 
     names: Names = []
     match: Names = []
@@ -41,7 +41,7 @@ class Entry(Selector):
     integer: bool | None = None
     min: float | None = None
     max: float | None = None
-    # How an increase reads, then a decrease, with {} for the amount: "hold {} s longer".
+    # A report's phrase for an increase, then for a decrease, with {} for the amount: "hold {} s longer".
     says: Annotated[Names, Field(max_length=2)] | None = None
 
 
@@ -61,7 +61,7 @@ class Action(_Strict):
 
 
 class Rules(_Strict):
-    """A whole rules file. Its formulas and constraints are still text."""
+    """A whole rules file. Its constraints and formulas are still text. `terms` names reusable formulas."""
 
     combine: Literal["sum", "max"] = "sum"
     default: Allow | None = None
@@ -91,7 +91,7 @@ def read_rules(path: Path) -> Rules:
 
 
 def parse_rules(written: object, source: str) -> Rules:
-    """Rules from parsed TOML. An unknown key is an error, since a typing slip would inflate a proof."""
+    """Rules from parsed TOML. An unknown key is an error, since a typo could overstate robustness."""
     try:
         return Rules.model_validate(written)
     except ValidationError as error:

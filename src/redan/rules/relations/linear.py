@@ -1,8 +1,8 @@
 """Finding columns that are linear combinations of others, by Gram-Schmidt elimination.
 
-The columns are taken in turn: drivers first, then the others from small to large, so that a total comes
-after its parts. A column that the earlier ones nearly span is fitted to them, and the fit is then tested
-row by row.
+The columns are taken in turn: drivers (those that an edit can change) first, then the others, each set by
+rising L1 norm, so that a total comes after its parts. A column that the earlier ones nearly span is fitted to
+them on one half of the rows, and the fit is then tested row by row on the other half.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,18 +21,18 @@ from redan.rules.relations.sample import (
 )
 from redan.rules.rounding import decimal_unit, significant_unit
 
-# Elimination is cubic in the columns. Those that vary most often are kept.
+# Elimination is cubic in the columns. Those with the most `informative_rows` are kept.
 _MOST_COLUMNS = 800
 # Shares of a column's variance that the earlier ones leave unexplained: under the first it adds nothing
 # to them, and under the second it is worth fitting.
 _DEPENDENT = 1e-12
 _NEARLY_DEPENDENT = 0.05
 _MOST_FITS = 24
-# With fewer rows to spare than this, the earlier columns span anything.
+# Rows must outnumber the basis columns by this many, or any column would fit them.
 _SPARE_ROWS = 5
-# The share of rows on which a fit may fail. Rare terms of a long sum can be absent from the first half.
+# The share of rows on which a fit may fail. Rare terms of a long sum can be absent from the fitted half.
 _MOST_MISSES = 0.1
-# A column's rounding is forgiven only if its values spread over this many of its units.
+# Rounding error is tolerated only where the target's spread is over this many times that error.
 _FINE_SPREAD = 20
 
 
@@ -51,8 +51,8 @@ def linear_relations(sample: Sample, targets: list[int]) -> list[Relation]:
         if not holds(confirm[:, basis], weights, constant, confirm[:, target]):
             continue
         inputs = [variable for variable, weight in zip(basis, weights, strict=True) if weight]
-        # Where most rows are of a few kinds, a column is easily some mixture of others by chance, though
-        # seldom their plain sum. So a mixture must hold for many different values.
+        # Where most rows are of a few kinds, a column is easily a weighted sum of others by chance, though
+        # seldom an unweighted one. So a weighted sum must hold for many distinct values of the target.
         is_plain = constant == 0 and np.sum(weights == 1) > len(inputs) / 2
         each = confirm[np.unique(confirm[:, target], return_index=True)[1]]
         is_shown = not sample.is_coarse(target) and len(each) > 2 * len(inputs)
@@ -71,7 +71,7 @@ def _stated(sample: Sample, target: int, values: Floats, order: list[int], input
         weights, constant = fit_linear(values[:, inputs], values[:, target])
     terms = [(weight, variable) for weight, variable in zip(weights, inputs, strict=True) if weight]
     formula = linear_text([(weight, sample.text(variable)) for weight, variable in terms], constant)
-    # Odd weights in a long plain sum stand for rare terms that the rows cannot tell apart.
+    # In a long sum whose weights are mostly 1, the others come from rare terms that the rows confound.
     is_garbled = len(terms) > LONG_SUM and len(terms) / 2 < np.sum(weights == 1) < len(terms)
     return sample.relation(target, [variable for _, variable in terms], None if is_garbled else formula)
 
@@ -129,7 +129,7 @@ def _centred(values: Floats, weights: Floats) -> Floats:
 
 
 def fit_linear(inputs: Floats, target: Floats) -> tuple[Floats, float]:
-    """Short coefficients and a constant that give `target` from `inputs`, apart from a few odd rows."""
+    """Coefficients and a constant, rounded to few digits, that give `target` apart from a few outliers."""
     values = np.column_stack([inputs, target])
     row_weights = _row_weights(values)
     weights, errors = _least_squares(values, row_weights)
@@ -174,7 +174,7 @@ def holds(
     units: Sequence[float] = [unit if (unit := decimal_unit(column)) < 1 else 0.0 for column in inputs.T]
     rounding = decimal_unit(target) + np.abs(weights) @ units
     rounding += significant_unit(target) + significant_unit(inputs) @ np.abs(weights)
-    # Otherwise a fit that merely predicts a coarse column well would pass.
+    # Otherwise a fit that merely approximates a column with few distinct values would pass.
     spread = np.median(np.abs(target[varied] - np.median(target)))
     exact = 1e-6 * np.abs(target) + 1e-9 * spread
     allowed = np.where(

@@ -29,7 +29,7 @@ class Relation:
 
     column: int
     inputs: tuple[int, ...]
-    # In the language of rules. None where the function is known only to be monotone in `argument`.
+    # In the language of rules. None where it is unknown, or known only to be monotone in `argument`.
     formula: str | None
     argument: str | None = None
 
@@ -44,7 +44,7 @@ class Sample:
     members: Sequence[Ints]
     # The names of the table's columns.
     names: Sequence[str]
-    # By variable, as in `find_relations`.
+    # By variable: those to find a relation for, and those that an edit can change. See `find_relations`.
     targets: Bools
     drivers: Bools
     # By column of the table, as in `find_relations`.

@@ -1,4 +1,4 @@
-"""The classifier of single records: a forest, an MLP or a 1D-CNN over the 154 features, run by NumPy."""
+"""The classifier of single records: a forest, an MLP or a 1D-CNN over `scan.features`, run by NumPy."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from redan.models.forms import Dense, Forest, Lowered, storage
 from redan.scan.features import WIDTH
 
 NamedArrays: TypeAlias = dict[str, np.ndarray]
-# Of each convolution of the 1D-CNN.
+# The kernel size and stride of every convolution in the 1D-CNN.
 KERNEL_SIZE = 3
 STRIDE = 2
 # A network scores this many rows at a time, which bounds the memory of its convolutions.

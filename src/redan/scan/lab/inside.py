@@ -2,7 +2,8 @@
 
 The main thread is the scanner and a second thread is the target. Each makes its own network namespace
 before it opens any socket, and one virtual cable joins the two. The namespaces have no name and no other
-link, so nothing can leave them, and the kernel removes them when this process ends.
+link, so nothing can leave them, and the kernel removes them when this process ends. For an ordinary
+user, the privileges come from a user namespace.
 """
 
 import base64
@@ -82,7 +83,7 @@ class VirtualHosts:
         for option in (socket.SO_RCVBUF, SO_RCVBUFFORCE):
             with contextlib.suppress(PermissionError):
                 self._tap.setsockopt(socket.SOL_SOCKET, option, 1 << 25)
-        # The name is looked up in the namespace that the socket was made in.
+        # The interface's name is looked up in the namespace that the socket was made in.
         self._tap.bind(("target", ETH_P_ALL))
 
     def links(self) -> list[list[list[str]]]:
@@ -130,7 +131,7 @@ class VirtualHosts:
                         return
 
     def nmap(self, source: int, kind: str, timing: int, ports: list[int], seconds: int) -> str:
-        """nmap's findings in its one-line format."""
+        """nmap's findings in its grepable format (`-oG`)."""
         command = ["nmap", "--privileged", "-n", "-Pn", f"-s{kind}", f"-T{timing}", "-e", "scanner"]
         command += ["-S", SOURCES[source], "--host-timeout", f"{seconds}s", "-p", ",".join(map(str, ports))]
         with ThreadPoolExecutor(1) as pool:

@@ -15,7 +15,7 @@ from redan.rules.edits import broken
 from redan.rules.threat import Threat
 from redan.search.flips.hooks import FlipNode, compiled
 
-# An inequality counts as kept within this share of its terms' size. Erring so cannot inflate a proof.
+# An inequality counts as kept within this share of its terms' size. That favours the attacker, so is sound.
 _TOLERANCE = 1e-9
 # The key of the constant term in `Expression.linear`.
 _CONSTANT = -1

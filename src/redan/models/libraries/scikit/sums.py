@@ -26,7 +26,7 @@ def lower_linear(model: Estimator, spec: OutputSpec) -> Lowered:
         return softmax([form], precision)
     if not spec.probability:
         return lower_top_class(_linear_forms(logits, precision), spec.malicious)
-    # Before scikit-learn 1.8, logistic regression could be fitted one class against the rest.
+    # Before scikit-learn 1.8, logistic regression could be fitted one-vs-rest.
     one_model_a_class = (
         getattr(model, "multi_class", "") == "ovr" or getattr(model, "solver", "") == "liblinear"
     )
@@ -60,13 +60,13 @@ def perceptron(model: Estimator, spec: OutputSpec) -> Lowered:
 
 
 def _precision(model: Estimator, spec: OutputSpec) -> float:
-    """A model fitted on float32 keeps float32 weights, and then adds bytes and booleans in float32 too."""
+    """The unit roundoff. With float32 weights, uint8 and bool inputs are also summed in float32."""
     weights = model.coefs_[0] if hasattr(model, "coefs_") else model.coef_
     return SINGLE if np.float32 in (spec.options.data.dtype, weights.dtype) else DOUBLE
 
 
 def _towards_malicious(form: Form, spec: OutputSpec) -> Form:
-    """A margin for the second of two classes, turned towards the malicious one."""
+    """A binary margin rises towards the second class, so it is negated if the first is the malicious one."""
     return form if spec.malicious[1] else negate(form)
 
 
@@ -85,7 +85,7 @@ def _decision_layer(models: Sequence[Estimator]) -> Layer:
 
 
 def _signed_sum(logits: Layer, signs: Floats) -> Layer:
-    """The one unit `logits @ signs`. The library rounds each logit apart, so their sizes add up."""
+    """The one unit `logits @ signs`. Each logit is rounded separately, so their error bounds add up."""
     column = signs[:, None]
     return Layer(
         weights=logits.weights @ column,
