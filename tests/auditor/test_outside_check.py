@@ -133,17 +133,6 @@ def test_edits_to_text_columns_are_made_in_the_callers_frame(library):
     assert result.record["outside_check"]["disagreement"] is None
 
 
-def test_lightgbm_is_not_proven_on_a_frame_that_it_would_read_in_another_order(rows):
-    lightgbm = pytest.importorskip("lightgbm")
-    frame, y = CONTAINERS["pandas"](rows[0]), rows[1]
-    model = lightgbm.LGBMClassifier(n_estimators=20, verbose=-1, n_jobs=1).fit(frame, y)
-    assert redan.audit(model, frame, y, budget=1).summary["proven"] > 0
-    reordered = frame[NAMES[::-1]]
-    result = redan.audit(model, reordered, y, budget=1)
-    assert result.summary["proven"] == 0
-    assert result.summary["missed"] == (model.predict(reordered[y == 1]) == 0).sum()
-
-
 def test_a_mask_that_the_model_ignores_leaves_no_false_proof(rows):
     X = np.where(rows[0] == 1, np.nan, 0.0)
     y = (np.isnan(X[:, :4]).sum(axis=1) >= 2).astype(int)

@@ -85,9 +85,6 @@ class CallerContainer:
         elif public.columns is None:
             # A model without names gets the columns in the caller's order, whatever order Redan chose.
             columns.sort()
-        elif public.by_position and len(columns) == len(set(own) - {full.label}):
-            # So does one that has names and ignores them, if the caller's frame needs no selecting from.
-            columns.sort()
         elif full.named and all(name in position for name in public.columns):
             columns = [position[name] for name in public.columns]
         place = np.full(len(own) + 1, -1)

@@ -124,8 +124,6 @@ class PublicInterface:
     scores: Callable[[Any], Floats] | None
     # The columns of the frame that it was fitted on, a text column counting once. None if it has no names.
     columns: tuple[str, ...] | None = None
-    # Whether it takes a frame's columns in their order, whatever their names, as LightGBM does.
-    by_position: bool = False
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,7 @@ def _detector(
         parameters=_parameters(text),
         unknown_values=coding.unknown_values,
         ambiguities=_precision_doubts(text, options),
-        public=replace(public, by_position=True),
+        public=public,
         kind="lightgbm",
     )
 
