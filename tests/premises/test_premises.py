@@ -58,3 +58,8 @@ def test_the_oracle_notices_a_wrong_result(evasion, falsified, complaint):
     oracle, result = evasion
     found = oracle.check(result | falsified(result), BUDGET)
     assert (found and found.partition(":")[0]) == complaint
+
+
+@pytest.mark.parametrize("seed", [2547, 2707, 4489, 5547, 6677, 8697])
+def test_rare_set_ups_of_stored_zeros_precision_and_placeholders(seed):
+    assert run(seed).failures == []

@@ -224,20 +224,22 @@ def _over_table(detector: Detector, table: BaseTable, source: Ints, options: Opt
 def _with_facts(options: Options, table: BaseTable) -> Options:
     """The options, with what the table shows about the model's input."""
     lists_features = options.data.container == "array" and table.implicit_zeros and table.is_sparse
+    strings = {
+        name: table.reread(table.columns.index(name)).cells
+        for name in table.numeric_strings
+        if table.reread is not None and name in table.columns
+    }
     return options.with_data(
         dtype=table.dtype if options.precision is None else np.dtype(options.precision).type,
         container="sparse" if lists_features else options.data.container,
         names=table.names,
         categories=table.categories,
-        gaps=table.gaps,
+        # A placeholder such as "-" among the caller's strings is no missing cell to a model that reads text.
+        gaps=table.gaps - {name for name, cells in strings.items() if not cells.has_nulls()},
         dtypes=table.dtypes,
         parsed=table.parsed,
         originals=table.originals,
-        numeric_strings={
-            name: tuple(table.reread(table.columns.index(name)).cells.drop_nulls().unique().sort())
-            for name in table.numeric_strings
-            if table.reread is not None and name in table.columns
-        },
+        numeric_strings={name: tuple(cells.drop_nulls().unique().sort()) for name, cells in strings.items()},
     )
 
 

@@ -169,6 +169,12 @@ class _Inputs:
         data = options.data
         self.categories: dict[int, list[object]] = {}
         for column in model.get_cat_feature_indices():
+            if data.parsed and stored[column] in data.gaps:
+                raise InputError(
+                    f"The model reads {stored[column]!r} as a category, and the file has numbers there "
+                    "beside empty cells or placeholders such as `-`, which CatBoost tells apart. Pass the "
+                    "frame as you load it, or save it as Parquet."
+                )
             originals = data.originals.get(stored[column], {})
             # The model stores no values, so only the data shows them.
             values = data.categories.get(stored[column]) or data.numeric_strings.get(stored[column], ())
