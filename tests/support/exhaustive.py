@@ -29,10 +29,10 @@ def cheapest(score, X, rules=None, threshold=0.5, valid=None):
     """
     X = np.asarray(X, float)
     entries = rules["features"] if rules else [{"allow": "both", "price": 1.0}] * X.shape[1]
-    price = np.array([entry["price"] for entry in entries])
+    price = np.array([entry.get("price", 0) + entry.get("flat_price", 0) for entry in entries])
     up = np.array([entry["allow"] in ("both", "increase") for entry in entries])
     down = np.array([entry["allow"] in ("both", "decrease") for entry in entries])
-    total = np.max if rules and rules.get("combine") == "max" else np.sum
+    total = {"sum": np.sum, "max": np.max, "l2": np.linalg.norm}[(rules or {}).get("combine", "sum")]
     points = every_row(X.shape[1])
     passes = np.asarray(score(points)) <= threshold
     costs = []

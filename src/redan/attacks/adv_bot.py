@@ -103,7 +103,7 @@ class AdvBot:
             # An action that no column shows has no mean to walk to, so it walks to the end of the budget.
             unmeasured = self.is_action & (self.gauges == self.factors)
             self.target[unmeasured] = self.high[unmeasured] = np.inf
-            unit[unmeasured] = problem.budget / threat.price[self.factors[unmeasured]]
+            unit[unmeasured] = threat.costs(self.factors[unmeasured]).reach(problem.budget)
         self.unit = np.nan_to_num(unit, posinf=0)
         self.batch = int(np.clip(2**23 // (_MOST_STEPS * len(self.masks) * len(threat.names)), 1, 512))
 
@@ -168,12 +168,11 @@ class AdvBot:
         repeats = len(self.factors) <= ALL_SUBSETS
         row, mask = np.nonzero((edits == self.masks).all(axis=2) if repeats else edits.any(axis=2))
         edits = edits[row, mask]
-        threat = self.problem.threat
-        spent = np.where(edits, (threat.price[self.factors] * np.abs(moved - start))[row], 0)
+        cost = self.problem.threat.costs(self.factors).of_edits(np.where(edits, (moved - start)[row], 0))
         owner, factor = np.nonzero(edits)
         starts = np.concatenate([[0], np.cumsum(edits.sum(axis=1))])
         trials = Proposals(rows[row], starts, self.factors[factor], moved[row[owner], factor])
-        return trials, settle(spent.sum(axis=1) if threat.combine == "sum" else spent.max(axis=1))
+        return trials, settle(cost)
 
     def _passing(self, X: Matrix, trials: Proposals) -> Ints:
         """The trials that are valid and not flagged, wherever a column that is only bounded may fall."""

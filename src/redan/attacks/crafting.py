@@ -172,9 +172,9 @@ def crafted_rows(
 def cut_to_rules(threat: Threat, X: Matrix, flips: Proposals, budget: float) -> Proposals:
     """Each candidate cut to its first flips within the budget, less those that break a constraint."""
     spent = threat.price[flips.column]
-    if threat.combine == "sum":
-        total = np.concatenate([[0], np.cumsum(spent)])
-        spent = total[1:] - total[flips.start[flips.owner]]
+    if threat.combine != "max":
+        total = np.concatenate([[0], np.cumsum(spent**threat.exponent)])
+        spent = (total[1:] - total[flips.start[flips.owner]]) ** (1 / threat.exponent)
     flips = _keep_flips(flips, settle(spent) <= budget)
     if not (threat.constraints or threat.derived):
         return flips

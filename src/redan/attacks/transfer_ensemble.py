@@ -10,7 +10,6 @@ from scipy.special import expit, logit
 
 from redan.attacks.meter import Claims, Grant, Meter, sample_rows
 from redan.attacks.query.adaptive import adaptive_attack
-from redan.attacks.query.numeric import affordable_share
 from redan.attacks.transfer import substitute
 from redan.core.arrays import Bools, Floats, Ints, Matrix, blocks, take_columns, to_dense
 from redan.core.spool import join_rows
@@ -104,7 +103,7 @@ def _mimicry(grant: Grant, X: Matrix, rows: Ints, rng: np.random.Generator, part
         if partly:
             step *= rng.random(step.shape) < rng.random(cap.shape)
             cap *= rng.random(cap.shape)
-        share = affordable_share(threat, step, cap)
+        share = threat.costs(free).affordable_share(step, cap)
         step = np.where(threat.binary[free], step * (rng.random(step.shape) < share), step * share)
         step = np.where(threat.integer[free], np.trunc(step), step)
         owner, position = np.nonzero(step)

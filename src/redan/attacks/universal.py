@@ -14,6 +14,7 @@ from redan.attacks.meter import Attack, Claims, Grant, Meter
 from redan.attacks.transfer import Transfer, learning_set, substitutes, transfer_examples, try_in_turn
 from redan.core.arrays import Floats, Ints, Matrix, cells_at, to_dense
 from redan.models.forms import Forest, Lowered
+from redan.rules.costs import total
 from redan.rules.edits import Proposals
 
 MAX_FLIPS = 10
@@ -49,8 +50,9 @@ def greedy_flip_set(
         return cells
 
     for _ in range(flips):
-        spent = threat.price[list(chosen)].sum() if threat.combine == "sum" else 0
-        allowed = flippable(threat, rows) & (spent + threat.price <= grant.budget * (1 + 1e-9))
+        spent = np.full(len(threat.price), total(threat.combine, threat.price[list(chosen)]))
+        with_each = total(threat.combine, np.column_stack([spent, threat.price]))
+        allowed = flippable(threat, rows) & (with_each <= grant.budget * (1 + 1e-9))
         allowed[:, list(chosen)] = False
         known = np.nan_to_num(rows)
         grad = sum(gradient(model, known) for model in models if not isinstance(model.form, Forest))

@@ -21,7 +21,7 @@ from redan.core.errors import InputError, first_line
 from redan.core.spool import Spool, Values, join_rows, recut
 from redan.models.inputs import AlignedModel
 from redan.rules.edits import Applied, Proposals, apply
-from redan.rules.threat import Threat
+from redan.rules.threat import UNLIMITED, Threat
 from redan.search.problem import Findings, Problem
 
 # Benign rows bear on no proof, and may outnumber the audited ones a thousandfold.
@@ -283,8 +283,8 @@ def _single_edits(
         return Proposals.none()
     column = rng.choice(free, len(rows))
     old = np.nan_to_num(cells_at(X, rows, column))
-    price = threat.price[column]
-    step = np.divide(budget, price, out=np.abs(old) + 1, where=price > 0)
+    step = threat.costs(column).reach(budget)
+    step = np.where(np.isinf(step) | (budget >= UNLIMITED), np.abs(old) + 1, step)
     step = np.where(threat.integer[column], np.floor(step), step)
     rises = threat.increase[column] & (~threat.decrease[column] | (rng.random(len(rows)) < 0.5))
     moved = np.clip(old + np.where(rises, step, -step), threat.low[column], threat.high[column])

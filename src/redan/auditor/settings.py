@@ -13,7 +13,7 @@ from redan.models.detector import Options
 # Queries a row with limited access, where the user names no number.
 QUERIES = 100
 
-Budget = Annotated[float | None, Field(ge=0, le=1e15, description="a cost of 0 or more")]
+Budget = Annotated[float | None, Field(ge=0, description="a cost of 0 or more, or inf")]
 FalsePositiveRate = Annotated[
     float | None, Field(gt=0, lt=1, description="a share above 0 and below 1, such as 0.01 for 1%")
 ]

@@ -58,8 +58,7 @@ class RandomEditSampler:
         cells = np.nan_to_num(to_dense(take_columns(task.table.X[:RANGE_ROWS], free)), posinf=0, neginf=0)
         # Beyond the data's range no tree has a split.
         span = np.maximum(2 * np.ptp(cells, axis=0), 1)
-        bought = np.divide(task.budget, threat.price[free], out=span.copy(), where=threat.price[free] > 0)
-        return cls(task, free, np.minimum(bought, span))
+        return cls(task, free, np.minimum(threat.costs(free).reach(task.budget), span))
 
     def moves(self, count: int, rng: np.random.Generator) -> Floats:
         """Random moves. Corners and faces are the likeliest worst cases, so they are drawn often."""
@@ -67,7 +66,7 @@ class RandomEditSampler:
         shape = (count, len(self.free))
         # Each column stays, goes all the way, goes any distance, or goes a short one.
         size = np.choose(rng.integers(4, size=shape), [0, 1, rng.random(shape), rng.random(shape) ** 4])
-        if threat.combine == "sum":
+        if threat.combine != "max":
             size = size * (rng.random(shape) < MOVED_COLUMNS / max(len(self.free), 1))
         either = threat.increase[self.free] & threat.decrease[self.free]
         only_way = np.where(threat.increase[self.free], 1, -1)
@@ -78,9 +77,8 @@ class RandomEditSampler:
         threat, budget = self.task.threat, self.task.budget
         free = self.free
         change = moves * self.max_step
-        if threat.combine == "sum":
-            spent = (np.abs(change) * threat.price[free]).sum(axis=1, keepdims=True)
-            change *= np.divide(budget, spent, out=np.ones_like(spent), where=spent > budget)
+        if threat.combine != "max":
+            change *= threat.costs(free).affordable_share(change, budget)
         whole = (threat.integer | threat.binary)[free]
         change = np.where(whole, np.trunc(change + 1e-9 * np.sign(change)), change)
         old = to_dense(take_columns(X[rows], free))

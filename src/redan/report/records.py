@@ -26,6 +26,7 @@ class FeatureRule(TypedDict):
     names: list[str]
     allow: Literal["increase", "decrease", "both"]
     price: float
+    flat_price: NotRequired[float]
     binary: bool
     integer: NotRequired[bool]
     min: NotRequired[float]
@@ -36,6 +37,7 @@ class FeatureRule(TypedDict):
 class ActionRule(TypedDict):
     name: str
     price: float
+    flat_price: NotRequired[float]
     says: NotRequired[str]
 
 
@@ -43,7 +45,7 @@ class ResolvedRules(TypedDict):
     """The keys of `redan.rules.resolve.as_resolved` that reports read."""
 
     source: str
-    combine: Literal["sum", "max"]
+    combine: Literal["sum", "max", "l2"]
     constraints: list[str]
     features: list[FeatureRule]
     one_hot: NotRequired[list[dict[str, list[str]]]]

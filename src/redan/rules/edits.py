@@ -103,7 +103,7 @@ def _check_and_price(threat: Threat, edits: _CellEdits, old: Floats, count: int)
     with np.errstate(invalid="ignore"):
         # Filling a missing 0/1 cell is one unit: up to 1, or down to 0.
         change = np.where(np.isnan(old) & threat.binary[column], 2 * value - 1, value - old)
-        spent = threat.price[column] * np.abs(change)
+        spent = threat.costs(column).of_columns(change)
     allowed = np.isfinite(change) & np.where(change > 0, threat.increase[column], threat.decrease[column])
     allowed &= _within_bounds(threat, column, value) & (~threat.integer[column] | (value == np.floor(value)))
     valid = np.ones(count, bool)
@@ -113,9 +113,10 @@ def _check_and_price(threat: Threat, edits: _CellEdits, old: Floats, count: int)
     cells = np.sort(owner * width + column)
     valid[cells[1:][cells[1:] == cells[:-1]] // width] = False
     cost = np.zeros(count)
-    combine = np.add if threat.combine == "sum" else np.maximum
-    combine.at(cost, owner[allowed], spent[allowed])
-    return valid, cost
+    combine = np.maximum if threat.combine == "max" else np.add
+    with np.errstate(over="ignore"):
+        combine.at(cost, owner[allowed], spent[allowed] ** threat.exponent)
+    return valid, cost ** (1 / threat.exponent)
 
 
 def columns_of(X: Matrix, columns: Iterable[int]) -> dict[int, Floats]:

@@ -82,13 +82,14 @@ def _resolve(rules: Rules, table: BaseTable, source: str, uncut: BaseTable) -> T
     for name, values in table.categories.items():
         is_text[[table.position[indicator(name, value)] for value in values]] = True
 
+    priced = settings.given("price") | settings.given("flat_price")
     # A column whose entry does not give its type is 0/1 only if the whole table is.
     assumed_binary = all_zero_one & ~(
         settings.given("integer") | settings.given("min") | settings.given("max")
     )
     if all_zero_one and rules.default in (None, "none") and has_counts(uncut):
         # Beside counts, a priced column may be one that happens to be 0 or 1 in these rows.
-        assumed_binary &= ~settings.given("price")
+        assumed_binary &= ~priced
     binary = np.where(settings.given("binary"), settings.values("binary", False), assumed_binary)
     binary = (binary | is_text) & ~is_derived
     allow = settings.values("allow", "")
@@ -102,15 +103,17 @@ def _resolve(rules: Rules, table: BaseTable, source: str, uncut: BaseTable) -> T
             raise InputError(f"no entry covers {names}. Add one, or write {rest} freeze them.")
     if names := _listed(table, binary & ~table.zero_one):
         raise InputError(f"values other than 0 and 1 stand in {names}. Remove `binary = true`.")
-    if names := _listed(table, free & ~binary & ~settings.given("price")):
+    if names := _listed(table, free & ~binary & ~priced):
         raise InputError(f"there is no price for {names}. Numeric features need one.")
     if names := _listed(table, ~(low <= high)):
         raise InputError(f"min is above max for {names}. Mend them.")
 
     low = np.where(binary, np.maximum(low, 0), low)
     high = np.where(binary, np.minimum(high, 1), high)
+    flat_price = settings.values("flat_price", 0.0)
+    price = np.where(priced, settings.values("price", 0.0), 1.0) + flat_price * binary
     # Changing a text column moves two of its features, and is one change.
-    price = settings.values("price", 1.0) * np.where(is_text & (rules.combine == "sum"), 0.5, 1.0)
+    price = price * np.where(is_text, {"sum": 0.5, "l2": 0.5**0.5, "max": 1.0}[rules.combine], 1.0)
     counts_flips = all_zero_one and binary[free].all()
     return Threat(
         names=table.names,
@@ -118,6 +121,7 @@ def _resolve(rules: Rules, table: BaseTable, source: str, uncut: BaseTable) -> T
         increase=free & (allow != "decrease") & ~(binary & (high < 1)),
         decrease=free & (allow != "increase") & ~(binary & (low > 0)),
         price=np.where(free, price, 0.0),
+        flat_price=np.where(free & ~binary, flat_price, 0.0),
         binary=binary,
         integer=binary | settings.values("integer", False),
         low=low,
@@ -271,6 +275,7 @@ def _entries(threat: Threat) -> list[dict[str, object]]:
         threat.increase,
         threat.decrease,
         threat.price,
+        threat.flat_price,
         threat.binary,
         threat.integer,
         threat.low,
@@ -282,9 +287,11 @@ def _entries(threat: Threat) -> list[dict[str, object]]:
     ):
         alike.setdefault((*settings, threat.phrases.get(column)), []).append(threat.names[column])
     entries = []
-    for (increase, decrease, price, binary, integer, low, high, says), names in alike.items():
+    for (increase, decrease, price, flat_price, binary, integer, low, high, says), names in alike.items():
         one_way = "increase" if increase else "decrease"
         entry = {"allow": "both" if increase and decrease else one_way, "price": price, "binary": binary}
+        if flat_price:
+            entry["flat_price"] = flat_price
         if not binary:
             entry["integer"] = integer
             entry |= {key: end for key, end in (("min", low), ("max", high)) if np.isfinite(end)}

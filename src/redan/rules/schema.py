@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 
 from redan.core import limits
 from redan.core.errors import InputError, suggestion
+from redan.rules.costs import Combine
 
 Allow = Literal["none", "increase", "decrease", "both"]
 # Prices and budgets are bounded, so that no product of one with a cell overflows.
@@ -37,6 +38,7 @@ class Entry(Selector):
 
     allow: Allow
     price: Cost | None = None
+    flat_price: Cost | None = None
     binary: bool | None = None
     integer: bool | None = None
     min: float | None = None
@@ -50,6 +52,7 @@ class Action(_Strict):
 
     name: str
     price: Cost
+    flat_price: Cost | None = None
     integer: bool | None = None
     min: float | None = None
     max: float | None = None
@@ -63,7 +66,7 @@ class Action(_Strict):
 class Rules(_Strict):
     """A whole rules file. Its constraints and formulas are still text. `terms` names reusable formulas."""
 
-    combine: Literal["sum", "max"] = "sum"
+    combine: Combine = "sum"
     default: Allow | None = None
     budget: Cost | None = None
     constraints: Names = []

@@ -1,21 +1,25 @@
 """The Threat: rules resolved against a table's columns, in the form that every search and attack reads."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from redan.core.arrays import Bools, Floats
+from redan.core.arrays import Bools, Floats, Ints
 from redan.core.errors import InputError
+from redan.rules.costs import Combine, CostModel
 from redan.rules.expressions import Constraint, Expression
 
 # Costs are rounded to this many significant digits. One that rounds to the budget is within it, so searches
 # look this little further.
 COST_DIGITS = 10
 COST_MARGIN = 1 + 2e-9
+# What a budget of `inf` becomes. It is finite, so that JSON can hold it, and so that "no evasion found",
+# whose cost is infinite, stays above it. The dearest price times the largest float32 is far below it.
+UNLIMITED = 1e100
 # (column, formula) for each derived column, after those of its inputs.
 Formulas: TypeAlias = tuple[tuple[int, Expression], ...]
 
@@ -42,8 +46,8 @@ class Threat:
     """
 
     names: tuple[str, ...]
-    # A row costs the sum, or the maximum, of price * |change| over its free columns.
-    combine: Literal["sum", "max"]
+    # How the free columns' costs make a row's. A column that changes costs price * |change| + flat_price.
+    combine: Combine
     # The directions in which the attacker may change the column.
     increase: Bools
     decrease: Bools
@@ -55,6 +59,8 @@ class Threat:
     # An edit must land in [low, high]. A cell that starts outside may stay where it is.
     low: Floats
     high: Floats
+    # Paid once if the column changes at all. A 0/1 column's is part of its `price`. By default, none.
+    flat_price: Floats = field(default_factory=lambda: np.empty(0))
     # A derived column is recomputed when one of its inputs changes.
     derived: Formulas = ()
     # One-hot groups are here too, as sums. A constraint that a row breaks unedited does not bind that row.
@@ -75,6 +81,10 @@ class Threat:
     # The derived columns whose formula a row must satisfy for a proof about it to stand.
     relied_on: frozenset[int] = frozenset()
 
+    def __post_init__(self) -> None:
+        if not len(self.flat_price):
+            object.__setattr__(self, "flat_price", np.zeros(len(self.price)))
+
     @property
     def free(self) -> Bools:
         """The columns that the attacker sets directly."""
@@ -94,6 +104,19 @@ class Threat:
         for column, formula in self.derived:
             movable[column] = movable[list(formula.columns())].any()
         return movable
+
+    def costs(self, columns: Ints | Bools) -> CostModel:
+        """What it costs to change these columns."""
+        return CostModel(self.combine, self.price[columns], self.flat_price[columns])
+
+    @property
+    def exponent(self) -> int:
+        """The power to which the columns' costs are raised before they are added up or compared."""
+        return 2 if self.combine == "l2" else 1
+
+    def with_additive_prices(self) -> "Threat":
+        """For 0/1 edits: the same rules without `l2`, under which every cost is raised to `exponent`."""
+        return replace(self, combine="sum", price=self.price**2) if self.combine == "l2" else self
 
     def with_inputs(self, columns: Iterable[int]) -> set[int]:
         """These columns, and all that their formulas read, directly or through other formulas."""
@@ -119,4 +142,4 @@ class Threat:
             raise InputError(
                 f"{self.source} sets no budget for these numeric columns. Give one with --budget."
             )
-        return float(settle(budget))
+        return float(settle(min(budget, UNLIMITED)))

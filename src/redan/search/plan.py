@@ -3,6 +3,7 @@
 from redan.models.forms import Argmax, Blend, Neighbours, Pool
 from redan.rules.threat import Threat
 from redan.search.argmax import ArgmaxSearch
+from redan.search.flips.rescaled import RescaledSearch, needs_rescaling
 from redan.search.pools import PoolSearch
 from redan.search.problem import Problem, Search
 
@@ -14,7 +15,9 @@ def plan(problem: Problem) -> Search:
         return PoolSearch(problem, form, plan)
     if isinstance(form, Argmax):
         return ArgmaxSearch(problem, form, plan)
-    return _flip_search(problem) if _only_flips(problem.threat) else _numeric_search(problem)
+    if not _only_flips(problem.threat):
+        return _numeric_search(problem)
+    return RescaledSearch(problem, _flip_search) if needs_rescaling(problem) else _flip_search(problem)
 
 
 def _only_flips(threat: Threat) -> bool:
@@ -41,6 +44,7 @@ def _numeric_search(problem: Problem) -> Search:
     from redan.search.blackbox import numeric
     from redan.search.boxes import packing, search
 
-    return (
-        search.BoxSearch(problem) if packing.can_bound(problem.lowered) else numeric.SamplingSearch(problem)
-    )
+    threat = problem.threat
+    if threat.combine == "l2" or threat.flat_price.any() or not packing.can_bound(problem.lowered):
+        return numeric.SamplingSearch(problem)
+    return search.BoxSearch(problem)

@@ -46,8 +46,10 @@ class BinaryStrategy:
 
     def __init__(self, meter: Meter, grant: Grant) -> None:
         self.meter = meter
-        self.threat = grant.threat
-        self.budget = grant.budget
+        # Costs here are raised to this power, at which they add up.
+        self.exponent = grant.threat.exponent
+        self.threat = grant.threat.with_additive_prices()
+        self.budget = min(grant.budget**self.exponent, float(self.threat.price.sum()))
         self.rng = np.random.default_rng(grant.seed)
         self.benign = to_csr(sample_rows(grant.benign, MAX_BENIGN, self.rng) == 1)
         count = self.benign.shape[0]
@@ -98,6 +100,7 @@ class BinaryStrategy:
             self.next_refit = int(REFIT_GROWTH * self.round) + 1
             self._refit()
         self.round += 1
+        cost = cost**self.exponent
         sets = self._draw_sets(rows, best > 0, cost)
         chance = self.posterior.pass_chance(rows, sets, self.noise)
         saving = improvement(

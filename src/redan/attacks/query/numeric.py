@@ -11,7 +11,6 @@ from redan.attacks.meter import Answers, Grant, Meter, sample_rows
 from redan.attacks.query.surrogate import improvement
 from redan.core.arrays import Bools, Floats, Ints, Matrix, take_columns, to_dense
 from redan.rules.edits import Proposals, apply
-from redan.rules.threat import Threat
 from redan.search.blackbox.edit_space import EditSpace, one_hot_groups
 
 # Edits drawn of each kind, and the trees that judge them.
@@ -182,7 +181,8 @@ class NumericStrategy:
         caps = to_beat * 10 ** (-1.5 * np.maximum(1.25 * rng.random((*edits.shape[:2], 1)) - 0.25, 0) ** 3)
         caps = np.where(~evaded & (rng.random(caps.shape) < 0.25), 0.9 * self.max_cost, caps)
         caps[:, -DRAWS:] *= np.where(evaded, uniform(0.5, 1), 1)
-        return _clip_edits(self._rounded(edits * affordable_share(self.threat, edits, caps), old), low, high)
+        affordable = edits * self.threat.costs(self.free).affordable_share(edits, caps)
+        return _clip_edits(self._rounded(affordable, old), low, high)
 
     def _rounded(self, edits: Floats, old: Floats) -> Floats:
         """Towards 0: to whole numbers where the rules want them, else to three digits, which read well."""
@@ -197,10 +197,3 @@ def _clip_edits(edits: Floats, low: Floats, high: Floats) -> Floats:
     """The nearest changes in the same direction. A cell that starts outside its range may stay there."""
     clipped = edits.clip(low, high)
     return np.where(clipped * edits > 0, clipped, 0)
-
-
-def affordable_share(threat: Threat, changes: Floats, caps: Floats) -> Floats:
-    """The share of each change, over the free columns, that keeps its edit's cost within the cap."""
-    spent = np.abs(changes) * threat.price[threat.free]
-    spent = spent.sum(axis=-1, keepdims=True) if threat.combine == "sum" else spent
-    return np.divide(caps, spent, out=np.ones_like(spent), where=spent > caps)

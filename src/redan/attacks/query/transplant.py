@@ -12,6 +12,7 @@ import numpy as np
 from redan.attacks.crafting import flippable
 from redan.attacks.meter import Attack, Claims, Grant, Meter
 from redan.core.arrays import Bools, Floats, Ints, to_dense
+from redan.rules.costs import total
 from redan.rules.edits import Proposals
 from redan.rules.threat import settle
 
@@ -49,7 +50,7 @@ def query_attack(meter: Meter, grant: Grant, gray: bool = False) -> Claims:
         steps = {row: step for row in rows.tolist() if (step := next(plans[row], None))}
         rows = np.array(list(steps), np.int64)
         price = threat.price[[column for column, _ in steps.values()]]
-        asked = rows[settle(spent[rows] + price if threat.combine == "sum" else price) <= grant.budget]
+        asked = rows[settle(total(threat.combine, np.column_stack([spent[rows], price]))) <= grant.budget]
         trials = _proposals(asked, [edits[row] | dict([steps[row]]) for row in asked.tolist()])
         answers = meter.ask(trials)
         for row in asked[answers.valid].tolist():

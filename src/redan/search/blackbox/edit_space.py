@@ -10,11 +10,12 @@ from typing import Self
 import numpy as np
 
 from redan.core.arrays import Bools, Floats, Ints, Matrix, take_columns, to_dense
+from redan.rules.costs import CostModel
 from redan.rules.edits import Proposals
 from redan.rules.expressions import CONSTANT
-from redan.rules.threat import COST_MARGIN, Threat
+from redan.rules.threat import COST_MARGIN, UNLIMITED, Threat
 
-# A free column at no price is tried up to this many times its own size away.
+# A column that no budget holds back is tried up to this many times its own size away.
 _UNPRICED_RADIUS = 1e6
 # Each of the first columns is moved alone by these shares of the most that it can move.
 _SINGLE_COLUMN_SHARES = np.array([1, 0.3, 0.1, 0.02, 0.003])
@@ -36,15 +37,13 @@ class EditSpace:
     # The values that an edit can set within the budget; `low` > `high` never occurs.
     low: Floats
     high: Floats
-    prices: Floats
+    costs: CostModel
     integer: Bools
     missing: Bools
     # Groups of 0/1 columns of which one is set, as positions in `columns`.
     groups: tuple[Ints, ...]
-    # Whether a row's cost is the sum over its columns. Otherwise it is their maximum.
-    costs_add: bool
     budget: float
-    # False if a column at no price can go further than `low` and `high`.
+    # False if a column can go further than `low` and `high`.
     complete: bool
 
     @classmethod
@@ -53,6 +52,7 @@ class EditSpace:
         free = np.flatnonzero(threat.free)
         groups = one_hot_groups(threat)
         integer = threat.integer[free]
+        flat_prices = threat.flat_price[free]
         spaces = []
         for recorded in to_dense(take_columns(X, free)):
             missing = np.isnan(recorded) & threat.binary[free]
@@ -60,10 +60,12 @@ class EditSpace:
             prices = threat.price[free] * np.where(missing, 2, 1)
             with np.errstate(divide="ignore", invalid="ignore"):
                 unpriced = _UNPRICED_RADIUS * np.maximum(np.abs(old), 1)
-                radius = np.where(prices > 0, budget * COST_MARGIN / prices, unpriced)
+                radius = CostModel(threat.combine, prices, flat_prices).reach(budget * COST_MARGIN)
+                unbounded = np.isinf(radius) | (budget >= UNLIMITED)
+                radius = np.where(unbounded, unpriced, radius)
                 low = np.maximum(threat.low[free], np.where(threat.decrease[free], old - radius, old))
                 high = np.minimum(threat.high[free], np.where(threat.increase[free], old + radius, old))
-                cut_short = (prices == 0) & ((low == old - radius) | (high == old + radius))
+                cut_short = unbounded & ((low == old - radius) | (high == old + radius))
             low = np.where(integer, np.ceil(low), low)
             high = np.where(integer, np.floor(high), high)
             kept = np.isfinite(old) & (low <= high) & ((low != old) | (high != old))
@@ -72,11 +74,10 @@ class EditSpace:
                 old=old[kept],
                 low=low[kept],
                 high=high[kept],
-                prices=prices[kept],
+                costs=CostModel(threat.combine, prices[kept], flat_prices[kept]),
                 integer=integer[kept],
                 missing=missing[kept],
                 groups=tuple(np.flatnonzero(np.isin(free[kept], group)) for group in groups),
-                costs_add=threat.combine == "sum",
                 budget=budget,
                 complete=not cut_short.any(),
             )
@@ -89,12 +90,12 @@ class EditSpace:
 
     def cost(self, edits: Floats) -> Floats:
         """The cost of each edit."""
-        spent = np.abs(self.changes(edits)) * self.prices
-        return spent.sum(axis=-1) if self.costs_add else spent.max(axis=-1, initial=0)
+        return self.costs.of_edits(self.changes(edits))
 
     def size(self, edits: Floats) -> Floats:
         """Breaks ties in cost, in favour of fewer and smaller changes."""
-        return (np.abs(self.changes(edits)) * np.where(self.prices > 0, self.prices, 1e-6)).sum(axis=-1)
+        prices = self.costs.price
+        return (np.abs(self.changes(edits)) * np.where(prices > 0, prices, 1e-6)).sum(axis=-1)
 
     def nearest_edits(self, changes: Floats) -> Floats:
         """The nearest edits that the columns allow, rounding toward no change."""
@@ -115,11 +116,7 @@ class EditSpace:
 
     def within_costs(self, changes: Floats, caps: Floats) -> Floats:
         """The changes, cut back so that each row of them costs at most its cap."""
-        spent = np.abs(changes) * self.prices
-        spent = spent.sum(axis=1, keepdims=True) if self.costs_add else spent
-        return changes * np.minimum(
-            1, np.divide(caps[:, None], spent, out=np.ones_like(spent), where=spent > 0)
-        )
+        return changes * self.costs.affordable_share(changes, caps[:, None])
 
     def proposals(self, row: int, edits: Floats) -> Proposals:
         """The edits as candidates for the batch's row number `row`."""
@@ -138,7 +135,8 @@ class EditSpace:
 
     def cheapest_step(self) -> float:
         """A lower bound on the cost of any edit at all."""
-        return float((self._nearest_steps() * self.prices).min(initial=np.inf)) if self.complete else 0.0
+        least = self._nearest_steps() * self.costs.price + self.costs.flat_price
+        return float(least.min(initial=np.inf)) if self.complete else 0.0
 
     def enumerate_edits(self, most: float) -> Floats | None:
         """Every edit within the budget, if there are at most `most`."""
@@ -173,9 +171,10 @@ class EditSpace:
         chosen = (keys < density) | (keys == keys.min(axis=1, keepdims=True))
         up = (self.low >= self.old) | ((self.high > self.old) & (rng.random(shape) < 0.5))
         ends = np.where(up, self.high, self.low) - self.old
-        with np.errstate(divide="ignore", invalid="ignore"):
-            far = np.fmin(np.abs(ends), caps[:, None] / self.prices)
-        depth = np.where(self.prices > 0, 2, 9) * rng.random(shape) ** 2
+        far = np.fmin(np.abs(ends), self.costs.reach(caps[:, None]))
+        depth = (
+            np.where((self.costs.price > 0) & (caps[:, None] < UNLIMITED**0.5), 2, 9) * rng.random(shape) ** 2
+        )
         sizes = np.maximum(far * np.where(rng.random(shape) < 0.5, 1, 10**-depth), self._nearest_steps())
         return np.sign(ends) * sizes * chosen
 
