@@ -10,12 +10,14 @@ from redan.search.problem import Problem, Search
 
 def plan(problem: Problem) -> Search:
     """The strongest search that is sound for the problem."""
+    from redan.search.flips import dense
+
     form = None if problem.lowered is None else problem.lowered.form
     if isinstance(form, Pool):
         return PoolSearch(problem, form, plan)
     if isinstance(form, Argmax):
         return ArgmaxSearch(problem, form, plan)
-    if not _only_flips(problem.threat):
+    if not _only_flips(problem.threat) or not (form is None or dense.supports(form)):
         return _numeric_search(problem)
     return RescaledSearch(problem, _flip_search) if needs_rescaling(problem) else _flip_search(problem)
 

@@ -31,6 +31,8 @@ def form_engine(form: Form, X: Matrix, column: str) -> FaultEngine:
             return LinearEngine(
                 Tensor("layer.weights", layer.weights), InputMatrix.of(X), layer.bias, 1, column
             )
+        case Dense(plain=False):
+            raise NotLowerable("bit faults are followed only through layers of ReLU, tanh or sigmoid units")
         case Dense(layers=layers):
             tensors = (Tensor(f"layers.{k}.weights", layer.weights) for k, layer in enumerate(layers))
             return NetworkEngine(list(map(StoredLayer, tensors, layers)), X, column)
@@ -63,7 +65,7 @@ def library_engines(library: LibraryParameters, form: Form, X: Matrix, column: s
     elif isinstance(form, Linear) and (found := _find(form.layer.weights, arrays)):
         if found.tensor.values.size == form.width:
             yield LinearEngine(found.tensor, InputMatrix.of(X), form.layer.bias, found.sign, column)
-    elif isinstance(form, Dense) and (layers := _stored_layers(form.layers, arrays)):
+    elif isinstance(form, Dense) and form.plain and (layers := _stored_layers(form.layers, arrays)):
         yield NetworkEngine(layers, X, column)
 
 

@@ -7,6 +7,8 @@ import numpy as np
 from scipy import sparse
 
 from redan.core.arrays import Floats, Ints, Matrix, stored_cells
+from redan.models.forms.backprop import rounding_error
+from redan.models.forms.dense import Dense
 from redan.models.forms.link import Link
 
 
@@ -59,7 +61,9 @@ class Lowered:
     def score_range(self, X: Matrix) -> tuple[Floats, Floats]:
         """The least and the most that the library may answer for each row, if this form is faithful."""
         X = self.filled(X)
-        margin, slack = self.form.margin(X), self.form.slack(X)
+        form = self.form
+        margin = form.margin(X)
+        slack = rounding_error(form, X) if isinstance(form, Dense) and not form.plain else form.slack(X)
         return self.link(margin - slack, lean=-1), self.link(margin + slack, lean=1)
 
     def remap(self, source: Ints, width: int) -> Self:

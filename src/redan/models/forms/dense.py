@@ -1,16 +1,19 @@
 """Feed-forward networks, with a forward error analysis of their floating-point rounding."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
 from scipy import sparse
 
 from redan.core.arrays import Floats, Ints, Matrix, blocks, selector
+from redan.models.forms import activations
+from redan.models.forms.activations import Activation
 from redan.models.forms.link import DOUBLE
 
-Activation = Literal["identity", "relu", "tanh", "sigmoid"]
+_PLAIN_ACTIVATIONS = ("identity", "relu", "tanh", "sigmoid")
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,8 @@ class Layer:
 
     weights: Floats
     bias: Floats
-    activation: Activation = "identity"
+    # One for all the units, or one for each. Units that are all alike are stored the first way.
+    activation: Activation | tuple[Activation, ...] = "identity"
     leak: float = 0.0
     # For a layer made by multiplying or subtracting the library's own: the same sums over absolute
     # values, since rounding errors do not cancel as weights do, and the further roundings in each sum.
@@ -32,13 +36,50 @@ class Layer:
             raise ValueError("a layer's weights and bias do not fit together")
         if not (np.isfinite(self.weights).all() and np.isfinite(self.bias).all() and 0 <= self.leak <= 1):
             raise ValueError("a layer has a weight that is not finite, or a leak outside [0, 1]")
+        if isinstance(self.activation, tuple):
+            if len(self.activation) != len(self.bias):
+                raise ValueError("a layer's activations and units do not fit together")
+            if len(set(self.activation)) == 1:
+                object.__setattr__(self, "activation", self.activation[0])
+
+    @property
+    def names(self) -> tuple[Activation, ...]:
+        """Each unit's activation."""
+        return self.activation if isinstance(self.activation, tuple) else (self.activation,) * len(self.bias)
+
+    @cached_property
+    def kinds(self) -> Ints:
+        """Each unit's activation, as its position in `activations.NAMES`."""
+        return np.array([activations.NAMES.index(name) for name in self.names], np.int64)
+
+    @property
+    def plain(self) -> bool:
+        """Whether the units share one activation, which is the identity, a ReLU, tanh or a sigmoid."""
+        return self.activation in _PLAIN_ACTIVATIONS
 
     def activate(self, z: Floats) -> Floats:
-        if self.activation == "relu":
-            return np.maximum(z, self.leak * z)
-        if self.activation == "sigmoid":
-            return 0.5 + 0.5 * np.tanh(z / 2)
-        return np.tanh(z) if self.activation == "tanh" else z
+        return self._by_kind(activations.value, z)
+
+    def slopes(self, z: Floats) -> Floats:
+        """The derivative of `activate`."""
+        return self._by_kind(activations.slope, z)
+
+    def _by_kind(self, function: Callable[[int, float, Floats], Floats], z: Floats) -> Floats:
+        with np.errstate(all="ignore"):
+            if isinstance(self.activation, str):
+                return function(activations.NAMES.index(self.activation), self.leak, z)
+            result = np.empty_like(z)
+            for kind in np.unique(self.kinds):
+                units = self.kinds == kind
+                result[..., units] = function(kind, self.leak, z[..., units])
+            return result
+
+    def output_sizes(self, z: Floats) -> Floats:
+        """The sizes to which a library's errors in `activate` are proportional."""
+        shapes = activations.SHAPE_TABLE[self.kinds].T
+        return (
+            np.abs(self.activate(z)) + shapes[activations.FLOOR] + shapes[activations.INPUT_SHARE] * np.abs(z)
+        )
 
     @cached_property
     def sizes(self) -> Floats:
@@ -93,18 +134,42 @@ class Dense:
             raise ValueError("the layers do not fit together")
         if self.layers[-1].activation != "identity":
             raise ValueError("the last layer's activation belongs in the link")
+        if self.centre is not None and not self.plain:
+            raise ValueError("only a plain network has a centre")
+
+    @property
+    def plain(self) -> bool:
+        """Whether all its layers are. `slack` suits such a network, and `error_rates` any other."""
+        return all(layer.plain for layer in self.layers)
+
+    @cached_property
+    def error_rates(self) -> tuple[tuple[Floats, Floats], ...]:
+        """For each layer, (E, e) such that rounding moves its sums by at most `input_sizes @ E + e`.
+
+        That covers the error of the activations before it, whose sizes are `Layer.output_sizes`. So the
+        library computes this network exactly, but with such *noise* added to each sum. A search that carries
+        the noise through its own bound needs no `slack`, and is far tighter where slopes are steep or layers
+        many.
+        """
+        rates = []
+        for depth, layer in enumerate(self.layers):
+            terms = np.count_nonzero(layer.sizes, axis=0) + layer.roundings
+            rate = _rounding(terms + (activations.ROUNDINGS if depth else 0), self.precision)
+            rates.append((layer.sizes * rate, layer.bias_sizes * rate))
+        return tuple(rates)
 
     @property
     def width(self) -> int:
         return len(self.layers[0].weights)
 
-    def _blocks(self, X: Matrix) -> list[Matrix]:
+    def blocks(self, X: Matrix) -> list[Matrix]:
+        """The rows in blocks whose units fit in memory."""
         units = max(len(layer.bias) for layer in self.layers)
         return [X[block] for block in blocks(X.shape[0], units if sparse.issparse(X) else units + self.width)]
 
     def margin(self, X: Matrix) -> Floats:
         margins = [np.empty(0)]
-        for values in self._blocks(X):
+        for values in self.blocks(X):
             for layer in self.layers:
                 with np.errstate(invalid="ignore", over="ignore"):
                     values = layer.activate(values @ layer.weights + layer.bias)
@@ -112,16 +177,25 @@ class Dense:
         return np.concatenate(margins)
 
     def slack(self, X: Matrix, flips: int = 0) -> Floats:
+        """As `Form.slack`. It is infinite if the slope of some activation has no limit."""
+        if not all(np.isfinite(_steepest(layer)).all() for layer in self.layers if not layer.plain):
+            return np.full(X.shape[0], np.inf)
         with np.errstate(invalid="ignore", over="ignore"):
-            return np.concatenate([np.empty(0), *(self._slack(part, flips) for part in self._blocks(X))])
+            return np.concatenate([np.empty(0), *(self._slack(part, flips) for part in self.blocks(X))])
 
     def _slack(self, X: Matrix, flips: int) -> Floats:
         size, error = affine_slack(self.layers[0], X, flips, self.precision, self.centre)
         for before, layer in zip(self.layers, self.layers[1:], strict=False):
-            # No activation is steeper than 1. Libraries approximate the curved ones to a few roundings.
+            # No plain activation is steeper than 1. Libraries approximate curves to a few roundings.
             if before.activation in ("tanh", "sigmoid"):
                 size = np.ones_like(size)
-                error = error + 16 * self.precision
+                error = error + activations.ROUNDINGS * self.precision
+            elif not before.plain:
+                # An activation of limited slope is no further from 0 than its input is, plus 1.
+                size = size + 1
+                error = _steepest(before) * error + 2 * activations.ROUNDINGS * self.precision * (
+                    size + error
+                )
             size = (size + error) @ layer.sizes + layer.bias_sizes
             terms = len(layer.weights) + layer.roundings
             error = error @ layer.sizes + _rounding(terms, self.precision) * size
@@ -130,6 +204,12 @@ class Dense:
     def remap(self, source: Ints, width: int) -> Self:
         first, centre = remap_layer(self.layers[0], self.centre, source, width)
         return replace(self, layers=(first, *self.layers[1:]), centre=centre)
+
+
+def _steepest(layer: Layer) -> Floats:
+    return np.abs(
+        activations.SHAPE_TABLE[layer.kinds][:, [activations.LEAST_SLOPE, activations.MOST_SLOPE]]
+    ).max(axis=1)
 
 
 def remap_layer(layer: Layer, centre: Floats | None, source: Ints, width: int) -> tuple[Layer, Floats | None]:

@@ -113,7 +113,9 @@ class _Reader:
         if origin in (UnionType, Union):
             if node is None and NoneType in options:
                 return None
-            return self.read(node, next(option for option in options if option is not NoneType), depth)
+            # Of `X | tuple[X, ...]`, a list is the second.
+            kinds = [option for option in options if option is not NoneType]
+            return self.read(node, kinds[-1 if isinstance(node, list) else 0], depth)
         if origin is tuple and isinstance(node, list):
             return tuple(self.read(item, options[0], depth + 1) for item in node)
         if origin is Literal and node in options:

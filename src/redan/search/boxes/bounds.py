@@ -8,7 +8,7 @@ which a network's input is missing and has no fill are left out; `search.BoxSear
 import numpy as np
 
 from redan.search.boxes import packing
-from redan.search.boxes.crown import backward_pass, fill_missing, forward_pass, output_upper_bound
+from redan.search.boxes.crown import backward_pass, fill_missing, forward_pass, output_range
 from redan.search.boxes.packing import PackedModel
 from redan.search.boxes.program import FormulaProgram
 from redan.search.boxes.registers import INF, Record, Records, helper, inlined
@@ -118,18 +118,20 @@ def point_bounds(
         member = model.members[k]
         if not member.forest:
             count, work = forward_pass(program, model.networks, member, registers, 0.0, ws.crown)
-            value = output_upper_bound(model.networks, member, ws.crown) if count >= 0 else INF
+            lowest, value = output_range(model.networks, member, ws.crown) if count >= 0 else (-INF, INF)
         elif exact:
             value, work = leaf_sum(model.trees, member.start, member.stop, registers)
+            lowest = value
         else:
             value, _, work = forest_lower_bound(
                 program, model.trees, member, registers, 0.0, -1.0, state.heuristic, ws.tree_walk
             )
-            value = -value
+            lowest = value = -value
         state.work += work
         slack = _slack(program, model, k, registers)
         if not (value < INF and slack < INF):
-            return INF, INF
+            # Where a network has no bound, as for the logarithm of 0, the library may answer anything.
+            return INF, -INF if exact and lowest == -INF else INF
         most += _member_score(model, member, value + member.bias + slack, 1.0)
-        least += _member_score(model, member, value + member.bias - slack, -1.0)
+        least += _member_score(model, member, lowest + member.bias - slack, -1.0)
     return most, least if exact else INF

@@ -7,7 +7,8 @@ that lies under the margin, and minimises it over the box.
 
 The bound is sound because each activation is replaced by lines that enclose it on the whole range of its
 input, and the backward pass takes the lower line for a positive weight and the upper for a negative one. The
-rounding of both passes is within the allowance that a form's slack makes for Redan's own arithmetic.
+rounding of both passes is within the allowance that a form's slack makes for Redan's own arithmetic. In
+a noisy layer, the library's rounding is one more error in each unit's input (see `Dense.error_rates`).
 
 Below, `count` is the number of moving columns, and [a, b) are the units of one layer.
 """
@@ -17,10 +18,12 @@ from typing import NamedTuple
 import numpy as np
 
 from redan.core.arrays import Floats, Ints
+from redan.models.forms.activations import IDENTITY, RELU
 from redan.search.boxes.linear_bounds import back_substitute, minimise_linear, shares_budget
-from redan.search.boxes.packing import IDENTITY, RELU, SIGMOID, PackedModel, PackedNetworks
+from redan.search.boxes.packing import PackedModel, PackedNetworks
 from redan.search.boxes.program import FormulaProgram
 from redan.search.boxes.registers import INF, Record, Records, helper
+from redan.search.relaxations import ABOVE, BELOW, add_input, chord, line, support, value
 
 # Rows of `CrownBuffers.units`. Over the box, a unit's input is within ERROR of CENTRE plus its linear part,
 # and so within [LOW, HIGH].
@@ -31,7 +34,9 @@ SLOPE, LOWER_OFFSET, UPPER_OFFSET = range(4, 7)
 WEIGHT = 7
 # Scratch: how far the columns that share the budget can move its input, in all and for each unit of cost.
 FALL, RISE, FALL_RATE, RISE_RATE = range(8, 12)
-_UNIT_ROWS = 12
+# In a noisy layer: its input's rounding noise, its range by interval arithmetic, and that of its linear part.
+NOISE, FLOOR, CEILING, DOWN, UP = range(12, 17)
+_UNIT_ROWS = 17
 _FRANK_WOLFE_STEPS = 12
 # Sums of larger numbers could overflow, so such a box has no bound.
 _LARGEST_INPUT = 1e290
@@ -86,38 +91,55 @@ def _add_scaled(target: Floats, scale: float, source: Floats, start: int) -> Non
 
 
 @helper
-def _activate(layer: Record, z: float) -> float:
-    """The layer's activation function at z."""
-    if layer.activation == RELU:
-        return z if z > 0 else layer.leak * z
-    if layer.activation == SIGMOID:
-        return 0.5 + 0.5 * np.tanh(z / 2)
-    return z if layer.activation == IDENTITY else np.tanh(z)
+def _relax(kind: int, leak: float, low: float, high: float) -> tuple[float, float, float]:
+    """The linear relaxation of the activation on [low, high]: two parallel lines, as a slope and offsets."""
+    if kind == IDENTITY or (kind == RELU and low >= 0):
+        return 1.0, 0.0, 0.0
+    if kind == RELU and high <= 0:
+        return leak, 0.0, 0.0
+    if kind == RELU:
+        slope = (high - leak * low) / (high - low)
+        return slope, 0.0, max((leak - slope) * low, (1 - slope) * high)
+    slope = chord(kind, leak, low, high)
+    if low == high:
+        offset = value(kind, leak, low) - slope * low
+        return slope, offset, offset
+    return (
+        slope,
+        support(kind, leak, low, high, slope, BELOW)[0],
+        support(kind, leak, low, high, slope, ABOVE)[0],
+    )
 
 
 @helper
-def _relax(layer: Record, low: float, high: float) -> tuple[float, float, float]:
-    """The linear relaxation of the activation on [low, high]: two parallel lines, as a slope and offsets."""
-    if layer.activation == IDENTITY or (layer.activation == RELU and low >= 0):
-        return 1.0, 0.0, 0.0
-    if layer.activation == RELU and high <= 0:
-        return layer.leak, 0.0, 0.0
-    start = _activate(layer, low)
-    if low == high:
-        return 0.0, start, start
-    end = _activate(layer, high)
-    slope = min(max((end - start) / (high - low), 0.0), 1.0)
-    lower_offset = min(start - slope * low, end - slope * high)
-    upper_offset = max(start - slope * low, end - slope * high)
-    if layer.activation == RELU:
-        return slope, min(lower_offset, 0.0), upper_offset
-    # The curve is furthest from the line where it has the line's slope.
-    scale = 2.0 if layer.activation == SIGMOID else 1.0
-    tangent = scale * np.arccosh(max(1 / (scale * np.sqrt(slope)), 1.0))
-    for z in (max(min(tangent, high), low), max(min(-tangent, high), low)):
-        offset = _activate(layer, z) - slope * z
-        lower_offset, upper_offset = min(lower_offset, offset), max(upper_offset, offset)
-    return slope, lower_offset, upper_offset
+def _bound_noise(
+    networks: PackedNetworks, member: Record, depth: int, registers: Records, buffers: CrownBuffers
+) -> bool:
+    """Set NOISE, FLOOR and CEILING for the units of a noisy layer. False if an input has no bound."""
+    units = buffers.units
+    layer = networks.layers[depth]
+    a = layer.first
+    b = layer.first + layer.units
+    for u in range(a, b):
+        noise = networks.weights[layer.errors + layer.inputs * layer.units + u - a]
+        units[FLOOR, u], units[CEILING, u] = networks.biases[u] - noise, networks.biases[u] + noise
+        units[NOISE, u] = noise
+    sums = (units[FLOOR, a:b], units[CEILING, a:b], units[NOISE, a:b])
+    for i in range(layer.inputs):
+        if depth > member.start:
+            v = a - layer.inputs + i
+            kind, leak = networks.kinds[v], networks.layers[depth - 1].leak
+            low, high = units[LOW, v], units[HIGH, v]
+        elif networks.read[i]:
+            kind, leak = IDENTITY, 0.0
+            low, high = registers[i].net_lo, registers[i].net_hi
+        else:
+            continue
+        weights = networks.weights[layer.weights + i * layer.units :][: layer.units]
+        errors = networks.weights[layer.errors + i * layer.units :]
+        if not add_input(kind, leak, low, high, weights, errors, sums):
+            return False
+    return True
 
 
 @helper
@@ -207,10 +229,10 @@ def forward_pass(
             slope = units[SLOPE, v]
             lower_offset = units[LOWER_OFFSET, v]
             upper_offset = units[UPPER_OFFSET, v]
-            value = slope * units[CENTRE, v] + (lower_offset + upper_offset) / 2
-            value_error = slope * units[ERROR, v] + (upper_offset - lower_offset) / 2
-            if value != 0:
-                _add_scaled(centre, value, weights, start)
+            middle = slope * units[CENTRE, v] + (lower_offset + upper_offset) / 2
+            value_error = abs(slope) * units[ERROR, v] + (upper_offset - lower_offset) / 2
+            if middle != 0:
+                _add_scaled(centre, middle, weights, start)
                 work += layer.units
             if value_error != 0:
                 row = weights[start : start + layer.units]
@@ -223,24 +245,55 @@ def forward_pass(
                         work += layer.units + 16
                 work += 4 * count
         _preactivation_bounds(program, registers, spare_cost, buffers, count, a, b)
-        work += (4 * count + (200 if layer.activation > RELU else 20)) * layer.units
+        if layer.noisy:
+            if not _bound_noise(networks, member, depth, registers, buffers):
+                return -1, work // _OPERATIONS_PER_STEP
+            work += 4 * layer.inputs * layer.units
+            for u in range(a, b):
+                units[DOWN, u] = units[LOW, u] - units[CENTRE, u] + units[ERROR, u]
+                units[UP, u] = units[HIGH, u] - units[CENTRE, u] - units[ERROR, u]
+                units[ERROR, u] += units[NOISE, u]
+                units[LOW, u] = max(units[LOW, u] - units[NOISE, u], units[FLOOR, u])
+                units[HIGH, u] = min(units[HIGH, u] + units[NOISE, u], units[CEILING, u])
         for u in range(a, b):
+            work += 4 * count + (200 if networks.kinds[u] > RELU else 20)
             if not -_LARGEST_INPUT < units[LOW, u] <= units[HIGH, u] < _LARGEST_INPUT:
                 return -1, work // _OPERATIONS_PER_STEP
             units[SLOPE, u], units[LOWER_OFFSET, u], units[UPPER_OFFSET, u] = _relax(
-                layer, units[LOW, u], units[HIGH, u]
+                networks.kinds[u], layer.leak, units[LOW, u], units[HIGH, u]
             )
     return count, work // _OPERATIONS_PER_STEP
 
 
 @helper
-def output_upper_bound(networks: PackedNetworks, member: Record, buffers: CrownBuffers) -> float:
-    """After `forward_pass`, the most that the margin can be."""
+def output_range(networks: PackedNetworks, member: Record, buffers: CrownBuffers) -> tuple[float, float]:
+    """After `forward_pass`, the least and the most that the margin can be."""
+    units = buffers.units
     last = networks.layers[member.stop - 1]
-    most = -INF
+    least = most = -INF
     for u in range(last.first, last.first + last.units):
-        most = max(most, buffers.units[HIGH, u])
-    return most
+        least, most = max(least, units[LOW, u]), max(most, units[HIGH, u])
+    if not last.noisy:
+        return least, most
+    # The forward pass adds up errors by the sizes of the weights. Followed backwards, most of them cancel.
+    error = 0.0
+    units[RISE, last.first] = 1.0
+    for depth in range(member.stop - 1, member.start - 1, -1):
+        layer = networks.layers[depth]
+        before = units[RISE, layer.first - (layer.inputs if depth > member.start else 0) : layer.first]
+        before.fill(0.0)
+        for u in range(layer.first, layer.first + layer.units):
+            weight = units[RISE, u] * units[SLOPE, u]
+            error += abs(units[RISE, u]) * (units[UPPER_OFFSET, u] - units[LOWER_OFFSET, u]) / 2
+            error += abs(weight) * units[NOISE, u]
+            if weight != 0:
+                _add_scaled(
+                    before, weight, networks.weights, layer.transposed + (u - layer.first) * layer.inputs
+                )
+    centre = units[CENTRE, last.first]
+    return max(least, centre + units[DOWN, last.first] - error), min(
+        most, centre + units[UP, last.first] + error
+    )
 
 
 @helper
@@ -369,12 +422,19 @@ def backward_pass(
                 _attribute_looseness(
                     registers, buffers, count, u, member.weight * abs(weight) * (upper_offset - lower_offset)
                 )
-                if layer.activation == RELU and weight > 0:
+                if networks.kinds[u] == RELU and weight > 0:
                     # Any line through 0 is under a ReLU. CROWN takes the one that leaves the least area.
                     slope = 1.0 if units[HIGH, u] > -units[LOW, u] else layer.leak
                     lower_offset = 0.0
+                elif layer.noisy and networks.kinds[u] != RELU:
+                    side = BELOW if weight > 0 else ABOVE
+                    slope, lower_offset = line(
+                        networks.kinds[u], layer.leak, units[LOW, u], units[HIGH, u], side
+                    )
+                    upper_offset = lower_offset
             total += weight * (lower_offset if weight > 0 else upper_offset)
             units[WEIGHT, u] = weight = weight * slope
+            total -= abs(weight) * units[NOISE, u]
             if depth == member.start:
                 total += weight * units[CENTRE, u]
             elif weight != 0:

@@ -13,8 +13,6 @@ from redan.models.forms import Blend, Dense, Forest, Form, Layer, Linear, Link, 
 from redan.search.boxes.program import CompiledRules
 from redan.search.boxes.registers import Records, record_type
 
-IDENTITY, RELU, TANH, SIGMOID = range(4)
-_ACTIVATIONS = ("identity", "relu", "tanh", "sigmoid")
 AFFINE, LOGISTIC, EXP, SOFTPLUS, ODDS, ABOVE, TABLE = range(7)
 _LINKS = ("affine", "sigmoid", "exp", "softplus", "odds", "above", "table")
 # An input so large that a form's slack there is all due to that input.
@@ -23,8 +21,9 @@ _LARGE_INPUT = 1e100
 # A tree's node. `low` and `high` are the extreme leaves under it, and `register` is -1 at a leaf.
 NODE = record_type(floats="threshold low high", ints="register left right", bools="missing_left")
 # A layer's weights start at `weights`, input by input, and again at `transposed`, unit by unit.
-# Its units are numbered from `first`. `leak` is a ReLU's slope below 0.
-LAYER = record_type(floats="leak", ints="inputs units weights transposed first activation")
+# Its units are numbered from `first`. `leak` is a ReLU's slope below 0. If it is `noisy`, the passes carry
+# its rounding themselves: its `Dense.error_rates` start at `errors`, input by input and then for the biases.
+LAYER = record_type(floats="leak", ints="inputs units weights transposed errors first", bools="noisy")
 # A member's trees, or else its layers, are [start, stop), and its link's steps are [link, link_stop).
 # `slack` bounds the rounding error of its margin where every input is 0, and `error` that of its link.
 MEMBER = record_type(floats="weight bias slack error", ints="start stop link link_stop", bools="forest")
@@ -44,7 +43,9 @@ class PackedNetworks(NamedTuple):
 
     layers: Records
     weights: Floats
+    # For each unit: its bias, and the kind of its activation.
     biases: Floats
+    kinds: Ints
     # For each column's register: whether some network reads it, and what it reads for a missing value.
     read: Bools
     fill: Floats
@@ -81,6 +82,11 @@ def _layers(form: Form) -> tuple[Layer, ...]:
     if isinstance(form, Linear):
         return (form.layer,)
     return form.layers if isinstance(form, Dense) else ()
+
+
+def _error_rates(form: Form) -> tuple[tuple[Floats, Floats], ...]:
+    """Those of a network whose layers are `noisy`. Any other form has its slack instead."""
+    return form.error_rates if isinstance(form, Dense) and not form.plain else ()
 
 
 def columns_read(lowered: Lowered) -> Ints:
@@ -130,9 +136,7 @@ def pack(lowered: Lowered, rules: CompiledRules) -> PackedModel:
         rounding=blend.rounding if blend else 0.0,
         growth=growth,
         trees=_pack_trees([form for form in forms if isinstance(form, Forest)], rules, fill),
-        networks=_pack_networks(
-            [_layers(form) for form in forms if not isinstance(form, Forest)], rules, fill
-        ),
+        networks=_pack_networks([form for form in forms if not isinstance(form, Forest)], rules, fill),
     )
 
 
@@ -142,6 +146,8 @@ def _linear_slack(form: Form, columns: Ints) -> tuple[float, Floats]:
     With every input counted as a term, a slack is the largest of some rising linear functions of the
     inputs' sizes. So its value near 0 and its slope far out along each axis bound it everywhere.
     """
+    if _error_rates(form):
+        return 0.0, np.zeros(len(columns))
     base = float(form.slack(np.full((1, form.width), 1e-300))[0])
     if isinstance(form, Forest):
         return base, np.zeros(len(columns))
@@ -169,28 +175,34 @@ def _pack_trees(forests: list[Forest], rules: CompiledRules, fill: Floats) -> Pa
     return PackedTrees(nodes=np.concatenate(parts, dtype=NODE), roots=np.concatenate(roots))
 
 
-def _pack_networks(networks: list[tuple[Layer, ...]], rules: CompiledRules, fill: Floats) -> PackedNetworks:
+def _pack_networks(forms: list[Form], rules: CompiledRules, fill: Floats) -> PackedNetworks:
     layers = []
     weights = [np.empty(0)]
     biases = [np.empty(0)]
+    kinds = [np.empty(0, np.int64)]
     read = np.zeros(len(rules.columns), bool)
     n_weights = n_units = 0
-    for network in networks:
+    for form in forms:
+        network, error_rates = _layers(form), _error_rates(form)
         read |= network[0].sizes[rules.columns].any(axis=1)
         for depth, layer in enumerate(network):
-            matrix = layer.weights if depth else layer.weights[rules.columns]
-            activation = _ACTIVATIONS.index(layer.activation)
-            layers.append(
-                (layer.leak, *matrix.shape, n_weights, n_weights + matrix.size, n_units, activation)
-            )
-            weights += [matrix.ravel(), matrix.T.ravel()]
+            inputs = slice(None) if depth else rules.columns
+            matrix = layer.weights[inputs]
+            starts = n_weights + matrix.size * np.arange(3)
+            layers.append((layer.leak, *matrix.shape, *starts, n_units, bool(error_rates)))
+            parts = [matrix.ravel(), matrix.T.ravel()]
+            if error_rates:
+                parts += [error_rates[depth][0][inputs].ravel(), error_rates[depth][1]]
+            weights += parts
             biases.append(layer.bias)
-            n_weights += 2 * matrix.size
+            kinds.append(layer.kinds)
+            n_weights += sum(map(len, parts))
             n_units += len(layer.bias)
     return PackedNetworks(
         layers=np.array(layers, LAYER),
         weights=np.concatenate(weights),
         biases=np.concatenate(biases),
+        kinds=np.concatenate(kinds),
         read=read,
         fill=np.array(fill[rules.columns], np.float64),
     )

@@ -16,7 +16,8 @@ from typing import NamedTuple
 import numpy as np
 
 from redan.core.arrays import Floats, Ints
-from redan.models.forms import Dense, Layer
+from redan.models.forms import Dense, Form, Layer
+from redan.models.forms.composite import simple_forms
 from redan.search.flips.first_layer import (
     FirstLayer,
     add_scaled,
@@ -104,7 +105,14 @@ def _gradient_range(layers: list[Layer], leak: Floats) -> tuple[Floats, Floats]:
     return low, high
 
 
+def supports(form: Form) -> bool:
+    """Whether `build` takes each network in this form."""
+    return all(part.plain for part in simple_forms(form) if isinstance(part, Dense))
+
+
 def build(form: Dense, rules: FlipRules) -> PreparedForm:
+    if not supports(form):
+        raise ValueError("the network has an activation whose remainder has no bound")
     *layers, hidden, last = _relu_and_tanh_layers(form)
     # A ReLU's remainder is never negative, so in the last hidden layer it helps the attacker only through
     # a negative weight. Those units go first.
