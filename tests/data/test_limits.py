@@ -69,9 +69,10 @@ def write_hostile_files(folder):
 def refusals(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hostile")
     write_hostile_files(folder)
-    threads = {"POLARS_MAX_THREADS": "2", "OPENBLAS_NUM_THREADS": "1"}
+    # Where an allocation fails, Rust can deadlock as it allocates to print a backtrace.
+    settings = {"POLARS_MAX_THREADS": "2", "OPENBLAS_NUM_THREADS": "1", "RUST_BACKTRACE": "0"}
     run = subprocess.run(
-        [sys.executable, "-c", READER, folder], capture_output=True, env=os.environ | threads
+        [sys.executable, "-c", READER, folder], capture_output=True, env=os.environ | settings, timeout=240
     )
     for path in folder.iterdir():
         path.unlink()

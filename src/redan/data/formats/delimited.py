@@ -136,17 +136,18 @@ class _Parser:
     def _without_blank_lines(self, chunk: bytes) -> tuple[bytes, Ints]:
         """The other lines, and the number of each in the file."""
         data = np.frombuffer(chunk, np.uint8)
-        ends = np.flatnonzero(data == ord("\n"))
-        lengths = np.diff(ends, prepend=-1)
-        lines = np.arange(len(ends)) + self._lines_read + 1
+        # A chunk may be nothing but line feeds, so what is held for each line is kept small.
+        ends = np.flatnonzero(data == ord("\n")).astype(np.int32)
+        lengths = np.diff(ends, prepend=np.int32(-1))
+        first_line = self._lines_read + 1
         self._lines_read += len(ends)
         blank = (lengths == 1) | ((lengths == 2) & (data[ends - 1] == ord("\r")))
         if not blank.any():
-            return chunk, lines
-        if self._dialect.quoted:
+            return chunk, first_line + np.arange(len(ends))
+        if self._dialect.quoted and b'"' in chunk:
             quotes_before = np.searchsorted(np.flatnonzero(data == ord('"')), ends)
             blank &= quotes_before % 2 == 0
-        return data[np.repeat(~blank, lengths)].tobytes(), lines[~blank]
+        return data[np.repeat(~blank, lengths)].tobytes(), first_line + np.flatnonzero(~blank)
 
     def _parse_with_binary_run(self, chunk: bytes, lines: Ints) -> RawTable | None:
         """Cut the run of one-character cells out of each line. None unless every cell is 0, 1 or `?`."""
