@@ -16,6 +16,7 @@ BENCHMARKS = {
     "audit-labels": "the attack on labels alone, against the optimum and published attacks",
     "audit-large": "audits of one and ten million flows",
     "audit-model-kinds": "exact audits of kernel machines, nearest neighbours and ensembles",
+    "audit-pipelines": "the share left open behind each preprocessing step, and for each kind of model",
     "audit-scores": "the search on scores alone, against the optimum",
     "audit-wide": "audits of 58,975 columns",
     "bit-search": "a step of the search for bit flips, against evaluating each candidate",
@@ -30,7 +31,7 @@ BENCHMARKS = {
     "watch": "the speed, memory and alarms of `redan watch`",
 }
 # Libraries read their thread limits on import, so these benchmarks get theirs first.
-ONE_THREAD = ("audit-flows", "audit-labels", "audit-scores", "guard-evasion")
+ONE_THREAD = ("audit-flows", "audit-labels", "audit-pipelines", "audit-scores", "guard-evasion")
 
 
 def main() -> None:

@@ -1,0 +1,1 @@
+"""The kinds of detector that `audit-pipelines` trains. Each module here lists its own in `KINDS`."""
