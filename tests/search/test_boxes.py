@@ -24,11 +24,18 @@ from support.numeric_problems import (
 from redan.models.forms import Forest, Layer, Linear, Lowered
 from redan.rules.edits import Proposals, apply
 from redan.rules.ranges import worst_scores
-from redan.rules.threat import NonFinite
+from redan.rules.threat import UNLIMITED, NonFinite
 from redan.search.blackbox.numeric import SamplingSearch
 from redan.search.boxes.reach import reach
 from redan.search.boxes.search import BoxSearch
 from redan.search.problem import Problem
+
+POWERS = (
+    "(dur - 2) ** 2 + exp(-sent / 9)",
+    "(dur - 3) ** 3 - (pkts - 4) ** -1",
+    "(dur - 1) ** 0.5 + 1.2 ** pkts",
+    "(sent - 8) ** (pkts / 4) / 50",
+)
 
 
 def worlds(kind, seeds, **options):
@@ -66,7 +73,7 @@ def solve(threat, lowered, X, budget, search=BoxSearch):
     return found, cheapest(problem, X, found.proposals)
 
 
-@pytest.mark.parametrize("odd", ODD)
+@pytest.mark.parametrize("odd", ODD + POWERS)
 def test_reach_holds_every_valid_edit(odd):
     for seed in range(3):
         rng = np.random.default_rng(seed)
@@ -112,6 +119,94 @@ def test_whole_numbers_match_enumeration(kind, search, combine):
     np.testing.assert_array_equal(cheapest(problem, X, found.proposals)[within], truth[within])
     np.testing.assert_array_equal(found.lower[within], truth[within])
     assert (found.lower[~within] > 3).all()
+
+
+@pytest.mark.parametrize("combine", ["sum", "max", "l2"])
+@pytest.mark.parametrize("kind", ["forest", "linear", "relu", "blend"])
+def test_flat_prices_and_norms_match_enumeration_without_a_budget(kind, combine):
+    rng = np.random.default_rng(5)
+    # Nine columns, so that the trees' knapsack bound is used.
+    sample = rng.integers(0, 3, (200, 9)).astype(float)
+    threat = plain_rules(9, combine, integer=True, min=0.0, max=2.0)
+    prices = np.array([(1.0, 0.0), (0.0, 1.3), (0.4, 0.7)] * 3)
+    threat = replace(threat, price=prices[:, 0], flat_price=prices[:, 1])
+    problem, X = problem_of(threat, random_model(rng, kind, sample), sample, sample[:5], UNLIMITED)
+    grid = np.array(list(itertools.product(range(3), repeat=9)), float)
+    passing = grid[problem.score(grid) <= problem.threshold]
+    truth = np.array([threat.costs(np.arange(9)).of_edits(passing - row).min() for row in X])
+    found = BoxSearch(problem)(X)
+    assert ((0.989 * truth <= found.lower) & (found.lower <= truth * (1 + 1e-9))).all()
+    assert (cheapest(problem, X, found.proposals) <= 1.011 * truth).all()
+
+
+@pytest.mark.parametrize("kind", ["forest", "linear", "tanh"])
+@pytest.mark.parametrize(("combine", "flat_price"), [("l2", 0.0), ("l2", 0.3), ("sum", 0.3), ("max", 0.3)])
+def test_nothing_passes_below_lower_under_other_costs(kind, combine, flat_price):
+    closed = []
+    for rng, problem, X in worlds(kind, range(3), awkward=True):
+        flat = flat_price * (problem.threat.free & ~problem.threat.binary)
+        priced = replace(problem, threat=replace(problem.threat, combine=combine, flat_price=flat))
+        found = BoxSearch(priced)(X)
+        upper = cheapest(priced, X, found.proposals)
+        assert (found.lower <= np.minimum(upper, sampled(rng, priced, X))).all()
+        tame = (reach(priced.threat, X, 3.0).size < 1e6).all(axis=1) | (kind == "forest")
+        closed += list(((found.lower > 3) | (upper <= 1.05 * found.lower + 1e-4))[tame])
+    assert np.mean(closed) >= 0.85
+
+
+def test_the_euclidean_cost_of_a_linear_model_is_the_distance_to_its_plane():
+    rng = np.random.default_rng(0)
+    weights, X = rng.normal(size=40), rng.uniform(0, 1, (5, 40))
+    lowered = Lowered(Linear(Layer(weights[:, None], np.array([0.5 - (X @ weights).min()]))))
+    found, upper = solve(plain_rules(40, "l2"), lowered, X, UNLIMITED)
+    distance = lowered.score(X) / np.linalg.norm(weights)
+    assert ((0.999 * distance <= found.lower) & (found.lower <= distance * (1 + 1e-9))).all()
+    assert (upper <= 1.002 * distance).all()
+
+
+def test_a_forest_can_be_proven_at_any_cost():
+    X = np.array([[0.0, 0.0], [0.0, 9.0]])
+    lowered = stumps(2, [(0, 1e9, -2.0), (1, 5.0, 3.0)], 1.0)
+    found, upper = solve(plain_rules(2, allow="increase"), lowered, X, UNLIMITED)
+    assert upper[0] == pytest.approx(1e9, rel=1e-3)
+    assert found.lower[1] > UNLIMITED
+
+
+@pytest.mark.parametrize("kind", ["forest", "relu"])
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        "f0 <= 0 or f1 > 2",
+        "f0 == f1 or 1 <= f2 < f0 or (f1 > 3 and f2 >= f1)",
+        "f0 ** f1 <= 2.5 or (f2 - 2) ** 3 > exp(f0 - 2) + 0.1",
+        "(f0 - 2) ** 2 + 2 ** f1 <= 9.5 and f0 / f2 < 3",
+    ],
+)
+def test_alternatives_and_powers_match_enumeration(kind, constraint):
+    rng = np.random.default_rng(6)
+    entry = {"match": "f*", "allow": "both", "price": 1.0, "integer": True, "min": 0.0}
+    sample = rng.integers(0, 5, (200, 3)).astype(float)
+    threat = threat_of({"features": [entry], "constraints": [constraint]}, names(3), sample)
+    steps = np.array(list(itertools.product(range(-4, 5), repeat=3)))
+    hindered = 0
+    for _ in range(4):
+        problem, X = problem_of(threat, random_model(rng, kind, sample), sample, sample[:30], 4.0)
+        every = Proposals.joined(*(dense(row, np.arange(3), X[row] + steps) for row in range(len(X))))
+        truth = np.minimum(cheapest(problem, X, every), 4.001)
+        unconstrained = replace(problem, threat=replace(threat, constraints=()))
+        hindered += (cheapest(unconstrained, X, every) < truth).sum()
+        found = BoxSearch(problem)(X)
+        np.testing.assert_array_equal(np.minimum(cheapest(problem, X, found.proposals), 4.001), truth)
+        assert ((0.989 * truth <= found.lower) & (found.lower <= truth)).all()
+    assert hindered
+
+
+@pytest.mark.parametrize("odd", POWERS)
+def test_powers_are_bounded_soundly(odd):
+    for rng, problem, X in worlds("linear", range(3), odd=odd):
+        found = BoxSearch(problem)(X)
+        assert (found.lower <= sampled(rng, problem, X)).all()
+        assert found.lower.max() > 0
 
 
 def test_a_linear_model_meets_its_linear_program():

@@ -14,16 +14,31 @@ from redan.core import limits
 from redan.core.arrays import Bools, Floats
 from redan.core.errors import InputError, suggestion
 
+# Constraints forgive this much relative rounding, so that 0.1 + 0.2 <= 0.3 holds.
+TOLERANCE = 1e-12
+
+
+def _equal(a: Floats, b: Floats) -> Bools:
+    return np.isclose(a, b, rtol=TOLERANCE, atol=0)
+
+
 OPERATIONS: dict[str, Callable[..., Floats]] = {
     "+": np.add,
     "-": np.subtract,
     "*": np.multiply,
     # Adding 0 turns -0 into 0, so that x / 0 has the sign of x.
     "/": lambda a, b: np.divide(a, b + 0.0),
+    # Missing if either side is, although IEEE has 1 for NaN ** 0 and 1 ** NaN.
+    "**": lambda a, b: np.where(np.isnan(a) | np.isnan(b), np.nan, np.power(a + 0.0, b)),
+    # A comparison gives 1 where it holds, and 0 elsewhere or where a side is missing.
+    "<": lambda a, b: 1.0 * (a < b),
+    "<=": lambda a, b: 1.0 * ((a < b) | _equal(a, b)),
+    "==": lambda a, b: 1.0 * _equal(a, b),
     "min": np.minimum,
     "max": np.maximum,
     "abs": np.abs,
     "sqrt": np.sqrt,
+    "exp": np.exp,
     "log": np.log,
     "log1p": np.log1p,
     "floor": np.floor,
@@ -40,6 +55,7 @@ _ARITY = {
     "ratio": 2,
     "abs": 1,
     "sqrt": 1,
+    "exp": 1,
     "log": 1,
     "log1p": 1,
     "floor": 1,
@@ -53,10 +69,8 @@ Cells: TypeAlias = Callable[[int], Floats]
 RangeShare: TypeAlias = Callable[[], float | Floats]
 # Named formulas, which stand for themselves wherever they are used.
 Terms: TypeAlias = Mapping[str, "Expression"]
-_SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
+_SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
 _COMPARISONS = {ast.LtE: "<=", ast.Lt: "<", ast.GtE: ">=", ast.Gt: ">", ast.Eq: "=="}
-# Constraints forgive this much relative rounding, so that 0.1 + 0.2 <= 0.3 holds.
-TOLERANCE = 1e-12
 # The key of the constant term in `Expression.linear`.
 CONSTANT = -1
 
@@ -119,7 +133,7 @@ class Expression:
             return {CONSTANT: self.number}
         if self.operation == "column":
             return {self.column: 1.0}
-        if self.operation not in _SIGNS.values():
+        if self.operation not in ("+", "-", "*", "/"):
             return None
         left, right = (operand.linear() for operand in self.operands)
         if left is None or right is None:
@@ -138,9 +152,12 @@ class Expression:
         return {key: value / factor for key, value in left.items()} if factor else None
 
 
+_TRUE = Expression("number", number=1.0)
+
+
 @dataclass(frozen=True)
 class Constraint:
-    """left <= right, left < right or left == right."""
+    """left <= right, left < right or left == right. Alternatives are 1 <= an expression that tests them."""
 
     text: str
     left: Expression
@@ -155,14 +172,14 @@ class Constraint:
         """The columns whose unedited values it reads."""
         return self.left.recalled() | self.right.recalled()
 
+    @property
+    def truth(self) -> Expression:
+        """An expression that is 1 where the constraint holds, and 0 elsewhere."""
+        return Expression(self.comparison, (self.left, self.right))
+
     def holds(self, cells: Cells, old: Cells | None = None) -> Bools:
         """Where it holds. It does not where a side is missing."""
-        left = self.left.evaluate(cells, old)
-        right = self.right.evaluate(cells, old)
-        if self.comparison == "<":
-            return left < right
-        equal = np.isclose(left, right, rtol=TOLERANCE, atol=0)
-        return equal if self.comparison == "==" else equal | (left < right)
+        return self.truth.evaluate(cells, old) > 0
 
 
 def parse_formula(text: str, position: Mapping[str, int], terms: Terms | None = None) -> Expression:
@@ -172,24 +189,9 @@ def parse_formula(text: str, position: Mapping[str, int], terms: Terms | None = 
 
 
 def parse_constraints(text: str, position: Mapping[str, int], terms: Terms | None = None) -> list[Constraint]:
-    """Parse a comparison. A chain such as `0 <= a <= b` gives one constraint for each link."""
+    """Parse comparisons joined by `and` and `or`. A chain such as `0 <= a <= b` gives one for each link."""
     tree, quoted = _syntax(text)
-    if not isinstance(tree, ast.Compare) or any(type(sign) not in _COMPARISONS for sign in tree.ops):
-        raise InputError(f"the constraint {text!r} compares nothing. Use <=, <, >=, > or ==.")
-    sides = [
-        _ExpressionReader(text, position, quoted, terms or {}).read_within_limits(side)
-        for side in (tree.left, *tree.comparators)
-    ]
-    if any(side.ranged for side in sides):
-        raise InputError(f"the constraint {text!r} has a range in it. Compare with one of the range's ends.")
-    constraints = []
-    for left, sign, right in zip(sides, tree.ops, sides[1:], strict=False):
-        comparison = _COMPARISONS[type(sign)]
-        if comparison[0] == ">":
-            constraints.append(Constraint(text, right, comparison.replace(">", "<"), left))
-        else:
-            constraints.append(Constraint(text, left, comparison, right))
-    return constraints
+    return _ExpressionReader(text, position, quoted, terms or {}).read_constraints(tree)
 
 
 def quote_name(name: str) -> str:
@@ -230,6 +232,32 @@ class _ExpressionReader:
     quoted: dict[str, str]
     terms: Terms
 
+    def read_constraints(self, node: ast.expr, depth: int = 0) -> list[Constraint]:
+        """Constraints that all hold just where the node is true."""
+        text = self.text
+        if isinstance(node, ast.BoolOp):
+            limits.NESTING.check(depth, f"the expression {text[:60]!r}")
+            parts = [self.read_constraints(part, depth + 1) for part in node.values]
+            if isinstance(node.op, ast.And):
+                return [constraint for part in parts for constraint in part]
+            alternatives = [_balanced([link.truth for link in part], _both) for part in parts]
+            return [Constraint(text, _TRUE, "<=", _balanced(alternatives, _either))]
+        if not isinstance(node, ast.Compare) or any(type(sign) not in _COMPARISONS for sign in node.ops):
+            raise InputError(f"the constraint {text!r} compares nothing. Use <=, <, >=, > or ==.")
+        sides = [self.read_within_limits(side) for side in (node.left, *node.comparators)]
+        if any(side.ranged for side in sides):
+            raise InputError(
+                f"the constraint {text!r} has a range in it. Compare with one of the range's ends."
+            )
+        constraints = []
+        for left, sign, right in zip(sides, node.ops, sides[1:], strict=False):
+            comparison = _COMPARISONS[type(sign)]
+            if comparison[0] == ">":
+                constraints.append(Constraint(text, right, comparison.replace(">", "<"), left))
+            else:
+                constraints.append(Constraint(text, left, comparison, right))
+        return constraints
+
     def read_within_limits(self, node: ast.expr) -> Expression:
         """As `read`, and refuses terms that nest into something too large to evaluate."""
         expression = self.read(node)
@@ -265,7 +293,7 @@ class _ExpressionReader:
             case ast.Call(func=ast.Name(id=name), args=args, keywords=[]) if _ARITY.get(name) == len(args):
                 return Expression(name, tuple(self.read(arg, depth + 1) for arg in args))
         raise InputError(
-            f"the expression {self.text[:200]!r} has something other than numbers, columns, + - * / and "
+            f"the expression {self.text[:200]!r} has something other than numbers, columns, + - * / ** and "
             f"{', '.join(_ARITY)}. Put backticks round any name that has spaces or punctuation."
         )
 
@@ -280,7 +308,20 @@ class _ExpressionReader:
 
 def sum_of(terms: list[Expression]) -> Expression:
     """The terms added as a balanced tree, so that a long sum is not a deep one."""
-    if len(terms) == 1:
-        return terms[0]
-    half = (len(terms) + 1) // 2
-    return Expression("+", (sum_of(terms[:half]), sum_of(terms[half:])))
+    return _balanced(terms, lambda a, b: Expression("+", (a, b)))
+
+
+def _balanced(parts: list[Expression], join: Callable[[Expression, Expression], Expression]) -> Expression:
+    if len(parts) == 1:
+        return parts[0]
+    half = (len(parts) + 1) // 2
+    return join(_balanced(parts[:half], join), _balanced(parts[half:], join))
+
+
+# `and` and `or` are written with `when`, since the box search can branch on the test of one.
+def _both(a: Expression, b: Expression) -> Expression:
+    return Expression("when", (a, b, Expression("number")))
+
+
+def _either(a: Expression, b: Expression) -> Expression:
+    return Expression("when", (a, _TRUE, b))

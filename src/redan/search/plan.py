@@ -46,7 +46,6 @@ def _numeric_search(problem: Problem) -> Search:
     from redan.search.blackbox import numeric
     from redan.search.boxes import packing, search
 
-    threat = problem.threat
-    if threat.combine == "l2" or threat.flat_price.any() or not packing.can_bound(problem.lowered):
+    if not packing.can_bound(problem.lowered):
         return numeric.SamplingSearch(problem)
     return search.BoxSearch(problem)

@@ -6,7 +6,7 @@ margin over it from below, discards it if that bound is still flagged, and other
 | step | modules |
 |---|---|
 | compile the rules and the model to flat arrays | `program`, `packing`, `registers` |
-| narrow a box | `intervals`, `propagate`, `reach` |
+| narrow a box | `costs`, `intervals`, `propagate`, `reach` |
 | bound the model over it | `bounds`, `trees`, `knapsack`, `crown`, `linear_bounds` |
 | split it, and test single edits | `branch`, `points` |
 | look for evasions where branching runs out | `local` |

@@ -13,6 +13,7 @@ import numpy as np
 
 from redan.rules.threat import COST_MARGIN
 from redan.search.boxes.bounds import lower_bound
+from redan.search.boxes.costs import COST_ERROR, min_cost, spare_within
 from redan.search.boxes.linear_bounds import pass_looseness_back
 from redan.search.boxes.packing import PackedModel
 from redan.search.boxes.points import (
@@ -28,7 +29,7 @@ from redan.search.boxes.points import (
     repair_point,
 )
 from redan.search.boxes.program import FormulaProgram
-from redan.search.boxes.propagate import COST_ERROR, min_cost, narrow, satisfied
+from redan.search.boxes.propagate import narrow, satisfied
 from redan.search.boxes.registers import (
     INF,
     Record,
@@ -122,7 +123,7 @@ def _split_value(rule: Record, reg: Record, has_stale: bool) -> float:
         # The missing value goes left, and every number right.
         return -INF
     outside = not rule.low <= old <= rule.high
-    if lo <= old <= hi and (outside or (rule.is_input and (has_stale or old == 0))):
+    if lo <= old <= hi and (outside or rule.flat_price > 0 or (rule.is_input and (has_stale or old == 0))):
         # Unedited, the column behaves unlike its neighbouring values.
         return old if old < hi else np.nextafter(old, -INF)
     if not rule.integer and hi - lo <= _FINEST * max(-lo, hi):
@@ -154,13 +155,18 @@ def _choose_column(program: FormulaProgram, ws: Workspace, has_networks: bool) -
         reg = box[j]
         middle = _split_value(rule, reg, state.has_stale)
         width = 1.0 if reg.maybe_nan else min(reg.hi - reg.lo, _LARGE)
-        negligible = 0 < width * rule.price < 1e-3 * NEGLIGIBLE * state.budget and not rule.integer
-        if np.isnan(middle) or negligible:
+        unpaid = rule.flat_price > 0 and reg.ref == reg.old
+        negligible = 0 < width * rule.price < 1e-3 * NEGLIGIBLE * state.scale
+        if np.isnan(middle) or (negligible and not (rule.integer or unpaid)):
             continue
         score = reg.looseness
         if has_networks:
             score += 1e-3 * abs(reg.slope) * width
-            if rule.integer and reg.argmin != np.floor(reg.argmin) and reg.lo < reg.argmin < reg.hi:
+            if unpaid and reg.argmin != reg.ref:
+                # The bound paid only a part of the flat price, unless it went all the way.
+                partial = program.squared or reg.lo < reg.argmin < reg.hi
+                score += abs(reg.slope * (reg.argmin - reg.ref)) * (1.0 if partial else 1e-2)
+            elif rule.integer and reg.argmin != np.floor(reg.argmin) and reg.lo < reg.argmin < reg.hi:
                 score += abs(reg.slope)
                 middle = reg.argmin if abs(reg.slope) > reg.looseness else middle
         # Among columns that are not loose at all, the widest in cost goes first.
@@ -242,7 +248,7 @@ def cap_below(ws: Workspace, cost: float, gap: float) -> float:
     if cost > budget:
         # No gap may leave the budget itself undecided.
         return max(cost * (1 - gap), min(budget * COST_MARGIN + 1e-300, cost * (1 - NO_GAP)))
-    return cost * (1 - gap) if cost > 10 * NEGLIGIBLE * budget else -1.0
+    return cost * (1 - gap) if cost > 10 * NEGLIGIBLE * ws.state[0].scale else -1.0
 
 
 @helper
@@ -285,7 +291,7 @@ def branch_and_bound(
             continue
         cost = min_cost(program, box)
         inside = set_reference(program, ws, range_share)
-        spare_cost = max(state.cap * (1 + 2 * COST_ERROR) - cost, 0.0)
+        spare_cost = max(spare_within(program, state.cap * (1 + 2 * COST_ERROR), cost), 0.0)
         least, at_ref = lower_bound(program, model, ws, box, spare_cost)
         flagged_above = state.flag_margin if proving else state.pass_margin
         if least > flagged_above:

@@ -19,7 +19,8 @@ import numpy as np
 
 from redan.core.arrays import Floats, Ints
 from redan.models.forms.activations import IDENTITY, RELU
-from redan.search.boxes.linear_bounds import back_substitute, minimise_linear, shares_budget
+from redan.search.boxes.costs import as_cost
+from redan.search.boxes.linear_bounds import back_substitute, minimise_linear, shared_price
 from redan.search.boxes.packing import PackedModel, PackedNetworks
 from redan.search.boxes.program import FormulaProgram
 from redan.search.boxes.registers import INF, Record, Records, helper
@@ -168,20 +169,22 @@ def _preactivation_bounds(
         j = buffers.moving[k]
         coefficient = buffers.coefficients[k, a:b]
         down, up = registers[j].net_lo - registers[j].net_ref, registers[j].net_hi - registers[j].net_ref
-        shared = shares_budget(program, registers, j)
-        lower, upper = (fall, rise) if shared else (low, high)
+        price = shared_price(program, registers, j, max(-down, up))
+        lower, upper = (fall, rise) if price > 0 else (low, high)
         for u in range(b - a):
             lower[u] += min(coefficient[u] * down, coefficient[u] * up)
             upper[u] += max(coefficient[u] * down, coefficient[u] * up)
-        if shared:
-            down, up = np.sign(down) / program.rules[j].price, np.sign(up) / program.rules[j].price
+        if price > 0:
+            down, up = np.sign(down) / price, np.sign(up) / price
             for u in range(b - a):
-                fall_rate[u] = min(fall_rate[u], min(coefficient[u] * down, coefficient[u] * up))
-                rise_rate[u] = max(rise_rate[u], max(coefficient[u] * down, coefficient[u] * up))
-    # Columns that share the budget move a unit no further than the steepest could with all of it.
+                falls = min(coefficient[u] * down, coefficient[u] * up)
+                rises = max(coefficient[u] * down, coefficient[u] * up)
+                fall_rate[u] = fall_rate[u] + falls**2 if program.squared else max(fall_rate[u], -falls)
+                rise_rate[u] = rise_rate[u] + rises**2 if program.squared else max(rise_rate[u], rises)
+    # Columns that share the budget move a unit by at most the budget times the dual norm of their rates.
     for u in range(b - a):
-        low[u] += max(fall[u], spare_cost * fall_rate[u])
-        high[u] += min(rise[u], spare_cost * rise_rate[u])
+        low[u] += max(fall[u], -as_cost(program, spare_cost * fall_rate[u]))
+        high[u] += min(rise[u], as_cost(program, spare_cost * rise_rate[u]))
 
 
 @helper

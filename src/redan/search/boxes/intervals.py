@@ -2,8 +2,8 @@
 
 Invariant: for every row in the box, each register's interval holds the value that the referee computes for
 that row, in float64. It need not hold the real-number value. IEEE operations are monotone, so rounding each
-end as the formula itself would is exact, and a single point stays a single point. Only logarithms, on which
-libraries differ, are widened.
+end as the formula itself would is exact, and a single point stays a single point. Only logarithms and powers,
+on which libraries differ, are widened.
 
 A helper that returns (lo, hi, maybe_nan) returns such an interval.
 """
@@ -11,6 +11,7 @@ A helper that returns (lo, hi, maybe_nan) returns such an interval.
 import numpy as np
 
 from redan.core.arrays import Floats
+from redan.rules.expressions import TOLERANCE
 from redan.search.boxes import program as op
 from redan.search.boxes.program import FormulaProgram
 from redan.search.boxes.registers import (
@@ -27,7 +28,7 @@ from redan.search.boxes.registers import (
     set_value,
 )
 
-# The relative error allowed to a logarithm: 8 units in the last place.
+# The relative error allowed to a logarithm or a power: 8 units in the last place.
 _LOG_ERROR = 2.0**-49
 
 
@@ -60,6 +61,61 @@ def _divide(a: Record, b: Record) -> tuple[float, float, bool]:
 
 
 @helper
+def _widened(lo: float, hi: float) -> tuple[float, float]:
+    """[lo, hi] with room for another library's logarithm or power."""
+    return lo * (1 - np.sign(lo) * _LOG_ERROR), hi * (1 + np.sign(hi) * _LOG_ERROR)
+
+
+@helper
+def _magnitude_powers(low: float, high: float, b: Record) -> tuple[float, float]:
+    """a ** b for a in [low, high], at or above 0. There it is monotone in each operand."""
+    low, high = abs(low), abs(high)
+    lo, hi, _ = _corners(low**b.lo, low**b.hi, high**b.lo, high**b.hi)
+    return _widened(lo, hi)
+
+
+@helper
+def _power(a: Record, b: Record) -> tuple[float, float, bool]:
+    """a ** b. For a negative base it is a number only where the exponent is whole."""
+    lo, hi = _magnitude_powers(max(a.lo, 0.0), a.hi, b) if a.hi >= 0 else (INF, -INF)
+    if a.lo >= 0:
+        return lo, hi, False
+    low, high = _magnitude_powers(min(a.hi, -TINY), a.lo, b)
+    if b.lo < b.hi or abs(b.lo) == INF or (a.lo == -INF and b.lo % 1 != 0):
+        return -high, max(hi, high), True
+    if b.lo % 1 != 0:
+        return lo, hi, True
+    if b.lo % 2 != 0:
+        low, high = -high, -low
+    return min(lo, low), max(hi, high), False
+
+
+@helper
+def surely_holds(comparison: int, left: Record, right: Record) -> bool:
+    """Whether a comparison holds for every value of its sides, as `Constraint.holds` judges it."""
+    if left.maybe_nan or right.maybe_nan:
+        return False
+    if comparison == op.BELOW:
+        return left.hi < right.lo
+    if not (left.hi <= right.lo or left.hi - right.lo <= TOLERANCE * abs(right.lo) < INF):
+        return False
+    reverse = right.hi <= left.lo or right.hi - left.lo <= TOLERANCE * abs(right.hi) < INF
+    return comparison == op.AT_MOST or reverse
+
+
+@helper
+def _surely_fails(comparison: int, left: Record, right: Record) -> bool:
+    """Whether a comparison holds for no value of its sides."""
+    if left.lo > left.hi or right.lo > right.hi:
+        return True
+    if comparison == op.BELOW:
+        return left.lo >= right.hi
+    if left.lo - right.hi > 1.001 * TOLERANCE * abs(right.hi):
+        return True
+    return comparison == op.EQUAL and right.lo - left.hi > 1.001 * TOLERANCE * abs(right.lo)
+
+
+@helper
 def _binary(code: int, a: Record, b: Record) -> tuple[float, float, bool]:
     """The operation over the numbers in two registers that both hold some."""
     if code == op.ADD:
@@ -77,6 +133,8 @@ def _binary(code: int, a: Record, b: Record) -> tuple[float, float, bool]:
         return max(a.lo, b.lo), max(a.hi, b.hi), False
     if code == op.BETWEEN:
         return min(a.lo, b.lo), max(a.hi, b.hi), False
+    if code == op.POWER:
+        return _power(a, b)
     lo, hi, maybe_nan = _divide(a, b)
     if code == op.DIVIDE and b.lo <= 0 <= b.hi:
         if a.hi > 0:
@@ -88,20 +146,30 @@ def _binary(code: int, a: Record, b: Record) -> tuple[float, float, bool]:
 
 
 @helper
+def curve(code: int, x: float, exponent: float) -> float:
+    """POWER, EXP, LOG or LOG1P at one value."""
+    if code == op.POWER:
+        return x**exponent
+    if code == op.EXP:
+        return np.exp(x)
+    return np.log(x) if code == op.LOG else np.log1p(x)
+
+
+@helper
 def _unary(code: int, a: Record) -> tuple[float, float, bool]:
     """The operation over the numbers in a register that holds some."""
     if code == op.ABS:
         return max(max(a.lo, -a.hi), 0.0), max(-a.lo, a.hi), False
     if code == op.FLOOR:
         return np.floor(a.lo), np.floor(a.hi), False
-    start = -1.0 if code == op.LOG1P else 0.0
+    start = -INF if code == op.EXP else -1.0 if code == op.LOG1P else 0.0
     if a.hi < start:
         return INF, -INF, True
     lo, hi = max(a.lo, start), a.hi
     if code == op.SQRT:
         return np.sqrt(lo), np.sqrt(hi), a.lo < start
-    lo, hi = (np.log(lo), np.log(hi)) if code == op.LOG else (np.log1p(lo), np.log1p(hi))
-    return lo * (1 - np.sign(lo) * _LOG_ERROR), hi * (1 + np.sign(hi) * _LOG_ERROR), a.lo < start
+    lo, hi = _widened(curve(code, lo, 0.0), curve(code, hi, 0.0))
+    return lo, hi, a.lo < start
 
 
 @helper
@@ -179,6 +247,8 @@ def propagate_forward(program: FormulaProgram, registers: Records, range_share: 
                 set_interval(out, a.lo, a.hi, a.maybe_nan)
             if test.lo <= 0 or test.maybe_nan:
                 set_interval(out, min(out.lo, b.lo), max(out.hi, b.hi), out.maybe_nan or b.maybe_nan)
+        elif op.AT_MOST <= code <= op.EQUAL:
+            set_interval(out, 1.0 * surely_holds(code, a, b), 1.0 - _surely_fails(code, a, b), False)
         elif code >= op.ABS:
             lo, hi, maybe_nan = _unary(code, a) if a.lo <= a.hi else (INF, -INF, True)
             set_interval(out, lo, hi, maybe_nan or a.maybe_nan)

@@ -8,8 +8,11 @@ Both steps are sound: the minimum is over a superset of the valid edits, and eac
 case of its error interval, and an allowance for rounding.
 """
 
+import numpy as np
+
 from redan.search.boxes import program as op
-from redan.search.boxes.intervals import derived_cases
+from redan.search.boxes.costs import edit_cost
+from redan.search.boxes.intervals import curve, derived_cases
 from redan.search.boxes.program import FormulaProgram
 from redan.search.boxes.registers import INF, Record, Records, helper, is_finite
 
@@ -17,54 +20,118 @@ from redan.search.boxes.registers import INF, Record, Records, helper, is_finite
 _ERROR = 1e-12
 # Products of larger numbers could overflow.
 _LARGE = 1e100
+# Bisections of the Lagrange multiplier of a Euclidean cost. Any multiplier gives a sound bound.
+_HALVINGS = 24
 
 
 @helper
-def shares_budget(program: FormulaProgram, registers: Records, j: int) -> bool:
-    """Whether moving register j from the reference point uses up a cost that it shares with others."""
-    return (
-        program.costs_add and j < program.n_free and program.rules[j].price > 0 and not registers[j].maybe_nan
-    )
+def shared_price(program: FormulaProgram, registers: Records, j: int, distance: float) -> float:
+    """The least that each unit of register j's move from the reference point takes from a shared cost.
+
+    A flat price that is still to pay is spread over the `distance` that the column can go.
+    """
+    reg = registers[j]
+    if not program.costs_add or j >= program.n_free or reg.maybe_nan or np.isnan(reg.old):
+        return 0.0
+    rule = program.rules[j]
+    return rule.price + (rule.flat_price / distance if reg.net_ref == reg.old and distance > 0 else 0.0)
+
+
+@helper
+def _lowest_end(reg: Record) -> float:
+    """The register's value at which its part of the linear bound is lowest."""
+    return reg.net_ref if reg.slope == 0 else reg.net_lo if reg.slope > 0 else reg.net_hi
+
+
+@helper
+def _price_to_end(program: FormulaProgram, registers: Records, j: int) -> float:
+    """The `shared_price` of register j's move to its lowest end; 0 if it is there."""
+    distance = abs(_lowest_end(registers[j]) - registers[j].net_ref)
+    return shared_price(program, registers, j, distance) if distance > 0 else 0.0
+
+
+@helper
+def _spend_sum(program: FormulaProgram, registers: Records, spare_cost: float) -> None:
+    """Move each shared `argmin` by a fractional knapsack: the steepest column for its price goes first."""
+    while spare_cost > 0:
+        best = -1
+        steepest = 0.0
+        for j in range(program.n_free):
+            reg = registers[j]
+            if reg.argmin != _lowest_end(reg):
+                steepness = abs(reg.slope) / _price_to_end(program, registers, j)
+                if steepness > steepest:
+                    best = j
+                    steepest = steepness
+        if best < 0:
+            return
+        reg = registers[best]
+        price = _price_to_end(program, registers, best)
+        reg.argmin = _lowest_end(reg)
+        cost = abs(reg.argmin - reg.net_ref) * price
+        if cost >= spare_cost:
+            reg.argmin = reg.net_ref + (-spare_cost if reg.slope > 0 else spare_cost) / price
+        spare_cost -= cost
+
+
+@helper
+def _spend_squares(program: FormulaProgram, registers: Records, spare_cost: float, gain: float) -> float:
+    """The most that the shared columns can gain under a Euclidean cost, by its Lagrangian relaxation.
+
+    `gain` is what they would gain at their lowest ends. Each `argmin` is left within the cost.
+    """
+    low = 0.0
+    high = gain / spare_cost
+    for turn in range(_HALVINGS + 1):
+        multiplier = (low + high) / 2 if turn < _HALVINGS else high
+        total = spent = 0.0
+        for j in range(program.n_free):
+            if _price_to_end(program, registers, j) > 0:
+                rule = program.rules[j]
+                reg = registers[j]
+                paid = edit_cost(rule, reg.old, reg.net_ref)
+                start = max(paid, rule.flat_price)
+                distance = abs(_lowest_end(reg) - reg.net_ref)
+                if rule.price > 0:
+                    unlimited = (abs(reg.slope) / (2 * multiplier * rule.price) - start) / rule.price
+                    distance = min(distance, max(unlimited, 0.0))
+                extra = start - paid + rule.price * distance
+                term = extra * (extra + 2 * paid)
+                reg.argmin = reg.net_ref
+                if abs(reg.slope) * distance > multiplier * term:
+                    reg.argmin -= np.sign(reg.slope) * distance
+                    total += abs(reg.slope) * distance - multiplier * term
+                    spent += term
+        gain = min(gain, (total + multiplier * spare_cost) * (1 + _ERROR))
+        if spent > spare_cost:
+            low = multiplier
+        else:
+            high = multiplier
+    return gain
 
 
 @helper
 def minimise_linear(program: FormulaProgram, registers: Records, spare_cost: float) -> float:
     """The least of the linear bound within `spare_cost` of the reference point. Sets each `argmin` there."""
-    total = 0.0
-    full_cost = 0.0
+    total = gain = full_cost = 0.0
     for j in range(program.n_moving):
         reg = registers[j]
-        reg.argmin = reg.net_ref if reg.slope == 0 else reg.net_lo if reg.slope > 0 else reg.net_hi
-        if reg.argmin != reg.net_ref and shares_budget(program, registers, j):
-            full_cost += abs(reg.argmin - reg.net_ref) * program.rules[j].price
-    if full_cost > spare_cost:
-        for j in range(program.n_free):
-            if shares_budget(program, registers, j):
-                registers[j].argmin = registers[j].net_ref
-    # A fractional knapsack: the steepest cell for its price goes first.
-    while full_cost > spare_cost > 0:
-        best = -1
-        steepest = 0.0
-        for j in range(program.n_free):
-            reg = registers[j]
-            end = reg.net_lo if reg.slope > 0 else reg.net_hi
-            if (
-                reg.argmin != end
-                and shares_budget(program, registers, j)
-                and abs(reg.slope) / program.rules[j].price > steepest
-            ):
-                best = j
-                steepest = abs(reg.slope) / program.rules[j].price
-        if best < 0:
-            break
-        reg = registers[best]
-        price = program.rules[best].price
-        reg.argmin = reg.net_lo if reg.slope > 0 else reg.net_hi
-        cost = abs(reg.argmin - reg.net_ref) * price
-        if cost >= spare_cost:
-            reg.argmin = reg.net_ref + (-spare_cost if reg.slope > 0 else spare_cost) / price
-            break
-        spare_cost -= cost
+        reg.argmin = _lowest_end(reg)
+        price = _price_to_end(program, registers, j)
+        if price > 0:
+            gain += reg.slope * (reg.net_ref - reg.argmin)
+            full_cost += price * abs(reg.argmin - reg.net_ref)
+        elif reg.slope != 0:
+            total += reg.slope * (reg.argmin - reg.net_ref)
+    if program.squared and 0 < gain < INF and spare_cost > 0:
+        return total - _spend_squares(program, registers, spare_cost, gain)
+    if program.squared or full_cost <= spare_cost:
+        return total - gain
+    for j in range(program.n_free):
+        if _price_to_end(program, registers, j) > 0:
+            registers[j].argmin = registers[j].net_ref
+    _spend_sum(program, registers, spare_cost)
+    total = 0.0
     for j in range(program.n_moving):
         if registers[j].slope != 0:
             total += registers[j].slope * (registers[j].argmin - registers[j].net_ref)
@@ -111,6 +178,16 @@ def _linearise(step: Record, registers: Records) -> tuple[float, float, float, f
             low, high = a.lo**0.5, a.hi**0.5
             slope = 1 / (low + high)
             return slope, 0.0, low * high * slope, (low + high) / 4
+        power = code == op.POWER and b.lo == b.hi and (a.lo >= 0 or (b.lo > 0 and b.lo % 2 == 0))
+        if (power or op.EXP <= code <= op.LOG1P) and a.lo < a.hi:
+            # A convex or concave curve strays from its chord by at most twice as much as in the middle.
+            start, end = curve(code, a.lo, b.lo), curve(code, a.hi, b.lo)
+            slope = (end - start) / (a.hi - a.lo)
+            low, high = start - slope * a.lo, end - slope * a.hi
+            low, high = min(low, high), max(low, high)
+            middle = 2 * (curve(code, a_mid, b.lo) - slope * a_mid)
+            if abs(slope) < _LARGE:
+                return slope, 0.0, min(low, middle - high), max(high, middle - low)
     return 0.0, 0.0, out.lo, out.hi
 
 
@@ -196,6 +273,9 @@ def pass_looseness_back(program: FormulaProgram, registers: Records) -> None:
                 test.split_gain += looseness if step.c >= program.n_columns else 0.0
                 continue
             p, q = (p, 0.0) if test.hi > 0 else (0.0, q)
+            if p + q == 0:
+                # Only the test can be at fault: the box assumes its sign.
+                test.looseness += looseness
         elif op.MULTIPLY <= code <= op.RATIO:
             p, q = (
                 p / (min(abs(_magnitude(a)), _LARGE) + 1e-300),

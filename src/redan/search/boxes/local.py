@@ -8,12 +8,13 @@ import numpy as np
 
 from redan.search.boxes.bounds import lower_bound
 from redan.search.boxes.branch import branch_and_bound, cap_below, record_point, set_reference, take_argmin
+from redan.search.boxes.costs import affordable_change, as_cost, as_term, edit_cost, min_cost, spare_within
 from redan.search.boxes.crown import fill_missing, input_gradient
 from redan.search.boxes.linear_bounds import back_substitute, minimise_linear
 from redan.search.boxes.packing import PackedModel
 from redan.search.boxes.points import INVALID, PASSES, classify_point, copy_point, point_cost, repair_point
 from redan.search.boxes.program import FormulaProgram
-from redan.search.boxes.propagate import edit_cost, min_cost, narrow, restrict_to_edits
+from redan.search.boxes.propagate import narrow, restrict_to_edits
 from redan.search.boxes.reach import reset_box
 from redan.search.boxes.registers import (
     INF,
@@ -54,8 +55,9 @@ def _random(state: Record) -> float:
 
 @helper
 def _affordable_change(rule: Record, old: float, cost: float) -> float:
-    """How far `cost` can move a column."""
-    return cost / rule.price if rule.price > 0 else _UNPRICED_RADIUS * max(abs(old), 1.0)
+    """How far `cost` can move a column, within reason."""
+    change = affordable_change(rule, cost)
+    return change if change < INF else _UNPRICED_RADIUS * max(abs(old), 1.0)
 
 
 @inlined
@@ -72,7 +74,7 @@ def neighbourhood_search(program: FormulaProgram, model: PackedModel, ws: Worksp
         if state.best_cost == INF:
             # An evasion over the budget is something to start from.
             beyond *= 1.5
-            cap = state.budget * beyond
+            cap = state.horizon * beyond
         for j in range(program.n_free):
             if not same_value(ws.best_point[j], box[j].old):
                 moved += 1
@@ -126,7 +128,7 @@ def _gradient_step(
         if j < program.n_moving:
             box[j].slope = ws.at_point[j].slope * np.exp(noise * (_random(state) - 0.5))
     back_substitute(program, box, ws.unedited)
-    minimise_linear(program, box, max(state.cap - min_cost(program, box), 0.0))
+    minimise_linear(program, box, max(spare_within(program, state.cap, min_cost(program, box)), 0.0))
     take_argmin(program, ws)
     return True
 
@@ -138,7 +140,7 @@ def gradient_search(program: FormulaProgram, model: PackedModel, ws: Workspace, 
     limit = state.work + steps
     noise = 0.0
     while state.work < limit and cap_below(ws, state.best_cost, _LEAST_IMPROVEMENT) > 0:
-        state.cap = min(state.budget, cap_below(ws, state.best_cost, _LEAST_IMPROVEMENT))
+        state.cap = min(state.horizon, cap_below(ws, state.best_cost, _LEAST_IMPROVEMENT))
         restart = state.best_cost == INF or _random(state) < _RESTART_SHARE
         for j in range(program.n_free):
             ws.point[j] = ws.at_point[j].old if restart else ws.best_point[j]
@@ -183,19 +185,24 @@ def _fit_cost(program: FormulaProgram, ws: Workspace, fixed: int, donor: int) ->
         total = point_cost(program, ws, point)
         if total <= cap:
             return
-        others = total
+        others = as_term(program, total)
+        excess = others - as_term(program, cap)
         if fixed >= 0:
-            others -= edit_cost(program.rules[fixed], registers[fixed].old, point[fixed])
+            others -= as_term(program, edit_cost(program.rules[fixed], registers[fixed].old, point[fixed]))
         for j in range(program.n_free):
             rule = program.rules[j]
             old = registers[j].old
             cost = edit_cost(rule, old, point[j])
             if j == fixed or cost == 0 or (donor_only and j != donor):
                 continue
-            # The share of its change that the column can keep.
-            share = 1 - (total - cap) / (cost if donor_only else others) if program.costs_add else cap / cost
-            if 0 < share < 1 and not np.isnan(old):
-                point[j] = _edited_value(rule, registers[j], (point[j] - old) * share)
+            # The share of its cost that the column can keep.
+            share = cap / cost
+            if program.costs_add:
+                given_up = excess / (as_term(program, cost) if donor_only else others)
+                share = as_cost(program, max(1 - given_up, 0.0))
+            change = affordable_change(rule, share * cost)
+            if share < 1 and 0 < change < INF and not np.isnan(old):
+                point[j] = _edited_value(rule, registers[j], change if point[j] > old else -change)
             elif share < 1:
                 point[j] = old
 
@@ -209,7 +216,7 @@ def coordinate_search(program: FormulaProgram, model: PackedModel, ws: Workspace
     while state.work < limit and cap_below(ws, state.best_cost, _LEAST_IMPROVEMENT) > 0:
         restart = state.best_cost == INF or _random(state) < _RESTART_SHARE
         ambition = 0.3 * _random(state) if restart else 0.02
-        state.cap = min(state.budget, state.best_cost * (1 - _LEAST_IMPROVEMENT - ambition))
+        state.cap = min(state.horizon, state.best_cost * (1 - _LEAST_IMPROVEMENT - ambition))
         for j in range(program.n_free):
             point[j] = ws.at_point[j].old if restart else ws.best_point[j]
         _fit_cost(program, ws, np.int64(-1), np.int64(-1))

@@ -9,10 +9,11 @@ import numpy as np
 from redan.core.arrays import Floats
 from redan.search.boxes import program as op
 from redan.search.boxes.bounds import point_bounds
+from redan.search.boxes.costs import as_cost, edit_cost, with_term
 from redan.search.boxes.intervals import derived_cases, propagate_forward, reset_derived
 from redan.search.boxes.packing import PackedModel
 from redan.search.boxes.program import FormulaProgram
-from redan.search.boxes.propagate import edit_cost, narrow, restrict_to_edits, satisfied
+from redan.search.boxes.propagate import narrow, restrict_to_edits, satisfied
 from redan.search.boxes.registers import (
     INF,
     Record,
@@ -30,7 +31,7 @@ from redan.search.boxes.workspace import Workspace
 INVALID, FLAGGED, BORDERLINE, PASSES = range(4)
 # The share of its cost that an evasion may give up for short decimals.
 _ROUNDING_ALLOWANCE = 5e-4
-# An edit cheaper than this share of the budget is as good as free.
+# An edit cheaper than this share of `state.scale` is as good as free.
 NEGLIGIBLE = 1e-7
 # Libraries that work in float32 refuse or garble larger values.
 _LARGEST_SCORABLE = 1e36
@@ -52,9 +53,8 @@ def point_cost(program: FormulaProgram, ws: Workspace, point: Floats) -> float:
     """The cost of editing the current row to `point`."""
     total = 0.0
     for j in range(program.n_free):
-        cost = edit_cost(program.rules[j], ws.at_point[j].old, point[j])
-        total = total + cost if program.costs_add else max(total, cost)
-    return total
+        total = with_term(program, total, edit_cost(program.rules[j], ws.at_point[j].old, point[j]))
+    return as_cost(program, total)
 
 
 @helper
@@ -130,7 +130,7 @@ def repair_point(program: FormulaProgram, ws: Workspace, range_share: float) -> 
         value = nearest(reg, ws.point[j])
         if not rule.integer and reg.lo < reg.hi and not same_value(value, reg.old):
             # The ends of a narrowed interval lie just outside what the formulas allow.
-            least = NEGLIGIBLE * state.budget / rule.price if rule.price > 0 else NEGLIGIBLE
+            least = NEGLIGIBLE * state.scale / rule.price if rule.price > 0 else NEGLIGIBLE
             inward = min(max(1e-9 * abs(value), least), (reg.hi - reg.lo) / 2)
             value = min(max(value, reg.lo + inward), reg.hi - inward)
         ws.point[j] = value
@@ -208,10 +208,10 @@ def reduce_cost(program: FormulaProgram, model: PackedModel, ws: Workspace, goal
     for j in range(program.n_free):
         unchanged = same_value(ws.point[j], pending[j].old)
         pending[j].argmin = -1.0 if unchanged else edit_cost(program.rules[j], pending[j].old, ws.point[j])
-    # Where the cost is a maximum, all columns first come down together.
+    # Unless the cost is a plain sum, all columns first come down together.
     column = -1
     while True:
-        if column >= 0 or not program.costs_add:
+        if column >= 0 or program.squared or not program.costs_add:
             _bisect_back(program, model, ws, column, goal, halvings)
         column = 0
         for j in range(program.n_free):
@@ -260,12 +260,12 @@ def _without_float_noise(value: float) -> float:
 def simplify_point(program: FormulaProgram, model: PackedModel, ws: Workspace, goal: int) -> None:
     """Drop what `ws.point` does not need, and round its changes where that costs next to nothing."""
     point = ws.point
-    budget = ws.state[0].budget
+    state = ws.state[0]
     if len(ws.binding):
         _undo_pairs(program, model, ws, goal)
     reduce_cost(program, model, ws, goal, np.int64(_FINAL_HALVINGS))
     cost = point_cost(program, ws, point)
-    allowed = max(min(cost * (1 + _ROUNDING_ALLOWANCE) + 10 * NEGLIGIBLE * budget, budget), cost)
+    allowed = max(min(cost * (1 + _ROUNDING_ALLOWANCE) + 10 * NEGLIGIBLE * state.scale, state.budget), cost)
     for j in range(program.n_free):
         old = ws.at_point[j].old
         value = point[j]

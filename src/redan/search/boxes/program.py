@@ -10,13 +10,17 @@ from redan.rules.threat import NonFinite, Threat
 from redan.search.boxes.registers import HUGE, REGISTER, Records, record_type
 
 # Operation codes. Those below ABS have two operands, and the kernels rely on this order.
-ADD, SUBTRACT, MULTIPLY, DIVIDE, RATIO, MIN, MAX, BETWEEN, WHEN = range(9)
-ABS, SQRT, LOG, LOG1P, FLOOR, NUMBER, OLD, DERIVE = range(9, 17)
+ADD, SUBTRACT, MULTIPLY, DIVIDE, RATIO, MIN, MAX, BETWEEN, POWER, AT_MOST, BELOW, EQUAL, WHEN = range(13)
+ABS, SQRT, EXP, LOG, LOG1P, FLOOR, NUMBER, OLD, DERIVE = range(13, 22)
 _CODES = {
     "+": ADD,
     "-": SUBTRACT,
     "*": MULTIPLY,
     "/": DIVIDE,
+    "**": POWER,
+    "<=": AT_MOST,
+    "<": BELOW,
+    "==": EQUAL,
     "ratio": RATIO,
     "min": MIN,
     "max": MAX,
@@ -24,12 +28,11 @@ _CODES = {
     "when": WHEN,
     "abs": ABS,
     "sqrt": SQRT,
+    "exp": EXP,
     "log": LOG,
     "log1p": LOG1P,
     "floor": FLOOR,
 }
-AT_MOST, BELOW, EQUAL = range(3)
-_COMPARISONS = {"<=": AT_MOST, "<": BELOW, "==": EQUAL}
 
 # One instruction: register `out` becomes the operation `code` of the registers a and b.
 # - NUMBER loads `number`, and OLD the unedited value of a.
@@ -41,7 +44,8 @@ CONSTRAINT = record_type(ints="left right comparison")
 # A column's entries in the Threat. `if_nan`, `if_posinf` and `if_neginf` are its NonFinite, and
 # `is_input` says that some formula or constraint reads it.
 RULE = record_type(
-    floats="price low high if_nan if_posinf if_neginf", bools="increase decrease integer binary is_input"
+    floats="price flat_price low high if_nan if_posinf if_neginf",
+    bools="increase decrease integer binary is_input",
 )
 
 
@@ -55,8 +59,10 @@ class FormulaProgram(NamedTuple):
     n_free: int
     n_moving: int
     n_columns: int
-    # Whether a row's cost is the sum over its columns. Otherwise it is their maximum.
+    # Whether a row's cost comes from a sum over its columns, and whether from a sum of squares.
+    # Otherwise it is their maximum.
     costs_add: bool
+    squared: bool
     # A RULE for each free or derived column.
     rules: Records
     steps: Records
@@ -98,7 +104,7 @@ class CompiledRules:
             (
                 self._compile(constraint.left),
                 self._compile(constraint.right),
-                _COMPARISONS[constraint.comparison],
+                _CODES[constraint.comparison],
             )
             for constraint in threat.constraints
         ]
@@ -109,7 +115,8 @@ class CompiledRules:
             n_free=n_free,
             n_moving=n_free + len(derived),
             n_columns=len(self.columns),
-            costs_add=threat.combine == "sum",
+            costs_add=threat.combine != "max",
+            squared=threat.combine == "l2",
             rules=_column_rules(threat, self.columns[: n_free + len(derived)], inputs),
             steps=steps,
             inputs=np.array(formula_inputs, np.int32),
@@ -163,7 +170,7 @@ def _needed_formulas(threat: Threat, read: Ints) -> list[tuple[int, Expression]]
 
 def _column_rules(threat: Threat, columns: Ints, inputs: set[int]) -> Records:
     rules = np.zeros(len(columns), RULE)
-    for name in ("price", "increase", "decrease", "binary"):
+    for name in ("price", "flat_price", "increase", "decrease", "binary"):
         rules[name] = getattr(threat, name)[columns]
     binary = rules["binary"] & threat.free[columns]
     rules["integer"] = threat.integer[columns] | binary

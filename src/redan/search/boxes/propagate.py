@@ -12,10 +12,20 @@ import numpy as np
 from redan.core.arrays import Bools
 from redan.rules.expressions import TOLERANCE
 from redan.search.boxes import program as op
-from redan.search.boxes.intervals import derived_cases, propagate_forward
+from redan.search.boxes.costs import (
+    COST_ERROR,
+    affordable_change,
+    as_cost,
+    as_term,
+    corner_cost,
+    min_cost,
+    spare_within,
+)
+from redan.search.boxes.intervals import derived_cases, propagate_forward, surely_holds
 from redan.search.boxes.program import FormulaProgram
 from redan.search.boxes.registers import (
     INF,
+    TINY,
     Record,
     Records,
     contains,
@@ -23,16 +33,14 @@ from redan.search.boxes.registers import (
     inlined,
     is_empty,
     is_finite,
-    nearest,
-    same_value,
     set_interval,
 )
 
-# Covers the rounding of a cost, in whichever order its terms are added.
-COST_ERROR = 2e-13
-# Relative errors: of one float64 operation with room to spare, and of undoing a logarithm by `exp`.
+# Relative errors: of one float64 operation with room to spare, and of undoing a logarithm or a power.
 _ONE_ROUNDING = 4e-16
 _EXP_ERROR = 1e-11
+# Undoing a lower power than this would magnify its rounding beyond _EXP_ERROR.
+_LEAST_EXPONENT = 0.1
 # Propagation stops after this many rounds, or once a round leaves more than this share of the box.
 _ROUNDS = 3
 _LEAST_SHRINKAGE = 0.9
@@ -62,35 +70,19 @@ def restrict_to_edits(rule: Record, reg: Record, radius: float) -> None:
 
 
 @helper
-def edit_cost(rule: Record, old: float, value: float) -> float:
-    """The cost of changing a free column from `old` to `value`. Filling a missing 0/1 cell is one unit."""
-    if same_value(old, value):
-        return 0.0
-    return rule.price * (abs(value - old) if not np.isnan(old) else 1.0)
-
-
-@helper
-def min_cost(program: FormulaProgram, registers: Records) -> float:
-    """The cost of the box's cheapest corner."""
-    total = 0.0
-    for j in range(program.n_free):
-        cost = edit_cost(program.rules[j], registers[j].old, nearest(registers[j], registers[j].old))
-        total = total + cost if program.costs_add else max(total, cost)
-    return total
-
-
-@helper
 def _restrict_to_cost(program: FormulaProgram, registers: Records, cap: float) -> bool:
     """Keep for each free column what `cap` can pay for, given the least that the others cost."""
     cap *= 1 + COST_ERROR
-    spare_cost = cap - min_cost(program, registers)
+    spare_cost = spare_within(program, cap, min_cost(program, registers))
     if not spare_cost >= 0:
         return False
     for j in range(program.n_free):
         rule = program.rules[j]
         reg = registers[j]
-        room = spare_cost + edit_cost(rule, reg.old, nearest(reg, reg.old)) if program.costs_add else cap
-        restrict_to_edits(rule, reg, room / rule.price if rule.price > 0 else INF)
+        room = cap
+        if program.costs_add:
+            room = as_cost(program, spare_cost + as_term(program, corner_cost(rule, reg)))
+        restrict_to_edits(rule, reg, affordable_change(rule, room))
         if is_empty(reg):
             return False
     return True
@@ -156,6 +148,11 @@ def _narrow_operands(code: int, out: Record, a: Record, b: Record) -> None:
         _intersect(a, np.ceil(out.lo), np.floor(out.hi) + 1)
     elif code == op.SQRT:
         _intersect(a, max(lo, 0.0) ** 2, hi**2)
+    elif code == op.POWER and b_lo == b_hi >= _LEAST_EXPONENT:
+        most = _nudge_up(max(-lo, hi) ** (1 / b_lo), _EXP_ERROR)
+        _intersect(a, _nudge_down(max(lo, 0.0) ** (1 / b_lo), _EXP_ERROR) if a_lo >= 0 else -most, most)
+    elif code == op.EXP:
+        _intersect(a, np.log(max(lo, 0.0)) - _EXP_ERROR, np.log(hi) + _EXP_ERROR)
     elif code == op.LOG:
         _intersect(a, _nudge_down(np.exp(lo), _EXP_ERROR), _nudge_up(np.exp(hi), _EXP_ERROR))
     elif code == op.LOG1P:
@@ -188,6 +185,13 @@ def _propagate_backward(program: FormulaProgram, registers: Records) -> bool:
                 _intersect(b, out.lo, out.hi)
             elif test.lo > 0 and not test.maybe_nan:
                 _intersect(a, out.lo, out.hi)
+            elif b.hi < out.lo or b.lo > out.hi:
+                # Only the first branch can give the result.
+                set_interval(test, max(test.lo, TINY), test.hi, False)
+                _intersect(a, out.lo, out.hi)
+        elif op.AT_MOST <= step.code <= op.EQUAL:
+            if out.lo > 0 and not _narrow_sides(step.code, a, registers[step.b]):
+                return False
         elif is_finite(a) and is_finite(registers[step.b]):
             _narrow_operands(step.code, out, a, registers[step.b])
     for j in range(program.n_columns):  # noqa: SIM110
@@ -199,31 +203,20 @@ def _propagate_backward(program: FormulaProgram, registers: Records) -> bool:
 @helper
 def satisfied(constraint: Record, registers: Records) -> bool:
     """Whether a constraint holds for every value of its sides, as `Constraint.holds` judges it."""
-    left = registers[constraint.left]
-    right = registers[constraint.right]
-    if left.maybe_nan or right.maybe_nan:
-        return False
-    if constraint.comparison == op.BELOW:
-        return left.hi < right.lo
-    if not (left.hi <= right.lo or left.hi - right.lo <= TOLERANCE * abs(right.lo) < INF):
-        return False
-    reverse = right.hi <= left.lo or right.hi - left.lo <= TOLERANCE * abs(right.hi) < INF
-    return constraint.comparison == op.AT_MOST or reverse
+    return surely_holds(constraint.comparison, registers[constraint.left], registers[constraint.right])
 
 
 @helper
-def _narrow_sides(constraint: Record, registers: Records) -> bool:
-    """Narrow each side of a constraint by the other. False if it cannot hold."""
-    left = registers[constraint.left]
-    right = registers[constraint.right]
+def _narrow_sides(comparison: int, left: Record, right: Record) -> bool:
+    """Narrow each side of a comparison by the other. False if it cannot hold."""
     if left.lo > left.hi or right.lo > right.hi:
         return False
-    if constraint.comparison == op.BELOW and left.lo >= right.hi:
+    if comparison == op.BELOW and left.lo >= right.hi:
         return False
-    error = 0.0 if constraint.comparison == op.BELOW else 1.001 * TOLERANCE
+    error = 0.0 if comparison == op.BELOW else 1.001 * TOLERANCE
     lo, hi = _nudge_down(left.lo, error), _nudge_up(left.hi, error)
     low, high = _nudge_down(right.lo, error), _nudge_up(right.hi, error)
-    if constraint.comparison != op.EQUAL:
+    if comparison != op.EQUAL:
         low = -INF
         hi = INF
     set_interval(left, max(left.lo, low), min(left.hi, high), False)
@@ -256,7 +249,9 @@ def narrow(
         ):
             return False
         for k in range(len(binding)):
-            if binding[k] and not _narrow_sides(program.constraints[k], registers):
+            constraint = program.constraints[k]
+            left, right = registers[constraint.left], registers[constraint.right]
+            if binding[k] and not _narrow_sides(constraint.comparison, left, right):
                 return False
         if len(program.steps) == 0 and len(binding) == 0:
             break

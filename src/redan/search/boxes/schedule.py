@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from redan.core.arrays import Bools, Floats
-from redan.rules.threat import COST_MARGIN
+from redan.rules.threat import COST_MARGIN, UNLIMITED
 from redan.search.boxes.branch import NO_GAP, branch_and_bound, cap_below, has_stale_values
+from redan.search.boxes.costs import edit_cost
 from redan.search.boxes.intervals import load_row
 from redan.search.boxes.local import coordinate_search, gradient_search, neighbourhood_search
 from redan.search.boxes.packing import PackedModel
@@ -25,6 +26,8 @@ from redan.search.boxes.workspace import Workspace
 _ROUNDS = 3
 # The short searches at lower costs in each round.
 _PROBES = 5
+# Without a budget, each probe that proves its cost is followed by one this many times higher.
+_GROWTH = 8
 # Where ranges are held in the searches after the proof, and what divides the work for each of those.
 _RANGE_SHARES = (0.5, 1.0, 0.0)
 _HEURISTIC_DIVISOR = 6
@@ -72,6 +75,8 @@ def _search_within_budget(
         low, high = max(lower, 0.0), undecided_up_to
         for probe in range(1 + max(_PROBES, schedule.bisections)):
             cap = undecided_up_to if probe == 0 else low + (high - low) / (2 if low > 0 else 3)
+            if probe > 0 and high > _GROWTH * max(low, state.scale):
+                cap = max(_GROWTH * low, state.scale)
             allowed = min(steps if probe == 0 else steps / _PROBES, limit - state.work)
             reset_box(program, ws.box)
             finished = branch_and_bound(program, model, ws, cap, gap, allowed, range_share)
@@ -81,10 +86,11 @@ def _search_within_budget(
                 lower = max(lower, state.cap)
                 low = max(lower, 0.0)
             high = min(undecided_up_to, high if finished else cap)
-            if undecided_up_to <= lower or high - low <= gap * high:
+            if undecided_up_to <= lower or low >= (1 - gap) * high:
                 break
         if undecided_up_to > lower:
             if gap > NO_GAP and state.work < limit:
+                state.horizon = min(state.budget, max(_GROWTH * lower, state.scale))
                 coordinate_search(program, model, ws, steps)
                 if len(model.trees.roots):
                     neighbourhood_search(program, model, ws, steps)
@@ -114,6 +120,17 @@ def _load_workspace(program: FormulaProgram, ws: Workspace, row: Floats) -> None
         load_row(program, registers, row)
     for j in range(program.n_columns):
         ws.box[j].ref = row[j]
+
+
+@helper
+def _typical_cost(program: FormulaProgram, row: Floats) -> float:
+    """The least that it costs to move a priced column by its own size, or by 1 if that is more."""
+    least = INF
+    for j in range(program.n_free):
+        cost = edit_cost(program.rules[j], 0.0, max(abs(row[j]), 1.0))
+        if 0 < cost < least:
+            least = cost
+    return least if least < INF else 1.0
 
 
 @kernel
@@ -147,6 +164,7 @@ def search_rows(
         _load_workspace(program, ws, rows[i])
         state.best_cost = state.borderline_cost = INF
         state.work = 0.0
+        state.scale = state.budget if state.budget < UNLIMITED else _typical_cost(program, rows[i])
         state.rng_state = schedule.seed
         state.has_stale = has_stale_values(program, ws)
         # The first turn is the proof. One loop serves all turns, so that the search is compiled once.

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from redan.search.boxes.costs import as_term, edit_cost
 from redan.search.boxes.knapsack import (
     BINS,
     KnapsackTable,
@@ -155,10 +156,11 @@ def forest_lower_bound(
                     cost = 0.0
                     extra = 0.0
                     move_key = 2 * node.register + rising
-                    if program.costs_add and node.register < program.n_free and abs(reg.ref) < INF:
+                    if program.costs_add and node.register < program.n_free and abs(reg.old) < INF:
                         rule = program.rules[node.register]
                         edge = np.floor(node.threshold) + rising if rule.integer else node.threshold
-                        cost = rule.price * abs(edge - reg.ref)
+                        cost = as_term(program, rule.flat_price + rule.price * abs(edge - reg.old))
+                        cost = max(cost - as_term(program, edit_cost(rule, reg.old, reg.ref)), 0.0)
                         extra = max(cost - _paid(moves, count, move_key), 0.0)
                     if not spent + extra > spare_cost:
                         branch = branches[pending]

@@ -14,6 +14,8 @@ from redan.search.boxes.trees import TreeWalk, new_tree_walk
 # The scalars of one row's search.
 #   pass_margin      a margin up to this passes, however the library rounds its link
 #   flag_margin      a margin above this is flagged; one in between is borderline
+#   scale            a typical cost, by which others count as negligible: the budget, if there is one
+#   horizon          the cost within which local searches look for a first evasion
 #   best_cost        the cost of `best_point`, the cheapest edit found that surely passes
 #   borderline_cost  the cost of `borderline_point`, the cheapest one found that may pass
 #   cap              the search looks at costs up to this
@@ -23,7 +25,7 @@ from redan.search.boxes.trees import TreeWalk, new_tree_walk
 #   has_stale        the row's recorded values disagree with its formulas
 #   heuristic        the search is after evasions, and proves nothing
 STATE = record_type(
-    floats="pass_margin flag_margin budget best_cost borderline_cost cap work margin rng_state",
+    floats="pass_margin flag_margin budget scale horizon best_cost borderline_cost cap work margin rng_state",
     bools="has_stale heuristic",
 )
 # The stack of boxes has room for about this many intervals, within these depths.
