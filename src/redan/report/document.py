@@ -9,6 +9,8 @@ from typing import Literal
 # A colour's meaning: proven or held, undecided, evaded or broken, and missed or for reference.
 Tone = Literal["good", "doubt", "bad", "quiet"]
 Scale = Literal["linear", "log", "share"]
+# The heading of the section whose first step the first screen names.
+NEXT_STEPS = "What to do next"
 
 # A cell that starts with a number. A column is numeric if more than this share of its cells do.
 _FIGURE = re.compile(r"[-+<>≤≥]? ?\d.{0,44}")
@@ -27,6 +29,17 @@ class Figures:
     """Up to four key figures, shown large: the figure, what it counts, and its tone."""
 
     items: Sequence[tuple[str, str, Tone | None]]
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """Counts that make up a whole, as key figures over a bar. A caption goes with each set of counts."""
+
+    parts: Sequence[tuple[str, Tone | None]]
+    # One for each position of the page's budget slider. The last is the result.
+    stops: Sequence[tuple[str, Sequence[int]]]
+    # Further bars, to compare with it.
+    others: Sequence[tuple[str, Sequence[int]]] = ()
 
 
 @dataclass(frozen=True)
@@ -53,6 +66,8 @@ class TextTable:
     searchable: bool = False
     # For a terminal, in place of the usual layout. With it, `head` may be empty.
     layout: Sequence[ColumnLayout] = ()
+    # From `lookup.pack`: an audit's rows, which the page's search finds by number.
+    packed_rows: str = ""
 
     @property
     def numeric(self) -> list[bool]:
@@ -135,7 +150,7 @@ class Section:
 # Only the page draws charts, so a figure that matters also belongs in a table or a sentence.
 Chart = Lines | Bars | Heat
 # A bare string is a paragraph.
-Block = str | Figures | Facts | Bullets | TextTable | Command | Chart | Section
+Block = str | Figures | Breakdown | Facts | Bullets | TextTable | Command | Chart | Section
 # In a terminal, the blocks of a list follow each other with no empty line between them.
 TerminalBlock = Block | list[Block]
 
@@ -151,3 +166,16 @@ class Document:
     sections: Sequence[Section] = ()
     # What a terminal shows, where that is less than the whole document.
     terminal: Sequence[TerminalBlock] = ()
+    # Above the verdict: judgements of a few words, and sentences without which the figures would mislead.
+    badges: Sequence[tuple[str, Tone]] = ()
+    warnings: Sequence[str] = ()
+    # Below it: what a reader who decides needs, such as the requirement and the main assumption.
+    brief: Sequence[tuple[str, str]] = ()
+
+    @property
+    def next_step(self) -> str | None:
+        """The most pressing step, as a sentence."""
+        match next((section.blocks for section in self.sections if section.heading == NEXT_STEPS), ()):
+            case [Command(why=step) | Bullets([step, *_]) | str(step), *_] if step:
+                return step.removesuffix(":").removesuffix(".") + "."
+        return None

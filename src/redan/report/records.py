@@ -9,6 +9,9 @@ from typing import Annotated, Literal, NotRequired
 from pydantic import Field
 from typing_extensions import TypedDict
 
+# How a record stores the budget `inf`, which JSON cannot hold. It is `rules.threat.UNLIMITED`.
+STORED_INFINITY = 1e100
+
 
 class RunInputs(TypedDict):
     """The files and reading options of a run. What was given as an object in memory is None."""
@@ -36,8 +39,10 @@ class FeatureRule(TypedDict):
 
 class ActionRule(TypedDict):
     name: str
-    price: float
+    price: NotRequired[float]
     flat_price: NotRequired[float]
+    integer: NotRequired[bool]
+    max: NotRequired[float]
     says: NotRequired[str]
 
 
@@ -93,6 +98,51 @@ class Freezing(TypedDict):
     trials: list[FreezingTrial]
 
 
+class ReliedColumn(TypedDict):
+    name: str
+    step: float
+    broken: int
+
+
+class Reliance(TypedDict):
+    """Of `rows` sampled proven rows, at least `broken` are evaded if one frozen column may move by a step."""
+
+    rows: int
+    broken: int
+    columns: list[ReliedColumn]
+
+
+class Check(TypedDict):
+    """One requirement of a release gate, with its finding as a sentence."""
+
+    name: str
+    met: bool
+    says: str
+
+
+class WorseFamily(TypedDict):
+    """Each list is the count in the baseline, and then in this audit."""
+
+    name: str
+    malicious: int
+    detected: list[int]
+    kept: list[int]
+
+
+class WorseRow(TypedDict):
+    row: int
+    before: str
+    after: str
+
+
+class Worse(TypedDict):
+    """What got worse since the baseline. `rows` holds the first of `row_count`."""
+
+    families: list[WorseFamily]
+    rows: list[WorseRow]
+    row_count: int
+
+
 class QueryPoint(TypedDict):
     queries: int
     evaded: int
@@ -141,6 +191,11 @@ class AuditSummary(StatusCounts, QuerySummary):
     broke_constraints: int
     families: NotRequired[list[FamilyCounts]]
     freezing: NotRequired[Freezing]
+    reliance: NotRequired[Reliance]
+    # Positions among the benign rows, for pairing with a baseline's.
+    flagged_benign: NotRequired[list[int]]
+    # On a sample of the rows, against an attacker who may either spend the budget or add without limit.
+    padding: NotRequired[StatusCounts]
 
 
 class CurvePoint(TypedDict):
@@ -169,6 +224,9 @@ class AuditedData(TypedDict):
 class Digests(TypedDict):
     model: str
     data: str
+    columns: NotRequired[str]
+    source: NotRequired[str]
+    rules: NotRequired[str]
 
 
 class FingerprintRecord(TypedDict):
@@ -219,6 +277,15 @@ class AuditRecord(AuditHeader):
     versions: dict[str, str]
     summary: AuditSummary
     curve: Annotated[list[CurvePoint], Field(min_length=1)]
+    time_limit: NotRequired[float | None]
+    stopped_early: NotRequired[bool]
+    require_detected: NotRequired[float | None]
+    require_fpr: NotRequired[float | None]
+    baseline: NotRequired[str | None]
+    tolerance: NotRequired[float]
+    # One for each requirement that was set.
+    checks: NotRequired[list[Check]]
+    worse: NotRequired[Worse]
     guard: NotRequired[bool]
     block: NotRequired[str]
     inputs: NotRequired[RunInputs]
@@ -230,3 +297,4 @@ class EvadedRow(TypedDict):
     row: int
     upper: float
     edits: dict[str, float | str | None]
+    old: NotRequired[dict[str, float | str | None]]
