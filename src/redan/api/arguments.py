@@ -55,7 +55,7 @@ def recorded_inputs(
     """The files of a run and how they were read, from which its report words the command that repeats it."""
     from redan.report.commands import flags, path_of
 
-    names = ("malicious", "benign", "zeros", "rounds", "precision", "unset", "trust_pickle")
+    names = ("malicious", "benign", "zeros", "rounds", "base_score", "precision", "unset", "trust_pickle")
     chosen = {name: getattr(options, name) for name in names}
     parts = X if isinstance(X, list | tuple) and 0 < len(X) <= _MOST_FILES else [X]
     files = [path for part in parts if (path := path_of(part))]

@@ -28,6 +28,7 @@ def predict(
     benign: LabelValues = None,
     zeros: Zeros | None = None,
     rounds: Rounds | None = None,
+    base_score: float | None = None,
     precision: Precision | None = None,
     unset: Unset | None = None,
     index_base: int | None = None,
@@ -48,6 +49,7 @@ def predict(
         benign: The labels of benign rows.
         zeros: Whether an XGBoost model reads a zero as "missing" or as a "value".
         rounds: Whether a booster that records a best round is used up to the "best" one, or with "all".
+        base_score: The base score of an XGBoost dump, whose objective must be binary:logistic.
         precision: The type, "float32" or "float64", in which the deployed model gets a text file's numbers.
         unset: Whether the deployed model gets a Zeek log's unset cells as "missing" or as "zero".
         index_base: The first feature index of an svmlight file, 0 or 1.
@@ -59,7 +61,14 @@ def predict(
         The counts of flagged rows, with metrics if every row has a label.
     """
     labels = Labels(label, label_texts(malicious), label_texts(benign))
-    chosen = Options(threshold=threshold, zeros=zeros, rounds=rounds, precision=precision, unset=unset)
+    chosen = Options(
+        threshold=threshold,
+        zeros=zeros,
+        rounds=rounds,
+        base_score=base_score,
+        precision=precision,
+        unset=unset,
+    )
     options = model_options(X, labels, chosen, trust_pickle, jobs)
     if out is not None:
         output = Output(Path(out), PREDICTIONS)

@@ -20,6 +20,7 @@ def predict(
     benign: common.Benign = None,
     zeros: common.Zeros = None,
     rounds: common.Rounds = None,
+    base_score: common.BaseScore = None,
     precision: common.Precision = None,
     unset: common.Unset = None,
     index_base: common.IndexBase = None,

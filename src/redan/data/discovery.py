@@ -16,13 +16,13 @@ JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _COMPRESSED_SUFFIXES = {".gz", ".bz2", ".xz", ".zip"}
 _TABLE_SUFFIXES = JSON_SUFFIXES.union(
     {".csv", ".tsv", ".tab", ".parquet", ".pq", ".npz", ".svm", ".svmlight", ".libsvm"},
-    {".binetflow", ".log", ".labeled"},
+    {".npy", ".arff", ".xlsx", ".binetflow", ".log", ".labeled"},
 )
 _DATA_SUFFIXES = _TABLE_SUFFIXES | {".txt", ".data", ".dat", ""}
 # A folder with both of these holds an audit's result, which may have been written among the data.
 _RESULT_FILES = ("result.json", "rows.jsonl")
 _DOCUMENT_PREFIXES = ("readme", "license", "licence", "notice", "changelog")
-_HIDDEN_PREFIXES = (".", "__MACOSX", "_SUCCESS")
+_HIDDEN_PREFIXES = (".", "__MACOSX", "_SUCCESS", "~$")
 
 
 @dataclass(frozen=True)

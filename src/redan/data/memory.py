@@ -120,9 +120,9 @@ def _raw_table(X: Container) -> RawTable:
         except (ValueError, TypeError) as error:
             raise InputError(f"{SOURCE}: X is not a table ({error}). Give rows of equal length.") from error
         if X.dtype.names:
-            return _from_columns({name: X[name] for name in X.dtype.names})
+            return from_columns({name: X[name] for name in X.dtype.names})
         if X.ndim == 2 and X.dtype.kind in "OUS":
-            return replace(_from_columns(dict(zip(default_names(X.shape[1]), X.T, strict=True))), named=False)
+            return replace(from_columns(dict(zip(default_names(X.shape[1]), X.T, strict=True))), named=False)
     matrix = numeric_matrix(X, SOURCE)
     names = default_names(X.shape[1])
     return replace(
@@ -130,7 +130,7 @@ def _raw_table(X: Container) -> RawTable:
     )
 
 
-def _from_columns(columns: dict[str, np.ndarray]) -> RawTable:
+def from_columns(columns: dict[str, np.ndarray]) -> RawTable:
     converted = {name: _to_series(name, cells) for name, cells in columns.items()}
     raw = RawTable.of_frame(SOURCE, pl.DataFrame([series for series, _ in converted.values()]))
     return replace(raw, originals={name: originals for name, (_, originals) in converted.items()})

@@ -25,7 +25,7 @@ from redan.data.assemble import RawChunks, assemble
 from redan.data.discovery import JSON_SUFFIXES, DataFiles, Paths, format_suffix
 from redan.data.flows import cicflowmeter, zeek
 from redan.data.flows.layouts import in_own_spelling, recognise
-from redan.data.formats import drebin, jsonlines, npz, parquet, svmlight
+from redan.data.formats import arff, drebin, jsonlines, npz, parquet, svmlight, xlsx
 from redan.data.formats.delimited import TextColumns, read_delimited
 from redan.data.formats.dialect import sniff
 from redan.data.labels import AUTOMATIC, Labels
@@ -128,6 +128,8 @@ def _raw_chunks(request: _Request, text_columns: TextColumns, progress: Progress
     data = request.data
     if apps := data.feature_lists():
         return [request.finish(drebin.read_feature_lists(data.source, apps, data.families_file()))]
+    if npz.are_rows_and_labels(data.files):
+        return [request.finish(npz.read_npy(*data.files))]
     parts = _Parts(request, text_columns, progress)
     if mixed := text_columns.also_read_as_numbers():
         _require_rereading(data, f"{listing(mixed, 3)} has numbers and then text")
@@ -234,6 +236,7 @@ def _drain(parts: deque[tuple[int, RawTable]]) -> Iterator[tuple[int, RawTable]]
 
 def _read_parts(path: Path, text_columns: TextColumns, streamed: bool) -> Iterator[RawTable]:
     """One file's rows, a part at a time, by the reader of its format. Streaming raises the size limit."""
+    source = str(path)
     # A pipe is taken for text, since its start can be read only once.
     if path.is_file():
         with read_errors(path), path.open("rb") as file:
@@ -243,12 +246,19 @@ def _read_parts(path: Path, text_columns: TextColumns, streamed: bool) -> Iterat
                 return parquet.read_parquet(path, streamed=streamed)
             if magic == ZIP_MAGIC and (arrays := npz.read_npz(path)) is not None:
                 return iter([arrays])
-    source = str(path)
+            if magic == npz.NPY_MAGIC:
+                return iter([npz.read_npy(path)])
+            if magic == ZIP_MAGIC and xlsx.is_workbook(path):
+                sheet, notes = xlsx.first_sheet(path)
+                rows = read_delimited(source, [sheet], sniff(sheet, source, separators=","), text_columns)
+                return (replace(part, parsed=True).noting(*notes) for part in rows)
     rest = chunks(path, limits.DATA_BYTES if streamed else limits.UNPACKED_BYTES)
     start = next(rest, b"")
     text = prefetch(chain([start], rest))
     if zeek.is_log(start):
         parts = zeek.read_log(source, text)
+    elif arff.is_arff(start):
+        parts = arff.read_arff(source, text, text_columns)
     elif jsonlines.is_json(start) or (start and format_suffix(path) in JSON_SUFFIXES):
         parts = jsonlines.read_json(source, text)
     elif svmlight.is_svmlight(start):

@@ -109,7 +109,7 @@ def _open_only_member(file: IO[bytes]) -> IO[bytes]:
         name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")
     ]
     if "[Content_Types].xml" in names or "mimetype" in names:
-        raise InputError(f"{file.name} is a spreadsheet. Save it as CSV.")
+        raise InputError(f"{file.name} is a spreadsheet that Redan does not read. Save it as .xlsx or CSV.")
     if len(names) != 1:
         raise InputError(
             f"{file.name} holds {len(names)} files ({listing(names, 3)}). Unpack it and give the folder."

@@ -50,6 +50,8 @@ class DataFacts:
     # For a sparse matrix that stores zeros: True for each column with a cell in every row, and False for
     # each other column with a stored 0.
     stored_zeros: Mapping[int, bool] = field(default_factory=dict)
+    # Whether `names` are the input's own columns but the label, so that each has one certain position.
+    only_features: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +69,8 @@ class Options:
     zeros: Zeros | None = None
     # Whether a booster file that records a best round is used up to that round, or whole.
     rounds: Rounds | None = None
+    # The base score of an XGBoost dump. It also states that the dump's objective is binary:logistic.
+    base_score: float | None = None
     # The type in which the deployed model gets a file's numbers.
     precision: Precision | None = None
     # Whether the deployed model gets a flow file's unset durations and byte counts as missing or as 0.
@@ -86,6 +90,9 @@ class Options:
                 raise InputError(f"--{option} is {value!r}. Give {' or '.join(map(repr, get_args(kind)))}.")
         if self.threshold is not None and not (isinstance(self.threshold, Real) and isfinite(self.threshold)):
             raise InputError(f"--threshold is {self.threshold!r}. Give a finite score.")
+        base = self.base_score
+        if base is not None and not (isinstance(base, Real) and 0 < base < 1):
+            raise InputError(f"--base-score is {base!r}. Give a probability between 0 and 1.")
 
     def with_data(self, **facts: Any) -> Self:
         """These options, with some of the data's facts replaced."""

@@ -224,6 +224,7 @@ def _over_table(detector: Detector, table: BaseTable, source: Ints, options: Opt
 def _with_facts(options: Options, table: BaseTable) -> Options:
     """The options, with what the table shows about the model's input."""
     lists_features = options.data.container == "array" and table.implicit_zeros and table.is_sparse
+    own_columns = set(table.columns) - {table.label}
     strings = {
         name: table.reread(table.columns.index(name)).cells
         for name in table.numeric_strings
@@ -238,6 +239,7 @@ def _with_facts(options: Options, table: BaseTable) -> Options:
         gaps=table.gaps - {name for name, cells in strings.items() if not cells.has_nulls()},
         dtypes=table.dtypes,
         parsed=table.parsed,
+        only_features=not table.index_base_open and (not own_columns or own_columns == set(table.names)),
         originals=table.originals,
         numeric_strings={name: tuple(cells.drop_nulls().unique().sort()) for name, cells in strings.items()},
     )

@@ -55,13 +55,13 @@ class Dialect:
         return _records(text, self.separator, self.quoted)
 
 
-def sniff(start: bytes, source: str) -> Dialect:
+def sniff(start: bytes, source: str, separators: str = _SEPARATORS) -> Dialect:
     """The dialect of the file `source` that starts so, past any title, comments and empty rows."""
     text = decode(_sample(start))
     first_line = text.partition("\n")[0]
     limits.COLUMNS.check(max(map(first_line.count, _SEPARATORS.strip(" "))), source)
     try:
-        candidates = [separator for separator in _SEPARATORS if separator in text] or [","]
+        candidates = [separator for separator in separators if separator in text] or [","]
         splits = {separator: _filled_records(text, separator) for separator in candidates}
     except csv.Error as error:
         raise InputError(f"{source} is not valid CSV ({error}). Check its quotes and line ends.") from error

@@ -1,8 +1,9 @@
-"""NumPy's NPZ format, dense or as SciPy saves a sparse matrix. Nothing in it is ever unpickled."""
+"""NumPy's NPY format, and NPZ, dense or as SciPy saves a sparse matrix. Nothing is ever unpickled."""
 
 import json
+import tokenize
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,12 +19,14 @@ from redan.core.arrays import Matrix
 from redan.core.compression import check_unpacked
 from redan.core.errors import InputError, listing
 from redan.data.cells import compact
-from redan.data.memory import label_series, numeric_matrix
+from redan.data.memory import from_columns, label_series, numeric_matrix
 from redan.data.raw_table import RawTable, clean_names
+from redan.data.streams import read_errors
 from redan.data.table import default_names
 
 Arrays = Mapping[str, np.ndarray]
 
+NPY_MAGIC = b"\x93NUM"
 # The usual keys of each array, the likeliest first.
 _MATRIX_KEYS = ("X", "x", "features", "data", "arr_0")
 _LABEL_KEYS = ("y", "Y", "labels", "label", "target", "arr_1")
@@ -61,6 +64,48 @@ def read_npz(path: Path) -> RawTable | None:
         cause = "holds pickled objects" if _holds_objects(path) else f"is damaged ({error})"
         raise InputError(
             f"{path} {cause}. Save it again with np.savez(path, X=X, y=y), as arrays of numbers or str."
+        ) from error
+
+
+def are_rows_and_labels(paths: Sequence[Path]) -> bool:
+    """Whether the files are two NPY arrays, of which one has a single column, as in `X.npy y.npy`."""
+    if len(paths) != 2 or not all(map(_is_npy, paths)):
+        return False
+    return sum(_is_column(_mapped(path)) for path in paths) == 1
+
+
+def read_npy(*paths: Path) -> RawTable:
+    """The table in one array, or in two that `are_rows_and_labels`. An array of records has named columns."""
+    X, *y = sorted((np.array(_mapped(path)) for path in paths), key=_is_column)
+    source = str(paths[0])
+    if not X.dtype.names:
+        return _from_arrays(source, dict(zip("Xy", (X, *y), strict=False)), X.nbytes)
+    if X.ndim != 1 or any(X[name].ndim != 1 for name in X.dtype.names):
+        raise InputError(f"{source} nests arrays in its records. Save rows by columns instead.")
+    labels = {"label": label_series(y[0], len(X), source).to_numpy()} if y else {}
+    return replace(from_columns({name: X[name] for name in X.dtype.names} | labels), source=source)
+
+
+def _is_npy(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with read_errors(path), path.open("rb") as file:
+        return file.read(len(NPY_MAGIC)) == NPY_MAGIC
+
+
+def _is_column(array: np.ndarray) -> bool:
+    return not array.dtype.names and array.shape[1:] in ((), (1,))
+
+
+def _mapped(path: Path) -> np.ndarray:
+    """The array, mapped into memory, so that a header that claims more than the file holds costs nothing."""
+    limits.DATA_BYTES.check(path.stat().st_size, path)
+    try:
+        return np.load(path, mmap_mode="r", allow_pickle=False)
+    except (*_MALFORMED, EOFError, OverflowError, SyntaxError, tokenize.TokenError) as error:
+        raise InputError(
+            f"{path} is damaged or holds pickled objects ({error}). Save it again with np.save, as an array "
+            "of numbers or str."
         ) from error
 
 

@@ -19,7 +19,7 @@ _HEAD_BYTES = 2**16
 # Files that people take for models, and what to do about each.
 _NEAR_MISSES = (
     (rb"binf", "is in XGBoost's old binary format. Load it in XGBoost 2 and call save_model('model.json')."),
-    (rb'booster\[0\]|\s*\[\s*\{\s*"nodeid"', "is a dump, which XGBoost cannot load. Use save_model instead."),
+    (rb"booster\[0\]", "is a dump in XGBoost's text format. Use save_model, or dump_format='json'."),
     (rb'\s*\{\s*"name"\s*:\s*"tree"', "is a dump, which LightGBM cannot load. Use save_model instead."),
     (rb"version https://git-lfs", "is a Git LFS pointer, not the model. Fetch it with: git lfs pull"),
     (rb"\Z", "is empty. Save the model again."),

@@ -7,6 +7,7 @@ from redan.core.errors import require
 from redan.core.startup import blocking_imports
 from redan.models.detector import Detector, Options
 from redan.models.libraries import Library, catboost, keras, lightgbm, xgboost
+from redan.models.libraries.xgboost.dump import START as DUMP_START
 
 
 def _adapt_scikit(model: object, options: Options) -> Detector:
@@ -44,7 +45,7 @@ LIBRARIES = [
         "xgboost",
         xgboost.adapt,
         files="XGBoost (JSON or UBJSON)",
-        start=rb'\{[iUIlL].{1,8}learner|\s*\{.*"learner"\s*:',
+        start=rb'\{[iUIlL].{1,8}learner|\s*\{.*"learner"\s*:|' + DUMP_START,
         open_bytes=xgboost.open_bytes,
     ),
     Library(

@@ -1,5 +1,6 @@
 """The `Detector` for an XGBoost model. It scores with a private copy of the booster."""
 
+import re
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +21,7 @@ from redan.models.detector import Ambiguity, Detector, NotLowerable, Options, Pu
 from redan.models.forms import SINGLE, Lowered
 from redan.models.function import from_object, overrides
 from redan.models.heads import Head, describe, softmax_rows
-from redan.models.libraries.xgboost import lowering
+from redan.models.libraries.xgboost import dump, lowering
 from redan.models.libraries.xgboost.document import BoosterDocument
 from redan.models.libraries.xgboost.zeros import Splits, ZeroReading, gap_columns, read_zeros
 from redan.models.parameters import LibraryParameters, StoredTrees
@@ -71,8 +72,8 @@ def raw_model(model: Native) -> bytearray:
 
 
 def open_bytes(data: bytes, options: Options) -> Detector:
-    """The detector for a saved model. Raises ValueError if it is damaged."""
-    document = BoosterDocument.parse(data)
+    """The detector for a saved model or a dump. Raises ValueError if it is damaged."""
+    document = dump.document_of(data, options) if re.match(dump.START, data) else BoosterDocument.parse(data)
     from_wrapper = "scikit_learn" in document.attributes
     stops_early = options.rounds == "best" if options.rounds else from_wrapper
     reading = _BoosterReading(
