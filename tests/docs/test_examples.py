@@ -78,8 +78,7 @@ class Reader:
                 for line in re.findall(r"^\$ (.*)", text, re.MULTILINE):
                     self.shell(line)
             case "yaml":
-                for step in yaml.safe_load(text):
-                    parse(split(step["run"])[0])
+                self.workflow(yaml.safe_load(text)["jobs"]["gate"]["steps"])
             case "toml":
                 parse_rules(tomllib.loads(text), "the page")
             case "json":
@@ -87,6 +86,17 @@ class Reader:
             case _:
                 assert language == "text", "output is marked as text"
                 assert not re.search(r"^redan ", text, re.MULTILINE), "a command is marked as sh"
+
+    def workflow(self, steps):
+        """The steps of a GitHub workflow, in a repository that holds the demo's files."""
+        files = {"model.redan": ["released.redan", "candidate.redan"], "synthetic-test.csv": ["test.csv"]}
+        for source, names in (files | {"rules.toml": ["rules.toml"]}).items():
+            for name in names:
+                shutil.copy(f"demo/{source}", name)
+        for step in steps:
+            if step.get("run", "").startswith("redan"):
+                self.shell(step["run"])
+        assert "baseline" in Path("$GITHUB_STEP_SUMMARY").read_text()
 
     def shell(self, line):
         words, target = split(line)

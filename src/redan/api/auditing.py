@@ -15,6 +15,7 @@ from redan.api.arguments import (
     model_options,
     recorded_inputs,
 )
+from redan.api.reports import saved_audit
 from redan.auditor import journal
 from redan.auditor.audit import audit_table
 from redan.auditor.baseline import granted_rows
@@ -22,6 +23,7 @@ from redan.auditor.query_cap import within_cap
 from redan.auditor.result import Result
 from redan.auditor.searching import RunContext
 from redan.auditor.settings import AuditSettings
+from redan.core.deadline import Deadline
 from redan.core.errors import InputError
 from redan.core.output_kinds import result_outputs
 from redan.core.outputs import check_outputs
@@ -30,6 +32,7 @@ from redan.data import Labels, stream_table
 from redan.models.detector import Options, Precision, Rounds, Unset, Zeros
 from redan.models.inputs import open_readings
 from redan.models.remote import MAX_QUERIES, RATE, TIMEOUT, Remote, is_url
+from redan.report.commands import path_of
 from redan.report.records import AuditRecord
 from redan.rules.choose import RulesSource, rules_argument
 from redan.stateful.audited import behind_guard
@@ -57,6 +60,11 @@ def audit(
     block: Block = "none",
     limit: int | None = None,
     require: float | None = None,
+    require_detected: float | None = None,
+    require_fpr: float | None = None,
+    baseline: str | os.PathLike[str] | Result | None = None,
+    tolerance: float = 0.0,
+    time_limit: float | None = None,
     effort: float = 1.0,
     out: str | os.PathLike[str] | None = None,
     label: str | None = None,
@@ -89,6 +97,7 @@ def audit(
         y: 1 for each malicious row and 0 for each benign one. Leave it out where `X` has a label column.
         rules: What the attacker may change: a file, a preset's name, or a dict shaped like the file.
         budget: The most that the attacker spends on a row. By default the rules' own, or 10 on 0/1 data.
+            With `math.inf`, every edit that the rules allow.
         threshold: Flag scores above it. By default, flag what the model's own `predict` flags.
         fpr: Take the lowest threshold that flags at most this share of the benign rows.
         access: What the attacker sees: the "full" model, its "scores", its "labels", or for "transfer"
@@ -100,6 +109,12 @@ def audit(
         block: Which of the rows that it suspects that guard flags. "none" only alerts; see `redan.guard`.
         limit: Audit a seeded sample of this many malicious rows.
         require: The share of malicious rows that must be proven for the result's `passed` to be true.
+        require_detected: Likewise, the share that must be flagged unedited. No family may be far below it.
+        require_fpr: Likewise, the largest share of benign rows that may be flagged.
+        baseline: An earlier audit of the same rows, or its folder. The result has not `passed` if detection,
+            the proven share or false positives are clearly worse than there, overall or for a family.
+        tolerance: The percentage points by which each of those may be worse.
+        time_limit: Stop searching after this many seconds, and leave the undecided rows open.
         effort: A factor on the work that a row may take.
         out: A folder for result.json, rows.jsonl and report.html. With it, a stopped search resumes.
         label: The label column, where it is not recognised automatically.
@@ -140,12 +155,19 @@ def audit(
         attack=attack,
         limit=limit,
         require=require,
+        require_detected=require_detected,
+        require_fpr=require_fpr,
+        baseline=path_of(baseline),
+        tolerance=tolerance,
+        time_limit=time_limit,
         effort=effort,
         seed=seed,
         access=access,
         queries=queries,
         fingerprint=fingerprint,
     )
+    deadline = Deadline(settings.time_limit)
+    earlier = _earlier_audit(baseline, settings, out)
     labels = Labels(label, label_texts(malicious), label_texts(benign), family)
     chosen = Options(zeros=zeros, rounds=rounds, precision=precision, unset=unset)
     options = model_options(X, labels, chosen, trust_pickle, jobs)
@@ -155,7 +177,7 @@ def audit(
         if folder is not None:
             check_outputs(*result_outputs(folder, "audit"), inputs=files_of(model, X, rules))
             stack.enter_context(journal.folder_lock(folder))
-        context = RunContext(stack.enter_context(_cluster(scheduler, model, settings)), folder)
+        context = RunContext(stack.enter_context(_cluster(scheduler, model, settings)), folder, deadline)
         table = labelled_table(X, y, labels, index_base, partial(stream_table, progress=progress))
         given["rules"] = rules_argument(rules, table)
         guard_fields: Mapping[str, object] = {}
@@ -166,12 +188,25 @@ def audit(
             model, settings, guard_fields = behind_guard(model, table, settings, options, block)
         if isinstance(model, Remote):
             table, settings = within_cap(model, granted_rows(table, seed, side=True), settings)
-        result = audit_table(model, table, rules, settings, options, progress, context, container=X)
+        result = audit_table(model, table, rules, settings, options, progress, context, X, earlier, given)
         result.record = cast(AuditRecord, {**result.record, **guard_fields, "inputs": given})
         if folder is not None:
             result.write(folder)
-            journal.forget(folder)
+            if not result.record["stopped_early"]:
+                journal.forget(folder)
     return result
+
+
+def _earlier_audit(
+    baseline: object, settings: AuditSettings, out: str | os.PathLike[str] | None
+) -> Result | None:
+    if baseline is None:
+        if settings.tolerance:
+            raise InputError("--tolerance is about an earlier audit. Name its folder with --baseline.")
+        return None
+    if settings.baseline and out is not None and Path(settings.baseline).resolve() == Path(out).resolve():
+        raise InputError("This audit would replace its own baseline. Give another --out.")
+    return saved_audit(baseline, "The baseline is not an audit. Give the --out folder of an earlier one.")
 
 
 def _cluster(

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
-from redan.auditor.comparison import compare_records
+from redan.auditor.comparison import compare_results
 from redan.auditor.comparison_view import Comparison
 from redan.core.errors import InputError
 from redan.core.output_kinds import result_outputs, study_outputs
@@ -18,6 +18,9 @@ from redan.report.displayable import Displayable
 from redan.report.document import Document
 from redan.report.folder import read, validate_record
 from redan.report.records import AuditRecord
+
+if TYPE_CHECKING:
+    from redan.auditor.result import Result
 
 
 class View(NamedTuple):
@@ -134,13 +137,21 @@ def compare(*runs: object, out: str | os.PathLike[str] | None = None) -> Compari
         raise InputError("There is nothing to compare. Give two or more different audits.")
     remedy = "Audit each model on the same rows, and give the --out folders."
     audits = {
-        name: _audit_record(run, f"{name} is not an audit, and only audits compare. {remedy}")
+        name: saved_audit(run, f"{name} is not an audit, and only audits compare. {remedy}")
         for name, run in named.items()
     }
-    comparison = Comparison(compare_records(audits))
+    comparison = Comparison(compare_results(audits))
     if out is not None:
         comparison.save(out)
     return comparison
+
+
+def saved_audit(run: object, refusal: str) -> "Result":
+    """An audit's folder or `Result`, with its rows. Anything else is refused with the message `refusal`."""
+    from redan.auditor.result import Result
+
+    _audit_record(run, refusal)
+    return run if isinstance(run, Result) else Result.load(cast(str, run))
 
 
 def _audit_record(run: object, refusal: str) -> AuditRecord:

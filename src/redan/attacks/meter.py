@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from redan.core.arrays import Bools, Floats, Ints, Matrix
+from redan.core.deadline import NEVER, Deadline
 from redan.core.errors import InputError
 from redan.core.progress import Progress, no_progress
 from redan.rules.edits import Proposals, apply
@@ -103,11 +104,13 @@ class Meter:
         limit: int,
         scores: bool = False,
         progress: Progress = no_progress,
+        deadline: Deadline = NEVER,
     ) -> None:
         self._target = target
         self._threshold = threshold
         self._threat = threat
         self._progress = progress
+        self._deadline = deadline
         self.X = X
         self.limit = limit
         self.spent = np.zeros(X.shape[0], np.int64)
@@ -118,8 +121,8 @@ class Meter:
 
     @property
     def open(self) -> Bools:
-        """The rows that can afford another candidate."""
-        return self.spent + len(self._points) <= self.limit
+        """The rows that can afford another candidate, while there is time."""
+        return (self.spent + len(self._points) <= self.limit) & (not self._deadline.passed)
 
     def ask(self, candidates: Proposals) -> Answers:
         """Send each candidate that keeps to the rules, in order."""

@@ -1,5 +1,7 @@
 """An audit from start to finish: check the premises, score, search, check from outside, and summarise."""
 
+import hashlib
+import json
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,11 +14,14 @@ import numpy as np
 from redan.auditor import freezing, gate
 from redan.auditor.baseline import GRANTED_ROWS, SAMPLED, BaselineScores, Chunk, granted_rows, score_baseline
 from redan.auditor.binding import bind_rules
+from redan.auditor.comparison import require_comparable
 from redan.auditor.moving import mean_chances, refuse_fpr
 from redan.auditor.outside_check import OutsideCheck
 from redan.auditor.query_audit import QueryAudit, fingerprint_target
 from redan.auditor.randomness import UnsteadyError
 from redan.auditor.readings import covering_notes, merge_readings
+from redan.auditor.regression import what_got_worse
+from redan.auditor.requirements import gate_checks
 from redan.auditor.result import Result
 from redan.auditor.rows import Part, tabulate
 from redan.auditor.runner import NAN_NOTE, NanTrackingScorer
@@ -36,6 +41,7 @@ from redan.models.inputs import (
 )
 from redan.models.libraries import libraries
 from redan.models.verdicts import check_assumed_threshold
+from redan.report.commands import NO_INPUTS
 from redan.report.folder import FORMAT
 from redan.report.records import (
     AuditedData,
@@ -43,17 +49,24 @@ from redan.report.records import (
     AuditHeader,
     AuditRecord,
     AuditSummary,
+    Digests,
     DisagreementRecord,
     OutsideCheckRecord,
     ResolvedRules,
+    RunInputs,
 )
 from redan.rules.choose import RulesSource
 from redan.rules.resolve import as_resolved
+from redan.rules.schema import Rules
 from redan.rules.threat import Threat
 from redan.search.problem import Problem
 
 # The libraries whose versions every result records, beside the model's own.
 _LIBRARIES = ("numpy", "scipy", "numba", "polars")
+# The first rows of a table, which with its size identify it whichever columns a model reads.
+SOURCE_ROWS = 100
+# A result lists its false positives up to this many, so that a later audit can pair them with its own.
+MOST_LISTED_ALARMS = 20_000
 
 
 def audit_table(
@@ -65,10 +78,13 @@ def audit_table(
     progress: Progress,
     context: RunContext = RunContext(),  # noqa: B008
     container: object = None,
+    earlier: Result | None = None,
+    inputs: RunInputs = NO_INPUTS,
 ) -> Result:
     """Bound the cost of evading `model` for each malicious row of `table`, a chunk at a time.
 
-    `container` is the caller's array, matrix or frame that `table` was made from, if any.
+    `container` is the caller's array, matrix or frame that `table` was made from, if any. `earlier` is the
+    audit that this one must be no worse than, and `inputs` name this one's files in a message.
     """
     if not table.counts[1]:
         raise InputError(
@@ -81,10 +97,13 @@ def audit_table(
     if not covers:
         aligned = replace(aligned, ambiguities=(), alternatives=())
     budget = threat.budget_for(settings.budget)
-    training_notes = gate.training_data_note(aligned, gated=settings.require is not None)
+    gated = settings.has_requirements or earlier is not None
+    training_notes = gate.training_data_note(aligned, gated)
+    if settings.require_fpr is not None:
+        gate.require_gate_fpr_measurable(settings.require_fpr, table.counts[0], table.source)
 
     baselines = [score_baseline(reading, settings, progress) for reading in aligned.readings]
-    threshold, origin = _threshold(aligned, baselines, settings)
+    threshold, origin = _threshold(aligned, baselines, settings, gated)
     header: AuditHeader = {
         "format": FORMAT,
         "kind": "audit",
@@ -94,14 +113,20 @@ def audit_table(
         "attack": settings.attack,
         "limit": settings.limit,
         "require": settings.require,
+        "require_detected": settings.require_detected,
+        "require_fpr": settings.require_fpr,
+        "baseline": settings.baseline,
+        "tolerance": settings.tolerance,
         "effort": settings.effort,
         "seed": settings.seed,
         "access": settings.access,
         "queries": settings.queries,
         "threshold_from": origin,
-        "digests": {"model": aligned.detector.digest or baselines[0].digest(), "data": digest(aligned.table)},
+        "digests": _digests(aligned, baselines[0], written),
         "rules": cast(ResolvedRules, as_resolved(written, threat)),
     }
+    if earlier is not None:
+        require_comparable(earlier.record, header, inputs, table.counts[1])
     runners = [
         SearchRunner(
             aligned=reading,
@@ -109,13 +134,13 @@ def audit_table(
             scorer=NanTrackingScorer(reading.detector.score),
             # A worker opens the model again, which gives only its likeliest reading.
             context=context if reading is aligned else replace(context, cluster=None),
-            inputs={**vars(settings), **header, "read by": _reading_key(reading)},
+            inputs={**vars(settings), **header, "time_limit": None, "read by": _reading_key(reading)},
             progress=progress,
         )
         for reading, baseline in zip(aligned.readings, baselines, strict=True)
     ]
     problem = Problem(threat, aligned.detector.score, None, threshold, budget, settings.effort, settings.seed)
-    audit = _Audit(runners, problem, settings, header, training_notes, container)
+    audit = _Audit(runners, problem, settings, header, training_notes, container, earlier)
     try:
         return audit.result()
     except NotLowerable as reason:
@@ -123,8 +148,26 @@ def audit_table(
         return audit.result(no_form=str(reason))
 
 
+def _digests(aligned: AlignedModel, baseline: BaselineScores, rules: Rules) -> Digests:
+    """The last three let models that read other columns of one table be compared."""
+
+    def of_json(value: object) -> str:
+        return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+    full = aligned.full_table
+    first = full.first_chunk()
+    head = first.take(np.arange(min(len(first), SOURCE_ROWS)))
+    return {
+        "model": aligned.detector.digest or baseline.digest(),
+        "data": digest(aligned.table),
+        "columns": of_json(aligned.table.names),
+        "source": of_json([digest(head), full.counts]),
+        "rules": of_json(rules.model_dump(exclude={"budget"})),
+    }
+
+
 def _threshold(
-    aligned: AlignedModel, baselines: Sequence[BaselineScores], settings: AuditSettings
+    aligned: AlignedModel, baselines: Sequence[BaselineScores], settings: AuditSettings, gated: bool
 ) -> tuple[float, ThresholdOrigin]:
     """The threshold, and where it comes from. One that is set by `fpr` keeps to it under every reading."""
     if settings.fpr is not None:
@@ -132,9 +175,9 @@ def _threshold(
         source = aligned.table.source
         return max(gate.threshold_for_fpr(each.benign, settings.fpr, source) for each in baselines), "fpr"
     if aligned.threshold_origin == "assumed":
-        if settings.require is not None:
+        if gated:
             raise InputError(
-                "This model has no threshold of its own, and --require should not rest on an assumed one. "
+                "This model has no threshold of its own, and a gate should not rest on an assumed one. "
                 "Give --threshold or --fpr."
             )
         scores = [values.joined(THRESHOLD_SAMPLE) for values in (baselines[0].audited, baselines[0].benign)]
@@ -153,6 +196,7 @@ class _Audit:
     header: AuditHeader
     training_notes: list[str]
     container: object
+    earlier: Result | None
 
     @property
     def aligned(self) -> AlignedModel:
@@ -162,6 +206,7 @@ class _Audit:
         """Search, and write the record. With `no_form`, the reason for it, only the scores are used."""
         aligned, problem = self.aligned, self.problem
         searched = self._search(no_form)
+        out_of_time = self.runners[0].context.deadline.passed
         parts, outside, own_false_positives = self._checked_from_outside(searched)
         summary = self._summary(parts, own_false_positives)
         rows = partial(tabulate, parts, problem.threat, aligned.table.categories, problem.budget)
@@ -171,6 +216,7 @@ class _Audit:
             and searched.problem.lowered
             and summary["features"]
             and one_reading
+            and not out_of_time
         ):
             untracked = replace(searched.problem, score=aligned.detector.score)
             summary["freezing"] = freezing.measure(untracked, parts, rows(), summary, aligned.options.jobs)
@@ -181,6 +227,8 @@ class _Audit:
             )
         record: AuditRecord = {
             **self.header,
+            "time_limit": self.settings.time_limit,
+            "stopped_early": out_of_time and summary["open"] > 0,
             "fingerprint": fingerprint,
             "model": self._model_record(searched, summary["open"]),
             "data": self._data_record(parts),
@@ -189,7 +237,11 @@ class _Audit:
             "summary": summary,
             "curve": curve(parts, problem.budget),
         }
-        return Result(record, rows)
+        result = Result(record, rows)
+        if self.earlier is not None:
+            record["worse"] = what_got_worse(self.earlier, result)
+        record["checks"] = gate_checks(result, self.earlier, parts)
+        return result
 
     def _search(self, no_form: str | None) -> Searched:
         """Search with full access if the settings grant it and the model is steady. Otherwise query it."""
@@ -219,7 +271,15 @@ class _Audit:
         baseline = self.runners[0].baseline
         progress = self.runners[0].progress
         chunk = Chunk(*map(join_rows, zip(*baseline.chunks, strict=True)))
-        audit = QueryAudit(self.aligned.detector, self._granted(), problem, chunk.X, self.settings, progress)
+        audit = QueryAudit(
+            self.aligned.detector,
+            self._granted(),
+            problem,
+            chunk.X,
+            self.settings,
+            progress,
+            self.runners[0].context.deadline,
+        )
         outcome = audit.run(chunk.scores, baseline.benign.joined(GRANTED_ROWS))
         return Searched(Spool([Part(chunk, outcome)]), problem)
 
@@ -268,6 +328,9 @@ class _Audit:
         else:
             counts = (runner.baseline.benign.above(problem.threshold) for runner in self.runners)
             summary["false_positives"] = max(counts)
+            if len(self.runners) == 1 and summary["false_positives"] <= MOST_LISTED_ALARMS:
+                flagged = [np.empty(0, bool), *(scores > problem.threshold for scores in benign)]
+                summary["flagged_benign"] = np.flatnonzero(np.concatenate(flagged)).tolist()
         malicious = self.aligned.table.counts[1]
         summary["assured_share"] = gate.assured_share(summary["proven"], summary["malicious"], malicious)
         return summary

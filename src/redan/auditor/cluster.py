@@ -16,8 +16,9 @@ from typing import Any
 import numpy as np
 
 from redan.auditor.randomness import spot_checked
-from redan.auditor.runner import NanTrackingScorer, SearchTask, join_findings
+from redan.auditor.runner import NanTrackingScorer, SearchTask
 from redan.core.arrays import Ints, Matrix
+from redan.core.deadline import Deadline
 from redan.core.errors import InputError, first_line, require
 from redan.models.detector import Options
 from redan.models.inputs import AlignedModel, reading_columns
@@ -111,6 +112,7 @@ class Cluster:
         batch: int,
         scorer: NanTrackingScorer,
         tasks: Iterable[SearchTask],
+        deadline: Deadline,
     ) -> Iterator[tuple[SearchTask, Findings]]:
         """Each task's findings, in order. Dask repeats the batches of a worker that dies."""
         data = self._recipe(aligned, problem, slack)
@@ -124,12 +126,14 @@ class Cluster:
             for task in tasks:
                 room = IN_FLIGHT * self._threads()
                 for first, end in task.gaps(batch):
+                    if deadline.passed:
+                        break
                     future = self.client.submit(_search, name, recipe, task.X[first:end], pure=False)
                     queue.append((task, first, future))
-                    yield from self._collect(queue, room, scorer)
+                    yield from self._collect(queue, room, scorer, deadline)
                 queue.append((task, 0, None))
-                yield from self._collect(queue, room, scorer)
-            yield from self._collect(queue, 0, scorer)
+                yield from self._collect(queue, room, scorer, deadline)
+            yield from self._collect(queue, 0, scorer, deadline)
         except (OSError, self.dask.KilledWorker, self.dask.client.CancelledError) as error:
             raise InputError(
                 f"The cluster at {self.address} failed ({first_line(error)}). Mend it, and run again."
@@ -138,19 +142,22 @@ class Cluster:
             raise InputError(f"A worker lacks a library: {first_line(error)}. Install it there.") from error
 
     def _collect(
-        self, queue: deque[Any], room: int, scorer: NanTrackingScorer
+        self, queue: deque[Any], room: int, scorer: NanTrackingScorer, deadline: Deadline
     ) -> Iterator[tuple[SearchTask, Findings]]:
         """Take the finished batches off the queue's front, and wait until at most `room` remain."""
         while len(queue) > room or (queue and (queue[0][2] is None or queue[0][2].done())):
             task, first, future = queue.popleft()
             if future is None:
-                yield task, join_findings(task.found)
+                yield task, task.findings()
                 continue
-            while not future.done():
+            while not (future.done() or deadline.passed):
                 with suppress(TimeoutError):
                     future.exception(timeout=1)
                     break
                 self._threads()
+            if not future.done():
+                future.cancel()
+                continue
             findings, saw_nan = future.result()
             scorer.saw_nan |= saw_nan
             task.finish(first, findings)

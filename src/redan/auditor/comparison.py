@@ -2,16 +2,22 @@
 
 import hashlib
 import json
+import shlex
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, NotRequired, cast
 
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from redan.core.errors import InputError
 from redan.core.stats import wilson
 from redan.report.audit import proves, steps
+from redan.report.commands import NO_INPUTS, audit_command, with_fresh_outputs
 from redan.report.folder import FORMAT
-from redan.report.records import AuditRecord, ResolvedRules
+from redan.report.records import AuditHeader, AuditRecord, ResolvedRules, RunInputs, Worse
+
+if TYPE_CHECKING:
+    from redan.auditor.result import Result
 
 Term = Literal["data", "sample", "rules", "budget", "attacker"]
 # What must be equal for a ranking, and how to make it so.
@@ -23,6 +29,8 @@ TERMS: dict[Term, str] = {
     "attacker": "Give the same --access, --queries, --attack and --effort.",
 }
 EVERY_ROW = "every row"
+# A run that detects this much less of the malicious rows, beyond chance, does not outrank the other.
+DETECTION_TOLERANCE = 0.05
 
 
 class StepCurve(TypedDict):
@@ -53,6 +61,9 @@ class ComparedRun(TypedDict):
     # The lower and the upper bound of the median cost.
     median: Annotated[list[float | None], Field(min_length=2, max_length=2)]
     curve: StepCurve
+    # Against the first run: what got worse, or else the command that gives a run comparable with it.
+    worse: NotRequired[Worse]
+    repeat: NotRequired[list[str]]
 
 
 class ComparisonRecord(TypedDict):
@@ -61,32 +72,88 @@ class ComparisonRecord(TypedDict):
     runs: Annotated[list[ComparedRun], Field(min_length=2)]
 
 
-def compare_records(audits: Mapping[str, AuditRecord]) -> ComparisonRecord:
-    runs = [_compared_run(name, record) for name, record in audits.items()]
+def compare_results(results: Mapping[str, "Result"]) -> ComparisonRecord:
+    """The audits side by side, each with what got worse since the first."""
+    from redan.auditor.regression import what_got_worse
+
+    audits = {name: result.record for name, result in results.items()}
+    records = list(audits.values())
+    runs = [_compared_run(name, record, records) for name, record in audits.items()]
     if all(record["access"] == "full" and "queries" in record["summary"] for record in audits.values()):
         # Models that answer at random are queried, by --effort. Fewer queries would pass for a better model.
         for run, record in zip(runs, audits.values(), strict=True):
             run["attacker"] += f", {record['summary']['queries']['limit']:,} queries a row"
+    first, *later = results.values()
+    for run, result in zip(runs[1:], later, strict=True):
+        if differing_terms([runs[0], run]):
+            run["repeat"] = comparable_command(
+                first.record, result.record.get("inputs", NO_INPUTS), result.record
+            )
+        else:
+            run["worse"] = what_got_worse(first, result)
     return ComparisonRecord(format=FORMAT, kind="comparison", runs=runs)
 
 
-def _compared_run(name: str, record: AuditRecord) -> ComparedRun:
+def require_comparable(baseline: AuditRecord, audit: AuditHeader, inputs: RunInputs, malicious: int) -> None:
+    """Refuse an audit of a table with so many `malicious` rows, unless it asks the baseline's question."""
+    both = [baseline, audit]
+    earlier, later = _terms(baseline, baseline["data"]["malicious"], both), _terms(audit, malicious, both)
+    if differences := [term for term in TERMS if earlier[term] != later[term]]:
+        command = shlex.join(comparable_command(baseline, inputs, audit))
+        raise InputError(
+            f"This audit and the baseline differ in {' and '.join(differences)}. Audit the earlier model "
+            f"again on today's terms, or this one on the baseline's: `{command}`"
+        )
+
+
+def comparable_command(reference: AuditRecord, inputs: RunInputs, own: Mapping[str, object]) -> list[str]:
+    """The command that audits the model of `inputs` on the terms of `reference`, at its `own` threshold."""
+    given = {
+        **inputs,
+        **{key: reference.get("inputs", NO_INPUTS).get(key, "RULES") for key in ("data", "rules", "family")},
+    }
+    threshold = own["threshold"] if own.get("threshold_from", "given") == "given" else None
+    gate = {
+        name: own.get(name) or None
+        for name in ("require", "require_detected", "require_fpr", "baseline", "tolerance")
+    }
+    record = cast(AuditRecord, {**reference, "inputs": given})
+    command = audit_command(record, threshold=threshold, fpr=own["fpr"], out="comparable", **gate)
+    return list(with_fresh_outputs(command.words, run=own.get("digests")).words)
+
+
+def _terms(audit: AuditHeader, malicious: int, among: Sequence[AuditHeader]) -> dict[Term, str]:
+    """Each term as text. Models that read other columns are compared by the table and the rules as given."""
+    digests = audit["digests"]
+    columns = {other["digests"].get("columns") for other in among}
+    as_given = len(columns) > 1 and None not in columns
+    sampled = audit["limit"] is not None and audit["limit"] < malicious
+    attacker = f"{audit['access']} access"
+    if audit["attack"]:
+        attacker += f", {audit['attack']}"
+    if audit["queries"] is not None:
+        attacker += f", {audit['queries']:,} queries a row"
+    return {
+        "data": f"digest {(digests['source'] if as_given else digests['data'])[:16]}",
+        "sample": f"{audit['limit']:,} rows, seed {audit['seed']}" if sampled else EVERY_ROW,
+        "rules": f"digest {digests['rules'][:16] if as_given else _rules_digest(audit['rules'])}",
+        "budget": f"{audit['budget']:.10g}",
+        "attacker": attacker,
+    }
+
+
+def _compared_run(name: str, record: AuditRecord, among: Sequence[AuditRecord]) -> ComparedRun:
     summary, data = record["summary"], record["data"]
-    sampled = summary["malicious"] < data["malicious"]
-    attacker = f"{record['access']} access"
-    if record["attack"]:
-        attacker += f", {record['attack']}"
-    if record["queries"] is not None:
-        attacker += f", {record['queries']:,} queries a row"
+    terms = _terms(record, data["malicious"], among)
     costs, proven, unbroken = steps(record)
     return ComparedRun(
         name=name,
         model=record["model"]["description"],
-        data=f"digest {record['digests']['data'][:16]}",
-        sample=f"{summary['malicious']:,} rows, seed {record['seed']}" if sampled else EVERY_ROW,
-        rules=f"digest {_rules_digest(record['rules'])}",
-        budget=f"{record['budget']:.10g}",
-        attacker=attacker,
+        data=terms["data"],
+        sample=terms["sample"],
+        rules=terms["rules"],
+        budget=terms["budget"],
+        attacker=terms["attacker"],
         sources={"data": data["source"], "rules": record["rules"]["source"]},
         proves=proves(record),
         malicious=summary["malicious"],
@@ -139,14 +206,25 @@ def is_noisier(run: ComparedRun, other: ComparedRun) -> bool:
     return other["false_positives"] / other["benign"] < lowest - 1e-12
 
 
+def detects_less(run: ComparedRun, other: ComparedRun) -> bool:
+    """Whether the other run's detection rate is well above the 95% interval of this one's."""
+    _, highest = wilson(run["detected"], run["malicious"])
+    return other["detected"] / other["malicious"] > highest + DETECTION_TOLERANCE
+
+
 def rank_runs(runs: Sequence[ComparedRun]) -> list[tuple[int, ComparedRun]]:
-    """The runs from best to worst. A rank is 1, plus the runs that surely keep more and are no noisier."""
+    """The runs from best to worst. A rank is 1, plus the runs that surely keep more at no other loss."""
 
     def rank(run: ComparedRun) -> int:
         return 1 + sum(
-            caught_range(other, runs)[0] > caught_range(run, runs)[1] and not is_noisier(other, run)
+            caught_range(other, runs)[0] > caught_range(run, runs)[1]
+            and not is_noisier(other, run)
+            and not detects_less(other, run)
             for other in runs
         )
 
     most_kept_first = sorted(runs, key=lambda run: caught_range(run, runs), reverse=True)
-    return [(rank(run), run) for run in sorted(most_kept_first, key=rank)]
+    ordered = sorted(
+        most_kept_first, key=lambda run: (rank(run), any(detects_less(run, other) for other in runs))
+    )
+    return [(rank(run), run) for run in ordered]

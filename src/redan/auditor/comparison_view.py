@@ -11,6 +11,7 @@ from redan.auditor.comparison import (
     ComparisonRecord,
     Term,
     caught_range,
+    detects_less,
     differing_terms,
     is_noisier,
     rank_runs,
@@ -21,11 +22,12 @@ from redan.report import folder
 from redan.report.commands import how_to_repeat, path_of
 from redan.report.displayable import Displayable
 from redan.report.document import Block, Bullets, Command, Document, Facts, Lines, Section, Series, TextTable
+from redan.report.regression import worse_blocks
 
 _MOST_CURVES = 8
 _HOW_RANKED = (
     "A run ranks above another when the least that it keeps is above the most that the other keeps, "
-    "unless it has clearly more false positives."
+    "unless it has clearly more false positives, or detects over 5 points less."
 )
 
 
@@ -70,6 +72,14 @@ def _verdict(runs: list[ComparedRun]) -> str:
     if differences := differing_terms(runs):
         return f"These runs are not ranked, because they differ in {_join_with_and(differences)}."
     (_, best), (rank, second) = rank_runs(runs)[:2]
+    if detects_less(second, best) and caught_range(second, runs)[0] > caught_range(best, runs)[1]:
+        rows = best["malicious"]
+        return (
+            f"No run is ahead on both counts. {second['name']} keeps more under attack, "
+            f"{percent(caught_range(second, runs)[0], rows)}, but detects only "
+            f"{percent(second['detected'], rows)} of the malicious rows, where {best['name']} detects "
+            f"{percent(best['detected'], rows)}."
+        )
     least, most = caught_range(best, runs)[0], caught_range(second, runs)[1]
     if least <= most:
         exact = caught_range(best, runs) == caught_range(second, runs) == (most, most)
@@ -143,11 +153,34 @@ def document(record: ComparisonRecord) -> Document:
         best = [run for _, run in rank_runs(runs)[:_MOST_CURVES]]
         lead = [*tables, _curves(best), Facts([*shared, ("Ranking", _HOW_RANKED)])]
         advice = _advice(runs)
-    sections = [Section("What to do next", [Bullets(advice)])] if advice else []
+    first = runs[0]["name"]
+    commands = [
+        Command(run["repeat"], f"To compare {run['name']} with {first}, audit it again:")
+        for run in runs
+        if "repeat" in run
+    ]
+    sections = [Section("What to do next", [Bullets(advice), *commands])] if advice else []
+    sections += [
+        Section(f"Where {run['name']} is worse than {first}", worse_blocks(run["worse"]))
+        for run in runs
+        if "worse" in run
+    ]
+    worse = [
+        block
+        for run in runs
+        if "worse" in run
+        for block in (f"{run['name']}, against {first}:", *worse_blocks(run["worse"]))
+    ]
     folders = [str(path_of(run["name"])) for run in runs]
     sections.append(how_to_repeat(Command(["redan", "compare", *folders, "--out", "comparison"]), []))
     verdict = _verdict(runs)
-    return Document(f"Comparison of {len(runs)} audits", verdict, lead, sections, terminal=[verdict, *tables])
+    return Document(
+        f"Comparison of {len(runs)} audits",
+        verdict,
+        lead,
+        sections,
+        terminal=[verdict, *tables, *commands, *worse],
+    )
 
 
 def _curves(runs: list[ComparedRun]) -> Lines:

@@ -1,4 +1,4 @@
-"""Checks that the audited rows can support the rates that --fpr and --require ask for."""
+"""Checks that the audited rows can support the rates that --fpr and a release gate ask for."""
 
 from redan.core.errors import InputError
 from redan.core.spool import Values
@@ -24,6 +24,15 @@ def require_measurable(fpr: float, benign: int, source: str) -> None:
         )
 
 
+def require_gate_fpr_measurable(fpr: float, benign: int, source: str) -> None:
+    """Refuse a --require-fpr that the benign rows are too few to measure."""
+    if benign < (needed := fewest_benign(fpr) if fpr else 1):
+        raise InputError(
+            f"--require-fpr {fpr:g} needs at least {needed:,} benign rows to measure it on, and {source} "
+            f"has {benign:,}. Add benign rows, or allow more."
+        )
+
+
 def training_data_note(aligned: AlignedModel, gated: bool) -> list[str]:
     """Say so if the table is the model's training data. A release gate is refused on it."""
     known = aligned.detector.training_rows
@@ -36,8 +45,8 @@ def training_data_note(aligned: AlignedModel, gated: bool) -> list[str]:
     )
     if gated:
         raise InputError(
-            f"{finding}, so they cannot show that it meets --require. Audit rows that it never saw, such as "
-            "those that --test-out writes."
+            f"{finding}, so they cannot show that it meets a requirement. Audit rows that it never saw, "
+            "such as those that --test-out writes."
         )
     return [f"{finding}. The figures hold for these rows, and new rows will do worse."]
 

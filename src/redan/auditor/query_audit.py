@@ -14,16 +14,21 @@ from redan.auditor.randomness import NondeterminismCheck, PassRates, measure_pas
 from redan.auditor.referee import Bounds, Ruling, rule_on
 from redan.auditor.rows import CHANCE_SCHEMA, Outcome
 from redan.auditor.settings import AuditSettings
-from redan.core.arrays import Bools, Floats, Ints, Matrix, with_cells
+from redan.core.arrays import Bools, Floats, Ints, Matrix, take_columns, to_dense, with_cells
+from redan.core.deadline import Deadline
 from redan.core.progress import Progress
 from redan.core.spool import join_rows
 from redan.data import Table
 from redan.models.detector import Detector
 from redan.report.records import FingerprintRecord, MeanChances, QueryPoint, QuerySpending
+from redan.rules.threat import COST_MARGIN, UNLIMITED
 from redan.search.problem import Problem
 
 # Queries a row, at effort 1, that stand in for the full search of a model that answers at random.
 QUERIES_FOR_RANDOM_MODEL = 500
+# With an unlimited budget, columns move by up to this many times their largest value in so many rows.
+FAR_FACTOR = 100
+RANGE_ROWS = 1000
 
 
 class QueryAudit:
@@ -40,6 +45,7 @@ class QueryAudit:
         X: Matrix,
         settings: AuditSettings,
         progress: Progress,
+        deadline: Deadline,
     ) -> None:
         # A moving target's score is each row's exact chance of being flagged. The attacker faces one
         # live instance of it, which answers with single draws.
@@ -55,11 +61,12 @@ class QueryAudit:
         self.X = X
         self.settings = settings
         self.progress = progress
+        self.deadline = deadline
         self.attack = settings.attack or OWN_ATTACKS[settings.access]
         benign = table.X[np.flatnonzero(table.y == 0)]
         # Redan's own attacks are not told of malicious rows beyond those that they attack.
         malicious = table.X[np.flatnonzero(table.y == 1)] if settings.attack else None
-        self.grant = Grant(problem.threat, problem.budget, benign, malicious, settings.seed)
+        self.grant = Grant(problem.threat, _useful_budget(problem, table), benign, malicious, settings.seed)
         self.attacker_queries = np.zeros(X.shape[0], np.int64)
         self.referee_queries = X.shape[0] + (benign.shape[0] if detector.stateful else 0)
 
@@ -142,6 +149,7 @@ class QueryAudit:
             limit=self.settings.queries or 0,
             scores=self.settings.access == "scores",
             progress=self.progress,
+            deadline=self.deadline,
         )
         try:
             claims = run_attack(self.attack, meter, self.grant)
@@ -195,6 +203,17 @@ class QueryAudit:
 
 def _mean(values: Floats | Bools) -> float | None:
     return float(values.mean()) if len(values) else None
+
+
+def _useful_budget(problem: Problem, table: Table) -> float:
+    """The budget, or for an unlimited one the cost of moving every column far past the table's values."""
+    threat = problem.threat
+    if problem.budget < UNLIMITED:
+        return problem.budget
+    free = np.flatnonzero(threat.free)
+    cells = np.nan_to_num(to_dense(take_columns(table.X[:RANGE_ROWS], free)), posinf=0, neginf=0)
+    far = np.where(threat.binary[free], 1, FAR_FACTOR * np.abs(cells).max(axis=0, initial=1))
+    return float(threat.costs(free).of_edits(far)) * COST_MARGIN
 
 
 def _row_rates(unedited: PassRates, claimed: PassRates, ruling: Ruling, budget: float) -> PassRates:

@@ -6,7 +6,7 @@ model. How the model is asked depends on its nature, and is the job of a `Policy
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -37,6 +37,19 @@ class Bounds:
     def within(self, budget: float) -> Proposals:
         """The evasions that the budget buys."""
         return self.edits.take(np.flatnonzero(self.upper[self.edits.row] <= budget))
+
+    def undecided(self, budget: float) -> Ints:
+        """The rows that are neither evaded nor proven."""
+        return np.flatnonzero((self.lower <= budget) & (self.upper > budget))
+
+    def improved(self, rows: Ints, more: "Bounds") -> "Bounds":
+        """The tighter of these bounds and of `more`, which are those of the ascending `rows`."""
+        lower, upper = self.lower.copy(), self.upper.copy()
+        lower[rows], upper[rows] = np.maximum(lower[rows], more.lower), np.minimum(upper[rows], more.upper)
+        _require_consistent(lower, upper)
+        cheaper = more.edits.take(np.flatnonzero((more.upper < self.upper[rows])[more.edits.row]))
+        both = Proposals.joined(replace(cheaper, row=rows[cheaper.row]), self.edits)
+        return Bounds(np.minimum(lower, upper), upper, both.take(np.unique(both.row, return_index=True)[1]))
 
 
 @dataclass(frozen=True)
@@ -120,15 +133,19 @@ def judge(problem: Problem, X: Matrix, findings: Findings, policy: Policy | None
     """Rule on a search's proposals for the rows `X`, and check its bounds against the confirmed evasions."""
     ruling = rule_on(problem.threat, X, findings.proposals, policy or SteadyModel(problem))
     lower, upper = settle(findings.lower), ruling.upper
+    _require_consistent(lower, upper)
+    # The rules do not describe a row whose own cells contradict a formula, so nothing is proven of it.
+    lower = np.where(contradicted(problem.threat, X), 0.0, lower)
+    return Bounds(np.minimum(lower, upper), upper, ruling.edits)
+
+
+def _require_consistent(lower: Floats, upper: Floats) -> None:
     if (wrong := np.flatnonzero(~(lower <= upper * (1 + COST_ROUNDING)))).size:
         raise ProofError(
             f"An evasion of cost {upper[wrong[0]]:g} was confirmed for a row proven to need "
             f"{lower[wrong[0]]:g}. This is a bug in Redan, unless the model answers one row in different "
             "ways. No result was written."
         )
-    # The rules do not describe a row whose own cells contradict a formula, so nothing is proven of it.
-    lower = np.where(contradicted(problem.threat, X), 0.0, lower)
-    return Bounds(np.minimum(lower, upper), upper, ruling.edits)
 
 
 def cheapest_per_row(applied: Applied, among: Ints) -> Ints:

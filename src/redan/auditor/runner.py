@@ -3,13 +3,14 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from redan.auditor.referee import Bounds, judge
 from redan.core.arrays import Floats, Matrix
+from redan.core.deadline import NEVER, Deadline
 from redan.core.progress import Progress
 from redan.rules.edits import Proposals
 from redan.search.problem import Findings, Problem, Search
@@ -47,6 +48,13 @@ class SearchTask:
     on_batch: Callable[[int, Findings], None]
     # By each batch's first row.
     found: dict[int, Findings] = field(default_factory=dict)
+
+    def findings(self) -> Findings:
+        """Those of all batches as one. Nothing is known of a row that was not searched."""
+        nothing = {
+            first: Findings(np.zeros(end - first), Proposals.none()) for first, end in self.gaps(CHUNK)
+        }
+        return join_findings(self.found | nothing)
 
     def finish(self, first: int, findings: Findings) -> None:
         self.found[first] = findings
@@ -86,8 +94,8 @@ def run(problem: Problem, search: Search, X: Matrix, jobs: int, progress: Progre
     return Bounds(lower, upper, Proposals.joined(*(part.edits for part in parts)))
 
 
-def search_on_threads(search: Search, task: SearchTask, jobs: int) -> Findings:
-    """Finish the task. Threads take batches in turn, each sized to last about `BATCH_SECONDS`."""
+def search_on_threads(search: Search, task: SearchTask, jobs: int, deadline: Deadline = NEVER) -> Findings:
+    """Search until the task or the time ends. Threads take batches in turn, of about `BATCH_SECONDS` each."""
     total = task.X.shape[0]
     # The first row that no thread has taken.
     cursor = 0
@@ -105,7 +113,7 @@ def search_on_threads(search: Search, task: SearchTask, jobs: int) -> Findings:
                 fair = max((total - cursor) // (2 * jobs), size // 8, 1) if shrinks else size
                 first, end = before.gap(cursor, min(size, fair))
                 cursor = end
-            if first == end:
+            if first == end or deadline.passed:
                 return
             started = time.perf_counter()
             findings = search(task.X[first:end])
@@ -113,7 +121,8 @@ def search_on_threads(search: Search, task: SearchTask, jobs: int) -> Findings:
             if search.elastic:
                 size = int(min(max(pace, search.batch / 128, 1), 16 * size, search.batch))
             with lock:
-                task.finish(first, findings)
+                if not deadline.passed:
+                    task.finish(first, findings)
 
     def work_then_stop_others() -> None:
         """A thread that fails leaves no rows for the others to take."""
@@ -124,12 +133,32 @@ def search_on_threads(search: Search, task: SearchTask, jobs: int) -> Findings:
             with lock:
                 cursor = total
 
+    if deadline.seconds_left is not None:
+        _run_until(deadline, work_then_stop_others, jobs)
+        with lock:
+            return task.findings()
     with ThreadPoolExecutor(jobs) as pool:
         others = [pool.submit(work_then_stop_others) for _ in range(min(jobs, total) - 1)]
         work_then_stop_others()
         for other in others:
             other.result()
-    return join_findings(task.found)
+    return task.findings()
+
+
+def _run_until(deadline: Deadline, work: Callable[[], None], jobs: int) -> None:
+    """Run `work` on several threads. A late one is left to end alone: compiled code cannot be stopped."""
+
+    def report_to(future: Future[None]) -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    futures = [Future[None]() for _ in range(0 if deadline.passed else jobs)]
+    for future in futures:
+        threading.Thread(target=report_to, args=(future,), daemon=True).start()
+    for future in wait(futures, deadline.seconds_left, FIRST_EXCEPTION).done:
+        future.result()
 
 
 def join_findings(found: dict[int, Findings]) -> Findings:

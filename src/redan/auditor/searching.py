@@ -19,6 +19,8 @@ from redan.auditor.randomness import UnsteadyError, differ, rounding_slack, spot
 from redan.auditor.referee import judge
 from redan.auditor.rows import Outcome, Part
 from redan.auditor.runner import NanTrackingScorer, SearchTask, search_on_threads
+from redan.core.arrays import Matrix
+from redan.core.deadline import NEVER, Deadline
 from redan.core.progress import Progress
 from redan.core.spool import Spool
 from redan.models.detector import NotLowerable
@@ -32,14 +34,20 @@ if TYPE_CHECKING:
 
 # The scores from which the size of their rounding is estimated.
 SLACK_SAMPLE = 2**20
+# Most rows take little of the work that they may. Open rows share this much of that allowance, if it
+# multiplies their effort by enough to be worth starting them afresh.
+UNSPENT_SHARE = 1 / 8
+LEAST_EFFORT_FACTOR = 4
+MOST_EFFORT_FACTOR = 8
 
 
 @dataclass(frozen=True)
 class RunContext:
-    """Where a search runs, and the folder that keeps its journal. Neither changes any row's bounds."""
+    """Where a search runs, the folder that keeps its journal, and when it must stop."""
 
     cluster: "Cluster | None" = None
     folder: Path | None = None
+    deadline: Deadline = NEVER
 
 
 @dataclass(frozen=True)
@@ -71,7 +79,10 @@ class SearchRunner:
             flagged = partial(self.baseline.flagged, problem.threshold)
             lowered = checked_in_chunks(self.aligned.detector, flagged, ~problem.threat.frozen, problem.seed)
             with_form = replace(problem, lowered=lowered)
-            return Searched(self._run(with_form, plan(with_form), slack=None), with_form)
+            parts = self._run(with_form, plan(with_form), slack=None)
+            if not self.aligned.detector.session:
+                parts = self._with_unspent_effort(with_form, parts)
+            return Searched(parts, with_form)
         except NotLowerable as reason:
             return self.search_scores(problem, str(reason))
 
@@ -95,29 +106,63 @@ class SearchRunner:
         return replace(problem, score=spot_checked(problem.score, slack)), slack
 
     def _run(self, problem: Problem, search: Search, slack: float | None) -> Spool[Part]:
+        flagged = (X for X, _ in self.baseline.flagged(problem.threshold))
         parts = Spool[Part]()
-        aligned = self.aligned
-        cluster = self.context.cluster
+        total = self.baseline.audited.above(problem.threshold)
+        results = self._findings(problem, search, slack, flagged, total)
+        for (X, findings), chunk in zip(results, self.baseline.chunks, strict=True):
+            bounds = judge(problem, X, findings)
+            if self.aligned.detector.session:
+                bounds = over_every_draw(bounds, search)
+            caught = np.flatnonzero(chunk.scores > problem.threshold)
+            parts.append(Part(chunk, Outcome(search.name, caught, chunk.scores <= problem.threshold, bounds)))
+        return parts
+
+    def _with_unspent_effort(self, problem: Problem, parts: Spool[Part]) -> Spool[Part]:
+        """Search the open rows again, with a share of the work that the decided ones were allowed."""
+        undecided = sum(len(part.outcome.bounds.undecided(problem.budget)) for part in parts)
+        decided = self.baseline.audited.above(problem.threshold) - undecided
+        factor = min(decided * UNSPENT_SHARE // max(undecided, 1), MOST_EFFORT_FACTOR)
+        if not undecided or factor < LEAST_EFFORT_FACTOR or self.context.deadline.passed:
+            return parts
+        problem = replace(problem, effort=problem.effort * factor)
+        open_rows = (part.X[part.outcome.bounds.undecided(problem.budget)] for part in parts)
+        results = self._findings(problem, plan(problem), None, open_rows, undecided, "Searching open rows")
+        improved = Spool[Part]()
+        for (X, findings), part in zip(results, parts, strict=True):
+            bounds = part.outcome.bounds
+            if X.shape[0]:
+                bounds = bounds.improved(bounds.undecided(problem.budget), judge(problem, X, findings))
+            improved.append(replace(part, outcome=replace(part.outcome, bounds=bounds)))
+        return improved
+
+    def _findings(
+        self,
+        problem: Problem,
+        search: Search,
+        slack: float | None,
+        chunks: Iterator[Matrix],
+        total: int,
+        stage: str = "Searching",
+    ) -> Iterator[tuple[Matrix, Findings]]:
+        """Each chunk of rows with the search's findings for it. The chunks have `total` rows."""
+        aligned, cluster, deadline = self.aligned, self.context.cluster, self.context.deadline
         with ExitStack() as stack:
             journal = self._journal(problem, search)
             if journal:
                 stack.enter_context(closing(journal))
-            tasks = self._tasks(problem.threshold, journal)
+            tasks = self._tasks(chunks, total, stage, journal)
             results: Iterator[tuple[SearchTask, Findings]]
             if cluster:
-                results = cluster.search(aligned, problem, slack, search.batch, self.scorer, tasks)
+                results = cluster.search(aligned, problem, slack, search.batch, self.scorer, tasks, deadline)
             else:
-                results = ((task, search_on_threads(search, task, aligned.options.jobs)) for task in tasks)
-            for chunk, (task, findings) in zip(self.baseline.chunks, results, strict=True):
+                results = (
+                    (task, search_on_threads(search, task, aligned.options.jobs, deadline)) for task in tasks
+                )
+            for task, findings in results:
                 if journal:
                     journal.sync()
-                bounds = judge(problem, task.X, findings)
-                if aligned.detector.session:
-                    bounds = over_every_draw(bounds, search)
-                caught = np.flatnonzero(chunk.scores > problem.threshold)
-                outcome = Outcome(search.name, caught, chunk.scores <= problem.threshold, bounds)
-                parts.append(Part(chunk, outcome))
-        return parts
+                yield task.X, findings
 
     def _journal(self, problem: Problem, search: Search) -> Journal | None:
         """A journal, if the run has a folder and its model can be recognised on resuming.
@@ -132,13 +177,17 @@ class SearchRunner:
         form = hashlib.sha256(pickle.dumps(problem.lowered)).hexdigest()
         # What the data's digest leaves out.
         shape = [len(self.baseline.chunks[0].rows), table.dtype.__name__, list(table.categories)]
-        return Journal(self.context.folder, [self.inputs, self.baseline.digest(), form, search.name, shape])
+        return Journal(
+            self.context.folder,
+            [self.inputs, self.baseline.digest(), form, search.name, problem.effort, shape],
+        )
 
-    def _tasks(self, threshold: float, journal: Journal | None) -> Iterator[SearchTask]:
-        """A task for each chunk's flagged rows, with what the journal holds of it."""
-        total = self.baseline.audited.above(threshold)
+    def _tasks(
+        self, chunks: Iterator[Matrix], total: int, stage: str, journal: Journal | None
+    ) -> Iterator[SearchTask]:
+        """A task for each chunk, with what the journal holds of it."""
         done = journal.rows if journal else 0
-        stage = f"Searching, resumed after {done:,} rows" if done else "Searching"
+        stage = f"{stage}, resumed after {done:,} rows" if done else stage
 
         def on_batch(chunk: int, first: int, findings: Findings) -> None:
             nonlocal done
@@ -147,7 +196,7 @@ class SearchRunner:
             done += len(findings.lower)
             self.progress(stage, done, total)
 
-        for chunk, (X, _) in enumerate(self.baseline.flagged(threshold)):
+        for chunk, X in enumerate(chunks):
             found, saw_nan = journal.recall(chunk) if journal else ({}, False)
             self.scorer.saw_nan |= saw_nan
             if total:

@@ -18,6 +18,8 @@ FalsePositiveRate = Annotated[
     float | None, Field(gt=0, lt=1, description="a share above 0 and below 1, such as 0.01 for 1%")
 ]
 Share = Annotated[float | None, Field(ge=0, le=1, description="a share from 0 to 1, such as 0.8 for 80%")]
+Points = Annotated[float, Field(ge=0, le=100, description="percentage points, from 0 to 100")]
+Seconds = Annotated[float | None, Field(gt=0, le=1e9, description="a positive number of seconds")]
 Effort = Annotated[float, Field(ge=1e-9, le=1e6, description="a positive factor, up to a million")]
 Queries = Annotated[
     int | None, Field(ge=0, le=1_000_000, description="a whole number of queries a row, up to a million")
@@ -34,6 +36,12 @@ class AuditSettings:
     attack: str | None = None
     limit: RowLimit = None
     require: Share = None
+    require_detected: Share = None
+    require_fpr: Share = None
+    # The folder of the audit that this one must be no worse than, if it is a saved one.
+    baseline: str | None = None
+    tolerance: Points = 0.0
+    time_limit: Seconds = None
     effort: Effort = 1.0
     seed: Seed = 0
     access: str = "full"
@@ -43,8 +51,17 @@ class AuditSettings:
     def __post_init__(self) -> None:
         if self.threshold is not None and self.fpr is not None:
             raise InputError("--threshold and --fpr both set the threshold. Give one of them.")
+        if self.fpr is not None and self.require_fpr is not None:
+            raise InputError(
+                "--fpr sets the threshold by these very rows, so --require-fpr would test nothing. "
+                "Leave out --fpr, or give the threshold that ships with --threshold."
+            )
         validate_fields(self)
         self._settle_access()
+
+    @property
+    def has_requirements(self) -> bool:
+        return any(share is not None for share in (self.require, self.require_detected, self.require_fpr))
 
     def shown_in(self, options: Options) -> Options:
         """The options, with what these settings say about the model's threshold."""

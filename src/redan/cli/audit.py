@@ -48,6 +48,22 @@ def audit(
     require: Annotated[
         float | None, Option(metavar="FRACTION", help="Exit with 1 unless this share is proven caught.")
     ] = None,
+    require_detected: Annotated[
+        float | None, Option(metavar="FRACTION", help="Exit with 1 unless this share is flagged unedited.")
+    ] = None,
+    require_fpr: Annotated[
+        float | None, Option(metavar="FRACTION", help="Exit with 1 if more of the benign rows are flagged.")
+    ] = None,
+    baseline: Annotated[
+        Path | None, Option(metavar="DIR", help="Exit with 1 if clearly worse than this earlier audit.")
+    ] = None,
+    tolerance: Annotated[
+        float, Option(metavar="POINTS", help="The percentage points that may be lost against the baseline.")
+    ] = 0.0,
+    time_limit: Annotated[
+        float | None,
+        Option(metavar="SECONDS", help="Stop searching then, and leave the undecided rows open."),
+    ] = None,
     effort: Annotated[float, Option(metavar="FACTOR", help="Multiplies the work that a row may take.")] = 1.0,
     out: Annotated[
         Path | None,

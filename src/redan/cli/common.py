@@ -61,7 +61,8 @@ RulesFile = Annotated[
     ),
 ]
 Budget = Annotated[
-    float | None, Option(metavar="COST", help="The most that the attacker spends.  [default: 10 on 0/1 data]")
+    float | None,
+    Option(metavar="COST", help="The most that the attacker spends, or inf.  [default: 10 on 0/1 data]"),
 ]
 ReportFolder = Annotated[Path | None, Option(metavar="DIR", help="Write result.json and report.html here.")]
 

@@ -49,7 +49,7 @@ class BinaryStrategy:
         # Costs here are raised to this power, at which they add up.
         self.exponent = grant.threat.exponent
         self.threat = grant.threat.with_additive_prices()
-        self.budget = min(grant.budget**self.exponent, float(self.threat.price.sum()))
+        self.budget = grant.budget**self.exponent
         self.rng = np.random.default_rng(grant.seed)
         self.benign = to_csr(sample_rows(grant.benign, MAX_BENIGN, self.rng) == 1)
         count = self.benign.shape[0]

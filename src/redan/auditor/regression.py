@@ -1,0 +1,106 @@
+"""What got worse between two audits of the same rows, and McNemar's paired test of whether it is chance."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from scipy.special import bdtrc
+
+from redan.auditor.result import Result
+from redan.auditor.rows import STATUSES
+from redan.core.arrays import Bools, Ints
+from redan.report.audit import proves
+from redan.report.records import FamilyCounts, Worse, WorseFamily, WorseRow
+
+MOST_LISTED_ROWS = 200
+# The statuses from worst to best.
+_ORDER = ("missed", "evaded", "open", "proven")
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """Each audited row's number, and the place of its status from worst to best."""
+
+    rows: Ints
+    rank: Ints
+    # Without proofs, a row counts as kept if the attack did not get it through.
+    has_proofs: bool
+
+    @classmethod
+    def of(cls, result: Result) -> Self:
+        rows, ranks = [], []
+        for chunk in result.chunks():
+            rows.append(chunk["row"].to_numpy())
+            ranks.append(
+                chunk["status"].replace_strict({name: _ORDER.index(name) for name in STATUSES}).to_numpy()
+            )
+        return cls(np.concatenate(rows), np.concatenate(ranks).astype(np.int8), proves(result.record))
+
+    @property
+    def detected(self) -> Bools:
+        return self.rank > _ORDER.index("missed")
+
+    def kept(self, by_proof: bool) -> Bools:
+        return self.rank >= _ORDER.index("proven" if by_proof else "open")
+
+
+@dataclass(frozen=True)
+class PairedChange:
+    """Of `total` rows that both audits judged, those that got worse and those that got better."""
+
+    worse: int
+    better: int
+    total: int
+
+    @classmethod
+    def between(cls, good_before: Bools, good_after: Bools) -> Self:
+        worse, better = good_before & ~good_after, good_after & ~good_before
+        return cls(int(worse.sum()), int(better.sum()), len(worse))
+
+    @property
+    def points_lost(self) -> float:
+        return 100 * (self.worse - self.better) / max(self.total, 1)
+
+    @property
+    def p_value(self) -> float:
+        """The chance of so many getting worse, if a row that changes is as likely to get better."""
+        return float(bdtrc(self.worse - 1, self.worse + self.better, 0.5)) if self.worse else 1.0
+
+    @property
+    def least_p_value(self) -> float:
+        return 0.5 ** (self.worse + self.better)
+
+
+def level_of_each(least_p_values: Sequence[float], level: float) -> float:
+    """Tarone's correction for many tests: Bonferroni's, counting only those with enough rows ever to fail."""
+    least = np.asarray(least_p_values)
+    count = 1
+    while np.count_nonzero(least <= level / count) > count:
+        count += 1
+    return level / count
+
+
+def what_got_worse(before: Result, after: Result) -> Worse:
+    """The families that lost rows, and the rows whose status fell. The audits must be comparable."""
+    old, new = Outcomes.of(before), Outcomes.of(after)
+    fell = np.flatnonzero(new.rank < old.rank)
+    listed = fell[np.argsort(new.rank[fell], kind="stable")[:MOST_LISTED_ROWS]]
+    rows = [
+        WorseRow(row=int(new.rows[at]), before=_ORDER[old.rank[at]], after=_ORDER[new.rank[at]])
+        for at in listed
+    ]
+
+    def counts(family: FamilyCounts) -> tuple[int, int]:
+        kept = family["proven"] + (0 if old.has_proofs or new.has_proofs else family["open"])
+        return family["malicious"] - family["missed"], kept
+
+    earlier = {family["name"]: family for family in before.summary.get("families", ())}
+    families = []
+    for family in after.summary.get("families", ()):
+        if len(earlier) > 1 and family["name"] in earlier:
+            detected, kept = map(list, zip(counts(earlier[family["name"]]), counts(family), strict=True))
+            if detected[1] < detected[0] or kept[1] < kept[0]:
+                name, size = family["name"], family["malicious"]
+                families.append(WorseFamily(name=name, malicious=size, detected=detected, kept=kept))
+    return Worse(families=families, rows=rows, row_count=len(fell))
