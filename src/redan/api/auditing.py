@@ -75,6 +75,7 @@ def audit(
     trust_pickle: bool = False,
     zeros: Zeros | None = None,
     rounds: Rounds | None = None,
+    base_score: float | None = None,
     precision: Precision | None = None,
     unset: Unset | None = None,
     index_base: int | None = None,
@@ -125,6 +126,7 @@ def audit(
         trust_pickle: Whether to open a pickled model, which can run any code.
         zeros: Whether an XGBoost model reads a zero as "missing" or as a "value".
         rounds: Whether a booster that records a best round is used up to the "best" one, or with "all".
+        base_score: The base score of an XGBoost dump, whose objective must be binary:logistic.
         precision: The type, "float32" or "float64", in which the deployed model gets a text file's numbers.
         unset: Whether the deployed model gets a Zeek log's unset cells as "missing" or as "zero".
         index_base: The first feature index of an svmlight file, 0 or 1.
@@ -169,7 +171,7 @@ def audit(
     deadline = Deadline(settings.time_limit)
     earlier = _earlier_audit(baseline, settings, out)
     labels = Labels(label, label_texts(malicious), label_texts(benign), family)
-    chosen = Options(zeros=zeros, rounds=rounds, precision=precision, unset=unset)
+    chosen = Options(zeros=zeros, rounds=rounds, base_score=base_score, precision=precision, unset=unset)
     options = model_options(X, labels, chosen, trust_pickle, jobs)
     given = recorded_inputs(shown_model, X, labels, options, index_base)
     folder = None if out is None else Path(out)

@@ -379,7 +379,7 @@ def _text_notes(table: BaseTable, threat: Threat) -> list[str]:
 def _reading_key(reading: AlignedModel) -> list[object]:
     """How the model was read, so that one reading's journal is never taken for another's."""
     options = reading.options
-    choices = [options.zeros, options.rounds, options.precision, options.unset]
+    choices = [options.zeros, options.rounds, options.base_score, options.precision, options.unset]
     types = sorted(map(str, set(options.data.dtypes.values())))
     return [_own_version(), *choices, options.malicious, options.benign, types, reading.detector.notes]
 

@@ -86,6 +86,7 @@ def audit(
     trust_pickle: common.TrustPickle = False,
     zeros: common.Zeros = None,
     rounds: common.Rounds = None,
+    base_score: common.BaseScore = None,
     precision: common.Precision = None,
     unset: common.Unset = None,
     index_base: common.IndexBase = None,
