@@ -312,11 +312,12 @@ def test_the_total_of_a_group_has_its_rare_and_unset_terms():
     assert derived["total"].split(" + ") == list(columns)
 
 
-def test_a_sum_whose_rare_terms_cannot_be_told_apart_gets_no_formula():
+def test_a_sum_has_rare_terms_that_always_come_together():
     columns = apps(600, 40)
     columns["perm_twin"] = columns["perm_other_twin"] = (np.arange(600) % 100 == 0) * 1.0
-    message = refusal(columns | {"part": sum(list(columns.values())[20:])}, ADD_ONLY)
-    assert '# "part" is a function of' in message
+    members = [*list(columns)[10:40:2], "perm_twin", "perm_other_twin"]
+    message = refusal(columns | {"part": sum(columns[name] for name in members)}, ADD_ONLY)
+    assert advice(message)[0]["part"].split(" + ") == members
 
 
 def test_the_total_of_a_wide_sparse_table_is_found():

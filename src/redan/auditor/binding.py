@@ -22,7 +22,8 @@ def bind_rules(
     full = aligned.full_table
     # A flow preset describes the whole record, whichever of its columns the model reads.
     whole_record = full.layout or is_flow_preset(given)
-    rules, source = choose(given, aligned.with_columns(full.names).table if whole_record else aligned.table)
+    described = aligned.with_columns(full.names).table if whole_record else aligned.table
+    rules, source = choose(given, described, uncut=full)
     unread = mentioned(rules, full) - set(aligned.table.names)
     if unread or rules.actions:
         aligned = aligned.with_columns(sorted(unread), rules)

@@ -1,15 +1,17 @@
 """`redan rules`: drafting a rules file for a table."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from redan.cli.common import Benign, DataFiles, IndexBase, Label, Malicious, keywords_of, say
+from redan.cli.common import Benign, DataFiles, IndexBase, Label, Malicious, TrustPickle, keywords_of, say
 from redan.cli.train import Drop, Keep
 
 
 def rules(
     data: DataFiles,
+    model: Annotated[Path | None, Option(metavar="FILE", help="Cover only what this model reads.")] = None,
     preset: Annotated[
         str | None, Option(metavar="NAME", help="add-only, drebin, argus, cicflowmeter, zeek or none.")
     ] = None,
@@ -19,8 +21,9 @@ def rules(
     malicious: Malicious = None,
     benign: Benign = None,
     index_base: IndexBase = None,
+    trust_pickle: TrustPickle = False,
 ) -> None:
-    """Draft rules: what an attacker may change, and at what price."""
+    """Draft rules: what an attacker may change, and at what price, with the relations found in the data."""
     keywords = keywords_of(locals(), "data")
     from redan.api.drafting import draft_rules
 

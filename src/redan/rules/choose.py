@@ -10,6 +10,7 @@ import numpy as np
 from redan.core.errors import InputError, listing
 from redan.data.table import BaseTable
 from redan.report.commands import path_of
+from redan.rules.patterns import expanded
 from redan.rules.presets import FLOW_PRESETS, PRESETS
 from redan.rules.schema import Rules, parse_rules, read_rules
 from redan.rules.selection import entry_columns
@@ -43,8 +44,20 @@ def rules_argument(given: RulesSource, table: BaseTable) -> str | None:
     return path_of(given) or "RULES"
 
 
-def choose(given: RulesSource, table: BaseTable) -> tuple[Rules, str]:
-    """The rules for a table, and what to call them. Only flow layouts and 0/1 tables have default rules."""
+def choose(given: RulesSource, table: BaseTable, uncut: BaseTable | None = None) -> tuple[Rules, str]:
+    """The rules for a table, and what to call them. Only flow layouts and 0/1 tables have default rules.
+
+    If `table` is cut down to what a model reads, ranges and sums run over the columns of `uncut`.
+    """
+    rules, source = _as_written(given, table)
+    columns = dict.fromkeys((*(table if uncut is None else uncut).names, *table.names))
+    try:
+        return expanded(rules, list(columns)), source
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from error
+
+
+def _as_written(given: RulesSource, table: BaseTable) -> tuple[Rules, str]:
     if isinstance(given, Rules | Mapping):
         return parse_rules(given if isinstance(given, Rules) else dict(given), "the rules"), "the rules"
     if given is None:

@@ -1,25 +1,32 @@
 """Drafting a first rules file for a table, for its owner to edit."""
 
 import inspect
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from itertools import compress
 
 import numpy as np
 
+from redan.core.arrays import Bools
 from redan.core.errors import InputError
 from redan.data import align
 from redan.data.table import Table, indicator
-from redan.rules.edits import columns_of
+from redan.rules import column_types
+from redan.rules.discovery import Discovery, Finding, with_inputs
+from redan.rules.expressions import quote_name
+from redan.rules.frozen import formula_line
+from redan.rules.patterns import range_members
 from redan.rules.presets import PRESETS
-from redan.rules.resolve import ZERO_ONE_BUDGET, has_counts, mentioned, resolve
-from redan.rules.schema import MOST_COST, Entry, Rules, to_toml
+from redan.rules.relations.sample import LONG_SUM
+from redan.rules.resolve import ZERO_ONE_BUDGET, mentioned, resolve
+from redan.rules.schema import Entry, Rules, Selector, filled, to_toml, toml_value
 
 _GUIDE = """\
 What an attacker may change, and at what price. A proof holds under these rules and no others.
 
 allow    none, increase, decrease or both. On a 0/1 feature, increase adds it and decrease removes it.
-price    per unit of change. A row costs the sum (or, by `combine`, the max) of price x |change|.
-names    exact names; or match = ["permission :: *"] for shell patterns. A later entry overrides an earlier.
+price    per unit of change. A row costs the sum (by `combine`: max, l2) of price x |change|.
+names    exact names; or match = ["perm_*", "first..last"] for patterns. A later entry overrides an earlier.
 
 Also possible:
 constraints = ["`android.telephony.SmsManager` <= SEND_SMS"]   (above the first entry)
@@ -28,66 +35,161 @@ constraints = ["`android.telephony.SmsManager` <= SEND_SMS"]   (above the first 
 """
 NO_PRESET = "none"
 _OPEN = "This draft lets everything change both ways, which cannot flatter the detector. Narrow it."
-_MAYBE_COUNTS = "only 0 or 1 here, but read as counts. Move true flags to an entry with binary = true"
+_RELATIONS = """\
+The relations below were found in the rows. Each share is a lower bound, from rows held out of the search.
+Delete any that an attacker could break. Those behind a # may be chance: remove the # where they must hold."""
 
 
-def draft(table: Table, preset: str | None = None, remarks: Sequence[str] = ()) -> str:
-    """A commented rules file: the preset's, the layout's, or one in which everything may change."""
+def draft(
+    table: Table,
+    preset: str | None = None,
+    remarks: Sequence[str] = (),
+    *,
+    read: Collection[str] | None = None,
+    dropped: Collection[str] = (),
+) -> str:
+    """A commented rules file: the preset's, the layout's, or one in which everything may change.
+
+    That one covers the features that a model has `read`, and those that they follow from, but none `dropped`.
+    """
     if preset not in (None, NO_PRESET, *PRESETS):
         raise InputError(f"There is no preset {preset!r}. Choose from {', '.join(PRESETS)} or {NO_PRESET}.")
     preset = preset or table.layout
-    comments: dict[int, str] = {}
+    kept = np.array([name not in dropped for name in table.names], bool)
     about = _OPEN
     if preset is not None and preset in PRESETS:
+        table = table.keep(tuple(compress(table.names, kept))) if dropped else table
         rules = PRESETS[preset](table)
         about = inspect.getdoc(PRESETS[preset]) or ""
         # A preset that does not fit the table is refused now, and not when its printout is used.
         resolve(rules, align(table, table.names, None, mentioned(rules, table))[0], f"the {preset} preset")
-    elif table.implicit_zeros and table.zero_one.all():
+        body = to_toml(rules)
+    elif table.implicit_zeros and table.zero_one[kept].all():
         # Such a file names only the features that its rows have, and a model may know more.
-        rules = Rules(default="both", budget=ZERO_ONE_BUDGET)
+        body = to_toml(Rules(default="both", budget=ZERO_ONE_BUDGET))
     else:
-        numeric = [_numeric_entry(table, column) for column in np.flatnonzero(~table.zero_one).tolist()]
-        entries = [*_zero_one_entries(table), *numeric]
-        budget = 1.0 if numeric else ZERO_ONE_BUDGET
-        rules = Rules(combine="sum", budget=budget, features=[entry for entry, _ in entries])
-        comments = {number: comment for number, (_, comment) in enumerate(entries)}
-    lines = "\n".join([_GUIDE, about, *remarks]).splitlines()
-    heading = "".join(f"# {line}".rstrip() + "\n" for line in lines)
-    return f"{heading}\n{to_toml(rules, comments)}"
+        is_read = np.array([read is None or name in read for name in table.names], bool)
+        body = _OpenDraft(table, kept, is_read & kept).text()
+    return f"{_commented(_GUIDE, about, *remarks)}\n{body}"
 
 
-def _zero_one_entries(table: Table) -> list[tuple[Entry, str]]:
-    """The entries for text columns and for columns that hold only 0 and 1, each with its comment."""
-    text = {indicator(column, value) for column, values in table.categories.items() for value in values}
-    flags = [name for name in compress(table.names, table.zero_one) if name not in text]
-    entries = []
-    if has_counts(table):
-        # Beside counts, only a Boolean type shows that a column can never be more than 1.
-        if counts := [name for name in flags if table.dtypes.get(name) != np.bool_]:
+class _OpenDraft:
+    """Rules in which everything may change, but for the relations that the rows establish."""
+
+    def __init__(self, table: Table, kept: Bools, is_read: Bools) -> None:
+        self._table = table
+        self._text_columns = {
+            name: [table.position[indicator(name, value)] for value in values]
+            for name, values in table.categories.items()
+        }
+        self._is_text = np.zeros(len(table.names), bool)
+        self._is_text[[column for columns in self._text_columns.values() for column in columns]] = True
+        self._codes = column_types.named_codes(table)
+        quotable = np.array(["`" not in name for name in table.names], bool)
+        discovery = Discovery(table, kept & quotable & ~self._is_text & ~self._codes)
+        found = discovery.formulas()
+        self._covered = with_inputs(found, np.flatnonzero(is_read).tolist())
+        self._one_hot = [group for group in discovery.one_hot_groups() if self._covered >= set(group.inputs)]
+        self._orderings = [pair for pair in discovery.orderings(found) if self._covered >= set(pair.inputs)]
+        self._formulas = {column: found[column] for column in sorted(self._covered & found.keys())}
+        unstated = sorted(self._covered & discovery.unstated.keys() - found.keys())
+        self._unstated = [formula_line(table.names, discovery.unstated[column]) for column in unstated]
+        totals = [each.inputs for each in found.values() if each.in_force and self._is_long_sum(each)]
+        self._ranges = {pattern: total for total in totals if (pattern := self._range(total))}
+        self._flags = column_types.known_flags(table, [*totals, *discovery.families])
+        self._flags[[column for group in self._one_hot for column in group.inputs]] = True
+
+    def text(self) -> str:
+        entries = self._entries()
+        one_hot = [Selector(names=self._names(group.inputs)) for group in self._one_hot]
+        comments = {("features", number): comment for number, (_, comment) in enumerate(entries)}
+        comments |= {("one_hot", number): _record(group) for number, group in enumerate(self._one_hot)}
+        budget = ZERO_ONE_BUDGET if self._table.zero_one[sorted(self._covered)].all() else 1.0
+        parts = [to_toml(Rules(combine="sum", budget=budget))]
+        if self._formulas or self._orderings or one_hot:
+            parts.insert(0, _commented(_RELATIONS) + "\n")
+        if self._orderings:
+            lines = (_line(f"{toml_value(pair.text)},", pair) for pair in self._orderings)
+            parts += ["constraints = [\n", *(f"  {line}" for line in lines), "]\n"]
+        if entries:
+            parts.append(to_toml(Rules(features=[entry for entry, _ in entries]), comments))
+        if one_hot:
+            parts.append(to_toml(Rules(one_hot=one_hot), comments))
+        if self._formulas or self._unstated:
+            parts += ["\n[derived]\n", *map(self._formula_lines, self._formulas)]
+        return "".join([*parts, *(f"{line}\n" for line in self._unstated)])
+
+    def _entries(self) -> list[tuple[Entry, str]]:
+        """The entries under [[features]], each with its comment."""
+        derived = {column for column, finding in self._formulas.items() if finding.in_force}
+        free = [column for column in sorted(self._covered - derived) if not self._is_text[column]]
+        drafted = column_types.entries(self._table, free, self._flags, self._codes)
+        entries = []
+        for pattern, columns in self._ranges.items():
+            if drafted.keys() >= set(columns):
+                entries.append(_total_entry(pattern, [drafted.pop(column)[0] for column in columns]))
+        alike: dict[tuple[str, str], list[int]] = {}
+        for column, (entry, comment) in drafted.items():
+            alike.setdefault((entry.model_dump_json(), comment), []).append(column)
+        for (_, comment), members in alike.items():
             entries.append(
-                (Entry(allow="both", price=1.0, integer=True, min=0.0, names=counts), _MAYBE_COUNTS)
+                (drafted[members[0]][0].model_copy(update={"names": self._names(members)}), comment)
             )
-        flags = [name for name in flags if table.dtypes.get(name) == np.bool_]
-    if flags:
-        entries.append((Entry(allow="both", price=1.0, binary=True, names=flags), "0/1 features"))
-    if table.categories:
-        entry = Entry(allow="both", price=1.0, binary=True, names=list(table.categories))
-        entries.append((entry, "text columns: per change of value"))
-    return entries
+        if text := [name for name, own in self._text_columns.items() if not self._covered.isdisjoint(own)]:
+            entry = Entry(allow="both", price=1.0, binary=True, names=text)
+            entries.append((entry, "text columns: per change of value"))
+        return entries
+
+    def _formula_lines(self, column: int) -> str:
+        finding = self._formulas[column]
+        formula, caution = toml_value(finding.text), ""
+        if self._is_long_sum(finding):
+            if pattern := self._range(finding.inputs):
+                formula = toml_value(f"sum(`{pattern}`)")
+            else:
+                caution = ". Add any term that these rows never set"
+        # A backslash at the end of a line joins it to the next.
+        if len(lines := filled(re.split(r"(?<= \+) (?=\S)", formula[1:-1]))) > 1:
+            formula = '"""' + " \\\n  ".join(lines) + '"""'
+        return _line(f"{toml_value(self._table.names[column])} = {formula}", finding, caution)
+
+    def _is_long_sum(self, finding: Finding) -> bool:
+        terms = sorted(map(quote_name, self._names(finding.inputs)))
+        return len(terms) > LONG_SUM and sorted(finding.text.split(" + ")) == terms
+
+    def _range(self, columns: Sequence[int]) -> str | None:
+        """The range that stands for exactly these columns, if there is one."""
+        names = self._names(columns)
+        pattern = f"{names[0]}..{names[-1]}"
+        return pattern if range_members(pattern, self._table.names) == names else None
+
+    def _names(self, columns: Sequence[int]) -> list[str]:
+        return [self._table.names[column] for column in columns]
 
 
-def _numeric_entry(table: Table, column: int) -> tuple[Entry, str]:
-    """An entry in which a cost of 1 moves the column by its interquartile range, and its comment."""
-    values = columns_of(table.X, [column])[column]
-    values = values[np.isfinite(values)] if np.isfinite(values).any() else np.zeros(1)
-    low, high = np.percentile(values, [25, 75])
-    spread = float(high - low or values.std() or 1)
+def _total_entry(pattern: str, parts: list[Entry]) -> tuple[Entry, str]:
+    """One entry for the parts of a total, which share a unit. It allows all that their own entries do."""
+    if all(part.binary for part in parts):
+        return parts[0].model_copy(update={"match": [pattern]}), "0/1 features that add up to a total"
     entry = Entry(
-        names=[table.names[column]],
+        match=[pattern],
         allow="both",
-        price=min(float(f"{1 / spread:.2g}"), MOST_COST),
-        integer=bool((values == np.round(values)).all()),
-        min=0.0 if values.min() >= 0 else None,
+        price=min(part.price or 0.0 for part in parts),
+        integer=all(part.binary or part.integer for part in parts),
+        min=0.0 if all(part.binary or part.min == 0 for part in parts) else None,
     )
-    return entry, f"a cost of 1 moves it by its spread, {spread:.3g}"
+    return entry, "parts of a total: a cost of 1 moves the most varied by its spread"
+
+
+def _record(finding: Finding) -> str:
+    return f"holds on {np.floor(1000 * finding.share) / 10:g}% of rows or more"
+
+
+def _line(text: str, finding: Finding, caution: str = "") -> str:
+    """A relation with its record, as a comment unless it is in force."""
+    line = f"{text}  # {_record(finding)}{caution}"
+    return f"{line}\n" if finding.in_force else _commented(line)
+
+
+def _commented(*texts: str) -> str:
+    return "".join(f"# {line}".rstrip() + "\n" for line in "\n".join(texts).splitlines())

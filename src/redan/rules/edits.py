@@ -161,9 +161,10 @@ def _with_derived(
         changed[column][own.owner] = True
     valid = np.ones(count, bool)
     parts = [edits]
+    memo: dict[int, Floats] = {}
     for column, formula in threat.derived:
         recomputed = np.any([np.zeros(count, bool), *(changed[read] for read in formula.columns())], axis=0)
-        computed = formula.evaluate(cells.__getitem__, old.__getitem__, range_share)
+        computed = formula.evaluate(cells.__getitem__, old.__getitem__, range_share, memo)
         new = np.where(recomputed, threat.as_recorded(column, computed), old[column])
         cells[column] = new
         changed[column] = (new != old[column]) & ~(np.isnan(new) & np.isnan(old[column]))

@@ -73,6 +73,8 @@ _SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"
 _COMPARISONS = {ast.LtE: "<=", ast.Lt: "<", ast.GtE: ">=", ast.Gt: ">", ast.Eq: "=="}
 # The key of the constant term in `Expression.linear`.
 CONSTANT = -1
+# The value of an expression with more nodes than this is worth the memory to keep.
+_LONG_TERM = 32
 
 
 @dataclass(frozen=True)
@@ -103,29 +105,39 @@ class Expression:
         extents = [operand.extent for operand in self.operands]
         return 1 + sum(size for size, _ in extents), 1 + max((depth for _, depth in extents), default=0)
 
-    @property
+    @cached_property
     def ranged(self) -> bool:
         """Whether it has a `between`, so that its value is known only to lie in a range."""
         return self.operation == "between" or any(operand.ranged for operand in self.operands)
 
     def evaluate(
-        self, cells: Cells, old: Cells | None = None, range_share: RangeShare = lambda: 0.5
+        self,
+        cells: Cells,
+        old: Cells | None = None,
+        range_share: RangeShare = lambda: 0.5,
+        memo: dict[int, Floats] | None = None,
     ) -> Floats:
         """The value in IEEE arithmetic, given functions from a column to its cells, edited and unedited.
 
-        Each range asks `range_share` where in it to fall, from 0 to 1.
+        Each range asks `range_share` where in it to fall, from 0 to 1. Formulas that are evaluated on the
+        same cells can share a `memo`, so that a long term in all of them is computed once.
         """
+        if memo is not None and id(self) in memo:
+            return memo[id(self)]
         if self.operation == "number":
             return np.asarray(self.number)
         if self.operation == "column":
             return cells(self.column)
         if self.operation == "old":
             return (old or cells)(self.column)
-        values = [operand.evaluate(cells, old, range_share) for operand in self.operands]
+        values = [operand.evaluate(cells, old, range_share, memo) for operand in self.operands]
         if self.operation == "between":
             values.append(np.asarray(range_share()))
         with np.errstate(all="ignore"):
-            return OPERATIONS[self.operation](*values)
+            result = OPERATIONS[self.operation](*values)
+        if memo is not None and self.extent[0] > _LONG_TERM and not self.ranged:
+            memo[id(self)] = result
+        return result
 
     def linear(self) -> dict[int, float] | None:
         """Coefficients by column, with the constant under CONSTANT; None if the expression is not linear."""

@@ -44,8 +44,9 @@ def calibrated(threat: Threat, sample: Matrix) -> Threat:
     formulas = checkable(threat)
     cells = _cells(formulas, sample)
     non_finite = {}
+    memo: dict[int, Floats] = {}
     for column, formula in formulas.items():
-        computed = np.broadcast_to(formula.evaluate(cells.__getitem__), cells[column].shape)
+        computed = np.broadcast_to(formula.evaluate(cells.__getitem__, memo=memo), cells[column].shape)
         recorded = NonFinite(
             nan=_usual_value(cells[column][np.isnan(computed)]),
             posinf=_usual_value(cells[column][computed == np.inf]),
@@ -78,8 +79,9 @@ def contradicted(threat: Threat, X: Matrix) -> Bools:
 def contradictions(threat: Threat, formulas: Mapping[int, Expression], X: Matrix) -> dict[int, Bools]:
     """For each formula, the rows whose recorded value is further from it than rounding explains."""
     cells = _cells(formulas, X)
+    memo: dict[int, Floats] = {}
     with np.errstate(all="ignore"):
-        return {column: _contradicts(threat, column, formula, cells) for column, formula in formulas.items()}
+        return {key: _contradicts(threat, key, formula, cells, memo) for key, formula in formulas.items()}
 
 
 def _cells(formulas: Mapping[int, Expression], X: Matrix) -> dict[int, Floats]:
@@ -87,9 +89,11 @@ def _cells(formulas: Mapping[int, Expression], X: Matrix) -> dict[int, Floats]:
     return columns_of(X, set(formulas).union(*inputs))
 
 
-def _contradicts(threat: Threat, column: int, formula: Expression, cells: Mapping[int, Floats]) -> Bools:
+def _contradicts(
+    threat: Threat, column: int, formula: Expression, cells: Mapping[int, Floats], memo: dict[int, Floats]
+) -> Bools:
     recorded = cells[column]
-    low, high = (threat.as_recorded(column, end) for end in _span(formula, cells, len(recorded)))
+    low, high = (threat.as_recorded(column, end) for end in _span(formula, cells, len(recorded), memo))
     agrees = (recorded == low) | (np.isnan(recorded) & np.isnan(low))
     distance = np.maximum(low - recorded, recorded - high)
     unit = _UNDER_ONE * threat.decimal_units.get(column, 0.0)
@@ -104,14 +108,16 @@ def _contradicts(threat: Threat, column: int, formula: Expression, cells: Mappin
     return wrong
 
 
-def _span(formula: Expression, cells: Mapping[int, Floats], rows: int) -> tuple[Floats, Floats]:
+def _span(
+    formula: Expression, cells: Mapping[int, Floats], rows: int, memo: dict[int, Floats]
+) -> tuple[Floats, Floats]:
     """The formula's least and greatest value in each row, over corners of its ranges."""
     rng = np.random.default_rng(0)
 
     def corners() -> Floats:
         return np.r_[0, 1, rng.integers(2, size=_CORNERS)][:, None]
 
-    values = np.atleast_2d(formula.evaluate(cells.__getitem__, range_share=corners))
+    values = np.atleast_2d(formula.evaluate(cells.__getitem__, range_share=corners, memo=memo))
     return np.broadcast_to(values.min(axis=0), rows), np.broadcast_to(values.max(axis=0), rows)
 
 

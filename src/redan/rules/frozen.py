@@ -3,7 +3,6 @@
 Such a column changes in every real attack. Held fixed, it lets the model see the unedited row.
 """
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,14 +15,13 @@ from redan.data.table import BaseTable, indicator
 from redan.rules.edits import columns_of
 from redan.rules.relations import Relation, find_relations
 from redan.rules.relations.sample import LONG_SUM
+from redan.rules.relations.sums import prefix_families
 from redan.rules.rounding import decimal_unit
 from redan.rules.schema import Rules, toml_value
 from redan.rules.selection import entry_columns, frozen_by_name
 from redan.rules.threat import Threat
 
 SAMPLE_ROWS = 2000
-# What ends the prefix of a family of columns, as in "permission::SEND_SMS".
-_PREFIX = re.compile(r".+?(?=\s*::|[_.:/ ])")
 _MOST_GROUPS = 24
 _ROWS_FOR_DIGITS = 200
 # The rows of a text column whose values may be too rare to confirm a relation.
@@ -134,15 +132,11 @@ def _groups(rules: Rules, threat: Threat, table: BaseTable) -> list[Ints]:
     """Sets of columns that a table may hold the total of: all 0/1 features, an entry's, or a prefix's."""
     features = table.zero_one.copy()
     features[len(features) - threat.actions :] = False
-    families: dict[str, list[int]] = {}
-    for column in np.flatnonzero(threat.free | features).tolist():
-        if prefix := _PREFIX.match(threat.names[column]):
-            families.setdefault(prefix[0], []).append(column)
     groups = [
         np.flatnonzero(features & threat.free).tolist(),
         np.flatnonzero(features).tolist(),
         *entry_columns(rules, table),
-        *sorted(families.values(), key=len, reverse=True),
+        *prefix_families(threat.names, np.flatnonzero(threat.free | features).tolist()),
     ]
     # Shorter sums are found without help.
     distinct = dict.fromkeys(tuple(group) for group in groups if len(group) > 3 and threat.free[group].any())
@@ -160,7 +154,7 @@ def _refusal(columns: Sequence[str], relations: list[Relation], chain: list[Rela
             f"the model reads {listing(names)}. {subject}, in the unedited rows, from columns that the "
             "attacker can change. Add to the rules file (`redan rules DATA` prints a preset as one):",
             "[derived]",
-            *(_formula_line(columns, relation) for relation in _acyclic(relations)[:_MOST_FORMULAS]),
+            *(formula_line(columns, relation) for relation in _acyclic(relations)[:_MOST_FORMULAS]),
             "Or, for what truly stays fixed under attack:",
             "[[features]]",
             f"names = [{', '.join(map(toml_value, names))}]",
@@ -178,7 +172,7 @@ def _acyclic(relations: list[Relation]) -> list[Relation]:
     return kept[::-1]
 
 
-def _formula_line(columns: Sequence[str], relation: Relation) -> str:
+def formula_line(columns: Sequence[str], relation: Relation) -> str:
     """The relation as a line under [derived], or as a comment if its formula is unknown or too long."""
     name = toml_value(columns[relation.column])
     if relation.formula and len(relation.formula) <= _LONGEST_FORMULA:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from redan.core.arrays import Bools, Matrix, stored_cells, take_columns
+from redan.core.arrays import Bools, take_columns
 from redan.core.errors import InputError, listing, suggestion
 from redan.data.table import BaseTable, TableT, indicator
 from redan.rules.expressions import (
@@ -18,6 +18,7 @@ from redan.rules.expressions import (
     parse_formula,
     sum_of,
 )
+from redan.rules.rounding import has_more_decimals
 from redan.rules.schema import Entry, Rules
 from redan.rules.selection import entry_columns, matching, name_lookup, select
 from redan.rules.threat import Formulas, Threat
@@ -209,16 +210,8 @@ def has_counts(table: BaseTable) -> bool:
     whole = np.flatnonzero(~table.zero_one)
     for chunk in table.chunks() if len(whole) else ():
         cells = take_columns(chunk.X, whole)
-        whole = whole[_no_fractions(cells)]
+        whole = whole[~has_more_decimals(cells, 0)]
     return bool(len(whole))
-
-
-def _no_fractions(X: Matrix) -> Bools:
-    """For each column, whether all its finite cells are whole numbers."""
-    fractions = X.astype(np.float64)
-    with np.errstate(invalid="ignore"):
-        stored_cells(fractions)[...] = stored_cells(fractions) % 1 > 0
-    return np.asarray(fractions.sum(axis=0)).ravel() == 0
 
 
 def _terms(rules: Rules, table: BaseTable) -> Terms:

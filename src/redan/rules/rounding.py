@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from redan.core.arrays import Floats
+from redan.core.arrays import Bools, Floats, Matrix, stored_cells
 
 # Spreadsheets print as few as 3 significant digits (1.15E+08). From 7 on, float32 is the coarser.
 _SIGNIFICANT_DIGITS = range(6, 2, -1)
@@ -18,6 +18,15 @@ def decimal_unit(values: Floats) -> float:
         if _on_grid(values, 10.0**-decimals).all():
             return 10.0**-decimals
     return 0.0
+
+
+def has_more_decimals(X: Matrix, decimals: int) -> Bools:
+    """For each column, whether some finite cell has more decimals than these."""
+    marks = X.astype(np.float64)
+    cells = stored_cells(marks)
+    with np.errstate(all="ignore"):
+        cells[...] = np.abs(cells - cells.round(decimals)) > 0
+    return np.asarray(marks.sum(axis=0)).ravel() > 0
 
 
 def significant_unit(values: Floats) -> Floats:

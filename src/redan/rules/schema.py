@@ -16,6 +16,7 @@ Allow = Literal["none", "increase", "decrease", "both"]
 # Prices and budgets are bounded, so that no product of one with a cell overflows.
 MOST_COST = 1e15
 Cost = Annotated[float, Field(ge=0, le=MOST_COST, allow_inf_nan=False)]
+_LINE_LENGTH = 106
 # One string stands for a list of one.
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
@@ -122,8 +123,8 @@ def _explain(fault: ErrorDetails) -> str:
     return f"{place}: no such key.{remedy}"
 
 
-def to_toml(rules: Rules, comments: dict[int, str] | None = None) -> str:
-    """The text that `read_rules` reads back as `rules`, with a comment over some entries of `features`."""
+def to_toml(rules: Rules, comments: dict[tuple[str, int], str] | None = None) -> str:
+    """The text that `read_rules` reads back as `rules`. `comments` are by the key and number of an entry."""
     top = []
     tables = []
     for key, value in rules.model_dump(exclude_unset=True, exclude_none=True).items():
@@ -135,7 +136,7 @@ def to_toml(rules: Rules, comments: dict[int, str] | None = None) -> str:
             ]
         elif isinstance(value, list) and value and isinstance(value[0], dict):
             for number, entry in enumerate(value):
-                comment = (comments or {}).get(number) if key == "features" else None
+                comment = (comments or {}).get((key, number))
                 tables += ["", f"[[{key}]]" + (f"  # {comment}" if comment else "")]
                 lists_last = sorted(entry.items(), key=lambda item: isinstance(item[1], list))
                 tables += [f"{name} = {toml_value(item)}" for name, item in lists_last]
@@ -144,13 +145,24 @@ def to_toml(rules: Rules, comments: dict[int, str] | None = None) -> str:
     return "\n".join([*top, *tables]) + "\n"
 
 
+def filled(parts: list[str]) -> list[str]:
+    """The parts joined by spaces into lines of a readable length. No part is split."""
+    lines = parts[:1]
+    for part in parts[1:]:
+        if len(lines[-1]) + len(part) < _LINE_LENGTH:
+            lines[-1] += f" {part}"
+        else:
+            lines.append(part)
+    return lines
+
+
 def toml_value(value: object) -> str:
     """A list, mapping, string, number or Boolean in TOML. Characters that do not print are escaped."""
     if isinstance(value, list):
         items = [toml_value(item) for item in value]
-        if len(items) < 2:
+        if len(filled(items)) < 2:
             return f"[{', '.join(items)}]"
-        return "[\n" + "".join(f"  {item},\n" for item in items) + "]"
+        return "[\n" + "".join(f"  {line}\n" for line in filled([f"{item}," for item in items])) + "]"
     if isinstance(value, dict):
         return (
             "{ " + ", ".join(f"{toml_value(key)} = {toml_value(item)}" for key, item in value.items()) + " }"

@@ -1,6 +1,7 @@
 """Finding the columns that the names and patterns in a rules file stand for."""
 
 import fnmatch
+import glob
 from collections.abc import Mapping
 from typing import TypeAlias
 
@@ -25,6 +26,8 @@ def name_lookup(table: BaseTable) -> Lookup:
 
 def matching(pattern: str, lookup: Lookup) -> list[str]:
     """The names that match a shell pattern, case included."""
+    if not glob.has_magic(pattern):
+        return [pattern] if pattern in lookup else []
     return [name for name in lookup if fnmatch.fnmatchcase(name, pattern)]
 
 
@@ -35,6 +38,8 @@ def select(selector: Selector, lookup: Lookup, place: str) -> list[int]:
     names = list(selector.names)
     if unknown := [name for name in names if name not in lookup]:
         hint = suggestion(unknown[0], lookup) or " Check that these rules are for this data."
+        if ".." in unknown[0] or "*" in unknown[0]:
+            hint = " Ranges and patterns go under `match`."
         raise InputError(f"{place} names {listing(unknown)}, which the data's features do not include.{hint}")
     for pattern in selector.match:
         found = matching(pattern, lookup)

@@ -1,8 +1,9 @@
 """Finding the columns of a table that are functions of other columns.
 
 A relation is looked for in one half of the distinct rows and confirmed on the other, so that none holds
-by chance. Four kinds are found:
+by chance. Five kinds are found:
 
+- totals of a group of columns, or of a run or a subset of them (`sums.py`);
 - linear combinations of any number of columns, by Gram-Schmidt elimination (`linear.py`);
 - monotone functions of a column, of a group's sum, or of a sum, difference, product or ratio of up to
   four columns, by sorting the rows (`monotone.py`);
@@ -14,11 +15,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from redan.core.arrays import Bools, Floats, Ints, Matrix, stored_cells, take_columns, to_dense
+from redan.core.arrays import Bools, Floats, Ints, Matrix, stored_cells, take_columns, to_dense, zero_one
 from redan.rules.relations.curves import curve_relations
 from redan.rules.relations.linear import linear_relations
 from redan.rules.relations.monotone import monotone_relations
-from redan.rules.relations.sample import Relation, Sample, informative_rows
+from redan.rules.relations.sample import LONG_SUM, Relation, Sample, informative_rows
+from redan.rules.relations.sums import runs_with_sums
 
 __all__ = ["Relation", "find_relations"]
 
@@ -35,11 +37,15 @@ def find_relations(
     drivers: Bools,
     groups: Sequence[Ints] = (),
     excluded: dict[int, set[int]] | None = None,
+    *,
+    linear_only: bool = False,
+    effort: int = 1,
 ) -> list[Relation]:
     """The relations that give `targets` columns of the sample `X` from at least one of the `drivers`.
 
     A relation may read other columns too, except those that `excluded` lists for its target. The sum of each
-    of the `groups` of columns is tried as well, however wide and sparse the group is.
+    of the `groups` of columns is tried as well, however wide and sparse the group is, and so is each run of
+    adjacent columns. `effort` multiplies the numbers of targets and of operands that are tried.
     """
     if not targets.any():
         return []
@@ -51,6 +57,8 @@ def find_relations(
     columns, values = columns[informative > 0], values[:, informative > 0]
     if not targets[columns].any():
         return []
+    totals = values[:, targets[columns] & ~zero_one(values)]
+    groups = [*groups, *(run for run in runs_with_sums(X, totals) if len(run) > LONG_SUM)]
     with np.errstate(all="ignore"):
         sums = [np.asarray(take_columns(X, group).sum(axis=1, dtype=np.float64)).ravel() for group in groups]
     values = np.column_stack([values, *sums])
@@ -61,10 +69,12 @@ def find_relations(
         targets=np.r_[targets[columns], np.zeros(len(groups), bool)],
         drivers=np.r_[drivers[columns], [drivers[group].any() for group in groups]].astype(bool),
         excluded=excluded or {},
+        effort=effort,
     )
     found: dict[int, Relation] = {}
     confirmable = sample.confirmable_targets()
-    for finder in (_totals, linear_relations, _disjunctions, monotone_relations, curve_relations):
+    nonlinear = () if linear_only else (_disjunctions, monotone_relations, curve_relations)
+    for finder in (_totals, linear_relations, *nonlinear):
         left = [target for target in confirmable if columns[target] not in found]
         found |= {relation.column: relation for relation in finder(sample, left)}
     return list(found.values())

@@ -19,6 +19,7 @@ from redan.rules.relations.sample import (
     off_mode,
     short_number,
 )
+from redan.rules.relations.sums import subset_sum
 from redan.rules.rounding import decimal_unit, significant_unit
 
 # Elimination is cubic in the columns. Those with the most `informative_rows` are kept.
@@ -45,7 +46,7 @@ def linear_relations(sample: Sample, targets: list[int]) -> list[Relation]:
     fit, confirm = (sample.values[half][complete[half]] for half in (sample.fit, sample.confirm))
     candidates = [found for found in _nearly_spanned(fit, order) if found[1] in wanted]
     relations = []
-    for _, target, basis in sorted(candidates)[:_MOST_FITS]:
+    for _, target, basis in sorted(candidates)[: _MOST_FITS * sample.effort]:
         basis = sample.usable(target, basis)
         weights, constant = fit_linear(fit[:, basis], fit[:, target])
         if not holds(confirm[:, basis], weights, constant, confirm[:, target]):
@@ -70,6 +71,11 @@ def _stated(sample: Sample, target: int, values: Floats, order: list[int], input
         inputs = sample.usable(target, basis)
         weights, constant = fit_linear(values[:, inputs], values[:, target])
     terms = [(weight, variable) for weight, variable in zip(weights, inputs, strict=True) if weight]
+    if len(terms) > LONG_SUM and np.sum(weights == 1) > len(terms) / 2:
+        candidates = sample.usable(target, order[: order.index(target)])
+        parts = subset_sum(values, target, candidates, near=float(np.median([part for _, part in terms])))
+        if sample.allows(target, parts):
+            return sample.relation(target, parts, " + ".join(map(sample.text, parts)))
     formula = linear_text([(weight, sample.text(variable)) for weight, variable in terms], constant)
     # In a long sum whose weights are mostly 1, the others come from rare terms that the rows confound.
     is_garbled = len(terms) > LONG_SUM and len(terms) / 2 < np.sum(weights == 1) < len(terms)
@@ -160,7 +166,9 @@ def _least_squares(values: Floats, row_weights: Floats) -> tuple[Floats, Floats]
     weights += inverse @ (inputs.T @ (target - inputs @ weights))
     noise = np.linalg.norm(target - inputs @ weights) / np.sqrt(max(len(target) - len(weights), 1))
     errors = 5 * (noise + 1e-11) * np.sqrt(np.abs(np.diag(inverse)))
-    return weights * norms[-1] / norms[:-1], errors * norms[-1] / norms[:-1]
+    # A constant input has no norm. Its error is then infinite, so that its term is dropped.
+    with np.errstate(over="ignore"):
+        return weights * norms[-1] / norms[:-1], errors * norms[-1] / norms[:-1]
 
 
 def holds(

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from redan.core.arrays import Floats, Ints
+from redan.core.arrays import Bools, Floats, Ints
 from redan.rules.relations.linear import fit_linear, holds
 from redan.rules.relations.sample import MANY_VALUES, Relation, Sample, linear_text, off_mode, short_number
 from redan.rules.relations.shapes import (
@@ -69,7 +69,7 @@ def monotone_relations(sample: Sample, targets: list[int]) -> list[Relation]:
     others = sorted(numeric, key=lambda variable: not sample.drivers[variable])[:_MOST_OTHERS]
     with np.errstate(all="ignore"):
         for target, variables in _shortlists(sample, targets):
-            compound = compound_failures < _MOST_COMPOUND_TARGETS
+            compound = compound_failures < _MOST_COMPOUND_TARGETS * sample.effort**2
             if compound:
                 variables = list(dict.fromkeys(variables + sample.usable(target, others)))
             if relation := _simplest(sample, target, variables, compound=compound):
@@ -77,7 +77,7 @@ def monotone_relations(sample: Sample, targets: list[int]) -> list[Relation]:
                 continue
             failures += 1
             compound_failures += compound and not sample.is_coarse(target)
-            if failures == _MOST_TARGETS:
+            if failures == _MOST_TARGETS * sample.effort:
                 break
     return relations
 
@@ -86,9 +86,9 @@ def _shortlists(sample: Sample, targets: list[int]) -> list[tuple[int, list[int]
     """Each target with the few variables that may explain it, best explained targets first."""
     values = sample.values[sample.fit][:_PURSUIT_ROWS]
     finite = np.where(np.isfinite(values), values, 0.0)
-    picks, unexplained = zip(
-        *(_matching_pursuit(space, targets) for space in (_ranks(finite), _logarithms(finite))), strict=True
-    )
+    usable = np.column_stack([sample.usable_marks(target) for target in targets])
+    spaces = (_ranks(finite), _logarithms(finite))
+    picks, unexplained = zip(*(_matching_pursuit(space, targets, usable) for space in spaces), strict=True)
     numeric = np.flatnonzero(sample.drivers & ~sample.is_flag).tolist()
     always = numeric if len(numeric) <= _FEW_DRIVERS else []
     # The two spaces' picks alternate, so that a list which is cut short keeps the best of each.
@@ -114,15 +114,13 @@ def _logarithms(values: Floats) -> Floats:
     return np.sign(values) * np.log(np.maximum(2 * size / smallest, 1))
 
 
-def _matching_pursuit(values: Floats, targets: list[int]) -> tuple[Ints, Floats]:
-    """Greedily, the variables that best predict each target (steps by targets), and the variance left."""
+def _matching_pursuit(values: Floats, targets: list[int], usable: Bools) -> tuple[Ints, Floats]:
+    """Greedily, the `usable` best predictors of each target (steps by targets), and the variance left."""
     values = np.nan_to_num(values - values.mean(axis=0), posinf=0, neginf=0)
     values /= np.maximum(np.linalg.norm(values, axis=0), 1e-300)
-    each = np.arange(len(targets))
     residuals = values[:, targets]
     # For each variable and target, the share of the variable that the picks so far do not span.
-    novel = np.ones((values.shape[1], len(targets)))
-    novel[targets, each] = 0
+    novel = usable.astype(np.float64)
     picks = []
     directions: list[Floats] = []
     for _ in range(_PURSUIT_STEPS):
@@ -150,7 +148,7 @@ def _simplest(sample: Sample, target: int, variables: list[int], *, compound: bo
     found: list[Relation] = []
     for shape in (SINGLE, *shapes) if compound else (SINGLE,):
         tries_all = shape is SINGLE or (shape.operands in ("pair", "ordered pair") and not coarse)
-        passing = test.passing(shape, variables if tries_all else variables[:_MOST_OPERANDS])
+        passing = test.passing(shape, variables if tries_all else variables[: _MOST_OPERANDS * sample.effort])
         found += _relations(test, shape, passing)
         # Without a formula, go on: the expression may only resemble the true one.
         if any(relation.formula for relation in found) or (passing and not found and shape is not SINGLE):
@@ -264,8 +262,11 @@ class _MonotoneTest:
         choices = np.array(variables, np.int64)[ways.T]
         if not len(choices):
             return []
-        violations = _violations(self._arguments(shape, choices, self.screen), self.ranks[self.screen], 0.0)
-        best = np.argsort(violations, kind="stable")[: None if shape is SINGLE else _MOST_SURVIVORS]
+        arguments = self._arguments(shape, choices, self.screen)
+        violations = _violations(arguments, self.ranks[self.screen], 0.0)
+        # A ratio that is seldom defined has no violations either.
+        undefined = (~np.isfinite(arguments)).sum(axis=1)
+        best = np.lexsort((undefined, violations))[: None if shape is SINGLE else _MOST_SURVIVORS]
         choices = choices[best[violations[best] <= (0 if self.exact else 1)]]
         for rows in self.halves:
             if not len(choices):
@@ -363,7 +364,7 @@ def _stated(sample: Sample, target: int, shape: Shape, inputs: list[int]) -> Rel
             return sample.relation(target, inputs, formula)
     if len(levels) < MANY_VALUES:
         is_lookup = shape is SINGLE and len(np.unique(argument)) == len(levels)
-        is_function = is_lookup or not _are_codes(levels)
+        is_function = is_lookup or not are_codes(levels)
         return sample.relation(target, inputs, _steps(text, argument, values)) if is_function else None
     # A scaled copy with too few decimals for `holds`, such as kilobytes.
     scale = argument @ values / (argument @ argument)
@@ -372,7 +373,7 @@ def _stated(sample: Sample, target: int, shape: Shape, inputs: list[int]) -> Rel
     return sample.relation(target, inputs, None, argument=text)
 
 
-def _are_codes(levels: Floats) -> bool:
+def are_codes(levels: Floats) -> bool:
     """Whether these are scattered whole numbers, as protocols and TTLs are. Bins are numbered evenly.
 
     In a capture of a few kinds of flow, such a column often happens to be in the order of another.

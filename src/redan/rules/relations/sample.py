@@ -49,6 +49,8 @@ class Sample:
     drivers: Bools
     # By column of the table, as in `find_relations`.
     excluded: Mapping[int, set[int]]
+    # Multiplies the numbers of targets and of operands that are tried.
+    effort: int
 
     @property
     def fit(self) -> slice:
@@ -98,6 +100,12 @@ class Sample:
         column = int(self.members[target][0])
         forbidden = {column, *self.excluded.get(column, ())}
         return [variable for variable in variables if forbidden.isdisjoint(self._member_sets[variable])]
+
+    def usable_marks(self, target: int) -> Bools:
+        """For each variable, whether the target's relation may read it."""
+        marks = np.zeros(len(self.members), bool)
+        marks[self.usable(target, range(len(marks)))] = True
+        return marks
 
     @cached_property
     def _member_sets(self) -> list[set[int]]:
