@@ -76,7 +76,7 @@ def test_rows_missed_anyway_are_no_evasions():
     assert [summary[key] for key in ("missed", "evaded", "proven", "evasion_rate")] == [3, 0, 7, 0]
     result = redan.audit(line([1, 1], -0.5), X[:3], np.ones(3), budget=0)
     assert result.summary["evasion_rate"] is None and "undefined" in repr(result)
-    assert result.rows.row(0) == (0, "missed", 0, 0, {}, None, None)
+    assert result.rows.row(0) == (0, "missed", 0, 0, {}, None, None, {})
 
 
 def test_one_seed_gives_one_result_on_any_threads_and_chunks(apps, monkeypatch):

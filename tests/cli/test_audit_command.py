@@ -31,7 +31,8 @@ def test_an_audit_answers_first_and_writes_three_files(trained):
     test, model = pl.read_csv("test.csv"), redan.load("m.redan")
     rows = [json.loads(line) for line in Path("run/rows.jsonl").read_text().splitlines()]
     assert [row["row"] for row in rows] == (test["label"] == "malicious").arg_true().to_list()
-    assert list(rows[0]) == ["row", "status", "lower", "upper", "edits", "attack", "queries"]
+    assert list(rows[0]) == ["row", "status", "lower", "upper", "edits", "attack", "queries", "old"]
+    assert all(row["old"] == {name: test[row["row"], name] for name in row["edits"]} for row in rows)
     edited = pl.DataFrame([test.row(row["row"], named=True) | row["edits"] for row in rows])
     assert not model.predict(edited).any()
     assert all(len(row["edits"]) == row["upper"] == row["lower"] for row in rows)

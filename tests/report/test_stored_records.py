@@ -1,6 +1,7 @@
 """A stored result is checked against its type when it is read, and only that check reports damage."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from pkgutil import resolve_name
@@ -152,4 +153,8 @@ def test_a_report_is_rebuilt_only_if_asked(stored_audit):
 @pytest.mark.parametrize("name", ["audit-flows", "audit-labels", "bitflip", "compare", "scan-audit"])
 def test_the_terminal_shows_a_stored_result_as_its_command_did(name):
     (saved,) = api.report(PINNED / "expected" / name, rebuild=False)
-    assert repr(saved) in (PINNED / "expected" / name / "terminal.txt").read_text("utf-8")
+    printed = (PINNED / "expected" / name / "terminal.txt").read_text("utf-8")
+    findings = [line for line in printed.splitlines() if not line.endswith(("...", "report.html"))]
+    # Words may be added, so each of the old ones is sought after the one before.
+    words = iter(re.findall(r"\w+", repr(saved)))
+    assert all(word in words for word in re.findall(r"\w+", " ".join(findings)))

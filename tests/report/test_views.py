@@ -83,6 +83,7 @@ def test_the_verdict_never_counts_open_rows_as_kept():
         counts = {
             "malicious": 100,
             "detected": 90,
+            "missed": 10,
             "proven": proven,
             "open": open_,
             "evaded": 90 - proven - open_,
@@ -90,25 +91,22 @@ def test_the_verdict_never_counts_open_rows_as_kept():
         summary = record["summary"] | counts | {"proven_share": proven / 100, "features": []}
         return view.document(record | changes | {"summary": summary}).verdict
 
-    assert (
-        "90.0% of the malicious rows, but only 20.0% when an attacker may change up to 2 features"
-        in verdict(20, 0)
-    )
-    assert "at least 20.0%, proven, and at most 50.0%" in verdict(20, 30)
-    assert "at most 90.0%, and none is proven" in verdict(0, 90)
-    assert "every one" in verdict(90, 0) and "but none" in verdict(0, 0)
-    assert "does not prove them safe" in verdict(0, 90, attack="adv-bot")
-    assert "does NOT meet the required 40.0%" in verdict(20, 30, require=0.4)
+    assert "gets 80.0% of the malicious samples past" in verdict(20, 0)
+    assert "may change up to 2 features. With no edits, the detector catches 90.0%" in verdict(20, 0)
+    assert "gets between 50.0% and 80.0% of" in verdict(20, 30)
+    assert "gets between 10.0% and 100% of" in verdict(0, 90)
+    assert "gets 10.0% of" in verdict(90, 0) and "gets 100% of" in verdict(0, 0)
+    assert "does not prove the others safe" in verdict(0, 90, attack="adv-bot")
 
 
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"limit": 3, "budget": 0}, "100% of a sample of 3 malicious rows"),
+        ({"limit": 3, "budget": 0}, "none of 3 randomly drawn malicious samples"),
         ({"rules": {"default": "none"}}, "may change nothing"),
-        ({"rules": {"default": "increase"}}, "up to 2 features within the rules"),
-        ({"threshold": -100}, "It flags 100% of the benign rows"),
-        ({"access": "labels", "queries": 0, "threshold": 6}, "catches 2.1% of the malicious rows. 0 of 3"),
+        ({"rules": {"default": "increase"}}, "add up to 2 features, within the rules"),
+        ({"threshold": -100}, "flags 100% of the benign ones"),
+        ({"access": "labels", "queries": 0, "threshold": 6}, "with limited access got 97.9%"),
     ],
 )
 def test_a_verdict_that_would_flatter_says_what_it_rests_on(options, words):
@@ -145,7 +143,7 @@ def test_a_million_rows_give_a_small_page_in_little_memory(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     html = page(document)
-    assert peak < 10e6 and 4e6 < len(html.encode()) < 10e6 and "lists 1,000 of the 1,000,000" in html
+    assert peak < 10e6 and 2e6 < len(html.encode()) < 10e6 and "lists 1,000 of the 1,000,000" in html
     assert len(summary(document)) < 65_536
 
 

@@ -30,3 +30,18 @@ def line(weights=WEIGHTS, bias=-1.7, **changes):
 def audit(model=None, names="abcdef", rows=slice(None), **options):
     frame = pl.DataFrame(X[rows], list(names), orient="row")
     return redan.audit(model or line(), frame, Y[rows], **{"budget": 2, "jobs": 1} | options)
+
+
+def flows_audit(**options):
+    """Three flows, which pass once they last 3.5 s longer than their risk: missed, evaded and proven."""
+    frame = pl.DataFrame({"seconds": [9.0, 2.0, 2.0], "risk": [0.0, 0.0, 50.0]})
+    entry = {
+        "names": ["seconds"],
+        "allow": "increase",
+        "price": 1.0,
+        "integer": True,
+        "says": "hold {} s longer",
+    }
+    model = line([-1, 1], 3.5)
+    rules = {"default": "none", "features": [entry]}
+    return redan.audit(model, frame, [1, 1, 1], **{"rules": rules, "budget": 3, "jobs": 1} | options)

@@ -94,7 +94,8 @@ def _report(path: Path, rebuild: bool) -> SavedReport:
         raise InputError(f"{path} is a result of the unknown kind {kind!r}. Upgrade Redan.")
     record = validate_record(stored, resolve_name(view.record_type), path)
     if view is VIEWS["audit"]:
-        document = audit.document(record, evasions.read(path.with_name("rows.jsonl"), record))
+        rows = path.with_name("rows.jsonl")
+        document = audit.document(record, evasions.read(rows, record), evasions.lines_of(rows))
     else:
         document = resolve_name(view.document)(record)
     (page_file,) = (output for output in outputs if output.path.suffix == ".html")

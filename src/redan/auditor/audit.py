@@ -11,7 +11,7 @@ from typing import cast
 
 import numpy as np
 
-from redan.auditor import freezing, gate
+from redan.auditor import freezing, gate, padding
 from redan.auditor.baseline import GRANTED_ROWS, SAMPLED, BaselineScores, Chunk, granted_rows, score_baseline
 from redan.auditor.binding import bind_rules
 from redan.auditor.comparison import require_comparable
@@ -211,15 +211,14 @@ class _Audit:
         summary = self._summary(parts, own_false_positives)
         rows = partial(tabulate, parts, problem.threat, aligned.table.categories, problem.budget)
         one_reading = len(self.runners) == 1 and not (outside and outside["disagreement"])
-        if (
-            self.runners[0].context.folder
-            and searched.problem.lowered
-            and summary["features"]
-            and one_reading
-            and not out_of_time
-        ):
+        if self.runners[0].context.folder and searched.problem.lowered and one_reading and not out_of_time:
             untracked = replace(searched.problem, score=aligned.detector.score)
-            summary["freezing"] = freezing.measure(untracked, parts, rows(), summary, aligned.options.jobs)
+            jobs = aligned.options.jobs
+            if summary["features"]:
+                summary["freezing"] = freezing.measure(untracked, parts, rows(), summary, jobs)
+            steady = aligned.detector.session is None
+            if steady and (padded := padding.measure(untracked, parts, summary["malicious"], jobs)):
+                summary["padding"] = padded
         fingerprint = None
         if self.settings.fingerprint:
             fingerprint = fingerprint_target(

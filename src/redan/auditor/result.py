@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, BinaryIO, NotRequired, cast
 
 import polars as pl
 from typing_extensions import TypedDict
@@ -74,11 +74,22 @@ class Result(Displayable):
         return text.lines(terminal_blocks(self.record))
 
     def document(self) -> Document:
+        return self._document(self._lines())
+
+    def _document(self, lines: Iterable[bytes]) -> Document:
         from redan.report import audit, evasions
 
         shown = evaded_at(self.chunks(), evasions.listed_positions(self.record))
         evaded = (cast(EvadedRow, row) for _, _, rows in shown for row in rows.iter_rows(named=True))
-        return audit.document(self.record, evaded)
+        return audit.document(self.record, evaded, lines)
+
+    def _lines(self, copy_to: BinaryIO | None = None) -> Iterator[bytes]:
+        """The lines of rows.jsonl."""
+        for chunk in self.chunks():
+            lines = [_json_line(row).encode() for row in chunk.iter_rows(named=True)]
+            if copy_to:
+                copy_to.write(b"".join(lines))
+            yield from lines
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write result.json, rows.jsonl and report.html, or leave the folder as it was."""
@@ -88,9 +99,11 @@ class Result(Displayable):
     def write(self, folder: Path) -> None:
         """As `save`, for a caller that holds the folder's `folder_lock`."""
         with atomic_write(*result_outputs(folder, "audit")) as (rows, page, record):
-            for chunk in self.chunks():
-                rows.write("".join(map(_json_line, chunk.iter_rows(named=True))).encode())
-            dump(page, record, self.record, self.document())
+            lines = self._lines(copy_to=rows)
+            dump(page, record, self.record, self._document(lines))
+            # The page takes only as many as it has room for.
+            for _ in lines:
+                pass
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Result":
@@ -114,6 +127,7 @@ class _StoredRow(TypedDict):
     edits: dict[str, float | str | None]
     attack: str | None
     queries: int | None
+    old: NotRequired[dict[str, float | str | None]]
 
 
 class _SavedRows:
@@ -143,22 +157,22 @@ class _SavedRows:
                     [parse_json(line, self.path) for line in lines], list[_StoredRow], self.path
                 )
                 has_text = any(isinstance(value, str) for row in rows for value in row["edits"].values())
-                schema = SCHEMA | ({"edits": pl.Object} if has_text else {})
+                schema = SCHEMA | ({"edits": pl.Object, "old": pl.Object} if has_text else {})
                 schema |= CHANCE_SCHEMA if "chance" in rows[0] else {}
                 yield pl.DataFrame(
                     [
                         pl.Series(key, [row.get(key) for row in rows], kind, strict=False)
                         for key, kind in schema.items()
+                        if key in rows[0]
                     ]
                 )
 
 
 def _json_line(row: dict[str, Any]) -> str:
-    edits = {name: _short(value) for name, value in row["edits"].items()}
-    return (
-        json.dumps(row | {"lower": _short(row["lower"]), "upper": _short(row["upper"]), "edits": edits})
-        + "\n"
-    )
+    for key in ("edits", "old"):
+        if cells := row.get(key):
+            row[key] = {name: _short(value) for name, value in cells.items()}
+    return json.dumps(row | {"lower": _short(row["lower"]), "upper": _short(row["upper"])}) + "\n"
 
 
 def _short(value: object) -> object:

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from redan.auditor.baseline import Chunk
 from redan.auditor.referee import Bounds, as_proposals
-from redan.core.arrays import Bools, Floats, Ints, Matrix
+from redan.core.arrays import Bools, Floats, Ints, Matrix, cells_at
 from redan.data import indicator
 from redan.report.records import QuerySummary
 from redan.rules.edits import Proposals
@@ -24,6 +24,7 @@ SCHEMA: dict[str, pl.DataType | type[pl.DataType]] = {
     "edits": pl.Map(pl.String, pl.Float64),
     "attack": pl.String,
     "queries": pl.Int64,
+    "old": pl.Map(pl.String, pl.Float64),
 }
 # Further fields, where an attack with limited access meets a randomised target.
 CHANCE_SCHEMA = dict.fromkeys(("chance", "chance_low", "chance_high"), pl.Float64)
@@ -95,6 +96,7 @@ def tabulate(
         edits = found.bounds.edits
         evader = np.zeros(len(lower), np.int64)
         evader[found.caught[edits.row]] = np.arange(1, len(edits.row) + 1)
+        old = cells_at(part.chunk.X, found.caught[edits.row[edits.owner]], edits.column)
         columns = {
             "row": pl.Series(part.chunk.rows, dtype=pl.Int64),
             "status": pl.Series(STATUSES).gather(part.statuses(budget)),
@@ -103,14 +105,16 @@ def tabulate(
             "edits": _edits(names, text, edits, evader),
             "attack": pl.Series([None, found.attack], dtype=pl.String).gather((evader > 0).astype(np.int64)),
             "queries": pl.repeat(None, len(lower), dtype=pl.Int64, eager=True),
+            "old": _edits(names, text, replace(edits, value=old), evader),
         }
         yield pl.DataFrame(columns).with_columns(found.columns)
 
 
 def stack_chunks(chunks: list[pl.DataFrame]) -> pl.DataFrame:
     """Chunks of result rows as one frame, whose edits are Python objects if any chunk's are."""
-    if any(chunk["edits"].dtype == pl.Object for chunk in chunks):
-        chunks = [c.with_columns(pl.Series("edits", c["edits"].to_list(), pl.Object)) for c in chunks]
+    for key in ("edits", "old"):
+        if any(key in chunk and chunk[key].dtype == pl.Object for chunk in chunks):
+            chunks = [c.with_columns(pl.Series(key, c[key].to_list(), pl.Object)) for c in chunks]
     return pl.concat(chunks)
 
 

@@ -9,11 +9,14 @@ from redan.core.arrays import Floats, Ints, cells_at
 from redan.core.spool import Spool, Values
 from redan.report.records import AuditSummary, CurvePoint, EditUse, ExampleEvasion, FamilyCounts
 from redan.rules.edits import broken
-from redan.rules.threat import Threat, settle
+from redan.rules.threat import UNLIMITED, Threat, settle
 from redan.rules.wording import sentences
 from redan.search.problem import Problem
 
 CURVE_POINTS = 100
+# A sampled curve also has these multiples of each power of ten, for at most this many powers.
+ROUND_COSTS = (1, 1.5, 2, 3, 4, 5, 7)
+DECADES = 15
 MOST_FEATURES = 30
 EXAMPLES = 11
 # The largest families are listed, out of the first names that occur. The others share one entry.
@@ -145,14 +148,20 @@ def _families(parts: Spool[Part], budget: float) -> list[FamilyCounts]:
 
 
 def curve(parts: Spool[Part], budget: float) -> list[CurvePoint]:
-    """The shares proven and unbroken at each cost where they change, or at even steps if those are many."""
+    """The shares proven and unbroken at each cost where they change, or at chosen costs if those are many."""
     steps: Floats = np.empty(0)
+    least, most = budget, 0.0
     for part in parts:
         costs = np.concatenate(part.bounds())
-        if len(steps := np.union1d(steps, costs[costs <= budget])) > CURVE_POINTS:
-            break
+        costs = costs[costs <= budget]
+        least, most = costs[costs > 0].min(initial=least), costs[costs < budget].max(initial=most)
+        steps = np.union1d(steps, costs) if len(steps) <= CURVE_POINTS else steps
     if len(steps) > CURVE_POINTS:
-        steps = settle(np.linspace(0, budget, CURVE_POINTS + 1))
+        end = most if budget >= UNLIMITED else budget
+        # Even steps alone would hide evasions that cost a small part of the budget.
+        powers = np.arange(np.floor(np.log10(least)), np.log10(end))[:DECADES]
+        small = np.outer(10.0**powers, ROUND_COSTS).ravel()
+        steps = np.unique(settle(np.r_[np.linspace(0, end, CURVE_POINTS + 1), small[small < end]]))
     elif budget <= CURVE_POINTS:
         steps = np.union1d(steps, np.arange(np.floor(budget) + 1))
     steps = np.union1d(steps, [0, budget])

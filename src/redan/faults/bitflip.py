@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.metadata import version
+from pathlib import Path
 
 import numpy as np
 
+from redan.core import container
 from redan.core.arrays import take_columns
 from redan.core.errors import InputError
 from redan.core.progress import Progress
@@ -26,6 +28,7 @@ from redan.faults.target import FaultTarget, fault_target
 from redan.models.detector import Options
 from redan.models.forms import Lstm
 from redan.models.inputs import AlignedModel, open_inputs
+from redan.models.saved import Model
 from redan.report.commands import flags
 from redan.report.displayable import Displayable
 from redan.report.document import Document
@@ -103,7 +106,11 @@ def bitflip_table(
             "threshold_from": aligned.threshold_origin,
             "layout": target.layout,
             "exhaustive": exhaustive,
-            "model": {"description": detector.description, "notes": list(detector.notes)},
+            "model": {
+                "description": detector.description,
+                "notes": list(detector.notes),
+                "protected": _is_protected(model),
+            },
             "data": data,
             "digests": {"model": detector.digest, "data": digest(aligned.table)},
             "versions": {"redan": version("redan")},
@@ -134,6 +141,12 @@ def bitflip_table(
     else:
         del record["sensitivity"]
     return Bitflips(record)
+
+
+def _is_protected(model: object) -> bool:
+    if isinstance(model, str | os.PathLike) and container.is_container_file(Path(model)):
+        return container.unpack(Path(model), allow_unsigned=True).protection is not None
+    return isinstance(model, Model) and model.protection is not None
 
 
 def _sampled_target(

@@ -121,6 +121,8 @@ class MatrixSensitivity(TypedDict):
 class BitflipModel(TypedDict):
     description: str
     notes: list[str]
+    # Whether `redan protect` wrote its file. The search flips bits as if nothing repaired them.
+    protected: NotRequired[bool]
 
 
 class BitflipData(TypedDict):

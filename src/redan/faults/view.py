@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Literal
 
 from redan.core.text import percent, plural
 from redan.faults.record import BitflipRecord, FlipRecord, MatrixSensitivity, ParameterPlace, Rates
 from redan.report.commands import flags, how_to_repeat, with_fresh_outputs
 from redan.report.document import (
+    NEXT_STEPS,
     Bars,
     Block,
     Bullets,
@@ -32,10 +34,17 @@ _LAYOUTS = {
 }
 # The most flips in the bar chart, and the most entries in a chart of sensitivity.
 _MAX_BARS, _MAX_LINES = 30, 6
+# A fall of a rate that is worth a word.
+_NOTABLE = 0.05
+_PROTECTED = (
+    "This model is protected: it repairs flipped bits, or refuses to answer. The figures show what flips "
+    "would do without that protection."
+)
 
 
 def document(record: BitflipRecord) -> Document:
     rate = _AIMED[record["aim"]]
+    record = {**record, "steps": _until_stalled(record["steps"], rate)}
     flips = record["steps"] if _strongest_are_steps(record) else record["strongest"]
     sections = [
         Section(
@@ -51,8 +60,36 @@ def document(record: BitflipRecord) -> Document:
     lead: list[Block] = [_figures(record, rate), _facts(record, rate), _curves(record, rate)]
     verdict = _verdict(record, rate)
     notes = Facts([("Note", note) for note in _notes(record)])
-    terminal: list[Block] = [verdict, _facts(record, rate), _flip_tables(record)[0], notes]
-    return Document(f"Bit faults in {record['model']['description']}", verdict, lead, sections, terminal)
+    warnings = [_PROTECTED] if record["model"].get("protected") else []
+    terminal: list[Block] = [*warnings, verdict, _facts(record, rate), _flip_tables(record)[0], notes]
+    assumed = "The attacker can flip chosen bits of the stored model, and knows which do most damage."
+    return Document(
+        subject=f"Bit faults in {record['model']['description']}",
+        verdict=verdict,
+        lead=lead,
+        sections=sections,
+        terminal=terminal,
+        badges=[_badge(record, rate)],
+        warnings=warnings,
+        brief=[("Main assumption", assumed)],
+    )
+
+
+def _until_stalled(steps: list[FlipRecord], rate: Rate) -> list[FlipRecord]:
+    """A search that undoes its last flip has found nothing better, and from then on only repeats itself."""
+    for at, (flip, following) in enumerate(pairwise(steps)):
+        if all(flip.get(key) == following.get(key) for key in ("tensor", "index", "bit")):
+            did_damage = not at or flip[rate] < steps[at - 1][rate]
+            return steps[: at + 1 if did_damage else at]
+    return steps
+
+
+def _badge(record: BitflipRecord, rate: Rate) -> tuple[str, Tone]:
+    if record["model"].get("protected"):
+        return "Protected against bit faults", "good"
+    if record["start"][rate] - record["strongest"][-1][rate] > _NOTABLE:
+        return "A few bits do real damage", "bad"
+    return "Little damage found, none ruled out", "doubt"
 
 
 def curve(name: str, start: Rates, steps: Sequence[Rates], rate: Rate, tone: Tone | None = None) -> Series:
@@ -136,6 +173,8 @@ def _verdict(record: BitflipRecord, rate: Rate) -> str:
         return f"{tried} took under 0.1 points off this detector's {rate}, {percent(start[rate])}."
     takes = f"{plural(len(flips), 'flipped bit')} {'takes' if len(flips) == 1 else 'take'}"
     fall = f"{takes} this detector's {_change(start, flips[-1], rate)}"
+    if record["model"].get("protected"):
+        fall = f"Without its protection, {fall}"
     if record["aim"] == "quiet":
         return f"{fall}, and its {_change(start, flips[-1], 'false_positives')}."
     return f"{fall}. Always giving one answer scores {percent(record['constant_guess'])}."
@@ -148,7 +187,7 @@ def _figures(record: BitflipRecord, rate: Rate) -> Figures:
     ]
     if len(flips := record["strongest"]) > 1:
         items.append((percent(flips[-1][rate]), f"after {len(flips)} flips", "bad"))
-    if capacity := record["capacity"]:
+    if (capacity := record["capacity"]) and record["storage"] == "float32":
         items.append((f"{capacity['bits'] // 8:,}", "bytes could be overwritten unnoticed", "quiet"))
     return Figures(items)
 
@@ -174,9 +213,15 @@ def _facts(record: BitflipRecord, rate: Rate) -> Facts:
         rates: list[Rate] = [rate, "false_positives"] if record["aim"] == "quiet" else [rate]
         falls = ", ".join(_change(held_out["start"], held_out["frontier"][count - 1], key) for key in rates)
         items.append(("Unseen rows", f"{plural(count, 'flip')} chosen on half, judged on the rest: {falls}"))
+        if (lowest := held_out["frontier"][-1][rate]) < record["frontier"][-1][rate] - _NOTABLE:
+            more = f"{len(held_out['frontier'])} flips take {rate} on those rows to {percent(lowest)}"
+            items.append(("Worse still", f"that second search found more damage than the first: {more}"))
     if capacity := record["capacity"]:
         spare = f"the low {capacity['low_bits']} of each of {capacity['parameters']:,} float32 parameters"
-        items.append(("Spare bits", f"{capacity['bits']:,}: {spare}, for at most half a point of accuracy"))
+        instead = "" if record["storage"] == "float32" else " if it is stored as float32 instead"
+        items.append(
+            ("Spare bits", f"{capacity['bits']:,}{instead}: {spare}, for at most half a point of accuracy")
+        )
     if faults := record["random"]:
         first = next((fault for fault in faults if fault["harmful"]), faults[-1])
         harm = f"{first['harmful']} of {first['trials']} trials lose over a point"
@@ -192,19 +237,22 @@ def _percent_range(shares: Sequence[float]) -> str:
 def _curves(record: BitflipRecord, rate: Rate) -> Lines:
     start, steps = record["start"], record["steps"]
     series = [
-        curve("strongest found", start, record["frontier"], rate, "bad"),
+        curve("best of the search on all rows", start, record["frontier"], rate, "bad"),
         replace(curve("step by step", start, steps, rate), dashed=True),
     ]
     if held := record["held_out"]:
         series.append(
-            curve("chosen on half, judged on the rest", held["start"], held["frontier"], rate, "doubt")
+            curve(
+                "a second search, on half, judged on the rest", held["start"], held["frontier"], rate, "doubt"
+            )
         )
     if record["aim"] == "quiet":
         series.append(curve("false positives", start, record["frontier"], "false_positives", "quiet"))
     else:
         guess = [record["constant_guess"]] * 2
         series.append(Series("always one answer", [0, len(steps)], guess, tone="quiet", dashed=True))
-    return Lines(series, "flipped bits", rate, f"The detector's {rate} as bits are flipped.", y_scale="share")
+    caption = "Each search shows damage that is possible. None shows that more is not."
+    return Lines(series, "flipped bits", rate, caption, y_scale="share")
 
 
 def _strongest_are_steps(record: BitflipRecord) -> bool:
@@ -294,8 +342,10 @@ def _next_steps(record: BitflipRecord) -> list[Section]:
     why = "Store the model so that flips are found and repaired, and clear its spare bits:"
     threshold = flags(threshold=None if record["threshold_from"] == "model" else record["threshold"])
     protect = ["redan", "protect", *files, *threshold, "--scrub", "--out", "protected.redan"]
-    steps = [with_fresh_outputs(protect, why, run=record["digests"])]
+    steps: list[Block] = [with_fresh_outputs(protect, why, run=record["digests"])]
+    if record["model"].get("protected"):
+        steps = ["Deploy this protected file, and run it through Redan, which makes the repairs."]
     if record["aim"] == "accuracy":
         why = "Find flips that let malware through and raise no more false alarms:"
         steps.append(Command([*command, "--aim", "quiet"], why))
-    return [Section("What to do next", steps), how_to_repeat(Command([*command, "--out", "flips"]), [])]
+    return [Section(NEXT_STEPS, steps), how_to_repeat(Command([*command, "--out", "flips"]), [])]

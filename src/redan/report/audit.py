@@ -1,12 +1,10 @@
-"""The report of an audit: its verdict, key figures, charts and sections."""
+"""The report of an audit: its charts and sections, under the first screen of `judgement`."""
 
 from collections.abc import Iterable
-from itertools import pairwise
-from typing import Final
 
 from redan.core.stats import wilson
 from redan.core.text import percent, plural, shorten
-from redan.report import evasions
+from redan.report import evasions, judgement, lookup
 from redan.report.commands import audit_command, how_to_repeat, next_steps
 from redan.report.document import (
     Bars,
@@ -14,37 +12,46 @@ from redan.report.document import (
     Bullets,
     Document,
     Facts,
-    Figures,
     Lines,
+    Scale,
     Section,
     Series,
     TextTable,
-    Tone,
 )
-from redan.report.records import AuditRecord, AuditSummary, EvadedRow
-from redan.report.rules import budget_in_words, cost_label, prices, restricts, rules_section
+from redan.report.judgement import proves
+from redan.report.records import STORED_INFINITY, AuditRecord, AuditSummary, EvadedRow
+from redan.report.regression import worse_blocks
+from redan.report.rules import cost_label, prices, rules_section
 from redan.report.terminal import (
     answers,
     assumptions,
-    disagreement_text,
-    requirement_met,
+    checks,
+    family_table,
     sample_text,
     status_rows,
     terminal_blocks,
 )
 
-_MOST_FAMILIES = 500
+_TERMS = (
+    "A row is one sample, such as an app or a flow. The rules say which of its features an attacker can "
+    "edit, and at what cost. The others are frozen. The budget is the most that one row's edits may cost."
+)
 _MOST_BARS = 8
 _MOST_NAME_CHARACTERS = 200
-# Above this share of false positives the verdict names it: flagging everything cannot be evaded.
-_NOISY = 0.1
+# A curve with more points than this may be sampled: see `auditor.summary.curve`.
+_MOST_EXACT_POINTS = 100
+# The axis of cost is logarithmic where half of the evasions cost less than this share of its length.
+_CRAMPED = 0.1
 
 
-def document(record: AuditRecord, rows: Iterable[EvadedRow] = ()) -> Document:
-    """`rows` are the evaded rows to list: see `evasions.listed_positions`."""
-    sections = [*_queries(record), *_features(record), *_families(record["summary"])]
-    if (listed := evasions.table(record, rows)).rows:
-        sections.append(Section("The evasions", [listed]))
+def document(record: AuditRecord, rows: Iterable[EvadedRow] = (), lines: Iterable[bytes] = ()) -> Document:
+    """`rows` are the evaded rows to list (`evasions.listed_positions`), and `lines` all of rows.jsonl."""
+    summary = record["summary"]
+    sections = [*_gate(record), *_queries(record), *_features(record), *_reliance(summary)]
+    if len(summary.get("families", ())) > 1:
+        sections.append(Section("By family or attack class", [family_table(summary)]))
+    listed = evasions.table(record, rows, lookup.pack(record, lines))
+    sections.append(Section("The evasions, and any row", [listed]))
     counts: list[Block] = [TextTable(("status", "rows", "share", "meaning"), status_rows(record))]
     if record["data"]["notes"]:
         counts.append(Bullets(record["data"]["notes"]))
@@ -59,88 +66,28 @@ def document(record: AuditRecord, rows: Iterable[EvadedRow] = ()) -> Document:
         next_steps(record),
         how_to_repeat(audit_command(record, out="run"), identity),
     ]
-    lead: list[Block] = [_figures(record), _chart(record), _facts(record)]
-    subject = f"Audit of {record['model']['description']}"
-    return Document(subject, _verdict(record), lead, sections, terminal_blocks(record))
-
-
-def proves(record: AuditRecord) -> bool:
-    """Whether the audit looked for proofs."""
-    return "queries" not in record["summary"] and not record["attack"]
+    return Document(
+        subject=f"Audit of {record['model']['description']}",
+        verdict=judgement.verdict(record),
+        lead=[judgement.breakdown(record), _chart(record), _facts(record)],
+        sections=sections,
+        terminal=terminal_blocks(record),
+        badges=judgement.badges(record),
+        warnings=judgement.warnings(record),
+        brief=judgement.brief(record),
+    )
 
 
 def steps(record: AuditRecord) -> tuple[list[float], list[float], list[float]]:
-    """The costs, and the shares proven and unbroken from each cost until the next."""
-    costs = [point["budget"] for point in record["curve"]]
-    proven = [point["proven"] for point in record["curve"]]
-    unbroken = [point["unbroken"] for point in record["curve"]]
-    gaps = [after - before for before, after in pairwise(costs)]
-    if len(gaps) >= 100 and max(gaps) < 1.001 * min(gaps):
-        # Even steps mean a sampled curve. Between two samples, only the later one's proofs are known.
+    """The costs, and the shares proven and unbroken from each cost until the next. No axis reaches `inf`."""
+    points = [point for point in record["curve"] if point["budget"] < STORED_INFINITY]
+    costs = [point["budget"] for point in points]
+    proven = [point["proven"] for point in points]
+    unbroken = [point["unbroken"] for point in points]
+    if len(points) > _MOST_EXACT_POINTS:
+        # Between two samples, only the later one's proofs are known.
         return [costs[0], *costs], [proven[0], *proven[1:], proven[-1]], [unbroken[0], *unbroken]
     return costs, proven, unbroken
-
-
-def _verdict(record: AuditRecord) -> str:
-    summary = record["summary"]
-    total, caught, proven = summary["malicious"], summary["detected"], summary["proven"]
-    held, most = percent(proven, total), percent(proven + summary["open"], total)
-    may = budget_in_words(record["rules"], record["budget"])
-    if restricts(record["rules"], summary["frozen"]):
-        may += " within the rules"
-    attacker = f"an attacker may {may}"
-    audited = _audited_rows_phrase(record)
-    verdict = f"This detector catches {percent(caught, total)} of {audited}"
-    if not caught:
-        verdict = f"This detector catches none of {audited}, even unedited."
-    elif not proves(record):
-        who = "limited access" if "queries" in summary else f"the attack {record['attack']}"
-        verdict += (
-            f". {summary['evaded']:,} of {caught:,} caught rows were evaded by an attacker with {who}, "
-            f"who may {may}."
-        )
-        verdict += "" if summary["evaded"] else " That does not prove them safe."
-    elif proven == caught:
-        verdict += f", and is proven to keep every one of those when {attacker}."
-    elif not summary["open"] and not proven:
-        verdict += f", but none when {attacker}."
-    elif not summary["open"]:
-        verdict += (
-            f", {'but only' if 2 * proven < caught else 'and is proven to keep'} {held} when {attacker}."
-        )
-    elif not proven:
-        verdict += f". When {attacker}, it keeps at most {most}, and none is proven."
-    else:
-        verdict += f". When {attacker}, it keeps at least {held}, proven, and at most {most}."
-    if summary["false_positives"] > _NOISY * summary["benign"]:
-        verdict += f" It flags {percent(summary['false_positives'], summary['benign'])} of the benign rows."
-    if record["require"] is not None:
-        met = "meets" if requirement_met(record) else "does NOT meet"
-        verdict += f" It {met} the required {percent(record['require'])} proven."
-    if disagreement := disagreement_text(record):
-        verdict += f" Nothing is proven. {disagreement}."
-    return verdict
-
-
-def _audited_rows_phrase(record: AuditRecord) -> str:
-    sample = f"a sample of {plural(record['summary']['malicious'], 'malicious row')}"
-    return sample if sample_text(record) else "the malicious rows"
-
-
-def _figures(record: AuditRecord) -> Figures:
-    summary = record["summary"]
-    alarms = percent(summary["false_positives"], summary["benign"])
-    beside = f"at {alarms} false positives" if summary["benign"] else "false positives not measured"
-    counts: list[tuple[int, str, Tone | None]] = [
-        (summary["detected"], f"caught unedited, {beside}", None),
-        (summary["evaded"], "caught, but evaded within the budget", "bad"),
-        (summary["open"], "undecided: no evasion found, and no proof", "doubt"),
-    ]
-    if proves(record):
-        counts.append((summary["proven"], "proven to stay caught within the budget", "good"))
-    return Figures(
-        [(percent(n, summary["malicious"]), label, tone if n else None) for n, label, tone in counts]
-    )
 
 
 def _facts(record: AuditRecord) -> Facts:
@@ -148,7 +95,9 @@ def _facts(record: AuditRecord) -> Facts:
     summary = record["summary"]
     found = dict(answers(record))
     assumed = assumptions(record)
-    titles = ["Attacker", "Proven"] if "queries" in summary else ["Evasion cost"]
+    titles = (
+        ["Caught", "Attacker", "Proven"] if "queries" in summary else ["Caught", "Evasion cost", "Proven"]
+    )
     facts = [(title, found[title]) for title in (*titles, "Mean chances", "Fingerprint") if title in found]
     if examples := summary["examples"]:
         facts.append(("For example", shorten(examples[len(examples) // 2]["says"], _MOST_NAME_CHARACTERS)))
@@ -158,8 +107,8 @@ def _facts(record: AuditRecord) -> Facts:
         ("Model", dict(assumed)["Model"]),
         ("Rules", f"{dict(assumed)['Rules']}. {prices(record['rules'])}"),
         ("Data", f"{data['source']}: {malicious} and {plural(summary['benign'], 'benign row')}"),
+        ("Terms", _TERMS),
         *((title, text) for title, text in assumed if title == "Note" and text not in data["notes"]),
-        ("Scope", "These rows and these rules only. An attacker who can change more is not covered."),
     ]
     return Facts(facts)
 
@@ -178,16 +127,35 @@ def _chart(record: AuditRecord) -> Lines:
 
 def _curve(record: AuditRecord) -> Lines:
     costs, proven, unbroken = steps(record)
+    halfway = (unbroken[0] + unbroken[-1]) / 2
+    typical = next(cost for cost, share in zip(costs, unbroken, strict=True) if share <= halfway)
+    scale: Scale = "log" if 0 < typical < _CRAMPED * costs[-1] else "linear"
+    if scale == "log":
+        # Such an axis has no 0, so the unedited rows stand just before the cheapest evasion.
+        start = min(cost for cost in costs if cost) / 2
+        costs = [cost or start for cost in costs]
     series = [Series("no evasion found", costs, unbroken, tone="doubt", dashed=True)]
     caption = "The rows for which this attacker found no evasion. Another may find more."
     if proves(record):
         series.insert(0, Series("proven caught", costs, proven, high=unbroken, tone="good"))
-        caption = "The truth lies in the band between the two lines."
+        caption = "Rows above the band get through. Those inside it are undecided, and may get through too."
         if proven == unbroken:
             series = series[:1]
-            caption = "Exact: every row under the line is proven, and every other one passes."
+            caption = "Rows under the line are proven to stay caught. All the others get through."
     title = "Malicious rows still caught"
-    return Lines(series, cost_label(record["rules"]), title, caption, y_scale="share", style="steps")
+    return Lines(series, cost_label(record["rules"]), title, caption, scale, y_scale="share", style="steps")
+
+
+def _gate(record: AuditRecord) -> list[Section]:
+    rows = [(check["name"], "met" if check["met"] else "NOT met", check["says"]) for check in checks(record)]
+    sections = (
+        [Section("The requirements", [TextTable(("check", "result", "finding"), rows)])]
+        if len(rows) > 1
+        else []
+    )
+    if "worse" in record:
+        sections.append(Section("What got worse since the baseline", worse_blocks(record["worse"])))
+    return sections
 
 
 def _queries(record: AuditRecord) -> list[Section]:
@@ -243,7 +211,7 @@ def _freezing_blocks(record: AuditRecord) -> list[Block]:
         "A freeze is real only if you can put the feature out of the attacker's reach."
     )
     whole = (
-        f"The last column is the share of {_audited_rows_phrase(record)} that stay caught, "
+        f"The last column is the share of the audited malicious rows that stay caught, "
         f"from proven to unbroken. It is now {_share_caught(summary, 0, 0, evaded)}."
     )
     if size < evaded:
@@ -264,23 +232,16 @@ def _share_caught(summary: AuditSummary, proven: int, still_open: int, size: int
     return " to ".join(dict.fromkeys(percent(end, summary["malicious"]) for end in ends))
 
 
-def _families(summary: AuditSummary) -> list[Section]:
-    families = sorted(summary.get("families", ()), key=lambda family: -family["malicious"])
-    if len(families) < 2:
+def _reliance(summary: AuditSummary) -> list[Section]:
+    if not (found := summary.get("reliance")) or not found["columns"]:
         return []
-    statuses: Final = ("missed", "evaded", "open", "proven")
     rows = [
-        (
-            shorten(family["name"], _MOST_NAME_CHARACTERS),
-            f"{family['malicious']:,}",
-            *(percent(family[status], family["malicious"]) for status in statuses),
-            "-" if family["median"] is None else f"{family['median']:.4g}",
-        )
-        for family in families[:_MOST_FAMILIES]
+        (shorten(column["name"], _MOST_NAME_CHARACTERS), f"{column['step']:g}", f"{column['broken']:,}")
+        for column in found["columns"]
     ]
-    cut = f"The {len(rows)} largest of {len(families):,}. All are in result.json."
-    caption = cut if len(rows) < len(families) else ""
-    table = TextTable(
-        ("family", "rows", *statuses, "median cost found"), rows, caption, searchable=len(rows) > 20
+    caption = (
+        f"{found['rows']:,} proven rows were searched again, with one frozen feature free to move by a step. "
+        "If an attacker can move it, say so in the rules."
     )
-    return [Section("By family or attack class", [table])]
+    table = TextTable(("frozen feature", "step", "proofs that fall, at least"), rows, caption)
+    return [Section("What the proofs lean on", [table])]

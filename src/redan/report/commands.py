@@ -7,8 +7,8 @@ import os
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from redan.report.document import Block, Command, Facts, Section
-from redan.report.records import AuditRecord, RunInputs
+from redan.report.document import NEXT_STEPS, Block, Command, Facts, Section
+from redan.report.records import STORED_INFINITY, AuditRecord, RunInputs
 from redan.report.terminal import assured_share, is_service
 
 # The options that name a file or folder to write.
@@ -35,6 +35,8 @@ def flags(**options: object) -> list[str]:
         for value in given if isinstance(given, list | tuple) else [given]:
             if value is True:
                 words.append(flag)
+            elif name == "budget" and value == STORED_INFINITY:
+                words += [flag, "inf"]
             elif value is not None and value is not False:
                 words += [flag, repr(value).removesuffix(".0") if isinstance(value, float) else str(value)]
     return words
@@ -65,6 +67,8 @@ def audit_command(record: AuditRecord, why: str = "", **changes: object) -> Comm
         "threshold": record["threshold"] if record["threshold_from"] == "given" else None,
         "access": None if record["access"] == "full" else record["access"],
         **{name: record.get(name) for name in ("fpr", "queries", "attack", "limit", "require")},
+        **{name: record.get(name) for name in ("require_detected", "require_fpr", "baseline", "time_limit")},
+        "tolerance": record.get("tolerance") if record.get("baseline") else None,
         "fingerprint": bool(record["fingerprint"]),
         "guard": record.get("guard"),
         "block": block if record.get("guard") and block != "none" else None,
@@ -85,18 +89,25 @@ def next_steps(record: AuditRecord) -> Section:
         steps.append(audit_command(record, why, fpr=0.01))
     if record["access"] != "full" or record["attack"]:
         steps.append(_full_audit_command(record))
-    elif summary["open"] > summary["unscored"]:
-        why = "Open rows are not safe. Search ten times as long, to decide more of them:"
-        steps.append(audit_command(record, why, effort=min(10 * record["effort"], 1e6)))
-    if summary["evaded"] or summary["missed"]:
-        steps.append(_harden_command(record))
+    # Each with the rows that call for it.
+    remedies = [(summary["evaded"] + summary["missed"], _harden_command(record))]
+    if record["access"] == "full" and not record["attack"]:
+        why = "Undecided rows are not safe. Search ten times as long, to decide more of them:"
+        longer = audit_command(record, why, effort=min(10 * record["effort"], 1e6))
+        if record.get("stopped_early"):
+            longer = audit_command(record, "Finish the search, with no time limit:", time_limit=None)
+        remedies.append((summary["open"] - summary["unscored"], longer))
+    steps += [command for rows, command in sorted(remedies, key=lambda remedy: -remedy[0]) if rows > 0]
+    if summary["proven"] and "padding" not in summary and record["budget"] < STORED_INFINITY:
+        why = "See what holds against every edit that the rules allow, at any cost:"
+        steps.append(audit_command(record, why, budget=math.inf, require=None, baseline=None, tolerance=None))
     floor = math.floor(100 * assured_share(summary)) / 100
     # A gate is refused on the model's training data.
     if floor and not record["data"].get("is_training_data"):
         why = "Keep what is proven. In CI, this exits with 1 when a new model falls below it:"
         assumed = {"threshold": record["threshold"]} if record["threshold_from"] == "assumed" else {}
         steps.append(audit_command(record, why, require=max(floor, record["require"] or 0), **assumed))
-    return Section("What to do next", steps or [audit_command(record, "Audit more rows:", limit=None)])
+    return Section(NEXT_STEPS, steps or [audit_command(record, "Audit more rows:", limit=None)])
 
 
 def _full_audit_command(record: AuditRecord) -> Command:
@@ -119,12 +130,12 @@ def _harden_command(record: AuditRecord) -> Command:
     )
     if record["data"].get("is_training_data") and given["data"]:
         data = given["data"]
-        why = "Train a detector against these rules, and compare it:"
+        why = "Train a detector that resists these edits, and compare it:"
     else:
         data = ["TRAINING_DATA"]
-        why = "Train a detector against these rules. Put your training data in place of TRAINING_DATA:"
+        why = "Train a detector that resists these edits, on your training data:"
     if given["family"]:
-        why = f"Make sure that {given['family']!r} is not among its features. {why}"
+        why = f"{why[:-1]}. Keep {given['family']!r} out of its features:"
     words = ["redan", "harden", *data, *given["options"], *options]
     return with_fresh_outputs(words, why, run=record["digests"])
 

@@ -38,8 +38,8 @@ class Breakdown:
     parts: Sequence[tuple[str, Tone | None]]
     # One for each position of the page's budget slider. The last is the result.
     stops: Sequence[tuple[str, Sequence[int]]]
-    # Further bars, to compare with it.
-    others: Sequence[tuple[str, Sequence[int]]] = ()
+    # Further bars to compare with it, each with a title as well.
+    others: Sequence[tuple[str, str, Sequence[int]]] = ()
 
 
 @dataclass(frozen=True)
@@ -159,7 +159,7 @@ TerminalBlock = Block | list[Block]
 class Document:
     # What was examined: "Audit of XGBoost, 100 trees".
     subject: str
-    # The finding, as one plain sentence for someone who never ran Redan.
+    # The finding, for someone who never ran Redan. Its first sentence is the page's headline.
     verdict: str
     # The rest of the first screen: the key figures, what they rest on, and the one chart that matters most.
     lead: Sequence[Block]
@@ -171,6 +171,12 @@ class Document:
     warnings: Sequence[str] = ()
     # Below it: what a reader who decides needs, such as the requirement and the main assumption.
     brief: Sequence[tuple[str, str]] = ()
+
+    @property
+    def headline(self) -> tuple[str, str]:
+        """The verdict's first sentence, and the others."""
+        first, stop, rest = self.verdict.partition(". ")
+        return (first + stop.strip(), rest) if " " in first else (self.verdict, "")
 
     @property
     def next_step(self) -> str | None:

@@ -3,6 +3,8 @@
 import base64
 import gc
 import hashlib
+import math
+import re
 from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
@@ -12,9 +14,19 @@ from types import ModuleType
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
+from rich.cells import cell_len
 
-from redan.core.text import escape_controls
-from redan.report.document import Block, Chart, Document, Figures, TextTable
+from redan.core.text import escape_controls, percent
+from redan.report.document import NEXT_STEPS, Block, Breakdown, Chart, Document, Figures, TextTable
+
+# A table's least width is estimated in ems, for a wide font: of a character, and of a cell's padding.
+_CHARACTER, _PADDING = 0.64, 1.1
+# A longer word may be split, as it fits no column. A column of sentences needs this many characters.
+_LONGEST_WORD, _SENTENCE = 50, 16
+# The characters that fit one column of a card: see cards.css.
+_CARD_COLUMN = 10
+# A browser would break these at a hyphen: options, and numbers such as 1e-06.
+_HYPHENATED = re.compile(r"--[a-z][\w-]*|\b[\d.]+e-\d+")
 
 _pages = Environment(
     loader=PackageLoader("redan.report"),
@@ -29,10 +41,10 @@ _pages = Environment(
 
 
 def page(document: Document) -> str:
-    """The page may load nothing, and may run only its own search."""
+    """The page may load nothing, and may run only its own script."""
     style, script = (
         files("redan.report").joinpath("templates", name).read_text("utf-8")
-        for name in ("page.css", "search.js")
+        for name in ("page.css", "page.js")
     )
     numbers = count()
 
@@ -46,6 +58,11 @@ def page(document: Document) -> str:
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         drawn=drawn,
+        prose=_prose,
+        zip=zip,
+        layout=_layout,
+        slider_stops=_slider_stops,
+        next_steps=NEXT_STEPS,
         kind=lambda block: "str" if isinstance(block, str) else type(block).__name__,
         runs=lambda blocks: [(charts, list(run)) for charts, run in groupby(blocks, _is_chart)],
         **_first_screen(document.lead),
@@ -73,6 +90,37 @@ def _charts() -> ModuleType:
             gc.enable()
 
 
+def _prose(text: str) -> Markup:
+    return Markup(_HYPHENATED.sub(r"<code>\g<0></code>", str(escape(escape_controls(text)))))
+
+
+def _layout(table: TextTable) -> tuple[int, list[str]]:
+    """The ems that the table needs for every word to stay whole, and each column's classes in page.css."""
+    width = 0.0
+    classes = []
+    columns = zip(table.head, *(row for row in table.rows if len(row) == len(table.head)), strict=True)
+    for (head, *cells), numeric in zip(columns, table.numeric, strict=True):
+        word = max((cell_len(word) for cell in cells for word in escape_controls(cell).split()), default=0)
+        longest = max(map(len, cells), default=0)
+        least = max(word, *map(len, head.split()), _SENTENCE if longest > 2 * _SENTENCE else 0)
+        width += _CHARACTER * min(least, _LONGEST_WORD) + _PADDING
+        kinds = {
+            "n": numeric,
+            "whole": longest <= word <= _SENTENCE,
+            "wide": (word if numeric else longest) > _CARD_COLUMN,
+            "split": word > _LONGEST_WORD,
+        }
+        classes.append(" ".join(name for name, applies in kinds.items() if applies))
+    return math.ceil(width), classes
+
+
+def _slider_stops(block: Breakdown) -> list[object]:
+    return [
+        (escape_controls(caption), counts, [percent(count, sum(counts)) for count in counts])
+        for caption, counts in block.stops
+    ]
+
+
 def _first_screen(lead: Sequence[Block]) -> dict[str, object]:
     """The first chart has text beside it. Figures and tables need the whole width, above it or below."""
     at = next((at for at, block in enumerate(lead) if _is_chart(block)), None)
@@ -80,7 +128,7 @@ def _first_screen(lead: Sequence[Block]) -> dict[str, object]:
         return {"above": lead, "chart": None, "beside": [], "below": []}
     places: dict[str, list[Block]] = {"above": [], "beside": [], "below": []}
     for place, block in enumerate(lead):
-        if isinstance(block, Figures | TextTable):
+        if isinstance(block, Figures | Breakdown | TextTable):
             places["above" if place < at or isinstance(block, Figures) else "below"].append(block)
         elif place != at:
             places["below" if _is_chart(block) else "beside"].append(block)

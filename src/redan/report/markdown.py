@@ -4,8 +4,18 @@ import html
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from redan.core.text import escape_controls
-from redan.report.document import Block, Bullets, Command, Document, Facts, Figures, Section, TextTable
+from redan.core.text import escape_controls, percent
+from redan.report.document import (
+    Block,
+    Breakdown,
+    Bullets,
+    Command,
+    Document,
+    Facts,
+    Figures,
+    Section,
+    TextTable,
+)
 
 # What would start markup, a list, a link or an emoji.
 _MARKUP = re.compile(r"[\\`*_<>|&~$#]|^[-+=\[]|\](?=[(\[:])|:(?=\S)|(?<=www)\.", re.IGNORECASE)
@@ -17,13 +27,14 @@ _SUMMARY_ROWS = 10
 def markdown(document: Document) -> str:
     """The whole document."""
     head = [f"# {_text(document.subject)}", f"**{_text(document.verdict)}**"]
-    return "\n\n".join([*head, *_blocks([*document.lead, *document.sections], 2)]) + "\n"
+    return "\n\n".join([*head, *_blocks([*_first_screen(document), *document.sections], 2)]) + "\n"
 
 
 def summary(document: Document) -> str:
     """For a pull request: the first screen, then as many sections as fit, folded and with short tables."""
-    head = [f"### {_text(document.verdict)}", f"Redan: {_text(document.subject)}"]
-    text = "\n\n".join([*head, *_blocks(document.lead, 4, _SUMMARY_ROWS)])
+    first, rest = document.headline
+    head = filter(None, [f"### {_text(first)}", _text(rest), f"Redan: {_text(document.subject)}"])
+    text = "\n\n".join([*head, *_blocks(_first_screen(document), 4, _SUMMARY_ROWS)])
     for section in document.sections:
         body = "\n\n".join(_blocks(section.blocks, 4, _SUMMARY_ROWS))
         heading = _break_links(html.escape(escape_controls(section.heading), quote=False))
@@ -31,6 +42,16 @@ def summary(document: Document) -> str:
         if body and len(text) + len(folded) <= _SUMMARY_CHARACTERS:
             text += folded
     return text + "\n"
+
+
+def _first_screen(document: Document) -> list[Block]:
+    facts = [("Warning", warning) for warning in document.warnings]
+    if document.badges:
+        facts.append(("Judgement", ". ".join(words for words, _ in document.badges) + "."))
+    facts += document.brief
+    if document.next_step:
+        facts.append(("Next step", document.next_step))
+    return [Facts(facts), *document.lead] if facts else list(document.lead)
 
 
 def _blocks(blocks: Iterable[Block], level: int, most: int | None = None) -> Iterator[str]:
@@ -41,6 +62,12 @@ def _blocks(blocks: Iterable[Block], level: int, most: int | None = None) -> Ite
                 yield _text(block)
             case Figures(items):
                 yield "\n".join(f"- **{_text(value)}** {_text(label)}" for value, label, _ in items)
+            case Breakdown(parts, [*_, (caption, counts)], others):
+                shares = [percent(count, sum(counts)) for count in counts]
+                figures = Figures([(share, *part) for share, part in zip(shares, parts, strict=True)])
+                yield from _blocks(
+                    [caption, figures, *(f"{title}: {words}" for title, words, _ in others)], level
+                )
             case Facts(items):
                 yield "\\\n".join(f"**{_text(title)}:** {_text(text)}" for title, text in items)
             case Bullets(items):

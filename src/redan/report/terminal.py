@@ -1,15 +1,23 @@
 """An audit's findings as titled sentences. They are all that the terminal shows, and the page reuses them."""
 
 from collections.abc import Iterator
+from typing import Final
 
 from redan.core.errors import listing
-from redan.core.text import percent, plural
+from redan.core.text import percent, plural, shorten
 from redan.report.document import ColumnLayout, Facts, TerminalBlock, TextTable
-from redan.report.records import AuditRecord, AuditSummary, FingerprintRecord, MeanChances
+from redan.report.records import AuditRecord, AuditSummary, Check, FingerprintRecord, MeanChances
+from redan.report.regression import worse_blocks
+from redan.report.rules import buys, cost_text, counts_features
 
 _ATTACKER_SEES = {"labels": "verdicts only", "scores": "scores", "transfer": "substitutes", "full": "scores"}
 # The numbers of queries after which the share evaded is told.
 _QUERY_STEPS = (1, 5, 25, 100, 500)
+STATUSES: Final = ("missed", "evaded", "open", "proven")
+_MOST_FAMILIES = 500
+STOPPED_EARLY = (
+    "The time limit ended the search, and left the undecided rows open. With --out, the same command goes on."
+)
 _STATUS_LAYOUT = (
     ColumnLayout(width=7),
     ColumnLayout(gap=0, width=10, right=True),
@@ -22,18 +30,40 @@ def terminal_blocks(record: AuditRecord) -> list[TerminalBlock]:
     """The answers first, then what they rest on."""
     assumed = f"Threshold {record['threshold']:g} assumed: the model has none of its own."
     found = Facts(answers(record))
+    named = record.get("inputs", {}).get("family")
     return [
         [assumed, found] if record["threshold_from"] == "assumed" else found,
         TextTable((), status_rows(record), layout=_STATUS_LAYOUT),
+        *([family_table(record["summary"])] if named else []),
+        *(worse_blocks(record["worse"]) if "worse" in record else []),
         Facts(assumptions(record)),
     ]
+
+
+def family_table(summary: AuditSummary) -> TextTable:
+    """The largest first."""
+    families = sorted(summary.get("families", ()), key=lambda family: -family["malicious"])
+    rows = [
+        (
+            shorten(family["name"], 200),
+            f"{family['malicious']:,}",
+            *(percent(family[status], family["malicious"]) for status in STATUSES),
+            "-" if family["median"] is None else f"{family['median']:.4g}",
+        )
+        for family in families[:_MOST_FAMILIES]
+    ]
+    cut = f"The {len(rows)} largest of {len(families):,}. All are in result.json."
+    caption = cut if len(rows) < len(families) else ""
+    head = ("family", "rows", *STATUSES, "median cost found")
+    return TextTable(head, rows, caption, searchable=len(rows) > 20)
 
 
 def status_rows(record: AuditRecord) -> list[tuple[str, str, str, str]]:
     """Each status, with its rows, their share and its meaning."""
     summary = record["summary"]
     often = _how_often_a_row_passes(record)
-    affordable = f"costs {record['budget']:g} or less"
+    budget = cost_text(record["budget"])
+    affordable = "is allowed by the rules" if budget == "unlimited" else f"costs {budget} or less"
     statuses = [
         (
             "missed",
@@ -87,14 +117,65 @@ def answers(record: AuditRecord) -> list[tuple[str, str]]:
         example = summary["examples"][len(summary["examples"]) // 2]
         found.append(("Evasions use", ", ".join(uses)))
         found.append(("For example", f"row {example['row']}, cost {example['cost']:.4g}: {example['says']}"))
-    if record["require"] is not None:
-        met = "met" if requirement_met(record) else "NOT met"
-        if (assured := assured_share(summary)) != summary["proven_share"]:
-            met += f"; a sample counts at the low end of its 95% interval, {percent(assured)}"
-        found.append(("Required", f"{percent(record['require'])} proven: {met}"))
-    if disagreement := disagreement_text(record):
-        found.insert(0, ("No proofs", disagreement))
+    further = [("No limit", padding_text(summary)), ("If unfrozen", reliance_text(summary))]
+    found += [(title, text) for title, text in further if text]
+    found += [("Required", check_text(check)) for check in checks(record)]
+    if reason := disagreement_text(record) or unsupported_text(record):
+        found.insert(0, ("No proofs" if not summary["proven"] else "Few proofs", reason))
+    if record.get("stopped_early"):
+        found.insert(0, ("Unfinished", STOPPED_EARLY))
     return found
+
+
+def checks(record: AuditRecord) -> list[Check]:
+    """The requirements that were set. Release 0.2.0 had only --require, and stored no finding."""
+    summary = record["summary"]
+    if "checks" in record or record["require"] is None:
+        return record.get("checks", [])
+    assured = assured_share(summary)
+    says = f"{percent(summary['proven_share'])} of the malicious rows are proven"
+    if assured != summary["proven_share"]:
+        says += f" in a sample, which assures {percent(assured)}"
+    says += f"; {percent(record['require'])} is required."
+    return [Check(name="Proven", met=assured >= record["require"], says=says)]
+
+
+def check_text(check: Check) -> str:
+    return f"{'Met' if check['met'] else 'NOT met'}. {check['says']}"
+
+
+def unsupported_text(record: AuditRecord) -> str:
+    """Why the model has no bounds. A row with very few possible edits can still be proven by trying all."""
+    if not (reason := record["model"]["no_form"]) or "queries" in record["summary"]:
+        return ""
+    but = ", except by trying every edit" if record["summary"]["proven"] else ""
+    return f"Nothing can be proven for this model{but}, because {reason.rstrip('.')}"
+
+
+def padding_text(summary: AuditSummary) -> str:
+    """Where protection ends: what an attacker achieves who adds without limit."""
+    if not (found := summary.get("padding")):
+        return ""
+    size = found["malicious"]
+    rows = f"all {size:,} rows" if size == summary["malicious"] else f"a sample of {size:,} rows"
+    through = ("at least " if found["open"] else "") + percent(found["missed"] + found["evaded"], size)
+    text = f"{through} get through if the attacker may instead add without limit ({rows})"
+    text += f"; {percent(found['proven'], size)} are proven to stay caught"
+    return text + (f", and {percent(found['open'], size)} are undecided" if found["open"] else "")
+
+
+def reliance_text(summary: AuditSummary) -> str:
+    """How many proofs fall if a frozen column moves."""
+    if not (found := summary.get("reliance")):
+        return ""
+    sampled = f"{found['broken']:,} of {found['rows']:,} sampled"
+    if not found["broken"]:
+        return f"no proof was seen to fall when one frozen feature moves a little ({sampled})"
+    moves = ", ".join(
+        f"{shorten(column['name'], 60)} by {column['step']:g}" for column in found["columns"][:3]
+    )
+    share = percent(found["broken"], found["rows"])
+    return f"at least {share} of proofs ({sampled}) fall if one frozen feature moves a little: {moves}"
 
 
 def _bound_answers(record: AuditRecord) -> list[tuple[str, str]]:
@@ -110,8 +191,11 @@ def _bound_answers(record: AuditRecord) -> list[tuple[str, str]]:
         median = f"median {cost} over the caught rows"
         if summary["exact"]:
             median += f"; exact for {percent(summary['exact'], summary['detected'])} of them"
+        if not counts_features(record["rules"]) and (bought := buys(record["rules"], high)):
+            median += f". For {high:.4g}, the attacker may {bought}"
     proven = f"{percent(summary['proven'], total)} stay caught against any edits"
-    proven += f" that cost up to {record['budget']:g}"
+    budget = cost_text(record["budget"])
+    proven += " that the rules allow" if budget == "unlimited" else f" that cost up to {budget}"
     if summary["open"]:
         proven += f"; {percent(summary['open'], total)} more are open"
     return [("Evasion cost", median), ("Proven", proven)]
@@ -127,9 +211,9 @@ def _query_answers(record: AuditRecord) -> list[tuple[str, str]]:
     means = f"{_ATTACKER_SEES[record['access']]} and {_queries_text(queries['limit'])} a row"
     found = [("Attacker", f"{attack}, with {means}")]
     if caught:
-        evaded = (
-            f"{percent(summary['evaded'], caught)} of the caught rows, within a cost of {record['budget']:g}"
-        )
+        budget = cost_text(record["budget"])
+        evaded = f"{percent(summary['evaded'], caught)} of the caught rows, "
+        evaded += "at any cost" if budget == "unlimited" else f"within a cost of {budget}"
         found.append(("Evaded", f"{evaded} (mean {last['mean_cost']:.3g})" if summary["evaded"] else evaded))
     if summary["evaded"] and queries["limit"]:
         points = [*(point for point in earlier if point["queries"] in _QUERY_STEPS), last]
@@ -153,7 +237,7 @@ def assured_share(summary: AuditSummary) -> float:
 
 
 def requirement_met(record: AuditRecord) -> bool:
-    return assured_share(record["summary"]) >= (record["require"] or 0)
+    return all(check["met"] for check in checks(record))
 
 
 def disagreement_text(record: AuditRecord) -> str | None:
@@ -200,6 +284,11 @@ def is_service(record: AuditRecord) -> bool:
     return "inputs" in record and "://" in (record["inputs"]["model"] or "")
 
 
+def threshold_text(record: AuditRecord) -> str:
+    # A model that flags a tie at 0 has the float just below as its threshold.
+    return f"{record['threshold'] if abs(record['threshold']) > 1e-300 else 0:.6g}"
+
+
 def assumptions(record: AuditRecord) -> list[tuple[str, str]]:
     """The model, rules and data that the figures rest on, and the notes."""
     rules = record["rules"]
@@ -207,11 +296,9 @@ def assumptions(record: AuditRecord) -> list[tuple[str, str]]:
     origins = {"model": "the model's own", "given": "as given", "assumed": "assumed"}
     if record["fpr"] is not None:
         origins["fpr"] = f"set for at most {percent(record['fpr'])} false positives on these rows"
-    # A model that flags a tie at 0 has the float just below as its threshold.
-    threshold = record["threshold"] if abs(record["threshold"]) > 1e-300 else 0
     model = record["model"]["description"]
     if not is_service(record):
-        model += f"; flags scores above {threshold:.6g} ({origins[record['threshold_from']]})"
+        model += f"; flags scores above {threshold_text(record)} ({origins[record['threshold_from']]})"
     allowed = f"{plural(sum(len(entry['names']) for entry in rules['features']), 'feature')} may change"
     if actions := rules.get("actions"):
         allowed += f", {plural(len(actions), 'action')}"
@@ -249,7 +336,7 @@ def _notes(record: AuditRecord) -> Iterator[str]:
     elif disagreement_text(record):
         yield "Open is not safe."
     elif model["no_form"]:
-        yield f"Bounds come only from trying the cheapest edits, because {model['no_form'].rstrip('.')}."
+        yield "Bounds come only from trying the cheapest edits. Open is not safe."
     elif summary["open"] > summary["unscored"]:
         yield f"Open is not safe. --effort {10 * record['effort']:g} searches ten times as long."
         if model.get("moves"):

@@ -26,7 +26,7 @@ _TITLE_WIDTH = 12
 
 def document_lines(document: Document, page: Path | None = None) -> list[str]:
     """The document's `terminal` blocks, or all of it if it names none, and then the path of its `page`."""
-    whole = [document.subject, document.verdict, *document.lead, *document.sections]
+    whole = [document.subject, *document.warnings, document.verdict, *document.lead, *document.sections]
     *blocks, last = document.terminal or whole
     place = Facts([("Report", str(page))] if page else [])
     # The path joins a closing list of facts, and stands apart from anything else.

@@ -4,8 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from redan.report.document import Bars, Block, Bullets, Command, Section, TextTable
+from redan.report.document import Bars, Block, Bullets, Command, Document, Section, TextTable
 from redan.studies.harness import PaperTable, Rows, StudyResult
+
+_QUICK = (
+    "This is a quick run, with one seed and few rows. It shows that the study runs, and its figures say "
+    "nothing about the paper. For those, leave out --quick."
+)
 
 
 def seed_mean(values: Sequence[float | None]) -> float | None:
@@ -67,9 +72,12 @@ def seeds_fact(result: StudyResult) -> tuple[str, str]:
     return "Seeds", text
 
 
-def closing_sections(result: StudyResult) -> list[Section]:
-    """How the study differs from its paper, and the command that ran it."""
-    sections = [Section("Differences from the paper", [Bullets([*result["differences"], *result["notes"]])])]
-    if "command" in result:
-        sections.append(Section("How to repeat this run", [Command(result["command"])]))
-    return sections
+def study_document(
+    result: StudyResult, verdict: str, lead: Sequence[Block], sections: Sequence[Section]
+) -> Document:
+    """A study's own sections, then how it differs from its paper, and the command that ran it."""
+    closing = [Section("Differences from the paper", [Bullets([*result["differences"], *result["notes"]])])]
+    if command := result.get("command", []):
+        closing.append(Section("How to repeat this run", [Command(command)]))
+    warnings = [_QUICK] if "--quick" in command else []
+    return Document(result["paper"], verdict, lead, [*sections, *closing], warnings=warnings)

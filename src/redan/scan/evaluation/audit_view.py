@@ -24,6 +24,7 @@ RESOLVED = (
     "A port is resolved when the outcome of its probe leaves one of open, closed and filtered. "
     "The count stops at the first alarm on any source, and is divided by the sources."
 )
+SIMULATED = ("Main assumption", "Scanners and office traffic are simulated. Your own network will differ.")
 _COLUMNS = (
     "Ports and ports an hour count per source, up to the first alarm. Probes passed is the paper's rate: "
     "the share not flagged, in episodes of 20."
@@ -75,13 +76,15 @@ def document(record: ScanAuditRecord) -> Document:
     revealed = Section("What each probe reveals", [revealed_table(record["revealed"])], folded=True)
     sections = [every, slower, *_learning_sections(attacks), revealed, steps, repeat_section(record)]
     subject = f"Scan audit of {record['detector']}"
-    return Document(
-        subject, verdict, lead, sections, terminal=[subject, verdict, *lead, every, slower, steps]
+    badge: tuple[str, Tone] = (
+        ("Scans go unseen", "bad") if best["unseen"] else ("Caught, with no proof", "doubt")
     )
+    terminal = [subject, verdict, *lead, every, slower, steps]
+    return Document(subject, verdict, lead, sections, terminal, badges=[badge], brief=[SIMULATED])
 
 
 def repeat_section(record: ScanRecord) -> Section:
-    facts = [("Redan", record["version"]), ("Model", record["digest"])]
+    facts = [("Redan", record["version"]), ("Model", f"{record['digest'][:16]} (SHA-256)")]
     return how_to_repeat(Command(record["command"]), facts)
 
 

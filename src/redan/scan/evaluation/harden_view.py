@@ -4,6 +4,7 @@ from redan.core.text import plural
 from redan.report.commands import flags, with_fresh_outputs
 from redan.report.document import Bars, Block, Command, Document, Facts, Figures, Section, TextTable
 from redan.scan.evaluation.audit_view import (
+    SIMULATED,
     assumptions,
     attack_table,
     number,
@@ -76,4 +77,4 @@ def document(record: ScanHardeningRecord) -> Document:
     ]
     subject = f"Hardening against port scans: {record['detector']}"
     terminal = [subject, verdict, *lead, *sections]
-    return Document(subject, verdict, lead, [*sections, repeat_section(record)], terminal)
+    return Document(subject, verdict, lead, [*sections, repeat_section(record)], terminal, brief=[SIMULATED])

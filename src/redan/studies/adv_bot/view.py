@@ -3,7 +3,7 @@
 from redan.core.text import percent
 from redan.report.document import Block, Document, Facts, Section
 from redan.studies.adv_bot.experiments import FUSION, PAPER, AdvBotResult, FlowSetResult
-from redan.studies.view import closing_sections, seed_mean, seeds_fact, share_bars, table_blocks
+from redan.studies.view import seed_mean, seeds_fact, share_bars, study_document, table_blocks
 
 # The paper's data set in each layout, as the heading of its figures.
 _PAPER_HEADINGS = {"argus": "paper, CTU-13", "cicflowmeter": "paper, CSE-CIC-IDS2018"}
@@ -35,7 +35,7 @@ def document(result: AdvBotResult) -> Document:
         caption = f"Up to {audited} flows a seed. Both attackers know the defense."
         lead.append(share_bars(knowing, legend, "Malicious flows evaded, by defense", caption, whole=100))
     sections = [_flow_set_section(data, audited) for data in result["data"]]
-    return Document(PAPER.title, verdict, lead, [*sections, *closing_sections(result)])
+    return study_document(result, verdict, lead, sections)
 
 
 def _flow_set_section(data: FlowSetResult, audited: int) -> Section:

@@ -11,7 +11,7 @@ from redan.faults.search import NEAR_CHANCE
 from redan.faults.view import curve, flip_table, sensitivity_blocks, timeline
 from redan.report.document import Block, Document, Facts, Heat, Lines, Section, Series, TextTable
 from redan.studies.bit_level.experiments import MODELS, PAPER, SPLITS, SVMS, BitLevelResult, ModelResult
-from redan.studies.view import closing_sections
+from redan.studies.view import study_document
 
 # For each split, by its title, the result of each kind of model.
 ModelsBySplit = dict[str, dict[str, ModelResult]]
@@ -43,10 +43,9 @@ def document(result: BitLevelResult) -> Document:
         Section("The MLP, layer by layer", list(_layers(splits))),
         Section("Features that the SVMs' flips hit", list(_features(splits))),
         *(_hmm_section(split, entries["hmm"]) for split, entries in splits.items() if "hmm" in entries),
-        *closing_sections(result),
     ]
     chart = _accuracy_chart(models, "frontier", f"In int8, {SPLITS['distinct']}: the strongest flips found.")
-    return Document(PAPER.title, verdict, [Facts(facts), chart], sections)
+    return study_document(result, verdict, [Facts(facts), chart], sections)
 
 
 def _accuracy_chart(models: dict[str, ModelResult], search: SearchKey, caption: str) -> Lines:

@@ -4,7 +4,7 @@ from redan.core.text import percent
 from redan.report.document import Document, Facts, Section
 from redan.studies.harness import Rows
 from redan.studies.mtd.experiments import BUDGET, HARDENED, PAPER, UNDEFENDED, AppSetResult, MtdResult
-from redan.studies.view import closing_sections, seed_mean, seeds_fact, share_bars, table_blocks
+from redan.studies.view import seed_mean, seeds_fact, share_bars, study_document, table_blocks
 
 
 def document(result: MtdResult) -> Document:
@@ -32,8 +32,8 @@ def document(result: MtdResult) -> Document:
     chart = share_bars(
         ranking, {"unbroken": "unbroken"}, "Malware caught, with no evasion found", first["name"]
     )
-    sections = [*map(_app_set_section, result["data"]), *closing_sections(result)]
-    return Document(PAPER.title, verdict, [Facts(facts), chart], sections)
+    sections = [*map(_app_set_section, result["data"])]
+    return study_document(result, verdict, [Facts(facts), chart], sections)
 
 
 def _app_set_section(data: AppSetResult) -> Section:

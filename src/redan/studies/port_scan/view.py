@@ -8,7 +8,7 @@ from redan.report.document import Block, Document, Facts, Heat, Lines, Section, 
 from redan.scan.evaluation.audit_view import RESOLVED, curve, number, revealed_table
 from redan.scan.scanners.visibility import VISIBILITIES
 from redan.studies.port_scan.experiments import PAPER, LearningCurve, PortScanResult
-from redan.studies.view import closing_sections, seed_mean, seeds_fact, share_bars, table_blocks
+from redan.studies.view import seed_mean, seeds_fact, share_bars, study_document, table_blocks
 
 
 def document(result: PortScanResult) -> Document:
@@ -34,7 +34,7 @@ def document(result: PortScanResult) -> Document:
         for key, table in PAPER.tables.items()
         if key in tables
     ]
-    return Document(PAPER.title, verdict, [Facts(facts), chart], [*sections, *closing_sections(result)])
+    return study_document(result, verdict, [Facts(facts), chart], sections)
 
 
 def _below_table(key: str, result: PortScanResult) -> Iterator[Block]:
