@@ -1,6 +1,6 @@
 """Choosing the search for a problem, from the model's form and the kind of edits that the rules allow."""
 
-from redan.models.forms import Argmax, Blend, Neighbours, Pool
+from redan.models.forms import Argmax, Blend, Dense, Neighbours, Pool
 from redan.rules.threat import Threat
 from redan.search.argmax import ArgmaxSearch
 from redan.search.flips.rescaled import RescaledSearch, needs_rescaling
@@ -29,10 +29,13 @@ def _only_flips(threat: Threat) -> bool:
 
 
 def _flip_search(problem: Problem) -> Search:
+    from redan.search.flips import wide_network
     from redan.search.flips.discontinuous import DiscontinuousSearch
     from redan.search.flips.search import BUILDERS, FlipSearch
 
     lowered = problem.lowered
+    if lowered is not None and isinstance(lowered.form, Dense) and wide_network.suits(problem, lowered.form):
+        return wide_network.WideNetworkSearch(problem, lowered, lowered.form)
     if lowered is not None and type(lowered.form) in BUILDERS:
         return FlipSearch(problem, lowered)
     if lowered is not None and isinstance(lowered.form, Blend | Neighbours):

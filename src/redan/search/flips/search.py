@@ -188,7 +188,7 @@ class FlipSearch:
             constraints=self._constraints,
             stack=new_stack(len(self._columns), max_flips),
             batch=batch,
-            unit=_common_unit(prices),
+            unit=common_unit(prices),
             cheapest=rules.cheapest(),
             max_steps=float(form.max_steps * self.problem.effort),
         )
@@ -210,7 +210,7 @@ def _store_locked_cells(cells: Matrix, locked: Matrix) -> tuple[Matrix, Bools]:
     return values, both.data.imag > 0
 
 
-def _common_unit(prices: Floats) -> float:
+def common_unit(prices: Floats) -> float:
     """The greatest common divisor of the prices, or 0 if none is found. Every cost is a multiple of it."""
     distinct = np.unique(prices[prices > 0])
     if not len(distinct):
