@@ -71,20 +71,35 @@ def test_two_classes_under_a_many_class_loss():
     assert_parity(as_detector(model), X, model.predict_proba(X)[:, 1])
 
 
-def test_categorical_columns_are_scored_but_not_lowered():
+@pytest.mark.parametrize("settings", [{}, {"one_hot_max_size": 99}, {"loss_function": "MultiClass"}], ids=str)
+def test_categorical_columns(settings):
     X, y = numbers()
     protos = ("udp", "tcp", "icmp")
     frame = pd.DataFrame(
         {"proto": np.array(protos)[three_classes(X, y)], "x": X[:, 0], "n": X[:, 1].astype(int)}
     )
-    model = fit(frame, y, cat_features=["proto", "n"])
+    frame["n"] = frame["n"].abs() % 7 * 80
+    X[:, 1] = frame["n"]
+    y = (frame["n"] > 200) ^ (frame["proto"] == "udp") ^ (X[:, 0] > np.median(X[:, 0]))
+    model = fit(frame, y.astype(int), cat_features=["proto", "n"], iterations=220, **settings)
     names = (*(f"proto={proto}" for proto in protos), "x", "n")
     detector = as_detector(model, Options().with_data(names=names, categories={"proto": protos}))
     assert detector.names == names
     rows = np.column_stack([*(frame.proto == proto for proto in protos), X[:, :2]])
     assert detector.score(rows) == pytest.approx(model.predict_proba(frame)[:, 1])
-    with pytest.raises(NotLowerable, match="proto, n"):
-        detector.lower()
+    # Every mix of indicators, with known and unknown numbers.
+    rng = np.random.default_rng(0)
+    rows = np.column_stack(
+        [rng.integers(0, 2, (3000, 3)), rng.choice([*X[:, 0], np.nan], 3000), rng.integers(-2, 15, 3000) * 40]
+    )
+    assert_parity(detector, rows, detector.score(rows))
+
+
+def test_numeric_categories_that_cannot_all_be_found_get_no_proof():
+    X, y = numbers()
+    frame = pd.DataFrame({"x": X[:, 2], "port": np.where(y, 10**6, np.arange(len(y)) % 3)})
+    with pytest.raises(NotLowerable, match=r"which numbers it knows.*port"):
+        as_detector(fit(frame, y, cat_features=["port"])).lower()
 
 
 def test_the_rows_are_left_writable():

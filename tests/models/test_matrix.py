@@ -17,7 +17,6 @@ from sklearn.feature_selection import SelectKBest
 from sklearn.impute import SimpleImputer
 from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV
 from sklearn.multiclass import OneVsRestClassifier
-from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
@@ -72,8 +71,7 @@ MANY_CLASSES = {
     "network": (NETWORK, "blend"),
 }
 ASKED = {
-    "naive Bayes": GaussianNB(),
-    "stacking": ensemble.StackingClassifier(VOTERS[:2], cv=2),
+    "stacking under trees": ensemble.StackingClassifier(VOTERS[:2], FOREST, cv=2),
     "normalised": make_pipeline(prep.Normalizer(), LINEAR),
 }
 

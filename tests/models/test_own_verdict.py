@@ -103,7 +103,7 @@ def test_a_tied_vote_goes_to_the_first_class(benign):
     [
         (KNeighborsClassifier(4), True),
         (ensemble.BaggingClassifier(n_estimators=4, random_state=0), True),
-        (BernoulliNB(), False),
+        (BernoulliNB(), True),
         (SVC(), False),
         (ensemble.VotingClassifier([("a", LINEAR), ("b", BernoulliNB()), ("c", SVC())]), False),
     ],
@@ -169,7 +169,7 @@ WRAPPED = {
     "threshold under one against the rest": (OneVsRestClassifier(STRICT), True),
     "calibrated threshold": (CalibratedClassifierCV(STRICT, cv=2), True),
     "voting thresholds": (ensemble.VotingClassifier([("a", STRICT), ("b", LINEAR), ("c", STRICT)]), True),
-    "stacked threshold": (ensemble.StackingClassifier([("a", LINEAR)], STRICT, cv=2), False),
+    "stacked threshold": (ensemble.StackingClassifier([("a", LINEAR)], STRICT, cv=2), True),
     "subclass": (make_pipeline(StandardScaler(), Wary()), False),
     "unknown wrapper": (Wrapper(), False),
 }

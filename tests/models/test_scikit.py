@@ -162,7 +162,6 @@ def test_a_changed_class_is_scored_but_never_lowered():
     ("make", "message"),
     [
         (lambda X, y: linear_model.LogisticRegression(), "not fitted"),
-        (lambda X, y: linear_model.Ridge().fit(X, y), "not a classifier"),
         (lambda X, y: KMeans(2).fit(X), "not a classifier"),
         (lambda X, y: tree.DecisionTreeClassifier().fit(X, X[:, :2]), "several labels"),
         (lambda X, y: linear_model.RidgeClassifier().fit(X, X[:, :2]), "several labels"),

@@ -15,7 +15,9 @@ from redan.models.public_rows import Categories
 from redan.models.trees import Nodes, Tree
 
 # A split on a text column becomes one node for each category. Past this, the forest is too slow to search.
-_MOST_NODES = 5_000_000
+MOST_NODES = 5_000_000
+# What a text cell holds when none of its indicators is set: a value that no model knows.
+OTHER = "\x00other"
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,7 @@ class Coding:
                 continue
             chains.append(_indicator_chain(nodes, node, unlike_missing, count))
             count += len(chains[-1].left)
-            if count > _MOST_NODES:
+            if count > MOST_NODES:
                 raise NotLowerable("its text columns have too many categories")
         if chains:
             nodes = nodes.extended(Tree(*map(np.concatenate, zip(*chains, strict=True))))

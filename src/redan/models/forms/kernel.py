@@ -7,7 +7,12 @@ from typing import Literal, Self
 import numpy as np
 
 from redan.core.arrays import Floats, Ints, Matrix, blocks, selector, to_csr, to_dense
+from redan.models.forms.dense import Activation, Dense, Layer
 from redan.models.forms.link import DOUBLE
+
+_POWERS: dict[int, Activation] = {1: "identity", 2: "square"}
+# The most weights in a layer of `Kernel.as_network`, which are dense.
+_MOST_WEIGHTS = 2**24
 
 
 @dataclass(frozen=True)
@@ -113,6 +118,41 @@ class Kernel:
                 steepest = self.degree * highest ** max(self.degree - 1, 0)
                 error[block] = (error[block, None] * steepest + adding * highest**self.degree) @ weights
             return error + adding * abs(self.bias)
+
+    def as_network(self) -> "Dense | Kernel":
+        """The same function as a network with a unit for each point, or itself if no network can hold it.
+
+        The first layer gives each column that is read, and the square of that times its `reach`.
+        """
+        likeness = self.likeness
+        curve = _POWERS.get(self.degree) if self.curve == "power" else self.curve
+        read = np.flatnonzero(likeness.reach)
+        count, reach = len(read), likeness.reach[read]
+        has_scales = np.isin(
+            np.flatnonzero(abs(likeness.pull).sum(axis=1) + abs(likeness.linear) + abs(likeness.square)), read
+        ).all()
+        if (
+            curve is None
+            or not has_scales
+            or not 0 < 2 * count * max(self.width, len(self.dual)) <= _MOST_WEIGHTS
+        ):
+            return self
+        gather = to_dense(selector(read, self.width))
+        names: tuple[Activation, ...] = ("identity",) * count + ("square",) * count
+        columns = Layer(np.hstack([gather, gather * reach]), np.zeros(2 * count), names)
+        squares = np.tile((likeness.square[read] / reach**2)[:, None], len(self.dual))
+        weights = np.vstack([to_dense(likeness.pull[read]) + likeness.linear[read, None], squares])
+        points = Layer(weights, likeness.bias, curve, gross_bias=np.ones(len(self.dual)))
+        total = Layer(self.dual[:, None], np.array([self.bias]))
+        # A likeness errs by at most 2 * error * (the sum of the squares + radius ** 2). That is stated in
+        # units of each sum's own relative error.
+        scale = 2 * likeness.error / Dense((columns, points, total)).error_rates[1][1]
+        points = replace(
+            points,
+            gross=np.abs(weights) + np.outer(np.repeat([0, 1], count), scale),
+            gross_bias=np.abs(likeness.bias) + scale * likeness.radius**2,
+        )
+        return Dense((columns, points, total))
 
     def remap(self, source: Ints, width: int) -> Self:
         return replace(self, likeness=self.likeness.remap(source, width))

@@ -22,6 +22,7 @@ from redan.models.heads import Head, describe, softmax_rows
 from redan.models.libraries.lightgbm.text import ZERO, ModelText
 from redan.models.parameters import LibraryParameters, StoredTrees
 from redan.models.public_rows import Categories, as_matrix, with_categoricals
+from redan.models.training_rows import TrainingRows
 from redan.models.trees import float32_at_most, just_below
 
 _PURPOSE = "A LightGBM model"
@@ -102,6 +103,7 @@ def _detector(
         ambiguities=_precision_doubts(text, options),
         public=public,
         kind="lightgbm",
+        training_rows=TrainingRows.from_metadata(text.metadata),
     )
 
 

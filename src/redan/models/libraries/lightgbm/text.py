@@ -85,6 +85,11 @@ class ModelText:
         found = re.search(r"^pandas_categorical:(.*)$", self.tail, re.MULTILINE)
         return (json.loads(found[1]) if found else None) or []
 
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The `key=value` lines after the trees, where Redan's own exports record their training rows."""
+        return _fields(self.tail)
+
     def _joined(self, key: str, kind: type) -> Array:
         return np.array(" ".join(tree.get(key, "") for tree in self.trees).split(), kind)
 

@@ -8,7 +8,7 @@ from functools import cache, cached_property
 import joblib
 import numpy as np
 from scipy import sparse
-from sklearn.base import is_classifier, is_outlier_detector
+from sklearn.base import is_classifier, is_outlier_detector, is_regressor
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
@@ -68,7 +68,7 @@ _FAMILIES = {
 
 
 def adapt(model: Estimator, options: Options) -> Detector:
-    """The detector for a classifier or an outlier detector. Raises InputError for any other estimator."""
+    """The detector for a classifier, a regressor or an outlier detector. Raises InputError for others."""
     _require_detector(model)
     *wrappers, final = chain(model)
     if library(final) in kinds.BOOSTERS and all(map(_only_passes_on, wrappers)):
@@ -80,7 +80,7 @@ def adapt(model: Estimator, options: Options) -> Detector:
 
 def _only_passes_on(wrapper: Estimator) -> bool:
     """Whether a wrapper changes neither the rows nor the verdict."""
-    is_bare_pipeline = sklearn_name(wrapper) == "Pipeline" and len(kinds.stages(wrapper)) == 1
+    is_bare_pipeline = kinds.without_samplers(wrapper) is not wrapper
     return is_bare_pipeline or sklearn_name(wrapper) in {*kinds.SEARCHES, "FrozenEstimator"}
 
 
@@ -93,7 +93,7 @@ class _EstimatorReading:
         self.labels: Sequence[object] = _OUTLIER_LABELS
         malicious: Bools = np.array([True, False])
         if not is_outlier_detector(model):
-            self.labels = list(model.classes_)
+            self.labels = [0, 1] if is_regressor(model) else list(model.classes_)
             malicious = malicious_classes(self.labels, options)
         self.verdict = verdict_of(model, malicious, options)
         self.quiet_model, self.parts = scoring_copy(model, options.jobs)
@@ -212,12 +212,12 @@ class _EstimatorReading:
             return call if hasattr(model, name) else None
 
         verdict = self.verdict
-        values = calling("predict_proba" if verdict.from_probabilities else "decision_function")
+        values = calling("predict_proba" if verdict.from_probabilities else verdict.method)
         return public_interface(
             verdict.malicious,
             self.labels,
             columns,
-            predict=calling("predict"),
+            predict=None if verdict.method == "predict" else calling("predict"),
             values=None if verdict.top_class else values,
             are_probabilities=verdict.from_probabilities,
         )
@@ -317,7 +317,7 @@ def _require_detector(model: Estimator) -> None:
             f"The model ({name}) holds no fitted estimator: {first_line(error)}. Fit it, with refit=True."
         ) from error
     has_scores = is_hard_vote(final) or hasattr(model, "predict_proba") or hasattr(model, "decision_function")
-    if has_scores and is_outlier_detector(model):
+    if is_regressor(model) or (has_scores and is_outlier_detector(model)):
         return
     if not has_scores or not hasattr(model, "classes_"):
         problem = "gives no scores" if is_classifier(model) else "is not a classifier"

@@ -19,7 +19,7 @@ from redan.models.libraries.scikit._compat import Estimator
 from redan.models.libraries.scikit.columns import Columns
 from redan.models.libraries.scikit.encoders import category_codes
 from redan.models.libraries.scikit.fold import fold
-from redan.models.libraries.scikit.kinds import OutputSpec, library
+from redan.models.libraries.scikit.kinds import OutputSpec, library, transformers_of
 from redan.models.libraries.xgboost import adapter as xgboost
 from redan.models.libraries.xgboost.document import BoosterDocument
 from redan.models.libraries.xgboost.zeros import Splits
@@ -76,6 +76,14 @@ def _stored_categories(booster: Estimator, options: Options) -> tuple[Sequence[s
     return (), {}
 
 
+def unshared_names(parts: Sequence[Estimator]) -> Sequence[str] | None:
+    """The columns of a CatBoost member that reads the model's own rows. It does not tell its wrappers."""
+    if any(transformers_of(part) or hasattr(part, "estimators_features_") for part in parts):
+        return None
+    stored = (part.feature_names_ for part in parts if library(part) == "catboost")
+    return next((names for names in stored if names and names != list(map(str, range(len(names))))), None)
+
+
 def frame_categories(parts: Iterable[Estimator], options: Options) -> dict[str, Sequence[object]]:
     """The categories of each column that some booster among `parts` takes as a categorical."""
     found = {}
@@ -90,18 +98,34 @@ def frame_categories(parts: Iterable[Estimator], options: Options) -> dict[str, 
 def lower_booster(booster: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
     """The booster's answer, as a form over the raw features."""
     columns = category_codes(columns, _stored_categories(booster, spec.options)[1])
-    lowered = adapt_object(booster, _member_options(booster, columns, spec)).lower()
-    if not spec.probability:
+    options = _member_options(booster, columns, spec)
+    if library(booster) == "catboost" and columns.text():
+        columns, options = _with_indicators(booster.feature_names_, columns, options)
+    lowered = adapt_object(booster, options).lower()
+    if not spec.probability and hasattr(booster, "predict_proba"):
         if len(spec.malicious) > 2 or [step.kind for step in lowered.link.steps] != ["sigmoid"]:
             raise NotLowerable(f"it reads the decision values of a {type(booster).__name__}")
         lowered = Lowered(lowered.form, fill=lowered.fill)
     return fold(lowered, columns)
 
 
+def _with_indicators(names: Sequence[str], columns: Columns, options: Options) -> tuple[Columns, Options]:
+    """Each text column as its raw indicators, and the options under which a booster reads those."""
+    parts = [columns.take([column]) for column in range(len(columns))]
+    categories = {}
+    for column in columns.text():
+        features, values = columns.coded[column]
+        parts[column] = Columns.raw([names[column]] * len(features), features, columns.width, columns.dtype)
+        categories[names[column]] = tuple(map(str, values[:-1]))
+    return Columns.joined(parts), options.with_data(names=tuple(names), categories=categories, dtypes={})
+
+
 def _member_options(booster: Estimator, columns: Columns, spec: OutputSpec) -> Options:
     """Options that leave the booster's own adapter nothing to guess."""
     data = spec.options.data
-    labels = np.array([str(label) for label in booster.classes_])
+    labels = np.array(
+        [str(label) for label in (booster.classes_ if hasattr(booster, "predict_proba") else (0, 1))]
+    )
     names = default_names(len(columns))
     with_zeros = (
         np.flatnonzero(np.isin(columns.source, list(data.stored_zeros))) if spec.options.zeros is None else ()

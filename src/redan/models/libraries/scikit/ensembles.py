@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 from redan.core.arrays import Floats, Ints
 from redan.models.classes import TIE_BREAK, lower_top_class, softmax, total_probability
 from redan.models.detector import NotLowerable
-from redan.models.forms import Forest, Link, Lowered, Step
+from redan.models.forms import DOUBLE, Forest, Link, Lowered, Step
 from redan.models.libraries.scikit import _compat
 from redan.models.libraries.scikit._compat import Estimator
-from redan.models.libraries.scikit.kinds import FORESTS, TREES, OutputSpec, sklearn_name
+from redan.models.libraries.scikit.kinds import FORESTS, TREES, OutputSpec, sklearn_name, without_samplers
+from redan.models.libraries.scikit.sums import class_score
 from redan.models.trees import Nodes, Tree, float32_at_most
 
 # Builds a boosted forest from a weight for each output that counts, a bias, and the slack of that bias.
@@ -54,25 +55,32 @@ def tree_nodes(
 
 def _outputs(estimator: Estimator) -> Floats:
     """Nodes by classes: each node's class shares, or a regression tree's one value."""
-    if sklearn_name(estimator) not in {*TREES, "DecisionTreeRegressor", "ExtraTreeRegressor"}:
+    if sklearn_name(estimator) not in TREES:
         raise NotLowerable(f"it holds a {type(estimator).__name__} where Redan expects a tree")
     return estimator.tree_.value[:, 0]
 
 
-def _trees_of(model: Estimator) -> Sequence[Estimator]:
-    return [model] if sklearn_name(model) in TREES else model.estimators_
+def trees_of(model: Estimator) -> Sequence[Estimator]:
+    return [model] if sklearn_name(model) in TREES else list(map(without_samplers, model.estimators_))
+
+
+def _node_scores(tree: Estimator, spec: OutputSpec, classes: Ints | slice = slice(None)) -> Floats:
+    """What each node adds to the score. `classes` are those for which the tree has a column."""
+    if hasattr(tree, "classes_"):
+        return _outputs(tree) @ spec.class_weights[classes]
+    return _outputs(tree)[:, 0] * (1.0 if spec.malicious[1] else -1.0)
 
 
 def forest(model: Estimator, spec: OutputSpec) -> Lowered:
-    trees = _trees_of(model)
-    nodes = tree_nodes(trees, [_outputs(tree) @ spec.class_weights for tree in trees])
+    trees = trees_of(model)
+    nodes = tree_nodes(trees, [_node_scores(tree, spec) for tree in trees])
     return Lowered(nodes.forest(model.n_features_in_, weights=1 / len(trees)), _MEAN_LINK)
 
 
 def bagged_trees(model: Estimator, spec: OutputSpec) -> Lowered:
-    trees = model.estimators_
+    trees = trees_of(model)
     # A tree that drew no row of some class has no column for it.
-    values = [_outputs(tree) @ spec.class_weights[tree.classes_.astype(np.int64)] for tree in trees]
+    values = [_node_scores(tree, spec, np.array(getattr(tree, "classes_", ()), np.int64)) for tree in trees]
     nodes = tree_nodes(trees, values, model.estimators_features_)
     return Lowered(nodes.forest(model.n_features_in_, weights=1 / model.n_estimators), _MEAN_LINK)
 
@@ -81,7 +89,7 @@ def has_discrete_votes(model: Estimator) -> bool:
     """Whether two classes' probabilities are always either equal, or further apart than any tie-break."""
     if sklearn_name(model) not in {*TREES, *FORESTS, "BaggingClassifier"}:
         return False
-    trees = _trees_of(model)
+    trees = trees_of(model)
     if any(sklearn_name(tree) not in TREES for tree in trees):
         return False
     leaves = [_outputs(tree)[tree.tree_.children_left < 0] for tree in trees]
@@ -112,8 +120,11 @@ def _boosted_score(spec: OutputSpec, baseline: Floats, build: _ForestBuilder) ->
 
 
 def gradient_boosting(model: Estimator, spec: OutputSpec) -> Lowered:
-    starts_from_prior = sklearn_name(model.init_) == "DummyClassifier" and model.init_.strategy == "prior"
-    if model.init_ != "zero" and not starts_from_prior:
+    start = sklearn_name(model.init_)
+    is_constant = start == "DummyRegressor" or (
+        start == "DummyClassifier" and model.init_.strategy == "prior"
+    )
+    if model.init_ != "zero" and not is_constant:
         raise NotLowerable("its boosting starts from another model")
     width = model.n_features_in_
 
@@ -132,6 +143,8 @@ def gradient_boosting(model: Estimator, spec: OutputSpec) -> Lowered:
 
 def histogram_boosting(model: Estimator, spec: OutputSpec) -> Lowered:
     """A model of the columns after the model's own encoder, which numbers each category from 0."""
+    if model.loss in ("poisson", "gamma"):
+        raise NotLowerable("its output is an exponential")
     stages = _compat.tree_predictors(model)
 
     def build(outputs: dict[int, float], bias: float, error: float) -> Forest:
@@ -162,16 +175,19 @@ def histogram_tree(nodes: NDArray[np.void]) -> Tree:
 
 
 def adaboost(model: Estimator, spec: OutputSpec) -> Lowered:
-    """SAMME on two classes: each tree moves the decision value by twice its share of the weight."""
-    if len(spec.malicious) > 2:
-        raise NotLowerable("it is AdaBoost with more than two classes")
-    trees = model.estimators_
-    nodes = tree_nodes(
-        trees, [np.where(spec.malicious[_outputs(tree).argmax(axis=1)], 2.0, -2.0) for tree in trees]
-    )
-    weights = model.estimator_weights_[: len(trees)] / model.estimator_weights_.sum()
-    form = nodes.forest(model.n_features_in_, weights=weights)
-    return softmax([form]) if spec.probability else Lowered(form)
+    """SAMME: a tree adds its share of the weight to its own class, and takes as much from the others."""
+    trees = trees_of(model)
+    others = len(spec.malicious) - 1
+    votes = [np.searchsorted(model.classes_, tree.classes_)[_outputs(tree).argmax(axis=1)] for tree in trees]
+    weights = model.estimator_weights_[: len(trees)] / model.estimator_weights_.sum() * (1 + 1 / others)
+    # The library adds a term for every tree, even where it cancels in the difference of two classes.
+    error = 4 * (len(trees) + 8) * DOUBLE
+
+    def form_of(signs: Floats) -> Forest:
+        nodes = tree_nodes(trees, [signs[vote] / (others if spec.probability else 1) for vote in votes])
+        return nodes.forest(model.n_features_in_, weights=weights, extra_slack=error)
+
+    return class_score(form_of, spec)
 
 
 def isolation_forest(model: Estimator, spec: OutputSpec) -> Lowered:

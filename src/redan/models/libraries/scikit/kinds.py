@@ -21,12 +21,24 @@ LINEAR = {
     *("LinearSVC", "SGDClassifier", "Perceptron", "PassiveAggressiveClassifier"),
     *("RidgeClassifier", "RidgeClassifierCV"),
 }
-TREES = {"DecisionTreeClassifier", "ExtraTreeClassifier"}
-FORESTS = {"RandomForestClassifier", "ExtraTreesClassifier"}
+LINEAR_REGRESSORS = {
+    *("LinearRegression", "Ridge", "RidgeCV", "Lasso", "LassoCV", "ElasticNet", "ElasticNetCV"),
+    *("BayesianRidge", "HuberRegressor", "SGDRegressor", "LinearSVR"),
+}
+TREES = {"DecisionTreeClassifier", "ExtraTreeClassifier", "DecisionTreeRegressor", "ExtraTreeRegressor"}
+FORESTS = {"RandomForestClassifier", "ExtraTreesClassifier", "RandomForestRegressor", "ExtraTreesRegressor"}
 GRADIENT_BOOSTING = {"GradientBoostingClassifier", "HistGradientBoostingClassifier"}
-MACHINES = {"SVC", "NuSVC", "OneClassSVM"}
+MACHINES = {"SVC", "NuSVC", "OneClassSVM", "SVR", "NuSVR"}
 # The libraries whose classifiers may stand inside scikit-learn's wrappers.
 BOOSTERS = {"xgboost", "lightgbm", "catboost"}
+# imbalanced-learn's classes, and those of scikit-learn from which they differ only in how they are fitted.
+_RESAMPLING = {
+    "Pipeline": "Pipeline",
+    "BalancedRandomForestClassifier": "RandomForestClassifier",
+    "BalancedBaggingClassifier": "BaggingClassifier",
+    "EasyEnsembleClassifier": "BaggingClassifier",
+    "RUSBoostClassifier": "AdaBoostClassifier",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,13 +69,14 @@ def sklearn_name(model: Estimator) -> str:
     """The name of the model's class if it is exactly one of scikit-learn's, with no method replaced.
 
     Anything else gives "": a subclass may agree with its parent on every audited row and differ on an
-    edited one. imbalanced-learn's pipeline counts as scikit-learn's, which it is but for its samplers.
+    edited one. imbalanced-learn's pipeline and ensembles count as scikit-learn's: see `_RESAMPLING`.
     """
     model_class = type(model)
-    is_own = library(model) == "sklearn" or (library(model), model_class.__name__) == ("imblearn", "Pipeline")
-    if not is_own or any(callable(getattr(model_class, name, None)) for name in vars(model)):
+    own_name = model_class.__name__
+    name = {"sklearn": own_name, "imblearn": _RESAMPLING.get(own_name)}.get(library(model))
+    if not name or any(callable(getattr(model_class, attribute, None)) for attribute in vars(model)):
         return ""
-    return model_class.__name__
+    return name
 
 
 def stages(pipeline: Estimator) -> list[Estimator]:
@@ -96,6 +109,11 @@ def chain(model: Estimator) -> list[Estimator]:
     """The model, then each delegate in turn. The last is called its final estimator."""
     inner = delegate(model)
     return [model] if inner is None else [model, *chain(inner)]
+
+
+def without_samplers(model: Estimator) -> Estimator:
+    """The last step of a pipeline whose other steps do nothing at prediction time. Any other model stays."""
+    return model.steps[-1][1] if sklearn_name(model) == "Pipeline" and len(stages(model)) == 1 else model
 
 
 def transformers_of(model: Estimator) -> list[Estimator]:

@@ -8,8 +8,8 @@ import numpy as np
 from redan.core.arrays import Floats
 from redan.models.classes import TIE_BREAK, lead_signs
 from redan.models.detector import NotLowerable, Options
-from redan.models.forms import DOUBLE, SINGLE, Argmax, Blend, Forest, Link, Lowered, Step
-from redan.models.libraries.scikit import _compat, ensembles, kinds, points, sums
+from redan.models.forms import DOUBLE, SINGLE, Argmax, Blend, Forest, Layer, Linear, Link, Lowered, Step
+from redan.models.libraries.scikit import _compat, bayes, ensembles, kinds, points, sums
 from redan.models.libraries.scikit._compat import Estimator
 from redan.models.libraries.scikit.boosters import lower_booster
 from redan.models.libraries.scikit.columns import Columns, agreed_fill
@@ -25,14 +25,24 @@ from redan.models.libraries.scikit.kinds import (
 from redan.models.libraries.scikit.transformers import trace
 from redan.models.libraries.scikit.verdict import Scoring, own_verdict, vote_weights
 
+
+def _both(family: str) -> tuple[str, str]:
+    return f"{family}Classifier", f"{family}Regressor"
+
+
 # Each gives a form over the estimator's own columns.
 _CONVERTERS: dict[str, Callable[[Estimator, OutputSpec], Lowered]] = {
-    **dict.fromkeys(kinds.LINEAR, sums.lower_linear),
+    **dict.fromkeys(kinds.LINEAR | kinds.LINEAR_REGRESSORS, sums.lower_linear),
     **dict.fromkeys(kinds.TREES | kinds.FORESTS, ensembles.forest),
     "OneVsRestClassifier": sums.one_vs_rest,
-    "MLPClassifier": sums.perceptron,
-    "GradientBoostingClassifier": ensembles.gradient_boosting,
-    "HistGradientBoostingClassifier": ensembles.histogram_boosting,
+    **dict.fromkeys(_both("MLP"), sums.perceptron),
+    **dict.fromkeys(_both("GradientBoosting"), ensembles.gradient_boosting),
+    **dict.fromkeys(_both("HistGradientBoosting"), ensembles.histogram_boosting),
+    **dict.fromkeys(("MultinomialNB", "ComplementNB"), bayes.multinomial),
+    "BernoulliNB": bayes.bernoulli,
+    "CategoricalNB": bayes.categorical,
+    "GaussianNB": bayes.gaussian,
+    "QuadraticDiscriminantAnalysis": bayes.quadratic,
     "AdaBoostClassifier": ensembles.adaboost,
     "IsolationForest": ensembles.isolation_forest,
 }
@@ -57,11 +67,13 @@ def _lower(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
     if name == "CalibratedClassifierCV":
         members = [_lower_calibrated(member, columns, spec) for member in model.calibrated_classifiers_]
         return _mean(members, np.ones(len(members)))
-    if name == "VotingClassifier":
+    if name in _both("Voting"):
         answer = _predicts_malicious if is_hard_vote(model) else _lower
         return _mean([answer(voter, columns, spec) for voter in model.estimators_], vote_weights(model))
-    if name == "BaggingClassifier":
+    if name in _both("Bagging"):
         return _lower_bagging(model, columns, spec)
+    if name in _both("Stacking"):
+        return _lower_stacking(model, columns, spec)
     if name == "KNeighborsClassifier":
         return points.neighbours(model, columns, spec)
     if spec.signs is not None and name not in kinds.TREES | kinds.FORESTS:
@@ -72,7 +84,7 @@ def _lower(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
         return lower_booster(model, columns, spec)
     if name not in _CONVERTERS:
         raise _refusal(model)
-    if name == "HistGradientBoostingClassifier":
+    if name in _both("HistGradientBoosting"):
         columns = _after_own_encoder(model, columns)
     single = columns.dtype.kind == "f" and columns.dtype != np.float64
     spec = replace(spec, options=spec.options.with_data(dtype=np.float32 if single else np.float64))
@@ -134,15 +146,51 @@ def _predicts_malicious(voter: Estimator, columns: Columns, spec: OutputSpec) ->
 
 
 def _lower_bagging(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
-    if all(sklearn_name(member) in kinds.TREES for member in model.estimators_):
+    if all(sklearn_name(member) in kinds.TREES for member in ensembles.trees_of(model)):
         return fold(ensembles.bagged_trees(model, spec), columns)
-    if any(len(member.classes_) != len(spec.malicious) for member in model.estimators_):
+    if any(len(getattr(member, "classes_", (0, 1))) != len(spec.malicious) for member in model.estimators_):
         raise NotLowerable("one of its members was fitted without one of the classes")
     counts_votes = spec.probability and not hasattr(model.estimators_[0], "predict_proba")
     answer = _predicts_malicious if counts_votes else _lower
     members = zip(model.estimators_, model.estimators_features_, strict=True)
     lowered = [answer(member, columns.as_array().take(features), spec) for member, features in members]
     return _mean(lowered, np.ones(len(lowered)))
+
+
+def _lower_stacking(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
+    """A linear final estimator, as a blend. A member with a negative weight answers for the other class."""
+    if len(spec.malicious) > 2:
+        raise NotLowerable("it stacks models of more than two classes")
+    count = len(model.estimators_)
+    width = count + (len(columns) if model.passthrough else 0)
+    stacked = Columns.raw([f"f{k}" for k in range(width)], np.arange(width), width, np.float64)
+    final = _lower(model.final_estimator_, stacked, spec)
+    if not isinstance(final.form, Linear):
+        raise NotLowerable(f"its final estimator, a {type(model.final_estimator_).__name__}, is not linear")
+    layer = final.form.layer
+    weights, shift = layer.weights[:count, 0], float(layer.bias[0])
+    members = []
+    for member, method, weight in zip(model.estimators_, model.stack_method_, weights, strict=True):
+        gives_labels = method == "predict" and hasattr(member, "classes_")
+        own = replace(
+            spec, malicious=np.array([weight < 0, weight >= 0]), probability=method == "predict_proba"
+        )
+        members.append((_predicts_malicious if gives_labels else _lower)(member, columns, own))
+        if weight < 0 and (own.probability or gives_labels):
+            shift += weight
+    precision = max(final.form.precision, *(_link_precision(member.link) for member in members))
+    if model.passthrough:
+        rest = Layer(layer.weights[count:], np.zeros(1), gross=layer.sizes[count:], roundings=layer.roundings)
+        members.append(fold(Lowered(Linear(rest, precision)), columns))
+        weights = np.append(weights, 1.0)
+    # The library's sum may be in float32, and has terms that cancel in `shift`.
+    rounding = 16 * (width + layer.roundings + 8) * precision
+    error = rounding * float(1 + layer.sizes[:count].sum() + layer.bias_sizes[0])
+    total = _mean(members, np.abs(weights))
+    if isinstance(total.form, Blend):
+        total = replace(total, form=replace(total.form, precision=rounding))
+    steps = [Step("affine", float(np.abs(weights).sum()), shift), *final.link.steps]
+    return _followed_by(total, steps, max(error, final.link.error))
 
 
 def _lower_calibrated(member: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:

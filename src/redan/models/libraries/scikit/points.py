@@ -23,7 +23,7 @@ from redan.models.libraries.scikit import _compat
 from redan.models.libraries.scikit._compat import Estimator
 from redan.models.libraries.scikit.columns import Columns
 from redan.models.libraries.scikit.fold import fold, missing_fill, require_linear
-from redan.models.libraries.scikit.kinds import OutputSpec, sklearn_name
+from redan.models.libraries.scikit.kinds import OutputSpec
 
 _EUCLIDEAN_METRICS = {"euclidean", "l2", "sqeuclidean"}
 # On rows and points of 0 and 1, each of these rises with the number of cells that differ.
@@ -40,8 +40,8 @@ def machine(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
         raise NotLowerable("it is a support vector machine that votes on more than two classes")
     if model.kernel not in ("linear", "rbf", "poly", "sigmoid"):
         raise NotLowerable("its kernel is not one of scikit-learn's own")
-    # libsvm's own sum is positive for the first class, which for an outlier detector is the inliers.
-    sign = -1.0 if spec.malicious[1] or sklearn_name(model) == "OneClassSVM" else 1.0
+    # libsvm's own sum is positive for a classifier's first class, and an outlier detector's inliers.
+    sign = 1.0 if spec.malicious[0 if hasattr(model, "classes_") else 1] else -1.0
     dual = sign * to_dense(_compat.dual_coefficients(model))[0]
     bias = sign * float(_compat.intercepts(model)[0])
     link = _platt_link(model, sign) if spec.probability else Link()

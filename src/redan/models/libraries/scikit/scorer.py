@@ -15,6 +15,7 @@ from redan.models.classes import match_verdicts, predicted_flags
 from redan.models.containers import Batch
 from redan.models.libraries.scikit._compat import Estimator
 from redan.models.libraries.scikit.boosters import without_tiny_cells
+from redan.models.libraries.scikit.kinds import chain, sklearn_name
 from redan.models.libraries.scikit.layout import InputLayout
 from redan.models.libraries.scikit.verdict import Scoring
 from redan.models.verdicts import follow_verdicts
@@ -98,6 +99,12 @@ class Scorer:
             return True
         return False
 
+    @property
+    def _refusals(self) -> tuple[type[Exception], ...]:
+        """How the model refuses a row. `CategoricalNB` does not check that it knows a code."""
+        is_categorical = sklearn_name(chain(self.model)[-1]) == "CategoricalNB"
+        return (ValueError, IndexError) if is_categorical else (ValueError,)
+
     def _scores(self, rows: Batch) -> Floats:
         return self.verdict.scores(self.model, rows, follow_predict=self.follow_predict)
 
@@ -162,7 +169,7 @@ class Scorer:
             return call(cells)
         except InputError:
             raise
-        except ValueError as error:
+        except self._refusals as error:
             # scikit-learn raises a plain ValueError for every refusal, so only the text tells this one.
             blames_cells = "NaN" in str(error) or "infinity" in str(error)
         except Exception as error:

@@ -1,6 +1,6 @@
 """Lowering the models that are made of weighted sums: linear models and multi-layer perceptrons."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,8 +10,20 @@ from redan.models.classes import lower_top_class, negate, softmax, total_probabi
 from redan.models.detector import NotLowerable
 from redan.models.forms import DOUBLE, SINGLE, Dense, Form, Layer, Linear, Link, Lowered, Step
 from redan.models.forms.dense import Activation
+from redan.models.heads import FormOfSigns
 from redan.models.libraries.scikit._compat import Estimator
 from redan.models.libraries.scikit.kinds import LINEAR, SOFTMAX_LINEAR, OutputSpec, sklearn_name
+
+
+def class_score(form_of: FormOfSigns, spec: OutputSpec, precision: float = DOUBLE) -> Lowered:
+    """The answer that `spec` asks of a softmax classifier, where `form_of(signs)` is `logits @ signs`."""
+    if len(spec.malicious) == 2:
+        form = form_of(np.where(spec.malicious, 1.0, -1.0))
+        return softmax([form], precision) if spec.probability else Lowered(form)
+    if not spec.probability:
+        return lower_top_class(form_of, spec.malicious)
+    lower = lower_top_class if spec.top_class else total_probability
+    return lower(form_of, spec.malicious, precision)
 
 
 def lower_linear(model: Estimator, spec: OutputSpec) -> Lowered:
@@ -46,17 +58,15 @@ def one_vs_rest(model: Estimator, spec: OutputSpec) -> Lowered:
 def perceptron(model: Estimator, spec: OutputSpec) -> Lowered:
     activation: Activation = "sigmoid" if model.activation == "logistic" else model.activation
     *hidden_parameters, last_parameters = zip(model.coefs_, model.intercepts_, strict=True)
-    hidden = tuple(_layer(weights, bias, activation) for weights, bias in hidden_parameters)
-    logits = _layer(*last_parameters)
+    hidden = tuple(plain_layer(weights, bias, activation) for weights, bias in hidden_parameters)
+    logits = plain_layer(*last_parameters)
     precision = _precision(model, spec)
     if len(spec.malicious) == 2:
-        return softmax([_towards_malicious(Dense((*hidden, logits), precision), spec)], precision)
-
-    def form_of(signs: Floats) -> Form:
-        return Dense((*hidden, _signed_sum(logits, signs)), precision)
-
-    lower = lower_top_class if spec.top_class else total_probability
-    return lower(form_of, spec.malicious, precision)
+        if model.out_activation_ == "exp":
+            raise NotLowerable("its output is an exponential")
+        form = _towards_malicious(Dense((*hidden, logits), precision), spec)
+        return softmax([form], precision) if spec.probability else Lowered(form)
+    return class_score(lambda signs: Dense((*hidden, signed_sum(logits, signs)), precision), spec, precision)
 
 
 def _precision(model: Estimator, spec: OutputSpec) -> float:
@@ -70,7 +80,7 @@ def _towards_malicious(form: Form, spec: OutputSpec) -> Form:
     return form if spec.malicious[1] else negate(form)
 
 
-def _layer(weights: Matrix, bias: ArrayLike, activation: Activation = "identity") -> Layer:
+def plain_layer(weights: Matrix, bias: ArrayLike, activation: Activation = "identity") -> Layer:
     weights = to_dense(weights)
     biases = np.array(np.broadcast_to(bias, weights.shape[1:]), np.float64)
     if not (np.isfinite(weights).all() and np.isfinite(biases).all()):
@@ -80,11 +90,13 @@ def _layer(weights: Matrix, bias: ArrayLike, activation: Activation = "identity"
 
 def _decision_layer(models: Sequence[Estimator]) -> Layer:
     """The decision values of linear models, side by side."""
-    parts = [_layer(model.coef_.reshape(-1, model.coef_.shape[-1]).T, model.intercept_) for model in models]
+    parts = [
+        plain_layer(model.coef_.reshape(-1, model.coef_.shape[-1]).T, model.intercept_) for model in models
+    ]
     return Layer(np.hstack([part.weights for part in parts]), np.concatenate([part.bias for part in parts]))
 
 
-def _signed_sum(logits: Layer, signs: Floats) -> Layer:
+def signed_sum(logits: Layer, signs: Floats) -> Layer:
     """The one unit `logits @ signs`. Each logit is rounded separately, so their error bounds add up."""
     column = signs[:, None]
     return Layer(
@@ -95,5 +107,5 @@ def _signed_sum(logits: Layer, signs: Floats) -> Layer:
     )
 
 
-def _linear_forms(logits: Layer, precision: float) -> Callable[[Floats], Form]:
-    return lambda signs: Linear(_signed_sum(logits, signs), precision)
+def _linear_forms(logits: Layer, precision: float) -> FormOfSigns:
+    return lambda signs: Linear(signed_sum(logits, signs), precision)

@@ -4,8 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
+from sklearn.base import RegressorMixin, is_regressor
 
 from redan.core.arrays import Bools, Floats
+from redan.core.errors import InputError
 from redan.models import classes
 from redan.models.containers import Batch
 from redan.models.detector import NotLowerable, Options
@@ -47,6 +49,8 @@ class Scoring:
     #   threshold: it applies the threshold, perhaps to a value that is rounded in another way.
     #   unknown: it must be asked about every row.
     rule: Literal["largest", "threshold", "unknown"]
+    # The method that gives its decision values. A regressor has only those, and no threshold.
+    method: Literal["decision_function", "predict"] = "decision_function"
 
     @property
     def is_probability(self) -> bool:
@@ -56,7 +60,11 @@ class Scoring:
         """The scores from the model's own methods. `follow_predict` settles near ties as `predict` does."""
         malicious = self.malicious
         if not self.from_probabilities:
-            values = np.asarray(model.decision_function(rows), np.float64)
+            values = np.asarray(getattr(model, self.method)(rows), np.float64)
+            if len(malicious) == 2 and values.size != len(values):
+                raise InputError(
+                    "The model gives several numbers a row. Pass a function that gives one score."
+                )
             if len(malicious) > 2:
                 return classes.top_class_gap(values, malicious)
             return values.ravel() if malicious[1] else -values.ravel()
@@ -91,6 +99,10 @@ def own_verdict(model: Estimator, malicious: Bools) -> Scoring:
     """The score that `predict` follows. The outermost wrapper with a rule of its own decides."""
     layers = chain(model)
     final = layers[-1]
+    if is_regressor(model) or isinstance(final, RegressorMixin):
+        return Scoring(
+            malicious=malicious, from_probabilities=False, threshold=None, rule="threshold", method="predict"
+        )
     if len(malicious) > 2:
         return _top_class_verdict(model, final, malicious)
     # libsvm fits its probabilities apart, and they can contradict `predict`.

@@ -1,14 +1,11 @@
-"""CatBoost: fitted objects, and its binary and JSON files."""
+"""The `Detector` for a CatBoost model."""
 
 import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -18,22 +15,16 @@ from redan.core.arrays import Floats, Matrix, to_dense
 from redan.core.errors import InputError, require
 from redan.data.values import cells_by_value
 from redan.models.classes import class_notes, malicious_classes
-from redan.models.coding import Coding
+from redan.models.coding import OTHER, Coding
 from redan.models.containers import Batch
 from redan.models.detector import Detector, NotLowerable, Options
-from redan.models.forms import DOUBLE, Form, Lowered, Step
+from redan.models.forms import Lowered, Step
 from redan.models.function import from_object, overrides
-from redan.models.heads import FormOfSigns, Head, describe
+from redan.models.heads import Head, describe
+from redan.models.libraries.catboost.export import PURPOSE, Native
+from redan.models.libraries.catboost.lowering import forests
 from redan.models.precision import CellRounding, input_types
 from redan.models.public_rows import Method, as_dense, is_frame
-from redan.models.trees import Nodes, Tree, float32_at_most
-
-_PURPOSE = "A CatBoost model"
-# An object of the library, which is imported only once a model calls for it.
-Native = Any
-Json = dict[str, Any]
-# Gives a split's feature, its border, and whether a missing cell goes left.
-_SplitReader = Callable[[Json], tuple[int, float, bool]]
 
 _CLASSIFIER_LOSSES = ("Logloss", "CrossEntropy", "MultiClass", "MultiClassOneVsAll", "Focal")
 _MULTI_LABEL_LOSSES = ("MultiLogloss", "MultiCrossEntropy")
@@ -56,7 +47,7 @@ _TRIAL_SECONDS = 60
 
 def adapt(model: Native, options: Options) -> Detector:
     """The detector for a fitted model. One that stopped early holds only the rounds that it uses."""
-    catboost = require("catboost", _PURPOSE)
+    catboost = require("catboost", PURPOSE)
     if not isinstance(model, catboost.CatBoost):
         raise InputError(f"The model is a CatBoost {type(model).__name__}. Pass a fitted classifier.")
     if not model.is_fitted():
@@ -90,7 +81,9 @@ def adapt(model: Native, options: Options) -> Detector:
     def lower() -> Lowered:
         if outputs > 1 and outputs != len(labels):
             raise NotLowerable("some of its classes had no rows in training")
-        return inputs.rounding.lowered(head.lower(outputs, _forests(model, outputs, inputs.coding)))
+        return inputs.rounding.lowered(
+            head.lower(outputs, forests(model, outputs, inputs.coding, inputs.rows))
+        )
 
     tie = None
     if is_classifier and not one_vs_rest:
@@ -134,7 +127,7 @@ def open_bytes(data: bytes, options: Options) -> Detector:
         # The two processes import the library at the same time.
         with ThreadPoolExecutor(1) as executor:
             trial = executor.submit(subprocess.run, command, capture_output=True, check=True, timeout=timeout)
-            catboost = require("catboost", _PURPOSE)
+            catboost = require("catboost", PURPOSE)
         try:
             trial.result()
         except subprocess.SubprocessError as error:
@@ -157,7 +150,7 @@ def _predict_method(model: Native, prediction_type: str) -> Method:
 
 
 def _as_category(cell: object) -> object:
-    return f"{cell:.17g}" if isinstance(cell, float | np.floating) else cell
+    return f"{cell + 0.0:.17g}" if isinstance(cell, float | np.floating) else cell
 
 
 class _Inputs:
@@ -203,71 +196,13 @@ class _Inputs:
     def _with_text(self, numbers: Floats) -> Batch:
         rows = numbers.astype(object)
         for column, categories in self.categories.items():
-            spelling = dict(enumerate(categories)) if column in self.coding.texts else {}
-            rows[:, column] = [spelling.get(cell, f"{cell:.17g}") for cell in numbers[:, column]]
+            cells = numbers[:, column]
+            if column not in self.coding.texts:
+                rows[:, column] = [_as_category(cell) for cell in cells]
+                continue
+            # No code stands for a missing cell if the data has one, and otherwise for an unknown value.
+            no_code = "nan" if np.isnan(self.coding.texts[column]).any() else OTHER
+            rows[:, column] = np.array([*categories, no_code], object)[
+                np.nan_to_num(cells, nan=-1).astype(int)
+            ]
         return rows
-
-
-def _forests(model: Native, outputs: int, coding: Coding) -> FormOfSigns:
-    """The model's margins, read from its JSON export."""
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            model.save_model(str(Path(folder, "model")), "json")
-        except require("catboost", _PURPOSE).CatBoostError as error:
-            raise NotLowerable("CatBoost cannot export its trees, as when one splits at infinity") from error
-        saved = json.loads(Path(folder, "model").read_bytes().decode(errors="replace"))
-    float_features = saved["features_info"].get("float_features", ())
-    columns = {feature["feature_index"]: feature for feature in float_features}
-
-    def read_split(split: Json) -> tuple[int, float, bool]:
-        if split["split_type"] != "FloatFeature":
-            names = ", ".join(model.feature_names_[column] for column in model.get_cat_feature_indices()[:6])
-            raise NotLowerable(f"it splits on hashes or statistics of its categorical columns ({names})")
-        column = columns[split["float_feature_index"]]
-        missing_right = column["has_nans"] and column["nan_value_treatment"] == "AsTrue"
-        return coding.starts[column["flat_feature_index"]], split["border"], not missing_right
-
-    trees = [_oblivious_tree(tree, read_split, outputs) for tree in saved.get("oblivious_trees", ())]
-    trees += [_nested_tree(tree, read_split, outputs) for tree in saved.get("trees", ())]
-    # Nodes by outputs.
-    leaves = np.concatenate([tree.value for tree in trees])
-    nodes = Nodes.of(tree._replace(value=tree.value[:, 0]) for tree in trees)
-    nodes = replace(nodes, threshold=float32_at_most(nodes.threshold.astype(np.float32)))
-    scale, bias = model.get_scale_and_bias()
-    bias = np.broadcast_to(bias, outputs)
-
-    def form_of(signs: Floats) -> Form:
-        # Each class is rounded apart, and its terms can be larger than their difference.
-        largest = np.maximum.reduceat(np.abs(leaves) @ np.abs(signs), nodes.roots)
-        error = (len(trees) + 16) * DOUBLE * (abs(scale) * largest.sum() + np.abs(bias) @ np.abs(signs))
-        signed = replace(nodes, value=leaves @ signs)
-        return signed.forest(coding.width, bias=bias @ signs, extra_slack=error, weights=scale)
-
-    return form_of
-
-
-def _oblivious_tree(tree: Json, read_split: _SplitReader, outputs: int) -> Tree:
-    """A tree whose nodes on one level share a split. The last split gives a leaf number's highest bit."""
-    leaf_level = (0, 0, 0)
-    levels = np.array([*map(read_split, reversed(tree["splits"] or [])), leaf_level], np.float64)
-    level_sizes = 2 ** np.arange(len(levels))
-    feature, border, missing_left = np.repeat(levels, level_sizes, axis=0).T
-    splits = level_sizes[-1] - 1
-    left = np.append(2 * np.arange(splits) + 1, np.full(splits + 1, -1))
-    value = np.vstack([np.zeros((splits, outputs)), np.reshape(tree["leaf_values"], (-1, outputs))])
-    return Tree(feature, border, missing_left, left, left + 1, value)
-
-
-def _nested_tree(root: Json, read_split: _SplitReader, outputs: int) -> Tree:
-    """A tree of the Depthwise or Lossguide policy, numbered breadth first."""
-    queue = [root]
-    rows, values = [], []
-    for node in queue:
-        if "split" in node:
-            rows.append((*read_split(node["split"]), len(queue), len(queue) + 1))
-            queue += [node["left"], node["right"]]
-        else:
-            rows.append((0, 0, False, -1, -1))
-        values.append(np.broadcast_to(node.get("value", 0.0), outputs))
-    feature, border, missing_left, left, right = np.array(rows, np.float64).T
-    return Tree(feature, border, missing_left, left, right, np.array(values))
