@@ -71,7 +71,7 @@ def branching(x):
     [
         (lambda: layers.Lambda(branching, lambda shape: shape), "Lambda"),
         (lambda: layers.Dense(3, branching), "activation"),
-        (lambda: layers.Dense(3, "elu"), "Elu"),
+        (lambda: layers.Dense(3, "hard_shrink"), "operator"),
         (lambda: layers.Dense(3, dtype="mixed_bfloat16"), "bfloat16"),
     ],
 )

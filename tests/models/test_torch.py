@@ -126,7 +126,7 @@ def test_an_embedding_narrower_than_the_logits_is_not_taken_for_them():
     [
         (lambda m, x: body(m, x) if x.sum(1).max() < 1e9 else -body(m, x), "different paths"),
         (lambda m, x: body(m, torch.tensor(np.minimum(x.detach().numpy(), 9))), "cannot trace"),
-        (lambda m, x: m.last(functional.gelu(m.first(x))), "gelu"),
+        (lambda m, x: m.last(torch.sin(m.first(x))), "sin"),
         (lambda m, x: body(m, x.half().float()), "operator (to|_to_copy)"),
         (lambda m, x: body(m, x.flip(0)).flip(0), "flip"),
         (lambda m, x: body(m, functional.dropout(x, 1e-12)), "random"),
@@ -202,11 +202,11 @@ def test_audits_agree_with_brute_force(forward, saved, tmp_path):
 
 
 def test_a9_a_network_with_a_root_at_zero_is_searched_on_its_scores():
-    module = Custom(lambda m, x: body(m, x.sqrt()) + 0 * (1 - x[:, :2].sum(1, keepdim=True)).sqrt())
+    module = Custom(lambda m, x: body(m, x.sqrt()) + 0 * (1 - x[:, :2].sum(1, keepdim=True)) ** 0.25)
     rows, threshold = X[X[:, :2].sum(axis=1) < 2], float(np.nanquantile(answer(module), 0.3)) + 1e-3
     assert_exact(module, lambda rows: answer(module, rows)[:, 0], rows, threshold, lowered=False, exact=False)
     result = redan.audit(module, rows, np.ones(len(rows)), budget=3, threshold=threshold)
-    assert "sqrt" in result.record["model"]["no_form"] and "(NaN) for some edited rows" in repr(result)
+    assert "pow" in result.record["model"]["no_form"] and "(NaN) for some edited rows" in repr(result)
     assert "NaN" not in repr(redan.audit(Custom(body), rows, np.ones(len(rows)), threshold=threshold))
 
 
@@ -265,9 +265,9 @@ def test_archives_that_are_unsafe_or_damaged(archive, tmp_path, ending, change, 
 
 
 def test_an_operator_that_is_not_vetted_needs_trust(tmp_path):
-    module, path = Custom(lambda m, x: body(m, x).erf()).eval(), tmp_path / "model.pt2"
+    module, path = Custom(lambda m, x: body(m, x).sin()).eval(), tmp_path / "model.pt2"
     save(module, path)
-    with pytest.raises(InputError, match=r"erf.*--trust-pickle"):
+    with pytest.raises(InputError, match=r"sin.*--trust-pickle"):
         as_detector(path)
     scores = as_detector(path, Options(trust_pickle=True)).score(X)
     np.testing.assert_allclose(scores, answer(module)[:, 0], atol=1e-6)

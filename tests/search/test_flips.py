@@ -11,6 +11,7 @@ import redan
 from redan.models.detector import Detector
 from redan.models.forms import Dense, Forest, Layer, Linear, Lowered
 from redan.search.flips import first_layer
+from redan.search.flips.uniform import SMOOTH
 
 WIDTH = 9
 
@@ -54,7 +55,25 @@ def dense(rng):
     return Dense((*layers, Layer(draw(sizes[-1], 1), draw(1))))
 
 
-FORMS = {"linear": linear, "pieces": lambda rng: linear(rng, 5), "forest": forest, "dense": dense}
+def smooth(rng):
+    """Layers of one smooth activation, or of several that the search makes out of one."""
+    sizes = [WIDTH, *rng.integers(2, 8, rng.integers(1, 4))]
+    mixes = [(name,) for name in SMOOTH] + [("gelu", "identity"), ("relu", "identity"), ("relu", "abs")]
+    layers = []
+    for a, b in pairwise(sizes):
+        names = tuple(map(str, rng.choice(mixes[rng.integers(len(mixes))], b)))
+        leak = 0.0 if "abs" in names else rng.choice([0, 0.2])
+        layers.append(Layer(rng.normal(size=(a, b)), rng.normal(size=b), names, leak))
+    return Dense((*layers, Layer(rng.normal(size=(sizes[-1], 1)), np.zeros(1))))
+
+
+FORMS = {
+    "linear": linear,
+    "pieces": lambda rng: linear(rng, 5),
+    "forest": forest,
+    "dense": dense,
+    "smooth": smooth,
+}
 
 
 def case(kind, seed):

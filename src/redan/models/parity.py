@@ -12,6 +12,7 @@ import numpy as np
 from redan.core.arrays import Bools, Floats, Ints, Matrix, cells_at, take_columns, with_cells, zero_one
 from redan.core.errors import InputError
 from redan.core.spool import join_rows
+from redan.models.codes import last_codes
 from redan.models.detector import Detector, NotLowerable
 from redan.models.forms import Dense, Forest, Form, Linear, Lowered
 from redan.models.forms.composite import map_forms, simple_forms
@@ -126,6 +127,7 @@ def _mutate(form: Form, X: Matrix, is_binary: Bools, editable: Bools, rng: np.ra
     new = (old == 0).astype(X.dtype)
     if X.dtype.kind == "f":
         new = np.where(is_binary[column], new, _values_near(old, cut, X.dtype, rng))
+        new = np.where(last_codes(form)[column] >= 0, np.round(np.abs(new)), new)
     return with_cells(X, row, column, new)
 
 

@@ -1,5 +1,6 @@
 """Choosing the search for a problem, from the model's form and the kind of edits that the rules allow."""
 
+from redan.models.codes import require_valid_codes
 from redan.models.forms import Argmax, Blend, Dense, Neighbours, Pool
 from redan.rules.threat import Threat
 from redan.search.argmax import ArgmaxSearch
@@ -13,6 +14,8 @@ def plan(problem: Problem) -> Search:
     from redan.search.flips import dense
 
     form = None if problem.lowered is None else problem.lowered.form
+    if form is not None:
+        require_valid_codes(form, problem.threat)
     if isinstance(form, Pool):
         return PoolSearch(problem, form, plan)
     if isinstance(form, Argmax):

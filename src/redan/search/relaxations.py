@@ -44,6 +44,18 @@ value = _compiled(activations.value)
 slope = _compiled(activations.slope)
 
 
+def _tangent(kind: int, z: Floats) -> tuple[Floats, Floats]:
+    with np.errstate(all="ignore"):
+        return value(kind, 0.0, z) - slope(kind, 0.0, z) * z, slope(kind, 0.0, z)
+
+
+# For each kind, and each end of the stretch where it is convex: the offset and the slope of its tangent
+# there.
+_TANGENTS = np.array(
+    [np.transpose(_tangent(kind, shape[[CONVEX_FROM, CONVEX_TO]])) for kind, shape in enumerate(SHAPE_TABLE)]
+)
+
+
 @_compiled
 def support(kind: int, leak: float, low: float, high: float, rate: float, side: float) -> tuple[float, float]:
     """The offset of the nearest line of slope `rate` on that `side` of the activation, and where it touches.
@@ -120,6 +132,18 @@ def line(kind: int, leak: float, low: float, high: float, side: float) -> tuple[
     if side * (tangent_offset - chord_offset + (along_tangent - along_chord) * middle) > 0:
         return along_tangent, tangent_offset
     return along_chord, chord_offset
+
+
+@_compiled
+def convex_part(kind: int, z: float, at_z: float, slope_at_z: float) -> tuple[float, float]:
+    """The value and the slope at z of the activation, continued by its tangents where it is not convex."""
+    if z < SHAPE_TABLE[kind, CONVEX_FROM]:
+        end = 0
+    elif z > SHAPE_TABLE[kind, CONVEX_TO]:
+        end = 1
+    else:
+        return at_z, slope_at_z
+    return _TANGENTS[kind, end, 0] + _TANGENTS[kind, end, 1] * z, _TANGENTS[kind, end, 1]
 
 
 @_compiled

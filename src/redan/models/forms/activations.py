@@ -12,12 +12,12 @@ from redan.core.arrays import Floats
 
 Activation = Literal[
     "identity", "relu", "tanh", "sigmoid", "abs", "square", "gelu", "gelu_tanh", "silu", "elu", "softplus",
-    "exp", "log", "sqrt", "rsqrt", "reciprocal", "decay",
+    "exp", "log", "sqrt", "rsqrt", "reciprocal", "decay", "normal_cdf", "code", "cube",
 ]  # fmt: skip
 # An activation's *kind* is its position here.
 NAMES: tuple[Activation, ...] = get_args(Activation)
 IDENTITY, RELU, TANH, SIGMOID, ABS, SQUARE, GELU, GELU_TANH, SILU, ELU, SOFTPLUS = range(11)
-EXP, LOG, SQRT, RSQRT, RECIPROCAL, DECAY = range(11, 17)
+EXP, LOG, SQRT, RSQRT, RECIPROCAL, DECAY, NORMAL_CDF, CODE, CUBE = range(11, 20)
 # Libraries approximate an activation to within this many roundings of its size. See `Shape`.
 ROUNDINGS = 16
 _TINY = 1e-100
@@ -63,6 +63,10 @@ SHAPES: dict[Activation, Shape] = {
     "reciprocal": Shape(most_slope=0, least_input=_TINY),
     # exp(-z), level below 0: a radial kernel of the squared distance z.
     "decay": Shape(convex_from=0, least_slope=-1, most_slope=0, floor=_TINY),
+    "normal_cdf": Shape(convex_to=0, least_slope=0, most_slope=0.4, floor=1),
+    # abs, in a first layer that is right only where z is a whole number. See `models.codes`.
+    "code": Shape(least_slope=-1, most_slope=1),
+    "cube": Shape(convex_from=0, least_slope=0),
 }
 # The same by kind, with a column for each field of `Shape`.
 SHAPE_TABLE = np.array([SHAPES[name] for name in NAMES], np.float64)
@@ -85,10 +89,14 @@ def value(kind: int, leak: float, z: Floats) -> Floats:
         return np.tanh(z)
     if kind == SIGMOID:
         return 0.5 + 0.5 * np.tanh(z / 2)
-    if kind == ABS:
+    if kind == NORMAL_CDF:
+        return normal_cdf(z)
+    if kind in (ABS, CODE):
         return np.abs(z)
     if kind == SQUARE:
         return z * z
+    if kind == CUBE:
+        return z * z * z
     if kind == GELU:
         return z * normal_cdf(z)
     if kind == GELU_TANH:
@@ -120,10 +128,14 @@ def slope(kind: int, leak: float, z: Floats) -> Floats:
         return 1 - np.tanh(z) ** 2
     if kind == SIGMOID:
         return (1 - np.tanh(z / 2) ** 2) / 4
-    if kind == ABS:
+    if kind == NORMAL_CDF:
+        return np.exp(-z * z / 2) * (_SCALE / 2)
+    if kind in (ABS, CODE):
         return np.sign(z)
     if kind == SQUARE:
         return 2 * z
+    if kind == CUBE:
+        return 3 * z * z
     if kind == GELU:
         return normal_cdf(z) + z * np.exp(-z * z / 2) * (_SCALE / 2)
     if kind == GELU_TANH:

@@ -91,6 +91,11 @@ class Layer:
         return np.abs(self.bias) if self.gross_bias is None else self.gross_bias
 
     @cached_property
+    def terms(self) -> Ints:
+        """The number of inputs in each unit's sum."""
+        return np.count_nonzero(self.sizes, axis=0)
+
+    @cached_property
     def largest(self) -> Floats:
         """For each unit, the most that one 0/1 cell adds to the size of its sum."""
         return self.sizes.max(axis=0, initial=0)
@@ -153,7 +158,7 @@ class Dense:
         """
         rates = []
         for depth, layer in enumerate(self.layers):
-            terms = np.count_nonzero(layer.sizes, axis=0) + layer.roundings
+            terms = layer.terms + layer.roundings
             rate = _rounding(terms + (activations.ROUNDINGS if depth else 0), self.precision)
             rates.append((layer.sizes * rate, layer.bias_sizes * rate))
         return tuple(rates)
@@ -191,13 +196,16 @@ class Dense:
                 size = np.ones_like(size)
                 error = error + activations.ROUNDINGS * self.precision
             elif not before.plain:
-                # An activation of limited slope is no further from 0 than its input is, plus 1.
-                size = size + 1
-                error = _steepest(before) * error + 2 * activations.ROUNDINGS * self.precision * (
-                    size + error
-                )
+                steepest = _steepest(before)
+                size = steepest * size + np.abs(before.activate(np.zeros(len(steepest))))
+                floor, share = activations.SHAPE_TABLE[before.kinds][
+                    :, [activations.FLOOR, activations.INPUT_SHARE]
+                ].T
+                # Units with neither, such as ReLUs, are exact but for one rounding.
+                approximated = (floor + share > 0) * (floor + (1 + share) * (size + steepest * error))
+                error = steepest * error + activations.ROUNDINGS * self.precision * approximated
             size = (size + error) @ layer.sizes + layer.bias_sizes
-            terms = len(layer.weights) + layer.roundings
+            terms = (len(layer.weights) if self.plain else layer.terms) + layer.roundings
             error = error @ layer.sizes + _rounding(terms, self.precision) * size
         return error[:, 0]
 

@@ -31,6 +31,8 @@ _LOOSE_SUM = 0.02
 _TIGHT_SUM = 1e-4
 # A bound on the error of a library's sigmoid or tanh, in roundings.
 _CURVE_ROUNDINGS = 16
+# How PyTorch and onnxruntime say that a code is not in an embedding.
+_UNKNOWN_CODE = ("index out of range in self", "indices element out of data bounds")
 
 
 def outputs(run: Run, X: Matrix, name: str) -> Floats:
@@ -39,7 +41,7 @@ def outputs(run: Run, X: Matrix, name: str) -> Floats:
     for block in blocks(X.shape[0], max(X.shape[1], _HIDDEN_WIDTH)):
         rows = np.array(to_dense(X[block]))
         try:
-            answer = np.asarray(run(rows), np.float64)
+            answer = _known_codes_only(run, rows)
         except InputError:
             raise
         except Exception as error:
@@ -53,6 +55,22 @@ def outputs(run: Run, X: Matrix, name: str) -> Floats:
                 "It must give one score a row, or one a class."
             )
         parts.append(answer.reshape(len(rows), -1))
+    return _joined(parts)
+
+
+def _known_codes_only(run: Run, rows: Floats) -> Floats:
+    """An embedding refuses a whole batch for one code that it lacks. Only those rows get NaN."""
+    try:
+        return np.asarray(run(rows), np.float64)
+    except Exception as error:
+        if not any(words in str(error) for words in _UNKNOWN_CODE):
+            raise
+    if len(rows) == 1:
+        return np.full((1, 1), np.nan)
+    return _joined([_known_codes_only(run, half).reshape(len(half), -1) for half in np.array_split(rows, 2)])
+
+
+def _joined(parts: list[Floats]) -> Floats:
     # A block of which no row could be scored is one column of NaN.
     columns = max(part.shape[1] for part in parts)
     return np.vstack([np.broadcast_to(part, (len(part), columns)) for part in parts])

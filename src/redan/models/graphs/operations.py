@@ -1,22 +1,23 @@
 """Tensor operators on symbolic tensors, each written as affine maps and activations.
 
-An operator raises `UnsupportedUse` where its result is no such thing: for the product of two tensors that
-both depend on the row, say, or where it mixes the rows of a batch.
+An operator raises `UnsupportedUse` where its result is no such thing, as where it mixes the rows of a batch.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from operator import is_
 from typing import Any, TypeAlias
 
 import numpy as np
 from scipy import sparse
 
-from redan.core.arrays import Floats, Ints
+from redan.core.arrays import Floats, Ints, to_dense
 from redan.models.detector import NotLowerable
+from redan.models.forms.activations import Activation
 from redan.models.graphs.symbolic import SymbolicTensor, concatenate
 
-# What flows along an edge of a graph: a `SymbolicTensor`, a `SoftmaxOutput`, a constant that NumPy can read,
-# None for an input left out, or a list of these.
+# What flows along an edge of a graph: a `SymbolicTensor`, a `SoftmaxOutput`, `Codes`, a constant that NumPy
+# can read, None for an input left out, or a list of these.
 Operand: TypeAlias = Any
 
 # The batch size with which a graph is executed, if it takes any. A prime is seldom the size of another axis.
@@ -28,6 +29,11 @@ _NO_LIMIT = 1e38
 # Roundings beyond one product: for a quotient taken as a reciprocal, and for scale / sqrt(variance + eps).
 _DIVISION_ROUNDINGS = 2
 _NORMALISATION_ROUNDINGS = 8
+# Weights that differ by no more than this share were scaled from the same ones in float64.
+_SAME_TO = 2e-15
+# For each gate g, the activation z * g(z).
+_GATED: dict[Activation, Activation] = {"sigmoid": "silu", "normal_cdf": "gelu"}
+_POWERS: dict[float, Activation] = {2: "square", 3: "cube", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
 
 
 class UnsupportedUse(Exception):
@@ -68,11 +74,28 @@ class SoftmaxOutput:
         return replace(self, classes=self.classes[units], shape=tuple(shape))
 
 
+@dataclass(frozen=True)
+class Codes:
+    """Cells of the row cast to integers. A graph can only select from them, and look them up."""
+
+    cells: SymbolicTensor
+    # Whether something has been added to them. They can then only be left out.
+    shifted: bool = False
+
+    def __post_init__(self) -> None:
+        if not as_symbolic(self.cells).cellwise or self.cells.roundings:
+            raise UnsupportedUse
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.cells.shape
+
+
 def varies(operand: Operand) -> bool:
     """Whether it depends on the row."""
     if isinstance(operand, list | tuple):
         return any(map(varies, operand))
-    return isinstance(operand, SymbolicTensor | SoftmaxOutput)
+    return isinstance(operand, SymbolicTensor | SoftmaxOutput | Codes)
 
 
 def as_symbolic(operand: Operand) -> SymbolicTensor:
@@ -88,6 +111,9 @@ def rearrange(parts: Sequence[Operand], operator: Callable[[list[Ints]], Ints | 
     The library's own `operator` runs on tensors that hold each cell's number, which shows where each goes.
     It must keep each row's cells in that row, and treat all rows alike.
     """
+    if all(isinstance(part, Codes) and not part.shifted for part in parts):
+        moved = rearrange([part.cells for part in parts], operator)
+        return list(map(Codes, moved)) if isinstance(moved, list) else Codes(moved)
     if len(parts) == 1 and varies(parts[0]):
         whole = parts[0]
     else:
@@ -115,7 +141,7 @@ def _broadcast(x: Operand, other: Operand) -> SymbolicTensor:
     return as_symbolic(x)
 
 
-def _per_unit(x: SymbolicTensor, constant: Operand) -> Floats:
+def per_unit(x: SymbolicTensor, constant: Operand) -> Floats:
     """The constant's value for each unit of `x`, which must be finite and the same for every row."""
     cells = np.broadcast_to(np.asarray(constant, np.float64), x.shape).reshape(x.rows, -1)
     if (cells != cells[0]).any() or not np.isfinite(cells).all():
@@ -124,17 +150,69 @@ def _per_unit(x: SymbolicTensor, constant: Operand) -> Floats:
 
 
 def multiply(a: Operand, b: Operand, roundings: int = 0) -> SymbolicTensor:
-    """a * b, of which one is a constant that the library works out with `roundings` roundings."""
+    """a * b. The library takes `roundings` roundings to work out a factor that is constant."""
+    if a is b:
+        return activate(a, "square")
     if varies(a) and varies(b):
-        raise UnsupportedUse
+        a, b = _broadcast(a, b), _broadcast(b, a)
+        return _gated(a, b) or _gated(b, a) or _product(a, b)
     x, factor = (a, b) if varies(a) else (b, a)
     x = _broadcast(x, factor)
-    return x.scaled(_per_unit(x, factor), roundings=roundings)
+    return x.scaled(per_unit(x, factor), roundings=roundings)
+
+
+def _product(a: SymbolicTensor, b: SymbolicTensor) -> SymbolicTensor:
+    """a * b = ((a + b) ** 2 - (a - b) ** 2) / 4."""
+    identity = sparse.eye_array(a.units)
+    sums = concatenate([a, b]).affine(sparse.kron([[1, 1], [1, -1]], identity, format="csr"))
+    product = sums.activated("square").affine(sparse.kron([[0.25], [-0.25]], identity, format="csr"))
+    return replace(product, shape=a.shape)
+
+
+def _gated(x: SymbolicTensor, gate: SymbolicTensor) -> SymbolicTensor | None:
+    """x * gate as one activation, if `gate` is a multiple of g(k * x). Exporters spell SiLU and GELU so."""
+    if not gate.layers or gate.layers[-1].activation not in _GATED or gate.bias.any():
+        return None
+    z = gate.last_preactivation()
+    scales = gate.weights.diagonal()
+    same_source = len(z.layers) == len(x.layers) and all(map(is_, z.layers, x.layers))
+    if (
+        not same_source
+        or z.units != x.units
+        or abs(gate.weights).sum(axis=0).tolist() != abs(scales).tolist()
+    ):
+        return None
+    own, inner = (np.vstack([to_dense(part.weights), part.bias]) for part in (x, z))
+    largest = np.abs(inner).argmax()
+    ratio = own.flat[largest] / (inner.flat[largest] or 1.0)
+    if x.leaves is not z.leaves or not np.allclose(own, ratio * inner, rtol=_SAME_TO, atol=0):
+        return None
+    gated = z.activated(_GATED[gate.layers[-1].activation])
+    return replace(gated.scaled(ratio * scales, roundings=x.roundings + gate.roundings), shape=x.shape)
+
+
+def activate(x: Operand, activation: Activation) -> SymbolicTensor:
+    """The activation of each unit."""
+    return as_symbolic(x).activated(activation)
+
+
+def power(x: Operand, exponent: Operand) -> SymbolicTensor:
+    """x ** exponent, for a few constant exponents."""
+    if varies(exponent) or np.size(exponent) != 1 or np.ndim(exponent) > len(x.shape):
+        raise UnsupportedUse
+    exponent = float(np.ravel(exponent)[0])
+    if exponent not in _POWERS:
+        raise UnsupportedUse
+    if exponent == -1 and (under_root := as_symbolic(x).input_of("sqrt")):
+        return under_root.activated("rsqrt")
+    return activate(x, _POWERS[exponent])
 
 
 def divide(a: Operand, b: Operand) -> SymbolicTensor:
-    """a / b, for a constant b with no zero."""
-    if varies(b) or not np.all(np.asarray(b)):
+    """a / b, for a constant b with no zero. Any other b has bounds only where it is positive."""
+    if varies(b):
+        return multiply(a, power(b, -1))
+    if not np.all(np.asarray(b)):
         raise UnsupportedUse
     return multiply(a, 1 / np.asarray(b, np.float64), _DIVISION_ROUNDINGS)
 
@@ -143,10 +221,10 @@ def add(a: Operand, b: Operand, factor: float = 1.0) -> SymbolicTensor:
     """a + factor * b."""
     if not varies(b):
         a = _broadcast(a, b)
-        return a.scaled(1.0, factor * _per_unit(a, b))
+        return a.scaled(1.0, factor * per_unit(a, b))
     b = _broadcast(b, a)
     if not varies(a):
-        return b.scaled(factor, _per_unit(b, a))
+        return b.scaled(factor, per_unit(b, a))
     a = _broadcast(a, b)
     identity = sparse.eye_array(b.units)
     total = concatenate([a, b]).affine(sparse.vstack([identity, factor * identity], format="csr"))
@@ -159,12 +237,17 @@ def subtract(a: Operand, b: Operand) -> SymbolicTensor:
 
 
 def matmul(x: Operand, matrix: Operand) -> SymbolicTensor:
-    """Each row's units times a constant matrix or vector."""
+    """The last axis times a constant matrix or vector."""
     x = as_symbolic(x)
-    if varies(matrix) or np.ndim(matrix) not in (1, 2) or x.shape[-1] != x.units:
+    if varies(matrix) or np.ndim(matrix) not in (1, 2) or x.units % x.shape[-1]:
         raise UnsupportedUse
-    matrix = np.asarray(matrix, np.float64)
-    return replace(x.times_weights(matrix.reshape(x.units, -1)), shape=x.shape[:-1] + matrix.shape[1:])
+    shape = x.shape[:-1] + np.shape(matrix)[1:]
+    matrix = np.asarray(matrix, np.float64).reshape(x.shape[-1], -1)
+    if x.shape[-1] != x.units:
+        return replace(
+            x.affine(sparse.block_diag([matrix] * (x.units // len(matrix)), format="csr")), shape=shape
+        )
+    return replace(x.times_weights(matrix), shape=shape)
 
 
 def batch_norm(
@@ -191,16 +274,17 @@ def relu(x: Operand, slope: Operand = 0.0) -> SymbolicTensor:
     x = as_symbolic(x)
     if varies(slope):
         raise UnsupportedUse
-    slopes = _per_unit(x, slope)
+    slopes = per_unit(x, slope)
     if (slopes == slopes[0]).all() and 0 <= slopes[0] <= 1:
         return x.activated("relu", float(slopes[0]))
     # A layer has one slope, between 0 and 1. Any others are relu(x) - slope * relu(-x).
     return add(relu(x), relu(x.scaled(-1.0)).scaled(-slopes))
 
 
-def absolute(x: Operand) -> SymbolicTensor:
-    """|x|."""
-    return relu(x, slope=-1)
+def larger(a: Operand, b: Operand) -> SymbolicTensor:
+    """max(a, b) = b + relu(a - b), with a constant as b."""
+    a, b = (a, b) if varies(a) else (b, a)
+    return add(b, relu(subtract(a, b)))
 
 
 def clip(x: Operand, low: Operand = None, high: Operand = None) -> SymbolicTensor:
@@ -215,14 +299,17 @@ def clip(x: Operand, low: Operand = None, high: Operand = None) -> SymbolicTenso
     return subtract(raised, relu(subtract(x, high))) if has_high else raised
 
 
-def maximum(x: SymbolicTensor) -> SymbolicTensor:
-    """Each row's largest unit, by a tournament of max(a, b) = b + relu(a - b)."""
-    while x.units > 1:
-        half = (x.units + 1) // 2
-        a = x.take(np.arange(half))
-        b = x.take(np.arange(x.units - half, x.units))
-        x = add(b, relu(subtract(a, b)))
-    return x
+def maximum(x: SymbolicTensor, windows: Sequence[Ints] | None = None) -> SymbolicTensor:
+    """The largest unit in each window, by default of all, from a tournament of pairs."""
+    groups = [np.arange(x.units)] if windows is None else windows
+    size = max(map(len, groups))
+    # A short window repeats its units.
+    units = np.array([np.resize(group, size) for group in groups])
+    while units.shape[1] > 1:
+        half = (units.shape[1] + 1) // 2
+        x = larger(x.take(units[:, :half].ravel()), x.take(units[:, -half:].ravel()))
+        units = np.arange(x.units).reshape(-1, half)
+    return x.take(units[:, 0])
 
 
 def two_classes(x: SymbolicTensor, total: float) -> SymbolicTensor:
@@ -244,9 +331,9 @@ def softmax(x: Operand, axis: int, *, log: bool = False) -> SymbolicTensor | Sof
 
 
 def exp(x: Operand) -> SymbolicTensor | SoftmaxOutput:
-    """The exponential, which is lowered only where it undoes the logarithm of a log-softmax."""
+    """The exponential, which may undo the logarithm of a log-softmax."""
     if not isinstance(x, SoftmaxOutput) or not x.is_log:
-        raise UnsupportedUse
+        return activate(x, "exp")
     if x.logits.units == 2:
         return softmax(x.logits.take([0, 1]), axis=1).take(x.classes, x.shape)
     return replace(x, is_log=False)
@@ -256,4 +343,4 @@ def to_float32(x: Operand) -> Operand:
     """`x` cast to float32, which widens the bound on its rounding errors."""
     if isinstance(x, SoftmaxOutput):
         return replace(x, logits=to_float32(x.logits))
-    return replace(x, is_float32=True)
+    return replace(as_symbolic(x), is_float32=True)

@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
 from inspect import unwrap
-from typing import Literal, Self, TypeAlias
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,10 +22,9 @@ from scipy import sparse
 from redan.core.arrays import Bools, Floats, Ints, Matrix, selector, to_dense
 from redan.models.detector import NotLowerable
 from redan.models.forms import DOUBLE, SINGLE, Dense, Forest, Form, Layer, Linear, Lowered
+from redan.models.forms.activations import Activation
 from redan.models.parameters import LibraryParameters
 from redan.models.trees import Nodes
-
-Activation: TypeAlias = Literal["identity", "relu", "tanh", "sigmoid"]
 
 # The most weights in one dense layer: 1 GiB of float64.
 MAX_WEIGHTS = 2**27
@@ -61,7 +60,7 @@ class LeafValues:
 class SymbolicTensor:
     """A tensor whose values for one row, its *units*, are `source @ weights + bias`.
 
-    The source is the output of the last of `layers`, or else the sums of `leaves`, or else the row.
+    The source is the output of the last of `layers`, or else `leaves`, or else the row.
     """
 
     # The shape for an example batch of `rows` rows. Flattened, the tensor lists each row's units in turn.
@@ -80,7 +79,8 @@ class SymbolicTensor:
     # What a missing cell is read as, for each column of the row. NaN where it stays missing.
     fill: Floats
     layers: tuple[Layer, ...] = ()
-    leaves: LeafValues | None = None
+    # Sums over trees, or a layer of which the largest unit is taken.
+    leaves: LeafValues | Layer | None = None
     # Whether each unit is one cell of the row, as it is or after one ONNX Scaler. Trees can split on those.
     cellwise: bool = False
 
@@ -113,11 +113,13 @@ class SymbolicTensor:
     @property
     def reads(self) -> Bools:
         """The columns of the row that can affect it."""
+        if isinstance(self.leaves, Layer):
+            return self.leaves.sizes.any(axis=1)
         if self.leaves is not None:
             return np.ones(len(self.fill), bool)
         return (self.layers[0].sizes if self.layers else self.gross).sum(axis=1) > 0
 
-    def with_source(self, units: int, layers: tuple[Layer, ...], leaves: LeafValues | None) -> Self:
+    def with_source(self, units: int, layers: tuple[Layer, ...], leaves: LeafValues | Layer | None) -> Self:
         """The outputs of a new source, unchanged."""
         identity = sparse.eye_array(units, format="csr")
         return replace(
@@ -136,7 +138,7 @@ class SymbolicTensor:
     def affine(self, matrix: Matrix, shift: Floats | float = 0.0, roundings: int = 0) -> Self:
         """`units @ matrix + shift`, for which the library takes `roundings` more than for a plain sum."""
         if not sparse.issparse(matrix) or not sparse.issparse(self.weights):
-            _check_size(self.weights.shape[0], matrix.shape[1])
+            check_size(self.weights.shape[0], matrix.shape[1])
         magnitudes = abs(matrix)
         # A layer's error bound allows for one sum over the source. The terms of further sums count here.
         terms = 0 if self._is_scaled_selection() else int((magnitudes > 0).sum(axis=0).max())
@@ -188,10 +190,23 @@ class SymbolicTensor:
             gross_bias=self.gross_bias[chosen],
         )
 
-    def activated(self, activation: Activation, leak: float = 0.0) -> Self:
+    def activated(self, activation: Activation | tuple[Activation, ...], leak: float = 0.0) -> Self:
         """The activation of each unit, which closes a layer. `leak` is a ReLU's slope below zero."""
         layers = (*self.layers, self._as_layer(activation, leak))
         return replace(self.with_source(self.units, layers, self.leaves), shape=self.shape)
+
+    def largest(self) -> Self:
+        """The largest unit of an affine function of the row."""
+        return self.with_source(1, (), self._as_layer())
+
+    def input_of(self, activation: Activation) -> Self | None:
+        """The tensor z, if this one is just that activation of z."""
+        if not self.layers or self.layers[-1].activation != activation or self.bias.any():
+            return None
+        weights = sparse.csc_array(self.weights)
+        if (np.diff(weights.indptr) != 1).any() or (weights.data != 1).any():
+            return None
+        return self.last_preactivation().take(weights.indices, self.shape)
 
     def last_preactivation(self) -> Self:
         """What went into the activation of the last layer."""
@@ -207,14 +222,18 @@ class SymbolicTensor:
 
     def form(self) -> Form:
         """The lowered form of a tensor with one unit."""
+        if isinstance(self.leaves, Layer):
+            return self._as_pieces(self.leaves)
         if self.leaves is not None:
             return self._as_forest(self.leaves)
         if self.layers:
             return Dense((*self.layers, self._as_layer()), self.precision)
         return Linear(self._as_layer(), self.precision)
 
-    def _as_layer(self, activation: Activation = "identity", leak: float = 0.0) -> Layer:
-        _check_size(*self.weights.shape)
+    def _as_layer(
+        self, activation: Activation | tuple[Activation, ...] = "identity", leak: float = 0.0
+    ) -> Layer:
+        check_size(*self.weights.shape)
         return Layer(
             weights=to_dense(self.weights),
             bias=self.bias,
@@ -224,6 +243,20 @@ class SymbolicTensor:
             gross_bias=self.gross_bias,
             roundings=self.roundings,
         )
+
+    def _as_pieces(self, pieces: Layer) -> Linear:
+        outer = self._as_layer()
+        scale, size = outer.weights[0, 0], outer.sizes[0, 0]
+        if self.layers or scale <= 0:
+            raise NotLowerable("its largest sum passes through further layers")
+        layer = Layer(
+            weights=pieces.weights * scale,
+            bias=pieces.bias * scale + outer.bias,
+            gross=pieces.sizes * size,
+            gross_bias=pieces.bias_sizes * size + outer.bias_sizes,
+            roundings=pieces.roundings + outer.roundings,
+        )
+        return Linear(layer, self.precision)
 
     def _as_forest(self, leaves: LeafValues) -> Forest:
         if self.layers:
@@ -239,7 +272,8 @@ class SymbolicTensor:
         return nodes.forest(len(self.fill), self.bias[0], DOUBLE, error, largest > 0)
 
 
-def _check_size(inputs: int, units: int) -> None:
+def check_size(inputs: int, units: int) -> None:
+    """Decline a layer that is too large to hold as a dense matrix."""
     if inputs * units > MAX_WEIGHTS:
         raise NotLowerable(f"one of its layers would need {inputs:,} by {units:,} weights")
 
@@ -250,7 +284,7 @@ def concatenate(parts: Sequence[SymbolicTensor]) -> SymbolicTensor:
     if len(parts) == 1:
         return first
     if any(part.leaves is not first.leaves for part in parts):
-        raise NotLowerable("it combines trees with another model")
+        raise NotLowerable("it combines trees, or a largest sum, with another model")
     shared = 0
     while all(len(part.layers) > shared and part.layers[shared] is first.layers[shared] for part in parts):
         shared += 1
@@ -285,24 +319,15 @@ def _merge_branches(parts: Sequence[SymbolicTensor], shared: int) -> SymbolicTen
     depth = max(len(part.layers) for part in parts)
     if depth == shared:
         return _stack_units(parts, sparse.hstack, parts[0].layers)
-    last = next(part.layers[-1] for part in parts if len(part.layers) == depth)
-    parts = [part if len(part.layers) == depth else _one_layer_later(part, last) for part in parts]
-    if len({(part.layers[-1].activation, part.layers[-1].leak) for part in parts}) > 1:
-        raise NotLowerable("its branches use different activations")
+    # A shorter branch, such as a skip connection, passes its units on unchanged.
+    parts = [part if len(part.layers) == depth else part.activated("identity") for part in parts]
+    lasts = [part.layers[-1] for part in parts]
+    leaks = {last.leak for last in lasts if "relu" in last.names}
+    if len(leaks) > 1:
+        raise NotLowerable("its branches use ReLUs of different slopes")
     before = _merge_branches([part.last_preactivation() for part in parts], shared)
-    return _stack_units(parts, sparse.block_diag, before.activated(last.activation, last.leak).layers)
-
-
-def _one_layer_later(part: SymbolicTensor, like: Layer) -> SymbolicTensor:
-    """The same units behind one more ReLU layer, as a skip connection needs.
-
-    It uses z = (relu(z) - relu(-z)) / (1 + leak).
-    """
-    if like.activation != "relu":
-        raise NotLowerable(f"it has a branch that skips a {like.activation} layer")
-    identity = sparse.eye_array(part.units)
-    both_signs = part.affine(sparse.hstack([identity, -identity], format="csr")).activated("relu", like.leak)
-    return both_signs.affine(sparse.vstack([identity, -identity], format="csr") / (1 + like.leak))
+    names = tuple(name for last in lasts for name in last.names)
+    return _stack_units(parts, sparse.block_diag, before.activated(names, max(leaks, default=0.0)).layers)
 
 
 def _stack_units(

@@ -17,7 +17,9 @@ import numpy as np
 
 from redan.core.arrays import Floats, Ints
 from redan.models.forms import Dense, Form, Layer
+from redan.models.forms.activations import LEAST_SLOPE, MOST_SLOPE, SHAPE_TABLE
 from redan.models.forms.composite import simple_forms
+from redan.search import relaxations
 from redan.search.flips.first_layer import (
     FirstLayer,
     add_scaled,
@@ -29,10 +31,11 @@ from redan.search.flips.first_layer import (
     update_sums,
 )
 from redan.search.flips.hooks import MIN_PRICE, FlipNode, FlipRules, PreparedForm, compiled, implement
+from redan.search.flips.uniform import SMOOTH, can_rewrite, uniform_layers
 
 _MAX_STEPS = 1e8
-# In place of a ReLU's leak, marks a tanh layer.
-_TANH = -1.0
+# In place of a ReLU's leak, marks a tanh layer, or one of another smooth activation.
+_TANH, _SMOOTH = -1.0, -2.0
 # Half the largest second derivative of tanh, rounded up.
 _TANH_CURVATURE = 0.385
 # A credit is tightened only while its rate is above this share of the best: in the head, and in the tail.
@@ -41,9 +44,10 @@ _TIGHTEN_HEAD, _TIGHTEN_TAIL = 0.3, 0.6
 
 class DenseState(NamedTuple):
     first: FirstLayer
-    # Layer k has units[k] units and bias[k]. A hidden one has a ReLU with leak[k], or tanh, and the weights
-    # out of it start at weights[start[k]], unit by unit.
+    # Layer k has units[k] units and bias[k]. A hidden one has the activation kind[k] with leak[k], and the
+    # weights out of it start at weights[start[k]], unit by unit.
     units: Ints
+    kind: Ints
     leak: Floats
     start: Ints
     weights: Floats
@@ -59,6 +63,8 @@ class DenseState(NamedTuple):
     sums: Floats
     slope: Floats
     gradient: Floats
+    # Three such arrays for a smooth activation: its value, and the value and the slope of its convex part.
+    smooth: Floats
     # For each layer, the units whose slope is not 0. The last element counts them.
     live: Ints
     # Scratch. For two layers in turn: one flip's change of each sum along the tangents, and how far above
@@ -68,14 +74,14 @@ class DenseState(NamedTuple):
 
 
 def _relu_and_tanh_layers(form: Dense) -> list[Layer]:
-    """The same network with only ReLU and tanh layers before its last, and at least one of them.
+    """The same network with no identity or sigmoid layer before its last, and at least one hidden layer.
 
     An identity layer is multiplied into the next, and sigmoid(z) becomes (1 + tanh(z / 2)) / 2.
     """
     layers: list[Layer] = []
     identity_before: Layer | None = None
     after_sigmoid = False
-    for layer in form.layers:
+    for layer in uniform_layers(form):
         weights, bias = layer.weights, layer.bias
         if after_sigmoid:
             weights, bias = weights / 2, bias + weights.sum(axis=0) / 2
@@ -95,24 +101,24 @@ def _relu_and_tanh_layers(form: Dense) -> list[Layer]:
     return [Layer(merged.weights, merged.bias, "relu", 1.0), Layer(np.ones((1, 1)), np.zeros(1))]
 
 
-def _gradient_range(layers: list[Layer], leak: Floats) -> tuple[Floats, Floats]:
-    """Interval backpropagation: an activation's slope is between its leak, or 0 for tanh, and 1."""
+def _gradient_range(layers: list[Layer], kind: Ints) -> tuple[Floats, Floats]:
+    """Interval backpropagation, with each activation's least and most slope."""
     low = high = np.ones(1)
-    for layer, flattest in zip(layers[:0:-1], np.maximum(leak, 0)[::-1], strict=True):
+    for layer, before, shape in zip(layers[:0:-1], layers[-2::-1], SHAPE_TABLE[kind[::-1]], strict=True):
         positive, negative = np.maximum(layer.weights, 0), np.minimum(layer.weights, 0)
         low, high = positive @ low + negative @ high, positive @ high + negative @ low
-        low, high = np.minimum(low, flattest * low), np.maximum(high, flattest * high)
+        least = before.leak if before.activation == "relu" else shape[LEAST_SLOPE]
+        corners = [slope * end for slope in (least, shape[MOST_SLOPE]) for end in (low, high)]
+        low, high = np.min(corners, axis=0), np.max(corners, axis=0)
     return low, high
 
 
 def supports(form: Form) -> bool:
     """Whether `build` takes each network in this form."""
-    return all(part.plain for part in simple_forms(form) if isinstance(part, Dense))
+    return all(can_rewrite(part) for part in simple_forms(form) if isinstance(part, Dense))
 
 
 def build(form: Dense, rules: FlipRules) -> PreparedForm:
-    if not supports(form):
-        raise ValueError("the network has an activation whose remainder has no bound")
     *layers, hidden, last = _relu_and_tanh_layers(form)
     # A ReLU's remainder is never negative, so in the last hidden layer it helps the attacker only through
     # a negative weight. Those units go first.
@@ -126,16 +132,19 @@ def build(form: Dense, rules: FlipRules) -> PreparedForm:
 
     widest = int(units.max())
     first = first_layer(layers[0], rules)
-    leak = np.array([_TANH if layer.activation == "tanh" else layer.leak for layer in layers[:-1]], float)
+    kind = np.array([layer.kinds[0] for layer in layers[:-1]])
+    marks = {"tanh": _TANH} | dict.fromkeys(SMOOTH, _SMOOTH)
+    leak = np.array([marks.get(layer.names[0], layer.leak) for layer in layers[:-1]], float)
     start = np.cumsum([0, *(layer.weights.size for layer in layers[1:])])
     weights = np.concatenate([layer.weights.ravel() for layer in layers[1:]], dtype=np.float64)
     bias = np.array([np.pad(layer.bias, (0, widest - len(layer.bias))) for layer in layers], np.float64)
-    low, high = _gradient_range(layers, leak)
+    low, high = _gradient_range(layers, kind)
 
     def new_state() -> DenseState:
         return DenseState(
             first=first.with_own_scratch(),
             units=units,
+            kind=kind,
             leak=leak,
             start=start,
             weights=weights,
@@ -146,6 +155,7 @@ def build(form: Dense, rules: FlipRules) -> PreparedForm:
             sums=np.zeros_like(bias),
             slope=np.zeros_like(bias),
             gradient=np.zeros_like(bias),
+            smooth=np.zeros((3, *bias.shape)),
             live=np.zeros((len(layers), widest + 1), np.int64),
             change=np.zeros((2, 3, widest)),
             vectors=np.zeros((3, widest)),
@@ -174,6 +184,9 @@ def _margin(state: DenseState, node: FlipNode, depth: int) -> float:
             if leak == _TANH:
                 activations[unit] = np.tanh(z)
                 state.slope[layer, unit] = 1 - activations[unit] ** 2
+            elif leak == _SMOOTH:
+                activations[unit] = _smooth_unit(state, layer, unit)
+                node.steps[0] += 60
             else:
                 activations[unit] = z if z > 0 else leak * z
                 state.slope[layer, unit] = 1.0 if z > 0 else leak
@@ -273,6 +286,43 @@ def _lipschitz_credit(gradient_range: Floats, weights: Floats, sign: float) -> f
 
 
 @compiled
+def _smooth_unit(state: DenseState, layer: int, unit: int) -> float:
+    """A smooth unit's value. It also sets the unit's `slope` and `smooth`."""
+    kind, z = state.kind[layer], state.sums[layer, unit]
+    value, slope = relaxations.value(kind, 0.0, z), relaxations.slope(kind, 0.0, z)
+    state.slope[layer, unit], state.smooth[0, layer, unit] = slope, value
+    state.smooth[1, layer, unit], state.smooth[2, layer, unit] = relaxations.convex_part(
+        kind, z, value, slope
+    )
+    return value
+
+
+@compiled
+def _smooth_remainders(state: DenseState, layer: int, change: Floats, share: float) -> None:
+    """Set the flip's part of how far each activation rises above its tangent, and falls below it.
+
+    The activation is its convex part less another convex function, and each of those has a convex remainder.
+    So their largest values are at the ends of the range of the change.
+    """
+    kind = state.kind[layer]
+    for unit in range(state.relevant_units[layer]):
+        z, along = state.sums[layer, unit], change[0, unit]
+        low, high = along - change[2, unit], along + change[1, unit]
+        rise = fall = (SHAPE_TABLE[kind, MOST_SLOPE] - SHAPE_TABLE[kind, LEAST_SLOPE]) * max(-low, high)
+        if share > 0:
+            slope, value = state.slope[layer, unit], state.smooth[0, layer, unit]
+            convex, convex_slope = state.smooth[1, layer, unit], state.smooth[2, layer, unit]
+            rise = fall = 0.0
+            for end in range(1 + (low < high)):
+                step = (high if end else low) / share
+                moved = relaxations.value(kind, 0.0, z + step)
+                above = relaxations.convex_part(kind, z + step, moved, 0.0)[0] - convex - convex_slope * step
+                rise = max(rise, share * above)
+                fall = max(fall, share * (above - (moved - value - slope * step)))
+        state.vectors[0, unit], state.vectors[1, unit] = rise, fall
+
+
+@compiled
 def _taylor_credit(state: DenseState, node: FlipNode, column: int, share: float) -> float:
     """Carry one flip through the layers, adding its part of each remainder to its first-order effect.
 
@@ -301,6 +351,11 @@ def _taylor_credit(state: DenseState, node: FlipNode, column: int, share: float)
                     remainder = size - share / (4 * _TANH_CURVATURE)
                 rises[unit] = falls[unit] = remainder
                 credit += remainder * abs(gradient[unit])
+        elif leak == _SMOOTH:
+            _smooth_remainders(state, layer, current, share)
+            for unit in range(units):
+                credit += gradient[unit] * (falls[unit] if gradient[unit] > 0 else -rises[unit])
+            node.steps[0] += units * (80 if layer else 40)
         else:
             # The remainder is 0 until the sum crosses the kink, and then rises.
             for unit in range(units):
@@ -318,8 +373,8 @@ def _taylor_credit(state: DenseState, node: FlipNode, column: int, share: float)
         outgoing = state.weights[state.start[layer] :]
         for unit in range(units):
             along[unit] *= slope[unit]
-            rises[unit] += slope[unit] * above[unit]
-            falls[unit] += slope[unit] * below[unit]
+            rises[unit] += max(slope[unit] * above[unit], -slope[unit] * below[unit])
+            falls[unit] += max(slope[unit] * below[unit], -slope[unit] * above[unit])
         _multiply_live(following[0, :next_units], along, state.live[layer], outgoing, stride)
         above, below = following[1], following[2]
         for k in range(next_units):

@@ -29,12 +29,25 @@ NAME = "Keras model"
 # An export records the path that one example takes. These layers are known to have only one.
 _EXPORTABLE_LAYERS = {
     *("Sequential", "Functional", "InputLayer", "Dense"),
-    *("Activation", "ReLU", "LeakyReLU", "PReLU", "Softmax"),
-    *("BatchNormalization", "Normalization", "Rescaling"),
+    *("Activation", "ReLU", "LeakyReLU", "PReLU", "ELU", "Softmax"),
+    *("BatchNormalization", "LayerNormalization", "RMSNormalization", "Normalization", "Rescaling"),
+    *("Conv1D", "Conv1DTranspose", "SeparableConv1D", "DepthwiseConv1D", "ZeroPadding1D", "Embedding"),
+    *("MaxPooling1D", "AveragePooling1D", "GlobalMaxPooling1D", "GlobalAveragePooling1D"),
     *("Flatten", "Reshape", "Identity", "Permute"),
-    *("Dropout", "AlphaDropout", "GaussianNoise", "GaussianDropout", "ActivityRegularization"),
-    *("Add", "Subtract", "Average", "Concatenate"),
+    *(
+        "Dropout",
+        "SpatialDropout1D",
+        "AlphaDropout",
+        "GaussianNoise",
+        "GaussianDropout",
+        "ActivityRegularization",
+    ),
+    *("Add", "Subtract", "Multiply", "Maximum", "Average", "Concatenate"),
 }
+
+
+class _ExportFailed(NotLowerable):
+    """Keras cannot write the model as ONNX, as with layer normalisation on PyTorch."""
 
 
 def open_file(path: Path, options: Options) -> Detector:
@@ -93,7 +106,13 @@ def adapt(model: KerasObject, options: Options) -> Detector:
             raise NotLowerable("it runs on an accelerator, whose rounding is unknown; export it to ONNX")
         signature = keras.InputSpec(model.variable_dtype, (None, *shape))
         with lock:
-            return interpretation.lower(_trace_export(model, signature, options))
+            try:
+                output = _trace_export(model, signature, options)
+            except _ExportFailed:
+                if not on_torch:
+                    raise
+                output = _trace_on_torch(model, shape)
+            return interpretation.lower(output)
 
     return Detector(
         f"Keras, {model.count_params():,} parameters",
@@ -144,6 +163,17 @@ def _require_exportable(part: KerasObject, on_torch: bool) -> None:
         _require_exportable(inner, on_torch)
 
 
+def _trace_on_torch(model: KerasObject, shape: tuple[int, ...]) -> object:
+    """The model's output as a function of the row, traced as the PyTorch module that it is."""
+    import torch
+
+    from redan.models.libraries.torch.runner import CPU, ModuleRunner
+    from redan.models.libraries.torch.tracing import trace
+
+    runner = ModuleRunner(model, (-1, *shape), getattr(torch, model.variable_dtype), CPU)
+    return trace(runner, runner.shape, runner.dtype)
+
+
 def _trace_export(model: KerasObject, signature: KerasObject, options: Options) -> object:
     """The model's output as a function of the row, read from its export to ONNX."""
     try:
@@ -162,7 +192,7 @@ def _trace_export(model: KerasObject, signature: KerasObject, options: Options) 
             exported = read_model(path)
             runner = SessionRunner(start(exported), options.data)
         except Exception as error:
-            raise NotLowerable(f"Keras cannot export it to ONNX ({first_line(error)})") from error
+            raise _ExportFailed(f"Keras cannot export it to ONNX ({first_line(error)})") from error
         finally:
             for module, training in zip(modules, modes, strict=True):
                 module.training = training

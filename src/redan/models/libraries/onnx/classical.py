@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from redan.core.arrays import to_dense
+from redan.core.arrays import Floats, to_dense
 from redan.models.graphs import operations as ops
 from redan.models.graphs.operations import Operand, SoftmaxOutput, UnsupportedUse, as_symbolic
 from redan.models.graphs.symbolic import SymbolicTensor
@@ -31,7 +31,9 @@ def apply(operator: str, settings: Attributes, x: Operand) -> SymbolicTensor | S
         case "Scaler":
             return _scale(as_symbolic(x), settings)
         case "Imputer":
-            return _impute(as_symbolic(x), settings)
+            if not np.isnan(settings.get("replaced_value_float", 0.0)):
+                raise UnsupportedUse
+            return impute(as_symbolic(x), settings["imputed_value_floats"])
         case "LinearClassifier" | "LinearRegressor":
             weights = np.array(settings["coefficients"], np.float64).reshape(-1, x.units).T
             sums = ops.to_float32(as_symbolic(x).affine(weights, np.array(settings.get("intercepts") or 0.0)))
@@ -93,12 +95,12 @@ def _scale(x: SymbolicTensor, settings: Attributes) -> SymbolicTensor:
     return replace(scaled, is_float32=True, cellwise=can_replay)
 
 
-def _impute(x: SymbolicTensor, settings: Attributes) -> SymbolicTensor:
+def impute(x: SymbolicTensor, filler: Floats) -> SymbolicTensor:
     """An imputer of NaN in the row's own cells, which becomes the tensor's `fill`."""
-    if not x.cellwise or x.roundings or not np.isnan(settings.get("replaced_value_float", 0.0)):
+    if not x.cellwise or x.roundings:
         raise UnsupportedUse
     columns = ensembles.source_columns(x)
-    imputed = np.broadcast_to(settings["imputed_value_floats"], x.units)
+    imputed = np.broadcast_to(filler, x.units)
     # An earlier imputer leaves nothing missing in its columns.
     values = np.where(np.isnan(x.fill[columns]), imputed, x.fill[columns])
     fill = x.fill.copy()

@@ -10,8 +10,11 @@ from functools import reduce
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
+from redan.core.arrays import Floats
 from redan.core.errors import InputError
 from redan.models.detector import NotLowerable
+from redan.models.forms.activations import Activation
+from redan.models.graphs import layers
 from redan.models.graphs import operations as ops
 from redan.models.graphs.operations import Operand, UnsupportedUse, varies
 from redan.models.graphs.symbolic import SymbolicTensor
@@ -22,9 +25,13 @@ from redan.models.libraries.onnx.survey import STANDARD_DOMAINS, Attributes, att
 # Operators that only move cells about.
 _REARRANGING = {
     *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Slice", "Split", "Concat"),
-    *("Gather", "GatherND", "GatherElements", "ArrayFeatureExtractor"),
+    *("Gather", "GatherND", "GatherElements", "Tile", "ArrayFeatureExtractor"),
 }
-_ARITHMETIC = {"Add", "Sum", "Sub", "Mul", "Div", "MatMul", "Gemm", "Clip", "PRelu"}
+_ARITHMETIC = {"Add", "Sum", "Sub", "Mul", "Div", "MatMul", "Gemm", "Clip", "PRelu", "Max"}
+# Operators on windows of their first input: those that are linear in it, and those that take a maximum.
+_LINEAR = {"Conv", "ConvTranspose", "AveragePool", "GlobalAveragePool", "Pad"}
+_POOLING = {"MaxPool", "GlobalMaxPool"}
+_ACTIVATIONS: dict[str, Activation] = {"Tanh": "tanh", "Sigmoid": "sigmoid", "Log": "log", "Sqrt": "sqrt"}
 # From this version of the operator set, a softmax is along the last axis by default, and not the second.
 _LAST_AXIS_OPSET = 13
 
@@ -47,7 +54,8 @@ def trace(model: ModelProto, inputs: Sequence[GraphInput], output: str) -> Opera
                 values[name] = result
         if any(name not in values for name in node.output if name in needed):
             raise ops.unsupported_use_of(node.op_type)
-    return values[output]
+    result = values[output]
+    return result.tensor() if isinstance(result, _Magnitudes) else result
 
 
 def _symbolic_inputs(inputs: Sequence[GraphInput]) -> dict[str, Operand]:
@@ -81,10 +89,25 @@ class _Magnitudes:
     x: Operand
     is_summed: bool
 
+    def tensor(self) -> SymbolicTensor:
+        sizes = ops.activate(self.x, "abs")
+        return layers.total(sizes, [1], keep=True) if self.is_summed else sizes
 
-def _normaliser_step(operator: str, settings: Attributes, inputs: list[Operand]) -> Operand:
-    """The next step of x / sum(abs(x)), which is how float64 graphs spell a Normalizer. Otherwise None."""
+
+@dataclass(frozen=True)
+class _IsMissing:
+    """Whether each cell of x is NaN, which a Where may turn into an imputer."""
+
+    x: Operand
+
+
+def _idiom_step(operator: str, settings: Attributes, inputs: list[Operand]) -> Operand:
+    """The next step of a Normalizer or an Imputer, as float64 graphs spell them out. Otherwise None."""
     match operator, inputs:
+        case "IsNaN", [x] if varies(x):
+            return _IsMissing(x)
+        case "Where", [_IsMissing(x), fill, kept] if kept is x and not varies(fill):
+            return classical.impute(ops.as_symbolic(x), ops.per_unit(x, fill))
         case "Abs", [x] if varies(x):
             return _Magnitudes(x, is_summed=False)
         case "ReduceSum", [_Magnitudes(x, is_summed=False), *_] if settings.get("keepdims", 1):
@@ -113,11 +136,11 @@ class _Interpreter:
         is_random = operator.startswith("Random") or operator in ("Bernoulli", "Multinomial")
         if node.domain not in STANDARD_DOMAINS or has_subgraph or is_random:
             raise ops.unknown_operator(operator)
-        if (step := _normaliser_step(operator, settings, inputs)) is not None:
+        if (step := _idiom_step(operator, settings, inputs)) is not None:
             return [step]
-        if any(isinstance(part, _Magnitudes) and part.is_summed for part in inputs):
+        if any(isinstance(part, _IsMissing) for part in inputs):
             raise UnsupportedUse
-        inputs = [ops.absolute(part.x) if isinstance(part, _Magnitudes) else part for part in inputs]
+        inputs = [part.tensor() if isinstance(part, _Magnitudes) else part for part in inputs]
 
         # The third input of a Dropout turns it on.
         if operator == "Dropout" and len(inputs) > 2 and (varies(inputs[2]) or inputs[2]):
@@ -130,6 +153,16 @@ class _Interpreter:
             inputs = [np.zeros(inputs[0].shape, np.float32)]
         if not varies(inputs):
             return self._run(node, inputs)
+        if operator == "Gather" and not varies(inputs[0]) and settings.get("axis", 0) == 0:
+            table, codes = inputs
+            # Only a graph's own integer inputs reach here without a cast.
+            return [
+                layers.embedding(_floats(table), codes if isinstance(codes, ops.Codes) else ops.Codes(codes))
+            ]
+        if operator in ("Less", "Add", "Where") and any(isinstance(part, ops.Codes) for part in inputs):
+            return [layers.wrap_step(operator.lower(), inputs)]
+        if operator in _LINEAR | _POOLING:
+            return [self._windows(node, inputs)]
         if operator in _REARRANGING:
             count = len(inputs) if operator == "Concat" else 1
             if varies(inputs[count:]):
@@ -146,6 +179,21 @@ class _Interpreter:
             return run_node(self.model, node, constants)
         except InputError as error:
             raise UnsupportedUse from error
+
+    def _windows(self, node: NodeProto, inputs: list[Operand]) -> Operand:
+        """An operator on windows, whose weights or windows onnxruntime itself shows."""
+        x, *others = inputs
+        if varies(others):
+            raise UnsupportedUse
+        bias = others[1] if node.op_type.startswith("Conv") and len(others) > 1 else None
+        if bias is not None:
+            others[1] = np.zeros_like(bias)
+
+        def run(cells: Floats) -> Floats:
+            return self._run(node, [cells.astype(np.float32), *others])[0]
+
+        result = (layers.window_maximum if node.op_type in _POOLING else layers.linear_map)(x, run)
+        return result if bias is None else ops.add(result, ops.per_channel(bias, result))
 
     def _compute(self, operator: str, settings: Attributes, inputs: list[Operand]) -> Operand:
         """One numeric operator of the default domain, with at least one input that depends on the row."""
@@ -192,23 +240,81 @@ class _Interpreter:
                 return ops.clip(x, settings.get("min"), settings.get("max"))
             case "Clip", _:
                 return ops.clip(*inputs)
-            case "Tanh", [x]:
-                return ops.as_symbolic(x).activated("tanh")
-            case "Sigmoid", [x]:
-                return ops.as_symbolic(x).activated("sigmoid")
+            case "Max", [_, _, *_]:
+                return reduce(lambda a, b: ops.larger(a, b) if varies([a, b]) else np.maximum(a, b), inputs)
             case "Softmax" | "LogSoftmax", [x]:
                 axis = settings.get("axis", -1 if self.opset >= _LAST_AXIS_OPSET else 1)
                 return ops.softmax(x, axis, log=operator == "LogSoftmax")
-            case "Exp", [x]:
-                return ops.exp(x)
-        raise ops.unknown_operator(operator)
+        if operator.startswith("Reduce") or operator.endswith("Normalization"):
+            return _along_axes(operator, settings, inputs)
+        return _curve(operator, settings, inputs)
 
     def _cast(self, x: Operand, element_type: int) -> Operand:
         if element_type == TensorProto.FLOAT:
             return ops.to_float32(x)
         if element_type == TensorProto.DOUBLE and not self.has_integer_inputs:
             return x
+        if element_type in (TensorProto.INT32, TensorProto.INT64):
+            return x if isinstance(x, ops.Codes) else ops.Codes(x)
         raise UnsupportedUse
+
+
+def _floats(constant: Operand) -> Floats:
+    if constant.dtype not in (np.float32, np.float64):
+        raise UnsupportedUse
+    return constant
+
+
+def _curve(operator: str, settings: Attributes, inputs: list[Operand]) -> Operand:
+    """An operator that applies a curved function to each cell."""
+    match operator, inputs:
+        case _, [x] if operator in _ACTIVATIONS:
+            return ops.activate(x, _ACTIVATIONS[operator])
+        case "Exp", [x]:
+            return ops.exp(x)
+        case "Gelu", [x]:
+            return ops.activate(x, "gelu" if settings.get("approximate", "none") == "none" else "gelu_tanh")
+        case "Swish", [x]:
+            alpha = settings.get("alpha", 1.0)
+            return ops.divide(ops.multiply(x, alpha).activated("silu"), alpha)
+        case "Elu", [x]:
+            return layers.elu(x, settings.get("alpha", 1.0))
+        case "Selu", [x]:
+            return layers.elu(
+                x, settings.get("alpha", layers.SELU_ALPHA), settings.get("gamma", layers.SELU_SCALE)
+            )
+        case "Softplus", [x]:
+            return layers.softplus(x)
+        case "Erf", [x]:
+            return layers.erf(x)
+        case "Pow", [x, exponent]:
+            return ops.power(x, exponent)
+        case "Reciprocal", [x]:
+            return ops.power(x, -1)
+    raise ops.unknown_operator(operator)
+
+
+def _along_axes(operator: str, settings: Attributes, inputs: list[Operand]) -> Operand:
+    """A reduction or a normalisation."""
+    x, second, third = [*inputs, None, None][:3]
+    axes, keep = settings.get("axes", second), bool(settings.get("keepdims", 1))
+    match operator:
+        case "ReduceSum" | "ReduceMean":
+            return layers.total(x, axes, keep=keep, mean=operator == "ReduceMean")
+        case "ReduceSumSquare":
+            return layers.total(ops.activate(x, "square"), axes, keep=keep)
+        case "ReduceL1" | "ReduceL2":
+            return layers.norm(x, int(operator[-1]), axes, keep=keep)
+        case "ReduceMax":
+            return layers.largest(x, axes, keep=keep)
+        case "LayerNormalization" | "RMSNormalization" if settings.get("stash_type", 1) == TensorProto.FLOAT:
+            axes = range(settings.get("axis", -1) % len(x.shape), len(x.shape))
+            epsilon = settings.get("epsilon", np.float32(1e-5))
+            centre = operator == "LayerNormalization"
+            return layers.layer_norm(
+                ops.to_float32(x), axes, scale=second, shift=third, epsilon=epsilon, centre=centre
+            )
+    raise ops.unknown_operator(operator)
 
 
 def _gemm(settings: Attributes, x: Operand, matrix: Operand, bias: Operand = None) -> SymbolicTensor:

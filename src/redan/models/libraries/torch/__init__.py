@@ -62,7 +62,9 @@ def adapt(model: object, options: Options) -> Detector:
         notes=interpretation.notes,
         parameters=graph_parameters(lower, lambda: _arrays(runner.module)),
         # A program is already Redan's own reading of the export, so there is nothing else to ask.
-        public=None if isinstance(model, ExportedModule) else interpretation.public(_owners_call(model)),
+        public=None
+        if isinstance(model, ExportedModule)
+        else interpretation.public(_owners_call(model, runner.shape)),
     )
 
 
@@ -80,12 +82,12 @@ def _require_known_rounding(runner: ModuleRunner) -> None:
             f"it runs as {dtype} on {runner.device}, whose rounding is unknown; "
             "`model.float().cpu()` can be proved"
         )
-    matmul = getattr(torch.backends.mkldnn, "matmul", None)
-    if getattr(matmul, "fp32_precision", "none") == "bf16":
+    kernels = (getattr(torch.backends.mkldnn, name, None) for name in ("matmul", "conv"))
+    if any(getattr(kernel, "fp32_precision", "none") == "bf16" for kernel in kernels):
         raise NotLowerable("PyTorch is set to multiply float32 matrices as bfloat16")
 
 
-def _owners_call(module: torch.nn.Module) -> Callable[[Batch], Floats]:
+def _owners_call(module: torch.nn.Module, shape: tuple[int, ...]) -> Callable[[Batch], Floats]:
     """The module's output for the owner's rows, in its own type and on its own device."""
     dtype, device = type_and_device(module)
 
@@ -97,7 +99,7 @@ def _owners_call(module: torch.nn.Module) -> Callable[[Batch], Floats]:
     def call(rows: Batch) -> Floats:
         cells = np.array(as_dense(as_matrix(rows, {})), np.float64)
         # The first row goes in twice, since a module may squeeze away a batch of one.
-        batch = torch.tensor(np.vstack([cells[:1], cells]), dtype=dtype, device=device)
+        batch = torch.tensor(np.vstack([cells[:1], cells]), dtype=dtype, device=device).reshape(shape)
         with torch.no_grad():
             return score_output(deployed()(batch))[1:].double().cpu().numpy()
 

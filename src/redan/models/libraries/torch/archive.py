@@ -17,7 +17,7 @@ import torch
 from redan.core import limits
 from redan.core.errors import InputError, first_line
 from redan.models.libraries.torch.program import ExportedModule, OperatorCall, Reference
-from redan.models.libraries.torch.tracing import DROPOUTS, IDENTITIES, REARRANGING, silence_torch
+from redan.models.libraries.torch.tracing import DROPOUTS, IDENTITIES, REARRANGING, WINDOWS, silence_torch
 
 # A part of the archive's JSON, which is untrusted. `read_archive` reports any error in using it as damage.
 _Json: TypeAlias = Any
@@ -28,11 +28,12 @@ _ARITHMETIC = """
     relu relu6 leaky_relu prelu hardtanh tanh sigmoid log_sigmoid elu selu celu gelu silu mish softplus
     hardswish hardsigmoid softmax _softmax log_softmax _log_softmax nan_to_num linalg_vector_norm
     batch_norm _native_batch_norm_legit_no_training layer_norm native_layer_norm rms_norm _weight_norm
-    conv1d max_pool1d avg_pool1d to _to_copy type_as expand_as zeros_like ones_like sym_size sym_numel
+    erf var mse_loss l1_loss broadcast_tensors embedding
+    to _to_copy type_as expand_as zeros_like ones_like sym_size sym_numel
     _assert_tensor_metadata _assert_scalar sym_constrain_range_for_size
 """
 # ATen operators that only compute on tensors. Others read files, or call code by its name.
-_ALLOWED_OPERATORS = {*_ARITHMETIC.split(), *REARRANGING, *IDENTITIES, *DROPOUTS}
+_ALLOWED_OPERATORS = {*_ARITHMETIC.split(), *REARRANGING, *IDENTITIES, *DROPOUTS, *WINDOWS}
 _SIZE_ARITHMETIC = {
     f"_operator.{name}": getattr(operator, name) for name in ("add", "sub", "floordiv", "ge", "le", "eq")
 }

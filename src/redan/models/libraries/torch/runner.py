@@ -3,7 +3,7 @@
 import copy
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 
 import numpy as np
@@ -182,7 +182,8 @@ def inference_copy(module: nn.Module) -> nn.Module:
     return copied
 
 
-def _likely_shapes(module: nn.Module, table_width: int) -> Iterator[tuple[int, ...]]:
-    """The data's width, then those that the module's weights suggest."""
+def _likely_shapes(module: nn.Module, table_width: int) -> list[tuple[int, ...]]:
+    """The data's width, those that the module's weights suggest, and then rows as sequences."""
     widths = [table_width, *(weight.shape[-1] for weight in module.parameters() if weight.ndim)]
-    return ((-1, width) for width in dict.fromkeys(widths) if width)
+    shapes = [*((-1, width) for width in dict.fromkeys(widths)), (-1, 1, table_width), (-1, table_width, 1)]
+    return [shape for shape in shapes if all(shape)]

@@ -15,9 +15,10 @@ import numpy as np
 import torch
 from torch import fx
 
-from redan.core.arrays import Ints
+from redan.core.arrays import Floats, Ints
 from redan.core.errors import first_line
 from redan.models.detector import NotLowerable
+from redan.models.graphs import layers
 from redan.models.graphs import operations as ops
 from redan.models.graphs.operations import Operand, UnsupportedUse, varies
 from redan.models.graphs.symbolic import SymbolicTensor
@@ -28,9 +29,14 @@ REARRANGING = {
     *("view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand", "permute"),
     *("t", "transpose", "select", "slice", "narrow", "index", "index_select", "split", "split_with_sizes"),
     *("chunk", "unbind", "cat", "concat", "concatenate", "stack", "hstack", "column_stack", "flip"),
+    *("repeat", "swapaxes", "movedim"),
 }
 IDENTITIES = {"clone", "contiguous", "detach", "alias", "lift_fresh_copy"}
 DROPOUTS = {"dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout", "native_dropout"}
+# Operators on windows of their first argument: those that are linear in it, and those that take a maximum.
+_LINEAR = {"conv1d", "conv_transpose1d", "avg_pool1d", "adaptive_avg_pool1d", "pad", "constant_pad_nd"}
+_POOLING = {"max_pool1d", "adaptive_max_pool1d"}
+WINDOWS = _LINEAR | _POOLING
 # Operators that use only the shape and the type of their input.
 _SHAPE_ONLY = {"sym_size", "sym_numel", "zeros_like", "ones_like", "new_zeros", "new_ones"}
 
@@ -132,19 +138,28 @@ def _apply(node: fx.Node, args: Sequence[Operand], kwargs: Mapping[str, Operand]
     try:
         if name in REARRANGING:
             return _rearrange(target, args, kwargs)
-        dtypes = _result_types(node)
-        if not dtypes <= {torch.float32, torch.float64}:
+        dtype = _result_type(node)
+        if name in ("to", "_to_copy") and dtype in (torch.int32, torch.int64):
+            return args[0] if isinstance(args[0], ops.Codes) else ops.Codes(args[0])
+        if name in ("lt", "add", "where") and any(isinstance(part, ops.Codes) for part in arguments):
+            return layers.wrap_step("less" if name == "lt" else name, arguments)
+        if dtype not in (torch.float32, torch.float64):
             raise UnsupportedUse
-        result = _compute(name, [_as_numpy(argument) for argument in arguments])
+        if name in WINDOWS:
+            result = _windows(name, target, arguments)
+        else:
+            result = _compute(name, [_as_numpy(argument) for argument in arguments])
     except UnsupportedUse as error:
         raise ops.unsupported_use_of(name) from error
-    return ops.to_float32(result) if torch.float32 in dtypes and not isinstance(result, list) else result
+    if dtype != torch.float32:
+        return result
+    return list(map(ops.to_float32, result)) if isinstance(result, list) else ops.to_float32(result)
 
 
-def _result_types(node: fx.Node) -> set[torch.dtype]:
-    """The types of the call's results, from the export's examples of them."""
-    examples = node.meta["val"] if isinstance(node.meta["val"], tuple | list) else [node.meta["val"]]
-    return {example.dtype for example in examples if example.numel()}
+def _result_type(node: fx.Node) -> torch.dtype:
+    """The type of the call's result, or of the first of several, from the export's example of it."""
+    example = node.meta["val"]
+    return (example[0] if isinstance(example, tuple | list) else example).dtype
 
 
 def _as_numpy(argument: Operand) -> Operand:
@@ -169,6 +184,28 @@ def _rearrange(
     return ops.rearrange(first if takes_list else [first], run)
 
 
+def _windows(name: str, target: Callable[..., Operand], arguments: list[Operand]) -> Operand:
+    """An operator of WINDOWS, whose weights or windows PyTorch itself shows."""
+    x, *others = arguments
+    # With two axes, the first is taken for channels, and not for rows.
+    if varies(others) or (len(x.shape) != 3 and "pad" not in name):
+        raise UnsupportedUse
+    others = [other.double() if isinstance(other, torch.Tensor) else other for other in others]
+    bias = None
+    if name.startswith("conv"):
+        bias, others[1] = others[1], None
+
+    def run(cells: Floats) -> Floats:
+        result = target(torch.tensor(cells), *others)
+        return (result[0] if name == "adaptive_max_pool1d" else result).numpy()
+
+    if name in _POOLING:
+        largest = layers.window_maximum(x, run)
+        return [largest] if name == "adaptive_max_pool1d" else largest
+    result = layers.linear_map(x, run)
+    return result if bias is None else ops.add(result, ops.per_channel(_as_numpy(bias), result))
+
+
 def _compute(name: str, arguments: list[Operand]) -> Operand:
     """One numeric operator, given all the arguments of its schema in order."""
     match name, arguments:
@@ -185,13 +222,13 @@ def _compute(name: str, arguments: list[Operand]) -> Operand:
             return ops.add(ops.multiply(ops.matmul(x, matrix), alpha), bias, beta)
         case "add", [a, b, alpha]:
             return ops.add(a, b, alpha)
-        case "sub", [a, b, alpha]:
+        case "sub" | "subtract", [a, b, alpha]:
             return ops.add(a, b, -alpha)
         case "rsub", [a, b, alpha]:
             return ops.add(b, a, -alpha)
-        case "mul", [a, b]:
+        case "mul" | "multiply", [a, b]:
             return ops.multiply(a, b)
-        case "div", [a, b]:
+        case "div" | "divide", [a, b]:
             return ops.divide(a, b)
         case "neg", [x]:
             return ops.multiply(x, -1)
@@ -203,20 +240,63 @@ def _compute(name: str, arguments: list[Operand]) -> Operand:
             return ops.relu(*arguments)
         case "prelu", [x, slope] if not varies(slope):
             return ops.relu(x, ops.per_channel(slope, x))
-        case "abs", [x]:
-            return ops.absolute(x)
+        case "maximum", [a, b]:
+            return ops.larger(a, b)
         case "relu6", [x]:
             return ops.clip(x, 0, 6)
         case "clamp" | "clip" | "hardtanh" | "clamp_min", _:
             return ops.clip(*arguments)
         case "clamp_max", [x, high]:
             return ops.clip(x, high=high)
-        case "tanh" | "sigmoid", [x]:
-            return ops.as_symbolic(x).activated(name)
+        case "tanh" | "sigmoid" | "abs" | "square" | "silu" | "log" | "sqrt" | "rsqrt", [x]:
+            return ops.activate(x, name)
+        case "gelu", [x, approximation]:
+            return ops.activate(x, "gelu" if approximation == "none" else "gelu_tanh")
+        case "elu", _:
+            return layers.elu(*arguments)
+        case "selu", [x]:
+            return layers.elu(x, layers.SELU_ALPHA, layers.SELU_SCALE)
+        case "celu", [x, alpha]:
+            return layers.elu(x, alpha, input_scale=1 / alpha)
+        case "softplus", _:
+            return layers.softplus(*arguments)
+        case "erf", [x]:
+            return layers.erf(x)
+        case "log1p", [x]:
+            return ops.add(x, 1).activated("log")
+        case "pow", [x, exponent]:
+            return ops.power(x, exponent)
+        case "reciprocal", [x]:
+            return ops.power(x, -1)
         case "softmax" | "_softmax", [x, axis, _]:
             return ops.softmax(x, axis)
         case "log_softmax" | "_log_softmax", [x, axis, _]:
             return ops.softmax(x, axis, log=True)
         case "exp", [x]:
             return ops.exp(x)
+    return _reduce(name, arguments)
+
+
+def _reduce(name: str, arguments: list[Operand]) -> Operand:
+    """As `_compute`, for the operators that work along axes, the losses and embeddings."""
+    match name, arguments:
+        case "sum" | "mean", [x, axes, keep, _]:
+            return layers.total(x, axes, keep=keep, mean=name == "mean")
+        case "amax", [x, axes, keep]:
+            return layers.largest(x, axes, keep=keep)
+        case "max", [x, axis, keep]:
+            return [layers.largest(x, [axis], keep=keep)]
+        case "linalg_vector_norm", [x, order, axes, keep, _]:
+            return layers.norm(x, order, axes, keep=keep)
+        case "var", [x, axes, correction, keep]:
+            return layers.variance(x, axes, keep=keep, correction=1 if correction is None else correction)
+        case "layer_norm" | "native_layer_norm", [x, sizes, scale, shift, epsilon, *_]:
+            result = layers.layer_norm(x, range(-len(sizes), 0), scale=scale, shift=shift, epsilon=epsilon)
+            return result if name == "layer_norm" else [result]
+        case "broadcast_tensors", [[a, b]] if varies(a) and varies(b) and a.shape == b.shape:
+            return [a, b]
+        case "mse_loss" | "l1_loss", [a, b, 0]:
+            return ops.subtract(a, b).activated("square" if name == "mse_loss" else "abs")
+        case "embedding", [table, codes, *_]:
+            return layers.embedding(table, codes)
     raise ops.unknown_operator(name)

@@ -1,0 +1,182 @@
+"""Networks beyond ReLU layers, from PyTorch, ONNX and Keras: each conversion against its library."""
+
+import itertools
+
+import keras
+import numpy as np
+import pytest
+import torch
+from support.exhaustive import assert_agrees, every_row
+from support.graph_checks import assert_exact, assert_faithful
+from torch import nn
+from torch.nn import functional
+
+import redan
+from redan.models.detector import DataFacts, Options
+from redan.models.load import as_detector
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+WIDTH = 8
+RNG = np.random.default_rng(0)
+COUNTS = RNG.integers(0, 4, (40, WIDTH)).astype(float)
+BITS = RNG.integers(0, 2, (40, WIDTH)).astype(float)
+NAMED = Options(data=DataFacts(names=tuple(f"f{j}" for j in range(WIDTH))))
+
+
+class Step(nn.Module):
+    """A function of its input and of some modules."""
+
+    def __init__(self, function, *parts):
+        super().__init__()
+        self.function, self.parts = function, nn.ModuleList(parts)
+
+    def forward(self, x):
+        return self.function(x, *self.parts)
+
+
+def around(*middle):
+    return nn.Sequential(nn.Linear(WIDTH, 6), *middle, nn.Linear(6, 1))
+
+
+def autoencoder(error):
+    coder = nn.Sequential(nn.Linear(WIDTH, 3), nn.ReLU(), nn.Linear(3, WIDTH))
+    return Step(lambda x, coder: error(coder(x), x), coder)
+
+
+def convolution(*after):
+    return nn.Sequential(nn.Conv1d(1, 3, 3, padding=1), nn.ReLU(), *after, nn.Flatten(), nn.LazyLinear(1))
+
+
+def embedded(x, table):
+    return torch.cat([table(x[:, :2].long()).flatten(1), x[:, 2:6]], 1)
+
+
+NETWORKS = {
+    "gelu": lambda: around(nn.GELU()),
+    "gelu-tanh": lambda: around(nn.GELU("tanh")),
+    "silu": lambda: around(nn.SiLU()),
+    "elu": lambda: around(nn.ELU(), nn.Linear(6, 6), nn.ELU(0.5), nn.Linear(6, 6), nn.SELU()),
+    "softplus": lambda: around(nn.Softplus()),
+    "residual": lambda: around(Step(lambda x, inner: x + inner(x).tanh(), nn.Linear(6, 6))),
+    "layer-norm": lambda: around(nn.LayerNorm(6), nn.ReLU()),
+    "max-pooling": lambda: convolution(nn.MaxPool1d(3, 2, 1), nn.Conv1d(3, 2, 2), nn.AdaptiveMaxPool1d(1)),
+    "mean-pooling": lambda: convolution(nn.BatchNorm1d(3), nn.AvgPool1d(3, 2), nn.AdaptiveAvgPool1d(1)),
+    "log1p": lambda: nn.Sequential(Step(lambda x: (x.log1p() - 0.5) / 0.7), around(nn.ReLU())),
+    "embedding": lambda: nn.Sequential(Step(embedded, nn.Embedding(4, 2)), around(nn.ReLU())),
+    "squared-error": lambda: autoencoder(lambda made, x: ((made - x) ** 2).mean(1)),
+    "loss": lambda: autoencoder(lambda made, x: functional.mse_loss(made, x, reduction="none").sum(-1)),
+    "absolute-error": lambda: autoencoder(lambda made, x: (made - x).abs().mean(1)),
+    "distance": lambda: autoencoder(lambda made, x: (made - x).norm(dim=1)),
+}
+
+
+def network(name):
+    """The module, and a function from rows to its scores."""
+    torch.manual_seed(0)
+    module = NETWORKS[name]().eval()
+
+    def score(rows):
+        with torch.no_grad():
+            return module(as_input(name, rows)).double().numpy().ravel()
+
+    score(COUNTS)
+    return module, score
+
+
+def as_input(name, rows):
+    cells = torch.tensor(rows, dtype=torch.float32)
+    return cells[:, None] if "pooling" in name else cells
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_pytorch_and_its_exports(name, tmp_path):
+    module, score = network(name)
+    assert_faithful(as_detector(module, NAMED), COUNTS, score(COUNTS))
+    for opset in (13, 20):
+        path = tmp_path / f"{opset}.onnx"
+        torch.onnx.export(
+            module,
+            (as_input(name, COUNTS),),
+            path,
+            input_names=["x"],
+            dynamic_axes={"x": [0]},
+            opset_version=opset,
+            dynamo=False,
+        )
+        assert_faithful(as_detector(path), COUNTS, score(COUNTS))
+    torch.export.save(torch.export.export(module, (as_input(name, COUNTS),)), tmp_path / "model.pt2")
+    np.testing.assert_allclose(as_detector(tmp_path / "model.pt2").score(COUNTS), score(COUNTS), atol=1e-6)
+
+
+def keras_model(name):
+    layers, rows = keras.layers, keras.Input((WIDTH,))
+    if name == "autoencoder":
+        made = layers.Dense(WIDTH)(layers.Dense(3, "relu")(rows))
+        return keras.Model(rows, keras.ops.mean(keras.ops.square(made - rows), axis=1))
+    steps = {
+        "activations": [
+            keras.ops.log1p,
+            *(layers.Dense(4, curve) for curve in ("gelu", "silu", "elu", "softplus")),
+        ],
+        "layer-norm": [layers.Dense(6), layers.LayerNormalization(), layers.ReLU()],
+        "convolution": [
+            layers.Reshape((WIDTH, 1)),
+            layers.Conv1D(3, 2, padding="same", activation="relu"),
+            layers.MaxPooling1D(2, padding="same"),
+            layers.AveragePooling1D(2),
+            layers.GlobalMaxPooling1D(),
+        ],
+        "embedding": [layers.Embedding(4, 2), layers.Dense(3, "relu"), layers.GlobalAveragePooling1D()],
+    }
+    values = rows
+    for step in steps[name]:
+        values = step(values)
+    return keras.Model(rows, layers.Dense(1, "sigmoid")(values))
+
+
+@pytest.mark.parametrize("name", ["activations", "layer-norm", "convolution", "embedding", "autoencoder"])
+def test_keras(name):
+    keras.utils.set_random_seed(0)
+    model = keras_model(name)
+    assert_faithful(as_detector(model), COUNTS, model.predict_on_batch(COUNTS).ravel())
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in NETWORKS if name not in ("embedding", "loss", "gelu-tanh")]
+)
+def test_audits_of_flips_agree_with_brute_force(name):
+    module, score = network(name)
+    # The middle of the widest gap among the lower scores, where rounding cannot leave a row open.
+    scores = np.sort(score(every_row(WIDTH)))[20:100]
+    gap = np.diff(scores).argmax()
+    assert_exact(module, score, BITS, float(scores[gap : gap + 2].mean()))
+
+
+def audit_counts(name, columns, **entry):
+    """An audit in which some of the counts can change, and the true costs over all counts from 0 to 3."""
+    module, score = network(name)
+    threshold = float(np.quantile(score(COUNTS), 0.3)) + 1e-3
+    entry = {"names": [f"f{j}" for j in columns], "allow": "both", "price": 1.0, "binary": False} | entry
+    rules = {"default": "none", "features": [entry]}
+    result = redan.audit(
+        module, COUNTS, np.ones(len(COUNTS)), rules=rules, budget=2, threshold=threshold, jobs=1
+    )
+    values = np.array(list(itertools.product(range(4), repeat=len(columns))))
+    edited = np.repeat(COUNTS[:, None], len(values), axis=1)
+    edited[:, :, columns] = values
+    passes = score(edited.reshape(-1, WIDTH)).reshape(len(COUNTS), -1) <= threshold
+    return result, np.where(passes, np.abs(edited - COUNTS[:, None]).sum(axis=2), np.inf).min(axis=1)
+
+
+@pytest.mark.parametrize("name", ["gelu", "layer-norm", "max-pooling", "log1p", "embedding", "squared-error"])
+def test_audits_of_counts_agree_with_brute_force(name):
+    result, truth = audit_counts(name, [0, 1, 2, 3], integer=True, min=0, max=3)
+    assert result.record["model"]["no_form"] is None
+    assert_agrees(result, truth)
+
+
+@pytest.mark.parametrize("entry", [{"min": 0, "max": 3}, {"integer": True}])
+def test_an_embedded_column_that_can_leave_its_codes_gets_no_proof(entry):
+    result, _ = audit_counts("embedding", [1, 2], **entry)
+    assert "`integer = true`, `min = 0` and `max = 3`" in result.record["model"]["no_form"]
+    assert result.summary["evaded"]
