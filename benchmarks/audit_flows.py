@@ -13,7 +13,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import tomllib
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -29,7 +28,7 @@ from xgboost import XGBClassifier
 import redan
 from benchmarks.support.common import PEER_SCRIPTS, data_folder
 from redan.data import Labels, Table, read_table
-from redan.rules.draft import draft
+from redan.rules.column_types import spread
 from redan.rules.edits import Proposals, apply
 from redan.rules.resolve import resolve
 from redan.rules.schema import read_rules
@@ -178,10 +177,15 @@ def presets(args: argparse.Namespace) -> None:
 def plain(args: argparse.Namespace) -> None:
     table = read_table(sorted(data_folder().glob(LAYOUTS["CICFlowMeter, 2017"])))
     train, test = halves(replace(table, layout=None), args.rows // 5)
-    rules = tomllib.loads(draft(train))
-    title = (
-        f"The 2017 sample as a plain table: {len(table.names)} free columns, as `redan rules` drafts them."
-    )
+    # Each column moves alone, and a cost of 1 moves it by its spread.
+    features = []
+    for name, values in zip(train.names, train.X.T, strict=True):
+        values = values[np.isfinite(values)]
+        price = float(f"{1 / spread(values):.2g}") if not np.isin(values, (0, 1)).all() else 1.0
+        kind = {"integer": bool((values % 1 == 0).all()), "min": 0.0 if values.min() >= 0 else None}
+        features.append({"names": name, "allow": "both", "price": price} | kind)
+    rules = {"budget": 1.0, "features": features}
+    title = f"The 2017 sample as a plain table: {len(table.names)} free columns."
     heading(title, f"cost | model | {COLUMNS}")
     for kind in ("linear", "xgboost", "mlp", "forest"):
         model = fit(train, kind)

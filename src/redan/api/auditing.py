@@ -190,7 +190,9 @@ def audit(
             model, settings, guard_fields = behind_guard(model, table, settings, options, block)
         if isinstance(model, Remote):
             table, settings = within_cap(model, granted_rows(table, seed, side=True), settings)
-        result = audit_table(model, table, rules, settings, options, progress, context, X, earlier, given)
+        result = audit_table(
+            model, table, rules, settings, options, progress, context, X, earlier, given, with_reliance=True
+        )
         result.record = cast(AuditRecord, {**result.record, **guard_fields, "inputs": given})
         if folder is not None:
             result.write(folder)

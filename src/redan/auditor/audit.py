@@ -11,7 +11,7 @@ from typing import cast
 
 import numpy as np
 
-from redan.auditor import freezing, gate, padding
+from redan.auditor import freezing, gate, padding, reliance
 from redan.auditor.baseline import GRANTED_ROWS, SAMPLED, BaselineScores, Chunk, granted_rows, score_baseline
 from redan.auditor.binding import bind_rules
 from redan.auditor.comparison import require_comparable
@@ -80,11 +80,13 @@ def audit_table(
     container: object = None,
     earlier: Result | None = None,
     inputs: RunInputs = NO_INPUTS,
+    with_reliance: bool = False,
 ) -> Result:
     """Bound the cost of evading `model` for each malicious row of `table`, a chunk at a time.
 
     `container` is the caller's array, matrix or frame that `table` was made from, if any. `earlier` is the
     audit that this one must be no worse than, and `inputs` name this one's files in a message.
+    `with_reliance` also measures how far the proofs rely on frozen columns.
     """
     if not table.counts[1]:
         raise InputError(
@@ -140,7 +142,7 @@ def audit_table(
         for reading, baseline in zip(aligned.readings, baselines, strict=True)
     ]
     problem = Problem(threat, aligned.detector.score, None, threshold, budget, settings.effort, settings.seed)
-    audit = _Audit(runners, problem, settings, header, training_notes, container, earlier)
+    audit = _Audit(runners, problem, settings, header, training_notes, container, earlier, with_reliance)
     try:
         return audit.result()
     except NotLowerable as reason:
@@ -197,6 +199,7 @@ class _Audit:
     training_notes: list[str]
     container: object
     earlier: Result | None
+    with_reliance: bool
 
     @property
     def aligned(self) -> AlignedModel:
@@ -211,12 +214,16 @@ class _Audit:
         summary = self._summary(parts, own_false_positives)
         rows = partial(tabulate, parts, problem.threat, aligned.table.categories, problem.budget)
         one_reading = len(self.runners) == 1 and not (outside and outside["disagreement"])
-        if self.runners[0].context.folder and searched.problem.lowered and one_reading and not out_of_time:
-            untracked = replace(searched.problem, score=aligned.detector.score)
+        searches_again = searched.problem.lowered and one_reading and not out_of_time
+        untracked = replace(searched.problem, score=aligned.detector.score)
+        steady = aligned.detector.session is None
+        wants_reliance = self.with_reliance and searches_again and steady
+        if wants_reliance and (relied := reliance.measure(untracked, parts, summary, aligned)):
+            summary["reliance"] = relied
+        if searches_again and self.runners[0].context.folder:
             jobs = aligned.options.jobs
             if summary["features"]:
                 summary["freezing"] = freezing.measure(untracked, parts, rows(), summary, jobs)
-            steady = aligned.detector.session is None
             if steady and (padded := padding.measure(untracked, parts, summary["malicious"], jobs)):
                 summary["padding"] = padded
         fingerprint = None

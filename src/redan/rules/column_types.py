@@ -73,7 +73,8 @@ def entries(table: Table, columns: Sequence[int], flags: Bools, codes: Bools) ->
         if table.zero_one[column]:
             drafted[column] = flag if flags[column] else count
         else:
-            drafted[column] = _numeric_entry(columns_of(table.X, [column])[column], codes[column], shared)
+            values = columns_of(table.X, [column])[column]
+            drafted[column] = _numeric_entry(values, is_code=bool(codes[column]), shared=bool(shared))
     return drafted
 
 

@@ -149,8 +149,9 @@ class Discovery:
         One is in force if the rows meet it with equality at many values, and strictly at many: they then
         press against a boundary. A minimum and a maximum do so where there is one packet.
         """
-        columns = np.flatnonzero(self._quantities & ~self._table.zero_one)
-        columns = np.array([c for c in columns if c not in found or len(found[c].inputs) > 1], np.int64)
+        numeric = np.flatnonzero(self._quantities & ~self._table.zero_one).tolist()
+        # A function of one column would repeat that column's orderings.
+        columns = np.array([k for k in numeric if k not in found or len(found[k].inputs) > 1], np.int64)
         busiest = np.argsort(-informative_rows(self._cells(columns)), kind="stable")
         columns = np.sort(columns[busiest[:_MOST_ORDERED_COLUMNS]])
         cells = self._cells(columns)
@@ -181,10 +182,10 @@ class Discovery:
         X = self._rows[: self._searched]
         flags = self._quantities & self._table.zero_one
         findings: list[Finding] = []
-        for group in [*self.families, *runs_with_sums(X, np.ones((X.shape[0], 1)))]:
+        for group in [*map(np.array, self.families), *runs_with_sums(X, np.ones((X.shape[0], 1)))]:
             if not flags[group].all():
                 continue
-            members = np.compress(take_columns(self._rows, np.array(group)).sum(axis=0) > 0, group)
+            members = np.compress(take_columns(self._rows, group).sum(axis=0) > 0, group)
             fails = take_columns(self._rows, members).sum(axis=1) != 1
             is_new = not any(set(members) & set(finding.inputs) for finding in findings)
             if (
