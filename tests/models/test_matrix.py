@@ -187,8 +187,7 @@ def test_a5_a10_numeric_edits_of_a_frame_in_raw_units(name):
     passes = np.array([model.predict(rows.assign(bytes=rows["bytes"] + more)) == 0 for more in range(200)])
     truth = np.where(passes.any(axis=0), passes.argmax(axis=0) / 2, np.inf)
     assert_agrees(result, truth)
-    # A kernel machine's few affordable edits are tried one by one.
-    assert (searches(result) == {"sample-search"}) == (name == "RBF")
+    assert "sample-search" not in searches(result)
 
 
 @pytest.mark.parametrize("last", [LINEAR, FOREST])

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from redan.core.arrays import Bools, Floats, Matrix
 from redan.models.detector import Ambiguity, Options
-from redan.models.forms import SINGLE, Dense, Forest, Form, Layer, Linear, Lowered
+from redan.models.forms import SINGLE, Dense, Forest, Form, Kernel, Layer, Linear, Lowered
 from redan.models.forms.composite import map_forms
 from redan.models.trees import rounded_at_most
 
@@ -77,7 +77,12 @@ class CellRounding:
         if isinstance(form, Dense):
             layers = (self._first_layer(form.layers[0]), *form.layers[1:])
             return replace(form, layers=layers, precision=SINGLE)
-        # Other forms give proofs for 0/1 edits only, which no type rounds.
+        if isinstance(form, Kernel) and np.dtype(np.float16) in self.columns:
+            own = form.likeness
+            radius = own.radius + _SMALLEST_NORMAL_HALF * float(np.linalg.norm(own.reach))
+            error = own.error + 4 * _HALF_ROUNDINGS * SINGLE
+            return replace(form, likeness=replace(own, radius=radius, error=error))
+        # A kernel's converter allows for float32 cells. Other forms prove only 0/1 edits, which are exact.
         return form
 
     def _first_layer(self, layer: Layer) -> Layer:

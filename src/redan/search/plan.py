@@ -1,7 +1,10 @@
 """Choosing the search for a problem, from the model's form and the kind of edits that the rules allow."""
 
+from dataclasses import replace
+
 from redan.models.codes import require_valid_codes
-from redan.models.forms import Argmax, Blend, Dense, Neighbours, Pool
+from redan.models.forms import Argmax, Blend, Dense, Kernel, Neighbours, Pool
+from redan.models.forms.composite import map_forms, simple_forms
 from redan.rules.threat import Threat
 from redan.search.argmax import ArgmaxSearch
 from redan.search.flips.rescaled import RescaledSearch, needs_rescaling
@@ -48,10 +51,20 @@ def _flip_search(problem: Problem) -> Search:
     return ScoreSearch(problem)
 
 
+def _kernels_as_networks(problem: Problem) -> Problem:
+    """Over numeric edits, a kernel machine is bounded as a network is."""
+    lowered = problem.lowered
+    if lowered is None or not any(isinstance(form, Kernel) for form in simple_forms(lowered.form)):
+        return problem
+    form = map_forms(lambda form: form.as_network() if isinstance(form, Kernel) else form, lowered.form)
+    return replace(problem, lowered=replace(lowered, form=form))
+
+
 def _numeric_search(problem: Problem) -> Search:
     from redan.search.blackbox import numeric
     from redan.search.boxes import packing, search
 
+    problem = _kernels_as_networks(problem)
     if not packing.can_bound(problem.lowered):
         return numeric.SamplingSearch(problem)
     return search.BoxSearch(problem)

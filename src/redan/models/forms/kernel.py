@@ -10,7 +10,7 @@ from redan.core.arrays import Floats, Ints, Matrix, blocks, selector, to_csr, to
 from redan.models.forms.dense import Activation, Dense, Layer
 from redan.models.forms.link import DOUBLE
 
-_POWERS: dict[int, Activation] = {1: "identity", 2: "square"}
+_POWERS: dict[int, Activation] = {1: "identity", 2: "square", 3: "cube"}
 # The most weights in a layer of `Kernel.as_network`, which are dense.
 _MOST_WEIGHTS = 2**24
 
@@ -126,16 +126,10 @@ class Kernel:
         """
         likeness = self.likeness
         curve = _POWERS.get(self.degree) if self.curve == "power" else self.curve
-        read = np.flatnonzero(likeness.reach)
+        read = np.flatnonzero(abs(likeness.pull).sum(axis=1) + abs(likeness.square) + likeness.reach)
         count, reach = len(read), likeness.reach[read]
-        has_scales = np.isin(
-            np.flatnonzero(abs(likeness.pull).sum(axis=1) + abs(likeness.linear) + abs(likeness.square)), read
-        ).all()
-        if (
-            curve is None
-            or not has_scales
-            or not 0 < 2 * count * max(self.width, len(self.dual)) <= _MOST_WEIGHTS
-        ):
+        fits = 0 < 2 * count * max(self.width, len(self.dual)) <= _MOST_WEIGHTS
+        if curve is None or not fits or not reach.all():
             return self
         gather = to_dense(selector(read, self.width))
         names: tuple[Activation, ...] = ("identity",) * count + ("square",) * count
