@@ -89,6 +89,21 @@ def test_a_boundary_that_the_rows_press_against_is_a_constraint():
     assert threat.high.tolist() == [np.inf, np.inf, 1]
 
 
+def test_a_column_whose_formula_is_in_doubt_costs_nothing():
+    frame = flows().select("sent", "duration", squashed=(pl.col("sent") / 5000).tanh())
+    frame = frame.with_columns(mostly=pl.max_horizontal("duration", pl.col("sent") / 1e5 - 0.1))
+    threat = checked(redan.draft_rules(frame), frame)
+    assert (
+        threat.free.all() and threat.price[0] > 0 and threat.price[2] == 0 and threat.price[[1, 3]].min() == 0
+    )
+
+
+def test_bins_follow_from_their_column_and_not_from_each_other():
+    bins = {"low": pl.col("sent") < 1000, "high": pl.col("sent") >= 1000}
+    frame = flows().select("sent", **bins)
+    assert inputs(checked(redan.draft_rules(frame), frame)) == {"low": {"sent"}, "high": {"sent"}}
+
+
 def apps(rows=900):
     rng = np.random.default_rng(0)
     calls = {f"call{k}": rng.poisson(40 / (k + 1) ** 3, rows) for k in range(30)}

@@ -188,11 +188,10 @@ class Discovery:
             members = np.compress(take_columns(self._rows, group).sum(axis=0) > 0, group)
             fails = take_columns(self._rows, members).sum(axis=1) != 1
             is_new = not any(set(members) & set(finding.inputs) for finding in findings)
-            if (
-                is_new
-                and not fails.any()
-                and self._cells(members).sum(axis=0).max() <= len(fails) - MANY_VALUES
-            ):
+            if not is_new or fails.any():
+                continue
+            # One member that nearly every row sets is no evidence of a group.
+            if len(fails) - self._cells(members).sum(axis=0).max() >= MANY_VALUES:
                 findings.append(Finding("", tuple(members.tolist()), True, self._share(fails)))
         return findings
 

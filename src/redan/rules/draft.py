@@ -35,6 +35,7 @@ constraints = ["`android.telephony.SmsManager` <= SEND_SMS"]   (above the first 
 """
 NO_PRESET = "none"
 _OPEN = "This draft lets everything change both ways, which cannot flatter the detector. Narrow it."
+_MAY_FOLLOW = "may follow from others (see [derived]), so moving costs nothing"
 _RELATIONS = """\
 The relations below were found in the rows. Each share is a lower bound, from rows held out of the search.
 Delete any that an attacker could break. Those behind a # may be chance: remove the # where they must hold."""
@@ -93,7 +94,9 @@ class _OpenDraft:
         self._orderings = [pair for pair in discovery.orderings(found) if self._covered >= set(pair.inputs)]
         self._formulas = {column: found[column] for column in sorted(self._covered & found.keys())}
         unstated = sorted(self._covered & discovery.unstated.keys() - found.keys())
-        self._unstated = [formula_line(table.names, discovery.unstated[column]) for column in unstated]
+        self._unstated = {
+            column: formula_line(table.names, discovery.unstated[column]) for column in unstated
+        }
         totals = [each.inputs for each in found.values() if each.in_force and self._is_long_sum(each)]
         self._ranges = {pattern: total for total in totals if (pattern := self._range(total))}
         self._flags = column_types.known_flags(table, [*totals, *discovery.families])
@@ -117,17 +120,21 @@ class _OpenDraft:
             parts.append(to_toml(Rules(one_hot=one_hot), comments))
         if self._formulas or self._unstated:
             parts += ["\n[derived]\n", *map(self._formula_lines, self._formulas)]
-        return "".join([*parts, *(f"{line}\n" for line in self._unstated)])
+        return "".join([*parts, *(f"{line}\n" for line in self._unstated.values())])
 
     def _entries(self) -> list[tuple[Entry, str]]:
         """The entries under [[features]], each with its comment."""
         derived = {column for column, finding in self._formulas.items() if finding.in_force}
         free = [column for column in sorted(self._covered - derived) if not self._is_text[column]]
         drafted = column_types.entries(self._table, free, self._flags, self._codes)
+        # At a price, such a column would flatter the detector if it does follow. Free, it covers both cases.
+        doubtful = drafted.keys() & {*self._formulas, *self._unstated}
+        for column in doubtful:
+            drafted[column] = drafted[column][0].model_copy(update={"price": 0.0}), _MAY_FOLLOW
         entries = []
         for pattern, columns in self._ranges.items():
-            if drafted.keys() >= set(columns):
-                entries.append(_total_entry(pattern, [drafted.pop(column)[0] for column in columns]))
+            if drafted.keys() >= set(columns) and (priced := sorted(set(columns) - doubtful)):
+                entries.append(_total_entry(pattern, [drafted.pop(column)[0] for column in priced]))
         alike: dict[tuple[str, str], list[int]] = {}
         for column, (entry, comment) in drafted.items():
             alike.setdefault((entry.model_dump_json(), comment), []).append(column)

@@ -73,7 +73,7 @@ def find_relations(
     )
     found: dict[int, Relation] = {}
     confirmable = sample.confirmable_targets()
-    nonlinear = () if linear_only else (_disjunctions, monotone_relations, curve_relations)
+    nonlinear = () if linear_only else (monotone_relations, _disjunctions, curve_relations)
     for finder in (_totals, linear_relations, *nonlinear):
         left = [target for target in confirmable if columns[target] not in found]
         found |= {relation.column: relation for relation in finder(sample, left)}
