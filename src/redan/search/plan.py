@@ -3,13 +3,17 @@
 from dataclasses import replace
 
 from redan.models.codes import require_valid_codes
-from redan.models.forms import Argmax, Blend, Dense, Kernel, Neighbours, Pool
+from redan.models.forms import Argmax, Blend, Dense, Kernel, Linear, Neighbours, Pool
 from redan.models.forms.composite import map_forms, simple_forms
 from redan.rules.threat import Threat
 from redan.search.argmax import ArgmaxSearch
 from redan.search.flips.rescaled import RescaledSearch, needs_rescaling
 from redan.search.pools import PoolSearch
 from redan.search.problem import Problem, Search
+from redan.search.sequence import SearchSequence
+
+# With up to this many free columns, splitting their ranges beats splitting a network's units.
+_FEW_COLUMNS = 6
 
 
 def plan(problem: Problem) -> Search:
@@ -67,4 +71,28 @@ def _numeric_search(problem: Problem) -> Search:
     problem = _kernels_as_networks(problem)
     if not packing.can_bound(problem.lowered):
         return numeric.SamplingSearch(problem)
+    if problem.lowered is not None and isinstance(problem.lowered.form, Dense | Linear):
+        return _network_search(problem, problem.lowered.form)
     return search.BoxSearch(problem)
+
+
+def _network_search(problem: Problem, form: Dense | Linear) -> Search:
+    """Splitting inputs and splitting units, in the order that suits the rules."""
+    from redan.search.boxes.packing import columns_read
+    from redan.search.boxes.search import BoxSearch
+    from redan.search.units.search import UnitSearch
+
+    assert problem.lowered is not None
+    threat = problem.threat
+    constrained = [column for constraint in threat.constraints for column in constraint.columns()]
+    moving = threat.free[
+        list(threat.with_inputs([*columns_read(problem.lowered).tolist(), *constrained]))
+    ].sum()
+    # Without rules that tie columns together, a box's bound on a plain linear model is exact.
+    exact = (
+        isinstance(form, Linear) and len(form.layer.bias) == 1 and not (threat.constraints or threat.derived)
+    )
+    if moving <= _FEW_COLUMNS or exact:
+        return SearchSequence(problem, BoxSearch(problem), UnitSearch)
+    units = UnitSearch(problem)
+    return SearchSequence(problem, units, BoxSearch, only_unbounded=units.covers_rules)

@@ -9,7 +9,7 @@ import numpy as np
 from redan.core.arrays import Bools, Floats, Ints, Matrix
 from redan.models.forms import Lowered
 from redan.rules.edits import Proposals, apply
-from redan.rules.threat import Threat
+from redan.rules.threat import COST_MARGIN, Threat, settle
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,12 @@ class Findings:
     def proposals_for(self, rows: Ints) -> Proposals:
         """The proposals, renumbered for a larger batch of which these `rows` were searched."""
         return replace(self.proposals, row=rows[self.proposals.row])
+
+
+def reported_bounds(proven: Floats, budget: float) -> Floats:
+    """`Findings.lower`, from costs up to which nothing passes. Those may be negative, or past the budget."""
+    beyond_budget = max(float(settle(budget * COST_MARGIN).item()), 1e-300)
+    return np.where(proven >= budget * COST_MARGIN, beyond_budget, settle(np.maximum(proven, 0)))
 
 
 class Search(Protocol):

@@ -1,0 +1,11 @@
+"""The cheapest evasion of a network or a linear model on many numeric columns, by branching on its units.
+
+| step | module |
+|---|---|
+| the model and the linear rules as one graph | `graph`, `linear_rules`, `workspace` |
+| minimise a linear function within a cost | `inputs` |
+| bound the margin, with optimised slopes and multipliers | `dual` |
+| split the ranges of units and inputs | `branch` |
+| look for evasions | `attack` |
+| share out the work | `search` |
+"""
