@@ -213,9 +213,9 @@ def test_one_equality_on_a_linear_model_is_solved_exactly():
 def test_any_activation_is_closed_and_no_sample_is_cheaper(activation, combine):
     rng = np.random.default_rng(2)
     sample = rng.normal(size=(100, 8))
-    problem, X = problem_of(
-        rules_for(8, combine), network(rng, (8, 10, 6), activation), sample, sample[:4], 1.0
-    )
+    # Squares come in one layer, as in a quadratic classifier.
+    lowered = network(rng, (8, 10) if activation == "square" else (8, 10, 6), activation)
+    problem, X = problem_of(rules_for(8, combine), lowered, sample, sample[:4], 1.0)
     lower, upper = bounds(problem, X)
     assert (lower <= sampled(rng, problem, X)).all()
     assert ((lower > 1) | (upper <= 1.05 * lower)).all()
