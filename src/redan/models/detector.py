@@ -52,6 +52,8 @@ class DataFacts:
     stored_zeros: Mapping[int, bool] = field(default_factory=dict)
     # Whether `names` are the input's own columns but the label, so that each has one certain position.
     only_features: bool = True
+    # The number of columns, such as ports, that `names` leave out unless a model's width calls for them.
+    identifiers: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -240,6 +240,7 @@ def _with_facts(options: Options, table: BaseTable) -> Options:
         dtypes=table.dtypes,
         parsed=table.parsed,
         only_features=not table.index_base_open and (not own_columns or own_columns == set(table.names)),
+        identifiers=len(own_columns - {*table.names, *table.categories}),
         originals=table.originals,
         numeric_strings={name: tuple(cells.drop_nulls().unique().sort()) for name, cells in strings.items()},
     )

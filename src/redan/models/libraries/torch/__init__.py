@@ -40,7 +40,7 @@ def adapt(model: object, options: Options) -> Detector:
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"A {type(model).__name__} is no PyTorch model. Pass the torch.nn.Module itself.")
     shape = model.shape if isinstance(model, ExportedModule) else None
-    runner = private_runner(model, shape, len(options.data.names))
+    runner = private_runner(model, shape, options.data)
     interpretation = Interpretation.of(
         runner.run, runner.width, NAME, options, ends_in_sum=runner.ends_in_sum()
     )

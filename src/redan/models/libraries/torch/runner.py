@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from redan.core.arrays import Floats
 from redan.core.errors import InputError, first_line
+from redan.models.detector import DataFacts
 from redan.models.libraries.torch._compat import original_module
 
 NAME = "PyTorch model"
@@ -118,7 +119,7 @@ def type_and_device(module: nn.Module) -> tuple[torch.dtype, torch.device]:
     return torch.float32, CPU
 
 
-def private_runner(module: nn.Module, shape: tuple[int, ...] | None, table_width: int) -> ModuleRunner:
+def private_runner(module: nn.Module, shape: tuple[int, ...] | None, data: DataFacts) -> ModuleRunner:
     """A copy of the module that runs, in the module's own type.
 
     It runs on the CPU where that changes nothing but the order of its sums, which the lowered form's error
@@ -133,7 +134,7 @@ def private_runner(module: nn.Module, shape: tuple[int, ...] | None, table_width
     failures = []
     for device in dict.fromkeys(devices):
         copied = inference_copy(module)
-        for candidate in [shape] if shape else _likely_shapes(module, table_width):
+        for candidate in [shape] if shape else _likely_shapes(module, data):
             runner = ModuleRunner(copied, candidate, dtype, device)
             try:
                 if device != own_device:
@@ -182,8 +183,12 @@ def inference_copy(module: nn.Module) -> nn.Module:
     return copied
 
 
-def _likely_shapes(module: nn.Module, table_width: int) -> list[tuple[int, ...]]:
+def _likely_shapes(module: nn.Module, data: DataFacts) -> list[tuple[int, ...]]:
     """The data's width, those that the module's weights suggest, and then rows as sequences."""
-    widths = [table_width, *(weight.shape[-1] for weight in module.parameters() if weight.ndim)]
-    shapes = [*((-1, width) for width in dict.fromkeys(widths)), (-1, 1, table_width), (-1, table_width, 1)]
-    return [shape for shape in shapes if all(shape)]
+    own = [len(data.names), len(data.names) + data.identifiers]
+    if not data.from_file:
+        # A convolution may run on either, and a frame in memory is meant whole.
+        own.reverse()
+    widths = [*own, *(weight.shape[-1] for weight in module.parameters() if weight.ndim)]
+    sequences = [shape for width in own for shape in ((-1, 1, width), (-1, width, 1))]
+    return [shape for shape in dict.fromkeys([*((-1, width) for width in widths), *sequences]) if all(shape)]
