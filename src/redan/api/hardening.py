@@ -1,5 +1,6 @@
 """`redan.harden` and `redan.api.flow_filter`: building detectors that cost more to evade."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,9 +12,10 @@ from redan.api.arguments import (
     label_texts,
     labelled_table,
     model_options,
+    paths_in,
     recorded_inputs,
 )
-from redan.api.training import dump_model, model_outputs, reading_notes
+from redan.api.training import column_name, dump_model, model_outputs, reading_notes, test_table
 from redan.core.output_kinds import EXPORT, result_outputs
 from redan.core.outputs import Output, atomic_write, check_outputs
 from redan.core.progress import Progress, no_progress
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
     from redan.defenses.filtering import Filtered
     from redan.defenses.flow_filter import Fusion
     from redan.defenses.harden import Hardened
+    from redan.defenses.record import HardeningSetting
+    from redan.training.holdout import Column
     from redan.training.leakage import Patterns
     from redan.training.splits import SplitMethod
 
@@ -35,13 +39,17 @@ def harden(
     y: object = None,
     *,
     rules: RulesSource = None,
-    budget: float | None = None,
+    budget: float | Sequence[float] | None = None,
     fpr: float = 0.01,
     method: str | None = None,
     like: object = None,
     refit: bool = True,
     test_share: float = 0.3,
     split: "SplitMethod" = "auto",
+    test: object = None,
+    time: "Column" = None,
+    family: "Column" = None,
+    weight: "Column" = None,
     drop: "Patterns" = None,
     keep: "Patterns" = None,
     out: PathLike | None = None,
@@ -68,18 +76,24 @@ def harden(
         y: Their labels, 1 for malicious. Not needed where `X` has a label column.
         rules: What the attacker may change: a preset's name, the path of a rules file, or its contents.
         budget: The most that the attacker spends; by default the rules' own, or 10 on 0/1 data.
+            With a list, which may hold `math.inf`, one detector is trained for all of them.
         fpr: The false-positive rate to keep on new benign rows.
         method: The hardening method. By default, validation rows choose among several.
         like: A model or its file, whose kind, settings and columns to keep, and to compare with.
         refit: Whether the model is fitted again on all rows once it is judged, unless it then falls short
-            of the report. Never with `test_out`.
+            of the report. Never with `test` or `test_out`.
         test_share: The share of each class to hold out.
-        split: How rows are held out: "time", "host" or "random". "auto" takes the first that the data allows.
+        split: How rows are held out: "time", "host", "random", or by whole "family". "auto" takes the first
+            that the data allows.
+        test: Rows to judge on, in place of a split: paths, a frame with its labels, or a pair (X, y).
+        time: A column of times. The latest rows are held out.
+        family: A column of families, for results by family. None of 50 rows is given up.
+        weight: A column that says how much each row counts. Each of these three may also be its values.
         drop: Columns to leave out, as names or patterns such as "vt_*". Those that give the label away are
             left out in any case.
         keep: Columns to learn from even if they seem to give the label away, or `drop` matches them.
         out: Where to save the model.
-        export: Where to write it as ONNX (.onnx) or for XGBoost (.json, .ubj).
+        export: Where to write it as ONNX (.onnx), for XGBoost (.json, .ubj) or for LightGBM (.txt).
         report: The folder for result.json and report.html.
         test_out: Where to write the held-out rows.
         label: The label column, where it is not recognised automatically.
@@ -97,22 +111,23 @@ def harden(
 
     Returns:
         The detector. It has scikit-learn's interface, `save`, `export`, the columns `left_out`, and a
-        `report` on the rows `held_out`.
+        `report` on the rows `held_out`, which with `test` are positions there.
     """
     from redan.defenses.harden import HardenOptions, harden_table
+    from redan.training.holdout import Holdout
 
     outputs = model_outputs(out, test_out)
     if export is not None:
         outputs["export"] = Output(Path(export), EXPORT)
     if report is not None:
         outputs["page"], outputs["record"] = result_outputs(report, "hardening")
-    check_outputs(*outputs.values(), inputs=files_of(like, X, rules))
+    check_outputs(*outputs.values(), inputs=[*files_of(like, X, rules), *files_of(None, test)])
     settings = HardenOptions(
         budget=budget,
         fpr=fpr,
         method=method,
         like=like,
-        refit=refit and test_out is None,
+        refit=refit and test_out is None and test is None,
         test_share=test_share,
         split=split,
         seed=seed,
@@ -120,19 +135,35 @@ def harden(
         drop=drop,
         keep=keep,
     )
-    labels = Labels(label, label_texts(malicious), label_texts(benign))
+    labels = Labels(label, label_texts(malicious), label_texts(benign), column_name(family))
     chosen = Options(zeros=zeros, rounds=rounds, precision=precision, unset=unset)
     options = model_options(X, labels, chosen, trust_pickle, jobs)
-    table = labelled_table(X, y, labels, index_base)
-    model = harden_table(table, rules, settings, options, progress)
+    holdout = Holdout.of(
+        labelled_table(X, y, labels, index_base),
+        test_table(test, labels, index_base),
+        time=time,
+        family=family,
+        weight=weight,
+        share=test_share,
+        by=split,
+    )
+    table = holdout.table
+    model = harden_table(holdout, rules, settings, options, progress)
 
     inputs = recorded_inputs(out, X, labels, options, index_base)
     inputs["rules"] = rules_argument(rules, table)
     inputs["held_out"] = commands.path_of(test_out)
-    model = replace(model, setting={**model.setting, "inputs": inputs}, notes=reading_notes(table))
+    wishes = model.setting["wishes"] + commands.flags(
+        test=None if test is None else [commands.path_of(path) for path in paths_in(test)] or "DATA",
+        time=column_name(time),
+        family=column_name(family),
+        weight=column_name(weight),
+    )
+    setting: HardeningSetting = {**model.setting, "inputs": inputs, "wishes": wishes}
+    model = replace(model, setting=setting, notes=reading_notes(table))
     with atomic_write(*outputs.values()) as opened:
         files = dict(zip(outputs, opened, strict=True))
-        dump_model(files, model, table, model.held_out, test_out)
+        dump_model(files, model, table, model.held_out + (holdout.test_start or 0), test_out)
         if export is not None:
             files["export"].write(model.exported(export))
         if report is not None:

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO, cast
 
-from redan.api.arguments import LabelValues, PathLike, files_of, label_texts, labelled_table
+from redan.api.arguments import LabelValues, PathLike, files_of, label_texts, labelled_table, paths_in
 from redan.core.arrays import Ints
 from redan.core.output_kinds import MODEL, TABLE, held_out_table
 from redan.core.outputs import Output, atomic_write, check_outputs
@@ -18,6 +18,7 @@ from redan.data.writing import dump_table, writer_for
 if TYPE_CHECKING:
     from redan.models.saved import Model
     from redan.training.fit import Trained
+    from redan.training.holdout import Column
     from redan.training.leakage import Patterns
     from redan.training.splits import SplitMethod
 
@@ -30,6 +31,10 @@ def train(
     refit: bool = True,
     test_share: float = 0.25,
     split: "SplitMethod" = "auto",
+    test: object = None,
+    time: "Column" = None,
+    family: "Column" = None,
+    weight: "Column" = None,
     drop: "Patterns" = None,
     keep: "Patterns" = None,
     out: PathLike | None = None,
@@ -48,9 +53,15 @@ def train(
         X: The rows: an array, a sparse matrix, a pandas or Polars frame, or the paths of data files.
         y: Their labels, 1 for malicious. Not needed where `X` has a label column.
         model: The kind: linear, forest, xgboost, lightgbm, mlp, knn, svm, nystrom, rbf, hmm or lstm.
-        refit: Whether the model is fitted again on all rows once it is judged. Never with `test_out`.
+        refit: Whether the model is fitted again on all rows once it is judged. Never with `test` or
+            `test_out`.
         test_share: The share of each class to hold out.
-        split: How rows are held out: "time", "host" or "random". "auto" takes the first that the data allows.
+        split: How rows are held out: "time", "host", "random", or by whole "family". "auto" takes the first
+            that the data allows.
+        test: Rows to judge on, in place of a split: paths, a frame with its labels, or a pair (X, y).
+        time: A column of times. The latest rows are held out.
+        family: A column of families, for results by family.
+        weight: A column that says how much each row counts. Each of these three may also be its values.
         drop: Columns to leave out, as names or patterns such as "vt_*". Those that give the label away are
             left out in any case.
         keep: Columns to learn from even if they seem to give the label away, or `drop` matches them.
@@ -69,16 +80,27 @@ def train(
         columns `left_out`.
     """
     from redan.training import fit
+    from redan.training.holdout import Holdout
     from redan.training.kinds import kind_named
 
     outputs = model_outputs(out, test_out)
-    check_outputs(*outputs.values(), inputs=files_of(None, X))
+    check_outputs(*outputs.values(), inputs=[*files_of(None, X), *files_of(None, test)])
     kind_named(model)
-    table = labelled_table(X, y, Labels(label, label_texts(malicious), label_texts(benign)), index_base)
+    labels = Labels(label, label_texts(malicious), label_texts(benign), column_name(family))
+    holdout = Holdout.of(
+        labelled_table(X, y, labels, index_base),
+        test_table(test, labels, index_base),
+        time=time,
+        family=family,
+        weight=weight,
+        share=test_share,
+        by=split,
+    )
+    table = holdout.table
     trained = fit.train(
-        table,
+        holdout,
         model,
-        refit=refit and test_out is None,
+        refit=refit and test_out is None and test is None,
         share=test_share,
         by=split,
         drop=drop,
@@ -90,6 +112,20 @@ def train(
     with atomic_write(*outputs.values()) as files:
         dump_model(dict(zip(outputs, files, strict=True)), trained.model, table, trained.split.test, test_out)
     return replace(trained, notes=(*reading_notes(table), *trained.notes))
+
+
+def column_name(given: object) -> str | None:
+    """The name of a column, or None if its values were given."""
+    return given if isinstance(given, str) else None
+
+
+def test_table(test: object, labels: Labels, index_base: int | None) -> Table | None:
+    """The rows that `test` gives."""
+    if test is None:
+        return None
+    is_pair = isinstance(test, tuple) and len(test) == 2 and not paths_in(test)
+    X, y = cast(tuple[object, object], test) if is_pair else (test, None)
+    return labelled_table(X, y, labels, index_base)
 
 
 def model_outputs(out: PathLike | None, test_out: PathLike | None) -> dict[str, Output]:

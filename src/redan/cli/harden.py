@@ -8,7 +8,7 @@ from typer import Option
 from redan import api
 from redan.cli import common
 from redan.cli.common import keywords_of, progress_bar, report_line, say
-from redan.cli.train import Drop, Keep, ModelOut
+from redan.cli.train import Drop, Family, Keep, ModelOut, SplitBy, Test, Time, Weight
 
 METHODS = (
     "Such as pieces, sec-svm, min-max or adaptive on 0/1 data; boosting on numeric data; monotone, xgboost, "
@@ -21,19 +21,26 @@ def harden(
     data: common.DataFiles,
     out: ModelOut,
     rules: common.RulesFile = None,
-    budget: common.Budget = None,
+    budget: Annotated[
+        list[float] | None,
+        Option(metavar="COST", help="The most that the attacker spends, or inf. Repeatable.  [default: 10 on 0/1 data]"),
+    ] = None,
     fpr: Annotated[float, Option(metavar="F", help="The false-positive rate to keep on new rows.")] = 0.01,
     method: Annotated[str | None, Option(metavar="NAME", help=METHODS)] = None,
     like: Annotated[
         Path | None, Option(metavar="MODEL", help="Keep this model's kind and settings, and compare with it.")
     ] = None,
     export: Annotated[
-        Path | None, Option(metavar="FILE", help="Also write ONNX (.onnx) or native XGBoost (.json, .ubj).")
+        Path | None, Option(metavar="FILE", help="Also write ONNX (.onnx), XGBoost (.json, .ubj) or LightGBM (.txt).")
     ] = None,
     report: common.ReportFolder = None,
     test_out: common.TestOut = None,
     test_share: common.TestShare = 0.3,
-    split: common.SplitBy = "auto",
+    split: SplitBy = "auto",
+    test: Test = None,
+    time: Time = None,
+    family: Family = None,
+    weight: Weight = None,
     drop: Drop = None,
     keep: Keep = None,
     label: common.Label = None,

@@ -1,5 +1,6 @@
 """Fitting scikit-learn's classifiers and those with its interface, and converting its networks."""
 
+import inspect
 import math
 import warnings
 from collections.abc import Sequence
@@ -9,8 +10,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 from scipy import sparse
 
-from redan.core.arrays import Ints, Matrix, to_csr
+from redan.core.arrays import Floats, Ints, Matrix, to_csr
 from redan.models.forms import Dense, Layer
+from redan.training.traffic import rows_by_weight
 
 if TYPE_CHECKING:
     from sklearn.neural_network import MLPClassifier
@@ -23,13 +25,25 @@ class Estimator(Protocol):
 EstimatorT = TypeVar("EstimatorT", bound=Estimator)
 
 
-def fit_estimator(estimator: EstimatorT, X: Matrix, y: Ints) -> EstimatorT:
-    """Fit and return the estimator. Ctrl-C is raised: scikit-learn's networks would only stop early."""
+def fit_estimator(estimator: EstimatorT, X: Matrix, y: Ints, weights: Floats | None = None) -> EstimatorT:
+    """Fit and return the estimator. Ctrl-C is raised: scikit-learn's networks would only stop early.
+
+    One that takes no `weights` gets as many rows, drawn by weight.
+    """
+    weighted = {}
+    if weights is not None and np.ptp(weights) > 0:
+        if "sample_weight" in inspect.signature(estimator.fit).parameters:
+            weighted["sample_weight"] = weights / weights.mean()
+        else:
+            # One row of each class stays, however light.
+            firsts = np.unique(y, return_index=True)[1]
+            rows = np.r_[firsts, rows_by_weight(weights, len(y), np.random.default_rng(0))]
+            X, y = X[rows], y[rows]
     # The limits on iterations are deliberate, and the held-out figures say whether they were enough.
     with warnings.catch_warnings(action="ignore"):
         warnings.filterwarnings("error", "Training interrupted")
         try:
-            estimator.fit(X, y)
+            estimator.fit(X, y, **weighted)
         except UserWarning:
             raise KeyboardInterrupt from None
     return estimator

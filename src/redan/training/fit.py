@@ -1,7 +1,7 @@
 """Training an ordinary detector: a library fits it, and it is converted and checked against that library."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -10,7 +10,7 @@ from scipy import sparse
 from redan.core.arrays import Floats, Ints, Matrix, stored_cells, take_columns, to_csr
 from redan.core.errors import InputError
 from redan.core.progress import Progress, no_progress
-from redan.core.text import plural
+from redan.core.text import percent, plural
 from redan.data.table import Table
 from redan.models.detector import NotLowerable, Options
 from redan.models.forms import DOUBLE, Lowered
@@ -20,18 +20,21 @@ from redan.models.missing import as_trained, filling_unset
 from redan.models.parity import checked_form
 from redan.models.saved import Model
 from redan.report.displayable import Displayable
-from redan.report.document import Block, Document
+from redan.report.document import Block, Document, TextTable
 from redan.training.estimators import fit_estimator, library_csr
+from redan.training.holdout import Holdout
 from redan.training.kinds import WIDE_COLUMNS, kind_named
 from redan.training.leakage import Patterns, select_columns
 from redan.training.metrics import Metrics
 from redan.training.prepare import NoScaling, clip_huge_cells, fill_values, informative_columns
-from redan.training.splits import Split, SplitMethod, labels_of, split
+from redan.training.splits import Split, SplitMethod, labels_of
 
 # Training rows on which a model is compared with its library, before edits of them.
 CHECKED_ROWS = 2_000
 # Libraries are far quicker on a wide 0/1 table as a sparse matrix, if at most this share of its cells are 1.
 SPARSE_DENSITY = 0.1
+# The most families in a table.
+SHOWN_FAMILIES = 20
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,17 +49,30 @@ class Trained(Displayable):
     left_out: dict[str, str]
     # Sentences for the user about the data, the columns and the split.
     notes: tuple[str, ...]
+    # Detection and false positives with repeats and weights counted, if any row has them.
+    as_they_occur: tuple[float, float] | None = None
+    # Detection by family, counted likewise, if there are several.
+    families: dict[str, float] = field(default_factory=dict)
 
     def document(self) -> Document:
         rows = plural(len(self.split.train), "row")
         features = plural(self.model.n_features_in_, "feature")
         verdict = f"{self.model.description}: trained on {rows} of {features}. Held out:"
-        lead: list[Block] = [self.metrics.table(), *self.notes]
-        return Document("Training", verdict, lead, terminal=[[verdict, self.metrics.table(headed=False)]])
+        more: list[Block] = []
+        if self.as_they_occur:
+            detected, alarms = map(percent, self.as_they_occur)
+            more.append(f"As the rows occur: detection {detected}, false positives {alarms}.")
+        if self.families:
+            worst = sorted(self.families.items(), key=lambda item: item[1])[:SHOWN_FAMILIES]
+            caption = f"The least detected of {len(self.families):,} held-out families, as the rows occur."
+            more.append(TextTable(("family", "detected"), [(name, percent(f)) for name, f in worst], caption))
+        lead: list[Block] = [self.metrics.table(), *more, *self.notes]
+        terminal = [[verdict, self.metrics.table(headed=False)], *more]
+        return Document("Training", verdict, lead, terminal=terminal)
 
 
 def train(
-    table: Table,
+    table: Table | Holdout,
     kind: str,
     *,
     refit: bool = True,
@@ -73,29 +89,44 @@ def train(
     `share` of each class is held out, in the way `by`. With `refit`, the model is then fitted again on all
     rows. The other arguments are those of `redan.api.train`.
     """
-    table = as_trained(table)
+    holdout = table if isinstance(table, Holdout) else Holdout.of(table)
+    table = as_trained(holdout.table)
     selection = select_columns(table, drop, keep)
     # Columns without names are known by position, so those that are left out stay in place, as zeros.
     as_zeros = bool(selection.left_out) and not table.named
     usable = selection.table.keep(table.names) if as_zeros else selection.table
-    parts = split(usable, share, seed, by)
+    parts = holdout.split(usable, share, seed, by)
     if refit and (row_limit := kind_named(kind).row_limit):
         row_limit.check(len(table), table.source)
 
-    def fit_rows(rows: Ints | None) -> Model:
-        model = fit(usable if rows is None else usable.take(rows), kind, seed=seed, jobs=jobs)
-        return model.fitted_on(table if rows is None else table.take(rows)) if as_zeros else model
+    def fit_rows(rows: Ints) -> Model:
+        whole = len(rows) == len(table)
+        weights = holdout.weights[rows]
+        model = fit(usable if whole else usable.take(rows), kind, seed=seed, jobs=jobs, weights=weights)
+        return model.fitted_on(table if whole else table.take(rows)) if as_zeros else model
 
     fits = 2 if refit else 1
     progress("Training", 0, fits)
     model = fit_rows(parts.train)
-    held_out = usable.take(parts.test)
-    metrics = Metrics.of(labels_of(held_out), model.lowered.score(held_out.X), model.threshold)
+    y, scores = labels_of(table)[parts.test], model.lowered.score(usable.X[parts.test])
+    flagged = (scores > model.threshold).astype(float)
+    traffic = holdout.traffic(usable.X, parts.held)[1]
+    detected, alarms = (float(np.average(flagged, weights=traffic.weights * (y == label))) for label in (1, 0))
+    shares = zip(traffic.families, traffic.family_shares(flagged).tolist(), strict=True)
+    trained = Trained(
+        model=model,
+        metrics=Metrics.of(y, scores, model.threshold),
+        split=parts,
+        left_out=selection.left_out,
+        notes=(*selection.notes, *parts.notes),
+        as_they_occur=None if traffic.is_even else (detected, alarms),
+        families={name: f for name, f in shares if not np.isnan(f)} if holdout.has_families else {},
+    )
     progress("Training", 1, fits)
     if refit:
-        model = fit_rows(None)
+        trained = replace(trained, model=fit_rows(np.flatnonzero(holdout.weights)))
         progress("Training", 2, fits)
-    return Trained(model, metrics, parts, selection.left_out, notes=(*selection.notes, *parts.notes))
+    return trained
 
 
 def fit(
@@ -106,6 +137,7 @@ def fit(
     seed: int = 0,
     jobs: int = 1,
     fill: Floats | None = None,
+    weights: Floats | None = None,
 ) -> Model:
     """Fit a detector on every row and column.
 
@@ -118,6 +150,7 @@ def fit(
         seed: Decides the model.
         jobs: The threads that the library may use.
         fill: What stands for a missing cell in each column. By default it is worked out from the rows.
+        weights: How much each row counts. By default, all the same.
     """
     recipe = kind_named(kind)
     settings = {**recipe.settings, **(settings or {})}
@@ -154,7 +187,7 @@ def fit(
     if recipe.clip is not None and not binary:
         rows = rows.copy()
         np.clip(stored_cells(rows), -recipe.clip, recipe.clip, out=stored_cells(rows))
-    estimator = fit_estimator(recipe.build(rows, binary, settings, seed, jobs), rows, y)
+    estimator = fit_estimator(recipe.build(rows, binary, settings, seed, jobs), rows, y, weights)
     del rows
 
     # XGBoost reads what a sparse matrix leaves out as missing. The form keeps that reading on any rows.
@@ -189,6 +222,6 @@ def in_double(lowered: Lowered) -> Lowered:
     exact = {"precision": DOUBLE, "extra_slack": 0.0}
     if is_dataclass(form) and not isinstance(form, type):
         form = replace(
-            form, **{field.name: exact[field.name] for field in fields(form) if field.name in exact}
+            form, **{each.name: exact[each.name] for each in fields(form) if each.name in exact}
         )
     return replace(lowered, form=form, link=replace(lowered.link, error=16 * DOUBLE))

@@ -7,14 +7,15 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from redan.core.arrays import Bools, Ints, Matrix
+from redan.core.arrays import Bools, Floats, Ints, Matrix
 from redan.core.errors import InputError
 from redan.core.hashing import row_hashes
 from redan.core.text import plural
 from redan.data import HOST, TIME
+from redan.data.families import family_cells
 from redan.data.table import Table
 
-SplitMethod: TypeAlias = Literal["auto", "time", "host", "random"]
+SplitMethod: TypeAlias = Literal["auto", "time", "host", "random", "family"]
 CLASS_NAMES = ("benign", "malicious")
 # The fewest distinct rows, times or hosts in a class that can be split by them.
 MIN_PER_CLASS = 4
@@ -53,9 +54,11 @@ class RowCounts:
 class Split:
     """The training rows and the held-out rows of a table."""
 
-    # Positions in the table, in order. Rows in neither are repeats of a held-out row.
+    # Positions in the table, in order. Rows in neither repeat a row that is in one.
     train: Ints
     test: Ints
+    # The held-out rows with their repeats.
+    held: Ints
     # Of the whole table.
     counts: RowCounts
     # Sentences for the user.
@@ -89,15 +92,22 @@ def labels_of(table: Table) -> NDArray[np.int8]:
     return table.y
 
 
-def split(table: Table, share: float = 0.25, seed: int = 0, by: SplitMethod = "auto") -> Split:
+def split(
+    table: Table,
+    share: float = 0.25,
+    seed: int = 0,
+    by: SplitMethod = "auto",
+    given: tuple[Bools, str] | None = None,
+) -> Split:
     """Hold out about `share` of each class: its latest rows, else whole hosts, else rows at random.
 
     The table must have only the features that the model will read: another could make equal rows differ.
+    `given` overrules `by` with the rows to hold out, and a phrase for them.
     """
     if not 0 < share < 1:
         raise InputError(f"The held-out share {share} is not between 0 and 1. For a quarter, give 0.25.")
     if by not in get_args(SplitMethod):
-        raise InputError(f"--split is {by!r}. Give 'auto', 'time', 'host' or 'random'.")
+        raise InputError(f"--split is {by!r}. Give 'auto', 'time', 'host', 'random' or 'family'.")
     y = labels_of(table)
     groups = row_groups(table.X)
     class_sizes = np.bincount(y[distinct_rows(groups, y)], minlength=2)
@@ -108,15 +118,20 @@ def split(table: Table, share: float = 0.25, seed: int = 0, by: SplitMethod = "a
         )
     counts = RowCounts.of(groups, y)
     notes = [str(counts)] if counts.vectors < counts.rows else []
-    methods = {"time": _by_time, "host": _by_host, "random": _at_random}
-    for name in methods if by == "auto" else [by]:
+    methods = {"time": _by_time, "host": _by_host, "random": _at_random, "family": _by_family}
+    for name in ("time", "host", "random") if by == "auto" else [by]:
         try:
-            held, description = methods[name](table, groups, share, np.random.default_rng(seed))
+            held, description = given or methods[name](table, groups, share, np.random.default_rng(seed))
             # A row stays in training if any row equal to it does.
             held = ~np.isin(groups, groups[~held])
             if min(len(np.unique(y[side])) for side in (held, ~held)) < 2:
                 raise _CannotSplit("that leaves one side with one class")
         except _CannotSplit as reason:
+            if given:
+                raise InputError(
+                    f"Cannot hold out {description}: {reason}, once the rows that equal a training row are "
+                    "left out. Give new rows of both classes."
+                ) from None
             if name in (by, "random"):
                 raise InputError(
                     f"Cannot split {table.source} by {name}: {reason}. Give more rows, or another --split."
@@ -134,7 +149,9 @@ def split(table: Table, share: float = 0.25, seed: int = 0, by: SplitMethod = "a
     if class_sizes.min() * share < MIN_RELIABLE_ROWS:
         scarce = f"{class_sizes.min()} distinct {CLASS_NAMES[class_sizes.argmin()]} rows"
         notes.append(f"The data has only {scarce}, so these figures say little.")
-    return Split(train=np.flatnonzero(~held), test=test, counts=counts, notes=tuple(notes))
+    # A later copy of a training row is no evidence, and nor is it there yet to learn from.
+    train = ~given[0] if given else ~held
+    return Split(np.flatnonzero(train), test, np.flatnonzero(held), counts=counts, notes=tuple(notes))
 
 
 def _by_time(table: Table, groups: Ints, share: float, rng: np.random.Generator) -> tuple[Bools, str]:
@@ -148,19 +165,37 @@ def _at_random(table: Table, groups: Ints, share: float, rng: np.random.Generato
 
 
 def _by_host(table: Table, groups: Ints, share: float, rng: np.random.Generator) -> tuple[Bools, str]:
-    """Greedily take each host that brings the held-out shares of the two classes nearer to `share`."""
     hosts = _ranks(table, HOST, "host")
     y = labels_of(table)
-    host_shares = np.column_stack([np.bincount(hosts, y == label) / (y == label).sum() for label in (0, 1)])
-    chosen = []
-    taken = np.zeros(2)
-    for host in rng.permutation(np.unique(hosts)):
-        if np.square(taken + host_shares[host] - share).sum() < np.square(taken - share).sum():
-            chosen.append(host)
-            taken += host_shares[host]
-    if taken.min() < share / 3:
+    shares = np.column_stack([np.bincount(hosts, y == label) / (y == label).sum() for label in (0, 1)])
+    chosen = _filling_share(rng.permutation(np.unique(hosts)), shares, share)
+    if shares[chosen].sum(axis=0).min() < share / 3:
         raise _CannotSplit("a few hosts send nearly all the rows")
     return np.isin(hosts, chosen), f"those of {len(chosen):,} hosts"
+
+
+def _by_family(table: Table, groups: Ints, share: float, rng: np.random.Generator) -> tuple[Bools, str]:
+    """Whole families of the malicious rows, and benign rows at random."""
+    malicious = labels_of(table) == 1
+    families = _dense_rank(family_cells(table))
+    present = np.unique(families[malicious])
+    if len(present) < 2:
+        raise _CannotSplit("its malicious rows are of one family, unless --family names their column")
+    shares = np.bincount(families, malicious)[:, None] / malicious.sum()
+    chosen = _filling_share(rng.permutation(present), shares, share) or [present[shares[present].argmin()]]
+    held = np.where(malicious, np.isin(families, chosen), _at_random(table, groups, share, rng)[0])
+    return held, f"{len(chosen):,} of {len(present):,} families, and a random {share:.0%} of the benign rows"
+
+
+def _filling_share(order: Ints, shares: Floats, share: float) -> list[int]:
+    """Greedily take each group whose `shares` of the classes bring those that are held nearer to `share`."""
+    chosen = []
+    taken = np.zeros(shares.shape[1])
+    for group in order:
+        if np.square(taken + shares[group] - share).sum() < np.square(taken - share).sum():
+            chosen.append(group)
+            taken += shares[group]
+    return chosen
 
 
 def _last_groups(table: Table, groups: Ints, order: Ints, share: float) -> Bools:
