@@ -64,6 +64,7 @@ def harden(
     trust_pickle: bool = False,
     zeros: Zeros | None = None,
     rounds: Rounds | None = None,
+    base_score: float | None = None,
     precision: Precision | None = None,
     unset: Unset | None = None,
     index_base: int | None = None,
@@ -104,6 +105,7 @@ def harden(
         trust_pickle: Whether `like` may be a pickle, which can run any code.
         zeros: Whether an XGBoost `like` reads a zero as "missing" or as a "value".
         rounds: Whether a booster `like` is used up to its "best" round, or with "all".
+        base_score: The base score of an XGBoost dump `like`, whose objective must be binary:logistic.
         precision: Whether `like` gets a file's numbers as "float32" or "float64".
         unset: Whether `like` gets a flow log's unset counts as "missing" or as "zero".
         index_base: The first feature index of an svmlight file, 0 or 1.
@@ -136,7 +138,7 @@ def harden(
         keep=keep,
     )
     labels = Labels(label, label_texts(malicious), label_texts(benign), column_name(family))
-    chosen = Options(zeros=zeros, rounds=rounds, precision=precision, unset=unset)
+    chosen = Options(zeros=zeros, rounds=rounds, base_score=base_score, precision=precision, unset=unset)
     options = model_options(X, labels, chosen, trust_pickle, jobs)
     holdout = Holdout.of(
         labelled_table(X, y, labels, index_base),
@@ -153,13 +155,14 @@ def harden(
     inputs = recorded_inputs(out, X, labels, options, index_base)
     inputs["rules"] = rules_argument(rules, table)
     inputs["held_out"] = commands.path_of(test_out)
+    test_files = [commands.path_of(path) or "" for path in paths_in(test)]
     wishes = model.setting["wishes"] + commands.flags(
-        test=None if test is None else [commands.path_of(path) for path in paths_in(test)] or "DATA",
+        test=None if test is None else test_files or "DATA",
         time=column_name(time),
         family=column_name(family),
         weight=column_name(weight),
     )
-    setting: HardeningSetting = {**model.setting, "inputs": inputs, "wishes": wishes}
+    setting: HardeningSetting = {**model.setting, "inputs": inputs, "wishes": wishes, "test": test_files}
     model = replace(model, setting=setting, notes=reading_notes(table))
     with atomic_write(*outputs.values()) as opened:
         files = dict(zip(outputs, opened, strict=True))

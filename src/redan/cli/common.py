@@ -71,10 +71,6 @@ TestOut = Annotated[
     Option(metavar="FILE", help="Write the held-out rows here, and keep them out of the saved model."),
 ]
 TestShare = Annotated[float, Option(metavar="F", help="The share of each class to hold out.")]
-SplitBy = Annotated[
-    Literal["auto", "time", "host", "random"],
-    Option(help="How rows are held out. auto takes the first of the others that the data allows."),
-]
 
 
 def keywords_of(parameters: dict[str, Any], *positional: str) -> dict[str, Any]:

@@ -23,7 +23,10 @@ def harden(
     rules: common.RulesFile = None,
     budget: Annotated[
         list[float] | None,
-        Option(metavar="COST", help="The most that the attacker spends, or inf. Repeatable.  [default: 10 on 0/1 data]"),
+        Option(
+            metavar="COST",
+            help="The most that the attacker spends, or inf. Repeatable.  [default: 10 on 0/1 data]",
+        ),
     ] = None,
     fpr: Annotated[float, Option(metavar="F", help="The false-positive rate to keep on new rows.")] = 0.01,
     method: Annotated[str | None, Option(metavar="NAME", help=METHODS)] = None,
@@ -31,7 +34,8 @@ def harden(
         Path | None, Option(metavar="MODEL", help="Keep this model's kind and settings, and compare with it.")
     ] = None,
     export: Annotated[
-        Path | None, Option(metavar="FILE", help="Also write ONNX (.onnx), XGBoost (.json, .ubj) or LightGBM (.txt).")
+        Path | None,
+        Option(metavar="FILE", help="Also write ONNX (.onnx), XGBoost (.json, .ubj) or LightGBM (.txt)."),
     ] = None,
     report: common.ReportFolder = None,
     test_out: common.TestOut = None,
@@ -49,6 +53,7 @@ def harden(
     trust_pickle: common.TrustPickle = False,
     zeros: common.Zeros = None,
     rounds: common.Rounds = None,
+    base_score: common.BaseScore = None,
     precision: common.Precision = None,
     unset: common.Unset = None,
     index_base: common.IndexBase = None,

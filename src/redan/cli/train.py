@@ -23,7 +23,9 @@ SplitBy = Annotated[
     Literal["auto", "time", "host", "random", "family"],
     Option(help="How rows are held out. auto takes the first of the others that the data allows."),
 ]
-Test = Annotated[list[Path] | None, Option(metavar="FILE", help="Judge on these rows, and train on all DATA.")]
+Test = Annotated[
+    list[Path] | None, Option(metavar="FILE", help="Judge on these rows, and train on all DATA.")
+]
 Time = Annotated[str | None, Option(metavar="COLUMN", help="Hold out the rows that are latest by this.")]
 Family = Annotated[str | None, Option(metavar="COLUMN", help="Give results for each of its families.")]
 Weight = Annotated[str | None, Option(metavar="COLUMN", help="How much each row counts.")]

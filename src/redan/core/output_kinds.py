@@ -37,15 +37,19 @@ def _is_container(kind: str) -> Callable[[Path], bool]:
 
 
 def _is_export(path: Path) -> bool:
-    """An ONNX file names its producer. Trees that XGBoost did not fit have the hessian 1 at every root."""
-    if starts_with(rb"\x08.\x12\x05redan")(path):
+    """An ONNX file names its producer. So does a line of a LightGBM file, which LightGBM would not keep.
+
+    XGBoost keeps attributes through further training, so there every root must have the same cover too: that
+    of all rows, or in release 0.2.0, which has no attribute, 1.
+    """
+    if starts_with(rb"\x08.\x12\x05redan|tree\nproducer=redan\n")(path):
         return True
     if not starts_with(rb'\{("|L\x00{7}\x07)learner')(path):
         return False
     content = path.read_bytes()
-    in_json, in_ubjson = rb'":\[1E0[,\]]', rb"\[\$d#L.{8}\x3f\x80\x00\x00"
-    unfitted = re.findall(rb"sum_hessian(?:%s|%s)" % (in_json, in_ubjson), content, re.DOTALL)
-    return 0 < len(unfitted) == content.count(b"sum_hessian")
+    covers = set(re.findall(rb'sum_hessian(?:":\[([^,\]]*)|\[\$d#L.{8}(.{4}))', content, re.DOTALL))
+    unfitted = covers <= {(b"1E0", b""), (b"", b"\x3f\x80\x00\x00")}
+    return len(covers) == 1 and (unfitted or b"redan_training_rows" in content)
 
 
 MODEL = OutputKind("a model that Redan saved", _is_container("model"), receipt=True)

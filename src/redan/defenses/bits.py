@@ -10,7 +10,8 @@ from redan.core.arrays import Floats, Ints, Matrix, take_columns, to_csr
 from redan.defenses.learners import select_features
 from redan.defenses.task import Task
 from redan.models.forms import Form, Lowered
-from redan.rules.threat import settle
+from redan.rules.threat import Threat, settle
+from redan.training.traffic import rows_by_weight
 
 # Keeps a budget that buys a whole number of edits from rounding down to one fewer.
 _ROUNDING = 1e-9
@@ -30,27 +31,19 @@ class Bits:
     # where it takes nothing from the budget.
     add: Floats
     remove: Floats
+    # Under `l2`, the prices and the budget are squared, so that they add up.
     budget: float
+    # The weight of each row in training. None where they are all the same.
+    weights: Floats | None = None
 
     @classmethod
     def of(cls, task: Task, most: int) -> Self:
-        """The task on the `most` 0/1 columns that say most about the label."""
+        """The task at its lowest budget, on the `most` 0/1 columns that say most about the label."""
         table, threat = task.table, task.threat
-        price = np.where(settle(threat.price) <= task.budget, threat.price, np.inf)
-        if threat.combine == "max":
-            # Only the dearest edit is paid for, so all that are affordable can be had together.
-            price = np.where(np.isfinite(price), 0.0, np.inf)
-        add = np.where(threat.increase, price, np.inf)
-        remove = np.where(threat.decrease, price, np.inf)
+        add, remove = _flip_prices(threat, task.budget)
         # No price can be put on a derived column, and one that costs nothing both ways says nothing.
         usable = table.zero_one & (threat.free | threat.frozen) & ((add > 0) | (remove > 0))
         kept = select_features(task, usable, most)
-
-        budget = task.budget
-        prices = np.setdiff1d(np.concatenate([add[kept], remove[kept]]), [0, np.inf])
-        if len(prices) == 1:
-            # With one price, a remainder of the budget buys nothing.
-            budget = float(prices[0] * np.floor(budget / prices[0] + _ROUNDING))
         return cls(
             X=to_csr(take_columns(table.X, kept) == 1, np.float32),
             y=np.asarray(table.y, np.int8),
@@ -58,12 +51,24 @@ class Bits:
             width=len(table.names),
             add=add[kept],
             remove=remove[kept],
-            budget=budget,
-        )
+            budget=0.0,
+            weights=task.weights if np.ptp(task.weights) else None,
+        ).against(threat, task.budget)
+
+    def against(self, threat: Threat, budget: float) -> Self:
+        """The same rows and columns, with the prices for this budget."""
+        add, remove = (price[self.kept] for price in _flip_prices(threat, budget))
+        budget = budget**threat.exponent
+        prices = np.setdiff1d(np.concatenate([add, remove]), [0, np.inf])
+        if len(prices) == 1:
+            # With one price, a remainder of the budget buys nothing.
+            budget = float(prices[0] * np.floor(budget / prices[0] + _ROUNDING))
+        return replace(self, add=add, remove=remove, budget=budget if len(prices) else 0.0)
 
     def take(self, rows: Ints) -> Self:
         """The rows at these positions."""
-        return replace(self, X=self.X[rows], y=self.y[rows])
+        weights = None if self.weights is None else self.weights[rows]
+        return replace(self, X=self.X[rows], y=self.y[rows], weights=weights)
 
     @property
     def edits(self) -> int:
@@ -76,14 +81,29 @@ class Bits:
         return np.where(self.add == 0, 0.0, -bound), np.where(self.remove == 0, 0.0, bound)
 
     def batches(self, steps: int, size: int, rng: np.random.Generator) -> Ints:
-        """`size` rows for each step, a quarter of them malicious whatever the table's balance."""
+        """`size` rows for each step, by weight, a quarter of them malicious whatever the table's balance."""
         parts = []
         for label, count in enumerate((size - size // 4, size // 4)):
             rows = np.flatnonzero(self.y == label)
-            epochs = [rng.permutation(rows) for _ in range(steps * count // len(rows) + 1)]
+            epochs = [
+                rng.permutation(
+                    rows if self.weights is None else rows[rows_by_weight(self.weights[rows], len(rows), rng)]
+                )
+                for _ in range(steps * count // len(rows) + 1)
+            ]
             parts.append(np.concatenate(epochs)[: steps * count].reshape(steps, count))
         return np.hstack(parts)
 
     def widened(self, form: Form) -> Lowered:
         """A form over the kept columns as a model of the whole table."""
         return Lowered(form.remap(self.kept, self.width), fill=np.zeros(self.width))
+
+
+def _flip_prices(threat: Threat, budget: float) -> tuple[Floats, Floats]:
+    """`Bits.add` and `Bits.remove`, for all of the threat's columns."""
+    price = np.where(threat.free & (settle(threat.price) <= budget), threat.price**threat.exponent, np.inf)
+    affordable = np.isfinite(price)
+    # Where only the dearest edit is paid for, or the budget buys them all, they can be had together.
+    if threat.combine == "max" or price[affordable].sum() <= budget**threat.exponent:
+        price = np.where(affordable, 0.0, np.inf)
+    return np.where(threat.increase, price, np.inf), np.where(threat.decrease, price, np.inf)

@@ -15,9 +15,10 @@ from redan.core.stats import fewest_benign, threshold_at_fpr
 from redan.defenses.attacker import margins, search
 from redan.defenses.pools.cuts import recut
 from redan.defenses.record import MethodTrial
-from redan.defenses.task import Method, Task
+from redan.defenses.task import HEAVY_SHARE, Method, Task
 from redan.models.forms import Link, Lowered, Step
 from redan.training.splits import labels_of, split
+from redan.training.traffic import weighted_threshold
 
 VALIDATION_SHARE = 0.3
 # The most malicious validation rows on which candidates are compared, and the effort of the search on them.
@@ -26,6 +27,8 @@ TRIAL_EFFORT = 0.1
 # What a less preferred candidate must gain in detected plus proven share, beyond twice the standard error.
 # A few benign rows place each trial's threshold, and luck there moves both shares.
 MIN_GAIN = 0.02
+# A benign row with more than this part of the false positives that are allowed is too heavy to calibrate on.
+HEAVY_PART = 0.2
 # Keeps a product such as 0.01 * 300 from rounding to the wrong side of a whole number.
 _ROUNDING = 1e-9
 
@@ -46,9 +49,11 @@ class ValidationResult:
     """How a small fit of a candidate did, at the wanted false-positive rate on the benign validation rows."""
 
     candidate: Candidate
-    # 1 or 0 for each malicious validation row.
+    # For each malicious validation row: whether it is detected, and the share of budgets where it is proven.
     detected: Floats
     proven: Floats
+    # The fit itself.
+    lowered: Lowered
 
     def record(self) -> MethodTrial:
         """As a hardening report holds it."""
@@ -67,10 +72,10 @@ def choose(task: Task, candidates: list[Candidate]) -> tuple[Candidate, list[Val
     """
     if len(candidates) == 1:
         return candidates[0], []
-    parts = split(task.visible_table, VALIDATION_SHARE, task.seed)
-    small = replace(task, table=task.table.take(parts.train), trial=True, jobs=1, progress=no_progress)
-    X, y = task.table.X[parts.test], labels_of(task.table)[parts.test]
-    malicious = X[np.random.default_rng(task.seed).permutation(np.flatnonzero(y))[:COMPARED_ROWS]]
+    small, validation = trial_of(task)
+    X, y = task.table.X[validation], labels_of(task.table)[validation]
+    compared = np.random.default_rng(task.seed).permutation(np.flatnonzero(y))[:COMPARED_ROWS]
+    malicious, weights = X[compared], task.weights[validation][compared]
 
     def validate(candidate: Candidate) -> ValidationResult | None:
         try:
@@ -80,11 +85,15 @@ def choose(task: Task, candidates: list[Candidate]) -> tuple[Candidate, list[Val
                 raise
             return None
         cut = _clear_of_ties(threshold_at_fpr(margins(lowered, X[y == 0]), task.fpr))
-        flagged, bounds = search(small, lowered, malicious, cut, effort=TRIAL_EFFORT)
-        detected, proven = np.zeros((2, malicious.shape[0]))
-        detected[flagged] = 1
-        proven[flagged] = bounds.lower > task.budget
-        return ValidationResult(candidate, detected, proven)
+        detected, proven = np.zeros((2, len(compared)))
+        standing = np.flatnonzero(margins(lowered, malicious) > cut)
+        detected[standing] = 1
+        for budget in task.budgets:
+            attacker = replace(small, budget=budget)
+            flagged, bounds = search(attacker, lowered, malicious[standing], cut, effort=TRIAL_EFFORT)
+            standing = standing[flagged[bounds.lower > budget]]
+            proven[standing] += 1 / len(task.budgets)
+        return ValidationResult(candidate, detected, proven, lowered)
 
     results: list[ValidationResult] = []
     task.progress("Comparing methods", 0, len(candidates))
@@ -95,31 +104,48 @@ def choose(task: Task, candidates: list[Candidate]) -> tuple[Candidate, list[Val
             task.progress("Comparing methods", done, len(candidates))
     best = results[0]
     for result in results[1:]:
-        gain = result.detected + result.proven - best.detected - best.proven
+        gain = (result.detected + result.proven - best.detected - best.proven) * weights / weights.mean()
         if gain.mean() > MIN_GAIN + 2 * gain.std() / math.sqrt(len(gain)):
             best = result
     return best.candidate, results
+
+
+def trial_of(task: Task) -> tuple[Task, Ints]:
+    """The task for a small fit, and the validation rows that it leaves out."""
+    parts = split(task.visible_table, VALIDATION_SHARE, task.seed)
+    validation = parts.test[~task.is_heavy(HEAVY_SHARE)[parts.test]]
+    small = task.take(np.setdiff1d(np.arange(len(task.table)), validation))
+    return replace(small, trial=True, jobs=1, progress=no_progress), validation
 
 
 def build(task: Task, candidate: Candidate) -> Lowered:
     """The fitted model, with scores from 0 to 1 and its threshold at 0.5."""
     if candidate.method.cross_fits:
         fit = candidate.method.fit(task, **candidate.settings)
+        calibration = np.flatnonzero(labels_of(task.table) == 0)
         unseen = np.asarray(fit.unseen)  # Out-of-fold margins.
     else:
         fitting, calibration = reserve(task)
-        fit = candidate.method.fit(replace(task, table=task.table.take(fitting)), **candidate.settings)
+        fit = candidate.method.fit(task.take(fitting), **candidate.settings)
         if candidate.method.pooled:
             return recut(fit.lowered, task.table.X[calibration], task.fpr)
         unseen = margins(fit.lowered, task.table.X[calibration])
-    cut = threshold_for(task, unseen, partial(margins, fit.lowered))
+    cut = threshold_for(task, calibration, unseen, partial(margins, fit.lowered))
     return replace(fit.lowered, link=Link((Step("sigmoid", scale=1.0, shift=-_clear_of_ties(cut)),)))
 
 
-def threshold_for(task: Task, unseen: Floats, score: Callable[[Matrix], Floats]) -> float:
-    """Keeps the FPR on new benign rows, and on `traffic`: known ones with their repeats."""
-    cut = conformal_threshold(unseen, task.fpr)
-    return cut if task.traffic is None else max(cut, threshold_at_fpr(score(task.traffic), task.fpr))
+def threshold_for(task: Task, calibration: Ints, unseen: Floats, score: Callable[[Matrix], Floats]) -> float:
+    """Keeps the FPR on new benign rows, distinct and as they occur, and on the known ones as they occur.
+
+    `unseen` are the scores of the benign rows `calibration`, from a model that was not fitted on them.
+    """
+    cuts = [conformal_threshold(unseen, task.fpr)]
+    if task.traffic is not None:
+        benign, weights = np.flatnonzero(labels_of(task.table) == 0), task.traffic.weights
+        cuts.append(weighted_threshold(score(task.table.X[benign]), weights[benign], task.fpr))
+        if (light := ~task.is_heavy(HEAVY_PART * task.fpr)[calibration]).any():
+            cuts.append(weighted_threshold(unseen[light], weights[calibration[light]], task.fpr))
+    return max(cuts)
 
 
 def reserve(task: Task) -> tuple[Ints, Ints]:
@@ -129,7 +155,7 @@ def reserve(task: Task) -> tuple[Ints, Ints]:
     # Enough for about five rows above the threshold, within a fifth to a half of the benign rows.
     share = float(np.clip(5 * fewest / (y == 0).sum(), 0.2, 0.5))
     held = split(task.visible_table, share, task.seed + 1).test
-    calibration = held[y[held] == 0]
+    calibration = held[(y[held] == 0) & ~task.is_heavy(HEAVY_PART * task.fpr)[held]]
     if len(calibration) < fewest:
         calibration = np.sort(np.random.default_rng(task.seed).permutation(np.flatnonzero(y == 0))[:fewest])
     return np.setdiff1d(np.arange(len(y)), calibration), calibration
@@ -141,8 +167,19 @@ def conformal_threshold(unseen: Floats, fpr: float) -> float:
     `unseen` are the scores of n benign rows that the model was not fitted on. A new row from the same source
     is as likely to take any rank among them, so it beats the k-th highest with a chance of k / (n + 1).
     """
-    rank = max(1, math.floor(fpr * (len(unseen) + 1) + _ROUNDING))
-    return float(np.sort(np.nan_to_num(unseen, nan=-np.inf))[-min(rank, len(unseen))])
+    return float(np.sort(np.nan_to_num(unseen, nan=-np.inf))[-_conformal_rank(len(unseen), fpr)])
+
+
+def fpr_interval(count: int, fpr: float) -> list[float]:
+    """The 95% interval of the true rate under that threshold, which is Beta(k, n + 1 - k) for `count` = n."""
+    from scipy.special import betaincinv
+
+    rank = _conformal_rank(count, fpr)
+    return betaincinv(rank, count + 1 - rank, [0.025, 0.975]).tolist()
+
+
+def _conformal_rank(count: int, fpr: float) -> int:
+    return min(max(1, math.floor(fpr * (count + 1) + _ROUNDING)), count)
 
 
 def _clear_of_ties(margin: float) -> float:

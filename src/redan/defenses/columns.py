@@ -30,6 +30,8 @@ class HardeningColumns:
     selection: ColumnSelection
     # The user's own model over `table`, if one was given.
     users_model: Detector | None = None
+    # The positions of its inputs.
+    users_inputs: Ints | None = None
 
     @property
     def taken(self) -> Ints:
@@ -70,4 +72,6 @@ def columns_like(
     require_agreement(aligned, aligned.ambiguities)
     taken = aligned.with_columns(()).table
     selection = select_columns(taken, drop, keep)
-    return HardeningColumns(aligned.table, rules, threat, taken.names, selection, aligned.detector)
+    return HardeningColumns(
+        aligned.table, rules, threat, taken.names, selection, aligned.detector, aligned.source
+    )

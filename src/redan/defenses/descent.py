@@ -2,7 +2,7 @@
 
 One linear score is a *piece*. A piece's worst case is a fractional knapsack: the attacker buys the edits with
 the most gain per unit of price. The maximum over pieces is softened to a log-mean-exp, and the loss is the
-generalised cross-entropy.
+generalised cross-entropy. The pieces are divided into *parts*, one for each budget, which share one loss.
 
 Weights are features by pieces in float32, so every inner loop runs over pieces and is vectorised.
 Nothing here is a proof: the model that comes out is audited like any other.
@@ -34,6 +34,11 @@ BETA2 = 0.995
 # Rows and pieces whose part in the gradient is below these are skipped.
 MIN_ROW_GRADIENT = 2e-4
 MIN_PIECE_SHARE = 1e-3
+# A benign row whose gradient was below this when it was last scored is scored at one visit in so many.
+EASY_GRADIENT = 2e-3
+EASY_VISITS = 4
+# A part counts a row as held by a part of a higher budget only with this much score to spare.
+HANDOVER = 3.0
 # A prime, by which each row moves on in the shared random numbers.
 NOISE_STRIDE = 7919
 
@@ -51,7 +56,8 @@ class EditPrices(NamedTuple):
 
     add: Singles
     remove: Singles
-    budget: np.float32
+    # The budget against each of the first pieces. The others are not attacked.
+    budget: Singles
     # How many additions each piece keeps in view: enough to spend the budget on those that a row lacks.
     depth: int
 
@@ -98,7 +104,7 @@ def buffers_for(width: int, pieces: int, depth: int) -> DescentBuffers:
 @leaf_kernel
 def _list_additions(weights: Singles, prices: EditPrices, buffers: DescentBuffers, rank: bool) -> None:
     """Refresh the gains of each piece's best additions. With `rank`, choose those afresh."""
-    width, pieces = weights.shape
+    width, pieces = len(weights), len(prices.budget)
     additions = buffers.additions
     best = buffers.addition_gain
     last = prices.depth - 1
@@ -176,8 +182,8 @@ def _attack(
     The best edits are those above some gain per unit of price. Bisection finds it for all pieces at once,
     whatever the prices, and the edits inside its last bracket share what is left of the budget.
     """
-    pieces = len(scores)
     budget = prices.budget
+    pieces = len(budget)
     lacks = buffers.lacks
     low, high, middle = buffers.low, buffers.high, buffers.middle
     spent_low, spent_high, spent_middle = buffers.spent_low, buffers.spent_high, buffers.spent_middle
@@ -206,7 +212,7 @@ def _attack(
     for t in range(edits):
         gain = buffers.gain[t]
         for p in range(pieces):
-            high[p] += gain[p] / budget
+            high[p] += gain[p] / budget[p]
     for _ in range(BISECTIONS):
         for p in range(pieces):
             middle[p] = F32(0.5) * (low[p] + high[p])
@@ -217,13 +223,13 @@ def _attack(
                 cost = price[p]
                 spent_middle[p] += cost if gain[p] > middle[p] * cost else F32(0)
         for p in range(pieces):
-            if spent_middle[p] > budget:
+            if spent_middle[p] > budget[p]:
                 low[p], spent_low[p] = middle[p], spent_middle[p]
             else:
                 high[p], spent_high[p] = middle[p], spent_middle[p]
 
     for p in range(pieces):
-        middle[p] = (budget - spent_high[p]) / (spent_low[p] - spent_high[p]) if low[p] > 0 else F32(1)
+        middle[p] = (budget[p] - spent_high[p]) / (spent_low[p] - spent_high[p]) if low[p] > 0 else F32(1)
     for t in range(edits):
         gain, price = buffers.gain[t], buffers.price[t]
         for p in range(pieces):
@@ -291,6 +297,47 @@ class DescentSchedule(NamedTuple):
     strengths: Singles
 
 
+class PartLayout(NamedTuple):
+    """The runs of pieces that are each trained for one budget, in the order of their budgets, from 0."""
+
+    # Where each part's pieces start and end.
+    first: Ints
+    end: Ints
+    # The least and the most weight of each feature: 2 by features by parts.
+    limits: Singles
+    # Rows by parts: how much it counts to hold a malicious row at that part's budget.
+    importance: Singles
+    weight_decay: Floats
+
+
+@leaf_kernel
+def _part_slopes(
+    tops: Floats, malicious: int, importance: Singles, temperature: float, q: float, slopes: Floats
+) -> None:
+    """Write the loss's derivative by each part's score, given those scores.
+
+    With p the chance given to a row's own class, its generalised cross-entropy is (1 - p**q) / q. That is
+    bounded, so a row that cannot be held is given up. A benign row has one loss, for the highest of the
+    parts, so one that is flagged anyway costs the others nothing. A malicious row has one for each budget,
+    which that budget's part or a later one can meet.
+    """
+    slopes[:] = 0
+    sign = -1 if malicious else 1
+    handover = HANDOVER if malicious else 0.0
+    for level in range(len(tops) if malicious else 1):
+        top = tops[level]
+        for part in range(level + 1, len(tops)):
+            top = max(top, tops[part] - handover)
+        own = total = np.exp((tops[level] - top) / temperature)
+        for part in range(level + 1, len(tops)):
+            total += np.exp((tops[part] - handover - top) / temperature)
+        p = 1 / (1 + np.exp(min(sign * (top + temperature * np.log(total)), 50)))
+        slope = sign * (1 - p) * p**q * (importance[level] if malicious else 1) / total
+        slopes[level] += slope * own
+        for part in range(level + 1, len(tops)):
+            slopes[part] += slope * np.exp((tops[part] - handover - top) / temperature)
+
+
 @kernel
 def descend(
     rows: BinaryRows,
@@ -298,69 +345,75 @@ def descend(
     buffers: DescentBuffers,
     weights: Singles,
     bias: Singles,
-    limits: Singles,
+    parts: PartLayout,
     schedule: DescentSchedule,
     temperature: float,
-    weight_decay: float,
     q: tuple[float, float],
 ) -> None:
-    """Train `weights` and `bias` in place, keeping each feature's weights within its two `limits`.
-
-    With p the chance given to a row's own class, its generalised cross-entropy is (1 - p**q) / q, with one q
-    for benign rows and one for malicious. That loss is bounded, so a row that cannot be held is given up.
-    """
+    """Train `weights` and `bias` in place. `q` is the loss's exponent for benign and for malicious rows."""
     width, pieces = weights.shape
     # The last row of each is for the bias.
     gradient, mean, square = np.zeros((3, width + 1, pieces), F32)
     scores = np.empty(pieces, F32)
+    tops, slopes = np.empty((2, len(parts.first)))
     batches, donors, shares, noise, rates, strengths = schedule
     batch_size = batches.shape[1]
     cursor = 0
+    visits_to_skip = np.zeros(len(rows.malicious), np.int64)
     for step in range(len(batches)):
         strength = strengths[step]
-        if strength > 0:
-            _list_additions(weights, prices, buffers, step % RANKED_EVERY == 0)
+        _list_additions(weights, prices, buffers, step % RANKED_EVERY == 0)
         for k in range(batch_size):
             row = batches[step, k]
+            if visits_to_skip[row]:
+                visits_to_skip[row] -= 1
+                continue
             cursor = (cursor + NOISE_STRIDE) % (len(noise) - width)
             count = _load_row(rows, row, donors[step, k], shares[step, k], noise[cursor:], buffers)
             _score(weights, bias, buffers.active[:count], scores)
             malicious = rows.malicious[row]
-            edits = 0
-            if malicious and strength > 0:
-                edits = _attack(weights, prices, buffers, count, strength, scores)
+            edits = _attack(weights, prices, buffers, count, strength, scores) if malicious else 0
 
-            sign = -1 if malicious else 1
-            own_class = 1 / (1 + np.exp(min(sign * _log_mean_exp(scores, temperature), 50)))
-            slope = (1 - own_class) * own_class ** q[malicious]
-            if slope < MIN_ROW_GRADIENT:
+            for part in range(len(tops)):
+                tops[part] = _log_mean_exp(scores[parts.first[part] : parts.end[part]], temperature)
+            _part_slopes(tops, malicious, parts.importance[row], temperature, q[malicious], slopes)
+            steepest = 0.0
+            for part in range(len(tops)):
+                steepest = max(steepest, abs(slopes[part]))
+                own = scores[parts.first[part] : parts.end[part]]
+                factor = F32(slopes[part] / batch_size)
+                for p in range(len(own)):
+                    own[p] *= factor
+            if steepest < EASY_GRADIENT and not malicious:
+                visits_to_skip[row] = EASY_VISITS - 1
+            if steepest < MIN_ROW_GRADIENT:
                 continue
-            slope = F32(sign * slope / batch_size)
-            # `scores` now holds each piece's share of the gradient.
+            # `scores` now holds the loss's derivative by each piece's score.
             for a in range(count + 1):
                 column = gradient[buffers.active[a] if a < count else width]
                 for p in range(pieces):
-                    column[p] += slope * scores[p]
-            for p in range(pieces if edits else 0):
-                if scores[p] > MIN_PIECE_SHARE:
+                    column[p] += scores[p]
+            for p in range(len(prices.budget) if edits else 0):
+                if -scores[p] * batch_size > MIN_PIECE_SHARE * steepest:
                     low, high, inside = buffers.low[p], buffers.high[p], buffers.middle[p]
                     for t in range(edits):
-                        part = _share_bought(buffers.gain[t, p], buffers.price[t, p], low, high, inside)
-                        part *= slope * scores[p] * strength
+                        bought = _share_bought(buffers.gain[t, p], buffers.price[t, p], low, high, inside)
+                        bought *= scores[p] * strength
                         if t < prices.depth:
-                            gradient[buffers.additions[t, p], p] += part
+                            gradient[buffers.additions[t, p], p] += bought
                         else:
-                            gradient[buffers.removals[t - prices.depth], p] -= part
+                            gradient[buffers.removals[t - prices.depth], p] -= bought
 
         rate = F32(bias_corrected(rates[step], step))
         adam_step(bias, gradient[width], mean[width], square[width], F32(3 * rate), F32(1))
         for j in range(width):
-            column = weights[j]
-            least, most = limits[0, j], limits[1, j]
-            adam_step(column, gradient[j], mean[j], square[j], rate, F32(1 - rates[step] * weight_decay))
-            if least == 0 or most == 0:
-                for p in range(pieces):
-                    column[p] = min(max(column[p], least), most)
+            adam_step(weights[j], gradient[j], mean[j], square[j], rate, F32(1))
+            for part in range(len(tops)):
+                least, most = parts.limits[0, j, part], parts.limits[1, j, part]
+                shrinkage = F32(1 - rates[step] * parts.weight_decay[part])
+                own = weights[j, parts.first[part] : parts.end[part]]
+                for p in range(len(own)):
+                    own[p] = min(max(shrinkage * own[p], least), most)
 
 
 @kernel
@@ -379,6 +432,5 @@ def worst_scores(
     for k, row in enumerate(which):
         count = _load_row(rows, row, row, F32(0), noise, buffers)
         _score(weights, bias, buffers.active[:count], scores[k])
-        if prices.budget > 0:
-            _attack(weights, prices, buffers, count, F32(1), scores[k])
+        _attack(weights, prices, buffers, count, F32(1), scores[k])
     return scores

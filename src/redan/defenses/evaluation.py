@@ -1,33 +1,46 @@
 """A detector's figures on held-out rows, by the same audit that `redan audit` runs."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
-import polars as pl
 from scipy import sparse
 
 from redan.auditor.audit import audit_table
 from redan.auditor.settings import AuditSettings
 from redan.core.arrays import Bools, Floats, Ints, Matrix, blocks, to_csr
 from redan.core.progress import no_progress
-from redan.core.stats import wilson
+from redan.core.stats import threshold_at_fpr, wilson
 from redan.core.text import percent
 from redan.data.table import Table
 from redan.defenses.learners import signed_log
 from redan.defenses.pools.cuts import at_fpr, flag_chance
-from redan.defenses.record import Count, HeldOutFigures
+from redan.defenses.record import Count, FamilyShares, HeldOutFigures
 from redan.defenses.task import Task
 from redan.models.detector import Detector, Options
 from redan.rules.schema import Rules
-from redan.rules.threat import settle
+from redan.rules.threat import UNLIMITED, settle
 from redan.training.kinds import WIDE_COLUMNS
+from redan.training.traffic import Traffic
 
 # The most malicious rows that are audited, and the most training rows that they are compared with.
 AUDITED_ROWS = 2_000
 NEIGHBOUR_ROWS = 200_000
-# The costs at which proofs are counted, as multiples of the budget.
-BUDGET_MULTIPLES = (0.2, 0.4, 1, 2)
+# The costs at which proofs are counted, as multiples of the lowest budget, beside those asked and no limit.
+BUDGET_MULTIPLES = (0.2, 0.4, 1, 2, 5, 10)
+# The search's effort at costs that the detector was not trained for, and which only show the curve's shape.
+CURVE_EFFORT = 0.02
+# A row with more than this share of the malicious traffic is always audited.
+ALWAYS_AUDITED = 0.002
+
+
+class Judgement(NamedTuple):
+    """A detector's figures, and by family its detected and proven shares at equal false positives."""
+
+    figures: HeldOutFigures
+    detected: Floats
+    proven: Floats
 
 
 @dataclass(frozen=True)
@@ -37,92 +50,176 @@ class HeldOutEvaluation:
     task: Task
     rules: Rules
     test: Table
-    # The positions in `test` of the malicious rows to audit.
+    traffic: Traffic
+    # The positions in `test` of the malicious rows to audit: a random sample, and the heaviest rows.
     audited: Ints
-    # Which of those are the quarter that lie farthest from every training row, as a new family would.
+    # Which of those are the sample, which stands for the distinct rows.
+    sampled: Bools
+    # Which of the sample are the quarter that lie farthest from every training row, as a new family would.
     far: Bools
     # The fewest 0/1 features in which a far row differs from a training row; None on numeric rows.
     distance: int | None
 
     @classmethod
-    def of(cls, task: Task, rules: Rules, test: Table) -> Self:
+    def of(cls, task: Task, rules: Rules, test: Table, traffic: Traffic) -> Self:
         """The evaluation on `test` of models that were fitted on the task's rows."""
         rng = np.random.default_rng(task.seed)
-        audited = np.sort(rng.permutation(np.flatnonzero(test.y == 1))[:AUDITED_ROWS])
+        malicious = np.flatnonzero(test.y == 1)
+        sample = np.sort(rng.permutation(malicious)[:AUDITED_ROWS])
+        weights = traffic.weights[malicious]
+        audited = np.union1d(sample, malicious[weights > ALWAYS_AUDITED * weights.sum()])
         known = task.table.X[np.sort(rng.permutation(len(task.table))[:NEIGHBOUR_ROWS])]
-        distances = _nearest_distances(
-            task.visible(test.X[audited]), task.visible(known), task.table.zero_one
-        )
-        if task.binary:
-            least = np.quantile(distances, 0.75, method="higher")
-            return cls(task, rules, test, audited, far=distances >= least, distance=round(least))
+        distances = _nearest_distances(task.visible(test.X[sample]), task.visible(known), task.table.zero_one)
+        least = np.quantile(distances, 0.75, method="higher")
         ranks = np.argsort(np.argsort(distances, kind="stable"))
-        return cls(task, rules, test, audited, far=ranks >= 3 * len(distances) // 4, distance=None)
+        return cls(
+            task,
+            rules,
+            test,
+            traffic,
+            audited,
+            sampled=np.isin(audited, sample),
+            far=distances >= least if task.binary else ranks >= 3 * len(distances) // 4,
+            distance=round(least) if task.binary else None,
+        )
 
     @property
     def budgets(self) -> list[float]:
         """The costs at which proofs are counted. Where edits have one price, they buy whole edits."""
-        budget, threat = self.task.budget, self.task.threat
-        costs = np.array(BUDGET_MULTIPLES) * budget
+        task, threat = self.task, self.task.threat
         prices = np.unique(threat.price[threat.free])
-        if self.task.binary and len(prices) == 1 and prices[0] > 0:
+        # With no limit alone, the curve starts at ten of the cheapest edits.
+        base = (
+            task.budget
+            if task.budget < UNLIMITED
+            else threat.budget or 10 * min(prices[prices > 0], default=1)
+        )
+        costs = np.array(BUDGET_MULTIPLES) * base
+        if task.binary and len(prices) == 1 and prices[0] > 0 and threat.combine == "sum":
             costs[:2] = np.floor(costs[:2] / prices[0] + 1e-9) * prices[0]
-        return [float(cost) for cost in np.unique(settle(costs)) if cost > 0 or cost == budget]
+        costs = settle(costs[(costs > 0) & (costs < UNLIMITED)])
+        return sorted({*costs.tolist(), *task.budgets, UNLIMITED})
 
-    def figures(self, detector: Detector, threshold: float, stage: str) -> HeldOutFigures:
+    def judge(self, detector: Detector, threshold: float, stage: str) -> Judgement:
         """Audit the detector at its threshold, and at the one that the held-out benign rows would set."""
-        task = self.task
-        benign = self.test.X[np.flatnonzero(self.test.y == 0)]
-        task.progress(stage, 0, 3)
-        rows = self._audit(detector, self.audited, threshold, task.budget)
-        status = rows["status"].to_numpy()
-        lower = rows["lower"].to_numpy().copy()
-        task.progress(stage, 1, 3)
-        proven = status == "proven"
-        if proven.any() and task.budget > 0:
-            further = self._audit(
-                detector, self.audited[proven], threshold, BUDGET_MULTIPLES[-1] * task.budget
-            )
-            lower[proven] = np.maximum(lower[proven], further["lower"].to_numpy())
-        task.progress(stage, 2, 3)
-        moved, moved_threshold = at_fpr(detector, benign, task.fpr)
-        status_at_fpr = self._audit(moved, self.audited, moved_threshold, task.budget)["status"].to_numpy()
-        task.progress(stage, 3, 3)
-        detected = detector.score(self.test.X[self.audited]) > threshold
-        return {
+        task, test, sampled = self.task, self.test, self.sampled
+        benign = np.flatnonzero(test.y == 0)
+        task.progress(stage, 0, 2)
+        lower, upper = self._bounds(detector, threshold, [c for c in self.budgets if c >= task.budget])
+        task.progress(stage, 1, 2)
+        moved, moved_threshold = at_fpr(detector, test.X[benign], task.fpr)
+        lower_at_fpr = self._bounds(moved, moved_threshold, task.budgets)[0]
+        task.progress(stage, 2, 2)
+
+        scores, sample = detector.score(test.X), self.audited[sampled]
+        detected, detected_at_fpr = scores > threshold, moved.score(test.X) > moved_threshold
+        alarms = flag_chance(detector, test.X[benign], threshold)
+        undecided = [_count(((lower <= cost) & (upper > cost))[sampled]) for cost in self.budgets]
+        proven_at_fpr = [_count(lower_at_fpr[sampled] > cost) for cost in task.budgets]
+        figures: HeldOutFigures = {
             "description": detector.description,
-            "false_positives": _count(flag_chance(detector, benign, threshold)),
-            "detected": _count(detected),
-            "proven": [_count(lower > cost) for cost in self.budgets],
-            "open": _count(status == "open"),
-            "far": {"detected": _count(detected[self.far]), "proven": _count(proven[self.far])},
+            "false_positives": _count(alarms),
+            "detected": _count(detected[sample]),
+            "proven": [_count(lower[sampled] > cost) for cost in self.budgets],
+            "open": undecided[self.budgets.index(task.budget)],
+            "undecided": undecided,
+            "far": {
+                "detected": _count(detected[sample][self.far]),
+                "proven": _count(lower[sampled][self.far] > task.budget),
+            },
             "at_fpr": {
-                "detected": _count(status_at_fpr != "missed"),
-                "proven": _count(status_at_fpr == "proven"),
+                "detected": _count(detected_at_fpr[sample]),
+                "proven": proven_at_fpr[0],
+                "proven_at": proven_at_fpr,
             },
         }
+        if moved is detector:
+            rates = wilson(round(task.fpr * len(benign)), len(benign))
+            cuts = (threshold_at_fpr(scores[benign], min(rate, 1 - 1e-9)) for rate in rates)
+            figures["at_fpr"]["detected_range"] = [float((scores[sample] > cut).mean()) for cut in cuts]
+        weights, stands_for = self.traffic.weights, self._stands_for
+        if not self.traffic.is_even or np.ptp(task.occurrences):
+            known = np.flatnonzero(task.table.y == 1)
+            figures["as_they_occur"] = {
+                "false_positives": _share(alarms, weights[benign]),
+                "detected": _share(detected, weights * test.y),
+                "proven": [
+                    _share(lower > cost, (weights * stands_for)[self.audited]) for cost in self.budgets
+                ],
+                "detected_in_training": _share(
+                    detector.score(task.table.X[known]) > threshold, task.occurrences[known]
+                ),
+            }
+        audited = self.traffic.take(self.audited)
+        with np.errstate(invalid="ignore"):
+            proofs = (lower_at_fpr > task.budget) * stands_for[self.audited]
+            proven = audited.family_shares(proofs) / audited.family_shares(stands_for[self.audited])
+        return Judgement(figures, self.traffic.family_shares(detected_at_fpr.astype(float)), proven)
+
+    def families(self, before: Judgement, after: Judgement, sizes: Mapping[str, int]) -> list[FamilyShares]:
+        """Each held-out family's figures, the largest first. `sizes` are their rows in all the data."""
+        held_out = (self.traffic.by_family > 0).sum(axis=1)
+        families: list[FamilyShares] = [
+            {
+                "name": name,
+                "rows": sizes[name],
+                "held_out": int(held_out[at]),
+                "detected": [float(side.detected[at]) for side in (before, after)],
+                "proven": [None if np.isnan(s := side.proven[at]) else float(s) for side in (before, after)],
+            }
+            for at, name in enumerate(self.traffic.families)
+            if held_out[at]
+        ]
+        return sorted(families, key=lambda family: -family["rows"])
 
     def shortfall(self, detector: Detector, threshold: float, figures: HeldOutFigures) -> str | None:
         """A phrase for how a detector falls below the 95% intervals of another's `figures`, if it does."""
-        status = self._audit(detector, self.audited, threshold, self.task.budget)["status"].to_numpy()
-        proven = figures["proven"][self.budgets.index(self.task.budget)]
-        for verb, marks, expected in (
-            ("detected", status != "missed", figures["detected"]),
-            ("proved", status == "proven", proven),
-        ):
-            if marks.mean() < wilson(*expected)[0]:
-                return f"{verb} only {percent(*_count(marks))}"
+        detected = detector.score(self.test.X[self.audited]) > threshold
+        lower = self._bounds(detector, threshold, self.task.budgets)[0]
+        checks = [("detected", detected, figures["detected"])]
+        for cost in self.task.budgets:
+            checks.append(("proved", lower > cost, figures["proven"][self.budgets.index(cost)]))
+        for verb, marks, expected in checks:
+            if marks[self.sampled].mean() < wilson(*expected)[0]:
+                return f"{verb} only {percent(*_count(marks[self.sampled]))}"
         return None
 
-    def _audit(self, detector: Detector, malicious: Ints, threshold: float, budget: float) -> pl.DataFrame:
-        """The audit's result for each of these rows."""
-        table = self.test.take(np.union1d(malicious, np.flatnonzero(self.test.y == 0)))
+    @property
+    def _stands_for(self) -> Floats:
+        """For each row of `test`, the factor on its weight by which the audited rows stand for all."""
+        weights = self.traffic.weights * self.test.y
+        light = (weights > 0) & (weights <= ALWAYS_AUDITED * weights.sum())
+        audited = weights[self.audited][light[self.audited]].sum()
+        return np.where(light, weights[light].sum() / (audited or 1), 1.0)
+
+    def _bounds(
+        self, detector: Detector, threshold: float, budgets: Sequence[float]
+    ) -> tuple[Floats, Floats]:
+        """Lower and upper bounds on each audited row's cost. A row goes on to the next budget once proven."""
         # The detector has been opened over the table's columns, which its own interface does not take.
         detector = replace(detector, ambiguities=(), public=None, training_rows=None)
-        settings = AuditSettings(budget=budget, threshold=threshold, seed=self.task.seed)
-        return audit_table(
-            detector, table, self.rules, settings, Options(jobs=self.task.jobs), no_progress
-        ).rows
+        benign = np.flatnonzero(self.test.y == 0)
+        lower, upper = np.zeros(len(self.audited)), np.full(len(self.audited), np.inf)
+        standing = np.arange(len(self.audited))
+        for budget in budgets:
+            if len(rows := standing[(lower[standing] <= budget) & (upper[standing] > budget)]):
+                effort = 1.0 if budget in self.task.budgets else CURVE_EFFORT
+                settings = AuditSettings(
+                    budget=budget, threshold=threshold, effort=effort, seed=self.task.seed
+                )
+                table = self.test.take(np.union1d(self.audited[rows], benign))
+                options = Options(jobs=self.task.jobs)
+                found = audit_table(detector, table, self.rules, settings, options, no_progress).rows
+                lower[rows] = np.fmax(lower[rows], found["lower"].to_numpy())
+                upper[rows] = np.fmin(upper[rows], found["upper"].to_numpy())
+            # Little effort settles nothing against a row, so those left open at it are tried again.
+            settled = budget in self.task.budgets or budget > max(self.task.budgets)
+            standing = standing[lower[standing] > budget] if settled else standing
+        return lower, upper
+
+
+def _share(marks: Bools | Floats, weights: Floats) -> float:
+    return float(np.average(marks, weights=weights))
 
 
 def _count(marks: Bools | Floats) -> Count:

@@ -1,7 +1,8 @@
 """Hardening: choose a method, fit it, set the threshold, and judge it on held-out rows."""
 
 import os
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import cast
@@ -11,14 +12,15 @@ from threadpoolctl import threadpool_limits
 
 from redan.auditor.settings import AuditSettings
 from redan.core.arrays import Ints, Matrix, take_columns
-from redan.core.errors import InputError
+from redan.core.errors import InputError, listing
 from redan.core.output_kinds import EXPORT
 from redan.core.outputs import Output, write_output
 from redan.core.progress import Progress
 from redan.core.stats import fewest_benign
 from redan.core.text import plural
 from redan.data import Table
-from redan.defenses.choice import Candidate, build, choose, reserve, threshold_for
+from redan.defenses.baseline import baseline, family_emphasis
+from redan.defenses.choice import Candidate, build, choose, fpr_interval, reserve
 from redan.defenses.columns import HardeningColumns, columns_for_data, columns_like
 from redan.defenses.evaluation import HeldOutEvaluation
 from redan.defenses.export import check_format, export_bytes, exporter_for
@@ -36,20 +38,24 @@ from redan.report import commands
 from redan.report.records import ResolvedRules
 from redan.rules.choose import RulesSource
 from redan.rules.resolve import as_resolved
-from redan.training import fit as training
+from redan.training.fit import CHECKED_ROWS
+from redan.training.holdout import Holdout
 from redan.training.kinds import kind_named
 from redan.training.leakage import Patterns
-from redan.training.splits import MIN_PER_CLASS, SplitMethod, distinct_rows, labels_of, row_groups, split
+from redan.training.splits import MIN_PER_CLASS, SplitMethod, labels_of
 
 # A hardened model's false-positive rate is built into its scores, so its threshold is always this.
 THRESHOLD = 0.5
+# The most rows and cells of `Hardened.sample`.
+SAMPLE_ROWS = 20_000
+SAMPLE_CELLS = 2**22
 
 
 @dataclass(frozen=True)
 class HardenOptions:
     """The options that shape a hardened model. `redan.harden` describes them."""
 
-    budget: float | None = None
+    budget: float | Sequence[float] | None = None
     fpr: float = 0.01
     method: str | None = None
     like: object = None
@@ -64,11 +70,17 @@ class HardenOptions:
 
     def __post_init__(self) -> None:
         # The audit's settings check the ranges of the options that the two share.
-        AuditSettings(budget=self.budget, fpr=self.fpr, seed=self.seed)
+        for budget in self.budgets:
+            AuditSettings(budget=budget, fpr=self.fpr, seed=self.seed)
         if self.method not in (None, "auto"):
             method_named(str(self.method))
         if self.export is not None:
             exporter_for(self.export)
+
+    @property
+    def budgets(self) -> list[float | None]:
+        """Each budget as it was given. None is the rules' own."""
+        return np.ravel(np.array(self.budget, object)).tolist() or [None]
 
     def flags(self) -> list[str]:
         """As options of the command, apart from the budget and the files that it writes."""
@@ -89,7 +101,7 @@ class Hardened(Model):
     held_out: Ints
     # The columns that it does not learn from, each with the reason.
     left_out: Mapping[str, str]
-    # Rows on which an export is compared with the model.
+    # Training rows, which give an export's trees their covers, and on which it is compared with the model.
     sample: Matrix
     setting: HardeningSetting = field(default_factory=HardeningSetting)
     # Sentences for the user about how the data was read.
@@ -108,61 +120,76 @@ class Hardened(Model):
         return export_bytes(self, Path(path), self.sample)
 
     def export(self, path: str | os.PathLike[str]) -> None:
-        """Write the model as ONNX (.onnx) or for XGBoost (.json, .ubj), threshold included."""
+        """Write the model as ONNX (.onnx), for XGBoost (.json, .ubj) or LightGBM (.txt), with its threshold."""
         write_output(Output(Path(path), EXPORT), self.exported(path))
 
 
 def harden_table(
-    table: Table, rules: RulesSource, settings: HardenOptions, options: Options, progress: Progress
+    rows: Table | Holdout, rules: RulesSource, settings: HardenOptions, options: Options, progress: Progress
 ) -> Hardened:
     """Build a detector that holds against the rules. `options` say how to open `settings.like`."""
-    labels_of(table)
+    holdout = rows if isinstance(rows, Holdout) else Holdout.of(rows)
+    table = holdout.table
     if settings.like is None:
         columns = columns_for_data(table, rules, settings.drop, settings.keep)
     else:
         columns = columns_like(settings.like, table, rules, settings.drop, settings.keep, options)
     table = columns.table
+    budget, *higher_budgets = sorted({columns.threat.budget_for(each) for each in settings.budgets})
     all_rows = Task(
         table=as_trained(table),
         threat=columns.threat,
-        budget=columns.threat.budget_for(settings.budget),
+        budget=budget,
+        higher_budgets=tuple(higher_budgets),
         fpr=settings.fpr,
         inputs=columns.learnable,
         seed=settings.seed,
         jobs=options.jobs,
         progress=progress,
     )
-    parts = split(all_rows.visible_table, settings.test_share, settings.seed, settings.split)
-    task = _without_repeats(all_rows, parts.train)
+    visible = all_rows.visible_table
+    parts = holdout.split(visible, settings.test_share, settings.seed, settings.split)
+    task = _without_repeats(all_rows, holdout, parts.train)
     candidates, notes = _candidates(all_rows, settings, columns.users_model)
     notes = [*columns.selection.notes, *parts.notes, *notes]
-    if columns.users_model is not None:
-        notes.append(
-            f"Your model's threshold was set for {100 * task.fpr:g}% false positives too. If it was fitted "
-            "on these rows, its figures flatter it."
-        )
+    sizes = _family_sizes(holdout)
 
     # A library's sums depend on its number of threads. Ours are spent on whole fits, which keeps one result.
     with threadpool_limits(1):
         chosen, trials = choose(task, candidates)
+        first_fit = next((trial.lowered for trial in trials if trial.candidate is chosen), None)
+        task = replace(task, emphasis=family_emphasis(task, chosen, sizes, first_fit))
         model = _as_model(build(task, chosen), chosen, columns, parts.train, task.seed)
-        before = columns.users_model or _plain_model(task)
-        before_threshold = _matched_threshold(task, before)
-        refitted = _refit(all_rows, chosen, columns) if settings.refit else None
+        before = baseline(task, columns, settings.like, parts.held)
+        refitted = None
+        if settings.refit:
+            refitted = _refit(replace(all_rows, emphasis=task.emphasis), holdout, chosen, columns)
     if trials:
         notes.append(f"Validation rows chose {chosen} among {len(trials)} candidates.")
+    if task.emphasis:
+        notes.append(f"Detection was given more weight, so as not to give up {listing(task.emphasis)}.")
 
     def over_table(hardened: Model) -> Detector:
         return open_inputs(hardened, table, Options(jobs=options.jobs), also=table.names).detector
 
-    evaluation = HeldOutEvaluation.of(task, columns.rules, table.take(parts.test))
+    distinct, traffic = holdout.traffic(visible.X, before.unseen)
+    held_out = before.unseen[distinct]
+    evaluation = HeldOutEvaluation.of(task, columns.rules, table.take(held_out), traffic)
+    was = evaluation.judge(before.detector, before.threshold, "Auditing the plain model")
+    now = evaluation.judge(over_table(model), THRESHOLD, "Auditing the hardened model")
+    threshold_rows = task.table.counts[0] if chosen.method.cross_fits else len(reserve(task)[1])
     record: HardeningRecord = {
         "budget": task.budget,
+        "asked": list(task.budgets),
         "fpr": task.fpr,
+        "threshold_rows": threshold_rows,
+        "fpr_interval": fpr_interval(threshold_rows, task.fpr),
         "budgets": evaluation.budgets,
         "distance": evaluation.distance,
-        "before": evaluation.figures(before, before_threshold, "Auditing the plain model"),
-        "after": evaluation.figures(over_table(model), THRESHOLD, "Auditing the hardened model"),
+        "caveat": before.caveat,
+        "before": was.figures,
+        "after": now.figures,
+        "families": evaluation.families(was, now, sizes),
         "trials": [trial.record() for trial in trials],
         "notes": notes,
     }
@@ -177,25 +204,37 @@ def harden_table(
             model = refitted
 
     model = replace(model, recipe=model.recipe | {"refit": model is refitted, "report": record})
-    sample = np.sort(np.random.default_rng(task.seed).permutation(len(table))[: training.CHECKED_ROWS])
+    size = np.clip(SAMPLE_CELLS // len(columns.taken), CHECKED_ROWS, SAMPLE_ROWS)
+    sample = np.random.default_rng(task.seed).permutation(parts.train)[:size]
     return Hardened(
         **{each.name: getattr(model, each.name) for each in fields(model) if each.init},
-        held_out=parts.test,
+        held_out=held_out - (holdout.test_start or 0),
         left_out=columns.selection.left_out,
         sample=take_columns(all_rows.table.X[sample], columns.taken),
         setting={
             "source": table.source,
             "rules": cast(ResolvedRules, as_resolved(columns.rules, columns.threat)),
             "wishes": settings.flags(),
+            "refit": model.recipe["refit"],
+            "like": commands.path_of(settings.like),
         },
     )
 
 
-def _without_repeats(task: Task, rows: Ints) -> Task:
-    """The task on the distinct ones of `rows`: a copy of a fitted row is not an unseen row."""
+def _family_sizes(holdout: Holdout) -> Counter[str]:
+    """The rows of each family. A row of a weight above 1 stands for that many."""
+    sizes = Counter[str]()
+    malicious = labels_of(holdout.table) == 1
+    for name, weight in zip(holdout.families[malicious], holdout.weights[malicious].tolist(), strict=True):
+        sizes[name] += max(1, round(weight))
+    return sizes
+
+
+def _without_repeats(task: Task, holdout: Holdout, rows: Ints) -> Task:
+    """The task on the distinct ones of `rows`, each with its weight: a copy of a fitted row is not unseen."""
     y = labels_of(task.table)
-    traffic = task.table.X[rows[y[rows] == 0]]
-    rows = rows[distinct_rows(row_groups(task.visible(task.table.X[rows])), y[rows])]
+    distinct, traffic = holdout.traffic(task.visible(task.table.X), rows)
+    rows = rows[distinct]
     benign, malicious = np.bincount(y[rows], minlength=2)
     # Up to half of the benign rows are kept out of the fit, to set the threshold on.
     if benign < (needed := 2 * fewest_benign(task.fpr)):
@@ -249,31 +288,14 @@ def _candidates(
     return [Candidate(method, each) for method in wanted for each in method.settings], notes
 
 
-def _refit(all_rows: Task, chosen: Candidate, columns: HardeningColumns) -> Model:
+def _refit(all_rows: Task, holdout: Holdout, chosen: Candidate, columns: HardeningColumns) -> Model:
     """The chosen method, fitted on the held-out rows too."""
-    rows = np.arange(len(all_rows.table))
+    rows = np.flatnonzero(holdout.weights)
     task = replace(
-        _without_repeats(all_rows, rows),
+        _without_repeats(all_rows, holdout, rows),
         progress=lambda _, done, total: all_rows.progress("Training on all rows", done, total),
     )
     return _as_model(build(task, chosen), chosen, columns, rows, task.seed)
-
-
-def _plain_model(task: Task) -> Detector:
-    """An ordinary detector, to stand in for the user's."""
-    kind = "xgboost"
-    try:
-        kind_named(kind)
-    except InputError:
-        kind = "forest"
-    return training.fit(task.visible_table.take(reserve(task)[0]), kind, seed=task.seed).detector()
-
-
-def _matched_threshold(task: Task, detector: Detector) -> float:
-    """A threshold for the detector that is set as the hardened model's is. A moving target keeps its own."""
-    if detector.session:
-        return THRESHOLD
-    return threshold_for(task, detector.score(task.table.X[reserve(task)[1]]), detector.score)
 
 
 def _as_model(lowered: Lowered, chosen: Candidate, columns: HardeningColumns, rows: Ints, seed: int) -> Model:

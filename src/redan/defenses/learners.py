@@ -1,14 +1,25 @@
-"""What several hardening methods share: feature selection by correlation, and monotone gradient boosting."""
+"""What several hardening methods share: feature selection, sampling, reachable boxes and monotone boosting."""
 
 from dataclasses import replace
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from redan.core.arrays import Bools, Floats, Ints, Matrix, stored_cells, to_csr
+from redan.core.arrays import (
+    Bools,
+    Floats,
+    Ints,
+    Matrix,
+    blocks,
+    stored_cells,
+    take_columns,
+    to_csr,
+    to_dense,
+)
 from redan.core.errors import InputError
 from redan.defenses.task import Task
 from redan.models.forms import Forest
+from redan.models.forms.base import filled
 from redan.models.load import as_detector
 from redan.models.trees import float32_at_most
 from redan.training.prepare import LARGEST, informative_columns
@@ -36,6 +47,35 @@ def select_features(task: Task, usable: Bools, most: int) -> Ints:
     variance = (X * X).sum(axis=0) - np.square(X.sum(axis=0)) / len(y)
     strength = np.square(X.T @ (y - y.mean()))[kept] / np.maximum(variance[kept], 1e-12)
     return np.sort(kept[np.argsort(-strength, kind="stable")[:most]])
+
+
+def weighted_sample(task: Task, among: Bools, most: int, rng: np.random.Generator) -> tuple[Ints, Floats]:
+    """Priority sampling: at most `most` of the rows `among`, with weights of mean 1 that stand for them all.
+
+    Rows with much weight or emphasis are sure to be drawn.
+    """
+    rows = np.flatnonzero(among)
+    priority = task.detection_weights[rows] / (1 - rng.random(len(rows)))
+    order = np.argsort(-priority)
+    least = priority[order[most]] if len(rows) > most else 0
+    rows = rows[order[:most]]
+    weights = task.weights[rows] * np.maximum(1, least / task.detection_weights[rows])
+    return rows, weights / weights.mean()
+
+
+def box_ends(task: Task, X: Matrix, cost: float, fill: Floats, kept: Ints) -> Floats:
+    """The least and the most that a model can read in the columns `kept` for a cost, as stacked matrices."""
+    from redan.search.boxes.reach import reach
+
+    if not cost:
+        return np.stack([to_dense(take_columns(filled(X, fill), kept))] * 2)
+    parts = []
+    for block in blocks(*X.shape):
+        box = reach(task.threat, X[block], cost)
+        low = np.where(box.missing, np.minimum(box.low, fill), box.low)
+        high = np.where(box.missing, np.maximum(box.high, fill), box.high)
+        parts.append(np.stack([low[:, kept], high[:, kept]]))
+    return np.concatenate(parts, axis=1)
 
 
 def monotone_trees(

@@ -1,15 +1,20 @@
 """The interface of a hardening method: the `Task` that it is given, and the `Fit` that it returns."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 
-from redan.core.arrays import Floats, Ints, Matrix, take_columns
+from redan.core.arrays import Bools, Floats, Ints, Matrix, take_columns
 from redan.core.progress import Progress, no_progress
 from redan.data.table import Table
 from redan.models.forms import Lowered
 from redan.rules.threat import Threat
+from redan.training.traffic import Traffic
+
+# A row with more than this share of its class's traffic is never kept from a fit, which would be unlike others.
+HEAVY_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -19,7 +24,8 @@ class Task:
     # Distinct labelled rows over the threat's columns. A method may fit on all of them.
     table: Table
     threat: Threat
-    # The most that the attacker spends, and the false-positive rate to keep.
+    # The most that the attacker spends, or the lowest of several such budgets; and
+    # the false-positive rate to keep.
     budget: float
     fpr: float
     # The columns that a model may read. The others were left out, or are there only for the rules.
@@ -30,8 +36,49 @@ class Task:
     progress: Progress = no_progress
     # A fit that is only compared with others on validation rows, and may be smaller than the real one.
     trial: bool = False
-    # The benign rows of `table` with their repeats, as a detector meets them.
-    traffic: Matrix | None = None
+    # How often each row of `table` occurs. None where each counts once.
+    traffic: Traffic | None = None
+    # Further budgets at which the detector is to hold, in rising order.
+    higher_budgets: tuple[float, ...] = ()
+    # For the families that would be given up otherwise: a factor on the weight of detecting their rows.
+    emphasis: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def budgets(self) -> tuple[float, ...]:
+        return (self.budget, *self.higher_budgets)
+
+    def take(self, rows: Ints) -> Self:
+        """The task on the rows at these positions."""
+        traffic = None if self.traffic is None else self.traffic.take(rows)
+        return replace(self, table=self.table.take(rows), traffic=traffic)
+
+    @property
+    def occurrences(self) -> Floats:
+        """Each row's weight in the traffic."""
+        return np.ones(len(self.table)) if self.traffic is None else self.traffic.weights
+
+    def is_heavy(self, share: float) -> Bools:
+        """The rows that are more than `share` of their class's traffic, and ten times its median row."""
+        y, weights = np.asarray(self.table.y), self.occurrences
+        least = [max(share * own.sum(), 10 * np.median(own)) for own in (weights[y == 0], weights[y == 1])]
+        return weights > np.array(least)[y]
+
+    @property
+    def weights(self) -> Floats:
+        """Each row's weight in training, 1 on average in each class.
+
+        Half follows the traffic. The other half is even, since new rows resemble the distinct ones.
+        """
+        y = np.asarray(self.table.y)
+        return (1 + self.occurrences / (np.bincount(y, self.occurrences) / np.bincount(y).clip(1))[y]) / 2
+
+    @property
+    def detection_weights(self) -> Floats:
+        """`weights` with the `emphasis`: the weight of judging each row rightly as it is, unedited."""
+        if self.traffic is None or not self.emphasis:
+            return self.weights
+        extra = np.array([self.emphasis.get(name, 1) - 1 for name in self.traffic.families])
+        return self.weights * (1 + self.traffic.by_family.T @ extra / self.traffic.weights)
 
     @property
     def binary(self) -> bool:
@@ -89,7 +136,9 @@ class Method:
     rank: int = 1
     # Whether its Fit has `unseen`. Otherwise some benign rows are kept from it, to set the threshold on.
     cross_fits: bool = False
-    # Whether it builds a sum of trees, which XGBoost's format can hold.
+    # Whether it can trade proofs for detection by `Task.emphasis`, so that small fits are worth their time.
+    takes_emphasis: bool = False
+    # Whether it builds a sum of trees, which the boosters' formats can hold.
     trees: bool = False
     # Whether it builds a `Pool`, which only a .redan file can hold.
     pooled: bool = False

@@ -94,6 +94,11 @@ class TrainingRows:
         is_superset = _exceeds_chance(singletons, hashes, SUPERSET_SHARE, chance=-math.expm1(-visits))
         return Overlap(float(np.isin(hashes, self.hashes).mean()), is_subset or is_superset)
 
+    def may_hold(self, table: BaseTable, inputs: Ints | None = None) -> NDArray[np.bool_]:
+        """For each malicious row of a table: False if the model was surely not fitted on it."""
+        hashes = _malicious_hashes(table, inputs)
+        return (hashes > self.max_hash) | np.isin(hashes, self.hashes)
+
     def to_text(self) -> str:
         """The sketch in Base64, as files hold it."""
         header = np.array((self.max_hash, self.rows, self.checksum), _HEADER)

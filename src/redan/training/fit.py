@@ -25,7 +25,7 @@ from redan.training.estimators import fit_estimator, library_csr
 from redan.training.holdout import Holdout
 from redan.training.kinds import WIDE_COLUMNS, kind_named
 from redan.training.leakage import Patterns, select_columns
-from redan.training.metrics import Metrics
+from redan.training.metrics import SHOWN_FAMILIES, Metrics
 from redan.training.prepare import NoScaling, clip_huge_cells, fill_values, informative_columns
 from redan.training.splits import Split, SplitMethod, labels_of
 
@@ -33,8 +33,6 @@ from redan.training.splits import Split, SplitMethod, labels_of
 CHECKED_ROWS = 2_000
 # Libraries are far quicker on a wide 0/1 table as a sparse matrix, if at most this share of its cells are 1.
 SPARSE_DENSITY = 0.1
-# The most families in a table.
-SHOWN_FAMILIES = 20
 
 
 @dataclass(frozen=True, repr=False)
@@ -111,7 +109,9 @@ def train(
     y, scores = labels_of(table)[parts.test], model.lowered.score(usable.X[parts.test])
     flagged = (scores > model.threshold).astype(float)
     traffic = holdout.traffic(usable.X, parts.held)[1]
-    detected, alarms = (float(np.average(flagged, weights=traffic.weights * (y == label))) for label in (1, 0))
+    detected, alarms = (
+        float(np.average(flagged, weights=traffic.weights * (y == label))) for label in (1, 0)
+    )
     shares = zip(traffic.families, traffic.family_shares(flagged).tolist(), strict=True)
     trained = Trained(
         model=model,
@@ -221,7 +221,5 @@ def in_double(lowered: Lowered) -> Lowered:
     form = lowered.form
     exact = {"precision": DOUBLE, "extra_slack": 0.0}
     if is_dataclass(form) and not isinstance(form, type):
-        form = replace(
-            form, **{each.name: exact[each.name] for each in fields(form) if each.name in exact}
-        )
+        form = replace(form, **{each.name: exact[each.name] for each in fields(form) if each.name in exact})
     return replace(lowered, form=form, link=replace(lowered.link, error=16 * DOUBLE))

@@ -12,6 +12,8 @@ from redan.core.stats import wilson
 from redan.core.text import percent
 from redan.report.document import ColumnLayout, TextTable
 
+# The most families in a table.
+SHOWN_FAMILIES = 20
 _LAYOUT = (ColumnLayout(width=16), ColumnLayout(gap=0, width=7, right=True), ColumnLayout(gap=3))
 
 

@@ -1,10 +1,56 @@
 """A forest's shared nodes unrolled into the plain trees that other formats hold."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from redan.core.arrays import Bools
+from redan.core.arrays import Bools, Floats, Ints, Matrix, take_columns, to_dense
 from redan.models.forms import Forest, Lowered
 from redan.models.trees import Tree
+
+
+class MeasuredTree(NamedTuple):
+    """A tree, with what a booster's importances and SHAP values read of each node."""
+
+    # The value of an inner node is the mean of the leaves below it.
+    tree: Tree
+    # The rows that reach the node, and by how much its split lowers the squared error of the tree's output.
+    cover: Ints
+    gain: Floats
+
+
+def measured_trees(lowered: Lowered, zero_one: Bools, rows: Matrix) -> list[MeasuredTree]:
+    """Trees whose sum is above 0 for a flagged row, measured on `rows`. The link must be one sigmoid."""
+    forest = lowered.form
+    assert isinstance(forest, Forest)
+    # One more tree, a single leaf, moves the threshold to a margin of 0.
+    leaf = (0, 0.0, False, -1, -1, forest.bias + lowered.link.steps[0].shift)
+    trees = [*plain_trees(lowered, zero_one), Tree(*(np.array([field]) for field in leaf))]
+    cells = to_dense(take_columns(lowered.filled(rows), forest.used))
+    return [_measured(tree, cells, np.searchsorted(forest.used, tree.feature)) for tree in trees]
+
+
+def _measured(tree: Tree, cells: Floats, column: Ints) -> MeasuredTree:
+    """`column` is where each node's feature stands in `cells`."""
+    node = np.zeros(len(cells), np.int64)
+    while len(moving := np.flatnonzero(tree.left[node] >= 0)):
+        at = node[moving]
+        node[moving] = np.where(
+            cells[moving, column[at]] <= tree.threshold[at], tree.left[at], tree.right[at]
+        )
+    cover = np.bincount(node, minlength=len(tree.left))
+    # SHAP divides by covers, so a leaf that only edited rows reach takes one row from the fullest.
+    empty = (tree.left < 0) & (cover == 0)
+    fullest = cover.argmax()
+    cover[fullest] = max(1, cover[fullest] - empty.sum())
+    cover[empty] = 1
+    value, gain = tree.value.astype(float), np.zeros(len(cover))
+    for at in np.flatnonzero(tree.left >= 0)[::-1]:
+        children = [tree.left[at], tree.right[at]]
+        cover[at] = cover[children].sum()
+        value[at] = cover[children] @ value[children] / cover[at]
+        gain[at] = cover[children] @ np.square(value[children] - value[at])
+    return MeasuredTree(tree._replace(value=value), cover, gain)
 
 
 def plain_trees(lowered: Lowered, zero_one: Bools) -> list[Tree]:

@@ -7,24 +7,17 @@ import numpy as np
 import xgboost
 
 from redan.core.arrays import Bools, Floats
-from redan.defenses.export.trees import plain_trees
-from redan.models.forms import Forest
+from redan.defenses.export.trees import MeasuredTree
 from redan.models.saved import Model
-from redan.models.trees import Tree
 
 # What XGBoost writes as the parent of a root.
 NO_PARENT = 2**31 - 1
 
 
-def file_bytes(model: Model, zero_one: Bools, suffix: str) -> bytes:
+def file_bytes(model: Model, measured: list[MeasuredTree], suffix: str) -> bytes:
     """The bytes of a .json or .ubj file. The document is built here, and XGBoost itself writes it."""
-    lowered = model.lowered
     width = str(model.n_features_in_)
-    assert isinstance(lowered.form, Forest)
-    # One more tree, a single leaf, moves the threshold to a margin of 0.
-    leaf = (0, 0.0, False, -1, -1, lowered.form.bias + lowered.link.steps[0].shift)
-    shift = Tree(*(np.array([field]) for field in leaf))
-    trees = [_tree(tree, place, width) for place, tree in enumerate([*plain_trees(lowered, zero_one), shift])]
+    trees = [_tree(tree, place, width) for place, tree in enumerate(measured)]
     names = list(model.names or ())
     learner = {
         # Its trees read a zero as a value. Nothing else in an XGBoost file says so.
@@ -53,8 +46,9 @@ def file_bytes(model: Model, zero_one: Bools, suffix: str) -> bytes:
     return bytes(xgboost.Booster(model_file=bytearray(document.encode())).save_raw(suffix[1:]))
 
 
-def _tree(tree: Tree, place: int, width: str) -> dict[str, object]:
+def _tree(measured: MeasuredTree, place: int, width: str) -> dict[str, object]:
     """One tree in XGBoost's JSON schema."""
+    tree = measured.tree
     left, right = tree.left, tree.right
     count = len(left)
     inner = np.flatnonzero(left >= 0)
@@ -80,9 +74,8 @@ def _tree(tree: Tree, place: int, width: str) -> dict[str, object]:
         "split_type": [0] * count,
         "default_left": np.array(tree.missing_left, int).tolist(),
         "base_weights": np.array(tree.value, float).tolist(),
-        "loss_changes": [0.0] * count,
-        # By this, a later run knows the file for an export that it may replace.
-        "sum_hessian": [1.0] * count,
+        "loss_changes": measured.gain.tolist(),
+        "sum_hessian": measured.cover.astype(float).tolist(),
         **{f"categories{part}": [] for part in ("", "_nodes", "_segments", "_sizes")},
     }
 

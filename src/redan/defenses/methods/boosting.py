@@ -10,11 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from redan.core.arrays import Floats, Ints, Matrix, blocks, take_columns, to_dense
-from redan.defenses.learners import monotone_trees, select_features
+from redan.core.arrays import Floats, Matrix
+from redan.defenses.learners import box_ends, monotone_trees, select_features, weighted_sample
 from redan.defenses.task import Fit, Method, Task
 from redan.models.forms import Lowered
-from redan.models.forms.base import filled
 from redan.training.prepare import fill_values
 from redan.training.splits import labels_of
 
@@ -23,6 +22,8 @@ MAX_MALICIOUS = 20_000
 MAX_BENIGN = 100_000
 COLUMNS = 256
 MAX_CELLS = 2**24
+# The weight of all benign rows, where that of all malicious rows at the full budget is 1.
+BENIGN_WEIGHT = 3
 
 
 class _BoxGroup(NamedTuple):
@@ -30,15 +31,15 @@ class _BoxGroup(NamedTuple):
 
     rows: Matrix
     label: int
-    # The share of the budget that their boxes take, and their weight in all.
-    budget_share: float
-    weight: float
+    # The cost that their boxes take, and the weight of each row.
+    cost: float
+    weights: Floats
 
 
 def fit(task: Task, clean: float, reach: float = 1.0) -> Fit:
     """`clean` weighs detecting a malicious row as it is against detecting its whole box.
 
-    `reach` is the share of the budget that the boxes take. Where costs add up, no attacker can afford a full
+    `reach` is the share of each budget that the boxes take. Where costs add up, no attacker can afford a full
     box's far corner.
     """
     X, y = task.table.X, labels_of(task.table)
@@ -47,42 +48,38 @@ def fit(task: Task, clean: float, reach: float = 1.0) -> Fit:
     kept = select_features(task, np.ones(len(fill), bool), COLUMNS)
     moving = ~task.threat.frozen[kept]
     max_rows = MAX_CELLS // (len(kept) + moving.sum())
-    benign = X[rng.permutation(np.flatnonzero(y == 0))[: min(MAX_BENIGN, max_rows // 2)]]
-    malicious = X[rng.permutation(np.flatnonzero(y == 1))[: min(MAX_MALICIOUS, max_rows // 6)]]
+    benign = weighted_sample(task, y == 0, min(MAX_BENIGN, max_rows // 2), rng)
+    malicious = weighted_sample(
+        task, y == 1, min(MAX_MALICIOUS, max_rows // (4 + 2 * len(task.budgets))), rng
+    )
+    (benign_rows, benign_weights), (rows, weights) = benign, malicious
+    emphasis = (task.detection_weights / task.weights)[rows]
     groups = [
-        _BoxGroup(benign, label=0, budget_share=0, weight=3),
-        _BoxGroup(malicious, label=1, budget_share=0, weight=clean),
-        _BoxGroup(malicious, label=1, budget_share=0.4 * reach, weight=clean / 2),
-        _BoxGroup(malicious, label=1, budget_share=reach, weight=1),
+        _BoxGroup(
+            X[benign_rows],
+            label=0,
+            cost=0,
+            weights=BENIGN_WEIGHT * len(rows) / len(benign_rows) * benign_weights,
+        ),
+        _BoxGroup(X[rows], label=1, cost=0, weights=clean * weights * emphasis),
+        _BoxGroup(X[rows], label=1, cost=0.4 * reach * task.budget, weights=clean / 2 * weights),
+        *(
+            _BoxGroup(X[rows], label=1, cost=reach * budget, weights=weights / len(task.budgets))
+            for budget in task.budgets
+        ),
     ]
-    boxes = [_box_ends(task, group.rows, group.budget_share, fill, kept) for group in groups]
-    sizes = np.array([group.rows.shape[0] for group in groups])
+    boxes = [box_ends(task, group.rows, group.cost, fill, kept) for group in groups]
     forest = monotone_trees(
         task,
         cells=np.vstack([np.hstack([low, high[:, moving]]) for low, high in boxes]),
-        y=np.repeat([group.label for group in groups], sizes),
+        y=np.concatenate([np.full(len(group.weights), group.label) for group in groups]),
         directions=np.concatenate([moving.astype(int), np.full(moving.sum(), -1)]),
         trees=150,
         leaves=16,
-        weights=np.repeat([group.weight for group in groups] / sizes * malicious.shape[0], sizes),
+        weights=np.concatenate([group.weights for group in groups]),
     )
     # Both ends of a range become the column itself.
     return Fit(Lowered(forest.remap(np.concatenate([kept, kept[moving]]), len(fill)), fill=fill))
-
-
-def _box_ends(task: Task, X: Matrix, budget_share: float, fill: Floats, kept: Ints) -> Floats:
-    """The least and the most that the model can read in the columns `kept`, as two stacked matrices."""
-    from redan.search.boxes.reach import reach
-
-    if not budget_share:
-        return np.stack([to_dense(take_columns(filled(X, fill), kept))] * 2)
-    parts = []
-    for block in blocks(*X.shape):
-        box = reach(task.threat, X[block], budget_share * task.budget)
-        low = np.where(box.missing, np.minimum(box.low, fill), box.low)
-        high = np.where(box.missing, np.maximum(box.high, fill), box.high)
-        parts.append(np.stack([low[:, kept], high[:, kept]]))
-    return np.concatenate(parts, axis=1)
 
 
 METHODS = [
@@ -94,6 +91,7 @@ METHODS = [
         suits=("numeric",),
         competes=("numeric",),
         rank=0,
+        takes_emphasis=True,
         trees=True,
     )
 ]

@@ -8,8 +8,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from redan.core.arrays import Matrix
 from redan.defenses.bits import Bits
+from redan.defenses.certified import as_layers
 from redan.defenses.descent import F32, Singles, adam_step, bias_corrected
 from redan.defenses.task import Fit, Method, Task
 from redan.models.forms import Dense, Layer
@@ -29,19 +29,21 @@ MAX_GRADIENTS = 10
 def fit(task: Task, hidden: tuple[int, ...] = (128, 64)) -> Fit:
     """Train a network with these hidden layers by Adam, on the logistic loss."""
     bits = Bits.of(task, COLUMNS)
+    attackers = [bits.against(task.threat, budget) for budget in task.budgets]
     rng = np.random.default_rng(task.seed)
     # He initialisation.
     matrices = [
         np.vstack([rng.normal(0, np.sqrt(2 / inputs), (inputs, units)), np.zeros(units)]).astype(F32)
         for inputs, units in pairwise((len(bits.kept), *hidden, 1))
     ]
-    layers = _as_layers(matrices)
+    layers = as_layers(matrices)
     moments = [np.zeros((2, matrix.size), F32) for matrix in matrices]
     steps = STEPS // 3 if task.trial else STEPS
     for step, rows in enumerate(bits.batches(steps, BATCH, rng)):
         elapsed = (step + 0.5) / steps
         X, y = bits.X[rows].toarray(), bits.y[rows]
-        X = np.vstack([X, _adversarial_rows(layers, X[y == 1], bits, share=min(1, elapsed / WARM_UP))])
+        attacker = attackers[step % len(attackers)]
+        X = np.vstack([X, _adversarial_rows(layers, X[y == 1], attacker, share=min(1, elapsed / WARM_UP))])
         y = np.concatenate([y, y[y == 1]])
 
         activations = forward(layers, X)
@@ -56,13 +58,7 @@ def fit(task: Task, hidden: tuple[int, ...] = (128, 64)) -> Fit:
             gradient = np.vstack([inputs.T @ error, error.sum(axis=0)])
             adam_step(matrix.ravel(), gradient.ravel(), mean, square, F32(rate), F32(1 - WEIGHT_DECAY * rate))
         task.progress("Training", step + 1, steps)
-    return Fit(bits.widened(Dense(_as_layers([matrix.astype(float) for matrix in matrices]))))
-
-
-def _as_layers(matrices: list[Matrix]) -> tuple[Layer, ...]:
-    """Layers that are views of these matrices, whose last rows are the biases."""
-    *hidden, last = matrices
-    return (*(Layer(matrix[:-1], matrix[-1], "relu") for matrix in hidden), Layer(last[:-1], last[-1]))
+    return Fit(bits.widened(Dense(as_layers([matrix.astype(float) for matrix in matrices]))))
 
 
 def _adversarial_rows(layers: tuple[Layer, ...], X: Singles, bits: Bits, share: float) -> Singles:

@@ -32,7 +32,8 @@ def fit(task: Task) -> Fit:
     fill = fill_values(table.X, table.zero_one, apart=False)
     rows = np.sort(np.random.default_rng(task.seed).permutation(len(table))[: MAX_CELLS // len(kept)])
     cells = to_dense(take_columns(filled(table.X[rows], fill), kept))
-    forest = monotone_trees(task, cells, np.asarray(table.y)[rows], directions[kept], trees=100, leaves=31)
+    y, weights = np.asarray(table.y)[rows], task.detection_weights[rows]
+    forest = monotone_trees(task, cells, y, directions[kept], trees=100, leaves=31, weights=weights)
     return Fit(Lowered(forest.remap(kept, len(fill)), fill=fill))
 
 

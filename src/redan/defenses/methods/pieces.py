@@ -1,13 +1,14 @@
 """A maximum of linear scores, or *pieces*: a row is proven once one piece survives its own worst case.
 
-Several sets of pieces are trained apart (see `redan.defenses.descent`) and averaged, which removes much of
-the luck of one run. The average is convex but has far too many pieces to save, so its tangent planes at the
-malicious rows stand for it. A second average, trained without an attacker, adds the rows that can be detected
-but not proven. Each set is kept from one fold of the benign rows, whose scores then place the threshold.
+A set of pieces has one *part* for each budget, and one for no attacker, which adds the rows that can be
+detected but not proven. Its parts are trained together (see `redan.defenses.descent`). Several sets are
+averaged part by part, which removes much of the luck of one run. The average is convex but has far too many
+pieces to save, so its tangent planes at the malicious rows stand for it. Each set is kept from one fold of
+the rows, whose scores share the false positives among the parts, and then place the threshold.
 """
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,12 +18,13 @@ from redan.core.arrays import Floats, Ints, Matrix
 from redan.defenses import descent
 from redan.defenses.bits import Bits
 from redan.defenses.descent import F32, UNAFFORDABLE
-from redan.defenses.task import Fit, Method, Task
+from redan.defenses.task import HEAVY_SHARE, Fit, Method, Task
 from redan.models.forms import Layer, Linear
+from redan.training.traffic import weighted_threshold
 
 COLUMNS = 768
 BATCH = 128
-# The sets in each average, and the pieces in each set.
+# The sets in the average, and the pieces that a set has for its lowest budget. Other parts have half.
 MEMBERS = 8
 PIECES = 256
 # The saved weights are dense, so a wide table gets fewer pieces.
@@ -38,6 +40,12 @@ WARM_UP = 0.3
 TANGENT_TEMPERATURE = 0.3
 # No more tangents are saved once every row scores within this of its own.
 TANGENT_TOLERANCE = 0.05
+# Decay and mixing teach new variants, but against more edits than this they cost more proofs than they gain.
+FEW_EDITS = 5
+# The changes that are tried in a part's offset. Each is judged at these multiples of the false-positive rate,
+# since at any one of them a few benign rows decide.
+OFFSET_STEPS = (0, -0.25, 0.25, -0.5, 0.5, -1, 1)
+FPR_MULTIPLES = np.linspace(0.5, 1.5, 9)
 
 
 class PieceSet(NamedTuple):
@@ -51,74 +59,142 @@ class PieceSet(NamedTuple):
         return Linear(Layer(self.weights.astype(F32).astype(float), self.bias.astype(F32).astype(float)))
 
 
+class Part(NamedTuple):
+    """The attacker that some pieces are trained against, and how much it counts to hold each row there."""
+
+    bits: Bits
+    importance: Floats
+    pieces: int
+
+    @property
+    def mildness(self) -> float:
+        """1 against a few edits, and towards 0 against more."""
+        free = (self.bits.add == 0) | (self.bits.remove == 0)
+        return 0.0 if free.mean() > 0.5 else FEW_EDITS / max(self.bits.edits, FEW_EDITS)
+
+
 @dataclass(frozen=True, kw_only=True)
 class PieceSettings:
-    """How the sets of one average are trained."""
+    """How a set is trained."""
 
-    pieces: int
     epochs: int
-    # Multiplies the attacker's gain.
-    strength: float
     # Up to this share of a malicious row's cells is overwritten from another malicious row.
     mixing: float
-    # The same for a benign row, which also takes its cells from a malicious one.
-    benign_mixing: float = 0.0
-    # Added to the finished scores. It sets this average's part of the false positives.
-    offset: float = 0.0
-    weight_decay: float = 0.05
+    # The same for a benign row, as a share of that. It also takes its cells from a malicious one.
+    benign_mixing: float = 0.5
+    # Multiplies the attacker's gain.
+    strength: float = 1.05
+    weight_decay: float = 0.04
     learning_rate: float = 0.02
     # Of the smooth maximum over pieces.
-    temperature: float = 0.7
+    temperature: float = 0.9
     # The exponent of the generalised cross-entropy, for benign and for malicious rows.
-    q: tuple[float, float] = (0.2, 0.1)
+    q: tuple[float, float] = (0.1, 0.1)
+    # A part with a mildness of 0 has this share of the weight, since its few proofs take many false positives.
+    least_importance: float = 0.15
 
 
 def fit(task: Task, mixing: float) -> Fit:
     """`mixing` is the most of a malicious row that is overwritten from another, to stand for new variants."""
     bits = Bits.of(task, COLUMNS)
     rng = np.random.default_rng(task.seed)
-    pieces, epochs, members = (PIECES // 2, 40, 1) if task.trial else (PIECES, 60, MEMBERS)
-    robust = PieceSettings(pieces=pieces, epochs=epochs, strength=1.1, mixing=mixing)
-    clean = PieceSettings(
-        pieces=pieces // 2, epochs=30, strength=0.0, mixing=mixing, benign_mixing=0.75 * mixing, offset=mixing
-    )
-    benign = rng.permutation(np.flatnonzero(bits.y == 0))
-    folds = [benign[member::MEMBERS] for member in range(members)]
-    plan = [(settings, fold) for settings in (robust, clean) for fold in folds]
+    pieces, epochs, members = (PIECES // 2, 30, 1) if task.trial else (PIECES, 50, MEMBERS)
+    parts = parts_for(task, bits, pieces)
+    settings = PieceSettings(epochs=epochs, mixing=mixing)
+    # Rows that are much of the traffic stay in every set.
+    order = rng.permutation(np.flatnonzero(~task.is_heavy(HEAVY_SHARE) | (bits.y == 0)))
+    order = order[np.argsort(bits.y[order], kind="stable")]
+    folds = [order[member::MEMBERS] for member in range(members)]
 
-    def train_without_fold(job: tuple[PieceSettings, Ints], seed: int) -> PieceSet:
-        settings, fold = job
-        return train(bits.take(np.setdiff1d(np.arange(len(bits.y)), fold)), settings, seed)
+    def train_without_fold(fold: Ints, seed: int) -> list[PieceSet]:
+        return train(parts, np.setdiff1d(np.arange(len(bits.y)), fold), settings, seed)
 
-    sets: list[PieceSet] = []
+    sets: list[list[PieceSet]] = []
     with ThreadPoolExecutor(task.jobs) as threads:
-        for piece_set in threads.map(train_without_fold, plan, rng.integers(2**63, size=len(plan))):
-            sets.append(piece_set)
-            task.progress("Training", len(sets), len(plan))
-    unseen = np.full(len(bits.y), -np.inf)
-    for (_, fold), piece_set in zip(plan, sets, strict=True):
-        unseen[fold] = np.maximum(unseen[fold], piece_set.form().margin(bits.X[fold]))
+        for piece_sets in threads.map(train_without_fold, folds, rng.integers(2**63, size=members)):
+            sets.append(piece_sets)
+            task.progress("Training", len(sets), members)
+    # Parts by budgets by rows: each row's worst case under the set that never saw it.
+    unseen = np.full((len(parts), len(parts), len(bits.y)), -np.inf)
+    for fold, piece_sets in zip(folds, sets, strict=True):
+        for at, level in np.ndindex(len(parts), len(parts)):
+            rows = fold[bits.y[fold] == 1][:TANGENT_ROWS] if level else fold
+            unseen[at, level, rows] = worst_case(parts[level].bits, piece_sets[at], rows).max(axis=1)
+    offsets = share_false_positives(parts, unseen, task.fpr)
 
-    # A quarter of the saved pieces come from the average that was trained without an attacker.
     saved = max(8, min(MAX_SAVED_PIECES, MAX_SAVED_WEIGHTS // bits.width))
-    rows = rng.permutation(np.flatnonzero(bits.y))[:TANGENT_ROWS]
-    proving = tangents(bits, sets[:members], rows, bits.budget, most=saved - saved // 4)
-    detecting = tangents(bits, sets[members:], rows, 0.0, most=saved // 4)
-    joined = PieceSet(
-        np.hstack([proving.weights, detecting.weights]), np.hstack([proving.bias, detecting.bias])
-    )
-    return Fit(bits.widened(joined.form()), unseen[benign])
+    by_luck = np.argsort(rng.exponential(size=len(bits.y)) / task.detection_weights)
+    rows = by_luck[bits.y[by_luck] == 1][:TANGENT_ROWS]
+    planes = []
+    for at, part in enumerate(parts):
+        most = max(1, saved * part.pieces // sum(each.pieces for each in parts))
+        weights, bias = tangents(part.bits, [piece_sets[at] for piece_sets in sets], rows, most)
+        planes.append(PieceSet(weights, bias + offsets[at]))
+    joined = PieceSet(*map(np.hstack, zip(*planes, strict=True)))
+    return Fit(bits.widened(joined.form()), (unseen[:, 0] + offsets[:, None]).max(axis=0)[bits.y == 0])
 
 
-def train(bits: Bits, settings: PieceSettings, seed: int) -> PieceSet:
-    """One set of pieces."""
+def parts_for(task: Task, bits: Bits, pieces: int) -> list[Part]:
+    """One for no attacker, and one for each budget at which some feature is still worth reading."""
+    no_edits = np.full(len(bits.kept), np.inf)
+    unedited = replace(bits, add=no_edits, remove=no_edits, budget=0.0)
+    parts = [Part(unedited, task.detection_weights / task.weights, max(1, pieces // 2))]
+    for budget in task.budgets:
+        attacker = bits.against(task.threat, budget)
+        if ((attacker.add > 0) | (attacker.remove > 0)).any():
+            size = pieces if budget == task.budget else max(1, pieces // 2)
+            parts.append(Part(attacker, np.ones(len(bits.y)), size))
+    return parts
+
+
+def share_false_positives(parts: list[Part], unseen: Floats, fpr: float) -> Floats:
+    """An offset for each part's scores, by coordinate ascent on the rows held at every budget for `fpr`."""
+    bits = parts[0].bits
+    weights = np.ones(len(bits.y)) if bits.weights is None else bits.weights
+    scored = np.isfinite(unseen).all(axis=0)
+    benign, malicious = np.flatnonzero(scored[0] & (bits.y == 0)), np.flatnonzero(scored.all(axis=0))
+    worth = np.array([part.importance for part in parts])[:, malicious] * weights[malicious]
+    alarms, held = unseen[:, 0, benign], unseen[:, :, malicious]
+
+    def value(offsets: Floats) -> float:
+        scores = (alarms + offsets[:, None]).max(axis=0)
+        cuts = [weighted_threshold(scores, weights[benign], min(fpr * k, 0.99)) for k in FPR_MULTIPLES]
+        return float(
+            (worth * np.searchsorted(np.sort(cuts), (held + offsets[:, None, None]).max(axis=0))).sum()
+        )
+
+    offsets = np.zeros(len(parts))
+    for direction in 2 * list(np.eye(len(parts))):
+        offsets = max((offsets + step * direction for step in OFFSET_STEPS), key=value)
+    return offsets
+
+
+def train(parts: list[Part], rows: Ints, settings: PieceSettings, seed: int) -> list[PieceSet]:
+    """One set of pieces, part by part, fitted on these rows."""
     rng = np.random.default_rng(seed)
-    weights, bias = _initial_pieces(bits, settings.pieces, rng)
+    attackers = [part.bits.take(rows) for part in parts]
+    bits = attackers[0]
+    sizes = np.array([part.pieces for part in parts])
+    budgets = np.array([attacker.budget for attacker in attackers])
+    # The kernel attacks the first pieces. The limits alone hold those of the parts that have no priced edit.
+    order = np.argsort(budgets == 0, kind="stable")
+    end = np.cumsum(sizes[order])[np.argsort(order)]
+    starts = [_initial_pieces(attackers[at], sizes[at], rng) for at in order]
+    weights, bias = map(np.hstack, zip(*starts, strict=True))
+    mildness = np.array([part.mildness for part in parts])
+    scales = settings.least_importance + (1 - settings.least_importance) * mildness
+    layout = descent.PartLayout(
+        first=end - sizes,
+        end=end,
+        limits=np.stack([attacker.limits(UNAFFORDABLE) for attacker in attackers], axis=2).astype(F32),
+        importance=(np.column_stack([part.importance[rows] for part in parts]) * scales).astype(F32),
+        weight_decay=settings.weight_decay * mildness**2,
+    )
+
     steps = int(settings.epochs * np.clip(len(bits.y) / BATCH, 10, 80))
     elapsed = (np.arange(steps) + 0.5) / steps
     batches = bits.batches(steps, BATCH, rng)
-    mixing = np.where(bits.y[batches], settings.mixing, settings.benign_mixing)
-    strength = settings.strength if bits.budget > 0 else 0.0
+    mixing = settings.mixing * mildness[1:].mean() * np.where(bits.y[batches], 1, settings.benign_mixing)
     schedule = descent.DescentSchedule(
         batches=batches,
         donors=rng.choice(np.flatnonzero(bits.y), batches.shape),
@@ -126,25 +202,18 @@ def train(bits: Bits, settings: PieceSettings, seed: int) -> PieceSet:
         noise=rng.random(2**18 + 3 + len(weights), F32),
         # The rate falls to zero over the second half.
         rates=settings.learning_rate * np.minimum(1, 2 * (1 - elapsed)),
-        strengths=(strength * np.minimum(1, elapsed / WARM_UP)).astype(F32),
+        strengths=(settings.strength * np.minimum(1, elapsed / WARM_UP)).astype(F32),
     )
-    descent.descend(
-        *_kernel_inputs(bits, bits.budget, len(bias)),
-        weights,
-        bias,
-        np.array(bits.limits(UNAFFORDABLE), F32),
-        schedule,
-        F32(settings.temperature),
-        settings.weight_decay,
-        settings.q,
-    )
-    return PieceSet(weights, bias + F32(settings.offset))
+    # The prices are those of the highest budget that buys only some edits.
+    inputs = _kernel_inputs(attackers[budgets.argmax()], np.repeat(budgets, sizes * (budgets > 0)))
+    descent.descend(*inputs, weights, bias, layout, schedule, F32(settings.temperature), settings.q)
+    return [PieceSet(weights[:, a:b], bias[a:b]) for a, b in zip(layout.first, end, strict=True)]
 
 
 def _initial_pieces(bits: Bits, pieces: int, rng: np.random.Generator) -> PieceSet:
     """Each piece as the plane half-way between the mean row and one k-means centre of the malicious rows."""
     rows = bits.X[rng.permutation(np.flatnonzero(bits.y))[:CLUSTERED_ROWS]]
-    centres = rows[:pieces].toarray().astype(float)
+    centres = rows[np.arange(pieces) % rows.shape[0]].toarray().astype(float)
     for _ in range(KMEANS_ROUNDS):
         nearest = (np.square(centres).sum(axis=1) - 2 * (rows @ centres.T)).argmin(axis=1)
         membership = sparse.eye_array(len(centres), format="csr")[nearest].T
@@ -157,8 +226,9 @@ def _initial_pieces(bits: Bits, pieces: int, rng: np.random.Generator) -> PieceS
 
 
 def _kernel_inputs(
-    bits: Bits, budget: float, pieces: int
+    bits: Bits, budgets: Floats
 ) -> tuple[descent.BinaryRows, descent.EditPrices, descent.DescentBuffers]:
+    """`budgets` has one entry for each piece that is attacked."""
     # The limits on the weights already leave nothing to gain from an edit that costs nothing.
     add, remove = (
         np.where((price > 0) & (price < np.inf), price, UNAFFORDABLE) for price in (bits.add, bits.remove)
@@ -170,29 +240,35 @@ def _kernel_inputs(
         column=bits.X.indices.astype(np.uint32),
         malicious=bits.y.astype(np.int64),
     )
-    prices = descent.EditPrices(add.astype(F32), remove.astype(F32), F32(budget * (1 + 1e-6)), depth)
-    return rows, prices, descent.buffers_for(len(add), pieces, depth)
+    prices = descent.EditPrices(
+        add.astype(F32), remove.astype(F32), (budgets * (1 + 1e-6)).astype(F32), depth
+    )
+    return rows, prices, descent.buffers_for(len(add), len(budgets), depth)
 
 
-def worst_case(bits: Bits, pieces: PieceSet, rows: Ints, budget: float) -> Floats:
+def worst_case(bits: Bits, pieces: PieceSet, rows: Ints) -> Floats:
     """Rows by pieces: about the least that the attacker can make of each score."""
-    weights, bias = np.ascontiguousarray(pieces.weights, F32), pieces.bias.astype(F32)
-    return descent.worst_scores(*_kernel_inputs(bits, budget, len(bias)), weights, bias, rows).astype(float)
+    # An edit that costs nothing is made wherever it helps.
+    least, most = (limit[:, None] for limit in bits.limits())
+    weights = np.ascontiguousarray(np.clip(pieces.weights, least, most), F32)
+    bias = (pieces.bias + np.minimum(pieces.weights - least, 0).sum(axis=0)).astype(F32)
+    budgets = np.full(len(bias) if bits.budget > 0 else 0, bits.budget)
+    return descent.worst_scores(*_kernel_inputs(bits, budgets), weights, bias, rows).astype(float)
 
 
-def tangents(bits: Bits, sets: list[PieceSet], rows: Ints, budget: float, most: int) -> PieceSet:
+def tangents(bits: Bits, sets: list[PieceSet], rows: Ints, most: int) -> PieceSet:
     """At most `most` planes under the mean of the sets' maxima, each touching it at a row's worst case."""
     weights = np.zeros((len(bits.kept), len(rows)))
     bias = np.zeros(len(rows))
     for piece_set in sets:
-        scores = worst_case(bits, piece_set, rows, budget)
+        scores = worst_case(bits, piece_set, rows)
         shares = np.exp((scores - scores.max(axis=1, keepdims=True)) / TANGENT_TEMPERATURE)
         shares = np.where(shares > descent.MIN_PIECE_SHARE, shares, 0)
         # A sparse product adds in one order, however many threads the linear algebra library has.
         mix = sparse.csr_array(shares / shares.sum(axis=1, keepdims=True) / len(sets))
         weights += (mix @ piece_set.weights.T).T
         bias += mix @ piece_set.bias
-    chosen = _greedy_cover(worst_case(bits, PieceSet(weights, bias), rows, budget), most)
+    chosen = _greedy_cover(worst_case(bits, PieceSet(weights, bias), rows), most)
     return PieceSet(weights[:, chosen], bias[chosen])
 
 
@@ -217,5 +293,6 @@ METHODS = [
         competes=("binary",),
         rank=0,
         cross_fits=True,
+        takes_emphasis=True,
     )
 ]

@@ -21,7 +21,8 @@ def fit(task: Task, bound: float) -> Fit:
     """Train with every weight between -`bound` and `bound`."""
     from scipy.optimize import Bounds, minimize
 
-    bits = Bits.of(task, COLUMNS)
+    bits = Bits.of(task, COLUMNS).against(task.threat, task.budgets[-1])
+    penalty = C * task.detection_weights
     X = bits.X.astype(float)
     sign = 2.0 * bits.y - 1
 
@@ -30,8 +31,9 @@ def fit(task: Task, bound: float) -> Fit:
         weights = values[:-1]
         hinge = np.maximum(1 - sign * (X @ weights + values[-1]), 0)
         slope = np.minimum(hinge / SMOOTHING, 1)
-        total = np.square(weights).sum() / 2 + C * (slope * (hinge - slope * SMOOTHING / 2)).sum()
-        return total, np.append(weights - C * (X.T @ (sign * slope)), -C * (sign * slope).sum())
+        total = np.square(weights).sum() / 2 + penalty @ (slope * (hinge - slope * SMOOTHING / 2))
+        pull = penalty * sign * slope
+        return total, np.append(weights - X.T @ pull, -pull.sum())
 
     low, high = bits.limits(bound)
     limits = Bounds(np.append(low, -np.inf), np.append(high, np.inf))

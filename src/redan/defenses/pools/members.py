@@ -65,7 +65,7 @@ class MemberTrainer:
         self.X, self.y = X[training], bits.y[training]
         self.validation = X[validation], bits.y[validation]
         # Without its constraints the attacker can only do more, which errs on safety.
-        per_column = ("increase", "decrease", "price", "binary", "integer", "low", "high")
+        per_column = ("increase", "decrease", "price", "flat_price", "binary", "integer", "low", "high")
         self.threat = Threat(
             names=tuple(task.threat.names[column] for column in bits.kept),
             combine=task.threat.combine,
