@@ -23,7 +23,8 @@ RUNS = json.loads((HERE / "runs.json").read_text())
 FITTING = {"demo", "train", "harden", "flow-filter"}
 FITTED_WITH = json.loads((HERE / "expected/demo/result.json").read_text())["versions"]["sklearn"]
 # The digest of a model file changes with any key that its header gains.
-NOT_PINNED = re.compile(r"\.(versions?|notes|digests\.model)$")
+# A hardening curve goes on to higher budgets.
+NOT_PINNED = re.compile(r"\.(versions?|notes|(budgets|proven)\.length|digests\.model)$")
 
 
 def leaves(value, place=""):

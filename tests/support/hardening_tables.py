@@ -3,6 +3,7 @@
 import numpy as np
 import polars as pl
 
+from redan.defenses import certified
 from redan.defenses.methods import minmax, pieces, retrain
 from support.outside_attacks import flow_columns
 
@@ -46,4 +47,5 @@ def small_fits(monkeypatch):
     monkeypatch.setattr(pieces, "MEMBERS", 2)
     monkeypatch.setattr(pieces, "PIECES", 16)
     monkeypatch.setattr(minmax, "STEPS", 50)
+    monkeypatch.setattr(certified, "STEPS", 600)
     monkeypatch.setattr(retrain, "ROUNDS", 1)

@@ -1,4 +1,4 @@
-"""The plain model that hardening is compared with, and the floor that it sets under each family's detection."""
+"""The plain model that hardening is compared with, and its floor under each family's detection."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

@@ -120,7 +120,7 @@ class Hardened(Model):
         return export_bytes(self, Path(path), self.sample)
 
     def export(self, path: str | os.PathLike[str]) -> None:
-        """Write the model as ONNX (.onnx), for XGBoost (.json, .ubj) or LightGBM (.txt), with its threshold."""
+        """Write the model and its threshold for ONNX (.onnx), XGBoost (.json, .ubj) or LightGBM (.txt)."""
         write_output(Output(Path(path), EXPORT), self.exported(path))
 
 

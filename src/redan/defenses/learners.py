@@ -1,4 +1,4 @@
-"""What several hardening methods share: feature selection, sampling, reachable boxes and monotone boosting."""
+"""What hardening methods share: feature selection, sampling, reachable boxes and monotone boosting."""
 
 from dataclasses import replace
 

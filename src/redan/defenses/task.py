@@ -13,7 +13,7 @@ from redan.models.forms import Lowered
 from redan.rules.threat import Threat
 from redan.training.traffic import Traffic
 
-# A row with more than this share of its class's traffic is never kept from a fit, which would be unlike others.
+# A row with more than this share of its class's traffic is never kept out of a fit.
 HEAVY_SHARE = 0.05
 
 

@@ -121,9 +121,9 @@ def split(
     methods = {"time": _by_time, "host": _by_host, "random": _at_random, "family": _by_family}
     for name in ("time", "host", "random") if by == "auto" else [by]:
         try:
-            held, description = given or methods[name](table, groups, share, np.random.default_rng(seed))
+            chosen, description = given or methods[name](table, groups, share, np.random.default_rng(seed))
             # A row stays in training if any row equal to it does.
-            held = ~np.isin(groups, groups[~held])
+            held = ~np.isin(groups, groups[~chosen])
             if min(len(np.unique(y[side])) for side in (held, ~held)) < 2:
                 raise _CannotSplit("that leaves one side with one class")
         except _CannotSplit as reason:
@@ -149,8 +149,8 @@ def split(
     if class_sizes.min() * share < MIN_RELIABLE_ROWS:
         scarce = f"{class_sizes.min()} distinct {CLASS_NAMES[class_sizes.argmin()]} rows"
         notes.append(f"The data has only {scarce}, so these figures say little.")
-    # A later copy of a training row is no evidence, and nor is it there yet to learn from.
-    train = ~given[0] if given else ~held
+    # Copies of a training row are not learnt from if they are of a time or a family that is held out.
+    train = ~chosen if given or by == "family" else ~held
     return Split(np.flatnonzero(train), test, np.flatnonzero(held), counts=counts, notes=tuple(notes))
 
 

@@ -90,7 +90,7 @@ class PieceSettings:
     temperature: float = 0.9
     # The exponent of the generalised cross-entropy, for benign and for malicious rows.
     q: tuple[float, float] = (0.1, 0.1)
-    # A part with a mildness of 0 has this share of the weight, since its few proofs take many false positives.
+    # A part with a mildness of 0 has this share of the weight, since its proofs take many false positives.
     least_importance: float = 0.15
 
 
