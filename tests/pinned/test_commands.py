@@ -21,10 +21,11 @@ HERE = Path(__file__).parent
 RUNS = json.loads((HERE / "runs.json").read_text())
 # These fit a model with scikit-learn, so under another version only the layout of their results is pinned.
 FITTING = {"demo", "train", "harden", "flow-filter"}
+# Hardening now weighs the repeats in its rows, which gives another model, so only its layout is pinned.
+REWEIGHED = {"harden"}
 FITTED_WITH = json.loads((HERE / "expected/demo/result.json").read_text())["versions"]["sklearn"]
 # The digest of a model file changes with any key that its header gains.
-# A hardening curve goes on to higher budgets.
-NOT_PINNED = re.compile(r"\.(versions?|notes|(budgets|proven)\.length|digests\.model)$")
+NOT_PINNED = re.compile(r"\.(versions?|notes|digests\.model)$")
 
 
 def leaves(value, place=""):
@@ -77,7 +78,7 @@ def in_inputs(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_command_gives_what_it_gave(name, run, in_inputs):
     expected = HERE / "expected" / name
-    same_values = name not in FITTING or version("scikit-learn") == FITTED_WITH
+    same_values = name not in FITTING or (version("scikit-learn") == FITTED_WITH and name not in REWEIGHED)
     status, said = run(f"redan {RUNS[name]}")
     assert status == 0, said
     for path in expected.iterdir():
