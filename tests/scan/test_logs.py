@@ -1,4 +1,5 @@
 import gzip
+import io
 import subprocess
 
 import numpy as np
@@ -22,6 +23,11 @@ RECORDS = in_order(
 )
 RECORDS["label"] = 0
 FRAME = zeek_frame(RECORDS)
+RECORDS["uid"] = FRAME["uid"].to_list()
+PARQUET = io.BytesIO()
+FRAME.with_columns(
+    pl.duration(microseconds=(pl.col("duration") * 1e6).round()).alias("duration")
+).write_parquet(PARQUET)
 ISO = pl.from_epoch((pl.col("ts") * 1e6).round().cast(pl.Int64), "us").dt.strftime("%FT%T%.6fZ")
 TON = FRAME.rename({names[0]: names[1] for names in FIELDS.values() if names[1:]} | {"ts": "ts"}).rename(
     {"Dur": "duration"}
@@ -36,6 +42,7 @@ FORMS = {
     "json-iso": zeek_json(None, FRAME.with_columns(ISO)),
     "json-blank-lines": zeek_json(RECORDS).replace(b"\n", b"\n\n"),
     "json-underscores": zeek_json(RECORDS).replace(b'"id.', b'"id_'),
+    "parquet": PARQUET.getvalue(),
     "ton-iot": TON.write_csv(null_value="-").encode(),
     "spreadsheet": b"Export\n\n" + FRAME.write_csv(separator=";", decimal_comma=True).upper().encode(),
 }
@@ -55,7 +62,7 @@ def read(tmp_path):
 def test_every_form_gives_the_same_records(read, monkeypatch, form):
     monkeypatch.setattr(logs.reading, "PIECE_BYTES", 9000)
     records, counts = read(FORMS[form])
-    names = [name for name in RECORDS.dtype.names if (form, name) != ("spreadsheet", "history")]
+    names = [name for name in RECORDS.dtype.names if form != "spreadsheet" or name not in ("history", "uid")]
     assert records[names].tolist() == RECORDS[names].tolist()
     assert not counts.unreadable
 
@@ -152,3 +159,11 @@ def test_the_state_rule_agrees_with_real_zeek_logs(real_data):
     # Bro 2 called a lone reset RSTOS0, which Zeek no longer does.
     assert (len(records), len(tcp), (~agreed).sum()) == (34_666, 30_014, 2)
     assert not is_unsolicited(tcp[tcp["state"] == ConnState.SF]).any()
+
+
+def test_cells_stand_beside_their_records(tmp_path):
+    (tmp_path / "conn.log").write_bytes(zeek_tsv(RECORDS[:5]) + b"broken\n" + zeek_tsv(RECORDS[5:9], False))
+    ((records, cells),) = logs.read_pieces(tmp_path / "conn.log", ReadCounts(), keep_cells=True)
+    assert cells.columns == FRAME.columns
+    assert cells["uid"].to_list() == records["uid"].astype(str).tolist()
+    assert len(records) == 9

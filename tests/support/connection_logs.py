@@ -18,10 +18,11 @@ def _spelled(codes, spell):
 def zeek_frame(records):
     """Zeek's columns, null where it leaves a field unset. IPv4 only."""
     amounts = {name: pl.Series(records[name].astype(np.int64)) for name in AMOUNTS[1:]}
+    numbered = pl.select(pl.format("CoyZrY2g7{}", pl.int_range(len(records)) + 10**8)).to_series()
     frame = pl.DataFrame(
         {
             "ts": records["ts"].round(6),
-            "uid": pl.select(pl.format("CoyZrY2g7{}", pl.int_range(len(records)) + 10**8)).to_series(),
+            "uid": records["uid"].astype(str) if records["uid"].astype(bool).any() else numbered,
             "id.orig_h": _spelled(records["source"], address_text),
             "id.orig_p": records["source_port"].copy(),
             "id.resp_h": _spelled(records["target"], address_text),

@@ -38,6 +38,7 @@ CONNECTION = np.dtype(
         ("target", "i8"),
         ("target_high", "i8"),
         *((name, "f4") for name in AMOUNTS),
+        ("score", "f4"),  # A flow model's, where one has judged the record.
         ("source_port", "u2"),
         ("port", "u2"),
         ("history", "u2"),  # See `history_bits`.
@@ -45,6 +46,7 @@ CONNECTION = np.dtype(
         ("state", "u1"),
         ("service", "u1"),
         ("label", "i1"),  # No detector reads it.
+        ("uid", "S24"),  # The sensor's own id of the record, if it has one.
     ],
     align=True,
 )

@@ -86,7 +86,7 @@ class Watcher:
 
     def read(self, logs: Paths) -> Iterator[ScanAlert]:
         """The alerts of finished `logs`: files, or folders of them."""
-        for records in read_pieces(oldest_first(logs), self.counts):
+        for records, _ in read_pieces(oldest_first(logs), self.counts):
             yield from self.feed(records)
         yield from self.flush()
 

@@ -133,7 +133,8 @@ class Sensor:
 
     def records(self, log: bytes) -> Records:
         """The records of such a `log`, in order of time."""
-        return in_order(*ConnectionReader(f"{self.name}'s log", ReadCounts()).feed(log))
+        reader = ConnectionReader(f"{self.name}'s log", ReadCounts())
+        return in_order(*(flows.records for flows in reader.feed(log)))
 
 
 def find_sensor() -> Sensor:

@@ -35,6 +35,7 @@ from redan.scan.records import (
 # Each field under the names that Zeek, TON_IoT and Argus give it. Case and punctuation do not count.
 FIELDS = {
     "ts": ("ts", "StartTime"),
+    "uid": ("uid",),
     "source": ("id.orig_h", "src_ip", "SrcAddr"),
     "target": ("id.resp_h", "dst_ip", "DstAddr"),
     "source_port": ("id.orig_p", "src_port", "Sport"),
@@ -116,6 +117,8 @@ def to_records(columns: Mapping[str, pl.Series], source: str) -> tuple[Records, 
         records[f"{end}_high"], records[end], valid = cells.addresses(columns[end])
         readable &= valid
     records["proto"] = cells.encode(columns["proto"], lambda text: _PROTOCOLS.get(text.lower(), Proto.OTHER))
+    if "uid" in columns:
+        records["uid"] = to_text(columns["uid"]).fill_null("").cast(pl.Binary).to_numpy()
     has_no_ports = records["proto"] > Proto.UDP
     for field in ("source_port", "port"):
         port = cells.numbers(columns[field])

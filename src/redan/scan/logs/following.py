@@ -67,9 +67,9 @@ def _until_replaced(path: Path, file: BinaryIO, reader: ConnectionReader) -> Ite
             # A writer that keeps its offset in an emptied file leaves zeros before it.
             lines, line_feed, rest = (unfinished_line + block.lstrip(b"\0")).rpartition(b"\n")
             unfinished_line = rest[:_MAX_LINE_BYTES]
-            yield from reader.feed(lines.removeprefix(BOM_UTF8) + line_feed)
+            yield from (flows.records for flows in reader.feed(lines.removeprefix(BOM_UTF8) + line_feed))
         elif replaced:
-            yield from reader.feed(unfinished_line + b"\n")
+            yield from (flows.records for flows in reader.feed(unfinished_line + b"\n"))
             return
         else:
             # The old file is read once more after the pause, for what was written as it was renamed.

@@ -4,20 +4,22 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from redan.core import limits
 from redan.core.arrays import Bools
-from redan.core.errors import InputError
+from redan.core.errors import InputError, first_line
 from redan.core.text import plural
 from redan.data.flows import zeek
 from redan.data.flows.argus import EXPORT_COMMAND
 from redan.data.flows.parser import LineBatch, LogHeader, LogParser
+from redan.data.formats import parquet
 from redan.data.labels import AUTOMATIC, Labels
 from redan.data.reading import files_in
-from redan.data.streams import chunks
+from redan.data.streams import chunks, read_errors
 from redan.scan.logs.conversion import FIELDS, LogLabelColumns, columns_by_field, to_records
 from redan.scan.records import Proto, Records, in_order
 
@@ -26,6 +28,16 @@ Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 PIECE_BYTES = 2**20
 # A log that goes on is given up after this many lines, if not one of them is of use.
 ENOUGH_LINES = 100
+# The rows of a Parquet file that make about one piece of text.
+_PARQUET_ROWS = 2**13
+
+
+class FlowBatch(NamedTuple):
+    """Consecutive records of a log."""
+
+    records: Records
+    # If they were asked for, all the log's columns, named as in a table of that log: a row for each record.
+    cells: pl.DataFrame | None = None
 
 
 @dataclass
@@ -69,7 +81,10 @@ def unknown_protocols(path: Path) -> InputError:
 class ConnectionReader:
     """Turns the text of one log into records, and updates `counts`. Without `labels`, it reads none."""
 
-    def __init__(self, source: str, counts: ReadCounts, labels: Labels | None = None) -> None:
+    def __init__(
+        self, source: str, counts: ReadCounts, labels: Labels | None = None, *, keep_cells: bool = False
+    ) -> None:
+        self._keep_cells = keep_cells
         self._source = source
         self._counts = counts
         self._labels = labels
@@ -82,11 +97,11 @@ class ConnectionReader:
         """Take a new file. If it has no header, the last one holds."""
         self._parser.restart()
 
-    def feed(self, text: bytes) -> Iterator[Records]:
+    def feed(self, text: bytes) -> Iterator[FlowBatch]:
         """The records of the next lines. `text` ends with a line feed."""
         for batch in self._parser.feed(text):
-            if len(records := self._records(batch)):
-                yield records
+            if len((flows := self._flows(batch)).records):
+                yield flows
 
     def _select(self, header: LogHeader) -> list[str]:
         columns = columns_by_field(header.columns, self._source)
@@ -95,6 +110,8 @@ class ConnectionReader:
             columns = {name: spellings[0] for name, spellings in FIELDS.items()} | columns
         self._columns = columns
         selected = list(columns.values())
+        if self._keep_cells:
+            selected = [*header.columns, *selected]
         if self._labels is not None:
             self._label_columns = LogLabelColumns.find(header.columns, self._labels, self._source)
             selected += self._label_columns.columns
@@ -102,7 +119,7 @@ class ConnectionReader:
             known += [name for name in self._label_columns.names if name not in known]
         return list(dict.fromkeys(selected))
 
-    def _records(self, batch: LineBatch) -> Records:
+    def _flows(self, batch: LineBatch) -> FlowBatch:
         cells = {name: batch.cells[column] for name, column in self._columns.items()}
         if batch.header.is_csv and batch.header.separator != ",":
             for name in cells.keys() & {"ts", "duration"}:
@@ -115,7 +132,7 @@ class ConnectionReader:
             records = records[readable]
         self._counts.records += len(records)
         self._counts.known_protocol += int(np.count_nonzero(records["proto"] != Proto.OTHER))
-        return records
+        return FlowBatch(records, batch.cells.filter(readable) if self._keep_cells else None)
 
     def _count_unreadable(self, batch: LineBatch, unreadable: Bools) -> None:
         rows = batch.without_fillers(np.flatnonzero(unreadable).tolist())
@@ -140,25 +157,48 @@ def log_files(paths: Paths) -> tuple[Path, ...]:
     return tuple(files)
 
 
+def log_text(path: Path, size: int) -> Iterator[bytes]:
+    """A finished log's text, in pieces of whole lines and about `size` bytes. Parquet is given as CSV."""
+    if path.is_file():
+        with read_errors(path), path.open("rb") as file:
+            if file.read(len(parquet.MAGIC)) == parquet.MAGIC:
+                return _parquet_as_csv(path)
+    return chunks(path, limits.DATA_BYTES, size)
+
+
+def _parquet_as_csv(path: Path) -> Iterator[bytes]:
+    try:
+        table = pl.scan_parquet(path.absolute(), glob=False, hive_partitioning=False)
+        table = table.select(~pl.selectors.nested()).with_columns(
+            pl.selectors.duration().dt.total_microseconds() / 1e6
+        )
+        for number, frame in enumerate(table.collect_batches(chunk_size=_PARQUET_ROWS)):
+            yield frame.write_csv(include_header=number == 0).encode()
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
+        raise InputError(f"Cannot read {path} as Parquet: {first_line(error)}. Export it again.") from error
+
+
 def oldest_first(paths: Paths) -> Sequence[Path]:
     """The files by the time of their first records, which names need not follow. A pipe keeps the order."""
 
     def start_time(path: Path) -> float:
         reader = ConnectionReader(str(path), ReadCounts())
-        pieces = (piece for text in chunks(path, limits.DATA_BYTES, 2**16) for piece in reader.feed(text))
+        pieces = (flows.records for text in log_text(path, 2**16) for flows in reader.feed(text))
         return next((float(np.median(piece["ts"] + piece["duration"])) for piece in pieces), 0.0)
 
     files = log_files(paths)
     return sorted(files, key=start_time) if len(files) > 1 and all(map(os.path.isfile, files)) else files
 
 
-def read_pieces(paths: Paths, counts: ReadCounts, labels: Labels | None = None) -> Iterator[Records]:
+def read_pieces(
+    paths: Paths, counts: ReadCounts, labels: Labels | None = None, *, keep_cells: bool = False
+) -> Iterator[FlowBatch]:
     """The records of finished logs, which may be compressed, in the order in which they stand."""
     files = log_files(paths)
     for path in files:
         before = replace(counts)
-        reader = ConnectionReader(str(path), counts, labels)
-        for text in chunks(path, limits.DATA_BYTES, PIECE_BYTES):
+        reader = ConnectionReader(str(path), counts, labels, keep_cells=keep_cells)
+        for text in log_text(path, PIECE_BYTES):
             yield from reader.feed(text)
         records = counts.records - before.records
         if counts.unreadable - before.unreadable > max(records, 1):
@@ -174,7 +214,7 @@ def read_log(paths: Paths, labels: Labels = AUTOMATIC, counts: ReadCounts | None
     """All the records of finished logs, in order of time. A log with no labels counts as benign."""
     counts = counts or ReadCounts()
     pieces = []
-    for records in read_pieces(paths, counts, labels):
+    for records, _ in read_pieces(paths, counts, labels):
         limits.CONNECTIONS.check(counts.records, "The log")
         pieces.append(records)
     return in_order(*pieces)
