@@ -24,6 +24,7 @@ from support.hardening_tables import small_fits
 from support.manual import PAGES, ROOT, subcommand, tokens
 from support.scan_detectors import little_work
 from support.serving import served
+from support.tutorial_files import write_tutorial_files
 
 from redan.cli import main
 from redan.rules.schema import parse_rules
@@ -41,23 +42,24 @@ BRIEF = {r"^redan scan (audit|harden)": "--ports 20 --sources 1", r"^redan scan 
 SERVICE = "http://127.0.0.1:8000"
 
 
-def redan(words, patch):
+def redan(words, patch, status=0):
     """Run a command in this process, and give its standard output."""
     patch.setattr(sys, "argv", words)
     with redirect_stdout(io.StringIO()) as said, pytest.raises(SystemExit) as stop:
         main()
-    assert stop.value.code == 0
+    assert stop.value.code == status
     return said.getvalue()
 
 
 @pytest.fixture(scope="module")
 def prepared(tmp_path_factory):
-    """A smaller `redan demo --out demo`, and flows that stand for the reader's."""
+    """A smaller `redan demo --out demo`, and files that stand for the reader's."""
     folder = tmp_path_factory.mktemp("manual")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(synthetic, "synthetic_apps", partial(synthetic.synthetic_apps, 1000))
         redan(["redan", "demo", "--out", str(folder / "demo")], patch)
     binetflow(folder / "capture.binetflow", 42, 0)
+    write_tutorial_files(folder)
     return folder
 
 
@@ -164,6 +166,21 @@ def test_the_examples_run(page, prepared, tmp_path, monkeypatch):
             if block.type in ("fence", "code_block"):
                 print(f"{page}, line {block.map[0] + 1}:\n{block.content}")
                 reader.follow(block.info, block.content)
+
+
+def test_the_tutorials_gate_stops_a_model_that_forgot_a_family(prepared, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(prepared, tmp_path / "reader"))
+    shutil.copy("forgetful.json", "candidate.json")
+    *steps, gate = [block.content for block in tokens("docs/tutorial.md") if block.type == "fence"]
+    reader = Reader(monkeypatch, None)
+    for step in steps:
+        reader.follow("sh", step)
+    assert "nr_permissions" in tomllib.loads(Path("rules.toml").read_text())["derived"]
+    audit, summarise = gate.replace("\\\n", "").splitlines()
+    redan(shlex.split(audit), monkeypatch, status=1)
+    reader.shell(summarise)
+    summary = Path("summary.md").read_text()
+    assert "Requirement NOT met" in summary and "clearly fell for 'spyware'" in summary
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pytest
-from support.small_audits import WEIGHTS, X, Y, audit, flows_audit, line
+from support.small_audits import HOSTILE, WEIGHTS, X, Y, audit, flows_audit, line
 
 import redan
 from redan import api
+from redan.auditor.rows import SCHEMA, json_lines
 from redan.report import audit as view
 from redan.report import evasions, lookup, rules
 from redan.report.html import page
@@ -64,6 +65,14 @@ def test_the_judgement_never_takes_open_rows_for_safe(counts, changes, badges):
 )
 def test_a_cost_reads_in_the_attackers_units(combine, features, cost, words):
     assert rules.buys({"combine": combine, "features": features}, cost) == words
+
+
+def test_many_prices_are_told_by_an_example():
+    resolved = {"combine": "sum", "features": [HOLD, BYTES | {"names": list("abcdefg")}]}
+    assert (
+        rules.allowance(resolved, 0.005, ["a", "Dur"])
+        == "spend up to 0.005, for instance to hold 0.005 s longer"
+    )
 
 
 def test_an_unlimited_budget_is_never_shown_as_a_number(tmp_path):
@@ -167,3 +176,13 @@ def test_a_protected_model_is_not_told_to_protect_itself(tmp_path):
     )
     assert "redan protect" in plain and "redan protect" not in safe
     assert "Without its protection" in safe and "Without its protection" not in plain
+
+
+def test_rows_are_written_as_json_reads_them():
+    edits = [{}, {HOSTILE[2]: 1.0, HOSTILE[1]: None}, {}, {HOSTILE[3]: -np.inf, "inf": 1e-7, "b": 0.1 + 0.2}]
+    chunk = pl.DataFrame(
+        {"row": range(4), "upper": [None, 2.0, 1e22, 0.5], "attack": [None, "a", None, None]}
+    ).with_columns(edits=pl.Series(edits, dtype=SCHEMA["edits"]))
+    for rows in (chunk, chunk[:1]):
+        assert [json.loads(line) for line in json_lines(rows).splitlines()] == rows.to_dicts()
+    assert json_lines(chunk[1:2]).startswith(b'{"row": 1, "upper": 2, "attack": "a", "edits": {"=cmd')

@@ -45,7 +45,7 @@ class Demo(Displayable):
         assert isinstance(facts, Facts)
         page = Facts([("Report", str(self.model.with_name("report.html")))])
         terminal: list[TerminalBlock] = [note, *self.trained.document().terminal, *answers, [facts, page]]
-        return replace(report, lead=[note, *report.lead], terminal=[*terminal, self._next_steps()])
+        return replace(report, warnings=[note], terminal=[*terminal, self._next_steps()])
 
     def _next_steps(self) -> list[Block]:
         files = (self.apps, self.test, self.rules, self.model)

@@ -1,19 +1,19 @@
 """An audit's result, and its folder on disk."""
 
-import json
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from io import BytesIO
 from pathlib import Path
-from typing import Any, BinaryIO, NotRequired, cast
+from typing import BinaryIO, NotRequired, cast
 
 import polars as pl
 from typing_extensions import TypedDict
 
 from redan.auditor.journal import folder_lock
-from redan.auditor.rows import CHANCE_SCHEMA, SCHEMA, evaded_at, stack_chunks
+from redan.auditor.rows import CHANCE_SCHEMA, SCHEMA, evaded_at, json_lines, stack_chunks
 from redan.core.output_kinds import result_outputs
 from redan.core.outputs import atomic_write
 from redan.report import text
@@ -86,10 +86,10 @@ class Result(Displayable):
     def _lines(self, copy_to: BinaryIO | None = None) -> Iterator[bytes]:
         """The lines of rows.jsonl."""
         for chunk in self.chunks():
-            lines = [_json_line(row).encode() for row in chunk.iter_rows(named=True)]
+            lines = json_lines(chunk)
             if copy_to:
-                copy_to.write(b"".join(lines))
-            yield from lines
+                copy_to.write(lines)
+            yield from BytesIO(lines)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write result.json, rows.jsonl and report.html, or leave the folder as it was."""
@@ -166,15 +166,3 @@ class _SavedRows:
                         if key in rows[0]
                     ]
                 )
-
-
-def _json_line(row: dict[str, Any]) -> str:
-    for key in ("edits", "old"):
-        if cells := row.get(key):
-            row[key] = {name: _short(value) for name, value in cells.items()}
-    return json.dumps(row | {"lower": _short(row["lower"]), "upper": _short(row["upper"])}) + "\n"
-
-
-def _short(value: object) -> object:
-    """A whole number without its ".0"."""
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value

@@ -1,5 +1,6 @@
 """The results of an audit, row by row: the chunks as they are found, and the lines of rows.jsonl."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -127,6 +128,32 @@ def evaded_at(chunks: Iterable[pl.DataFrame], places: ArrayLike) -> Iterator[tup
             yield number, index, chunk[index]
         if not len(places := places[len(index) :] - len(evaded)):
             return
+
+
+def json_lines(chunk: pl.DataFrame) -> bytes:
+    """The rows as JSON lines, laid out as `json.dumps` does, but a column at a time, which is much faster."""
+    fields = [pl.lit(f'"{column.name}": ') + _json_texts(column) for column in chunk]
+    line = pl.lit("{") + pl.concat_str(fields, separator=", ") + pl.lit("}\n")
+    return pl.select(line.str.join("")).item().encode()
+
+
+def _json_texts(column: pl.Series) -> pl.Series:
+    """Each cell as JSON. A whole number has no ".0"."""
+    if column.dtype == pl.Object:
+        return pl.Series([json.dumps(cell) for cell in column], dtype=pl.String)
+    if column.dtype == pl.Map:
+        entries = column.map.entries()
+        owners = pl.DataFrame({"owner": np.repeat(np.arange(len(column)), entries.list.len())})
+        flat = entries.explode().drop_nulls().struct
+        pairs = _json_texts(flat.field("key")) + ": " + _json_texts(flat.field("value"))
+        joined = owners.with_columns(pair=pairs).group_by("owner").agg(pl.col("pair").str.join(", "))
+        empty = pl.repeat("", len(column), dtype=pl.String, eager=True)
+        return "{" + empty.scatter(joined["owner"], joined["pair"]) + "}"
+    if column.dtype == pl.String:
+        quoted = {text: json.dumps(text) for text in column.drop_nulls().unique()}
+        return column.replace(quoted).fill_null("null")
+    digits = column.cast(pl.String).str.strip_suffix(".0")
+    return digits.str.replace("inf", "Infinity", literal=True).fill_null("null")
 
 
 def _edits(names: pl.Series, text: dict[str, tuple[str, str]], edits: Proposals, evader: Ints) -> pl.Series:

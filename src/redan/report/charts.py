@@ -137,7 +137,8 @@ def _lines(chart: Lines) -> Axes:
     if chart.y_scale != "log":
         bottom, top = axes.get_ylim()
         floor = bottom if axes.dataLim.ymin < 0 else 0
-        axes.set_ylim(floor, 1 if chart.y_scale == "share" and 0.5 < axes.dataLim.ymax <= 1 else max(top, 0))
+        whole = chart.y_scale == "share" and (step or 0.5 < axes.dataLim.ymax <= 1)
+        axes.set_ylim(floor, 1 if whole else max(top, 0))
     _ticks(axes.xaxis, chart.x_scale, all(float(x).is_integer() for one in chart.series for x in one.x))
     _ticks(axes.yaxis, chart.y_scale)
     axes.grid(axis="y")

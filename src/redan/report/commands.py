@@ -9,7 +9,7 @@ from pathlib import PurePath
 
 from redan.report.document import NEXT_STEPS, Block, Command, Facts, Section
 from redan.report.records import STORED_INFINITY, AuditRecord, RunInputs
-from redan.report.terminal import assured_share, is_service
+from redan.report.terminal import assured_share, is_service, requirement_met
 
 # The options that name a file or folder to write.
 _OUTPUT_OPTIONS = ("--out", "--report", "--test-out", "--export")
@@ -84,6 +84,8 @@ def next_steps(record: AuditRecord) -> Section:
     """What an audit's findings call for, the most pressing first."""
     summary = record["summary"]
     steps: list[Block] = []
+    if "worse" in record and record["worse"]["row_count"] and not requirement_met(record):
+        steps.append("Hold this release back, and look into the families and rows that got worse.")
     if record["threshold_from"] == "assumed" and summary["benign"]:
         why = "The threshold was assumed. Give your own with --threshold, or set it by false positives:"
         steps.append(audit_command(record, why, fpr=0.01))

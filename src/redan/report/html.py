@@ -102,11 +102,12 @@ def _layout(table: TextTable) -> tuple[int, list[str]]:
     for (head, *cells), numeric in zip(columns, table.numeric, strict=True):
         word = max((cell_len(word) for cell in cells for word in escape_controls(cell).split()), default=0)
         longest = max(map(len, cells), default=0)
-        least = max(word, *map(len, head.split()), _SENTENCE if longest > 2 * _SENTENCE else 0)
+        whole = longest <= _CARD_COLUMN or longest <= word <= _SENTENCE
+        least = max(longest if whole else word, *map(len, head.split()), min(longest // 2, _SENTENCE))
         width += _CHARACTER * min(least, _LONGEST_WORD) + _PADDING
         kinds = {
             "n": numeric,
-            "whole": longest <= word <= _SENTENCE,
+            "whole": whole,
             "wide": (word if numeric else longest) > _CARD_COLUMN,
             "split": word > _LONGEST_WORD,
         }

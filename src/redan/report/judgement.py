@@ -4,7 +4,7 @@ from redan.core.errors import listing
 from redan.core.text import percent, plural, shorten
 from redan.report.document import Breakdown, Tone
 from redan.report.records import AuditRecord
-from redan.report.rules import budget_in_words, buys, cost_text, restricts
+from redan.report.rules import allowance, cost_text, restricts
 from redan.report.terminal import (
     STATUSES,
     STOPPED_EARLY,
@@ -49,7 +49,7 @@ def verdict(record: AuditRecord) -> str:
         means = "limited access" if "queries" in summary else f"the attack {record['attack']}"
         text = f"An attacker with {means} got {least} of {audited} past this detector."
         text += " That does not prove the others safe." if summary["open"] else ""
-    may = buys(rules, record["budget"]) or budget_in_words(rules, record["budget"])
+    may = _allowance(record, record["budget"])
     within = ", within the rules" if restricts(rules, summary["frozen"]) else ""
     alarms = percent(summary["false_positives"], summary["benign"])
     beside = (
@@ -99,7 +99,7 @@ def brief(record: AuditRecord) -> list[tuple[str, str]]:
     required = check_text(ordered[0]) if ordered else ""
     if len(ordered) > 1:
         required += f" {sum(check['met'] for check in ordered)} of the {len(ordered)} checks below are met."
-    unset = "None was set, so nothing has passed or failed. --require sets one."
+    unset = "None was set, so nothing has passed or failed."
     return [("Requirement", required or unset), ("Main assumption", _assumption(record))]
 
 
@@ -145,8 +145,10 @@ def breakdown(record: AuditRecord) -> Breakdown:
     return Breakdown(parts, stops, others)
 
 
+def _allowance(record: AuditRecord, cost: float) -> str:
+    return allowance(record["rules"], cost, [edit["name"] for edit in record["summary"]["features"][:3]])
+
+
 def _budget_caption(record: AuditRecord, cost: float) -> str:
-    rules = record["rules"]
-    bought = buys(rules, cost) or "make edits whose prices, listed below, add up to no more"
     which = "the audit's budget" if cost == record["budget"] else "a smaller budget"
-    return f"With {which} for each sample, {cost_text(cost)}, the attacker may {bought}."
+    return f"With {which} for each sample, {cost_text(cost)}, the attacker may {_allowance(record, cost)}."

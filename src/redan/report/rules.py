@@ -1,6 +1,7 @@
 """A result's resolved rules, in words."""
 
 import math
+from collections.abc import Sequence
 
 from redan.core.errors import listing
 from redan.core.phrases import change_in_words
@@ -52,6 +53,17 @@ def buys(rules: ResolvedRules, cost: float) -> str | None:
         return None
     how = {"sum": "the features by {} in all", "max": "each feature by {}", "l2": "the features by {} (L2)"}
     return None if price == {0} else "move " + how[rules["combine"]].format(f"{cost / price.pop():.4g}")
+
+
+def allowance(rules: ResolvedRules, cost: float, commonest: Sequence[str]) -> str:
+    """As `buys`, or else by one example: the first of the `commonest` columns that the cost can move."""
+    if words := buys(rules, cost):
+        return words
+    examples = (
+        _bought(entry, name, cost) for name in commonest for entry in entries(rules) if name in entry["names"]
+    )
+    example = next(filter(None, examples), None)
+    return f"spend up to {cost:g}" + (f", for instance to {shorten(example, 100)}" if example else "")
 
 
 def _bought(entry: FeatureRule, name: str, cost: float) -> str | None:

@@ -63,7 +63,7 @@ function rowFinder(packed, card) {
     if (asked !== wanted) return;
     // The last line says whether the page had no room for more rows.
     picker.hidden = Boolean(line || file) || !text.endsWith("cut\n");
-    const row = line ? JSON.parse(line) : { status: picker.hidden ? "absent" : "cut", edits: {} };
+    const row = line ? JSON.parse(line.replace(/(": -?)Infinity/g, (_, before) => `${before}1e999`)) : { status: picker.hidden ? "absent" : "cut", edits: {} };
     const said = [wording[row.status], row.status !== "evaded" && row.upper ? wording.dearer : ""].join(" ");
     sentence.textContent = `Row ${wanted} ${said.replace(/\{(\w+)\}/g, (_, key) => number(row[key]))}`;
     list.replaceChildren(...Object.keys(row.edits).map((name) => editItem(name, row, wording.says)));
