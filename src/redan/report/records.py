@@ -260,6 +260,10 @@ class AuditHeader(TypedDict):
     attack: str | None
     limit: int | None
     require: float | None
+    require_detected: NotRequired[float | None]
+    require_fpr: NotRequired[float | None]
+    baseline: NotRequired[str | None]
+    tolerance: NotRequired[float]
     effort: float
     seed: int
     access: str
@@ -279,10 +283,6 @@ class AuditRecord(AuditHeader):
     curve: Annotated[list[CurvePoint], Field(min_length=1)]
     time_limit: NotRequired[float | None]
     stopped_early: NotRequired[bool]
-    require_detected: NotRequired[float | None]
-    require_fpr: NotRequired[float | None]
-    baseline: NotRequired[str | None]
-    tolerance: NotRequired[float]
     # One for each requirement that was set.
     checks: NotRequired[list[Check]]
     worse: NotRequired[Worse]
