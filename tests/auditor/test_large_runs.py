@@ -63,11 +63,11 @@ def assert_finished(folder, world):
 
 @pytest.fixture
 def searched(monkeypatch):
-    """The size of each batch that reaches the search, outside the freezing trials."""
+    """The size of each batch that reaches the search, outside the trials of freezing and of free padding."""
     sizes, search = [], FlipSearch.__call__
 
     def counting(self, X):
-        sizes.extend([X.shape[0]] * bool(self.problem.threat.free.all()))
+        sizes.extend([X.shape[0]] * bool(self.problem.threat.price.all()))
         return search(self, X)
 
     monkeypatch.setattr(FlipSearch, "__call__", counting)
