@@ -115,11 +115,11 @@ def test_b9_columns_are_matched_by_name():
         redan.audit(model.booster_, backwards.drop(columns="call 3"), np.ones(25, int))
 
 
-def test_linear_leaves_are_searched_by_their_scores():
+def test_linear_leaves_are_proven():
     model = lightgbm(linear_tree=True).fit(X, y)
     result = redan.audit(model, ROWS, np.ones(25, int), budget=3)
-    assert_agrees(result, cheapest(model.booster_.predict, ROWS), exact=False)
-    assert "linear_tree" in result.record["model"]["no_form"]
+    assert_agrees(result, cheapest(model.booster_.predict, ROWS))
+    assert result.record["model"]["no_form"] is None
     assert (result.rows["status"] == "evaded").any()
 
 

@@ -104,13 +104,19 @@ def test_a_model_without_splits():
         assert_parity(detector, X, model.predict_proba(X)[:, 1])
 
 
-@pytest.mark.parametrize("setting", ["linear_tree", "reg_sqrt"])
-def test_what_cannot_be_lowered_still_scores(setting):
+def test_linear_leaves():
+    X, y = numbers(missing=0.1)
+    model = fit(X, y, linear_tree=True)
+    for detector in every_way(model):
+        assert_parity(detector, X, model.predict_proba(X)[:, 1])
+
+
+def test_what_cannot_be_lowered_still_scores():
     X, y = numbers()
-    model = fit(X, 3 * y, lgb.LGBMRegressor, **{setting: True})
+    model = fit(X, 3 * y, lgb.LGBMRegressor, reg_sqrt=True)
     for detector in every_way(model):
         assert detector.score(X) == pytest.approx(model.predict(X))
-        with pytest.raises(NotLowerable, match=setting):
+        with pytest.raises(NotLowerable, match="reg_sqrt"):
             detector.lower()
 
 

@@ -77,6 +77,22 @@ class Tree(NamedTuple):
         return cls(*np.array(rows, np.float64).reshape(-1, len(_COLUMNS)).T)
 
 
+def step_tree(column: int, cuts: Floats, values: Floats) -> Tree:
+    """A balanced tree that gives `values[k]` between `cuts[k - 1]` and `cuts[k]`."""
+    rises = np.flatnonzero(np.diff(values))
+    cuts, values = cuts[rises], values[np.append(0, rises + 1)]
+    spans = [(0, len(cuts))]
+    rows = []
+    for first, last in spans:
+        if first == last:
+            rows.append((column, 0.0, False, -1, -1, values[first]))
+            continue
+        middle = (first + last) // 2
+        rows.append((column, cuts[middle], False, len(spans), len(spans) + 1, 0.0))
+        spans += [(first, middle), (middle + 1, last)]
+    return Tree.from_rows(rows)
+
+
 @dataclass(frozen=True)
 class Nodes:
     """A forest under construction: as `Forest`, but in any order, and a leaf has `left` < 0."""
@@ -122,6 +138,15 @@ class Nodes:
         left = np.where(forest.feature < 0, -1, forest.left)
         arrays = (forest.feature, forest.threshold, forest.missing_left, left, forest.right, forest.value)
         return cls(forest.roots, *arrays).copy()
+
+    @classmethod
+    def joined(cls, parts: Sequence["Nodes"]) -> Self:
+        """The trees of all the parts."""
+        sizes = [len(part.left) for part in parts]
+        arrays = (np.concatenate([getattr(part, name) for part in parts]) for name in _COLUMNS)
+        nodes = cls.flat(sizes, Tree(*arrays))
+        roots = [start + part.roots for start, part in zip(nodes.roots, parts, strict=True)]
+        return replace(nodes, roots=np.concatenate(roots))
 
     def copy(self) -> Self:
         """A copy that is free to be written to."""

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from redan.models.codes import require_valid_codes
 from redan.models.forms import Argmax, Blend, Dense, Kernel, Linear, Neighbours, Pool
-from redan.models.forms.composite import map_forms, simple_forms
+from redan.models.forms.composite import has_linear_leaves, map_forms, simple_forms
 from redan.rules.threat import Threat
 from redan.search.argmax import ArgmaxSearch
 from redan.search.flips.rescaled import RescaledSearch, needs_rescaling
@@ -27,6 +27,10 @@ def plan(problem: Problem) -> Search:
         return PoolSearch(problem, form, plan)
     if isinstance(form, Argmax):
         return ArgmaxSearch(problem, form, plan)
+    if form is not None and has_linear_leaves(form):
+        from redan.search.envelopes import EnvelopeSearch
+
+        return EnvelopeSearch(problem, plan)
     if not _only_flips(problem.threat) or not (form is None or dense.supports(form)):
         return _numeric_search(problem)
     return RescaledSearch(problem, _flip_search) if needs_rescaling(problem) else _flip_search(problem)

@@ -19,7 +19,19 @@ from redan.faults.engines.members import MembersEngine
 from redan.faults.engines.network import NetworkEngine, StoredLayer
 from redan.faults.engines.trees import TreeEngine
 from redan.models.detector import NotLowerable
-from redan.models.forms import Argmax, Blend, Dense, Forest, Form, Hmm, Kernel, Layer, Linear, Lstm
+from redan.models.forms import (
+    Argmax,
+    Blend,
+    Dense,
+    Forest,
+    Form,
+    Hmm,
+    Kernel,
+    Layer,
+    Linear,
+    LinearForest,
+    Lstm,
+)
 from redan.models.parameters import LibraryParameters, StoredTrees
 from redan.models.trees import Nodes
 
@@ -40,6 +52,8 @@ def form_engine(form: Form, X: Matrix, column: str) -> FaultEngine:
             return _kernel_engine(form, X, Tensor("dual", form.dual), 1)
         case Forest():
             return TreeEngine(StoredTrees(Nodes.from_forest(form), bias=form.bias), X, column)
+        case LinearForest():
+            raise NotLowerable("bit faults are not followed through linear leaves")
         case Hmm():
             return HmmEngine(form, X, column)
         case Lstm():

@@ -11,6 +11,7 @@ from redan.models.forms.forest import Forest
 from redan.models.forms.hmm import Chain, Hmm
 from redan.models.forms.kernel import Kernel, Likeness
 from redan.models.forms.linear import Linear
+from redan.models.forms.linear_forest import LinearForest
 from redan.models.forms.link import DOUBLE, SINGLE, Link, Step
 from redan.models.forms.lstm import Lstm
 from redan.models.forms.neighbours import Neighbours
@@ -30,6 +31,7 @@ __all__ = [
     "Layer",
     "Likeness",
     "Linear",
+    "LinearForest",
     "Link",
     "Lowered",
     "Lstm",

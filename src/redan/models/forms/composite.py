@@ -1,4 +1,4 @@
-"""Visiting the simple forms that a `Blend` or an `Argmax` is made of."""
+"""Visiting the simple forms that a `Blend`, an `Argmax` or a `LinearForest` is made of."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,13 +6,21 @@ from dataclasses import replace
 from redan.models.forms.argmax import Argmax
 from redan.models.forms.base import Form, Lowered
 from redan.models.forms.blend import Blend
+from redan.models.forms.linear_forest import LinearForest
 
 
 def simple_forms(form: Form) -> list[Form]:
     """The forms inside a composite form, at any depth. Any other form gives itself."""
     if isinstance(form, Blend | Argmax):
         return [part for member in form.members for part in simple_forms(member.form)]
-    return [form]
+    return [form.trees, form.leaves] if isinstance(form, LinearForest) else [form]
+
+
+def has_linear_leaves(form: Form) -> bool:
+    """Whether it is, or holds, a `LinearForest`."""
+    if isinstance(form, Blend | Argmax):
+        return any(has_linear_leaves(member.form) for member in form.members)
+    return isinstance(form, LinearForest)
 
 
 def map_forms(change: Callable[[Form], Form], form: Form) -> Form:
@@ -25,4 +33,6 @@ def map_forms(change: Callable[[Form], Form], form: Form) -> Form:
         return replace(form, members=changed(form.members))
     if isinstance(form, Argmax):
         return Argmax(tuple(changed(group) for group in form.leads))
+    if isinstance(form, LinearForest):
+        return replace(form, trees=change(form.trees), leaves=change(form.leaves))  # type: ignore[arg-type]
     return change(form)

@@ -17,6 +17,7 @@ from scipy import sparse
 
 from redan.core import limits
 from redan.core.arrays import Bools, Floats, Ints, Matrix
+from redan.core.errors import InputError
 from redan.models.forms import (
     DOUBLE,
     Argmax,
@@ -69,6 +70,8 @@ _LEAST = {"precision": DOUBLE, "error": 0.0, "extra_slack": 0.0, "roundings": 0,
 def encode(value: Any, arrays: dict[str, NDArray[Any]], path: str = "model") -> Any:
     """`value` as JSON. Its arrays go into `arrays`, named by their path."""
     if dataclasses.is_dataclass(value):
+        if type(value) not in _NAMES:
+            raise InputError(f"A .redan file cannot hold this model's {type(value).__name__}. Keep its own.")
         names = [field.name for field in dataclasses.fields(value) if field.init]
         fields = {name: encode(getattr(value, name), arrays, f"{path}.{name}") for name in names}
         return {"type": _NAMES[type(value)], "fields": fields}

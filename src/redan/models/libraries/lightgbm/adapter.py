@@ -16,18 +16,20 @@ from redan.models.classes import class_notes, malicious_classes
 from redan.models.coding import Coding, holds_codes
 from redan.models.containers import Batch
 from redan.models.detector import Ambiguity, Detector, NotLowerable, Options
-from redan.models.forms import Form, Lowered, Step
+from redan.models.forms import Form, Layer, Linear, LinearForest, Lowered, Step
 from redan.models.function import from_object, overrides
 from redan.models.heads import Head, describe, softmax_rows
 from redan.models.libraries.lightgbm.text import ZERO, ModelText
 from redan.models.parameters import LibraryParameters, StoredTrees
 from redan.models.public_rows import Categories, as_matrix, with_categoricals
 from redan.models.training_rows import TrainingRows
-from redan.models.trees import float32_at_most, just_below
+from redan.models.trees import Nodes, float32_at_most, just_below
 
 _PURPOSE = "A LightGBM model"
 # An object of the library, which is imported only once a model calls for it.
 Native = Any
+# Linear leaves are held as a dense matrix, of at most this many cells.
+_MOST_LEAF_WEIGHTS = 2**25
 
 
 def adapt(model: Native, options: Options) -> Detector:
@@ -149,8 +151,6 @@ def _precision_doubts(text: ModelText, options: Options) -> tuple[Ambiguity, ...
 
 
 def _lower(text: ModelText, coding: Coding, head: Head) -> Lowered:
-    if text.is_linear:
-        raise NotLowerable("its leaves are linear models (linear_tree)")
     if "sqrt" in text.objective_settings:
         raise NotLowerable("its output is squared (reg_sqrt)")
     if (text.zero_as_missing & np.isin(text.nodes.feature, [*coding.texts, *coding.numbers])).any():
@@ -161,9 +161,34 @@ def _lower(text: ModelText, coding: Coding, head: Head) -> Lowered:
     tree_weight = 1 / rounds if "average_output" in text.header else 1
 
     def form_of(signs: Floats) -> Form:
-        return nodes.forest(coding.width, weights=tree_weight * np.tile(signs, rounds))
+        weights = tree_weight * np.tile(signs, rounds)
+        if text.is_linear:
+            return _linear_forest(text, coding, nodes, weights)
+        return nodes.forest(coding.width, weights=weights)
 
     return head.lower(text.outputs, form_of)
+
+
+def _linear_forest(text: ModelText, coding: Coding, nodes: Nodes, weights: Floats) -> LinearForest:
+    """The trees `nodes`, which are the model's with more nodes at their end, each times its weight."""
+    constants, leaf, column, slopes = text.linear_leaves()
+    if np.isin(column, [*coding.texts, *coding.numbers]).any():
+        raise NotLowerable("its linear leaves read the codes of a categorical column")
+    if coding.width * len(constants) > _MOST_LEAF_WEIGHTS:
+        raise NotLowerable("it has too many columns and linear leaves")
+    leaves = np.flatnonzero(text.nodes.left < 0)
+    scale = weights[np.searchsorted(text.nodes.roots, leaves, "right") - 1]
+    matrix, gross = np.zeros((2, coding.width, len(leaves)))
+    np.add.at(matrix, (coding.starts[column], leaf), slopes * scale[leaf])
+    # A leaf reads a column even if its coefficient is 0.
+    np.add.at(gross, (coding.starts[column], leaf), (np.abs(slopes) + ZERO) * np.abs(scale[leaf]))
+    numbered = nodes.copy()
+    numbered.value[leaves] = np.arange(len(leaves))
+    return LinearForest(
+        trees=numbered.forest(coding.width, weights=weights != 0),
+        leaves=Linear(Layer(matrix, constants * scale, gross=gross)),
+        if_missing=text.nodes.value[leaves] * scale,
+    )
 
 
 def _cells_of_codes(codes: Ints) -> tuple[Floats, Floats]:

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from redan.core import limits
-from redan.core.arrays import Bools, Ints
+from redan.core.arrays import Bools, Floats, Ints
 from redan.models.trees import Array, Nodes, Tree, need
 
 # LightGBM reads any cell no larger than this as 0.
@@ -139,6 +139,12 @@ class ModelText:
         return Nodes.flat(
             sizes, Tree(self._per_node("split_feature", np.int64), cut, missing_left, left, right, value)
         )
+
+    def linear_leaves(self) -> tuple[Floats, Ints, Ints, Floats]:
+        """Each leaf's constant; and for each term of a leaf, that leaf, its column and its coefficient."""
+        need(all(int(tree.get("is_linear", 0)) for tree in self.trees), "linear leaves")
+        constants, counts, columns, slopes = (self._joined(key, kind) for key, kind in _LINEAR.items())
+        return constants, np.repeat(np.arange(len(counts)), counts), columns, slopes
 
     @cached_property
     def sets(self) -> dict[int, Ints]:

@@ -12,7 +12,7 @@ from redan.models.heads import FormOfSigns
 from redan.models.libraries.scikit._compat import Estimator
 from redan.models.libraries.scikit.kinds import OutputSpec
 from redan.models.libraries.scikit.sums import class_score, plain_layer, signed_sum
-from redan.models.trees import Nodes, Tree, float32_at_most, just_below
+from redan.models.trees import Nodes, float32_at_most, just_below, step_tree
 
 # A network has a weight for each column and unit, and these models have two units for each column.
 _MOST_SQUARED_COLUMNS = 2_000
@@ -146,23 +146,7 @@ def _tables(
         raise NotLowerable("it gives some value the probability 0")
 
     def form_of(signs: Floats) -> Form:
-        trees = (_step_tree(k, cuts[k], signs @ table) for k, table in enumerate(tables))
+        trees = (step_tree(k, cuts[k], signs @ table) for k, table in enumerate(tables))
         return Nodes.of(trees).forest(len(tables), bias @ signs, extra_slack=error * sizes @ np.abs(signs))
 
     return _score(form_of, spec, precision)
-
-
-def _step_tree(column: int, cuts: Floats, values: Floats) -> Tree:
-    """A balanced tree that gives `values[k]` between `cuts[k - 1]` and `cuts[k]`."""
-    rises = np.flatnonzero(np.diff(values))
-    cuts, values = cuts[rises], values[np.append(0, rises + 1)]
-    spans = [(0, len(cuts))]
-    rows = []
-    for first, last in spans:
-        if first == last:
-            rows.append((column, 0.0, False, -1, -1, values[first]))
-            continue
-        middle = (first + last) // 2
-        rows.append((column, cuts[middle], False, len(spans), len(spans) + 1, 0.0))
-        spans += [(first, middle), (middle + 1, last)]
-    return Tree.from_rows(rows)

@@ -13,7 +13,7 @@ from scipy import sparse
 from redan.core.arrays import Bools, Floats, Matrix, to_dense
 from redan.data.table import indicator
 from redan.data.values import cells_by_value
-from redan.models.coding import is_text, unseen_values
+from redan.models.coding import OTHER, is_text, unseen_values
 from redan.models.containers import Batch, Cells, cast_cells, holds
 from redan.models.detector import DataFacts, NotLowerable, Options
 from redan.models.libraries.scikit import _compat, boosters, kinds
@@ -22,8 +22,6 @@ from redan.models.libraries.scikit.columns import Columns, TextColumn
 from redan.models.libraries.scikit.kinds import chain, library, sklearn_name, stages
 from redan.models.precision import CellRounding, input_types
 
-# What a text cell holds when none of its indicators is set: a value that no model knows.
-OTHER = "\x00other"
 _FLOAT64 = np.dtype(np.float64)
 
 
@@ -56,6 +54,7 @@ class InputLayout:
         data = options.data
         entry = _first_estimator(model)
         names = getattr(model, "feature_names_in_", getattr(entry, "feature_names_in_", None))
+        names = boosters.unshared_names(parts) if names is None else names
         if names is None:
             inputs = getattr(model, "n_features_in_", getattr(entry, "n_features_in_", None))
             inputs = inputs or len(data.names) or None
@@ -248,7 +247,7 @@ def _tells_integers_from_floats(parts: Sequence[Estimator], dtypes: Sequence[np.
     if _has_narrow_float(dtypes):
         return True
     return any(
-        kinds.runs_user_code(part) or kinds.is_neighbours(part) or library(part) == "lightgbm"
+        kinds.runs_user_code(part) or kinds.is_neighbours(part) or library(part) in ("lightgbm", "catboost")
         for part in parts
     )
 

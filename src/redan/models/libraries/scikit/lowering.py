@@ -9,7 +9,7 @@ from redan.core.arrays import Floats
 from redan.models.classes import TIE_BREAK, lead_signs
 from redan.models.detector import NotLowerable, Options
 from redan.models.forms import DOUBLE, SINGLE, Argmax, Blend, Forest, Layer, Linear, Link, Lowered, Step
-from redan.models.libraries.scikit import _compat, bayes, ensembles, kinds, points, sums
+from redan.models.libraries.scikit import _compat, bayes, calibration, ensembles, kinds, points, sums
 from redan.models.libraries.scikit._compat import Estimator
 from redan.models.libraries.scikit.boosters import lower_booster
 from redan.models.libraries.scikit.columns import Columns, agreed_fill
@@ -64,6 +64,8 @@ def _lower(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
         for step in kinds.transformers_of(model):
             columns = trace(step, columns)
         return _lower(inner, columns, spec)
+    if name == "CalibratedClassifierCV" and len(spec.malicious) > 2:
+        return calibration.many_classes(model, columns, spec)
     if name == "CalibratedClassifierCV":
         members = [_lower_calibrated(member, columns, spec) for member in model.calibrated_classifiers_]
         return _mean(members, np.ones(len(members)))
@@ -195,8 +197,8 @@ def _lower_stacking(model: Estimator, columns: Columns, spec: OutputSpec) -> Low
 
 def _lower_calibrated(member: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
     """One of a `CalibratedClassifierCV`'s classifiers, followed by its calibration curve."""
-    if len(spec.malicious) > 2 or len(member.estimator.classes_) != 2:
-        raise NotLowerable("it calibrates more than two classes")
+    if len(member.estimator.classes_) != 2:
+        raise NotLowerable("one of its members was fitted without one of the classes")
     reads_probability = not hasattr(member.estimator, "decision_function")
     inner = _lower(member.estimator, columns, replace(spec, probability=reads_probability))
     curve = member.calibrators[0]

@@ -27,7 +27,7 @@ def class_score(form_of: FormOfSigns, spec: OutputSpec, precision: float = DOUBL
 
 
 def lower_linear(model: Estimator, spec: OutputSpec) -> Lowered:
-    logits = _decision_layer([model])
+    logits = decision_layer([model])
     precision = _precision(model, spec)
     if len(spec.malicious) == 2:
         form = _towards_malicious(Linear(logits, precision), spec)
@@ -52,7 +52,7 @@ def one_vs_rest(model: Estimator, spec: OutputSpec) -> Lowered:
     if spec.probability or any(sklearn_name(member) not in LINEAR for member in model.estimators_):
         raise NotLowerable("it is one model a class, and those are not linear decision values")
     precision = _precision(model.estimators_[0], spec)
-    return lower_top_class(_linear_forms(_decision_layer(model.estimators_), precision), spec.malicious)
+    return lower_top_class(_linear_forms(decision_layer(model.estimators_), precision), spec.malicious)
 
 
 def perceptron(model: Estimator, spec: OutputSpec) -> Lowered:
@@ -88,7 +88,7 @@ def plain_layer(weights: Matrix, bias: ArrayLike, activation: Activation = "iden
     return Layer(weights, biases, activation)
 
 
-def _decision_layer(models: Sequence[Estimator]) -> Layer:
+def decision_layer(models: Sequence[Estimator]) -> Layer:
     """The decision values of linear models, side by side."""
     parts = [
         plain_layer(model.coef_.reshape(-1, model.coef_.shape[-1]).T, model.intercept_) for model in models
