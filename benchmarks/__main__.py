@@ -18,6 +18,7 @@ BENCHMARKS = {
     "audit-model-kinds": "exact audits of kernel machines, nearest neighbours and ensembles",
     "audit-pipelines": "the share left open behind each preprocessing step, and for each kind of model",
     "audit-scores": "the search on scores alone, against the optimum",
+    "audit-trees": "audits of large tree ensembles, against Veritas",
     "audit-wide": "audits of 58,975 columns",
     "bit-search": "a step of the search for bit flips, against evaluating each candidate",
     "csv-reading": "reading large CSV files, against Polars",
@@ -32,7 +33,14 @@ BENCHMARKS = {
     "watch": "the speed, memory and alarms of `redan watch`",
 }
 # Libraries read their thread limits on import, so these benchmarks get theirs first.
-ONE_THREAD = ("audit-flows", "audit-labels", "audit-pipelines", "audit-scores", "guard-evasion")
+ONE_THREAD = (
+    "audit-flows",
+    "audit-labels",
+    "audit-pipelines",
+    "audit-scores",
+    "audit-trees",
+    "guard-evasion",
+)
 
 
 def main() -> None:

@@ -125,7 +125,6 @@ def test_whole_numbers_match_enumeration(kind, search, combine):
 @pytest.mark.parametrize("kind", ["forest", "linear", "relu", "blend"])
 def test_flat_prices_and_norms_match_enumeration_without_a_budget(kind, combine):
     rng = np.random.default_rng(5)
-    # Nine columns, so that the trees' knapsack bound is used.
     sample = rng.integers(0, 3, (200, 9)).astype(float)
     threat = plain_rules(9, combine, integer=True, min=0.0, max=2.0)
     prices = np.array([(1.0, 0.0), (0.0, 1.3), (0.4, 0.7)] * 3)

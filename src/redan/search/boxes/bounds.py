@@ -1,18 +1,22 @@
 """Bounding a whole model's margin over a box, from the bounds of its members.
 
-The bounds are sound because each member's own bound is (`trees`, `crown`), each is widened by the most that
-the library's rounding can move it anywhere in the box, links never fall, and weights are positive. Rows in
-which a network's input is missing and has no fill are left out; `search.BoxSearch` covers those.
+The bounds are sound because each member's own bound is (`trees`, `decomposition`, `crown`), each is widened
+by the most that the library's rounding can move it anywhere in the box, links never fall, and weights are
+positive. Rows in which a network's input is missing and has no fill are left out; `search.BoxSearch` covers
+those.
+
+A helper that takes `walk` or `crown` returns at once if that is None, so that the rest is not compiled.
 """
 
 import numpy as np
 
 from redan.search.boxes import packing
-from redan.search.boxes.crown import backward_pass, fill_missing, forward_pass, output_range
+from redan.search.boxes.crown import CrownBuffers, backward_pass, fill_missing, forward_pass, output_range
+from redan.search.boxes.decomposition import decomposed_bound
 from redan.search.boxes.packing import PackedModel
 from redan.search.boxes.program import FormulaProgram
 from redan.search.boxes.registers import INF, Record, Records, helper, inlined
-from redan.search.boxes.trees import forest_lower_bound, leaf_sum
+from redan.search.boxes.trees import TreeWalk, forest_lower_bound, leaf_sum
 from redan.search.boxes.workspace import Workspace
 
 # A slack this large means sums near the end of float32's range, where a library may answer anything.
@@ -65,6 +69,94 @@ def _slack(program: FormulaProgram, model: PackedModel, k: int, registers: Recor
 
 
 @helper
+def _forest_bound(
+    program: FormulaProgram,
+    model: PackedModel,
+    ws: Workspace,
+    member: Record,
+    registers: Records,
+    spare_cost: float,
+    walk: TreeWalk | None,
+) -> tuple[float, float, int]:
+    """The least sum of a member's leaves in the box, their sum at the reference point, and the work done."""
+    if walk is None:
+        return -INF, -INF, 0
+    state = ws.state[0]
+    least, at_ref, work, n_forks = forest_lower_bound(
+        program, model.trees, member, registers, spare_cost, 1.0, state.heuristic, walk, state.decomposing
+    )
+    # A sum above this is flagged. In a blend that depends on the other members.
+    enough = INF
+    if len(model.members) == 1 and member.link == member.link_stop:
+        enough = (state.pass_margin if state.heuristic else state.flag_margin) - member.bias + member.slack
+    if n_forks > 1 and least <= enough and (at_ref > enough or enough == INF):
+        shared = spare_cost if program.costs_add else 0.0
+        bound, lowest, more = decomposed_bound(
+            walk.parts, n_forks, registers, shared, enough, member.weight, ws.lowest_point
+        )
+        least = max(least, bound)
+        state.guided = lowest <= enough < INF
+        work += more
+    return least, at_ref, work
+
+
+@helper
+def _network_bound(
+    program: FormulaProgram,
+    model: PackedModel,
+    unedited: Records,
+    member: Record,
+    registers: Records,
+    spare_cost: float,
+    crown: CrownBuffers | None,
+) -> tuple[float, int]:
+    """The least margin of a network in the box, and the work done."""
+    if crown is None:
+        return -INF, 0
+    count, work = forward_pass(program, model.networks, member, registers, spare_cost, crown)
+    if count < 0:
+        return -INF, work
+    return backward_pass(program, model.networks, member, registers, unedited, spare_cost, crown, count), work
+
+
+@helper
+def _forest_most(
+    program: FormulaProgram,
+    model: PackedModel,
+    state: Record,
+    member: Record,
+    registers: Records,
+    exact: bool,
+    walk: TreeWalk | None,
+) -> tuple[float, int]:
+    """The most that a member's leaves add up to for one edit, and the work done."""
+    if walk is None:
+        return INF, 0
+    if exact:
+        return leaf_sum(model.trees, member.start, member.stop, registers)
+    negated, _, work, _ = forest_lower_bound(
+        program, model.trees, member, registers, 0.0, -1.0, state.heuristic, walk, np.bool_(False)
+    )
+    return -negated, work
+
+
+@helper
+def _network_range(
+    program: FormulaProgram,
+    model: PackedModel,
+    member: Record,
+    registers: Records,
+    crown: CrownBuffers | None,
+) -> tuple[float, float, int]:
+    """The least and the most margin of a network for one edit, and the work done."""
+    if crown is None:
+        return -INF, INF, 0
+    count, work = forward_pass(program, model.networks, member, registers, 0.0, crown)
+    least, most = output_range(model.networks, member, crown) if count >= 0 else (-INF, INF)
+    return least, most, work
+
+
+@helper
 def lower_bound(
     program: FormulaProgram, model: PackedModel, ws: Workspace, registers: Records, spare_cost: float
 ) -> tuple[float, float]:
@@ -74,6 +166,7 @@ def lower_bound(
     is set to its share in the bound's gap.
     """
     state = ws.state[0]
+    state.guided = False
     for reg in registers:
         reg.looseness = reg.split_gain = 0.0
     if len(model.networks.layers) and not fill_missing(program, model.networks, registers):
@@ -82,16 +175,11 @@ def lower_bound(
     for k in range(len(model.members)):
         member = model.members[k]
         if member.forest:
-            least, at_ref, work = forest_lower_bound(
-                program, model.trees, member, registers, spare_cost, 1.0, state.heuristic, ws.tree_walk
+            least, at_ref, work = _forest_bound(
+                program, model, ws, member, registers, spare_cost, ws.tree_walk
             )
         else:
-            count, work = forward_pass(program, model.networks, member, registers, spare_cost, ws.crown)
-            least = -INF
-            if count >= 0:
-                least = backward_pass(
-                    program, model.networks, member, registers, ws.unedited, spare_cost, ws.crown, count
-                )
+            least, work = _network_bound(program, model, ws.unedited, member, registers, spare_cost, ws.crown)
             at_ref = least
         state.work += work
         slack = _slack(program, model, k, registers)
@@ -116,17 +204,11 @@ def point_bounds(
     most = least = 0.0
     for k in range(len(model.members)):
         member = model.members[k]
-        if not member.forest:
-            count, work = forward_pass(program, model.networks, member, registers, 0.0, ws.crown)
-            lowest, value = output_range(model.networks, member, ws.crown) if count >= 0 else (-INF, INF)
-        elif exact:
-            value, work = leaf_sum(model.trees, member.start, member.stop, registers)
+        if member.forest:
+            value, work = _forest_most(program, model, state, member, registers, exact, ws.tree_walk)
             lowest = value
         else:
-            value, _, work = forest_lower_bound(
-                program, model.trees, member, registers, 0.0, -1.0, state.heuristic, ws.tree_walk
-            )
-            lowest = value = -value
+            lowest, value, work = _network_range(program, model, member, registers, ws.crown)
         state.work += work
         slack = _slack(program, model, k, registers)
         if not (value < INF and slack < INF):

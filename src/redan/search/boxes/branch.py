@@ -218,6 +218,8 @@ def _split(program: FormulaProgram, model: PackedModel, ws: Workspace, top: int,
             node = model.trees.nodes[box[j].split_node]
             # The half without the reference point goes first: it is where the trees fall.
             left_first = not goes_left(node, box[j].ref)
+            if ws.state[0].decomposing:
+                left_first = goes_left(node, ws.lowest_point[j])
             _push_halves(program, ws, top, j, node.threshold, node.missing_left, left_first)
             return True
     has_networks = len(model.networks.layers) > 0
@@ -299,8 +301,11 @@ def branch_and_bound(
 
         before = state.cap
         stuck = False
-        if at_ref <= flagged_above:
-            if has_networks:
+        if at_ref <= flagged_above or state.guided:
+            if state.guided:
+                copy_point(ws.point, ws.lowest_point)
+                inside = apply_point(program, ws, range_share)
+            elif has_networks:
                 take_argmin(program, ws)
                 inside = apply_point(program, ws, range_share)
                 _mark_broken(program, ws, min(flagged_above - least, _LARGE))
@@ -319,9 +324,12 @@ def branch_and_bound(
             cheapest = min(state.best_cost, state.borderline_cost if proving else INF)
             state.cap = min(state.cap, cap_below(ws, cheapest, gap))
             # The trees pass the reference point for some value of its ranges, and no split will change that.
-            stuck = inside and not has_networks
+            stuck = inside and not (has_networks or state.guided)
         # A blend of both kinds takes turns. Trees alone are split at their nodes until they pass at `ref`.
         by_trees = has_trees and (visited % 2 == 1 if has_networks else at_ref > flagged_above)
+        if state.cap < before and state.decomposing and gap > NO_GAP:
+            # A find costs about as much as the cap allows, so the caller does better to bisect.
+            return False
         if state.cap < before:
             # The box is still on the stack, and is searched again under the lower cap.
             top += 1

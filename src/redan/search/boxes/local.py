@@ -9,7 +9,7 @@ import numpy as np
 from redan.search.boxes.bounds import lower_bound
 from redan.search.boxes.branch import branch_and_bound, cap_below, record_point, set_reference, take_argmin
 from redan.search.boxes.costs import affordable_change, as_cost, as_term, edit_cost, min_cost, spare_within
-from redan.search.boxes.crown import fill_missing, input_gradient
+from redan.search.boxes.crown import CrownBuffers, fill_missing, input_gradient
 from redan.search.boxes.linear_bounds import back_substitute, minimise_linear
 from redan.search.boxes.packing import PackedModel
 from redan.search.boxes.points import INVALID, PASSES, classify_point, copy_point, point_cost, repair_point
@@ -133,9 +133,13 @@ def _gradient_step(
     return True
 
 
-@inlined
-def gradient_search(program: FormulaProgram, model: PackedModel, ws: Workspace, steps: float) -> None:
+@helper
+def gradient_search(
+    program: FormulaProgram, model: PackedModel, ws: Workspace, steps: float, crown: CrownBuffers | None
+) -> None:
     """Trust-region descent on the networks' margin at just under the best cost, with random restarts."""
+    if crown is None:
+        return
     state = ws.state[0]
     limit = state.work + steps
     noise = 0.0
@@ -157,7 +161,7 @@ def gradient_search(program: FormulaProgram, model: PackedModel, ws: Workspace, 
                 lowest = state.margin if step > 0 else INF
                 copy_point(ws.current_point, ws.point)
                 lower_bound(program, model, ws, ws.at_point, 0.0)
-                input_gradient(program, model, ws.at_point, ws.crown)
+                input_gradient(program, model, ws.at_point, crown)
             else:
                 radius /= 2
             if radius < _SMALLEST_RADIUS or not _gradient_step(

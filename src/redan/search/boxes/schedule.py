@@ -20,12 +20,15 @@ from redan.search.boxes.points import BORDERLINE, PASSES, classify_point, copy_p
 from redan.search.boxes.program import FormulaProgram
 from redan.search.boxes.reach import reset_box, start_row
 from redan.search.boxes.registers import INF, helper, inlined, kernel
+from redan.search.boxes.trees import TreeWalk
 from redan.search.boxes.workspace import Workspace
 
 # Each round of a hard row gets three times the work of the last, and this many rounds fit the whole.
 _ROUNDS = 3
 # The short searches at lower costs in each round.
 _PROBES = 5
+# The share of a row's work in which the trees' own minima may decide it, before decomposition takes over.
+_PLAIN_SHARE = 1 / 200
 # Without a budget, each probe that proves its cost is followed by one this many times higher.
 _GROWTH = 8
 # Where ranges are held in the searches after the proof, and what divides the work for each of those.
@@ -46,8 +49,20 @@ class Schedule(NamedTuple):
     exact: bool
     # The probes in a round, if more than _PROBES.
     bisections: int
+    # Whether rows that the trees' own minima do not soon decide go on to dual decomposition.
+    decompose: bool
     # From 1 to RNG_MODULUS - 1.
     seed: int
+
+
+@helper
+def _start_decomposing(ws: Workspace, walk: TreeWalk | None) -> None:
+    """Start from no tolls, so that no row depends on the one before."""
+    ws.state[0].decomposing = True
+    ws.lowest_point.fill(0.0)
+    if walk is not None:
+        walk.parts.tolls.fill(0.0)
+        walk.parts.multiplier.fill(0.0)
 
 
 @inlined
@@ -70,14 +85,20 @@ def _search_within_budget(
     limit = state.work + work
     steps = work / 4 / 3 ** (_ROUNDS - 1)
     start = state.work
+    state.decomposing = False
+    # The decomposition sees the whole problem if that is one forest on independent columns.
+    sees_all = len(model.members) == 1 and len(program.steps) + len(program.constraints) == 0
     while state.work < limit and undecided_up_to > lower:
         # A hard row is bisected with cheap probes: low ones prove something, high ones find something.
         low, high = max(lower, 0.0), undecided_up_to
-        for probe in range(1 + max(_PROBES, schedule.bisections)):
-            cap = undecided_up_to if probe == 0 else low + (high - low) / (2 if low > 0 else 3)
-            if probe > 0 and high > _GROWTH * max(low, state.scale):
+        at_top = True
+        for _ in range(1 + max(_PROBES, schedule.bisections)):
+            cap = undecided_up_to if at_top else low + (high - low) / (2 if low > 0 else 3)
+            if not at_top and high > _GROWTH * max(low, state.scale):
                 cap = max(_GROWTH * low, state.scale)
-            allowed = min(steps if probe == 0 else steps / _PROBES, limit - state.work)
+            allowed = min(steps if at_top else steps / _PROBES, limit - state.work)
+            if schedule.decompose and gap > NO_GAP and not state.decomposing:
+                allowed = work * _PLAIN_SHARE
             reset_box(program, ws.box)
             finished = branch_and_bound(program, model, ws, cap, gap, allowed, range_share)
             if state.cap < cap:
@@ -86,16 +107,22 @@ def _search_within_budget(
                 lower = max(lower, state.cap)
                 low = max(lower, 0.0)
             high = min(undecided_up_to, high if finished else cap)
+            at_top = False
+            if schedule.decompose and not (finished or state.decomposing):
+                _start_decomposing(ws, ws.tree_walk)
+                at_top = state.best_cost > state.budget
             if undecided_up_to <= lower or low >= (1 - gap) * high:
                 break
         if undecided_up_to > lower:
-            if gap > NO_GAP and state.work < limit:
+            # Once there is an evasion, the decomposition improves it better than local searches do.
+            helped = state.decomposing and sees_all and state.best_cost <= state.budget
+            if gap > NO_GAP and state.work < limit and not helped:
                 state.horizon = min(state.budget, max(_GROWTH * lower, state.scale))
                 coordinate_search(program, model, ws, steps)
                 if len(model.trees.roots):
                     neighbourhood_search(program, model, ws, steps)
                 else:
-                    gradient_search(program, model, ws, steps)
+                    gradient_search(program, model, ws, steps, ws.crown)
                 undecided_up_to = min(undecided_up_to, cap_below(ws, state.best_cost, gap))
             steps *= 3
         elif (
@@ -152,12 +179,14 @@ def search_rows(
     schedule: Schedule,
     rows: Floats,
     lower: Floats,
+    upper: Floats,
     found: Floats,
 ) -> None:
     """Search each row. Sets `lower` to a cost up to which nothing passes, or to -1.
 
-    `found[i]` gets up to two points. The first surely passes. The second is cheaper, but within the library's
-    rounding of the threshold, so that only the model itself can decide it.
+    `upper` gets the cost of the cheapest sure evasion. `found[i]` gets up to two points. The first is that
+    evasion. The second is cheaper, but within the library's rounding of the threshold, so that only the model
+    itself can decide it.
     """
     state = ws.state[0]
     for i in range(len(rows)):
@@ -178,6 +207,7 @@ def search_rows(
             # A proof that ends at something other than a sure evasion leaves one still to be found.
             if lower[i] >= min(cap_below(ws, state.best_cost, 3 * schedule.gap), state.budget):
                 break
+        upper[i] = state.best_cost
         for slot in range(2):
             sure = slot == 0
             cost = state.best_cost if sure else state.borderline_cost

@@ -8,9 +8,9 @@ import numpy as np
 from redan.core.arrays import Bools, Floats, Ints, Matrix
 from redan.models.forms import Forest, Form, Linear
 from redan.rules.edits import Proposals
-from redan.rules.threat import COST_MARGIN, settle
+from redan.rules.threat import COST_MARGIN, UNLIMITED, settle
 from redan.search.blackbox.numeric import SamplingSearch
-from redan.search.boxes import packing
+from redan.search.boxes import packing, stages
 from redan.search.boxes.local import RNG_MODULUS
 from redan.search.boxes.program import CompiledRules
 from redan.search.boxes.reach import reachable_intervals
@@ -22,6 +22,8 @@ from redan.search.problem import Findings, Problem
 STEPS = 1e7
 # The share of `upper` by which `lower` may stay short of it.
 GAP = 0.01
+# With fewer free columns than this, splitting the box is quicker than dual decomposition or `stages`.
+_MANY_COLUMNS = 8
 # Bisections of the cost: for a linear model, whose bound is exact, and to find where a cell goes missing.
 _LINEAR_BISECTIONS = 40
 _MISSING_BISECTIONS = 30
@@ -39,15 +41,23 @@ class BoxSearch:
         if lowered is None or not packing.can_bound(lowered):
             raise ValueError("the model has no form that boxes can bound")
         self.problem = problem
+        self.lowered = lowered
         self.rules = CompiledRules(problem.threat, packing.columns_read(lowered))
         self.program = self.rules.program
         self.model = packing.pack(lowered, self.rules)
+        self.schedule = self._schedule(lowered.form)
         # Each call works on a copy of its own, since several threads call at once.
-        self._workspace = new_workspace(self.rules, self.model)
+        self._workspace = new_workspace(self.rules, self.model, self.schedule.decompose)
         state = self._workspace.state
         state["pass_margin"], state["flag_margin"] = lowered.link.cuts(problem.threshold)
         state["budget"] = problem.budget
-        self.schedule = self._schedule(lowered.form)
+        self._drivers = stages.find_drivers(problem.threat)
+        self._without_drivers = None
+        others = ~self._drivers[self.rules.columns[: self.program.n_free]]
+        if self._drivers.any() and others.sum() >= _MANY_COLUMNS:
+            self._without_drivers = BoxSearch(
+                replace(problem, threat=stages.freeze(problem.threat, self._drivers))
+            )
 
     def _schedule(self, form: Form) -> Schedule:
         program = self.program
@@ -58,19 +68,39 @@ class BoxSearch:
             gap=GAP,
             exact=linear or discrete,
             bisections=_LINEAR_BISECTIONS if linear else 0,
+            decompose=len(self.model.trees.roots) > 0 and program.n_free >= _MANY_COLUMNS,
             seed=1 + (12345 + self.problem.seed) % (RNG_MODULUS - 1),
         )
 
     def __call__(self, X: Matrix) -> Findings:
         """Search each of the flagged rows `X`."""
+        findings, upper = self._search(X)
+        rest = self._without_drivers
+        budget = self.problem.budget
+        unclosed = np.flatnonzero((findings.lower <= budget) & (findings.lower < (1 - 2 * GAP) * upper))
+        if rest is None or not len(unclosed):
+            return findings
+        second, second_upper = rest._search(X[unclosed])
+        found = [findings.proposals, second.proposals_for(unclosed)]
+        unevaded = unclosed[np.minimum(upper[unclosed], second_upper) > budget]
+        if len(unevaded) and budget < UNLIMITED:
+            third = stages.search_from_samples(self.problem, self.lowered, self._drivers, rest, X[unevaded])
+            found.append(replace(third, row=unevaded[third.row]))
+        return Findings(findings.lower, Proposals.joined(*found))
+
+    def _search(self, X: Matrix) -> tuple[Findings, Floats]:
+        """The branch and bound's findings, and the cost of each row's sure evasion."""
         budget = self.problem.budget
         rows = self.rules.rows(X)
+        upper = np.full(len(rows), np.inf)
         if self.program.n_free == 0:
             # Nothing can change, so any finite cost above the budget is a true bound.
-            return Findings(np.full(len(rows), 2 * budget + 1.0), Proposals.none())
+            return Findings(np.full(len(rows), 2 * budget + 1.0), Proposals.none()), upper
         lower = np.zeros(len(rows))
         edits = np.repeat(rows[:, None, : self.program.n_free], 2, axis=1)
-        search_rows(self.program, self.model, deepcopy(self._workspace), self.schedule, rows, lower, edits)
+        search_rows(
+            self.program, self.model, deepcopy(self._workspace), self.schedule, rows, lower, upper, edits
+        )
         proposals = self._proposals(rows, edits)
 
         unfilled = self.model.networks.read & np.isnan(self.model.networks.fill)
@@ -82,7 +112,7 @@ class BoxSearch:
 
         beyond_budget = max(float(settle(budget * COST_MARGIN).item()), 1e-300)
         lower = np.where(lower >= budget * COST_MARGIN, beyond_budget, settle(np.maximum(lower, 0)))
-        return Findings(lower, proposals)
+        return Findings(lower, proposals), upper
 
     def confirms(self, X: Matrix, edits: Proposals) -> Bools:
         """For each edit of a row of `X`, whether the form passes it for every value of its ranges."""

@@ -23,10 +23,12 @@ from redan.search.boxes.trees import TreeWalk, new_tree_walk
 #   margin           the most that the margin can be at the point last classified
 #   rng_state        the state of the local searches' random numbers
 #   has_stale        the row's recorded values disagree with its formulas
+#   decomposing      forests are bounded by dual decomposition
+#   guided           the last such bound found a point that the trees pass
 #   heuristic        the search is after evasions, and proves nothing
 STATE = record_type(
     floats="pass_margin flag_margin budget scale horizon best_cost borderline_cost cap work margin rng_state",
-    bools="has_stale heuristic",
+    bools="has_stale heuristic decomposing guided",
 )
 # The stack of boxes has room for about this many intervals, within these depths.
 _STACK_INTERVALS = 1 << 21
@@ -53,14 +55,17 @@ class Workspace(NamedTuple):
     current_point: Floats
     best_point: Floats
     borderline_point: Floats
+    # Where the decomposition found the trees lowest: a value for each moving column.
+    lowest_point: Floats
     # The boxes still to search: the intervals of their moving columns, and the signs of their conditions.
     stack: Records
     stack_signs: Floats
-    tree_walk: TreeWalk
-    crown: CrownBuffers
+    # None for a model without trees, or without networks. Numba then leaves out the code for those.
+    tree_walk: TreeWalk | None
+    crown: CrownBuffers | None
 
 
-def new_workspace(rules: CompiledRules, model: PackedModel) -> Workspace:
+def new_workspace(rules: CompiledRules, model: PackedModel, decompose: bool) -> Workspace:
     """A blank workspace for searching this model under these rules."""
     program = rules.program
     depth = int(np.clip(_STACK_INTERVALS // max(program.n_moving, 1), *_STACK_DEPTHS))
@@ -76,8 +81,9 @@ def new_workspace(rules: CompiledRules, model: PackedModel) -> Workspace:
         current_point=np.zeros(program.n_free),
         best_point=np.zeros(program.n_free),
         borderline_point=np.zeros(program.n_free),
+        lowest_point=np.zeros(program.n_moving),
         stack=np.zeros((depth, program.n_moving), INTERVAL),
         stack_signs=np.zeros((depth, len(program.conditions))),
-        tree_walk=new_tree_walk(program, model.trees),
-        crown=new_crown_buffers(program, model.networks),
+        tree_walk=new_tree_walk(program, model.trees, decompose) if len(model.trees.roots) else None,
+        crown=new_crown_buffers(program, model.networks) if len(model.networks.layers) else None,
     )
