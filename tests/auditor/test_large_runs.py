@@ -166,7 +166,7 @@ def test_only_the_same_inputs_resume(change, world, tmp_path, monkeypatch, searc
     elif change == "data":
         X[np.flatnonzero(y)[[0, -1]]] = X[np.flatnonzero(y)[[-1, 0]]]
     elif change == "version":
-        monkeypatch.setattr("redan.auditor.audit._own_version", lambda: "99")
+        monkeypatch.setattr("redan.auditor.provenance._own_version", lambda: "99")
     elif change != "nothing":
         options[change] = "add-only" if change == "rules" else 3
     found = audit(world, **options)

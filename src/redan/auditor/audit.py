@@ -1,17 +1,13 @@
 """An audit from start to finish: check the premises, score, search, check from outside, and summarise."""
 
-import hashlib
-import json
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from importlib.metadata import version
+from functools import partial
 from typing import cast
 
 import numpy as np
 
-from redan.auditor import freezing, gate, padding, reliance
+from redan.auditor import freezing, gate, padding, provenance, reliance
 from redan.auditor.baseline import GRANTED_ROWS, SAMPLED, BaselineScores, Chunk, granted_rows, score_baseline
 from redan.auditor.binding import bind_rules
 from redan.auditor.comparison import require_comparable
@@ -31,7 +27,7 @@ from redan.auditor.summary import curve, summarise
 from redan.core.errors import InputError, listing
 from redan.core.progress import Progress
 from redan.core.spool import Spool, join_rows
-from redan.data import BaseTable, Table, digest, indicator
+from redan.data import BaseTable, Table, indicator
 from redan.models.detector import NotLowerable, Options
 from redan.models.inputs import (
     THRESHOLD_SAMPLE,
@@ -39,7 +35,6 @@ from redan.models.inputs import (
     ThresholdOrigin,
     require_agreement,
 )
-from redan.models.libraries import libraries
 from redan.models.verdicts import check_assumed_threshold
 from redan.report.commands import NO_INPUTS
 from redan.report.folder import FORMAT
@@ -49,7 +44,6 @@ from redan.report.records import (
     AuditHeader,
     AuditRecord,
     AuditSummary,
-    Digests,
     DisagreementRecord,
     OutsideCheckRecord,
     ResolvedRules,
@@ -57,14 +51,9 @@ from redan.report.records import (
 )
 from redan.rules.choose import RulesSource
 from redan.rules.resolve import as_resolved
-from redan.rules.schema import Rules
 from redan.rules.threat import Threat
 from redan.search.problem import Problem
 
-# The libraries whose versions every result records, beside the model's own.
-_LIBRARIES = ("numpy", "scipy", "numba", "polars")
-# The first rows of a table, which with its size identify it whichever columns a model reads.
-SOURCE_ROWS = 100
 # A result lists its false positives up to this many, so that a later audit can pair them with its own.
 MOST_LISTED_ALARMS = 20_000
 
@@ -124,7 +113,7 @@ def audit_table(
         "access": settings.access,
         "queries": settings.queries,
         "threshold_from": origin,
-        "digests": _digests(aligned, baselines[0], written),
+        "digests": provenance.digests(aligned, baselines[0], written),
         "rules": cast(ResolvedRules, as_resolved(written, threat)),
     }
     if earlier is not None:
@@ -136,7 +125,12 @@ def audit_table(
             scorer=NanTrackingScorer(reading.detector.score),
             # A worker opens the model again, which gives only its likeliest reading.
             context=context if reading is aligned else replace(context, cluster=None),
-            inputs={**vars(settings), **header, "time_limit": None, "read by": _reading_key(reading)},
+            inputs={
+                **vars(settings),
+                **header,
+                "time_limit": None,
+                "read by": provenance.reading_key(reading),
+            },
             progress=progress,
         )
         for reading, baseline in zip(aligned.readings, baselines, strict=True)
@@ -148,24 +142,6 @@ def audit_table(
     except NotLowerable as reason:
         # The model disagreed with its form after the search, so no proof from that form may stand.
         return audit.result(no_form=str(reason))
-
-
-def _digests(aligned: AlignedModel, baseline: BaselineScores, rules: Rules) -> Digests:
-    """The last three let models that read other columns of one table be compared."""
-
-    def of_json(value: object) -> str:
-        return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-
-    full = aligned.full_table
-    first = full.first_chunk()
-    head = first.take(np.arange(min(len(first), SOURCE_ROWS)))
-    return {
-        "model": aligned.detector.digest or baseline.digest(),
-        "data": digest(aligned.table),
-        "columns": of_json(aligned.table.names),
-        "source": of_json([digest(head), full.counts]),
-        "rules": of_json(rules.model_dump(exclude={"budget"})),
-    }
 
 
 def _threshold(
@@ -239,7 +215,7 @@ class _Audit:
             "model": self._model_record(searched, summary["open"]),
             "data": self._data_record(parts),
             "outside_check": outside,
-            "versions": _versions(),
+            "versions": provenance.versions(),
             "summary": summary,
             "curve": curve(parts, problem.budget),
         }
@@ -380,22 +356,3 @@ def _text_notes(table: BaseTable, threat: Threat) -> list[str]:
         for column, values in table.categories.items()
         if any(threat.free[table.position[indicator(column, value)]] for value in values)
     ]
-
-
-def _reading_key(reading: AlignedModel) -> list[object]:
-    """How the model was read, so that one reading's journal is never taken for another's."""
-    options = reading.options
-    choices = [options.zeros, options.rounds, options.base_score, options.precision, options.unset]
-    types = sorted(map(str, set(options.data.dtypes.values())))
-    return [_own_version(), *choices, options.malicious, options.benign, types, reading.detector.notes]
-
-
-def _versions() -> dict[str, str]:
-    names = [name for name in (*_LIBRARIES, *libraries()) if name in sys.modules]
-    loaded = {name: str(getattr(sys.modules[name], "__version__", "unknown")) for name in names}
-    return {"redan": _own_version(), "python": sys.version.split()[0]} | loaded
-
-
-@cache
-def _own_version() -> str:
-    return version("redan")

@@ -118,7 +118,7 @@ def comparable_command(reference: AuditRecord, inputs: RunInputs, own: Mapping[s
         for name in ("require", "require_detected", "require_fpr", "baseline", "tolerance")
     }
     record = cast(AuditRecord, {**reference, "inputs": given})
-    command = audit_command(record, threshold=threshold, fpr=own["fpr"], out="comparable", **gate)
+    command = audit_command(record, "", threshold=threshold, fpr=own["fpr"], out="comparable", **gate)
     return list(with_fresh_outputs(command.words, run=own.get("digests")).words)
 
 

@@ -23,6 +23,7 @@ from redan.report.commands import how_to_repeat, path_of
 from redan.report.displayable import Displayable
 from redan.report.document import Block, Bullets, Command, Document, Facts, Lines, Section, Series, TextTable
 from redan.report.regression import worse_blocks
+from redan.report.rules import STORED_INFINITY
 
 _MOST_CURVES = 8
 _HOW_RANKED = (
@@ -90,9 +91,9 @@ def _verdict(runs: list[ComparedRun]) -> str:
         )
         return f"Neither {best['name']} nor {second['name']} is shown to hold better: {why}."
     keeps = "is proven to keep" if best["proves"] else "keeps, against this attacker,"
-    rows = "malicious" if best["sample"] == EVERY_ROW else "sampled"
+    audited = "malicious" if best["sample"] == EVERY_ROW else "sampled"
     found = (
-        f"{keeps} {percent(least, best['malicious'])} of the {rows} rows at {_alarms(best)} false "
+        f"{keeps} {percent(least, best['malicious'])} of the {audited} rows at {_alarms(best)} false "
         f"positives, where {second['name']} keeps at most {percent(most, best['malicious'])} at "
         f"{_alarms(second)}."
     )
@@ -122,6 +123,8 @@ def _cells(run: ComparedRun) -> list[str]:
 
 
 def _term(run: ComparedRun, term: Term) -> str:
+    if term == "budget":
+        return run[term] if float(run[term]) < STORED_INFINITY else "unlimited"
     return f"{run['sources'][term]} ({run[term]})" if term in run["sources"] else run[term]
 
 
@@ -159,27 +162,23 @@ def document(record: ComparisonRecord) -> Document:
         for run in runs
         if "repeat" in run
     ]
-    sections = [Section("What to do next", [Bullets(advice), *commands])] if advice else []
-    sections += [
+    worse = [
         Section(f"Where {run['name']} is worse than {first}", worse_blocks(run["worse"]))
         for run in runs
         if "worse" in run
     ]
-    worse = [
-        block
-        for run in runs
-        if "worse" in run
-        for block in (f"{run['name']}, against {first}:", *worse_blocks(run["worse"]))
-    ]
+    steps = [Section("What to do next", [Bullets(advice), *commands])] if advice else []
     folders = [str(path_of(run["name"])) for run in runs]
-    sections.append(how_to_repeat(Command(["redan", "compare", *folders, "--out", "comparison"]), []))
+    repeat = how_to_repeat(Command(["redan", "compare", *folders, "--out", "comparison"]), [])
     verdict = _verdict(runs)
+    listed = [block for section in worse for block in (f"{section.heading}:", *section.blocks)]
     return Document(
         f"Comparison of {len(runs)} audits",
         verdict,
         lead,
-        sections,
-        terminal=[verdict, *tables, *commands, *worse],
+        [*steps, *worse, repeat],
+        terminal=[verdict, *tables, *commands, *listed],
+        badges=[("Not comparable", "doubt")] if differences else [],
     )
 
 

@@ -23,7 +23,7 @@ def rules(
     index_base: IndexBase = None,
     trust_pickle: TrustPickle = False,
 ) -> None:
-    """Draft rules: what an attacker may change, and at what price, with the relations found in the data."""
+    """Draft what an attacker may change, and at what price."""
     keywords = keywords_of(locals(), "data")
     from redan.api.drafting import draft_rules
 
