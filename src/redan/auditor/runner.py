@@ -150,7 +150,8 @@ def _run_until(deadline: Deadline, work: Callable[[], None], jobs: int) -> None:
 
     def report_to(future: Future[None]) -> None:
         try:
-            future.set_result(work())
+            work()
+            future.set_result(None)
         except BaseException as error:
             future.set_exception(error)
 

@@ -40,7 +40,7 @@ def suits(problem: Problem, form: Dense) -> bool:
     threat = problem.threat
     return (
         threat.combine == "sum"
-        and np.count_nonzero(threat.increase) > 2 * HEAD_COLUMNS
+        and int(threat.increase.sum()) > 2 * HEAD_COLUMNS
         and bool(threat.price[threat.free].all())
         and len(form.layers) > 1
         and all(layer.activation == "relu" and layer.leak == 0 for layer in form.layers[:-1])
