@@ -168,14 +168,15 @@ class _Envelopes:
 
 def _with_staircases(nodes: Nodes, leaves: Ints, column: int, cuts: Floats, heights: Floats) -> Nodes:
     """The trees that have these leaves, each of which leads to its row of `heights` between the cuts."""
-    stairs = step_tree(column, cuts, np.arange(len(cuts) + 1))
+    stairs = step_tree(column, cuts, np.arange(len(cuts) + 1.0))
     starts = len(nodes.left) + len(stairs.left) * np.arange(len(leaves))
     left, right = (
         np.where(stairs.left < 0, -1, child + starts[:, None]).ravel()
         for child in (stairs.left, stairs.right)
     )
-    shared = (np.tile(array, len(leaves)) for array in stairs[:3])
-    grown = nodes.extended(Tree(*shared, left, right, heights[:, stairs.value.astype(np.int64)].ravel()))
+    feature, threshold, missing_left = (np.tile(array, len(leaves)) for array in stairs[:3])
+    values = heights[:, stairs.value.astype(np.int64)].ravel()
+    grown = nodes.extended(Tree(feature, threshold, missing_left, left, right, values))
     grown.feature[leaves] = column
     grown.left[leaves] = grown.right[leaves] = starts
     return replace(grown, roots=nodes.roots[np.unique(np.searchsorted(nodes.roots, leaves, "right") - 1)])

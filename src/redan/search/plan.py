@@ -69,6 +69,14 @@ def _kernels_as_networks(problem: Problem) -> Problem:
 
 
 def _numeric_search(problem: Problem) -> Search:
+    from redan.search import radial
+
+    if radial.suits(problem.lowered):
+        return SearchSequence(problem, radial.RadialSearch(problem), _bounding_search)
+    return _bounding_search(problem)
+
+
+def _bounding_search(problem: Problem) -> Search:
     from redan.search.blackbox import numeric
     from redan.search.boxes import packing, search
 

@@ -69,6 +69,12 @@ class Likeness:
         return replace(self, pull=to_csr(gather @ self.pull), **columns)
 
 
+def with_squares(weights: Floats, bias: Floats) -> Layer:
+    """A layer whose first half of the units are the identity, and whose second half are squares."""
+    halves: tuple[Activation, ...] = ("identity", "square")
+    return Layer(weights, bias, tuple(name for name in halves for _ in range(len(bias) // 2)))
+
+
 @dataclass(frozen=True)
 class Kernel:
     """The margin is `bias` plus the sum of dual[i] * curve(likeness to point i).
@@ -132,8 +138,7 @@ class Kernel:
         if curve is None or not fits or not reach.all():
             return self
         gather = to_dense(selector(read, self.width))
-        names: tuple[Activation, ...] = ("identity",) * count + ("square",) * count
-        columns = Layer(np.hstack([gather, gather * reach]), np.zeros(2 * count), names)
+        columns = with_squares(np.hstack([gather, gather * reach]), np.zeros(2 * count))
         squares = np.tile((likeness.square[read] / reach**2)[:, None], len(self.dual))
         weights = np.vstack([to_dense(likeness.pull[read]) + likeness.linear[read, None], squares])
         points = Layer(weights, likeness.bias, curve, gross_bias=np.ones(len(self.dual)))

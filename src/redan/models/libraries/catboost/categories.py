@@ -59,7 +59,7 @@ def diagrams(saved: Json, coding: Coding, leaves: Callable[[Floats], Ints]) -> d
             if split["split_type"] != "FloatFeature":
                 places[json.dumps(reads[split["split_index"]])][split["split_index"]] = number, level
     category_axis = cache(lambda key: _category_axis(saved, columns[key], coding))
-    found = {}
+    found: dict[int, Floats] = {}
     asked = 0
     for elements, splits in places.items():
         keys = {each["cat_feature_index"] for each in json.loads(elements) if "cat_feature_index" in each}
@@ -88,7 +88,7 @@ def _border_axes(elements: Sequence[Json], floats: Mapping[int, Json], coding: C
     axes = []
     for key in sorted({each["float_feature_index"] for each in elements if "border" in each}):
         cuts = np.unique([each["border"] for each in elements if each.get("float_feature_index") == key])
-        feature = coding.starts[floats[key]["flat_feature_index"]]
+        feature = int(coding.starts[floats[key]["flat_feature_index"]])
         cells = np.append(cuts, np.inf)[:, None]
         axes.append(_Axis(feature, cells, cuts, np.arange(len(cells)), missing_goes_left(floats[key])))
     return axes
@@ -96,7 +96,7 @@ def _border_axes(elements: Sequence[Json], floats: Mapping[int, Json], coding: C
 
 def _category_axis(saved: Json, column: Json, coding: Coding) -> _Axis:
     """Each of a categorical column's values, and then one that the model does not know."""
-    position = column["flat_feature_index"]
+    position: int = column["flat_feature_index"]
     if position in coding.texts:
         count = len(coding.texts[position])
         return _Axis(coding.starts[position], np.eye(count + 1, count))

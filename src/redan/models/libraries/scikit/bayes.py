@@ -8,6 +8,7 @@ import numpy as np
 from redan.core.arrays import Floats
 from redan.models.detector import NotLowerable
 from redan.models.forms import DOUBLE, SINGLE, Dense, Form, Layer, Linear, Lowered
+from redan.models.forms.kernel import with_squares
 from redan.models.heads import FormOfSigns
 from redan.models.libraries.scikit._compat import Estimator
 from redan.models.libraries.scikit.kinds import OutputSpec
@@ -61,11 +62,9 @@ def gaussian(model: Estimator, spec: OutputSpec) -> Lowered:
         sizes = np.abs(signs)
         centre = means[(curvature * sizes[:, None]).argmax(axis=0), np.arange(width)]
         offsets = means - centre
-        units = Layer(
-            np.tile(np.eye(width), 2), -np.tile(centre, 2), ("square",) * width + ("identity",) * width
-        )
+        units = with_squares(np.tile(np.eye(width), 2), -np.tile(centre, 2))
         # Each class has -curvature * (unit - offset) ** 2.
-        terms = np.hstack([-curvature, 2 * curvature * offsets])
+        terms = np.hstack([2 * curvature * offsets, -curvature])
         constants = np.column_stack([logs, -curvature * offsets**2])
         logits = Layer(terms.T, constants.sum(axis=1), gross_bias=np.abs(constants).sum(axis=1))
         return Dense((units, _margin_layer(logits, signs, precision)), precision)
@@ -147,6 +146,8 @@ def _tables(
 
     def form_of(signs: Floats) -> Form:
         trees = (step_tree(k, cuts[k], signs @ table) for k, table in enumerate(tables))
-        return Nodes.of(trees).forest(len(tables), bias @ signs, extra_slack=error * sizes @ np.abs(signs))
+        return Nodes.of(trees).forest(
+            len(tables), float(bias @ signs), extra_slack=error * sizes @ np.abs(signs)
+        )
 
     return _score(form_of, spec, precision)

@@ -29,7 +29,7 @@ def many_classes(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowere
     members = model.calibrated_classifiers_
     if model.method not in ("sigmoid", "temperature") or spec.top_class:
         raise NotLowerable(f"it calibrates more than two classes by the method {model.method!r}")
-    own = Columns.raw(columns.names, np.arange(len(columns)), len(columns), columns.float_dtype)
+    own = Columns.raw(list(columns.names), np.arange(len(columns)), len(columns), columns.float_dtype)
     forms = [_curve_inputs(member, own) for member in members]
     parts = [form.layer for form in forms]
     first = Layer(
@@ -49,11 +49,12 @@ def many_classes(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowere
 
     # The first layer gives -l. The classes that count are carried past the sum.
     carried: list[Activation] = ["identity"] * count
+    exp: list[Activation] = ["exp"]
     layers = (
         first,
-        for_each_member(-np.eye(classes)[:, [*counted, *range(classes)]], [*carried, *["exp"] * classes]),
+        for_each_member(-np.eye(classes)[:, [*counted, *range(classes)]], [*carried, *exp * classes]),
         for_each_member(block_diag(np.eye(count), np.full((classes, 1), _SUM_SCALE)), [*carried, "log"]),
-        for_each_member(np.vstack([np.eye(count), -np.ones(count)]), ["exp"] * count, np.log(_SUM_SCALE)),
+        for_each_member(np.vstack([np.eye(count), -np.ones(count)]), exp * count, np.log(_SUM_SCALE)),
         Layer(np.tile(spec.class_weights[counted] / len(members), len(members))[:, None], np.zeros(1)),
     )
     network = Dense(layers, max(form.precision for form in forms))

@@ -94,6 +94,6 @@ def _arrays(nodes: list[Json], column_of: dict[int | str, int], width: int) -> J
         "left_children": [-1 if "leaf" in node else node["left"] for node in nodes],
         "right_children": [-1 if "leaf" in node else node["left"] + 1 for node in nodes],
         "split_indices": [0 if "leaf" in node else column_of[node["split"]] for node in nodes],
-        "split_conditions": [float(node.get("leaf", node.get("split_condition"))) for node in nodes],
+        "split_conditions": [float(node["leaf" if "leaf" in node else "split_condition"]) for node in nodes],
         "default_left": [int("leaf" not in node and node["missing"] == node["yes"]) for node in nodes],
     }
