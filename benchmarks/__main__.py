@@ -17,6 +17,7 @@ BENCHMARKS = {
     "audit-large": "audits of one and ten million flows",
     "audit-model-kinds": "exact audits of kernel machines, nearest neighbours and ensembles",
     "audit-pipelines": "the share left open behind each preprocessing step, and for each kind of model",
+    "audit-networks": "audits of published networks, against CROWN with a MILP and against CAPGD",
     "audit-scores": "the search on scores alone, against the optimum",
     "audit-trees": "audits of large tree ensembles, against Veritas",
     "audit-wide": "audits of 58,975 columns",
@@ -38,6 +39,7 @@ ONE_THREAD = (
     "audit-labels",
     "audit-pipelines",
     "audit-scores",
+    "audit-networks",
     "audit-trees",
     "guard-evasion",
 )

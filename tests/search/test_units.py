@@ -255,3 +255,27 @@ def test_a_row_does_not_depend_on_its_batch():
     assert together.lower[-1] == alone.lower[0]
     last = together.proposals.take(np.flatnonzero(together.proposals.row == len(X) - 1))
     np.testing.assert_array_equal(last.value, alone.proposals.value)
+
+
+NONLINEAR_RULES = {
+    "product": {"constraints": ["f0 * f1 >= old(f0) * old(f1)", "f2 * f2 + f3 * f3 <= 18"]},
+    "equality": {"constraints": ["f0 * old(f1) * old(f2) == old(f0) * f1 * f2"]},
+    "alternatives": {
+        "constraints": ["f0 >= old(f0) or f0 <= -50", "f1 <= old(f1) and f2 >= old(f2) or f3 > 50"]
+    },
+    "ratio": {"derived": {"f7": "f0 / f1 + f2 * f3"}, "entries": [{"names": "f7", "allow": "none"}]},
+}
+
+
+@pytest.mark.parametrize("rules", NONLINEAR_RULES)
+def test_evasions_keep_rules_that_are_not_linear(rules):
+    rng = np.random.default_rng(7)
+    threat = rules_for(8, "l2", entry={"min": 0.5}, **NONLINEAR_RULES[rules])
+    sample = rng.uniform(1, 3, (100, 8))
+    for column, formula in threat.derived:
+        sample[:, column] = formula.evaluate(lambda j: sample[:, j])
+    problem, X = problem_of(threat, network(rng, (8, 10, 6)), sample, sample[:8], 3.0, effort=0.1)
+    lower, upper = bounds(problem, X)
+    by_sampling = sampled(rng, problem, X)
+    assert (lower <= np.minimum(upper, by_sampling)).all()
+    assert np.isfinite(by_sampling).any() and (upper <= 1.05 * by_sampling).all()

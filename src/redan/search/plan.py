@@ -104,6 +104,9 @@ def _network_search(problem: Problem, form: Dense | Linear) -> Search:
     exact = (
         isinstance(form, Linear) and len(form.layer.bias) == 1 and not (threat.constraints or threat.derived)
     )
+    if moving <= _FEW_COLUMNS and any(formula.linear() is None for _, formula in threat.derived):
+        # Where few columns drive such formulas, only splitting those columns makes the bounds meet.
+        return BoxSearch(problem)
     if moving <= _FEW_COLUMNS or exact:
         return SearchSequence(problem, BoxSearch(problem), UnitSearch)
     units = UnitSearch(problem)

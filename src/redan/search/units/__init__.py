@@ -3,9 +3,9 @@
 | step | module |
 |---|---|
 | the model and the linear rules as one graph | `graph`, `linear_rules`, `workspace` |
-| minimise a linear function within a cost | `inputs` |
+| minimise a linear function within a cost | `inputs`, `curves` |
 | bound the margin, with optimised slopes and multipliers | `dual` |
 | split the ranges of units and inputs | `branch` |
-| look for evasions | `attack` |
-| share out the work | `search` |
+| look for evasions | `attack`, `tangents`, `solver` |
+| share out the work | `row_search`, `search` |
 """

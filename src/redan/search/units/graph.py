@@ -24,7 +24,7 @@ from redan.search.units.workspace import ENTRY, NODE, Graph, Workspace
 # A linear formula or a constraint may be off by this share of its terms, for tolerance and rounding.
 FORMULA_ERROR = 4e-12
 # How far inside a strict inequality an evasion stays.
-_STRICTLY = 1e-7
+STRICTLY = 1e-7
 _EXPONENTS = {"max": 0, "sum": 1, "l2": 2}
 
 
@@ -85,15 +85,16 @@ class PackedGraph:
         self._reads, self._read_gross = rules.matrices(
             [rules.of_column(column) for column in self.read.tolist()]
         )
-        self._sums, self._sum_gross = rules.matrices([constraint.form for constraint in rules.constraints])
-        used = np.union1d(self._reads.indices, self._sums.indices).tolist()
         free = threat.free
         sources = {
             column: [source for source in sorted(threat.with_inputs([column])) if free[source]]
-            for column in sorted(rules.nonlinear.intersection(used))
+            for column in sorted(rules.nonlinear.intersection(self.read.tolist()))
         }
         curves = {column: found[0] for column, found in sources.items() if len(found) == 1}
         self.loose = np.array([column for column in sources if column not in curves], np.int64)
+        rules.add_tangents(threat, self.loose.tolist())
+        self._sums, self._sum_gross = rules.matrices([constraint.form for constraint in rules.constraints])
+        used = np.union1d(self._reads.indices, self._sums.indices).tolist()
         self.columns = np.union1d(
             np.intersect1d([*used, *curves.values()], np.flatnonzero(free)), self.loose
         ).astype(np.int64)
@@ -153,7 +154,7 @@ class PackedGraph:
         # Without the other rules, which can only weaken a proof, each curve is a function of its input alone.
         unbounded = np.full(len(threat.names), np.inf)
         alone = replace(threat, constraints=(), low=-unbounded, high=unbounded)
-        columns, source_columns = np.array(list(curves.items())).T
+        columns, source_columns = np.array(list(curves)), np.array(list(curves.values()))
         nodes = np.arange(len(self.columns), len(self._moving))
         self.nodes["source"][nodes] = sources = np.searchsorted(self.columns, source_columns)
         return Formulas(CompiledRules(alone, columns), nodes, columns, sources, source_columns)
@@ -274,7 +275,10 @@ class PackedGraph:
         nodes["first"] = -1
         for k, constraint in enumerate(self.rules.constraints):
             column, cell = constraint.column, row.cells[constraint.column]
-            if constraint.source < 0:
+            if constraint.source < 0 and column < 0:
+                # The place of a tangent.
+                binds[k] = False
+            elif constraint.source < 0:
                 # A cell that starts outside its bounds may stay there, and the attack keeps it there.
                 if not constraint.least <= cell <= constraint.most:
                     proves[k], limits[k] = False, cell
@@ -289,7 +293,7 @@ class PackedGraph:
                 nodes["first"][k] = np.searchsorted(self.columns, column) if cell == 0 and binds[k] else -1
         limits[~binds] = -np.inf, np.inf
         nodes["least"], nodes["most"] = limits.T
-        nodes["most"] -= [_STRICTLY * constraint.strict for constraint in self.rules.constraints]
+        nodes["most"] -= [STRICTLY * constraint.strict for constraint in self.rules.constraints]
         nodes["bias"][~binds] = nodes["base_noise"][~binds] = 0
         limits[~proves] = -np.inf, np.inf
         return limits

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from redan.core.arrays import Matrix
-from redan.rules.expressions import Expression
+from redan.rules.expressions import Constraint, Expression
 from redan.rules.threat import Threat
 
 # For some terms, the coefficient and its *gross*: the same sum without cancellation, which bounds rounding.
@@ -31,6 +31,22 @@ class LinearConstraint:
     # For a quotient, the column in its denominator. Proofs use the form only where that is surely positive.
     column: int = -1
     strict: bool = False
+
+
+@dataclass(frozen=True)
+class Tangent:
+    """A non-linear `rule`: a part of the constraint at `source`, or the formula of the derived `column`."""
+
+    rule: Constraint
+    source: int = -1
+    column: int = -1
+
+
+def _comparisons(node: Expression, text: str) -> list[Constraint]:
+    """The comparisons that `or` and `and` join in a constraint's right side, if it is of that kind."""
+    if node.operation in ("<", "<=", "=="):
+        return [Constraint(text, node.operands[0], node.operation, node.operands[1])]
+    return [rule for operand in node.operands for rule in _comparisons(operand, text)]
 
 
 def _combined(*parts: tuple[float, Affine]) -> Affine:
@@ -77,8 +93,27 @@ class LinearRules:
                     LinearConstraint(form, least, 0.0, source, column, rule.comparison == "<")
                 )
         kept = {constraint.source for constraint in self.constraints}
-        # The constraints that are not linear.
-        self.left_out = [rule for source, rule in enumerate(threat.constraints) if source not in kept]
+        self.tangents = [
+            Tangent(rule, source=source)
+            for source, whole in enumerate(threat.constraints)
+            if source not in kept
+            for rule in _comparisons(whole.right, whole.text) or [whole]
+        ]
+
+    def add_tangents(self, threat: Threat, columns: list[int]) -> None:
+        """Add a tangent for each of these derived columns, and give all tangents places as constraints."""
+        formulas = dict(threat.derived)
+        for column in columns:
+            rule = Constraint("", formulas[column], "==", Expression("column", column=column))
+            self.tangents.append(Tangent(rule, column=column))
+        free = threat.free
+        for tangent in self.tangents:
+            read = [
+                j
+                for j in sorted(threat.with_inputs(tangent.rule.columns()))
+                if free[j] or j == tangent.column
+            ]
+            self.constraints.append(LinearConstraint(dict.fromkeys(read, (1.0, 1.0)), -np.inf, np.inf))
 
     def of_column(self, column: int) -> Affine:
         """A column's current value."""

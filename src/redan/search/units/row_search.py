@@ -9,6 +9,7 @@ import numpy as np
 
 from redan.core.arrays import Floats
 from redan.rules.threat import COST_MARGIN, UNLIMITED
+from redan.search.boxes.registers import Records
 from redan.search.problem import Problem
 from redan.search.units import solver
 from redan.search.units.attack import descend, trim
@@ -35,13 +36,15 @@ _FAR, _NEAR = 3.0, 0.5
 _ASCENT_STEPS = 12
 # A subproblem that cannot be split gets this many more tries, with longer and finer ascents.
 _RETRIES = 4
+# The share of its cost that an evasion may give up for short decimals.
+_SHORTENING = 5e-4
 # HiGHS may break a constraint by this much.
 _SOLVER_TOLERANCE = 1e-6
 # Where tables and bisections start, if the budget has no limit.
 _LARGE_COST = 1e3
 
 
-def _cost_unit(inputs: np.ndarray) -> float:
+def _cost_unit(inputs: Records) -> float:
     """A number of which every sum of the inputs' costs is a whole multiple, or 0."""
     whole = inputs["integer"] & (inputs["old"] % 1 == 0)
     millionths = np.concatenate([inputs["price"], inputs["flat_price"]]) * 1e6
@@ -78,8 +81,9 @@ class RowSearch:
 
     def run(self) -> float:
         """Search, and return a cost below which nothing passes."""
-        high = self._limit if self.problem.budget < UNLIMITED else _LARGE_COST
-        self.attack_from_row(high)
+        high = self.progress["cap"] = self.cover_budget()
+        self.ws.point[:] = self.inputs["old"]
+        self._attack(_FAR)
         if not self._prove(self._limit, GAP, 1.0):
             for turn in range(_BISECTIONS):
                 high = max(self._cap(high, WIDE_GAP), 0.0)
@@ -92,11 +96,11 @@ class RowSearch:
             return (np.floor(self._proven / self._unit) + 1) * self._unit
         return self._proven
 
-    def attack_from_row(self, cap: float) -> None:
-        self._cover(cap)
-        self.ws.point[:] = self.inputs["old"]
-        self.progress["cap"] = cap
-        self._attack(_FAR)
+    def cover_budget(self) -> float:
+        """Describe the derived columns up to the budget, or a large cost if it is unlimited. Returns that."""
+        cost = self._limit if self.problem.budget < UNLIMITED else _LARGE_COST
+        self._cover(cost)
+        return cost
 
     def _attack(self, length: float) -> None:
         descend(self.graph, self.ws, _ATTACK_STEPS, length, min(self.problem.budget, self._covered))
@@ -166,10 +170,28 @@ class RowSearch:
 
     def points(self) -> list[Floats]:
         """The cheapest point that surely passes, and a cheaper one that only the model itself can decide."""
-        points = []
-        if self.progress["sure_cost"] < np.inf:
+        progress, best = self.progress, self.ws.best
+        if progress["sure_cost"] < np.inf:
             trim(self.graph, self.ws)
-            points.append(self.ws.best[0].copy())
-        if self.progress["cheapest"] < self.progress["sure_cost"]:
-            points.append(self.ws.best[1].copy())
+        sure = progress["sure_cost"]
+        worth_asking = progress["cheapest"] < sure * (1 - _SHORTENING if sure <= self.problem.budget else 1)
+        points = [best[1].copy()] if worth_asking else []
+        if progress["sure_cost"] < np.inf:
+            self._shorten_decimals()
+            points.append(best[0].copy())
         return points
+
+    def _shorten_decimals(self) -> None:
+        """Round the changes of the sure point away from the row, if that costs next to nothing."""
+        progress, inputs, best = self.progress, self.inputs, self.ws.best[0]
+        change = best - inputs["old"]
+        rounded = (change != 0) & ~inputs["integer"]
+        allowed = min(progress["sure_cost"] * (1 + _SHORTENING), self.problem.budget)
+        for digits in range(2, 6) if rounded.any() and allowed > progress["sure_cost"] else ():
+            scale = 10 ** np.maximum(digits - np.floor(np.log10(np.abs(np.where(rounded, change, 1)))), 0)
+            short = np.where(change > 0, np.ceil(best * scale), np.floor(best * scale)) / scale
+            self.ws.point[:] = np.where(rounded, np.clip(short, inputs["least"], inputs["most"]), best)
+            progress["sure_cost"] = allowed
+            descend(self.graph, self.ws, 0, _NEAR, allowed)
+            if progress["sure_cost"] < allowed:
+                break

@@ -8,6 +8,7 @@ from redan.rules.edits import Proposals
 from redan.search.problem import Findings, Problem, reported_bounds
 from redan.search.units.graph import PackedGraph
 from redan.search.units.row_search import RowSearch
+from redan.search.units.tangents import tangent_points
 from redan.search.units.workspace import new_workspace
 
 
@@ -24,7 +25,7 @@ class UnitSearch:
         self.problem = problem
         self.packed = PackedGraph(problem, problem.lowered.form)
         # Whether every rule is part of the graph. Any other is left out of the proofs.
-        self.covers_rules = not (len(self.packed.loose) or self.packed.rules.left_out)
+        self.covers_rules = not self.packed.rules.tangents
 
     def __call__(self, X: Matrix) -> Findings:
         """Search each of the flagged rows `X`."""
@@ -37,7 +38,12 @@ class UnitSearch:
             if (limits := packed.load(row, ws)) is not None:
                 search = RowSearch(self.problem, packed, ws, row, limits)
                 lower[i] = search.run()
-                found += [self._proposal(i, point, search.inputs["old"]) for point in search.points()]
+                points = search.points()
+                if packed.rules.tangents and lower[i] <= self.problem.budget:
+                    limit = min(search.cover_budget(), self.problem.budget)
+                    points += tangent_points(packed, ws, row, limit)
+                    ws.entries[:] = packed.entries
+                found += [self._proposal(i, point, search.inputs["old"]) for point in points]
         return Findings(reported_bounds(lower, self.problem.budget), Proposals.joined(*found))
 
     def _proposal(self, row: int, point: Floats, old: Floats) -> Proposals:
