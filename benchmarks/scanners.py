@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.support.common import print_row
 from redan.scan import training
-from redan.scan.detection.memory import AlarmLimits
+from redan.scan.detection.verdicts import AlarmLimits
 from redan.scan.detector import ScanDetector
 from redan.scan.environment import ScanEnv
 from redan.scan.scanners import attackers

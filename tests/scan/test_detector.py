@@ -99,3 +99,10 @@ def test_few_alarms_on_real_traffic(real_data):
     assert address("84.240.221.213") in alarmed, "it tries port 139 of 128 hosts"
     assert len(alarmed) <= 10
     assert alarmed.isdisjoint(records["source"][records["label"] == 0])
+
+
+def test_sources_that_mostly_fail_are_not_learnt_as_benign(tmp_path):
+    background = slow_scan(40, source=SCANNER + np.arange(40))
+    (tmp_path / "conn.log").write_bytes(zeek_tsv(in_order(traffic.benign_records(1, 5), background)))
+    records = training.from_logs(tmp_path / "conn.log").records
+    assert set(records["label"][np.isin(records["source"], background["source"])]) == {-1}

@@ -5,12 +5,13 @@ import pytest
 from support.scan_detectors import slow_scan
 
 from redan.scan import traffic
-from redan.scan.detection.memory import AlarmLimits, FailureMemory, Reason
+from redan.scan.detection.memory import FailureMemory
+from redan.scan.detection.verdicts import AlarmLimits, Reason
 from redan.scan.probes import SCANNER, TARGET, Port, Probe, connection, probe
-from redan.scan.records import history_bits, in_order
+from redan.scan.records import ConnState, history_bits, in_order
 from redan.scan.traffic import START
 
-EXACT = AlarmLimits(jitter=0)
+EXACT = AlarmLimits(jitter=0, daily=0)
 
 
 def judged(records, limits=EXACT, score=0.0, secret=0):
@@ -43,7 +44,8 @@ def test_tallies_match_a_plain_count(seed):
                 over |= {key} if weights[key] > limit else set()
         expected.append(first and not success and not over.isdisjoint(keys))
     assert 50 < sum(expected) < 600
-    assert judged(records, AlarmLimits(*limits, target=0, jitter=0, subnet=0))["alarm"].tolist() == expected
+    only_three = AlarmLimits(*limits, target=0, jitter=0, subnet=0, daily=0)
+    assert judged(records, only_three)["alarm"].tolist() == expected
 
 
 @pytest.mark.parametrize("kind", list(Probe), ids=lambda kind: kind.name)
@@ -69,7 +71,7 @@ def test_the_classifier_halves_the_probes_needed():
 
 def test_cover_does_not_hide_a_scan_that_is_spread_over_a_subnet():
     scan = slow_scan(200, 1, target=TARGET + np.arange(200))
-    cover = connection(ts=START + np.arange(800) / 4, port=443, target=SCANNER + np.arange(800))
+    cover = connection(ts=START + np.arange(800) / 4, port=443, target=SCANNER + 2**16 + np.arange(800))
     mixed = in_order(scan, cover)
     count, reason = first_alarm(mixed)
     assert (mixed[count - 1]["ts"], reason) == (scan["ts"][32], Reason.SUBNET)
@@ -81,7 +83,9 @@ def test_sources_that_share_a_target_are_caught_sooner():
 
 
 def test_limits_are_keyed_and_never_above_the_stated_ones():
-    counts = [first_alarm(slow_scan(), limits=AlarmLimits(), secret=secret)[0] for secret in [*range(30), 0]]
+    counts = [
+        first_alarm(slow_scan(), limits=AlarmLimits(daily=0), secret=secret)[0] for secret in [*range(30), 0]
+    ]
     assert set(counts) == {9, 10, 11}
     assert counts[0] == counts[-1]
 
@@ -106,3 +110,51 @@ def test_a_flood_does_not_flush_a_scanner():
     opening = records[kept.judge(records, np.zeros(len(records)))["first"]]
     assert opening[["source", "port"]].tolist() == [(SCANNER, 9)], "all 11 failures count, and make one alert"
     assert [len(table) for table in kept._tables] == [64, 64]
+
+
+@pytest.mark.parametrize("hours", [0.5, 1.01, 2, 7, 25])
+def test_a_poll_of_closed_ports_never_adds_up(hours):
+    rounds = [slow_scan(3, 1, start=START + 3600 * hours * number) for number in range(60)]
+    verdicts = judged(in_order(*rounds), AlarmLimits(), score=1.0)
+    assert not verdicts["alarm"].any()
+    assert verdicts["failures"].max() == 3
+
+
+def test_a_scan_that_is_repeated_hours_later_is_found_again():
+    assert judged(in_order(slow_scan(), slow_scan(start=START + 10_000)))["first"].sum() == 2
+
+
+def test_ten_ports_are_found_however_slowly_unless_a_day_lies_between():
+    assert first_alarm(slow_scan(delay=80_000), limits=AlarmLimits()) == (10, Reason.PORTS)
+    assert not judged(slow_scan(delay=90_000), AlarmLimits())["alarm"].any()
+
+
+@pytest.mark.parametrize(
+    ("state", "history", "packets"), [("SH", "SADF", 9), ("S0", "SA", 2), ("OTH", "", 0)]
+)
+def test_browsing_of_which_the_sensor_sees_one_side_or_none_passes(state, history, packets):
+    records = connection(ts=START + np.arange(200), port=443, target=TARGET + 256 * np.arange(200))
+    records["state"], records["history"] = ConnState[state], history_bits(history)
+    records["orig_pkts"], records["resp_pkts"], records["resp_bytes"] = packets, 0, 0
+    assert not judged(records, AlarmLimits(), score=1.0)["alarm"].any()
+
+
+def test_an_ack_after_each_syn_does_not_hide_a_scan_of_a_host_or_a_subnet():
+    for scan in (slow_scan(99, 1), slow_scan(99, 1, port=22, target=TARGET + np.arange(99))):
+        scan["state"], scan["history"], scan["resp_pkts"] = ConnState.S0, history_bits("SA"), 0
+        assert judged(scan)["alarm"].any()
+
+
+def test_browsing_a_content_network_is_no_sweep():
+    hosts = {"ts": START + np.arange(200), "port": 443, "target": TARGET + np.arange(200)}
+    assert not judged(connection(**hosts))["alarm"].any()
+    assert first_alarm(connection(**hosts, source=TARGET + 300))[1] == Reason.ANSWERED
+
+
+def test_the_clients_of_one_ipv6_network_are_no_scanner():
+    records = slow_scan(600, 1, source=1 + np.arange(600) // 3, port=8000 + np.arange(600) % 3)
+    records["source_high"] = 1
+    assert not judged(records, AlarmLimits(), score=1.0)["alarm"].any()
+    records["source"], records["target"] = 1 + np.arange(600), TARGET + np.arange(600)
+    records["port"] = 22
+    assert first_alarm(records) == (13, Reason.SWEEP)

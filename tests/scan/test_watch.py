@@ -12,12 +12,14 @@ from redan.scan import logs, traffic
 from redan.scan import watch as module
 from redan.scan.logs import ReadCounts
 from redan.scan.logs.following import follow
+from redan.scan.logs.reading import FlowBatch
 from redan.scan.probes import SCANNER
 from redan.scan.records import in_order
 from redan.scan.traffic import START
 from redan.scan.watch import Watcher
 
 RECORDS = in_order(traffic.benign_records(1, 8), slow_scan(), traffic.scan("fin", 300, start=START + 2000))
+RECORDS["uid"] = np.arange(len(RECORDS))
 
 
 def watch(detector, logs):
@@ -69,7 +71,7 @@ def test_following_misses_nothing_and_repeats_nothing(tmp_path):
 
     def new_ports():
         found = [next(pieces) for _ in range(6)]
-        return [port for records in found if records is not None for port in records["port"]]
+        return [port for batches in found for flows in batches or () for port in flows.records["port"]]
 
     assert new_ports() == []
     with path.open("ab", buffering=0) as old:
@@ -104,9 +106,9 @@ def followed(monkeypatch, *parts):
     """The alerts that come before the end, when the parts are written with a pause after each."""
     stop = Event()
 
-    def arriving(*_):
+    def arriving(*_, **__):
         for part in parts:
-            yield from (part, None)
+            yield from ([FlowBatch(part)], None)
         stop.set()
         yield None
 

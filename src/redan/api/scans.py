@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, Literal, TypeVar
 
@@ -62,6 +62,8 @@ def scan_train(
 ) -> "ScanTraining":
     """Train a port-scan detector, and judge it on held-out records.
 
+    One that learnt from logs is compared with the default, which is kept in its place if that does better.
+
     Args:
         logs: Logs of Zeek, Argus or TON_IoT, or folders of them. With none, the traffic is simulated.
         out: Where to save the detector.
@@ -93,10 +95,18 @@ def scan_train(
         progress("Training", done, len(kinds))
         detector = training.fit(corpus, kind, hardened=not plain, seed=seed, jobs=thread_count(jobs))
         candidates.append((detector, training.judge(detector, corpus)))
-    best, metrics = min(candidates, key=lambda pair: corpus.rows.validation.loss(pair[0].classifier))
+    eligible, default = candidates, None
+    if logs and not plain:
+        progress("Training the default, to compare", 0, 1)
+        simulated = training.fit(training.simulate(seed=seed), seed=seed, jobs=thread_count(jobs))
+        # With one secret, two detectors differ by their classifiers alone.
+        simulated = replace(simulated, secret=candidates[0][0].secret)
+        default = (simulated, training.judge(simulated, corpus))
+        eligible = [pair for pair in candidates if not pair[1].is_worse_than(default[1])] or [default]
+    best, metrics = min(eligible, key=lambda pair: corpus.rows.validation.loss(pair[0].classifier))
     if out is not None:
         best.save(out)
-    return ScanTraining(detector=best, metrics=metrics, candidates=candidates, corpus=corpus)
+    return ScanTraining(detector=best, metrics=metrics, candidates=candidates, corpus=corpus, default=default)
 
 
 def scan_audit(

@@ -10,13 +10,16 @@ from typing import Annotated
 from typer import Argument, Option
 
 from redan import api
+from redan.cli import common
 from redan.core.text import escape_controls, plural
 
 
 def watch(
-    model: Annotated[Path, Argument(metavar="MODEL", help="A detector from `redan scan train`.")],
+    model: Annotated[
+        Path, Argument(metavar="MODEL", help="A detector from `redan scan train`, or a flow model.")
+    ],
     logs: Annotated[
-        list[Path], Argument(metavar="LOG", help="Zeek's conn.log, Argus or TON_IoT flows, or a folder.")
+        list[Path], Argument(metavar="LOG", help="A sensor's connection log, or a folder of them.")
     ],
     follow: Annotated[
         bool, Option("--follow", "-f", help="Keep reading as the log grows and rotates, until stopped.")
@@ -25,8 +28,25 @@ def watch(
         Path | None,
         Option(metavar="FILE.jsonl", help="Write the alerts here. With --follow they are appended."),
     ] = None,
+    settings: Annotated[
+        Path | None,
+        Option(metavar="FILE.toml", help="Home networks, allowed scanners, sensitivity, digest and format."),
+    ] = None,
+    state: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Where --follow resumes from.  [default: --out with .state added]"),
+    ] = None,
+    threshold: common.Threshold = None,
+    malicious: common.Malicious = None,
+    benign: common.Benign = None,
+    zeros: common.Zeros = None,
+    rounds: common.Rounds = None,
+    precision: common.Precision = None,
+    unset: common.Unset = None,
+    trust_pickle: common.TrustPickle = False,
 ) -> None:
-    """Find port scans in a connection log, as JSON alerts."""
+    """Find port scans or flagged flows in a connection log, as JSON alerts."""
+    keywords = common.keywords_of(locals(), "model", "logs")
     stop = Event()
     if follow:
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -36,11 +56,11 @@ def watch(
         print(json.dumps(alert), flush=follow)
 
     on_alert = print_alert if out is None else None
-    result = api.watch(model, logs, follow=follow, out=out, on_alert=on_alert, on_note=_remark, stop=stop)
+    result = api.watch(model, logs, on_alert=on_alert, on_note=_remark, stop=stop, **keywords)
     for note in result.notes:
         _remark(note)
     total = f"{plural(result.alert_count, 'alert')} in {plural(result.connections, 'connection')}."
-    _remark(f"{total} {out} already had {result.repeats:,} of them." if result.repeats else total)
+    _remark(f"{total} {out or state} already had {result.repeats:,} of them." if result.repeats else total)
 
 
 def _remark(text: str) -> None:

@@ -19,7 +19,8 @@ from redan.core.output_kinds import SCAN_DETECTOR
 from redan.core.outputs import Output, write_output
 from redan.models.saved import SCAN_KIND
 from redan.scan.detection.classifier import Classifier, NamedArrays
-from redan.scan.detection.memory import AlarmLimits, FailureMemory
+from redan.scan.detection.memory import FailureMemory
+from redan.scan.detection.verdicts import AlarmLimits
 from redan.scan.features import NAMES, WIDTH, SlidingWindows
 from redan.scan.records import CONNECTION, Records, join_records
 
@@ -29,6 +30,8 @@ _BLOCK_RECORDS = 512
 _MINUTE_COUNTS = slice(NAMES.index("flows_60s"), NAMES.index("ports_60s") + 1)
 # Secrets stay below this, so that the kernels can add small numbers to them.
 SECRET_LIMIT = 2**62
+# Files of release 0.2.0 lack these limits, and keep their meaning: the tallies are off.
+_LIMITS_ADDED = {"daily": 0.0, "answered": 0.0}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -111,7 +114,7 @@ def detector_from(contents: container.Contents, path: Path) -> ScanDetector:
                 classifier = Classifier.decode(node, contents.arrays)
                 return ScanDetector(
                     classifier=classifier,
-                    limits=None if limits is None else AlarmLimits(**limits),
+                    limits=None if limits is None else AlarmLimits(**_LIMITS_ADDED | limits),
                     description=description,
                     threshold=threshold,
                     secret=secret,
@@ -150,8 +153,18 @@ class Monitor:
         clone._memory = self._memory.copy()
         return clone
 
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        """All that it remembers. Setting them restores a monitor of the same detector."""
+        return [*self.windows.arrays, *self._memory.arrays]
+
+    @arrays.setter
+    def arrays(self, arrays: list[np.ndarray]) -> None:
+        count = len(self.windows.arrays)
+        self.windows.arrays, self._memory.arrays = arrays[:count], arrays[count:]
+
     def observe(self, records: Records) -> Records:
-        """A `memory.VERDICT` for each record: its fields "score" and "alarm" are arrays."""
+        """A `verdicts.VERDICT` for each record: its fields "score" and "alarm" are arrays."""
         if records.dtype != CONNECTION:
             raise InputError("A monitor takes connection records. Read them with redan.scan.logs.read_log.")
         if records.ndim != 1 or not records.flags.c_contiguous:

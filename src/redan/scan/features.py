@@ -119,11 +119,19 @@ class SlidingWindows:
         """How many records left the windows early for want of room."""
         return int(self._counters[_EVICTED])
 
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        """All that they hold. Setting them restores windows that have the same secret."""
+        return [self._counters, self._ring, self._sources, self._keys, self._totals]
+
+    @arrays.setter
+    def arrays(self, arrays: list[np.ndarray]) -> None:
+        self._counters, self._ring, self._sources, self._keys, self._totals = arrays
+
     def copy(self) -> Self:
         """Independent windows that hold the same records."""
         clone = copy.copy(self)
-        for name in ("_counters", "_ring", "_sources", "_keys", "_totals"):
-            setattr(clone, name, copy_table(getattr(self, name)))
+        clone.arrays = list(map(copy_table, self.arrays))
         return clone
 
     def push(self, records: Records) -> Floats:

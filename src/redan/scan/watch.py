@@ -4,21 +4,34 @@ A sensor logs a connection when it ends, and the detector needs connections in t
 Records therefore wait in a buffer, and are sorted before they are judged.
 """
 
+import hashlib
+import json
 import os
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, replace
 from heapq import nlargest
 from pathlib import Path
 from threading import Event
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from redan.core.errors import InputError
 from redan.core.text import plural
-from redan.scan.detection.alerts import ScanAlert, alert_for
-from redan.scan.detector import ScanDetector, open_detector
+from redan.scan.alerting.alerts import ScanAlert
+from redan.scan.alerting.settings import WatchSettings
+from redan.scan.alerting.state import StateFolder
+from redan.scan.alerting.tracker import ScanTracker
+from redan.scan.detector import Monitor, ScanDetector, open_detector
 from redan.scan.logs import Paths, ReadCounts, following, oldest_first, read_pieces
-from redan.scan.records import Records, in_order, join_records
+from redan.scan.logs.following import LogPosition
+from redan.scan.logs.reading import FlowBatch
+from redan.scan.records import CONNECTION, Records, in_order, join_records
+
+if TYPE_CHECKING:
+    from redan.scan.flow_model import FlowModel
 
 # The records that wait to be sorted, and those that are judged at a time. Both count records, so that the
 # pieces in which a log is read do not change the alerts.
@@ -27,6 +40,8 @@ BLOCK_RECORDS = 2**15
 # How long a followed log's records wait for earlier ones, and the pause between looks at the file.
 HOLD_SECONDS = 2.0
 POLL_SECONDS = 0.1
+# After a kill, about so much of the log is read again.
+CHECKPOINT_SECONDS = 60.0
 # A leap of the log's clock is believed once _LEAP_RECORDS of the last _RECENT_RECORDS have made it. Believing
 # one wrong date would empty the detector's memory, and stop its clock until that date.
 _LEAP_SECONDS = 120.0
@@ -42,25 +57,37 @@ class Watcher:
     """Turns connection records into alerts, in bounded memory.
 
     Args:
-        model: A scan detector, or the path of its `.redan` file.
+        model: A scan detector or the path of its `.redan` file, or a flow model.
+        settings: By default every source is alike, and a scan of one host gets no closing update.
 
     Attributes:
         counts: What has been read from logs.
-        alerts: The number of alerts so far.
         late: The number of records that came after later ones had been judged.
+        clock: The latest time judged.
     """
 
-    def __init__(self, model: ScanDetector | str | os.PathLike[str]) -> None:
-        self.detector = model if isinstance(model, ScanDetector) else open_detector(model)
+    def __init__(
+        self,
+        model: "ScanDetector | FlowModel | str | os.PathLike[str]",
+        settings: WatchSettings | None = None,
+    ) -> None:
+        self.detector = open_detector(model) if isinstance(model, str | os.PathLike) else model
+        self.settings = settings or WatchSettings(updates=False)
         self.counts = ReadCounts()
-        self.alerts = 0
+        self.tracker = ScanTracker(self.settings)
         self.late = 0
-        self._monitor = self.detector.monitor()
+        self.clock = 0.0
+        self._monitor = _monitor_for(self.detector, self.settings.sensitivity)
         self._buffer: list[Records] = []
-        # The latest time judged, and when that was by this machine's clock.
-        self._clock = 0.0
+        # When `clock` last moved, by this machine's clock.
         self._clock_moved_at = time.monotonic()
         self._records_set_back = 0
+        self._recent_times: deque[float] = deque(maxlen=_RECENT_RECORDS)
+
+    @property
+    def evicted(self) -> int:
+        """The number of records that left the 60 s window early."""
+        return self._monitor.windows.evicted if isinstance(self._monitor, Monitor) else 0
 
     def feed(self, records: Records) -> Iterator[ScanAlert]:
         """Take `records`, and give the alerts among those that need wait no longer."""
@@ -86,12 +113,17 @@ class Watcher:
 
     def read(self, logs: Paths) -> Iterator[ScanAlert]:
         """The alerts of finished `logs`: files, or folders of them."""
-        for records, _ in read_pieces(oldest_first(logs), self.counts):
-            yield from self.feed(records)
+        for flows in read_pieces(oldest_first(logs), self.counts, keep_cells=self._needs_cells):
+            yield from self._take(flows)
         yield from self.flush()
+        yield from self.tracker.close()
 
     def follow(
-        self, log: str | os.PathLike[str], stop: Event | None = None, hold: float = HOLD_SECONDS
+        self,
+        log: str | os.PathLike[str],
+        stop: Event | None = None,
+        hold: float = HOLD_SECONDS,
+        state: StateFolder | None = None,
     ) -> Iterator[ScanAlert]:
         """The alerts of a growing log.
 
@@ -99,28 +131,32 @@ class Watcher:
             log: The file, which is followed by name.
             stop: Ends the watch when it is set.
             hold: The seconds that a record waits for earlier ones.
+            state: Where to resume from, and to save checkpoints. Deliver each alert before taking the next.
         """
         stop = stop or Event()
+        position = self._restore(state.load()) if state else LogPosition()
         # When to flush, by this machine's clock, and up to which time of the log.
         flushes: deque[tuple[float, float]] = deque()
-        recent_times: deque[float] = deque(maxlen=_RECENT_RECORDS)
-        for records in following.follow(Path(log), self.counts):
-            if records is not None:
-                recent_times.extend(records["ts"][-_RECENT_RECORDS:].tolist())
-                yield from self.feed(records)
-            elif not any(map(len, self._buffer)):
-                flushes.clear()
-            else:
-                confirmed_time = min(nlargest(_LEAP_RECORDS, recent_times))
-                flushes.append((time.monotonic() + hold, self._watermark(confirmed_time)))
-                due = []
-                while flushes and flushes[0][0] <= time.monotonic():
-                    due.append(flushes.popleft()[1])
-                if due:
-                    yield from self.flush(max(due))
-            if stop.wait(POLL_SECONDS if records is None else 0):
+        checkpoint_due = 0.0
+        has_paused = False
+        for batches in following.follow(Path(log), self.counts, position, keep_cells=self._needs_cells):
+            for flows in batches or ():
+                self._recent_times.extend(flows.records["ts"][-_RECENT_RECORDS:].tolist())
+                yield from self._take(flows)
+            if batches is None:
+                yield from self._flush_held(flushes, hold)
+            if state and time.monotonic() >= checkpoint_due:
+                state.save(self._snapshot(position), caught_up=has_paused)
+                checkpoint_due = time.monotonic() + CHECKPOINT_SECONDS
+            has_paused |= batches is None
+            if stop.wait(POLL_SECONDS if batches is None else 0):
                 break
-        yield from self.flush()
+        if state:
+            yield from self.flush(self._watermark())
+            state.save(self._snapshot(position), caught_up=has_paused)
+        else:
+            yield from self.flush()
+            yield from self.tracker.close()
 
     def notes(self) -> list[str]:
         """What the user should know about the records so far."""
@@ -128,32 +164,108 @@ class Watcher:
         if self.late:
             late = plural(self.late, "record")
             notes.append(f"{late} came too late to be put in order, and counted as of their arrival.")
-        if evicted := self._monitor.windows.evicted:
-            notes.append(f"{plural(evicted, 'record')} left the 60 s window early, to bound the memory.")
-        return notes
+        if self.evicted:
+            notes.append(f"{plural(self.evicted, 'record')} left the 60 s window early, to bound the memory.")
+        if allowed := self.tracker.found["info"]:
+            notes.append(f"Allowed sources made {plural(allowed, 'scan')}.")
+        return notes if isinstance(self._monitor, Monitor) else notes + self._monitor.notes()
 
-    def _watermark(self, confirmed_time: float) -> float:
+    @property
+    def _needs_cells(self) -> bool:
+        return not isinstance(self._monitor, Monitor)
+
+    def _take(self, flows: FlowBatch) -> Iterator[ScanAlert]:
+        if flows.cells is not None and not isinstance(self._monitor, Monitor):
+            self._monitor.mark(flows.records, flows.cells)
+        return self.feed(flows.records)
+
+    def _flush_held(self, flushes: deque[tuple[float, float]], hold: float) -> Iterator[ScanAlert]:
+        """In a pause of the log: judge the records that have waited for `hold` seconds."""
+        now = time.monotonic()
+        if any(map(len, self._buffer)):
+            flushes.append((now + hold, self._watermark()))
+        else:
+            flushes.clear()
+            # On a quiet network, scans end and digests fall due with no record to say so.
+            yield from self.tracker.advance(self.clock + now - self._clock_moved_at)
+        due = []
+        while flushes and flushes[0][0] <= now:
+            due.append(flushes.popleft()[1])
+        if due:
+            yield from self.flush(max(due))
+
+    def _snapshot(self, position: LogPosition) -> dict[str, np.ndarray]:
+        """All that a later run needs in order to go on from `position`."""
+        facts = {
+            "position": asdict(position) | {"tail": position.tail.hex(), "head": position.head.hex()},
+            "clock": self.clock,
+            "recent_times": list(self._recent_times),
+            "tracker": self.tracker.dump(),
+            "detector": self._identity(),
+        }
+        memory = self._monitor.arrays if isinstance(self._monitor, Monitor) else []
+        return {
+            "facts": np.frombuffer(json.dumps(facts).encode(), np.uint8),
+            "buffer": join_records(self._buffer),
+            "recent": self.tracker.recent,
+            **{f"memory{number}": array for number, array in enumerate(memory)},
+        }
+
+    def _restore(self, saved: Mapping[str, np.ndarray]) -> LogPosition:
+        """The inverse of `_snapshot`. Another detector keeps the place and the open scans, but no tallies."""
+        if not saved:
+            return LogPosition()
+        facts = json.loads(saved["facts"].tobytes())
+        self.clock = facts["clock"]
+        self._recent_times.extend(facts["recent_times"])
+        self._buffer = [saved["buffer"].view(CONNECTION)]
+        self.tracker.restore(facts["tracker"])
+        self.tracker.recent = saved["recent"].view(CONNECTION)
+        if isinstance(self._monitor, Monitor) and facts["detector"] == self._identity():
+            self._monitor.arrays = [
+                saved[f"memory{number}"].view(fresh.dtype)
+                for number, fresh in enumerate(self._monitor.arrays)
+            ]
+        place = facts["position"]
+        return LogPosition(**place | {name: bytes.fromhex(place[name]) for name in ("tail", "head")})
+
+    def _identity(self) -> str:
+        """Equal for detectors whose tables have the same keys. It does not give their secret away."""
+        secret = self.detector.secret if isinstance(self.detector, ScanDetector) else None
+        return hashlib.sha256(f"watch {secret}".encode()).hexdigest()
+
+    def _watermark(self) -> float:
         """The latest time that the log has surely reached: the last before a leap that is not confirmed."""
-        reached = max(self._clock, confirmed_time)
-        later = np.concatenate([part["ts"][part["ts"] > reached] for part in self._buffer])
-        times = np.append(reached, np.sort(later))
+        reached = max(self.clock, min(nlargest(_LEAP_RECORDS, self._recent_times), default=0.0))
+        later = [part["ts"][part["ts"] > reached] for part in self._buffer]
+        times = np.sort(np.concatenate([[reached], *later]))
         # On a quiet network, a gap in the log is time that has really passed.
         idle_seconds = time.monotonic() - self._clock_moved_at
         leaps = np.diff(times, append=np.inf) > _LEAP_SECONDS + idle_seconds
         return float(times[leaps.argmax()])
 
     def _judge(self, records: Records) -> Iterator[ScanAlert]:
-        is_set_back = (records["ts"] + records["duration"]).max() < self._clock - _SETBACK_SECONDS
+        is_set_back = (records["ts"] + records["duration"]).max() < self.clock - _SETBACK_SECONDS
         self._records_set_back = self._records_set_back + len(records) if is_set_back else 0
         if self._records_set_back >= SETBACK_RECORDS:
-            self._monitor.reset()
-            self._clock = 0.0
+            yield from self.tracker.close()
+            if isinstance(self._monitor, Monitor):
+                self._monitor.reset()
+            self.clock = 0.0
             self._records_set_back = 0
-        self.late += int(np.searchsorted(records["ts"], self._clock))
-        if records["ts"][-1] > self._clock:
-            self._clock = records["ts"][-1]
+        self.late += int(np.searchsorted(records["ts"], self.clock))
+        if records["ts"][-1] > self.clock:
+            self.clock = float(records["ts"][-1])
             self._clock_moved_at = time.monotonic()
-        verdicts = self._monitor.observe(records)
-        for row in np.flatnonzero(verdicts["first"]):
-            self.alerts += 1
-            yield alert_for(records[row], verdicts[row])
+        yield from self.tracker.observe(records, self._monitor.observe(records))
+
+
+def _monitor_for(model: "ScanDetector | FlowModel", sensitivity: float) -> "Monitor | FlowModel":
+    if sensitivity != 1:
+        if not isinstance(model, ScanDetector) or model.limits is None:
+            raise InputError(
+                "The sensitivity scales the limits of a hardened scan detector, and this model has none. "
+                "Leave it out of the settings; a flow model takes --threshold."
+            )
+        model = replace(model, limits=model.limits.scaled(1 / sensitivity))
+    return model.monitor() if isinstance(model, ScanDetector) else model

@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 from redan.core.arrays import Ints
 from redan.core.progress import Progress, no_progress
 from redan.report.folder import FORMAT
-from redan.scan.detection.memory import AlarmLimits
+from redan.scan.detection.verdicts import AlarmLimits
 from redan.scan.detector import ScanDetector
 from redan.scan.evaluation.audit import BENIGN_DAYS, ScanSettings, unbounded_attacks
 from redan.scan.evaluation.harden_view import AFTER, BEFORE
@@ -22,7 +22,7 @@ from redan.scan.training import ScanCorpus, false_alerts, fit
 
 # Each part of the memory, and the limits that switch it off.
 _ABLATIONS = {
-    "memory per source and host": AlarmLimits(ports=0),
+    "memory per source and host": AlarmLimits(ports=0, daily=0),
     "memory per source and subnet": AlarmLimits(subnet=0),
     "memory per target": AlarmLimits(target=0),
     "Threshold Random Walk": AlarmLimits(walk=0, sweep=0),

@@ -6,15 +6,16 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from redan.core.arrays import Ints
+from redan.core.arrays import Bools, Ints
 from redan.core.errors import InputError, listing
 from redan.core.text import plural
 from redan.data.labels import AUTOMATIC, Labels
 from redan.scan import traffic
-from redan.scan.detection.memory import AlarmLimits, FailureMemory
+from redan.scan.detection.memory import FailureMemory
+from redan.scan.detection.verdicts import AlarmLimits
 from redan.scan.features import WIDTH, SlidingWindows
 from redan.scan.logs import Paths, ReadCounts, log_files, read_log
-from redan.scan.records import BENIGN, SCAN, UNLABELLED, Records, in_order
+from redan.scan.records import BENIGN, SCAN, UNLABELLED, Proto, Records, in_order
 from redan.scan.training.learners import FeatureRows
 
 Split = Literal["time", "random"]
@@ -28,6 +29,8 @@ _MIN_CLASS_RECORDS = 20
 # With fewer benign records than this, the user is told to expect false alarms.
 _FEW_BENIGN_RECORDS = 5_000
 _SCANS_PER_HOUR = 6
+# A source that fails at more than this share of its connections is not taken for benign.
+_FAILING_SHARE = 0.5
 # Features are worked out for this many records at a time, of which only the chosen ones are kept.
 _BLOCK_RECORDS = 4096
 
@@ -47,6 +50,13 @@ class SplitFeatures(NamedTuple):
     validation: FeatureRows
 
 
+class OwnLog(NamedTuple):
+    """A user's records with nothing simulated among them, and which of them are probes."""
+
+    records: Records
+    is_probe: Bools
+
+
 @dataclass(frozen=True)
 class ScanCorpus:
     """Labelled records in order of time, split once for any number of detectors."""
@@ -58,6 +68,7 @@ class ScanCorpus:
     seed: int = 0
     # Sentences for the user: what was simulated, assumed or left out.
     notes: tuple[str, ...] = ()
+    own: OwnLog | None = None
 
     @cached_property
     def parts(self) -> SplitIndices:
@@ -115,7 +126,8 @@ def from_logs(paths: Paths, labels: Labels = AUTOMATIC, seed: int = 0, split: Sp
     records = read_log(paths, labels, counts)
     origin = listing((file.name for file in log_files(paths)), 3)
     notes = counts.notes()
-    probes = np.count_nonzero(records["label"] == SCAN)
+    own_probes = records["label"] == SCAN
+    probes = np.count_nonzero(own_probes)
     if labels.malicious and not probes:
         raise InputError(f"{origin}: no record has the label {listing(labels.malicious)}. Check --malicious.")
     if counts.label_columns:
@@ -125,12 +137,8 @@ def from_logs(paths: Paths, labels: Labels = AUTOMATIC, seed: int = 0, split: Sp
         )
     else:
         notes.append("The log has no labels, so it is taken as benign.")
-        # A real log has real scans in it, which must not be learnt as benign.
-        memory = FailureMemory(AlarmLimits(), threshold=1.0, secret=seed)
-        alarms = memory.judge(records, np.zeros(len(records)))["alarm"]
-        if len(scanners := np.unique(records["source"][alarms])):
-            records["label"][np.isin(records["source"], scanners)] = UNLABELLED
-            notes.append(f"Not learnt from, as plainly scanning: {plural(len(scanners), 'source')}.")
+        own_probes = _set_scanners_aside(records, seed, notes)
+    own = OwnLog(records, own_probes)
     if probes < _MIN_CLASS_RECORDS <= len(records):
         # Quantiles, so that a few wrong dates do not stretch the period.
         start, end = np.quantile(records["ts"], [0.01, 0.99])
@@ -139,4 +147,25 @@ def from_logs(paths: Paths, labels: Labels = AUTOMATIC, seed: int = 0, split: Sp
         notes.append("Simulated scans are mixed in, so detection is measured on simulated scans.")
     if np.count_nonzero(records["label"] == BENIGN) < _FEW_BENIGN_RECORDS:
         notes.append("That is little benign traffic to learn from. A day of it gives fewer false alarms.")
-    return ScanCorpus(records, origin=origin, split=split, seed=seed, notes=tuple(notes))
+    return ScanCorpus(records, origin=origin, split=split, seed=seed, notes=tuple(notes), own=own)
+
+
+def _set_scanners_aside(records: Records, seed: int, notes: list[str]) -> Bools:
+    """Unlabel, in place, the sources that may be scanning. Gives the probes of those that plainly do.
+
+    Most of the Internet's scanners try too few ports for an alarm. Learnt as benign, they would teach the
+    classifier that a probe is harmless, so a source is set aside too if most of its connections fail.
+    """
+    memory = FailureMemory(AlarmLimits(), threshold=1.0, secret=seed)
+    verdicts = memory.judge(records, np.zeros(len(records)))
+    _, source = np.unique(records["source"], return_inverse=True)
+    failures = np.bincount(source, verdicts["failed"])
+    judged = np.bincount(source, records["proto"] <= Proto.UDP)
+    scans = np.bincount(source, verdicts["alarm"]) > 0
+    fails = ~scans & (failures > _FAILING_SHARE * judged)
+    records["label"][(scans | fails)[source]] = UNLABELLED
+    if scans.any():
+        notes.append(f"Not learnt from, as plainly scanning: {plural(int(scans.sum()), 'source')}.")
+    if fails.any():
+        notes.append(f"Not learnt from, as mostly failing: {plural(int(fails.sum()), 'source')}.")
+    return scans[source] & verdicts["failed"]

@@ -3,16 +3,17 @@
 import hashlib
 import time
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from redan.scan import traffic
-from redan.scan.detection.memory import AlarmLimits
+from redan.scan.detection.verdicts import AlarmLimits
 from redan.scan.detector import ScanDetector
 from redan.scan.features import features
 from redan.scan.records import BENIGN, UNLABELLED, Records, in_order
-from redan.scan.training.corpus import ScanCorpus
+from redan.scan.training.corpus import OwnLog, ScanCorpus
 from redan.scan.training.learners import FeatureRows, learner
 from redan.training.metrics import Metrics
 
@@ -60,6 +61,18 @@ def fit(
     )
 
 
+class OwnLogMetrics(NamedTuple):
+    """How a detector does in the latest quarter of a user's log, with nothing simulated."""
+
+    # Its scanning sources, their probes, and how many of each raise an alarm.
+    scanners: int
+    scanners_caught: int
+    probes: int
+    probes_caught: int
+    # The benign sources with an alarm.
+    false_alerts: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class DetectorMetrics:
     """How a scan detector does on records that it never saw."""
@@ -77,6 +90,19 @@ class DetectorMetrics:
     flows_per_second: float
     # Of its file, in bytes.
     size: int
+    own: OwnLogMetrics | None = None
+
+    def is_worse_than(self, other: "DetectorMetrics") -> bool:
+        """Whether it catches less than `other`, in the log or in simulation, or has more false alarms."""
+        if self.scans_caught < other.scans_caught or self.false_alerts > other.false_alerts:
+            return True
+        if self.own is None or other.own is None:
+            return False
+        return (
+            self.own.scanners_caught < other.own.scanners_caught
+            or self.own.probes_caught < other.own.probes_caught
+            or self.own.false_alerts > other.own.false_alerts
+        )
 
 
 def judge(detector: ScanDetector, corpus: ScanCorpus) -> DetectorMetrics:
@@ -97,6 +123,25 @@ def judge(detector: ScanDetector, corpus: ScanCorpus) -> DetectorMetrics:
         benign_sources=len(np.unique(records["source"][benign])),
         flows_per_second=len(corpus.records) / seconds,
         size=len(detector.pack()),
+        own=corpus.own and _judge_on_own_log(detector, corpus.own),
+    )
+
+
+def _judge_on_own_log(detector: ScanDetector, log: OwnLog) -> OwnLogMetrics:
+    alarms = detector.monitor().observe(log.records)["alarm"]
+    sources = log.records["source"]
+    # The latest quarter of each class, as in the split by time.
+    probes, benign = (
+        rows[len(rows) * 3 // 4 :]
+        for rows in map(np.flatnonzero, (log.is_probe, log.records["label"] == BENIGN))
+    )
+    scanners = np.unique(sources[probes])
+    return OwnLogMetrics(
+        scanners=len(scanners),
+        scanners_caught=int(np.isin(scanners, sources[alarms]).sum()),
+        probes=len(probes),
+        probes_caught=int(alarms[probes].sum()),
+        false_alerts=len(np.unique(sources[benign][alarms[benign]])),
     )
 
 

@@ -27,6 +27,8 @@ class ScanTraining(Displayable):
     # The same for each kind of classifier that was tried.
     candidates: Sequence[tuple[ScanDetector, DetectorMetrics]]
     corpus: ScanCorpus
+    # Beside detectors that learnt from a log: the one from simulated traffic, judged on that log.
+    default: tuple[ScanDetector, DetectorMetrics] | None = None
 
     def document(self) -> Document:
         labels = self.corpus.records["label"]
@@ -39,7 +41,7 @@ class ScanTraining(Displayable):
         head = ("model", "F1", "live detection", "scans caught", "benign sources alarmed", "flows/s", "size")
         rows = [
             (
-                detector.description,
+                name,
                 f"{metrics.held_out.f1:.4f}",
                 percent(metrics.live_detection),
                 f"{metrics.scans_caught} of {metrics.scans}",
@@ -47,18 +49,38 @@ class ScanTraining(Displayable):
                 f"{round(metrics.flows_per_second, -3):,.0f}",
                 f"{metrics.size / 1000:,.0f} kB",
             )
-            for detector, metrics in self.candidates
+            for name, metrics in self._named()
         ]
         table = TextTable(head, rows)
         verdict = f"{plural(benign, 'benign record')} and {plural(probes, 'probe')}. "
         verdict += f"{held_out} of each is held out."
-        warnings = _warnings(self.detector, self.metrics)
+        warnings = [*self._comparison(), *_warnings(self.detector, self.metrics)]
         return Document(
             subject=self.detector.title,
             verdict=verdict,
             lead=[table, " ".join(_LEGEND), *warnings, *self.corpus.notes],
             terminal=[[*self.corpus.notes, verdict], table, [*_LEGEND, *warnings]],
         )
+
+    def _named(self) -> list[tuple[str, DetectorMetrics]]:
+        named = [(detector.description, metrics) for detector, metrics in self.candidates]
+        return [*named, ("The default", self.default[1])] if self.default else named
+
+    def _comparison(self) -> list[str]:
+        """How each detector does on the log's own later scans, and which one is kept."""
+        lines = [
+            f"{name}: in the log's own latest scans it catches {own.scanners_caught:,} of "
+            f"{plural(own.scanners, 'source')}, with an alarm on {percent(own.probes_caught, own.probes)} of "
+            "the probes."
+            for name, metrics in self._named()
+            if (own := metrics.own) and own.probes
+        ]
+        if self.default and self.detector is self.default[0]:
+            lines.append(
+                "The default, from simulated traffic, is kept: learning from this log gave fewer detections "
+                "or more false alarms."
+            )
+        return lines
 
 
 def _warnings(detector: ScanDetector, metrics: DetectorMetrics) -> list[str]:

@@ -21,7 +21,7 @@ from redan.core.errors import InputError, require
 from redan.core.progress import Progress
 from redan.scan import training
 from redan.scan.agents import AGENTS, Learned, learn, replay
-from redan.scan.detection.memory import AlarmLimits
+from redan.scan.detection.verdicts import AlarmLimits
 from redan.scan.detector import ScanDetector
 from redan.scan.logs import read_log
 from redan.scan.moves import KNOWING_MOVES, PAPER_MOVES, MoveSet
