@@ -30,7 +30,7 @@ _BLOCK_RECORDS = 512
 _MINUTE_COUNTS = slice(NAMES.index("flows_60s"), NAMES.index("ports_60s") + 1)
 # Secrets stay below this, so that the kernels can add small numbers to them.
 SECRET_LIMIT = 2**62
-# Files of release 0.2.0 lack these limits, and keep their meaning: the tallies are off.
+# A file that lacks one of these limits has its tally off, so those of release 0.2.0 keep their meaning.
 _LIMITS_ADDED = {"daily": 0.0, "answered": 0.0}
 
 
@@ -76,9 +76,11 @@ class ScanDetector:
         if self.watch:
             self.watch.check()
         arrays: NamedArrays = {}
+        limits = asdict(self.limits) if self.limits else {}
+        limits = {name: float(value) for name, value in limits.items() if value != _LIMITS_ADDED.get(name)}
         meta = {
             "model": self.classifier.encode(arrays),
-            "limits": self.limits and {name: float(value) for name, value in asdict(self.limits).items()},
+            "limits": limits or None,
             "description": self.description,
             "threshold": float(self.threshold),
             "secret": int(self.secret),
