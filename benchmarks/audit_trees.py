@@ -2,7 +2,7 @@
 
 One thread: python -m benchmarks audit-trees [--veritas] [--only NAME...]
 
-`--veritas` needs dtai-veritas 0.3.1, which gets two seconds a row and, like Redan, stops at a gap of 1%.
+`--veritas` needs dtai-veritas 0.3.1, which gets 2 s of CPU a row and, like Redan, stops at a gap of 1%.
 A row is closed when it is proven at the budget, or `upper` is within 5% of `lower`. Redan's times are for
 the whole of `redan.audit`, and Veritas's for its search alone.
 """
@@ -21,7 +21,6 @@ import xgboost
 import redan
 from benchmarks.support.common import data_folder, print_row
 
-PEER_SECONDS, GAP = 2.0, 0.01
 # For each workload: the largest change that is allowed, and the rows.
 PUBLISHED = {"higgs": (0.015, 50), "webspam_robust": (0.05, 50)}
 # For each workload: the trees, their depth, the largest change and the rows.
@@ -71,43 +70,22 @@ def audited(model: Any, X: np.ndarray, **options: Any) -> tuple[np.ndarray, np.n
     return rows["lower"].to_numpy(), rows["upper"].fill_null(np.inf).to_numpy(), seconds
 
 
-def veritas_trees(booster: xgboost.Booster, X: np.ndarray) -> Any:
-    """The model in Veritas's form, checked on the rows."""
-    import veritas
+def by_veritas(
+    booster: xgboost.Booster, X: np.ndarray, budget: float
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """What Veritas proves, its cheapest examples that the model passes, and its CPU time."""
+    from benchmarks.peers import veritas_search
 
-    # Its converter reads leaves from `base_weights`, which the published files leave at 0.
-    document = json.loads(booster.save_raw("json"))
-    for tree in document["learner"]["gradient_booster"]["model"]["trees"]:
-        tree["base_weights"] = tree["split_conditions"]
-    trees = veritas.get_addtree(
-        xgboost.Booster(model_file=bytearray(json.dumps(document).encode())), silent=True
-    )
-    np.testing.assert_allclose(
-        trees.eval(X).ravel(), booster.inplace_predict(X, predict_type="margin"), atol=1e-3
-    )
-    return trees
-
-
-def veritas_bounds(
-    booster: xgboost.Booster, row: np.ndarray, trees: Any, budget: float
-) -> tuple[float, float]:
-    """What Veritas proves, and its cheapest example that the model passes."""
-    import veritas
-
-    search = veritas.VeritasRobustnessSearch(
-        row,
-        budget,
-        trees,
-        None,
-        max_time=PEER_SECONDS,
-        search_guard=1e-6,
-        stop_condition=lambda lower, upper: lower >= (1 - GAP) * upper,
-        silent=True,
-    )
-    lower = search.search()[1]
-    examples = np.array(search.generated_examples).reshape(-1, len(row))
-    passed = examples[booster.inplace_predict(examples) <= 0.5] if len(examples) else examples
-    return np.inf if lower >= budget else lower, np.abs(passed - row).max(axis=1).min(initial=np.inf)
+    trees = veritas_search.convert(booster, X)
+    start = time.process_time()
+    found = [veritas_search.search(trees, row, budget) for row in X]
+    seconds = time.process_time() - start
+    upper = np.full(len(X), np.inf)
+    for index, (_, examples) in enumerate(found):
+        if len(examples):
+            passed = examples[booster.inplace_predict(examples) <= 0.5]
+            upper[index] = np.abs(passed - X[index]).max(axis=1).min(initial=np.inf)
+    return np.array([lower for lower, _ in found]), upper, seconds
 
 
 def cells(lower: np.ndarray, upper: np.ndarray, seconds: float, budget: float) -> Iterator[object]:
@@ -134,10 +112,8 @@ def main() -> bool:
         lower, upper, seconds = audited(booster, X, rules=LARGEST_CHANGE, budget=budget)
         print_row([name, "Redan", *cells(lower, upper, seconds, budget)])
         if args.veritas:
-            trees = veritas_trees(booster, X)
-            start = time.process_time()
-            theirs = np.array([veritas_bounds(booster, row, trees, budget) for row in X]).T
-            print_row([name, "Veritas", *cells(*theirs, time.process_time() - start, budget)])
+            theirs = by_veritas(booster, X, budget)
+            print_row([name, "Veritas", *cells(*theirs, budget)])
             # The model passes each of Veritas's examples, so none may cost less than Redan has proven.
             contradicted |= bool((theirs[1] < lower * (1 - 1e-9)).any())
     return contradicted
