@@ -9,6 +9,7 @@ from redan.api.drafting import draft_rules
 from redan.data import table_from
 from redan.rules.choose import choose
 from redan.rules.draft import draft
+from redan.rules.expressions import parse_constraints, parse_formula
 from redan.rules.resolve import resolve
 from redan.rules.threat import settle
 
@@ -78,6 +79,21 @@ def test_a_count_that_happens_to_be_0_or_1_is_not_capped():
 def test_a_slip_is_an_error_that_names_it(text, table, cause):
     with pytest.raises(InputError, match=cause):
         threat_of(text, table)
+
+
+def test_alternatives_hold_where_one_of_them_does():
+    a, b = cells = np.array([[0, 1, 1, 3, 3, np.nan, np.nan], [0, 0, 2, 2, 4, 2, 9]])
+    (either,) = parse_constraints("a <= 0 or 1 <= a < b or (b > 5 and b ** 2 == 81)", {"a": 0, "b": 1})
+    expected = (a <= 0) | ((a >= 1) & (a < b)) | (b == 9)
+    np.testing.assert_array_equal(either.holds(cells.__getitem__), expected)
+    assert len(parse_constraints("a <= b and b <= 3", {"a": 0, "b": 1})) == 2
+    with pytest.raises(InputError, match="compares nothing"):
+        parse_constraints("a or b > 1", {"a": 0, "b": 1})
+
+
+def test_a_power_of_a_missing_cell_is_missing():
+    formula = parse_formula("-a ** 2 + exp(a ** 0 - 1)", {"a": 0})
+    np.testing.assert_array_equal(formula.evaluate(lambda _: np.array([3, np.nan])), [-8, np.nan])
 
 
 def test_numeric_data_needs_rules():

@@ -31,9 +31,9 @@ OPERATIONS: dict[str, Callable[..., Floats]] = {
     # Missing if either side is, although IEEE has 1 for NaN ** 0 and 1 ** NaN.
     "**": lambda a, b: np.where(np.isnan(a) | np.isnan(b), np.nan, np.power(a + 0.0, b)),
     # A comparison gives 1 where it holds, and 0 elsewhere or where a side is missing.
-    "<": lambda a, b: 1.0 * (a < b),
-    "<=": lambda a, b: 1.0 * ((a < b) | _equal(a, b)),
-    "==": lambda a, b: 1.0 * _equal(a, b),
+    "<": lambda a, b: np.where(a < b, 1.0, 0.0),
+    "<=": lambda a, b: np.where((a < b) | _equal(a, b), 1.0, 0.0),
+    "==": lambda a, b: np.where(_equal(a, b), 1.0, 0.0),
     "min": np.minimum,
     "max": np.maximum,
     "abs": np.abs,

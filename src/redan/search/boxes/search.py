@@ -51,13 +51,11 @@ class BoxSearch:
         state = self._workspace.state
         state["pass_margin"], state["flag_margin"] = lowered.link.cuts(problem.threshold)
         state["budget"] = problem.budget
-        self._drivers = stages.find_drivers(problem.threat)
-        self._without_drivers = None
-        others = ~self._drivers[self.rules.columns[: self.program.n_free]]
-        if self._drivers.any() and others.sum() >= _MANY_COLUMNS:
-            self._without_drivers = BoxSearch(
-                replace(problem, threat=stages.freeze(problem.threat, self._drivers))
-            )
+        self._hubs = stages.find_hubs(problem.threat)
+        self._without_hubs = None
+        others = ~self._hubs[self.rules.columns[: self.program.n_free]]
+        if self._hubs.any() and others.sum() >= _MANY_COLUMNS:
+            self._without_hubs = BoxSearch(replace(problem, threat=stages.freeze(problem.threat, self._hubs)))
 
     def _schedule(self, form: Form) -> Schedule:
         program = self.program
@@ -75,7 +73,7 @@ class BoxSearch:
     def __call__(self, X: Matrix) -> Findings:
         """Search each of the flagged rows `X`."""
         findings, upper = self._search(X)
-        rest = self._without_drivers
+        rest = self._without_hubs
         budget = self.problem.budget
         unclosed = np.flatnonzero((findings.lower <= budget) & (findings.lower < (1 - 2 * GAP) * upper))
         if rest is None or not len(unclosed):
@@ -84,7 +82,7 @@ class BoxSearch:
         found = [findings.proposals, second.proposals_for(unclosed)]
         unevaded = unclosed[np.minimum(upper[unclosed], second_upper) > budget]
         if len(unevaded) and budget < UNLIMITED:
-            third = stages.search_from_samples(self.problem, self.lowered, self._drivers, rest, X[unevaded])
+            third = stages.search_from_samples(self.problem, self.lowered, self._hubs, rest, X[unevaded])
             found.append(replace(third, row=unevaded[third.row]))
         return Findings(findings.lower, Proposals.joined(*found))
 

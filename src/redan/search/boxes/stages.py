@@ -1,8 +1,8 @@
 """Searching in two stages, where a few free columns each move dozens of derived ones.
 
-Recomputing those formulas takes nearly all of a row's work. So such *driver* columns are set first, to their
+Recomputing those formulas takes nearly all of a row's work. So such *hub* columns are set first, to their
 recorded values or to a sample, and the other columns are then searched without the formulas. The search with
-the recorded values is that of the rules without the drivers, so allowing them never loses its evasions.
+the recorded values is that of the rules without the hubs, so allowing them never loses its evasions.
 Nothing here bears on a proof.
 """
 
@@ -16,14 +16,14 @@ from redan.rules.edits import Proposals, apply
 from redan.rules.threat import Threat
 from redan.search.problem import Problem, Search
 
-# A driver moves more derived columns than this.
+# A hub moves more derived columns than this.
 _MANY_DERIVED = 32
-# The shares of the budget to spend on the drivers, and the samples of which the best is kept at each.
+# The shares of the budget to spend on the hubs, and the samples of which the best is kept at each.
 _SHARES = (0.1, 0.25, 0.5, 0.8)
 _SAMPLES = 32
 
 
-def find_drivers(threat: Threat) -> Bools:
+def find_hubs(threat: Threat) -> Bools:
     """The free columns that move many derived ones."""
     sources: dict[int, set[int]] = {}
     moved = np.zeros(len(threat.names), int)
@@ -41,13 +41,13 @@ def freeze(threat: Threat, columns: Bools) -> Threat:
 
 
 def search_from_samples(
-    problem: Problem, lowered: Lowered, drivers: Bools, search_rest: Search, X: Matrix
+    problem: Problem, lowered: Lowered, hubs: Bools, search_rest: Search, X: Matrix
 ) -> Proposals:
-    """Evasions that set the drivers to the lowest-scoring of some random values, and then search the rest."""
+    """Evasions that set the hubs to the lowest-scoring of some random values, and then search the rest."""
     threat = problem.threat
-    columns = np.flatnonzero(drivers)
+    columns = np.flatnonzero(hubs)
     count = len(_SHARES) * _SAMPLES
-    changes = _random_changes(threat, drivers, problem.budget, np.random.default_rng(problem.seed))
+    changes = _random_changes(threat, hubs, problem.budget, np.random.default_rng(problem.seed))
     found = [Proposals.none()]
     for row, old in enumerate(to_dense(take_columns(X, columns))):
         values = np.where(threat.integer[columns], np.round(old + changes), old + changes)
@@ -67,12 +67,12 @@ def search_from_samples(
     return Proposals.joined(*found)
 
 
-def _random_changes(threat: Threat, drivers: Bools, budget: float, rng: np.random.Generator) -> Floats:
-    """_SAMPLES changes to the drivers for each of _SHARES of the budget. Most are mainly to one column."""
+def _random_changes(threat: Threat, hubs: Bools, budget: float, rng: np.random.Generator) -> Floats:
+    """_SAMPLES changes to the hubs for each of _SHARES of the budget. Most are mainly to one column."""
     caps = budget * np.repeat(_SHARES, _SAMPLES)[:, None]
-    costs = threat.costs(drivers)
-    changes = np.nan_to_num(costs.reach(caps), posinf=1.0) * rng.random((len(caps), drivers.sum())) ** 3
-    rises = threat.increase[drivers] & (~threat.decrease[drivers] | (rng.random(changes.shape) < 0.5))
+    costs = threat.costs(hubs)
+    changes = np.nan_to_num(costs.reach(caps), posinf=1.0) * rng.random((len(caps), hubs.sum())) ** 3
+    rises = threat.increase[hubs] & (~threat.decrease[hubs] | (rng.random(changes.shape) < 0.5))
     spent = costs.of_edits(changes)[:, None]
     return changes * np.where(rises, 1, -1) * np.divide(caps, spent, out=np.ones_like(caps), where=spent > 0)
 
