@@ -1,4 +1,5 @@
 import ctypes
+import json
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -65,6 +66,11 @@ def test_it_answers_with_verdicts_alone(client):
         (b'{"rows": [{"bad": 1}], "rows": []}', 422, "'rows' twice"),
         (b'{"rows": [{"bad": 1' + b"0" * 4500 + b"}]}", 422, "out of range"),
         (b'{"rows": [{"bad": ' + b"[" * 4000, 422, "wrong shape"),
+        (b'{"rows": [{"bad": 1, "bad": 0}], "id": ["a"], "partial": false}', 422, "'bad' twice"),
+        (b'{"rows": [{"baad": 1}], "rows": [7], "partial": true}', 422, "'rows' twice"),
+        (b'{"rows": [{"bad": ' + b"[" * 2000 + b"]" * 2000 + b'}], "partial": true}', 422, "wrong shape"),
+        (b'{"rows": [7' + b",7" * 50 + b'], "partial": true}', 413, "51 rows"),
+        (b'{"rows": [], "id": {}}', 422, "$.id"),
         (b'{"rows": [{"bad": 3.5}]}', 422, "lacks 'good'"),
         (b'{"rows": [' + b"{}," * 50 + b"{}]}", 413, "51 rows"),
         (b" " * 5001, 413, "5,000 bytes"),
@@ -174,7 +180,7 @@ def test_python_is_refused_what_the_command_is(model, options, cause):
 
 def test_keys_are_checked_and_each_has_its_own_rate(model, keys):
     with served(model, keys=keys, rate=0.5) as client:
-        assert [client.ask({}, key=key).status_code for key in (None, KEY[1:], OPERATOR)] == [401] * 3
+        assert [client.ask({}, key=key).status_code for key in (None, KEY[1:], OPERATOR[1:])] == [401] * 3
         assert [client.get(path).status_code for path in ("/metrics", "/v1/features", "/healthz")] == [
             401,
             401,
@@ -222,3 +228,33 @@ def test_a_flipped_bit_is_repaired_and_worse_damage_stops_verdicts_until_the_fil
         model.write_bytes(saved)
         until(lambda: client.get("/healthz").status_code == 200)
         assert client.flagged(family(0)[0], {}) == [True, False]
+
+
+@pytest.mark.parametrize("given", ['a "quoted" name', 2**63, ["a", 7]], ids=["text", "number", "list"])
+@pytest.mark.parametrize("cell", [1, True])
+def test_an_id_is_passed_through(client, given, cell):
+    answer = client.post("/v1/predict", json={"id": given, "rows": [{"bad": cell}, {}]}).json()
+    assert answer == {"id": given, "flagged": [True, False]}
+
+
+def test_a_partial_request_is_answered_for_its_good_rows(client):
+    unscorable = json.dumps(dict.fromkeys(NAMES, 0) | {"bad": None})
+    rows = ['{"baad": 1}', '{"bad": 1}', "7", '{"bad": 1, "bad": 0}', unscorable, "{}", '{"bad": [1]}']
+    answer = client.post("/v1/predict", content=f'{{"partial": true, "rows": [{",".join(rows)}]}}').json()
+    assert answer["flagged"] == [None, True, None, None, None, False, None]
+    causes = {0: "Row 0 has the unknown", 2: "$.rows[2]", 3: "twice", 4: "score row 4", 6: "$.rows[6]"}
+    assert [error["row"] for error in answer["errors"]] == list(causes)
+    assert all(causes[error["row"]] in error["detail"] for error in answer["errors"])
+    for rows, flagged in (([{}], [False]), ([7], [None])):
+        assert client.post("/v1/predict", json={"partial": True, "rows": rows}).json()["flagged"] == flagged
+
+
+def test_only_the_operator_gets_scores_and_the_guard_does_not_see_its_rows(model, keys):
+    flagged, evasion = family(0)
+    with served(model, keys=keys, guard=GuardSettings(block="all")) as client:
+        answer = client.ask(flagged, evasion, key=OPERATOR).json()
+        assert answer == {"flagged": [True, False], "scores": [0.5, -1.5]}
+        assert client.ask(evasion, key=KEY).json() == {"flagged": [False]}
+        body = {"rows": [7, *family(1)], "partial": True}
+        assert "scores" not in client.post("/v1/predict", json=body, headers={"x-api-key": KEY}).json()
+        assert until(lambda: [line["row"] for line in client.lines if line["event"] == "alert"]) == [2]

@@ -39,7 +39,7 @@ BAD = (((FLOWS["size"] > 2500) ^ (FLOWS["proto"] == "udp")) | (FLOWS["syn"] == 1
 
 def verdicts(path, rows, **settings):
     model = ServedModel(ServiceSettings(model=path, guard=None, **settings), b"")
-    answer = model.answer(model.reader.read(json.dumps({"rows": rows}).encode(), Counter()), "")
+    answer = model.answer(model.reader.read(json.dumps({"rows": rows}).encode(), Counter()).rows, "")
     assert not answer.unscored.any()
     return answer.flagged.tolist()
 

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 
@@ -15,8 +15,9 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from redan.service import openapi
-from redan.service.batcher import Batcher
+from redan.service.batcher import OPERATOR, Batcher, Reply, RowVerdicts
 from redan.service.refusal import Refusal
+from redan.service.rows import ParsedRequest
 from redan.service.worker import HealthMonitor, Worker
 
 PREDICT_PATH = "/v1/predict"
@@ -56,11 +57,8 @@ class PredictRoute:
         headers = [(b"content-type", b"application/json"), (b"x-request-id", request_id.encode())]
         chunks: list[bytes] = []
         try:
-            flagged = await self._verdicts(scope, receive, chunks, request_id)
+            body = msgspec.json.encode(await self._answer(scope, receive, chunks, request_id))
             status = 200
-            body = msgspec.json.encode({"flagged": flagged})
-            metrics.add("rows", len(flagged))
-            metrics.add("flagged", sum(flagged))
         except Refusal as refusal:
             status = refusal.status
             body = msgspec.json.encode({"detail": refusal.detail})
@@ -76,25 +74,36 @@ class PredictRoute:
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": body})
 
-    async def _verdicts(
+    async def _answer(
         self, scope: Scope, receive: Receive, chunks: list[bytes], request_id: str
-    ) -> list[bool]:
+    ) -> dict[str, object]:
         worker = self._worker
         headers = dict(scope["headers"])
-        client = worker.settings.keys.authenticate(headers)
-        # A request costs one row before it is read, so that bad ones too are limited.
-        worker.buckets.spend(client, 1)
+        keys = worker.settings.keys
+        client = OPERATOR if keys.is_operator(headers) else keys.authenticate(headers)
+        is_limited = client != OPERATOR
+        if is_limited:
+            # A request costs one row before it is read, so that bad ones too are limited.
+            worker.buckets.spend(client, 1)
         self._check_size(int(headers.get(b"content-length", 0)))
         await self._receive_body(receive, chunks)
-        rows = worker.model.reader.read(b"".join(chunks), worker.unseen_values)
-        if not rows:
-            return []
-        worker.buckets.spend(client, len(rows), paid=1)
-        address = scope["client"][0] if scope["client"] else ""
-        reply = await self._batcher.submit(client, rows, address, request_id)
+        request = worker.model.reader.read(b"".join(chunks), worker.unseen_values)
+        count = len(request.rows) + len(request.errors or ())
+        places: Sequence[int] = range(count)
+        if request.errors:
+            places = [place for place in places if place not in request.errors]
+        if count and is_limited:
+            worker.buckets.spend(client, count, paid=1)
+        reply: Reply = RowVerdicts([], None if is_limited else [])
+        if request.rows:
+            address = scope["client"][0] if scope["client"] else ""
+            reply = await self._batcher.submit(client, request.rows, address, request_id, places)
         if isinstance(reply, Refusal):
             raise reply
-        return reply
+        answer = _answer_body(request, places, reply)
+        worker.metrics.add("rows", len(reply.flagged) - reply.flagged.count(None))
+        worker.metrics.add("flagged", reply.flagged.count(True))
+        return answer
 
     async def _receive_body(self, receive: Receive, chunks: list[bytes]) -> None:
         """Append the body to `chunks`, whose bytes count as held until the caller releases them."""
@@ -118,6 +127,30 @@ class PredictRoute:
             raise Refusal(
                 413, f"The body has more than {self._max_bytes:,} bytes. Send fewer rows at a time."
             )
+
+
+def _answer_body(request: ParsedRequest, places: Sequence[int], verdicts: RowVerdicts) -> dict[str, object]:
+    """The answer, given the verdicts on the rows at `places`. Only a partial request may have others."""
+    answer: dict[str, object] = {} if request.id is None else {"id": request.id}
+    errors = dict(request.errors or {})
+    if None in verdicts.flagged:
+        errors |= {
+            place: f"The model cannot score row {place}. Fill its missing or odd cells, and give 0 or 1 for "
+            "each feature that held only those in training."
+            for place, flagged in zip(places, verdicts.flagged, strict=True)
+            if flagged is None
+        }
+        if request.errors is None:
+            raise Refusal(422, errors[min(errors)])
+    for name, values in (("flagged", verdicts.flagged), ("scores", verdicts.scores)):
+        if values is not None and request.errors:
+            by_place = dict(zip(places, values, strict=True))
+            answer[name] = [by_place.get(place) for place in range(len(places) + len(request.errors))]
+        elif values is not None:
+            answer[name] = values
+    if request.errors is not None:
+        answer["errors"] = [{"row": place, "detail": errors[place]} for place in sorted(errors)]
+    return answer
 
 
 def _other_routes(worker: Worker, batcher: Batcher) -> FastAPI:

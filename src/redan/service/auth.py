@@ -28,7 +28,7 @@ class ApiKeys:
     """The SHA-256 digests of the keys. Logs and Redis name a client by the start of its key's digest."""
 
     clients: tuple[bytes, ...] = field(default=(), repr=False)
-    # The key that reads the guard's metrics. It is no client's.
+    # The key that gets scores and reads the guard's metrics. It is no client's.
     operator: bytes | None = field(default=None, repr=False)
 
     @classmethod

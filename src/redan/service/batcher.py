@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import deque
+from collections.abc import Sequence
 from functools import partial
 from itertools import chain
 from typing import NamedTuple, TypeAlias
@@ -18,8 +19,18 @@ _INLINE_SECONDS = 0.02
 # A batch takes no further request once it has this many rows.
 _BATCH_ROWS = 1024
 
-# What a request gets: a verdict for each row, or an error.
-Reply: TypeAlias = list[bool] | Refusal
+# The client of requests with the operator's key. No key's name can be this.
+OPERATOR = "operator"
+
+
+class RowVerdicts(NamedTuple):
+    """For each row: its verdict, or None if the model cannot score it. Only the operator gets `scores`."""
+
+    flagged: list[bool | None]
+    scores: list[float] | None = None
+
+
+Reply: TypeAlias = RowVerdicts | Refusal
 
 
 class QueuedRequest(NamedTuple):
@@ -27,9 +38,10 @@ class QueuedRequest(NamedTuple):
 
     client: str
     rows: list[SparseRow]
-    # These two are for the log.
+    # These are for the log. `places` are those of `rows` in the body, which may have had bad ones too.
     address: str
     request_id: str
+    places: Sequence[int]
     reply: asyncio.Future[Reply]
 
 
@@ -43,10 +55,10 @@ class Batcher:
         self._seconds_per_row = _INLINE_SECONDS
 
     def submit(
-        self, client: str, rows: list[SparseRow], address: str, request_id: str
+        self, client: str, rows: list[SparseRow], address: str, request_id: str, places: Sequence[int]
     ) -> asyncio.Future[Reply]:
         reply = asyncio.get_running_loop().create_future()
-        self._queue.append(QueuedRequest(client, rows, address, request_id, reply))
+        self._queue.append(QueuedRequest(client, rows, address, request_id, places, reply))
         self._has_requests.set()
         return reply
 
@@ -103,7 +115,10 @@ class Batcher:
         worker = self._worker
         try:
             rows = list(chain.from_iterable(request.rows for request in requests))
-            answer = worker.model.answer(rows, requests[0].client)
+            if requests[0].client == OPERATOR:
+                answer, scores = worker.model.scored_answer(rows)
+            else:
+                answer, scores = worker.model.answer(rows, requests[0].client), None
         except IntegrityError as error:
             worker.mark_damaged(error)
             return [_integrity_refusal()] * len(requests)
@@ -113,12 +128,15 @@ class Batcher:
                 return [self._answer_client([request])[0] for request in requests]
             worker.log("model_failed", "error", request=requests[0].request_id, cause=first_line(error))
             return [Refusal(422, "The model failed on these rows. Check for infinite or missing values.")]
-        return self._split(answer, requests)
+        return self._split(answer, scores, requests)
 
-    def _split(self, answer: Answer, requests: list[QueuedRequest]) -> list[Reply]:
+    def _split(
+        self, answer: Answer, scores: list[float] | None, requests: list[QueuedRequest]
+    ) -> list[Reply]:
         """Each request's part of `answer`. Its alerts are queued for the log."""
         flagged = answer.flagged.tolist()
-        unscored = answer.unscored.tolist()
+        for row in answer.unscored.nonzero()[0]:
+            flagged[row] = None
         alerts = deque(answer.alerts)
         replies: list[Reply] = []
         start = 0
@@ -127,16 +145,8 @@ class Batcher:
             while alerts and alerts[0].row < end:
                 alert = alerts.popleft()
                 sender = {"client": request.client, "address": request.address, "request": request.request_id}
-                self._worker.alerts.append(sender | vars(alert) | {"row": alert.row - start})
-            if True in unscored[start:end]:
-                row = unscored.index(True, start) - start
-                detail = (
-                    f"The model cannot score row {row}. Fill its missing or odd cells, and give 0 or 1 for "
-                    "each feature that held only those in training."
-                )
-                replies.append(Refusal(422, detail))
-            else:
-                replies.append(flagged[start:end])
+                self._worker.alerts.append(sender | vars(alert) | {"row": request.places[alert.row - start]})
+            replies.append(RowVerdicts(flagged[start:end], scores and scores[start:end]))
             start = end
         return replies
 

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import msgspec
 
 from redan.report.document import Block, Command, Document, Facts, Section, TextTable
-from redan.service.rows import RequestBody
+from redan.service.rows import PassThroughId, RequestBody
 from redan.service.settings import ServiceSettings
 
 # A part of an OpenAPI document, as FastAPI types it.
@@ -26,8 +26,12 @@ def _json_content(schema: Schema) -> Schema:
     return {"content": {"application/json": {"schema": schema}}}
 
 
-def _json_object(name: str, schema: Schema) -> Schema:
-    return _json_content({"type": "object", "properties": {name: schema}, "required": [name]})
+def _json_object(name: str, schema: Schema, **optional: Schema) -> Schema:
+    return _json_content({"type": "object", "properties": {name: schema, **optional}, "required": [name]})
+
+
+def _array_of(kind: str | list[str], description: str) -> Schema:
+    return {"type": "array", "items": {"type": kind}, "description": description}
 
 
 PREDICT_REQUEST = {
@@ -36,7 +40,13 @@ PREDICT_REQUEST = {
 }
 PREDICT_RESPONSES: dict[int | str, Schema] = {
     200: {"description": "One verdict a row."}
-    | _json_object("flagged", {"type": "array", "items": {"type": "boolean"}}),
+    | _json_object(
+        "flagged",
+        _array_of(["boolean", "null"], "Null only for the bad rows of a partial request."),
+        id=msgspec.json.schema(PassThroughId),
+        errors=_array_of("object", "For a partial request: each bad `row`, and its `detail`."),
+        scores=_array_of(["number", "null"], "For the operator's key alone."),
+    ),
     **{
         status: {"description": why} | _json_object("detail", {"type": "string"})
         for status, why in _REFUSALS.items()

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import NamedTuple
+from typing import Annotated, NamedTuple, TypeAlias
 
 import msgspec
 import numpy as np
@@ -31,16 +31,31 @@ _EXAMPLE = 'Send JSON such as {"rows": [{"FEATURE": 1}]}.'
 # A client's names and values are cut to these lengths in a message, and longer names get no search.
 _LONGEST_NAME = 200
 _LONGEST_VALUE = 60
+# With more bad rows even a partial request is refused, since wording each error takes time.
+_MAX_BAD_ROWS = 100
+
+# The client's own name for a request, or for each of its rows.
+PassThroughId: TypeAlias = str | int | list[str | int] | None
 
 
 class RequestBody(msgspec.Struct, forbid_unknown_fields=True):
     """Each row maps a feature's name to its value. A 0/1 feature that is left out is 0; null is missing."""
 
     rows: list[dict[str, Cell]]
+    id: Annotated[PassThroughId, msgspec.Meta(description="Given back with the answer.")] = None
+    partial: Annotated[bool, msgspec.Meta(description="Answer the other rows if some are bad.")] = False
 
 
 class _NumericBody(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     rows: list[dict[str, float]]
+    id: PassThroughId = None
+    partial: bool = False
+
+
+class _UnreadBody(msgspec.Struct, forbid_unknown_fields=True):
+    rows: list[msgspec.Raw]
+    id: PassThroughId = None
+    partial: bool = False
 
 
 class SparseRow(NamedTuple):
@@ -48,6 +63,15 @@ class SparseRow(NamedTuple):
 
     columns: list[int]
     values: list[float]
+
+
+class ParsedRequest(NamedTuple):
+    """The good rows of a body, and its options."""
+
+    rows: list[SparseRow]
+    id: PassThroughId
+    # For a partial request: what is wrong with each of its other rows, by place. None for any other request.
+    errors: dict[int, str] | None
 
 
 class RowReader:
@@ -88,29 +112,53 @@ class RowReader:
         self._numeric_decoder = msgspec.json.Decoder(_NumericBody)
         self._decoder = msgspec.json.Decoder(RequestBody)
 
-    def read(self, body: bytes, unseen_values: Counter[str]) -> list[SparseRow]:
+    def read(self, body: bytes, unseen_values: Counter[str]) -> ParsedRequest:
         """The rows of `body`, or a Refusal that names the first thing wrong with it.
 
         Text values that the model never saw are counted in `unseen_values`, by column.
         """
+        try:
+            return self._read_whole(body, unseen_values)
+        except Refusal as refusal:
+            if refusal.status != 422 or (request := _partial_request(body)) is None:
+                raise
+        self._check_count(len(request.rows))
+        rows: list[SparseRow] = []
+        errors: dict[int, str] = {}
+        for place, text in enumerate(request.rows):
+            try:
+                rows += self._read_whole(b'{"rows":[%b]}' % bytes(text), unseen_values, first=place).rows
+            except Refusal as refusal:
+                errors[place] = refusal.detail.replace("$.rows[0]", f"$.rows[{place}]")
+            if len(errors) > _MAX_BAD_ROWS:
+                raise Refusal(422, f"Over {_MAX_BAD_ROWS} rows are bad. The first: {errors[min(errors)]}")
+        return ParsedRequest(rows, request.id, errors)
+
+    def _read_whole(self, body: bytes, unseen_values: Counter[str], first: int = 0) -> ParsedRequest:
+        """As `read`, refusing the body for any bad row. Messages count the rows from `first`."""
         with suppress(msgspec.DecodeError, KeyError, UnicodeError):
-            numbers = self._numeric_decoder.decode(body).rows
+            numeric = self._numeric_decoder.decode(body)
+            numbers = numeric.rows
             self._check_count(len(numbers))
             column_of = self._column_of.__getitem__
             rows = [SparseRow(list(map(column_of, row)), list(row.values())) for row in numbers]
-            _refuse_repeated_names(body, strings=sum(map(len, numbers)))
+            _refuse_repeated_names(body, strings=sum(map(len, numbers)) + _option_strings(numeric))
             if all(map(self._is_valid, rows)):
-                return rows
+                return ParsedRequest(rows, numeric.id, {} if numeric.partial else None)
         try:
-            records = self._decoder.decode(body).rows
+            request = self._decoder.decode(body)
         except msgspec.ValidationError as error:
             raise Refusal(422, f"The body has the wrong shape: {str(error)[:200]}. {_EXAMPLE}") from None
         except (msgspec.DecodeError, UnicodeError) as error:
             raise Refusal(400, f"The body is not JSON: {str(error)[:200]}. {_EXAMPLE}") from None
+        records = request.rows
         self._check_count(len(records))
         texts = sum(isinstance(cell, str) for record in records for cell in record.values())
-        _refuse_repeated_names(body, strings=sum(map(len, records)) + texts)
-        return [self._row(record, place, unseen_values) for place, record in enumerate(records)]
+        _refuse_repeated_names(body, strings=sum(map(len, records)) + texts + _option_strings(request))
+        unseen = Counter[str]()
+        rows = [self._row(record, place, unseen) for place, record in enumerate(records, first)]
+        unseen_values.update(unseen)
+        return ParsedRequest(rows, request.id, {} if request.partial else None)
 
     def matrix(self, rows: Sequence[SparseRow]) -> Matrix:
         """The `rows` as a matrix, which is sparse if the model is wide."""
@@ -242,22 +290,38 @@ class RowReader:
         )
 
 
+def _partial_request(body: bytes) -> _UnreadBody | None:
+    """The body with its rows unread, if it asks for a partial answer and nothing but its rows is wrong."""
+    with suppress(msgspec.DecodeError, ValueError, RecursionError):
+        request = msgspec.json.decode(body, type=_UnreadBody)
+        if request.partial:
+            _refuse_repeats(json.loads(body, object_pairs_hook=list, parse_int=str))
+            return request
+    return None
+
+
+def _option_strings(request: RequestBody | _NumericBody) -> int:
+    """The strings that a body surely has beside its rows: the names of its options, and their text."""
+    if request.id is None:
+        return int(request.partial)
+    ids = request.id if isinstance(request.id, list) else [request.id]
+    return int(request.partial) + 1 + sum(isinstance(each, str) for each in ids)
+
+
+def _refuse_repeats(pairs: list[tuple[str, object]]) -> None:
+    for name, count in Counter(name for name, _ in pairs).items():
+        if count > 1:
+            raise Refusal(422, f"The body gives {name[:_LONGEST_NAME]!r} twice in one object. Give it once.")
+
+
 def _refuse_repeated_names(body: bytes, strings: int) -> None:
     """Refuse a body that has a name twice in one object, since parsers differ on which of the two wins.
 
     The parsed rows hold this many `strings`, and "rows" is one more. If the body has two quotes for each,
     nothing was dropped, and the slow check is not needed.
     """
-
-    def check(pairs: list[tuple[str, object]]) -> None:
-        for name, count in Counter(name for name, _ in pairs).items():
-            if count > 1:
-                raise Refusal(
-                    422, f"The body gives {name[:_LONGEST_NAME]!r} twice in one object. Give it once."
-                )
-
     if body.count(b'"') != 2 * (strings + 1):
-        json.loads(body, object_pairs_hook=check, parse_int=str)
+        json.loads(body, object_pairs_hook=_refuse_repeats, parse_int=str)
 
 
 def _without_spaces(name: str) -> str:

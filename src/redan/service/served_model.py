@@ -153,6 +153,11 @@ class ServedModel:
             answer.unscored[doubtful] = True
         return answer
 
+    def scored_answer(self, rows: Sequence[SparseRow]) -> tuple[Answer, list[float]]:
+        """The model's own verdicts and scores, for the operator. The guard neither sees nor changes them."""
+        scores = self.detector.score(self._rounded(self.reader.matrix(rows)))
+        return Answer(flagged=scores > self.threshold, alerts=[], unscored=np.isnan(scores)), scores.tolist()
+
     def check(self) -> int:
         """Repair flipped bits and return their number. Raises IntegrityError for any other damage."""
         repaired = self._watch.check() if self._watch else 0
