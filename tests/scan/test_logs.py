@@ -13,8 +13,8 @@ from redan.data import Labels
 from redan.data.flows.argus import EXPORT_COMMAND
 from redan.scan import logs, traffic
 from redan.scan.logs import ReadCounts, read_log
-from redan.scan.logs.argus import argus_history, tcp_state
 from redan.scan.logs.conversion import FIELDS, columns_by_field, to_records
+from redan.scan.logs.states import history_of, tcp_state
 from redan.scan.probes import OUTCOMES
 from redan.scan.records import ConnState, Proto, address_text, history_text, in_order, is_unsolicited
 
@@ -147,7 +147,7 @@ def test_argus_flags_give_zeeks_states():
         "SPA_SPA S1,FSPA_SPA S2,SPA_FSPA S3,SPA_SRPA RSTR,SR_ RSTOS0,_FSPA SHR,PA_PA OTH,A_R RSTRH,R_ OTH"
     )
     for flags, state in map(str.split, states.split(",")):
-        assert tcp_state(argus_history(flags)) == ConnState[state], flags
+        assert tcp_state(history_of(flags)) == ConnState[state], flags
     for state, history, *_ in (outcome for outcomes in OUTCOMES.values() for outcome in outcomes):
         assert tcp_state(history) == ConnState[state]
 

@@ -1,13 +1,10 @@
 """Flow meters over synthetic packets, to check the presets against: a small CICFlowMeter, and Argus."""
 
-import os
-import shutil
-import struct
-import subprocess
 from dataclasses import dataclass
 
 import numpy as np
-import pytest
+
+from support.captures import UDP, Connection, Segment, argus_records, write_capture
 
 
 @dataclass(frozen=True)
@@ -104,25 +101,8 @@ def argus_file(folder, flows):
 
     Each flow lists its packets as (seconds, whether from the source, bytes of payload).
     """
-    argus = shutil.which("argus", path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
-    if not argus or not shutil.which("ra"):
-        pytest.skip("Argus is not installed")
-    packets = []
-    for number, flow in enumerate(flows):
-        ends = [(bytes([192, 0, 2, 1]), 20_000 + number), (bytes([192, 0, 2, 2]), 9999)]
-        for seconds, forward, size in flow:
-            (source, source_port), (target, port) = ends if forward else ends[::-1]
-            ethernet = b"\2\0" + target + b"\2\0" + source + b"\x08\0"
-            ip = struct.pack("!BBHHHBBH", 0x45, 0, 28 + size, 1, 0, 64, 17, 0) + source + target
-            udp = struct.pack("!HHHH", source_port, port, 8 + size, 0) + bytes(size)
-            packets.append((1_700_000_000_000_000 + round(1e6 * seconds), ethernet + ip + udp))
-    capture = struct.pack("=IHHiIII", 0xA1B2C3D4, 2, 4, 0, 0, 65535, 1)
-    for microseconds, frame in sorted(packets):
-        capture += struct.pack("=IIII", *divmod(microseconds, 10**6), len(frame), len(frame)) + frame
-    pcap, records = folder / "flows.pcap", folder / "flows.argus"
-    pcap.write_bytes(capture)
-    records.unlink(missing_ok=True)
-    # -A and -Z add payload and packet sizes, -S keeps each flow in one record, and -P 0 listens on no port.
-    command = [argus, "-X", "-P", "0", "-A", "-Z", "-S", "3600", "-r", pcap, "-w", records]
-    subprocess.run(command, check=True, capture_output=True, timeout=60)
-    return records
+    connections = [
+        Connection([Segment(*packet) for packet in flow], 20_000 + number, 9999, UDP)
+        for number, flow in enumerate(flows)
+    ]
+    return argus_records(write_capture(folder / "flows.pcap", connections))

@@ -23,8 +23,10 @@ from redan.core.spool import Spool
 from redan.data import roles
 from redan.data.assemble import RawChunks, assemble
 from redan.data.discovery import JSON_SUFFIXES, DataFiles, Paths, format_suffix
-from redan.data.flows import cicflowmeter, zeek
+from redan.data.flows import cicflowmeter, sensor_logs, zeek
 from redan.data.flows.layouts import in_own_spelling, recognise
+from redan.data.flows.parser import is_eve, sniff_log
+from redan.data.flows.sensors import sensor_of
 from redan.data.formats import arff, drebin, jsonlines, npz, parquet, svmlight, xlsx
 from redan.data.formats.delimited import TextColumns, read_delimited
 from redan.data.formats.dialect import sniff
@@ -257,6 +259,8 @@ def _read_parts(path: Path, text_columns: TextColumns, streamed: bool) -> Iterat
     text = prefetch(chain([start], rest))
     if zeek.is_log(start):
         parts = zeek.read_log(source, text)
+    elif is_eve(start):
+        parts = sensor_logs.read_events(source, text)
     elif arff.is_arff(start):
         parts = arff.read_arff(source, text, text_columns)
     elif jsonlines.is_json(start) or (start and format_suffix(path) in JSON_SUFFIXES):
@@ -264,7 +268,9 @@ def _read_parts(path: Path, text_columns: TextColumns, streamed: bool) -> Iterat
     elif svmlight.is_svmlight(start):
         parts = svmlight.read_svmlight(source, text)
     else:
-        parts = read_delimited(source, text, sniff(start, source), text_columns)
+        dialect = sniff_log(start, source)
+        lines = sensor_logs.without_fillers(sensor_of(dialect.names), text)
+        parts = read_delimited(source, lines, dialect, text_columns)
     return (replace(zeek.split_joined_labels(part), dtypes={}, parsed=True) for part in prefetch(parts))
 
 

@@ -1,1 +1,1 @@
-"""Flow records of Argus, CICFlowMeter and Zeek: the only parsers of these layouts."""
+"""Flow records of every sensor: the only parsers of their layouts."""

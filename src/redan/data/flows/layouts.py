@@ -1,11 +1,12 @@
-"""The flow layouts that Redan recognises by their columns: Argus, CICFlowMeter and Zeek."""
+"""The flow layouts that Redan recognises by their columns."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from redan.core.text import plural
 from redan.data import roles
-from redan.data.flows import argus, cicflowmeter, zeek
+from redan.data.flows import argus, cicflowmeter, sensor_logs, zeek
 from redan.data.flows.records import PreparedFlows
 from redan.data.raw_table import RawTable
 
@@ -52,6 +53,20 @@ LAYOUTS = (
         matches=zeek.matches,
         read=zeek.prepare,
         text=zeek.TEXT,
+    ),
+    *(
+        Layout(
+            name=name,
+            description=f"{records}: the features are their counts, protocol and TCP flags.",
+            matches=partial(sensor_logs.matches, name),
+            read=sensor_logs.prepare,
+            text=sensor_logs.TEXT,
+        )
+        for name, records in (
+            ("suricata", "Suricata's flow events"),
+            ("nfdump", "nfdump's records, one a row"),
+            ("vpc", "VPC flow records, one a row"),
+        )
     ),
 )
 

@@ -1,4 +1,4 @@
-"""The parser of connection logs: Zeek's TSV and JSON, and delimited exports such as those of Argus's `ra`.
+"""The parser of connection logs: Zeek's TSV and JSON, Suricata's JSON, and other sensors' delimited exports.
 
 It turns lines into columns of cells, and knows nothing of what the cells mean. A log may change its header
 midway, as joined or rotated logs do, and each line is read under the header above it.
@@ -7,18 +7,22 @@ A *strict* parser, as tables use, refuses a line with the wrong number of cells.
 `redan watch` uses, gives null for the cells that it cannot find, so that one broken line stops nothing.
 """
 
+import io
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
 from redan.core import limits
+from redan.core.arrays import Ints
 from redan.core.errors import InputError
 from redan.core.text import plural
-from redan.data.formats.dialect import sniff
+from redan.data import roles
+from redan.data.flows.sensors import FLAGS, SURICATA, sensor_of
+from redan.data.formats.dialect import Dialect, sniff
 from redan.data.formats.jsonlines import try_read_ndjson
 from redan.data.raw_table import clean_names
 from redan.data.streams import decode
@@ -29,6 +33,19 @@ _FIELDS_DIRECTIVE = re.compile(r"#fields([\x00-\x7f])(.+)")
 _MAX_JSON_BYTES = 2**13
 # Zeek's JSON leaves out unset keys, so the keys are gathered from this many records.
 _JSON_SAMPLE_LINES = 20
+_EVE_START = re.compile(rb'\s*\{(?=.*"timestamp":)(?!.*"flow\.start":).*"event_type":')
+# The keys that are read of Suricata's flow events, which the first lines of its log need not show.
+EVE_NUMBERS = ("src_port", "dest_port", *SURICATA.features[:5])
+_EVE_KEYS = (
+    *("timestamp", "event_type", *SURICATA.columns.values(), "app_proto", "flow.state", "flow.reason"),
+    *("flow.alerted", "tcp.tcp_flags", "tcp.state", *(f"tcp.{flag}" for flag in FLAGS)),
+)
+# A VPC flow log in the default format, with no header. CloudWatch's export puts a time before each line.
+_VPC_START = re.compile(rb"(\S+Z )?2 (\d{12}|unknown) eni-")
+_VPC_COLUMNS = (
+    *("timestamp", "version", "account-id", "interface-id", "srcaddr", "dstaddr", "srcport", "dstport"),
+    *("protocol", "packets", "bytes", "start", "end", "action", "log-status"),
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +59,8 @@ class LogHeader:
     is_csv: bool = False
     # The keys of JSON records that hold something other than numbers.
     text_keys: frozenset[str] = frozenset()
+    # Whether the records are Suricata's events, in which a dot in a name leads into an object.
+    is_eve: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,14 +70,18 @@ class LineBatch:
     header: LogHeader
     cells: pl.DataFrame
     text: bytes
-    first_line: int
+    # The number of each line in its file.
+    lines: Ints
 
     def without_fillers(self, rows: Sequence[int]) -> list[int]:
-        """Those of `rows` whose line is neither empty nor a repeat of the header."""
+        """Those of `rows` whose line is neither empty, nor a repeat of the header, nor a sensor's summary."""
         lines = self.text.split(b"\n")
         names = [name.encode() for name in self.cells.columns]
+        sensor = sensor_of(self.header.columns)
 
         def is_filler(line: bytes) -> bool:
+            if sensor and sensor.filler and sensor.filler.search(line):
+                return True
             repeats_header = self.header.is_csv and all(name in line for name in names)
             return repeats_header or not line.strip(b' \t\r,;|"')
 
@@ -131,11 +154,18 @@ class LogParser:
             first_line += header_lines
         if self._header is None or not text or text.isspace():
             return None
+        numbers = None
+        if self._header.is_eve:
+            text, numbers = _flow_events(text)
+            if not text:
+                return None
         if self._header.separator is None:
             cells = self._json_cells(text, self._header)
         else:
             cells = self._delimited_cells(text, self._header, self._header.separator, first_line)
-        return LineBatch(self._header, cells, text, first_line)
+        return LineBatch(
+            self._header, cells, text, first_line + (np.arange(cells.height) if numbers is None else numbers)
+        )
 
     def _detect_header(self, text: bytes) -> int:
         """Learn the layout of a log with no `#fields` line. Returns the lines above its records."""
@@ -147,7 +177,7 @@ class LogParser:
             header = _json_header(text)
             lines = 0
             if header is None:
-                dialect = sniff(text, self._source)
+                dialect = sniff_log(text, self._source)
                 header = LogHeader(dialect.names, dialect.separator, is_csv=True)
                 lines = dialect.preamble
             self._use(header)
@@ -199,14 +229,61 @@ class LogParser:
         schema = {name: pl.Float64 if name in numeric else pl.String for name in self._selected}
         line_ends = np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n"))
         is_plain = np.diff(line_ends, prepend=0).max() <= _MAX_JSON_BYTES and text.startswith(b"{")
-        if is_plain and (frame := try_read_ndjson(text, len(line_ends), schema)) is not None:
-            return frame
+        nested = _nested(schema) if header.is_eve else schema
+        if is_plain and (frame := try_read_ndjson(text, len(line_ends), nested)) is not None:
+            return (
+                frame.unnest(pl.selectors.struct(), separator=".").select(*schema) if header.is_eve else frame
+            )
         # Polars fails as a whole on one broken line, so such text is parsed line by line.
         records = [_json_record(line) for line in text.split(b"\n")[:-1]]
+        if header.is_eve:
+            records = list(map(flattened, records))
         return pl.DataFrame(
-            pl.Series(name, [ascii(record.get(name, "")).strip("'") for record in records], pl.String)
+            pl.Series(name, [_cell_text(record.get(name)) for record in records], pl.String)
             for name in schema
         )
+
+
+def is_eve(start: bytes) -> bool:
+    """Whether a file that starts so is Suricata's eve.json."""
+    return _EVE_START.match(start, endpos=_MAX_JSON_BYTES) is not None
+
+
+def sniff_log(start: bytes, source: str) -> Dialect:
+    """The dialect of a delimited file. The columns of a VPC flow log with no header get their names."""
+    if found := _VPC_START.match(start):
+        return Dialect(" ", names=_VPC_COLUMNS if found[1] else _VPC_COLUMNS[1:])
+    return sniff(start, source)
+
+
+def flattened(record: Mapping[str, object]) -> dict[str, object]:
+    """A record in which the keys of its objects stand under dotted names, such as `flow.age`."""
+    objects = {name: value for name, value in record.items() if isinstance(value, dict)}
+    inner = {f"{name}.{key}": cell for name, value in objects.items() for key, cell in value.items()}
+    return {name: value for name, value in record.items() if name not in objects} | inner
+
+
+def _cell_text(value: object) -> str | None:
+    if isinstance(value, bool):
+        return json.dumps(value)
+    return None if value is None else ascii(value).strip("'")
+
+
+def _nested(schema: Mapping[str, type[pl.DataType]]) -> dict[str, type[pl.DataType] | pl.Struct]:
+    """The schema in which dotted names are the fields of structs."""
+    objects: dict[str, dict[str, type[pl.DataType]]] = {}
+    for name, dtype in schema.items():
+        outer, _, inner = name.rpartition(".")
+        objects.setdefault(outer, {})[inner] = dtype
+    return {**objects.pop("", {}), **{name: pl.Struct(fields) for name, fields in objects.items()}}
+
+
+def _flow_events(text: bytes) -> tuple[bytes, Ints]:
+    """Suricata's lines but for its other events, and the position of each among all."""
+    assert SURICATA.filler is not None
+    lines = io.BytesIO(text).readlines()
+    kept = [at for at, other in enumerate(map(SURICATA.filler.search, lines)) if not other]
+    return b"".join([lines[at] for at in kept]), np.array(kept, np.int64)
 
 
 def _next_directive(text: bytes, start: int) -> int:
@@ -224,6 +301,9 @@ def _json_header(text: bytes) -> LogHeader | None:
     merged = {key: value for line in lines for key, value in _json_record(line).items()}
     if not merged:
         return None
+    if any(map(is_eve, lines)):
+        keys = (*_EVE_KEYS, *filter(roles.names_label, merged))
+        return LogHeader(keys, separator=None, text_keys=frozenset(keys).difference(EVE_NUMBERS), is_eve=True)
     text_keys = frozenset(key for key, value in merged.items() if type(value) not in (int, float))
     return LogHeader(tuple(merged), separator=None, text_keys=text_keys)
 

@@ -52,7 +52,7 @@ def read_log(source: str, chunks: Iterable[bytes]) -> Iterator[RawTable]:
 
 
 def _raw_table(source: str, batch: LineBatch) -> RawTable:
-    frame, lines = batch.cells, batch.first_line + np.arange(batch.cells.height)
+    frame, lines = batch.cells, batch.lines
     if frame.to_series(-1).has_nulls():
         filled = np.array([bool(line.strip()) for line in batch.text.split(b"\n")[:-1]])
         frame, lines = frame.filter(filled), lines[filled]

@@ -63,7 +63,7 @@ def read_json(source: str, chunks: Iterable[bytes]) -> Iterator[RawTable]:
 
 
 def try_read_ndjson(
-    text: bytes, height: int, schema: Mapping[str, type[pl.DataType]] | None = None
+    text: bytes, height: int, schema: Mapping[str, type[pl.DataType] | pl.Struct] | None = None
 ) -> pl.DataFrame | None:
     """Polars' quick reading of `height` lines. None if it fails or drops one, which leaves them to `json`."""
     try:

@@ -1,4 +1,4 @@
-"""Connection logs of Zeek, Argus and TON_IoT as connection records."""
+"""Connection logs of any sensor as connection records."""
 
 from redan.scan.logs.reading import (
     ConnectionReader,

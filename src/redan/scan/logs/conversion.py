@@ -1,4 +1,4 @@
-"""Connection records and their labels, from the columns of a log of Zeek, TON_IoT or Argus."""
+"""Connection records and their labels, from the columns of a log."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,10 +15,11 @@ from redan.data import roles
 from redan.data.cells import to_text
 from redan.data.flows.argus import EXPORT_COMMAND
 from redan.data.flows.records import seconds
+from redan.data.flows.sensors import ETHERNET_HEADER, FLAGS, SECONDS, SIDES, TON_IOT, Sensor
 from redan.data.flows.zeek import LABEL_JOINT
 from redan.data.labels import Labels, fold
 from redan.data.values import MISSING
-from redan.scan.logs import argus, cells
+from redan.scan.logs import argus, cells, states
 from redan.scan.records import (
     AMOUNTS,
     BENIGN,
@@ -46,12 +47,7 @@ FIELDS = {
     "history": ("history",),
     "duration": ("duration", "Dur"),
     "missed_bytes": ("missed_bytes",),
-    "orig_bytes": ("orig_bytes", "src_bytes"),
-    "resp_bytes": ("resp_bytes", "dst_bytes"),
-    "orig_pkts": ("orig_pkts", "src_pkts"),
-    "resp_pkts": ("resp_pkts", "dst_pkts"),
-    "orig_ip_bytes": ("orig_ip_bytes", "src_ip_bytes"),
-    "resp_ip_bytes": ("resp_ip_bytes", "dst_ip_bytes"),
+    **{name: (name, ton_iot) for name, ton_iot in TON_IOT.items()},
 }
 # Argus counts whole frames, under names that TON_IoT uses for payload.
 _ARGUS_FIELDS = FIELDS | {
@@ -68,7 +64,7 @@ _REQUIRED = ("ts", "source", "target", "source_port", "port", "proto")
 _PROTOCOLS = {
     **dict.fromkeys(("tcp", "6"), Proto.TCP),
     **dict.fromkeys(("udp", "17", "rtp", "rtcp", "udt"), Proto.UDP),
-    **dict.fromkeys(("icmp", "1", "ipv6-icmp"), Proto.ICMP),
+    **dict.fromkeys(("icmp", "1", "ipv6-icmp", "icmp6", "58"), Proto.ICMP),
 }
 _SCAN_WORDS = re.compile(r"scan|recon")
 _BENIGN_WORDS = re.compile(r"^(0|false|benign|normal)$|from-normal")
@@ -101,14 +97,34 @@ def columns_by_field(header: Iterable[str], source: str) -> dict[str, str]:
         remedy = f"Export Argus's flows with: {EXPORT_COMMAND}"
     else:
         absent = [spellings[field][0] for field in (*_REQUIRED, "state", "resp_pkts") if field not in found]
-        remedy = "Give Zeek's conn.log, Argus flows or a TON_IoT network table."
+        remedy = "Give a log of Zeek, Argus, Suricata, nfdump, NFStream or a VPC, or map it with --columns."
     if absent:
         raise InputError(f"{source} is not a connection log: it lacks {listing(absent)}. {remedy}")
     return found
 
 
-def to_records(columns: Mapping[str, pl.Series], source: str) -> tuple[Records, Bools]:
-    """A record for each row of `columns`, which are by field, and which of the rows could be read."""
+def sensor_in(header: Iterable[str], sensor: Sensor, source: str) -> Sensor:
+    """The sensor in the header's spelling. A header that lacks a required field is refused."""
+    found = sensor.in_spelling_of(header)
+    # A user's mapping has no column to spare.
+    needed = [*_REQUIRED, *(sensor.columns if sensor.is_mapping else ())]
+    if absent := dict.fromkeys(
+        sensor.columns.get(name, name) for name in needed if name not in found.columns
+    ):
+        raise InputError(
+            f"{source}, read as {sensor.name}, lacks {listing(absent)}. Finding scans takes times, "
+            "addresses, ports and protocols: export those, or name their columns with --columns."
+        )
+    return found
+
+
+def to_records(
+    columns: Mapping[str, pl.Series], source: str, sensor: Sensor | None = None
+) -> tuple[Records, Bools]:
+    """A record for each row of `columns`, which are by field, and which of the rows could be read.
+
+    The records of a `sensor` have its flags for their history, and still need `states.complete`.
+    """
     records = np.zeros(len(columns["ts"]), CONNECTION)
     records["label"] = UNLABELLED
     ts = records["ts"] = seconds(columns["ts"]).to_numpy()
@@ -131,6 +147,10 @@ def to_records(columns: Mapping[str, pl.Series], source: str) -> tuple[Records, 
         readable &= valid
         if field in AMOUNTS:
             records[field] = amounts[field]
+    if sensor is not None:
+        _fill_from_sensor(records, columns, sensor)
+        # A line that was cut short has no packets, or none of their bytes.
+        return records, readable & columns["orig_bytes"].is_not_null().to_numpy() & (records["orig_pkts"] > 0)
     if "flags" in columns:
         argus.complete_records(records, columns["flags"], amounts, source)
         return records, readable
@@ -145,6 +165,26 @@ def to_records(columns: Mapping[str, pl.Series], source: str) -> tuple[Records, 
     if "service" in columns:
         records["service"] = cells.encode(columns["service"], _service)
     return records, readable
+
+
+def _fill_from_sensor(records: Records, columns: Mapping[str, pl.Series], sensor: Sensor) -> None:
+    """Put a sensor's duration in seconds, its sizes as those of IP packets, and its flags in the history."""
+    records["duration"] *= SECONDS[sensor.time_unit]
+    if "end" in columns:
+        records["duration"] = np.fmax(seconds(columns["end"]).to_numpy() - records["ts"], 0).round(6)
+    headers = np.where(records["proto"] == Proto.TCP, states.TCP_HEADERS, states.UDP_HEADERS)
+    to_add = {"payload": headers, "ip": 0, "frames": -ETHERNET_HEADER}[sensor.sizes]
+    for shift, side in zip((0, 8), SIDES, strict=True):
+        records[f"{side}_ip_bytes"] = np.maximum(
+            records[f"{side}_bytes"] + to_add * records[f"{side}_pkts"], 0
+        )
+        if f"{side}_flags" in columns:
+            records["history"] |= (
+                cells.encode(columns[f"{side}_flags"], sensor.flag_bits).astype("u2") << shift
+            )
+        for bit, flag in enumerate(FLAGS, shift):
+            if f"{side}_{flag}" in columns:
+                records["history"] |= (cells.numbers(columns[f"{side}_{flag}"]) > 0).astype("u2") << bit
 
 
 def _service(text: str) -> Service:

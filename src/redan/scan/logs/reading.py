@@ -16,11 +16,14 @@ from redan.core.text import plural
 from redan.data.flows import zeek
 from redan.data.flows.argus import EXPORT_COMMAND
 from redan.data.flows.parser import LineBatch, LogHeader, LogParser
+from redan.data.flows.sensors import SIDES, Sensor, sensor_of
 from redan.data.formats import parquet
 from redan.data.labels import AUTOMATIC, Labels
 from redan.data.reading import files_in
 from redan.data.streams import chunks, read_errors
-from redan.scan.logs.conversion import FIELDS, LogLabelColumns, columns_by_field, to_records
+from redan.scan.logs import states
+from redan.scan.logs.conversion import FIELDS, LogLabelColumns, columns_by_field, sensor_in, to_records
+from redan.scan.logs.joining import Joiner
 from redan.scan.records import Proto, Records, in_order
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -65,7 +68,7 @@ def unreadable_log(path: Path, counts: ReadCounts) -> InputError:
     """The refusal of a log in which most lines hold no record."""
     return InputError(
         f"Most lines of {path} cannot be read; the first is {counts.first_unreadable}. Each needs a time "
-        "with its date, IP addresses, ports as numbers and a state. "
+        "with its date, IP addresses, ports as numbers, and a state or counts. "
         f"With Argus, export with: {EXPORT_COMMAND}"
     )
 
@@ -79,11 +82,22 @@ def unknown_protocols(path: Path) -> InputError:
 
 
 class ConnectionReader:
-    """Turns the text of one log into records, and updates `counts`. Without `labels`, it reads none."""
+    """Turns the text of one log into records, and updates `counts`. Without `labels`, it reads none.
+
+    `sensor` is the user's mapping of the log's columns. Without it, they are recognised.
+    """
 
     def __init__(
-        self, source: str, counts: ReadCounts, labels: Labels | None = None, *, keep_cells: bool = False
+        self,
+        source: str,
+        counts: ReadCounts,
+        labels: Labels | None = None,
+        *,
+        keep_cells: bool = False,
+        sensor: Sensor | None = None,
     ) -> None:
+        self._mapping = self._sensor = sensor
+        self._joiner = Joiner()
         self._keep_cells = keep_cells
         self._source = source
         self._counts = counts
@@ -103,11 +117,21 @@ class ConnectionReader:
             if len((flows := self._flows(batch)).records):
                 yield flows
 
+    def finish(self) -> Iterator[FlowBatch]:
+        """The one-way records that still wait for their replies. Call it when no more lines are at hand."""
+        if len((flows := self._completed(*self._joiner.take(everything=True))).records):
+            yield flows
+
     def _select(self, header: LogHeader) -> list[str]:
-        columns = columns_by_field(header.columns, self._source)
-        if header.separator is None:
-            # Zeek's JSON leaves out what is unset, so its own names stand in for those not seen yet.
-            columns = {name: spellings[0] for name, spellings in FIELDS.items()} | columns
+        if sensor := self._mapping or sensor_of(header.columns):
+            self._sensor = sensor_in(header.columns, sensor, self._source)
+            columns = dict(self._sensor.columns)
+        else:
+            columns = columns_by_field(header.columns, self._source)
+            self._sensor = None
+            if header.separator is None:
+                # Zeek's JSON leaves out what is unset, so its own names stand in for those not seen yet.
+                columns = {name: spellings[0] for name, spellings in FIELDS.items()} | columns
         self._columns = columns
         selected = list(columns.values())
         if self._keep_cells:
@@ -124,7 +148,7 @@ class ConnectionReader:
         if batch.header.is_csv and batch.header.separator != ",":
             for name in cells.keys() & {"ts", "duration"}:
                 cells[name] = cells[name].str.replace(",", ".", literal=True)
-        records, readable = to_records(cells, self._source)
+        records, readable = to_records(cells, self._source, self._sensor)
         if self._label_columns is not None:
             records["label"] = self._label_columns.classes(batch.cells)
         if not readable.all():
@@ -132,13 +156,23 @@ class ConnectionReader:
             records = records[readable]
         self._counts.records += len(records)
         self._counts.known_protocol += int(np.count_nonzero(records["proto"] != Proto.OTHER))
-        return FlowBatch(records, batch.cells.filter(readable) if self._keep_cells else None)
+        kept = batch.cells.filter(readable) if self._keep_cells else None
+        if self._sensor is not None and self._sensor.one_way:
+            self._joiner.add(records, kept)
+            records, kept = self._joiner.take(everything=False)
+        return self._completed(records, kept)
+
+    def _completed(self, records: Records, cells: pl.DataFrame | None) -> FlowBatch:
+        if self._sensor is not None:
+            states.infer_flags(records, self._sensor)
+            states.complete(records, without_payload=() if self._sensor.sizes == "payload" else SIDES)
+        return FlowBatch(records, cells)
 
     def _count_unreadable(self, batch: LineBatch, unreadable: Bools) -> None:
         rows = batch.without_fillers(np.flatnonzero(unreadable).tolist())
         self._counts.unreadable += len(rows)
         if rows and not self._counts.first_unreadable:
-            self._counts.first_unreadable = f"{self._source}, line {batch.first_line + rows[0]}"
+            self._counts.first_unreadable = f"{self._source}, line {batch.lines[rows[0]]}"
 
 
 def _is_management(protocols: pl.Series) -> Bools:
@@ -178,12 +212,15 @@ def _parquet_as_csv(path: Path) -> Iterator[bytes]:
         raise InputError(f"Cannot read {path} as Parquet: {first_line(error)}. Export it again.") from error
 
 
-def oldest_first(paths: Paths) -> Sequence[Path]:
+def oldest_first(paths: Paths, sensor: Sensor | None = None) -> Sequence[Path]:
     """The files by the time of their first records, which names need not follow. A pipe keeps the order."""
 
     def start_time(path: Path) -> float:
-        reader = ConnectionReader(str(path), ReadCounts())
-        pieces = (flows.records for text in log_text(path, 2**16) for flows in reader.feed(text))
+        reader = ConnectionReader(str(path), ReadCounts(), sensor=sensor)
+        batches = (
+            flows for text in log_text(path, 2**16) for flows in (*reader.feed(text), *reader.finish())
+        )
+        pieces = (flows.records for flows in batches)
         return next((float(np.median(piece["ts"] + piece["duration"])) for piece in pieces), 0.0)
 
     files = log_files(paths)
@@ -191,15 +228,21 @@ def oldest_first(paths: Paths) -> Sequence[Path]:
 
 
 def read_pieces(
-    paths: Paths, counts: ReadCounts, labels: Labels | None = None, *, keep_cells: bool = False
+    paths: Paths,
+    counts: ReadCounts,
+    labels: Labels | None = None,
+    *,
+    keep_cells: bool = False,
+    sensor: Sensor | None = None,
 ) -> Iterator[FlowBatch]:
     """The records of finished logs, which may be compressed, in the order in which they stand."""
     files = log_files(paths)
     for path in files:
         before = replace(counts)
-        reader = ConnectionReader(str(path), counts, labels, keep_cells=keep_cells)
+        reader = ConnectionReader(str(path), counts, labels, keep_cells=keep_cells, sensor=sensor)
         for text in log_text(path, PIECE_BYTES):
             yield from reader.feed(text)
+        yield from reader.finish()
         records = counts.records - before.records
         if counts.unreadable - before.unreadable > max(records, 1):
             raise unreadable_log(path, counts)
@@ -210,11 +253,13 @@ def read_pieces(
         raise unknown_protocols(files[0])
 
 
-def read_log(paths: Paths, labels: Labels = AUTOMATIC, counts: ReadCounts | None = None) -> Records:
+def read_log(
+    paths: Paths, labels: Labels = AUTOMATIC, counts: ReadCounts | None = None, sensor: Sensor | None = None
+) -> Records:
     """All the records of finished logs, in order of time. A log with no labels counts as benign."""
     counts = counts or ReadCounts()
     pieces = []
-    for records, _ in read_pieces(paths, counts, labels):
+    for records, _ in read_pieces(paths, counts, labels, sensor=sensor):
         limits.CONNECTIONS.check(counts.records, "The log")
         pieces.append(records)
     return in_order(*pieces)

@@ -1,0 +1,35 @@
+"""A user's mapping of columns, which describes a flow table that Redan does not recognise."""
+
+import tomllib
+from pathlib import Path
+
+from redan.core import limits
+from redan.core.errors import InputError, listing, suggestion
+from redan.data.flows.sensors import FIELDS, SECONDS, Sensor
+
+_CHOICES = {"sizes": ("payload", "ip", "frames"), "time_unit": tuple(SECONDS), "one_way": (False, True)}
+
+
+def read_mapping(path: Path) -> Sensor:
+    """The sensor that a TOML file describes."""
+    try:
+        limits.RULES_BYTES.check(path.stat().st_size, path)
+        written = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read {path} as a mapping of columns: {error}. Give a TOML file.") from error
+    for key, value in written.items():
+        if key not in (known := (*_CHOICES, *FIELDS)):
+            hint = suggestion(key, known) or f" The keys are {', '.join(known)}."
+            raise InputError(f"{path}: there is no key {key!r}.{hint}")
+        if key in _CHOICES and value not in _CHOICES[key]:
+            raise InputError(f"{path}: {key} is {value!r}. Give one of {str(_CHOICES[key])[1:-1].lower()}.")
+        if key in FIELDS and not isinstance(value, str):
+            raise InputError(f"{path}: {key} is {value!r}. Give the name of a column, in quotes.")
+    # A wrong guess at the sizes or the unit would misprice every edit.
+    needed = ["sizes", "orig_pkts", "orig_bytes"]
+    needed += ["time_unit"] if "duration" in written else []
+    needed += [] if written.get("one_way") else ["resp_pkts", "resp_bytes"]
+    if absent := [key for key in needed if key not in written]:
+        raise InputError(f"{path} lacks {listing(absent)}. Add a line for each.")
+    settings = {key: written.pop(key) for key in _CHOICES if key in written}
+    return Sensor(name=str(path), columns=written, is_mapping=True, **settings)

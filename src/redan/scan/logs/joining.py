@@ -1,0 +1,94 @@
+"""Joining the one-way records of NetFlow and VPC flow logs into connections."""
+
+import numpy as np
+import polars as pl
+
+from redan.core.arrays import Ints
+from redan.data.flows.sensors import ACK, RST, SIDES, SYN
+from redan.scan.records import Records, join_records
+
+# The two directions of a connection start within this many seconds. AWS gives its times to about a minute.
+JOIN_SECONDS = 60
+# No record waits for its reply for more lines than this, which bounds the work and the memory.
+MAX_WAITING = 2**13
+_COUNTS = ("pkts", "bytes", "ip_bytes")
+_ENDS = (("source", "target"), ("source_high", "target_high"), ("source_port", "port"))
+# Odd multipliers that spread an endpoint's fields over 64 bits.
+_MIXERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x14057B7EF767814F)
+
+
+class Joiner:
+    """Holds the latest records of a log until their replies have had time to come.
+
+    Records come and go with their TCP flags in "history": the originator's in the low byte.
+    """
+
+    def __init__(self) -> None:
+        self._records = join_records([])
+        self._cells: pl.DataFrame | None = None
+
+    def add(self, records: Records, cells: pl.DataFrame | None) -> None:
+        """Take the next records, and their cells if those are kept."""
+        if cells is not None and self._cells is not None:
+            cells = pl.concat([self._cells, cells], how="diagonal_relaxed")
+        self._records, self._cells = join_records([self._records, records]), cells
+
+    def take(self, *, everything: bool) -> tuple[Records, pl.DataFrame | None]:
+        """The connections that have waited long enough, in the log's order.
+
+        With cells, the other lines of a connection stay too, as records in which no packet was sent.
+        """
+        records, cells = self._records, self._cells
+        if not len(records):
+            return records, cells
+        ends = records["ts"] + records["duration"]
+        waiting = int(np.argmax(ends > ends[-1] - JOIN_SECONDS))
+        settled = len(records) if everything else max(waiting, len(records) - MAX_WAITING)
+        order, starts = _groups(records)
+        group = np.empty(len(records), np.int64)
+        group[order] = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(records)))
+        is_ready = (np.minimum.reduceat(order, starts) < settled)[group]
+        self._records = records.take(np.flatnonzero(~is_ready))
+        self._cells = None if cells is None else cells.filter(~is_ready)
+        first = _originators(records, order, starts)
+        is_first = first[group] == np.arange(len(records))
+        _merge(records, order, starts, first, group)
+        if cells is None:
+            return records.take(np.flatnonzero(is_ready & is_first)), None
+        for name in ("history", "orig_pkts", "resp_pkts"):
+            records[name][~is_first] = 0
+        return records.take(np.flatnonzero(is_ready)), cells.filter(is_ready)
+
+
+def _groups(records: Records) -> tuple[Ints, Ints]:
+    """An order in which each connection's records are adjacent, and where each connection starts in it."""
+    sender, receiver = (
+        sum(records[pair[end]].astype(np.int64) * mixer for pair, mixer in zip(_ENDS, _MIXERS, strict=True))
+        for end in (0, 1)
+    )
+    key = np.minimum(sender, receiver) * _MIXERS[1] + np.maximum(sender, receiver) + records["proto"]
+    order = np.lexsort((records["ts"], key))
+    continues = (np.diff(key[order]) == 0) & (np.diff(records["ts"][order]) <= JOIN_SECONDS)
+    return order, np.flatnonzero(np.r_[True, ~continues])
+
+
+def _originators(records: Records, order: Ints, starts: Ints) -> Ints:
+    """A record of each connection's originator. Times are too coarse to show it, so flags and ports do."""
+    flags = records["history"].astype(np.int64)
+    opens, only_resets = flags & (SYN | ACK) == SYN, flags & (SYN | RST) == RST
+    rank = (2 * opens + ~only_resets) * 2**16 + records["source_port"]
+    return np.maximum.reduceat((rank * len(records) + np.arange(len(records)))[order], starts) % len(records)
+
+
+def _merge(records: Records, order: Ints, starts: Ints, first: Ints, group: Ints) -> None:
+    """Put each connection's totals, in place, in its record `first`."""
+    is_reply = np.logical_or.reduce([records[name] != records[name][first][group] for name, _ in _ENDS])
+    for count in _COUNTS:
+        sent, received = (records[f"{side}_{count}"] for side in SIDES)
+        totals = np.where(is_reply, [received, sent], [sent, received])
+        sent[first], received[first] = np.add.reduceat(totals[:, order], starts, axis=1)
+    flags = np.where(is_reply, records["history"].byteswap(), records["history"])
+    records["history"][first] = np.bitwise_or.reduceat(flags[order], starts)
+    start = np.minimum.reduceat(records["ts"][order], starts)
+    end = np.maximum.reduceat((records["ts"] + records["duration"])[order], starts)
+    records["ts"][first], records["duration"][first] = start, (end - start).round(6)
