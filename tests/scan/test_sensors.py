@@ -17,13 +17,12 @@ from redan.scan.watch import Watcher
 SCANNER = "198.51.100.7"
 
 
-def probe(at, port):
+def probe(at, port, source_port=61_000):
     """A half-open probe. The first ports are closed, and later ones open or filtered."""
     answer = [Segment(at + 0.002, False, 0, "RA")]
     if port == 35:
         answer = [Segment(at + 0.002, False, 0, "SA"), Segment(at + 0.004, True, 0, "R")]
-    # Scanners use a low source port to pass for replies.
-    return Connection([Segment(at, True, 0, "S"), *answer * (port < 38)], 20, port, source=SCANNER)
+    return Connection([Segment(at, True, 0, "S"), *answer * (port < 38)], source_port, port, source=SCANNER)
 
 
 def visit(at, number):
@@ -44,10 +43,10 @@ STATES = [
     state for k in range(20) for state in ("S0" if k > 16 else "RSTO" if k == 14 else "REJ", "SF", "SF")
 ]
 NF_HEADER = (
-    "FLOW_START_MILLISECONDS,IPV4_SRC_ADDR,L4_SRC_PORT,IPV4_DST_ADDR,L4_DST_PORT,PROTOCOL,other,"
-    "IN_PKTS,IN_BYTES,CLIENT_TCP_FLAGS,OUT_PKTS,OUT_BYTES,SERVER_TCP_FLAGS"
+    "FLOW_START_MILLISECONDS,FLOW_END_MILLISECONDS,IPV4_SRC_ADDR,L4_SRC_PORT,IPV4_DST_ADDR,L4_DST_PORT,"
+    "PROTOCOL,other,IN_PKTS,IN_BYTES,CLIENT_TCP_FLAGS,OUT_PKTS,OUT_BYTES,SERVER_TCP_FLAGS"
 )
-UNSW_HEADER = "Stime,srcip,sport,dstip,dsport,proto,dur,Spkts,sbytes,one,Dpkts,dbytes,other"
+UNSW_HEADER = "Stime,Ltime,srcip,sport,dstip,dsport,proto,dur,Spkts,sbytes,one,Dpkts,dbytes,other"
 CUSTOM_VPC = "start end dstaddr srcaddr dstport srcport protocol tcp-flags bytes packets log-status"
 WRITTEN = {
     "suricata": sensor_logs.suricata(CONNECTIONS),
@@ -74,7 +73,7 @@ def saved(folder, text):
 
 def alerts(log):
     return [
-        (alert["source"], alert["target"], alert["port"], alert["reason"])
+        (alert["source"], alert["target"], alert["reason"], alert["port"])
         for alert in Watcher(small()).read(log)
     ]
 
@@ -87,7 +86,9 @@ def test_the_same_scan_gives_the_same_alert_from_every_sensor(tmp_path, sensor):
     counts = ReadCounts()
     records = read_log(saved(tmp_path, text), counts=counts)
     assert not counts.unreadable
-    assert alerts(tmp_path / "flows") == expected
+    # With times in whole seconds, the alert may come at another probe.
+    compared = slice(-1 if sensor.startswith("vpc") else None)
+    assert [alert[compared] for alert in alerts(tmp_path / "flows")] == [expected[0][compared]]
     assert [address_text(low) for low in records["source"]] == [flow.source for flow in CONNECTIONS]
     for forward, side in ((True, "orig"), (False, "resp")):
         sides = [sensor_logs.side(flow, forward)[:2] for flow in CONNECTIONS]
@@ -95,6 +96,14 @@ def test_the_same_scan_gives_the_same_alert_from_every_sensor(tmp_path, sensor):
     states = [ConnState(state).name for state in records["state"]]
     closed = {"S1": "SF", "S2": "SF"} if sensor in UNFLAGGED else {}
     assert [closed.get(state, state) for state in states] == STATES
+
+
+@pytest.mark.parametrize(("fields", "options"), [(CUSTOM_VPC, 0), (sensor_logs.VPC_DEFAULT, 4)])
+def test_a_probe_from_a_low_port_is_not_taken_for_a_reply(tmp_path, fields, options):
+    flow = probe(0, 30, source_port=20)
+    flow.packets[0] = flow.packets[0]._replace(payload=options)
+    (record,) = read_log(saved(tmp_path, sensor_logs.vpc([flow], fields)))
+    assert (address_text(record["source"]), record["state"]) == (SCANNER, ConnState.REJ)
 
 
 @pytest.mark.parametrize("size", [200, 1500])
@@ -113,7 +122,7 @@ def test_replies_are_joined_across_pieces(tmp_path, monkeypatch, size):
 @pytest.mark.parametrize("sensor", ["suricata", "vpc", "nf-v3"])
 def test_damaged_lines_are_counted_and_a_log_of_them_is_refused(tmp_path, sensor):
     lines = WRITTEN[sensor].splitlines(keepends=True)
-    cut = lines[-1][:70] + b"\n"
+    cut = lines[-1][:-12] + b"\n"
     counts = ReadCounts()
     records = read_log(saved(tmp_path, b"".join([*lines[:30], cut, b"\xff\n", *lines[30:]])), counts=counts)
     assert (len(records), counts.unreadable) == (len(CONNECTIONS), 2)
@@ -159,7 +168,7 @@ resp_flags = "down flags"
 
 
 def test_any_other_table_is_read_through_a_mapping(tmp_path):
-    header = "when,client,from,server,to,l4,took,up n,up size,up flags,down n,down size,down flags"
+    header = "when,until,client,from,server,to,l4,took,up n,up size,up flags,down n,down size,down flags"
     log, mapping = saved(tmp_path, sensor_logs.two_way(CONNECTIONS, header)), tmp_path / "columns.toml"
     with pytest.raises(InputError, match="--columns"):
         read_log(log)

@@ -67,13 +67,14 @@ def vpc(connections, fields=VPC_DEFAULT):
 
 
 def two_way(connections, header):
-    """A table with these names for the time in ms, the ends, the duration, and each side's counts."""
+    """A table with these names for both times in ms, the ends, the duration, and each side's counts."""
     lines = [header]
     for flow in connections:
         start, end = flow.packets[0].seconds, flow.packets[-1].seconds
         ends = flow.source, flow.source_port, flow.target, flow.port, flow.proto
         cells = (
             round(1000 * (START + start)),
+            round(1000 * (START + end)),
             *ends,
             round(end - start, 6),
             *side(flow, True),

@@ -252,7 +252,8 @@ def is_eve(start: bytes) -> bool:
 def sniff_log(start: bytes, source: str) -> Dialect:
     """The dialect of a delimited file. The columns of a VPC flow log with no header get their names."""
     if found := _VPC_START.match(start):
-        return Dialect(" ", names=_VPC_COLUMNS if found[1] else _VPC_COLUMNS[1:])
+        names = _VPC_COLUMNS if found[1] else _VPC_COLUMNS[1:]
+        return Dialect(" ", names=names, header=names)
     return sniff(start, source)
 
 
@@ -282,8 +283,10 @@ def _flow_events(text: bytes) -> tuple[bytes, Ints]:
     """Suricata's lines but for its other events, and the position of each among all."""
     assert SURICATA.filler is not None
     lines = io.BytesIO(text).readlines()
-    kept = [at for at, other in enumerate(map(SURICATA.filler.search, lines)) if not other]
-    return b"".join([lines[at] for at in kept]), np.array(kept, np.int64)
+    # The plain search is much the quicker.
+    is_other = SURICATA.filler.search
+    kept = [at for at, line in enumerate(lines) if b'"event_type":"flow"' in line or not is_other(line)]
+    return text if len(kept) == len(lines) else b"".join([lines[at] for at in kept]), np.array(kept, np.int64)
 
 
 def _next_directive(text: bytes, start: int) -> int:

@@ -1,6 +1,8 @@
 """The fields that flow records of every layout share: counts, ports, start times and source addresses."""
 
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,6 +21,7 @@ _TIME_FORMATS = (
     "%d-%m-%Y %H:%M:%S%.f",
     "%d-%m-%Y %H:%M",
 )
+_ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,6})?(Z|[+-]\d\d:?\d\d|)")
 # As seconds, a larger time would be after the year 5000, so it is in milliseconds.
 _MAX_SECONDS = 1e11
 
@@ -102,6 +105,20 @@ def ports(cells: pl.Series) -> pl.Series:
 
 def seconds(cells: pl.Series) -> pl.Series:
     """Times as seconds since 1970, to the microsecond; null where unreadable. Dates are year or day first."""
+    iso = _ISO_TIME.fullmatch(cells[0] or "") if cells.dtype == pl.String and len(cells) else None
+    # NumPy is many times quicker than Polars, but takes no zone and fails as a whole on one stray cell.
+    if iso and (cells.str.len_bytes() == iso.end()).all(ignore_nulls=False):
+        zone = iso[1]
+        text = np.frombuffer(cells.str.join("").item().encode(), f"S{iso.end()}")
+        offset = int(zone[0] + "1") * (3600 * int(zone[1:3]) + 60 * int(zone[-2:])) if zone[1:] else 0
+        with suppress(ValueError):
+            times = text.astype(f"S{iso.start(1)}").astype("datetime64[us]")
+            if cells.str.ends_with(zone).all() and (times >= np.datetime64("1900")).all():
+                return pl.Series(cells.name, (times.astype(np.int64) - 10**6 * offset) / 1e6)
+    return _seconds_in_any_form(cells)
+
+
+def _seconds_in_any_form(cells: pl.Series) -> pl.Series:
     plain = to_numbers(cells)[0].to_numpy()
     micros = np.round(plain * np.where(plain > _MAX_SECONDS, 1e3, 1e6))
     micros[np.isinf(micros)] = np.nan

@@ -20,10 +20,10 @@ _ZERO, _NINE, _DOT = b"09."
 
 def encode(column: pl.Series, code: Callable[[str], int]) -> NDArray[np.int32]:
     """Each cell's `code`, worked out once for each distinct text. An unset cell is the empty text."""
-    column = to_text(column).fill_null("")
+    column = to_text(column).rechunk().fill_null("")
     distinct = column.unique()
     codes = [int(code("" if text.strip() in ("-", "(empty)") else text.strip())) for text in distinct]
-    return column.replace_strict(distinct, codes, return_dtype=pl.Int32).to_numpy()
+    return np.array(codes, np.int32)[column.cast(pl.Enum(distinct)).to_physical().to_numpy()]
 
 
 def numbers(column: pl.Series) -> Floats:

@@ -149,8 +149,10 @@ def to_records(
             records[field] = amounts[field]
     if sensor is not None:
         _fill_from_sensor(records, columns, sensor)
-        # A line that was cut short has no packets, or none of their bytes.
-        return records, readable & columns["orig_bytes"].is_not_null().to_numpy() & (records["orig_pkts"] > 0)
+        # A line that was cut short lacks a count, or ends before it starts.
+        for field in columns.keys() & {*AMOUNTS}:
+            readable &= columns[field].is_not_null().to_numpy()
+        return records, readable & (records["duration"] >= 0)
     if "flags" in columns:
         argus.complete_records(records, columns["flags"], amounts, source)
         return records, readable
@@ -171,7 +173,7 @@ def _fill_from_sensor(records: Records, columns: Mapping[str, pl.Series], sensor
     """Put a sensor's duration in seconds, its sizes as those of IP packets, and its flags in the history."""
     records["duration"] *= SECONDS[sensor.time_unit]
     if "end" in columns:
-        records["duration"] = np.fmax(seconds(columns["end"]).to_numpy() - records["ts"], 0).round(6)
+        records["duration"] = (seconds(columns["end"]).to_numpy() - records["ts"]).round(6)
     headers = np.where(records["proto"] == Proto.TCP, states.TCP_HEADERS, states.UDP_HEADERS)
     to_add = {"payload": headers, "ip": 0, "frames": -ETHERNET_HEADER}[sensor.sizes]
     for shift, side in zip((0, 8), SIDES, strict=True):

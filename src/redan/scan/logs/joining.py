@@ -5,6 +5,7 @@ import polars as pl
 
 from redan.core.arrays import Ints
 from redan.data.flows.sensors import ACK, RST, SIDES, SYN
+from redan.scan.logs.states import SYN_HEADERS, TCP_HEADERS
 from redan.scan.records import Records, join_records
 
 # The two directions of a connection start within this many seconds. AWS gives its times to about a minute.
@@ -29,6 +30,7 @@ class Joiner:
 
     def add(self, records: Records, cells: pl.DataFrame | None) -> None:
         """Take the next records, and their cells if those are kept."""
+        _orient(records)
         if cells is not None and self._cells is not None:
             cells = pl.concat([self._cells, cells], how="diagonal_relaxed")
         self._records, self._cells = join_records([self._records, records]), cells
@@ -60,6 +62,18 @@ class Joiner:
         return records.take(np.flatnonzero(is_ready)), cells.filter(is_ready)
 
 
+def _orient(records: Records) -> None:
+    """Mend, in place, the probes that `nfdump -b` has joined. It may keep the answer's flags and ends."""
+    flags = records["history"]
+    is_answer = (records["resp_pkts"] > 0) & ((flags & ~np.uint16(ACK) == RST) | (flags == SYN | ACK))
+    is_answer &= records["orig_ip_bytes"] <= SYN_HEADERS * records["orig_pkts"]
+    turned = np.flatnonzero(is_answer & (records["source_port"] < records["port"]))
+    for one, other in (*_ENDS, *((f"orig_{count}", f"resp_{count}") for count in _COUNTS)):
+        records[one][turned], records[other][turned] = records[other][turned], records[one][turned]
+    withdraws = (flags == SYN | ACK) & (records["orig_pkts"] > records["resp_pkts"])
+    flags[is_answer] = (flags << 8 | SYN | RST * withdraws)[is_answer]
+
+
 def _groups(records: Records) -> tuple[Ints, Ints]:
     """An order in which each connection's records are adjacent, and where each connection starts in it."""
     sender, receiver = (
@@ -76,6 +90,8 @@ def _originators(records: Records, order: Ints, starts: Ints) -> Ints:
     """A record of each connection's originator. Times are too coarse to show it, so flags and ports do."""
     flags = records["history"].astype(np.int64)
     opens, only_resets = flags & (SYN | ACK) == SYN, flags & (SYN | RST) == RST
+    # Where no flags are recorded: a reset has plain headers, and most SYNs have options.
+    only_resets |= (flags == 0) & (records["orig_ip_bytes"] == TCP_HEADERS * records["orig_pkts"])
     rank = (2 * opens + ~only_resets) * 2**16 + records["source_port"]
     return np.maximum.reduceat((rank * len(records) + np.arange(len(records)))[order], starts) % len(records)
 

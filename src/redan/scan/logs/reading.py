@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +30,8 @@ from redan.scan.records import Proto, Records, in_order
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 # The text that is parsed at once. A megabyte stays in the processor's cache.
 PIECE_BYTES = 2**20
+# Pieces whose lines are longer than this are joined to as many as `_MOST_JOINED` more.
+_SHORT_LINE_BYTES, _MOST_JOINED = 160, 3
 # A log that goes on is given up after this many lines, if not one of them is of use.
 ENOUGH_LINES = 100
 # The rows of a Parquet file that make about one piece of text.
@@ -197,7 +200,14 @@ def log_text(path: Path, size: int) -> Iterator[bytes]:
         with read_errors(path), path.open("rb") as file:
             if file.read(len(parquet.MAGIC)) == parquet.MAGIC:
                 return _parquet_as_csv(path)
+        return _with_enough_lines(chunks(path, limits.DATA_BYTES, size), size // _SHORT_LINE_BYTES)
     return chunks(path, limits.DATA_BYTES, size)
+
+
+def _with_enough_lines(pieces: Iterator[bytes], lines: int) -> Iterator[bytes]:
+    """The pieces, several at a time where lines are long. Each batch has a fixed cost, whatever it holds."""
+    for piece in pieces:
+        yield b"".join([piece, *islice(pieces, min(lines // max(piece.count(b"\n"), 1), _MOST_JOINED))])
 
 
 def _parquet_as_csv(path: Path) -> Iterator[bytes]:

@@ -12,7 +12,7 @@ from redan.data.flows.sensors import ACK, PSH, RST, SIDES, SYN, Sensor, letters_
 from redan.scan.records import ConnState, Proto, Records, history_bits
 
 # Bytes of IPv4 and transport headers: plain, with TCP's timestamps, and with the usual options of a SYN.
-TCP_HEADERS, UDP_HEADERS, _ACK_HEADERS, _SYN_HEADERS = 40, 28, 52, 60
+TCP_HEADERS, UDP_HEADERS, _ACK_HEADERS, SYN_HEADERS = 40, 28, 52, 60
 _IPV6_EXTRA = 20
 # Ethernet pads a shorter packet to this size.
 _SMALLEST_IN_FRAME = 46
@@ -97,9 +97,9 @@ def infer_flags(records: Records, sensor: Sensor) -> None:
     flags = np.array([records["history"] % 256, records["history"] >> 8], int)
     plain = _SMALLEST_IN_FRAME if sensor.sizes == "frames" else TCP_HEADERS
     refuses = (sizes[1] <= plain * packets[1]) & (packets[0] <= packets[1])
-    talks = (sizes > _SYN_HEADERS * packets).any(axis=0)
+    talks = (sizes > SYN_HEADERS * packets).any(axis=0)
     talks |= (packets >= _CONVERSATION_PACKETS).all(axis=0) & ~refuses
-    has_data = sizes > _ACK_HEADERS * packets + (_SYN_HEADERS - _ACK_HEADERS)
+    has_data = sizes > _ACK_HEADERS * packets + (SYN_HEADERS - _ACK_HEADERS)
     in_conversation = talks * (ACK | PSH * has_data)
     if sensor.columns.keys().isdisjoint({"orig_flags", "orig_syn"}):
         flags[0] = SYN | RST * (~talks & (packets[0] > packets[1]) & (packets[1] > 0))
