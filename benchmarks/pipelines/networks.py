@@ -13,8 +13,8 @@ from benchmarks.support.workloads import Kind, Workload
 EPOCHS, BATCH = 15, 128
 # An autoencoder's threshold flags this share of the benign training rows.
 FALSE_POSITIVES = 0.1
-# A column with at most this many whole values from 0 is embedded.
-MOST_CODES = 256
+# A column of whole numbers from 0 counts as categorical up to these sizes: if it is fixed, and if not.
+MOST_CODES, MOST_EDITED_CODES = 256, 10
 
 
 class Scaler(nn.Module):
@@ -32,16 +32,26 @@ class Scaler(nn.Module):
 
 
 class Embedded(nn.Module):
-    """The scaled columns, beside embeddings of the two fixed columns that have the most codes."""
+    """The scaled columns, beside embeddings of the two columns that have the most codes."""
 
     def __init__(self, rows: Tensor, load: Workload) -> None:
         super().__init__()
         every = np.vstack([load.X, load.malicious])
         fixed = {entry["names"][0] for entry in load.rules["features"] if entry["allow"] == "none"}
-        is_code = np.isin(every, range(MOST_CODES)).all(axis=0) & np.isin(load.X.columns, list(fixed))
-        self.columns = np.argsort(-every.max(axis=0) * is_code)[:2].tolist()
+        # The rules must keep a code within its table: they freeze it, or bound it as a whole number.
+        last = {
+            entry["names"][0]: entry["max"]
+            for entry in load.rules["features"]
+            if entry.get("integer") and entry.get("min") == 0
+        }
+        counts = np.maximum(every.max(axis=0), [last.get(name, 0) for name in load.X]) + 1
+        is_code = np.isin(every, range(MOST_CODES)).all(axis=0) & (counts <= MOST_CODES)
+        is_code &= np.isin(
+            load.X.columns, [*fixed, *(name for name in last if last[name] <= MOST_EDITED_CODES)]
+        )
+        self.columns = np.argsort(-counts * is_code, kind="stable")[:2].tolist()
         self.scaler = Scaler(rows)
-        self.tables = nn.ModuleList(nn.Embedding(int(every[:, j].max()) + 1, 4) for j in self.columns)
+        self.tables = nn.ModuleList(nn.Embedding(int(counts[j]), 4) for j in self.columns)
 
     def forward(self, x: Tensor) -> Tensor:
         looked_up = [table(x[:, j].long()) for table, j in zip(self.tables, self.columns, strict=True)]

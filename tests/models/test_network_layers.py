@@ -14,6 +14,8 @@ from torch.nn import functional
 import redan
 from redan.models.detector import DataFacts, Options
 from redan.models.load import as_detector
+from redan.search.normalisation import without_denominators
+from redan.search.problem import Problem
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 WIDTH = 8
@@ -58,7 +60,8 @@ NETWORKS = {
     "elu": lambda: around(nn.ELU(), nn.Linear(6, 6), nn.ELU(0.5), nn.Linear(6, 6), nn.SELU()),
     "softplus": lambda: around(nn.Softplus()),
     "residual": lambda: around(Step(lambda x, inner: x + inner(x).tanh(), nn.Linear(6, 6))),
-    "layer-norm": lambda: around(nn.LayerNorm(6), nn.ReLU()),
+    "layer-norm": lambda: around(nn.LayerNorm(6), nn.ReLU(), nn.Linear(6, 6), nn.ReLU(), nn.LayerNorm(6)),
+    "layer-norm-gelu": lambda: around(nn.LayerNorm(6), nn.GELU()),
     "max-pooling": lambda: convolution(nn.MaxPool1d(3, 2, 1), nn.Conv1d(3, 2, 2), nn.AdaptiveMaxPool1d(1)),
     "mean-pooling": lambda: convolution(nn.BatchNorm1d(3), nn.AvgPool1d(3, 2), nn.AdaptiveAvgPool1d(1)),
     "log1p": lambda: nn.Sequential(Step(lambda x: (x.log1p() - 0.5) / 0.7), around(nn.ReLU())),
@@ -74,6 +77,9 @@ def network(name):
     """The module, and a function from rows to its scores."""
     torch.manual_seed(0)
     module = NETWORKS[name]().eval()
+    for part in module.modules():
+        if isinstance(part, nn.LayerNorm):
+            nn.init.normal_(part.weight), nn.init.normal_(part.bias)
 
     def score(rows):
         with torch.no_grad():
@@ -106,6 +112,17 @@ def test_pytorch_and_its_exports(name, tmp_path):
         assert_faithful(as_detector(path), COUNTS, score(COUNTS))
     torch.export.save(torch.export.export(module, (as_input(name, COUNTS),)), tmp_path / "model.pt2")
     np.testing.assert_allclose(as_detector(tmp_path / "model.pt2").score(COUNTS), score(COUNTS), atol=1e-6)
+
+
+@pytest.mark.parametrize(("name", "clears"), [("layer-norm", True), ("layer-norm-gelu", False)])
+def test_clearing_denominators_keeps_every_verdict(name, clears):
+    module, score = network(name)
+    lowered = as_detector(nn.Sequential(module, nn.Sigmoid())).lower()
+    rows = RNG.normal(size=(500, WIDTH)) * RNG.choice([0.01, 1, 1000], (500, 1))
+    threshold = float(np.median(lowered.score(rows)))
+    cleared = without_denominators(Problem(None, score, lowered, threshold, 1.0)).lowered
+    assert clears == all("rsqrt" not in layer.names for layer in cleared.form.layers)
+    np.testing.assert_array_equal(cleared.score(rows) > threshold, lowered.score(rows) > threshold)
 
 
 def keras_model(name):

@@ -8,6 +8,7 @@ from redan.models.forms.composite import has_linear_leaves, map_forms, simple_fo
 from redan.rules.threat import Threat
 from redan.search.argmax import ArgmaxSearch
 from redan.search.flips.rescaled import RescaledSearch, needs_rescaling
+from redan.search.normalisation import without_denominators
 from redan.search.pools import PoolSearch
 from redan.search.problem import Problem, Search
 from redan.search.sequence import SearchSequence
@@ -80,7 +81,7 @@ def _bounding_search(problem: Problem) -> Search:
     from redan.search.blackbox import numeric
     from redan.search.boxes import packing, search
 
-    problem = _kernels_as_networks(problem)
+    problem = without_denominators(_kernels_as_networks(problem))
     if not packing.can_bound(problem.lowered):
         return numeric.SamplingSearch(problem)
     if problem.lowered is not None and isinstance(problem.lowered.form, Dense | Linear):
