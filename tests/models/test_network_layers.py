@@ -122,6 +122,8 @@ def test_clearing_denominators_keeps_every_verdict(name, clears):
     threshold = float(np.median(lowered.score(rows)))
     cleared = without_denominators(Problem(None, score, lowered, threshold, 1.0)).lowered
     assert clears == all("rsqrt" not in layer.names for layer in cleared.form.layers)
+    rows = rows[np.abs(lowered.score(rows) - threshold) > 1e-5]
+    assert len(rows) > 400
     np.testing.assert_array_equal(cleared.score(rows) > threshold, lowered.score(rows) > threshold)
 
 

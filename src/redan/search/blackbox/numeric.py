@@ -2,6 +2,7 @@
 
 Every round asks the model about a batch of edits of each row. Until one passes, they are spread over the
 budget and around the lowest score so far; afterwards, they are cheaper variants of the best evasion.
+Where many columns move, some rounds are followed by a step along the gradient (`slopes`).
 
 Sampling proves nothing. A row with few enough whole-number edits has them all scored, which does. Any other
 row's bound is the cost of the smallest edit that the rules allow.
@@ -14,11 +15,14 @@ from redan.rules.edits import Proposals
 from redan.rules.ranges import worst_scores
 from redan.rules.threat import COST_MARGIN, settle
 from redan.search.blackbox.edit_space import EditSpace
+from redan.search.blackbox.slopes import Descent
 from redan.search.problem import Findings, Problem
 
 # The rounds of sampling at effort 1, and the edits of each row in a round.
 ROUNDS = 24
 EDITS_PER_ROUND = 96
+# With more columns than this, sampling alone falls behind gradient attacks, so half the rounds take a step.
+_FEW_COLUMNS = 3
 # A discrete space of at most this many edits is tried whole, which proves the answer.
 MOST_ENUMERATED = 4096
 _MOST_SCALING_ROUNDS = 64
@@ -56,7 +60,14 @@ class SamplingSearch:
             if not problem.threat.ranged:
                 lower[row] = min(samplers[row].cost, samplers[row].unscored_cost)
         sampled = [row for row in every if row not in listed]
+        descents = {
+            row: Descent(spaces[row], samplers[row].rng)
+            for row in sampled
+            if len(spaces[row].old) > _FEW_COLUMNS
+        }
         for turn in range(self.rounds):
+            if turn % 2 == 0:
+                descents = self._descend(X, samplers, descents)
             self._ask(X, samplers, {row: samplers[row].draw(turn) for row in sampled})
         for _ in range(_MOST_SCALING_ROUNDS):
             asked = {
@@ -76,12 +87,26 @@ class SamplingSearch:
         lower = settle(np.minimum(lower, problem.budget * COST_MARGIN + 1e-300))
         return Findings(lower, Proposals.joined(Proposals.none(), *found))
 
+    def _descend(
+        self, X: Matrix, samplers: list["_RowSampler"], descents: dict[int, Descent]
+    ) -> dict[int, Descent]:
+        """Take one step for each of these rows. Returns those whose score has a slope."""
+        caps = {row: min(samplers[row].cost, self.problem.budget) for row in descents}
+        probes = {row: descent.probes(samplers[row].centre, caps[row]) for row, descent in descents.items()}
+        steps = {
+            row: descents[row].steps(scores, costs < np.inf, caps[row], samplers[row].found)
+            for row, (scores, costs) in self._ask(X, samplers, probes).items()
+        }
+        steps = {row: edits for row, edits in steps.items() if len(edits)}
+        self._ask(X, samplers, steps)
+        return {row: descents[row] for row in steps}
+
     def _ask(
         self, X: Matrix, samplers: list["_RowSampler"], asked: dict[int, Floats], allowance: float = 0.0
-    ) -> None:
-        """Score each row's edits, in calls of bounded size, and tell its sampler."""
+    ) -> dict[int, tuple[Floats, Floats]]:
+        """Score each row's edits, in calls of bounded size, and tell its sampler. Returns scores and costs."""
         if not asked:
-            return
+            return {}
         every = Proposals.joined(*(samplers[row].space.proposals(row, edits) for row, edits in asked.items()))
         scores, costs = np.empty((2, len(every.row)))
         for block in blocks(len(every.row), 4 * X.shape[1]):
@@ -91,9 +116,12 @@ class SamplingSearch:
             )
             costs[block] = np.where(applied.valid, applied.cost, np.inf)
         ends: Ints = np.cumsum([len(edits) for edits in asked.values()])
+        answers = {}
         for (row, edits), end in zip(asked.items(), ends, strict=True):
             own = slice(end - len(edits), end)
-            samplers[row].learn(edits, scores[own], costs[own], allowance)
+            answers[row] = scores[own], costs[own]
+            samplers[row].learn(edits, *answers[row], allowance)
+        return answers
 
 
 class _RowSampler:
@@ -113,6 +141,11 @@ class _RowSampler:
     def found(self) -> bool:
         """Whether `best` is an evasion."""
         return self.cost < np.inf
+
+    @property
+    def centre(self) -> Floats:
+        """Where the gradient is taken."""
+        return self.best if self.found else self.lowest_edit
 
     def learn(self, edits: Floats, scores: Floats, costs: Floats, allowance: float) -> None:
         """Take in a round's scores and costs. An invalid edit costs infinity.
