@@ -18,6 +18,7 @@ BENCHMARKS = {
     "audit-model-kinds": "exact audits of kernel machines, nearest neighbours and ensembles",
     "audit-pipelines": "the share left open behind each preprocessing step, and for each kind of model",
     "audit-networks": "audits of published networks, against CROWN with a MILP and against CAPGD",
+    "audit-sequences": "evasions of attention and recurrent networks, against FMN-L0 and CAPGD",
     "audit-scores": "the search on scores alone, against the optimum",
     "audit-trees": "audits of large tree ensembles, against Veritas",
     "audit-wide": "audits of 58,975 columns",
@@ -40,6 +41,7 @@ ONE_THREAD = (
     "audit-pipelines",
     "audit-scores",
     "audit-networks",
+    "audit-sequences",
     "audit-trees",
     "guard-evasion",
 )

@@ -63,10 +63,7 @@ def _trees(model: Any) -> tuple[list[tuple[Any, ...]], float]:
 def fmn_edits(model: Any, X: Any, removable: Any, steps: int = 1000) -> Any:
     """The edits that secml-torch's FMN-L0 needs on each row against a scikit-learn MLP, or inf."""
     import torch
-    from secmlt.adv.evasion.fmn import FMN
-    from secmlt.models.pytorch.base_pytorch_nn import BasePyTorchClassifier
 
-    torch.set_num_threads(1)
     layers: list[Any] = []
     for weights, bias in zip(model.coefs_, model.intercepts_, strict=True):
         if len(bias) == 1:
@@ -75,17 +72,27 @@ def fmn_edits(model: Any, X: Any, removable: Any, steps: int = 1000) -> Any:
         layer.weight.copy_(torch.tensor(weights.T))
         layer.bias.copy_(torch.tensor(bias))
         layers += [layer, torch.nn.ReLU()]
+    return fmn_on_module(torch.nn.Sequential(*layers[:-1]).eval(), model.predict, X, removable, steps)
+
+
+def fmn_on_module(module: Any, predict: Any, X: Any, removable: Any, steps: int) -> Any:
+    """The same against a PyTorch module that gives two logits. `predict` judges the edits."""
+    import torch
+    from secmlt.adv.evasion.fmn import FMN
+    from secmlt.models.pytorch.base_pytorch_nn import BasePyTorchClassifier
+
+    torch.set_num_threads(1)
     rows = torch.tensor(X, dtype=torch.float32)
     least = rows * torch.tensor(~removable)
     attack = FMN("l0", steps, step_size=1.0, lb=least, ub=torch.ones_like(rows), backend="native")
     data = torch.utils.data.TensorDataset(rows, torch.ones(len(X), dtype=torch.long))
-    network = BasePyTorchClassifier(torch.nn.Sequential(*layers[:-1]).eval())
+    network = BasePyTorchClassifier(module)
     moved = np.abs(
         next(iter(attack(network, torch.utils.data.DataLoader(data, len(X)))))[0].detach().numpy() - X
     )
     # Its answer is not 0/1. It is credited with the better of two ways of rounding.
     edits = np.full(len(X), np.inf)
     for flipped in (moved > 0.5, moved > 1e-6):
-        passes = model.predict(np.where(flipped, 1 - X, X)) == 0
+        passes = predict(np.where(flipped, 1 - X, X)) == 0
         edits = np.minimum(edits, np.where(passes, flipped.sum(axis=1), np.inf))
     return edits

@@ -60,7 +60,9 @@ NETWORKS = {
     "elu": lambda: around(nn.ELU(), nn.Linear(6, 6), nn.ELU(0.5), nn.Linear(6, 6), nn.SELU()),
     "softplus": lambda: around(nn.Softplus()),
     "residual": lambda: around(Step(lambda x, inner: x + inner(x).tanh(), nn.Linear(6, 6))),
-    "layer-norm": lambda: around(nn.LayerNorm(6), nn.ReLU(), nn.Linear(6, 6), nn.ReLU(), nn.LayerNorm(6)),
+    "layer-norm": lambda: around(
+        nn.LayerNorm(6), nn.ReLU(), nn.Linear(6, 6), nn.LeakyReLU(0.5), nn.LayerNorm(6)
+    ),
     "layer-norm-gelu": lambda: around(nn.LayerNorm(6), nn.GELU()),
     "max-pooling": lambda: convolution(nn.MaxPool1d(3, 2, 1), nn.Conv1d(3, 2, 2), nn.AdaptiveMaxPool1d(1)),
     "mean-pooling": lambda: convolution(nn.BatchNorm1d(3), nn.AvgPool1d(3, 2), nn.AdaptiveAvgPool1d(1)),
@@ -97,7 +99,9 @@ def as_input(name, rows):
 @pytest.mark.parametrize("name", NETWORKS)
 def test_pytorch_and_its_exports(name, tmp_path):
     module, score = network(name)
-    assert_faithful(as_detector(module, NAMED), COUNTS, score(COUNTS))
+    # A product is a difference of squares, whose rounding is allowed for at their size.
+    tolerance = 0.05 if "norm" in name else 2e-3
+    assert_faithful(as_detector(module, NAMED), COUNTS, score(COUNTS), tolerance)
     for opset in (13, 20):
         path = tmp_path / f"{opset}.onnx"
         torch.onnx.export(
@@ -109,7 +113,7 @@ def test_pytorch_and_its_exports(name, tmp_path):
             opset_version=opset,
             dynamo=False,
         )
-        assert_faithful(as_detector(path), COUNTS, score(COUNTS))
+        assert_faithful(as_detector(path), COUNTS, score(COUNTS), tolerance)
     torch.export.save(torch.export.export(module, (as_input(name, COUNTS),)), tmp_path / "model.pt2")
     np.testing.assert_allclose(as_detector(tmp_path / "model.pt2").score(COUNTS), score(COUNTS), atol=1e-6)
 
@@ -169,6 +173,21 @@ def test_audits_of_flips_agree_with_brute_force(name):
     scores = np.sort(score(every_row(WIDTH)))[20:100]
     gap = np.diff(scores).argmax()
     assert_exact(module, score, BITS, float(scores[gap : gap + 2].mean()))
+
+
+def test_a_recurrent_network_is_evaded_along_its_gradient():
+    """The LSTM's output rises with one weighted sum of 40 columns, so the cheapest L2 evasion is known."""
+    torch.manual_seed(0)
+    project, memory = nn.Linear(40, 1, bias=False), nn.LSTM(1, 1, batch_first=True, bias=False)
+    nn.init.ones_(memory.weight_ih_l0)
+    module = Step(lambda x, project, memory: memory(project(x)[:, None])[0][:, 0], project, memory)
+    weights = project.weight.detach().double().numpy()[0]
+    X = RNG.normal(size=(12, 40))
+    X *= np.sign(X @ weights)[:, None]
+    rules = {"combine": "l2", "features": [{"match": "f*", "allow": "both", "price": 1.0}]}
+    result = redan.audit(module, X, np.ones(len(X)), rules=rules, budget=4, threshold=0.0, jobs=1)
+    assert result.record["model"]["no_form"] and not result.summary["proven"]
+    np.testing.assert_allclose(result.rows["upper"], X @ weights / np.linalg.norm(weights), rtol=0.03)
 
 
 def audit_counts(name, columns, **entry):

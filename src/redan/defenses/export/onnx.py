@@ -81,7 +81,7 @@ def _layers(graph: _GraphBuilder, rows: str, lowered: Lowered) -> str:
     for layer in (Layer(first.weights[read], first.bias, first.activation), *rest):
         rows = graph.add("Add", graph.add("MatMul", rows, layer.weights), layer.bias)
         if layer.activation != "identity":
-            rows = graph.add(_ACTIVATIONS[layer.activation], rows)
+            rows = graph.add(_ACTIVATIONS[str(layer.activation)], rows)
     if isinstance(form, Linear) and len(first.bias) > 1:
         rows = graph.add("ReduceMax", rows, axes=[1])
     return rows

@@ -118,7 +118,7 @@ def embedding(table: Operand, codes: Operand) -> SymbolicTensor:
     x, count = codes.cells, len(table)
     check_size(x.units * count, x.units * count)
     each = x.take(np.repeat(np.arange(x.units), count))
-    distances = each.scaled(1.0, -np.tile(np.arange(count), x.units)).activated("code")
+    distances = each.scaled(1.0, -np.tile(np.arange(float(count)), x.units)).activated("code")
     chosen = distances.scaled(-1.0, 1.0).activated("relu")
     rows = np.asarray(table, np.float64).reshape(count, -1)
     looked_up = chosen.affine(sparse.block_diag([rows] * x.units, format="csr"))

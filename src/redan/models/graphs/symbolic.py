@@ -114,7 +114,7 @@ class SymbolicTensor:
     def reads(self) -> Bools:
         """The columns of the row that can affect it."""
         if isinstance(self.leaves, Layer):
-            return self.leaves.sizes.any(axis=1)
+            return self.leaves.sizes.sum(axis=1) > 0
         if self.leaves is not None:
             return np.ones(len(self.fill), bool)
         return (self.layers[0].sizes if self.layers else self.gross).sum(axis=1) > 0

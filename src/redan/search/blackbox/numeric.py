@@ -104,7 +104,7 @@ class SamplingSearch:
     def _ask(
         self, X: Matrix, samplers: list["_RowSampler"], asked: dict[int, Floats], allowance: float = 0.0
     ) -> dict[int, tuple[Floats, Floats]]:
-        """Score each row's edits, in calls of bounded size, and tell its sampler. Returns scores and costs."""
+        """Score each row's edits, in calls of bounded size. Its sampler gets the scores and costs too."""
         if not asked:
             return {}
         every = Proposals.joined(*(samplers[row].space.proposals(row, edits) for row, edits in asked.items()))

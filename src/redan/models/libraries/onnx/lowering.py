@@ -296,7 +296,8 @@ def _curve(operator: str, settings: Attributes, inputs: list[Operand]) -> Operan
 
 def _along_axes(operator: str, settings: Attributes, inputs: list[Operand]) -> Operand:
     """A reduction or a normalisation."""
-    x, second, third = [*inputs, None, None][:3]
+    x = inputs[0]
+    second, third = [*inputs[1:], None, None][:2]
     axes, keep = settings.get("axes", second), bool(settings.get("keepdims", 1))
     match operator:
         case "ReduceSum" | "ReduceMean":
