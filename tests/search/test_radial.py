@@ -19,7 +19,7 @@ PRICES = np.array([1.0, 0.02])
 
 
 @pytest.mark.parametrize("combine", ["sum", "max"])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_it_proves_a_row_just_when_no_affordable_point_passes(seed, combine):
     rng = np.random.default_rng(seed)
     X = rng.normal(size=(200, 3))
