@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.general_networks import TOTAL, in_float32, mixed_network
+from support.general_networks import in_float32, mixed_network
 from support.numeric_problems import cheapest, flow_problem, problem_of, sampled, threat_of
 
 from redan.core import jit
@@ -56,7 +56,7 @@ def test_lines_enclose_the_curve_and_nearly_touch_it(name):
             assert -1e-12 * (1 + np.abs(curve).max()) <= (side * gaps).min() <= 1e-12 + 0.05 * np.ptp(gaps)
 
 
-@pytest.mark.parametrize("name", sorted(set(NAMES) - set(TOTAL)))
+@pytest.mark.parametrize("name", [name for name in NAMES if SHAPES[name].least_input >= 0])
 def test_no_line_holds_outside_the_domain(name):
     for side in (BELOW, ABOVE):
         offset, (_, best_offset) = relaxed(NAMES.index(name), -0.5, 2.0, 1.0, side)

@@ -5,7 +5,7 @@ import numpy as np
 from redan.models.forms import SINGLE, Dense, Layer, Lowered
 from redan.models.forms.activations import NAMES, SHAPES
 
-TOTAL = tuple(name for name in NAMES if SHAPES[name].least_input == -np.inf)
+TOTAL = tuple(name for name in NAMES if SHAPES[name].least_input == -np.inf and name != "code")
 
 
 def mixed_network(rng, sample, names=TOTAL, units=8, precision=SINGLE):

@@ -78,14 +78,18 @@ def _numeric_search(problem: Problem) -> Search:
 
 
 def _bounding_search(problem: Problem) -> Search:
-    from redan.search.blackbox import numeric
+    from redan.search.blackbox import numeric, open_rows
     from redan.search.boxes import packing, search
 
     problem = without_denominators(_kernels_as_networks(problem))
     if not packing.can_bound(problem.lowered):
         return numeric.SamplingSearch(problem)
     if problem.lowered is not None and isinstance(problem.lowered.form, Dense | Linear):
-        return _network_search(problem, problem.lowered.form)
+        form = problem.lowered.form
+        first = _network_search(problem, form)
+        is_curved = isinstance(form, Dense) and not form.plain
+        has_many_columns = problem.threat.free.sum() > _FEW_COLUMNS
+        return open_rows.SampledWhereOpen(problem, first) if is_curved and has_many_columns else first
     return search.BoxSearch(problem)
 
 

@@ -179,7 +179,7 @@ def _pack_networks(forms: list[Form], rules: CompiledRules, fill: Floats) -> Pac
     layers = []
     weights = [np.empty(0)]
     biases = [np.empty(0)]
-    kinds = [np.empty(0, np.int64)]
+    kinds: list[Ints] = [np.empty(0, np.int64)]
     read = np.zeros(len(rules.columns), bool)
     n_weights = n_units = 0
     for form in forms:
