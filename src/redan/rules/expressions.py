@@ -47,6 +47,8 @@ OPERATIONS: dict[str, Callable[..., Floats]] = {
     "when": lambda test, a, b: np.asarray(np.where(test > 0, a, b)),
     # Some value from a to b, which the record does not settle. `share` says which to take.
     "between": lambda a, b, share: np.clip(a + share * (b - a), np.minimum(a, b), np.maximum(a, b)),
+    # A library's result for a: within `Expression.number` times its size, plus an absolute error.
+    "rounded": lambda a, _: a,
 }
 # The functions that a formula may call, and how many arguments each takes.
 _ARITY = {
@@ -77,14 +79,34 @@ CONSTANT = -1
 _LONG_TERM = 32
 
 
+@dataclass(frozen=True, eq=False)
+class Polyline:
+    """A function that is linear between the points (xs, ys), and level beyond them."""
+
+    xs: Floats
+    ys: Floats
+
+    def __post_init__(self) -> None:
+        fits = self.xs.ndim == 1 and self.xs.shape == self.ys.shape and len(self.xs)
+        if not (fits and np.isfinite([self.xs, self.ys]).all() and (self.xs[:-1] < self.xs[1:]).all()):
+            raise ValueError("a table's points are not finite and in order")
+
+    def __call__(self, x: Floats) -> Floats:
+        return np.where(np.isnan(x), np.nan, np.interp(x, self.xs, self.ys))
+
+
 @dataclass(frozen=True)
 class Expression:
-    """A number ("number"), a column ("column"), its unedited value ("old"), or one of OPERATIONS."""
+    """A number ("number"), a column ("column"), its unedited value ("old"), or one of OPERATIONS.
+
+    Only a model's preprocessing, and no rules file, has the operations "rounded" and "table".
+    """
 
     operation: str
     operands: tuple["Expression", ...] = ()
     number: float = 0.0
     column: int = -1
+    table: Polyline | None = None
 
     def columns(self) -> set[int]:
         """The columns whose current values it reads. A change to one of them recomputes it."""
@@ -134,7 +156,7 @@ class Expression:
         if self.operation == "between":
             values.append(np.asarray(range_share()))
         with np.errstate(all="ignore"):
-            result = OPERATIONS[self.operation](*values)
+            result = (self.table or OPERATIONS[self.operation])(*values)
         if memo is not None and self.extent[0] > _LONG_TERM and not self.ranged:
             memo[id(self)] = result
         return result
@@ -318,9 +340,9 @@ class _ExpressionReader:
         return sum_of([self.read(node, depth + 1), *reversed(terms)])
 
 
-def sum_of(terms: list[Expression]) -> Expression:
-    """The terms added as a balanced tree, so that a long sum is not a deep one."""
-    return _balanced(terms, lambda a, b: Expression("+", (a, b)))
+def sum_of(terms: list[Expression], operation: str = "+") -> Expression:
+    """The terms added, or otherwise joined, as a balanced tree, so that a long sum is not a deep one."""
+    return _balanced(terms, lambda a, b: Expression(operation, (a, b)))
 
 
 def _balanced(parts: list[Expression], join: Callable[[Expression, Expression], Expression]) -> Expression:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from redan.models.codes import require_valid_codes
-from redan.models.forms import Argmax, Blend, Dense, Kernel, Linear, Neighbours, Pool
+from redan.models.forms import Argmax, Blend, Dense, Kernel, Linear, Neighbours, Pool, Preprocessed
 from redan.models.forms.composite import has_linear_leaves, map_forms, simple_forms
 from redan.rules.threat import Threat
 from redan.search.argmax import ArgmaxSearch
@@ -28,6 +28,10 @@ def plan(problem: Problem) -> Search:
         return PoolSearch(problem, form, plan)
     if isinstance(form, Argmax):
         return ArgmaxSearch(problem, form, plan)
+    if form is not None and any(isinstance(part, Preprocessed) for part in simple_forms(form)):
+        from redan.search.preprocessed import plan_behind_stages
+
+        return plan_behind_stages(problem, plan if _only_flips(problem.threat) else None, _numeric_search)
     if form is not None and has_linear_leaves(form):
         from redan.search.envelopes import EnvelopeSearch
 

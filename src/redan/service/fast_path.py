@@ -7,7 +7,8 @@ import numpy as np
 
 from redan.core.arrays import Floats, Matrix, stored_cells
 from redan.models.detector import Detector, NotLowerable
-from redan.models.forms import Blend, Dense, Forest, Linear, Lowered
+from redan.models.forms import Blend, Dense, Forest, Linear, Lowered, Preprocessed
+from redan.models.forms.composite import simple_forms
 from redan.models.parity import checked_form
 
 # Libraries cast to float32, and each has its own way with what overflows. Smaller cells are safe.
@@ -24,7 +25,9 @@ def verified_form(detector: Detector, X: Matrix) -> Lowered | None:
     except NotLowerable:
         return None
     # The check passes over rows that the library refuses, and a conversion would answer those.
-    return None if np.isnan(scores).any() else converted
+    # The slack of a model behind stages is no bound.
+    has_stages = any(isinstance(part, Preprocessed) for part in simple_forms(converted.form))
+    return None if np.isnan(scores).any() or has_stages else converted
 
 
 def with_fast_path(detector: Detector, converted: Lowered, threshold: float) -> Detector:

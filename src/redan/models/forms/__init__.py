@@ -16,11 +16,13 @@ from redan.models.forms.link import DOUBLE, SINGLE, Link, Step
 from redan.models.forms.lstm import Lstm
 from redan.models.forms.neighbours import Neighbours
 from redan.models.forms.pool import Pool
+from redan.models.forms.preprocessed import Argument, Preprocessed, Stage
 
 __all__ = [
     "DOUBLE",
     "SINGLE",
     "Argmax",
+    "Argument",
     "Blend",
     "Chain",
     "Dense",
@@ -37,5 +39,7 @@ __all__ = [
     "Lstm",
     "Neighbours",
     "Pool",
+    "Preprocessed",
+    "Stage",
     "Step",
 ]

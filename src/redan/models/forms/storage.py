@@ -21,6 +21,7 @@ from redan.core.errors import InputError
 from redan.models.forms import (
     DOUBLE,
     Argmax,
+    Argument,
     Blend,
     Chain,
     Dense,
@@ -36,8 +37,11 @@ from redan.models.forms import (
     Lstm,
     Neighbours,
     Pool,
+    Preprocessed,
+    Stage,
     Step,
 )
+from redan.rules.expressions import Polyline
 
 # These names and the classes' field names are the file format. A field added later needs a default.
 FORMS: dict[str, type] = {
@@ -51,6 +55,7 @@ FORMS: dict[str, type] = {
     "pool": Pool,
     "hmm": Hmm,
     "lstm": Lstm,
+    "preprocessed": Preprocessed,
 }
 PARTS: dict[str, type] = {
     "lowered": Lowered,
@@ -59,6 +64,9 @@ PARTS: dict[str, type] = {
     "layer": Layer,
     "likeness": Likeness,
     "chain": Chain,
+    "stage": Stage,
+    "argument": Argument,
+    "polyline": Polyline,
 }
 _CLASSES = FORMS | PARTS
 _NAMES = {kind: name for name, kind in _CLASSES.items()}
@@ -184,6 +192,8 @@ def _is_sound(record: Any) -> bool:
             return bool(np.isfinite(record.weights).all()) and not unbounded
         case Argmax():
             return not any(isinstance(lead.form, Pool | Hmm | Lstm) for lead in record.members)
+        case Preprocessed():
+            return isinstance(record.inner, Forest | Linear | Dense | Kernel | Neighbours)
         case Lowered(form=Pool()) if record.link.steps:
             return False
         case Lowered():

@@ -30,6 +30,10 @@ from redan.search.boxes.registers import (
 
 # The relative error allowed to a logarithm or a power: 8 units in the last place.
 _LOG_ERROR = 2.0**-49
+# A relative error above the first is that of float32, whose largest number is a little above the second.
+_LEAST_SINGLE_ERROR, _LARGEST_SINGLE = 1e-8, 3e38
+# A rising table is bounded from at most this many runs of its points.
+_TABLE_RUNS = 64
 
 
 @helper
@@ -173,8 +177,54 @@ def _unary(code: int, a: Record) -> tuple[float, float, bool]:
 
 
 @helper
+def rounded_up(x: float, relative: float, absolute: float) -> float:
+    """The most that a library makes of x, given its errors. One that works in float32 overflows early."""
+    if relative > _LEAST_SINGLE_ERROR and x > _LARGEST_SINGLE:
+        return INF
+    return x + relative * abs(x) + absolute if abs(x) < INF else x
+
+
+@helper
+def _interpolate_table(xs: Floats, ys: Floats, x: float) -> tuple[int, float]:
+    """The number of a table's points at or below x, and its value at x."""
+    count, most = 0, len(xs)
+    while count < most:
+        middle = (count + most) // 2
+        count, most = (middle + 1, most) if xs[middle] <= x else (count, middle)
+    k = max(count - 1, 0)
+    if 0 < count < len(xs):
+        return count, ys[k] + (ys[count] - ys[k]) * ((x - xs[k]) / (xs[count] - xs[k]))
+    return count, ys[k]
+
+
+@helper
+def table_range(tables: Floats, step: Record, a: Record, slope: float) -> tuple[float, float]:
+    """Bounds on table(x) - slope * x for x in the register. `slope` is at least 0 if the table rises.
+
+    The extremes lie at the ends or at points of the table. A rising table's points are taken in runs: none
+    is above its run's last, or left of its first.
+    """
+    stop = step.c + int(step.number)
+    xs, ys = tables[0, step.c : stop], tables[1, step.c : stop]
+    first, start = _interpolate_table(xs, ys, a.lo)
+    last, end = _interpolate_table(xs, ys, a.hi)
+    if slope != 0:
+        start, end = start - slope * a.lo, end - slope * a.hi
+    lo, hi = min(start, end), max(start, end)
+    rises = step.code == op.RISING_TABLE
+    if slope != 0 or not rises:
+        run = 1 + (last - first) // _TABLE_RUNS if rises else 1
+        for k in range(first, last, run):
+            right = min(k + run, last) - 1
+            lo, hi = min(lo, ys[k] - slope * xs[right]), max(hi, ys[right] - slope * xs[k])
+    return lo, hi
+
+
+@helper
 def derived_cases(program: FormulaProgram, registers: Records, step: Record) -> tuple[bool, bool]:
     """For a DERIVE step: whether some row of the box recomputes the column, and whether some keeps it."""
+    if step.number:
+        return True, False
     recomputed = False
     kept = True
     for k in range(step.b, step.c):
@@ -249,6 +299,12 @@ def propagate_forward(program: FormulaProgram, registers: Records, range_share: 
                 set_interval(out, min(out.lo, b.lo), max(out.hi, b.hi), out.maybe_nan or b.maybe_nan)
         elif op.AT_MOST <= code <= op.EQUAL:
             set_interval(out, 1.0 * surely_holds(code, a, b), 1.0 - _surely_fails(code, a, b), False)
+        elif code == op.ROUNDED:
+            lo, hi = -rounded_up(-a.lo, step.number, b.hi), rounded_up(a.hi, step.number, b.hi)
+            set_interval(out, lo, hi, a.maybe_nan)
+        elif code >= op.TABLE:
+            lo, hi = table_range(program.tables, step, a, 0.0) if a.lo <= a.hi else (INF, -INF)
+            set_interval(out, lo, hi, a.maybe_nan)
         elif code >= op.ABS:
             lo, hi, maybe_nan = _unary(code, a) if a.lo <= a.hi else (INF, -INF, True)
             set_interval(out, lo, hi, maybe_nan or a.maybe_nan)

@@ -12,7 +12,7 @@ import numpy as np
 
 from redan.search.boxes import program as op
 from redan.search.boxes.costs import edit_cost
-from redan.search.boxes.intervals import curve, derived_cases
+from redan.search.boxes.intervals import curve, derived_cases, table_range
 from redan.search.boxes.program import FormulaProgram
 from redan.search.boxes.registers import INF, Record, Records, helper, is_finite
 
@@ -20,6 +20,8 @@ from redan.search.boxes.registers import INF, Record, Records, helper, is_finite
 _ERROR = 1e-12
 # Products of larger numbers could overflow.
 _LARGE = 1e100
+# A table gets no slope over an interval of less than this relative width: it would be lost to rounding.
+_STEEPEST_TABLE = 1e-6
 # Bisections of the Lagrange multiplier of a Euclidean cost. Any multiplier gives a sound bound.
 _HALVINGS = 24
 
@@ -145,7 +147,9 @@ def _magnitude(reg: Record) -> float:
 
 
 @helper
-def _linearise(step: Record, registers: Records) -> tuple[float, float, float, float]:
+def _linearise(
+    program: FormulaProgram, step: Record, registers: Records
+) -> tuple[float, float, float, float]:
     """(p, q, lo, hi) such that the step's result, less p * a + q * b, is within [lo, hi] over the box."""
     code = step.code
     out = registers[step.out]
@@ -165,6 +169,14 @@ def _linearise(step: Record, registers: Records) -> tuple[float, float, float, f
         out_mid = (out.lo + out.hi) / 2
         if code == op.ADD or code == op.SUBTRACT:
             return 1.0, 1.0 if code == op.ADD else -1.0, 0.0, 0.0
+        if code == op.ROUNDED:
+            error = step.number * _magnitude(a) + b.hi
+            return 1.0, 0.0, -error, error
+        if op.TABLE <= code <= op.RISING_TABLE and a.hi - a.lo > _STEEPEST_TABLE * _magnitude(a):
+            slope = (out.hi - out.lo) / (a.hi - a.lo) if code == op.RISING_TABLE else 0.0
+            low, high = table_range(program.tables, step, a, slope)
+            if high - low < out.hi - out.lo:
+                return slope, 0.0, low, high
         if code == op.MULTIPLY:
             error = (a.hi - a.lo) * (b.hi - b.lo) / 4
             return b_mid, a_mid, -a_mid * b_mid - error, -a_mid * b_mid + error
@@ -174,6 +186,11 @@ def _linearise(step: Record, registers: Records) -> tuple[float, float, float, f
         if (code == op.MIN or code == op.MAX) and (a.hi <= b.lo or b.hi <= a.lo):
             first = (a.hi <= b.lo) == (code == op.MIN)
             return 1.0 if first else 0.0, 0.0 if first else 1.0, 0.0, 0.0
+        if (code == op.MIN or code == op.MAX) and b.lo == b.hi:
+            # Clipping: the chord, and the corner at the constant.
+            slope = (out.hi - out.lo) / (a.hi - a.lo)
+            chord, corner = out.lo - slope * a.lo, b.lo - slope * b.lo
+            return slope, 0.0, min(chord, corner), max(chord, corner)
         if code == op.SQRT and a.lo >= 0 and a.lo < a.hi:
             low, high = a.lo**0.5, a.hi**0.5
             slope = 1 / (low + high)
@@ -222,7 +239,7 @@ def back_substitute(program: FormulaProgram, registers: Records, unedited: Recor
                     if high - low < hi - lo:
                         p, lo, hi = 1.0, low, high
         else:
-            p, q, lo, hi = _linearise(step, registers)
+            p, q, lo, hi = _linearise(program, step, registers)
         size = max(-lo, hi)
         if p != 0:
             a.slope += slope * p
@@ -261,7 +278,7 @@ def pass_looseness_back(program: FormulaProgram, registers: Records) -> None:
         out.looseness = 0.0
         if not looseness > 0 or code == op.NUMBER or code == op.OLD:
             continue
-        if code == op.DERIVE:
+        if code == op.DERIVE or code == op.ROUNDED:
             a.looseness += looseness
             continue
         b = registers[step.b]

@@ -5,19 +5,21 @@ from typing import NamedTuple
 import numpy as np
 
 from redan.core.arrays import Floats, Ints, Matrix, take_columns, to_dense
-from redan.rules.expressions import Constraint, Expression
+from redan.rules.expressions import Constraint, Expression, Polyline
 from redan.rules.threat import NonFinite, Threat
 from redan.search.boxes.registers import HUGE, REGISTER, Records, record_type
 
 # Operation codes. Those below ABS have two operands, and the kernels rely on this order.
-ADD, SUBTRACT, MULTIPLY, DIVIDE, RATIO, MIN, MAX, BETWEEN, POWER, AT_MOST, BELOW, EQUAL, WHEN = range(13)
-ABS, SQRT, EXP, LOG, LOG1P, FLOOR, NUMBER, OLD, DERIVE = range(13, 22)
+ADD, SUBTRACT, MULTIPLY, DIVIDE, RATIO, MIN, MAX, BETWEEN, POWER, ROUNDED = range(10)
+AT_MOST, BELOW, EQUAL, WHEN = range(10, 14)
+ABS, SQRT, EXP, LOG, LOG1P, FLOOR, TABLE, RISING_TABLE, NUMBER, OLD, DERIVE = range(14, 25)
 _CODES = {
     "+": ADD,
     "-": SUBTRACT,
     "*": MULTIPLY,
     "/": DIVIDE,
     "**": POWER,
+    "rounded": ROUNDED,
     "<=": AT_MOST,
     "<": BELOW,
     "==": EQUAL,
@@ -38,6 +40,9 @@ _CODES = {
 # - NUMBER loads `number`, and OLD the unedited value of a.
 # - WHEN gives a where register c is above 0, and otherwise b.
 # - DERIVE copies the formula in a to the derived column `out`, if one of inputs[b:c] has changed.
+#   If `number` is 1 it always does: a library's rounding moves even an unedited row's value.
+# - ROUNDED is a, give or take `number` times its size, and b.
+# - TABLE interpolates between the `number` points of `tables` from c on. A RISING_TABLE never falls.
 STEP = record_type(floats="number", ints="code out a b c")
 # The registers of a constraint's two sides, and AT_MOST, BELOW or EQUAL.
 CONSTRAINT = record_type(ints="left right comparison")
@@ -70,6 +75,8 @@ class FormulaProgram(NamedTuple):
     constraints: Records
     # The intermediate results that some `when` tests. The search can branch on their signs.
     conditions: Ints
+    # The x and the y of the points of all tables, as two rows.
+    tables: Floats
 
 
 class CompiledRules:
@@ -93,13 +100,16 @@ class CompiledRules:
         self._n_registers = len(self.columns)
         self._steps: list[tuple[float, int, int, int, int, int]] = []
         self._compiled: dict[object, int] = {}
+        self._table_starts: dict[Polyline, int] = {}
+        self._n_points = 0
 
         formula_inputs: list[int] = []
         for column, formula in formulas:
             result = self._compile(formula)
             first = len(formula_inputs)
             formula_inputs += [self.register[source] for source in sorted(formula.columns())]
-            self._steps.append((0.0, DERIVE, self.register[column], result, first, len(formula_inputs)))
+            always = float(formula.operation == "rounded")
+            self._steps.append((always, DERIVE, self.register[column], result, first, len(formula_inputs)))
         constraints = [
             (
                 self._compile(constraint.left),
@@ -122,6 +132,7 @@ class CompiledRules:
             inputs=np.array(formula_inputs, np.int32),
             constraints=np.array(constraints, CONSTRAINT),
             conditions=np.unique(tested[tested >= len(self.columns)]),
+            tables=np.hstack([np.empty((2, 0)), *([table.xs, table.ys] for table in self._table_starts)]),
         )
 
     def _compile(self, node: Expression) -> int:
@@ -131,7 +142,15 @@ class CompiledRules:
         if id(node) in self._compiled:
             return self._compiled[id(node)]
         operands = [self._compile(operand) for operand in node.operands]
-        if node.operation == "number":
+        number = node.number
+        if node.table is not None:
+            number = len(node.table.xs)
+            if node.table not in self._table_starts:
+                self._table_starts[node.table] = self._n_points
+                self._n_points += number
+            code = RISING_TABLE if (np.diff(node.table.ys) >= 0).all() else TABLE
+            instruction = (code, operands[0], operands[0], self._table_starts[node.table])
+        elif node.operation == "number":
             instruction = (NUMBER, 0, 0, 0)
         elif node.operation == "old":
             source = int(self.register[node.column])
@@ -142,9 +161,9 @@ class CompiledRules:
             instruction = (_CODES[node.operation], operands[0], operands[-1], 0)
         code, a, b, c = instruction
         # Equal formulas share a register, but two ranges with equal ends are still two unknowns.
-        key = id(node) if code == BETWEEN else (*instruction, node.number)
+        key = id(node) if code == BETWEEN else (*instruction, number)
         if key not in self._compiled:
-            self._steps.append((node.number, code, self._n_registers, a, b, c))
+            self._steps.append((number, code, self._n_registers, a, b, c))
             self._compiled[key] = self._n_registers
             self._n_registers += 1
         self._compiled[id(node)] = self._compiled[key]

@@ -21,7 +21,7 @@ from redan.search.boxes.costs import (
     min_cost,
     spare_within,
 )
-from redan.search.boxes.intervals import derived_cases, propagate_forward, surely_holds
+from redan.search.boxes.intervals import derived_cases, propagate_forward, rounded_up, surely_holds
 from redan.search.boxes.program import FormulaProgram
 from redan.search.boxes.registers import (
     INF,
@@ -178,6 +178,11 @@ def _propagate_backward(program: FormulaProgram, registers: Records) -> bool:
             )
             if not stands_in and not (contains(out, out.old) and derived_cases(program, registers, step)[1]):
                 set_interval(a, max(a.lo, out.lo), min(a.hi, out.hi), False)
+        elif step.code == op.ROUNDED:
+            # Twice the errors, measured from the result, cover those measured from the operand.
+            relative, absolute = 2 * step.number, 2 * registers[step.b].hi
+            lo, hi = -rounded_up(-out.lo, relative, absolute), rounded_up(out.hi, relative, absolute)
+            set_interval(a, max(a.lo, lo), min(a.hi, hi), False)
         elif step.code == op.WHEN:
             test = registers[step.c]
             b = registers[step.b]

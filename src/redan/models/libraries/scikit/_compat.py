@@ -78,6 +78,8 @@ search_index = PrivateAttribute("_tree")
 
 # Transformers and wrappers.
 transformer_inputs = PrivateAttribute("_transformer_to_input_indices")
+bin_encoder = PrivateAttribute("_encoder")
+power_scaler = PrivateAttribute("_scaler")
 one_hot_widths = PrivateAttribute("_n_features_outs")
 imputer_fit_type = PrivateAttribute("_fit_dtype")
 _curve_scorer = PrivateAttribute("_curve_scorer")

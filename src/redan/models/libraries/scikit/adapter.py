@@ -338,7 +338,8 @@ def _require_detector(model: Estimator) -> None:
 
 def _makes_sparse_output(part: Estimator) -> bool:
     """Whether a transformer can make sparse columns of dense ones."""
-    return bool(getattr(part, "sparse_output", False) or getattr(part, "sparse_output_", False))
+    is_one_hot = getattr(part, "sparse_output", False) or getattr(part, "encode", None) == "onehot"
+    return bool(is_one_hot or getattr(part, "sparse_output_", False))
 
 
 def _treats_sparse_as_dense(parts: Sequence[Estimator]) -> bool:

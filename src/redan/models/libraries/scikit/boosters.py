@@ -115,7 +115,9 @@ def _with_indicators(names: Sequence[str], columns: Columns, options: Options) -
     categories = {}
     for column in columns.text():
         features, values = columns.coded[column]
-        parts[column] = Columns.raw([names[column]] * len(features), features, columns.width, columns.dtype)
+        parts[column] = Columns.raw(
+            [names[column]] * len(features), features, columns.features, columns.dtype
+        )
         categories[names[column]] = tuple(map(str, values[:-1]))
     return Columns.joined(parts), options.with_data(names=tuple(names), categories=categories, dtypes={})
 

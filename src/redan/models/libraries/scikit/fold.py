@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from redan.core.arrays import Bools, Floats, Ints, last_float
+from redan.core.arrays import Bools, Floats, Ints
 from redan.models.detector import NotLowerable
 from redan.models.forms import SINGLE, Dense, Forest, Form, Layer, Linear, Lowered
 from redan.models.forms.composite import map_forms, simple_forms
-from redan.models.libraries.scikit.columns import Columns, Lookup
+from redan.models.libraries.scikit.columns import LARGEST, Columns, Lookup
 from redan.models.libraries.scikit.encoders import fill_missing
-from redan.models.libraries.scikit.transformers import require_numeric
+from redan.models.libraries.scikit.stages import as_features, over_raw, require_linear, require_numeric
 from redan.models.trees import Nodes, Tree
 
 
@@ -24,45 +24,64 @@ def fold(lowered: Lowered, columns: Columns) -> Lowered:
         raise NotLowerable("its steps do not agree on the number of columns")
     if lowered.fill is not None:
         columns = fill_missing(columns, lowered.fill)
+    if all(isinstance(part, Forest) for part in simple_forms(lowered.form)):
+        columns = as_features(columns, (columns.source < 0) & ~columns.coded.astype(bool))
+        return Lowered(map_forms(lambda part: _fold_form(part, columns), lowered.form), lowered.link)
+    columns = summed(columns)
     form = map_forms(lambda part: _fold_form(part, columns), lowered.form)
-    only_trees = all(isinstance(part, Forest) for part in simple_forms(form))
-    return Lowered(form, lowered.link, None if only_trees else missing_fill(columns))
+    return Lowered(form, lowered.link, missing_fill(columns))
+
+
+def summed(columns: Columns) -> Columns:
+    """The columns for a model that reads their linear description. Behind a stage, stages fill the gaps."""
+    require_linear(columns)
+    if not _reads_stages(columns):
+        return columns
+    return as_features(columns, ~np.isnan(columns.fill) @ columns.gross > 0)
+
+
+def from_features(form: Form, columns: Columns) -> Form:
+    """A form over the features of `summed` columns, as one of the raw features."""
+    return over_raw(form, np.flatnonzero(_features_read(columns)), columns.features)
 
 
 def missing_fill(columns: Columns) -> Floats | None:
     """The `Lowered.fill` of any form but a forest, whose splits each say where a missing cell goes."""
+    if _reads_stages(columns):
+        return None
     # A sum would carry a missing cell of a feature that the pipeline drops.
     fill = np.where(np.isnan(columns.fill) & ~_features_read(columns), 0.0, columns.fill)
+    fill = fill[: len(columns.features.types)]
     if np.isinf(fill).any():
         raise NotLowerable("it fills one column's missing cells with two different values")
     return None if np.isnan(fill).all() else fill
 
 
-def require_linear(columns: Columns) -> None:
-    require_numeric(columns)
-    if step := next(filter(None, columns.nonlinear), None):
-        raise NotLowerable(f"its step {step} is not linear, and only trees are followed through such a step")
+def _reads_stages(columns: Columns) -> bool:
+    return bool(_features_read(columns)[len(columns.features.types) :].any())
 
 
 def _features_read(columns: Columns) -> Bools:
-    """For each raw feature, whether it reaches any of the columns."""
+    """For each feature, whether it reaches any of the columns."""
     return np.bincount(columns.gross.indices, minlength=columns.width) > 0
 
 
 def _fold_form(form: Form, columns: Columns) -> Form:
     if isinstance(form, Forest):
-        return _fold_forest(form, columns)
-    require_linear(columns)
+        forest = _fold_forest(form, columns)
+        return over_raw(forest, forest.used, columns.features)
     if not isinstance(form, Linear | Dense) or form.centre is not None:
         raise NotLowerable("its last step has a scaler of its own")
     if columns.single:
         form = replace(form, precision=SINGLE)
     all_raw = columns.roundings == 0 and (columns.source >= 0).all()
     if all_raw and _features_read(columns).sum() == len(columns):
-        return form.remap(columns.source, columns.width)
-    if isinstance(form, Linear):
-        return replace(form, layer=_fold_layer(form.layer, columns))
-    return replace(form, layers=(_fold_layer(form.layers[0], columns), *form.layers[1:]))
+        form = form.remap(columns.source, columns.width)
+    elif isinstance(form, Linear):
+        form = replace(form, layer=_fold_layer(form.layer, columns))
+    else:
+        form = replace(form, layers=(_fold_layer(form.layers[0], columns), *form.layers[1:]))
+    return from_features(form, columns)
 
 
 def _fold_layer(layer: Layer, columns: Columns) -> Layer:
@@ -81,11 +100,6 @@ def _fold_layer(layer: Layer, columns: Columns) -> Layer:
 
 def _fold_forest(forest: Forest, columns: Columns) -> Forest:
     looked_up = forest.used[columns.source[forest.used] < 0]
-    for column in looked_up:
-        if columns.coded[column] is None:
-            raise NotLowerable(
-                f"its trees split on the output of {columns.names[column]}, which mixes columns"
-            )
     nodes = Nodes.from_forest(forest)
     splits = np.flatnonzero(forest.feature >= 0)
     is_raw = columns.source[forest.feature[splits]] >= 0
@@ -93,9 +107,11 @@ def _fold_forest(forest: Forest, columns: Columns) -> Forest:
     column = forest.feature[on_raw]
     nodes.feature[on_raw] = columns.source[column]
     nodes.missing_left[on_raw] = _goes_left(forest, on_raw, columns.missing()[column])
-    if columns.steps:
-        nodes.threshold[on_raw] = _raw_thresholds(columns, column, forest.threshold[on_raw])
-    if is_raw.all():
+    threshold = forest.threshold[on_raw]
+    # A split that parts missing cells from all others sends an infinite cell left, too.
+    nodes.threshold[on_raw] = np.where(threshold == np.inf, np.inf, columns.last_at_most(column, threshold))
+    nodes = _guard_domains(nodes, forest, on_raw[~columns.is_ordered[column]], columns)
+    if is_raw.all() and len(nodes.left) == len(forest.left):
         return replace(
             forest,
             width=columns.width,
@@ -114,15 +130,21 @@ def _goes_left(forest: Forest, nodes: Ints | int, values: Floats) -> Bools:
     return np.where(np.isnan(values), forest.missing_left[nodes], values <= forest.threshold[nodes])
 
 
-def _raw_thresholds(columns: Columns, column: Ints, threshold: Floats) -> Floats:
-    """For each split, the largest raw value that the steps take to its left, by bisecting the floats."""
-    largest = np.finfo(np.float64).max
-    # Complex numbers make the distinct (column, threshold) pairs quick to find.
-    pairs, pair_of_split = np.unique(column + 1j * np.clip(threshold, -largest, largest), return_inverse=True)
-    pair_column = pairs.real.astype(np.int64)
-    raw = last_float(lambda cells: columns.values(pair_column, cells) <= pairs.imag, len(pairs))
-    # A split that parts missing cells from all others sends an infinite cell left, too.
-    return np.where(threshold == np.inf, np.inf, raw[pair_of_split])
+def _guard_domains(nodes: Nodes, forest: Forest, splits: Ints, columns: Columns) -> Nodes:
+    """A step makes a cell below its domain missing. Where that goes right, a further split sends it there."""
+    if not len(splits):
+        return nodes
+    column, place = np.unique(forest.feature[splits], return_inverse=True)
+    last = columns.last_undefined(column)
+    below = columns.values(column, last)
+    if not np.array_equal(below, columns.values(column, -LARGEST), equal_nan=True):
+        raise NotLowerable("two of its steps are each undefined for some values of one column")
+    goes_right = ~_goes_left(forest, splits, below[place])
+    at, cut = splits[goes_right], last[place[goes_right]]
+    guards = Tree(nodes.feature[at], cut, np.zeros(len(at), bool), nodes.right[at], nodes.left[at], 0.0 * at)
+    guarded = nodes.extended(guards)
+    guarded.left[at] = len(nodes.left) + np.arange(len(at))
+    return guarded
 
 
 def _after_steps(columns: Columns, column: int) -> Lookup:
@@ -145,12 +167,13 @@ def _expand_lookups(nodes: Nodes, forest: Forest, lookups: dict[int, Lookup]) ->
         if not default_left:
             usual, other = other, usual
         # The keys that lead to the other child than the default does.
-        keys = lookup.keys[np.array(keys_left, bool) != default_left]
+        differs = np.array(keys_left, bool) != default_left
+        keys = lookup.keys[differs]
         if lookup.feature >= 0:
             nodes.feature[node] = lookup.feature
             nodes.missing_left[node] = missing_left != default_left
             nodes.left[node], nodes.right[node] = other, usual
-            sets[node] = (keys, keys)
+            sets[node] = (keys, lookup.ends[differs])
             continue
         # At most one indicator of a text column is set, so ask after those keys in turn.
         if_unset = usual

@@ -18,7 +18,7 @@ from redan.models.containers import Batch, Cells, cast_cells, holds
 from redan.models.detector import DataFacts, NotLowerable, Options
 from redan.models.libraries.scikit import _compat, boosters, kinds
 from redan.models.libraries.scikit._compat import Estimator
-from redan.models.libraries.scikit.columns import Columns, TextColumn
+from redan.models.libraries.scikit.columns import Columns, FeatureList, TextColumn
 from redan.models.libraries.scikit.kinds import chain, library, sklearn_name, stages
 from redan.models.precision import CellRounding, input_types
 
@@ -185,8 +185,9 @@ class InputLayout:
         """The model's columns as functions of the features, from which lowering starts."""
         width = self.width or 0
         common = self.common_type(self.dtypes)
+        features = FeatureList(self.dtypes)
         if self.fitted is None:
-            columns = Columns.raw([f"f{k}" for k in range(width)], np.arange(width), width, common)
+            columns = Columns.raw([f"f{k}" for k in range(width)], np.arange(width), features, common)
         else:
             source = np.array(
                 [-1 if name in self.text else self._first_feature.get(name, -1) for name in self.fitted]
@@ -194,7 +195,7 @@ class InputLayout:
             coded = np.full(len(source), None)
             for name, column in self._text_columns.items():
                 coded[self.fitted.index(name)] = column
-            columns = replace(Columns.raw(self.fitted, source, width, common), coded=coded)
+            columns = replace(Columns.raw(self.fitted, source, features, common), coded=coded)
         if in_frame:
             dtypes = np.array([*self.dtypes, common], object)[columns.source]
             columns = replace(columns, dtypes=dtypes, polars=self.frames == "polars")

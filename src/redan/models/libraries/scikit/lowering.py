@@ -8,7 +8,19 @@ import numpy as np
 from redan.core.arrays import Floats
 from redan.models.classes import TIE_BREAK, lead_signs
 from redan.models.detector import NotLowerable, Options
-from redan.models.forms import DOUBLE, SINGLE, Argmax, Blend, Forest, Layer, Linear, Link, Lowered, Step
+from redan.models.forms import (
+    DOUBLE,
+    SINGLE,
+    Argmax,
+    Blend,
+    Forest,
+    Layer,
+    Linear,
+    Link,
+    Lowered,
+    Preprocessed,
+    Step,
+)
 from redan.models.libraries.scikit import _compat, bayes, calibration, ensembles, kinds, points, sums
 from redan.models.libraries.scikit._compat import Estimator
 from redan.models.libraries.scikit.boosters import lower_booster
@@ -257,7 +269,7 @@ def _mean(members: Sequence[Lowered], weights: Floats) -> Lowered:
 def _shared_fill(members: Sequence[Lowered], terms: Sequence[Lowered]) -> Floats | None:
     """One value for each missing cell that serves every member; NaN where they treat it differently."""
     fills = [member.fill for member in members if member.fill is not None]
-    if not fills:
+    if not fills or any(isinstance(term.form, Preprocessed) for term in terms):
         return None
     fill = agreed_fill(fills)
     for forest in (term.form for term in terms if isinstance(term.form, Forest)):

@@ -10,6 +10,7 @@ from redan.models.forms import (
     DOUBLE,
     SINGLE,
     Blend,
+    Form,
     Kernel,
     Layer,
     Likeness,
@@ -22,7 +23,7 @@ from redan.models.forms import (
 from redan.models.libraries.scikit import _compat
 from redan.models.libraries.scikit._compat import Estimator
 from redan.models.libraries.scikit.columns import Columns
-from redan.models.libraries.scikit.fold import fold, missing_fill, require_linear
+from redan.models.libraries.scikit.fold import fold, from_features, missing_fill, summed
 from redan.models.libraries.scikit.kinds import OutputSpec
 
 _EUCLIDEAN_METRICS = {"euclidean", "l2", "sqeuclidean"}
@@ -54,7 +55,7 @@ def machine(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
             roundings=len(dual),
         )
         return fold(Lowered(Linear(layer), link), columns)
-    require_linear(columns)
+    columns = summed(columns)
     gamma = _compat.kernel_gamma(model)
     if model.kernel == "rbf":
         if np.diff(columns.weights.indptr).max() > 1:
@@ -63,7 +64,7 @@ def machine(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
     else:
         likeness = _dot_products(points, columns, gamma, model.coef0)
         form = Kernel(likeness, dual, bias, "power" if model.kernel == "poly" else "tanh", int(model.degree))
-    return Lowered(form, link, missing_fill(columns))
+    return Lowered(from_features(form, columns), link, missing_fill(columns))
 
 
 def _platt_link(model: Estimator, sign: float) -> Link:
@@ -85,14 +86,14 @@ def neighbours(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
     unweighted = settings.get("w") is None and 1 <= settings.get("p", 1) <= _LARGEST_POWER
     if not (euclidean or (metric in _COUNTING_METRICS and raw_bits and unweighted)):
         raise NotLowerable(f"it measures {getattr(metric, '__name__', metric)} distances on these columns")
-    require_linear(columns)
+    columns = summed(columns)
     # The terms that all points share play no part in ranking them, so any linear steps will do.
     likeness = negative_distances(points, columns, 1.0)
     likeness = replace(likeness, linear=0 * likeness.linear, square=0 * likeness.square)
 
-    def share_of(classes: Bools) -> Neighbours:
+    def share_of(classes: Bools) -> Form:
         members = classes[_compat.training_classes(model)]
-        return Neighbours(likeness, members, int(model.n_neighbors), binary=not euclidean)
+        return from_features(Neighbours(likeness, members, int(model.n_neighbors), not euclidean), columns)
 
     fill = missing_fill(columns)
     if spec.signs is None:
@@ -106,7 +107,7 @@ def negative_distances(points: Matrix, columns: Columns, gamma: float) -> Likene
     """Minus `gamma` times the squared distance to each point, where no column mixes features."""
     # Measured from the image of the zero row, the points are as sparse as the rows that they came from.
     origin = columns.shift.copy()
-    direct = np.flatnonzero(columns.source >= 0)
+    direct = np.flatnonzero(columns.is_affine)
     origin[direct] = columns.values(direct, 0.0)
     moved = to_csr(to_dense(points) - origin if origin.any() else points)
     shift = columns.shift - origin

@@ -8,16 +8,26 @@ from sklearn import config_context
 
 from redan.core.arrays import Floats, Ints, to_dense
 from redan.models.detector import NotLowerable
-from redan.models.libraries.scikit import _compat
+from redan.models.libraries.scikit import _compat, curves, products
 from redan.models.libraries.scikit._compat import Estimator
 from redan.models.libraries.scikit.columns import Columns, MonotoneStep
 from redan.models.libraries.scikit.encoders import encode, impute
 from redan.models.libraries.scikit.kinds import SELECTORS, sklearn_name, stages
 from redan.models.libraries.scikit.scoring_copy import on_arrays
+from redan.models.libraries.scikit.stages import require_numeric, stage_of, with_stage
 
 # Each maps every column alone, by a function that never decreases.
 _SCALERS = {"StandardScaler", "MinMaxScaler", "MaxAbsScaler", "RobustScaler", "Binarizer"}
 _PROJECTIONS = {"PCA", "IncrementalPCA", "TruncatedSVD", "GaussianRandomProjection", "SparseRandomProjection"}
+_NON_LINEAR = {
+    "FunctionTransformer": curves.function,
+    "QuantileTransformer": curves.quantiles,
+    "PowerTransformer": curves.power,
+    "KBinsDiscretizer": curves.bins,
+    "Normalizer": products.normalizer,
+    "PolynomialFeatures": products.polynomial,
+    "TfidfTransformer": products.tf_idf,
+}
 _SCALER_STATISTICS = ("scale_", "mean_", "center_", "min_")
 # A scaler casts its two statistics, shifts and multiplies.
 _SCALER_ROUNDINGS = 4
@@ -39,7 +49,7 @@ def trace(step: Estimator, columns: Columns) -> Columns:
     if name in SELECTORS:
         held = columns if _compat.outputs_frames(step) else columns.as_array()
         return held.take(step.get_support(indices=True))
-    if name in ("OneHotEncoder", "OrdinalEncoder"):
+    if name in ("OneHotEncoder", "OrdinalEncoder", "TargetEncoder"):
         return encode(step, columns)
     if name == "SimpleImputer":
         return impute(step, columns)
@@ -47,12 +57,12 @@ def trace(step: Estimator, columns: Columns) -> Columns:
         return _scale(step, columns)
     if name in _PROJECTIONS:
         return _project(step, columns)
+    if name in _NON_LINEAR:
+        require_numeric(columns)
+        after = _NON_LINEAR[name](step, columns)
+        standardises = name == "PowerTransformer" and step.standardize
+        return _scale(_compat.power_scaler(step), after) if standardises else after
     raise NotLowerable(f"Redan has no exact account of its {type(step).__name__} step")
-
-
-def require_numeric(columns: Columns) -> None:
-    if text := columns.text():
-        raise NotLowerable(f"the text column {columns.names[text[0]]!r} reaches it without an encoder")
 
 
 def _side_by_side(step: Estimator, columns: Columns) -> Columns:
@@ -84,19 +94,23 @@ def _scale(scaler: Estimator, columns: Columns) -> Columns:
     # A column that had no values in training has no statistics.
     empty = ~np.isfinite(scale + shift)
     scale, shift = np.where(empty, 1.0, scale), np.where(empty, 0.0, shift)
-    after = columns.through(_own_arithmetic(scaler, statistics, dtype, columns.sparse))
-    after = after.mapped(sparse.diags_array(scale), shift, np.abs(shift), _SCALER_ROUNDINGS)
-    nonlinear = np.where(empty, f"{name} of an empty column", after.nonlinear)
+    own_arithmetic = _own_arithmetic(scaler, statistics, dtype, columns.sparse)
     if name == "Binarizer":
-        nonlinear[:] = name
-    elif getattr(scaler, "clip", False):
-        nonlinear[:] = f"{name}(clip=True)"
-    elif dtype == np.float16:
+        return curves.staircase(columns, own_arithmetic, [np.zeros(1)] * len(columns)).as_array(dtype)
+    after = columns.through(own_arithmetic).mapped(
+        sparse.diags_array(scale), shift, np.abs(shift), _SCALER_ROUNDINGS
+    )
+    nonlinear = np.where(empty, f"{name} of an empty column", after.nonlinear)
+    if dtype == np.float16:
         nonlinear[:] = f"{name} in float16"
     single = after.single or any(
         each.dtype == np.float32 for each in (np.empty(0, dtype), *statistics.values())
     )
-    return replace(after.as_array(dtype), nonlinear=nonlinear, single=single)
+    after = replace(after.as_array(dtype), nonlinear=nonlinear, single=single)
+    if getattr(scaler, "clip", False):
+        bounds = getattr(scaler, "feature_range", (-1, 1))
+        return with_stage(after, lambda: stage_of(after, curves.CLIP, bounds), keeps_order=True)
+    return after
 
 
 def _scale_and_shift(scaler: Estimator, statistics: dict[str, Floats], count: int) -> tuple[Floats, Floats]:
@@ -139,15 +153,9 @@ def _project(step: Estimator, columns: Columns) -> Columns:
         spread = np.sqrt(step.explained_variance_)
         matrix = matrix / np.maximum(spread, np.finfo(spread.dtype).eps)
     mean = np.asarray(getattr(step, "mean_", np.zeros(len(matrix))), np.float64)
-    after = columns.mapped(matrix, -mean @ matrix, np.abs(mean) @ np.abs(matrix), sum(matrix.shape) + 8)
-    count = matrix.shape[1]
+    after = columns.mixed(matrix, -mean @ matrix, np.abs(mean) @ np.abs(matrix), sum(matrix.shape) + 8)
     projected = replace(
         after,
-        names=np.full(count, sklearn_name(step), object),
-        source=np.full(count, -1),
-        coded=np.full(count, None),
-        steps=(),
-        nonlinear=np.full(count, next(filter(None, columns.nonlinear), None)),
         single=after.single or components.dtype == np.float32,
         sparse=columns.sparse and sparse.issparse(components) and not step.dense_output,
     )

@@ -1,0 +1,65 @@
+"""The steps that multiply or divide columns by one another: polynomials, norms and TF-IDF."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from scipy import sparse
+
+from redan.models.forms import DOUBLE, SINGLE, Stage
+from redan.models.forms.preprocessed import ARGUMENT_NAMES
+from redan.models.libraries.scikit._compat import Estimator
+from redan.models.libraries.scikit.columns import Columns
+from redan.models.libraries.scikit.stages import stage_of, with_stage
+
+# The library leaves a dense row as it is if its norm is under this many times its type's spacing at 1.
+_LEAST_NORM = 10
+
+
+def polynomial(step: Estimator, columns: Columns) -> Columns:
+    """`PolynomialFeatures`, whose outputs come by rising degree."""
+    columns = columns.as_array(columns.float_dtype)
+    degrees = step.powers_.sum(axis=1)
+    parts = []
+    for degree in np.unique(degrees).tolist():
+        if degree == 0:
+            parts.append(columns.mixed(np.zeros((len(columns), 1)), np.ones(1), np.ones(1), 0))
+            continue
+        terms = np.array([np.repeat(np.arange(len(columns)), row) for row in step.powers_[degrees == degree]])
+        first, *others = map(columns.take, terms.T)
+        build = partial(stage_of, first, " * ".join(ARGUMENT_NAMES[:degree]), others)
+        parts.append(with_stage(first, build, keeps_order=False) if others else first)
+    return Columns.joined(parts)
+
+
+def normalizer(step: Estimator, columns: Columns) -> Columns:
+    """Each row over its norm, for any step that has a `norm`."""
+    columns = columns.as_array(columns.float_dtype)
+    if step.norm is None:
+        return columns
+    # Most of a hashed vector's columns are 0 in every row.
+    is_live = (np.diff(columns.gross.indptr) > 0) | (columns.shift != 0) | columns.nonlinear.astype(bool)
+    live = columns.take(np.flatnonzero(is_live))
+
+    def build() -> Stage:
+        stage = stage_of(live)
+        # Sparse rows are added up in float64, whatever their type.
+        error = stage.error + 2 * len(live) * (SINGLE if live.single and not live.sparse else DOUBLE)
+        least = 0.0 if live.sparse else _LEAST_NORM * float(np.finfo(live.dtype).eps)
+        return replace(stage, norm=step.norm, least_norm=least, error=error)
+
+    return columns.replaced(np.flatnonzero(is_live), with_stage(live, build, keeps_order=False))
+
+
+def tf_idf(step: Estimator, columns: Columns) -> Columns:
+    """A `TfidfTransformer`, or the same part of a `TfidfVectorizer`."""
+    dtype = columns.float_dtype
+    counts = columns = replace(columns.as_array(dtype), sparse=True)
+    if step.sublinear_tf:
+        build = partial(stage_of, counts, "when(x, 1 + log(x), when(-x, log(x), x))")
+        columns = with_stage(counts, build, keeps_order=False)
+    if step.use_idf:
+        idf, zeros = step.idf_, np.zeros(len(columns))
+        columns = columns.through(lambda at, values: (values.astype(dtype) * idf[at]).astype(dtype))
+        columns = columns.mapped(sparse.diags_array(idf), zeros, zeros, 1)
+    return normalizer(step, columns)
