@@ -14,6 +14,7 @@ from redan.core.arrays import Matrix
 from redan.core.errors import InputError
 from redan.core.threads import thread_count
 from redan.data import Labels, Table, read_table, table_from
+from redan.data.memory import as_documents
 from redan.data.reading import files_in
 from redan.data.table import TableT
 from redan.models.detector import DataFacts, Options
@@ -75,6 +76,13 @@ def paths_in(X: object) -> list[Path]:
     )
 
 
+def documents_or(X: object, y: object) -> object:
+    """`X`, or its column of documents. Files bring their own labels, so strings with a `y` name none."""
+    has_strings = y is not None and isinstance(X, list | tuple) and len(X) and isinstance(X[0], str)
+    documents = as_documents(X) if has_strings and not os.path.exists(X[0]) else None
+    return X if documents is None else documents
+
+
 def files_of(model: object, X: object, rules: object = None) -> list[Path]:
     """Every file that a run reads, so that none of its outputs can replace one."""
     data = paths_in(X)
@@ -97,7 +105,7 @@ def _stored_zeros(X: Matrix) -> dict[int, bool]:
 def _container(X: Any) -> Literal["array", "sparse", "pandas", "polars"]:
     if isinstance(X, pl.DataFrame | pl.LazyFrame):
         return "polars"
-    return "sparse" if sparse.issparse(X) else "pandas" if hasattr(X, "iloc") else "array"
+    return "sparse" if sparse.issparse(X) else "pandas" if hasattr(X, "columns") else "array"
 
 
 def labelled_table(

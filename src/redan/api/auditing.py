@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal, cast
 
 from redan.api.arguments import (
     LabelValues,
+    documents_or,
     files_of,
     label_texts,
     labelled_table,
@@ -142,6 +143,7 @@ def audit(
         Each row's bounds and evasion, and their summary.
     """
     guard = guard or block != "none" or isinstance(model, Guarded)
+    X = documents_or(X, y)
     shown_model = model
     if isinstance(model, str) and is_url(model):
         if guard:

@@ -17,7 +17,7 @@ from redan.core.arrays import take_columns, to_dense
 from redan.core.errors import InputError, listing
 from redan.core.progress import Progress, no_progress
 from redan.core.spool import Spool
-from redan.data import families
+from redan.data import families, roles
 from redan.data.columns import ColumnProfile
 from redan.data.features import FeatureBuilder
 from redan.data.flows.layouts import FlowSummary, Layout, recognise
@@ -103,6 +103,8 @@ def assemble(
         table = ChunkedTable.of(first_table, rest, side_of=lambda number: build(number).side)
     table = replace(table, malicious_sorts_first=mapping.malicious_sorts_first)
     table = table.noting(*non_finite.notes(table.names))
+    if not plan.may_have_documents:
+        table.require_features()
     return table if first.named else _named_by_position(table)
 
 
@@ -175,6 +177,13 @@ class _ColumnPlan:
         self._in_every_frame = self._in_every_frame & in_frame if self._rows else in_frame
         self._rows += len(raw)
         return raw
+
+    @property
+    def may_have_documents(self) -> bool:
+        """Whether some column that is no feature may hold text that a model splits into tokens."""
+        return any(
+            own.is_identifier and not roles.names_identifier(name) for name, own in self._profiles.items()
+        )
 
     def decide(self) -> None:
         """Settle the kind of every column."""
@@ -251,11 +260,6 @@ class _ColumnPlan:
                 names += (indicator(column, value) for value in categories[column])
             elif column not in side:
                 names.append(column)
-        if not names:
-            raise InputError(
-                f"{source} has no feature columns, only labels and identifiers: {listing(self._candidates)}. "
-                "Check that it is the data file, with one column for each feature."
-            )
         if categories and (twice := [name for name, seen in Counter(names).items() if seen > 1]):
             raise InputError(
                 f"{source} has both a column {twice[0]!r} and a text value of that name. Rename it."

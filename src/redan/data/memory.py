@@ -100,6 +100,22 @@ def numeric_matrix(X: Matrix, source: str) -> Matrix:
     return downcast(canonical_csr(X) if sparse.issparse(X) else X)
 
 
+def as_documents(X: Container) -> pl.Series | None:
+    """A sequence of strings, or of lists of strings that are not the rows of a table, as one column."""
+    is_sequence = isinstance(X, list | tuple | pl.Series) or getattr(X, "ndim", None) == 1
+    if not is_sequence or sparse.issparse(X) or not len(X):
+        return None
+    cells = X.to_list() if hasattr(X, "to_list") else list(X)
+    if all(isinstance(cell, str) for cell in cells):
+        return pl.Series(cells, dtype=pl.String)
+    are_lists = all(
+        isinstance(cell, list | tuple) and all(isinstance(word, str) for word in cell) for cell in cells
+    )
+    if are_lists and (hasattr(X, "to_list") or len(set(map(len, cells))) > 1):
+        return pl.Series(list(map(list, cells)), dtype=pl.List(pl.String))
+    return None
+
+
 def _raw_table(X: Container) -> RawTable:
     if isinstance(X, pl.LazyFrame):
         X = X.collect()
@@ -109,6 +125,8 @@ def _raw_table(X: Container) -> RawTable:
         if lists_only_ones(X):
             return from_listed_ones(SOURCE, enumerate(X, 1), _ENTRY_BYTES * sum(map(len, X)))
         X = pl.DataFrame(X, infer_schema_length=None, strict=False)
+    if (documents := as_documents(X)) is not None:
+        X = documents.to_frame("documents")
     if isinstance(X, pl.DataFrame):
         raw = RawTable.of_frame(SOURCE, X)
         return replace(raw, originals={name: {"": None} for name in raw.frame.columns})

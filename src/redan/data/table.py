@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from redan.core.arrays import Bools, Ints, Matrix, take_columns, to_csr, zero_one
+from redan.core.errors import InputError, listing
 from redan.core.spool import Spool, join_rows
 
 # The side columns that Redan adds for its own use start with this.
@@ -75,6 +76,8 @@ class BaseTable(ABC):
     from_csv: bool = False
     # True where the input lists only what a row has, so that any feature it never names is 0.
     implicit_zeros: bool = False
+    # The columns of documents whose tokens have become features.
+    tokenised: frozenset[str] = frozenset()
     # True for an svmlight file that does not show whether its indices start at 0 or 1. It is read as 1.
     index_base_open: bool = False
     # True for one whose indices are known to start at 0.
@@ -165,6 +168,14 @@ class BaseTable(ABC):
     def first_chunk(self) -> "Table":
         """The first of `chunks`, with its side columns."""
         return next(self.chunks(side=True))
+
+    def require_features(self) -> None:
+        """Refuse a table of documents alone, where no model has split them into tokens."""
+        if not self.names:
+            raise InputError(
+                f"{self.source} has no feature columns, only labels and identifiers: "
+                f"{listing(self.columns)}. Check that it is the data file, with one column for each feature."
+            )
 
     def noting(self, *notes: str) -> Self:
         """The same table, with more notes."""

@@ -115,3 +115,8 @@ def _frame(columns: object, data: DataFacts) -> Batch:
         if data.container == "polars"
         else library.DataFrame(columns)
     )
+
+
+def row_count(rows: Batch) -> int:
+    """The rows of an array, a matrix or a frame, or the documents in a list."""
+    return len(rows) if isinstance(rows, list) else int(rows.shape[0])

@@ -10,6 +10,7 @@ import numpy as np
 
 from redan.core.arrays import Bools, Floats, Matrix
 from redan.core.errors import InputError
+from redan.data.tokens import Tokenizer
 from redan.models.forms import Link, Lowered, Step
 from redan.models.parameters import LibraryParameters
 from redan.models.training_rows import TrainingRows
@@ -167,6 +168,8 @@ class Detector:
     parameters: LibraryParameters | None = field(default=None, repr=False, compare=False)
     # The indicators in `names` that stand for a text value which the model never saw.
     unknown_values: frozenset[str] = frozenset()
+    # How it splits each column of documents. The tokens are among its `names`.
+    tokenizers: tuple[Tokenizer, ...] = field(default=(), repr=False, compare=False)
     # The options that are still in doubt.
     ambiguities: tuple[Ambiguity, ...] = ()
     # The user's own object, against which an audit checks `score`. None where there is nothing else to ask.

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Generic, Literal, Self
 
 import numpy as np
@@ -20,6 +21,7 @@ from redan.data import BaseTable, Table, align
 from redan.data.formats import svmlight
 from redan.data.positional import in_model_order, with_every_column
 from redan.data.table import TableT
+from redan.data.tokens import with_tokens
 from redan.models import unset
 from redan.models.detector import Ambiguity, Detector, Options
 from redan.models.forms import Lowered
@@ -118,6 +120,9 @@ def open_readings(
 ) -> AlignedModel[TableT]:
     """As `open_inputs`, for a caller that covers every one of the result's `readings`."""
     detector = as_detector(model, _with_facts(options, table))
+    if (split := reduce(with_tokens, detector.tokenizers, table)) is not table:
+        return open_readings(model, split, options, also)
+    table.require_features()
     detector, table = _with_whole_frame(model, detector, table, options)
     if (ordered := _in_model_order(table, detector)) is not table:
         return open_readings(model, ordered, options, also)

@@ -31,12 +31,13 @@ from redan.models.forms import Lowered
 from redan.models.libraries.scikit import _compat, boosters, kinds
 from redan.models.libraries.scikit._compat import Estimator
 from redan.models.libraries.scikit.kinds import chain, is_hard_vote, library, sklearn_name
-from redan.models.libraries.scikit.layout import InputLayout
+from redan.models.libraries.scikit.layout import DOCUMENTS, InputLayout
 from redan.models.libraries.scikit.lowering import lower_model
 from redan.models.libraries.scikit.parameters import parameters_of
 from redan.models.libraries.scikit.precision_doubt import precision_is_in_doubt
 from redan.models.libraries.scikit.scorer import Scorer, silence
 from redan.models.libraries.scikit.scoring_copy import scoring_copy
+from redan.models.libraries.scikit.tokens import VECTORIZERS
 from redan.models.libraries.scikit.verdict import verdict_of
 from redan.models.libraries.xgboost.zeros import (
     Splits,
@@ -116,6 +117,7 @@ class _EstimatorReading:
             notes=tuple(self._notes()),
             parameters=parameters_of(self.model, scorer),
             unknown_values=layout.unknown_values,
+            tokenizers=tuple(column.tokenizer for column in layout.tokens.values()),
             ambiguities=tuple(self._ambiguities()),
             public=self.public(self.model, self._public_rows, columns),
             kind=library(final)
@@ -223,6 +225,10 @@ class _EstimatorReading:
         )
 
     def _public_rows(self, rows: Batch) -> Batch:
+        if self.layout.tokens:
+            return self.layout.frame(
+                rows if DOCUMENTS in self.layout.tokens else as_dense(rows), self.layout.dtypes
+            )
         if self.scorer.needs_sparse:
             return self.zeros.public_rows(rows) if self.zeros else rows
         if sparse.issparse(rows):
@@ -246,6 +252,8 @@ class _EstimatorReading:
             yield "The model detects outliers, which count as flagged. Its score is minus its decision value."
         else:
             yield from class_notes(self.labels, self.verdict.malicious)
+        if any(column.tokenizer.vocabulary is None for column in self.layout.tokens.values()):
+            yield "The model hashes any token, but an edit may add only one that some row of the data has."
         if self.zeros is not None and self.zeros.missing == self.scorer.needs_sparse:
             yield self.zeros.note
         if is_hard_vote(chain(self.model)[-1]) and not self.verdict.top_class:
@@ -339,7 +347,7 @@ def _require_detector(model: Estimator) -> None:
 def _makes_sparse_output(part: Estimator) -> bool:
     """Whether a transformer can make sparse columns of dense ones."""
     is_one_hot = getattr(part, "sparse_output", False) or getattr(part, "encode", None) == "onehot"
-    return bool(is_one_hot or getattr(part, "sparse_output_", False))
+    return bool(is_one_hot or sklearn_name(part) in VECTORIZERS or getattr(part, "sparse_output_", False))
 
 
 def _treats_sparse_as_dense(parts: Sequence[Estimator]) -> bool:

@@ -1,9 +1,9 @@
 """A model's input columns, and the features of the table that they are made of."""
 
 import importlib.util
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
@@ -20,8 +20,10 @@ from redan.models.libraries.scikit import _compat, boosters, kinds
 from redan.models.libraries.scikit._compat import Estimator
 from redan.models.libraries.scikit.columns import Columns, FeatureList, TextColumn
 from redan.models.libraries.scikit.kinds import chain, library, sklearn_name, stages
+from redan.models.libraries.scikit.tokens import VECTORIZERS, TokenColumn
 from redan.models.precision import CellRounding, input_types
 
+DOCUMENTS = "\x00documents"
 _FLOAT64 = np.dtype(np.float64)
 
 
@@ -41,6 +43,8 @@ class InputLayout:
     categoricals: Mapping[str, Sequence[object]]
     # The columns that the data lacks and the model drops unread.
     unread: frozenset[str]
+    # The columns of documents. A model that takes nothing else has one, called DOCUMENTS.
+    tokens: Mapping[str, TokenColumn] = field(default_factory=dict)
     # The type of each feature.
     dtypes: Sequence[np.dtype] = ()
     # The library of its frames.
@@ -55,7 +59,18 @@ class InputLayout:
         entry = _first_estimator(model)
         names = getattr(model, "feature_names_in_", getattr(entry, "feature_names_in_", None))
         names = boosters.unshared_names(parts) if names is None else names
-        if names is None:
+        if sklearn_name(entry) in VECTORIZERS:
+            tokens = {DOCUMENTS: TokenColumn.of(entry, None, data.names)}
+            layout = cls(
+                fitted=(DOCUMENTS,),
+                inputs=1,
+                text={},
+                known={},
+                categoricals={},
+                unread=frozenset(),
+                tokens=tokens,
+            )
+        elif names is None:
             inputs = getattr(model, "n_features_in_", getattr(entry, "n_features_in_", None))
             inputs = inputs or len(data.names) or None
             layout = cls(fitted=None, inputs=inputs, text={}, known={}, categoricals={}, unread=frozenset())
@@ -90,6 +105,8 @@ class InputLayout:
             if encodes_text or is_text(in_data, categoricals.get(name, ()), options):
                 values = data.categories.get(in_data, ("",) if in_data in data.gaps or not data.names else ())
                 text[name] = cells_by_value(values, data.originals.get(in_data, {}), known.get(name, ()))
+        tokens = {name: TokenColumn.of(part, name, data.names) for name, part in _vectorizers(entry, fitted)}
+        text = {name: cells for name, cells in text.items() if name not in tokens}
         unread = _dropped_and_absent(entry, fitted, data) - text.keys()
         return cls(
             fitted=fitted,
@@ -98,6 +115,7 @@ class InputLayout:
             known=known,
             categoricals=categoricals,
             unread=frozenset(unread),
+            tokens=tokens,
         )
 
     @cached_property
@@ -106,6 +124,8 @@ class InputLayout:
         features = {name: [name] for name in self.fitted or () if name not in self.unread}
         for name, cells in self.text.items():
             features[name] = [indicator(name.strip(), value) for value in cells]
+        for name, column in self.tokens.items():
+            features[name] = [column.tokenizer.prefix + word for word in column.words]
         return features
 
     @cached_property
@@ -142,6 +162,10 @@ class InputLayout:
         }
 
     @cached_property
+    def token_columns(self) -> dict[str, TokenColumn]:
+        return {name: column.starting_at(self._first_feature[name]) for name, column in self.tokens.items()}
+
+    @cached_property
     def rounding(self) -> CellRounding:
         return CellRounding(self.dtypes)
 
@@ -173,9 +197,11 @@ class InputLayout:
                 fits &= holds(dtype, to_dense(cells)).all(axis=1)
         return fits
 
-    def valid(self, cells: Floats) -> Bools:
-        """Whether each row gives every text column one value: it sets one indicator, or none."""
-        valid = np.ones(len(cells), bool)
+    def valid(self, cells: Matrix) -> Bools:
+        """Whether each row has documents, and gives every text column one value: one indicator, or none."""
+        valid = np.ones(cells.shape[0], bool)
+        for documents in self.token_columns.values():
+            valid &= documents.valid(cells)
         for column in self._text_columns.values():
             indicators = cells[:, column.features]
             valid &= ((indicators == 0) | (indicators == 1)).all(axis=1) & (indicators.sum(axis=1) <= 1)
@@ -189,11 +215,12 @@ class InputLayout:
         if self.fitted is None:
             columns = Columns.raw([f"f{k}" for k in range(width)], np.arange(width), features, common)
         else:
+            texts = self._text_columns | self.token_columns
             source = np.array(
-                [-1 if name in self.text else self._first_feature.get(name, -1) for name in self.fitted]
+                [-1 if name in texts else self._first_feature.get(name, -1) for name in self.fitted]
             )
             coded = np.full(len(source), None)
-            for name, column in self._text_columns.items():
+            for name, column in texts.items():
                 coded[self.fitted.index(name)] = column
             columns = replace(Columns.raw(self.fitted, source, features, common), coded=coded)
         if in_frame:
@@ -201,14 +228,18 @@ class InputLayout:
             columns = replace(columns, dtypes=dtypes, polars=self.frames == "polars")
         return replace(columns, sparse=is_sparse, single=bool(self.rounding.columns))
 
-    def frame(self, cells: Floats, dtypes: Sequence[np.dtype]) -> Batch:
-        """The rows as the frame that the model was fitted on."""
+    def frame(self, cells: Matrix, dtypes: Sequence[np.dtype]) -> Batch:
+        """The rows as the frame that the model was fitted on. For documents alone, they may be sparse."""
+        if DOCUMENTS in self.tokens:
+            return self.tokens[DOCUMENTS].documents(cells)
         library = importlib.import_module(self.frames)
         if self.fitted is None:
             return library.DataFrame(
                 {f"f{k}": cast_cells(cells[:, k], dtype) for k, dtype in enumerate(dtypes)}
             )
-        is_one_block = len(self._distinct_types) == 1 and not (self.text or self.unread or self.categoricals)
+        is_one_block = len(self._distinct_types) == 1 and not (
+            self.text or self.tokens or self.unread or self.categoricals
+        )
         if self.frames == "pandas" and is_one_block:
             return library.DataFrame(cells, columns=self._pandas_header, copy=False)
         columns = {name: self._column(name, cells, dtypes) for name in self.fitted}
@@ -230,6 +261,8 @@ class InputLayout:
     def _column(self, name: str, cells: Floats, dtypes: Sequence[np.dtype]) -> Cells:
         if name in self.unread:
             return np.zeros(len(cells))
+        if name in self.tokens:
+            return np.fromiter(self.token_columns[name].documents(cells), object)
         if name not in self.text:
             feature = self._first_feature[name]
             return cast_cells(cells[:, feature], dtypes[feature])
@@ -262,6 +295,14 @@ def _first_estimator(model: Estimator) -> Estimator:
         if sklearn_name(layer) in kinds.ELIMINATORS:
             return layer
     return layers[-1]
+
+
+def _vectorizers(entry: Estimator, fitted: Sequence[str]) -> Iterator[tuple[str, Estimator]]:
+    """Each column that a leading ColumnTransformer hands to a vectorizer, with that vectorizer."""
+    for _, part, column in entry.transformers_ if sklearn_name(entry) == "ColumnTransformer" else ():
+        first = None if isinstance(part, str) else _first_estimator(part)
+        if sklearn_name(first) in VECTORIZERS and isinstance(column, str | int):
+            yield (column if isinstance(column, str) else fitted[column]), first
 
 
 def _dropped_and_absent(entry: Estimator, fitted: Sequence[str], data: DataFacts) -> set[str]:

@@ -1,4 +1,4 @@
-"""The steps that multiply or divide columns by one another: polynomials, norms and TF-IDF."""
+"""The steps that multiply or divide columns by one another: polynomials, norms and vectorizers."""
 
 from dataclasses import replace
 from functools import partial
@@ -6,11 +6,13 @@ from functools import partial
 import numpy as np
 from scipy import sparse
 
+from redan.models.detector import NotLowerable
 from redan.models.forms import DOUBLE, SINGLE, Stage
 from redan.models.forms.preprocessed import ARGUMENT_NAMES
 from redan.models.libraries.scikit._compat import Estimator
-from redan.models.libraries.scikit.columns import Columns
+from redan.models.libraries.scikit.columns import Columns, Lookup
 from redan.models.libraries.scikit.stages import stage_of, with_stage
+from redan.models.libraries.scikit.tokens import TokenColumn
 
 # The library leaves a dense row as it is if its norm is under this many times its type's spacing at 1.
 _LEAST_NORM = 10
@@ -34,9 +36,9 @@ def polynomial(step: Estimator, columns: Columns) -> Columns:
 
 def normalizer(step: Estimator, columns: Columns) -> Columns:
     """Each row over its norm, for any step that has a `norm`."""
-    columns = columns.as_array(columns.float_dtype)
     if step.norm is None:
         return columns
+    columns = columns.as_array(columns.float_dtype)
     # Most of a hashed vector's columns are 0 in every row.
     is_live = (np.diff(columns.gross.indptr) > 0) | (columns.shift != 0) | columns.nonlinear.astype(bool)
     live = columns.take(np.flatnonzero(is_live))
@@ -49,6 +51,45 @@ def normalizer(step: Estimator, columns: Columns) -> Columns:
         return replace(stage, norm=step.norm, least_norm=least, error=error)
 
     return columns.replaced(np.flatnonzero(is_live), with_stage(live, build, keeps_order=False))
+
+
+def vectorize(step: Estimator, columns: Columns) -> Columns:
+    """The output of a vectorizer: a sum of counts of words in each column, and then any weights and norm."""
+    documents = columns.coded[0]
+    if (
+        len(columns) != 1
+        or not isinstance(documents, TokenColumn)
+        or documents.vectorizer.get_params() != step.get_params()
+    ):
+        raise NotLowerable(
+            f"its {type(step).__name__} step does not read a column of the data as it is, alone"
+        )
+    counts = documents.counted()
+    if counts[[0]].nnz:
+        raise NotLowerable("its tokenizer finds a token in an empty document. Leave empty strings out")
+    words = columns.of_features(documents.words, documents.features)
+    zeros = np.zeros(counts.shape[1])
+    # Counts are whole numbers, which add up exactly.
+    after = replace(words, roundings=0).mixed(counts[1:], zeros, zeros, 0).as_array(step.dtype)
+    is_plain = (after.term >= 0) & (after.weights.sum(axis=0) == 1)
+    is_empty = np.diff(after.gross.indptr) == 0
+    coded = np.full(len(after), None)
+    coded.fill(Lookup(-1, *np.empty((3, 0), np.int64), default=0.0, missing=0.0))
+    after = replace(
+        after,
+        source=np.where(is_plain, after.term, -1),
+        coded=np.where(is_empty, coded, None),
+        single=after.single or step.dtype == np.float32,
+        sparse=True,
+    )
+    if documents.tokenizer.binary and len(shared := np.flatnonzero(~is_plain & ~is_empty)):
+        sums = after.take(shared)
+        after = after.replaced(
+            shared, with_stage(sums, partial(stage_of, sums, "min(x, 1)"), keeps_order=False)
+        )
+    if hasattr(step, "use_idf"):
+        return tf_idf(step, after)
+    return normalizer(step, after) if hasattr(step, "norm") else after
 
 
 def tf_idf(step: Estimator, columns: Columns) -> Columns:

@@ -12,11 +12,11 @@ from scipy import sparse
 from redan.core.arrays import Bools, Floats, Matrix, blocks, storing_zeros, to_csr, to_dense
 from redan.core.errors import InputError, first_line
 from redan.models.classes import match_verdicts, predicted_flags
-from redan.models.containers import Batch
+from redan.models.containers import Batch, row_count
 from redan.models.libraries.scikit._compat import Estimator
 from redan.models.libraries.scikit.boosters import without_tiny_cells
 from redan.models.libraries.scikit.kinds import chain, sklearn_name
-from redan.models.libraries.scikit.layout import InputLayout
+from redan.models.libraries.scikit.layout import DOCUMENTS, InputLayout
 from redan.models.libraries.scikit.verdict import Scoring
 from redan.models.verdicts import follow_verdicts
 
@@ -110,7 +110,7 @@ class Scorer:
 
     def _flags(self, rows: Batch) -> Floats:
         predicted = np.ravel(self.model.predict(rows))
-        if len(predicted) != rows.shape[0] or not np.isin(predicted, np.array(self.labels)).all():
+        if len(predicted) != row_count(rows) or not np.isin(predicted, np.array(self.labels)).all():
             raise InputError(
                 f"The `predict` of the model ({self.description}) does not give one of its classes for each "
                 "row. Give --threshold to go by its scores alone."
@@ -128,6 +128,10 @@ class Scorer:
     def _in_types(self, method: _Method, X: Matrix, dtypes: Sequence[np.dtype]) -> Floats:
         if not X.shape[0]:
             return np.empty(0)
+        if DOCUMENTS in self.layout.tokens:
+            valid = self.layout.valid(X)
+            answers = method(self.layout.frame(X[valid], dtypes)) if valid.any() else np.empty(0)
+            return _merge(valid, answers, np.full(np.count_nonzero(~valid), np.nan))
         if self.needs_sparse or (self.takes_sparse and sparse.issparse(X) and X.nnz < 2**31):
             X = to_csr(X, X.dtype)
             not_finite = np.zeros(X.shape[0], bool)
@@ -150,7 +154,7 @@ class Scorer:
         answers = np.full(X.shape[0], np.nan)
         for block in blocks(*X.shape):
             cells = to_dense(X[block], self.layout.common_type(dtypes))
-            if not self.layout.text:
+            if not (self.layout.text or self.layout.tokens):
                 answers[block] = self._sparing_the_batch(call, cells)
             elif (valid := self.layout.valid(cells)).any():
                 answers[block][valid] = self._sparing_the_batch(call, cells[valid])

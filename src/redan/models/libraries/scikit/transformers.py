@@ -15,6 +15,7 @@ from redan.models.libraries.scikit.encoders import encode, impute
 from redan.models.libraries.scikit.kinds import SELECTORS, sklearn_name, stages
 from redan.models.libraries.scikit.scoring_copy import on_arrays
 from redan.models.libraries.scikit.stages import require_numeric, stage_of, with_stage
+from redan.models.libraries.scikit.tokens import VECTORIZERS
 
 # Each maps every column alone, by a function that never decreases.
 _SCALERS = {"StandardScaler", "MinMaxScaler", "MaxAbsScaler", "RobustScaler", "Binarizer"}
@@ -57,6 +58,8 @@ def trace(step: Estimator, columns: Columns) -> Columns:
         return _scale(step, columns)
     if name in _PROJECTIONS:
         return _project(step, columns)
+    if name in VECTORIZERS:
+        return products.vectorize(step, columns)
     if name in _NON_LINEAR:
         require_numeric(columns)
         after = _NON_LINEAR[name](step, columns)
