@@ -7,11 +7,14 @@ import numpy as np
 
 from redan.core.arrays import Floats, Ints
 from redan.models.forms import Preprocessed, Stage
-from redan.rules.expressions import Expression, parse_formula, sum_of
+from redan.rules.expressions import Expression, Polyline, parse_formula, sum_of
 from redan.rules.threat import NonFinite, Threat
 
 _ZERO = Expression("number")
 _FILLED = parse_formula("when(abs(x) + 1, x, y)", {"x": 0, "y": 1})
+_UNLESS_MISSING = parse_formula("when(abs(x) + 1, y, x)", {"x": 0, "y": 1})
+_ABOVE = parse_formula("when(x - y, 1, 0)", {"x": 0, "y": 1})
+_MOST_JUMPS = 32
 _DIVISOR = parse_formula("when(x - y, x, 1)", {"x": 0, "y": 1})
 # Intervals do not know that a cell is at most its row's norm.
 _QUOTIENT = parse_formula("min(max(x / y, -1), 1)", {"x": 0, "y": 1})
@@ -86,8 +89,7 @@ class StageFormulas:
                 arguments.append(sum_of(terms))
             values[output] = _applied(stage.expression, *arguments)
             if stage.tables:
-                table = stage.tables[output % len(stage.tables)]
-                values[output] = Expression("table", (values[output],), table=table)
+                values[output] = _looked_up(stage.tables[output % len(stage.tables)], values[output])
         if stage.norm:
             divisor = self._divisor(stage, list(values.values()))
             values = {output: _applied(_QUOTIENT, value, divisor) for output, value in values.items()}
@@ -104,6 +106,17 @@ class StageFormulas:
             sizes = [Expression("abs", (cell,)) for cell in cells]
             norm = sum_of(sizes, "+" if stage.norm == "l1" else "max")
         return self._column(rounded(_applied(_DIVISOR, norm, _number(stage.least_norm))))
+
+
+def _looked_up(table: Polyline, cell: Expression) -> Expression:
+    """A table's value. A few whole steps become tests, which bins share and the search branches on."""
+    rises = np.diff(table.ys)
+    jumps = np.flatnonzero(rises)
+    only_jumps = (table.xs[jumps + 1] == np.nextafter(table.xs[jumps], np.inf)).all()
+    if not (only_jumps and len(jumps) <= _MOST_JUMPS and (table.ys == np.rint(table.ys)).all()):
+        return Expression("table", (cell,), table=table)
+    steps = [_scaled(_applied(_ABOVE, cell, _number(table.xs[at])), rises[at], 0.0) for at in jumps]
+    return _applied(_UNLESS_MISSING, cell, sum_of([_number(table.ys[0]), *steps]))
 
 
 def _filled(features: list[Expression], fills: Floats) -> list[Expression]:

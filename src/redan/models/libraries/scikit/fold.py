@@ -10,7 +10,7 @@ import numpy as np
 from redan.core.arrays import Bools, Floats, Ints
 from redan.models.detector import NotLowerable
 from redan.models.forms import SINGLE, Dense, Forest, Form, Layer, Linear, Lowered
-from redan.models.forms.composite import map_forms, simple_forms
+from redan.models.forms.composite import has_linear_leaves, map_forms, simple_forms
 from redan.models.libraries.scikit.columns import LARGEST, Columns, Lookup
 from redan.models.libraries.scikit.encoders import fill_missing
 from redan.models.libraries.scikit.stages import as_features, over_raw, require_linear, require_numeric
@@ -24,12 +24,16 @@ def fold(lowered: Lowered, columns: Columns) -> Lowered:
         raise NotLowerable("its steps do not agree on the number of columns")
     if lowered.fill is not None:
         columns = fill_missing(columns, lowered.fill)
-    if all(isinstance(part, Forest) for part in simple_forms(lowered.form)):
+    only_trees = all(isinstance(part, Forest) for part in simple_forms(lowered.form))
+    if only_trees:
         columns = as_features(columns, (columns.source < 0) & ~columns.coded.astype(bool))
-        return Lowered(map_forms(lambda part: _fold_form(part, columns), lowered.form), lowered.link)
-    columns = summed(columns)
+    else:
+        columns = summed(columns)
+    is_mixed = ((columns.source < 0) & ~columns.coded.astype(bool)).any()
+    if has_linear_leaves(lowered.form) and (is_mixed or _reads_stages(columns)):
+        raise NotLowerable("its trees have linear leaves, behind a step that is not a scaler")
     form = map_forms(lambda part: _fold_form(part, columns), lowered.form)
-    return Lowered(form, lowered.link, missing_fill(columns))
+    return Lowered(form, lowered.link, None if only_trees else missing_fill(columns))
 
 
 def summed(columns: Columns) -> Columns:
