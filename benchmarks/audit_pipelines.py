@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 import redan
 from benchmarks import pipelines
@@ -55,9 +56,13 @@ def measure(kind: Kind, model: Any, load: Workload, count: int) -> tuple[list[ob
     """The cells of one line of results, and whether it missed its target."""
 
     def audit(count: int, budget: float, effort: float = 1.0) -> Any:
-        rows = load.malicious[:count]
+        rows, labels = load.malicious[:count], np.ones(min(count, len(load.malicious)), int)
+        if load.name == "tokens":
+            # A hashed token can be added only if some row has it.
+            benign = load.X[load.y == 0]
+            rows, labels = pd.concat([rows, benign]), np.r_[labels, np.zeros(len(benign), int)]
         options = {"rules": load.rules, "budget": budget, "effort": effort, "jobs": 1} | kind.options(model)
-        return redan.audit(model, rows, np.ones(len(rows), int), **options)
+        return redan.audit(model, rows, labels, **options)
 
     budget = load.most
     for _ in range(2):

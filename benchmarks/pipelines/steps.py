@@ -74,6 +74,7 @@ VECTORIZERS: dict[str, Callable[[], list[Any]]] = {
     "counts": lambda: [CountVectorizer()],
     "tfidf": lambda: [TfidfVectorizer()],
     "hashing": lambda: [HashingVectorizer(n_features=2**16)],
+    "hasher": lambda: [HashingVectorizer(n_features=2**16, norm=None)],
 }
 
 

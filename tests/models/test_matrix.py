@@ -72,7 +72,7 @@ MANY_CLASSES = {
 }
 ASKED = {
     "stacking under trees": ensemble.StackingClassifier(VOTERS[:2], FOREST, cv=2),
-    "normalised": make_pipeline(prep.Normalizer(), LINEAR),
+    "splines": make_pipeline(prep.SplineTransformer(), LINEAR),
 }
 
 

@@ -276,12 +276,9 @@ def test_boosters_inside_wrappers(library):
 @pytest.mark.parametrize(
     ("steps", "reason"),
     [
-        ((prep.MinMaxScaler(clip=True), LINEAR), r"clip=True"),
-        ((prep.Normalizer(), LINEAR), "Normalizer"),
-        ((prep.FunctionTransformer(np.tanh), FOREST), "FunctionTransformer"),
-        ((PCA(2), FOREST), "PCA, which mixes columns"),
+        ((prep.SplineTransformer(), LINEAR), "SplineTransformer"),
+        ((prep.FunctionTransformer(np.sin), FOREST), "FunctionTransformer step runs sin"),
         ((SimpleImputer(missing_values=0), LINEAR), "takes 0 for a missing value"),
-        ((prep.OneHotEncoder(handle_unknown="ignore"), LINEAR), "column 'f0'"),
     ],
 )
 def test_steps_that_are_not_modelled_still_score(steps, reason):

@@ -35,10 +35,7 @@ STEPS = {
     "min-max clip": [prep.MinMaxScaler(clip=True)],
     "binarizer": [prep.StandardScaler(), prep.Binarizer()],
     "quantile": [prep.QuantileTransformer(n_quantiles=20)],
-    "quantile normal": [
-        Function(np.sqrt),
-        prep.QuantileTransformer(n_quantiles=9, output_distribution="normal"),
-    ],
+    "quantile normal": [prep.QuantileTransformer(n_quantiles=9, output_distribution="normal")],
     "yeo-johnson": [prep.StandardScaler(), prep.PowerTransformer()],
     "box-cox": [Function(np.exp), prep.PowerTransformer("box-cox")],
     "bins": [prep.RobustScaler(), prep.KBinsDiscretizer(4, strategy="uniform")],
@@ -54,7 +51,7 @@ STEPS = {
 MODELS = {
     "xgboost": XGBClassifier(n_estimators=8, max_depth=3, n_jobs=1),
     "linear": LogisticRegression(C=20),
-    "mlp": MLPClassifier((6, 4), solver="lbfgs", max_iter=40, random_state=1),
+    "mlp": MLPClassifier((8, 6), solver="lbfgs", max_iter=40, random_state=0),
 }
 BUDGET = 3
 NAMES = [f"f{k}" for k in range(3)]
@@ -167,6 +164,13 @@ def test_missing_cells(steps, model):
     X, y = counts()
     X[::3, 0] = X[1::4, 3] = np.nan
     assert_matches_brute_force(pipeline(steps, MODELS[model], X, y), X, COUNTS, count_edits)
+
+
+def test_a_jump_behind_a_curve_is_covered_on_both_sides():
+    """The curve's rounding may put a tied value on either side of its rank, so some rows stay open."""
+    X, y = counts()
+    model = pipeline([Function(np.sqrt), *STEPS["quantile"]], MODELS["linear"], X, y)
+    assert_matches_brute_force(model, X, COUNTS, count_edits, most_open=8)
 
 
 @pytest.mark.parametrize("imputes", [False, True])

@@ -12,6 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from redan.core.arrays import Bools, Floats, Ints, Matrix, blocks, take_columns, to_csr, to_dense
+from redan.models.detector import NotLowerable
 from redan.models.forms import Forest, Form, Lowered, Preprocessed
 from redan.models.forms.composite import map_forms, simple_forms
 from redan.models.forms.substitution import Substitution
@@ -25,6 +26,8 @@ from redan.search.problem import Findings, Problem, Search
 from redan.search.stage_formulas import StageFormulas, rounded, widened
 
 Planner = Callable[[Problem], Search]
+# Over more 0/1 columns than this, boxes bound nothing behind a norm, and the scores alone find more evasions.
+_MOST_NORMALISED = 256
 
 
 def plan_behind_stages(problem: Problem, on_flips: Planner | None, on_numbers: Planner) -> Search:
@@ -32,6 +35,14 @@ def plan_behind_stages(problem: Problem, on_flips: Planner | None, on_numbers: P
     general = cache(lambda: PreprocessedSearch(problem, on_flips, on_numbers))
     if on_flips and (restated := times_norm(problem)):
         return NormalisedSearch(on_flips(restated[0]), restated[1], general)
+    assert problem.lowered is not None
+    leaves = (form for form in simple_forms(problem.lowered.form) if isinstance(form, Preprocessed))
+    normalised = max((stage.width for form in leaves for stage in form.stages if stage.norm), default=0)
+    if on_flips and normalised > _MOST_NORMALISED:
+        raise NotLowerable(
+            f"a step divides {normalised:,} columns by their norm, as TF-IDF does, which Redan follows only "
+            "into a linear model or a ReLU network that reads nothing else. norm=None gives proofs"
+        )
     return general()
 
 

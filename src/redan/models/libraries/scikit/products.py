@@ -16,6 +16,8 @@ from redan.models.libraries.scikit.tokens import TokenColumn
 
 # The library leaves a dense row as it is if its norm is under this many times its type's spacing at 1.
 _LEAST_NORM = 10
+# 1 + log(x), but 0 stays. The least float keeps the logarithm finite over a range that starts at 0.
+_SUBLINEAR = "when(x, 1 + log(max(x, 5e-324)), when(-x, log(x), x))"
 
 
 def polynomial(step: Estimator, columns: Columns) -> Columns:
@@ -97,7 +99,7 @@ def tf_idf(step: Estimator, columns: Columns) -> Columns:
     dtype = columns.float_dtype
     counts = columns = replace(columns.as_array(dtype), sparse=True)
     if step.sublinear_tf:
-        build = partial(stage_of, counts, "when(x, 1 + log(x), when(-x, log(x), x))")
+        build = partial(stage_of, counts, _SUBLINEAR)
         columns = with_stage(counts, build, keeps_order=False)
     if step.use_idf:
         idf, zeros = step.idf_, np.zeros(len(columns))
