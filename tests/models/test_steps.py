@@ -16,12 +16,12 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC
+from support.scikit_checks import fitted
 from xgboost import XGBClassifier
 
 import redan
 from redan.models.forms import Forest, storage
 from redan.models.load import as_detector
-from tests.support.scikit_checks import fitted
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

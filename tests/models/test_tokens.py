@@ -14,11 +14,11 @@ from sklearn.feature_extraction.text import CountVectorizer, HashingVectorizer, 
 from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
+from support.scikit_checks import fitted
 from xgboost import XGBClassifier
 
 import redan
 from redan.core.errors import InputError
-from tests.support.scikit_checks import fitted
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -23,6 +23,7 @@ from redan.search.boxes.program import CompiledRules
 from redan.search.boxes.reach import reachable_intervals
 from redan.search.flips.normalised import times_norm
 from redan.search.problem import Findings, Problem, Search
+from redan.search.sequence import SearchSequence
 from redan.search.stage_formulas import StageFormulas, rounded, widened
 
 Planner = Callable[[Problem], Search]
@@ -43,7 +44,12 @@ def plan_behind_stages(problem: Problem, on_flips: Planner | None, on_numbers: P
             f"a step divides {normalised:,} columns by their norm, as TF-IDF does, which Redan follows only "
             "into a linear model or a ReLU network that reads nothing else. norm=None gives proofs"
         )
-    return general()
+    if not on_flips or general().flips:
+        return general()
+    # Boxes are weak on 0/1 columns, where few enough edits can each be tried.
+    sequence = SearchSequence(problem, general(), lambda rest: on_flips(replace(rest, lowered=None)))
+    sequence.elastic = False
+    return sequence
 
 
 class NormalisedSearch:
@@ -78,8 +84,8 @@ class PreprocessedSearch:
         self._value = len(self._threat.names) + np.arange(len(self._fixed))
         self._error = self._value + len(self._fixed)
         self._total = len(self._threat.names) + 2 * len(self._fixed)
-        self._flips = on_flips and self._flip_search(on_flips)
-        first = self._flips or self._numbers
+        self.flips = on_flips and self._flip_search(on_flips)
+        first = self.flips or self._numbers
         self.name, self.batch, self.elastic = first.name, first.batch, first.elastic
 
     def __call__(self, X: Matrix) -> Findings:
@@ -90,9 +96,9 @@ class PreprocessedSearch:
 
     def _search(self, X: Matrix) -> Findings:
         rows, is_sure = self._widen(X)
-        if self._flips:
+        if self.flips:
             suits = are_bits(X, self._problem.threat.free) & self._is_exact_for_trees(rows)
-            findings = shared_out(rows, [(suits, self._flips), (~suits, lambda rest: self._numbers(rest))])
+            findings = shared_out(rows, [(suits, self.flips), (~suits, lambda rest: self._numbers(rest))])
         else:
             findings = self._numbers(rows)
         return replace(findings, lower=np.where(is_sure, findings.lower, 0.0))

@@ -15,7 +15,8 @@ _FILLED = parse_formula("when(abs(x) + 1, x, y)", {"x": 0, "y": 1})
 _UNLESS_MISSING = parse_formula("when(abs(x) + 1, y, x)", {"x": 0, "y": 1})
 _ABOVE = parse_formula("when(x - y, 1, 0)", {"x": 0, "y": 1})
 _MOST_JUMPS = 32
-_DIVISOR = parse_formula("when(x - y, x, 1)", {"x": 0, "y": 1})
+# The least float keeps 0 out of the range of a norm that may be too small to divide by.
+_DIVISOR = parse_formula("when(x - y, max(x, 5e-324), 1)", {"x": 0, "y": 1})
 # Intervals do not know that a cell is at most its row's norm.
 _QUOTIENT = parse_formula("min(max(x / y, -1), 1)", {"x": 0, "y": 1})
 
