@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression, RidgeClassifier
 from sklearn.model_selection import TunedThresholdClassifierCV
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.neighbors import KNeighborsClassifier
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.preprocessing import KBinsDiscretizer, OneHotEncoder, PowerTransformer, StandardScaler
 from sklearn.svm import SVC
 from support.parity_checks import bits
 
@@ -36,6 +36,8 @@ def estimators():
         KNeighborsClassifier(),
         make_column_transformer(("passthrough", [0])),
         OneHotEncoder(),
+        KBinsDiscretizer(2, strategy="uniform"),
+        PowerTransformer(),
         SimpleImputer(),
         TunedThresholdClassifierCV(LogisticRegression(), cv=2, thresholds=3),
     ]
