@@ -265,7 +265,7 @@ def test_boosters_with_their_own_categories(library, wrapper):
         )
         if library != "catboost":
             proto, port = pd.Categorical(proto, protos), pd.Categorical(port, ports)
-        return pd.DataFrame({"size": cells[:, 0], "proto": proto, "port": port})
+        return pd.DataFrame({"size": cells[:, 0].astype(int), "proto": proto, "port": port})
 
     model = fitted(WRAPPERS[wrapper](BOOSTERS[library]()), frame(X), y)
     entries = [

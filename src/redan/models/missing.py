@@ -30,6 +30,7 @@ def infinite_as_missing(X: Matrix) -> Matrix:
 
 def as_trained(table: Table) -> Table:
     """A table in memory, with its cells as a model that is trained on it will read them."""
+    table.require_features()
     X = infinite_as_missing(table.X)
     return with_unset_as_zero(table if X is table.X else replace(table, X=X))
 

@@ -84,6 +84,12 @@ def unshared_names(parts: Sequence[Estimator]) -> Sequence[str] | None:
     return next((names for names in stored if names and names != list(map(str, range(len(names))))), None)
 
 
+def spelled_columns(parts: Iterable[Estimator]) -> frozenset[str]:
+    """The columns that CatBoost reads as categories, in which it refuses floating-point numbers."""
+    boosters = (part for part in parts if library(part) == "catboost")
+    return frozenset(part.feature_names_[k] for part in boosters for k in part.get_cat_feature_indices())
+
+
 def frame_categories(parts: Iterable[Estimator], options: Options) -> dict[str, Sequence[object]]:
     """The categories of each column that some booster among `parts` takes as a categorical."""
     found = {}

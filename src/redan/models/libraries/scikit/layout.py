@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import repeat
 from typing import Self
 
 import numpy as np
@@ -45,6 +46,8 @@ class InputLayout:
     unread: frozenset[str]
     # The columns of documents. A model that takes nothing else has one, called DOCUMENTS.
     tokens: Mapping[str, TokenColumn] = field(default_factory=dict)
+    # The columns whose whole numbers must never become floating-point ones.
+    spelled: frozenset[str] = frozenset()
     # The type of each feature.
     dtypes: Sequence[np.dtype] = ()
     # The library of its frames.
@@ -116,6 +119,7 @@ class InputLayout:
             categoricals=categoricals,
             unread=frozenset(unread),
             tokens=tokens,
+            spelled=boosters.spelled_columns(parts),
         )
 
     @cached_property
@@ -178,7 +182,8 @@ class InputLayout:
         """The types for a row with a fraction or a missing cell in a column of whole numbers."""
         common = self.common_type(self.dtypes)
         widened = common if common.kind == "f" else _FLOAT64
-        return [dtype if dtype.kind == "f" else widened for dtype in self.dtypes]
+        pairs = zip(self.names or repeat(""), self.dtypes, strict=False)
+        return [dtype if dtype.kind == "f" or name in self.spelled else widened for name, dtype in pairs]
 
     def common_type(self, dtypes: Sequence[np.dtype]) -> np.dtype:
         """The type of an array made of columns of these types."""
