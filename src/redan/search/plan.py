@@ -119,4 +119,4 @@ def _network_search(problem: Problem, form: Dense | Linear) -> Search:
     if moving <= _FEW_COLUMNS or exact:
         return SearchSequence(problem, BoxSearch(problem), UnitSearch)
     units = UnitSearch(problem)
-    return SearchSequence(problem, units, BoxSearch, only_unbounded=units.covers_rules)
+    return SearchSequence(problem, units, BoxSearch, only_failures=units.covers_rules)

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from redan.core.arrays import Bools, Matrix
+from redan.core.arrays import Ints, Matrix
 from redan.rules.edits import Proposals, apply
 from redan.search.problem import Findings, Problem, Search
 
@@ -16,7 +16,7 @@ _CLOSE_ENOUGH = 1.05
 class SearchSequence:
     """Keeps the higher bound and all the proposals. The second search is built only if some row needs it.
 
-    With `only_unbounded`, it gets just the rows of which the first proves nothing.
+    With `only_failures`, it gets just the rows for which the first proves nothing or breaks a rule.
     """
 
     def __init__(
@@ -24,13 +24,13 @@ class SearchSequence:
         problem: Problem,
         first: Search,
         second: Callable[[Problem], Search],
-        only_unbounded: bool = False,
+        only_failures: bool = False,
     ) -> None:
         self.problem = problem
         self.first = first
         self.name, self.batch, self.elastic = first.name, first.batch, first.elastic
         self._build_second = second
-        self._only_unbounded = only_unbounded
+        self._only_failures = only_failures
 
     @cached_property
     def second(self) -> Search:
@@ -38,11 +38,7 @@ class SearchSequence:
 
     def __call__(self, X: Matrix) -> Findings:
         findings = self.first(X)
-        rows = np.flatnonzero(
-            findings.lower == 0 if self._only_unbounded else findings.lower <= self.problem.budget
-        )
-        if len(rows):
-            rows = rows[~self._closed(X, findings)[rows]]
+        rows = self._left_over(X, findings)
         if not len(rows):
             return findings
         more = self.second(X[rows])
@@ -50,15 +46,14 @@ class SearchSequence:
         lower[rows] = np.maximum(lower[rows], more.lower)
         return Findings(lower, Proposals.joined(findings.proposals, more.proposals_for(rows)))
 
-    def _closed(self, X: Matrix, findings: Findings) -> Bools:
-        """Which rows have an evasion near their bound. The form judges, as a library's rounding varies."""
-        problem = self.problem
+    def _left_over(self, X: Matrix, findings: Findings) -> Ints:
+        """The rows for the second search. The form judges evasions, since a library's rounding may vary."""
+        problem, lower, rows = self.problem, findings.lower, findings.proposals.row
         assert problem.lowered is not None
         applied = apply(problem.threat, X, findings.proposals)
-        rows = findings.proposals.row
-        near = applied.valid & (
-            applied.cost <= np.minimum(_CLOSE_ENOUGH * findings.lower[rows], problem.budget)
-        )
-        near = np.flatnonzero(near)
-        passes = problem.lowered.score_range(applied.X[near])[0] <= problem.threshold
-        return np.isin(np.arange(X.shape[0]), rows[near[passes]])
+        wanted = lower == 0 if self._only_failures else lower <= problem.budget
+        wanted[rows[~applied.valid]] = True
+        near = applied.cost <= np.minimum(_CLOSE_ENOUGH * lower[rows], problem.budget)
+        if len(near := np.flatnonzero(near & applied.valid & wanted[rows])):
+            wanted[rows[near[problem.lowered.score_range(applied.X[near])[0] <= problem.threshold]]] = False
+        return np.flatnonzero(wanted)

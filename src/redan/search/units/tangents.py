@@ -26,9 +26,13 @@ def _linearise(packed: PackedGraph, ws: Workspace, row: Row) -> None:
     """Set the tangents at `ws.point`, and the point's derived inputs to their true values."""
     threat, graph, point = packed.threat, packed.graph, ws.point
     inputs = ws.nodes[: graph.n_inputs]
+    tangents = ws.nodes[len(ws.nodes) - len(packed.rules.tangents) :]
+    moved = np.unique(ws.entries["input"][tangents["start"][0] :])
     steps = _STEP * (np.abs(point) + np.abs(inputs["old"]) + 1e-3) * np.where(point < inputs["most"], 1, -1)
-    # The point, and then one row for each input's step.
-    trials = np.vstack([point, point + np.diag(steps)]).T
+    steps = steps[moved]
+    # Inputs by trials: the point, and then a step in each input that some tangent reads.
+    trials = np.repeat(point[:, None], len(moved) + 1, axis=1)
+    trials[moved, 1 + np.arange(len(moved))] += steps
     cells = dict(zip(packed.columns[packed.free].tolist(), trials[packed.free], strict=True))
 
     def unedited(column: int) -> Floats:
@@ -40,8 +44,7 @@ def _linearise(packed: PackedGraph, ws: Workspace, row: Row) -> None:
     for column, formula in threat.derived:
         if not cells.keys().isdisjoint(formula.columns()):
             cells[column] = threat.as_recorded(column, formula.evaluate(edited, unedited))
-    first = len(ws.nodes) - len(packed.rules.tangents)
-    for node, tangent in zip(ws.nodes[first:], packed.rules.tangents, strict=True):
+    for node, tangent in zip(tangents, packed.rules.tangents, strict=True):
         rule = tangent.rule
         if tangent.column >= 0:
             values = np.where(
@@ -54,7 +57,8 @@ def _linearise(packed: PackedGraph, ws: Workspace, row: Row) -> None:
         else:
             continue
         entries = ws.entries[node["start"] : node["start"] + node["count"]]
-        slopes = np.nan_to_num((values[1:] - values[0]) / steps, nan=0, posinf=0, neginf=0)[entries["input"]]
+        slopes = np.nan_to_num((values[1:] - values[0]) / steps, nan=0, posinf=0, neginf=0)
+        slopes = slopes[np.searchsorted(moved, entries["input"])]
         entries["coefficient"] = np.where(entries["input"] == own, -1, slopes)
         at_point = values[0] if own < 0 and np.isfinite(values[0]) else 0
         node["bias"] = at_point - entries["coefficient"] @ point[entries["input"]]
