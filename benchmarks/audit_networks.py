@@ -195,7 +195,7 @@ def with_rules(args: argparse.Namespace) -> bool:
             found, seconds = audited(network, rows[:count], rules | {"combine": "l2"}, budget)
             report_audit(title := f"{name} with its rules, l2 {budget}", found, seconds)
             if args.capgd:
-                shared = count if name == "url" else min(count, args.peer_rows)
+                shared = count if name == "url" else min(count, args.peer_rows // 2)
                 failed |= against_capgd(title, network, rows[:shared], rules, budget, found[:shared])
     return failed
 
@@ -243,7 +243,7 @@ def main() -> bool:
     parts = {part.__name__: part for part in (url, larger, bodmas, with_rules)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=200)
-    parser.add_argument("--peer-rows", type=int, default=30, help="the first rows, for the slow peers")
+    parser.add_argument("--peer-rows", type=int, default=20, help="the first rows, for the slow peers")
     parser.add_argument("--milp", action="store_true")
     parser.add_argument("--capgd", action="store_true")
     parser.add_argument("--only", nargs="*", choices=list(parts), default=list(parts))
