@@ -279,3 +279,20 @@ def test_evasions_keep_rules_that_are_not_linear(rules):
     by_sampling = sampled(rng, problem, X)
     assert (lower <= np.minimum(upper, by_sampling)).all()
     assert np.isfinite(by_sampling).any() and (upper <= 1.05 * by_sampling).all()
+
+
+@pytest.mark.parametrize("flat_price", [0.0, 0.2])
+@pytest.mark.parametrize("combine", COMBINES)
+def test_a_network_behind_curves_is_decided_and_no_sample_is_cheaper(combine, flat_price):
+    rng = np.random.default_rng(8)
+    formulas = ("log1p(f0)", "sqrt(f1)", "min(f2, 2)", "floor(f3)")
+    derived = dict(zip(names(8)[4:], formulas, strict=True))
+    frozen = [{"names": list(derived), "allow": "none"}]
+    threat = rules_for(8, combine, frozen, {"min": 0.0, "flat_price": flat_price}, derived=derived)
+    sample = rng.uniform(0, 4, (100, 8))
+    for column, formula in threat.derived:
+        sample[:, column] = formula.evaluate(lambda j: sample[:, j])
+    problem, X = problem_of(threat, network(rng, (8, 10, 6)), sample, sample[:6], 2.0, effort=0.2)
+    lower, upper = bounds(problem, X)
+    assert (lower <= np.minimum(upper, sampled(rng, problem, X))).all()
+    assert ((lower > 2) | (upper <= np.minimum(1.2 * lower, 2))).all()

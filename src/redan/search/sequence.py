@@ -54,6 +54,8 @@ class SearchSequence:
         wanted = lower == 0 if self._only_failures else lower <= problem.budget
         wanted[rows[~applied.valid]] = True
         near = applied.cost <= np.minimum(_CLOSE_ENOUGH * lower[rows], problem.budget)
-        if len(near := np.flatnonzero(near & applied.valid & wanted[rows])):
-            wanted[rows[near[problem.lowered.score_range(applied.X[near])[0] <= problem.threshold]]] = False
+        tried = np.flatnonzero(near & applied.valid & wanted[rows])
+        if len(tried):
+            passes = problem.lowered.score_range(applied.X[tried])[0] <= problem.threshold
+            wanted[rows[tried[passes]]] = False
         return np.flatnonzero(wanted)

@@ -74,9 +74,14 @@ class Formulas:
         up = np.clip(inputs["most"] - inputs["old"], 0, radius)[:, None]
         grid = old + _GRID * np.where(_GRID < 0, down, up) * (1 + 1e-9)
         grid[:, 0], grid[:, -1] = np.nextafter(grid[:, 0], -INF), np.nextafter(grid[:, -1], INF)
+        # Just outside its column's bounds, a formula may have no value.
+        grid = np.clip(
+            grid, np.minimum(inputs["least"][:, None], old), np.maximum(inputs["most"][:, None], old)
+        )
         # A cell of whole numbers holds those from its start up to, but not including, its end.
         starts = np.where(whole, np.ceil(grid[:, :-1]), grid[:, :-1])
         ends = np.where(whole, np.ceil(grid[:, 1:]) - 1, grid[:, 1:])
+        ends[:, -1] = np.where(inputs["integer"], np.floor(grid[:, -1]), grid[:, -1])
         boxes = np.zeros((grid.shape[1] - 1, self.rules.program.n_moving), INTERVAL)
         row = cells[self.rules.columns]
         _enclose(

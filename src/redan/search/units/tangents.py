@@ -50,7 +50,7 @@ def _linearise(packed: PackedGraph, ws: Workspace, row: Row) -> None:
             values = np.where(
                 np.isnan(edited(tangent.column)), packed.fill[tangent.column], edited(tangent.column)
             )
-            own = np.searchsorted(packed.columns, tangent.column)
+            own = int(np.searchsorted(packed.columns, tangent.column))
             point[own] = values[0] if np.isfinite(values[0]) else inputs["old"][own]
         elif row.binding[tangent.source] and rule.holds(unedited).all():
             values, own = rule.left.evaluate(edited, unedited) - rule.right.evaluate(edited, unedited), -1
