@@ -104,8 +104,9 @@ class Formulas:
         rise = np.zeros(starts.shape)
         np.add.at(rise, self._source_of, np.abs(np.diff(high, axis=1, prepend=low[:, :1])))
         rise = rise.reshape(len(rise), 2, _CELLS)
-        length = np.cumsum(rise / (rise.sum(axis=2, keepdims=True) + 1e-300) + 1 / _CELLS, axis=2)
-        pieces = (length / length[..., -1:] * (PIECES // 2 - 1e-6)).astype(np.int64)
+        length = rise / (rise.sum(axis=2, keepdims=True) + 1e-300) + 1 / _CELLS
+        middles = (np.cumsum(length, axis=2) - length / 2) / length.sum(axis=2, keepdims=True)
+        pieces = (middles * (PIECES // 2)).astype(np.int64)
         pieces[:, 1] += PIECES // 2
         pieces = pieces.reshape(starts.shape)
         for curve, (node, k) in enumerate(zip(self.nodes, self._source_of, strict=True)):
