@@ -75,7 +75,7 @@ def with_tokens(table: TableT, tokenizer: Tokenizer) -> TableT:
     categories = {name: values for name, values in table.categories.items() if kept and name != column}
     made = replace(made, named=True, categories=categories, implicit_zeros=table.implicit_zeros or not kept)
     return replace(made, tokenised=table.tokenised | {column}).noting(
-        f"The documents in {column!r} are counts of {len(code):,} tokens. An edit adds or removes one."
+        f"Features after all: the counts of {len(code):,} tokens in {column!r}. An edit adds or removes one."
     )
 
 

@@ -15,7 +15,8 @@ from redan.faults.engines.build import form_engine, library_engines
 from redan.faults.quantization import Memory, Storage, StoredTensor
 from redan.faults.record import ParameterPlace, Rates, TensorLayout
 from redan.models.detector import Detector, NotLowerable, Options
-from redan.models.forms import Pool
+from redan.models.forms import Pool, Preprocessed
+from redan.models.forms.composite import simple_forms
 from redan.models.load import as_detector
 from redan.models.parameters import LibraryParameters
 from redan.models.parity import checked_form
@@ -159,6 +160,8 @@ def _checked_engine(
     if library and library.lower:
         detector = replace(detector, lower=library.lower)
     lowered = checked_form(detector, subject.X, scores, np.zeros(subject.X.shape[1], bool))
+    if any(isinstance(part, Preprocessed) for part in simple_forms(lowered.form)):
+        raise NotLowerable("bit faults are not followed through its preprocessing")
     X = lowered.filled(subject.X)
     form = lowered.form
     link: Callable[[Floats], Floats] = lowered.link

@@ -115,7 +115,7 @@ class _EstimatorReading:
             names=layout.names,
             width=layout.width,
             notes=tuple(self._notes()),
-            parameters=parameters_of(self.model, scorer),
+            parameters=None if layout.tokens else parameters_of(self.model, scorer),
             unknown_values=layout.unknown_values,
             tokenizers=tuple(column.tokenizer for column in layout.tokens.values()),
             ambiguities=tuple(self._ambiguities()),
