@@ -107,18 +107,12 @@ def family_emphasis(
     protected = np.array([sizes[name] >= PROTECTED_ROWS for name in traffic.families])
     unseen = np.isin(np.arange(len(y)), validation)
     # Rows count if they are new, or as often as they repeat: it is no evidence that a fitted row is caught.
-    counted = np.where(unseen, 1, 1 - traffic.weights.min() / traffic.weights)
+    counted = np.where(unseen, 1, traffic.repeated)
 
     def detected(lowered: Lowered) -> Floats:
         scores = margins(lowered, task.table.X)
         flagged = scores > threshold_at_fpr(scores[unseen & (y == 0)], task.fpr)
-        with np.errstate(invalid="ignore"):
-            return np.array(
-                [
-                    traffic.family_shares(flagged * part) / traffic.family_shares(part)
-                    for part in (counted, unseen)
-                ]
-            )
+        return np.array([traffic.family_shares(flagged, part) for part in (counted, unseen)])
 
     emphasis: dict[str, float] = {}
     floor = detected(plain_model(small, TrainingRecipe()).lowered) - TOLERATED_LOSS

@@ -16,7 +16,7 @@ from redan.core.text import percent
 from redan.data.table import Table
 from redan.defenses.learners import signed_log
 from redan.defenses.pools.cuts import at_fpr, flag_chance
-from redan.defenses.record import Count, FamilyShares, HeldOutFigures
+from redan.defenses.record import PROTECTED_ROWS, Count, FamilyShares, HeldOutFigures
 from redan.defenses.task import Task
 from redan.models.detector import Detector, Options
 from redan.rules.schema import Rules
@@ -30,7 +30,7 @@ NEIGHBOUR_ROWS = 200_000
 # The costs at which proofs are counted, as multiples of the lowest budget, beside those asked and no limit.
 BUDGET_MULTIPLES = (0.2, 0.4, 1, 2, 5, 10)
 # The search's effort at costs that the detector was not trained for, and which only show the curve's shape.
-CURVE_EFFORT = 0.02
+CURVE_EFFORT = 0.25
 # A row with more than this share of the malicious traffic is always audited.
 ALWAYS_AUDITED = 0.002
 
@@ -41,6 +41,8 @@ class Judgement(NamedTuple):
     figures: HeldOutFigures
     detected: Floats
     proven: Floats
+    # By the training rows' families: the detected share of their repeats.
+    repeats_detected: Floats
 
 
 @dataclass(frozen=True)
@@ -105,10 +107,16 @@ class HeldOutEvaluation:
         task, test, sampled = self.task, self.test, self.sampled
         benign = np.flatnonzero(test.y == 0)
         task.progress(stage, 0, 2)
-        lower, upper = self._bounds(detector, threshold, [c for c in self.budgets if c >= task.budget])
+        # The search with no limit prices most rows, and leaves few for the others.
+        costs = {*task.budgets, min(2 * task.budget, UNLIMITED), UNLIMITED}
+        lower, upper = self._bounds(detector, threshold, sorted(costs))
         task.progress(stage, 1, 2)
         moved, moved_threshold = at_fpr(detector, test.X[benign], task.fpr)
-        lower_at_fpr = self._bounds(moved, moved_threshold, task.budgets)[0]
+        # A proof still holds at a lower threshold, and an evasion at a higher one.
+        known = {"lower": lower} if moved_threshold <= threshold else {"upper": upper}
+        lower_at_fpr = self._bounds(
+            moved, moved_threshold, task.budgets, **known if moved is detector else {}
+        )[0]
         task.progress(stage, 2, 2)
 
         scores, sample = detector.score(test.X), self.audited[sampled]
@@ -138,39 +146,45 @@ class HeldOutEvaluation:
             cuts = (threshold_at_fpr(scores[benign], min(rate, 1 - 1e-9)) for rate in rates)
             figures["at_fpr"]["detected_range"] = [float((scores[sample] > cut).mean()) for cut in cuts]
         weights, stands_for = self.traffic.weights, self._stands_for
-        if not self.traffic.is_even or np.ptp(task.occurrences):
-            known = np.flatnonzero(task.table.y == 1)
+        assert task.traffic is not None
+        # The scores of the malicious training rows, if any row repeats.
+        known = np.zeros(len(task.table))
+        if not (self.traffic.is_even and task.traffic.is_even):
+            fitted = np.flatnonzero(task.table.y == 1)
+            known[fitted] = detector.score(task.table.X[fitted])
             figures["as_they_occur"] = {
                 "false_positives": _share(alarms, weights[benign]),
                 "detected": _share(detected, weights * test.y),
                 "proven": [
                     _share(lower > cost, (weights * stands_for)[self.audited]) for cost in self.budgets
                 ],
-                "detected_in_training": _share(
-                    detector.score(task.table.X[known]) > threshold, task.occurrences[known]
-                ),
+                "detected_in_training": _share(known > threshold, task.occurrences * task.table.y),
             }
-        audited = self.traffic.take(self.audited)
-        with np.errstate(invalid="ignore"):
-            proofs = (lower_at_fpr > task.budget) * stands_for[self.audited]
-            proven = audited.family_shares(proofs) / audited.family_shares(stands_for[self.audited])
-        return Judgement(figures, self.traffic.family_shares(detected_at_fpr.astype(float)), proven)
+        return Judgement(
+            figures,
+            detected=self.traffic.family_shares(detected_at_fpr),
+            proven=self.traffic.take(self.audited).family_shares(
+                lower_at_fpr > task.budget, stands_for[self.audited]
+            ),
+            repeats_detected=task.traffic.family_shares(known > threshold, task.traffic.repeated),
+        )
 
     def families(self, before: Judgement, after: Judgement, sizes: Mapping[str, int]) -> list[FamilyShares]:
-        """Each held-out family's figures, the largest first. `sizes` are their rows in all the data."""
+        """Each family's figures, the largest first. `sizes` are their rows in all the data."""
+        known = self.task.traffic
+        assert known is not None
+        families = {name: FamilyShares(name=name, rows=rows, held_out=0) for name, rows in sizes.items()}
         held_out = (self.traffic.by_family > 0).sum(axis=1)
-        families: list[FamilyShares] = [
-            {
-                "name": name,
-                "rows": sizes[name],
-                "held_out": int(held_out[at]),
-                "detected": [float(side.detected[at]) for side in (before, after)],
-                "proven": [None if np.isnan(s := side.proven[at]) else float(s) for side in (before, after)],
-            }
-            for at, name in enumerate(self.traffic.families)
-            if held_out[at]
-        ]
-        return sorted(families, key=lambda family: -family["rows"])
+        for at in np.flatnonzero(held_out):
+            family = families[self.traffic.families[at]]
+            family["held_out"] = int(held_out[at])
+            family["detected"] = [float(side.detected[at]) for side in (before, after)]
+            if not np.isnan(after.proven[at]):
+                family["proven"] = [float(side.proven[at]) for side in (before, after)]
+        for at in np.flatnonzero(known.by_family @ known.repeated >= PROTECTED_ROWS * known.weights.min()):
+            shares = [float(side.repeats_detected[at]) for side in (before, after)]
+            families[known.families[at]]["repeats_detected"] = shares
+        return sorted(families.values(), key=lambda family: -family["rows"])
 
     def shortfall(self, detector: Detector, threshold: float, figures: HeldOutFigures) -> str | None:
         """A phrase for how a detector falls below the 95% intervals of another's `figures`, if it does."""
@@ -193,16 +207,20 @@ class HeldOutEvaluation:
         return np.where(light, weights[light].sum() / (audited or 1), 1.0)
 
     def _bounds(
-        self, detector: Detector, threshold: float, budgets: Sequence[float]
+        self,
+        detector: Detector,
+        threshold: float,
+        budgets: Sequence[float],
+        lower: Floats | float = 0.0,
+        upper: Floats | float = np.inf,
     ) -> tuple[Floats, Floats]:
-        """Lower and upper bounds on each audited row's cost. A row goes on to the next budget once proven."""
+        """Bounds on each audited row's cost. Each budget, from the top, gets the rows still open."""
         # The detector has been opened over the table's columns, which its own interface does not take.
         detector = replace(detector, ambiguities=(), public=None, training_rows=None)
         benign = np.flatnonzero(self.test.y == 0)
-        lower, upper = np.zeros(len(self.audited)), np.full(len(self.audited), np.inf)
-        standing = np.arange(len(self.audited))
-        for budget in budgets:
-            if len(rows := standing[(lower[standing] <= budget) & (upper[standing] > budget)]):
+        lower, upper = np.full(len(self.audited), lower), np.full(len(self.audited), upper)
+        for budget in reversed(budgets):
+            if len(rows := np.flatnonzero((lower <= budget) & (upper > budget))):
                 effort = 1.0 if budget in self.task.budgets else CURVE_EFFORT
                 settings = AuditSettings(
                     budget=budget, threshold=threshold, effort=effort, seed=self.task.seed
@@ -212,9 +230,6 @@ class HeldOutEvaluation:
                 found = audit_table(detector, table, self.rules, settings, options, no_progress).rows
                 lower[rows] = np.fmax(lower[rows], found["lower"].to_numpy())
                 upper[rows] = np.fmin(upper[rows], found["upper"].to_numpy())
-            # Little effort settles nothing against a row, so those left open at it are tried again.
-            settled = budget in self.task.budgets or budget > max(self.task.budgets)
-            standing = standing[lower[standing] > budget] if settled else standing
         return lower, upper
 
 

@@ -43,9 +43,11 @@ class FamilyShares(TypedDict):
     # Its rows in all the data, and its distinct held-out ones.
     rows: int
     held_out: int
-    # Before and after. Proofs are at the lowest budget, and None where no row of the family was audited.
-    detected: list[float]
-    proven: list[float | None]
+    # Before and after, if it has held-out rows; and at the lowest budget, if some of them were audited.
+    detected: NotRequired[list[float]]
+    proven: NotRequired[list[float]]
+    # Detection of the repeats among its training rows, where those are PROTECTED_ROWS or more.
+    repeats_detected: NotRequired[list[float]]
 
 
 class HeldOutFigures(TypedDict):

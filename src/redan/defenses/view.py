@@ -210,29 +210,25 @@ def _families(record: HardeningRecord) -> list[Block]:
     families, given_up = record.get("families", []), _given_up(record)
     if len(families) < 2:
         return []
-    rows = [
-        (
-            family["name"],
-            f"{family['held_out']:,}",
-            *("-" if share is None else percent(share) for share in (*family["detected"], *family["proven"])),
-        )
-        for rank, family in enumerate(families)
-        if rank < SHOWN_FAMILIES or family in given_up
-    ]
-    head = ("family", "distinct rows", "detected before", "after", "proven before", "after")
-    caption = (
-        f"{len(rows):,} of {len(families):,} held-out families, as the rows occur, at equal false positives."
-    )
+    rows = []
+    for rank, family in enumerate(families):
+        if rank < SHOWN_FAMILIES or family in given_up:
+            pairs = family.get("detected"), family.get("proven"), family.get("repeats_detected")
+            changes = (" to ".join(map(percent, pair)) if pair else "-" for pair in pairs)
+            rows.append((family["name"], f"{family['held_out']:,}", *changes))
+    head = ("family", "held out", "detected", "proven", "training repeats detected")
+    caption = f"{len(rows):,} of {len(families):,} families as the rows occur, before and after. "
+    caption += "Held-out rows are judged at equal false positives."
     return [TextTable(head, rows, caption)]
 
 
 def _given_up(record: HardeningRecord) -> list[FamilyShares]:
-    return [
-        family
-        for family in record.get("families", [])
-        if family["rows"] >= PROTECTED_ROWS
-        and family["detected"][0] - family["detected"][1] > MAX_FAMILY_LOSS
-    ]
+    def loss(family: FamilyShares) -> float:
+        pairs = family.get("detected", [0, 0]), family.get("repeats_detected", [0, 0])
+        return max(was - now for was, now in pairs)
+
+    families = record.get("families", [])
+    return [each for each in families if each["rows"] >= PROTECTED_ROWS and loss(each) > MAX_FAMILY_LOSS]
 
 
 def _threshold_note(record: HardeningRecord) -> list[str]:

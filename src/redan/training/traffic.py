@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from redan.core.arrays import Floats, Ints
+from redan.core.arrays import Bools, Floats, Ints
 from redan.core.stats import rank_at_fpr
 
 
@@ -45,10 +45,16 @@ class Traffic:
         """Whether all rows weigh the same, so that shares of the traffic are shares of the distinct rows."""
         return bool(np.ptp(self.weights) == 0)
 
-    def family_shares(self, marks: Floats) -> Floats:
-        """The mean of `marks` over each family's traffic; NaN for a family that has none."""
+    @property
+    def repeated(self) -> Floats:
+        """The share of each row's weight beyond its first occurrence."""
+        return 1 - self.weights.min() / self.weights
+
+    def family_shares(self, marks: Bools | Floats, counted: Bools | Floats | float = 1.0) -> Floats:
+        """The mean of `marks` over each family's traffic, each row's `counted` times. NaN for none."""
+        counted = counted * np.ones(len(marks))
         with np.errstate(invalid="ignore"):
-            return (self.by_family @ marks) / self.by_family.sum(axis=1)
+            return (self.by_family @ (marks * counted)) / (self.by_family @ counted)
 
 
 def weighted_threshold(scores: Floats, weights: Floats, fpr: float) -> float:

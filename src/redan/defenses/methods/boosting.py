@@ -6,11 +6,10 @@ point in it, so ordinary boosting trains a proof. The finished model reads a row
 Training on sampled or exact evasions does not get there: trees keep a small gap around each benign flow.
 """
 
-from typing import NamedTuple
 
 import numpy as np
 
-from redan.core.arrays import Floats, Matrix
+from redan.defenses.exemptions import find_exemptions, with_exemptions
 from redan.defenses.learners import box_ends, monotone_trees, select_features, weighted_sample
 from redan.defenses.task import Fit, Method, Task
 from redan.models.forms import Lowered
@@ -18,22 +17,14 @@ from redan.training.prepare import fill_values
 from redan.training.splits import labels_of
 
 # The most rows of each class, columns and cells to learn from.
-MAX_MALICIOUS = 20_000
+MAX_MALICIOUS = 15_000
 MAX_BENIGN = 100_000
 COLUMNS = 256
 MAX_CELLS = 2**24
 # The weight of all benign rows, where that of all malicious rows at the full budget is 1.
-BENIGN_WEIGHT = 3
-
-
-class _BoxGroup(NamedTuple):
-    """Training rows that are turned into boxes alike."""
-
-    rows: Matrix
-    label: int
-    # The cost that their boxes take, and the weight of each row.
-    cost: float
-    weights: Floats
+BENIGN_WEIGHT = 5
+TREES = 120
+LEAVES = 32
 
 
 def fit(task: Task, clean: float, reach: float = 1.0) -> Fit:
@@ -48,38 +39,33 @@ def fit(task: Task, clean: float, reach: float = 1.0) -> Fit:
     kept = select_features(task, np.ones(len(fill), bool), COLUMNS)
     moving = ~task.threat.frozen[kept]
     max_rows = MAX_CELLS // (len(kept) + moving.sum())
-    benign = weighted_sample(task, y == 0, min(MAX_BENIGN, max_rows // 2), rng)
-    malicious = weighted_sample(
-        task, y == 1, min(MAX_MALICIOUS, max_rows // (4 + 2 * len(task.budgets))), rng
-    )
-    (benign_rows, benign_weights), (rows, weights) = benign, malicious
-    emphasis = (task.detection_weights / task.weights)[rows]
-    groups = [
-        _BoxGroup(
-            X[benign_rows],
-            label=0,
-            cost=0,
-            weights=BENIGN_WEIGHT * len(rows) / len(benign_rows) * benign_weights,
-        ),
-        _BoxGroup(X[rows], label=1, cost=0, weights=clean * weights * emphasis),
-        _BoxGroup(X[rows], label=1, cost=0.4 * reach * task.budget, weights=clean / 2 * weights),
-        *(
-            _BoxGroup(X[rows], label=1, cost=reach * budget, weights=weights / len(task.budgets))
-            for budget in task.budgets
-        ),
-    ]
-    boxes = [box_ends(task, group.rows, group.cost, fill, kept) for group in groups]
+    benign, benign_weights = weighted_sample(task, y == 0, min(MAX_BENIGN, max_rows // 2), rng)
+    most = min(MAX_MALICIOUS // (3 if task.trial else 1), max_rows // (2 + 2 * len(task.budgets)))
+    malicious, weights = weighted_sample(task, y == 1, most, rng)
+    points = box_ends(task, X[benign], 0, fill, kept)
+    boxes = [box_ends(task, X[malicious], reach * cost, fill, kept) for cost in (0, *task.budgets)]
+    exemptions = find_exemptions(task, points[0], X[malicious], boxes[-1], fill, kept)
+    learnt = np.ones(len(benign), bool)
+    for exemption in exemptions:
+        learnt[exemption.rows] = False
+    if not learnt.any():
+        learnt[:] = True
+
+    emphasis = (task.detection_weights / task.weights)[malicious]
+    shares = [clean * emphasis, *[1 / len(task.budgets)] * len(task.budgets)]
+    benign_weights = BENIGN_WEIGHT * len(malicious) / len(benign) * benign_weights
     forest = monotone_trees(
         task,
-        cells=np.vstack([np.hstack([low, high[:, moving]]) for low, high in boxes]),
-        y=np.concatenate([np.full(len(group.weights), group.label) for group in groups]),
+        cells=np.vstack([np.hstack([low, high[:, moving]]) for low, high in (points[:, learnt], *boxes)]),
+        y=np.repeat([0, 1], [learnt.sum(), len(boxes) * len(malicious)]),
         directions=np.concatenate([moving.astype(int), np.full(moving.sum(), -1)]),
-        trees=150,
-        leaves=16,
-        weights=np.concatenate([group.weights for group in groups]),
+        trees=TREES,
+        leaves=LEAVES,
+        weights=np.concatenate([benign_weights[learnt], *(share * weights for share in shares)]),
     )
     # Both ends of a range become the column itself.
-    return Fit(Lowered(forest.remap(np.concatenate([kept, kept[moving]]), len(fill)), fill=fill))
+    lowered = Lowered(forest.remap(np.concatenate([kept, kept[moving]]), len(fill)), fill=fill)
+    return Fit(with_exemptions(lowered, exemptions, X[benign]) if exemptions else lowered)
 
 
 METHODS = [
