@@ -1,12 +1,14 @@
-"""What `redan harden` achieves on held-out rows, by `redan audit --fpr 0.01` on the saved model.
+"""What `redan harden` achieves on held-out rows, by its audits at 1% false positives.
 
 python -m benchmarks hardening [--splits N] [PART...]
-The parts are drebin and flows (the default), baselines, retraining and wide.
+The parts are drebin and flows (the default), budgets, defensedroid, ton-iot, kronodroid, url, baselines,
+retraining, wide and scaling. Settings were chosen on the seeds from 100.
 """
 
 import argparse
+import math
 import resource
-import tempfile
+import sys
 import time
 import tomllib
 from collections.abc import Callable
@@ -22,15 +24,24 @@ from benchmarks.support.common import data_folder
 from redan.core.arrays import to_dense
 from redan.data import Labels, Table, read_table, table_from
 from redan.training.splits import distinct_rows, row_groups
-from tests.support.outside_attacks import flow_columns, milp_breaks, padding_breaks
+from tests.support.outside_attacks import (
+    addition_breaks,
+    flow_columns,
+    milp_breaks,
+    padding_breaks,
+    zeek_padding_breaks,
+)
 
 BUDGET, FPR = 5, 0.01
+BUDGETS = (5, 25, math.inf)
+# The most malicious rows that an outside attack is tried on.
+ATTACKED_ROWS = 200
 FLOW = ["Dur", "TotPkts", "SrcBytes", "DstBytes", "TotBytes", "BytesPerSec", "PktsPerSec", "BytesPerPkt"]
 HEAD = (
-    "| data | detector | detected | proven at 5 | range | undecided | far rows proven | "
-    "false positives as shipped | CPU seconds |\n|---|---|--:|--:|--:|--:|--:|--:|--:|"
+    "| data | detector | detected | proven at each budget | range | undecided | far rows proven | "
+    "false positives as shipped | worst family, points | CPU seconds |\n|---|---|" + "--:|" * 8
 )
-# Given the saved model, the held-out rows and the audit, whether it breaks each of these rows.
+# Given the model, the held-out rows and the audit, whether it breaks each of these rows.
 Attack = Callable[[Any, Table, Any, np.ndarray], np.ndarray]
 
 
@@ -62,57 +73,106 @@ def highs(removable: list[str]) -> Attack:
     return attack
 
 
-def padding(model: Any, test: Table, result: Any, rows: np.ndarray) -> np.ndarray:
-    return padding_breaks(model.lowered.score, result.threshold, test.X[rows], test.X[test.y == 0], BUDGET)
+def on_cells(breaks: Callable[..., np.ndarray], **more: Any) -> Attack:
+    """One of the attacks that take a score function and dense rows."""
+
+    def attack(model: Any, test: Table, result: Any, rows: np.ndarray) -> np.ndarray:
+        X = np.nan_to_num(to_dense(test.keep(model.names).X)).astype(float)
+        budget = result.record["budget"]
+        return breaks(model.lowered.score, result.threshold, X[rows], X[test.y == 0], budget, **more)
+
+    return attack
 
 
 def measure(
-    name: str, table: Table, rules: Any, splits: int, method: str | None = None, attack: Attack | None = None
+    name: str,
+    table: Table,
+    rules: Any,
+    splits: int,
+    method: str | None = None,
+    attack: Attack | None = None,
+    budgets: tuple[float, ...] = (BUDGET,),
+    test: Table | None = None,
 ) -> list[str]:
     """Print the mean of the splits, and for the default method the plain model's too. Returns notes."""
     sides: dict[str, list[list[float]]] = {"before": [], "after": []}
-    chosen, tally = [], np.zeros((2, 2), int)
+    chosen, notes, losses, seconds = [], [], [], []
     for seed in range(splits):
         start = time.process_time()
-        hardened = redan.harden(
-            table, rules=rules, budget=BUDGET, fpr=FPR, method=method, refit=False, seed=seed
+        model = redan.harden(
+            table,
+            rules=rules,
+            budget=budgets,
+            fpr=FPR,
+            method=method,
+            test=test,
+            refit=False,
+            seed=seed,
+            jobs=1,
         )
-        seconds, test = time.process_time() - start, table.take(hardened.held_out)
-        with tempfile.TemporaryDirectory() as folder:
-            hardened.save(Path(folder, "model.redan"))
-            model = redan.load(Path(folder, "model.redan"))
-        result = redan.audit(model, test, rules=rules, budget=BUDGET, fpr=FPR)
-        status = result.rows["status"].to_numpy()
+        seconds.append(time.process_time() - start)
+        record = model.report.record
         for side, lines in sides.items():
-            figures = hardened.report.record[side]
-            pairs = (
-                *figures["at_fpr"].values(),
-                figures["open"],
-                figures["far"]["proven"],
-                figures["false_positives"],
-            )
-            lines.append([*(100 * hits / rows for hits, rows in pairs), seconds])
-        sides["after"][-1][:3] = [
-            100 * marks.mean() for marks in (status != "missed", status == "proven", status == "open")
-        ]
-        chosen.append(hardened.recipe["kind"])
-        for k, kind in enumerate(("proven", "evaded") if attack and seed == 0 else ()):
-            broken = attack(model, test, result, np.flatnonzero(test.y)[status == kind])
-            tally[k] += broken.sum(), len(broken)
+            figures, moved = record[side], record[side]["at_fpr"]
+            pairs = (moved["detected"], figures["open"], figures["far"]["proven"], figures["false_positives"])
+            lines.append([100 * hits / rows for hits, rows in (*pairs, *moved["proven_at"])])
+        pairs = [each["detected"] for each in record["families"] if each["rows"] >= 50 and each["held_out"]]
+        losses.append(100 * min(now - was for was, now in pairs))
+        chosen.append(model.recipe["kind"])
+        print(f"{name}, seed {seed}: {np.round(sides['after'][-1], 1)}", file=sys.stderr, flush=True)
+        for budget in budgets if attack and seed == 0 else ():
+            notes.append(f"{name} at {budget:g}: {attacked(attack, model, table, rules, budget)}")
     titles = {"before": "plain XGBoost", "after": method or f"**default** ({', '.join(sorted(set(chosen)))})"}
     for side in ("after",) if method else sides:
-        detected, proven, undecided, far, alarms, seconds = np.array(sides[side]).T
+        detected, undecided, far, alarms, *proven = np.array(sides[side]).T
+        costs = f"{np.mean(losses):+.1f} | {np.median(seconds):.0f}" if side == "after" else " | "
         print(
-            f"| {name} | {titles[side]} | {detected.mean():.1f}% | {proven.mean():.2f}% | "
-            f"{proven.min():.1f} to {proven.max():.1f} | {undecided.mean():.1f}% | {far.mean():.1f}% | "
-            f"{alarms.mean():.2f}% | {f'{np.median(seconds):.0f}' if side == 'after' else ''} |",
+            f"| {name} | {titles[side]} | {detected.mean():.1f}% | "
+            f"{', '.join(f'{each.mean():.1f}%' for each in proven)} | "
+            f"{proven[0].min():.1f} to {proven[0].max():.1f} | {undecided.mean():.1f}% | {far.mean():.1f}% | "
+            f"{alarms.mean():.2f}% | {costs} |",
             flush=True,
         )
-    (wrong, proofs), (found, evasions) = tally
-    note = (
-        f"{name}: on one split, an outside attack broke {wrong}/{proofs} proven, {found}/{evasions} evaded."
+    return notes
+
+
+def attacked(attack: Attack, model: Any, table: Table, rules: Any, budget: float) -> str:
+    """How many of a sample of proven rows, and of evaded ones, an outside attack breaks."""
+    test = table.take(model.held_out)
+    sample = np.random.default_rng(0).permutation(np.flatnonzero(test.y))[:ATTACKED_ROWS]
+    test = test.take(np.union1d(sample, np.flatnonzero(test.y == 0)))
+    result = redan.audit(model, test, rules=rules, budget=budget, fpr=FPR, jobs=1)
+    status = result.rows["status"].to_numpy()
+    counts = []
+    for kind in ("proven", "evaded"):
+        broken = attack(model, test, result, np.flatnonzero(test.y)[status == kind])
+        counts.append(f"{broken.sum()} of {len(broken)} {kind}")
+    return f"on one split, an outside attack broke {' and '.join(counts)} rows."
+
+
+def kronodroid_rules(path: Path) -> dict[str, Any]:
+    """The rules at `path`, and for 1 also a manifest entry, 100 more files or another megabyte."""
+    rules = tomllib.loads(path.read_text())
+    entries = ["nr_custom", "Activities", "NrServices", "TotalIntentFilters"]
+    entries += [
+        f"NrInt{kind}{end}" for kind in ("Services", "Activities", "Receivers") for end in ("", "Actions")
+    ]
+    for names, price in ((entries, 1), (["FilesInsideAPK"], 0.01), (["CFileSize", "UFileSize"], 1e-6)):
+        rules["features"].append({"names": names, "allow": "increase", "integer": True, "price": price})
+    rules["features"].append({"names": ["custom_yes"], "allow": "increase", "binary": True, "price": 1})
+    return rules
+
+
+def scaling(name: str, table: Table, rules: Any, rows: int) -> str:
+    """The time for ten times the rows, once everything is compiled."""
+    order, seconds = np.random.default_rng(0).permutation(len(table)), []
+    for size in (rows, rows, 10 * rows):
+        start = time.process_time()
+        redan.harden(table.take(np.sort(order[:size])), rules=rules, jobs=1)
+        seconds.append(time.process_time() - start)
+    return (
+        f"{name}: {rows:,} rows take {seconds[1]:.1f} CPU seconds, and {10 * rows:,} take {seconds[2]:.1f}."
     )
-    return [note] if attack else []
 
 
 def wide(rows: int = 10_000, width: int = 58_975, active: int = 60) -> Table:
@@ -145,11 +205,34 @@ def main() -> None:
         removable = tomllib.loads(drebin_rules.read_text())["features"][0]["names"]
         notes += measure("Drebin-215", apps(drebin), drebin_rules, splits, attack=highs(removable))
     if "flows" in args.parts:
-        notes += measure("CTU-13", flows(data), flow_rules, splits, attack=padding)
+        notes += measure("CTU-13", flows(data), flow_rules, splits, attack=on_cells(padding_breaks))
+    defensedroid, ton_iot = next(data.glob("defensedroid/*.gz")), data / "ton-iot/train_test_network.parquet"
+    for part, name, path in (
+        ("budgets", "Drebin-215", drebin),
+        ("defensedroid", "DefenseDroid", defensedroid),
+    ):
+        if part in args.parts:
+            mimicry = on_cells(addition_breaks)
+            notes += measure(
+                f"{name}, add-only", apps(path), "add-only", splits, attack=mimicry, budgets=BUDGETS
+            )
+    if "ton-iot" in args.parts:
+        table = read_table([ton_iot])
+        padding = on_cells(zeek_padding_breaks, names=table.names)
+        notes += measure("TON_IoT", table, data / "ton-iot/rules.toml", splits, attack=padding, budgets=(20,))
+    if "scaling" in args.parts:
+        notes.append(scaling("TON_IoT", read_table([ton_iot]), data / "ton-iot/rules.toml", 4_000))
+    if "kronodroid" in args.parts:
+        old, new = (read_table([data / f"kronodroid/{year}.csv.gz"]) for year in (2019, 2020))
+        measure("KronoDroid", old, kronodroid_rules(data / "kronodroid/rules.toml"), splits, test=new)
+    if "url" in args.parts:
+        table = read_table([data / "published/url/table.csv.gz"], Labels("status", ("phishing",)))
+        rules = tomllib.loads((data / "published/url/rules.toml").read_text()) | {"combine": "l2"}
+        measure("URL, l2", table, rules, splits, budgets=(0.5,))
     if "baselines" in args.parts:
         others = {
             "Drebin-215, add-only": drebin,
-            "DefenseDroid, add-only": next(data.glob("defensedroid/*.gz")),
+            "DefenseDroid, add-only": defensedroid,
         }
         for name, path in others.items():
             for method in (None, "sec-svm", "monotone", "min-max"):

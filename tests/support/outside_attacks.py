@@ -43,3 +43,38 @@ def padding_breaks(score, threshold, rows, benign, budget, tries=2_000):
         padding[:, 1:] = np.floor(padding[:, 1:])
         broken.append((score(flow_columns(x + padding)) <= threshold).any())
     return np.array(broken, bool)
+
+
+def addition_breaks(score, threshold, rows, benign, budget, tries=300):
+    """Add 0/1 features: those of one benign row, the nearest first, and random ones that benign rows have."""
+    rng, broken = np.random.default_rng(0), []
+    for x in rows:
+        nearest = benign[np.argsort((x > benign).sum(axis=1))[:tries]]
+        padding = rng.random(nearest.shape) < benign.mean(axis=0) * rng.uniform(0, 4, (len(nearest), 1))
+        wanted = np.vstack([nearest > 0, padding]) & (x == 0)
+        # Of more additions than the budget buys, a random few are kept.
+        order = np.where(wanted, rng.random(wanted.shape), 2).argsort(axis=1).argsort(axis=1)
+        broken.append((score(x + (wanted & (order < budget))) <= threshold).any())
+    return np.array(broken, bool)
+
+
+def zeek_padding_breaks(score, threshold, rows, benign, budget, names, tries=1_000):
+    """As `padding_breaks`, for TON_IoT's columns, with the header bytes that each packet brings."""
+    free = [names.index(name) for name in ("duration", "src_pkts", "dst_pkts", "src_bytes", "dst_bytes")]
+    totals = [names.index(name) for name in ("src_ip_bytes", "dst_ip_bytes")]
+    rng, reach, broken = np.random.default_rng(0), budget * np.array([1, 1, 1, 100, 100]), []
+    for x in rows:
+        gaps = benign[:, free] - x[free]
+        copies = np.clip(gaps, 0, reach)
+        copies = copies[np.argsort((np.abs(gaps - copies) / reach).sum(axis=1))[:tries]]
+        padding = np.vstack([np.clip(rng.uniform(-0.3, 1.3, (tries, 5)), 0, 1) * reach, copies])
+        padding[:, 1:] = np.floor(padding[:, 1:])
+        padding[:, 2] *= x[free[2]] > 0
+        edited = np.tile(x, (len(padding), 1))
+        edited[:, free] += padding
+        edited[:, totals] += padding[:, 3:] + (28 + 12 * x[names.index("proto=tcp")]) * padding[:, 1:3]
+        seconds, packets, sent = edited[:, free[0]], edited[:, free[1:3]], edited[:, free[3:]]
+        valid = (sent <= 1460 * packets).all(axis=1) & ((seconds == 0) | (packets.sum(axis=1) >= 2))
+        valid &= (padding[:, 0] == 0) | (seconds >= 1e-6)
+        broken.append((score(edited[valid]) <= threshold).any())
+    return np.array(broken, bool)

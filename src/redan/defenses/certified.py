@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit
 
-from redan.core.arrays import Floats, Ints
+from redan.core.arrays import Floats, Ints, Matrix
 from redan.defenses.descent import F32, Singles, adam_step, bias_corrected
 from redan.defenses.learners import box_ends, select_features, weighted_sample
 from redan.defenses.task import Fit, Task
@@ -85,8 +85,8 @@ def fit(task: Task, hidden: Sequence[int] = HIDDEN) -> Fit:
     attackers = []
     for budget in task.budgets:
         low, high = map(scaled, box_ends(task, X[malicious], budget, fill, kept))
-        steps = np.where(threat.free[kept], threat.costs(kept).reach(budget), 0)
-        radius = np.abs(scaling(np.nan_to_num(steps, posinf=0)[None]) - scaling(0 * fill[kept][None]))[0]
+        farthest = np.where(threat.free[kept], threat.costs(kept).reach(budget), 0)
+        radius = np.abs(scaling(np.nan_to_num(farthest, posinf=0)[None]) - scaling(0 * fill[kept][None]))[0]
         radius = np.where(radius < MAX_SCALED, radius, 0).astype(F32)
         ball = (
             None if threat.combine == "max" else NormBall(radius, 2 if threat.combine == "l2" else SUM_DUAL)
@@ -133,7 +133,7 @@ def fit(task: Task, hidden: Sequence[int] = HIDDEN) -> Fit:
     return Fit(Lowered(form.remap(kept, len(fill)), fill=fill))
 
 
-def as_layers(matrices: Sequence[Floats]) -> tuple[Layer, ...]:
+def as_layers(matrices: Sequence[Matrix]) -> tuple[Layer, ...]:
     """ReLU layers that are views of these matrices, whose last rows are the biases."""
     *hidden, last = matrices
     return (*(Layer(matrix[:-1], matrix[-1], "relu") for matrix in hidden), Layer(last[:-1], last[-1]))

@@ -122,7 +122,7 @@ def build(task: Task, candidate: Candidate) -> Lowered:
     """The fitted model, with scores from 0 to 1 and its threshold at 0.5."""
     if candidate.method.cross_fits:
         fit = candidate.method.fit(task, **candidate.settings)
-        calibration = np.flatnonzero(labels_of(task.table) == 0)
+        calibration: Ints = np.flatnonzero(labels_of(task.table) == 0)
         unseen = np.asarray(fit.unseen)  # Out-of-fold margins.
     else:
         fitting, calibration = reserve(task)

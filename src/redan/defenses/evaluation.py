@@ -31,6 +31,8 @@ NEIGHBOUR_ROWS = 200_000
 BUDGET_MULTIPLES = (0.2, 0.4, 1, 2, 5, 10)
 # The search's effort at costs that the detector was not trained for, and which only show the curve's shape.
 CURVE_EFFORT = 0.25
+# Beyond twice the lowest budget and the highest, costs get at most this many rows of the sample.
+CURVE_ROWS = 400
 # A row with more than this share of the malicious traffic is always audited.
 ALWAYS_AUDITED = 0.002
 
@@ -55,8 +57,10 @@ class HeldOutEvaluation:
     traffic: Traffic
     # The positions in `test` of the malicious rows to audit: a random sample, and the heaviest rows.
     audited: Ints
-    # Which of those are the sample, which stands for the distinct rows.
+    # Which of those are the heaviest; the sample, which stands for the distinct rows; and its CURVE_ROWS.
+    heavy: Bools
     sampled: Bools
+    on_curve: Bools
     # Which of the sample are the quarter that lie farthest from every training row, as a new family would.
     far: Bools
     # The fewest 0/1 features in which a far row differs from a training row; None on numeric rows.
@@ -67,9 +71,11 @@ class HeldOutEvaluation:
         """The evaluation on `test` of models that were fitted on the task's rows."""
         rng = np.random.default_rng(task.seed)
         malicious = np.flatnonzero(test.y == 1)
-        sample = np.sort(rng.permutation(malicious)[:AUDITED_ROWS])
+        shuffled = rng.permutation(malicious)
+        sample = np.sort(shuffled[:AUDITED_ROWS])
         weights = traffic.weights[malicious]
-        audited = np.union1d(sample, malicious[weights > ALWAYS_AUDITED * weights.sum()])
+        is_heavy = weights > max(ALWAYS_AUDITED * weights.sum(), weights.min())
+        audited = np.union1d(sample, malicious[is_heavy])
         known = task.table.X[np.sort(rng.permutation(len(task.table))[:NEIGHBOUR_ROWS])]
         distances = _nearest_distances(task.visible(test.X[sample]), task.visible(known), task.table.zero_one)
         least = np.quantile(distances, 0.75, method="higher")
@@ -80,7 +86,9 @@ class HeldOutEvaluation:
             test,
             traffic,
             audited,
+            heavy=np.isin(audited, malicious[is_heavy]),
             sampled=np.isin(audited, sample),
+            on_curve=np.isin(audited, shuffled[:CURVE_ROWS]),
             far=distances >= least if task.binary else ranks >= 3 * len(distances) // 4,
             distance=round(least) if task.binary else None,
         )
@@ -122,13 +130,14 @@ class HeldOutEvaluation:
         scores, sample = detector.score(test.X), self.audited[sampled]
         detected, detected_at_fpr = scores > threshold, moved.score(test.X) > moved_threshold
         alarms = flag_chance(detector, test.X[benign], threshold)
-        undecided = [_count(((lower <= cost) & (upper > cost))[sampled]) for cost in self.budgets]
+        samples = [(cost, self._sample_at(cost)) for cost in self.budgets]
+        undecided = [_count(((lower <= cost) & (upper > cost))[rows]) for cost, rows in samples]
         proven_at_fpr = [_count(lower_at_fpr[sampled] > cost) for cost in task.budgets]
         figures: HeldOutFigures = {
             "description": detector.description,
             "false_positives": _count(alarms),
             "detected": _count(detected[sample]),
-            "proven": [_count(lower[sampled] > cost) for cost in self.budgets],
+            "proven": [_count(lower[rows] > cost) for cost, rows in samples],
             "open": undecided[self.budgets.index(task.budget)],
             "undecided": undecided,
             "far": {
@@ -145,7 +154,7 @@ class HeldOutEvaluation:
             rates = wilson(round(task.fpr * len(benign)), len(benign))
             cuts = (threshold_at_fpr(scores[benign], min(rate, 1 - 1e-9)) for rate in rates)
             figures["at_fpr"]["detected_range"] = [float((scores[sample] > cut).mean()) for cut in cuts]
-        weights, stands_for = self.traffic.weights, self._stands_for
+        weights, audited = self.traffic.weights, self.traffic.take(self.audited)
         assert task.traffic is not None
         # The scores of the malicious training rows, if any row repeats.
         known = np.zeros(len(task.table))
@@ -154,18 +163,14 @@ class HeldOutEvaluation:
             known[fitted] = detector.score(task.table.X[fitted])
             figures["as_they_occur"] = {
                 "false_positives": _share(alarms, weights[benign]),
-                "detected": _share(detected, weights * test.y),
-                "proven": [
-                    _share(lower > cost, (weights * stands_for)[self.audited]) for cost in self.budgets
-                ],
-                "detected_in_training": _share(known > threshold, task.occurrences * task.table.y),
+                "detected": _share(detected, weights * (test.y == 1)),
+                "proven": [_share(lower > c, audited.weights * self._stands_for(rows)) for c, rows in samples],
+                "detected_in_training": _share(known > threshold, task.occurrences * (task.table.y == 1)),
             }
         return Judgement(
             figures,
             detected=self.traffic.family_shares(detected_at_fpr),
-            proven=self.traffic.take(self.audited).family_shares(
-                lower_at_fpr > task.budget, stands_for[self.audited]
-            ),
+            proven=audited.family_shares(lower_at_fpr > task.budget, self._stands_for(sampled)),
             repeats_detected=task.traffic.family_shares(known > threshold, task.traffic.repeated),
         )
 
@@ -198,13 +203,15 @@ class HeldOutEvaluation:
                 return f"{verb} only {percent(*_count(marks[self.sampled]))}"
         return None
 
-    @property
-    def _stands_for(self) -> Floats:
-        """For each row of `test`, the factor on its weight by which the audited rows stand for all."""
-        weights = self.traffic.weights * self.test.y
-        light = (weights > 0) & (weights <= ALWAYS_AUDITED * weights.sum())
-        audited = weights[self.audited][light[self.audited]].sum()
-        return np.where(light, weights[light].sum() / (audited or 1), 1.0)
+    def _sample_at(self, cost: float) -> Bools:
+        """The audited rows that stand for the distinct ones at this cost."""
+        return self.sampled if cost <= max(2 * self.task.budget, *self.task.budgets) else self.on_curve
+
+    def _stands_for(self, sample: Bools) -> Floats:
+        """The factor on each audited row's weight by which a sample and the heavy rows stand for all."""
+        weights, light = self.traffic.weights[self.audited], sample & ~self.heavy
+        rest = self.traffic.weights[self.test.y == 1].sum() - weights[self.heavy].sum()
+        return self.heavy + light * rest / (weights[light].sum() or 1)
 
     def _bounds(
         self,
@@ -220,7 +227,8 @@ class HeldOutEvaluation:
         benign = np.flatnonzero(self.test.y == 0)
         lower, upper = np.full(len(self.audited), lower), np.full(len(self.audited), upper)
         for budget in reversed(budgets):
-            if len(rows := np.flatnonzero((lower <= budget) & (upper > budget))):
+            wanted = self._sample_at(budget) | self.heavy
+            if len(rows := np.flatnonzero(wanted & (lower <= budget) & (upper > budget))):
                 effort = 1.0 if budget in self.task.budgets else CURVE_EFFORT
                 settings = AuditSettings(
                     budget=budget, threshold=threshold, effort=effort, seed=self.task.seed

@@ -55,7 +55,7 @@ def find_exemptions(
     task: Task, benign: Floats, malicious: Matrix, boxes: Floats, fill: Floats, kept: Ints
 ) -> list[Exemption]:
     """`benign` and the `boxes` of the rows `malicious` at the highest budget are over the columns `kept`."""
-    whole = ((benign == np.round(benign)) & (np.abs(benign) < _MAX_WHOLE)).all(axis=0)
+    whole = (benign == np.round(benign)).all(axis=0)
     if not (whole & task.threat.movable[kept]).any():
         return []
     cells, (low, high) = benign[:, whole], boxes[:, :, whole]
@@ -70,7 +70,7 @@ def find_exemptions(
         rows = np.flatnonzero(groups == group)
         values, near = cells[rows[0]], np.flatnonzero(kinds[len(cells) :] == kinds[rows[0]])
         near = near[((low[near] <= values) & (values <= high[near])).all(axis=1)]
-        if len(near) < SEARCHED_ROWS:
+        if len(near) < SEARCHED_ROWS or np.abs(values).max() >= _MAX_WHOLE:
             continue
         exemption = Exemption(kept[whole], values, rows)
         alone = Nodes.of([exemption.tree(-1.0)]).forest(len(fill))

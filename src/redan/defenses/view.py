@@ -84,8 +84,8 @@ def document(record: HardeningResult) -> Document:
         f"When an attacker may {spend}, the hardened detector is proven to keep {percent(*now)} of the "
         f"malicious rows caught. The one before keeps {'at most ' if before['open'][0] else ''}{most}."
     )
-    for cost in _asked(record)[1:]:
-        verdict += f" Proven {_at(cost)}: {percent(*after['proven'][record['budgets'].index(cost)])}."
+    for higher in _asked(record)[1:]:
+        verdict += f" Proven {_at(higher)}: {percent(*after['proven'][record['budgets'].index(higher)])}."
     detected, alarms = percent(*before["detected"]), percent(*before["false_positives"])
     figures = Figures(
         [

@@ -20,7 +20,7 @@ from redan.models.missing import as_trained, filling_unset
 from redan.models.parity import checked_form
 from redan.models.saved import Model
 from redan.report.displayable import Displayable
-from redan.report.document import Block, Document, TextTable
+from redan.report.document import Block, Document, TerminalBlock, TextTable
 from redan.training.estimators import fit_estimator, library_csr
 from redan.training.holdout import Holdout
 from redan.training.kinds import WIDE_COLUMNS, kind_named
@@ -65,7 +65,7 @@ class Trained(Displayable):
             caption = f"The least detected of {len(self.families):,} held-out families, as the rows occur."
             more.append(TextTable(("family", "detected"), [(name, percent(f)) for name, f in worst], caption))
         lead: list[Block] = [self.metrics.table(), *more, *self.notes]
-        terminal = [[verdict, self.metrics.table(headed=False)], *more]
+        terminal: list[TerminalBlock] = [[verdict, self.metrics.table(headed=False)], *more]
         return Document("Training", verdict, lead, terminal=terminal)
 
 

@@ -126,8 +126,7 @@ def _set_aside(table: Table, given: Column, option: str, name: str) -> tuple[Tab
         return _with_side(table, cells[table.rows]), cells[table.rows]
     if given in table.side_names:
         return table, table.side_column(given)
-    values = table.categories.get(given)
-    features = (given,) if values is None else tuple(indicator(given, value) for value in values)
+    features = tuple(indicator(given, text) for text in table.categories.get(given, ())) or (given,)
     if features[0] not in table.position:
         columns = [*table.side_names, *table.categories, *table.names]
         hint = suggestion(given, columns) or f" Its columns are {listing(columns)}."

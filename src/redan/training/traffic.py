@@ -31,7 +31,7 @@ class Traffic:
         by_family = sparse.csr_array(
             (weights[malicious], (family, merged[malicious])), shape=(len(names), len(first))
         )
-        traffic = cls(np.bincount(merged, weights), tuple(names.tolist()), by_family)
+        traffic = cls(np.bincount(merged, weights).astype(float), tuple(names.tolist()), by_family)
         order = np.argsort(first)
         order = order[traffic.weights[order] > 0]
         return first[order], traffic.take(order)

@@ -27,11 +27,12 @@ def measured_trees(lowered: Lowered, zero_one: Bools, rows: Matrix) -> list[Meas
     leaf = (0, 0.0, False, -1, -1, forest.bias + lowered.link.steps[0].shift)
     trees = [*plain_trees(lowered, zero_one), Tree(*(np.array([field]) for field in leaf))]
     cells = to_dense(take_columns(lowered.filled(rows), forest.used))
-    return [_measured(tree, cells, np.searchsorted(forest.used, tree.feature)) for tree in trees]
+    return [_measured(tree, cells, forest.used) for tree in trees]
 
 
-def _measured(tree: Tree, cells: Floats, column: Ints) -> MeasuredTree:
-    """`column` is where each node's feature stands in `cells`."""
+def _measured(tree: Tree, cells: Floats, used: Ints) -> MeasuredTree:
+    """`cells` are the rows over the columns `used`."""
+    column = np.searchsorted(used, np.asarray(tree.feature, np.int64))
     node = np.zeros(len(cells), np.int64)
     while len(moving := np.flatnonzero(tree.left[node] >= 0)):
         at = node[moving]

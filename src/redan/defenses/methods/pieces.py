@@ -151,7 +151,7 @@ def share_false_positives(parts: list[Part], unseen: Floats, fpr: float) -> Floa
     """An offset for each part's scores, by coordinate ascent on the rows held at every budget for `fpr`."""
     bits = parts[0].bits
     weights = np.ones(len(bits.y)) if bits.weights is None else bits.weights
-    scored = np.isfinite(unseen).all(axis=0)
+    scored = np.isfinite(unseen.min(axis=0))
     benign, malicious = np.flatnonzero(scored[0] & (bits.y == 0)), np.flatnonzero(scored.all(axis=0))
     worth = np.array([part.importance for part in parts])[:, malicious] * weights[malicious]
     alarms, held = unseen[:, 0, benign], unseen[:, :, malicious]
