@@ -44,7 +44,7 @@ TANGENT_TOLERANCE = 0.05
 FEW_EDITS = 5
 # The changes that are tried in a part's offset. Each is judged at these multiples of the false-positive rate,
 # since at any one of them a few benign rows decide.
-OFFSET_STEPS = (0, -0.25, 0.25, -0.5, 0.5, -1, 1)
+OFFSET_STEPS = (0, -0.25, 0.25, -0.5, 0.5, -1, 1, -2, 2)
 FPR_MULTIPLES = np.linspace(0.5, 1.5, 9)
 
 
@@ -87,11 +87,11 @@ class PieceSettings:
     weight_decay: float = 0.04
     learning_rate: float = 0.02
     # Of the smooth maximum over pieces.
-    temperature: float = 0.9
+    temperature: float = 1.3
     # The exponent of the generalised cross-entropy, for benign and for malicious rows.
     q: tuple[float, float] = (0.1, 0.1)
     # A part with a mildness of 0 has this share of the weight, since its proofs take many false positives.
-    least_importance: float = 0.15
+    least_importance: float = 0.2
 
 
 def fit(task: Task, mixing: float) -> Fit:
@@ -154,6 +154,8 @@ def share_false_positives(parts: list[Part], unseen: Floats, fpr: float) -> Floa
     scored = np.isfinite(unseen.min(axis=0))
     benign, malicious = np.flatnonzero(scored[0] & (bits.y == 0)), np.flatnonzero(scored.all(axis=0))
     worth = np.array([part.importance for part in parts])[:, malicious] * weights[malicious]
+    # Detection counts as much as all the budgets together.
+    worth[0] *= max(1, len(parts) - 1)
     alarms, held = unseen[:, 0, benign], unseen[:, :, malicious]
 
     def value(offsets: Floats) -> float:
