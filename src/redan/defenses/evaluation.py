@@ -164,7 +164,9 @@ class HeldOutEvaluation:
             figures["as_they_occur"] = {
                 "false_positives": _share(alarms, weights[benign]),
                 "detected": _share(detected, weights * (test.y == 1)),
-                "proven": [_share(lower > c, audited.weights * self._stands_for(rows)) for c, rows in samples],
+                "proven": [
+                    _share(lower > c, audited.weights * self._stands_for(rows)) for c, rows in samples
+                ],
                 "detected_in_training": _share(known > threshold, task.occurrences * (task.table.y == 1)),
             }
         return Judgement(

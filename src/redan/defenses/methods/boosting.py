@@ -6,7 +6,6 @@ point in it, so ordinary boosting trains a proof. The finished model reads a row
 Training on sampled or exact evasions does not get there: trees keep a small gap around each benign flow.
 """
 
-
 import numpy as np
 
 from redan.defenses.exemptions import find_exemptions, with_exemptions
