@@ -100,7 +100,7 @@ def family_emphasis(
 
     `sizes` are the families' rows. `first_fit` is the small fit without any, if there has been one.
     """
-    if task.traffic is None or not chosen.method.takes_emphasis:
+    if task.traffic is None or not chosen.method.takes_emphasis or max(sizes.values()) < PROTECTED_ROWS:
         return {}
     traffic, y = task.traffic, labels_of(task.table)
     small, validation = trial_of(task)

@@ -114,6 +114,8 @@ def trial_of(task: Task) -> tuple[Task, Ints]:
     """The task for a small fit, and the validation rows that it leaves out."""
     parts = split(task.visible_table, VALIDATION_SHARE, task.seed)
     validation = parts.test[~task.is_heavy(HEAVY_SHARE)[parts.test]]
+    if len(np.unique(labels_of(task.table)[validation])) < 2:
+        validation = parts.test
     small = task.take(np.setdiff1d(np.arange(len(task.table)), validation))
     return replace(small, trial=True, jobs=1, progress=no_progress), validation
 

@@ -167,7 +167,8 @@ def harden_table(
     if trials:
         notes.append(f"Validation rows chose {chosen} among {len(trials)} candidates.")
     if task.emphasis:
-        notes.append(f"Detection was given more weight, so as not to give up {listing(task.emphasis)}.")
+        whose = f" of {listing(task.emphasis)}" if len(sizes) > 1 else ""
+        notes.append(f"Detection{whose} fell too far on validation rows, and was given more weight.")
 
     def over_table(hardened: Model) -> Detector:
         return open_inputs(hardened, table, Options(jobs=options.jobs), also=table.names).detector

@@ -17,7 +17,6 @@ from redan.data.cells import to_numbers, to_text
 from redan.data.families import family_cells, family_names
 from redan.data.features import to_frame
 from redan.data.table import Table
-from redan.models.missing import as_trained
 from redan.training.splits import Split, SplitMethod, labels_of, row_groups, split
 from redan.training.traffic import Traffic
 
@@ -170,7 +169,7 @@ def _as_times(cells: pl.Series, table: Table) -> Floats:
 def _stacked(table: Table, test: Table) -> Table:
     """The rows of `test` under those of `table`, over the columns of `table`."""
     aligned, source = align(
-        as_trained(test), table.names if table.named else None, len(table.names), own_model=True
+        test, table.names if table.named else None, len(table.names), own_model=True
     )
     sides = [
         pl.DataFrame({_FAMILY: family_cells(part).cast(pl.String)}).hstack(
@@ -185,4 +184,5 @@ def _stacked(table: Table, test: Table) -> Table:
         rows=np.concatenate([table.rows, test.rows + table.rows[-1] + 1]),
         side=pl.concat(sides, how="diagonal_relaxed"),
         family=_FAMILY,
+        label=table.label if table.label == test.label else None,
     )

@@ -101,8 +101,9 @@ def fit(task: Task, mixing: float) -> Fit:
     pieces, epochs, members = (PIECES // 2, 30, 1) if task.trial else (PIECES, 50, MEMBERS)
     parts = parts_for(task, bits, pieces)
     settings = PieceSettings(epochs=epochs, mixing=mixing)
-    # Rows that are much of the traffic stay in every set.
-    order = rng.permutation(np.flatnonzero(~task.is_heavy(HEAVY_SHARE) | (bits.y == 0)))
+    # Malicious rows that are much of the traffic stay in every set.
+    heavy = task.is_heavy(HEAVY_SHARE) & (bits.y == 1)
+    order = rng.permutation(np.flatnonzero(~heavy))
     order = order[np.argsort(bits.y[order], kind="stable")]
     folds = [order[member::MEMBERS] for member in range(members)]
 
@@ -114,11 +115,12 @@ def fit(task: Task, mixing: float) -> Fit:
         for piece_sets in threads.map(train_without_fold, folds, rng.integers(2**63, size=members)):
             sets.append(piece_sets)
             task.progress("Training", len(sets), members)
-    # Parts by budgets by rows: each row's worst case under the set that never saw it.
+    # Parts by budgets by rows: each row's worst case under the set that never saw it, or else any.
     unseen = np.full((len(parts), len(parts), len(bits.y)), -np.inf)
     for fold, piece_sets in zip(folds, sets, strict=True):
+        scored = np.r_[np.flatnonzero(heavy), fold]
         for at, level in np.ndindex(len(parts), len(parts)):
-            rows = fold[bits.y[fold] == 1][:TANGENT_ROWS] if level else fold
+            rows = scored[bits.y[scored] == 1][:TANGENT_ROWS] if level else scored
             unseen[at, level, rows] = worst_case(parts[level].bits, piece_sets[at], rows).max(axis=1)
     offsets = share_false_positives(parts, unseen, task.fpr)
 
@@ -270,17 +272,18 @@ def tangents(bits: Bits, sets: list[PieceSet], rows: Ints, most: int) -> PieceSe
         mix = sparse.csr_array(shares / shares.sum(axis=1, keepdims=True) / len(sets))
         weights += (mix @ piece_set.weights.T).T
         bias += mix @ piece_set.bias
-    chosen = _greedy_cover(worst_case(bits, PieceSet(weights, bias), rows), most)
+    urgency = 1.0 if bits.weights is None else bits.weights[rows]
+    chosen = _greedy_cover(worst_case(bits, PieceSet(weights, bias), rows), urgency, most)
     return PieceSet(weights[:, chosen], bias[chosen])
 
 
-def _greedy_cover(scores: Floats, most: int) -> list[int]:
+def _greedy_cover(scores: Floats, urgency: Floats | float, most: int) -> list[int]:
     """From each row's score under each row's tangent, take in turn that of the row which is served worst."""
     own = np.diagonal(scores)
     reached = scores.min(axis=1) - 1
     chosen: list[int] = []
     while len(chosen) < most and (own - reached).max() > TANGENT_TOLERANCE:
-        chosen.append(int((own - reached).argmax()))
+        chosen.append(int((urgency * (own - reached)).argmax()))
         reached = np.maximum(reached, scores[:, chosen[-1]])
     return chosen
 
