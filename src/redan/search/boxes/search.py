@@ -8,7 +8,7 @@ import numpy as np
 from redan.core.arrays import Bools, Floats, Ints, Matrix
 from redan.models.forms import Forest, Form, Linear
 from redan.rules.edits import Proposals
-from redan.rules.threat import COST_MARGIN, UNLIMITED, settle
+from redan.rules.threat import UNLIMITED
 from redan.search.blackbox.numeric import SamplingSearch
 from redan.search.boxes import packing, stages
 from redan.search.boxes.local import RNG_MODULUS
@@ -16,7 +16,7 @@ from redan.search.boxes.program import CompiledRules
 from redan.search.boxes.reach import reachable_intervals
 from redan.search.boxes.schedule import Schedule, classify_edits, search_rows
 from redan.search.boxes.workspace import new_workspace
-from redan.search.problem import Findings, Problem
+from redan.search.problem import Findings, Problem, reported_bounds
 
 # The work that a row may take at effort 1. A step takes about as long as visiting a tree's node.
 STEPS = 1e7
@@ -108,9 +108,7 @@ class BoxSearch:
             sampled = SamplingSearch(self.problem)(X[capped]).proposals
             proposals = Proposals.joined(proposals, replace(sampled, row=capped[sampled.row]))
 
-        beyond_budget = max(float(settle(budget * COST_MARGIN).item()), 1e-300)
-        lower = np.where(lower >= budget * COST_MARGIN, beyond_budget, settle(np.maximum(lower, 0)))
-        return Findings(lower, proposals), upper
+        return Findings(reported_bounds(lower, budget), proposals), upper
 
     def confirms(self, X: Matrix, edits: Proposals) -> Bools:
         """For each edit of a row of `X`, whether the form passes it for every value of its ranges."""
