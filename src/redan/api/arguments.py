@@ -56,7 +56,8 @@ def recorded_inputs(
     """The files of a run and how they were read, from which its report words the command that repeats it."""
     from redan.report.commands import flags, path_of
 
-    names = ("malicious", "benign", "zeros", "rounds", "base_score", "precision", "unset", "trust_pickle")
+    of_boosters = ("zeros", "rounds", "objective", "base_score")
+    names = ("malicious", "benign", *of_boosters, "precision", "unset", "trust_pickle")
     chosen = {name: getattr(options, name) for name in names}
     parts = X if isinstance(X, list | tuple) and 0 < len(X) <= _MOST_FILES else [X]
     files = [path for part in parts if (path := path_of(part))]

@@ -76,6 +76,7 @@ def audit(
     trust_pickle: bool = False,
     zeros: Zeros | None = None,
     rounds: Rounds | None = None,
+    objective: str | None = None,
     base_score: float | None = None,
     precision: Precision | None = None,
     unset: Unset | None = None,
@@ -127,7 +128,8 @@ def audit(
         trust_pickle: Whether to open a pickled model, which can run any code.
         zeros: Whether an XGBoost model reads a zero as "missing" or as a "value".
         rounds: Whether a booster that records a best round is used up to the "best" one, or with "all".
-        base_score: The base score of an XGBoost dump, whose objective must be binary:logistic.
+        objective: The objective of an XGBoost dump, such as "binary:logistic".
+        base_score: The base score of that dump.
         precision: The type, "float32" or "float64", in which the deployed model gets a text file's numbers.
         unset: Whether the deployed model gets a Zeek log's unset cells as "missing" or as "zero".
         index_base: The first feature index of an svmlight file, 0 or 1.
@@ -173,7 +175,14 @@ def audit(
     deadline = Deadline(settings.time_limit)
     earlier = _earlier_audit(baseline, settings, out)
     labels = Labels(label, label_texts(malicious), label_texts(benign), family)
-    chosen = Options(zeros=zeros, rounds=rounds, base_score=base_score, precision=precision, unset=unset)
+    chosen = Options(
+        zeros=zeros,
+        rounds=rounds,
+        objective=objective,
+        base_score=base_score,
+        precision=precision,
+        unset=unset,
+    )
     options = model_options(X, labels, chosen, trust_pickle, jobs)
     given = recorded_inputs(shown_model, X, labels, options, index_base)
     folder = None if out is None else Path(out)

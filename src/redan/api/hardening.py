@@ -64,6 +64,7 @@ def harden(
     trust_pickle: bool = False,
     zeros: Zeros | None = None,
     rounds: Rounds | None = None,
+    objective: str | None = None,
     base_score: float | None = None,
     precision: Precision | None = None,
     unset: Unset | None = None,
@@ -105,7 +106,8 @@ def harden(
         trust_pickle: Whether `like` may be a pickle, which can run any code.
         zeros: Whether an XGBoost `like` reads a zero as "missing" or as a "value".
         rounds: Whether a booster `like` is used up to its "best" round, or with "all".
-        base_score: The base score of an XGBoost dump `like`, whose objective must be binary:logistic.
+        objective: The objective of an XGBoost dump `like`, such as "binary:logistic".
+        base_score: The base score of that dump.
         precision: Whether `like` gets a file's numbers as "float32" or "float64".
         unset: Whether `like` gets a flow log's unset counts as "missing" or as "zero".
         index_base: The first feature index of an svmlight file, 0 or 1.
@@ -138,7 +140,14 @@ def harden(
         keep=keep,
     )
     labels = Labels(label, label_texts(malicious), label_texts(benign), column_name(family))
-    chosen = Options(zeros=zeros, rounds=rounds, base_score=base_score, precision=precision, unset=unset)
+    chosen = Options(
+        zeros=zeros,
+        rounds=rounds,
+        objective=objective,
+        base_score=base_score,
+        precision=precision,
+        unset=unset,
+    )
     options = model_options(X, labels, chosen, trust_pickle, jobs)
     holdout = Holdout.of(
         labelled_table(X, y, labels, index_base),

@@ -28,6 +28,7 @@ def predict(
     benign: LabelValues = None,
     zeros: Zeros | None = None,
     rounds: Rounds | None = None,
+    objective: str | None = None,
     base_score: float | None = None,
     precision: Precision | None = None,
     unset: Unset | None = None,
@@ -49,7 +50,8 @@ def predict(
         benign: The labels of benign rows.
         zeros: Whether an XGBoost model reads a zero as "missing" or as a "value".
         rounds: Whether a booster that records a best round is used up to the "best" one, or with "all".
-        base_score: The base score of an XGBoost dump, whose objective must be binary:logistic.
+        objective: The objective of an XGBoost dump, such as "binary:logistic".
+        base_score: The base score of that dump.
         precision: The type, "float32" or "float64", in which the deployed model gets a text file's numbers.
         unset: Whether the deployed model gets a Zeek log's unset cells as "missing" or as "zero".
         index_base: The first feature index of an svmlight file, 0 or 1.
@@ -65,6 +67,7 @@ def predict(
         threshold=threshold,
         zeros=zeros,
         rounds=rounds,
+        objective=objective,
         base_score=base_score,
         precision=precision,
         unset=unset,

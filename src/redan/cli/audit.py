@@ -86,6 +86,7 @@ def audit(
     trust_pickle: common.TrustPickle = False,
     zeros: common.Zeros = None,
     rounds: common.Rounds = None,
+    objective: common.Objective = None,
     base_score: common.BaseScore = None,
     precision: common.Precision = None,
     unset: common.Unset = None,

@@ -34,10 +34,8 @@ Rounds = Annotated[
     Literal["best", "all"] | None,
     Option(help="Whether a booster that records a best round is used up to that round, or whole."),
 ]
-BaseScore = Annotated[
-    float | None,
-    Option(metavar="P", help="The base score of an XGBoost dump, whose objective must be binary:logistic."),
-]
+Objective = Annotated[str | None, Option(metavar="NAME", help="The objective of an XGBoost dump.")]
+BaseScore = Annotated[float | None, Option(metavar="P", help="The base score of an XGBoost dump.")]
 Precision = Annotated[
     Literal["float32", "float64"] | None,
     Option(help="The type in which your deployed model gets a text file's numbers."),

@@ -20,6 +20,7 @@ def predict(
     benign: common.Benign = None,
     zeros: common.Zeros = None,
     rounds: common.Rounds = None,
+    objective: common.Objective = None,
     base_score: common.BaseScore = None,
     precision: common.Precision = None,
     unset: common.Unset = None,

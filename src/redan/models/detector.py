@@ -72,7 +72,8 @@ class Options:
     zeros: Zeros | None = None
     # Whether a booster file that records a best round is used up to that round, or whole.
     rounds: Rounds | None = None
-    # The base score of an XGBoost dump. It also states that the dump's objective is binary:logistic.
+    # What an XGBoost dump does not record.
+    objective: str | None = None
     base_score: float | None = None
     # The type in which the deployed model gets a file's numbers.
     precision: Precision | None = None

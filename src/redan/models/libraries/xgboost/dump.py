@@ -1,13 +1,17 @@
 """XGBoost's JSON dumps, which hold only trees, as the documents in which it saves a whole model.
 
-A dump lacks the objective, the number of classes and the base score, which --base-score states. It also
-lacks the list of the model's columns, which the data must settle.
+A dump lacks the objective and the base score, which the user states, and the list of the model's columns,
+which the data must settle. Only models with one output are read.
 """
 
 import json
 import re
+from collections import defaultdict
+
+import numpy as np
 
 from redan.core import limits
+from redan.core.arrays import Floats
 from redan.core.errors import InputError
 from redan.data.table import default_names
 from redan.models.detector import DataFacts, Options
@@ -17,20 +21,35 @@ from redan.models.libraries.xgboost.document import BoosterDocument, Json
 START = rb'\s*\[\s*(\{\s*"(nodeid|children|depth|leaf)"|"(\s|\\n)*\{\s*\\"nodeid)'
 _NUMBERED = re.compile(r"f\d+")
 _NO_PARENT = 2**31 - 1
+# Every version of the library treats the base score of these alike.
+_OBJECTIVES = ("binary:logistic", "binary:hinge", "reg:logistic", "reg:squarederror")
+# The test for classes tries the first trees on so many rows. The ratio of variances was at most 0.93 in 15
+# models of 3 to 10 classes, and at least 1.02 in 12 of one output.
+_PROBED_TREES, _PROBED_ROWS, _CANCELLING_RATIO = 256, 256, 0.95
 _SAVE_IT = "Save the model itself, with model.save_model('model.json')."
 
 
 def document_of(data: bytes, options: Options) -> BoosterDocument:
     """The model whose dump is `data`. Raises ValueError or KeyError if it is damaged."""
-    if options.base_score is None:
+    if options.objective is None or options.base_score is None:
         raise InputError(
-            "An XGBoost dump lacks the model's objective, classes and base score. If it has two classes and "
-            "the objective binary:logistic, give `audit` or `predict` its --base-score, which before XGBoost "
-            f"2.0 was 0.5 unless set. Any other dump cannot be read. {_SAVE_IT}"
+            "An XGBoost dump lacks the model's objective and base score. Give `audit` or `predict` its "
+            "--objective, and its --base-score, which before XGBoost 2.0 was 0.5 unless set. All the dump's "
+            f"trees then count in full, so DART and early stopping need more than a dump. {_SAVE_IT}"
+        )
+    if options.objective not in _OBJECTIVES:
+        raise InputError(
+            f"--objective is {options.objective!r}. A dump does not hold all of such a model: only those of "
+            f"{', '.join(_OBJECTIVES)} are read. {_SAVE_IT}"
         )
     roots = json.loads(data)
     limits.TREES.check(len(roots), "The model")
     trees = [_breadth_first(json.loads(root) if isinstance(root, str) else root) for root in roots]
+    if _has_classes(trees):
+        raise InputError(
+            "The dump's trees take turns and cancel one another, as they do with several classes. "
+            f"It is not read as {options.objective}. {_SAVE_IT}"
+        )
     splits = {node["split"] for tree in trees for node in tree if "leaf" not in node}
     column_of, names, width = _columns(splits, options.data)
     model = {
@@ -45,7 +64,7 @@ def document_of(data: bytes, options: Options) -> BoosterDocument:
         "feature_names": names,
         "gradient_booster": {"name": "gbtree", "model": model},
         "learner_model_param": shape,
-        "objective": {"name": "binary:logistic", "reg_loss_param": {"scale_pos_weight": "1"}},
+        "objective": {"name": options.objective, "reg_loss_param": {"scale_pos_weight": "1"}},
     }
     return BoosterDocument({"learner": learner, "version": [3, 2, 0]})
 
@@ -63,6 +82,36 @@ def _breadth_first(root: Json) -> list[Json]:
             node["left"] = len(nodes)
             nodes += [{**children.pop(node[side]), "parent": place} for side in ("yes", "no")]
     return nodes
+
+
+def _has_classes(trees: list[list[Json]]) -> bool:
+    """Whether, for some number of classes, the classes' margins vary more apart than their sum does.
+
+    A softmax's gradients add up to 0, so its margins cancel. The trees of one output pull the same way.
+    """
+    probed = trees[:_PROBED_TREES]
+    cuts = defaultdict(list)
+    for node in (node for tree in probed for node in tree if "leaf" not in node):
+        cuts[node["split"]].append(node["split_condition"])
+    rng = np.random.default_rng(0)
+    cells = {split: rng.choice([-np.inf, *own], _PROBED_ROWS) for split, own in cuts.items()}
+    leaves = np.array([_leaves_reached(tree, cells) for tree in probed])
+    for classes in (count for count in range(2, len(probed) // 2 + 1) if len(trees) % count == 0):
+        margins = leaves[: len(probed) // classes * classes].reshape(-1, classes, _PROBED_ROWS).sum(axis=0)
+        if margins.sum(axis=0).var() < _CANCELLING_RATIO * margins.var(axis=1).sum():
+            return True
+    return False
+
+
+def _leaves_reached(nodes: list[Json], cells: dict[int | str, Floats]) -> Floats:
+    values: dict[int, Floats] = {}
+    for place, node in reversed(list(enumerate(nodes))):
+        if "leaf" in node:
+            values[place] = np.full(_PROBED_ROWS, node["leaf"])
+        else:
+            is_below = cells[node["split"]] < node["split_condition"]
+            values[place] = np.where(is_below, values.pop(node["left"]), values.pop(node["left"] + 1))
+    return values[0]
 
 
 def _columns(splits: set[int | str], data: DataFacts) -> tuple[dict[int | str, int], list[str], int]:
