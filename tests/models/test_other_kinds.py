@@ -13,10 +13,12 @@ from lightgbm import LGBMClassifier
 from sklearn import calibration, ensemble, naive_bayes, svm
 from sklearn.base import clone, is_regressor
 from sklearn.calibration import CalibratedClassifierCV
+from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier
 from sklearn.neural_network import MLPRegressor
-from sklearn.preprocessing import MinMaxScaler, StandardScaler
+from sklearn.preprocessing import FunctionTransformer, MinMaxScaler, StandardScaler
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from support.exhaustive import assert_agrees, cheapest, every_row, random_rules
 from support.parity_checks import bits
@@ -33,6 +35,9 @@ SMALL = {"n_estimators": 5, "random_state": 0}
 LINEAR = LogisticRegression()
 FOREST = ensemble.RandomForestClassifier(min_samples_leaf=2, **SMALL)
 XGBOOST = XGBClassifier(max_depth=3, n_jobs=1, **SMALL)
+LINEAR_TREES = LGBMClassifier(
+    linear_tree=True, num_leaves=5, learning_rate=0.5, n_jobs=1, verbose=-1, **SMALL
+)
 MEMBERS = [("forest", FOREST), ("xgboost", XGBOOST), ("svm", svm.LinearSVC())]
 REGRESSORS = [("ridge", Ridge()), ("tree", DecisionTreeRegressor(max_depth=4, random_state=0))]
 
@@ -56,10 +61,9 @@ CLASSIFIERS = {
     "AdaBoost": ensemble.AdaBoostClassifier(
         DecisionTreeClassifier(max_depth=2), n_estimators=9, random_state=0
     ),
-    "linear trees": make_pipeline(
-        StandardScaler(),
-        LGBMClassifier(linear_tree=True, num_leaves=5, learning_rate=0.5, n_jobs=1, verbose=-1, **SMALL),
-    ),
+    "linear trees": make_pipeline(StandardScaler(), LINEAR_TREES),
+    "linear trees of logarithms": make_pipeline(FunctionTransformer(np.log1p), LINEAR_TREES),
+    "RBF of components": make_pipeline(StandardScaler(), PCA(2), svm.SVC()),
     "calibrated": CalibratedClassifierCV(make_pipeline(StandardScaler(), svm.LinearSVC()), cv=2),
     "RBF": make_pipeline(StandardScaler(), svm.SVC()),
     "cubic kernel": make_pipeline(StandardScaler(), svm.SVC(kernel="poly", coef0=1)),
@@ -186,6 +190,26 @@ def test_linear_leaves_under_continuous_edits_with_missing_cells(seed):
     assert (result.rows["lower"].to_numpy() <= on_grid + 1e-9).all()
     assert (result.rows["status"] == "open").sum() <= 1
     assert (result.rows["status"] == "proven").any()
+
+
+def test_one_voters_imputer_does_not_fill_the_cells_of_anothers_linear_leaves():
+    X, y = counts()
+    gaps = np.where(np.arange(3) == 0, np.nan, X)
+
+    def vote(*voters):
+        return fitted(
+            clone(ensemble.VotingClassifier(list(zip("ab", voters, strict=True)), voting="soft")), X, y
+        )
+
+    model = vote(LINEAR_TREES, make_pipeline(SimpleImputer(), LINEAR))
+    low, high = as_detector(model).lower().score_range(gaps)
+    scores = model.predict_proba(gaps)[:, 1]
+    assert not ((scores < low) | (scores > high)).any()
+    imputers = SimpleImputer(), SimpleImputer(strategy="constant")
+    with pytest.raises(NotLowerable, match="fill missing cells otherwise"):
+        as_detector(
+            vote(make_pipeline(imputers[0], LINEAR_TREES), make_pipeline(imputers[1], LINEAR))
+        ).lower()
 
 
 def test_a_stack_gives_some_member_a_negative_weight():

@@ -101,7 +101,6 @@ def test_forms_survive_storage_and_remapping(model):
         (KNeighborsClassifier(weights="distance"), "by distance"),
         (KNeighborsClassifier(metric="cosine"), "cosine"),
         (make_pipeline(StandardScaler(), KNeighborsClassifier(p=1)), "manhattan"),
-        (make_pipeline(PCA(3), SVC()), "mix several"),
         (SVC(kernel=lambda a, b: a @ b.T), "kernel"),
     ],
 )

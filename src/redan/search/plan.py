@@ -33,9 +33,7 @@ def plan(problem: Problem) -> Search:
 
         return plan_behind_stages(problem, plan if _only_flips(problem.threat) else None, _numeric_search)
     if form is not None and has_linear_leaves(form):
-        from redan.search.envelopes import EnvelopeSearch
-
-        return EnvelopeSearch(problem, plan)
+        return _numeric_search(problem)
     if not _only_flips(problem.threat) or not (form is None or dense.supports(form)):
         return _numeric_search(problem)
     return RescaledSearch(problem, _flip_search) if needs_rescaling(problem) else _flip_search(problem)
@@ -75,7 +73,10 @@ def _kernels_as_networks(problem: Problem) -> Problem:
 
 def _numeric_search(problem: Problem) -> Search:
     from redan.search import radial
+    from redan.search.envelopes import EnvelopeSearch
 
+    if problem.lowered is not None and has_linear_leaves(problem.lowered.form):
+        return EnvelopeSearch(problem, plan)
     if radial.suits(problem.lowered):
         return SearchSequence(problem, radial.RadialSearch(problem), _bounding_search)
     return _bounding_search(problem)

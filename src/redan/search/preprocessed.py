@@ -13,7 +13,7 @@ from scipy import sparse
 
 from redan.core.arrays import Bools, Floats, Ints, Matrix, blocks, take_columns, to_csr, to_dense
 from redan.models.detector import NotLowerable
-from redan.models.forms import Forest, Form, Lowered, Preprocessed
+from redan.models.forms import Forest, Form, LinearForest, Lowered, Preprocessed
 from redan.models.forms.composite import map_forms, simple_forms
 from redan.models.forms.substitution import Substitution
 from redan.rules.edits import Proposals
@@ -29,6 +29,8 @@ from redan.search.stage_formulas import StageFormulas, rounded, widened
 Planner = Callable[[Problem], Search]
 # Over more 0/1 columns than this, boxes bound nothing behind a norm, and the scores alone find more evasions.
 _MOST_NORMALISED = 256
+# The forms that split on their inputs, which must then stay columns of their own.
+_TREES = (Forest, LinearForest)
 
 
 def plan_behind_stages(problem: Problem, on_flips: Planner | None, on_numbers: Planner) -> Search:
@@ -168,7 +170,7 @@ class PreprocessedSearch:
             formulas[column] = rounded(*(Expression("column", column=int(each)) for each in (value, error)))
 
         def substitute(form: Form, inputs: Ints) -> Form:
-            if isinstance(form, Forest):
+            if isinstance(form, _TREES):
                 return form.remap(inputs, self._total)
             return self._reading_values(inputs).into(form)
 
@@ -184,7 +186,7 @@ class PreprocessedSearch:
         moves[: self._width] = False
         moving = np.unique(np.concatenate([inputs[moves[inputs]] for inputs in self._inputs.values()]))
         in_trees = any(
-            moves[self._inputs[id(form)]].any() for form in self._leaves if isinstance(form.inner, Forest)
+            moves[self._inputs[id(form)]].any() for form in self._leaves if isinstance(form.inner, _TREES)
         )
         if in_trees or any(len(sources[column]) > 1 for column in moving):
             return None
@@ -197,7 +199,7 @@ class PreprocessedSearch:
 
         def substitute(form: Form, inputs: Ints) -> Form:
             values = self._reading_values(inputs)
-            if isinstance(form, Forest):
+            if isinstance(form, _TREES):
                 return form.remap(values.source, self._total)
             is_affine = moves[inputs]
             at_zero, at_one = np.where(is_affine, ends[:, inputs], [[0.0], [1.0]])
@@ -213,7 +215,7 @@ class PreprocessedSearch:
 
     def _is_exact_for_trees(self, rows: Floats) -> Bools:
         """Whether the fixed columns that trees read have no error, which a search of flips cannot carry."""
-        read = [self._inputs[id(form)] for form in self._leaves if isinstance(form.inner, Forest)]
+        read = [self._inputs[id(form)] for form in self._leaves if isinstance(form.inner, _TREES)]
         return ~rows[:, self._error[np.isin(self._fixed, np.concatenate([[], *read]))]].any(axis=1)
 
 

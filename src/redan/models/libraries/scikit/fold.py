@@ -9,7 +9,7 @@ import numpy as np
 
 from redan.core.arrays import Bools, Floats, Ints
 from redan.models.detector import NotLowerable
-from redan.models.forms import SINGLE, Dense, Forest, Form, Layer, Linear, Lowered
+from redan.models.forms import SINGLE, Dense, Forest, Form, Layer, Linear, LinearForest, Lowered
 from redan.models.forms.composite import has_linear_leaves, map_forms, simple_forms
 from redan.models.libraries.scikit.columns import LARGEST, Columns, Lookup
 from redan.models.libraries.scikit.encoders import fill_missing
@@ -31,7 +31,11 @@ def fold(lowered: Lowered, columns: Columns) -> Lowered:
         columns = summed(columns)
     is_mixed = ((columns.source < 0) & ~columns.coded.astype(bool)).any()
     if has_linear_leaves(lowered.form) and (is_mixed or _reads_stages(columns)):
-        raise NotLowerable("its trees have linear leaves, behind a step that is not a scaler")
+        if not isinstance(lowered.form, LinearForest):
+            raise NotLowerable("it has linear leaves and many classes, behind a step that is not a scaler")
+        # Splits and leaves must read the same features.
+        own = as_features(columns, np.ones(len(columns), bool))
+        return Lowered(from_features(lowered.form.remap(own.source, own.width), own), lowered.link)
     form = map_forms(lambda part: _fold_form(part, columns), lowered.form)
     return Lowered(form, lowered.link, None if only_trees else missing_fill(columns))
 

@@ -21,6 +21,7 @@ from redan.models.forms import (
     Preprocessed,
     Step,
 )
+from redan.models.forms.composite import has_linear_leaves
 from redan.models.libraries.scikit import _compat, bayes, calibration, ensembles, kinds, points, sums
 from redan.models.libraries.scikit._compat import Estimator
 from redan.models.libraries.scikit.boosters import lower_booster
@@ -269,11 +270,20 @@ def _mean(members: Sequence[Lowered], weights: Floats) -> Lowered:
 def _shared_fill(members: Sequence[Lowered], terms: Sequence[Lowered]) -> Floats | None:
     """One value for each missing cell that serves every member; NaN where they treat it differently."""
     fills = [member.fill for member in members if member.fill is not None]
-    if not fills or any(isinstance(term.form, Preprocessed) for term in terms):
+    if not fills:
         return None
     fill = agreed_fill(fills)
+    if any(isinstance(term.form, Preprocessed) for term in terms):
+        fill[:] = np.nan
     for forest in (term.form for term in terms if isinstance(term.form, Forest)):
         # Trees have their own way with a missing cell. A value may stand in only if it goes that way.
         differs = (fill[forest.feature] <= forest.threshold) != forest.missing_left
         fill[forest.feature[differs & (forest.feature >= 0)]] = np.nan
+    # Where a sum has no margin without its fill, linear leaves have another one.
+    linear_leaves = [member for member in members if has_linear_leaves(member.form)]
+    own_fills = [member.filled(np.full((1, len(fill)), np.nan))[0] for member in linear_leaves]
+    for own in own_fills:
+        fill[np.isnan(own)] = np.nan
+    if any((own != fill)[~np.isnan(own)].any() for own in own_fills):
+        raise NotLowerable("its trees with linear leaves fill missing cells otherwise than its other members")
     return np.where(np.isfinite(fill), fill, np.nan) if np.isfinite(fill).any() else None

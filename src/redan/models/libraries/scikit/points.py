@@ -25,6 +25,7 @@ from redan.models.libraries.scikit._compat import Estimator
 from redan.models.libraries.scikit.columns import Columns
 from redan.models.libraries.scikit.fold import fold, from_features, missing_fill, summed
 from redan.models.libraries.scikit.kinds import OutputSpec
+from redan.models.libraries.scikit.stages import as_features
 
 _EUCLIDEAN_METRICS = {"euclidean", "l2", "sqeuclidean"}
 # On rows and points of 0 and 1, each of these rises with the number of cells that differ.
@@ -55,11 +56,12 @@ def machine(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
             roundings=len(dual),
         )
         return fold(Lowered(Linear(layer), link), columns)
+    if model.kernel == "rbf":
+        # Its squares are of one feature each, so a sum of several, as after PCA, becomes a feature.
+        columns = as_features(columns, np.diff(columns.weights.indptr) > 1)
     columns = summed(columns)
     gamma = _compat.kernel_gamma(model)
     if model.kernel == "rbf":
-        if np.diff(columns.weights.indptr).max() > 1:
-            raise NotLowerable("its RBF kernel reads columns that each mix several features")
         form = Kernel(negative_distances(points, columns, gamma), dual, bias)
     else:
         likeness = _dot_products(points, columns, gamma, model.coef0)
