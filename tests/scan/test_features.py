@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 from support.connection_logs import as_dicts, slow_features
 
+from redan.scan import traffic
 from redan.scan.features import NAMES, SlidingWindows, WindowCapacity, features
-from redan.scan.records import AMOUNTS, CONNECTION
+from redan.scan.records import AMOUNTS, CONNECTION, in_order
+from redan.scan.reorder import ReorderBuffer
 
 
 def random_records(seed, count=300):
@@ -62,3 +64,17 @@ def test_a_late_record_counts_as_of_the_latest_time():
     late = records.copy()
     late["ts"][100], records["ts"][100] = 5, records["ts"][99]
     assert np.array_equal(features(late), features(records))
+
+
+def test_the_reorder_buffer_gives_what_sorting_gives():
+    rng = np.random.default_rng(0)
+    records = traffic.benign_records(0.2, 4)
+    records["ts"] = records["ts"].round(-1)
+    buffer, waiting = ReorderBuffer(100), records[:0]
+    for piece in np.array_split(rng.permutation(records), len(records) // 20):
+        buffer.add(piece)
+        waiting = in_order(waiting, piece)
+        count = int(rng.integers(max(len(buffer) - 50, 0), len(buffer) + 1))
+        assert buffer.take_earliest(count).tolist() == waiting[:count].tolist()
+        waiting = waiting[count:]
+        assert buffer.waiting().tolist() == waiting.tolist()

@@ -70,6 +70,8 @@ def test_it_answers_with_verdicts_alone(client):
         (b'{"rows": [{"baad": 1}], "rows": [7], "partial": true}', 422, "'rows' twice"),
         (b'{"rows": [{"bad": ' + b"[" * 2000 + b"]" * 2000 + b'}], "partial": true}', 422, "wrong shape"),
         (b'{"rows": [7' + b",7" * 50 + b'], "partial": true}', 413, "51 rows"),
+        (b'{"rows": [{"bad": {"a": 1}}]}', 422, "unknown feature 'bad.a'"),
+        (b'{"rows": [{"bad": {"a": 1}, "bad.a": 0}]}', 422, "Give it once"),
         (b'{"rows": [], "id": {}}', 422, "$.id"),
         (b'{"rows": [{"bad": 3.5}]}', 422, "lacks 'good'"),
         (b'{"rows": [' + b"{}," * 50 + b"{}]}", 413, "51 rows"),

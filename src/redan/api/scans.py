@@ -13,6 +13,7 @@ from redan.core.outputs import Output, atomic_write, check_outputs
 from redan.core.progress import Progress, no_progress
 from redan.core.threads import thread_count
 from redan.data import Labels
+from redan.data.flows.mapping import read_mapping
 from redan.report import folder
 from redan.report.commands import flags, path_of
 from redan.report.displayable import Displayable
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     from redan.scan.evaluation.audit import ScanSettings
     from redan.scan.evaluation.record import ScanAuditRecord, ScanHardeningRecord
     from redan.scan.lab.record import LabRecord
-    from redan.scan.training import ScanCorpus
+    from redan.scan.training import DetectorMetrics, ScanCorpus
     from redan.scan.training.view import ScanTraining
 
 RecordT = TypeVar("RecordT")
@@ -53,6 +54,7 @@ def scan_train(
     model: str | Iterable[str] = "trees",
     plain: bool = False,
     split: Literal["time", "random"] = "time",
+    columns: PathLike | None = None,
     label: str | None = None,
     malicious: LabelValues = None,
     benign: LabelValues = None,
@@ -65,12 +67,13 @@ def scan_train(
     One that learnt from logs is compared with the default, which is kept in its place if that does better.
 
     Args:
-        logs: Logs of Zeek, Argus or TON_IoT, or folders of them. With none, the traffic is simulated.
+        logs: Connection logs, or folders of them. With none, the traffic is simulated.
         out: Where to save the detector.
         model: The kind of classifier: "trees", "xgboost", "mlp" or "cnn". Of several, the best is kept.
         plain: Judge each record alone, with no long memory, as in the paper
             "Adversarial RL for Port-Scan Evasion".
         split: Whether the latest records are held out, or a random share.
+        columns: A TOML file that maps the columns of a log that is not recognised.
         label: The label column, where it is not recognised automatically.
         malicious: The labels of scans.
         benign: The labels of benign records.
@@ -89,7 +92,9 @@ def scan_train(
         raise InputError(f"--split is {split!r}. Give 'time' or 'random'.")
     if out is not None:
         check_outputs(Output(Path(out), SCAN_DETECTOR), inputs=log_files(logs))
-    corpus = _corpus(logs, Labels(label, label_texts(malicious), label_texts(benign)), seed, split, progress)
+    corpus = _corpus(
+        logs, columns, Labels(label, label_texts(malicious), label_texts(benign)), seed, split, progress
+    )
     candidates = []
     for done, kind in enumerate(kinds):
         progress("Training", done, len(kinds))
@@ -97,11 +102,7 @@ def scan_train(
         candidates.append((detector, training.judge(detector, corpus)))
     eligible, default = candidates, None
     if logs and not plain:
-        progress("Training the default, to compare", 0, 1)
-        simulated = training.fit(training.simulate(seed=seed), seed=seed, jobs=thread_count(jobs))
-        # With one secret, two detectors differ by their classifiers alone.
-        simulated = replace(simulated, secret=candidates[0][0].secret)
-        default = (simulated, training.judge(simulated, corpus))
+        default = _default_beside(candidates[0][0], corpus, thread_count(jobs), progress)
         eligible = [pair for pair in candidates if not pair[1].is_worse_than(default[1])] or [default]
     best, metrics = min(eligible, key=lambda pair: corpus.rows.validation.loss(pair[0].classifier))
     if out is not None:
@@ -165,6 +166,7 @@ def scan_harden(
     ports: int = 1000,
     sources: int | Sequence[int] | None = None,
     episodes: int | None = None,
+    columns: PathLike | None = None,
     label: str | None = None,
     malicious: LabelValues = None,
     benign: LabelValues = None,
@@ -175,7 +177,7 @@ def scan_harden(
     """Train a port-scan detector against adaptive scanners, and let fresh ones judge each of its parts.
 
     Args:
-        logs: Logs of Zeek, Argus or TON_IoT, or folders of them. With none, the traffic is simulated.
+        logs: Connection logs, or folders of them. With none, the traffic is simulated.
         out: Where to save the detector.
         report: A folder for result.json and report.html.
         model: The kind of classifier: "trees", "xgboost", "mlp" or "cnn".
@@ -184,6 +186,7 @@ def scan_harden(
         sources: Each number of addresses that share a scan. By default, 1 and 8.
         episodes: Of each learning scanner; 0 leaves them out. By default 500, if their libraries are
             installed.
+        columns: A TOML file that maps the columns of a log that is not recognised.
         label: The label column, where it is not recognised automatically.
         malicious: The labels of scans.
         benign: The labels of benign records.
@@ -191,6 +194,7 @@ def scan_harden(
         jobs: The threads to use. By default, every core.
         progress: Called with the name of a stage, the steps done and the steps in all.
     """
+    from redan.scan import training
     from redan.scan.evaluation import harden, harden_view
     from redan.scan.training.learners import learner
 
@@ -202,7 +206,13 @@ def scan_harden(
     report_outputs = [] if report is None else result_outputs(report, "scan-hardening")
     check_outputs(*model_outputs, *report_outputs, inputs=log_files(logs))
     labels = Labels(label, label_texts(malicious), label_texts(benign))
-    corpus = _corpus(logs, labels, seed, "time", progress)
+    corpus = _corpus(logs, columns, labels, seed, "time", progress)
+    if logs:
+        trained = training.fit(corpus, model, seed=seed, jobs=thread_count(jobs))
+        _, default = _default_beside(trained, corpus, thread_count(jobs), progress)
+        if training.judge(trained, corpus).is_worse_than(default):
+            note = f"Learning from {corpus.origin} does worse than the default, so all traffic is simulated."
+            corpus = replace(training.simulate(seed=seed), notes=(note,))
     detector, record = harden.harden(corpus, model, settings, rounds, thread_count(jobs), progress)
     record["out"] = path_of(out) or "MODEL"
     record["command"] = [
@@ -211,7 +221,7 @@ def scan_harden(
         *flags(
             episodes=settings.agent_episodes, label=label, malicious=labels.malicious, benign=labels.benign
         ),
-        *flags(seed=seed),
+        *flags(columns=path_of(columns), seed=seed),
     ]
     with atomic_write(*model_outputs, *report_outputs) as files:
         if out is not None:
@@ -282,7 +292,12 @@ def scan_lab(
 
 
 def _corpus(
-    logs: Paths, labels: Labels, seed: int, split: Literal["time", "random"], progress: Progress
+    logs: Paths,
+    columns: PathLike | None,
+    labels: Labels,
+    seed: int,
+    split: Literal["time", "random"],
+    progress: Progress,
 ) -> "ScanCorpus":
     from redan.scan import training
 
@@ -290,7 +305,21 @@ def _corpus(
         progress("Simulating traffic", 0, 1)
         return training.simulate(seed=seed, split=split)
     progress("Reading the logs", 0, 1)
-    return training.from_logs(logs, labels, seed=seed, split=split)
+    sensor = None if columns is None else read_mapping(Path(columns))
+    return training.from_logs(logs, labels, seed=seed, split=split, sensor=sensor)
+
+
+def _default_beside(
+    detector: ScanDetector, corpus: "ScanCorpus", jobs: int, progress: Progress
+) -> tuple[ScanDetector, "DetectorMetrics"]:
+    """The detector from simulated traffic, and how it does on the `corpus` that `detector` learnt from."""
+    from redan.scan import training
+
+    progress("Training the default, to compare", 0, 1)
+    default = training.fit(training.simulate(seed=corpus.seed), seed=corpus.seed, jobs=jobs)
+    # With one secret, two detectors differ by their classifiers alone.
+    default = replace(default, secret=detector.secret)
+    return default, training.judge(default, corpus)
 
 
 def _settings(

@@ -15,6 +15,7 @@ from redan.core.errors import InputError, require
 from redan.core.output_kinds import ALERTS, starts_with
 from redan.core.outputs import Output, OutputKind, atomic_write, check_outputs
 from redan.data import Labels
+from redan.data.flows.mapping import read_mapping
 from redan.models.detector import Options, Precision, Rounds, Unset, Zeros
 from redan.models.saved import SCAN_KIND
 from redan.scan.alerting.alerts import ScanAlert
@@ -52,6 +53,7 @@ def watch(
     out: PathLike | None = None,
     settings: PathLike | Mapping[str, object] | None = None,
     state: PathLike | None = None,
+    columns: PathLike | None = None,
     threshold: float | None = None,
     malicious: LabelValues = None,
     benign: LabelValues = None,
@@ -74,6 +76,7 @@ def watch(
             already. Otherwise it replaces only the output of an earlier watch that was not followed.
         settings: A TOML file of home networks, allowed scanners and more, or a mapping with its keys.
         state: The folder from which `follow` resumes. By default it is `out` with ".state" added.
+        columns: A TOML file that maps the columns of a log that is not recognised.
         threshold: For a flow model: flag scores above it. By default it is the model's own.
         malicious: The flow model's classes that are malicious, where their labels do not say.
         benign: Its classes that are benign, likewise.
@@ -109,7 +112,8 @@ def watch(
                 on_note(note)
     elif settings is None:
         settings = {}
-    watcher = Watcher(detector, None if settings is None else read_settings(settings))
+    sensor = None if columns is None else read_mapping(Path(columns))
+    watcher = Watcher(detector, None if settings is None else read_settings(settings), sensor)
 
     kept: list[ScanAlert] = []
     if on_alert is None and output is None:

@@ -9,6 +9,7 @@ from typer import Argument, Option, Typer
 from redan import api
 from redan.cli import common
 from redan.cli.common import keywords_of, progress_bar, report_line, say
+from redan.cli.watch import Columns
 
 app = Typer(
     help="Train a port-scan detector, attack it and harden it.", no_args_is_help=True, rich_markup_mode=None
@@ -16,7 +17,7 @@ app = Typer(
 
 Logs = Annotated[
     list[Path] | None,
-    Argument(metavar="LOG", help="Zeek, Argus or TON_IoT logs.  [default: simulated traffic]"),
+    Argument(metavar="LOG", help="A sensor's connection logs.  [default: simulated traffic]"),
 ]
 ScanLabel = Annotated[list[str] | None, Option(metavar="VALUE", help="A scan's label. Repeatable.")]
 
@@ -54,6 +55,7 @@ def train(
         Option("--plain", help="The paper's detector: each record is judged alone, with no long memory."),
     ] = False,
     split: Annotated[Literal["time", "random"], Option(help="How records are held out.")] = "time",
+    columns: Columns = None,
     label: common.Label = None,
     malicious: ScanLabel = None,
     benign: common.Benign = None,
@@ -113,6 +115,7 @@ def harden(
     ports: Ports = 1000,
     sources: Sources = None,
     episodes: Episodes = None,
+    columns: Columns = None,
     label: common.Label = None,
     malicious: ScanLabel = None,
     benign: common.Benign = None,

@@ -13,6 +13,10 @@ from redan import api
 from redan.cli import common
 from redan.core.text import escape_controls, plural
 
+Columns = Annotated[
+    Path | None, Option(metavar="FILE.toml", help="A mapping of columns, for a log that is not recognised.")
+]
+
 
 def watch(
     model: Annotated[
@@ -36,6 +40,7 @@ def watch(
         Path | None,
         Option(metavar="DIR", help="Where --follow resumes from.  [default: --out with .state added]"),
     ] = None,
+    columns: Columns = None,
     threshold: common.Threshold = None,
     malicious: common.Malicious = None,
     benign: common.Benign = None,

@@ -153,7 +153,7 @@ class SlidingWindows:
             self._ring = repeat_table(self._ring)
         if sources > len(self._sources):
             self._sources = _hash_table(2 * len(self._sources), self._sources)
-            self._totals = np.concatenate([self._totals, np.zeros_like(self._totals)])
+            self._totals = np.pad(self._totals, ((0, len(self._totals)), (0, 0)))
         if keys > len(self._keys):
             self._keys = _hash_table(2 * len(self._keys), self._keys)
 

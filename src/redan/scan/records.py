@@ -89,10 +89,14 @@ def is_unsolicited(records: Records) -> NDArray[np.bool_]:
     return (history & history_bits("Hh") != 0) & (history & history_bits("SsDd") == 0)
 
 
+def as_bytes(records: Records) -> Records:
+    """A view with no fields, which is copied many times quicker than field by field."""
+    return records.view(np.dtype((np.void, CONNECTION.itemsize)))
+
+
 def join_records(parts: Iterable[Records]) -> Records:
-    """The parts as one array. They are copied as plain bytes, many times quicker than field by field."""
-    whole = np.dtype((np.void, CONNECTION.itemsize))
-    return np.concatenate([np.empty(0, whole), *(part.view(whole) for part in parts)]).view(CONNECTION)
+    """The parts as one array."""
+    return np.concatenate([as_bytes(part) for part in (np.empty(0, CONNECTION), *parts)]).view(CONNECTION)
 
 
 def copy_table(table: Records) -> Records:
@@ -108,10 +112,15 @@ def repeat_table(table: Records) -> Records:
 def in_order(*parts: Records) -> Records:
     """The records by time. Ties go by their addresses and ports, so the order they came in never shows."""
     records = parts[0] if len(parts) == 1 else join_records(parts)
+    return records.take(np.argsort(sort_keys(records), kind="stable"))
+
+
+def sort_keys(records: Records) -> NDArray[np.complex128]:
+    """The keys of `in_order`, whose real part is the time."""
     addresses = records["source"] * 31 + records["target"]
     checksum = (addresses * 64 + records["state"] * 4 + records["proto"]) % 1_000_003
     # Complex numbers sort by their real part and then by their imaginary one, far quicker than `np.lexsort`.
     key = np.empty(len(records), np.complex128)
     key.real = records["ts"]
     key.imag = (checksum * 2**16 + records["port"]) * 2**16 + records["source_port"]
-    return records.take(np.argsort(key, kind="stable"))
+    return key

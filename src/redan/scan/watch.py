@@ -20,6 +20,7 @@ import numpy as np
 
 from redan.core.errors import InputError
 from redan.core.text import plural
+from redan.data.flows.sensors import Sensor
 from redan.scan.alerting.alerts import ScanAlert
 from redan.scan.alerting.settings import WatchSettings
 from redan.scan.alerting.state import StateFolder
@@ -28,7 +29,8 @@ from redan.scan.detector import Monitor, ScanDetector, open_detector
 from redan.scan.logs import Paths, ReadCounts, following, oldest_first, read_pieces
 from redan.scan.logs.following import LogPosition
 from redan.scan.logs.reading import FlowBatch
-from redan.scan.records import CONNECTION, Records, in_order, join_records
+from redan.scan.records import CONNECTION, Records
+from redan.scan.reorder import ReorderBuffer
 
 if TYPE_CHECKING:
     from redan.scan.flow_model import FlowModel
@@ -59,6 +61,7 @@ class Watcher:
     Args:
         model: A scan detector or the path of its `.redan` file, or a flow model.
         settings: By default every source is alike, and a scan of one host gets no closing update.
+        sensor: The meaning of the logs' columns, where they are not recognised.
 
     Attributes:
         counts: What has been read from logs.
@@ -70,7 +73,9 @@ class Watcher:
         self,
         model: "ScanDetector | FlowModel | str | os.PathLike[str]",
         settings: WatchSettings | None = None,
+        sensor: Sensor | None = None,
     ) -> None:
+        self._sensor = sensor
         self.detector = open_detector(model) if isinstance(model, str | os.PathLike) else model
         self.settings = settings or WatchSettings(updates=False)
         self.counts = ReadCounts()
@@ -78,7 +83,7 @@ class Watcher:
         self.late = 0
         self.clock = 0.0
         self._monitor = _monitor_for(self.detector, self.settings.sensitivity)
-        self._buffer: list[Records] = []
+        self._buffer = ReorderBuffer(BUFFER_RECORDS + BLOCK_RECORDS)
         # When `clock` last moved, by this machine's clock.
         self._clock_moved_at = time.monotonic()
         self._records_set_back = 0
@@ -91,29 +96,23 @@ class Watcher:
 
     def feed(self, records: Records) -> Iterator[ScanAlert]:
         """Take `records`, and give the alerts among those that need wait no longer."""
-        self._buffer.append(records)
-        capacity = BUFFER_RECORDS + BLOCK_RECORDS
-        while sum(map(len, self._buffer)) >= capacity:
-            newest = self._buffer.pop()
-            room = capacity - sum(map(len, self._buffer))
-            # Each array is let go before the next is made, so that at most two copies exist.
-            self._buffer = [join_records([*self._buffer, newest[:room]])]
-            ordered = in_order(self._buffer.pop())
-            self._buffer = [ordered[BLOCK_RECORDS:], newest[room:]]
-            yield from self._judge(ordered[:BLOCK_RECORDS])
-            del ordered
+        while len(records):
+            room = self._buffer.room
+            self._buffer.add(records[:room])
+            records = records[room:]
+            if not self._buffer.room:
+                yield from self._judge(self._buffer.take_earliest(BLOCK_RECORDS))
 
     def flush(self, until: float = np.inf) -> Iterator[ScanAlert]:
         """Judge the waiting records up to the time `until`, and give their alerts."""
-        ordered = in_order(*self._buffer)
-        due = np.searchsorted(ordered["ts"], until, "right")
-        self._buffer = [ordered[due:]]
-        for start in range(0, due, BLOCK_RECORDS):
-            yield from self._judge(ordered[start : min(start + BLOCK_RECORDS, due)])
+        due = int(np.count_nonzero(self._buffer.times <= until))
+        for left in range(due, 0, -BLOCK_RECORDS):
+            yield from self._judge(self._buffer.take_earliest(min(left, BLOCK_RECORDS)))
 
     def read(self, logs: Paths) -> Iterator[ScanAlert]:
         """The alerts of finished `logs`: files, or folders of them."""
-        for flows in read_pieces(oldest_first(logs), self.counts, keep_cells=self._needs_cells):
+        files = oldest_first(logs, self._sensor)
+        for flows in read_pieces(files, self.counts, keep_cells=self._needs_cells, sensor=self._sensor):
             yield from self._take(flows)
         yield from self.flush()
         yield from self.tracker.close()
@@ -139,7 +138,10 @@ class Watcher:
         flushes: deque[tuple[float, float]] = deque()
         checkpoint_due = 0.0
         has_paused = False
-        for batches in following.follow(Path(log), self.counts, position, keep_cells=self._needs_cells):
+        arriving = following.follow(
+            Path(log), self.counts, position, keep_cells=self._needs_cells, sensor=self._sensor
+        )
+        for batches in arriving:
             for flows in batches or ():
                 self._recent_times.extend(flows.records["ts"][-_RECENT_RECORDS:].tolist())
                 yield from self._take(flows)
@@ -182,7 +184,7 @@ class Watcher:
     def _flush_held(self, flushes: deque[tuple[float, float]], hold: float) -> Iterator[ScanAlert]:
         """In a pause of the log: judge the records that have waited for `hold` seconds."""
         now = time.monotonic()
-        if any(map(len, self._buffer)):
+        if len(self._buffer):
             flushes.append((now + hold, self._watermark()))
         else:
             flushes.clear()
@@ -206,7 +208,7 @@ class Watcher:
         memory = self._monitor.arrays if isinstance(self._monitor, Monitor) else []
         return {
             "facts": np.frombuffer(json.dumps(facts).encode(), np.uint8),
-            "buffer": join_records(self._buffer),
+            "buffer": self._buffer.waiting(),
             "recent": self.tracker.recent,
             **{f"memory{number}": array for number, array in enumerate(memory)},
         }
@@ -218,9 +220,8 @@ class Watcher:
         facts = json.loads(saved["facts"].tobytes())
         self.clock = facts["clock"]
         self._recent_times.extend(facts["recent_times"])
-        self._buffer = [saved["buffer"].view(CONNECTION)]
-        self.tracker.restore(facts["tracker"])
-        self.tracker.recent = saved["recent"].view(CONNECTION)
+        self._buffer.add(saved["buffer"].view(CONNECTION))
+        self.tracker.restore(facts["tracker"], saved["recent"].view(CONNECTION))
         if isinstance(self._monitor, Monitor) and facts["detector"] == self._identity():
             self._monitor.arrays = [
                 saved[f"memory{number}"].view(fresh.dtype)
@@ -237,8 +238,7 @@ class Watcher:
     def _watermark(self) -> float:
         """The latest time that the log has surely reached: the last before a leap that is not confirmed."""
         reached = max(self.clock, min(nlargest(_LEAP_RECORDS, self._recent_times), default=0.0))
-        later = [part["ts"][part["ts"] > reached] for part in self._buffer]
-        times = np.sort(np.concatenate([[reached], *later]))
+        times = np.append(reached, np.sort(self._buffer.times[self._buffer.times > reached]))
         # On a quiet network, a gap in the log is time that has really passed.
         idle_seconds = time.monotonic() - self._clock_moved_at
         leaps = np.diff(times, append=np.inf) > _LEAP_SECONDS + idle_seconds

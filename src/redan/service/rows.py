@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import Annotated, NamedTuple, TypeAlias
+from typing import Annotated, NamedTuple, TypeAlias, cast
 
 import msgspec
 import numpy as np
@@ -20,6 +20,7 @@ from redan.core.arrays import Matrix
 from redan.core.errors import listing, suggestion
 from redan.data.cells import SPARSE_FROM_COLUMNS
 from redan.data.flows import cicflowmeter
+from redan.data.flows.parser import flattened
 from redan.data.table import indicator
 from redan.data.values import Vocabulary, number_from_text
 from redan.service.feature_kinds import FeatureKinds, text_columns
@@ -41,7 +42,7 @@ PassThroughId: TypeAlias = str | int | list[str | int] | None
 class RequestBody(msgspec.Struct, forbid_unknown_fields=True):
     """Each row maps a feature's name to its value. A 0/1 feature that is left out is 0; null is missing."""
 
-    rows: list[dict[str, Cell]]
+    rows: list[dict[str, Cell | dict[str, Cell]]]
     id: Annotated[PassThroughId, msgspec.Meta(description="Given back with the answer.")] = None
     partial: Annotated[bool, msgspec.Meta(description="Answer the other rows if some are bad.")] = False
 
@@ -151,11 +152,11 @@ class RowReader:
             raise Refusal(422, f"The body has the wrong shape: {str(error)[:200]}. {_EXAMPLE}") from None
         except (msgspec.DecodeError, UnicodeError) as error:
             raise Refusal(400, f"The body is not JSON: {str(error)[:200]}. {_EXAMPLE}") from None
-        records = request.rows
-        self._check_count(len(records))
-        texts = sum(isinstance(cell, str) for record in records for cell in record.values())
-        _refuse_repeated_names(body, strings=sum(map(len, records)) + texts + _option_strings(request))
+        self._check_count(len(request.rows))
+        texts = sum(isinstance(cell, str) for record in request.rows for cell in record.values())
+        _refuse_repeated_names(body, strings=sum(map(len, request.rows)) + texts + _option_strings(request))
         unseen = Counter[str]()
+        records = [_flat(record, place) for place, record in enumerate(request.rows, first)]
         rows = [self._row(record, place, unseen) for place, record in enumerate(records, first)]
         unseen_values.update(unseen)
         return ParsedRequest(rows, request.id, {} if request.partial else None)
@@ -288,6 +289,16 @@ class RowReader:
             f"Row {place} has the unknown feature {name[:_LONGEST_NAME]!r}.{hint} "
             "GET /v1/features lists them all.",
         )
+
+
+def _flat(record: dict[str, Cell | dict[str, Cell]], place: int) -> dict[str, Cell]:
+    """The record with dotted names for the keys of its objects, such as those of Suricata's events."""
+    if dict not in map(type, record.values()):
+        return cast(dict[str, Cell], record)
+    flat = flattened(record)
+    if len(flat) != sum(len(cell) if isinstance(cell, dict) else 1 for cell in record.values()):
+        raise Refusal(422, f"Row {place} gives a name both with a dot and in an object. Give it once.")
+    return cast(dict[str, Cell], flat)
 
 
 def _partial_request(body: bytes) -> _UnreadBody | None:

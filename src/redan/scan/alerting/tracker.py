@@ -16,7 +16,7 @@ from redan.scan.alerting import alerts
 from redan.scan.alerting.alerts import DigestEntry, ScanAlert, ScanExtent
 from redan.scan.alerting.settings import WatchSettings
 from redan.scan.detection.verdicts import QUIET_SECONDS, Reason
-from redan.scan.records import BENIGN, CONNECTION, SCAN, Records, address_text, join_records
+from redan.scan.records import BENIGN, CONNECTION, SCAN, Records, address_text, as_bytes
 
 # The bounds on memory: the latest probes of all sources, in which a new scan's start is looked up; the open
 # scans; and the words of all their sets of hosts and ports.
@@ -81,8 +81,9 @@ class ScanTracker:
         self._settings = settings
         # The scans so far, by severity.
         self.found = Counter[str]()
-        # Their label is SCAN if they failed.
-        self.recent: Records = np.zeros(0, CONNECTION)
+        # The latest probes, whose label is SCAN if they failed. It is the start of `_store`.
+        self._store: Records = np.empty(RECENT_PROBES, CONNECTION)
+        self.recent = self._store[:0]
         self._dropped_until = -1.0
         # In order of their last alarms.
         self._open: OrderedDict[ScannerKey, _OpenScan] = OrderedDict()
@@ -104,8 +105,9 @@ class ScanTracker:
         digest = [self._digest, self._digest_due, self._digest_parts]
         return json.dumps([scans, digest, self._clock, self._dropped_until])
 
-    def restore(self, text: str) -> None:
+    def restore(self, text: str, recent: Records) -> None:
         """The inverse of `dump`."""
+        self._remember(recent)
         scans, digest, self._clock, self._dropped_until = json.loads(text)
         self._digest, self._digest_due, self._digest_parts = digest
         for (high, low), *values in scans:
@@ -117,12 +119,12 @@ class ScanTracker:
             self._words += len(scan.hosts) + len(scan.ports)
 
     def observe(self, records: Records, verdicts: Records) -> Iterator[ScanAlert]:
-        """Take in `records`, which are in order of time, with their `verdicts`."""
+        """Take in `records`, in order of time and at most half of `RECENT_PROBES`, with their `verdicts`."""
         rows = np.flatnonzero(verdicts["failed"] | verdicts["answered"] | verdicts["alarm"])
         probes, verdicts = records.take(rows), verdicts.take(rows)
         probes["label"] = np.where(verdicts["failed"], SCAN, BENIGN)
-        earlier = len(self.recent)
-        self.recent = join_records([self.recent, probes])
+        self._remember(probes)
+        earlier = len(self.recent) - len(probes)
 
         rows = np.flatnonzero(self._may_be_scanning(probes, verdicts))
         columns = [probes[name][rows].tolist() for name in ("source_high", "source", *_PROBE_FIELDS)]
@@ -146,9 +148,6 @@ class ScanTracker:
                 self._open.move_to_end(key)
 
         self._clock = max(self._clock, float(records["ts"][-1]))
-        if len(dropped := self.recent[:-RECENT_PROBES]):
-            self._dropped_until = max(self._dropped_until, float(dropped["ts"].max()))
-            self.recent = self.recent[-RECENT_PROBES:]
         yield from self.advance(self._clock)
 
     def advance(self, now: float) -> Iterator[ScanAlert]:
@@ -172,6 +171,17 @@ class ScanTracker:
         self.recent = self.recent[:0]
         self._clock = self._digest_due = 0.0
         self._dropped_until = -1.0
+
+    def _remember(self, probes: Records) -> None:
+        """Add to `recent`, in place. When it is full, at least its older quarter is dropped."""
+        kept = len(self.recent)
+        if kept + len(probes) > RECENT_PROBES:
+            dropped = max(kept + len(probes) - RECENT_PROBES, RECENT_PROBES // 4)
+            self._dropped_until = max(self._dropped_until, float(self.recent["ts"][:dropped].max()))
+            kept -= dropped
+            as_bytes(self._store)[:kept] = as_bytes(self.recent)[dropped:]
+        self.recent = self._store[: kept + len(probes)]
+        as_bytes(self.recent)[kept:] = as_bytes(probes)
 
     def _may_be_scanning(self, probes: Records, verdicts: Records) -> np.ndarray:
         """A quick test that passes every probe of a scan that is open, or opens among `probes`."""

@@ -26,10 +26,17 @@ def encode(column: pl.Series, code: Callable[[str], int]) -> NDArray[np.int32]:
     return np.array(codes, np.int32)[column.cast(pl.Enum(distinct)).to_physical().to_numpy()]
 
 
+def _has_stray_text(column: pl.Series, unparsed: int) -> bool:
+    """Whether any of so many `unparsed` cells is something other than empty or the usual dash."""
+    if column.dtype != pl.String or unparsed == column.null_count():
+        return False
+    return unparsed > column.null_count() + (column == "-").sum()
+
+
 def numbers(column: pl.Series) -> Floats:
     """The cells as numbers; NaN where a cell is none."""
     parsed = column.cast(pl.Float64, strict=False)
-    if column.dtype == pl.String and parsed.has_nulls():
+    if _has_stray_text(column, parsed.null_count()):
         parsed = parsed.fill_null(column.str.strip_chars().cast(pl.Float64, strict=False))
     return parsed.to_numpy()
 
@@ -40,7 +47,8 @@ def amounts(column: pl.Series, *, whole: bool) -> tuple[Floats, Bools]:
     # To the microsecond, as Zeek's TSV has it and its JSON has not.
     values = np.minimum(np.fmax(parsed, 0), _MAX_AMOUNT).round(6)
     valid = values == np.floor(values) if whole else np.ones(len(values), bool)
-    if column.dtype == pl.String and (unparsed := np.isnan(parsed)).any():
+    unparsed = np.isnan(parsed)
+    if _has_stray_text(column, int(unparsed.sum())):
         valid[unparsed] = encode(column.filter(unparsed), lambda text: text.lower() in MISSING)
     return values, valid
 

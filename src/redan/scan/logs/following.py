@@ -7,11 +7,13 @@ from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import IO, BinaryIO
 
 from redan.core.compression import decompressor_for
 from redan.core.errors import InputError
+from redan.data.flows.sensors import Sensor
 from redan.data.streams import read_errors
 from redan.scan.logs.reading import (
     ENOUGH_LINES,
@@ -49,14 +51,19 @@ class LogPosition:
 
 
 def follow(
-    path: Path, counts: ReadCounts, position: LogPosition | None = None, *, keep_cells: bool = False
+    path: Path,
+    counts: ReadCounts,
+    position: LogPosition | None = None,
+    *,
+    keep_cells: bool = False,
+    sensor: Sensor | None = None,
 ) -> Iterator[list[FlowBatch] | None]:
     """The flows from `position` on, without end. None says that there is nothing new just now.
 
     At each yield, `position` is just past the flows given so far.
     """
     position = position or LogPosition()
-    reader = ConnectionReader(str(path), counts, keep_cells=keep_cells)
+    reader = ConnectionReader(str(path), counts, keep_cells=keep_cells, sensor=sensor)
     with read_errors(path):
         # A watch that resumes may find the log between its rotation and its next line.
         if (position.modified is None or path.exists()) and not stat.S_ISREG(path.stat().st_mode):
@@ -64,7 +71,7 @@ def follow(
         before = replace(counts)
         for head in [position.head] if position.head else map(_head_of, _rotated(path)[-1:]):
             with suppress(InputError):
-                list(reader.feed(head))
+                list(chain(reader.feed(head), reader.finish()))
                 position.head = head
         vars(counts).update(vars(before))
         reader.restart()
@@ -79,22 +86,23 @@ def follow(
                 text = text.removeprefix(BOM_UTF8)
             # A writer that keeps its offset in an emptied file leaves zeros before it.
             text = text.lstrip(b"\0")
-            batches = list(reader.feed(text))
+            # The reader may keep no record back, or a kill after the next checkpoint would lose it.
+            batches = [*reader.feed(text), *reader.finish()]
             if counts.unreadable >= ENOUGH_LINES and not counts.records:
                 raise unreadable_log(path, counts)
             if counts.records >= ENOUGH_LINES and not counts.known_protocol:
                 raise unknown_protocols(path)
             header_at = text.rfind(b"#fields") if b"#" in text else -1
             if starts_file or header_at >= 0:
-                _remember_head(position, text[max(header_at, 0) :])
+                _remember_head(position, text[max(header_at, 0) :], sensor)
             yield batches
 
 
-def _remember_head(position: LogPosition, text: bytes) -> None:
+def _remember_head(position: LogPosition, text: bytes, sensor: Sensor | None) -> None:
     """Keep the first lines of `text`, if they show a layout by themselves."""
     head = text[: text.rfind(b"\n", 0, _HEAD_BYTES) + 1]
     with suppress(InputError):
-        list(ConnectionReader("", ReadCounts()).feed(head))
+        list(ConnectionReader("", ReadCounts(), sensor=sensor).feed(head))
         position.head = head if head.strip() else position.head
 
 

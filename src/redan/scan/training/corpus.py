@@ -9,6 +9,7 @@ import numpy as np
 from redan.core.arrays import Bools, Ints
 from redan.core.errors import InputError, listing
 from redan.core.text import plural
+from redan.data.flows.sensors import Sensor
 from redan.data.labels import AUTOMATIC, Labels
 from redan.scan import traffic
 from redan.scan.detection.memory import FailureMemory
@@ -120,10 +121,16 @@ def simulate(hours: float = 24, seed: int = 0, split: Split = "time") -> ScanCor
     return ScanCorpus(records, origin="simulated traffic", split=split, seed=seed, notes=(note,))
 
 
-def from_logs(paths: Paths, labels: Labels = AUTOMATIC, seed: int = 0, split: Split = "time") -> ScanCorpus:
+def from_logs(
+    paths: Paths,
+    labels: Labels = AUTOMATIC,
+    seed: int = 0,
+    split: Split = "time",
+    sensor: Sensor | None = None,
+) -> ScanCorpus:
     """The user's records. Where they have no labelled scans, a day's worth of simulated ones is mixed in."""
     counts = ReadCounts()
-    records = read_log(paths, labels, counts)
+    records = read_log(paths, labels, counts, sensor)
     origin = listing((file.name for file in log_files(paths)), 3)
     notes = counts.notes()
     own_probes = records["label"] == SCAN
