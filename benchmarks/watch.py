@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +19,7 @@ import numpy as np
 import pandas as pd
 from xgboost import XGBClassifier
 
+import redan
 from benchmarks.support.common import data_folder, print_row
 from redan.scan import traffic, training
 from redan.scan.detector import ScanDetector
@@ -142,6 +143,26 @@ def alarms(detector: ScanDetector) -> None:
         print_row([name, *map(len, found), f"{np.isin(normal, found[0]).sum()} of {len(normal)}", simulated])
 
 
+def server(detector: ScanDetector) -> None:
+    """A server that the Internet scans all day: its second day, and both days as an analyst gets them."""
+    first, second = sorted((data_folder() / "server-logs").glob("conn.*"))
+    records = read_log(second)
+    failed = np.isin(records["state"], [ConnState.S0, ConnState.REJ]) & (records["proto"] <= Proto.UDP)
+    ports = Counter(source for source, _ in set(records[failed][["source", "port"]].tolist()))
+    scanners = {address_text(source) for source, count in ports.items() if count >= 10}
+    home = {"home": [address_text(Counter(records["target"].tolist()).most_common(1)[0][0])]}
+    print_row(
+        ["detector", f"of {len(scanners)} sources that fail on ten ports", "items in two days"], header=True
+    )
+    for name, model in (
+        ("default", detector),
+        ("trained on the first day", redan.scan_train(first).detector),
+    ):
+        found = {alert["source"] for alert in redan.watch(model, second).alerts}
+        items = redan.watch(model, [first, second], settings=home | {"digest_hours": 6}).alerts
+        print_row([name, len(found & scanners), len(items)])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--flows", type=int, default=1_000_000)
@@ -154,3 +175,5 @@ def main() -> None:
             speed(corpus, detector, options.flows, Path(folder))
     if options.only != "speed":
         alarms(detector)
+        print()
+        server(detector)

@@ -4,7 +4,7 @@ from support.connection_logs import as_dicts, slow_features
 
 from redan.scan import traffic
 from redan.scan.features import NAMES, SlidingWindows, WindowCapacity, features
-from redan.scan.records import AMOUNTS, CONNECTION, in_order
+from redan.scan.records import AMOUNTS, CONNECTION, in_order, join_records
 from redan.scan.reorder import ReorderBuffer
 
 
@@ -77,4 +77,4 @@ def test_the_reorder_buffer_gives_what_sorting_gives():
         count = int(rng.integers(max(len(buffer) - 50, 0), len(buffer) + 1))
         assert buffer.take_earliest(count).tolist() == waiting[:count].tolist()
         waiting = waiting[count:]
-        assert buffer.waiting().tolist() == waiting.tolist()
+        assert join_records(buffer.waiting(7)).tolist() == waiting.tolist()

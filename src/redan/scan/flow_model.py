@@ -1,5 +1,6 @@
 """A model of single flows on a live log. Each batch of the log is read as `redan predict` reads a file."""
 
+import gc
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -55,6 +56,8 @@ class FlowModel:
 
     def mark(self, records: Records, cells: pl.DataFrame) -> None:
         """Score the flows in `cells`. Their `records` get the score, and if flagged the label SCAN."""
+        # The last batch's tables are held by reference cycles, which the command collects only rarely.
+        gc.collect(0)
         raw = replace(RawTable.of_frame("The log", cells), dtypes={}, parsed=True)
         raw = in_own_spelling(zeek.split_joined_labels(raw))
         table = assemble([raw], AUTOMATIC, need_labels=False, from_file=True)

@@ -1,5 +1,7 @@
 """The reorder buffer, in which records wait to be taken out in order of time."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from redan.core.arrays import Floats
@@ -29,9 +31,10 @@ class ReorderBuffer:
         """The times of the waiting records, in no order."""
         return self._keys[: self._count].real
 
-    def waiting(self) -> Records:
-        """A copy of the waiting records."""
-        return self._records.take(self._slots[: self._count])
+    def waiting(self, size: int) -> Iterator[Records]:
+        """Copies of the waiting records, `size` at a time."""
+        for start in range(0, self._count, size):
+            yield self._records.take(self._slots[start : min(start + size, self._count)])
 
     def add(self, records: Records) -> None:
         """Take in records, for which there must be room."""

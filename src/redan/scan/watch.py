@@ -196,7 +196,7 @@ class Watcher:
         if due:
             yield from self.flush(max(due))
 
-    def _snapshot(self, position: LogPosition) -> dict[str, np.ndarray]:
+    def _snapshot(self, position: LogPosition) -> Iterator[tuple[str, np.ndarray]]:
         """All that a later run needs in order to go on from `position`."""
         facts = {
             "position": asdict(position) | {"tail": position.tail.hex(), "head": position.head.hex()},
@@ -205,13 +205,12 @@ class Watcher:
             "tracker": self.tracker.dump(),
             "detector": self._identity(),
         }
-        memory = self._monitor.arrays if isinstance(self._monitor, Monitor) else []
-        return {
-            "facts": np.frombuffer(json.dumps(facts).encode(), np.uint8),
-            "buffer": self._buffer.waiting(),
-            "recent": self.tracker.recent,
-            **{f"memory{number}": array for number, array in enumerate(memory)},
-        }
+        yield "facts", np.frombuffer(json.dumps(facts).encode(), np.uint8)
+        yield "recent", self.tracker.recent
+        for number, records in enumerate(self._buffer.waiting(BLOCK_RECORDS)):
+            yield f"buffer{number}", records
+        for number, array in enumerate(self._monitor.arrays if isinstance(self._monitor, Monitor) else ()):
+            yield f"memory{number}", array
 
     def _restore(self, saved: Mapping[str, np.ndarray]) -> LogPosition:
         """The inverse of `_snapshot`. Another detector keeps the place and the open scans, but no tallies."""
@@ -220,7 +219,9 @@ class Watcher:
         facts = json.loads(saved["facts"].tobytes())
         self.clock = facts["clock"]
         self._recent_times.extend(facts["recent_times"])
-        self._buffer.add(saved["buffer"].view(CONNECTION))
+        for name in saved:
+            if name.startswith("buffer"):
+                self._buffer.add(saved[name].view(CONNECTION))
         self.tracker.restore(facts["tracker"], saved["recent"].view(CONNECTION))
         if isinstance(self._monitor, Monitor) and facts["detector"] == self._identity():
             self._monitor.arrays = [

@@ -5,10 +5,12 @@ and the journal keeps it from repeating those that it finds a second time.
 """
 
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
+from numpy.lib import format as npy
 
 from redan.core.errors import InputError
 from redan.core.output_kinds import starts_with
@@ -46,11 +48,15 @@ class StateFolder:
                 f"Cannot resume from {path}: {error}. Delete it, and the log is read from its top."
             ) from error
 
-    def save(self, arrays: Mapping[str, np.ndarray], *, caught_up: bool) -> None:
+    def save(self, arrays: Iterable[tuple[str, np.ndarray]], *, caught_up: bool) -> None:
         """Replace the checkpoint. If it is `caught_up` with earlier runs, no alert can be found again."""
         if self._out:
             self._out.sync()
-        with atomic_write(self._checkpoint) as (file,):
-            np.savez(file, **{_FORMAT: np.zeros(0), **arrays})  # type: ignore[arg-type]
+        with atomic_write(self._checkpoint) as (file,), zipfile.ZipFile(file, "w") as archive:
+            # As `np.savez`, which would copy each array on the way.
+            for name, array in chain([(_FORMAT, np.zeros(0))], arrays):
+                with archive.open(f"{name}.npy", "w") as member:
+                    npy.write_array_header_2_0(member, npy.header_data_from_array_1_0(array))
+                    member.write(array.reshape(-1).view(np.uint8).data)
         if caught_up:
             self.journal.clear()
