@@ -5,6 +5,7 @@ L2 cost, and needs tabularbench 0.1.0 and torchattacks. It fails if a peer evade
 """
 
 import argparse
+import copy
 import time
 import warnings
 from typing import Any
@@ -48,11 +49,8 @@ class Scaled(nn.Module):
 
     def __init__(self, network: nn.Module, ends: Any) -> None:
         super().__init__()
-        self.network, self.low, self.span = (
-            network,
-            tensor(ends[0]),
-            tensor(ends[1] - ends[0]),
-        )
+        self.network = network
+        self.low, self.span = tensor(ends[0]), tensor(ends[1] - ends[0])
 
     def forward(self, x: Tensor) -> Tensor:
         return self.network((x - self.low) / self.span)
@@ -120,7 +118,8 @@ def on_numbers(kind: str, count: int) -> bool:
     model = Scaled(network, ends)
     rows = load.malicious[predict(model, load.malicious) == 1][:count]
     X = rows.to_numpy()
-    edited = capgd.attack(network, threat, ends, X, L2_BUDGET).astype(float)
+    # The attack adds a hook to the network that it is given.
+    edited = capgd.attack(copy.deepcopy(network), threat, ends, X, L2_BUDGET).astype(float)
     passes = capgd.within_tolerance(threat, edited) & (predict(model, edited) == 0)
     peer = np.where(passes, np.linalg.norm((edited - X) * threat.price, axis=1), np.inf)
     return compare(f"{kind}, URL, CAPGD", model, rows, rules, L2_BUDGET, peer)

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 import redan
+from redan.core.errors import InputError
 from redan.models.detector import DataFacts, Options
 from redan.models.load import as_detector
 from redan.search.normalisation import without_denominators
@@ -129,6 +130,11 @@ def test_clearing_denominators_keeps_every_verdict(name, clears):
     rows = rows[np.abs(lowered.score(rows) - threshold) > 1e-5]
     assert len(rows) > 400
     np.testing.assert_array_equal(cleared.score(rows) > threshold, lowered.score(rows) > threshold)
+
+
+def test_a_bare_autoencoder_is_told_to_give_its_error():
+    with pytest.raises(InputError, match="reconstruction error"):
+        as_detector(nn.Linear(WIDTH, WIDTH), NAMED)
 
 
 def keras_model(name):

@@ -112,6 +112,12 @@ class Interpretation:
                 f"The {name} gives {columns} scores a row for {len(labels)} classes. "
                 "Export it with probabilities."
             )
+        if columns == width > 2 and not (labels or options.benign or options.malicious):
+            raise InputError(
+                f"The {name} gives one output for each of its {width:,} columns. If it is an autoencoder, "
+                "make its output the reconstruction error, such as ((decoded - x) ** 2).mean(1), and give "
+                "--threshold. If its outputs are classes, name the benign ones with --benign."
+            )
         labels = tuple(labels or range(max(columns, 2)))
         by_largest_class = columns > 1 and classes.follows_predict(options)
         return cls(
