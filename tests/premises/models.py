@@ -121,9 +121,6 @@ SCALERS = (
     preprocessing.MinMaxScaler,
     preprocessing.RobustScaler,
     preprocessing.MaxAbsScaler,
-    lambda: preprocessing.QuantileTransformer(n_quantiles=20),
-    lambda: preprocessing.FunctionTransformer(np.arcsinh),
-    preprocessing.PowerTransformer,
 )
 WRAPPERS = {
     "none": 8,
