@@ -18,9 +18,11 @@ from support.numeric_problems import (
 
 from redan.models.forms import SINGLE, Dense, Layer, Linear, Lowered
 from redan.rules.edits import Proposals
+from redan.rules.expressions import Expression
 from redan.rules.threat import UNLIMITED
 from redan.search.plan import plan
 from redan.search.problem import Problem
+from redan.search.stage_formulas import rounded, widened
 from redan.search.units.search import UnitSearch
 
 COMBINES = ("sum", "max", "l2")
@@ -296,3 +298,13 @@ def test_a_network_behind_curves_is_decided_and_no_sample_is_cheaper(combine, fl
     lower, upper = bounds(problem, X)
     assert (lower <= np.minimum(upper, sampled(rng, problem, X))).all()
     assert ((lower > 2) | (upper <= np.minimum(1.2 * lower, 2))).all()
+
+
+@pytest.mark.parametrize("entry", [{"flat_price": 5.0}, {"max": -3.0}, {"integer": True}], ids=str)
+def test_a_proof_covers_the_rounding_of_a_curve_whose_input_stays(entry):
+    # The margin is f1 + f2. The library may make f2 as low as f0 - 0.25, so a cost of 0.25 may do.
+    threat = rules_for(2, "sum", [{"names": ["f0"], "price": 10.0} | entry])
+    threat = widened(threat, {2: rounded(Expression("column", column=0), absolute=0.25)}, frozen=0)
+    lowered = Lowered(Linear(Layer(np.array([[0.0], [1.0], [1.0]]), np.zeros(1))))
+    lower, _ = bounds(Problem(threat, lowered.score, lowered, 0.0, 1.0), np.array([[0.5, 0.0, 0.5]]))
+    assert 0.2 < lower[0] <= 0.25

@@ -82,15 +82,16 @@ class Formulas:
         starts = np.where(whole, np.ceil(grid[:, :-1]), grid[:, :-1])
         ends = np.where(whole, np.ceil(grid[:, 1:]) - 1, grid[:, 1:])
         ends[:, -1] = np.where(inputs["integer"], np.floor(grid[:, -1]), grid[:, -1])
-        boxes = np.zeros((grid.shape[1] - 1, self.rules.program.n_moving), INTERVAL)
+        # After the cells comes the old value by itself.
+        boxes = np.zeros((grid.shape[1], self.rules.program.n_moving), INTERVAL)
         row = cells[self.rules.columns]
         _enclose(
             self.rules.program,
             self.rules.new_registers(),
             row,
             self._registers,
-            starts,
-            np.maximum(starts, ends),
+            np.hstack([starts, old]),
+            np.hstack([np.maximum(starts, ends), old]),
             boxes,
         )
         boxes = boxes[:, self.rules.register[self.columns]].T
@@ -100,6 +101,8 @@ class Formulas:
             low = np.where(boxes["maybe_nan"], np.minimum(low, filler), low)
             high = np.where(boxes["maybe_nan"], np.maximum(high, filler), high)
         low, high = np.clip(low, -_VAST, _VAST), np.clip(high, -_VAST, _VAST)
+        self._cover_unedited(ws, low[:, -1], high[:, -1])
+        low, high = low[:, :-1], high[:, :-1]
         # On each side, the pieces share out the cells and the curves' rise, so a jump gets its own.
         rise = np.zeros(starts.shape)
         np.add.at(rise, self._source_of, np.abs(np.diff(high, axis=1, prepend=low[:, :1])))
@@ -121,6 +124,14 @@ class Formulas:
                 low[curve] - ws.nodes[node]["bias"],
                 high[curve] - ws.nodes[node]["bias"],
             )
+
+    def _cover_unedited(self, ws: Workspace, low: Floats, high: Floats) -> None:
+        """A library rounds unedited curves too. That is noise, unless a piece has the old value for free."""
+        inputs, bias = ws.nodes[self.sources[self._source_of]], ws.nodes["bias"][self.nodes]
+        old = inputs["old"]
+        in_pieces = (inputs["least"] <= old) & (old <= inputs["most"]) & (inputs["flat_price"] == 0)
+        in_pieces &= ~inputs["integer"] | (old % 1 == 0)
+        ws.nodes["base_noise"][self.nodes] = np.where(in_pieces, 0, np.maximum(high - bias, bias - low))
 
 
 @kernel
