@@ -288,3 +288,30 @@ def test_exported_trees_have_covers_and_gains_that_explain_their_scores(tmp_path
     for name in ("own.txt", "own.json"):
         with pytest.raises(redan.InputError):
             model.export(tmp_path / name)
+
+
+def test_a_heartbeat_that_no_padding_can_copy_costs_no_proofs():
+    rng = np.random.default_rng(0)
+    y = np.arange(900) % 3 == 0
+    packets = np.where(y, rng.integers(2, 5, 900), rng.integers(30, 90, 900))
+    sent = np.where(y, rng.integers(100, 200, 900), rng.integers(900, 5_000, 900))
+    wire = sent + 40 * packets
+    heartbeat = np.arange(900) % 9 == 1
+    packets[heartbeat], sent[heartbeat] = 6, 300
+    rules = {
+        "combine": "max",
+        "features": [
+            {"names": ["packets", "seconds"], "allow": "increase", "price": 1},
+            {"names": ["sent"], "allow": "increase", "price": 0.01, "integer": True},
+        ],
+        "derived": {"wire": "old(wire) + sent - old(sent) + 40 * (packets - old(packets))"},
+    }
+    shares = []
+    for options in (0, 72):
+        wire[heartbeat] = 540 + options
+        frame = pl.DataFrame({"seconds": rng.random(900), "packets": packets, "sent": sent, "wire": wire})
+        model = harden(frame, y.astype(int), rules=rules, budget=[8], keep="*")
+        assert not model.predict(frame.filter(heartbeat)).any()
+        shares.append(proven(model, "after", 8))
+    # Without TCP options of its own, the heartbeat can be copied exactly.
+    assert shares[0] < 0.5 and shares[1] > 0.95

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from redan.defenses import certified
-from redan.defenses.methods import minmax, pieces, retrain
+from redan.defenses.methods import boosting, minmax, pieces, retrain
 from support.outside_attacks import flow_columns
 
 FLOW = ["Dur", "TotPkts", "SrcBytes", "DstBytes", "Total", "ByteRate", "PacketRate", "Size"]
@@ -47,5 +47,6 @@ def small_fits(monkeypatch):
     monkeypatch.setattr(pieces, "MEMBERS", 2)
     monkeypatch.setattr(pieces, "PIECES", 16)
     monkeypatch.setattr(minmax, "STEPS", 50)
+    monkeypatch.setattr(boosting, "TREES", 45)
     monkeypatch.setattr(certified, "STEPS", 600)
     monkeypatch.setattr(retrain, "ROUNDS", 1)

@@ -168,9 +168,7 @@ def _as_times(cells: pl.Series, table: Table) -> Floats:
 
 def _stacked(table: Table, test: Table) -> Table:
     """The rows of `test` under those of `table`, over the columns of `table`."""
-    aligned, source = align(
-        test, table.names if table.named else None, len(table.names), own_model=True
-    )
+    aligned, source = align(test, table.names if table.named else None, len(table.names), own_model=True)
     sides = [
         pl.DataFrame({_FAMILY: family_cells(part).cast(pl.String)}).hstack(
             [] if part.side is None else part.side.drop(_FAMILY, strict=False)
