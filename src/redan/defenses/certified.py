@@ -14,7 +14,7 @@ import numpy as np
 from scipy.special import expit
 
 from redan.core.arrays import Floats, Ints, Matrix
-from redan.defenses.descent import F32, Singles, adam_step, bias_corrected
+from redan.defenses.adam import F32, Singles, adam_step, bias_corrected
 from redan.defenses.learners import box_ends, select_features, weighted_sample
 from redan.defenses.task import Fit, Task
 from redan.models.forms import Dense, Layer, Lowered

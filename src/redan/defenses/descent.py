@@ -8,19 +8,15 @@ Weights are features by pieces in float32, so every inner loop runs over pieces 
 Nothing here is a proof: the model that comes out is audited like any other.
 """
 
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from redan.core import jit
 from redan.core.arrays import Floats, Ints
+from redan.defenses.adam import F32, Singles, adam_step, bias_corrected, leaf_kernel
 
-F32 = np.float32
-Singles: TypeAlias = NDArray[np.float32]
 kernel = jit.kernel(fastmath=True, ieee_division=True)
-# For kernels that allocate nothing: counting references to their many arrays would cost as much as the work.
-leaf_kernel = jit.kernel(fastmath=True, ieee_division=True, allocates=False)
 
 # Steps of the bisection for the knapsack's critical gain per unit of price.
 BISECTIONS = 7
@@ -28,9 +24,6 @@ BISECTIONS = 7
 RANKED_EVERY = 8
 # The price of an edit that cannot be bought. It is finite, since fastmath assumes that all numbers are.
 UNAFFORDABLE = 1e30
-# Adam's decay rates for the mean gradient and for the mean squared gradient.
-BETA1 = 0.9
-BETA2 = 0.995
 # Rows and pieces whose part in the gradient is below these are skipped.
 MIN_ROW_GRADIENT = 2e-4
 MIN_PIECE_SHARE = 1e-3
@@ -261,26 +254,6 @@ def _log_mean_exp(scores: Singles, temperature: float) -> float:
     for p in range(len(scores)):
         scores[p] /= total
     return top + temperature * np.log(total / len(scores))
-
-
-@jit.jitable(fastmath=True, ieee_division=True)
-def bias_corrected(rate: float, step: int) -> float:
-    """Adam's learning rate at a step from 0, corrected for averages that start at zero."""
-    return rate * np.sqrt(1 - BETA2 ** (step + 1)) / (1 - BETA1 ** (step + 1))
-
-
-@leaf_kernel
-def adam_step(
-    values: Singles, gradient: Singles, mean: Singles, square: Singles, rate: float, shrinkage: float
-) -> None:
-    """One AdamW update in place. `shrinkage` multiplies the values first, and the gradient is zeroed."""
-    # The tiny terms keep the averages of idle weights from turning subnormal, which is slow.
-    for k in range(len(values)):
-        slope = gradient[k]
-        gradient[k] = 0
-        mean[k] = F32(BETA1) * mean[k] + F32(1 - BETA1) * slope + F32(1e-20)
-        square[k] = F32(BETA2) * square[k] + F32(1 - BETA2) * slope * slope + F32(1e-20)
-        values[k] = shrinkage * values[k] - rate * mean[k] / (np.sqrt(square[k]) + F32(1e-8))
 
 
 class DescentSchedule(NamedTuple):

@@ -8,9 +8,9 @@ from itertools import pairwise
 
 import numpy as np
 
+from redan.defenses.adam import F32, Singles, adam_step, bias_corrected
 from redan.defenses.bits import Bits
 from redan.defenses.certified import as_layers
-from redan.defenses.descent import F32, Singles, adam_step, bias_corrected
 from redan.defenses.task import Fit, Method, Task
 from redan.models.forms import Dense, Layer
 from redan.models.forms.backprop import backward, forward, input_gradient

@@ -16,8 +16,9 @@ from scipy import sparse
 
 from redan.core.arrays import Floats, Ints, Matrix
 from redan.defenses import descent
+from redan.defenses.adam import F32
 from redan.defenses.bits import Bits
-from redan.defenses.descent import F32, UNAFFORDABLE
+from redan.defenses.descent import UNAFFORDABLE
 from redan.defenses.task import HEAVY_SHARE, Fit, Method, Task
 from redan.models.forms import Layer, Linear
 from redan.training.traffic import weighted_threshold
