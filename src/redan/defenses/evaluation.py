@@ -98,11 +98,11 @@ class HeldOutEvaluation:
         """The costs at which proofs are counted. Where edits have one price, they buy whole edits."""
         task, threat = self.task, self.task.threat
         prices = np.unique(threat.price[threat.free])
-        # With no limit alone, the curve starts at ten of the cheapest edits.
+        # With no limit alone, the curve starts at ten of the dearest edits.
         base = (
             task.budget
             if task.budget < UNLIMITED
-            else threat.budget or 10 * min(prices[prices > 0], default=1)
+            else threat.budget or 10 * max(prices[prices > 0], default=1)
         )
         costs = np.array(BUDGET_MULTIPLES) * base
         if task.binary and len(prices) == 1 and prices[0] > 0 and threat.combine == "sum":
