@@ -2,52 +2,23 @@
 
 import itertools
 import subprocess
-import tomllib
 
 import numpy as np
 import polars as pl
 import pytest
 from support.flow_meter import Packet, argus_file, attacked, measure, random_packets
 from support.numeric_problems import dense
+from support.presets import edit, extremes, preset, table_of
 
 import redan
 from redan.core.errors import InputError
-from redan.data import Table, align, read_table, table_from
+from redan.data import align, read_table, table_from
 from redan.data.flows.argus import FEATURES
-from redan.rules.draft import draft
 from redan.rules.edits import apply
 from redan.rules.presets import PRESETS
-from redan.rules.resolve import resolve, with_actions
-from redan.rules.schema import parse_rules
 from redan.rules.wording import sentences
 from redan.search.boxes.reach import reach
 from redan.training.fit import fit
-
-
-def table_of(records, names=None, **more):
-    names = tuple(names or records[0])
-    X = np.array([[record[name] for name in names] for record in records], float)
-    return Table(names, X, np.ones(len(X), np.int8), np.arange(len(X)), **more)
-
-
-def preset(name, table):
-    """The preset as `redan rules` prints it, read back."""
-    rules = parse_rules(tomllib.loads(draft(table, name)), name)
-    assert rules == PRESETS[name](table)
-    return resolve(rules, table, name), with_actions(rules, table)
-
-
-def edit(threat, X, row, values):
-    columns = np.array([threat.names.index(name) for name in values])
-    return apply(threat, X, dense(row, columns, np.array([list(values.values())], float)))
-
-
-def extremes(threat, X, proposals, mixtures=200):
-    """The least and the most of each column, over many mixtures of values in the ranges."""
-    rng = np.random.default_rng(0)
-    lucks = [lambda: 0.0, lambda: 1.0, *[lambda: rng.choice([1e-12, 1.0, rng.random()])] * mixtures]
-    rows = np.array([apply(threat, X, proposals, luck).X for luck in lucks])
-    return rows.min(axis=0), rows.max(axis=0)
 
 
 def attacks(rng, flows):
@@ -112,7 +83,7 @@ def test_argus_edits_are_flows_and_read_as_sentences():
     held = edit(threat, table.X, 0, {"Dur": 2.1, "TotPkts": 4, "SrcBytes": 262})
     assert held.valid[0]
     assert held.cost[0] == 3
-    np.testing.assert_allclose(held.X[0], list(argus_record(2.1, 4, 262, 0).values()))
+    np.testing.assert_allclose(held.X[0, :8], list(argus_record(2.1, 4, 262, 0).values()))
     assert sentences(threat, table.X, held.changes) == [
         "hold 2.1 s longer, send 3 more packets, send 200 more bytes"
     ]
@@ -123,7 +94,7 @@ def test_argus_edits_are_flows_and_read_as_sentences():
 def test_every_subset_of_argus_columns_is_covered():
     before, after = argus_record(1.5, 4, 300, 100), argus_record(3.5, 6, 450, 150)
     for names in itertools.chain(*(itertools.combinations(FEATURES, size) for size in (1, 2, 4, 7))):
-        threat, table = preset("argus", table_of([before], names))
+        threat, table = preset("argus+both-ends", table_of([before], names))
         box, truth = reach(threat, table.X, 2.0), np.array([after[name] for name in names])
         assert (box.low[0, : len(names)] <= truth * (1 + 1e-12)).all()
         assert (box.high[0, : len(names)] >= truth * (1 - 1e-12)).all()
@@ -189,12 +160,12 @@ def test_the_columns_of_ra_follow_as_the_real_argus_meters_them(tmp_path, has_pa
     read = (*RA_DERIVED, "sTtl", *(("SrcPkts", "DstPkts") if has_packets_each_way else ()))
     before = metered(tmp_path, flows, read, without=() if has_packets_each_way else ("spkts", "dpkts"))
     after = metered(tmp_path, longer, read)
-    threat, table = preset("argus", before)
+    threat, table = preset("argus+both-ends", before)
     assert [table.names[column] for column in np.flatnonzero(threat.frozen)] == ["sTtl"]
     width = len(after.names)
     for row, truth in enumerate(after.X):
         values = {name: truth[after.position[name]] for name in ("Dur", "TotPkts", "SrcBytes", "DstBytes")}
-        values["more_DstPkts"] = sum(not forward for _, forward, _ in longer[row][len(flows[row]) :])
+        values["more_resp_pkts"] = sum(not forward for _, forward, _ in longer[row][len(flows[row]) :])
         assert edit(threat, table.X, row, values).valid[0]
         columns = np.array([threat.names.index(name) for name in values])
         proposal = dense(row, columns, np.array([list(values.values())], float))
@@ -278,12 +249,6 @@ def test_real_zeek_records_in_other_units_are_refused(real_data, name, factor):
         PRESETS["zeek"](table)
 
 
-def test_the_python_cicflowmeter_is_refused():
-    record = {"flow_duration": 5e6, "tot_fwd_pkts": 2, "fwd_pkt_len_max": 80, "fwd_pkt_len_min": 60}
-    with pytest.raises(InputError, match="Python cicflowmeter"):
-        PRESETS["cicflowmeter"](table_of([record | {"fwd_pkt_len_std": np.std([80, 60])}]))
-
-
 def test_the_java_meters_backward_bulks_and_the_connection_time_follow_forward_packets():
     flow = [Packet(1e5 * number, number % 2 == 0, 100, 20) for number in range(3)]
     record = measure(flow, original=True) | {"subflow_fwd_pkts": 0, "Total Connection Flow Time": 9e6}
@@ -319,4 +284,4 @@ def test_real_flows_are_audited_with_no_rules_file(real_data, pattern):
 def test_the_dummies_of_a_frozen_column_are_frozen_by_name():
     record = {"duration": 1, "orig_pkts": 2, "orig_bytes": 9, "resp_pkts": 1, "resp_bytes": 0}
     rules = PRESETS["zeek"](table_of([record | {"proto_tcp": 1, "history_length": 7}]))
-    assert [entry.names for entry in rules.features if entry.allow == "none"] == [["proto_tcp"]]
+    assert [entry.names for entry in rules.features if entry.allow == "none"] == [["resp_bytes", "proto_tcp"]]

@@ -32,8 +32,9 @@ def draft_rules(
         y: Their labels, if `X` is in memory. They serve only to point out columns that give the label away.
         model: A fitted object or a model file. The draft then covers only the columns that it reads, and
             those that they follow from.
-        preset: The preset to print: add-only, drebin, argus, cicflowmeter or zeek. By default a recognised
-            flow layout gets its own, and any other table a draft in which everything may change, with
+        preset: The preset to print: add-only, drebin, a flow format such as zeek or zeek+both-ends, or
+            the path of a mapping of columns. By default a recognised flow format gets its own,
+            and any other table a draft in which everything may change, with
             the relations found in its rows. "none" asks for that draft in any case.
         drop: Columns to leave out of the rules, as names or patterns such as "vt_*".
         keep: Columns to keep even if `drop` matches them, and not to point out as giving the label away.

@@ -21,7 +21,7 @@ def bind_rules(
     aligned = open_readings(model, table, options)
     full = aligned.full_table
     # A flow preset describes the whole record, whichever of its columns the model reads.
-    whole_record = full.layout or is_flow_preset(given)
+    whole_record = full.layout or is_flow_preset(given, full)
     described = aligned.with_columns(full.names).table if whole_record else aligned.table
     rules, source = choose(given, described, uncut=full)
     unread = mentioned(rules, full) - set(aligned.table.names)

@@ -13,7 +13,7 @@ def rules(
     data: DataFiles,
     model: Annotated[Path | None, Option(metavar="FILE", help="Cover only what this model reads.")] = None,
     preset: Annotated[
-        str | None, Option(metavar="NAME", help="add-only, drebin, argus, cicflowmeter, zeek or none.")
+        str | None, Option(metavar="NAME", help="A preset, a mapping of flow columns, or none.")
     ] = None,
     drop: Drop = None,
     keep: Keep = None,

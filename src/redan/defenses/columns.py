@@ -51,7 +51,8 @@ def columns_for_data(
     selection = select_columns(table, drop, keep)
     taken = selection.table if table.named else table
     # A flow preset works from the whole record, whichever of its columns the model reads.
-    rules, source = rule_choice.choose(given, table if table.layout else taken, uncut=table)
+    whole_record = table.layout or rule_choice.is_flow_preset(given, table)
+    rules, source = rule_choice.choose(given, table if whole_record else taken, uncut=table)
     rules_only = sorted(mentioned(rules, table) - set(taken.names))
     table = align(table, taken.names, len(taken.names), rules_only)[0] if rules_only else taken
     threat = resolve(rules, table, source)

@@ -11,7 +11,7 @@ from redan.core.errors import InputError, listing
 from redan.data.table import BaseTable
 from redan.report.commands import path_of
 from redan.rules.patterns import expanded
-from redan.rules.presets import FLOW_PRESETS, PRESETS
+from redan.rules.presets import FLOW_PRESETS, NAMES, PRESETS, default_preset
 from redan.rules.schema import Rules, parse_rules, read_rules
 from redan.rules.selection import entry_columns
 
@@ -19,9 +19,10 @@ from redan.rules.selection import entry_columns
 RulesSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Rules | None
 
 
-def is_flow_preset(given: RulesSource) -> bool:
+def is_flow_preset(given: RulesSource, table: BaseTable) -> bool:
     """Whether these are rules for a whole flow record, whichever of its columns a model reads."""
-    return isinstance(given, str) and given in FLOW_PRESETS
+    name = default_preset(table) if given is None else given
+    return isinstance(name, str) and name in FLOW_PRESETS
 
 
 def _naming_frozen(preset: Rules, table: BaseTable) -> Rules:
@@ -40,7 +41,7 @@ def _naming_frozen(preset: Rules, table: BaseTable) -> Rules:
 def rules_argument(given: RulesSource, table: BaseTable) -> str | None:
     """What --rules takes to choose the same rules again. "RULES" stands for those given in memory."""
     if given is None:
-        return table.layout if table.layout in PRESETS else None
+        return default_preset(table)
     return path_of(given) or "RULES"
 
 
@@ -61,8 +62,8 @@ def _as_written(given: RulesSource, table: BaseTable) -> tuple[Rules, str]:
     if isinstance(given, Rules | Mapping):
         return parse_rules(given if isinstance(given, Rules) else dict(given), "the rules"), "the rules"
     if given is None:
-        if table.layout in PRESETS:
-            given = table.layout
+        if preset := default_preset(table):
+            given = preset
         elif table.zero_one.all():
             return Rules(default="both"), "no rules (any feature, either way, at price 1)"
         else:
@@ -75,6 +76,6 @@ def _as_written(given: RulesSource, table: BaseTable) -> tuple[Rules, str]:
         return _naming_frozen(PRESETS[given](table), table), f"the {given} preset"
     if not isinstance(given, str | os.PathLike) or not os.path.exists(given):
         raise InputError(
-            f"{given} is neither a file nor a preset ({', '.join(PRESETS)}). `redan rules` drafts a file."
+            f"{given} is neither a file nor a preset ({NAMES}). `redan rules` drafts a file."
         )
     return read_rules(Path(given)), os.fspath(given)

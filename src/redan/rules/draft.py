@@ -16,7 +16,7 @@ from redan.rules.discovery import Discovery, Finding, with_inputs
 from redan.rules.expressions import quote_name
 from redan.rules.frozen import formula_line
 from redan.rules.patterns import range_members
-from redan.rules.presets import PRESETS
+from redan.rules.presets import NAMES, PRESETS, default_preset, mapped_preset
 from redan.rules.relations.sample import LONG_SUM
 from redan.rules.resolve import ZERO_ONE_BUDGET, mentioned, resolve
 from redan.rules.schema import Entry, Rules, Selector, filled, to_toml, toml_value
@@ -53,15 +53,16 @@ def draft(
 
     That one covers the features that a model has `read`, and those that they follow from, but none `dropped`.
     """
-    if preset not in (None, NO_PRESET, *PRESETS):
-        raise InputError(f"There is no preset {preset!r}. Choose from {', '.join(PRESETS)} or {NO_PRESET}.")
-    preset = preset or table.layout
+    preset = preset or default_preset(table) or NO_PRESET
+    ready_made = None if preset == NO_PRESET else PRESETS.get(preset) or mapped_preset(preset)
+    if ready_made is None and preset != NO_PRESET:
+        raise InputError(f"There is no preset or mapping {preset!r}. Choose from {NAMES} or {NO_PRESET}.")
     kept = np.array([name not in dropped for name in table.names], bool)
     about = _OPEN
-    if preset is not None and preset in PRESETS:
+    if ready_made is not None:
         table = table.keep(tuple(compress(table.names, kept))) if dropped else table
-        rules = PRESETS[preset](table)
-        about = inspect.getdoc(PRESETS[preset]) or ""
+        rules = ready_made(table)
+        about = inspect.getdoc(ready_made) or ""
         # A preset that does not fit the table is refused now, and not when its printout is used.
         resolve(rules, align(table, table.names, None, mentioned(rules, table))[0], f"the {preset} preset")
         body = to_toml(rules)

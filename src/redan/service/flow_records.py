@@ -1,11 +1,13 @@
-"""Raw records of Argus, Zeek and CICFlowMeter in a request, completed as a data file's reader would."""
+"""Raw flow records in a request, completed as a data file's reader would."""
 
 import math
 from collections.abc import Collection
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from redan.data.cells import SPARSE_FROM_COLUMNS
 from redan.data.flows import argus, cicflowmeter, zeek
+from redan.data.flows.sensor_logs import TEXT
+from redan.data.flows.sensors import SENSORS
 from redan.data.values import number_from_text
 
 # A value of a row in a request.
@@ -15,11 +17,13 @@ Cell: TypeAlias = float | bool | str | None
 class FlowFormat(NamedTuple):
     """The flow meter whose records a model reads."""
 
-    meter: Literal["argus", "zeek", "cicflowmeter"] | None = None
+    meter: str | None = None
     # The fields that a record may have although the model does not read them.
     fields: frozenset[str] = frozenset()
     # The model's columns that are counts, sizes or times.
     numbers: frozenset[str] = frozenset()
+    # Whether the sensor's settings and release decide its fields, so that a record may have any others.
+    is_open: bool = False
 
 
 def flow_format(columns: Collection[str]) -> FlowFormat:
@@ -33,6 +37,11 @@ def flow_format(columns: Collection[str]) -> FlowFormat:
         return FlowFormat("zeek", frozenset(zeek.FIELDS), own.intersection(zeek.NUMBERS))
     if all(map(cicflowmeter.canonical_key, own)):
         return FlowFormat("cicflowmeter", frozenset(cicflowmeter.IDENTIFIERS), own)
+    for sensor in SENSORS:
+        if own <= set(sensor.features) and sensor.columns["orig_pkts"] in own:
+            return FlowFormat(
+                sensor.name, numbers=own.difference(TEXT, [sensor.columns.get("orig_flags")]), is_open=True
+            )
     return FlowFormat()
 
 

@@ -66,6 +66,7 @@ LAYOUTS = (
             ("suricata", "Suricata's flow events"),
             ("nfdump", "nfdump's records, one a row"),
             ("vpc", "VPC flow records, one a row"),
+            ("nfstream", "NFStream's flows"),
         )
     ),
 )

@@ -1,4 +1,4 @@
-"""The logs of Suricata, nfdump and AWS VPCs as tables, with a row for each flow record as it was written."""
+"""The logs of Suricata, nfdump, VPCs and NFStream as tables, with a row for each record as it was written."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -12,8 +12,9 @@ from redan.data.flows.records import PreparedFlows, column, start_times, with_te
 from redan.data.flows.sensors import Sensor, sensor_of
 from redan.data.raw_table import RawTable
 
-# The features that are codes, even where they are written as numbers.
-TEXT = ("proto", "pr", "protocol", "action", "flg", "flags", "tcp.tcp_flags_ts", "tcp.tcp_flags_tc")
+# The features that may be text. Hexadecimal flags are so even where they look like numbers.
+_HEXADECIMAL = ("tcp.tcp_flags_ts", "tcp.tcp_flags_tc")
+TEXT = ("proto", "pr", "action", "flg", "flags", *_HEXADECIMAL)
 
 
 def read_events(source: str, chunks: Iterable[bytes]) -> Iterator[RawTable]:
@@ -48,6 +49,8 @@ def prepare(raw: RawTable, from_file: bool) -> PreparedFlows:
     assert sensor is not None
     keys = set(map(roles.key, sensor.features))
     features = tuple(name for name in raw.columns if roles.key(name) in keys)
-    raw = with_text_as_numbers(raw, (name for name in features if name.lower() not in TEXT)).spill(TEXT)
+    raw = with_text_as_numbers(raw, (name for name in features if name.lower() not in TEXT)).spill(
+        _HEXADECIMAL
+    )
     time, host = start_times(raw, sensor.columns.get("ts")), column(raw, sensor.columns.get("source"))
     return PreparedFlows(raw, features).with_origin(time, host)

@@ -19,7 +19,8 @@ FIELDS = (
     *(f"{side}_{name}" for side in SIDES for name in _OF_A_SIDE),
 )
 SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6}
-ETHERNET_HEADER = 14
+# In bytes, for IPv4 with no options. The last two include the IP header.
+ETHERNET_HEADER, IP_HEADER, UDP_HEADERS, TCP_HEADERS = 14, 20, 28, 40
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,6 +123,11 @@ VPC = Sensor(
     filler=re.compile(rb"NODATA|SKIPDATA"),
     features=("packets", "bytes", "protocol", "action", "tcp-flags"),
 )
+NFSTREAM_SCOPES = ("bidirectional", "src2dst", "dst2src")
+_NFSTREAM_COUNTS = (
+    *("duration_ms", "packets", "bytes", *(f"{flag}_packets" for flag in FLAGS)),
+    *(f"{name}_{series}" for series in ("ps", "piat_ms") for name in ("min", "mean", "stddev", "max")),
+)
 NFSTREAM = Sensor(
     name="nfstream",
     columns={"ts": "bidirectional_first_seen_ms", "duration": "bidirectional_duration_ms", "uid": "id"}
@@ -132,6 +138,7 @@ NFSTREAM = Sensor(
     | {f"resp_{flag}": f"dst2src_{flag}_packets" for flag in FLAGS},
     sizes="frames",
     time_unit="ms",
+    features=("protocol", *(f"{scope}_{name}" for scope in NFSTREAM_SCOPES for name in _NFSTREAM_COUNTS)),
 )
 NF_V2 = Sensor(
     name="nf-v2",

@@ -27,45 +27,55 @@ _ACTIONS = [
 _CONSTRAINTS = [
     "1e-6 * packets <= delay <= 120 * packets",
     "payload <= 1460 * packets",
-    "fwd_pkt_len_max + padding <= 1460",
-    "duration <= 120e6",
+    "fwd_pkt_len_max + padding <= fullest",
+    "duration <= 120 * second",
 ]
 _TERMS = {
+    # The Java meter's conventions: its unit of time, a new packet's length, and sample deviations.
+    "second": "1000000",
+    "size": "payload",
+    "fullest": "1460",
+    "ddof": "1",
+    "least_gap": "flow_iat_min",
+    "most_gap": "flow_iat_max",
+    "fwd_span": "fwd_iat_tot",
+    "fwd_least_gap": "fwd_iat_min",
+    "fwd_most_gap": "fwd_iat_max",
     "tcp": "when(abs(protocol - 6), 0, 1)",
     "old_packets": "tot_fwd_pkts + tot_bwd_pkts",
     "sent": "tot_fwd_pkts + packets",
-    "sent_bytes": "totlen_fwd_pkts + tot_fwd_pkts * padding + packets * payload",
-    "duration": "flow_duration + 1e6 * delay",
+    "sent_bytes": "totlen_fwd_pkts + tot_fwd_pkts * padding + packets * size",
+    "duration": "flow_duration + second * delay",
     "added": "max(packets, 1)",
-    "gap": "1e6 * delay / added",
+    "gap": "second * delay / added",
     # Forward lengths.
-    "longest": "max(fwd_pkt_len_max + padding, payload)",
-    "shortest": "when(packets, min(fwd_pkt_len_min + padding, payload), fwd_pkt_len_min + padding)",
-    "fwd_shift": "abs(totlen_fwd_pkts / tot_fwd_pkts + padding - payload)",
-    "fwd_squares": "fwd_pkt_len_std * fwd_pkt_len_std * (tot_fwd_pkts - 1)"
+    "longest": "max(fwd_pkt_len_max + padding, size)",
+    "shortest": "when(packets, min(fwd_pkt_len_min + padding, size), fwd_pkt_len_min + padding)",
+    "fwd_shift": "abs(totlen_fwd_pkts / tot_fwd_pkts + padding - size)",
+    "fwd_squares": "fwd_pkt_len_std * fwd_pkt_len_std * (tot_fwd_pkts - ddof)"
     " + (tot_fwd_pkts - tot_fwd_pkts * tot_fwd_pkts / sent) * fwd_shift * fwd_shift",
     # Lengths both ways. `counted` of them enter the statistics, and `padded` of those are forward.
     "counted": "old_packets + first_twice",
     "padded": "tot_fwd_pkts + first_twice",
     "padded_mean": "pkt_len_mean + padding * (padded / counted)",
-    "all_bytes": "counted * padded_mean + packets * payload",
-    "length_shift": "abs(padded_mean - payload)",
-    "squares": "pkt_len_std * pkt_len_std * (counted - 1)"
+    "all_bytes": "counted * padded_mean + packets * size",
+    "length_shift": "abs(padded_mean - size)",
+    "squares": "pkt_len_std * pkt_len_std * (counted - ddof)"
     " + padding * (2 * (tot_bwd_pkts * pkt_len_mean - totlen_bwd_pkts)"
     " + padding * (padded * tot_bwd_pkts / counted))"
     " + (counted - counted * counted / (counted + packets)) * length_shift * length_shift",
-    "variance": "max(squares, 0) / max(counted + packets - 1, 1)",
+    "variance": "max(squares, 0) / max(counted + packets - ddof, 1)",
     # Gaps between any two packets.
     "gaps": "old_packets - 1",
     "gap_shift": "abs(ratio(flow_duration, gaps) - gap)",
-    "gap_squares": "flow_iat_std * flow_iat_std * max(gaps - 1, 0)"
+    "gap_squares": "flow_iat_std * flow_iat_std * max(gaps - ddof, 0)"
     " + (gaps - gaps * gaps / (gaps + added)) * gap_shift * gap_shift",
     # Gaps between forward packets. The first new one also spans the `wait` since the last old one.
     "fwd_gaps": "tot_fwd_pkts - 1",
-    "wait": "max(flow_duration - fwd_iat_tot, 0)",
+    "wait": "max(flow_duration - fwd_span, 0)",
     "fwd_gap_min": "when(packets - 1, gap, wait + gap)",
-    "fwd_gap_shift": "abs(ratio(fwd_iat_tot, fwd_gaps) - gap - wait / added)",
-    "fwd_gap_squares": "fwd_iat_std * fwd_iat_std * max(fwd_gaps - 1, 0) + wait * wait * (1 - 1 / added)"
+    "fwd_gap_shift": "abs(ratio(fwd_span, fwd_gaps) - gap - wait / added)",
+    "fwd_gap_squares": "fwd_iat_std * fwd_iat_std * max(fwd_gaps - ddof, 0) + wait * wait * (1 - 1 / added)"
     " + (fwd_gaps - fwd_gaps * fwd_gaps / (fwd_gaps + added)) * fwd_gap_shift * fwd_gap_shift",
     # A gap of over 5 s is idle time, and closes the last active period. The record does not count either
     # kind, but the idle ones fit in the duration (with 1% to spare, for files that round to three digits).
@@ -96,15 +106,15 @@ _FORMULAS = {
     "flow_duration": "duration",
     "tot_fwd_pkts": "sent",
     "totlen_fwd_pkts": "sent_bytes",
-    "flow_byts_s": "(sent_bytes + totlen_bwd_pkts) / (duration / 1e6)",
-    "flow_pkts_s": "(old_packets + packets) / (duration / 1e6)",
-    "fwd_pkts_s": "ratio(sent, duration / 1e6)",
-    "bwd_pkts_s": "ratio(tot_bwd_pkts, duration / 1e6)",
+    "flow_byts_s": "(sent_bytes + totlen_bwd_pkts) / (duration / second)",
+    "flow_pkts_s": "(old_packets + packets) / (duration / second)",
+    "fwd_pkts_s": "ratio(sent, duration / second)",
+    "bwd_pkts_s": "ratio(tot_bwd_pkts, duration / second)",
     "fwd_pkt_len_max": "longest",
     "fwd_pkt_len_min": "shortest",
     "fwd_pkt_len_mean": "sent_bytes / sent",
     "fwd_seg_size_avg": "sent_bytes / sent",
-    "fwd_pkt_len_std": "sqrt(max(fwd_squares, 0) / max(sent - 1, 1))",
+    "fwd_pkt_len_std": "sqrt(max(fwd_squares, 0) / max(sent - ddof, 1))",
     "pkt_len_max": "max(longest, bwd_pkt_len_max)",
     "pkt_len_min": "when(tot_bwd_pkts, min(shortest, bwd_pkt_len_min), shortest)",
     "pkt_len_mean": "all_bytes / (counted + packets)",
@@ -112,21 +122,21 @@ _FORMULAS = {
     "pkt_len_var": "variance",
     "pkt_len_std": "sqrt(variance)",
     "flow_iat_mean": "duration / (gaps + added)",
-    "flow_iat_max": "max(flow_iat_max, gap)",
-    "flow_iat_min": "when(gaps, min(flow_iat_min, gap), gap)",
-    "flow_iat_std": "sqrt(max(gap_squares, 0) / max(gaps + added - 1, 1))",
-    "fwd_iat_tot": "fwd_iat_tot + wait + 1e6 * delay",
-    "fwd_iat_mean": "(fwd_iat_tot + wait + 1e6 * delay) / (fwd_gaps + added)",
-    "fwd_iat_max": "max(fwd_iat_max, wait + gap)",
-    "fwd_iat_min": "when(fwd_gaps, min(fwd_iat_min, fwd_gap_min), fwd_gap_min)",
-    "fwd_iat_std": "sqrt(max(fwd_gap_squares, 0) / max(fwd_gaps + added - 1, 1))",
+    "flow_iat_max": "max(most_gap, gap)",
+    "flow_iat_min": "when(gaps, min(least_gap, gap), gap)",
+    "flow_iat_std": "sqrt(max(gap_squares, 0) / max(gaps + added - ddof, 1))",
+    "fwd_iat_tot": "fwd_span + wait + second * delay",
+    "fwd_iat_mean": "(fwd_span + wait + second * delay) / (fwd_gaps + added)",
+    "fwd_iat_max": "max(fwd_most_gap, wait + gap)",
+    "fwd_iat_min": "when(fwd_gaps, min(fwd_least_gap, fwd_gap_min), fwd_gap_min)",
+    "fwd_iat_std": "sqrt(max(fwd_gap_squares, 0) / max(fwd_gaps + added - ddof, 1))",
     "fwd_header_len": "fwd_header_len + packets * fwd_seg_size_min",
     "fwd_header_len_1": "fwd_header_len_1 + packets * fwd_seg_size_min",
     "fwd_act_data_pkts": "with_data",
-    "total_tcp_flow_time": "total_tcp_flow_time + tcp * 1e6 * delay",
+    "total_tcp_flow_time": "total_tcp_flow_time + tcp * second * delay",
     # The meter adds up the durations of a TCP or UDP connection's flows, and writes 0 for other protocols.
     "total_connection_flow_time": "total_connection_flow_time"
-    " + when(total_connection_flow_time, 1e6 * delay, between(0, 1e6 * delay))",
+    " + when(total_connection_flow_time, second * delay, between(0, second * delay))",
     "idle_max": "when(goes_idle, max(idle_max, gap), idle_max)",
     "idle_min": "when(goes_idle, when(idle_max, min(idle_min, gap), gap), idle_min)",
     "idle_mean": "when(goes_idle, idle_mean + (gap - idle_mean) * (added / (old_idles + added)), idle_mean)",
@@ -213,6 +223,42 @@ _ANY_EDITION = _Edition(
         **{key: f"when(delay + padding, between(0, {total}), {key})" for key, total in _SUBFLOWS.items()},
     },
 )
+# The Python port measures whole frames, takes a population's deviation, and writes 0 for a single gap.
+_PYTHON = _Edition(
+    terms={
+        "first_twice": "0",
+        "first_counts": "1",
+        "size": "payload + 42 + 12 * tcp",
+        "fullest": "1514",
+        "ddof": "0",
+        "least_gap": "when(gaps - 1, flow_iat_min, flow_duration)",
+        "most_gap": "when(gaps - 1, flow_iat_max, flow_duration)",
+        "fwd_span": "when(fwd_gaps - 1, fwd_iat_tot, when(fwd_gaps, between(0, flow_duration), 0))",
+        "fwd_least_gap": "when(fwd_gaps - 1, fwd_iat_min, fwd_span)",
+        "fwd_most_gap": "when(fwd_gaps - 1, fwd_iat_max, fwd_span)",
+    },
+    formulas={
+        **_ORIGINAL.formulas,
+        "down_up_ratio": "tot_bwd_pkts / sent",
+        "ack_flag_cnt": "ack_flag_cnt + between(0, tcp * packets)",
+        **{
+            key: f"when({count} + added - 1, {formula}, 0)"
+            for prefix, count in (("flow_iat", "gaps"), ("fwd_iat", "fwd_gaps"))
+            for key, formula in _FORMULAS.items()
+            if key.startswith(prefix)
+        },
+        # Its releases disagree on what ends a bulk or an active period.
+        **{
+            key: f"when(packets, between(0, duration), {key})"
+            for key in _FORMULAS
+            if key.startswith(("idle", "active"))
+        },
+        **_bulk_ranges("fwd", changes="padding + payload", limits=("sent_bytes", "sent", "1e6 * sent_bytes")),
+        **_bulk_ranges(
+            "bwd", changes="padding", limits=("totlen_bwd_pkts", "tot_bwd_pkts", "1e6 * totlen_bwd_pkts")
+        ),
+    },
+)
 # What is known of each column, should the table lack it.
 _FALLBACKS = (
     dict.fromkeys(FEATURES, "between(0, 1e12)")
@@ -265,8 +311,7 @@ def cicflowmeter(table: BaseTable) -> Rules:
     follows is recomputed. One that the record does not settle is a range, written `between`.
     """
     columns = {key: name for name in reversed(table.names) if (key := canonical_key(name))}
-    _refuse_other_meters(table, columns)
-    edition = _edition(table, columns)
+    edition = _python_edition(table, columns) or _edition(table, columns)
     fallbacks = _FALLBACKS | ({"pkt_len_std": "sqrt(pkt_len_var)"} if "pkt_len_var" in columns else {})
     terms = {**_TERMS, **edition.terms}
     derived = {**_FORMULAS, **edition.formulas}
@@ -301,19 +346,30 @@ def _edition(table: BaseTable, columns: Mapping[str, str]) -> _Edition:
     return _CORRECTED if informative and corrected and has_lengths else _ANY_EDITION
 
 
-def _refuse_other_meters(table: BaseTable, columns: Mapping[str, str]) -> None:
-    """Refuse columns that have CICFlowMeter's names and other meanings, as those of its Python port have."""
+def _python_edition(table: BaseTable, columns: Mapping[str, str]) -> _Edition | None:
+    """The Python port's edition, if the rows show that meter. Other units of time are refused."""
     cells = _cells_by_key(table.first_chunk(), columns)
     with np.errstate(all="ignore"):
-        if unit := _other_time_unit(cells):
-            cause = f"gives its times in {unit}, and the cicflowmeter preset needs microseconds"
-        elif _has_population_variance(cells):
-            cause = "has the statistics of the Python cicflowmeter, and the preset is for the Java meter"
-        else:
-            return
-    raise InputError(
-        f"{table.source} {cause}. Write rules for these columns, starting from "
-        "`redan rules DATA --preset none`, and pass them as --rules."
+        unit = _other_time_unit(cells)
+        is_python = _has_population_variance(cells) or _measures_frames(cells)
+    if is_python and unit == "seconds":
+        return _Edition({**_PYTHON.terms, "second": "1"}, _PYTHON.formulas)
+    if unit:
+        raise InputError(
+            f"{table.source} gives its times in {unit}, and the cicflowmeter preset needs microseconds. "
+            "Write rules for these columns, starting from `redan rules DATA --preset none`, and pass them as "
+            "--rules."
+        )
+    return _PYTHON if is_python else None
+
+
+def _measures_frames(cells: Mapping[str, Floats]) -> bool:
+    """Whether no packet is shorter than a frame's headers, and the columns agree as in no Java edition."""
+    pairs = (("pkt_len_mean", "pkt_size_avg"), ("subflow_fwd_pkts", "tot_fwd_pkts"))
+    if not cells.keys() >= {"fwd_pkt_len_min", *pairs[0], *pairs[1]} or not (cells["tot_fwd_pkts"] > 1).any():
+        return False
+    return bool((cells["fwd_pkt_len_min"] >= 42).all()) and all(
+        np.allclose(cells[a], cells[b]) for a, b in pairs
     )
 
 

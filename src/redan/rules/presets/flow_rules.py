@@ -1,13 +1,14 @@
 """Fitting rules that are written for a flow meter's whole record to the columns that a table has."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from redan.core.arrays import Floats, take_columns, to_dense
 from redan.core.errors import InputError, listing
+from redan.data import roles
 from redan.data.table import BaseTable, Table, indicator
 from redan.rules.expressions import quote_name
 from redan.rules.schema import Action, Entry, Rules
@@ -31,7 +32,7 @@ class FlowRulesBuilder:
     preset: str
     table: BaseTable
     # The table's name for each key that it has.
-    columns: Mapping[str, str]
+    columns: dict[str, str]
     fallbacks: Mapping[str, str]
     terms: dict[str, str] = field(default_factory=dict)
     actions: list[Action] = field(default_factory=list)
@@ -52,6 +53,12 @@ class FlowRulesBuilder:
         """Add `edit` as an action of this name."""
         self.actions.append(edit.model_copy(update={"name": name}))
 
+    def formulas_for(self, formulas: Mapping[str, str]) -> dict[str, str]:
+        """The formulas, by key, of those of these columns that the table has. `own` is a column's value."""
+        found = named(feature_columns(self.table), formulas.keys())
+        self.columns |= found
+        return {key: re.sub(r"\bown\b", key, formulas[key]) for key in found}
+
     def build(
         self,
         *,
@@ -65,7 +72,8 @@ class FlowRulesBuilder:
         The `fixed` columns are frozen by name. A table with unknown numeric columns must have the `needed`
         keys.
         """
-        fixed = list(fixed)
+        changed = {self.columns.get(key) for key in derived}.union(*(entry.names for entry in self.features))
+        fixed = [name for name in dict.fromkeys(fixed) if name not in changed]
         if not self.features and not derived.keys() & self.columns.keys():
             raise InputError(
                 f"{self.table.source} has none of the columns that the {self.preset} preset changes, such as "
@@ -78,10 +86,12 @@ class FlowRulesBuilder:
             for key, formula in derived.items()
             if key in self.columns
         }
+        limits = [self._translate(text, terms) for text in constraints if not self._is_range(text)]
+        used = set(_NAME.findall(" ".join([*limits, *formulas.values(), *terms.values()])))
         sections = {
-            "constraints": [self._translate(text, terms) for text in constraints if not self._is_range(text)],
+            "constraints": limits,
             "features": [*self.features, Entry(names=fixed, allow="none")] if fixed else self.features,
-            "actions": self.actions,
+            "actions": [action for action in self.actions if action.name in used],
             "terms": terms,
             "derived": formulas,
         }
@@ -133,6 +143,46 @@ def feature_columns(table: BaseTable) -> list[str]:
     """The columns that the features come from. A text column counts once."""
     indicators = {indicator(column, value) for column, values in table.categories.items() for value in values}
     return [*(name for name in table.names if name not in indicators), *table.categories]
+
+
+def named(columns: Iterable[str], wanted: Iterable[str]) -> dict[str, str]:
+    """The column for each name, or for each key of a mapping to names, whatever its case and punctuation."""
+    by_key = {roles.key(name): name for name in columns}
+    pairs = wanted.items() if isinstance(wanted, Mapping) else ((name, name) for name in wanted)
+    return {key: by_key[roles.key(name)] for key, name in pairs if roles.key(name) in by_key}
+
+
+def frozen_columns(table: BaseTable, keys: Sequence[str]) -> list[str]:
+    """The columns of these names and `prefix*`es, and their 0/1 columns from `pandas.get_dummies`."""
+    features, prefixes = feature_columns(table), tuple(f"{key.lower()}_" for key in keys)
+    families = tuple(key[:-1].lower() for key in keys if key.endswith("*"))
+    dummies = [name for name in features if name.lower().startswith(prefixes) and name in table.position]
+    return [
+        *named(features, [key for key in keys if not key.endswith("*")]).values(),
+        *(name for name in features if name.lower().startswith(families)),
+        *(name for name in dummies if table.zero_one[table.position[name]]),
+    ]
+
+
+def indicators(table: BaseTable, column: str, test: Callable[[str], bool]) -> list[str]:
+    """The features which say that a text column holds a value that passes `test` in lower case."""
+    return [
+        indicator(column, value) for value in table.categories.get(column, ()) if test(value.strip().lower())
+    ]
+
+
+def holds(
+    table: BaseTable, column: str | None, test: Callable[[str], bool], numbers: Sequence[int] = ()
+) -> str | None:
+    """A formula that is 1 where a column holds text that passes `test`, or one of `numbers`, and otherwise 0.
+
+    It is None if the column is not a feature.
+    """
+    if column in table.categories:
+        return " + ".join(f"old(`{name}`)" for name in indicators(table, column, test)) or "0"
+    if column in table.position and numbers and column not in table.gaps:
+        return " + ".join(f"when(abs(old(`{column}`) - {number}), 0, 1)" for number in numbers)
+    return None
 
 
 def cells_of(chunk: Table, *names: str) -> Iterator[Floats]:

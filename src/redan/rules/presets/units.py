@@ -1,4 +1,4 @@
-"""Refusing Argus and Zeek records whose times are not in seconds, or whose sizes are not in bytes."""
+"""Refusing flow records whose times are not in seconds, or whose sizes are not in bytes."""
 
 from collections.abc import Iterator, Mapping
 
@@ -9,6 +9,7 @@ from redan.core.arrays import Floats
 from redan.core.errors import InputError
 from redan.data import roles
 from redan.data.flows.records import seconds
+from redan.data.flows.sensors import IP_HEADER
 from redan.data.table import BaseTable
 from redan.rules.presets.flow_rules import cells_of
 from redan.rules.rounding import decimal_unit
@@ -19,7 +20,6 @@ _BYTES = (*_PACKETS, "SrcBytes", "DstBytes", "orig_bytes", "resp_bytes")
 # Each rate, with the total that it spreads over the duration.
 _RATES = {"Rate": "TotPkts", "SrcRate": "SrcPkts", "PktsPerSec": "TotPkts", "BytesPerSec": "TotBytes"}
 _KEYS = (*_BYTES, *_PACKETS.values(), *_RATES, "SrcPkts", "Load", "Dur", "duration", "StartTime", "LastTime")
-_IP_HEADER = 20
 # So many different sizes are not all multiples of 8 by chance.
 _MANY_SIZES = 20
 # Argus's rates leave out one packet, so they are off by a small factor. Other units are off by 60 or more.
@@ -29,10 +29,14 @@ _LONGEST_GAP = 1000
 _FEW_FLOWS = 0.01
 
 
-def check_units(preset: str, table: BaseTable) -> None:
-    """Raise InputError if the first rows, in columns that are features or not, show other units."""
+def check_units(preset: str, table: BaseTable, aliases: Mapping[str, str] | None = None) -> None:
+    """Raise InputError if the first rows, in columns that are features or not, show other units.
+
+    `aliases` are the table's own names for Zeek's columns.
+    """
     chunk = table.first_chunk()
     names = {roles.key(name): name for name in (*table.side_names, *table.names)}
+    names |= {roles.key(key): name for key, name in (aliases or {}).items()}
     cells: dict[str, Floats] = {}
     for key in _KEYS:
         if (name := names.get(roles.key(key))) in chunk.position:
@@ -57,14 +61,14 @@ def _signs_in_sizes(cells: Mapping[str, Floats]) -> Iterator[tuple[str, str]]:
             yield key, "is always a multiple of 8, as a count of bits is"
         if len(sizes) and np.mean(sizes != sizes.round()) > 0.9:
             yield key, "has fractions, as kilobytes and scaled values do"
-        if (packets := _PACKETS.get(key, "")) in cells and _typical(cells[key] / cells[packets]) < _IP_HEADER:
+        if (packets := _PACKETS.get(key, "")) in cells and _typical(cells[key] / cells[packets]) < IP_HEADER:
             yield key, "is too small for the headers of the flows' packets"
 
 
 def _signs_in_times(cells: Mapping[str, Floats]) -> Iterator[tuple[str, str]]:
     """The duration's key with each sign that it is not in seconds."""
     key = "Dur" if "Dur" in cells else "duration"
-    if key not in cells:
+    if key not in cells or cells.keys().isdisjoint((*_PACKETS.values(), *_RATES, "Load", "LastTime")):
         return
     duration = cells[key]
     implied = {rate: cells[n] / cells[rate] for rate, n in _RATES.items() if cells.keys() >= {rate, n}}

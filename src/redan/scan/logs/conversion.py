@@ -15,11 +15,20 @@ from redan.data import roles
 from redan.data.cells import to_text
 from redan.data.flows.argus import EXPORT_COMMAND
 from redan.data.flows.records import seconds
-from redan.data.flows.sensors import ETHERNET_HEADER, FLAGS, SECONDS, SIDES, TON_IOT, Sensor
+from redan.data.flows.sensors import (
+    ETHERNET_HEADER,
+    FLAGS,
+    SECONDS,
+    SIDES,
+    TCP_HEADERS,
+    TON_IOT,
+    UDP_HEADERS,
+    Sensor,
+)
 from redan.data.flows.zeek import LABEL_JOINT
 from redan.data.labels import Labels, fold
 from redan.data.values import MISSING
-from redan.scan.logs import argus, cells, states
+from redan.scan.logs import argus, cells
 from redan.scan.records import (
     AMOUNTS,
     BENIGN,
@@ -174,7 +183,7 @@ def _fill_from_sensor(records: Records, columns: Mapping[str, pl.Series], sensor
     records["duration"] *= SECONDS[sensor.time_unit]
     if "end" in columns:
         records["duration"] = (seconds(columns["end"]).to_numpy() - records["ts"]).round(6)
-    headers = np.where(records["proto"] == Proto.TCP, states.TCP_HEADERS, states.UDP_HEADERS)
+    headers = np.where(records["proto"] == Proto.TCP, TCP_HEADERS, UDP_HEADERS)
     to_add = {"payload": headers, "ip": 0, "frames": -ETHERNET_HEADER}[sensor.sizes]
     for shift, side in zip((0, 8), SIDES, strict=True):
         records[f"{side}_ip_bytes"] = np.maximum(

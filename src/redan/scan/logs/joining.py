@@ -4,8 +4,8 @@ import numpy as np
 import polars as pl
 
 from redan.core.arrays import Ints
-from redan.data.flows.sensors import ACK, RST, SIDES, SYN
-from redan.scan.logs.states import SYN_HEADERS, TCP_HEADERS
+from redan.data.flows.sensors import ACK, RST, SIDES, SYN, TCP_HEADERS
+from redan.scan.logs.states import SYN_HEADERS
 from redan.scan.records import Records, join_records
 
 # The two directions of a connection start within this many seconds. AWS gives its times to about a minute.

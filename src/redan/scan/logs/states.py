@@ -8,11 +8,21 @@ from functools import cache
 
 import numpy as np
 
-from redan.data.flows.sensors import ACK, PSH, RST, SIDES, SYN, Sensor, letters_of_bits
+from redan.data.flows.sensors import (
+    ACK,
+    PSH,
+    RST,
+    SIDES,
+    SYN,
+    TCP_HEADERS,
+    UDP_HEADERS,
+    Sensor,
+    letters_of_bits,
+)
 from redan.scan.records import ConnState, Proto, Records, history_bits
 
-# Bytes of IPv4 and transport headers: plain, with TCP's timestamps, and with the usual options of a SYN.
-TCP_HEADERS, UDP_HEADERS, _ACK_HEADERS, SYN_HEADERS = 40, 28, 52, 60
+# Bytes of IPv4 and transport headers: with TCP's timestamps, and with the usual options of a SYN.
+_ACK_HEADERS, SYN_HEADERS = 52, 60
 _IPV6_EXTRA = 20
 # Ethernet pads a shorter packet to this size.
 _SMALLEST_IN_FRAME = 46
