@@ -75,7 +75,10 @@ def load(name: str) -> tuple[Any, Any]:
         table = read_table(sorted(data_folder().glob(TABLES[name])))
         table = replace(table, X=np.nan_to_num(to_dense(table.X, np.float32)).astype(np.uint8))
     rules, source = choose(
-        {"drebin215": data_folder() / "drebin215/rules.toml", "defensedroid": "drebin"}.get(name), table
+        {"drebin215": data_folder() / "drebin215/rules.toml", "defensedroid": "drebin"}.get(
+            name, "argus+both-ends"
+        ),
+        table,
     )
     return replace(table, side=None, label=None), resolve(rules, table, source)
 

@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse
+from support.captures import TCP, UDP, Connection, Segment
+from support.sensor_logs import suricata
 from support.serving import served
 
 from redan.core.errors import InputError, IntegrityError
@@ -180,3 +182,14 @@ def test_a_library_that_has_changed_in_memory_is_noticed(tmp_path, monkeypatch):
     monkeypatch.setattr(xgboost.Booster, "inplace_predict", lambda *a, **k: predict(*a, **k) * 0.99)
     with pytest.raises(IntegrityError):
         served_model.check()
+
+
+def test_a_raw_suricata_event_is_read_as_in_a_file(tmp_path):
+    packets = ([Segment(0, True, int(size), "S")] for size in rng.integers(900, size=300))
+    flows = [Connection(each, 2000, proto=UDP if bad else TCP) for each, bad in zip(packets, Y, strict=True)]
+    (tmp_path / "eve.json").write_bytes(text := suricata(flows))
+    table = read_table([tmp_path / "eve.json"], need_labels=False)
+    names = ["flow.pkts_toserver", "flow.bytes_toserver", "tcp.tcp_flags_ts=", "tcp.tcp_flags_ts=02"]
+    boosted(tmp_path / "m.json", pd.DataFrame(table.X, columns=table.names)[names], Y)
+    events = [event for event in map(json.loads, text.splitlines()) if event["event_type"] == "flow"]
+    assert verdicts(tmp_path / "m.json", events, options=Options(zeros="value")) == (Y == 1).tolist()

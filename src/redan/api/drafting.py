@@ -55,6 +55,10 @@ def draft_rules(
         table = read_table(paths, labels, need_labels=False, index_base=index_base)
     else:
         table = X if isinstance(X, Table) else table_from(X, y, labels)
+    if model is not None and not table.names:
+        # Documents have features only once the model has split them into tokens.
+        table = _as_model_reads(model, table, model_options(X, labels, Options(), trust_pickle, jobs=1))[0]
+    table.require_features()
     selection = select_columns(table, drop=drop, keep=keep)
     # A column that gives the label away stays in the draft: an audit needs an entry for it.
     remarks = []

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 from redan.data.cells import SPARSE_FROM_COLUMNS
 from redan.data.flows import argus, cicflowmeter, zeek
 from redan.data.flows.sensor_logs import TEXT
-from redan.data.flows.sensors import SENSORS
+from redan.data.flows.sensors import SENSORS, SIDES, SURICATA
 from redan.data.values import number_from_text
 
 # A value of a row in a request.
@@ -48,6 +48,11 @@ def flow_format(columns: Collection[str]) -> FlowFormat:
 def with_unset_fields(record: dict[str, Cell], unset_value: float | None) -> dict[str, Cell]:
     """A Zeek `record` whose unset duration and byte counts are `unset_value`: 0, or None for missing."""
     return record | {name: unset_value for name in zeek.UNSET_IS_ZERO if _number(record.get(name)) is None}
+
+
+def with_unset_flags(record: dict[str, Cell]) -> dict[str, Cell]:
+    """A Suricata `record` with empty TCP flags, which other protocols leave out."""
+    return {SURICATA.columns[f"{side}_flags"]: None for side in SIDES} | record
 
 
 def with_derived_fields(record: dict[str, Cell], unset_value: float | None) -> dict[str, Cell]:

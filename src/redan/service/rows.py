@@ -24,7 +24,13 @@ from redan.data.flows.parser import flattened
 from redan.data.table import indicator
 from redan.data.values import Vocabulary, number_from_text
 from redan.service.feature_kinds import FeatureKinds, text_columns
-from redan.service.flow_records import Cell, flow_format, with_derived_fields, with_unset_fields
+from redan.service.flow_records import (
+    Cell,
+    flow_format,
+    with_derived_fields,
+    with_unset_fields,
+    with_unset_flags,
+)
 from redan.service.refusal import Refusal
 
 _ZERO_AND_ONE = frozenset((0, 1))
@@ -213,6 +219,8 @@ class RowReader:
     def _row(self, record: dict[str, Cell], place: int, unseen_values: Counter[str]) -> SparseRow:
         if self._flow.meter == "zeek":
             record = with_unset_fields(record, self._unset_value)
+        elif self._flow.meter == "suricata":
+            record = with_unset_flags(record)
         elif self._flow.meter == "argus":
             record = with_derived_fields(record, self._unset_value)
         cells: dict[int, float] = {}
@@ -277,7 +285,7 @@ class RowReader:
         for spelling in (_without_spaces(name), flow_name):
             if spelling is not None and spelling in self._column_of_spelling:
                 return self._column_of_spelling[spelling]
-        if name in self._flow.fields or flow_name:
+        if name in self._flow.fields or flow_name or self._flow.is_open:
             return None
         hint = (
             suggestion(name, self.names)
