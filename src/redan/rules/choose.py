@@ -75,7 +75,5 @@ def _as_written(given: RulesSource, table: BaseTable) -> tuple[Rules, str]:
     if isinstance(given, str) and given in PRESETS:
         return _naming_frozen(PRESETS[given](table), table), f"the {given} preset"
     if not isinstance(given, str | os.PathLike) or not os.path.exists(given):
-        raise InputError(
-            f"{given} is neither a file nor a preset ({NAMES}). `redan rules` drafts a file."
-        )
+        raise InputError(f"{given} is neither a file nor a preset ({NAMES}). `redan rules` drafts a file.")
     return read_rules(Path(given)), os.fspath(given)
