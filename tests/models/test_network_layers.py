@@ -178,7 +178,8 @@ def test_audits_of_flips_agree_with_brute_force(name):
     # The middle of the widest gap among the lower scores, where rounding cannot leave a row open.
     scores = np.sort(score(every_row(WIDTH)))[20:100]
     gap = np.diff(scores).argmax()
-    assert_exact(module, score, BITS, float(scores[gap : gap + 2].mean()))
+    # Behind two normalisations the bounds hold, but do not meet on every row.
+    assert_exact(module, score, BITS, float(scores[gap : gap + 2].mean()), exact=name != "layer-norm")
 
 
 def test_a_recurrent_network_is_evaded_along_its_gradient():
