@@ -163,3 +163,24 @@ def test_the_draft_of_kronodroid_has_its_totals_and_fits_the_next_year(real_data
     )
     for column, wrong in contradictions(threat, dict(threat.derived), later.X).items():
         assert shares[later.names[column]] <= 1 - wrong.mean()
+
+
+def rounded_columns(frame):
+    size, packets, hits = (frame[name].to_numpy() for name in ("size", "packets", "hits"))
+    return frame.with_columns(
+        kilobytes=size // 1024, percent=np.round(100 * hits / packets), share=np.round(hits / packets, 2)
+    )
+
+
+@pytest.mark.parametrize("column", ["kilobytes", "percent", "share"])
+def test_a_formula_covers_the_true_value_of_a_rounded_column(column):
+    rng = np.random.default_rng(0)
+    packets = rng.integers(20, 400, 1800)
+    measured = {"size": rng.integers(500, 90_000, 1800), "packets": packets, "hits": rng.integers(1, packets)}
+    frame = rounded_columns(pl.DataFrame(measured)).select(*measured, column)
+    threat = checked(redan.draft_rules(frame[:900]), frame[900:])
+    formula = dict(threat.derived)[threat.names.index(column)]
+    unseen = frame[900:].to_numpy().T
+    low, high = (formula.evaluate(unseen.__getitem__, range_share=lambda end=end: end) for end in (0, 1))
+    assert ((low - 1e-9 <= unseen[-1]) & (unseen[-1] <= high + 1e-9)).all()
+    assert (high - low).max() <= 1 + 1e-9

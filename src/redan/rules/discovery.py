@@ -13,13 +13,15 @@ from redan.core.arrays import Bools, Floats, Matrix, take_columns, to_dense, zer
 from redan.core.stats import wilson
 from redan.data.table import Table
 from redan.rules import formulas
+from redan.rules.column_types import spread
+from redan.rules.edits import columns_of
 from redan.rules.expressions import quote_name
 from redan.rules.frozen import SAMPLE_ROWS, sample_rows
 from redan.rules.relations import Relation, find_relations
 from redan.rules.relations.sample import LONG_SUM, MANY_VALUES, informative_rows, off_mode
 from redan.rules.relations.sums import prefix_families, runs_with_sums
 from redan.rules.resolve import resolve
-from redan.rules.rounding import has_more_decimals
+from redan.rules.rounding import decimal_unit, has_more_decimals
 from redan.rules.schema import Rules
 
 # A third of the rows is held out, and more of a large table.
@@ -37,6 +39,10 @@ _MOST_ORDERED_COLUMNS = 150
 _MOST_SUGGESTED_ORDERINGS = 5
 # Numbers that were measured have at most this many decimals. Those that were computed often have more.
 _MEASURED_DECIMALS = 6
+# A formula may ignore a column's rounding if its last digit is at most this share of its spread.
+_FINE_STEP = 1e-3
+# An error of this share of the last digit comes from arithmetic, and not from rounding to that digit.
+_EXACT = 0.01
 
 
 @dataclass(frozen=True)
@@ -133,6 +139,9 @@ class Discovery:
         most_failing = _MOST_FAILING if len(relation.inputs) > 1 else 0
         has_bins = text.count("when(") > 1
         in_force = bool(fails.mean() <= most_failing and cases >= _FEWEST_CASES and not has_bins)
+        formula = dict(threat.derived)[column]
+        computed = formula.evaluate(columns_of(self._rows, formula.columns()).__getitem__)
+        text = _with_rounding(text, computed[~fails], cells[~fails, 0])
         return Finding(text, relation.inputs, in_force, self._share(fails), not fails.any())
 
     def _with_rare_terms(self, column: int, finding: Finding, usable: Bools) -> Finding:
@@ -150,6 +159,9 @@ class Discovery:
         press against a boundary. A minimum and a maximum do so where there is one packet.
         """
         numeric = np.flatnonzero(self._quantities & ~self._table.zero_one).tolist()
+        # No constraint may read a range.
+        ranged = {column for column, finding in found.items() if finding.text.startswith("between(")}
+        numeric = [column for column in numeric if ranged.isdisjoint(with_inputs(found, [column]))]
         # A function of one column would repeat that column's orderings.
         columns = np.array([k for k in numeric if k not in found or len(found[k].inputs) > 1], np.int64)
         busiest = np.argsort(-informative_rows(self._cells(columns)), kind="stable")
@@ -201,6 +213,24 @@ class Discovery:
     def _share(self, fails: Bools) -> float:
         held_out = fails[self._searched :]
         return wilson(int(np.count_nonzero(~held_out)), len(held_out))[0]
+
+
+def _with_rounding(text: str, computed: Floats, recorded: Floats) -> str:
+    """The formula with the rounding that its column shows, if that is coarse.
+
+    Left unrounded, it would be off by up to a step of the column, and a proof would be about other values.
+    """
+    known = np.isfinite(computed) & np.isfinite(recorded)
+    computed, recorded = computed[known], recorded[known]
+    unit = decimal_unit(recorded)
+    steps = np.abs(computed - recorded).max(initial=0) / (unit or np.inf)
+    if steps <= _EXACT or unit <= _FINE_STEP * spread(recorded):
+        return text
+    if (np.floor(computed) == recorded).all():
+        return f"floor({text})"
+    # Programs differ in which way they round a half, so the formula allows both.
+    slack = unit / 2 if steps <= 0.5 + _EXACT else unit
+    return f"between({text} - {slack:.9g}, {text} + {slack:.9g})"
 
 
 def _in_force(found: dict[int, Finding]) -> dict[int, Finding]:

@@ -366,6 +366,10 @@ def _stated(sample: Sample, target: int, shape: Shape, inputs: list[int]) -> Rel
         is_lookup = shape is SINGLE and len(np.unique(argument)) == len(levels)
         is_function = is_lookup or not are_codes(levels)
         return sample.relation(target, inputs, _steps(text, argument, values)) if is_function else None
+    # Whole kilobytes, hours and the like: no row with a quotient bounds the divisor more closely than this.
+    divisor = np.floor((argument[values > 0] / values[values > 0]).min(initial=np.inf))
+    if divisor > 1 and np.array_equal(np.floor(argument / divisor), values):
+        return sample.relation(target, inputs, f"floor(({text}) / {divisor:.9g})")
     # A scaled copy with too few decimals for `holds`, such as kilobytes.
     scale = argument @ values / (argument @ argument)
     if (np.abs(scale * argument - values) < decimal_unit(values)).all():
