@@ -9,8 +9,10 @@ from scipy.stats import binomtest
 
 import redan
 from redan.auditor.regression import PairedChange, level_of_each
+from redan.core.startup import ReaderGone
 from redan.models.detector import Detector
 from redan.models.forms import Layer, Linear, Lowered
+from redan.report.commands import next_steps
 
 NAMES = ["a", "b", "c", "d", "noise"]
 
@@ -142,3 +144,62 @@ def test_incomparable_runs_come_with_the_command_that_makes_them_comparable(run,
     command = next(line.strip().removeprefix("$ ") for line in said.splitlines() if "redan audit" in line)
     assert run(command)[0] == 0
     assert not redan.compare("one", shlex.split(command)[-1]).differences
+
+
+def test_a_baseline_that_was_cut_short_is_refused():
+    """With every row open, any model would prove as much."""
+    with pytest.raises(redan.InputError, match="cut short"):
+        audit(GOOD, baseline=audit(GOOD, time_limit=1e-9))
+
+
+def test_a_gate_takes_the_families_of_its_baseline():
+    after = audit(GOOD | {"c": 0}, baseline=audit(GOOD), tolerance=5, family=None)
+    assert failed(after) == ["Detected by family, against the baseline"]
+
+
+def audit_function(cut, **options):
+    """A model that gets no proofs: it flags a number above `cut`."""
+    X = np.r_[np.linspace(10, 11, 30), np.zeros(30)][:, None]
+    rules = {"features": [{"match": ["*"], "allow": "both", "price": 1}]}
+    options = {"rules": rules, "budget": 2, "threshold": cut, "jobs": 1, "effort": 0.01} | options
+    return redan.audit(lambda rows: rows[:, 0], X, X[:, 0] > 0, **options)
+
+
+def test_rows_that_were_open_and_are_now_evaded_fail():
+    before = audit_function(5)
+    assert before.summary["open"] == 30
+    assert audit_function(5, baseline=before).passed
+    assert failed(audit_function(9.5, baseline=before)) == ["Not evaded, against the baseline"]
+
+
+def test_an_attack_that_was_cut_short_neither_passes_nor_ranks():
+    before = audit_function(5, access="scores", queries=20)
+    after = audit_function(9.5, access="scores", queries=20, baseline=before, time_limit=1e-9)
+    assert failed(after) == ["Not evaded, against the baseline"]
+    assert redan.compare(before, after).differences == ["attacker"]
+
+
+def test_a_next_step_that_changes_the_attacker_drops_the_baseline(tmp_path):
+    audit_function(5, access="scores", queries=20, out=tmp_path)
+    after = audit_function(5, access="scores", queries=20, baseline=tmp_path)
+    full_access = next_steps(after.record).blocks[0].words
+    assert full_access[:2] == ["redan", "audit"]
+    assert not {"--access", "--baseline"} & set(full_access)
+
+
+def test_a_release_with_more_false_positives_is_held_back_and_sets_no_new_floor():
+    after = audit(GOOD | {"d": 1}, budget=0, baseline=audit(GOOD, budget=0))
+    first, *later = next_steps(after.record).blocks
+    assert first.startswith("Hold this release back")
+    assert not any("--require" in command.words for command in later)
+
+
+def test_a_failed_gate_exits_with_1_though_nobody_reads_its_output(run, tmp_path, monkeypatch):
+    def closed_pipe(*lines):
+        raise ReaderGone
+
+    monkeypatch.chdir(tmp_path)
+    table().drop("family").write_csv("rows.csv")
+    run("redan train rows.csv --model svm --keep a --test-out test.csv --out model.redan")
+    monkeypatch.setattr("redan.cli.audit.say", closed_pipe)
+    assert run("redan audit model.redan test.csv --budget 5 --require 1")[0] == 1

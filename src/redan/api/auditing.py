@@ -33,7 +33,7 @@ from redan.data import Labels, stream_table
 from redan.models.detector import Options, Precision, Rounds, Unset, Zeros
 from redan.models.inputs import open_readings
 from redan.models.remote import MAX_QUERIES, RATE, TIMEOUT, Remote, is_url
-from redan.report.commands import path_of
+from redan.report.commands import NO_INPUTS, path_of
 from redan.report.records import AuditRecord
 from redan.rules.choose import RulesSource, rules_argument
 from redan.stateful.audited import behind_guard
@@ -133,7 +133,7 @@ def audit(
         precision: The type, "float32" or "float64", in which the deployed model gets a text file's numbers.
         unset: Whether the deployed model gets a Zeek log's unset cells as "missing" or as "zero".
         index_base: The first feature index of an svmlight file, 0 or 1.
-        family: A column to break the results down by. It is no feature.
+        family: A column to break the results down by. It is no feature. By default, the baseline's.
         api_key: For a URL, the service's key. By default, $REDAN_API_KEY.
         rate: For a URL, the most queries a second.
         timeout: For a URL, the longest wait for an answer, in seconds.
@@ -174,6 +174,9 @@ def audit(
     )
     deadline = Deadline(settings.time_limit)
     earlier = _earlier_audit(baseline, settings, out)
+    if earlier is not None and family is None:
+        # A gate that forgot the baseline's families would pass a model that lost one.
+        family = earlier.record.get("inputs", NO_INPUTS)["family"]
     labels = Labels(label, label_texts(malicious), label_texts(benign), family)
     chosen = Options(
         zeros=zeros,
@@ -221,7 +224,13 @@ def _earlier_audit(
         return None
     if settings.baseline and out is not None and Path(settings.baseline).resolve() == Path(out).resolve():
         raise InputError("This audit would replace its own baseline. Give another --out.")
-    return saved_audit(baseline, "The baseline is not an audit. Give the --out folder of an earlier one.")
+    earlier = saved_audit(baseline, "The baseline is not an audit. Give the --out folder of an earlier one.")
+    if earlier.record.get("stopped_early"):
+        raise InputError(
+            "The baseline was cut short, so it does not show what the earlier model holds. "
+            "Repeat that audit without --time-limit."
+        )
+    return earlier
 
 
 def _cluster(

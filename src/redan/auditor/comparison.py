@@ -26,7 +26,7 @@ TERMS: dict[Term, str] = {
     "sample": "Give the same --limit and --seed, or no --limit.",
     "rules": "Give the same --rules.",
     "budget": "Give the same --budget.",
-    "attacker": "Give the same --access, --queries, --attack and --effort.",
+    "attacker": "Give the same --access, --queries, --attack and --effort, and no --time-limit.",
 }
 EVERY_ROW = "every row"
 # A run that detects this much less of the malicious rows, beyond chance, does not outrank the other.
@@ -83,12 +83,16 @@ def compare_results(results: Mapping[str, "Result"]) -> ComparisonRecord:
         # Models that answer at random are queried, by --effort. Fewer queries would pass for a better model.
         for run, record in zip(runs, audits.values(), strict=True):
             run["attacker"] += f", {record['summary']['queries']['limit']:,} queries a row"
+    for run, record in zip(runs, records, strict=True):
+        if record.get("stopped_early") and not any(map(proves, records)):
+            # The rows that its attacker never reached would pass for rows that held.
+            run["attacker"] += f", stopped with {run['open']:,} rows open"
     first, *later = results.values()
     for run, result in zip(runs[1:], later, strict=True):
         if differing_terms([runs[0], run]):
-            run["repeat"] = comparable_command(
-                first.record, result.record.get("inputs", NO_INPUTS), result.record
-            )
+            # Its own baseline asks another question than the first run does.
+            own = {**result.record, "baseline": None, "tolerance": None}
+            run["repeat"] = comparable_command(first.record, result.record.get("inputs", NO_INPUTS), own)
         else:
             run["worse"] = what_got_worse(first, result)
     return ComparisonRecord(format=FORMAT, kind="comparison", runs=runs)
@@ -117,7 +121,7 @@ def comparable_command(reference: AuditRecord, inputs: RunInputs, own: Mapping[s
         name: own.get(name) or None
         for name in ("require", "require_detected", "require_fpr", "baseline", "tolerance")
     }
-    record = cast(AuditRecord, {**reference, "inputs": given})
+    record = cast(AuditRecord, {**reference, "inputs": given, "time_limit": None})
     command = audit_command(record, "", threshold=threshold, fpr=own["fpr"], out="comparable", **gate)
     return list(with_fresh_outputs(command.words, run=own.get("digests")).words)
 

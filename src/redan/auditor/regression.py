@@ -10,7 +10,6 @@ from scipy.special import bdtrc
 from redan.auditor.result import Result
 from redan.auditor.rows import STATUSES
 from redan.core.arrays import Bools, Ints
-from redan.report.audit import proves
 from redan.report.records import FamilyCounts, Worse, WorseFamily, WorseRow
 
 MOST_LISTED_ROWS = 200
@@ -24,8 +23,7 @@ class Outcomes:
 
     rows: Ints
     rank: Ints
-    # Without proofs, a row counts as kept if the attack did not get it through.
-    has_proofs: bool
+    stopped_early: bool
 
     @classmethod
     def of(cls, result: Result) -> Self:
@@ -35,14 +33,25 @@ class Outcomes:
             ranks.append(
                 chunk["status"].replace_strict({name: _ORDER.index(name) for name in STATUSES}).to_numpy()
             )
-        return cls(np.concatenate(rows), np.concatenate(ranks).astype(np.int8), proves(result.record))
+        return cls(
+            rows=np.concatenate(rows),
+            rank=np.concatenate(ranks).astype(np.int8),
+            stopped_early=result.record.get("stopped_early", False),
+        )
 
     @property
     def detected(self) -> Bools:
         return self.rank > _ORDER.index("missed")
 
-    def kept(self, by_proof: bool) -> Bools:
-        return self.rank >= _ORDER.index("proven" if by_proof else "open")
+    @property
+    def proven(self) -> Bools:
+        return self.rank == _ORDER.index("proven")
+
+    @property
+    def not_evaded(self) -> Ints:
+        """2 for a proven row and 1 for an open one, unless a time limit may have kept the attack from it."""
+        is_open = (self.rank == _ORDER.index("open")) & (not self.stopped_early)
+        return 2 * self.proven + is_open
 
 
 @dataclass(frozen=True)
@@ -54,9 +63,9 @@ class PairedChange:
     total: int
 
     @classmethod
-    def between(cls, good_before: Bools, good_after: Bools) -> Self:
-        worse, better = good_before & ~good_after, good_after & ~good_before
-        return cls(int(worse.sum()), int(better.sum()), len(worse))
+    def between(cls, before: Bools | Ints, after: Bools | Ints) -> Self:
+        """From each row's grade in both audits. A higher one is better."""
+        return cls(int((after < before).sum()), int((after > before).sum()), len(before))
 
     @property
     def points_lost(self) -> float:
@@ -92,7 +101,7 @@ def what_got_worse(before: Result, after: Result) -> Worse:
     ]
 
     def counts(family: FamilyCounts) -> tuple[int, int]:
-        kept = family["proven"] + (0 if old.has_proofs or new.has_proofs else family["open"])
+        kept = family["proven"] + (0 if old.proven.any() else family["open"])
         return family["malicious"] - family["missed"], kept
 
     earlier = {family["name"]: family for family in before.summary.get("families", ())}

@@ -10,12 +10,13 @@ from redan.auditor.gate import assured_share
 from redan.auditor.regression import Outcomes, PairedChange, level_of_each
 from redan.auditor.result import Result
 from redan.auditor.rows import Part
-from redan.core.arrays import Ints
+from redan.core.arrays import Bools, Ints
 from redan.core.errors import listing
 from redan.core.text import percent
+from redan.report.audit import proves
 from redan.report.records import AuditRecord, Check
 
-# The chance that noise alone fails one test. A baseline has five, so that together they keep to 5%.
+# The chance that the luck of the rows fails one test. A baseline has five, or seven if it has open rows.
 LEVEL = 0.01
 
 
@@ -73,7 +74,6 @@ def _against_baseline(
 ) -> Iterator[Check]:
     """A loss fails if it is over `tolerance` points, and more than chance explains."""
     old, new = Outcomes.of(baseline), Outcomes.of(result)
-    by_proof = old.has_proofs or new.has_proofs
 
     def fails(change: PairedChange, level: float) -> bool:
         return change.points_lost > tolerance + 1e-9 and change.p_value <= level
@@ -87,11 +87,15 @@ def _against_baseline(
             says += "." if fails(change, LEVEL) else f", which is {why}."
         return _check(f"{name}, against the baseline", not fails(change, LEVEL), says)
 
-    for name, before, after in (
-        ("detected", old.detected, new.detected),
-        ("proven" if by_proof else "not evaded", old.kept(by_proof), new.kept(by_proof)),
-    ):
-        yield overall(name, PairedChange.between(before, after), int(before.sum()), int(after.sum()))
+    measures: list[tuple[str, Bools | Ints, Bools | Ints]] = [("detected", old.detected, new.detected)]
+    if proves(result.record):
+        measures.append(("proven", old.proven, new.proven))
+    # Where the baseline has open rows, proofs alone would not show that they are now evaded.
+    if not proves(result.record) or baseline.summary["open"]:
+        measures.append(("not evaded", old.not_evaded, new.not_evaded))
+    for name, before, after in measures:
+        change = PairedChange.between(before, after)
+        yield overall(name, change, int(np.count_nonzero(before)), int(np.count_nonzero(after)))
         if len(families) > 1:
             changes = {
                 family: PairedChange.between(before[rows], after[rows]) for family, rows in families.items()

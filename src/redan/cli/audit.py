@@ -1,6 +1,7 @@
 """`redan audit`: the cost of evading a model, with proofs."""
 
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,6 +10,7 @@ from typer import Exit, Option
 from redan import api
 from redan.cli import common
 from redan.cli.common import keywords_of, progress_bar, report_line, say
+from redan.core.startup import ReaderGone
 
 
 def audit(
@@ -106,10 +108,12 @@ def audit(
             if out is not None and journals_in(out):
                 print("Stopped. The same command goes on from the rows that are finished.", file=sys.stderr)
             raise
-    say(*result.lines())
-    if out is None:
-        say("", "Add --out DIR for every row's edits, and a report.")
-    else:
-        say(report_line(out))
+    # A failed gate exits with 1 even if `head` or `grep -q` has stopped reading.
+    with suppress(ReaderGone):
+        say(*result.lines())
+        if out is None:
+            say("", "Add --out DIR for every row's edits, and a report.")
+        else:
+            say(report_line(out))
     if not result.passed:
         raise Exit(1)

@@ -15,6 +15,8 @@ from redan.report.terminal import assured_share, is_service, requirement_met
 _OUTPUT_OPTIONS = ("--out", "--report", "--test-out", "--export")
 # What stands in a command for a file that the record does not name.
 _PLACEHOLDERS = ("MODEL", "DATA", "RULES")
+# For a command that changes the sample, the budget or the attacker, which a baseline must share.
+_NO_BASELINE = {"baseline": None, "tolerance": None}
 # For a record without "inputs": that of a saved model, or of release 0.1.0.
 NO_INPUTS = RunInputs(model=None, data=None, family=None, options=[])
 
@@ -84,8 +86,10 @@ def next_steps(record: AuditRecord) -> Section:
     """What an audit's findings call for, the most pressing first."""
     summary = record["summary"]
     steps: list[Block] = []
-    if "worse" in record and record["worse"]["row_count"] and not requirement_met(record):
-        steps.append("Hold this release back, and look into the families and rows that got worse.")
+    held_back = "worse" in record and not requirement_met(record)
+    if held_back:
+        cause = "the families and rows that got worse" if record["worse"]["row_count"] else "what failed"
+        steps.append(f"Hold this release back, and look into {cause}.")
     if record["threshold_from"] == "assumed" and summary["benign"]:
         why = "The threshold was assumed. Give your own with --threshold, or set it by false positives:"
         steps.append(audit_command(record, why, fpr=0.01))
@@ -102,14 +106,15 @@ def next_steps(record: AuditRecord) -> Section:
     steps += [command for rows, command in sorted(remedies, key=lambda remedy: -remedy[0]) if rows > 0]
     if summary["proven"] and "padding" not in summary and record["budget"] < STORED_INFINITY:
         why = "See what holds against every edit that the rules allow, at any cost:"
-        steps.append(audit_command(record, why, budget=math.inf, require=None, baseline=None, tolerance=None))
+        steps.append(audit_command(record, why, budget=math.inf, require=None, **_NO_BASELINE))
     floor = math.floor(100 * assured_share(summary)) / 100
     # A gate is refused on the model's training data.
-    if floor and not record["data"].get("is_training_data"):
+    if floor and not held_back and not record["data"].get("is_training_data"):
         why = "Keep what is proven. In CI, this exits with 1 when a new model falls below it:"
         assumed = {"threshold": record["threshold"]} if record["threshold_from"] == "assumed" else {}
         steps.append(audit_command(record, why, require=max(floor, record["require"] or 0), **assumed))
-    return Section(NEXT_STEPS, steps or [audit_command(record, "Audit more rows:", limit=None)])
+    more_rows = audit_command(record, "Audit more rows:", limit=None, **_NO_BASELINE)
+    return Section(NEXT_STEPS, steps or [more_rows])
 
 
 def _full_audit_command(record: AuditRecord) -> Command:
@@ -117,7 +122,9 @@ def _full_audit_command(record: AuditRecord) -> Command:
         # A service gives no full access, so the command leaves a place for the model's file.
         record = {**record, "inputs": {**record["inputs"], "model": None}}
     why = "This attacker proves nothing. With the model's file, search every edit that the rules allow:"
-    return audit_command(record, why, access=None, queries=None, attack=None, guard=None, block=None)
+    return audit_command(
+        record, why, access=None, queries=None, attack=None, guard=None, block=None, **_NO_BASELINE
+    )
 
 
 def _harden_command(record: AuditRecord) -> Command:
@@ -127,6 +134,7 @@ def _harden_command(record: AuditRecord) -> Command:
         rules=given.get("rules", "RULES"),
         budget=record["budget"],
         fpr=record["fpr"] or 0.01,
+        family=given["family"],
         out="hardened.redan",
         report="hardening",
     )
@@ -136,8 +144,6 @@ def _harden_command(record: AuditRecord) -> Command:
     else:
         data = ["TRAINING_DATA"]
         why = "Train a detector that resists these edits, on your training data:"
-    if given["family"]:
-        why = f"{why[:-1]}. Keep {given['family']!r} out of its features:"
     words = ["redan", "harden", *data, *given["options"], *options]
     return with_fresh_outputs(words, why, run=record["digests"])
 

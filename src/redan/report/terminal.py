@@ -333,7 +333,7 @@ def _notes(record: AuditRecord) -> Iterator[str]:
             yield f"Open is not safe.{advice}"
     elif record["attack"]:
         yield f"Only the attack {record['attack']} ran. It proves nothing; for proofs, leave --attack out."
-    elif disagreement_text(record):
+    elif disagreement_text(record) or record.get("stopped_early"):
         yield "Open is not safe."
     elif model["no_form"]:
         yield "Bounds come only from trying the cheapest edits. Open is not safe."
