@@ -34,7 +34,7 @@ def test_the_commands_in_an_audits_report_run(run):
 
     folder = output_of(harden, "--report")
     before = saved(folder)
-    audit, repeat = commands(folder)
+    audit, _, _, repeat = commands(folder)
     (folder / "report.html").unlink()
     assert "proven at cost 1" in run(f"redan report {folder}")[1]
     assert saved(folder) == before

@@ -12,10 +12,11 @@ import redan
 from redan import api
 from redan.auditor.rows import SCHEMA, json_lines
 from redan.report import audit as view
-from redan.report import evasions, lookup, rules
+from redan.report import evasions, judgement, lookup, rules
 from redan.report.html import page
 from redan.report.markdown import markdown
 from redan.report.records import STORED_INFINITY
+from redan.report.terminal import padding_text
 from redan.rules.threat import UNLIMITED
 
 PINNED = Path(__file__).parents[1] / "pinned"
@@ -47,6 +48,25 @@ def test_the_judgement_never_takes_open_rows_for_safe(counts, changes, badges):
     record["summary"] |= dict(zip(("missed", "evaded", "open", "proven"), counts, strict=True))
     record["summary"] |= {"malicious": 100, "assured_share": counts[3] / 100, "features": []}
     assert view.document(record).badges == badges
+
+
+def test_proofs_that_fall_when_a_frozen_feature_moves_earn_no_green_badge():
+    record = audit().record
+    relied = {"rows": 10, "broken": 10, "columns": [{"name": "a", "step": 1, "broken": 10}]}
+    record["summary"] |= {"malicious": 100, "missed": 0, "evaded": 0, "proven": 100, "reliance": relied}
+    assert judgement.badges(record) == [("Holds only while frozen features stay fixed", "doubt")]
+
+
+def test_a_lucky_sample_does_not_make_the_unlimited_attacker_look_weaker():
+    padding = {"malicious": 50, "missed": 3, "evaded": 10, "proven": 37, "open": 0}
+    summary = {"malicious": 1000, "missed": 100, "evaded": 240, "padding": padding}
+    assert "of all rows, it is 34.0% or more" in padding_text(summary)
+    assert "of all rows" not in padding_text(summary | {"evaded": 160})
+
+
+def test_an_unlimited_attacker_is_not_said_to_stop_at_the_budget():
+    record = audit().record | {"budget": STORED_INFINITY}
+    assert "budget" not in dict(judgement.brief(record))["Main assumption"]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from redan.core.errors import listing
 from redan.core.text import percent, plural, shorten
 from redan.report.document import Breakdown, Tone
-from redan.report.records import AuditRecord
+from redan.report.records import STORED_INFINITY, AuditRecord
 from redan.report.rules import allowance, cost_text, restricts
 from redan.report.terminal import (
     STATUSES,
@@ -70,6 +70,8 @@ def badges(record: AuditRecord) -> list[tuple[str, Tone]]:
         finding = ("Too many false alarms", "bad")
     elif summary["proven"] >= _HOLDS * total:
         finding = ("Holds within this budget", "good" if requirement_met(record) else "doubt")
+        if (relied := summary.get("reliance")) and relied["broken"] > (1 - _HOLDS) * relied["rows"]:
+            finding = ("Holds only while frozen features stay fixed", "doubt")
     elif summary["missed"] + summary["evaded"] > (1 - _HOLDS) * total:
         finding = ("Many attacks get through", "doubt")
     if not checks(record):
@@ -110,6 +112,8 @@ def _assumption(record: AuditRecord) -> str:
     if not proves(record):
         return "The attacker uses this one attack. Another may get far more through."
     if not (frozen := summary["frozen"]):
+        if record["budget"] >= STORED_INFINITY:
+            return "The attacker knows the model, and may make any edit that the rules allow, but no other."
         limit = "keeps to the rules, and " if restricts(record["rules"], frozen) else "and "
         return (
             f"The attacker knows the model, {limit}stops at the budget. One who goes further is not covered."

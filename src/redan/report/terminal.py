@@ -158,7 +158,11 @@ def padding_text(summary: AuditSummary) -> str:
         return ""
     size = found["malicious"]
     rows = f"all {size:,} rows" if size == summary["malicious"] else f"a sample of {size:,} rows"
-    through = ("at least " if found["open"] else "") + percent(found["missed"] + found["evaded"], size)
+    passing, within_budget = (counts["missed"] + counts["evaded"] for counts in (found, summary))
+    if passing * summary["malicious"] < within_budget * size:
+        # This attacker can do all that the audit's can, so only the sample can make it look weaker.
+        rows += f"; of all rows, it is {percent(within_budget, summary['malicious'])} or more"
+    through = ("at least " if found["open"] else "") + percent(passing, size)
     text = f"{through} get through if the attacker may instead add without limit ({rows})"
     text += f"; {percent(found['proven'], size)} are proven to stay caught"
     return text + (f", and {percent(found['open'], size)} are undecided" if found["open"] else "")
@@ -174,8 +178,8 @@ def reliance_text(summary: AuditSummary) -> str:
     moves = ", ".join(
         f"{shorten(column['name'], 60)} by {column['step']:g}" for column in found["columns"][:3]
     )
-    share = percent(found["broken"], found["rows"])
-    return f"at least {share} of proofs ({sampled}) fall if one frozen feature moves a little: {moves}"
+    share = ("at least " if found["broken"] < found["rows"] else "") + percent(found["broken"], found["rows"])
+    return f"{share} of proofs ({sampled}) fall if one frozen feature moves a little: {moves}"
 
 
 def _bound_answers(record: AuditRecord) -> list[tuple[str, str]]:
