@@ -156,7 +156,7 @@ def server(detector: ScanDetector) -> None:
     )
     for name, model in (
         ("default", detector),
-        ("trained on the first day", redan.scan_train(first).detector),
+        ("trained on the first day", redan.scan_train(first, jobs=1).detector),
     ):
         found = {alert["source"] for alert in redan.watch(model, second).alerts}
         items = redan.watch(model, [first, second], settings=home | {"digest_hours": 6}).alerts

@@ -78,6 +78,6 @@ def _validated(key: str, value: object, where: str) -> object:
         raise InputError(f"{where} has the unknown key {key!r}.{hint}")
     kind, wanted = checks[key]
     try:
-        return TypeAdapter(kind).validate_python(value)
+        return TypeAdapter(kind).validate_python(value)  # type: ignore[arg-type]
     except ValidationError as error:
         raise InputError(f"{where}: {key} has {error.errors()[0]['input']!r}. Give {wanted}.") from None

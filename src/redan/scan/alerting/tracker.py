@@ -6,9 +6,10 @@ Events are given in order of the log's time, so the blocks in which records come
 import json
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -99,8 +100,7 @@ class ScanTracker:
     def dump(self) -> str:
         """As JSON, all that it knows but `recent`."""
         scans = [
-            [key, *(getattr(scan, name) for name in _OpenScan.__slots__)]  # type: ignore[attr-defined]
-            for key, scan in self._open.items()
+            [key, *(getattr(scan, name) for name in _OpenScan.__slots__)] for key, scan in self._open.items()
         ]
         digest = [self._digest, self._digest_due, self._digest_parts]
         return json.dumps([scans, digest, self._clock, self._dropped_until])
@@ -142,7 +142,7 @@ class ScanTracker:
                     yield from self._begin(key, earlier + row, verdicts[row], now)
                 continue
             if failed or reason:
-                self._count(scan, *probe, reason=reason)
+                self._count(scan, probe, reason)
             if reason:
                 scan.last_alarm = now
                 self._open.move_to_end(key)
@@ -212,8 +212,8 @@ class ScanTracker:
         scan = self._open[key] = _OpenScan(alert, alert["ts"], alert["ts"], now, complete)
         *earlier, last = probes[list(_PROBE_FIELDS)].tolist()
         for probe in earlier:
-            self._count(scan, *probe, reason=0)
-        self._count(scan, *last, reason=int(verdict["reason"]))
+            self._count(scan, probe, reason=0)
+        self._count(scan, last, reason=int(verdict["reason"]))
         self.found[alert["severity"]] += 1
         if self._is_announced(scan):
             yield alert
@@ -221,10 +221,9 @@ class ScanTracker:
             next(iter(self._open.values())).complete = False
             yield from self._close_oldest()
 
-    def _count(
-        self, scan: _OpenScan, ts: float, high: int, low: int, proto: int, port: int, reason: int
-    ) -> None:
-        """Add a probe to the scan's extent."""
+    def _count(self, scan: _OpenScan, probe: Sequence[Any], reason: int) -> None:
+        """Add a probe, which has the `_PROBE_FIELDS`, to the scan's extent."""
+        ts, high, low, proto, port = probe
         scan.connections += 1
         scan.first = min(scan.first, ts)
         scan.last = max(scan.last, ts)
