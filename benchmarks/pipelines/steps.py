@@ -24,7 +24,7 @@ from sklearn.preprocessing import (
     TargetEncoder,
 )
 
-from benchmarks.support.workloads import NUMERIC_TABLES, Kind, Workload
+from benchmarks.support.workloads import NUMERIC_TABLES, Kind, Workload, workload
 
 # Numbers that name a category.
 CODES = make_column_selector("(?i)port$|^protocol$|^tcp_flags$|^dns_qtype$|^nb_subdomains$|^page_rank$")
@@ -82,11 +82,21 @@ def _fit(steps: Callable[[], list[Any]], model: Callable[[], Any], load: Workloa
     return make_pipeline(*steps(), model()).fit(load.X, load.y)
 
 
+def _addable_tokens(model: Any) -> dict[str, Any]:
+    """Hashing gets proofs only for tokens that the rules name. These are the benign apps'."""
+    if not isinstance(model[0], HashingVectorizer):
+        return {}
+    load = workload("tokens", False)
+    names = sorted(set(" ".join(load.X[load.y == 0]).split()))
+    return {"rules": {"default": "decrease", "features": [{"names": names, "allow": "both"}]}}
+
+
 KINDS = {
     f"{step}-{model}": Kind(
         partial(_fit, steps, MODELS[model]),
         tables=("tokens",) if step in VECTORIZERS else NUMERIC_TABLES,
         text=step == "target",
+        options=_addable_tokens,
     )
     for step, steps in (STEPS | VECTORIZERS).items()
     for model in MODELS

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 WORDS = np.array(["sms", "boot", "camera", "net", "wifi", "admin", "nfc", "gps"])
 SUBSETS = np.array(list(itertools.product((False, True), repeat=len(WORDS))))
 BUDGET = 2
+NAMED = {"default": "none", "features": [{"names": WORDS.tolist(), "allow": "both"}]}
 # With 16 buckets, some of the words share one.
 VECTORIZERS = {
     "counts": CountVectorizer(),
@@ -71,8 +72,48 @@ def assert_matches_brute_force(result, flagged_subsets):
 def test_a_list_of_documents(vectorizer, model):
     join = list if vectorizer == "hasher" else " ".join
     pipeline = trained(VECTORIZERS[vectorizer], model, documents(BITS, join))
-    result = redan.audit(pipeline, documents(BITS[:50], join), LABELS[:50], budget=BUDGET, jobs=1)
+    result = redan.audit(
+        pipeline, documents(BITS[:50], join), LABELS[:50], rules=NAMED, budget=BUDGET, jobs=1
+    )
     assert_matches_brute_force(result, pipeline.predict(documents(SUBSETS, join)) == 1)
+
+
+@pytest.mark.parametrize(
+    "rules", [None, {"default": "none", "features": [{"match": "*", "allow": "increase"}]}, NAMED]
+)
+def test_a_hashed_token_that_the_data_lacks_is_not_overlooked(rules):
+    pipeline = trained(VECTORIZERS["hashing"], "linear", documents(BITS))
+    rows = np.flatnonzero(~BITS[:, 2])[:40]
+    result = redan.audit(pipeline, documents(BITS[rows]), LABELS[rows], rules=rules, budget=BUDGET, jobs=1)
+    passing = SUBSETS[pipeline.predict(documents(SUBSETS)) == 0]
+    best = (passing != BITS[rows[result.rows["row"]], None]).sum(axis=2).min(axis=1)
+    assert "evaded" in result.rows["status"]
+    if rules is NAMED:
+        assert (result.rows["status"] == "proven").to_list() == (best > BUDGET).tolist()
+        assert (result.rows["lower"].to_numpy() <= best).all()
+        assert "camera" in str(result.rows["edits"].to_list())
+    else:
+        assert result.rows["lower"].max() == 0
+        assert "hashes any token" in result.record["model"]["no_form"]
+
+
+def test_removals_alone_are_proven_without_naming_hashed_tokens():
+    pipeline = trained(VECTORIZERS["hashing"], "linear", documents(BITS))
+    result = redan.audit(pipeline, documents(BITS), LABELS, rules={"default": "decrease"}, budget=1, jobs=1)
+    assert "proven" in result.rows["status"]
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
+def test_a_files_list_that_repeats_a_token_is_refused_if_the_model_counts(tmp_path, suffix):
+    path, lists = tmp_path / f"apps.{suffix}", documents(BITS, list)
+    lists[-1] += ["sms", "sms"]
+    frame = pl.DataFrame({"features": lists, "label": LABELS})
+    (frame.write_parquet if suffix == "parquet" else frame.write_ndjson)(path)
+    with pytest.raises(InputError, match="repeats a token"):
+        redan.predict(trained(VECTORIZERS["counts"], "linear", documents(BITS)), path)
+    binary = trained(VECTORIZERS["binary"], "linear", documents(BITS))
+    expected = binary.predict_proba(list(map(" ".join, lists)))[:, 1]
+    np.testing.assert_allclose(redan.predict(binary, path).rows["score"], expected)
 
 
 @pytest.mark.parametrize("container", ["pandas", "polars", "array", "csv", "parquet lists", "feature lists"])

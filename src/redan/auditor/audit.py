@@ -9,7 +9,7 @@ import numpy as np
 
 from redan.auditor import freezing, gate, padding, provenance, reliance
 from redan.auditor.baseline import GRANTED_ROWS, SAMPLED, BaselineScores, Chunk, granted_rows, score_baseline
-from redan.auditor.binding import bind_rules
+from redan.auditor.binding import bind_rules, unbounded_tokens
 from redan.auditor.comparison import require_comparable
 from redan.auditor.moving import mean_chances, refuse_fpr
 from redan.auditor.outside_check import OutsideCheck
@@ -136,7 +136,10 @@ def audit_table(
         for reading, baseline in zip(aligned.readings, baselines, strict=True)
     ]
     problem = Problem(threat, aligned.detector.score, None, threshold, budget, settings.effort, settings.seed)
-    audit = _Audit(runners, problem, settings, header, training_notes, container, earlier, with_reliance)
+    unbounded = unbounded_tokens(aligned.detector, written, threat)
+    audit = _Audit(
+        runners, problem, settings, header, training_notes, container, earlier, with_reliance, unbounded
+    )
     try:
         return audit.result()
     except NotLowerable as reason:
@@ -176,6 +179,8 @@ class _Audit:
     container: object
     earlier: Result | None
     with_reliance: bool
+    # Why the rules allow edits that no search covers, if they do.
+    unbounded: str | None
 
     @property
     def aligned(self) -> AlignedModel:
@@ -185,6 +190,8 @@ class _Audit:
         """Search, and write the record. With `no_form`, the reason for it, only the scores are used."""
         aligned, problem = self.aligned, self.problem
         searched = self._search(no_form)
+        if self.unbounded:
+            searched = searched.without_proofs(self.unbounded)
         out_of_time = self.runners[0].context.deadline.passed
         parts, outside, own_false_positives = self._checked_from_outside(searched)
         summary = self._summary(parts, own_false_positives)

@@ -1,7 +1,7 @@
 """Joining a model, a table and rules, so that all three speak of the same columns."""
 
 from redan.data.table import TableT
-from redan.models.detector import Options
+from redan.models.detector import Detector, Options
 from redan.models.inputs import AlignedModel, open_readings
 from redan.rules.check import check_rules
 from redan.rules.choose import RulesSource, choose, is_flow_preset
@@ -25,7 +25,32 @@ def bind_rules(
     described = aligned.with_columns(full.names).table if whole_record else aligned.table
     rules, source = choose(given, described, uncut=full)
     unread = mentioned(rules, full) - set(aligned.table.names)
+    prefixes = _hashed_prefixes(aligned.detector)
+    if new_tokens := sorted(name for name in _named(rules) - set(full.names) if name.startswith(prefixes)):
+        # A model that hashes tokens reads those that it is opened for.
+        return bind_rules(model, full.keep((*full.names, *new_tokens)), options, given)
     if unread or rules.actions:
         aligned = aligned.with_columns(sorted(unread), rules)
     threat = resolve(rules, aligned.table, source, uncut=full)
     return aligned, rules, check_rules(rules, threat, aligned.table, read=aligned.source, uncut=full)
+
+
+def unbounded_tokens(detector: Detector, rules: Rules, threat: Threat) -> str | None:
+    """Why nothing is proven, if the rules let an edit add any token to a model that hashes tokens."""
+    prefixes, named = _hashed_prefixes(detector), _named(rules)
+    addable = (name for name, rises in zip(threat.names, threat.increase, strict=True) if rises)
+    by_pattern = any(name.startswith(prefixes) and name not in named for name in addable)
+    if by_pattern or (prefixes and rules.default in ("both", "increase")):
+        return (
+            "it hashes any token, and only the data's tokens were tried. For proofs, list the tokens that "
+            'can be added under `names` in the rules, and write default = "none" or "decrease"'
+        )
+    return None
+
+
+def _hashed_prefixes(detector: Detector) -> tuple[str, ...]:
+    return tuple(tokenizer.prefix for tokenizer in detector.tokenizers if tokenizer.vocabulary is None)
+
+
+def _named(rules: Rules) -> set[str]:
+    return {name for entry in rules.features for name in entry.names}

@@ -59,6 +59,15 @@ class Searched:
     # Why the model has no converted form, if a search wanted one.
     no_form: str | None = None
 
+    def without_proofs(self, reason: str) -> "Searched":
+        """The same evasions, with no lower bounds."""
+
+        def unproven(part: Part) -> Part:
+            bounds = replace(part.outcome.bounds, lower=np.zeros_like(part.outcome.bounds.lower))
+            return replace(part, outcome=replace(part.outcome, bounds=bounds))
+
+        return Searched(Spool(map(unproven, self.parts)), replace(self.problem, lowered=None), reason)
+
 
 @dataclass(frozen=True)
 class SearchRunner:

@@ -151,6 +151,7 @@ class _ColumnPlan:
         self._profiles: dict[str, ColumnProfile] = {}
         self._in_every_frame: set[str] = set()
         self._rows = 0
+        self._lost_repeats = False
         # What the first column adds to each row's position, in each chunk. None where that varies.
         self._row_offsets: set[float | None] = set()
         self._row_number_column: str | None = None
@@ -176,6 +177,7 @@ class _ColumnPlan:
         in_frame = set(raw.frame.columns)
         self._in_every_frame = self._in_every_frame & in_frame if self._rows else in_frame
         self._rows += len(raw)
+        self._lost_repeats |= raw.lost_repeats
         return raw
 
     @property
@@ -234,6 +236,7 @@ class _ColumnPlan:
             parsed=raw.parsed,
             from_csv=raw.from_csv,
             implicit_zeros=raw.implicit_zeros,
+            lost_repeats=self._lost_repeats,
             index_base_open=raw.index_bases == {0, 1},
             zero_based=raw.index_bases == {0},
             layout=self._flows.layout.name if self._flows else None,

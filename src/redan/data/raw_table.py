@@ -38,6 +38,7 @@ class RawTable:
     # The rest are as in `BaseTable`.
     named: bool = True
     implicit_zeros: bool = False
+    lost_repeats: bool = False
     originals: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
     dtypes: Mapping[str, np.dtype] = field(default_factory=dict)
     parsed: bool = False

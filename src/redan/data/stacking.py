@@ -55,6 +55,7 @@ def stack(source: str, raw_tables: Iterable[RawTable]) -> RawTable:
         index_bases=frozenset.intersection(*index_bases) if index_bases else None,
         named=all(part.named for part in parts),
         implicit_zeros=implicit_zeros,
+        lost_repeats=any(part.lost_repeats for part in parts),
         dtypes=_common_dtypes(parts),
         parsed=any(part.parsed for part in parts),
         from_csv=any(part.from_csv for part in parts),

@@ -76,6 +76,8 @@ class BaseTable(ABC):
     from_csv: bool = False
     # True where the input lists only what a row has, so that any feature it never names is 0.
     implicit_zeros: bool = False
+    # True where a list of strings had one of them twice, which its 0/1 feature does not show.
+    lost_repeats: bool = False
     # The columns of documents whose tokens have become features.
     tokenised: frozenset[str] = frozenset()
     # True for an svmlight file that does not show whether its indices start at 0 or 1. It is read as 1.

@@ -38,6 +38,11 @@ def with_tokens(table: TableT, tokenizer: Tokenizer) -> TableT:
     column = _document_column(table, tokenizer)
     if column is None:
         _require_whole_names(table, tokenizer)
+        if table.lost_repeats and not tokenizer.binary:
+            raise InputError(
+                f"A list in {table.source} repeats a token. The model counts repeats, but a file's lists are "
+                "read as 0/1 features. Give the tokens as a column of text, or pass the lists in Python."
+            )
         return table
 
     def documents(chunk: Table) -> list[list[str]]:

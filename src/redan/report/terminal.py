@@ -340,7 +340,7 @@ def _notes(record: AuditRecord) -> Iterator[str]:
     elif disagreement_text(record) or record.get("stopped_early"):
         yield "Open is not safe."
     elif model["no_form"]:
-        yield "Bounds come only from trying the cheapest edits. Open is not safe."
+        yield "Any bounds come only from trying the cheapest edits. Open is not safe."
     elif summary["open"] > summary["unscored"]:
         yield f"Open is not safe. --effort {10 * record['effort']:g} searches ten times as long."
         if model.get("moves"):

@@ -79,6 +79,7 @@ def _with_string_lists(raw: RawTable, lists: list[pl.Series]) -> RawTable:
     """The strings of a column called `features` are whole names. Any other column's name is their prefix."""
     pieces = [sparse.csr_array(raw.block)] if raw.block_names else []
     names: list[str] = []
+    lost_repeats = False
     for column in lists:
         present = column.cast(pl.List(pl.String)).list.drop_nulls()
         lengths = present.list.len().fill_null(0).to_numpy().astype(np.int64)
@@ -86,10 +87,11 @@ def _with_string_lists(raw: RawTable, lists: list[pl.Series]) -> RawTable:
         if column.name.casefold() != "features":
             strings = f"{column.name}::" + strings
         X, distinct = multi_hot(strings, lengths, raw.source)
+        lost_repeats |= bool(X.sum() < len(strings))
         pieces.append(X)
         names += distinct
     if twice := set(names) & set(raw.columns):
         raise InputError(f"{raw.source} has {min(twice)!r} both as a column and in a list. Rename one.")
     X = sparse.hstack(pieces, format="csr")
     joined = RawTable.of_matrix(raw.source, X, [*raw.block_names, *names], raw.frame)
-    return replace(joined, implicit_zeros=True, dtypes=raw.dtypes)
+    return replace(joined, implicit_zeros=True, lost_repeats=lost_repeats, dtypes=raw.dtypes)

@@ -252,8 +252,6 @@ class _EstimatorReading:
             yield "The model detects outliers, which count as flagged. Its score is minus its decision value."
         else:
             yield from class_notes(self.labels, self.verdict.malicious)
-        if any(column.tokenizer.vocabulary is None for column in self.layout.tokens.values()):
-            yield "The model hashes any token, but an edit may add only one that some row of the data has."
         if self.zeros is not None and self.zeros.missing == self.scorer.needs_sparse:
             yield self.zeros.note
         if is_hard_vote(chain(self.model)[-1]) and not self.verdict.top_class:
