@@ -29,6 +29,7 @@ BENCHMARKS = {
     "hardening": "what hardened models are proven to detect",
     "protection": "repairs of flipped bits, and their cost",
     "scanners": "scanners against scan detectors",
+    "sensors": "the speed of `redan watch` on each sensor's log",
     "serve-soak": "the service through a killed worker and a Redis restart",
     "serve-throughput": "the service's requests a second, against plain FastAPI",
     "training": "training each kind of model on 58,975 columns",

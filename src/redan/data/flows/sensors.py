@@ -102,7 +102,7 @@ NFDUMP = Sensor(
     | _each_way("pkts", "ipkt", "opkt")
     | _each_way("bytes", "ibyt", "obyt"),
     one_way=True,
-    filler=re.compile(rb'^"?(Summary|No matching flows|flows\W+bytes\W|(\d+[,;\t]){5}\d+\W*$)'),
+    filler=re.compile(rb'^"?(Summary|No matching flows|flows\W+bytes\W|(\d+[", ;\t]+){5}\d+[^.:]*$)'),
     features=("td", "ipkt", "ibyt", "opkt", "obyt", "pr", "flg"),
 )
 # Later releases of nfdump 1.7 write fewer columns, under longer names.
