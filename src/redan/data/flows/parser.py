@@ -12,6 +12,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 import polars as pl
@@ -147,7 +148,8 @@ class LogParser:
 
     def _read_lines(self, text: bytes) -> LineBatch | None:
         first_line = self._next_line
-        self._next_line += text.count(b"\n")
+        # NumPy counts several times faster than `bytes.count`.
+        self._next_line += int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
         if self._expects_header and not text.isspace():
             header_lines = self._detect_header(text)
             text = text.split(b"\n", header_lines)[-1]
@@ -283,10 +285,11 @@ def _flow_events(text: bytes) -> tuple[bytes, Ints]:
     """Suricata's lines but for its other events, and the position of each among all."""
     assert SURICATA.filler is not None
     lines = io.BytesIO(text).readlines()
-    # The plain search is much the quicker.
-    is_other = SURICATA.filler.search
-    kept = [at for at, line in enumerate(lines) if b'"event_type":"flow"' in line or not is_other(line)]
-    return text if len(kept) == len(lines) else b"".join([lines[at] for at in kept]), np.array(kept, np.int64)
+    # Polars finds the usual spelling much sooner than a loop does.
+    is_kept = pl.Series(lines, dtype=pl.Binary).bin.contains(b'"event_type":"flow"').to_numpy(writable=True)
+    others = np.flatnonzero(~is_kept)
+    is_kept[others] = [not SURICATA.filler.search(lines[at]) for at in others.tolist()]
+    return text if is_kept.all() else b"".join(compress(lines, is_kept.tolist())), np.flatnonzero(is_kept)
 
 
 def _next_directive(text: bytes, start: int) -> int:

@@ -207,7 +207,8 @@ def log_text(path: Path, size: int) -> Iterator[bytes]:
 def _with_enough_lines(pieces: Iterator[bytes], lines: int) -> Iterator[bytes]:
     """The pieces, several at a time where lines are long. Each batch has a fixed cost, whatever it holds."""
     for piece in pieces:
-        yield b"".join([piece, *islice(pieces, min(lines // max(piece.count(b"\n"), 1), _MOST_JOINED))])
+        estimate = 1 + 16 * piece.count(b"\n", 0, len(piece) // 16)
+        yield b"".join([piece, *islice(pieces, min(lines // estimate, _MOST_JOINED))])
 
 
 def _parquet_as_csv(path: Path) -> Iterator[bytes]:
