@@ -75,8 +75,8 @@ def test_nothing_is_proven_even_where_nothing_passes():
 def test_the_page_leads_with_evasions_and_not_with_a_proof_that_was_never_sought(tmp_path):
     evaded = audit(out=tmp_path).summary["evaded"]
     page = (tmp_path / "report.html").read_text()
-    caught = "This detector catches 100% of the malicious rows."
-    assert f'<h1 class="long">{caught} {evaded} of {Y.sum()} caught rows were evaded' in page
+    assert evaded == Y.sum()
+    assert "<h1>An attacker with limited access got 100% of the malicious samples past" in page
     assert "never their absence" in page
     assert "proven to stay caught" not in page and "share proven" not in page
 

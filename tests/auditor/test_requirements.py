@@ -76,6 +76,14 @@ def test_a_model_of_other_columns_is_comparable_on_the_same_table_only():
         audit({"a": 1, "b": 1, "c": 1}, table(seed=1), baseline=before)
 
 
+def test_a_lower_threshold_fails_where_no_benign_row_shows_its_cost():
+    malicious = table().filter(label=1)
+    before = audit(GOOD, malicious)
+    assert audit(GOOD, malicious, baseline=before).passed
+    after = audit(GOOD, malicious, baseline=before, threshold=-1)
+    assert failed(after) == ["False positives, against the baseline"]
+
+
 def test_required_rates():
     assert audit(GOOD, require_detected=1, require_fpr=0.01).passed
     assert failed(audit(GOOD | {"c": 0}, require_detected=0.9)) == ["Detected, by family"]

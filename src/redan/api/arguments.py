@@ -106,7 +106,8 @@ def _stored_zeros(X: Matrix) -> dict[int, bool]:
 def _container(X: Any) -> Literal["array", "sparse", "pandas", "polars"]:
     if isinstance(X, pl.DataFrame | pl.LazyFrame):
         return "polars"
-    return "sparse" if sparse.issparse(X) else "pandas" if hasattr(X, "columns") else "array"
+    is_frame = hasattr(X, "iloc") and hasattr(X, "columns")
+    return "sparse" if sparse.issparse(X) else "pandas" if is_frame else "array"
 
 
 def labelled_table(

@@ -107,6 +107,11 @@ def _against_baseline(
     if result.summary["benign"]:
         counts = baseline.summary["false_positives"], result.summary["false_positives"]
         yield overall("false positives", _change_in_alarms(baseline.record, result.record), *counts)
+    elif result.threshold < baseline.threshold:
+        says = (
+            "The threshold is lower than the baseline's, and no benign row shows what that costs. Add some."
+        )
+        yield _check("false positives, against the baseline", False, says)
 
 
 def _change_in_alarms(before: AuditRecord, after: AuditRecord) -> PairedChange:

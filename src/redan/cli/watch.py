@@ -50,7 +50,7 @@ def watch(
     unset: common.Unset = None,
     trust_pickle: common.TrustPickle = False,
 ) -> None:
-    """Find port scans or flagged flows in a connection log, as JSON alerts."""
+    """Alert on port scans or flagged flows in a connection log."""
     keywords = common.keywords_of(locals(), "model", "logs")
     stop = Event()
     if follow:
