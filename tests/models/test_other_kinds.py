@@ -17,7 +17,7 @@ from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier
-from sklearn.neural_network import MLPRegressor
+from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.preprocessing import FunctionTransformer, MinMaxScaler, StandardScaler
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from support.exhaustive import assert_agrees, cheapest, every_row, random_rules
@@ -190,6 +190,17 @@ def test_linear_leaves_under_continuous_edits_with_missing_cells(seed):
     assert (result.rows["lower"].to_numpy() <= on_grid + 1e-9).all()
     assert (result.rows["status"] == "open").sum() <= 1
     assert (result.rows["status"] == "proven").any()
+
+
+def test_a_network_of_seven_logarithms_is_searched_by_splitting_them():
+    X = np.random.default_rng(0).lognormal(size=(200, 7))
+    y = (np.log(X) @ [1, -1, 1, -1, 1, -1, 1] > 0).astype(int)
+    network = MLPClassifier((8,), solver="lbfgs", max_iter=30, random_state=0)
+    model = fitted(make_pipeline(FunctionTransformer(np.log1p), network), X, y)
+    entry = {"match": "f*", "allow": "increase", "price": 5}
+    rows = audit(model, X[y == 1][:10], {"combine": "max", "features": [entry]}).rows
+    assert "open" not in rows["status"]
+    assert set(rows["attack"].drop_nulls()) == {"box-search"}
 
 
 def test_one_voters_imputer_does_not_fill_the_cells_of_anothers_linear_leaves():

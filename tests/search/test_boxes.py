@@ -353,6 +353,18 @@ def test_less_effort_only_weakens_the_bounds():
     assert (found.lower <= sampled(rng, problem, X)).all()
 
 
+def test_a_forest_on_few_columns_gives_open_rows_a_second_search():
+    rng = np.random.default_rng(0)
+    sample = rng.normal(size=(300, 5))
+    lowered = Lowered(random_forest(rng, sample, 60, 5))
+    problem, X = problem_of(plain_rules(5, "max"), lowered, sample, sample[:40], 0.3)
+    best = cheapest(problem, X, BoxSearch(problem)(X).proposals)
+    hurried = BoxSearch(replace(problem, effort=2e-3))
+    once, twice = hurried._search(X)[0].lower, hurried(X).lower
+    assert (twice <= best).all()
+    assert (twice > problem.budget).sum() > (once > problem.budget).sum()
+
+
 def test_sampling_on_scores_alone_comes_near_the_optimum():
     ratios = []
     for kind in ("forest", "tanh"):

@@ -15,6 +15,8 @@ from redan.search.sequence import SearchSequence
 
 # With up to this many free columns, splitting their ranges beats splitting a network's units.
 _FEW_COLUMNS = 6
+# The same where they pass through curves such as log1p, which only splitting their ranges straightens.
+_FEW_CURVED_COLUMNS = 10
 
 
 def plan(problem: Problem) -> Search:
@@ -114,10 +116,11 @@ def _network_search(problem: Problem, form: Dense | Linear) -> Search:
     exact = (
         isinstance(form, Linear) and len(form.layer.bias) == 1 and not (threat.constraints or threat.derived)
     )
-    if moving <= _FEW_COLUMNS and any(formula.linear() is None for _, formula in threat.derived):
+    is_curved = any(formula.linear() is None for _, formula in threat.derived)
+    if moving <= _FEW_COLUMNS and is_curved:
         # Where few columns drive such formulas, only splitting those columns makes the bounds meet.
         return BoxSearch(problem)
-    if moving <= _FEW_COLUMNS or exact:
+    if moving <= (_FEW_CURVED_COLUMNS if is_curved else _FEW_COLUMNS) or exact:
         return SearchSequence(problem, BoxSearch(problem), UnitSearch)
     units = UnitSearch(problem)
     return SearchSequence(problem, units, BoxSearch, only_failures=units.covers_rules)

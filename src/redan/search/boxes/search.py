@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -24,6 +25,8 @@ STEPS = 1e7
 GAP = 0.01
 # With fewer free columns than this, splitting the box is quicker than dual decomposition or `stages`.
 _MANY_COLUMNS = 8
+# On fewer, a row that trees leave open is searched again, with decomposition and this many times the work.
+_SECOND_EFFORT = 4
 # Bisections of the cost: for a linear model, whose bound is exact, and to find where a cell goes missing.
 _LINEAR_BISECTIONS = 40
 _MISSING_BISECTIONS = 30
@@ -36,7 +39,7 @@ class BoxSearch:
     batch = 128
     elastic = True
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, *, decompose: bool = False) -> None:
         lowered = problem.lowered
         if lowered is None or not packing.can_bound(lowered):
             raise ValueError("the model has no form that boxes can bound")
@@ -45,7 +48,7 @@ class BoxSearch:
         self.rules = CompiledRules(problem.threat, packing.columns_read(lowered))
         self.program = self.rules.program
         self.model = packing.pack(lowered, self.rules)
-        self.schedule = self._schedule(lowered.form)
+        self.schedule = self._schedule(lowered.form, decompose)
         # Each call works on a copy of its own, since several threads call at once.
         self._workspace = new_workspace(self.rules, self.model, self.schedule.decompose)
         state = self._workspace.state
@@ -57,7 +60,7 @@ class BoxSearch:
         if self._hubs.any() and others.sum() >= _MANY_COLUMNS:
             self._without_hubs = BoxSearch(replace(problem, threat=stages.freeze(problem.threat, self._hubs)))
 
-    def _schedule(self, form: Form) -> Schedule:
+    def _schedule(self, form: Form, decompose: bool) -> Schedule:
         program = self.program
         linear = isinstance(form, Linear) and len(form.layer.bias) == 1 and program.n_moving == program.n_free
         discrete = isinstance(form, Forest) or bool(program.rules["integer"][: program.n_free].all())
@@ -66,15 +69,30 @@ class BoxSearch:
             gap=GAP,
             exact=linear or discrete,
             bisections=_LINEAR_BISECTIONS if linear else 0,
-            decompose=len(self.model.trees.roots) > 0 and program.n_free >= _MANY_COLUMNS,
+            decompose=len(self.model.trees.roots) > 0 and (decompose or program.n_free >= _MANY_COLUMNS),
             seed=1 + (12345 + self.problem.seed) % (RNG_MODULUS - 1),
         )
+
+    @cached_property
+    def _second(self) -> "BoxSearch | None":
+        """The search of open rows. None under rules with ranges, which keep rows open whatever the work."""
+        problem = self.problem
+        if self.schedule.decompose or not len(self.model.trees.roots) or problem.threat.ranged:
+            return None
+        return BoxSearch(replace(problem, effort=_SECOND_EFFORT * problem.effort), decompose=True)
 
     def __call__(self, X: Matrix) -> Findings:
         """Search each of the flagged rows `X`."""
         findings, upper = self._search(X)
         rest = self._without_hubs
         budget = self.problem.budget
+        still_open = np.flatnonzero((findings.lower <= budget) & (upper > budget))
+        if len(still_open) and self._second:
+            more = self._second(X[still_open])
+            findings.lower[still_open] = np.maximum(findings.lower[still_open], more.lower)
+            return Findings(
+                findings.lower, Proposals.joined(findings.proposals, more.proposals_for(still_open))
+            )
         unclosed = np.flatnonzero((findings.lower <= budget) & (findings.lower < (1 - 2 * GAP) * upper))
         if rest is None or not len(unclosed):
             return findings
