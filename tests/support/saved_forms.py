@@ -23,7 +23,9 @@ from redan.models.forms import (
     Pool,
     Step,
 )
+from redan.models.forms.preprocessed import Argument, Preprocessed, Stage
 from redan.models.saved import Model
+from redan.rules.expressions import Polyline
 
 NAMES = ("a", "b", "c")
 SIGMOID = Link((Step("sigmoid"),))
@@ -57,7 +59,11 @@ def small_models():
     gates = np.linspace(-1, 1, 32).reshape(4, 8)
     steps = np.array([[2], [0], [1]]), np.ones((3, 1)), np.zeros((3, 1))
     lstm = Lstm(2 * gates[:1], gates[1:3], gates[3], np.array([3.0, -1.0]), -0.75, *steps, 3)
+    same = Argument(sparse.csr_array(np.eye(3)), np.zeros(3), 1e-15, np.zeros(3))
+    curve = Polyline(np.array([0.0, 0.5, 2.0]), np.array([0.0, 0.75, 1.0]))
+    stage = Stage((same,), np.zeros(3), 1e-15, np.zeros(3), "log1p(abs(x))", (curve,))
     forms = {
+        "preprocessed": Lowered(Preprocessed(3, np.arange(3), (stage,), np.arange(3, 6), dense), SIGMOID),
         "hmm": Lowered(Hmm(*chains, np.arange(3), 3), SIGMOID),
         "lstm": Lowered(lstm, SIGMOID),
         "kernel": Lowered(Kernel(near, np.array([-1.0, 2.0, -1.0, 0.5]), 0.125), SIGMOID),
