@@ -13,7 +13,7 @@ import numpy as np
 
 from redan.core.arrays import Bools, Floats, Ints, Matrix
 from redan.core.errors import ProofError
-from redan.models.parity import compare
+from redan.models.parity import compare, unscorable
 from redan.rules.edits import Applied, Proposals, apply
 from redan.rules.formulas import contradicted
 from redan.rules.ranges import worst_scores
@@ -136,6 +136,8 @@ def judge(problem: Problem, X: Matrix, findings: Findings, policy: Policy | None
     _require_consistent(lower, upper)
     # The rules do not describe a row whose own cells contradict a formula, so nothing is proven of it.
     lower = np.where(contradicted(problem.threat, X), 0.0, lower)
+    if problem.lowered is not None:
+        lower = np.where(unscorable(problem.lowered, X), 0.0, lower)
     return Bounds(np.minimum(lower, upper), upper, ruling.edits)
 
 

@@ -9,7 +9,17 @@ from typing import cast
 
 import numpy as np
 
-from redan.core.arrays import Bools, Floats, Ints, Matrix, cells_at, take_columns, with_cells, zero_one
+from redan.core.arrays import (
+    Bools,
+    Floats,
+    Ints,
+    Matrix,
+    cells_at,
+    stored_cells,
+    take_columns,
+    with_cells,
+    zero_one,
+)
 from redan.core.errors import InputError
 from redan.core.spool import join_rows
 from redan.models.codes import last_codes
@@ -66,13 +76,9 @@ def compare(lowered: Lowered, X: Matrix, scores: Floats, kind: str) -> None:
     """Raise NotLowerable if a library's score is outside the form's range. `kind` names the rows.
 
     NaN on either side is passed over, and no proof rests on it: a row that the library cannot score is
-    neither searched nor an evasion, and a search gives a lower bound of 0 where a form has no margin.
+    neither searched nor an evasion, and the referee drops the bound of a row that is `unscorable`.
     """
-    low, high = lowered.score_range(X)
-    unchecked = np.flatnonzero(np.isnan(low + high) & ~np.isnan(scores))
-    if len(unchecked):
-        skipping = replace(lowered, form=map_forms(_skipping_unread, lowered.form))
-        low[unchecked], high[unchecked] = skipping.score_range(X[unchecked])
+    low, high = _score_range(lowered, X)
     wrong = np.flatnonzero((scores < low) | (scores > high))
     if len(wrong):
         row = wrong[0]
@@ -80,6 +86,24 @@ def compare(lowered: Lowered, X: Matrix, scores: Floats, kind: str) -> None:
             f"its conversion disagrees with its own library on {len(wrong):,} of {len(scores):,} {kind} rows "
             f"({lowered.score(X[[row]])[0]:.9g} against {scores[row]:.9g})"
         )
+
+
+def unscorable(lowered: Lowered, X: Matrix) -> Bools:
+    """The rows whose missing or infinite cells leave the form no margin, so that it cannot be checked."""
+    found = np.zeros(X.shape[0], bool)
+    if X.dtype.kind == "f" and not np.isfinite(stored_cells(X)).all():
+        with np.errstate(invalid="ignore", over="ignore"):
+            rows = np.flatnonzero(~np.isfinite(X @ np.ones(X.shape[1])))
+        found[rows] = np.isnan(_score_range(lowered, X[rows])).any(axis=0)
+    return found
+
+
+def _score_range(lowered: Lowered, X: Matrix) -> tuple[Floats, Floats]:
+    low, high = lowered.score_range(X)
+    if len(unchecked := np.flatnonzero(np.isnan(low + high))):
+        skipping = replace(lowered, form=map_forms(_skipping_unread, lowered.form))
+        low[unchecked], high[unchecked] = skipping.score_range(X[unchecked])
+    return low, high
 
 
 @dataclass(frozen=True)
