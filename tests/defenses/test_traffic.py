@@ -111,7 +111,9 @@ def with_fragile_family(rows=2_500):
     return pl.concat([frame, small]).with_columns(kind=pl.Series(kind), label=np.r_[y, np.ones(70, np.int8)])
 
 
-def test_a_small_family_is_not_traded_for_proofs():
+def test_a_small_family_is_not_traded_for_proofs(monkeypatch):
+    # The floor is a claim about the default fit, not about the small one of the other tests.
+    monkeypatch.undo()
     frame = with_fragile_family()
     model = harden(frame, family="kind", rules=FLOW_RULES, budget=20)
     families = {family["name"]: family for family in model.report.record["families"]}

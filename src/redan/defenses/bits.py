@@ -10,7 +10,7 @@ from redan.core.arrays import Floats, Ints, Matrix, take_columns, to_csr
 from redan.defenses.learners import select_features
 from redan.defenses.task import Task
 from redan.models.forms import Form, Lowered
-from redan.rules.threat import Threat, settle
+from redan.rules.threat import UNLIMITED, Threat, settle
 from redan.training.traffic import rows_by_weight
 
 # Keeps a budget that buys a whole number of edits from rounding down to one fewer.
@@ -103,7 +103,7 @@ def _flip_prices(threat: Threat, budget: float) -> tuple[Floats, Floats]:
     """`Bits.add` and `Bits.remove`, for all of the threat's columns."""
     price = np.where(threat.free & (settle(threat.price) <= budget), threat.price**threat.exponent, np.inf)
     affordable = np.isfinite(price)
-    # Where only the dearest edit is paid for, or the budget buys them all, they can be had together.
-    if threat.combine == "max" or price[affordable].sum() <= budget**threat.exponent:
+    # Where only the dearest edit is paid for, or the budget has no limit, all can be had together.
+    if threat.combine == "max" or budget >= UNLIMITED:
         price = np.where(affordable, 0.0, np.inf)
     return np.where(threat.increase, price, np.inf), np.where(threat.decrease, price, np.inf)

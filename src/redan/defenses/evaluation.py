@@ -121,9 +121,9 @@ class HeldOutEvaluation:
         task.progress(stage, 1, 2)
         moved, moved_threshold = at_fpr(detector, test.X[benign], task.fpr)
         # A proof still holds at a lower threshold, and an evasion at a higher one.
-        known = {"lower": lower} if moved_threshold <= threshold else {"upper": upper}
+        settled = {"lower": lower} if moved_threshold <= threshold else {"upper": upper}
         lower_at_fpr = self._bounds(
-            moved, moved_threshold, task.budgets, **known if moved is detector else {}
+            moved, moved_threshold, task.budgets, **settled if moved is detector else {}
         )[0]
         task.progress(stage, 2, 2)
 

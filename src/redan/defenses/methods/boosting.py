@@ -51,7 +51,7 @@ def fit(task: Task, clean: float, reach: float = 1.0) -> Fit:
         learnt[:] = True
 
     emphasis = (task.detection_weights / task.weights)[malicious]
-    shares = [clean * emphasis, *[1 / len(task.budgets)] * len(task.budgets)]
+    box_weights = [clean * emphasis * weights, *[weights / len(task.budgets)] * len(task.budgets)]
     benign_weights = BENIGN_WEIGHT * len(malicious) / len(benign) * benign_weights
     forest = monotone_trees(
         task,
@@ -60,7 +60,7 @@ def fit(task: Task, clean: float, reach: float = 1.0) -> Fit:
         directions=np.concatenate([moving.astype(int), np.full(moving.sum(), -1)]),
         trees=TREES,
         leaves=LEAVES,
-        weights=np.concatenate([benign_weights[learnt], *(share * weights for share in shares)]),
+        weights=np.concatenate([benign_weights[learnt], *box_weights]),
     )
     # Both ends of a range become the column itself.
     lowered = Lowered(forest.remap(np.concatenate([kept, kept[moving]]), len(fill)), fill=fill)
