@@ -55,7 +55,7 @@ def one_way(flows: pl.DataFrame) -> pl.DataFrame:
     return both.with_columns(resp_pkts=0, resp_bytes=0)
 
 
-def written(flows: pl.DataFrame, sensor: sensors.Sensor, **changes: pl.Expr) -> pl.DataFrame:
+def written(flows: pl.DataFrame, sensor: sensors.SensorFormat, **changes: pl.Expr) -> pl.DataFrame:
     flows = flows.with_columns(**changes)
     return flows.select(**{name: field for field, name in sensor.columns.items() if field in flows})
 

@@ -6,7 +6,7 @@ from scipy import sparse
 from scipy.optimize import linprog
 
 from redan.defenses.bits import Bits
-from redan.defenses.methods.pieces import Part, PieceSet, PieceSettings, tangents, train, worst_case
+from redan.defenses.methods.pieces import PieceGroup, PieceSet, PieceSettings, tangents, train, worst_case
 
 
 def world(seed, prices, budget, width=10):
@@ -33,7 +33,7 @@ def test_the_worst_case_is_that_of_the_fractional_knapsack(prices, budget):
 
 def test_an_edit_that_costs_nothing_never_lowers_a_piece():
     bits, _ = world(1, (0, 1), 2)
-    parts = [Part(bits, np.ones(60), pieces=8)] * 2
+    parts = [PieceGroup(bits, np.ones(60), pieces=8)] * 2
     weights, _ = train(parts, np.arange(60), PieceSettings(epochs=5, mixing=0.2), seed=0)[1]
     assert (bits.add == 0).any() and (weights[bits.add == 0] >= 0).all() and (weights < 0).any()
     assert (bits.remove == 0).any() and (weights[bits.remove == 0] <= 0).all()

@@ -37,7 +37,7 @@ CURVE_ROWS = 400
 ALWAYS_AUDITED = 0.002
 
 
-class Judgement(NamedTuple):
+class Assessment(NamedTuple):
     """A detector's figures, and by family its detected and proven shares at equal false positives."""
 
     figures: HeldOutFigures
@@ -110,7 +110,7 @@ class HeldOutEvaluation:
         costs = settle(costs[(costs > 0) & (costs < UNLIMITED)])
         return sorted({*costs.tolist(), *task.budgets, UNLIMITED})
 
-    def judge(self, detector: Detector, threshold: float, stage: str) -> Judgement:
+    def judge(self, detector: Detector, threshold: float, stage: str) -> Assessment:
         """Audit the detector at its threshold, and at the one that the held-out benign rows would set."""
         task, test, sampled = self.task, self.test, self.sampled
         benign = np.flatnonzero(test.y == 0)
@@ -169,14 +169,14 @@ class HeldOutEvaluation:
                 ],
                 "detected_in_training": _share(known > threshold, task.occurrences * (task.table.y == 1)),
             }
-        return Judgement(
+        return Assessment(
             figures,
             detected=self.traffic.family_shares(detected_at_fpr),
             proven=audited.family_shares(lower_at_fpr > task.budget, self._stands_for(sampled)),
             repeats_detected=task.traffic.family_shares(known > threshold, task.traffic.repeated),
         )
 
-    def families(self, before: Judgement, after: Judgement, sizes: Mapping[str, int]) -> list[FamilyShares]:
+    def families(self, before: Assessment, after: Assessment, sizes: Mapping[str, int]) -> list[FamilyShares]:
         """Each family's figures, the largest first. `sizes` are their rows in all the data."""
         known = self.task.traffic
         assert known is not None

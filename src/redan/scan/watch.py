@@ -20,7 +20,7 @@ import numpy as np
 
 from redan.core.errors import InputError
 from redan.core.text import plural
-from redan.data.flows.sensors import Sensor
+from redan.data.flows.sensors import SensorFormat
 from redan.scan.alerting.alerts import ScanAlert
 from redan.scan.alerting.settings import WatchSettings
 from redan.scan.alerting.state import StateFolder
@@ -73,7 +73,7 @@ class Watcher:
         self,
         model: "ScanDetector | FlowModel | str | os.PathLike[str]",
         settings: WatchSettings | None = None,
-        sensor: Sensor | None = None,
+        sensor: SensorFormat | None = None,
     ) -> None:
         self._sensor = sensor
         self.detector = open_detector(model) if isinstance(model, str | os.PathLike) else model

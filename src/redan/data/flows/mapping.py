@@ -5,12 +5,12 @@ from pathlib import Path
 
 from redan.core import limits
 from redan.core.errors import InputError, listing, suggestion
-from redan.data.flows.sensors import FIELDS, SECONDS, Sensor
+from redan.data.flows.sensors import FIELDS, SECONDS, SensorFormat
 
 _CHOICES = {"sizes": ("payload", "ip", "frames"), "time_unit": tuple(SECONDS), "one_way": (False, True)}
 
 
-def read_mapping(path: Path) -> Sensor:
+def read_mapping(path: Path) -> SensorFormat:
     """The sensor that a TOML file describes."""
     try:
         limits.RULES_BYTES.check(path.stat().st_size, path)
@@ -32,4 +32,4 @@ def read_mapping(path: Path) -> Sensor:
     if absent := [key for key in needed if key not in written]:
         raise InputError(f"{path} lacks {listing(absent)}. Add a line for each.")
     settings = {key: written.pop(key) for key in _CHOICES if key in written}
-    return Sensor(name=str(path), columns=written, is_mapping=True, **settings)
+    return SensorFormat(name=str(path), columns=written, is_mapping=True, **settings)

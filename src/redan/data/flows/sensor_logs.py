@@ -9,7 +9,7 @@ from redan.core.errors import InputError
 from redan.data import roles
 from redan.data.flows.parser import EVE_NUMBERS, LogParser
 from redan.data.flows.records import PreparedFlows, column, start_times, with_text_as_numbers
-from redan.data.flows.sensors import Sensor, sensor_of
+from redan.data.flows.sensors import SensorFormat, sensor_of
 from redan.data.raw_table import RawTable
 
 # The features that may be text. Hexadecimal flags are so even where they look like numbers.
@@ -30,7 +30,7 @@ def read_events(source: str, chunks: Iterable[bytes]) -> Iterator[RawTable]:
         yield replace(RawTable.of_frame(source, frame), lines=batch.lines[is_flow.to_numpy()])
 
 
-def without_fillers(sensor: Sensor | None, chunks: Iterable[bytes]) -> Iterable[bytes]:
+def without_fillers(sensor: SensorFormat | None, chunks: Iterable[bytes]) -> Iterable[bytes]:
     """The text with an empty line for each that the sensor writes among its flows."""
     if sensor is None or (filler := sensor.filler) is None:
         return chunks

@@ -24,7 +24,7 @@ ETHERNET_HEADER, IP_HEADER, UDP_HEADERS, TCP_HEADERS = 14, 20, 28, 40
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sensor:
+class SensorFormat:
     """How one sensor writes a flow."""
 
     # Also the name of its rules preset.
@@ -80,7 +80,7 @@ def _each_way(name: str, orig: str, resp: str) -> dict[str, str]:
     return {f"orig_{name}": orig, f"resp_{name}": resp}
 
 
-SURICATA = Sensor(
+SURICATA = SensorFormat(
     name="suricata",
     columns={"ts": "flow.start", "end": "flow.end", "duration": "flow.age", "uid": "flow_id"}
     | _ends("src_ip", "src_port", "dest_ip", "dest_port", "proto")
@@ -95,7 +95,7 @@ SURICATA = Sensor(
         *("flow.bytes_toclient", "proto", "tcp.tcp_flags_ts", "tcp.tcp_flags_tc"),
     ),
 )
-NFDUMP = Sensor(
+NFDUMP = SensorFormat(
     name="nfdump",
     columns={"ts": "ts", "duration": "td", "orig_flags": "flg"}
     | _ends("sa", "sp", "da", "dp", "pr")
@@ -113,7 +113,7 @@ NFDUMP_SHORT = replace(
     | {"orig_pkts": "packets", "orig_bytes": "bytes"},
     features=("duration", "packets", "bytes", "proto", "flags"),
 )
-VPC = Sensor(
+VPC = SensorFormat(
     name="vpc",
     columns={"ts": "start", "end": "end", "orig_flags": "tcp-flags"}
     | _ends("srcaddr", "srcport", "dstaddr", "dstport", "protocol")
@@ -128,7 +128,7 @@ _NFSTREAM_COUNTS = (
     *("duration_ms", "packets", "bytes", *(f"{flag}_packets" for flag in FLAGS)),
     *(f"{name}_{series}" for series in ("ps", "piat_ms") for name in ("min", "mean", "stddev", "max")),
 )
-NFSTREAM = Sensor(
+NFSTREAM = SensorFormat(
     name="nfstream",
     columns={"ts": "bidirectional_first_seen_ms", "duration": "bidirectional_duration_ms", "uid": "id"}
     | _ends("src_ip", "src_port", "dst_ip", "dst_port", "protocol")
@@ -140,7 +140,7 @@ NFSTREAM = Sensor(
     time_unit="ms",
     features=("protocol", *(f"{scope}_{name}" for scope in NFSTREAM_SCOPES for name in _NFSTREAM_COUNTS)),
 )
-NF_V2 = Sensor(
+NF_V2 = SensorFormat(
     name="nf-v2",
     # Only the third version of these tables has times.
     columns={"ts": "FLOW_START_MILLISECONDS", "end": "FLOW_END_MILLISECONDS"}
@@ -150,7 +150,7 @@ NF_V2 = Sensor(
     | _each_way("flags", "CLIENT_TCP_FLAGS", "SERVER_TCP_FLAGS"),
     time_unit="ms",
 )
-UNSW_NB15 = Sensor(
+UNSW_NB15 = SensorFormat(
     name="unsw-nb15",
     columns={"ts": "Stime", "duration": "dur"}
     | _ends("srcip", "sport", "dstip", "dsport", "proto")
@@ -168,7 +168,7 @@ TON_IOT = {
 _MAX_COLUMNS = 200
 
 
-def sensor_of(header: Iterable[str]) -> Sensor | None:
+def sensor_of(header: Iterable[str]) -> SensorFormat | None:
     """The sensor that writes these columns, in their spelling."""
     header = list(header)
     for sensor in SENSORS if len(header) <= _MAX_COLUMNS else ():

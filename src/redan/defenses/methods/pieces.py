@@ -60,7 +60,7 @@ class PieceSet(NamedTuple):
         return Linear(Layer(self.weights.astype(F32).astype(float), self.bias.astype(F32).astype(float)))
 
 
-class Part(NamedTuple):
+class PieceGroup(NamedTuple):
     """The attacker that some pieces are trained against, and how much it counts to hold each row there."""
 
     bits: Bits
@@ -137,20 +137,20 @@ def fit(task: Task, mixing: float) -> Fit:
     return Fit(bits.widened(joined.form()), (unseen[:, 0] + offsets[:, None]).max(axis=0)[bits.y == 0])
 
 
-def parts_for(task: Task, bits: Bits, pieces: int) -> list[Part]:
+def parts_for(task: Task, bits: Bits, pieces: int) -> list[PieceGroup]:
     """One for no attacker, and one for each budget at which some feature is still worth reading."""
     no_edits = np.full(len(bits.kept), np.inf)
     unedited = replace(bits, add=no_edits, remove=no_edits, budget=0.0)
-    parts = [Part(unedited, task.detection_weights / task.weights, max(1, pieces // 2))]
+    parts = [PieceGroup(unedited, task.detection_weights / task.weights, max(1, pieces // 2))]
     for budget in task.budgets:
         attacker = bits.against(task.threat, budget)
         if ((attacker.add > 0) | (attacker.remove > 0)).any():
             size = pieces if budget == task.budget else max(1, pieces // 2)
-            parts.append(Part(attacker, np.ones(len(bits.y)), size))
+            parts.append(PieceGroup(attacker, np.ones(len(bits.y)), size))
     return parts
 
 
-def share_false_positives(parts: list[Part], unseen: Floats, fpr: float) -> Floats:
+def share_false_positives(parts: list[PieceGroup], unseen: Floats, fpr: float) -> Floats:
     """An offset for each part's scores, by coordinate ascent on the rows held at every budget for `fpr`."""
     bits = parts[0].bits
     weights = np.ones(len(bits.y)) if bits.weights is None else bits.weights
@@ -174,7 +174,7 @@ def share_false_positives(parts: list[Part], unseen: Floats, fpr: float) -> Floa
     return offsets
 
 
-def train(parts: list[Part], rows: Ints, settings: PieceSettings, seed: int) -> list[PieceSet]:
+def train(parts: list[PieceGroup], rows: Ints, settings: PieceSettings, seed: int) -> list[PieceSet]:
     """One set of pieces, part by part, fitted on these rows."""
     rng = np.random.default_rng(seed)
     attackers = [part.bits.take(rows) for part in parts]

@@ -18,7 +18,7 @@ Activation = Literal[
 NAMES: tuple[Activation, ...] = get_args(Activation)
 IDENTITY, RELU, TANH, SIGMOID, ABS, SQUARE, GELU, GELU_TANH, SILU, ELU, SOFTPLUS = range(11)
 EXP, LOG, SQRT, RSQRT, RECIPROCAL, DECAY, NORMAL_CDF, CODE, CUBE = range(11, 20)
-# Libraries approximate an activation to within this many roundings of its size. See `Shape`.
+# Libraries approximate an activation to within this many roundings of its size. See `CurveShape`.
 ROUNDINGS = 16
 _TINY = 1e-100
 # The constants of GELU's approximation by tanh.
@@ -26,7 +26,7 @@ _SCALE = (2 / np.pi) ** 0.5
 _CUBIC = 0.044715
 
 
-class Shape(NamedTuple):
+class CurveShape(NamedTuple):
     """What the bounds need to know of an activation f, beyond its values and slopes."""
 
     # It is convex between these two inputs, and concave outside them.
@@ -42,35 +42,35 @@ class Shape(NamedTuple):
     input_share: float = 0.0
 
 
-SHAPES: dict[Activation, Shape] = {
-    "identity": Shape(least_slope=1, most_slope=1),
-    "relu": Shape(least_slope=0, most_slope=1),
-    "tanh": Shape(convex_to=0, least_slope=0, most_slope=1, floor=1),
-    "sigmoid": Shape(convex_to=0, least_slope=0, most_slope=0.25, floor=1),
-    "abs": Shape(least_slope=-1, most_slope=1),
-    "square": Shape(),
-    "gelu": Shape(-(2**0.5), 2**0.5, least_slope=-0.129, most_slope=1.129, input_share=1),
-    "gelu_tanh": Shape(
+SHAPES: dict[Activation, CurveShape] = {
+    "identity": CurveShape(least_slope=1, most_slope=1),
+    "relu": CurveShape(least_slope=0, most_slope=1),
+    "tanh": CurveShape(convex_to=0, least_slope=0, most_slope=1, floor=1),
+    "sigmoid": CurveShape(convex_to=0, least_slope=0, most_slope=0.25, floor=1),
+    "abs": CurveShape(least_slope=-1, most_slope=1),
+    "square": CurveShape(),
+    "gelu": CurveShape(-(2**0.5), 2**0.5, least_slope=-0.129, most_slope=1.129, input_share=1),
+    "gelu_tanh": CurveShape(
         -1.4185040087908, 1.4185040087908, least_slope=-0.129, most_slope=1.129, input_share=1
     ),
-    "silu": Shape(-2.3993572805155, 2.3993572805155, least_slope=-0.1, most_slope=1.1, input_share=1),
-    "elu": Shape(least_slope=0, most_slope=1, floor=1),
-    "softplus": Shape(least_slope=0, most_slope=1, floor=1),
-    "exp": Shape(least_slope=0, floor=_TINY),
-    "log": Shape(convex_from=np.inf, least_slope=0, least_input=_TINY, floor=1),
-    "sqrt": Shape(convex_from=np.inf, least_slope=0, least_input=0),
-    "rsqrt": Shape(most_slope=0, least_input=_TINY),
-    "reciprocal": Shape(most_slope=0, least_input=_TINY),
+    "silu": CurveShape(-2.3993572805155, 2.3993572805155, least_slope=-0.1, most_slope=1.1, input_share=1),
+    "elu": CurveShape(least_slope=0, most_slope=1, floor=1),
+    "softplus": CurveShape(least_slope=0, most_slope=1, floor=1),
+    "exp": CurveShape(least_slope=0, floor=_TINY),
+    "log": CurveShape(convex_from=np.inf, least_slope=0, least_input=_TINY, floor=1),
+    "sqrt": CurveShape(convex_from=np.inf, least_slope=0, least_input=0),
+    "rsqrt": CurveShape(most_slope=0, least_input=_TINY),
+    "reciprocal": CurveShape(most_slope=0, least_input=_TINY),
     # exp(-z), level below 0: a radial kernel of the squared distance z.
-    "decay": Shape(convex_from=0, least_slope=-1, most_slope=0, floor=_TINY),
-    "normal_cdf": Shape(convex_to=0, least_slope=0, most_slope=0.4, floor=1),
+    "decay": CurveShape(convex_from=0, least_slope=-1, most_slope=0, floor=_TINY),
+    "normal_cdf": CurveShape(convex_to=0, least_slope=0, most_slope=0.4, floor=1),
     # abs, in a first layer that is right only where z is a whole number. See `models.codes`.
-    "code": Shape(least_slope=-1, most_slope=1),
-    "cube": Shape(convex_from=0, least_slope=0),
+    "code": CurveShape(least_slope=-1, most_slope=1),
+    "cube": CurveShape(convex_from=0, least_slope=0),
 }
-# The same by kind, with a column for each field of `Shape`.
+# The same by kind, with a column for each field of `CurveShape`.
 SHAPE_TABLE = np.array([SHAPES[name] for name in NAMES], np.float64)
-CONVEX_FROM, CONVEX_TO, LEAST_SLOPE, MOST_SLOPE, LEAST_INPUT, FLOOR, INPUT_SHARE = range(len(Shape._fields))
+CONVEX_FROM, CONVEX_TO, LEAST_SLOPE, MOST_SLOPE, LEAST_INPUT, FLOOR, INPUT_SHARE = range(SHAPE_TABLE.shape[1])
 
 
 def normal_cdf(z: Floats) -> Floats:

@@ -39,7 +39,7 @@ def hold(unit: str, *, whole: bool) -> Action:
 class Conversation:
     """What the rules know of a table's flows. Each formula is 1 for the rows of which it is true."""
 
-    # What the counts of bytes include, as in `Sensor`.
+    # What the counts of bytes include, as in `SensorFormat`.
     sizes: str
     both_ends: bool
     # None where the features do not show the protocol.

@@ -8,7 +8,7 @@ import numpy as np
 
 from redan.core.errors import InputError, listing
 from redan.data.flows import sensors
-from redan.data.flows.sensors import ACK, ETHERNET_HEADER, FLAGS, RST, SIDES, UDP_HEADERS, Sensor
+from redan.data.flows.sensors import ACK, ETHERNET_HEADER, FLAGS, RST, SIDES, UDP_HEADERS, SensorFormat
 from redan.data.table import BaseTable
 from redan.rules.presets import conversation as follows
 from redan.rules.presets.conversation import GET_PACKETS, SEND_BYTES, Conversation
@@ -155,7 +155,7 @@ def preset(name: str, table: BaseTable, *, both_ends: bool) -> Rules:
     return rules_for(sensor, table, both_ends=both_ends)
 
 
-def rules_for(sensor: Sensor, table: BaseTable, *, both_ends: bool) -> Rules:
+def rules_for(sensor: SensorFormat, table: BaseTable, *, both_ends: bool) -> Rules:
     """The rules for a sensor's records. The sensor may be a user's mapping."""
     form = FORMATS.get(sensor.name, _Format())
     found = sensor.in_spelling_of(feature_columns(table)).columns
@@ -213,7 +213,7 @@ def rules_for(sensor: Sensor, table: BaseTable, *, both_ends: bool) -> Rules:
     )
 
 
-def _sizes_shown(sensor: Sensor, table: BaseTable, columns: Mapping[str, str]) -> str:
+def _sizes_shown(sensor: SensorFormat, table: BaseTable, columns: Mapping[str, str]) -> str:
     """What the bytes include. Rows with small packets show a meter that was set to count fewer headers."""
     if not {"orig_bytes", "orig_pkts"} <= columns.keys():
         return sensor.sizes

@@ -23,7 +23,7 @@ from redan.data.flows.sensors import (
     TCP_HEADERS,
     TON_IOT,
     UDP_HEADERS,
-    Sensor,
+    SensorFormat,
 )
 from redan.data.flows.zeek import LABEL_JOINT
 from redan.data.labels import Labels, fold
@@ -112,7 +112,7 @@ def columns_by_field(header: Iterable[str], source: str) -> dict[str, str]:
     return found
 
 
-def sensor_in(header: Iterable[str], sensor: Sensor, source: str) -> Sensor:
+def sensor_in(header: Iterable[str], sensor: SensorFormat, source: str) -> SensorFormat:
     """The sensor in the header's spelling. A header that lacks a required field is refused."""
     found = sensor.in_spelling_of(header)
     # A user's mapping has no column to spare.
@@ -128,7 +128,7 @@ def sensor_in(header: Iterable[str], sensor: Sensor, source: str) -> Sensor:
 
 
 def to_records(
-    columns: Mapping[str, pl.Series], source: str, sensor: Sensor | None = None
+    columns: Mapping[str, pl.Series], source: str, sensor: SensorFormat | None = None
 ) -> tuple[Records, Bools]:
     """A record for each row of `columns`, which are by field, and which of the rows could be read.
 
@@ -178,7 +178,7 @@ def to_records(
     return records, readable
 
 
-def _fill_from_sensor(records: Records, columns: Mapping[str, pl.Series], sensor: Sensor) -> None:
+def _fill_from_sensor(records: Records, columns: Mapping[str, pl.Series], sensor: SensorFormat) -> None:
     """Put a sensor's duration in seconds, its sizes as those of IP packets, and its flags in the history."""
     records["duration"] *= SECONDS[sensor.time_unit]
     if "end" in columns:

@@ -13,7 +13,7 @@ from typing import IO, BinaryIO
 
 from redan.core.compression import decompressor_for
 from redan.core.errors import InputError
-from redan.data.flows.sensors import Sensor
+from redan.data.flows.sensors import SensorFormat
 from redan.data.streams import read_errors
 from redan.scan.logs.reading import (
     ENOUGH_LINES,
@@ -56,7 +56,7 @@ def follow(
     position: LogPosition | None = None,
     *,
     keep_cells: bool = False,
-    sensor: Sensor | None = None,
+    sensor: SensorFormat | None = None,
 ) -> Iterator[list[FlowBatch] | None]:
     """The flows from `position` on, without end. None says that there is nothing new just now.
 
@@ -98,7 +98,7 @@ def follow(
             yield batches
 
 
-def _remember_head(position: LogPosition, text: bytes, sensor: Sensor | None) -> None:
+def _remember_head(position: LogPosition, text: bytes, sensor: SensorFormat | None) -> None:
     """Keep the first lines of `text`, if they show a layout by themselves."""
     head = text[: text.rfind(b"\n", 0, _HEAD_BYTES) + 1]
     with suppress(InputError):

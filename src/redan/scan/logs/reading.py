@@ -17,7 +17,7 @@ from redan.core.text import plural
 from redan.data.flows import zeek
 from redan.data.flows.argus import EXPORT_COMMAND
 from redan.data.flows.parser import LineBatch, LogHeader, LogParser
-from redan.data.flows.sensors import SIDES, Sensor, sensor_of
+from redan.data.flows.sensors import SIDES, SensorFormat, sensor_of
 from redan.data.formats import parquet
 from redan.data.labels import AUTOMATIC, Labels
 from redan.data.reading import files_in
@@ -97,7 +97,7 @@ class ConnectionReader:
         labels: Labels | None = None,
         *,
         keep_cells: bool = False,
-        sensor: Sensor | None = None,
+        sensor: SensorFormat | None = None,
     ) -> None:
         self._mapping = self._sensor = sensor
         self._joiner = Joiner()
@@ -223,7 +223,7 @@ def _parquet_as_csv(path: Path) -> Iterator[bytes]:
         raise InputError(f"Cannot read {path} as Parquet: {first_line(error)}. Export it again.") from error
 
 
-def oldest_first(paths: Paths, sensor: Sensor | None = None) -> Sequence[Path]:
+def oldest_first(paths: Paths, sensor: SensorFormat | None = None) -> Sequence[Path]:
     """The files by the time of their first records, which names need not follow. A pipe keeps the order."""
 
     def start_time(path: Path) -> float:
@@ -244,7 +244,7 @@ def read_pieces(
     labels: Labels | None = None,
     *,
     keep_cells: bool = False,
-    sensor: Sensor | None = None,
+    sensor: SensorFormat | None = None,
 ) -> Iterator[FlowBatch]:
     """The records of finished logs, which may be compressed, in the order in which they stand."""
     files = log_files(paths)
@@ -265,7 +265,10 @@ def read_pieces(
 
 
 def read_log(
-    paths: Paths, labels: Labels = AUTOMATIC, counts: ReadCounts | None = None, sensor: Sensor | None = None
+    paths: Paths,
+    labels: Labels = AUTOMATIC,
+    counts: ReadCounts | None = None,
+    sensor: SensorFormat | None = None,
 ) -> Records:
     """All the records of finished logs, in order of time. A log with no labels counts as benign."""
     counts = counts or ReadCounts()

@@ -16,7 +16,7 @@ from redan.data.flows.sensors import (
     SYN,
     TCP_HEADERS,
     UDP_HEADERS,
-    Sensor,
+    SensorFormat,
     letters_of_bits,
 )
 from redan.scan.records import ConnState, Proto, Records, history_bits
@@ -99,7 +99,7 @@ def complete(records: Records, without_payload: Iterable[str]) -> None:
     records["state"] = np.select([is_tcp, is_udp], [found[which, 1], udp_states], ConnState.OTH)
 
 
-def infer_flags(records: Records, sensor: Sensor) -> None:
+def infer_flags(records: Records, sensor: SensorFormat) -> None:
     """Add, in place, the flags that the sensor does not record, as far as the packets' sizes show them."""
     packets = np.array([records[f"{side}_pkts"] for side in SIDES])
     sizes = np.array([records[f"{side}_ip_bytes"] for side in SIDES])

@@ -9,7 +9,7 @@ import numpy as np
 from redan.core.arrays import Bools, Ints
 from redan.core.errors import InputError, listing
 from redan.core.text import plural
-from redan.data.flows.sensors import Sensor
+from redan.data.flows.sensors import SensorFormat
 from redan.data.labels import AUTOMATIC, Labels
 from redan.scan import traffic
 from redan.scan.detection.memory import FailureMemory
@@ -126,7 +126,7 @@ def from_logs(
     labels: Labels = AUTOMATIC,
     seed: int = 0,
     split: Split = "time",
-    sensor: Sensor | None = None,
+    sensor: SensorFormat | None = None,
 ) -> ScanCorpus:
     """The user's records. Where they have no labelled scans, a day's worth of simulated ones is mixed in."""
     counts = ReadCounts()

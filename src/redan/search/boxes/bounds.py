@@ -11,12 +11,13 @@ A helper that takes `walk` or `crown` returns at once if that is None, so that t
 import numpy as np
 
 from redan.search.boxes import packing
-from redan.search.boxes.crown import CrownBuffers, backward_pass, fill_missing, forward_pass, output_range
+from redan.search.boxes.crown import backward_pass
 from redan.search.boxes.decomposition import decomposed_bound
 from redan.search.boxes.packing import PackedModel
 from redan.search.boxes.program import FormulaProgram
 from redan.search.boxes.registers import INF, Record, Records, helper, inlined
 from redan.search.boxes.trees import TreeWalk, forest_lower_bound, leaf_sum
+from redan.search.boxes.unit_ranges import CrownBuffers, fill_missing, forward_pass, output_range
 from redan.search.boxes.workspace import Workspace
 
 # A slack this large means sums near the end of float32's range, where a library may answer anything.

@@ -9,7 +9,7 @@ import numpy as np
 from redan.search.boxes.bounds import lower_bound
 from redan.search.boxes.branch import branch_and_bound, cap_below, record_point, set_reference, take_argmin
 from redan.search.boxes.costs import affordable_change, as_cost, as_term, edit_cost, min_cost, spare_within
-from redan.search.boxes.crown import CrownBuffers, fill_missing, input_gradient
+from redan.search.boxes.crown import input_gradient
 from redan.search.boxes.linear_bounds import back_substitute, minimise_linear
 from redan.search.boxes.packing import PackedModel
 from redan.search.boxes.points import INVALID, PASSES, classify_point, copy_point, point_cost, repair_point
@@ -27,6 +27,7 @@ from redan.search.boxes.registers import (
     set_interval,
     set_value,
 )
+from redan.search.boxes.unit_ranges import CrownBuffers, fill_missing
 from redan.search.boxes.workspace import Workspace
 
 RNG_MODULUS = 2**31 - 1

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from redan.core.arrays import Bools, Floats
-from redan.search.boxes.crown import CrownBuffers, new_crown_buffers
 from redan.search.boxes.packing import PackedModel
 from redan.search.boxes.program import CompiledRules
 from redan.search.boxes.registers import INTERVAL, Records, record_type
 from redan.search.boxes.trees import TreeWalk, new_tree_walk
+from redan.search.boxes.unit_ranges import CrownBuffers, new_crown_buffers
 
 # The scalars of one row's search.
 #   pass_margin      a margin up to this passes, however the library rounds its link

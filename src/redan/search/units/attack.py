@@ -13,7 +13,7 @@ from redan.search.relaxations import ABOVE
 from redan.search.units.dual import constraint_sum, pass_constraint_back
 from redan.search.units.inputs import best_value, input_step
 from redan.search.units.points import evaluate, nearest_value, offer_point, point_cost, reset_inputs
-from redan.search.units.workspace import Graph, Workspace, helper, kernel
+from redan.search.units.workspace import Graph, UnitWorkspace, helper, kernel
 
 # The last step's length, as a share of the radius.
 _LAST_LENGTH = 0.03
@@ -29,7 +29,7 @@ _MOST_TRIMS = 64
 
 
 @helper
-def _project(graph: Graph, ws: Workspace, spans: Records) -> None:
+def _project(graph: Graph, ws: UnitWorkspace, spans: Records) -> None:
     """Set each constraint's multiplier so that the inputs' best values meet it, and move the point there."""
     progress = ws.progress[0]
     for turn in range(_PROJECTION_SWEEPS * (len(spans) - graph.constraints)):
@@ -67,7 +67,7 @@ def _project(graph: Graph, ws: Workspace, spans: Records) -> None:
 
 
 @kernel
-def descend(graph: Graph, ws: Workspace, steps: int, length: float, limit: float) -> None:
+def descend(graph: Graph, ws: UnitWorkspace, steps: int, length: float, limit: float) -> None:
     """Attack from `ws.point`, within the cost `limit`. The first step is `length` times the radius."""
     progress = ws.progress[0]
     spans = ws.stack[len(ws.stack) - 1]
@@ -132,7 +132,7 @@ def descend(graph: Graph, ws: Workspace, steps: int, length: float, limit: float
 
 
 @kernel
-def trim(graph: Graph, ws: Workspace) -> None:
+def trim(graph: Graph, ws: UnitWorkspace) -> None:
     """Take back what the best sure evasion does not need, the changes that do least for their cost first."""
     progress = ws.progress[0]
     for j in range(graph.n_inputs):

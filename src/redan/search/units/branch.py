@@ -16,7 +16,7 @@ from redan.search.relaxations import ABOVE, BELOW
 from redan.search.units.dual import ascend, backward_pass, output_size, weighted_sum
 from redan.search.units.inputs import curve_at, input_cost, restrict_to_cap
 from redan.search.units.points import nearest_value, offer_point, reset_inputs
-from redan.search.units.workspace import Graph, Workspace, helper, inlined, kernel
+from redan.search.units.workspace import Graph, UnitWorkspace, helper, inlined, kernel
 
 # Why `branch_and_bound` returned.
 FINISHED, FOUND, STUCK, PAUSED = range(4)
@@ -37,7 +37,7 @@ _INPUT_WEIGHT = 0.2
 
 
 @inlined
-def _interval_sum(graph: Graph, ws: Workspace, node: Record) -> tuple[float, float]:
+def _interval_sum(graph: Graph, ws: UnitWorkspace, node: Record) -> tuple[float, float]:
     """A sum's range by interval arithmetic, as in `relaxations.add_input`. It keeps a variance positive."""
     if node.first < graph.n_inputs:
         return -INF, INF
@@ -53,7 +53,7 @@ def _interval_sum(graph: Graph, ws: Workspace, node: Record) -> tuple[float, flo
 
 
 @inlined
-def _set_scales(graph: Graph, ws: Workspace, spans: Records) -> None:
+def _set_scales(graph: Graph, ws: UnitWorkspace, spans: Records) -> None:
     """Set the typical size of each multiplier. A unit's adds up its paths to the outputs in squares."""
     for u in range(graph.constraints - 1, graph.n_inputs - 1, -1):
         node, span = ws.nodes[u], spans[u]
@@ -81,7 +81,7 @@ def _set_scales(graph: Graph, ws: Workspace, spans: Records) -> None:
 
 
 @kernel
-def start_search(graph: Graph, ws: Workspace, limits: Floats) -> bool:
+def start_search(graph: Graph, ws: UnitWorkspace, limits: Floats) -> bool:
     """Put the whole problem on the stack, with each unit's range from CROWN. False if one has no bound.
 
     `limits` has the least and the most of each constraint's sum.
@@ -139,7 +139,7 @@ def _is_bent(node: Record, span: Record) -> bool:
 
 
 @inlined
-def _tighten(graph: Graph, ws: Workspace, spans: Records) -> None:
+def _tighten(graph: Graph, ws: UnitWorkspace, spans: Records) -> None:
     """Shrink the range of each bent unit, by bounding the margin over its two outer parts.
 
     If the bound falls short by d, and the inner end of the part has the multiplier m, then only the values
@@ -167,7 +167,7 @@ def _tighten(graph: Graph, ws: Workspace, spans: Records) -> None:
 
 
 @inlined
-def _input_split(graph: Graph, ws: Workspace, j: int, span: Record) -> tuple[float, float]:
+def _input_split(graph: Graph, ws: UnitWorkspace, j: int, span: Record) -> tuple[float, float]:
     """What the bound loses by relaxing an input's whole numbers, flat price or curves; and where to cut."""
     node = ws.nodes[j]
     loss = node.mean_slope * abs(nearest_value(node, span, node.mean_value) - node.mean_value)
@@ -184,7 +184,7 @@ def _input_split(graph: Graph, ws: Workspace, j: int, span: Record) -> tuple[flo
 
 
 @inlined
-def _choose_split(graph: Graph, ws: Workspace, spans: Records) -> tuple[int, float]:
+def _choose_split(graph: Graph, ws: UnitWorkspace, spans: Records) -> tuple[int, float]:
     """The node whose relaxation costs the bound most, or -1; and where to split it."""
     best, most, best_cut = -1, 0.0, 0.0
     for j in range(graph.n_inputs):
@@ -213,7 +213,7 @@ def _choose_split(graph: Graph, ws: Workspace, spans: Records) -> tuple[int, flo
 
 
 @inlined
-def _split(graph: Graph, ws: Workspace, u: int, cut: float) -> None:
+def _split(graph: Graph, ws: UnitWorkspace, u: int, cut: float) -> None:
     """Replace the last subproblem by two. The one with the mean minimiser goes on top."""
     progress = ws.progress[0]
     node = ws.nodes[u]
@@ -239,7 +239,7 @@ def _split(graph: Graph, ws: Workspace, u: int, cut: float) -> None:
 
 
 @kernel
-def branch_and_bound(graph: Graph, ws: Workspace, work: float, steps: int, length: float) -> int:
+def branch_and_bound(graph: Graph, ws: UnitWorkspace, work: float, steps: int, length: float) -> int:
     """Go on with the stack until `progress.work` reaches `work`, or until it finds an evasion within the cap.
 
     The first subproblem gets these `steps` of ascent, of this `length`. STUCK means that the last one can be

@@ -11,7 +11,7 @@ from redan.core.arrays import Floats, Ints
 from redan.search.boxes.intervals import load_row, propagate_forward, reset_derived
 from redan.search.boxes.program import CompiledRules, FormulaProgram
 from redan.search.boxes.registers import INF, INTERVAL, Records, copy_intervals, kernel, set_interval
-from redan.search.units.workspace import Workspace
+from redan.search.units.workspace import UnitWorkspace
 
 # A formula's pieces, and the cells on each side of the old value, which narrow towards it.
 PIECES = 24
@@ -34,7 +34,7 @@ class Ramps:
         )
         self.pieces = int(self._rank.max(initial=0)) + 2
 
-    def tabulate(self, ws: Workspace, leak: float) -> None:
+    def tabulate(self, ws: UnitWorkspace, leak: float) -> None:
         """Turn the units, whose biases are set, into curves."""
         nodes, lines, size = ws.nodes, ws.lines, self.pieces
         bias = nodes["bias"][self.nodes]
@@ -63,7 +63,7 @@ class Formulas:
         self.sources, first, self._source_of = np.unique(sources, return_index=True, return_inverse=True)
         self._registers = rules.register[source_columns[first]]
 
-    def tabulate(self, ws: Workspace, cells: Floats, fill: Floats, cap: float) -> None:
+    def tabulate(self, ws: UnitWorkspace, cells: Floats, fill: Floats, cap: float) -> None:
         """Set the pieces for the edits of the row `cells` that cost at most `cap`."""
         ws.nodes["count"][self.sources] = PIECES
         inputs = ws.nodes[self.sources]
@@ -125,7 +125,7 @@ class Formulas:
                 high[curve] - ws.nodes[node]["bias"],
             )
 
-    def _cover_unedited(self, ws: Workspace, low: Floats, high: Floats) -> None:
+    def _cover_unedited(self, ws: UnitWorkspace, low: Floats, high: Floats) -> None:
         """A library rounds unedited curves too. That is noise, unless a piece has the old value for free."""
         inputs, bias = ws.nodes[self.sources[self._source_of]], ws.nodes["bias"][self.nodes]
         old = inputs["old"]

@@ -17,7 +17,7 @@ from redan.search import relaxations
 from redan.search.boxes.registers import INF, Record, Records
 from redan.search.relaxations import ABOVE, BELOW
 from redan.search.units.inputs import input_step
-from redan.search.units.workspace import Graph, Workspace, helper, inlined
+from redan.search.units.workspace import Graph, UnitWorkspace, helper, inlined
 
 # Multiply-adds in one step of work, and the steps that the line of a curved activation takes.
 OPERATIONS_PER_STEP = 32
@@ -117,7 +117,7 @@ def _relax(node: Record, span: Record, weight: float) -> None:
 
 @helper
 def backward_pass(
-    graph: Graph, ws: Workspace, spans: Records, objective: int, sign: float, stop: int
+    graph: Graph, ws: UnitWorkspace, spans: Records, objective: int, sign: float, stop: int
 ) -> float:
     """A lower bound on `sign` times the sum of the unit `objective`, given the spans before `stop`."""
     for u in range(max(stop, objective)):
@@ -173,7 +173,7 @@ def _adam(moments: Record, gradient: float) -> float:
 
 
 @inlined
-def _forward_pass(graph: Graph, ws: Workspace, spans: Records, share: float, length: float) -> None:
+def _forward_pass(graph: Graph, ws: UnitWorkspace, spans: Records, share: float, length: float) -> None:
     """Follow the lines from the minimiser, which gets this `share` in the means, and take Adam's step."""
     for j in range(graph.n_inputs):
         node = ws.nodes[j]
@@ -212,7 +212,7 @@ def _forward_pass(graph: Graph, ws: Workspace, spans: Records, share: float, len
 
 
 @helper
-def ascend(graph: Graph, ws: Workspace, spans: Records, steps: int, length: float) -> float:
+def ascend(graph: Graph, ws: UnitWorkspace, spans: Records, steps: int, length: float) -> float:
     """Raise the bound on the margin for this many steps, or until it shows that the subproblem stays flagged.
 
     Returns the bound for the slopes and multipliers that it leaves in `spans`.

@@ -19,7 +19,7 @@ from redan.search.boxes.registers import Records
 from redan.search.problem import Problem
 from redan.search.units.curves import PIECES, Formulas, Ramps
 from redan.search.units.linear_rules import LinearRules
-from redan.search.units.workspace import ENTRY, NODE, Graph, Workspace
+from redan.search.units.workspace import ENTRY, NODE, Graph, UnitWorkspace
 
 # A linear formula or a constraint may be off by this share of its terms, for tolerance and rounding.
 FORMULA_ERROR = 4e-12
@@ -192,7 +192,7 @@ class PackedGraph:
                     residuals[:, column] = np.abs(cells[:, column] - formula.evaluate(lambda j: cells[:, j]))
         return list(map(Row, cells, residuals, ~broken(self.threat, cells)))
 
-    def load(self, row: Row, ws: Workspace) -> Floats | None:
+    def load(self, row: Row, ws: UnitWorkspace) -> Floats | None:
         """Set the `nodes` for this row, and return the limits of the constraints' sums that a proof may use.
 
         None if a linear formula or an input of the network has no finite value there.
@@ -227,7 +227,7 @@ class PackedGraph:
             constraints["base_noise"] = self._sum_gross @ (FORMULA_ERROR * np.abs(fixed) + residuals)
         return self._load_limits(row, constraints)
 
-    def cover(self, row: Row, ws: Workspace, cap: float) -> None:
+    def cover(self, row: Row, ws: UnitWorkspace, cap: float) -> None:
         """Describe the non-linear derived columns for all edits that cost at most `cap`."""
         if self.formulas:
             self.formulas.tabulate(ws, row.cells, self.fill, cap)

@@ -9,7 +9,7 @@ import numpy as np
 
 from redan.search.boxes.costs import COST_ERROR
 from redan.search.boxes.registers import INF, Record, Records
-from redan.search.units.workspace import Graph, Workspace, helper, inlined
+from redan.search.units.workspace import Graph, UnitWorkspace, helper, inlined
 
 _MOST_TRIALS = 40
 # The first step from the last multiplier, as a factor. Each further one is the square of the last.
@@ -24,7 +24,7 @@ def input_cost(node: Record, value: float, exponent: int) -> float:
 
 
 @helper
-def restrict_to_cap(graph: Graph, ws: Workspace, spans: Records) -> bool:
+def restrict_to_cap(graph: Graph, ws: UnitWorkspace, spans: Records) -> bool:
     """Keep for each input what the cap can pay for. False if that leaves one of them no value."""
     for j in range(graph.n_inputs):
         node, span = ws.nodes[j], spans[j]
@@ -84,7 +84,7 @@ def _best_on_pieces(
 
 @inlined
 def best_value(
-    graph: Graph, ws: Workspace, span: Record, j: int, multiplier: float
+    graph: Graph, ws: UnitWorkspace, span: Record, j: int, multiplier: float
 ) -> tuple[float, float, float]:
     """The value of input j that minimises its term plus multiplier * cost; and that cost and term."""
     node, slope = ws.nodes[j], ws.slopes[j]
@@ -101,7 +101,7 @@ def best_value(
 
 
 @inlined
-def curve_at(ws: Workspace, u: int, value: float) -> tuple[float, float]:
+def curve_at(ws: UnitWorkspace, u: int, value: float) -> tuple[float, float]:
     """How far the curve u is from its bias where its input has this value, and the error of that."""
     node = ws.nodes[u]
     source = ws.nodes[node.source]
@@ -115,7 +115,7 @@ def curve_at(ws: Workspace, u: int, value: float) -> tuple[float, float]:
 
 
 @helper
-def _add_up_curves(graph: Graph, ws: Workspace, side: float) -> None:
+def _add_up_curves(graph: Graph, ws: UnitWorkspace, side: float) -> None:
     """Set each input's lines to its curves times their `sum_weight`, with their errors on that `side`."""
     for u in graph.curves:
         for line in ws.lines[ws.nodes[u].source]:
@@ -132,7 +132,7 @@ def _add_up_curves(graph: Graph, ws: Workspace, side: float) -> None:
 
 
 @helper
-def input_step(graph: Graph, ws: Workspace, spans: Records, side: float, precision: float) -> float:
+def input_step(graph: Graph, ws: UnitWorkspace, spans: Records, side: float, precision: float) -> float:
     """A lower bound on the sum of `ws.slopes` times the inputs' changes, and of the curves', within the cap.
 
     Sets `ws.values` to the minimiser of the convex relaxation, and `ws.trials[0]` to its costs. The

@@ -11,7 +11,7 @@ from redan.search import relaxations
 from redan.search.boxes.registers import INF, Record, Records
 from redan.search.units.dual import OPERATIONS_PER_STEP, constraint_sum, output_size, pass_back, weighted_sum
 from redan.search.units.inputs import curve_at, input_cost, restrict_to_cap
-from redan.search.units.workspace import Graph, Workspace, helper
+from redan.search.units.workspace import Graph, UnitWorkspace, helper
 
 # A constraint holds if it is off by at most this share of its terms, well within the referee's tolerance.
 _HOLDS = 2e-14
@@ -19,7 +19,7 @@ _REPAIR_SWEEPS = 8
 
 
 @helper
-def reset_inputs(graph: Graph, ws: Workspace, spans: Records) -> None:
+def reset_inputs(graph: Graph, ws: UnitWorkspace, spans: Records) -> None:
     """Give each input every value that the rules allow within the cap."""
     for j in range(graph.n_inputs):
         spans[j].low, spans[j].high, spans[j].stays = ws.nodes[j].least, ws.nodes[j].most, True
@@ -36,7 +36,7 @@ def nearest_value(node: Record, span: Record, value: float) -> float:
 
 
 @helper
-def point_cost(graph: Graph, ws: Workspace) -> float:
+def point_cost(graph: Graph, ws: UnitWorkspace) -> float:
     """The cost of the edit."""
     total = 0.0
     for j in range(graph.n_inputs):
@@ -68,7 +68,7 @@ def _shifted(node: Record, value: float, move: float, exactly: bool, cap: float)
 
 
 @helper
-def _repair(graph: Graph, ws: Workspace) -> bool:
+def _repair(graph: Graph, ws: UnitWorkspace) -> bool:
     """Shift inputs until the constraints hold, the cheapest first and none back. False if that fails."""
     for j in range(graph.n_inputs):
         ws.nodes[j].scratch = 0.0
@@ -99,7 +99,7 @@ def _repair(graph: Graph, ws: Workspace) -> bool:
 
 
 @helper
-def evaluate(graph: Graph, ws: Workspace) -> float:
+def evaluate(graph: Graph, ws: UnitWorkspace) -> float:
     """The margin at the point. Sets `ws.slopes` to its gradient."""
     for j in range(graph.n_inputs):
         ws.values[j] = ws.point[j]
@@ -126,7 +126,7 @@ def evaluate(graph: Graph, ws: Workspace) -> float:
 
 
 @helper
-def _margin_noise(graph: Graph, ws: Workspace) -> float:
+def _margin_noise(graph: Graph, ws: UnitWorkspace) -> float:
     """After `evaluate`, how far rounding may move the margin, to first order."""
     total = 0.0
     for u in range(graph.constraints):
@@ -143,7 +143,7 @@ def _margin_noise(graph: Graph, ws: Workspace) -> float:
 
 
 @helper
-def offer_point(graph: Graph, ws: Workspace) -> float:
+def offer_point(graph: Graph, ws: UnitWorkspace) -> float:
     """Repair the point, `evaluate` it, and keep it if it is the cheapest that surely passes, or that may."""
     progress = ws.progress[0]
     valid = _repair(graph, ws)

@@ -15,7 +15,7 @@ from redan.search.units import solver
 from redan.search.units.attack import descend, trim
 from redan.search.units.branch import FINISHED, FOUND, PAUSED, STUCK, branch_and_bound, start_search
 from redan.search.units.graph import PackedGraph, Row
-from redan.search.units.workspace import Workspace
+from redan.search.units.workspace import UnitWorkspace
 
 # The work that a row may take at effort 1: to close its gap, and while the budget itself is undecided.
 STEPS = 1e7
@@ -54,11 +54,11 @@ def _cost_unit(inputs: Records) -> float:
     return float(np.gcd.reduce(millionths.round().astype(np.int64))) / 1e6
 
 
-class RowSearch:
+class UnitRowSearch:
     """The search of the row that is loaded in `ws`, under these `limits` on the constraints' sums."""
 
     def __init__(
-        self, problem: Problem, packed: PackedGraph, ws: Workspace, row: Row, limits: Floats
+        self, problem: Problem, packed: PackedGraph, ws: UnitWorkspace, row: Row, limits: Floats
     ) -> None:
         self.problem, self.packed, self.ws, self.row, self.limits = problem, packed, ws, row, limits
         self.graph = packed.graph

@@ -7,7 +7,7 @@ from redan.models.forms import Dense, Linear
 from redan.rules.edits import Proposals
 from redan.search.problem import Findings, Problem, reported_bounds
 from redan.search.units.graph import PackedGraph
-from redan.search.units.row_search import RowSearch
+from redan.search.units.row_search import UnitRowSearch
 from redan.search.units.tangents import tangent_points
 from redan.search.units.workspace import new_workspace
 
@@ -36,7 +36,7 @@ class UnitSearch:
         ws = new_workspace(packed.graph, packed.nodes, packed.entries)
         for i, row in enumerate(packed.rows(X) if packed.graph.n_inputs else ()):
             if (limits := packed.load(row, ws)) is not None:
-                search = RowSearch(self.problem, packed, ws, row, limits)
+                search = UnitRowSearch(self.problem, packed, ws, row, limits)
                 lower[i] = search.run()
                 points = search.points()
                 if packed.rules.tangents and lower[i] <= self.problem.budget:

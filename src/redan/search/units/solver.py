@@ -8,13 +8,13 @@ import numpy as np
 from scipy import sparse
 
 from redan.core.arrays import Floats, Matrix
-from redan.search.units.workspace import Graph, Workspace
+from redan.search.units.workspace import Graph, UnitWorkspace
 
 _MOST_ITERATIONS = 20_000
 _MOST_NODES = 300
 
 
-def suits(graph: Graph, ws: Workspace) -> bool:
+def suits(graph: Graph, ws: UnitWorkspace) -> bool:
     """Whether the row's problem is a mixed-integer linear program in the inputs alone."""
     return graph.outputs == graph.n_inputs and graph.exponent < 2 and not ws.nodes["flat_price"].any()
 
@@ -22,7 +22,7 @@ def suits(graph: Graph, ws: Workspace) -> bool:
 class LinearProgram:
     """The variables are each input's increase, each input's decrease, the cost, and the margin."""
 
-    def __init__(self, graph: Graph, ws: Workspace, limits: Floats) -> None:
+    def __init__(self, graph: Graph, ws: UnitWorkspace, limits: Floats) -> None:
         self.graph, self.ws = graph, ws
         n = graph.n_inputs
         self._inputs = inputs = ws.nodes[:n]

@@ -12,7 +12,7 @@ import numpy as np
 from redan.core.arrays import Floats
 from redan.search.units.attack import descend
 from redan.search.units.graph import STRICTLY, PackedGraph, Row
-from redan.search.units.workspace import Workspace
+from redan.search.units.workspace import UnitWorkspace
 
 # For each round, how far past the threshold it aims, as a share of the unedited row's distance from it.
 _OVERSHOOTS = (0.0, 0.0, 0.003, 0.01, 0.03, 0.1)
@@ -22,7 +22,7 @@ _NEWTON_STEPS = 2
 _STEP = 1e-6
 
 
-def _linearise(packed: PackedGraph, ws: Workspace, row: Row) -> None:
+def _linearise(packed: PackedGraph, ws: UnitWorkspace, row: Row) -> None:
     """Set the tangents at `ws.point`, and the point's derived inputs to their true values."""
     threat, graph, point = packed.threat, packed.graph, ws.point
     inputs = ws.nodes[: graph.n_inputs]
@@ -66,7 +66,7 @@ def _linearise(packed: PackedGraph, ws: Workspace, row: Row) -> None:
         node["most"] = -STRICTLY if rule.comparison == "<" else 0
 
 
-def tangent_points(packed: PackedGraph, ws: Workspace, row: Row, limit: float) -> Iterator[Floats]:
+def tangent_points(packed: PackedGraph, ws: UnitWorkspace, row: Row, limit: float) -> Iterator[Floats]:
     """Points within the cost `limit` that may pass and keep the rules. It leaves `ws` unfit for a proof."""
     graph, progress = packed.graph, ws.progress[0]
     ws.point[:] = ws.nodes["old"][: graph.n_inputs]

@@ -22,9 +22,9 @@ inlined = jit.inlined
 #   price, flat_price, integer, old   an input's rules, and its unedited value
 #   least, most    where an edit may set an input; a unit's extreme values; an evasion's limits on a sum
 #   kind, leak     a unit's activation
-#   start, count   a sum's place in `Graph.weights` or `Workspace.entries`; `count` is also an input's pieces
+#   start, count   a sum's place in `Graph.weights` or `ws.entries`; `count` is also an input's pieces
 #   first          the first node that a unit reads; an input that turns a constraint off while it is 0, or -1
-#   source, table  for a curve, its input (-1 for any other node), and its row in `Workspace.pieces`
+#   source, table  for a curve, its input (-1 for any other node), and its row in `ws.pieces`
 #   influence      for a curve, the sum of its squared weights in the next layer
 #   bias           the constant in a sum, with the frozen columns
 #   base_noise     the most that rounding moves that constant, and `noise` the whole sum within the cap
@@ -97,7 +97,7 @@ class Graph(NamedTuple):
     n_pieces: int
 
 
-class Workspace(NamedTuple):
+class UnitWorkspace(NamedTuple):
     """Everything that the search of a row writes to. The kernels call it `ws`."""
 
     # One PROGRESS.
@@ -125,11 +125,11 @@ class Workspace(NamedTuple):
     best: Floats
 
 
-def new_workspace(graph: Graph, nodes: Records, entries: Records) -> Workspace:
+def new_workspace(graph: Graph, nodes: Records, entries: Records) -> UnitWorkspace:
     """A blank workspace, with its own copy of the `nodes` and `entries`."""
     size = len(nodes)
     depth = int(np.clip(_STACK_SPANS // size, *_STACK_DEPTHS))
-    return Workspace(
+    return UnitWorkspace(
         progress=np.zeros(1, PROGRESS),
         nodes=nodes.copy(),
         entries=entries.copy(),
