@@ -79,8 +79,8 @@ def paths_in(X: object) -> list[Path]:
 
 def documents_or(X: object, y: object) -> object:
     """`X`, or its column of documents. Files bring their own labels, so strings with a `y` name none."""
-    has_strings = y is not None and isinstance(X, list | tuple) and len(X) and isinstance(X[0], str)
-    documents = as_documents(X) if has_strings and not os.path.exists(X[0]) else None
+    first = X[0] if y is not None and isinstance(X, list | tuple) and len(X) else None
+    documents = as_documents(X) if isinstance(first, str) and not os.path.exists(first) else None
     return X if documents is None else documents
 
 

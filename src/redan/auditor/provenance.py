@@ -42,7 +42,7 @@ def digests(aligned: AlignedModel, baseline: BaselineScores, rules: Rules) -> Di
 def reading_key(reading: AlignedModel) -> list[object]:
     """How the model was read, so that one reading's journal is never taken for another's."""
     options = reading.options
-    choices = [options.zeros, options.rounds, options.precision, options.unset]
+    choices: list[object] = [options.zeros, options.rounds, options.precision, options.unset]
     choices += [options.objective, options.base_score]
     types = sorted(map(str, set(options.data.dtypes.values())))
     return [_own_version(), *choices, options.malicious, options.benign, types, reading.detector.notes]

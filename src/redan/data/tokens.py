@@ -21,7 +21,7 @@ class Tokenizer:
 
     # The column's name. It is None if the model takes nothing but the documents.
     column: str | None
-    split: Callable[[object], Iterable[str]]
+    split: Callable[[Iterable[str]], Iterable[str]]
     # The tokens that the model knows. It is None if every token counts.
     vocabulary: Collection[str] | None
     # Whether a token counts once, however often it occurs.

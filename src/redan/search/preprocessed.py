@@ -136,7 +136,8 @@ class PreprocessedSearch:
         rows = self._derive(X)
         errors = self._errors(rows, self._fixed)
         is_known = np.isfinite(errors)
-        return np.hstack([rows, rows[:, self._fixed], np.where(is_known, errors, 0.0)]), is_known.all(axis=1)
+        widened_rows = np.hstack([rows, rows[:, self._fixed], np.where(is_known, errors, 0.0)])
+        return widened_rows, np.all(is_known, axis=1)
 
     def _restated(self, threat: Threat, substitute: Callable[[Form, Ints], Form]) -> Problem:
         """The problem over all the columns. `substitute` gives the form for an inner one and its inputs."""
@@ -167,7 +168,8 @@ class PreprocessedSearch:
     def _numbers(self) -> Search:
         formulas = dict(self._formulas)
         for column, value, error in zip(self._fixed.tolist(), self._value, self._error, strict=True):
-            formulas[column] = rounded(*(Expression("column", column=int(each)) for each in (value, error)))
+            cell, bound = (Expression("column", column=int(each)) for each in (value, error))
+            formulas[column] = rounded(cell, bound)
 
         def substitute(form: Form, inputs: Ints) -> Form:
             if isinstance(form, _TREES):
@@ -216,7 +218,7 @@ class PreprocessedSearch:
     def _is_exact_for_trees(self, rows: Floats) -> Bools:
         """Whether the fixed columns that trees read have no error, which a search of flips cannot carry."""
         read = [self._inputs[id(form)] for form in self._leaves if isinstance(form.inner, _TREES)]
-        return ~rows[:, self._error[np.isin(self._fixed, np.concatenate([[], *read]))]].any(axis=1)
+        return ~np.any(rows[:, self._error[np.isin(self._fixed, np.concatenate([[], *read]))]], axis=1)
 
 
 def shared_out(X: Matrix, shares: list[tuple[Ints | Bools, Callable[[Matrix], Findings]]]) -> Findings:

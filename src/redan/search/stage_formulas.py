@@ -135,10 +135,14 @@ def _scaled(feature: Expression, weight: float, error: float) -> Expression:
 def widened(threat: Threat, formulas: Mapping[int, Expression], frozen: int) -> Threat:
     """The rules, with a further column for each of `formulas`, and then `frozen` more."""
     count = len(formulas) + frozen
-    zeros = ("increase", "decrease", "price", "flat_price", "binary", "integer")
     return replace(
         threat,
-        **{name: np.pad(getattr(threat, name), (0, count)) for name in zeros},
+        increase=np.pad(threat.increase, (0, count)),
+        decrease=np.pad(threat.decrease, (0, count)),
+        price=np.pad(threat.price, (0, count)),
+        flat_price=np.pad(threat.flat_price, (0, count)),
+        binary=np.pad(threat.binary, (0, count)),
+        integer=np.pad(threat.integer, (0, count)),
         names=(*threat.names, *(f"output {k} of the model's steps" for k in range(count))),
         low=np.pad(threat.low, (0, count), constant_values=-np.inf),
         high=np.pad(threat.high, (0, count), constant_values=np.inf),

@@ -123,7 +123,7 @@ class NetworkEngine:
             flat += [weights.T.ravel(), layer.after.bias + layer.rescale(shift)]
         layers = [layer.after for layer in self.layers[tensor_id:]]
         sizes = np.array([len(layer.bias) for layer in layers])
-        kinds = np.array([_ACTIVATIONS[layer.activation] for layer in layers])
+        kinds = np.array([_ACTIVATIONS[str(layer.activation)] for layer in layers])
         return sizes, kinds, np.array([layer.leak for layer in layers], np.float64), np.concatenate(flat)
 
     def place(self, tensor_id: int, index: int) -> dict[str, int]:

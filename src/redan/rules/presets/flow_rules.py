@@ -178,7 +178,7 @@ def holds(
 
     It is None if the column is not a feature.
     """
-    if column in table.categories:
+    if column is not None and column in table.categories:
         return " + ".join(f"old(`{name}`)" for name in indicators(table, column, test)) or "0"
     if column in table.position and numbers and column not in table.gaps:
         return " + ".join(f"when(abs(old(`{column}`) - {number}), 0, 1)" for number in numbers)

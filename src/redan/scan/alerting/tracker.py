@@ -257,8 +257,8 @@ class ScanTracker:
         if self._settings.digest_hours and scan.connections > scan.digested:
             scan.digested = scan.connections
             alert = scan.alert
-            ends = {"source": str(alert["source"]), "target": alert["target"]}
-            self._digest.append(DigestEntry(**ends, severity=alert["severity"], **scan.extent()))  # type: ignore[typeddict-item]
+            source, target, severity = str(alert["source"]), alert["target"], alert["severity"]
+            self._digest.append({"source": source, "target": target, "severity": severity, **scan.extent()})
             if len(self._digest) >= _DIGEST_ENTRIES:
                 yield self._take_digest(now)
 

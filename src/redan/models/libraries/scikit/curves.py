@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import special
 from sklearn import config_context
 
@@ -87,14 +88,14 @@ def function(step: Estimator, columns: Columns) -> Columns:
     return after.through(own_arithmetic) if apply in _RISING else after
 
 
-def _clip(columns: Columns, low: object, high: object) -> Columns:
+def _clip(columns: Columns, low: ArrayLike | None, high: ArrayLike | None) -> Columns:
     bounds = (-np.inf if low is None else low, np.inf if high is None else high)
     lows, highs = (np.broadcast_to(np.asarray(bound, np.float64), len(columns)) for bound in bounds)
     # Only Python's own numbers leave float32 cells in their type, and are themselves rounded to it.
     is_weak = all(type(bound) in (int, float) for bound in bounds)
     is_single = (columns.dtypes == np.dtype(np.float32)) & is_weak
     lows, highs = (np.where(is_single, bound.astype(np.float32), bound) for bound in (lows, highs))
-    dtypes = np.array([np.clip(np.ones(1, dtype), *bounds).dtype for dtype in columns.dtypes], object)
+    dtypes = np.array([np.clip(np.ones(1, dtype), *bounds).dtype for dtype in columns.dtypes], np.object_)
     after = with_stage(columns, lambda: stage_of(columns, CLIP, (lows, highs)), keeps_order=True)
     return replace(after, dtypes=dtypes).through(lambda at, values: np.clip(values, lows[at], highs[at]))
 

@@ -209,10 +209,12 @@ def _looked_up(
     weights = sparse.csc_array((differences, features, starts), shape=(before.features.count, len(lookups)))
     shift = np.nan_to_num([lookup.default for lookup in lookups])
     has_gaps = np.array([np.isnan([*lookup.values, lookup.default]).any() for lookup in lookups])
+    nonlinear = np.array([f"that gives {name!r} missing codes" for name in names], object)
+    nonlinear[~has_gaps] = None
     columns = replace(
         before.of_features(names, np.full(len(lookups), -1)),
         coded=coded,
-        nonlinear=np.where(has_gaps, [f"that gives {name!r} missing codes" for name in names], None),
+        nonlinear=nonlinear,
         weights=weights,
         gross=abs(weights),
         shift=shift,
@@ -222,11 +224,10 @@ def _looked_up(
     is_long = np.array([len(lookup.keys) > as_tables for lookup in lookups])
     for keeps_order, chosen in ((True, numeric & ~is_long), (False, numeric & is_long)):
         if len(index := np.flatnonzero(chosen)):
-            build = partial(_lookup_tables, before.features, coded[index])
+            own = [lookups[column] for column in index]
+            build = partial(_lookup_tables, before.features, own)
             tables = with_stage(columns.take(index), build, keeps_order=keeps_order)
-            columns = columns.replaced(
-                index, fill_missing(tables, np.array([one.missing for one in coded[index]]))
-            )
+            columns = columns.replaced(index, fill_missing(tables, np.array([one.missing for one in own])))
     return columns
 
 

@@ -76,11 +76,13 @@ def vectorize(step: Estimator, columns: Columns) -> Columns:
     is_plain = (after.term >= 0) & (after.weights.sum(axis=0) == 1)
     is_empty = np.diff(after.gross.indptr) == 0
     coded = np.full(len(after), None)
-    coded.fill(Lookup(-1, *np.empty((3, 0), np.int64), default=0.0, missing=0.0))
+    no_keys = np.empty(0, np.int64)
+    coded.fill(Lookup(-1, no_keys, no_keys, values=np.empty(0), default=0.0, missing=0.0))
+    coded[~is_empty] = None
     after = replace(
         after,
         source=np.where(is_plain, after.term, -1),
-        coded=np.where(is_empty, coded, None),
+        coded=coded,
         single=after.single or step.dtype == np.float32,
         sparse=True,
     )
@@ -97,10 +99,9 @@ def vectorize(step: Estimator, columns: Columns) -> Columns:
 def tf_idf(step: Estimator, columns: Columns) -> Columns:
     """A `TfidfTransformer`, or the same part of a `TfidfVectorizer`."""
     dtype = columns.float_dtype
-    counts = columns = replace(columns.as_array(dtype), sparse=True)
+    columns = replace(columns.as_array(dtype), sparse=True)
     if step.sublinear_tf:
-        build = partial(stage_of, counts, _SUBLINEAR)
-        columns = with_stage(counts, build, keeps_order=False)
+        columns = with_stage(columns, partial(stage_of, columns, _SUBLINEAR), keeps_order=False)
     if step.use_idf:
         idf, zeros = step.idf_, np.zeros(len(columns))
         columns = columns.through(lambda at, values: (values.astype(dtype) * idf[at]).astype(dtype))

@@ -40,7 +40,7 @@ def stage_of(
     columns: Columns,
     formula: str = "x",
     others: Sequence[Columns | ArrayLike] = (),
-    absolute_error: ArrayLike = 0.0,
+    absolute_error: Floats | float = 0.0,
 ) -> Stage:
     """The stage whose arguments are `columns` and then `others`, which are columns or constants."""
     count = len(columns)

@@ -20,8 +20,9 @@ from redan.models.libraries.scikit._compat import Estimator
 from redan.models.libraries.scikit.kinds import sklearn_name
 
 VECTORIZERS = {"CountVectorizer", "TfidfVectorizer", "HashingVectorizer", "FeatureHasher"}
+_Join = Callable[[list[str]], Iterable[str]]
 # The ways to make a document of words, of which the first that the vectorizer takes apart again is used.
-_JOINS: tuple[Callable[[list[str]], object], ...] = (*(separator.join for separator in " ,\n;|\t"), list)
+_JOINS: tuple[_Join, ...] = (*(separator.join for separator in " ,\n;|\t"), list)
 # A row with more words than this has no document, and so no score.
 _MOST_WORDS = 2**20
 
@@ -49,7 +50,7 @@ class TokenColumn:
     vectorizer: Estimator
     tokenizer: Tokenizer
     words: Sequence[str]
-    join: Callable[[list[str]], object]
+    join: _Join
     features: Ints
 
     @classmethod
