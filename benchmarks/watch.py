@@ -26,8 +26,8 @@ from redan.scan.detector import ScanDetector
 from redan.scan.features import NAMES
 from redan.scan.logs import read_log
 from redan.scan.probes import SCANNER, Port, Probe, connection, probe
-from redan.scan.records import ConnState, Proto, Records, address, address_text, in_order, is_unsolicited
-from tests.support.connection_logs import as_dicts, slow_features, zeek_json, zeek_tsv
+from redan.scan.records import ConnState, Proto, Records, address, address_text, in_order
+from tests.support.connection_logs import as_dicts, is_unsolicited, slow_features, zeek_json, zeek_tsv
 
 # The command itself, which then tells its processor time and its peak memory.
 CHILD = """

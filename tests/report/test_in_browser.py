@@ -11,7 +11,7 @@ from redan.core.text import percent
 from redan.report import lookup
 from redan.report.document import Bars, Document, Heat, Lines, Section, Series, TextTable
 from redan.report.html import page
-from redan.report.terminal import STATUSES
+from redan.report.terminal import WORST_TO_BEST
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 pytestmark = pytest.mark.skipif(not CHROMIUM or os.name != "posix", reason="Chromium is not on the PATH")
@@ -166,7 +166,7 @@ def test_the_shares_follow_the_budget(browser, pages):
     browser.ask("document.querySelector('[type=range]').focus()")
     for budget in (2, 1, 0):
         summary = audit(budget=budget).summary
-        shares = [percent(summary[status], summary["malicious"]) for status in STATUSES]
+        shares = [percent(summary[status], summary["malicious"]) for status in WORST_TO_BEST]
         assert browser.ask(FIGURES) == shares
         assert f"change up to {budget} feature" in browser.ask("document.querySelector('output').value")
         browser.call("Input.dispatchKeyEvent", type="keyDown", key="ArrowLeft", windowsVirtualKeyCode=37)

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.connection_logs import zeek_tsv
+from support.connection_logs import is_unsolicited, zeek_tsv
 from support.scan_detectors import corpus, slow_scan, small
 
 import redan
@@ -15,7 +15,7 @@ from redan.scan.detector import open_detector
 from redan.scan.features import features
 from redan.scan.logs import read_log
 from redan.scan.probes import SCANNER, connection
-from redan.scan.records import address, in_order, is_unsolicited
+from redan.scan.records import address, in_order
 
 
 @pytest.mark.parametrize("kind", ["trees", "xgboost", "mlp", "cnn"])

@@ -5,7 +5,7 @@ import subprocess
 import numpy as np
 import polars as pl
 import pytest
-from support.connection_logs import zeek_frame, zeek_json, zeek_tsv
+from support.connection_logs import is_unsolicited, zeek_frame, zeek_json, zeek_tsv
 from support.flow_meter import argus_file
 
 from redan import InputError
@@ -16,7 +16,7 @@ from redan.scan.logs import ReadCounts, read_log
 from redan.scan.logs.conversion import FIELDS, columns_by_field, to_records
 from redan.scan.logs.states import history_of, tcp_state
 from redan.scan.probes import OUTCOMES
-from redan.scan.records import ConnState, Proto, address_text, history_text, in_order, is_unsolicited
+from redan.scan.records import ConnState, Proto, address_text, history_text, in_order
 
 RECORDS = in_order(
     traffic.benign_records(0.3, 4), *(traffic.scan(style, 8, seed=3) for style in ("null", "udp"))

@@ -7,7 +7,13 @@ from collections import Counter
 import numpy as np
 import polars as pl
 
-from redan.scan.records import AMOUNTS, ConnState, Proto, Service, address_text, history_text
+from redan.scan.records import AMOUNTS, ConnState, Proto, Service, address_text, history_bits, history_text
+
+
+def is_unsolicited(records):
+    """SYN-ACKs that answer no SYN: a probe, or the echo of a flood that forged the target's address."""
+    history = records["history"]
+    return (history & history_bits("Hh") != 0) & (history & history_bits("SsDd") == 0)
 
 
 def _spelled(codes, spell):

@@ -11,9 +11,10 @@ from typing_extensions import TypedDict
 
 from redan.core.errors import InputError
 from redan.core.stats import wilson
-from redan.report.audit import proves, steps
+from redan.report.audit import steps
 from redan.report.commands import NO_INPUTS, audit_command, with_fresh_outputs
 from redan.report.folder import FORMAT
+from redan.report.judgement import proves
 from redan.report.records import AuditHeader, AuditRecord, ResolvedRules, RunInputs, Worse
 
 if TYPE_CHECKING:

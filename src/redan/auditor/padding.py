@@ -52,8 +52,7 @@ def measure(problem: Problem, parts: Spool[Part], total: int, jobs: int) -> Stat
         except NotLowerable:
             return None
         evaded += int((found.upper <= problem.budget).sum())
-        proven = int(
-            ((found.lower > problem.budget) & (status[again == 1] == STATUSES.index("proven"))).sum()
-        )
+        was_proven = status[again == 1] == STATUSES.index("proven")
+        proven = int(((found.lower > problem.budget) & was_proven).sum())
     still_open = len(status) - missed - evaded - proven
     return StatusCounts(malicious=len(status), missed=missed, evaded=evaded, proven=proven, open=still_open)

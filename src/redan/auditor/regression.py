@@ -8,13 +8,12 @@ import numpy as np
 from scipy.special import bdtrc
 
 from redan.auditor.result import Result
-from redan.auditor.rows import STATUSES
 from redan.core.arrays import Bools, Ints
 from redan.report.records import FamilyCounts, Worse, WorseFamily, WorseRow
+from redan.report.terminal import WORST_TO_BEST
 
 MOST_LISTED_ROWS = 200
-# The statuses from worst to best.
-_ORDER = ("missed", "evaded", "open", "proven")
+_RANK = {status: rank for rank, status in enumerate(WORST_TO_BEST)}
 
 
 @dataclass(frozen=True)
@@ -30,9 +29,7 @@ class Outcomes:
         rows, ranks = [], []
         for chunk in result.chunks():
             rows.append(chunk["row"].to_numpy())
-            ranks.append(
-                chunk["status"].replace_strict({name: _ORDER.index(name) for name in STATUSES}).to_numpy()
-            )
+            ranks.append(chunk["status"].replace_strict(_RANK).to_numpy())
         return cls(
             rows=np.concatenate(rows),
             rank=np.concatenate(ranks).astype(np.int8),
@@ -41,16 +38,16 @@ class Outcomes:
 
     @property
     def detected(self) -> Bools:
-        return self.rank > _ORDER.index("missed")
+        return self.rank > _RANK["missed"]
 
     @property
     def proven(self) -> Bools:
-        return self.rank == _ORDER.index("proven")
+        return self.rank == _RANK["proven"]
 
     @property
     def not_evaded(self) -> Ints:
         """2 for a proven row and 1 for an open one, unless a time limit may have kept the attack from it."""
-        is_open = (self.rank == _ORDER.index("open")) & (not self.stopped_early)
+        is_open = (self.rank == _RANK["open"]) & (not self.stopped_early)
         return 2 * self.proven + is_open
 
 
@@ -96,7 +93,7 @@ def what_got_worse(before: Result, after: Result) -> Worse:
     fell = np.flatnonzero(new.rank < old.rank)
     listed = fell[np.argsort(new.rank[fell], kind="stable")[:MOST_LISTED_ROWS]]
     rows = [
-        WorseRow(row=int(new.rows[at]), before=_ORDER[old.rank[at]], after=_ORDER[new.rank[at]])
+        WorseRow(row=int(new.rows[at]), before=WORST_TO_BEST[old.rank[at]], after=WORST_TO_BEST[new.rank[at]])
         for at in listed
     ]
 

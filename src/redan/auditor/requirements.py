@@ -13,7 +13,7 @@ from redan.auditor.rows import Part
 from redan.core.arrays import Bools, Ints
 from redan.core.errors import listing
 from redan.core.text import percent
-from redan.report.audit import proves
+from redan.report.judgement import proves
 from redan.report.records import AuditRecord, Check
 
 # The chance that the luck of the rows fails one test. A baseline has five, or seven if it has open rows.

@@ -148,11 +148,9 @@ def _curve(record: AuditRecord) -> Lines:
 
 def _gate(record: AuditRecord) -> list[Section]:
     rows = [(check["name"], "met" if check["met"] else "NOT met", check["says"]) for check in checks(record)]
-    sections = (
-        [Section("The requirements", [TextTable(("check", "result", "finding"), rows)])]
-        if len(rows) > 1
-        else []
-    )
+    sections = []
+    if len(rows) > 1:
+        sections.append(Section("The requirements", [TextTable(("check", "result", "finding"), rows)]))
     if "worse" in record:
         sections.append(Section("What got worse since the baseline", worse_blocks(record["worse"])))
     return sections

@@ -6,8 +6,8 @@ from redan.report.document import Breakdown, Tone
 from redan.report.records import STORED_INFINITY, AuditRecord
 from redan.report.rules import allowance, cost_text, restricts
 from redan.report.terminal import (
-    STATUSES,
     STOPPED_EARLY,
+    WORST_TO_BEST,
     check_text,
     checks,
     disagreement_text,
@@ -143,9 +143,8 @@ def breakdown(record: AuditRecord) -> Breakdown:
         stops.append((_budget_caption(record, point["budget"]), counts[: len(parts)]))
     others = []
     if padding := summary.get("padding"):
-        others.append(
-            ("Where protection ends", f"{padding_text(summary)}.", [padding[key] for key in STATUSES])
-        )
+        counts = [padding[status] for status in WORST_TO_BEST]
+        others.append(("Where protection ends", f"{padding_text(summary)}.", counts))
     return Breakdown(parts, stops, others)
 
 

@@ -13,7 +13,7 @@ from redan.report.rules import buys, cost_text, counts_features
 _ATTACKER_SEES = {"labels": "verdicts only", "scores": "scores", "transfer": "substitutes", "full": "scores"}
 # The numbers of queries after which the share evaded is told.
 _QUERY_STEPS = (1, 5, 25, 100, 500)
-STATUSES: Final = ("missed", "evaded", "open", "proven")
+WORST_TO_BEST: Final = ("missed", "evaded", "open", "proven")
 _MOST_FAMILIES = 500
 STOPPED_EARLY = (
     "The time limit ended the search, and left the undecided rows open. With --out, the same command goes on."
@@ -47,14 +47,14 @@ def family_table(summary: AuditSummary) -> TextTable:
         (
             shorten(family["name"], 200),
             f"{family['malicious']:,}",
-            *(percent(family[status], family["malicious"]) for status in STATUSES),
+            *(percent(family[status], family["malicious"]) for status in WORST_TO_BEST),
             "-" if family["median"] is None else f"{family['median']:.4g}",
         )
         for family in families[:_MOST_FAMILIES]
     ]
     cut = f"The {len(rows)} largest of {len(families):,}. All are in result.json."
     caption = cut if len(rows) < len(families) else ""
-    head = ("family", "rows", *STATUSES, "median cost found")
+    head = ("family", "rows", *WORST_TO_BEST, "median cost found")
     return TextTable(head, rows, caption, searchable=len(rows) > 20)
 
 

@@ -83,12 +83,6 @@ def history_text(bits: int) -> str:
     return "".join(letter for bit, letter in enumerate(_HISTORY_LETTERS) if bits >> bit & 1)
 
 
-def is_unsolicited(records: Records) -> NDArray[np.bool_]:
-    """SYN-ACKs that answer no SYN: a probe, or the echo of a flood that forged the target's address."""
-    history = records["history"]
-    return (history & history_bits("Hh") != 0) & (history & history_bits("SsDd") == 0)
-
-
 def as_bytes(records: Records) -> Records:
     """A view with no fields, which is copied many times quicker than field by field."""
     return records.view(np.dtype((np.void, CONNECTION.itemsize)))

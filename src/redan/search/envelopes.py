@@ -128,10 +128,8 @@ class _Envelopes:
                 (trees.left[node], (self._low[node], high)),
                 (trees.right[node], (low, self._high[node])),
             ):
-                self._low[child], self._high[child] = (
-                    np.minimum(self._low[child], box[0]),
-                    np.maximum(self._high[child], box[1]),
-                )
+                self._low[child] = np.minimum(self._low[child], box[0])
+                self._high[child] = np.maximum(self._high[child], box[1])
 
     def forest(self, near: _Surroundings, side: int) -> Forest:
         """Trees whose sum is on that side of the library's margin, for every row of the surroundings."""

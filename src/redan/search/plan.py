@@ -34,9 +34,8 @@ def plan(problem: Problem) -> Search:
         from redan.search.preprocessed import plan_behind_stages
 
         return plan_behind_stages(problem, plan if _only_flips(problem.threat) else None, _numeric_search)
-    if form is not None and has_linear_leaves(form):
-        return _numeric_search(problem)
-    if not _only_flips(problem.threat) or not (form is None or dense.supports(form)):
+    suits_flips = form is None or (not has_linear_leaves(form) and dense.supports(form))
+    if not (suits_flips and _only_flips(problem.threat)):
         return _numeric_search(problem)
     return RescaledSearch(problem, _flip_search) if needs_rescaling(problem) else _flip_search(problem)
 
@@ -109,13 +108,11 @@ def _network_search(problem: Problem, form: Dense | Linear) -> Search:
     assert problem.lowered is not None
     threat = problem.threat
     constrained = [column for constraint in threat.constraints for column in constraint.columns()]
-    moving = threat.free[
-        list(threat.with_inputs([*columns_read(problem.lowered).tolist(), *constrained]))
-    ].sum()
+    read = threat.with_inputs([*columns_read(problem.lowered).tolist(), *constrained])
+    moving = threat.free[list(read)].sum()
     # Without rules that tie columns together, a box's bound on a plain linear model is exact.
-    exact = (
-        isinstance(form, Linear) and len(form.layer.bias) == 1 and not (threat.constraints or threat.derived)
-    )
+    is_one_sum = isinstance(form, Linear) and len(form.layer.bias) == 1
+    exact = is_one_sum and not (threat.constraints or threat.derived)
     is_curved = any(formula.linear() is None for _, formula in threat.derived)
     if moving <= _FEW_COLUMNS and is_curved:
         # Where few columns drive such formulas, only splitting those columns makes the bounds meet.

@@ -47,6 +47,12 @@ class Findings:
         """The proposals, renumbered for a larger batch of which these `rows` were searched."""
         return replace(self.proposals, row=rows[self.proposals.row])
 
+    def improved(self, rows: Ints, more: "Findings") -> "Findings":
+        """The higher bounds and all the proposals, of these findings and of `more`, which are of `rows`."""
+        lower = self.lower.copy()
+        lower[rows] = np.maximum(lower[rows], more.lower)
+        return Findings(lower, Proposals.joined(self.proposals, more.proposals_for(rows)))
+
 
 def reported_bounds(proven: Floats, budget: float) -> Floats:
     """`Findings.lower`, from costs up to which nothing passes. Those may be negative, or past the budget."""

@@ -69,9 +69,8 @@ class RadialSearch:
         low, high = box.low[:, self._read] * self._scale, box.high[:, self._read] * self._scale
         own = to_dense(take_columns(X, self._read)) * self._scale
         lower = np.zeros(X.shape[0])
-        for row in np.flatnonzero(
-            np.isfinite(needed + own.sum(axis=1)) & ~box.missing[:, self._read].any(axis=1)
-        ):
+        has_numbers = np.isfinite(needed + own.sum(axis=1)) & ~box.missing[:, self._read].any(axis=1)
+        for row in np.flatnonzero(has_numbers):
             if self._stays_above(needed[row], own[row], low[row], high[row]):
                 lower[row] = max(budget * COST_MARGIN, 1e-300)
         return Findings(lower, Proposals.none())
@@ -114,10 +113,8 @@ class RadialSearch:
                 break
             low, high, radii = low[undecided], high[undecided], radii[undecided]
             cut, middle = np.arange(count) == radii.argmax(axis=1)[:, None], (low + high) / 2
-            low, high = (
-                np.vstack([low, np.where(cut, middle, low)]),
-                np.vstack([np.where(cut, middle, high), high]),
-            )
+            low = np.vstack([low, np.where(cut, middle, low)])
+            high = np.vstack([np.where(cut, middle, high), high])
         return True
 
 

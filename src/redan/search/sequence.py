@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from redan.core.arrays import Ints, Matrix
-from redan.rules.edits import Proposals, apply
+from redan.rules.edits import apply
 from redan.search.problem import Findings, Problem, Search
 
 # Bounds within this factor of each other are close enough.
@@ -39,12 +39,7 @@ class SearchSequence:
     def __call__(self, X: Matrix) -> Findings:
         findings = self.first(X)
         rows = self._left_over(X, findings)
-        if not len(rows):
-            return findings
-        more = self.second(X[rows])
-        lower = findings.lower.copy()
-        lower[rows] = np.maximum(lower[rows], more.lower)
-        return Findings(lower, Proposals.joined(findings.proposals, more.proposals_for(rows)))
+        return findings.improved(rows, self.second(X[rows])) if len(rows) else findings
 
     def _left_over(self, X: Matrix, findings: Findings) -> Ints:
         """The rows for the second search. The form judges evasions, since a library's rounding may vary."""

@@ -61,7 +61,7 @@ def export_bytes(model: Model, path: Path, rows: Matrix) -> bytes:
     )
     zero_one = np.zeros(model.n_features_in_, bool) if model.zero_one is None else model.zero_one
     if path.suffix.lower() == ".onnx":
-        data = exporter.file_bytes(model, zero_one, path.suffix.lower())
+        data = exporter.file_bytes(model, zero_one)
     else:
         data = exporter.file_bytes(model, measured_trees(model.lowered, zero_one, rows), path.suffix.lower())
     rows = rows[:CHECKED_ROWS]

@@ -38,7 +38,7 @@ class _GraphBuilder:
         return output
 
 
-def file_bytes(model: Model, zero_one: Bools, suffix: str) -> bytes:
+def file_bytes(model: Model, zero_one: Bools) -> bytes:
     """The file's bytes. The model's link is one sigmoid, whose shift puts the threshold at margin 0."""
     lowered, form = model.lowered, model.lowered.form
     (sigmoid,) = lowered.link.steps

@@ -76,10 +76,8 @@ class Layer:
 
     def output_sizes(self, z: Floats) -> Floats:
         """The sizes to which a library's errors in `activate` are proportional."""
-        shapes = activations.SHAPE_TABLE[self.kinds].T
-        return (
-            np.abs(self.activate(z)) + shapes[activations.FLOOR] + shapes[activations.INPUT_SHARE] * np.abs(z)
-        )
+        floor, share = _shapes(self, activations.FLOOR, activations.INPUT_SHARE)
+        return np.abs(self.activate(z)) + floor + share * np.abs(z)
 
     @cached_property
     def sizes(self) -> Floats:
@@ -198,9 +196,7 @@ class Dense:
             elif not before.plain:
                 steepest = _steepest(before)
                 size = steepest * size + np.abs(before.activate(np.zeros(len(steepest))))
-                floor, share = activations.SHAPE_TABLE[before.kinds][
-                    :, [activations.FLOOR, activations.INPUT_SHARE]
-                ].T
+                floor, share = _shapes(before, activations.FLOOR, activations.INPUT_SHARE)
                 # Units with neither, such as ReLUs, are exact but for one rounding.
                 approximated = (floor + share > 0) * (floor + (1 + share) * (size + steepest * error))
                 error = steepest * error + activations.ROUNDINGS * self.precision * approximated
@@ -214,10 +210,13 @@ class Dense:
         return replace(self, layers=(first, *self.layers[1:]), centre=centre)
 
 
+def _shapes(layer: Layer, *fields: int) -> Floats:
+    """These fields of `activations.SHAPE_TABLE`, by the layer's units."""
+    return activations.SHAPE_TABLE[layer.kinds].T[list(fields)]
+
+
 def _steepest(layer: Layer) -> Floats:
-    return np.abs(
-        activations.SHAPE_TABLE[layer.kinds][:, [activations.LEAST_SLOPE, activations.MOST_SLOPE]]
-    ).max(axis=1)
+    return np.abs(_shapes(layer, activations.LEAST_SLOPE, activations.MOST_SLOPE)).max(axis=0)
 
 
 def remap_layer(layer: Layer, centre: Floats | None, source: Ints, width: int) -> tuple[Layer, Floats | None]:

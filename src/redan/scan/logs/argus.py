@@ -9,7 +9,7 @@ from redan.core.arrays import Floats
 from redan.core.errors import InputError
 from redan.data.cells import to_text
 from redan.data.flows.argus import EXPORT_COMMAND
-from redan.data.flows.sensors import ETHERNET_HEADER, bits_of_letters
+from redan.data.flows.sensors import ETHERNET_HEADER, SIDES, bits_of_letters
 from redan.scan.logs import states
 from redan.scan.logs.cells import encode
 from redan.scan.records import Proto, Records
@@ -39,9 +39,7 @@ def complete_records(records: Records, flags: pl.Series, totals: Mapping[str, Fl
     for side, frame_bytes in (("orig", sent), ("resp", received)):
         records[f"{side}_ip_bytes"] = np.maximum(frame_bytes - ETHERNET_HEADER * records[f"{side}_pkts"], 0)
     records["history"] = encode(flags, _flag_bits)
-    states.complete(
-        records, without_payload=[side for side in ("orig", "resp") if f"{side}_bytes" not in totals]
-    )
+    states.complete(records, without_payload=[side for side in SIDES if f"{side}_bytes" not in totals])
     # Zeek leaves the payload's size unset where no time elapsed.
     records["orig_bytes"][records["duration"] == 0] = 0
 

@@ -228,10 +228,8 @@ def oldest_first(paths: Paths, sensor: SensorFormat | None = None) -> Sequence[P
 
     def start_time(path: Path) -> float:
         reader = ConnectionReader(str(path), ReadCounts(), sensor=sensor)
-        batches = (
-            flows for text in log_text(path, 2**16) for flows in (*reader.feed(text), *reader.finish())
-        )
-        pieces = (flows.records for flows in batches)
+        texts = log_text(path, 2**16)
+        pieces = (flows.records for text in texts for flows in (*reader.feed(text), *reader.finish()))
         return next((float(np.median(piece["ts"] + piece["duration"])) for piece in pieces), 0.0)
 
     files = log_files(paths)

@@ -7,7 +7,7 @@ margin over it from below, discards it if that bound is still flagged, and other
 |---|---|
 | compile the rules and the model to flat arrays | `program`, `packing`, `registers` |
 | narrow a box | `costs`, `intervals`, `propagate`, `reach` |
-| bound the model over it | `bounds`, `trees`, `decomposition`, `crown`, `linear_bounds` |
+| bound the model over it | `bounds`, `trees`, `decomposition`, `unit_ranges`, `crown`, `linear_bounds` |
 | split it, and test single edits | `branch`, `points` |
 | look for evasions where branching runs out | `local`, `stages` |
 | share out the work | `schedule`, `search` |

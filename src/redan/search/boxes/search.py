@@ -88,11 +88,7 @@ class BoxSearch:
         budget = self.problem.budget
         still_open = np.flatnonzero((findings.lower <= budget) & (upper > budget))
         if len(still_open) and self._second:
-            more = self._second(X[still_open])
-            findings.lower[still_open] = np.maximum(findings.lower[still_open], more.lower)
-            return Findings(
-                findings.lower, Proposals.joined(findings.proposals, more.proposals_for(still_open))
-            )
+            return findings.improved(still_open, self._second(X[still_open]))
         unclosed = np.flatnonzero((findings.lower <= budget) & (findings.lower < (1 - 2 * GAP) * upper))
         if rest is None or not len(unclosed):
             return findings

@@ -38,10 +38,8 @@ def uniform_layers(form: Dense) -> list[Layer]:
         names = np.array(layer.names)
         doubled = np.flatnonzero(names != activation)
         weights = layer.weights[sources] * factors[:, None]
-        weights, bias = (
-            np.hstack([weights, -weights[:, doubled]]),
-            np.append(layer.bias, -layer.bias[doubled]),
-        )
+        weights = np.hstack([weights, -weights[:, doubled]])
+        bias = np.append(layer.bias, -layer.bias[doubled])
         layers.append(Layer(weights, bias, activation, leak))
         sources = np.append(np.arange(len(names)), doubled)
         factors = np.append(np.ones(len(names)), np.where(names[doubled] == "abs", 1.0, -1.0))

@@ -52,18 +52,13 @@ def _unit_nodes(layers: tuple[Layer, ...], constant_noise: list[Floats], noise: 
     first = start = 0
     for layer, constant, matrix in zip(layers, constant_noise, noise, strict=True):
         nodes = np.zeros(len(layer.bias), NODE)
-        nodes["kind"], nodes["leak"], nodes["bias"], nodes["base_noise"] = (
-            layer.kinds,
-            layer.leak,
-            layer.bias,
-            constant,
-        )
+        nodes["kind"], nodes["leak"] = layer.kinds, layer.leak
+        nodes["bias"], nodes["base_noise"] = layer.bias, constant
         read = matrix != 0
         skipped = (np.cumsum(read, axis=0) == 0).sum(axis=0)
         nodes["first"] = first + skipped
-        nodes["count"] = (np.cumsum(read[::-1], axis=0) > 0).sum(axis=0) - np.where(
-            read.any(axis=0), skipped, 0
-        )
+        end = (np.cumsum(read[::-1], axis=0) > 0).sum(axis=0)
+        nodes["count"] = end - np.where(read.any(axis=0), skipped, 0)
         nodes["start"] = start + len(matrix) * np.arange(len(nodes)) + skipped
         parts.append(nodes)
         first += len(matrix)
@@ -125,10 +120,8 @@ class PackedGraph:
         first_constraint = len(self._moving) + len(units)
         sums, gross = self._sums[:, self.columns], self._sum_gross[:, self.columns]
         counts = np.diff(sums.indptr)
-        self.nodes["start"][first_constraint:], self.nodes["count"][first_constraint:] = (
-            sums.indptr[:-1],
-            counts,
-        )
+        self.nodes["start"][first_constraint:] = sums.indptr[:-1]
+        self.nodes["count"][first_constraint:] = counts
         dearness = self.nodes["price"][sums.indices] / (np.abs(sums.data) + 1e-200)
         order = np.lexsort((dearness, np.repeat(np.arange(len(counts)), counts)))
         self.entries = np.zeros(len(order), ENTRY)
@@ -162,12 +155,10 @@ class PackedGraph:
     def _find_ramps(self, weights: Floats) -> Ramps | None:
         """Make a curve of each ReLU that reads one input, and move its weight out of `weights`."""
         nodes = self.nodes
-        found = np.flatnonzero(
-            (nodes["kind"] == RELU) & (nodes["count"] == 1) & (nodes["first"] < len(self.columns))
-        )
-        found = found[
-            (weights[nodes["start"][found]] != 0) & ~np.isin(nodes["first"][found], nodes["source"])
-        ]
+        reads_one_input = (nodes["count"] == 1) & (nodes["first"] < len(self.columns))
+        found = np.flatnonzero((nodes["kind"] == RELU) & reads_one_input)
+        has_weight = weights[nodes["start"][found]] != 0
+        found = found[has_weight & ~np.isin(nodes["first"][found], nodes["source"])]
         if not len(found):
             return None
         ramps = Ramps(found, nodes["first"][found], weights[nodes["start"][found]])
@@ -232,19 +223,15 @@ class PackedGraph:
         if self.formulas:
             self.formulas.tabulate(ws, row.cells, self.fill, cap)
         if rules := self._loose_rules:
-            reached = reachable_intervals(rules, row.cells[None, rules.columns], cap)[
-                0, rules.register[self.loose]
-            ]
+            intervals = reachable_intervals(rules, row.cells[None, rules.columns], cap)
+            reached = intervals[0, rules.register[self.loose]]
             # A missing value with no fill leaves the range without end, and so without a proof.
             fill = self.fill[self.loose]
             low, high = np.where(np.isnan(fill), [[-np.inf], [np.inf]], fill)
             inputs = ws.nodes[: len(self.columns)]
-            inputs["least"][~self.free] = np.where(
-                reached["maybe_nan"], np.minimum(reached["lo"], low), reached["lo"]
-            )
-            inputs["most"][~self.free] = np.where(
-                reached["maybe_nan"], np.maximum(reached["hi"], high), reached["hi"]
-            )
+            least, most, maybe_nan = reached["lo"], reached["hi"], reached["maybe_nan"]
+            inputs["least"][~self.free] = np.where(maybe_nan, np.minimum(least, low), least)
+            inputs["most"][~self.free] = np.where(maybe_nan, np.maximum(most, high), most)
 
     def _load_inputs(self, cells: Floats, filled: Floats, inputs: Records) -> None:
         threat, columns = self.threat, self.columns

@@ -7,7 +7,7 @@ any, and its points are checked like every other. Its work is limited by counts,
 import numpy as np
 from scipy import sparse
 
-from redan.core.arrays import Floats, Matrix
+from redan.core.arrays import Floats
 from redan.search.units.workspace import Graph, UnitWorkspace
 
 _MOST_ITERATIONS = 20_000
@@ -42,11 +42,9 @@ class LinearProgram:
         ends = np.vstack([[(-np.inf, 0.0)] * len(outputs), limits]) - unedited[:, None]
         ends = np.vstack([ends, [(-np.inf, 0.0)] * prices.shape[0]])
         # Each finite end is an inequality of its own. `_signs` maps those back to the rows.
-        self._signs: Matrix = sparse.vstack(
-            [sparse.eye_array(len(ends)), -sparse.eye_array(len(ends))], format="csr"
-        )
+        signs = sparse.vstack([sparse.eye_array(len(ends)), -sparse.eye_array(len(ends))], format="csr")
         most = np.concatenate([ends[:, 1], -ends[:, 0]])
-        self._signs, self._most = self._signs[most < np.inf], most[most < np.inf]
+        self._signs, self._most = signs[most < np.inf], most[most < np.inf]
         self._rows = self._signs @ rows
 
     def _bounds(self, cap: float, margin: float) -> Floats:
@@ -86,10 +84,8 @@ class LinearProgram:
         inputs = self._inputs
         whole = np.append(np.tile(inputs["integer"], 2), [False, False])
         cost = np.append(np.zeros(len(whole) - 2), [1.0, 0.0])
-        bounds, options = (
-            self._bounds(cap, margin),
-            {"mip_max_nodes": _MOST_NODES, "maxiter": _MOST_ITERATIONS},
-        )
+        bounds = self._bounds(cap, margin)
+        options = {"mip_max_nodes": _MOST_NODES, "maxiter": _MOST_ITERATIONS}
         found = linprog(cost, self._rows, self._most, bounds=bounds, integrality=whole, options=options).x
         if found is None:
             return None

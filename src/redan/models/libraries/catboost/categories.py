@@ -133,11 +133,9 @@ def _diagram(axes: Sequence[_Axis], holds: Bools) -> Floats:
     done: dict[tuple[int, bytes], int] = {}
 
     def node(feature: int, threshold: float, missing_left: bool, left: int, right: int) -> int:
-        return (
-            left
-            if left == right
-            else nodes.setdefault((feature, threshold, missing_left, left, right), len(nodes))
-        )
+        if left == right:
+            return left
+        return nodes.setdefault((feature, threshold, missing_left, left, right), len(nodes))
 
     def between(axis: _Axis, cuts: Floats, children: Sequence[int]) -> int:
         if len(set(children)) == 1:

@@ -29,11 +29,8 @@ def forests(model: Native, outputs: int, coding: Coding, as_rows: Callable[[Floa
         if split["split_type"] != "FloatFeature":
             raise NotLowerable("it has categorical columns, and its trees are not symmetric")
         column = columns[split["float_feature_index"]]
-        return (
-            coding.starts[column["flat_feature_index"]],
-            split["border"],
-            categories.missing_goes_left(column),
-        )
+        feature = coding.starts[column["flat_feature_index"]]
+        return feature, split["border"], categories.missing_goes_left(column)
 
     diagrams = categories.diagrams(
         saved, coding, lambda X: model.calc_leaf_indexes(as_rows(X), thread_count=1)
