@@ -146,7 +146,7 @@ def test_the_sensitivity_moves_the_alert():
         ('allow = "10.0.0.1"', "Give a list"),
         ("sensitivity = nan", "from 0.1 to 4"),
         ("digest_hours = 6", "Set home"),
-        ("home = [", "not TOML"),
+        ("home = [", "not valid TOML"),
     ],
 )
 def test_a_wrong_setting_is_named(tmp_path, text, cause):

@@ -1,15 +1,14 @@
 """The schema of a rules file, and reading and writing it as TOML. The manual explains each key."""
 
 import json
-import tomllib
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
-from redan.core import limits
 from redan.core.errors import InputError, suggestion
+from redan.core.toml import read_toml
 from redan.rules.costs import Combine
 
 Allow = Literal["none", "increase", "decrease", "both"]
@@ -80,17 +79,7 @@ class Rules(_Strict):
 
 def read_rules(path: Path) -> Rules:
     """The rules in a TOML file."""
-    try:
-        limits.RULES_BYTES.check(path.stat().st_size, path)
-        written = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(
-            f"Cannot read {path}: {error.strerror}. `redan rules` drafts a rules file."
-        ) from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"Cannot read {path}: it is not UTF-8 text. Save it as UTF-8.") from error
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}. Mend that line.") from error
+    written = read_toml(path, "`redan rules` drafts a rules file.")
     return parse_rules(written, str(path))
 
 

@@ -1,10 +1,9 @@
 """A user's mapping of columns, which describes a flow table that Redan does not recognise."""
 
-import tomllib
 from pathlib import Path
 
-from redan.core import limits
 from redan.core.errors import InputError, listing, suggestion
+from redan.core.toml import read_toml
 from redan.data.flows.sensors import FIELDS, SECONDS, SensorFormat
 
 _CHOICES = {"sizes": ("payload", "ip", "frames"), "time_unit": tuple(SECONDS), "one_way": (False, True)}
@@ -12,11 +11,7 @@ _CHOICES = {"sizes": ("payload", "ip", "frames"), "time_unit": tuple(SECONDS), "
 
 def read_mapping(path: Path) -> SensorFormat:
     """The sensor that a TOML file describes."""
-    try:
-        limits.RULES_BYTES.check(path.stat().st_size, path)
-        written = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"Cannot read {path} as a mapping of columns: {error}. Give a TOML file.") from error
+    written = read_toml(path)
     for key, value in written.items():
         if key not in (known := (*_CHOICES, *FIELDS)):
             hint = suggestion(key, known) or f" The keys are {', '.join(known)}."

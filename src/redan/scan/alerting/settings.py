@@ -1,7 +1,6 @@
 """The settings file of `redan watch`, and the severity that it gives a source."""
 
 import os
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from redan.core.errors import InputError, listing, suggestion
-from redan.data.streams import read_errors
+from redan.core.toml import read_toml
 
 Severity = Literal["info", "low", "medium", "high"]
 
@@ -43,11 +42,7 @@ def read_settings(given: str | os.PathLike[str] | Mapping[str, object]) -> Watch
     """The settings in a TOML file, or in a mapping with the same keys."""
     where = "--settings" if isinstance(given, Mapping) else str(given)
     if not isinstance(given, Mapping):
-        try:
-            with read_errors(Path(given)):
-                given = tomllib.loads(Path(given).read_text("utf-8-sig"))
-        except (tomllib.TOMLDecodeError, UnicodeError) as error:
-            raise InputError(f"{where} is not TOML in UTF-8: {error}. Correct it.") from error
+        given = read_toml(Path(given))
     values = {key: _validated(key, value, where) for key, value in given.items()}
     settings = WatchSettings(**values)  # type: ignore[arg-type]
     if settings.digest_hours and not settings.home:
