@@ -5,7 +5,8 @@ import pytest
 from premises.trial import Totals, audit, draw, run
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-SEEDS = range(120)
+# Seed 255 casts cells to integers in an ONNX graph, and hands them to one of its classical operators.
+SEEDS = [*range(120), 255]
 BUDGET = 3
 
 

@@ -169,6 +169,8 @@ class _Interpreter:
                 raise UnsupportedUse
             return ops.rearrange(inputs[:count], lambda cells: self._run(node, [*cells, *inputs[count:]]))
         if node.domain == "ai.onnx.ml":
+            if isinstance(inputs[0], ops.Codes):
+                raise UnsupportedUse
             scores = classical.apply(operator, settings, inputs[0])
             # A classifier's first output is its label.
             return [None, scores] if operator.endswith("Classifier") else [scores]
