@@ -65,7 +65,8 @@ def _families_detected(outcomes: Outcomes, families: Mapping[str, Ints], require
     short = [
         name for name, rows in families.items() if bdtr(detected[rows].sum(), len(rows), required) <= level
     ]
-    says = f"Detection is clearly below {percent(required)} for {listing(short) if short else 'no family'}."
+    below = f"clearly below {percent(required)}"
+    says = f"Detection is {below} for {listing(short)}." if short else f"No family's detection is {below}."
     return _check("detected, by family", not short, says)
 
 
@@ -102,7 +103,8 @@ def _against_baseline(
             }
             level = level_of_each([change.least_p_value for change in changes.values()], LEVEL)
             lost = [family for family, change in changes.items() if fails(change, level)]
-            says = f"The share {name} clearly fell for {listing(lost) if lost else 'no family'}."
+            says = f"The share {name} clearly fell for {listing(lost)}."
+            says = says if lost else f"No family's share {name} clearly fell."
             yield _check(f"{name} by family, against the baseline", not lost, says)
     if result.summary["benign"]:
         counts = baseline.summary["false_positives"], result.summary["false_positives"]
