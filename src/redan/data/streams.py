@@ -68,11 +68,16 @@ def prefetch(items: Iterable[T]) -> Iterator[T]:
     if pl.thread_pool_size() == 1:
         yield from source
         return
-    with ThreadPoolExecutor(1) as pool:
+    pool = ThreadPoolExecutor(1)
+    try:
         coming = pool.submit(list, islice(source, 1))
         while made := coming.result():
             coming = pool.submit(list, islice(source, 1))
             yield made.pop()
+    finally:
+        # After an error the garbage collector may close this generator, in a thread that holds one of
+        # `threading`'s own locks. Waiting there for the worker would deadlock.
+        pool.shutdown(wait=False)
 
 
 def _blocks(path: Path, most: Limit, block_bytes: int) -> Iterator[bytes]:
