@@ -11,13 +11,13 @@ import pkgutil
 import time
 import warnings
 from contextlib import suppress
+from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 import redan
 from benchmarks import pipelines
@@ -25,25 +25,62 @@ from benchmarks.support.common import print_row
 from benchmarks.support.workloads import Kind, Workload, attack, workload
 
 # The budget is the median cost of evading this many rows, found at this effort.
-PILOT_ROWS, PILOT_EFFORT = 40, 0.1
+PILOT_ROWS, PILOT_EFFORT = 30, 0.05
+FAMILIES = [module.name for module in pkgutil.iter_modules(pipelines.__path__)]
+COLUMNS = ["kind", "table", "budget", "evaded", "proven", "open", "broken", "CPU s", "no form"]
 
 
-def all_kinds() -> dict[str, Kind]:
-    names = [module.name for module in pkgutil.iter_modules(pipelines.__path__)]
-    modules = [importlib.import_module(f"{pipelines.__name__}.{name}") for name in names]
+@dataclass(frozen=True)
+class Case:
+    """A kind of detector, trained on a table."""
+
+    kind: Kind
+    load: Workload
+    model: Any
+
+    def audit(self, count: int, budget: float, effort: float = 1.0) -> Any:
+        rows = self.load.malicious[:count]
+        options = {"rules": self.load.rules, "budget": budget, "effort": effort, "jobs": 1}
+        return redan.audit(
+            self.model, rows, np.ones(len(rows), int), **options | self.kind.options(self.model)
+        )
+
+
+def all_kinds(families: list[str]) -> dict[str, Kind]:
+    modules = [importlib.import_module(f"{pipelines.__name__}.{name}") for name in families]
     return {name: kind for module in modules for name, kind in module.KINDS.items()}
 
 
-def trained(name: str, kind: Kind, load: Workload, cache: Path | None) -> Any:
-    path = cache and cache / f"{name}.{load.name}.pickle"
-    if path and path.exists():
-        return pickle.loads(path.read_bytes())
-    model = kind.fit(load)
-    if path:
-        path.parent.mkdir(parents=True, exist_ok=True)
+def prepared(name: str, kind: Kind, table: str, cache: Path | None) -> tuple[Case, float]:
+    """The trained model and its budget. Both are kept in `cache`, and read from there."""
+    load = workload(table, kind.text)
+    if cache is None:
+        case = Case(kind, load, kind.fit(load))
+        return case, median_cost(case)
+    cache.mkdir(parents=True, exist_ok=True)
+    model_file, budget_file = cache / f"{name}.{table}.pickle", cache / f"{name}.{table}.budget"
+    if model_file.exists():
+        case = Case(kind, load, pickle.loads(model_file.read_bytes()))
+    else:
+        case = Case(kind, load, kind.fit(load))
         with suppress(pickle.PicklingError, AttributeError):
-            path.write_bytes(pickle.dumps(model))
-    return model
+            model_file.write_bytes(pickle.dumps(case.model))
+    if not budget_file.exists():
+        budget_file.write_text(repr(median_cost(case)))
+    return case, float(budget_file.read_text())
+
+
+def median_cost(case: Case) -> float:
+    """A second pilot, within the first one's median, finds cheaper evasions."""
+    budget = case.load.most
+    for _ in range(2):
+        pilot = case.audit(PILOT_ROWS, budget, PILOT_EFFORT).rows
+        costs = pilot.filter(pilot["status"] != "missed")["upper"].fill_null(np.inf).to_numpy()
+        median = float(f"{np.quantile(costs, 0.5, method='lower'):.2g}") if len(costs) else budget
+        if median >= budget:
+            break
+        budget = median
+    return budget
 
 
 def own_score(model: Any, rows: Any) -> Any:
@@ -52,38 +89,23 @@ def own_score(model: Any, rows: Any) -> Any:
     return model.decision_function(rows)
 
 
-def measure(kind: Kind, model: Any, load: Workload, count: int) -> tuple[list[object], bool]:
+def measure(case: Case, budget: float, count: int) -> tuple[list[object], bool]:
     """The cells of one line of results, and whether it missed its target."""
-
-    def audit(count: int, budget: float, effort: float = 1.0) -> Any:
-        rows, labels = load.malicious[:count], np.ones(min(count, len(load.malicious)), int)
-        if load.name == "tokens":
-            # A hashed token can be added only if some row has it.
-            benign = load.X[load.y == 0]
-            rows, labels = pd.concat([rows, benign]), np.r_[labels, np.zeros(len(benign), int)]
-        options = {"rules": load.rules, "budget": budget, "effort": effort, "jobs": 1} | kind.options(model)
-        return redan.audit(model, rows, labels, **options)
-
-    budget = load.most
-    for _ in range(2):
-        pilot = audit(PILOT_ROWS, budget, PILOT_EFFORT).rows
-        costs = pilot.filter(pilot["status"] != "missed")["upper"].fill_null(np.inf).to_numpy()
-        if len(costs):
-            budget = min(budget, float(f"{np.quantile(costs, 0.5, method='lower'):.2g}"))
     start = time.process_time()
-    result = audit(count, budget)
+    result = case.audit(count, budget)
     seconds = time.process_time() - start
     status = result.rows["status"].to_numpy()
     evaded, proven, still_open = ((status == name).sum() for name in ("evaded", "proven", "open"))
     broken = 0
     if proven:
-        rows = load.malicious.iloc[result.rows["row"].to_numpy()[status == "proven"]]
-        lowest = attack(load, partial(kind.score or own_score, model), rows, budget)
+        rows = case.load.malicious.iloc[result.rows["row"].to_numpy()[status == "proven"]]
+        lowest = attack(case.load, partial(case.kind.score or own_score, case.model), rows, budget)
         broken = int((lowest <= result.record["threshold"]).sum())
-    share = still_open / len(status)
+    # The share is of the rows that the model flags.
+    share = still_open / max(evaded + proven + still_open, 1)
     no_form = result.record["model"]["no_form"]
     cells = [f"{budget:g}", evaded, proven, f"{share:.1%}", broken, f"{seconds:.2f}", no_form or ""]
-    return cells, bool(broken or no_form or share > kind.target)
+    return cells, bool(broken or no_form or share > case.kind.target)
 
 
 def main() -> bool:
@@ -91,28 +113,27 @@ def main() -> bool:
     parser.add_argument(
         "kinds", nargs="*", default=["*"], metavar="KIND", help="names or patterns; all by default"
     )
+    parser.add_argument("--family", action="append", choices=FAMILIES, help="import only these; repeatable")
     parser.add_argument("--table", action="append", help="ton-iot, nf-bot-iot, url or tokens; repeatable")
     parser.add_argument("--rows", type=int, default=200)
-    parser.add_argument(
-        "--cache", type=Path, help="a folder of your own, in which trained models are pickled"
-    )
+    parser.add_argument("--cache", type=Path, help="a folder of your own, for pickled models and budgets")
+    parser.add_argument("--append", type=Path, help="a file to which each line of results is added")
     given = parser.parse_args()
-    kinds = all_kinds()
+    kinds = all_kinds(given.family or FAMILIES)
     chosen = [name for name in kinds if any(fnmatch(name, pattern) for pattern in given.kinds)]
     if not chosen:
         parser.error(f"no such kind. Choose among {', '.join(kinds)}.")
     warnings.simplefilter("ignore")
-    print_row(
-        ["kind", "table", "budget", "evaded", "proven", "open", "broken", "CPU s", "no form"], header=True
-    )
+    print_row(COLUMNS, header=True)
     failed = False
     for name in chosen:
-        kind = kinds[name]
-        for table in kind.tables:
+        for table in kinds[name].tables:
             if given.table and table not in given.table:
                 continue
-            load = workload(table, kind.text)
-            cells, missed = measure(kind, trained(name, kind, load, given.cache), load, given.rows)
+            cells, missed = measure(*prepared(name, kinds[name], table, given.cache), given.rows)
             print_row([name, table, *cells])
+            if given.append:
+                with given.append.open("a") as file:
+                    print(name, table, *cells, sep="\t", file=file)
             failed |= missed
     return failed

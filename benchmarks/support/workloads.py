@@ -4,7 +4,7 @@ import re
 import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -140,36 +140,40 @@ def workload(name: str, text: bool) -> Workload:
 def attack(load: Workload, score: Callable[[Any], Any], rows: Any, budget: float) -> Any:
     """The lowest score that a random hill climb within the budget finds for each row."""
     rng = np.random.default_rng(0)
-    mutate = _token_mutation if load.name == "tokens" else _numeric_mutation
+    if load.name == "tokens":
+        mutate = partial(_token_mutation, " ".join(load.X[load.y == 0]).split())
+    else:
+        mutate = partial(_numeric_mutation, load.rules)
     owner = np.repeat(np.arange(len(rows)), CANDIDATES)
     original = rows.iloc[owner].reset_index(drop=True)
-    best, lowest = rows.reset_index(drop=True).copy(), np.array(score(rows), float)
+    best, lowest = rows.reset_index(drop=True), np.array(score(rows), float)
     for _ in range(ROUNDS):
-        trials = mutate(load, original, best.iloc[owner].reset_index(drop=True), budget, rng)
+        trials = mutate(original, best.iloc[owner].reset_index(drop=True), budget, rng)
         scores = np.reshape(score(trials), (len(rows), CANDIDATES))
-        improved = np.flatnonzero(scores.min(axis=1) <= lowest)
-        best.iloc[improved] = trials.iloc[improved * CANDIDATES + scores.argmin(axis=1)[improved]].to_numpy()
-        lowest[improved] = scores.min(axis=1)[improved]
+        own = np.arange(len(rows))
+        winners = np.where(
+            scores.min(axis=1) <= lowest, len(rows) + own * CANDIDATES + scores.argmin(axis=1), own
+        )
+        best, lowest = pd.concat([best, trials]).iloc[winners], np.minimum(lowest, scores.min(axis=1))
     return lowest
 
 
-def _token_mutation(load: Workload, original: Any, current: Any, budget: float, rng: Any) -> Any:
+def _token_mutation(benign: list[str], original: Any, current: Any, budget: float, rng: Any) -> Any:
     """Add a token of a benign app or remove one, and undo other edits until the budget pays for all."""
-    benign = " ".join(load.X[load.y == 0]).split()
     documents = []
-    for before, now in zip(original, current, strict=True):
+    for before, now, (side, pick) in zip(original, current, rng.random((len(original), 2)), strict=True):
         own = before.split()
-        token = (
-            own[rng.integers(len(own))] if own and rng.random() < 0.4 else benign[rng.integers(len(benign))]
-        )
-        earlier = rng.permutation(sorted((set(own) ^ set(now.split())) - {token})).tolist()
+        pool = own if own and side < 0.4 else benign
+        token = pool[int(pick * len(pool))]
+        earlier = sorted((set(own) ^ set(now.split())) - {token})
+        rng.shuffle(earlier)
         documents.append(" ".join(sorted(set(own) ^ set([token, *earlier][: int(budget)]))))
     return pd.Series(documents)
 
 
-def _numeric_mutation(load: Workload, original: Any, current: Any, budget: float, rng: Any) -> Any:
+def _numeric_mutation(rules: dict[str, Any], original: Any, current: Any, budget: float, rng: Any) -> Any:
     """Redraw a few changes, and shrink all to the budget. A candidate that breaks a rule stays `current`."""
-    entries = [entry for entry in load.rules["features"] if entry["allow"] != "none"]
+    entries = [entry for entry in rules["features"] if entry["allow"] != "none"]
     names = [entry["names"][0] for entry in entries]
 
     def field(key: str, default: object = None) -> Any:
@@ -180,16 +184,16 @@ def _numeric_mutation(load: Workload, original: Any, current: Any, budget: float
     drawn = np.where(field("allow") == "increase", np.maximum(1.5 * drawn + budget / price / 2, 0), drawn)
     change = np.where(rng.random(old.shape) < 2 / len(names), drawn, current[names].to_numpy() - old)
     change = np.clip(old + change, field("min", -np.inf), field("max", np.inf)) - old
-    if load.rules["combine"] == "sum":
+    if rules["combine"] == "sum":
         change *= budget / np.maximum(np.abs(change) @ price, budget)[:, None]
     change = np.clip(change, -budget / price, budget / price)
-    trials = original.copy()
-    trials[names] = old + np.where(field("integer"), np.trunc(change), change * (1 - 1e-9))
-    for name, formula in load.rules.get("derived", {}).items():
-        trials[name] = trials.join(original.add_prefix("old_")).eval(
-            re.sub(r"old\((\w+)\)", r"old_\1", formula)
-        )
-    for constraint in load.rules["constraints"]:
-        broken = ~trials.eval(constraint) & original.eval(constraint)
-        trials[broken] = current[broken]
-    return trials
+    new = old + np.where(field("integer"), np.trunc(change), change * (1 - 1e-9))
+    before = {name: original[name].to_numpy() for name in original}
+    after = before | dict(zip(names, new.T, strict=True))
+    # These rules' formulas are also Python expressions.
+    for name, formula in rules.get("derived", {}).items():
+        after[name] = eval(re.sub(r"old\((\w+)\)", r"old['\1']", formula), {"old": before}, after)
+    broken = np.any(
+        [~eval(rule, {}, after) & eval(rule, {}, before) for rule in rules["constraints"]], axis=0
+    )
+    return pd.DataFrame({name: np.where(broken, current[name], after[name]) for name in original})
