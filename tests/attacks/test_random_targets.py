@@ -36,6 +36,18 @@ def test_a_lucky_verdict_is_no_evasion_and_no_miss(options):
     assert 0.15 < low < high < 0.4
 
 
+@pytest.mark.parametrize("shift", [-2.0, 2.0])
+@pytest.mark.parametrize("access", ["full", "scores"])
+def test_a_model_that_depends_on_the_batch_keeps_the_verdicts_that_it_gave_the_table(access, shift):
+    def by_batch(rows):
+        return margin(rows) - 2 + shift * (len(rows) != len(X))
+
+    result = audit(by_batch, access=access, threshold=0, effort=0.1)
+    passed = by_batch(X)[Y == 1] <= 0
+    assert 0 < passed.sum() < len(passed) and not result.summary["proven"]
+    assert (result.rows["status"] == "missed").to_list() == passed.tolist()
+
+
 def test_a_function_that_is_random_only_on_edited_rows_gets_no_proof():
     known = {row.tobytes(): label for row, label in zip(X, Y, strict=True)}
     target = drawing(lambda X: np.array([known.get(row.tobytes(), 0.9) for row in X]))

@@ -61,6 +61,10 @@ def test_the_oracle_notices_a_wrong_result(evasion, falsified, complaint):
     assert (found and found.partition(":")[0]) == complaint
 
 
+def test_a_network_whose_rounding_depends_on_the_batch():
+    assert run(2481).failures == []
+
+
 @pytest.mark.parametrize("seed", [2547, 2707, 4489, 5547, 6677, 8697])
 def test_rare_set_ups_of_stored_zeros_precision_and_placeholders(seed):
     assert run(seed).failures == []

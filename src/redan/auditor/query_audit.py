@@ -102,6 +102,7 @@ class QueryAudit:
         unedited = PassRates.exactly(1 - scores) if self.is_moving else self._pass_rates(self.X)
         if not self.is_moving:
             lucky = missed
+            unedited = unedited.with_first_verdicts(lucky)
             missed = ~np.isnan(scores) & (unedited.chance >= 0.5)
             # A row that first passed by luck has not been attacked yet.
             with suppress(TooFewLabelsError):

@@ -100,6 +100,16 @@ class PassRates:
     def take(self, rows: Ints) -> "PassRates":
         return PassRates(self.chance[rows], self.draws[rows])
 
+    def with_first_verdicts(self, passed: Bools) -> "PassRates":
+        """These rates; or if no row's draws varied, the verdicts `passed` of the table's own call.
+
+        Such a model is not random. It rounds a row differently in another batch, and repeating that one batch
+        is no evidence against the first.
+        """
+        if not np.isin(self.chance, (0, 1)).all():
+            return self
+        return PassRates(passed.astype(np.float64), np.where(self.chance == passed, self.draws, 1))
+
     def intervals(self) -> Floats:
         """The 95% Wilson interval of each."""
         pairs = zip(self.chance.tolist(), self.draws.tolist(), strict=True)
