@@ -1,14 +1,12 @@
 import json
 import shutil
 import subprocess
-import threading
 import time
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import polars as pl
 import pytest
+from support.mock_service import mock
 from support.serving import BLOCKING, NAMES, family, served
 
 import redan
@@ -25,36 +23,9 @@ def plain(rows):
     return 200, {}, {"flagged": [bool(row["bad"] and not row["good"]) for row in rows]}
 
 
-@contextmanager
-def mock(answer=plain):
-    """A service with nothing but POST /v1/predict. Gives its address and the rows that it answered."""
-    answered = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            rows = json.loads(self.rfile.read(int(self.headers["content-length"])))["rows"]
-            status, headers, body = answer(rows)
-            answered.extend(rows if status == 200 else [])
-            self.send_response(status)
-            for pair in headers.items():
-                self.send_header(*pair)
-            self.end_headers()
-            self.wfile.write(json.dumps(body).encode())
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}", answered
-        finally:
-            server.shutdown()
-
-
 @pytest.mark.parametrize("attack", [None, "query-black"])
 def test_every_query_is_counted_and_every_evasion_was_received(attack):
-    with mock() as (url, answered):
+    with mock(plain) as (url, answered):
         result = redan.audit(url, X, Y, attack=attack, **OPTIONS)
     summary = result.record["summary"]
     assert summary["queries"]["spent"] + summary["queries"]["referee"] == len(answered)
@@ -86,7 +57,7 @@ def test_a_service_that_flags_everything_is_not_probed():
 
 
 def test_the_cap_holds_by_sampling_or_is_refused_before_any_query():
-    with mock() as (url, answered):
+    with mock(plain) as (url, answered):
         for options in (
             {"max_queries": 21},
             {"max_queries": 50, "limit": 3},
@@ -133,7 +104,7 @@ def test_it_keeps_to_its_rate_and_yields_to_the_services_limits(monkeypatch):
 
 def test_nothing_goes_to_an_address_that_the_user_did_not_name(monkeypatch):
     with (
-        mock() as (other, strayed),
+        mock(plain) as (other, strayed),
         mock(lambda _: (307, {"location": f"{other}/v1/predict"}, {})) as (url, _),
     ):
         for name in ("http_proxy", "HTTP_PROXY", "ALL_PROXY"):

@@ -18,6 +18,7 @@ from redan.api.arguments import (
 )
 from redan.api.reports import saved_audit
 from redan.auditor import journal
+from redan.auditor.answers import resuming
 from redan.auditor.audit import audit_table
 from redan.auditor.baseline import granted_rows
 from redan.auditor.query_cap import within_cap
@@ -119,7 +120,7 @@ def audit(
         tolerance: The percentage points by which each of those may be worse.
         time_limit: Stop searching after this many seconds, and leave the undecided rows open.
         effort: A factor on the work that a row may take.
-        out: A folder for result.json, rows.jsonl and report.html. With it, a stopped search resumes.
+        out: A folder for result.json, rows.jsonl and report.html. With it, a stopped audit resumes.
         label: The label column, where it is not recognised automatically.
         malicious: The labels of malicious rows.
         benign: The labels of benign rows.
@@ -204,9 +205,13 @@ def audit(
             model, settings, guard_fields = behind_guard(model, table, settings, options, block)
         if isinstance(model, Remote):
             table, settings = within_cap(model, granted_rows(table, seed, side=True), settings)
-        result = audit_table(
-            model, table, rules, settings, options, progress, context, X, earlier, given, with_reliance=True
+        run = partial(
+            audit_table, model, table, rules, settings, options, progress, context, X, earlier, given
         )
+        if folder is None or settings.access == "full":
+            result = run(with_reliance=True)
+        else:
+            result = resuming(run, folder, model, settings, progress)
         result.record = cast(AuditRecord, {**result.record, **guard_fields, "inputs": given})
         if folder is not None:
             result.write(folder)

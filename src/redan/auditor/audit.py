@@ -1,6 +1,6 @@
 """An audit from start to finish: check the premises, score, search, check from outside, and summarise."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
@@ -70,12 +70,14 @@ def audit_table(
     earlier: Result | None = None,
     inputs: RunInputs = NO_INPUTS,
     with_reliance: bool = False,
+    journaled: Callable[[AlignedModel], AlignedModel] = lambda aligned: aligned,
 ) -> Result:
     """Bound the cost of evading `model` for each malicious row of `table`, a chunk at a time.
 
     `container` is the caller's array, matrix or frame that `table` was made from, if any. `earlier` is the
     audit that this one must be no worse than, and `inputs` name this one's files in a message.
-    `with_reliance` also measures how far the proofs rely on frozen columns.
+    `with_reliance` also measures how far the proofs rely on frozen columns. `journaled` gives the model
+    whose answers are recorded, for a limited attacker to resume from.
     """
     if not table.counts[1]:
         raise InputError(
@@ -86,7 +88,7 @@ def audit_table(
     covers = settings.access == "full" and settings.attack is None
     require_agreement(aligned, [doubt for doubt in aligned.ambiguities if not (covers and doubt.coverable)])
     if not covers:
-        aligned = replace(aligned, ambiguities=(), alternatives=())
+        aligned = journaled(replace(aligned, ambiguities=(), alternatives=()))
     budget = threat.budget_for(settings.budget)
     gated = settings.has_requirements or earlier is not None
     training_notes = gate.training_data_note(aligned, gated)

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
-from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -18,8 +17,9 @@ from redan.rules.edits import Proposals
 from redan.search.problem import Findings
 
 FOLDER = ".resume"
-# A record is its checksum; its chunk, first row and flag; the lengths of its arrays; and the arrays.
-_SUM = struct.Struct("<I")
+# A record follows its length and its checksum.
+_FRAME = struct.Struct("<QI")
+# A search's record is its chunk, first row and flag; the lengths of its arrays; and the arrays.
 _HEAD = struct.Struct("<6Q")
 
 
@@ -71,66 +71,42 @@ def _write_errors(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise InputError(
             f"Cannot write to {folder}: {error.strerror}. Make it writable, with free space, and repeat the "
-            "command: it goes on from the rows that are finished."
+            "command: it goes on from the work that is finished."
         ) from error
 
 
-class _Entry(NamedTuple):
-    """The findings of one batch: its chunk, its first row, and whether any edit had no score so far."""
-
-    chunk: int
-    first: int
-    unscored: bool
-    findings: Findings
-
-
-class Journal:
-    """What a search has found, appended as it is found. Its name is the digest of all that it depends on.
-
-    It holds proposals, not evasions: the referee judges them again after a resume.
-    """
+class RecordFile:
+    """An append-only file of checksummed records, named by the digest of the `inputs` that they depend on."""
 
     def __init__(self, folder: Path, inputs: object) -> None:
         name = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
         self.folder = folder
-        self.rows = 0
-        # Where each chunk's first record starts, and where its last one ends.
-        self._spans: dict[int, tuple[int, int]] = {}
         with _write_errors(folder):
             (folder / FOLDER).mkdir(exist_ok=True)
             self._file = (folder / FOLDER / name).open("a+b", buffering=0)
-            start = self._file.seek(0)
-            while record := _read(self._file):
-                end = self._file.tell()
-                first_start = self._spans[record.chunk][0] if record.chunk in self._spans else start
-                self._spans[record.chunk] = first_start, end
-                self.rows += len(record.findings.lower)
-                start = end
-            # A kill or a full disk may have cut the last record short.
-            self._file.truncate(start)
 
-    def recall(self, chunk: int) -> tuple[dict[int, Findings], bool]:
-        """A chunk's findings by their first rows, and whether the model gave no score for some edit."""
-        start, end = self._spans.get(chunk, (0, 0))
-        found = {}
-        unscored = False
+    def read(self, start: int = 0) -> Iterator[tuple[int, bytes]]:
+        """Each record from the offset `start`, with its own offset. The file is cut at a damaged one."""
+        size = os.fstat(self._file.fileno()).st_size
         self._file.seek(start)
-        while self._file.tell() < end and (record := _read(self._file)):
-            if record.chunk == chunk:
-                found[record.first] = record.findings
-                unscored |= record.unscored
-        return found, unscored
+        while len(frame := self._file.read(_FRAME.size)) == _FRAME.size:
+            length, checksum = _FRAME.unpack(frame)
+            # A power cut can leave zeros, which would pass for empty records.
+            if not 0 < length <= size or zlib.crc32(record := self._file.read(length)) != checksum:
+                break
+            yield start, record
+            start += _FRAME.size + length
+        self.truncate(start)
 
-    def add(self, chunk: int, first: int, unscored: bool, findings: Findings) -> None:
-        """Append the findings of the batch that starts at the row `first` of a chunk."""
-        edits = findings.proposals
-        data = _HEAD.pack(chunk, first, unscored, len(findings.lower), len(edits.row), len(edits.column))
-        data += np.concatenate([findings.lower, edits.value]).astype("<f8").tobytes()
-        data += np.concatenate([edits.row, edits.start, edits.column]).astype("<i8").tobytes()
-        data = _SUM.pack(zlib.crc32(data)) + data
+    def append(self, record: bytes) -> None:
+        data = _FRAME.pack(len(record), zlib.crc32(record)) + record
         with _write_errors(self.folder):
             while data:
                 data = data[self._file.write(data) :]
+
+    def truncate(self, size: int) -> None:
+        with _write_errors(self.folder):
+            self._file.truncate(size)
 
     def sync(self) -> None:
         """Make what is written outlast a power cut too."""
@@ -139,18 +115,52 @@ class Journal:
 
     def close(self) -> None:
         self._file.close()
+        with suppress(OSError):
+            if not os.path.getsize(self._file.name):
+                os.unlink(self._file.name)
+                (self.folder / FOLDER).rmdir()
 
 
-def _read(file: IO[bytes]) -> _Entry | None:
-    """The next record, unless it is missing or damaged."""
-    start = file.read(_SUM.size + _HEAD.size)
-    if len(start) < _SUM.size + _HEAD.size:
-        return None
-    chunk, first, unscored, rows, proposals, cells = _HEAD.unpack_from(start, _SUM.size)
-    sizes = [rows, cells, proposals, proposals + 1, cells]
-    body = file.read(min(8 * sum(sizes), os.fstat(file.fileno()).st_size))
-    if len(body) != 8 * sum(sizes) or _SUM.unpack_from(start) != (zlib.crc32(start[_SUM.size :] + body),):
-        return None
-    lower, value, row, offsets, column = np.split(np.frombuffer(body, "<i8"), np.cumsum(sizes[:-1]))
-    edits = Proposals(row, offsets, column, value.view("<f8"))
-    return _Entry(chunk, first, bool(unscored), Findings(lower.view("<f8"), edits))
+class Journal(RecordFile):
+    """What a search has found, appended as it is found.
+
+    It holds proposals, not evasions: the referee judges them again after a resume.
+    """
+
+    def __init__(self, folder: Path, inputs: object) -> None:
+        super().__init__(folder, inputs)
+        self.rows = 0
+        # Where each chunk's first record and its last one start.
+        self._spans: dict[int, tuple[int, int]] = {}
+        for start, record in self.read():
+            chunk, _, _, rows, _, _ = _HEAD.unpack_from(record)
+            self._spans[chunk] = self._spans.get(chunk, (start,))[0], start
+            self.rows += rows
+
+    def recall(self, chunk: int) -> tuple[dict[int, Findings], bool]:
+        """A chunk's findings by their first rows, and whether the model gave no score for some edit."""
+        found: dict[int, Findings] = {}
+        any_unscored = False
+        if chunk not in self._spans:
+            return found, any_unscored
+        first_start, last_start = self._spans[chunk]
+        for start, record in self.read(first_start):
+            owner, first, unscored, rows, proposals, cells = _HEAD.unpack_from(record)
+            if owner == chunk:
+                ends = np.cumsum([rows, cells, proposals, proposals + 1])
+                lower, value, row, offsets, column = np.split(
+                    np.frombuffer(record, "<i8", -1, _HEAD.size), ends
+                )
+                found[first] = Findings(lower.view("<f8"), Proposals(row, offsets, column, value.view("<f8")))
+                any_unscored |= bool(unscored)
+            if start == last_start:
+                break
+        return found, any_unscored
+
+    def add(self, chunk: int, first: int, unscored: bool, findings: Findings) -> None:
+        """Append the findings of the batch that starts at the row `first` of a chunk."""
+        edits = findings.proposals
+        data = _HEAD.pack(chunk, first, unscored, len(findings.lower), len(edits.row), len(edits.column))
+        data += np.concatenate([findings.lower, edits.value]).astype("<f8").tobytes()
+        data += np.concatenate([edits.row, edits.start, edits.column]).astype("<i8").tobytes()
+        self.append(data)

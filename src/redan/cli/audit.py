@@ -106,7 +106,7 @@ def audit(
             result = api.audit(model, data, progress=progress, **keywords)
         except KeyboardInterrupt:
             if out is not None and journals_in(out):
-                print("Stopped. The same command goes on from the rows that are finished.", file=sys.stderr)
+                print("Stopped. The same command goes on from the work that is finished.", file=sys.stderr)
             raise
     # A failed gate exits with 1 even if `head` or `grep -q` has stopped reading.
     with suppress(ReaderGone):

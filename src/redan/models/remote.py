@@ -87,6 +87,11 @@ class Remote:
             if not isinstance(value, kind) or not 0 < float(value) <= _MAX_SETTING:
                 raise InputError(f"--{name.replace('_', '-')} is {value!r}. Give a positive number.")
 
+    @property
+    def batch_rows(self) -> int:
+        """The most rows in one request."""
+        return max(1, min(_MAX_BATCH_ROWS, int(self.rate / _REQUESTS_PER_SECOND)))
+
     def detector(self, options: Options) -> Detector:
         """Its scores are 1 for flagged and 0 otherwise."""
         client = _ServiceClient(self)
@@ -132,7 +137,7 @@ class _ServiceClient:
         )
         self.answered = 0
         self.next_request_at = 0.0
-        self.batch_rows = max(1, min(_MAX_BATCH_ROWS, int(remote.rate / _REQUESTS_PER_SECOND)))
+        self.batch_rows = remote.batch_rows
 
     def __del__(self) -> None:
         if hasattr(self, "http"):
