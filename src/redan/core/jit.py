@@ -1,9 +1,10 @@
-"""Just-in-time compilation: Redan's only Numba decorators, and its only use of Numba's private names.
+"""Just-in-time compilation: Redan's only Numba decorators. Only the `jit` modules use Numba's private names.
 
 - `kernel`: Python calls it. It releases the GIL, and is cached on disk under `jit_key.digest`.
 - `helper`: only compiled code calls it. It is cached as part of each kernel that reaches it.
 - `jitable`: a helper that stays a plain function when Python calls it.
 - `inlined`: a helper that is pasted into its caller, and takes the caller's options.
+- `by_reference`: a large named tuple, which compiled code passes as one pointer.
 
 Options, as keywords of the first three:
 
@@ -24,13 +25,13 @@ from numba import extending
 from numba.core import caching, compiler, event, serialize
 from numba.typed import List
 
-from redan.core import cache, jit_key
+from redan.core import cache, jit_key, jit_struct
+from redan.core.jit_pipeline import HelperCompiler, KernelCompiler, NumbaObject
 
 TypedList = List
+by_reference = jit_struct.by_reference
 # A function, or a decorator that makes one. Numba checks the types of arguments when it compiles a call.
 Compiled: TypeAlias = Callable[..., Any]
-# An object of Numba's compiler, which has no type annotations.
-_NumbaObject: TypeAlias = Any
 
 
 class CompileOptions(TypedDict, total=False):
@@ -53,21 +54,28 @@ def _numba_options(options: CompileOptions) -> dict[str, object]:
     }
 
 
+def _helper_options(options: CompileOptions) -> dict[str, object]:
+    return {**_numba_options(options), "pipeline_class": HelperCompiler}
+
+
 def kernel(function: Compiled | None = None, **options: Unpack[CompileOptions]) -> Compiled:
     """Compile `function` on its first call with each set of types."""
     if function is None:
         return partial(kernel, **options)
     inlining = "always" if options.get("inline") else "never"
-    dispatcher = numba.njit(nogil=True, inline=inlining, **_numba_options(options))(function)
+    decorator = numba.njit(
+        nogil=True, inline=inlining, pipeline_class=KernelCompiler, **_numba_options(options)
+    )
+    dispatcher = decorator(function)
     dispatcher._cache = _KernelCache(dispatcher)
     return dispatcher
 
 
 def helper(function: Compiled | None = None, **options: Unpack[CompileOptions]) -> Compiled:
-    """Compile `function` for compiled callers only. Without Python's wrapper, that takes half the time."""
+    """Compile `function` for compiled callers only."""
     if function is None:
         return partial(helper, **options)
-    return numba.njit(no_cpython_wrapper=True, **_numba_options(options))(function)
+    return numba.njit(no_cpython_wrapper=True, **_helper_options(options))(function)
 
 
 def jitable(function: Compiled | None = None, **options: Unpack[CompileOptions]) -> Compiled:
@@ -75,15 +83,11 @@ def jitable(function: Compiled | None = None, **options: Unpack[CompileOptions])
     if function is None:
         return partial(jitable, **options)
     jit_key.depend(function, _numba_options(options))
-    return extending.register_jitable(**_numba_options(options))(function)
+    return extending.register_jitable(**_helper_options(options))(function)
 
 
 def inlined(function: Compiled) -> Compiled:
-    """Paste `function` into its compiled callers.
-
-    Numba optimises all that a function calls afresh with it. So a function with one caller and large
-    callees compiles seconds sooner when it is inlined.
-    """
+    """Paste `function` into its compiled callers. Keep it small: this compiles slowly."""
     return numba.njit(inline="always")(function)
 
 
@@ -92,7 +96,7 @@ def overload(generic: Compiled, **options: Unpack[CompileOptions]) -> Callable[[
 
     def register(choose: Compiled) -> Compiled:
         jit_key.depend(generic, choose, _numba_options(options))
-        return extending.overload(generic, jit_options=_numba_options(options), strict=False)(choose)
+        return extending.overload(generic, jit_options=_helper_options(options), strict=False)(choose)
 
     return register
 
@@ -102,17 +106,17 @@ def implement(
 ) -> None:
     """Compile calls to `generic` as `function` where the first argument is the named tuple `for_class`."""
 
-    def choose(first: _NumbaObject, *_: _NumbaObject) -> Compiled | None:
+    def choose(first: NumbaObject, *_: NumbaObject) -> Compiled | None:
         if getattr(first, "instance_class", None) is not for_class:
             return None
         return getattr(function, "py_func", function)
 
     # Tied to the class and not to `generic`, so that one class's key leaves out the others' code.
     jit_key.depend(for_class, generic, function, _numba_options(options))
-    extending.overload(generic, jit_options=_numba_options(options), strict=False)(choose)
+    extending.overload(generic, jit_options=_helper_options(options), strict=False)(choose)
 
 
-def _type_popcount(context: _NumbaObject, word: _NumbaObject) -> tuple[_NumbaObject, Compiled]:
+def _type_popcount(context: NumbaObject, word: NumbaObject) -> tuple[NumbaObject, Compiled]:
     return numba.int64(word), lambda context, builder, signature, values: builder.ctpop(values[0])
 
 
@@ -146,22 +150,22 @@ class _KernelCache(caching.NullCache):
     Whatever goes wrong here, such as a private name that a later Numba lacks, the kernel is just compiled.
     """
 
-    def __init__(self, dispatcher: _NumbaObject) -> None:
+    def __init__(self, dispatcher: NumbaObject) -> None:
         self._dispatcher = dispatcher
 
-    def _key(self, signature: _NumbaObject) -> str:
+    def _key(self, signature: NumbaObject) -> str:
         processor = self._dispatcher.targetctx.codegen().magic_tuple()
         digest = jit_key.digest(self._dispatcher, signature, processor)
         return f"{self._dispatcher.__name__}-{digest[:32]}.kernel"
 
-    def load_overload(self, signature: _NumbaObject, context: _NumbaObject) -> _NumbaObject:
+    def load_overload(self, signature: NumbaObject, context: NumbaObject) -> NumbaObject:
         context.refresh()
         with suppress(Exception):
             if entry := cache.load(self._key(signature)):
                 return compiler.CompileResult._rebuild(context, *pickle.loads(entry))
         return None
 
-    def save_overload(self, signature: _NumbaObject, result: _NumbaObject) -> None:
+    def save_overload(self, signature: NumbaObject, result: NumbaObject) -> None:
         with suppress(Exception):
             # Such code holds addresses that are valid in this process only.
             if not result.lifted and not result.library.has_dynamic_globals:

@@ -20,6 +20,8 @@ import numba
 import numpy as np
 from numba.extending import is_jitted
 
+from redan.core.jit_struct import StructType
+
 # Their objects are described by name, since their versions are part of the key.
 _LIBRARIES = {"numba", "numpy", *sys.stdlib_module_names}
 _SETTINGS_WITHOUT_EFFECT_ON_CODE = {"NUMBA_CACHE_DIR", "NUMBA_NUM_THREADS"}
@@ -92,6 +94,8 @@ def _describe_argument_type(kind: numba.types.Type, seen: dict[object, int]) -> 
     if isinstance(kind, numba.types.Callable):
         raise UnknownDependency(str(kind))
     yield str(kind)
+    if isinstance(kind, StructType):
+        yield from _describe(kind.pointee, seen)
     if isinstance(kind, numba.types.BaseNamedTuple):
         yield from _describe(kind.instance_class, seen)
     if isinstance(kind, numba.types.BaseTuple):

@@ -15,7 +15,7 @@ from redan.search.boxes.crown import backward_pass
 from redan.search.boxes.decomposition import decomposed_bound
 from redan.search.boxes.packing import PackedModel
 from redan.search.boxes.program import FormulaProgram
-from redan.search.boxes.registers import INF, Record, Records, helper, inlined
+from redan.search.boxes.registers import INF, Record, Records, helper
 from redan.search.boxes.trees import TreeWalk, forest_lower_bound, leaf_sum
 from redan.search.boxes.unit_ranges import CrownBuffers, fill_missing, forward_pass, output_range
 from redan.search.boxes.workspace import Workspace
@@ -191,7 +191,7 @@ def lower_bound(
     return total, reference
 
 
-@inlined
+@helper
 def point_bounds(
     program: FormulaProgram, model: PackedModel, ws: Workspace, registers: Records, exact: bool
 ) -> tuple[float, float]:

@@ -36,7 +36,6 @@ from redan.search.boxes.registers import (
     contains,
     copy_intervals,
     helper,
-    inlined,
     is_single,
     nearest,
     same_value,
@@ -141,7 +140,7 @@ def _split_value(rule: Record, reg: Record, has_stale: bool) -> float:
     return middle if middle < hi else lo
 
 
-@inlined
+@helper
 def _choose_column(program: FormulaProgram, ws: Workspace, has_networks: bool) -> tuple[int, float]:
     """The free column to halve, and where; -1 if there is none."""
     box = ws.box
@@ -200,7 +199,7 @@ def _push_halves(
     set_interval(right[j], max(reg.lo, np.nextafter(cut, INF)), reg.hi, reg.maybe_nan and not missing_left)
 
 
-@inlined
+@helper
 def _split(program: FormulaProgram, model: PackedModel, ws: Workspace, top: int, by_trees: bool) -> bool:
     """Stack two halves of the box at `top`. False if the stack is full or nothing is left to split.
 

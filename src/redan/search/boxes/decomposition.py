@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from redan.core import jit
 from redan.core.arrays import Floats, Ints
 from redan.search.boxes.program import FormulaProgram
 from redan.search.boxes.registers import INF, Records, helper, record_type
@@ -48,6 +49,7 @@ _MOST_OVERSPENT = 3.0
 _ROUNDING_HALVINGS = 6
 
 
+@jit.by_reference
 class Decomposition(NamedTuple):
     """The part of a forest that a box reaches, and its tolls."""
 

@@ -21,7 +21,6 @@ from redan.search.boxes.registers import (
     Record,
     copy_intervals,
     helper,
-    inlined,
     nearest,
     same_value,
     set_interval,
@@ -61,7 +60,7 @@ def _affordable_change(rule: Record, old: float, cost: float) -> float:
     return change if change < INF else _UNPRICED_RADIUS * max(abs(old), 1.0)
 
 
-@inlined
+@helper
 def neighbourhood_search(program: FormulaProgram, model: PackedModel, ws: Workspace, steps: float) -> None:
     """Large neighbourhood search: fix a random part of the best evasion, and branch on the rest."""
     state = ws.state[0]
@@ -94,7 +93,7 @@ def neighbourhood_search(program: FormulaProgram, model: PackedModel, ws: Worksp
         branch_and_bound(program, model, ws, cap, _LEAST_IMPROVEMENT, steps / _NEIGHBOURHOODS, _MIDDLE)
 
 
-@inlined
+@helper
 def _gradient_step(
     program: FormulaProgram, model: PackedModel, ws: Workspace, radius: float, noise: float
 ) -> bool:
@@ -212,7 +211,7 @@ def _fit_cost(program: FormulaProgram, ws: Workspace, fixed: int, donor: int) ->
                 point[j] = old
 
 
-@inlined
+@helper
 def coordinate_search(program: FormulaProgram, model: PackedModel, ws: Workspace, steps: float) -> None:
     """Random coordinate descent at just under the best cost, keeping what does not raise the margin."""
     state = ws.state[0]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from redan.core import jit
 from redan.core.arrays import Bools, Floats, Ints, selector
 from redan.models.forms import Blend, Dense, Forest, Form, Layer, Linear, Link, Lowered
 from redan.search.boxes.program import CompiledRules
@@ -31,6 +32,7 @@ MEMBER = record_type(floats="weight bias slack error", ints="start stop link lin
 LINK = record_type(floats="scale shift", ints="kind start stop")
 
 
+@jit.by_reference
 class PackedTrees(NamedTuple):
     """The trees of all the members."""
 
@@ -38,6 +40,7 @@ class PackedTrees(NamedTuple):
     roots: Ints
 
 
+@jit.by_reference
 class PackedNetworks(NamedTuple):
     """The layers of all the members."""
 
@@ -51,6 +54,7 @@ class PackedNetworks(NamedTuple):
     fill: Floats
 
 
+@jit.by_reference
 class PackedModel(NamedTuple):
     """The margin is a weighted sum of members' scores. A plain form is one member, without a link."""
 

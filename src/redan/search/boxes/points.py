@@ -19,7 +19,6 @@ from redan.search.boxes.registers import (
     Record,
     copy_intervals,
     helper,
-    inlined,
     is_single,
     nearest,
     same_value,
@@ -154,7 +153,7 @@ def _interpolate(rule: Record, old: float, value: float, share: float) -> float:
     return old if (between - old) * (value - old) <= 0 else between
 
 
-@inlined
+@helper
 def _bisect_back(
     program: FormulaProgram, model: PackedModel, ws: Workspace, column: int, goal: int, halvings: int
 ) -> None:
@@ -222,7 +221,7 @@ def reduce_cost(program: FormulaProgram, model: PackedModel, ws: Workspace, goal
         pending[column].argmin = -1.0
 
 
-@inlined
+@helper
 def _undo_pairs(program: FormulaProgram, model: PackedModel, ws: Workspace, goal: int) -> None:
     """Drop needless changes that a constraint ties together, such as the two of a one-hot group."""
     point = ws.point
@@ -256,7 +255,7 @@ def _without_float_noise(value: float) -> float:
     return short if abs(value) < 1e6 and abs(short - value) < 1e-14 * abs(value) else value
 
 
-@inlined
+@helper
 def simplify_point(program: FormulaProgram, model: PackedModel, ws: Workspace, goal: int) -> None:
     """Drop what `ws.point` does not need, and round its changes where that costs next to nothing."""
     point = ws.point

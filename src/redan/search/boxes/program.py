@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from redan.core import jit
 from redan.core.arrays import Floats, Ints, Matrix, take_columns, to_dense
 from redan.rules.expressions import Constraint, Expression, Polyline
 from redan.rules.threat import NonFinite, Threat
@@ -54,6 +55,7 @@ RULE = record_type(
 )
 
 
+@jit.by_reference
 class FormulaProgram(NamedTuple):
     """The rules as the kernels read them.
 

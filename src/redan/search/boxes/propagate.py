@@ -30,7 +30,6 @@ from redan.search.boxes.registers import (
     Records,
     contains,
     helper,
-    inlined,
     is_empty,
     is_finite,
     set_interval,
@@ -115,7 +114,7 @@ def _intersect_hull(reg: Record, w: float, x: float, y: float, z: float) -> None
         _intersect(reg, min(min(w, x), min(y, z)), max(max(w, x), max(y, z)))
 
 
-@inlined
+@helper
 def _narrow_operands(code: int, out: Record, a: Record, b: Record) -> None:
     """Narrow two finite operands to the values that can give their finite result."""
     lo, hi = _nudge_down(out.lo, _ONE_ROUNDING), _nudge_up(out.hi, _ONE_ROUNDING)
@@ -159,7 +158,7 @@ def _narrow_operands(code: int, out: Record, a: Record, b: Record) -> None:
         _intersect(a, _nudge_down(np.expm1(lo), _EXP_ERROR), _nudge_up(np.expm1(hi), _EXP_ERROR))
 
 
-@inlined
+@helper
 def _propagate_backward(program: FormulaProgram, registers: Records) -> bool:
     """Narrow each step's operands by its result, last step first. False if a register becomes empty."""
     for k in range(len(program.steps) - 1, -1, -1):

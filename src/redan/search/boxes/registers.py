@@ -20,7 +20,6 @@ TINY = 5e-324
 # Kernels allocate nothing, so they go without reference counts, which would cost more than their work.
 kernel = jit.kernel(ieee_division=True, allocates=False)
 helper = jit.helper(ieee_division=True, allocates=False)
-inlined = jit.inlined
 
 
 def record_type(floats: str = "", ints: str = "", bools: str = "") -> np.dtype[Any]:

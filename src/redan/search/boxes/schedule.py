@@ -19,7 +19,7 @@ from redan.search.boxes.packing import PackedModel
 from redan.search.boxes.points import BORDERLINE, PASSES, classify_point, copy_point, simplify_point
 from redan.search.boxes.program import FormulaProgram
 from redan.search.boxes.reach import reset_box, start_row
-from redan.search.boxes.registers import INF, helper, inlined, kernel
+from redan.search.boxes.registers import INF, helper, kernel
 from redan.search.boxes.trees import TreeWalk
 from redan.search.boxes.workspace import Workspace
 
@@ -65,7 +65,7 @@ def _start_decomposing(ws: Workspace, walk: TreeWalk | None) -> None:
         walk.parts.multiplier.fill(0.0)
 
 
-@inlined
+@helper
 def _search_within_budget(
     program: FormulaProgram,
     model: PackedModel,

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from redan.core import jit
 from redan.search.boxes.costs import as_term, edit_cost
 from redan.search.boxes.decomposition import Decomposition, new_decomposition
 from redan.search.boxes.packing import PackedTrees
@@ -28,6 +29,7 @@ _BASE_COST_SHARE = 0.1
 _TIE_BREAK = 1e-6
 
 
+@jit.by_reference
 class TreeWalk(NamedTuple):
     """Scratch arrays: the stack of branches, the moves on the current path, and the forks passed."""
 

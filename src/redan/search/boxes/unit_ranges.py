@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from redan.core import jit
 from redan.core.arrays import Floats, Ints
 from redan.models.forms.activations import IDENTITY, RELU
 from redan.search.boxes.costs import as_cost
@@ -38,6 +39,7 @@ _LARGEST_INPUT = 1e290
 _OPERATIONS_PER_STEP = 16
 
 
+@jit.by_reference
 class CrownBuffers(NamedTuple):
     """Scratch arrays for the two passes."""
 

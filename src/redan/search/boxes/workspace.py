@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from redan.core import jit
 from redan.core.arrays import Bools, Floats
 from redan.search.boxes.packing import PackedModel
 from redan.search.boxes.program import CompiledRules
@@ -35,6 +36,7 @@ _STACK_INTERVALS = 1 << 21
 _STACK_DEPTHS = (32, 512)
 
 
+@jit.by_reference
 class Workspace(NamedTuple):
     """Everything that the search of a row writes to. The kernels call it `ws`."""
 

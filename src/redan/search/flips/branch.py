@@ -25,6 +25,7 @@ _POOL_CANDIDATES = 2**21
 _POOL_NODES = 16
 
 
+@jit.by_reference
 class BranchStack(NamedTuple):
     """The candidate flips of each node on the path, and the best evasion so far.
 
@@ -95,7 +96,7 @@ def just_below(cost: float, unit: float) -> float:
     return cost * (1 - COST_ROUNDING)
 
 
-@jit.inlined
+@compiled
 def exhaust(
     state: FormState,
     node: FlipNode,
@@ -161,7 +162,7 @@ def exhaust(
     return complete
 
 
-@jit.inlined
+@compiled
 def _expand(
     state: FormState,
     node: FlipNode,

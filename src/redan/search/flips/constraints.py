@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from redan.core import jit
 from redan.core.arrays import Floats, Ints, Matrix
 from redan.rules.edits import broken
 from redan.rules.threat import Threat
@@ -21,6 +22,7 @@ _TOLERANCE = 1e-9
 _CONSTANT = -1
 
 
+@jit.by_reference
 class LinearConstraints(NamedTuple):
     """The inequalities' factors, as the arrays of a CSR matrix and of a CSC matrix."""
 

@@ -20,7 +20,7 @@ from redan.search.flips.branch import (
 )
 from redan.search.flips.constraints import LinearConstraints
 from redan.search.flips.greedy import greedy
-from redan.search.flips.hooks import OPTIONS, FlipNode, FlipRules, FormState, begin, margin
+from redan.search.flips.hooks import OPTIONS, FlipNode, FlipRules, FormState, begin, compiled, margin
 
 # Wider than the referee's rounding of costs, so that no cost which rounds to the budget is left out.
 BUDGET_ROUNDING = 2e-9
@@ -31,6 +31,7 @@ _QUICK_TRIES, _THOROUGH_TRIES = 4, 64
 _BEYOND_BUDGET_DIVISOR = 500
 
 
+@jit.by_reference
 class FlipBatch(NamedTuple):
     """Rows to search, with what differs from row to row, and arrays for the results."""
 
@@ -104,7 +105,7 @@ solve_rows = jit.kernel(_solve_rows, **OPTIONS)
 solve_rows_allocating = jit.kernel(_solve_rows, **OPTIONS | {"allocates": True})
 
 
-@jit.inlined
+@compiled
 def _solve_row(
     state: FormState,
     node: FlipNode,

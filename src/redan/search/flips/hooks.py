@@ -45,6 +45,7 @@ class FlipRules(NamedTuple):
         return float(self.allowed_prices().min(initial=np.inf))
 
 
+@jit.by_reference
 class FlipNode(NamedTuple):
     """The current node of the search tree. A form writes only to `credited`, `credit` and `steps`.
 

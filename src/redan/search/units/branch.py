@@ -16,7 +16,7 @@ from redan.search.relaxations import ABOVE, BELOW
 from redan.search.units.dual import ascend, backward_pass, output_size, weighted_sum
 from redan.search.units.inputs import curve_at, input_cost, restrict_to_cap
 from redan.search.units.points import nearest_value, offer_point, reset_inputs
-from redan.search.units.workspace import Graph, UnitWorkspace, helper, inlined, kernel
+from redan.search.units.workspace import Graph, UnitWorkspace, helper, kernel
 
 # Why `branch_and_bound` returned.
 FINISHED, FOUND, STUCK, PAUSED = range(4)
@@ -36,7 +36,7 @@ _PROBE_MULTIPLIER = 4.0
 _INPUT_WEIGHT = 0.2
 
 
-@inlined
+@helper
 def _interval_sum(graph: Graph, ws: UnitWorkspace, node: Record) -> tuple[float, float]:
     """A sum's range by interval arithmetic, as in `relaxations.add_input`. It keeps a variance positive."""
     if node.first < graph.n_inputs:
@@ -52,7 +52,7 @@ def _interval_sum(graph: Graph, ws: UnitWorkspace, node: Record) -> tuple[float,
     return low, high
 
 
-@inlined
+@helper
 def _set_scales(graph: Graph, ws: UnitWorkspace, spans: Records) -> None:
     """Set the typical size of each multiplier. A unit's adds up its paths to the outputs in squares."""
     for u in range(graph.constraints - 1, graph.n_inputs - 1, -1):
@@ -138,7 +138,7 @@ def _is_bent(node: Record, span: Record) -> bool:
     return node.kind != IDENTITY and span.high - span.low > 1e-9 * (abs(span.low) + abs(span.high))
 
 
-@inlined
+@helper
 def _tighten(graph: Graph, ws: UnitWorkspace, spans: Records) -> None:
     """Shrink the range of each bent unit, by bounding the margin over its two outer parts.
 
@@ -166,7 +166,7 @@ def _tighten(graph: Graph, ws: UnitWorkspace, spans: Records) -> None:
         span.multiplier = multiplier
 
 
-@inlined
+@helper
 def _input_split(graph: Graph, ws: UnitWorkspace, j: int, span: Record) -> tuple[float, float]:
     """What the bound loses by relaxing an input's whole numbers, flat price or curves; and where to cut."""
     node = ws.nodes[j]
@@ -183,7 +183,7 @@ def _input_split(graph: Graph, ws: UnitWorkspace, j: int, span: Record) -> tuple
     return loss, cut
 
 
-@inlined
+@helper
 def _choose_split(graph: Graph, ws: UnitWorkspace, spans: Records) -> tuple[int, float]:
     """The node whose relaxation costs the bound most, or -1; and where to split it."""
     best, most, best_cut = -1, 0.0, 0.0
@@ -212,7 +212,7 @@ def _choose_split(graph: Graph, ws: UnitWorkspace, spans: Records) -> tuple[int,
     return best, best_cut
 
 
-@inlined
+@helper
 def _split(graph: Graph, ws: UnitWorkspace, u: int, cut: float) -> None:
     """Replace the last subproblem by two. The one with the mean minimiser goes on top."""
     progress = ws.progress[0]

@@ -17,7 +17,7 @@ from redan.search import relaxations
 from redan.search.boxes.registers import INF, Record, Records
 from redan.search.relaxations import ABOVE, BELOW
 from redan.search.units.inputs import input_step
-from redan.search.units.workspace import Graph, UnitWorkspace, helper, inlined
+from redan.search.units.workspace import Graph, UnitWorkspace, helper
 
 # Multiply-adds in one step of work, and the steps that the line of a curved activation takes.
 OPERATIONS_PER_STEP = 32
@@ -172,7 +172,7 @@ def _adam(moments: Record, gradient: float) -> float:
     return moments.mean / np.sqrt(moments.square) if moments.square > 0 else 0.0
 
 
-@inlined
+@helper
 def _forward_pass(graph: Graph, ws: UnitWorkspace, spans: Records, share: float, length: float) -> None:
     """Follow the lines from the minimiser, which gets this `share` in the means, and take Adam's step."""
     for j in range(graph.n_inputs):

@@ -9,7 +9,7 @@ import numpy as np
 
 from redan.search.boxes.costs import COST_ERROR
 from redan.search.boxes.registers import INF, Record, Records
-from redan.search.units.workspace import Graph, UnitWorkspace, helper, inlined
+from redan.search.units.workspace import Graph, UnitWorkspace, helper
 
 _MOST_TRIALS = 40
 # The first step from the last multiplier, as a factor. Each further one is the square of the last.
@@ -38,7 +38,7 @@ def restrict_to_cap(graph: Graph, ws: UnitWorkspace, spans: Records) -> bool:
     return True
 
 
-@inlined
+@helper
 def _best_between(
     node: Record, low: float, high: float, slope: float, curvature: float, multiplier: float, exponent: int
 ) -> tuple[float, float, float]:
@@ -82,7 +82,7 @@ def _best_on_pieces(
     return best
 
 
-@inlined
+@helper
 def best_value(
     graph: Graph, ws: UnitWorkspace, span: Record, j: int, multiplier: float
 ) -> tuple[float, float, float]:
@@ -100,7 +100,7 @@ def best_value(
     return (node.old, 0.0, 0.0) if span.stays and term + multiplier * cost >= 0 else (value, cost, term)
 
 
-@inlined
+@helper
 def curve_at(ws: UnitWorkspace, u: int, value: float) -> tuple[float, float]:
     """How far the curve u is from its bias where its input has this value, and the error of that."""
     node = ws.nodes[u]

@@ -16,7 +16,6 @@ from redan.search.boxes.registers import Records, record_type
 _OPTIONS = jit.CompileOptions(fastmath={"reassoc", "contract"}, ieee_division=True, allocates=False)
 kernel = jit.kernel(**_OPTIONS)
 helper = jit.helper(**_OPTIONS)
-inlined = jit.inlined
 
 # What is known of a node.
 #   price, flat_price, integer, old   an input's rules, and its unedited value
@@ -78,6 +77,7 @@ _STACK_SPANS = 1 << 18
 _STACK_DEPTHS = (48, 256)
 
 
+@jit.by_reference
 class Graph(NamedTuple):
     """The part of the graph that is the same for every row."""
 
@@ -97,6 +97,7 @@ class Graph(NamedTuple):
     n_pieces: int
 
 
+@jit.by_reference
 class UnitWorkspace(NamedTuple):
     """Everything that the search of a row writes to. The kernels call it `ws`."""
 
