@@ -25,6 +25,7 @@ BENCHMARKS = {
     "bit-search": "a step of the search for bit flips, against evaluating each candidate",
     "csv-reading": "reading large CSV files, against Polars",
     "drafting": "the relations that `redan rules` finds, tested on other rows",
+    "first-run": "the first audit of each form, which compiles, against the second",
     "guard-evasion": "evasion and false positives behind the guard",
     "hardening": "what hardened models are proven to detect",
     "protection": "repairs of flipped bits, and their cost",

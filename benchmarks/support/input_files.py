@@ -150,6 +150,7 @@ WRITERS = {
     "flows.redan": _trained("flows", "forest"),
     "iot.redan": _trained("iot", "lightgbm"),
     "scan.redan": _scan_detector,
+    **{f"{source}-{kind}.redan": _trained(source, kind) for source in SOURCES for kind in ("linear", "mlp")},
 }
 
 

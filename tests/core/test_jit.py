@@ -1,6 +1,7 @@
 """The cache of compiled code is never stale, is shared by equal sources, and never fails a run."""
 
 import errno
+import gc
 import importlib
 import os
 import re
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -106,6 +108,14 @@ def test_a_change_in_another_module_recompiles(compute, change):
     assert compute(edit) == (expected, False)
 
 
+def test_the_fields_of_a_tuple_passed_by_reference_are_in_the_key(compute):
+    marked = ("helpers", "class Point", "@jit.by_reference\nclass Point")
+    *swapped, expected = CHANGES["the order of an argument's fields"]
+    assert compute(marked) == (7, True)
+    assert compute(marked, swapped) == (expected, True)
+    assert compute(marked) == (7, False)
+
+
 def test_comments_docstrings_and_unrelated_code_reuse_the_cache(compute):
     compute()
     edits = [
@@ -199,9 +209,55 @@ def test_every_kernel_has_a_key():
 def test_only_the_jit_modules_use_numba():
     pattern = re.compile(r"^\s*(from|import) (numba|llvmlite)\b|\b_nrt\b|\bnjit\b", re.MULTILINE)
     users = {path for path in SOURCE.rglob("*.py") if pattern.search(path.read_text("utf-8"))}
-    assert users == {Path(jit.__file__), Path(jit_key.__file__)}
+    assert users == set(Path(jit.__file__).parent.glob("jit*.py"))
 
 
 def test_a_kernel_without_reference_counts_cannot_allocate(cache_folder):
     with pytest.raises(Exception, match="NRT"):
         jit.kernel(lambda: np.zeros(3).sum(), allocates=False)()
+
+
+@jit.by_reference
+class Terms(NamedTuple):
+    values: np.ndarray
+    negated: bool
+    scale: float
+
+
+@jit.by_reference
+class Sums(NamedTuple):
+    first: Terms
+    second: Terms | None
+    total: np.ndarray
+
+
+@jit.helper
+def add_terms(total, terms):
+    if terms is not None:
+        total += terms.values * (-terms.scale if terms.negated else terms.scale)
+
+
+@jit.kernel
+def add_sums(sums):
+    add_terms(sums.total, sums.first)
+    add_terms(sums.total, sums.second)
+
+
+@pytest.mark.parametrize(
+    "second", [None, Terms(np.arange(6, dtype=np.int8)[::2], True, 0.5)], ids=["one", "two"]
+)
+def test_a_tuple_passed_by_reference_has_the_fields_of_each_call(second, cache_folder):
+    for scale in (2.0, 3.0):
+        sums = Sums(Terms(np.array([1.0, 2.0, 4.0]) + scale, False, scale), second, np.ones(3))
+        before = sys.getrefcount(sums.total)
+        add_sums(sums)
+        after = sys.getrefcount(sums.total)
+        assert after == before
+        expected = 1 + sums.first.values * scale - (0 if second is None else second.values / 2)
+        assert sums.total.tolist() == expected.tolist()
+
+
+def test_a_failed_compilation_leaves_the_garbage_collector_on(cache_folder):
+    with pytest.raises(Exception, match="nopython"):
+        jit.kernel(lambda: object())()
+    assert gc.isenabled()
