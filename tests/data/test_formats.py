@@ -135,11 +135,16 @@ def test_json_that_lists_features(tmp_path, monkeypatch, chunk_bytes, shape):
     assert cells(align(table, ("p::c", "p::z", "p::a"), None)[0]) == [[0, 0, 1], [0, 0, 0], [1, 0, 0]]
 
 
-def test_drebin_folder_with_its_list_of_malware(tmp_path):
+@pytest.mark.parametrize(
+    "listed",
+    ["sha256,family\naa,Plankton\n", "aa;bb\r\n", 'Family\tSHA256\nbb\t"AA"\n'],
+    ids=["csv", "bare", "tsv"],
+)
+def test_drebin_folder_with_its_list_of_malware(tmp_path, listed):
     (tmp_path / "feature_vectors").mkdir()
     for name, content in APPS.items():
         (tmp_path / "feature_vectors" / name).write_text(content)
-    (tmp_path / "sha256_family.csv").write_text("sha256,family\naa,Plankton\n")
+    (tmp_path / "sha256_family.csv").write_text(listed)
     for path in (tmp_path, tmp_path / "feature_vectors"):
         table = read_table(path)
         assert table.names == ("call::getDeviceId", "permission::SEND_SMS", "url::http://x.example/?a=1,2")

@@ -75,6 +75,13 @@ def test_arff(tmp_path, rows, line_end):
     assert table.y.tolist() == Y
 
 
+def test_arff_with_tabs_for_commas(tmp_path):
+    (tmp_path / "a.arff").write_text(HEADER + "1\t'a\tb'\t0\tnormal\t% first\n2\t\ttcp\t1\tanomaly\n")
+    table = read_table(tmp_path / "a.arff")
+    assert table.names == ("src bytes", "proto=a\tb", "proto=tcp", "land")
+    assert table.X.tolist() == [[1, 1, 0, 0], [2, 0, 1, 1]]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

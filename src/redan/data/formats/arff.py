@@ -17,6 +17,8 @@ _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(\S.*)", re.IGNORECASE)
 # A cell, with the comma after it. In a sparse row, it starts with the number of its column.
 _CELL = re.compile(rf"\s*+((?:{_QUOTED}|[^,'\"%{{}}])*+)(,?)")
+# Tabs may stand for the commas, outside quotes and unless a comment follows.
+_TABS = re.compile(rf"({_QUOTED})|\t\s*+(?!%)")
 # Rows with none of these characters are CSV already.
 _NOT_CSV = re.compile(rb"['\"%{? \t]")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
@@ -73,6 +75,8 @@ def _as_csv(source: str, chunks: Iterable[bytes], omitted: Sequence[str], number
 
 def _csv_line(line: str, omitted: Sequence[str], place: str) -> str:
     is_sparse = line.startswith("{")
+    if "," not in line and not is_sparse:
+        line = _TABS.sub(lambda found: found[1] or ",", line)
     cells, rest = _cells(line.removeprefix("{"))
     if rest.partition("%")[0].strip() != ("}" if is_sparse else ""):
         raise InputError(

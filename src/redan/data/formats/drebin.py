@@ -56,8 +56,10 @@ def read_feature_lists(source: str, paths: Sequence[Path], families: Path | None
 
 
 def _labels_from(families: Path, paths: Sequence[Path], source: str) -> pl.Series:
-    lines = decode(b"".join(chunks(families))).split("\n")
-    hashes = {line.split(",")[0].strip('" \r').lower() for line in lines}
+    lines = decode(b"".join(chunks(families))).lower().split("\n")
+    rows = [[cell.strip('" \r') for cell in re.split("[,;\t]", line)] for line in lines]
+    column = rows[0].index("sha256") if "sha256" in rows[0] else 0
+    hashes = {row[column] for row in rows if column < len(row)}
     malicious = [path.name.partition(".")[0].lower() in hashes for path in paths]
     if not any(malicious):
         raise InputError(
