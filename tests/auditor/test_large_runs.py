@@ -37,7 +37,8 @@ FILES = ("rows.jsonl", "report.html", "result.json")
 def world(tmp_path_factory):
     """A data file with three families, a saved model, and the folder of their uninterrupted audit."""
     folder, rng = tmp_path_factory.mktemp("world"), np.random.default_rng(0)
-    X = rng.integers(0, 2, (3000, 12))
+    # The rows are distinct, so that each flagged one is searched.
+    X = rng.permutation(2**12)[:3000, None] >> np.arange(12) & 1
     y = X @ np.linspace(3, -1, 12) + rng.normal(size=len(X)) > 6
     label = np.where(y, rng.choice(["Mirai", "Okiru", "Torii"], len(X), p=[0.6, 0.3, 0.1]), "benign")
     pl.DataFrame(X, NAMES, orient="row").with_columns(label=label).write_csv(folder / "data.csv")

@@ -73,6 +73,7 @@ def test_files_as_people_save_them(tmp_path, form):
         (CLEAN.encode("utf-16"), "UTF-16"),
         (CLEAN.replace("\n", "\r"), "carriage return"),
         (gzip.compress(CLEAN.encode())[:-12], "cut short"),
+        (gzip.compress(CLEAN.encode())[:10] + b"\xff" * 60, "damaged"),
         (zipped("a.csv", "b.csv"), "holds 2 files"),
         (zipped("[Content_Types].xml", "xl/workbook.xml"), "spreadsheet"),
         (CLEAN + "5,1.0\n", "line 5, has 2 cells"),

@@ -26,13 +26,9 @@ class Outcomes:
 
     @classmethod
     def of(cls, result: Result) -> Self:
-        rows, ranks = [], []
-        for chunk in result.chunks():
-            rows.append(chunk["row"].to_numpy())
-            ranks.append(chunk["status"].replace_strict(_RANK).to_numpy())
         return cls(
-            rows=np.concatenate(rows),
-            rank=np.concatenate(ranks).astype(np.int8),
+            rows=result.statuses["row"].to_numpy(),
+            rank=result.statuses["status"].replace_strict(_RANK).to_numpy().astype(np.int8),
             stopped_early=result.record.get("stopped_early", False),
         )
 

@@ -45,6 +45,11 @@ class Result(Displayable):
         """Every row, loaded on first use."""
         return stack_chunks(list(self.chunks()))
 
+    @cached_property
+    def statuses(self) -> pl.DataFrame:
+        """The `row` and `status` of every row, which fit in memory where `rows` may not."""
+        return pl.concat(chunk.select("row", "status") for chunk in self.chunks())
+
     def __reduce__(self) -> tuple[object, ...]:
         return Result, (self.record, self.rows)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import pickle
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from redan.auditor.journal import Journal
 from redan.auditor.moving import over_every_draw
 from redan.auditor.randomness import UnsteadyError, differ, rounding_slack, spot_checked
 from redan.auditor.referee import judge
+from redan.auditor.repeats import Repeats
 from redan.auditor.rows import Outcome, Part
 from redan.auditor.runner import NanTrackingScorer, SearchTask, search_on_threads
 from redan.core.arrays import Matrix
@@ -39,6 +41,8 @@ SLACK_SAMPLE = 2**20
 UNSPENT_SHARE = 1 / 8
 LEAST_EFFORT_FACTOR = 4
 MOST_EFFORT_FACTOR = 8
+# In the first format, a journal numbered a chunk's repeated rows too.
+_JOURNAL_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -156,11 +160,19 @@ class SearchRunner:
     ) -> Iterator[tuple[Matrix, Findings]]:
         """Each chunk of rows with the search's findings for it. The chunks have `total` rows."""
         aligned, cluster, deadline = self.aligned, self.context.cluster, self.context.deadline
+        # The chunks whose findings are yet to come. A cluster works on several at once.
+        waiting = deque[Repeats]()
+
+        def without_repeats(X: Matrix) -> Repeats:
+            # Only an elastic search promises that the rest of a batch never sways a row's findings.
+            waiting.append(Repeats.of(X) if search.elastic else Repeats.none(X))
+            return waiting[-1]
+
         with ExitStack() as stack:
             journal = self._journal(problem, search)
             if journal:
                 stack.enter_context(closing(journal))
-            tasks = self._tasks(chunks, total, stage, journal)
+            tasks = self._tasks(map(without_repeats, chunks), total, stage, journal)
             results: Iterator[tuple[SearchTask, Findings]]
             if cluster:
                 results = cluster.search(aligned, problem, slack, search.batch, self.scorer, tasks, deadline)
@@ -168,10 +180,11 @@ class SearchRunner:
                 results = (
                     (task, search_on_threads(search, task, aligned.options.jobs, deadline)) for task in tasks
                 )
-            for task, findings in results:
+            for _, findings in results:
                 if journal:
                     journal.sync()
-                yield task.X, findings
+                chunk = waiting.popleft()
+                yield chunk.X, chunk.for_every_row(findings)
 
     def _journal(self, problem: Problem, search: Search) -> Journal | None:
         """A journal, if the run has a folder and its model can be recognised on resuming.
@@ -188,11 +201,11 @@ class SearchRunner:
         shape = [len(self.baseline.chunks[0].rows), table.dtype.__name__, list(table.categories)]
         return Journal(
             self.context.folder,
-            [self.inputs, self.baseline.digest(), form, search.name, problem.effort, shape],
+            [self.inputs, self.baseline.digest(), form, search.name, problem.effort, shape, _JOURNAL_FORMAT],
         )
 
     def _tasks(
-        self, chunks: Iterator[Matrix], total: int, stage: str, journal: Journal | None
+        self, chunks: Iterator[Repeats], total: int, stage: str, journal: Journal | None
     ) -> Iterator[SearchTask]:
         """A task for each chunk, with what the journal holds of it."""
         done = journal.rows if journal else 0
@@ -205,9 +218,10 @@ class SearchRunner:
             done += len(findings.lower)
             self.progress(stage, done, total)
 
-        for chunk, X in enumerate(chunks):
+        for chunk, repeats in enumerate(chunks):
+            done += repeats.count
             found, saw_nan = journal.recall(chunk) if journal else ({}, False)
             self.scorer.saw_nan |= saw_nan
             if total:
                 self.progress(stage, done, total)
-            yield SearchTask(X, partial(on_batch, chunk), found)
+            yield SearchTask(repeats.distinct, partial(on_batch, chunk), found)

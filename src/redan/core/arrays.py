@@ -15,6 +15,7 @@ Matrix: TypeAlias = Any
 
 # The cells that are made dense at a time: 32 MiB as float64.
 BLOCK_CELLS = 2**22
+_FIRST_ROWS = 64
 
 
 def to_dense(X: Matrix, dtype: DTypeLike = np.float64) -> NDArray[Any]:
@@ -50,8 +51,10 @@ def zero_one(X: Matrix) -> Bools:
     if sparse.issparse(X):
         binary[X.indices[is_other(X.data)]] = False
     else:
-        for block in blocks(*X.shape):
-            binary &= ~is_other(X[block]).any(axis=0)
+        # The first rows rule out most numeric columns.
+        for block in (slice(_FIRST_ROWS), *blocks(*X.shape)):
+            columns = np.flatnonzero(binary)
+            binary[columns] = ~is_other(take_columns(X[block], columns)).any(axis=0)
     return binary
 
 

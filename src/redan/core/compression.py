@@ -1,22 +1,54 @@
 """Compressed files: recognised by their first bytes, and unpacked within the limits on size."""
 
 import bz2
-import gzip
+import io
 import lzma
 import re
+import zlib
 from collections.abc import Callable
-from typing import IO, cast
+from typing import IO, TYPE_CHECKING, cast
+
+from isal import igzip, isal_zlib
 
 from redan.core import limits
 from redan.core.limits import Limit
 
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
 # Expansion is judged only past this size, since small files of real data pack very well.
 SMALL_BYTES = 32 * 2**20
+# gzip expands at most 1,030-fold, so reading further ahead than this would hide a bomb from the limit.
+_LEAST_READ = 2**11
+_READ_AHEAD_SHARE = 1 / 32
+# What reading a damaged file raises, besides OSError.
+DAMAGE_ERRORS = (EOFError, zlib.error, isal_zlib.error, lzma.LZMAError)
 
 # Wraps an open compressed file in one that reads its contents.
 Decompressor = Callable[[IO[bytes]], IO[bytes]]
+
+
+class _ShortReads(io.RawIOBase):
+    """Keeps a decompressor from reading far ahead, so that the file's position shows how much it has used."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._bytes_read = 0
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        room = memoryview(buffer)
+        data = self._file.read(min(len(room), max(_LEAST_READ, int(self._bytes_read * _READ_AHEAD_SHARE))))
+        room[: len(data)] = data
+        self._bytes_read += len(data)
+        return len(data)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._file.seek(offset, whence)
+
+
 _BY_MAGIC = {
-    re.compile(rb"\x1f\x8b"): gzip.open,
+    # ISA-L unpacks gzip over three times as fast as zlib.
+    re.compile(rb"\x1f\x8b"): lambda file: igzip.open(_ShortReads(file)),
     re.compile(rb"BZh[1-9]1AY&SY"): bz2.open,
     re.compile(rb"\xfd7zXZ|\x5d\x00\x00"): lzma.open,
 }

@@ -1,15 +1,13 @@
 """Every kind of file that Redan writes, and how its contents identify it. Files of release 0.2.0 count."""
 
-import lzma
 import os
 import re
-import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from redan.core.compression import decompressor_for
+from redan.core.compression import DAMAGE_ERRORS, decompressor_for
 from redan.core.outputs import Output, OutputKind
 
 _HEAD_BYTES = 4096
@@ -22,7 +20,7 @@ def starts_with(pattern: bytes) -> Callable[[Path], bool]:
 
 def _head(path: Path) -> bytes:
     """The first bytes of a plain file. Empty for anything else, and for what cannot be read."""
-    with suppress(EOFError, OSError, lzma.LZMAError, zlib.error):
+    with suppress(OSError, *DAMAGE_ERRORS):
         if path.is_file():
             with path.open("rb") as file:
                 decompress = decompressor_for(file.peek())

@@ -31,6 +31,7 @@ from redan.data.label_column import (
 )
 from redan.data.labels import Labels
 from redan.data.raw_table import RawTable
+from redan.data.streams import prefetch
 from redan.data.table import ChunkedTable, Table, TableT, WrittenColumn, default_names, indicator
 
 # With fewer rows than this, a first column of 0, 1, 2, ... may well be a feature.
@@ -42,6 +43,7 @@ class RawChunks(Protocol):
 
     def __len__(self) -> int: ...
     def __iter__(self) -> Iterator[RawTable]: ...
+    def __getitem__(self, number: int, /) -> RawTable: ...
 
 
 def assemble(
@@ -62,7 +64,7 @@ def assemble(
     first = _first_with_rows(chunks)
     layout = recognise(first)
     several = len(chunks) > 1
-    sample = label_sample(chunks, labels) if several else with_labels_in_frame(first, labels)
+    sample = label_sample(prefetch(chunks), labels) if several else with_labels_in_frame(first, labels)
     label, label_columns = find_label(
         sample, labels, needed=need_labels and y is None, y=y, from_file=from_file
     )
@@ -80,13 +82,23 @@ def assemble(
     plan = _ColumnPlan(layout, excluded={*label_columns, *second_labels}, from_file=from_file)
     prepared = Spool[tuple[RawTable, NDArray[np.int8] | None]](share=4)
     skipped = Counter[str]()
-    for number, raw in enumerate(chunks if several else [sample]):
+    # For each prepared chunk, its number among `chunks`.
+    origins: list[int] = []
+
+    def labelled(raw: RawTable) -> tuple[RawTable, NDArray[np.int8] | None]:
+        return mapping.apply(with_labels_in_frame(raw, labels) if several else raw, sampled=several)
+
+    for number, (raw, classes) in enumerate(
+        prefetch(map(labelled, chunks)) if several else [labelled(sample)]
+    ):
         if len(chunks) > 2:
             progress("Preparing", number, len(chunks))
-        raw, classes = mapping.apply(with_labels_in_frame(raw, labels) if several else raw, sampled=several)
         skipped.update(raw.skipped)
         if len(raw):
-            prepared.append((plan.observe(raw.noting(*label_notes)), classes))
+            observed = plan.observe(raw.noting(*label_notes))
+            # The first may be the whole table. The others' side columns are seldom read, and slow to store.
+            prepared.append((plan.narrowed(observed, family) if origins else observed, classes))
+            origins.append(number)
     plan.decide()
 
     def build(number: int) -> Table:
@@ -100,7 +112,11 @@ def assemble(
     table: Table | ChunkedTable = first_table
     if len(prepared) > 1:
         rest = (non_finite.count(build(number)) for number in range(1, len(prepared)))
-        table = ChunkedTable.of(first_table, rest, side_of=lambda number: build(number).side)
+        table = ChunkedTable.of(
+            first_table,
+            prefetch(rest),
+            side_of=lambda number: plan.side(labelled(chunks[origins[number]])[0]),
+        )
     table = replace(table, malicious_sorts_first=mapping.malicious_sorts_first)
     table = table.noting(*non_finite.notes(table.names))
     if not plan.may_have_documents:
@@ -165,7 +181,7 @@ class _ColumnPlan:
             self._flows.add(flows)
             self._candidates = tuple(name for name in flows.features if name not in self._excluded)
             wanted = set(self._candidates)
-            raw = flows.raw.spill(set(flows.raw.block_names) - wanted)
+            raw = self._with_candidates_in_block(flows.raw)
         else:
             wanted = set(raw.frame.columns) - self._excluded
             if raw.named and self._from_file and None not in self._row_offsets:
@@ -179,6 +195,13 @@ class _ColumnPlan:
         self._rows += len(raw)
         self._lost_repeats |= raw.lost_repeats
         return raw
+
+    def narrowed(self, observed: RawTable, family: str | None) -> RawTable:
+        """A chunk that `observe` gave back, with only its `family` and the columns that may be features."""
+        kept = {*self._candidates, family}
+        return replace(
+            observed, frame=pl.DataFrame([cells for cells in observed.frame if cells.name in kept])
+        )
 
     @property
     def may_have_documents(self) -> bool:
@@ -204,26 +227,21 @@ class _ColumnPlan:
 
     def table(self, raw: RawTable) -> Table:
         """One chunk's features and side columns, without labels."""
-        if self._row_number_column is not None:
-            raw = raw.spill([self._row_number_column])
+        raw, side = self._split(raw)
         features = FeatureBuilder(len(raw))
         features.add_matrix(raw.block, raw.block_names)
-        side = []
         for column in raw.frame:
-            profile = self._profiles.get(column.name)
-            if profile and not profile.is_identifier:
-                profile.add_to(features, column)
-            elif column.name in self._in_every_frame or column.name == self._row_number_column:
-                side.append(column)
+            if self._is_feature(column.name):
+                self._profiles[column.name].add_to(features, column)
         categories = features.categories
-        names = self._feature_names(categories, {column.name for column in side}, raw.source)
+        names = self._feature_names(categories, set(side.columns), raw.source)
         originals = {name: self._profiles[name].originals(raw.originals.get(name, {})) for name in categories}
         return Table(
             names=names,
             X=features.join(names) if raw.frame.width or names != raw.block_names else raw.block,
             y=None,
             rows=raw.rows,
-            side=pl.DataFrame(side) if side else None,
+            side=side if side.width else None,
             source=raw.source,
             named=raw.named and names != default_names(len(names)),
             columns=self._columns,
@@ -242,6 +260,28 @@ class _ColumnPlan:
             layout=self._flows.layout.name if self._flows else None,
             notes=(*self._notes, *_text_notes(categories)),
         )
+
+    def side(self, raw: RawTable) -> pl.DataFrame | None:
+        """The side columns of a chunk, given as it was to `observe`."""
+        if self._flows:
+            raw = self._with_candidates_in_block(self._flows.layout.read(raw, self._from_file).raw)
+        side = self._split(raw)[1]
+        return side if side.width else None
+
+    def _with_candidates_in_block(self, raw: RawTable) -> RawTable:
+        return raw.spill(set(raw.block_names) - set(self._candidates))
+
+    def _split(self, raw: RawTable) -> tuple[RawTable, pl.DataFrame]:
+        """The chunk with any row numbers out of its block, and its side columns."""
+        numbering = {self._row_number_column} if self._row_number_column is not None else set()
+        raw = raw.spill(numbering)
+        shared = self._in_every_frame | numbering
+        side = [cells for cells in raw.frame if cells.name in shared and not self._is_feature(cells.name)]
+        return raw, pl.DataFrame(side)
+
+    def _is_feature(self, name: str) -> bool:
+        """Whether a column of the frame gives features."""
+        return name in self._profiles and not self._profiles[name].is_identifier
 
     def _profile(self, name: str, raw: RawTable) -> ColumnProfile:
         if name not in self._profiles:

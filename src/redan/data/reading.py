@@ -156,6 +156,8 @@ class _Parts:
         self._parts: Spool[tuple[int, RawTable]] | deque[tuple[int, RawTable]]
         self._parts = Spool(share=4) if request.streamed else deque()
         self._parts_per_chunk: list[int] = []
+        # The position of each chunk's first row.
+        self._chunk_starts: list[int] = []
         self._cells_in_last_chunk = 0
         self._rows = 0
         # For each file, the position of its first row and its name.
@@ -187,16 +189,20 @@ class _Parts:
 
     def __iter__(self) -> Iterator[RawTable]:
         parts = _drain(self._parts) if isinstance(self._parts, deque) else iter(self._parts)
-        files = tuple(self._starts)
-        start = 0
-        for count in self._parts_per_chunk or [0]:
-            chunk = self._joined(
-                part.renamed(self._respellings[number])
-                for number, part in islice(parts, count)
-                if number in self._respellings
-            )
-            yield self._request.finish(replace(chunk, rows=chunk.rows + start, files=files))
-            start += chunk.span
+        for count, start in zip(self._parts_per_chunk or [0], self._chunk_starts or [0], strict=True):
+            yield self._chunk(islice(parts, count), start)
+
+    def __getitem__(self, number: int, /) -> RawTable:
+        """One chunk of a streamed input."""
+        first = sum(self._parts_per_chunk[:number])
+        parts = (self._parts[first + at] for at in range(self._parts_per_chunk[number]))
+        return self._chunk(parts, self._chunk_starts[number])
+
+    def _chunk(self, parts: Iterator[tuple[int, RawTable]], start: int) -> RawTable:
+        chunk = self._joined(
+            part.renamed(self._respellings[number]) for number, part in parts if number in self._respellings
+        )
+        return self._request.finish(replace(chunk, rows=chunk.rows + start, files=tuple(self._starts)))
 
     def _read_file(
         self, number: int, path: Path, text_columns: TextColumns, progress: Progress
@@ -210,6 +216,7 @@ class _Parts:
         for part in parts if streamed else [stack(str(path), parts)]:
             if not self._parts_per_chunk or (streamed and self._cells_in_last_chunk >= CHUNK_CELLS):
                 self._parts_per_chunk.append(0)
+                self._chunk_starts.append(self._rows)
                 self._cells_in_last_chunk = 0
             self._parts.append((number, part))
             self._parts_per_chunk[-1] += 1

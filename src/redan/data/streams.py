@@ -1,9 +1,7 @@
 """A text file's bytes: decompressed within the limits on size, and cut into chunks of whole lines."""
 
 import codecs
-import lzma
 import zipfile
-import zlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -14,7 +12,7 @@ from typing import IO, TypeVar
 import polars as pl
 
 from redan.core import limits
-from redan.core.compression import SMALL_BYTES, check_unpacked, decompressor_for
+from redan.core.compression import DAMAGE_ERRORS, SMALL_BYTES, check_unpacked, decompressor_for
 from redan.core.errors import InputError, listing
 from redan.core.limits import Limit
 
@@ -30,7 +28,7 @@ def read_errors(path: Path) -> Iterator[None]:
     """Turn the failures of a missing, unreadable or damaged file into one message."""
     try:
         yield
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, NotImplementedError) as error:
+    except (OSError, *DAMAGE_ERRORS, zipfile.BadZipFile, NotImplementedError) as error:
         if isinstance(error, OSError) and error.strerror:
             raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
         raise InputError(f"{path} is damaged or cut short ({error}). Copy or export it again.") from error

@@ -12,7 +12,7 @@ import polars as pl
 from numpy.typing import NDArray
 from scipy import sparse
 
-from redan.core.arrays import Bools, Ints, Matrix, take_columns, to_csr, zero_one
+from redan.core.arrays import Bools, Ints, Matrix, blocks, take_columns, to_csr, zero_one
 from redan.core.errors import InputError, listing
 from redan.core.spool import Spool, join_rows
 
@@ -330,8 +330,10 @@ class ChunkedTable(BaseTable):
             X = to_csr(X, dtype) if self.is_sparse else X.astype(dtype, copy=False)
             if side:
                 columns = self.side_of(number)
+            elif families is None:
+                columns = None
             else:
-                columns = None if families is None else families.rename(lambda _: self.family or "")
+                columns = families.cast({pl.Enum: pl.String}).rename(lambda _: self.family or "")
             yield Table(**description, X=X, y=y, rows=rows, side=columns)
 
     def remade(self, make: MakeFeatures, side: bool = False, names: tuple[str, ...] | None = None) -> Self:
@@ -377,7 +379,10 @@ class _ChunkStore:
         for chunk in chunks:
             families = None
             if chunk.side is not None and chunk.family is not None:
-                families = chunk.side[chunk.family].to_frame()
+                cells = chunk.side[chunk.family]
+                # Every pass reads these back, and codes are many times quicker to read than text.
+                is_text = cells.dtype == pl.String
+                families = (cells.cast(pl.Enum(cells.unique().drop_nulls())) if is_text else cells).to_frame()
             self.chunks.append((chunk.X, chunk.y, chunk.rows, families))
             self.summary = self.summary.including(chunk)
 
@@ -392,6 +397,9 @@ def _has_gaps(X: Matrix) -> Bools:
     if X.dtype.kind != "f" or not X.shape[0]:
         return gaps
     if not sparse.issparse(X):
-        return np.isnan(X.min(axis=0))
+        # NumPy is slow to reduce along the rows of a narrow array.
+        for block in blocks(*X.shape):
+            gaps[np.flatnonzero(np.isnan(X[block])) % X.shape[1]] = True
+        return gaps
     gaps[X.indices[np.isnan(X.data)]] = True
     return gaps

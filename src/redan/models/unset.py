@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from redan.core.arrays import Bools, Ints, take_columns, to_dense
+from redan.core.arrays import Bools, Ints, Matrix, take_columns, to_dense
 from redan.core.errors import InputError
 from redan.data import align
 from redan.data.flows import argus, zeek
@@ -87,7 +87,7 @@ def shown_by_model(detector: Detector, table: BaseTable, source: Ints) -> Unset 
     saw_missing = _has_learnt_directions(detector, missing_left)
     if saw_missing is None:
         return None
-    lead = _lead_in_brier_score(detector, _filling_with_zero(detector, columns, len(table.names)), table)
+    lead = _lead_in_brier_score(detector, table, columns)
     if saw_missing:
         # The trees may have seen them only in some other column.
         other_gaps = table.gaps.intersection(table.names[column] for column in np.setdiff1d(source, columns))
@@ -110,14 +110,21 @@ def _has_learnt_directions(detector: Detector, missing_left: Bools) -> bool | No
     return detector.parameters.fitted_with_missing_cells() if detector.parameters else None
 
 
-def _lead_in_brier_score(first: Detector, second: Detector, table: BaseTable) -> float:
-    """By how many standard errors `first` fits the labels better. It is 0 without rows of both classes."""
+def _lead_in_brier_score(detector: Detector, table: BaseTable, columns: Ints) -> float:
+    """By how many standard errors "missing" fits the labels better than "zero". 0 without both classes."""
+    readings = detector, _filling_with_zero(detector, columns, len(table.names))
     gain = spread = 0.0
     for chunk in table.chunks() if all(table.counts) else ():
-        errors = [(each.probabilities(chunk.X) - (chunk.y == 1)) ** 2 for each in (first, second)]
+        # The two agree on every other row.
+        rows = _rows_with_gaps(chunk.X, columns)
+        errors = [(each.probabilities(chunk.X[rows]) - (chunk.y == 1)[rows]) ** 2 for each in readings]
         gain += np.nansum(errors[1] - errors[0])
         spread += np.nansum((errors[1] - errors[0]) ** 2)
     return gain / np.sqrt(spread) if spread else 0.0
+
+
+def _rows_with_gaps(X: Matrix, columns: Ints) -> Ints:
+    return np.unique(np.flatnonzero(np.isnan(to_dense(take_columns(X, columns)))) // max(len(columns), 1))
 
 
 def _unset_columns(table: BaseTable, source: Ints) -> Ints:
@@ -133,7 +140,7 @@ def _scores_missing_cells(detector: Detector, table: BaseTable) -> bool:
     table, source = align(table, detector.names, detector.width)
     columns = _unset_columns(table, source)
     for chunk in table.chunks():
-        rows = np.flatnonzero(np.isnan(to_dense(take_columns(chunk.X, columns))).any(axis=1))
+        rows = _rows_with_gaps(chunk.X, columns)
         if len(rows):
             try:
                 scores = detector.score(take_columns(chunk.X[rows[:_PROBE_ROWS]], source))

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from redan.core.arrays import Floats, Matrix, blocks
+from redan.core.arrays import Floats, Matrix, blocks, take_columns, to_dense
 from redan.rules.edits import Applied, Proposals, apply
 from redan.rules.threat import Threat
 
@@ -37,12 +37,19 @@ def worst_scores(
     if not threat.ranged or not n_edits:
         return middle, worst
     shares = _shares(draws, n_ranges)
+    derived = np.flatnonzero(~threat.free & ~threat.frozen)
+    at_middle = to_dense(take_columns(middle.X, derived))
     # The formulas cost as much for one row as for a thousand, so several draws go through them together.
     for block in blocks(draws, 4 * n_edits * X.shape[1]):
         n_draws = len(shares[block])
         by_range = (np.repeat(own, n_edits) for own in shares[block].T)
         drawn = apply(threat, X, proposals.take(np.tile(np.arange(n_edits), n_draws)), by_range.__next__)
-        worst = np.maximum(worst, _scores(drawn, score).reshape(n_draws, n_edits).max(axis=0))
+        # Most edits leave most ranges empty, so that a draw gives the row that is scored already.
+        cells = to_dense(take_columns(drawn.X, derived)).reshape(n_draws, n_edits, len(derived))
+        is_new = (cells.view(np.int64) != at_middle.view(np.int64)).any(axis=2).ravel()
+        scores = _scores(replace(drawn, valid=drawn.valid & is_new), score)
+        scores[drawn.valid & ~is_new] = -np.inf
+        worst = np.maximum(worst, scores.reshape(n_draws, n_edits).max(axis=0))
         valid = valid & drawn.valid.reshape(n_draws, n_edits).all(axis=0)
     return replace(middle, valid=valid), worst
 

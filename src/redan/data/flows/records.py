@@ -21,7 +21,7 @@ _TIME_FORMATS = (
     "%d-%m-%Y %H:%M:%S%.f",
     "%d-%m-%Y %H:%M",
 )
-_ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,6})?(Z|[+-]\d\d:?\d\d|)")
+_ISO_TIME = re.compile(r"\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,6})?(Z|[+-]\d\d:?\d\d|)")
 # As seconds, a larger time would be after the year 5000, so it is in milliseconds.
 _MAX_SECONDS = 1e11
 
@@ -89,14 +89,21 @@ def with_numeric_ports(raw: RawTable, names: Iterable[str | None]) -> RawTable:
 
 def trim_text(cells: pl.Series) -> pl.Series:
     """Text without its padding, null where it is unset."""
-    cell = pl.first()
-    return (
-        to_text(cells).to_frame().select(pl.when(~is_missing(cell)).then(cell.str.strip_chars())).to_series()
-    )
+    text = to_text(cells).str.strip_chars()
+    # Addresses and ports repeat, so each is looked up once.
+    unset = text.unique().to_frame().filter(is_missing(pl.first())).to_series().drop_nulls()
+    return text.set(text.is_in(unset.implode()), None) if len(unset) else text
 
 
 def ports(cells: pl.Series) -> pl.Series:
     """Ports as integers, from decimal or hexadecimal. A column with service names stays text."""
+    port = to_text(cells).cast(pl.Int64, strict=False)
+    others = (port.is_null() & cells.is_not_null()).arg_true()
+    rest = _ports_in_any_form(cells.gather(others))
+    return port.scatter(others, rest) if rest.dtype == pl.Int64 else _ports_in_any_form(cells)
+
+
+def _ports_in_any_form(cells: pl.Series) -> pl.Series:
     text = trim_text(cells)
     decimal = text.str.strip_suffix(".0").cast(pl.Int64, strict=False)
     port = decimal.fill_null(text.str.extract(r"^0[xX](\w+)$").str.to_integer(base=16, strict=False))
@@ -109,7 +116,7 @@ def seconds(cells: pl.Series) -> pl.Series:
     # NumPy is many times quicker than Polars, but takes no zone and fails as a whole on one stray cell.
     if iso and (cells.str.len_bytes() == iso.end()).all(ignore_nulls=False):
         zone = iso[1]
-        text = np.frombuffer(cells.str.join("").item().encode(), f"S{iso.end()}")
+        text = np.frombuffer(cells.str.join("").item().encode().replace(b"/", b"-"), f"S{iso.end()}")
         offset = int(zone[0] + "1") * (3600 * int(zone[1:3]) + 60 * int(zone[-2:])) if zone[1:] else 0
         with suppress(ValueError):
             times = text.astype(f"S{iso.start(1)}").astype("datetime64[us]")
