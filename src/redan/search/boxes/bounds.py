@@ -136,7 +136,7 @@ def _forest_most(
     if exact:
         return leaf_sum(model.trees, member.start, member.stop, registers)
     negated, _, work, _ = forest_lower_bound(
-        program, model.trees, member, registers, 0.0, -1.0, state.heuristic, walk, np.bool_(False)
+        program, model.trees, member, registers, 0.0, -1.0, state.heuristic, walk, False
     )
     return -negated, work
 

@@ -4,9 +4,6 @@ Invariant of a proof: every valid edit that costs at most `state.cap` and may pa
 A box leaves the stack only if propagation empties it, if the model's lower bound over it is still flagged, if
 it is replaced by two halves that cover it, or if the cap falls below its cheapest corner. So an empty stack
 proves that nothing within the final cap passes. How a split is chosen affects only speed.
-
-Constants go to helpers as `np.int64(...)` or `np.bool_(...)`, since Numba compiles a helper again for each
-literal.
 """
 
 import numpy as np
@@ -89,7 +86,7 @@ def record_point(program: FormulaProgram, model: PackedModel, ws: Workspace, pro
     state = ws.state[0]
     found = classify_point(program, model, ws)
     if found == PASSES or (found == BORDERLINE and proving):
-        reduce_cost(program, model, ws, found, np.int64(_QUICK_HALVINGS))
+        reduce_cost(program, model, ws, found, _QUICK_HALVINGS)
         cost = point_cost(program, ws, ws.point)
         if found == PASSES and cost < state.best_cost:
             state.best_cost = cost
@@ -238,7 +235,7 @@ def _split(program: FormulaProgram, model: PackedModel, ws: Workspace, top: int,
     if j < 0:
         return False
     favoured = box[j].argmin if has_networks else box[j].ref
-    _push_halves(program, ws, top, j, cut, np.bool_(True), not favoured > cut)
+    _push_halves(program, ws, top, j, cut, True, not favoured > cut)
     return True
 
 
@@ -275,7 +272,7 @@ def branch_and_bound(
     limit = state.work + steps
     state.cap = cap
     state.heuristic = not proving
-    _save_box(program, ws, np.int64(0))
+    _save_box(program, ws, 0)
     top = 0
     visited = 0
     while top >= 0 and state.cap >= 0:

@@ -155,7 +155,7 @@ def gradient_search(
             if found == INVALID and step > 0 and repair_point(program, ws, _MIDDLE):
                 found = classify_point(program, model, ws)
             if found == PASSES and step > 0:
-                record_point(program, model, ws, np.bool_(False))
+                record_point(program, model, ws, False)
                 break
             if step == 0 or state.margin < lowest:
                 lowest = state.margin if step > 0 else INF
@@ -223,12 +223,12 @@ def coordinate_search(program: FormulaProgram, model: PackedModel, ws: Workspace
         state.cap = min(state.horizon, state.best_cost * (1 - _LEAST_IMPROVEMENT - ambition))
         for j in range(program.n_free):
             point[j] = ws.at_point[j].old if restart else ws.best_point[j]
-        _fit_cost(program, ws, np.int64(-1), np.int64(-1))
+        _fit_cost(program, ws, -1, -1)
         lowest = INF
         idle = 0
         while state.work < limit and idle < 20 + 6 * program.n_free:
             if classify_point(program, model, ws) == PASSES:
-                record_point(program, model, ws, np.bool_(False))
+                record_point(program, model, ws, False)
                 break
             idle = 0 if state.margin < lowest else idle + 1
             if state.margin <= lowest:

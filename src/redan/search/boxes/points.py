@@ -262,7 +262,7 @@ def simplify_point(program: FormulaProgram, model: PackedModel, ws: Workspace, g
     state = ws.state[0]
     if len(ws.binding):
         _undo_pairs(program, model, ws, goal)
-    reduce_cost(program, model, ws, goal, np.int64(_FINAL_HALVINGS))
+    reduce_cost(program, model, ws, goal, _FINAL_HALVINGS)
     cost = point_cost(program, ws, point)
     allowed = max(min(cost * (1 + _ROUNDING_ALLOWANCE) + 10 * NEGLIGIBLE * state.scale, state.budget), cost)
     for j in range(program.n_free):

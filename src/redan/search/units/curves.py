@@ -186,7 +186,7 @@ def _enclose(
     for k in range(len(boxes)):
         for i in range(len(moved)):
             if abs(row[moved[i]]) < INF:
-                set_interval(registers[moved[i]], starts[i, k], ends[i, k], np.bool_(False))
+                set_interval(registers[moved[i]], starts[i, k], ends[i, k], False)
         reset_derived(program, registers)
         propagate_forward(program, registers, np.nan)
         copy_intervals(registers, boxes[k], program.n_moving)
