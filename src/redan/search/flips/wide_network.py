@@ -26,6 +26,9 @@ from redan.search.problem import Findings, Problem
 
 # The share of a row's effort that looks for an evasion in the head, before the bound is tried.
 _FIRST_EFFORT = 0.01
+# Where the larger head holds every addition, that search takes them all, and this many times the effort.
+# It then settles most rows, in a tenth of the bound's time.
+_NARROW_EFFORT = 10
 # A row whose tail outweighs a small head is tried again with a larger one.
 _HEAD_SIZES = (HEAD_COLUMNS, 8 * HEAD_COLUMNS)
 _ROUNDS = 6
@@ -84,10 +87,14 @@ class WideNetworkSearch:
             self.splits.append(
                 _Additions(additions[ranked[:size]], tail_norm, rates.min(axis=0), rates.max(axis=0))
             )
-        in_head = replace(threat, increase=np.isin(np.arange(len(weights)), self.splits[0].head))
-        self._in_head = FlipSearch(
-            replace(problem, threat=in_head, effort=problem.effort * _FIRST_EFFORT), lowered
-        )
+        self._first_sees_all = len(additions) <= _HEAD_SIZES[-1]
+        first = replace(problem, effort=problem.effort * _FIRST_EFFORT)
+        if self._first_sees_all:
+            first = replace(first, effort=first.effort * _NARROW_EFFORT)
+        else:
+            in_head = np.isin(np.arange(len(weights)), self.splits[0].head)
+            first = replace(first, threat=replace(threat, increase=in_head))
+        self._first = FlipSearch(first, lowered)
 
     @cached_property
     def _in_all(self) -> FlipSearch:
@@ -95,7 +102,8 @@ class WideNetworkSearch:
 
     def __call__(self, X: Matrix) -> Findings:
         X, problem = to_csr(X), self.problem
-        proposals = self._in_head(X).proposals
+        first = self._first(X)
+        proposals = first.proposals
         upper = np.full(X.shape[0], np.inf)
         np.minimum.at(upper, proposals.row, apply(problem.threat, X, proposals).cost)
         # The most that an evasion may cost, and be both affordable and better than the one in hand.
@@ -103,12 +111,13 @@ class WideNetworkSearch:
         if self.unit:
             costs = np.floor(costs / self.unit) * self.unit
         cuts = self.cut + self.form.slack(X, self.most_flips)
-        proven = np.zeros(len(costs), bool)
-        for row in np.flatnonzero(np.isfinite(cuts) & (costs >= 0)):
+        settled = self._first_sees_all & (first.lower >= np.minimum(upper, problem.budget * COST_MARGIN))
+        proven = settled.copy()
+        for row in np.flatnonzero(~settled & np.isfinite(cuts) & (costs >= 0)):
             cells = X[row : row + 1].toarray()[0].astype(np.float64)
             bounds = (_RowBound(self, split, cells, costs[row] * COST_MARGIN) for split in self.splits)
             proven[row] = any(bound.rules_out(cuts[row]) for bound in bounds)
-        lower = np.where(proven, costs + self.unit, 0)
+        lower = np.select([settled, proven], [first.lower, costs + self.unit])
         if len(rows := np.flatnonzero(~proven)):
             findings = self._in_all(X[rows])
             lower[rows] = findings.lower
