@@ -1,6 +1,6 @@
 """Every feature through the command, Python and HTTP, at a small size and at ten times it, beside its peer.
 
-    python -m benchmarks all-commands [WORD...] [--first-run]
+    python -m benchmarks all-commands [WORD...]
 
 A command is cold: a new process, with its kernels compiled before. Python and HTTP are warm. Each figure is
 one run with default settings, on every core. CPU time includes all child processes, servers too.
@@ -67,14 +67,6 @@ def timings(ways: Callable[[int], Iterator[Way]], size: int) -> list[Timing]:
     return [Timing(way, took(way.work), way.peer and took(way.peer, way.scale)) for way in ways(size)]
 
 
-def first_run(ways: Callable[[int], Iterator[Way]], size: int) -> str:
-    for way in ways(size):
-        if way.through == "command":
-            with tempfile.TemporaryDirectory() as cache:
-                return _seconds(took(way.work, NUMBA_CACHE_DIR=cache))
-    return ""
-
-
 def _figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 10 else f"{value:.1f}" if value >= 1 else f"{value:.2g}"
 
@@ -97,7 +89,6 @@ def cells(small: Timing, large: Timing, clock: str) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("words", nargs="*", help="run only the jobs whose name holds one of these")
-    parser.add_argument("--first-run", action="store_true", help="also time each command with no kernels")
     parser.add_argument("--clock", choices=["wall", "cpu"], default="wall", help="of the ratios")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the inputs here, for the next run")
     given = parser.parse_args()
@@ -111,14 +102,12 @@ def main() -> None:
     if given.keep:
         given.keep.mkdir(parents=True, exist_ok=True)
     head = ["job", "small size", "through", "small, s (CPU)", "ten times it", "growth", "peer", "its times"]
-    print_row([*head, "Redan is faster by", *["first run, small"] * given.first_run], header=True)
+    print_row([*head, "Redan is faster by"], header=True)
     with tempfile.TemporaryDirectory() as scratch, chdir(given.keep or scratch):
         for name in names:
             size, unit, ways = JOBS[name]
             warm_up(ways, size)
-            first = first_run(ways, size) if given.first_run else ""
             title = [name, f"{size:,} {unit}"]
             for small, large in zip(timings(ways, size), timings(ways, 10 * size), strict=True):
-                compiling = [first * (small.way.through == "command")] * given.first_run
-                print_row([*title, *cells(small, large, given.clock), *compiling])
+                print_row([*title, *cells(small, large, given.clock)])
                 title = ["", ""]
