@@ -7,19 +7,27 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from io import BytesIO
 from pathlib import Path
-from typing import BinaryIO, NotRequired, cast
+from typing import BinaryIO, Literal, NotRequired, cast
 
 import polars as pl
 from typing_extensions import TypedDict
 
 from redan.auditor.journal import folder_lock
-from redan.auditor.rows import CHANCE_SCHEMA, SCHEMA, evaded_at, json_lines, stack_chunks
+from redan.auditor.rows import CHANCE_SCHEMA, SCHEMA, evaded_at, json_lines, maps_of, stack_chunks
 from redan.core.output_kinds import result_outputs
 from redan.core.outputs import atomic_write
 from redan.report import text
 from redan.report.displayable import Displayable
 from redan.report.document import Document
-from redan.report.folder import damage_error, dump, parse_json, read, read_errors, validate_record
+from redan.report.folder import (
+    damage_error,
+    dump,
+    parse_json,
+    parse_record,
+    read,
+    read_errors,
+    validate_record,
+)
 from redan.report.records import AuditRecord, AuditSummary, CurvePoint, EvadedRow
 from redan.report.terminal import requirement_met, terminal_blocks
 
@@ -48,7 +56,8 @@ class Result(Displayable):
     @cached_property
     def statuses(self) -> pl.DataFrame:
         """The `row` and `status` of every row, which fit in memory where `rows` may not."""
-        return pl.concat(chunk.select("row", "status") for chunk in self.chunks())
+        chunks = self._rows.statuses() if isinstance(self._rows, _SavedRows) else self.chunks()
+        return pl.concat(chunk.select("row", "status") for chunk in chunks)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Result, (self.record, self.rows)
@@ -122,11 +131,14 @@ class Result(Displayable):
             return cls(record, saved if path.stat().st_size > READ_BYTES else next(saved()))
 
 
-class _StoredRow(TypedDict):
+class _StoredStatus(TypedDict):
+    row: int
+    status: Literal["missed", "evaded", "proven", "open"]
+
+
+class _StoredRow(_StoredStatus):
     """A line of rows.jsonl. Against a random model it also has the keys of `CHANCE_SCHEMA`."""
 
-    row: int
-    status: str
     lower: float
     upper: float | None
     edits: dict[str, float | str | None]
@@ -155,19 +167,25 @@ class _SavedRows:
                 return
             yield lines
 
+    def statuses(self) -> Iterator[pl.DataFrame]:
+        """Only `row` and `status`, without making an object of each edit."""
+        with read_errors(self.path):
+            for lines in self.lines():
+                rows = parse_record(_as_array(lines), list[_StoredStatus], self.path)
+                yield pl.DataFrame(rows, {key: SCHEMA[key] for key in _StoredStatus.__annotations__})
+
     def __call__(self) -> Iterator[pl.DataFrame]:
         with read_errors(self.path):
             for lines in self.lines():
-                rows = validate_record(
-                    [parse_json(line, self.path) for line in lines], list[_StoredRow], self.path
-                )
-                has_text = any(isinstance(value, str) for row in rows for value in row["edits"].values())
-                schema = SCHEMA | ({"edits": pl.Object, "old": pl.Object} if has_text else {})
-                schema |= CHANCE_SCHEMA if "chance" in rows[0] else {}
+                rows = validate_record(parse_json(_as_array(lines), self.path), list[_StoredRow], self.path)
+                schema = SCHEMA | (CHANCE_SCHEMA if "chance" in rows[0] else {})
+                cells = {key: [row.get(key) for row in rows] for key in schema if key in rows[0]}
+                maps = maps_of({key: cells[key] for key in ("edits", "old") if key in cells})
                 yield pl.DataFrame(
-                    [
-                        pl.Series(key, [row.get(key) for row in rows], kind, strict=False)
-                        for key, kind in schema.items()
-                        if key in rows[0]
-                    ]
+                    maps[key] if key in maps else pl.Series(key, column, schema[key], strict=False)
+                    for key, column in cells.items()
                 )
+
+
+def _as_array(lines: list[bytes]) -> bytes:
+    return b"[" + b",".join(lines) + b"]"

@@ -3,6 +3,8 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -117,6 +119,21 @@ def stack_chunks(chunks: list[pl.DataFrame]) -> pl.DataFrame:
         if any(key in chunk and chunk[key].dtype == pl.Object for chunk in chunks):
             chunks = [c.with_columns(pl.Series(key, c[key].to_list(), pl.Object)) for c in chunks]
     return pl.concat(chunks)
+
+
+def maps_of(columns: Mapping[str, list[Any]]) -> dict[str, pl.Series]:
+    """Columns of dictionaries as maps, or all as objects if a value is text. Polars takes them far slower."""
+    cells = {key: [each or {} for each in column] for key, column in columns.items()}
+    values = {key: list(chain.from_iterable(map(dict.values, column))) for key, column in cells.items()}
+    if any(str in set(map(type, flat)) for flat in values.values()):
+        return {key: pl.Series(key, column, pl.Object) for key, column in cells.items()}
+    maps = {}
+    for key, column in cells.items():
+        names = pl.Series(list(chain.from_iterable(column)), dtype=pl.String)
+        rows, start = np.arange(len(column)), np.cumsum([0, *map(len, column)])
+        edits = Proposals(rows, start, np.arange(len(names)), np.array(values[key], np.float64))
+        maps[key] = _edits(names, {}, edits, rows + 1).alias(key)
+    return maps
 
 
 def evaded_at(chunks: Iterable[pl.DataFrame], places: ArrayLike) -> Iterator[tuple[int, Ints, pl.DataFrame]]:

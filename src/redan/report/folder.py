@@ -69,13 +69,25 @@ def parse_json(content: bytes, path: Path) -> object:
 
 def validate_record(stored: object, record_type: type[RecordT], path: Path) -> RecordT:
     """`stored` itself, further keys included, if it has this type. If not, the file at `path` is damaged."""
-    try:
+    with _faults_as_damage(path):
         _adapter(record_type).validate_python(stored, strict=True)
+    return cast(RecordT, stored)
+
+
+def parse_record(content: bytes, record_type: type[RecordT], path: Path) -> RecordT:
+    """Those keys of the JSON `content` that this type has. The others are passed over."""
+    with _faults_as_damage(path):
+        return cast(RecordT, _adapter(record_type).validate_json(content, strict=True))
+
+
+@contextmanager
+def _faults_as_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
     except ValidationError as error:
         fault = error.errors()[0]
         key = ".".join(map(str, fault["loc"])) or "its contents"
         raise damage_error(path, f"{key}: {fault['msg']}") from error
-    return cast(RecordT, stored)
 
 
 def damage_error(path: Path, fault: str) -> InputError:
