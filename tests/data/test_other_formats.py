@@ -75,6 +75,36 @@ def test_arff(tmp_path, rows, line_end):
     assert table.y.tolist() == Y
 
 
+def test_arff_is_read_alike_with_and_without_a_line_that_needs_the_slow_parser(tmp_path):
+    rng = np.random.default_rng(0)
+    cells = ["tcp", "'a b'", "'a, b'", "?", "'?'", "a?", "' a'", "'%'", "it's", "a b", "'a'b", " udp", "'{'"]
+
+    def read(rows):
+        (tmp_path / "a.arff").write_text(HEADER + rows)
+        try:
+            table = read_table(tmp_path / "a.arff")
+        except InputError as refusal:
+            return str(refusal)
+        return table.names, np.nan_to_num(table.X, nan=-1).tolist(), table.y.tolist()
+
+    for _ in range(60):
+        rows = "".join(
+            f"{rng.choice(['1.5', '?'])},{rng.choice(cells)},'{at % 2}', {label}\n% it's a comment\n"
+            for at, label in enumerate(["normal", "anomaly", "normal"])
+        )
+        assert read(rows) == read(rows + " % an indented comment\n"), rows
+
+
+def test_a_wide_sparse_arff_file_keeps_its_cells(tmp_path):
+    header = "@relation r\n" + "".join(f"@attribute w{at} numeric\n" for at in range(50))
+    rows = [f"{{{at % 50} {3 if at == 70 else 1},50 {at % 2}}}\n" for at in range(80)]
+    for count in (60, 80):
+        (tmp_path / "a.arff").write_text(header + "@attribute label {0,1}\n@data\n" + "".join(rows[:count]))
+        table = read_table(tmp_path / "a.arff")
+        expected = np.eye(50)[np.arange(count) % 50] * np.where(np.arange(count) == 70, 3, 1)[:, None]
+        assert (expected == table.X).all() and table.y.tolist() == [at % 2 for at in range(count)]
+
+
 def test_arff_with_tabs_for_commas(tmp_path):
     (tmp_path / "a.arff").write_text(HEADER + "1\t'a\tb'\t0\tnormal\t% first\n2\t\ttcp\t1\tanomaly\n")
     table = read_table(tmp_path / "a.arff")

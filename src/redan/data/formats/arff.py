@@ -3,12 +3,14 @@
 import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 
 from redan.core import limits
 from redan.core.errors import InputError
 from redan.data.formats.delimited import TextColumns, read_delimited
-from redan.data.formats.dialect import Dialect
+from redan.data.formats.dialect import Dialect, sniff
 from redan.data.raw_table import RawTable, clean_names
 from redan.data.streams import CHUNK_BYTES, decode
 
@@ -19,8 +21,9 @@ _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(\S.*)", re.IGNOR
 _CELL = re.compile(rf"\s*+((?:{_QUOTED}|[^,'\"%{{}}])*+)(,?)")
 # Tabs may stand for the commas, outside quotes and unless a comment follows.
 _TABS = re.compile(rf"({_QUOTED})|\t\s*+(?!%)")
-# Rows with none of these characters are CSV already.
-_NOT_CSV = re.compile(rb"['\"%{? \t]")
+# In rows whose quoted cells are each cut down to one quote: what CSV would read otherwise. A quote or `?`
+# counts unless it is a whole cell.
+_IRREGULAR = re.compile(rb"[\"%{} \t'?](?:(?<![?'])|[^,\r\n]|(?<=[^,\n].))")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 
 
@@ -49,18 +52,20 @@ def read_arff(source: str, chunks: Iterable[bytes], text_columns: TextColumns) -
     # A sparse row leaves out the cells that are 0, which for a nominal attribute is its first value.
     omitted = [_csv_cell(_cells(kind[1:])[0][0]) if kind[0] == "{" else "0" for _, kind in attributes]
     rows = _as_csv(source, (chunk for part in ([first_rows], chunks) for chunk in part), omitted, number)
+    first = next(filter(None, rows), b"")
     dialect = Dialect(",", names=clean_names([name for name, _ in attributes]), preamble=number)
-    for part in read_delimited(source, rows, dialect, text_columns):
+    with suppress(InputError):
+        dialect = replace(dialect, binary_run=sniff(first, source, separators=",").binary_run)
+    for part in read_delimited(source, chain([b"\n" * number, first], rows), dialect, text_columns):
         yield replace(part, named=True, from_csv=False)
 
 
 def _as_csv(source: str, chunks: Iterable[bytes], omitted: Sequence[str], number: int) -> Iterator[bytes]:
-    """The file as CSV with the same line numbers. Its first `number` lines, the header, are left empty."""
-    yield b"\n" * number
+    """The rows as CSV, line for line. The file has `number` lines above them."""
     for chunk in chunks:
-        if not _NOT_CSV.search(chunk):
+        if (regular := _regular_as_csv(chunk)) is not None:
             number += chunk.count(b"\n")
-            yield chunk
+            yield regular
             continue
         rewritten = bytearray()
         for line in decode(chunk).split("\n")[:-1]:
@@ -71,6 +76,16 @@ def _as_csv(source: str, chunks: Iterable[bytes], omitted: Sequence[str], number
                 yield bytes(rewritten)
                 rewritten.clear()
         yield bytes(rewritten)
+
+
+def _regular_as_csv(chunk: bytes) -> bytes | None:
+    """Dense rows with no escapes, rewritten all at once. None for any others."""
+    parts = (re.sub(rb"(?m)^%.*", b"", chunk) if b"%" in chunk else chunk).split(b"'")
+    outside = b"'".join(parts[::2]).replace(b", ", b",")
+    if len(parts) % 2 == 0 or _IRREGULAR.search(outside) or re.search(rb'[\\"\n]', b"".join(parts[1::2])):
+        return None
+    parts[::2] = outside.replace(b"?", b"").split(b"'")
+    return b'"'.join(parts)
 
 
 def _csv_line(line: str, omitted: Sequence[str], place: str) -> str:

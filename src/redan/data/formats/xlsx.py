@@ -1,8 +1,10 @@
 """Excel workbooks. The first sheet with a table is rewritten as CSV, for that parser."""
 
-import re
 import zipfile
+from functools import partial
 from pathlib import Path
+from string import ascii_uppercase, digits
+from typing import cast
 
 import polars as pl
 
@@ -26,12 +28,11 @@ def first_sheet(path: Path) -> tuple[bytes, tuple[str, ...]]:
     try:
         workbook = fastexcel.read_excel(path.read_bytes())
         names = workbook.sheet_names
+        load = partial(workbook.load_sheet, header_row=None, skip_rows=0)
         # A cover sheet has one column at most.
-        name = next((name for name in names if workbook.load_sheet(name, header_row=None).width > 1), 0)
-        shown, numbers = (
-            workbook.load_sheet(name, header_row=None, skip_rows=0, dtypes=kind).to_polars()
-            for kind in ("string", "float")
-        )
+        sheets = (load(name, dtypes="string") for name in names)
+        sheet = next((sheet for sheet in sheets if sheet.width > 1), None) or load(0, dtypes="string")
+        shown, numbers = sheet.to_polars(), load(sheet.name, dtypes="float").to_polars()
     except fastexcel.FastExcelError as error:
         raise InputError(f"{path} is a damaged spreadsheet ({first_line(error)}). Save it again.") from error
     # As text, a number keeps only nine decimals.
@@ -39,7 +40,7 @@ def first_sheet(path: Path) -> tuple[bytes, tuple[str, ...]]:
         exact.cast(pl.String).zip_with((text.cast(pl.Float64, strict=False) != exact).fill_null(False), text)
         for text, exact in zip(shown, numbers, strict=True)
     )
-    notes = (f"Of the workbook's sheets, only {name or names[0]!r} is read.",) if len(names) > 1 else ()
+    notes = (f"Of the workbook's sheets, only {sheet.name!r} is read.",) if len(names) > 1 else ()
     return cells.write_csv(include_header=False).encode(), notes
 
 
@@ -49,11 +50,13 @@ def _check_size(path: Path) -> None:
     with zipfile.ZipFile(path) as archive:
         check_unpacked(sum(member.file_size for member in archive.infolist()), size, path)
         for sheet in (archive.read(name) for name in archive.namelist() if "worksheets/" in name):
-            height = max(map(int, re.findall(rb' r="[A-Z]*(\d{1,9})"', sheet)), default=0)
-            width = max(map(_column_number, set(re.findall(rb' r="([A-Z]{1,6})\d', sheet))), default=0)
+            places = pl.Series([sheet.decode("latin-1")]).str.extract_all(r' r="[A-Z]{0,6}[0-9]{1,9}"')[0]
+            places = places.str.strip_chars(' r="')
+            height = cast(int, places.str.strip_chars(ascii_uppercase).cast(pl.Int64).max() or 0)
+            width = max(map(_column_number, places.str.strip_chars(digits).unique()), default=0)
             check_unpacked(_BYTES_PER_CELL * height * width, size, path)
 
 
-def _column_number(letters: bytes) -> int:
+def _column_number(letters: str) -> int:
     """1 for A, and 27 for AA."""
-    return sum((letter - ord("A") + 1) * 26**place for place, letter in enumerate(reversed(letters)))
+    return sum((ord(letter) - ord("A") + 1) * 26**place for place, letter in enumerate(reversed(letters)))
