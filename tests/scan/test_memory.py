@@ -145,6 +145,28 @@ def test_an_ack_after_each_syn_does_not_hide_a_scan_of_a_host_or_a_subnet():
         assert judged(scan)["alarm"].any()
 
 
+def unanswered(records, rows):
+    """The records, of which the sensor saw only a SYN and an ACK in these `rows`."""
+    for name, value in (("state", ConnState.S0), ("history", history_bits("SA")), ("resp_pkts", 0)):
+        records[name][rows] = value
+    return records
+
+
+@pytest.mark.parametrize("port", [22, 443])
+def test_an_ack_after_each_syn_does_not_hide_a_sparse_sweep_that_finds_a_host(port):
+    sweep = connection(ts=START + np.arange(200), port=port, target=TARGET + 256 * np.arange(200))
+    # Four one-sided connections after the answer weigh as one failure.
+    assert first_alarm(unanswered(sweep, np.arange(200) != 10)) == (11 + 4 * 12 + 1, Reason.SWEEP)
+
+
+def test_a_client_passes_if_the_sensor_misses_half_its_replies_or_those_of_other_networks():
+    visits = {"ts": START + np.arange(2000), "port": 443}
+    near, far = (connection(**visits, target=TARGET + step * np.arange(2000)) for step in (32, 2**16))
+    near["source"] += 2**24
+    assert not judged(unanswered(near, np.random.default_rng(0).random(2000) < 0.5))["alarm"].any()
+    assert not judged(unanswered(far, np.arange(2000) % 100 > 0))["alarm"].any()
+
+
 def test_browsing_a_content_network_is_no_sweep():
     hosts = {"ts": START + np.arange(200), "port": 443, "target": TARGET + np.arange(200)}
     assert not judged(connection(**hosts))["alarm"].any()

@@ -53,6 +53,8 @@ _NEUTRAL, _SUCCESS, _FAILURE, _ECHO, _ONE_SIDED, _DOUBTFUL, _FAINT = range(7)
 # By outcome: its weight, and a bit for each tally that it always goes into.
 _WEIGHTS = (0.0, 1.0, 1.0, 1.0, 1 / 2, 1 / 2, 1 / 12)
 _TALLIES_OF = (0, 0, (1 << _ANSWERED_TALLY) - 1, *[1 << _HOST_TALLY] * 4)
+# In a sweep, a success outweighs four one-sided connections: some sensors miss the replies of half the flows.
+_FORGED_WEIGHT = 1 / 4
 
 # Plain integers, for the kernels.
 _TCP, _UDP = int(Proto.TCP), int(Proto.UDP)
@@ -196,6 +198,24 @@ def _is_sweepable(record: np.void) -> bool:
 
 
 @jit.helper
+def _is_forged(record: np.void, outcome: int, path: int, contacts: Records, counters: Ints) -> bool:
+    """Whether a connection is one-sided although the sensor sees replies on its `path`: source, port and /16.
+
+    A scanner can follow each SYN with an ACK of its own, but it finds a host only by such a reply.
+    """
+    if outcome == _ONE_SIDED:
+        own = _entry(contacts, path, counters, _CONTACTS_MADE)
+        own["expires"] = counters[_CLOCK] / 1e6 + _DAY
+        own["count"] = 2
+        return bool(own["mark"])
+    if record["resp_pkts"] > 0:
+        for entry in contacts[path & (len(contacts) - 1)]:
+            if entry["key"] == path:
+                entry["mark"] = 1
+    return False
+
+
+@jit.helper
 def _update_tallies(
     record: np.void,
     verdict: np.void,
@@ -224,6 +244,8 @@ def _update_tallies(
         pair, source, hash_pair(source + 2, port), subnet, pair + 1, hash_pair(subnet, port),
         hash_pair(prefix + 2, host), hash_pair(prefix + 3, port),
     )  # fmt: skip
+    path = hash_pair(keys[_SWEEP_TALLY], hash_pair(record["target_high"], record["target"] >> 16))
+    is_forged = _is_forged(record, outcome, path, contacts, counters)
     # A cheap first contact must not make the real probe after it look like a retry, so it has its own key.
     contact = hash_pair(pair + max(outcome - _FAILURE, 0), port)
     last_counted = _last_counted(contacts, contact, outcome == _SUCCESS, counters)
@@ -231,7 +253,7 @@ def _update_tallies(
         return
 
     weight = 1 + limits[_BOOST] * verdict["score"] if outcome in (_FAILURE, _ECHO) else _WEIGHTS[outcome]
-    kinds = _TALLIES_OF[outcome]
+    kinds = _TALLIES_OF[outcome] | is_forged << _SWEEP_TALLY
     verdict["answered"] = outcome in (_SUCCESS, _ONE_SIDED) and _is_sweepable(record)
     if verdict["answered"]:
         kinds |= 1 << _ANSWERED_TALLY
@@ -265,7 +287,8 @@ def _update_tallies(
             ):
                 continue
             jitter = 1 - limits[_JITTER] * _uniform(prefix, secret)
-        _add_contact(tally, record, unit if kind == _ANSWERED_TALLY else weight * unit)
+        own_weight = _FORGED_WEIGHT if is_forged and kind == _SWEEP_TALLY else weight
+        _add_contact(tally, record, unit if kind == _ANSWERED_TALLY else own_weight * unit)
         pressure = (tally["expires"] - now) / unit / (limit * jitter)
         reason = _REASON_OF[kind]
         if kind == _DAILY_TALLY:
