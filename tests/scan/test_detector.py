@@ -1,9 +1,10 @@
 from dataclasses import replace
 
 import numpy as np
+import polars as pl
 import pytest
-from support.connection_logs import is_unsolicited, zeek_tsv
-from support.scan_detectors import corpus, slow_scan, small
+from support.connection_logs import is_unsolicited, zeek_frame, zeek_tsv
+from support.scan_detectors import corpus, little_work, slow_scan, small
 
 import redan
 from redan import InputError
@@ -99,6 +100,20 @@ def test_few_alarms_on_real_traffic(real_data):
     assert address("84.240.221.213") in alarmed, "it tries port 139 of 128 hosts"
     assert len(alarmed) <= 10
     assert alarmed.isdisjoint(records["source"][records["label"] == 0])
+
+
+@pytest.mark.parametrize("is_worse", [True, False])
+def test_hardening_leaves_out_a_log_that_makes_the_detector_worse(tmp_path, monkeypatch, is_worse):
+    little_work(monkeypatch)
+    records = in_order(traffic.benign_records(1, 5), traffic.plain_scans(8, hours=1))
+    monkeypatch.setattr(training.DetectorMetrics, "is_worse_than", lambda *_: is_worse)
+    names = np.where(records["label"] == 1, "scan", "benign")
+    frame = zeek_frame(records).with_columns(label=pl.Series(names))
+    (tmp_path / "conn.log").write_bytes(zeek_tsv(None, frame=frame))
+    result = redan.scan_harden(tmp_path / "conn.log", rounds=0, ports=30, sources=1, episodes=0, jobs=1)
+    notes = " ".join(result.record["notes"])
+    assert ("does worse than the default" in notes, "Labels are in" in notes) == (is_worse, not is_worse)
+    assert (result.detector.recipe["data"] == "simulated traffic") == is_worse
 
 
 def test_sources_that_mostly_fail_are_not_learnt_as_benign(tmp_path):

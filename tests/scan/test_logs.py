@@ -11,6 +11,7 @@ from support.flow_meter import argus_file
 from redan import InputError
 from redan.data import Labels
 from redan.data.flows.argus import EXPORT_COMMAND
+from redan.data.flows.times import TimeReader
 from redan.scan import logs, traffic
 from redan.scan.logs import ReadCounts, read_log
 from redan.scan.logs.conversion import FIELDS, columns_by_field, to_records
@@ -122,7 +123,7 @@ def test_other_files_are_refused(read, text, cause):
 def test_argus_frames_become_packets_and_ip_bytes():
     frame = pl.read_csv(ARGUS.encode(), infer_schema=False)
     columns = {field: frame[name] for field, name in columns_by_field(frame.columns, "flows").items()}
-    records, readable = to_records(columns, "flows")
+    records, readable = to_records(columns, "flows", TimeReader(), None)
     records = records[readable]
     names = ["proto", "state", "orig_pkts", "resp_pkts", "orig_ip_bytes", "resp_ip_bytes"]
     expected = [

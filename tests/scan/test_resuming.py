@@ -5,12 +5,15 @@ import json
 import os
 import shutil
 import time
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 
 import numpy as np
 import pytest
+from support import sensor_logs
 from support.connection_logs import zeek_json, zeek_tsv
 from support.scan_detectors import slow_scan, small
 
@@ -120,6 +123,26 @@ def test_scans_logged_and_rotated_while_it_was_down_are_found(rotate, killed):
             needs_header = rotate(number)
     assert follow().connections == len(RECORDS) - 33
     assert without_record_ids(written()) == without_record_ids(expected())
+
+
+@pytest.mark.parametrize("stops", ["never", "stopped", "killed"])
+def test_one_way_records_wait_for_their_replies_across_reads_and_restarts(stops):
+    probes = [sensor_logs.probe(at, 20 + at) for at in range(15)]
+    visits = [sensor_logs.visit(at, at)._replace(port=1000 + at, target="192.0.2.9") for at in range(30)]
+    header, _, *lines = sensor_logs.vpc([*probes, *visits]).splitlines(keepends=True)
+    requests, replies = b"".join([header, *lines[1::2]]), b"".join(lines[::2])
+    Path("whole.log").write_bytes(requests + replies)
+    (alert,) = redan.watch(small(), "whole.log").alerts
+    assert (alert["source"], alert["evidence"]["state"]) == (sensor_logs.SCANNER, "REJ")
+    append(requests)
+    if stops != "never":
+        with pytest.raises(Killed) if stops == "killed" else nullcontext():
+            follow(*[kill] * (stops == "killed"))
+    with pytest.MonkeyPatch.context() as patch:
+        minutes = count(time.monotonic(), 60)
+        later = partial(patch.setattr, module.time, "monotonic", minutes.__next__)
+        follow(int, int, lambda: append(replies), later, int)
+    assert [line for line in written() if line["status"] == "open"] == [alert]
 
 
 def test_a_header_alone_does_not_pass_for_the_same_file():

@@ -1,35 +1,28 @@
 """One synthetic capture as each sensor records it: by the real meter where one installs."""
 
+from datetime import UTC, datetime
+from threading import Event
+
 import numpy as np
+import polars as pl
 import pytest
+from sklearn.tree import DecisionTreeClassifier
 from support import captures, sensor_logs
 from support.captures import UDP, Connection, Segment
 from support.scan_detectors import small
+from support.sensor_logs import SCANNER, probe, visit
 
+import redan
 from redan import InputError
-from redan.data import read_table
+from redan.data import TIME, read_table
+from redan.data.flows.layouts import LAYOUTS, FlowSummary
 from redan.data.flows.mapping import read_mapping
+from redan.data.flows.records import PreparedFlows
+from redan.data.raw_table import RawTable
 from redan.scan import logs
 from redan.scan.logs import ReadCounts, read_log, read_pieces
 from redan.scan.records import ConnState, address_text
 from redan.scan.watch import Watcher
-
-SCANNER = "198.51.100.7"
-
-
-def probe(at, port, source_port=61_000):
-    """A half-open probe. The first ports are closed, and later ones open or filtered."""
-    answer = [Segment(at + 0.002, False, 0, "RA")]
-    if port == 35:
-        answer = [Segment(at + 0.002, False, 0, "SA"), Segment(at + 0.004, True, 0, "R")]
-    return Connection([Segment(at, True, 0, "S"), *answer * (port < 38)], source_port, port, source=SCANNER)
-
-
-def visit(at, number):
-    steps = [(True, 0, "S"), (False, 0, "SA"), (True, 0, "A"), (True, 200, "PA"), (False, 900, "PA")]
-    steps += [(True, 0, "FA"), (False, 0, "FA"), (True, 0, "A")]
-    packets = [Segment(at + 0.01 * step, *packet) for step, packet in enumerate(steps)]
-    return Connection(packets, 50_000 + number, 443, target=f"203.0.113.{number + 1}")
 
 
 def lookup(at, number):
@@ -106,6 +99,142 @@ def test_a_probe_from_a_low_port_is_not_taken_for_a_reply(tmp_path, fields, opti
     assert (address_text(record["source"]), record["state"]) == (SCANNER, ConnState.REJ)
 
 
+@pytest.mark.parametrize("fields", [CUSTOM_VPC, sensor_logs.VPC_DEFAULT])
+def test_a_server_of_which_only_the_replies_are_exported_is_no_scanner(tmp_path, fields):
+    flows = [visit(at, at)._replace(target="203.0.113.1") for at in range(40)]
+    flows += [lookup(at, at) for at in range(200)]
+    replies = [flow._replace(packets=[each for each in flow.packets if not each.forward]) for flow in flows]
+    lines = sensor_logs.vpc(replies, fields)
+    assert {address_text(low) for low in read_log(saved(tmp_path, lines))["source"]} == {"192.0.2.1"}
+    assert alerts(tmp_path / "flows") == []
+
+
+@pytest.mark.parametrize(
+    ("steps", "port", "state"),
+    [
+        # A SYN with no options, and the answers of an open port and of a closed one.
+        ([(True, 0), (False, 4), (True, 0)], 22, "RSTO"),
+        ([(True, 0), (False, 4), (False, 4), (False, 4)], 22, "S1"),
+        ([(True, 0), (False, 0), (True, 0)], 65_000, "RSTO"),
+        # A monitor that connects and closes.
+        ([(True, 20), (False, 20), (True, 12), (True, 12), (False, 12), (True, 12)], 22, "S1"),
+    ],
+)
+def test_without_flags_the_sizes_and_counts_show_who_called(tmp_path, steps, port, state):
+    flow = Connection([Segment(0, *step) for step in steps], 50_000, port, source=SCANNER)
+    (record,) = read_log(saved(tmp_path, sensor_logs.vpc([flow])))
+    assert (address_text(record["source"]), ConnState(record["state"]).name) == (SCANNER, state)
+
+
+def test_the_published_unsw_files_have_no_header(tmp_path):
+    # Synthetic, in the published layout.
+    line = "10.0.0.{},1390,10.0.1.1,53,udp,CON,0.5,132,164,31,29,0,0,dns,1056,1312,2,2,0,0,0,0,66,82,0,0,0,0,"
+    line += "1421927414,1421927414,0.017,0.013,0,0,0,0,0,0,0,0,3,7,1,3,1,1,1,{}\r\n"
+    log = saved(tmp_path, f"\ufeff{line.format(1, ',0')}{line.format(2, 'Generic,1')}".encode())
+    table = read_table(log)
+    assert (table.y.tolist(), table.X[:, table.position["Dload"]].tolist()) == ([0, 1], [1312, 1312])
+    assert "Sload" in redan.draft_rules(log).partition("[derived]\n")[2]
+    assert read_log(log)[["ts", "port", "resp_pkts"]].tolist() == [(1421927414, 53, 2)] * 2
+
+
+def dated(pattern, *days):
+    """An nfdump log with a record for each of these days of March."""
+    times = [datetime(2024, 3, day, 15, 30, 10, tzinfo=UTC) for day in days]
+    rows = (f"{time:{pattern}},0,10.0.0.1,10.0.0.2,{at + 999},53,UDP,1,60\n" for at, time in enumerate(times))
+    return f"ts,td,sa,da,sp,dp,pr,ipkt,ibyt\n{''.join(rows)}".encode(), [time.timestamp() for time in times]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "days"),
+    [
+        ("%m/%d/%Y %I:%M:%S %p", (4, 13)),
+        ("%d/%m/%Y %T", (4, 13)),
+        ("%d.%m.%Y %T", (4, 5)),
+        ("%m/%d/%Y %T", (3,)),
+    ],
+)
+def test_the_dates_show_whether_the_day_or_the_month_comes_first(tmp_path, pattern, days):
+    text, times = dated(pattern, *days)
+    assert read_log(saved(tmp_path, text))["ts"].tolist() == times
+    assert read_table(tmp_path / "flows", need_labels=False).side[TIME].to_list() == times
+
+
+def test_the_order_of_day_and_month_holds_for_the_rest_of_a_log():
+    (first, _), (second, times) = dated("%m/%d/%Y %T", 13), dated("%m/%d/%Y %T", 4)
+    reader = logs.reading.ConnectionReader("flows", ReadCounts())
+    batches = [*reader.feed(first), *reader.finish(), *reader.feed(second), *reader.finish()]
+    assert batches[-1].records["ts"].tolist() == times
+
+
+@pytest.mark.parametrize(
+    ("pattern", "cause"),
+    [
+        ("%m/%d/%Y %T", "'03/04/2024' may start with"),
+        ("453%d.6459", "count of days"),
+        ("1.7%dE+12", "lost its last"),
+    ],
+)
+def test_times_in_doubt_are_not_guessed(tmp_path, pattern, cause):
+    log = saved(tmp_path, dated(pattern, 4, 5)[0])
+    with pytest.raises(InputError, match=cause):
+        read_log(log)
+    if "/" in pattern:
+        table = read_table(log, need_labels=False)
+        assert TIME not in table.side
+        assert cause in " ".join(table.notes)
+
+
+def test_files_of_one_table_that_disagree_on_the_order_are_refused():
+    layout = LAYOUTS[0]
+    summary, raw = FlowSummary(layout), RawTable.of_frame("flows", pl.DataFrame({"a": [1]}))
+    summary.add(PreparedFlows(raw, (), date_order="day"))
+    with pytest.raises(InputError, match="mix day-first and month-first"):
+        summary.add(PreparedFlows(raw, (), date_order="month"))
+
+
+def followed(model, log, **options):
+    stop = Event()
+    stop.set()
+    return redan.watch(model, log, follow=True, stop=stop, **options)
+
+
+@pytest.mark.parametrize("sensor", WRITTEN)
+def test_following_gives_the_alerts_of_the_finished_log(tmp_path, sensor):
+    log = saved(tmp_path, WRITTEN[sensor])
+    assert followed(small(), log).alerts == redan.watch(small(), log).alerts != []
+
+
+@pytest.mark.parametrize(
+    ("sensor", "size"),
+    [("suricata", "flow.bytes_toserver"), ("vpc", "bytes"), ("nf-v3", "IN_BYTES"), ("unsw-nb15", "sbytes")],
+)
+def test_a_flow_model_runs_on_each_sensor_s_log(tmp_path, sensor, size):
+    model = DecisionTreeClassifier().fit(pl.DataFrame({size: [40.0, 54, 58, 300, 400]}), [0, 0, 0, 0, 1])
+    log = saved(tmp_path, WRITTEN[sensor])
+    flagged = redan.predict(model, log).rows["flagged"].sum()
+    for result in (redan.watch(model, log), followed(model, log)):
+        assert (
+            sum(alert["extent"]["connections"] for alert in result.alerts if "extent" in alert) == flagged > 0
+        )
+
+
+def test_a_cell_that_a_flow_model_cannot_read_is_counted_and_passed_over(tmp_path):
+    model = DecisionTreeClassifier().fit(pl.DataFrame({"tcp-flags": [99.0, 100]}), [1, 0])
+    frame = pl.read_csv(WRITTEN["vpc-custom"], separator=" ", infer_schema=False)[1:]
+
+    def watched(damaged):
+        flags = frame["tcp-flags"].clone().scatter(list(damaged), "oops")
+        return redan.watch(model, saved(tmp_path, frame.with_columns(flags).write_csv().encode()))
+
+    result = watched({0, 31})
+    assert (
+        sum(alert["extent"]["connections"] for alert in result.alerts if "extent" in alert) == len(frame) - 2
+    )
+    assert "Passed over 2 lines" in " ".join(result.notes)
+    with pytest.raises(InputError, match="oops"):
+        watched(range(10, 100))
+
+
 @pytest.mark.parametrize("size", [200, 1500])
 def test_replies_are_joined_across_pieces(tmp_path, monkeypatch, size):
     whole = read_log(saved(tmp_path, WRITTEN["vpc-custom"]))
@@ -174,6 +303,9 @@ def test_any_other_table_is_read_through_a_mapping(tmp_path):
         read_log(log)
     mapping.write_text(MAPPING)
     assert [ConnState(state).name for state in read_log(log, sensor=read_mapping(mapping))["state"]] == STATES
+    (alert,) = redan.watch(small(), log, columns=mapping).alerts
+    assert followed(small(), log, columns=mapping).alerts == [alert]
+    assert (alert["source"], alert["reason"]) == (SCANNER, "ports")
     for right, wrong, message in (
         ('"up flags"', '"flags"', "lacks 'flags'"),
         ("orig_pkts", "orig_pkt", "Did you mean 'orig_pkts'"),

@@ -12,7 +12,7 @@ from redan.scan import logs, traffic
 from redan.scan import watch as module
 from redan.scan.logs import ReadCounts
 from redan.scan.logs.following import follow
-from redan.scan.logs.reading import FlowBatch
+from redan.scan.logs.reading import ConnectionReader, FlowBatch
 from redan.scan.probes import SCANNER
 from redan.scan.records import in_order
 from redan.scan.traffic import START
@@ -67,7 +67,7 @@ def test_following_misses_nothing_and_repeats_nothing(tmp_path):
     path, scan, tally = tmp_path / "conn.log", slow_scan(60), ReadCounts()
     text = zeek_tsv(scan[:20])
     path.write_bytes(text[:30])
-    pieces = follow(path, tally)
+    pieces = follow(path, ConnectionReader(str(path), tally))
 
     def new_ports():
         found = [next(pieces) for _ in range(6)]
@@ -155,17 +155,17 @@ def test_logrotate_s_files_are_all_read_and_oldest_first(tmp_path, monkeypatch, 
 def test_a_followed_log_that_cannot_be_read_is_refused(tmp_path):
     (tmp_path / "conn.log").write_bytes(zeek_tsv(slow_scan(100)).replace(b"203.0.113.10", b"a.example"))
     with pytest.raises(InputError, match="Most lines"):
-        next(follow(tmp_path / "conn.log", ReadCounts()))
+        next(follow(tmp_path / "conn.log", ConnectionReader("log", ReadCounts())))
 
 
 def test_a_followed_log_with_no_known_protocol_is_refused(tmp_path):
     (tmp_path / "conn.log").write_bytes(zeek_tsv(slow_scan(100)).replace(b"\ttcp\t", b"\tstream\t"))
     with pytest.raises(InputError, match="has a protocol that Redan recognises"):
-        next(follow(tmp_path / "conn.log", ReadCounts()))
+        next(follow(tmp_path / "conn.log", ConnectionReader("log", ReadCounts())))
 
 
 def test_only_a_plain_file_is_followed(tmp_path):
     (tmp_path / "conn.log.gz").write_bytes(b"\x1f\x8b")
     for name, cause in (("", "not a plain file"), ("none", "Check the path"), ("conn.log.gz", "compressed")):
         with pytest.raises(InputError, match=cause):
-            next(follow(tmp_path / name, ReadCounts()))
+            next(follow(tmp_path / name, ConnectionReader("log", ReadCounts())))

@@ -6,12 +6,28 @@ from functools import reduce
 from operator import or_
 
 from redan.data.flows.sensors import bits_of_letters
-from support.captures import START, TCP
+from support.captures import START, TCP, Connection, Segment
 
 VPC_DEFAULT = (
     "version account-id interface-id srcaddr dstaddr srcport dstport protocol packets bytes start end action "
     "log-status"
 )
+SCANNER = "198.51.100.7"
+
+
+def probe(at, port, source_port=61_000):
+    """A half-open probe. The first ports are closed, and later ones open or filtered."""
+    answer = [Segment(at + 0.002, False, 0, "RA")]
+    if port == 35:
+        answer = [Segment(at + 0.002, False, 0, "SA"), Segment(at + 0.004, True, 0, "R")]
+    return Connection([Segment(at, True, 0, "S"), *answer * (port < 38)], source_port, port, source=SCANNER)
+
+
+def visit(at, number):
+    steps = [(True, 0, "S"), (False, 0, "SA"), (True, 0, "A"), (True, 200, "PA"), (False, 900, "PA")]
+    steps += [(True, 0, "FA"), (False, 0, "FA"), (True, 0, "A")]
+    packets = [Segment(at + 0.01 * step, *packet) for step, packet in enumerate(steps)]
+    return Connection(packets, 50_000 + number, 443, target=f"203.0.113.{number + 1}")
 
 
 def side(flow, forward):

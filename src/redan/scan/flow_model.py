@@ -25,6 +25,9 @@ from redan.models.saved import open_model
 from redan.scan.detection.verdicts import VERDICT, Reason
 from redan.scan.records import BENIGN, SCAN, Records
 
+# More lines than this that are refused before any is read show a model that does not fit the log.
+_FEW_REFUSALS = 8
+
 
 class FlowModel:
     """Any model that names its inputs as the log's table does. `model` is as for `as_detector`."""
@@ -40,11 +43,16 @@ class FlowModel:
         self._detector: Detector | None = None
         # The features of the batch for which it was opened.
         self._features: set[str] = set()
-        self._unscored = self._in_doubt = 0
+        self._read = self._unscored = self._in_doubt = 0
+        # The flows that have a cell which the model's table refuses, and the first refusal.
+        self.refused = 0
+        self._refusal: InputError | None = None
 
     def notes(self) -> list[str]:
         """What the user should know about the flows so far."""
         notes = list(self._detector.notes if self._detector else ())
+        if self.refused:
+            notes.append(f"Passed over {plural(self.refused, 'line')} for the model. First: {self._refusal}")
         if self._unscored:
             notes.append(f"The model could not score {plural(self._unscored, 'flow')}.")
         if self._in_doubt:
@@ -55,7 +63,28 @@ class FlowModel:
         return notes
 
     def mark(self, records: Records, cells: pl.DataFrame) -> None:
-        """Score the flows in `cells`. Their `records` get the score, and if flagged the label SCAN."""
+        """Score the flows in `cells`. Their `records` get the score, and if flagged the label SCAN.
+
+        Flows with a damaged cell are found by bisection and passed over, unless they are most of the log.
+        """
+        pending = [slice(0, len(records))]
+        while pending:
+            rows = pending.pop()
+            try:
+                self._score(records[rows], cells[rows])
+                self._read += rows.stop - rows.start
+            except InputError as error:
+                if (middle := (rows.start + rows.stop) // 2) > rows.start:
+                    pending += [slice(middle, rows.stop), slice(rows.start, middle)]
+                    continue
+                self.refused += 1
+                self._refusal = self._refusal or error
+                if self.refused > max(self._read, _FEW_REFUSALS):
+                    raise
+        if self._refusal and not self._read:
+            raise self._refusal
+
+    def _score(self, records: Records, cells: pl.DataFrame) -> None:
         # The last batch's tables are held by reference cycles, which the command collects only rarely.
         gc.collect(0)
         raw = replace(RawTable.of_frame("The log", cells), dtypes={}, parsed=True)

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from heapq import nlargest
+from itertools import chain
 from pathlib import Path
 from threading import Event
 from typing import TYPE_CHECKING
@@ -28,7 +29,8 @@ from redan.scan.alerting.tracker import ScanTracker
 from redan.scan.detector import Monitor, ScanDetector, open_detector
 from redan.scan.logs import Paths, ReadCounts, following, oldest_first, read_pieces
 from redan.scan.logs.following import LogPosition
-from redan.scan.logs.reading import FlowBatch
+from redan.scan.logs.joining import JOIN_SECONDS
+from redan.scan.logs.reading import ConnectionReader, FlowBatch
 from redan.scan.records import CONNECTION, Records
 from redan.scan.reorder import ReorderBuffer
 
@@ -94,6 +96,11 @@ class Watcher:
         """The number of records that left the 60 s window early."""
         return self._monitor.windows.evicted if isinstance(self._monitor, Monitor) else 0
 
+    @property
+    def passed_over(self) -> int:
+        """The number of lines that could not be read, as a connection or by a flow model."""
+        return self.counts.unreadable + (0 if isinstance(self._monitor, Monitor) else self._monitor.refused)
+
     def feed(self, records: Records) -> Iterator[ScanAlert]:
         """Take `records`, and give the alerts among those that need wait no longer."""
         while len(records):
@@ -133,30 +140,34 @@ class Watcher:
             state: Where to resume from, and to save checkpoints. Deliver each alert before taking the next.
         """
         stop = stop or Event()
-        position = self._restore(state.load()) if state else LogPosition()
+        reader = ConnectionReader(str(log), self.counts, keep_cells=self._needs_cells, sensor=self._sensor)
+        position = self._restore(state.load(), reader) if state else LogPosition()
         # When to flush, by this machine's clock, and up to which time of the log.
         flushes: deque[tuple[float, float]] = deque()
         checkpoint_due = 0.0
         has_paused = False
-        arriving = following.follow(
-            Path(log), self.counts, position, keep_cells=self._needs_cells, sensor=self._sensor
-        )
-        for batches in arriving:
-            for flows in batches or ():
+        last_read = time.monotonic()
+        for batches in following.follow(Path(log), reader, position):
+            last_read = last_read if batches is None else time.monotonic()
+            # One-way records wait for their replies, but a flow model judges each line alone.
+            waits = time.monotonic() - last_read < JOIN_SECONDS and not self._needs_cells
+            for flows in chain(batches or (), () if waits else reader.finish()):
                 self._recent_times.extend(flows.records["ts"][-_RECENT_RECORDS:].tolist())
                 yield from self._take(flows)
             if batches is None:
                 yield from self._flush_held(flushes, hold)
             if state and time.monotonic() >= checkpoint_due:
-                state.save(self._snapshot(position), caught_up=has_paused)
+                state.save(self._snapshot(position, reader), caught_up=has_paused)
                 checkpoint_due = time.monotonic() + CHECKPOINT_SECONDS
             has_paused |= batches is None
             if stop.wait(POLL_SECONDS if batches is None else 0):
                 break
         if state:
             yield from self.flush(self._watermark())
-            state.save(self._snapshot(position), caught_up=has_paused)
+            state.save(self._snapshot(position, reader), caught_up=has_paused)
         else:
+            for flows in reader.finish():
+                yield from self._take(flows)
             yield from self.flush()
             yield from self.tracker.close()
 
@@ -196,7 +207,7 @@ class Watcher:
         if due:
             yield from self.flush(max(due))
 
-    def _snapshot(self, position: LogPosition) -> Iterator[tuple[str, np.ndarray]]:
+    def _snapshot(self, position: LogPosition, reader: ConnectionReader) -> Iterator[tuple[str, np.ndarray]]:
         """All that a later run needs in order to go on from `position`."""
         facts = {
             "position": asdict(position) | {"tail": position.tail.hex(), "head": position.head.hex()},
@@ -207,17 +218,19 @@ class Watcher:
         }
         yield "facts", np.frombuffer(json.dumps(facts).encode(), np.uint8)
         yield "recent", self.tracker.recent
+        yield "unjoined", reader.joiner.waiting
         for number, records in enumerate(self._buffer.waiting(BLOCK_RECORDS)):
             yield f"buffer{number}", records
         for number, array in enumerate(self._monitor.arrays if isinstance(self._monitor, Monitor) else ()):
             yield f"memory{number}", array
 
-    def _restore(self, saved: Mapping[str, np.ndarray]) -> LogPosition:
+    def _restore(self, saved: Mapping[str, np.ndarray], reader: ConnectionReader) -> LogPosition:
         """The inverse of `_snapshot`. Another detector keeps the place and the open scans, but no tallies."""
         if not saved:
             return LogPosition()
         facts = json.loads(saved["facts"].tobytes())
         self.clock = facts["clock"]
+        reader.joiner.waiting = saved["unjoined"].view(CONNECTION)
         self._recent_times.extend(facts["recent_times"])
         for name in saved:
             if name.startswith("buffer"):

@@ -8,7 +8,7 @@ from redan.data.flows.records import (
     PreparedFlows,
     column,
     numeric_column,
-    start_times,
+    trim_text,
     with_columns,
     with_numeric_ports,
     with_text_as_numbers,
@@ -20,6 +20,9 @@ FEATURES = ("Dur", "TotPkts", "SrcBytes", "DstBytes", "TotBytes", "BytesPerSec",
 _REQUIRED = {"Dur", "TotPkts", "TotBytes", "SrcBytes"}
 _TEXT_FIELDS = ("Proto", "SrcAddr", "Dir", "DstAddr", "State")
 FIELDS = (*FEATURES, *_TEXT_FIELDS, "StartTime", "Sport", "Dport")
+# Two 0/1 columns that are added for the rules, which need them whether or not a model reads the text.
+IS_TCP, IS_REFUSED = "IsTcp", "IsRefused"
+_SIGNS = {IS_TCP: ("Proto", r"(?i)^(tcp|6)$"), IS_REFUSED: ("State", r"(?i)_RA?$")}
 # The numerator and the denominator of each feature that is a ratio.
 RATIOS = {
     "BytesPerSec": ("TotBytes", "Dur"),
@@ -60,7 +63,10 @@ def prepare(raw: RawTable, from_file: bool) -> PreparedFlows:
         raw = with_columns(raw, counts.select(**absent))
     elif not from_file:
         features = tuple(name for name in raw.columns if name in FEATURES)
-    return PreparedFlows(raw, features).with_origin(start_times(raw, "StartTime"), column(raw, "SrcAddr"))
+    for name, (field, pattern) in _SIGNS.items():
+        if (cells := column(raw, field)) is not None:
+            raw = with_columns(raw, [trim_text(cells).str.contains(pattern).cast(pl.UInt8).alias(name)])
+    return PreparedFlows(raw, features).with_origin("StartTime", "SrcAddr")
 
 
 def unset_columns(table: BaseTable) -> list[int]:

@@ -1,13 +1,21 @@
 """The layout of CICFlowMeter's flows, under all the spellings that its versions and data sets use."""
 
 import re
+from dataclasses import replace
 from functools import lru_cache
 
 import polars as pl
 
 from redan.data.cells import to_text
-from redan.data.flows.records import PreparedFlows, column, seconds, with_numeric_ports, with_text_as_numbers
+from redan.data.flows.records import (
+    PreparedFlows,
+    column,
+    with_columns,
+    with_numeric_ports,
+    with_text_as_numbers,
+)
 from redan.data.raw_table import RawTable
+from redan.data.table import TIME
 
 _SERIES = ("flow_iat", "fwd_iat", "bwd_iat", "pkt_len", "fwd_pkt_len", "bwd_pkt_len", "active", "idle")
 _DIRECTIONS = ("fwd", "bwd")
@@ -82,14 +90,13 @@ def prepare(raw: RawTable, from_file: bool) -> PreparedFlows:
     if from_file:
         raw = with_numeric_ports(raw, [names.get("src_port"), names.get("dst_port")])
     raw = with_text_as_numbers(raw, features)
-    written = column(raw, names.get("timestamp"))
-    time = None if written is None else seconds(written)
-    assumed_afternoon = False
-    if written is not None and time is not None and _lacks_afternoon(written, time):
-        time += (time % _DAY < _START_OF_WORK) * (_DAY / 2)
-        assumed_afternoon = True
-    flows = PreparedFlows(raw, features, assumed_afternoon=assumed_afternoon)
-    return flows.with_origin(time, column(raw, names.get("src_ip")))
+    # The meter writes the day first.
+    flows = PreparedFlows(raw, features).with_origin(names.get("timestamp"), names.get("src_ip"), "day")
+    written, time = column(raw, names.get("timestamp")), flows.raw.frame.get_column(TIME, default=None)
+    if written is None or time is None or not _lacks_afternoon(written, time):
+        return flows
+    time += (time % _DAY < _START_OF_WORK) * (_DAY / 2)
+    return replace(flows, raw=with_columns(flows.raw, [time]), assumed_afternoon=True)
 
 
 def _lacks_afternoon(written: pl.Series, time: pl.Series) -> bool:

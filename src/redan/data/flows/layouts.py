@@ -4,10 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from redan.core.errors import InputError
 from redan.core.text import plural
 from redan.data import roles
 from redan.data.flows import argus, cicflowmeter, sensor_logs, zeek
 from redan.data.flows.records import PreparedFlows
+from redan.data.flows.times import WRITE_YEAR_FIRST, DateOrder
 from redan.data.raw_table import RawTable
 
 # Respelling is tried only on tables with fewer columns than this, which spares wide tables the work.
@@ -78,13 +80,19 @@ class FlowSummary:
 
     layout: Layout
     # As in `PreparedFlows`.
-    first_untimed: str | None = None
+    untimed: str | None = None
+    date_order: DateOrder | None = None
     unset_rows: int = 0
     assumed_afternoon: bool = False
 
     def add(self, flows: PreparedFlows) -> None:
         """Count in one more chunk."""
-        self.first_untimed = self.first_untimed or flows.first_untimed
+        self.untimed = self.untimed or flows.untimed
+        self.date_order = self.date_order or flows.date_order
+        if flows.date_order not in (None, self.date_order):
+            raise InputError(
+                f"{flows.raw.source} seems to mix day-first and month-first dates. {WRITE_YEAR_FIRST}"
+            )
         self.unset_rows += flows.unset_rows
         self.assumed_afternoon |= flows.assumed_afternoon
 
@@ -98,8 +106,10 @@ class FlowSummary:
             )
         if self.assumed_afternoon:
             notes.append("Times are on a 12-hour clock with no AM or PM; those before 8:00 are taken as PM.")
-        if self.first_untimed:
-            notes.append(f"Times are not used: {self.first_untimed}, has none that can be read.")
+        if self.untimed:
+            notes.append(f"Times are not used: {self.untimed}. {WRITE_YEAR_FIRST}")
+        elif self.date_order:
+            notes.append(f"Dates are read with the {self.date_order} first.")
         return notes
 
 

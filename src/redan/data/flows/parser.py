@@ -41,11 +41,23 @@ _EVE_KEYS = (
     *("timestamp", "event_type", *SURICATA.columns.values(), "app_proto", "flow.state", "flow.reason"),
     *("flow.alerted", "tcp.tcp_flags", "tcp.state", *(f"tcp.{flag}" for flag in FLAGS)),
 )
-# A VPC flow log in the default format, with no header. CloudWatch's export puts a time before each line.
-_VPC_START = re.compile(rb"(\S+Z )?2 (\d{12}|unknown) eni-")
 _VPC_COLUMNS = (
-    *("timestamp", "version", "account-id", "interface-id", "srcaddr", "dstaddr", "srcport", "dstport"),
-    *("protocol", "packets", "bytes", "start", "end", "action", "log-status"),
+    "version account-id interface-id srcaddr dstaddr srcport dstport protocol packets bytes start end action "
+    "log-status"
+)
+_UNSW_COLUMNS = (
+    "srcip sport dstip dsport proto state dur sbytes dbytes sttl dttl sloss dloss service Sload Dload Spkts "
+    "Dpkts swin dwin stcpb dtcpb smeansz dmeansz trans_depth res_bdy_len Sjit Djit Stime Ltime Sintpkt "
+    "Dintpkt tcprtt synack ackdat is_sm_ips_ports ct_state_ttl ct_flw_http_mthd is_ftp_login ct_ftp_cmd "
+    "ct_srv_src ct_srv_dst ct_dst_ltm ct_src_ltm ct_src_dport_ltm ct_dst_sport_ltm ct_dst_src_ltm attack_cat "
+    "Label"
+)
+# The logs that have no header: how their first line starts, its separator, and the columns.
+_HEADERLESS = (
+    (rb"2 (\d{12}|unknown) eni-", " ", _VPC_COLUMNS),
+    # CloudWatch's export puts a time before each line.
+    (rb"\S+Z 2 (\d{12}|unknown) eni-", " ", f"timestamp {_VPC_COLUMNS}"),
+    (rb"(\d+(\.\d+){3},[^,]+,){2}([^,\n]*,){24}(\d{10},){2}([^,\n]*,){18}[01]\s", ",", _UNSW_COLUMNS),
 )
 
 
@@ -252,10 +264,10 @@ def is_eve(start: bytes) -> bool:
 
 
 def sniff_log(start: bytes, source: str) -> Dialect:
-    """The dialect of a delimited file. The columns of a VPC flow log with no header get their names."""
-    if found := _VPC_START.match(start):
-        names = _VPC_COLUMNS if found[1] else _VPC_COLUMNS[1:]
-        return Dialect(" ", names=names, header=names)
+    """The dialect of a delimited file. The columns of a known log with no header get their names."""
+    for first_line, separator, columns in _HEADERLESS:
+        if re.match(first_line, start[:_MAX_JSON_BYTES]):
+            return Dialect(separator, names=tuple(columns.split()), header=tuple(columns.split()))
     return sniff(start, source)
 
 
@@ -308,6 +320,7 @@ def _json_header(text: bytes) -> LogHeader | None:
     if not merged:
         return None
     if any(map(is_eve, lines)):
+        merged |= _json_record(_flow_events(text)[0].partition(b"\n")[0])
         keys = (*_EVE_KEYS, *filter(roles.names_label, merged))
         return LogHeader(keys, separator=None, text_keys=frozenset(keys).difference(EVE_NUMBERS), is_eve=True)
     text_keys = frozenset(key for key, value in merged.items() if type(value) not in (int, float))

@@ -1,29 +1,16 @@
 """The fields that flow records of every layout share: counts, ports, start times and source addresses."""
 
-import re
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Self
 
-import numpy as np
 import polars as pl
 
-from redan.data.cells import is_missing, is_number, to_numbers, to_text
+from redan.data.cells import is_missing, is_number, to_text
 from redan.data.features import as_numbers
+from redan.data.flows.times import DateOrder, TimeReader
 from redan.data.raw_table import RawTable
 from redan.data.table import HOST, TIME
-
-_TIME_FORMATS = (
-    "%Y-%m-%d %H:%M:%S%.f",
-    "%Y-%m-%d %H:%M:%S%.f%#z",
-    "%Y-%m-%d %H:%M",
-    "%d-%m-%Y %I:%M:%S %p",
-    "%d-%m-%Y %H:%M:%S%.f",
-    "%d-%m-%Y %H:%M",
-)
-_ISO_TIME = re.compile(r"\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,6})?(Z|[+-]\d\d:?\d\d|)")
-# As seconds, a larger time would be after the year 5000, so it is in milliseconds.
-_MAX_SECONDS = 1e11
 
 
 @dataclass(frozen=True)
@@ -33,23 +20,28 @@ class PreparedFlows:
     raw: RawTable
     # The columns that are features, in order.
     features: tuple[str, ...]
-    # The place of the first record whose time cannot be read, if there is one.
-    first_untimed: str | None = None
+    # Why the times cannot be used, if some cannot be read.
+    untimed: str | None = None
+    # What comes first in dates that end in the year.
+    date_order: DateOrder | None = None
     # The records of a Zeek file that have an unset duration or byte count.
     unset_rows: int = 0
     # Whether times on a 12-hour clock with no AM or PM were moved to the afternoon.
     assumed_afternoon: bool = False
 
-    def with_origin(self, time: pl.Series | None, host: pl.Series | None) -> "PreparedFlows":
-        """These records with the `TIME` and `HOST` columns, each only if every row has a value."""
-        origin = {TIME: time, HOST: None if host is None else trim_text(host)}
+    def with_origin(self, time: str | None, host: str | None, usual: DateOrder | None = None) -> Self:
+        """These records with `TIME` and `HOST` from the named columns, each only if every row has a value."""
+        reader, written, hosts = TimeReader(usual), column(self.raw, time), column(self.raw, host)
+        times = None if written is None else reader.seconds(written)
+        origin = {TIME: times, HOST: None if hosts is None else trim_text(hosts)}
         complete = [
             cells.alias(name) for name, cells in origin.items() if cells is not None and not cells.has_nulls()
         ]
         own = [cells for cells in self.raw.frame if cells.name not in origin]
         raw = replace(self.raw, frame=pl.DataFrame([*own, *complete]))
-        untimed = [] if time is None else time.is_null().arg_true().head(1).to_list()
-        return replace(self, raw=raw, first_untimed=raw.where(untimed[0]) if untimed else None)
+        unread = [] if times is None else times.is_null().arg_true().head(1).to_list()
+        untimed = reader.doubt or (f"{raw.where(unread[0])}, has none that can be read" if unread else None)
+        return replace(self, raw=raw, untimed=untimed, date_order=reader.order)
 
 
 def column(raw: RawTable, name: str | None) -> pl.Series | None:
@@ -108,41 +100,3 @@ def _ports_in_any_form(cells: pl.Series) -> pl.Series:
     decimal = text.str.strip_suffix(".0").cast(pl.Int64, strict=False)
     port = decimal.fill_null(text.str.extract(r"^0[xX](\w+)$").str.to_integer(base=16, strict=False))
     return port if port.null_count() == text.null_count() else port.cast(pl.String).fill_null(text)
-
-
-def seconds(cells: pl.Series) -> pl.Series:
-    """Times as seconds since 1970, to the microsecond; null where unreadable. Dates are year or day first."""
-    iso = _ISO_TIME.fullmatch(cells[0] or "") if cells.dtype == pl.String and len(cells) else None
-    # NumPy is many times quicker than Polars, but takes no zone and fails as a whole on one stray cell.
-    if iso and (cells.str.len_bytes() == iso.end()).all(ignore_nulls=False):
-        zone = iso[1]
-        text = np.frombuffer(cells.str.join("").item().encode().replace(b"/", b"-"), f"S{iso.end()}")
-        offset = int(zone[0] + "1") * (3600 * int(zone[1:3]) + 60 * int(zone[-2:])) if zone[1:] else 0
-        with suppress(ValueError):
-            times = text.astype(f"S{iso.start(1)}").astype("datetime64[us]")
-            if cells.str.ends_with(zone).all() and (times >= np.datetime64("1900")).all():
-                return pl.Series(cells.name, (times.astype(np.int64) - 10**6 * offset) / 1e6)
-    return _seconds_in_any_form(cells)
-
-
-def _seconds_in_any_form(cells: pl.Series) -> pl.Series:
-    plain = to_numbers(cells)[0].to_numpy()
-    micros = np.round(plain * np.where(plain > _MAX_SECONDS, 1e3, 1e6))
-    micros[np.isinf(micros)] = np.nan
-    if np.isnan(micros).any():
-        text = to_text(cells).str.strip_chars().str.replace_many(["/", "T"], ["-", " "])
-        for pattern in _TIME_FORMATS:
-            if not (unread := np.isnan(micros)).any():
-                break
-            times = text.filter(unread).str.to_datetime(pattern, time_unit="us", strict=False)
-            # A four-digit year is not enforced by the format, and 7-7-17 must not become the year 7.
-            micros[unread] = (
-                times.dt.epoch("us").cast(pl.Float64).set(times.dt.year() < 1900, None).to_numpy()
-            )
-    return pl.Series(cells.name, micros / 1e6, nan_to_null=True)
-
-
-def start_times(raw: RawTable, name: str | None) -> pl.Series | None:
-    """The `seconds` of a column, or None if the table lacks it."""
-    cells = column(raw, name)
-    return None if cells is None else seconds(cells)

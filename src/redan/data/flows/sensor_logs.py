@@ -8,7 +8,7 @@ import polars as pl
 from redan.core.errors import InputError
 from redan.data import roles
 from redan.data.flows.parser import EVE_NUMBERS, LogParser
-from redan.data.flows.records import PreparedFlows, column, start_times, with_text_as_numbers
+from redan.data.flows.records import PreparedFlows, with_text_as_numbers
 from redan.data.flows.sensors import SensorFormat, sensor_of
 from redan.data.raw_table import RawTable
 
@@ -52,5 +52,4 @@ def prepare(raw: RawTable, from_file: bool) -> PreparedFlows:
     raw = with_text_as_numbers(raw, (name for name in features if name.lower() not in TEXT)).spill(
         _HEXADECIMAL
     )
-    time, host = start_times(raw, sensor.columns.get("ts")), column(raw, sensor.columns.get("source"))
-    return PreparedFlows(raw, features).with_origin(time, host)
+    return PreparedFlows(raw, features).with_origin(sensor.columns.get("ts"), sensor.columns.get("source"))

@@ -14,9 +14,7 @@ from redan.data.cells import to_text
 from redan.data.flows.parser import LineBatch, LogParser
 from redan.data.flows.records import (
     PreparedFlows,
-    column,
     numeric_column,
-    start_times,
     with_columns,
     with_numeric_ports,
     with_text_as_numbers,
@@ -100,8 +98,7 @@ def prepare(raw: RawTable, from_file: bool) -> PreparedFlows:
     else:
         omitted = [name for name in UNSET_IS_ZERO if name not in raw.columns]
         raw = with_columns(raw, (numeric_column(raw, name) for name in omitted))
-    flows = PreparedFlows(raw, FEATURES, unset_rows=unset_rows)
-    return flows.with_origin(start_times(raw, "ts"), column(raw, "id.orig_h"))
+    return PreparedFlows(raw, FEATURES, unset_rows=unset_rows).with_origin("ts", "id.orig_h")
 
 
 def is_from_file(table: BaseTable) -> bool:

@@ -8,8 +8,8 @@ import polars as pl
 from redan.core.arrays import Floats
 from redan.core.errors import InputError
 from redan.data import roles
-from redan.data.flows.records import seconds
 from redan.data.flows.sensors import IP_HEADER
+from redan.data.flows.times import TimeReader
 from redan.data.table import BaseTable
 from redan.rules.presets.flow_rules import cells_of
 from redan.rules.rounding import decimal_unit
@@ -42,7 +42,7 @@ def check_units(preset: str, table: BaseTable, aliases: Mapping[str, str] | None
         if (name := names.get(roles.key(key))) in chunk.position:
             cells[key] = next(cells_of(chunk, name))
         elif name and chunk.side is not None:
-            written = seconds(chunk.side[name]) if key.endswith("Time") else chunk.side[name]
+            written = TimeReader().seconds(chunk.side[name]) if key.endswith("Time") else chunk.side[name]
             cells[key] = written.cast(pl.Float64, strict=False).to_numpy()
     with np.errstate(all="ignore"):
         for key, sign in (*_signs_in_sizes(cells), *_signs_in_times(cells)):

@@ -22,7 +22,7 @@ class _WatchCollector:
         watcher = self._watcher
         for name, meaning, value in (
             ("connections", "Records read.", watcher.counts.records),
-            ("unreadable_lines", "Lines passed over.", watcher.counts.unreadable),
+            ("unreadable_lines", "Lines passed over.", watcher.passed_over),
             ("late_records", "Records that came too late to be put in order.", watcher.late),
             ("evicted_records", "Records that left the 60 s window early.", watcher.evicted),
         ):

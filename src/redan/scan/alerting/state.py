@@ -18,7 +18,7 @@ from redan.core.outputs import Output, OutputKind, atomic_write, check_outputs
 from redan.scan.alerting.journal import AppendedFile
 
 # Raise it with any change to what is saved. It names the archive's first member.
-_FORMAT = "redan-watch-1"
+_FORMAT = "redan-watch-2"
 _CHECKPOINT = OutputKind("the state of `redan watch`", starts_with(rb"PK\x03\x04.{26}redan-watch-"))
 _JOURNAL = OutputKind("the journal of `redan watch`", starts_with(rb'\s*\{"ts": [\d.e+]+, "id": "'))
 

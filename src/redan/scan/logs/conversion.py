@@ -14,7 +14,6 @@ from redan.core.errors import InputError, listing, suggestion
 from redan.data import roles
 from redan.data.cells import to_text
 from redan.data.flows.argus import EXPORT_COMMAND
-from redan.data.flows.records import seconds
 from redan.data.flows.sensors import (
     ETHERNET_HEADER,
     FLAGS,
@@ -25,6 +24,7 @@ from redan.data.flows.sensors import (
     UDP_HEADERS,
     SensorFormat,
 )
+from redan.data.flows.times import TimeReader
 from redan.data.flows.zeek import LABEL_JOINT
 from redan.data.labels import Labels, fold
 from redan.data.values import MISSING
@@ -128,7 +128,7 @@ def sensor_in(header: Iterable[str], sensor: SensorFormat, source: str) -> Senso
 
 
 def to_records(
-    columns: Mapping[str, pl.Series], source: str, sensor: SensorFormat | None = None
+    columns: Mapping[str, pl.Series], source: str, times: TimeReader, sensor: SensorFormat | None
 ) -> tuple[Records, Bools]:
     """A record for each row of `columns`, which are by field, and which of the rows could be read.
 
@@ -136,7 +136,7 @@ def to_records(
     """
     records = np.zeros(len(columns["ts"]), CONNECTION)
     records["label"] = UNLABELLED
-    ts = records["ts"] = seconds(columns["ts"]).to_numpy()
+    ts = records["ts"] = times.seconds(columns["ts"]).to_numpy()
     readable = (ts >= 0) & (ts < _LATEST_TIME)
     for end in ("source", "target"):
         records[f"{end}_high"], records[end], valid = cells.addresses(columns[end])
@@ -158,6 +158,8 @@ def to_records(
             records[field] = amounts[field]
     if sensor is not None:
         _fill_from_sensor(records, columns, sensor)
+        if "end" in columns:
+            records["duration"] = (times.seconds(columns["end"]).to_numpy() - ts).round(6)
         # A line that was cut short lacks a count, or ends before it starts.
         for field in columns.keys() & {*AMOUNTS}:
             readable &= columns[field].is_not_null().to_numpy()
@@ -181,8 +183,6 @@ def to_records(
 def _fill_from_sensor(records: Records, columns: Mapping[str, pl.Series], sensor: SensorFormat) -> None:
     """Put a sensor's duration in seconds, its sizes as those of IP packets, and its flags in the history."""
     records["duration"] *= SECONDS[sensor.time_unit]
-    if "end" in columns:
-        records["duration"] = (seconds(columns["end"]).to_numpy() - records["ts"]).round(6)
     headers = np.where(records["proto"] == Proto.TCP, TCP_HEADERS, UDP_HEADERS)
     to_add = {"payload": headers, "ip": 0, "frames": -ETHERNET_HEADER}[sensor.sizes]
     for shift, side in zip((0, 8), SIDES, strict=True):

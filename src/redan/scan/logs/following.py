@@ -1,6 +1,7 @@
 """Following a growing log by name, through rotation and truncation, and from where an earlier run stopped."""
 
 import glob
+import gzip
 import os
 import stat
 from codecs import BOM_UTF8
@@ -51,29 +52,25 @@ class LogPosition:
 
 
 def follow(
-    path: Path,
-    counts: ReadCounts,
-    position: LogPosition | None = None,
-    *,
-    keep_cells: bool = False,
-    sensor: SensorFormat | None = None,
+    path: Path, reader: ConnectionReader, position: LogPosition | None = None
 ) -> Iterator[list[FlowBatch] | None]:
     """The flows from `position` on, without end. None says that there is nothing new just now.
 
-    At each yield, `position` is just past the flows given so far.
+    At each yield, `position` is just past the flows given so far and those that wait in `reader.joiner`.
     """
     position = position or LogPosition()
-    reader = ConnectionReader(str(path), counts, keep_cells=keep_cells, sensor=sensor)
+    counts = reader.counts
     with read_errors(path):
         # A watch that resumes may find the log between its rotation and its next line.
         if (position.modified is None or path.exists()) and not stat.S_ISREG(path.stat().st_mode):
             raise InputError(f"Cannot follow {path}: it is not a plain file. Name the live conn.log.")
-        before = replace(counts)
+        before, waiting = replace(counts), reader.joiner.waiting
         for head in [position.head] if position.head else map(_head_of, _rotated(path)[-1:]):
             with suppress(InputError):
                 list(chain(reader.feed(head), reader.finish()))
                 position.head = head
         vars(counts).update(vars(before))
+        reader.joiner.waiting = waiting
         reader.restart()
 
         for text in _new_text(path, position):
@@ -86,15 +83,14 @@ def follow(
                 text = text.removeprefix(BOM_UTF8)
             # A writer that keeps its offset in an emptied file leaves zeros before it.
             text = text.lstrip(b"\0")
-            # The reader may keep no record back, or a kill after the next checkpoint would lose it.
-            batches = [*reader.feed(text), *reader.finish()]
+            batches = list(reader.feed(text))
             if counts.unreadable >= ENOUGH_LINES and not counts.records:
                 raise unreadable_log(path, counts)
             if counts.records >= ENOUGH_LINES and not counts.known_protocol:
                 raise unknown_protocols(path)
             header_at = text.rfind(b"#fields") if b"#" in text else -1
             if starts_file or header_at >= 0:
-                _remember_head(position, text[max(header_at, 0) :], sensor)
+                _remember_head(position, text[max(header_at, 0) :], reader.mapping)
             yield batches
 
 
@@ -166,7 +162,8 @@ def _missed_files(path: Path, position: LogPosition) -> list[tuple[Path, int]]:
 @contextmanager
 def _opened(path: Path) -> Iterator[IO[bytes]]:
     with path.open("rb") as file:
-        decompress = decompressor_for(file.peek())
+        # The usual reader of gzip cannot seek.
+        decompress = gzip.open if file.peek().startswith(_GZIP_MAGIC) else decompressor_for(file.peek())
         yield decompress(file) if decompress else file
 
 

@@ -4,14 +4,16 @@ import numpy as np
 import polars as pl
 
 from redan.core.arrays import Ints
-from redan.data.flows.sensors import ACK, RST, SIDES, SYN, TCP_HEADERS
+from redan.data.flows.sensors import ACK, FIN, PSH, RST, SIDES, SYN, TCP_HEADERS
 from redan.scan.logs.states import SYN_HEADERS
-from redan.scan.records import Records, join_records
+from redan.scan.records import Proto, Records, join_records
 
 # The two directions of a connection start within this many seconds. AWS gives its times to about a minute.
 JOIN_SECONDS = 60
 # No record waits for its reply for more lines than this, which bounds the work and the memory.
 MAX_WAITING = 2**13
+# Clients' own ports start here.
+_FIRST_CLIENT_PORT = 1024
 _COUNTS = ("pkts", "bytes", "ip_bytes")
 _ENDS = (("source", "target"), ("source_high", "target_high"), ("source_port", "port"))
 # Odd multipliers that spread an endpoint's fields over 64 bits.
@@ -25,7 +27,7 @@ class Joiner:
     """
 
     def __init__(self) -> None:
-        self._records = join_records([])
+        self.waiting = join_records([])
         self._cells: pl.DataFrame | None = None
 
     def add(self, records: Records, cells: pl.DataFrame | None) -> None:
@@ -33,14 +35,14 @@ class Joiner:
         _orient(records)
         if cells is not None and self._cells is not None:
             cells = pl.concat([self._cells, cells], how="diagonal_relaxed")
-        self._records, self._cells = join_records([self._records, records]), cells
+        self.waiting, self._cells = join_records([self.waiting, records]), cells
 
     def take(self, *, everything: bool) -> tuple[Records, pl.DataFrame | None]:
         """The connections that have waited long enough, in the log's order.
 
         With cells, the other lines of a connection stay too, as records in which no packet was sent.
         """
-        records, cells = self._records, self._cells
+        records, cells = self.waiting, self._cells
         if not len(records):
             return records, cells
         ends = records["ts"] + records["duration"]
@@ -50,9 +52,9 @@ class Joiner:
         group = np.empty(len(records), np.int64)
         group[order] = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(records)))
         is_ready = (np.minimum.reduceat(order, starts) < settled)[group]
-        self._records = records.take(np.flatnonzero(~is_ready))
+        self.waiting = records.take(np.flatnonzero(~is_ready))
         self._cells = None if cells is None else cells.filter(~is_ready)
-        first = _originators(records, order, starts)
+        first = _originators(records, order, starts, group)
         is_first = first[group] == np.arange(len(records))
         _merge(records, order, starts, first, group)
         if cells is None:
@@ -62,14 +64,33 @@ class Joiner:
         return records.take(np.flatnonzero(is_ready)), cells.filter(is_ready)
 
 
+def turn_lone_replies(records: Records) -> None:
+    """Turn round, in place, what a server sent in a connection whose other direction is not recorded.
+
+    A router that exports only incoming traffic would otherwise show each server scanning its clients' ports.
+    """
+    flags = records["history"]
+    has_unequal_packets = records["orig_ip_bytes"] % np.maximum(records["orig_pkts"], 1) > 0
+    talks = (flags & (PSH | FIN | RST) != 0) | has_unequal_packets
+    is_reply = (records["proto"] == Proto.TCP) & (flags & ACK != 0) & talks
+    is_reply |= (records["proto"] == Proto.UDP) & (records["source_port"] < _FIRST_CLIENT_PORT)
+    is_reply &= (records["port"] >= _FIRST_CLIENT_PORT) & (records["source_port"] < records["port"])
+    rows = np.flatnonzero(is_reply & (records["resp_pkts"] == 0))
+    _swap_ends(records, rows)
+    flags[rows] <<= 8
+
+
+def _swap_ends(records: Records, rows: Ints) -> None:
+    for one, other in (*_ENDS, *((f"orig_{count}", f"resp_{count}") for count in _COUNTS)):
+        records[one][rows], records[other][rows] = records[other][rows], records[one][rows]
+
+
 def _orient(records: Records) -> None:
     """Mend, in place, the probes that `nfdump -b` has joined. It may keep the answer's flags and ends."""
     flags = records["history"]
     is_answer = (records["resp_pkts"] > 0) & ((flags & ~np.uint16(ACK) == RST) | (flags == SYN | ACK))
     is_answer &= records["orig_ip_bytes"] <= SYN_HEADERS * records["orig_pkts"]
-    turned = np.flatnonzero(is_answer & (records["source_port"] < records["port"]))
-    for one, other in (*_ENDS, *((f"orig_{count}", f"resp_{count}") for count in _COUNTS)):
-        records[one][turned], records[other][turned] = records[other][turned], records[one][turned]
+    _swap_ends(records, np.flatnonzero(is_answer & (records["source_port"] < records["port"])))
     withdraws = (flags == SYN | ACK) & (records["orig_pkts"] > records["resp_pkts"])
     flags[is_answer] = (flags << 8 | SYN | RST * withdraws)[is_answer]
 
@@ -86,12 +107,17 @@ def _groups(records: Records) -> tuple[Ints, Ints]:
     return order, np.flatnonzero(np.r_[True, ~continues])
 
 
-def _originators(records: Records, order: Ints, starts: Ints) -> Ints:
+def _originators(records: Records, order: Ints, starts: Ints, group: Ints) -> Ints:
     """A record of each connection's originator. Times are too coarse to show it, so flags and ports do."""
     flags = records["history"].astype(np.int64)
     opens, only_resets = flags & (SYN | ACK) == SYN, flags & (SYN | RST) == RST
-    # Where no flags are recorded: a reset has plain headers, and most SYNs have options.
-    only_resets |= (flags == 0) & (records["orig_ip_bytes"] == TCP_HEADERS * records["orig_pkts"])
+    # Where no flags are recorded: a reset has plain headers, and answers one SYN. Some scanners' SYNs are
+    # plain too, but then the other side's are not, or the scanner also resets and so sends more.
+    packets = records["orig_pkts"]
+    options = records["orig_ip_bytes"] - TCP_HEADERS * packets
+    excess = 2 * packets - np.bincount(group, packets)[group]
+    is_all_plain = np.bincount(group, options)[group] == 0
+    only_resets |= (flags == 0) & (options == 0) & np.where(is_all_plain, excess <= 0, excess == 0)
     rank = (2 * opens + ~only_resets) * 2**16 + records["source_port"]
     return np.maximum.reduceat((rank * len(records) + np.arange(len(records)))[order], starts) % len(records)
 

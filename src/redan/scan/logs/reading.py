@@ -18,13 +18,14 @@ from redan.data.flows import zeek
 from redan.data.flows.argus import EXPORT_COMMAND
 from redan.data.flows.parser import LineBatch, LogHeader, LogParser
 from redan.data.flows.sensors import SIDES, SensorFormat, sensor_of
+from redan.data.flows.times import WRITE_YEAR_FIRST, TimeReader, spreadsheet_doubt
 from redan.data.formats import parquet
 from redan.data.labels import AUTOMATIC, Labels
 from redan.data.reading import files_in
 from redan.data.streams import chunks, read_errors
 from redan.scan.logs import states
 from redan.scan.logs.conversion import FIELDS, LogLabelColumns, columns_by_field, sensor_in, to_records
-from redan.scan.logs.joining import Joiner
+from redan.scan.logs.joining import Joiner, turn_lone_replies
 from redan.scan.records import Proto, Records, in_order
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -99,11 +100,13 @@ class ConnectionReader:
         keep_cells: bool = False,
         sensor: SensorFormat | None = None,
     ) -> None:
-        self._mapping = self._sensor = sensor
-        self._joiner = Joiner()
+        self.mapping = self._sensor = sensor
+        self.joiner = Joiner()
+        self._times = TimeReader()
+        self._has_read = False
         self._keep_cells = keep_cells
         self._source = source
-        self._counts = counts
+        self.counts = counts
         self._labels = labels
         self._parser = LogParser(source, strict=False, select=self._select, numeric_keys=zeek.NUMBERS)
         # For the current header: the column of each field, and the label columns.
@@ -122,11 +125,11 @@ class ConnectionReader:
 
     def finish(self) -> Iterator[FlowBatch]:
         """The one-way records that still wait for their replies. Call it when no more lines are at hand."""
-        if len((flows := self._completed(*self._joiner.take(everything=True))).records):
+        if len((flows := self._completed(*self.joiner.take(everything=True))).records):
             yield flows
 
     def _select(self, header: LogHeader) -> list[str]:
-        if sensor := self._mapping or sensor_of(header.columns):
+        if sensor := self.mapping or sensor_of(header.columns):
             self._sensor = sensor_in(header.columns, sensor, self._source)
             columns = dict(self._sensor.columns)
         else:
@@ -142,7 +145,7 @@ class ConnectionReader:
         if self._labels is not None:
             self._label_columns = LogLabelColumns.find(header.columns, self._labels, self._source)
             selected += self._label_columns.columns
-            known = self._counts.label_columns
+            known = self.counts.label_columns
             known += [name for name in self._label_columns.names if name not in known]
         return list(dict.fromkeys(selected))
 
@@ -151,31 +154,37 @@ class ConnectionReader:
         if batch.header.is_csv and batch.header.separator != ",":
             for name in cells.keys() & {"ts", "duration"}:
                 cells[name] = cells[name].str.replace(",", ".", literal=True)
-        records, readable = to_records(cells, self._source, self._sensor)
+        records, readable = to_records(cells, self._source, self._times, self._sensor)
+        doubt = spreadsheet_doubt(cells["ts"]) if batch.header.is_csv and not self._has_read else None
+        if doubt := doubt or self._times.doubt:
+            raise InputError(f"In {self._source}, {doubt}. {WRITE_YEAR_FIRST}")
+        self._has_read = True
         if self._label_columns is not None:
             records["label"] = self._label_columns.classes(batch.cells)
         if not readable.all():
             self._count_unreadable(batch, ~readable & ~_is_management(cells["proto"]))
             records = records[readable]
-        self._counts.records += len(records)
-        self._counts.known_protocol += int(np.count_nonzero(records["proto"] != Proto.OTHER))
+        self.counts.records += len(records)
+        self.counts.known_protocol += int(np.count_nonzero(records["proto"] != Proto.OTHER))
         kept = batch.cells.filter(readable) if self._keep_cells else None
         if self._sensor is not None and self._sensor.one_way:
-            self._joiner.add(records, kept)
-            records, kept = self._joiner.take(everything=False)
+            self.joiner.add(records, kept)
+            records, kept = self.joiner.take(everything=False)
         return self._completed(records, kept)
 
     def _completed(self, records: Records, cells: pl.DataFrame | None) -> FlowBatch:
         if self._sensor is not None:
             states.infer_flags(records, self._sensor)
+            if self._sensor.one_way and cells is None:
+                turn_lone_replies(records)
             states.complete(records, without_payload=() if self._sensor.sizes == "payload" else SIDES)
         return FlowBatch(records, cells)
 
     def _count_unreadable(self, batch: LineBatch, unreadable: Bools) -> None:
         rows = batch.without_fillers(np.flatnonzero(unreadable).tolist())
-        self._counts.unreadable += len(rows)
-        if rows and not self._counts.first_unreadable:
-            self._counts.first_unreadable = f"{self._source}, line {batch.lines[rows[0]]}"
+        self.counts.unreadable += len(rows)
+        if rows and not self.counts.first_unreadable:
+            self.counts.first_unreadable = f"{self._source}, line {batch.lines[rows[0]]}"
 
 
 def _is_management(protocols: pl.Series) -> Bools:

@@ -26,8 +26,8 @@ _ACK_HEADERS, SYN_HEADERS = 52, 60
 _IPV6_EXTRA = 20
 # Ethernet pads a shorter packet to this size.
 _SMALLEST_IN_FRAME = 46
-# A probe that is answered takes fewer packets than this from one side or the other.
-_CONVERSATION_PACKETS = 3
+# The fewest packets from each side of a connection that is opened and closed. A probe takes fewer from one.
+_CONVERSATION_PACKETS = [[3], [2]]
 
 
 def history_of(flags: str) -> str:
@@ -109,6 +109,8 @@ def infer_flags(records: Records, sensor: SensorFormat) -> None:
     refuses = (sizes[1] <= plain * packets[1]) & (packets[0] <= packets[1])
     talks = (sizes > SYN_HEADERS * packets).any(axis=0)
     talks |= (packets >= _CONVERSATION_PACKETS).all(axis=0) & ~refuses
+    # The retries of a SYN are all of one size, and one side of a conversation is not.
+    talks |= (packets[1] == 0) & (packets[0] > 2) & (sizes[0] % np.maximum(packets[0], 1) > 0)
     has_data = sizes > _ACK_HEADERS * packets + (SYN_HEADERS - _ACK_HEADERS)
     in_conversation = talks * (ACK | PSH * has_data)
     if sensor.columns.keys().isdisjoint({"orig_flags", "orig_syn"}):
