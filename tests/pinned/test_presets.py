@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from support.numeric_problems import dense
 
-from redan.data import read_table
+from redan.data import align, read_table
 from redan.rules.edits import apply
 from redan.rules.presets import PRESETS
 from redan.rules.resolve import resolve, with_actions
@@ -26,6 +26,7 @@ def test_both_ends_is_the_attacker_of_that_release(name, data):
     table = read_table(HERE / data, need_labels=False)
     # That release overlooked the payload that Zeek leaves unlogged in a connection of no duration.
     table = table.take(np.flatnonzero(table.X[:, 0] > 0))
+    table = align(table, table.names, None, ["IsTcp"])[0]
     both = read_rules(HERE / f"presets/{name}.toml"), PRESETS[f"{name}+both-ends"](table)
     old, new = (resolve(rules, table, name) for rules in both)
     assert old.names == new.names

@@ -161,7 +161,7 @@ def test_the_columns_of_ra_follow_as_the_real_argus_meters_them(tmp_path, has_pa
     before = metered(tmp_path, flows, read, without=() if has_packets_each_way else ("spkts", "dpkts"))
     after = metered(tmp_path, longer, read)
     threat, table = preset("argus+both-ends", before)
-    assert [table.names[column] for column in np.flatnonzero(threat.frozen)] == ["sTtl"]
+    assert [table.names[column] for column in np.flatnonzero(threat.frozen)] == ["sTtl", "IsTcp"]
     width = len(after.names)
     for row, truth in enumerate(after.X):
         values = {name: truth[after.position[name]] for name in ("Dur", "TotPkts", "SrcBytes", "DstBytes")}
@@ -169,7 +169,7 @@ def test_the_columns_of_ra_follow_as_the_real_argus_meters_them(tmp_path, has_pa
         assert edit(threat, table.X, row, values).valid[0]
         columns = np.array([threat.names.index(name) for name in values])
         proposal = dense(row, columns, np.array([list(values.values())], float))
-        low, high = (side[0, :width] for side in extremes(threat, table.X, proposal, mixtures=20))
+        low, high = (side[0, :width] for side in extremes(threat, table.X, proposal, mixtures=60))
         room = 1e-4 * np.abs(truth)
         np.testing.assert_array_equal(np.isnan(low), np.isnan(truth))
         assert not ((truth < low - room) | (truth > high + room)).any()

@@ -2,6 +2,7 @@
 
 import tomllib
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,14 @@ from support.numeric_problems import dense
 from support.presets import edit, extremes, preset, table_of
 
 import redan
+from redan.auditor.binding import bind_rules
 from redan.data import align, read_table, table_from
+from redan.models.detector import Options
 from redan.rules.edits import apply
 from redan.rules.presets import default_preset
 from redan.rules.resolve import resolve
 from redan.rules.schema import parse_rules
+from redan.search.boxes.reach import reach
 from redan.training.fit import fit
 
 RA_FIELDS = (
@@ -67,6 +71,15 @@ def evasion(rng, flow, both_ends):
     return flow._replace(packets=packets)
 
 
+def appending(rng, flow):
+    """The connection with equal new packets, some of which are acknowledged."""
+    packets, size, gap = list(flow.packets), int(rng.integers(1400)), rng.integers(900) / 1000
+    for _ in range(rng.integers(1, 4) * (packets[-1].flags != "RA")):
+        packets.append(Segment(packets[-1].seconds + gap, True, size))
+        packets += [Segment(packets[-1].seconds, False)] * (flow.proto == TCP and size % 2)
+    return flow._replace(packets=packets)
+
+
 def metered(name, flows, folder):
     meter, source_port = METERS[name]
     (folder / "flows").write_bytes(meter(flows, captures.write_capture(folder / "flows.pcap", flows)))
@@ -75,7 +88,8 @@ def metered(name, flows, folder):
     table = table.take(np.argsort(ports)[-len(flows) :])
     if name in ("argus", "nfstream"):
         numeric = (column.name for column in table.side if column.dtype.is_numeric())
-        table = align(table, (*table.names, *(name for name in numeric if name in table.columns)), None)[0]
+        own = (*table.columns, "IsTcp", "IsRefused")
+        table = align(table, (*table.names, *(name for name in numeric if name in own)), None)[0]
     return table
 
 
@@ -91,12 +105,14 @@ def assert_within_ranges(threat, X, values, truth):
     assert not [(row, threat.names[column]) for row, column in np.argwhere(outside)]
 
 
-@pytest.mark.parametrize("both_ends", [False, True])
-@pytest.mark.parametrize("name", METERS)
-def test_every_column_follows_as_the_meter_records_it(tmp_path, name, both_ends):
+@pytest.mark.parametrize(
+    ("name", "how"), [*product(METERS, ["one end", "both ends"]), ("argus", "append"), ("nfstream", "append")]
+)
+def test_every_column_follows_as_the_meter_records_it(tmp_path, name, how):
+    both_ends = how == "both ends"
     rng = np.random.default_rng(1)
     flows = [connection(rng, number) for number in range(24)]
-    edited = [evasion(rng, flow, both_ends) for flow in flows]
+    edited = [appending(rng, flow) if how == "append" else evasion(rng, flow, both_ends) for flow in flows]
     before, after = metered(name, flows, tmp_path), metered(name, edited, tmp_path)
     after = align(after, tuple(column for column in before.names if column != "id"), None)[0]
     before = before.keep(after.names)
@@ -106,6 +122,8 @@ def test_every_column_follows_as_the_meter_records_it(tmp_path, name, both_ends)
     }
     if name == "argus":
         values["more_resp_pkts"] = (after.X - before.X)[:, after.position["DstPkts"]]
+    if how == "append":
+        values["append"] = np.ones(len(flows))
     assert_within_ranges(threat, table.X, values, after.X.astype(float))
 
 
@@ -158,6 +176,52 @@ def test_a_port_that_refused_sends_no_payload(tmp_path, name, replies):
     assert [edit(threat, table.X, row, {replies: sizes[row] + 9}).valid[0] for row in (0, 2)] == [True, False]
 
 
+@pytest.mark.parametrize(
+    ("name", "values", "allowed"),
+    [
+        ("argus", {"TotPkts": 4, "SrcBytes": 174, "more_resp_pkts": 1}, [True, True, False]),
+        ("argus", {"TotPkts": 3, "SrcBytes": 102}, [False, False, True]),
+        ("argus+both-ends", {"DstBytes": 200}, [True, False, True]),
+    ],
+)
+def test_argus_sees_the_protocol_and_refusals_that_the_model_does_not_read(name, values, allowed):
+    frame = pl.DataFrame(
+        {"Proto": ["tcp", "tcp", "udp"], "State": ["S_SA", "S_RA", "CON"], "label": [1, 1, 0]}
+    )
+    frame = frame.with_columns(Dur=1.0, TotPkts=2, TotBytes=120, SrcBytes=60)
+    bound, _, threat = bind_rules(lambda X: np.ones(len(X)), table_from(frame), Options(), name)
+    assert [edit(threat, bound.table.X, row, values).valid[0] for row in range(3)] == allowed
+
+
+def nprobe_rows(real_data):
+    table = read_table(real_data / "other-flows/nf-bot-iot-v2.csv.gz")
+    return table.take(np.unique(table.X, axis=0, return_index=True)[1])
+
+
+def test_longer_floods_that_nprobe_recorded_lie_in_the_ranges_of_shorter_ones(real_data):
+    table = nprobe_rows(real_data)
+    cells = dict(zip(table.names, table.X.T, strict=True))
+    floods = np.flatnonzero(
+        (cells["LONGEST_FLOW_PKT"] == 28) & (cells["OUT_PKTS"] == 0) & (cells["L7_PROTO"] == 188)
+    )
+    short, long = np.random.default_rng(0).choice(floods, (2, 3000))
+    duration = (4_294_967 - cells["FLOW_DURATION_MILLISECONDS"]) % 4_294_967
+    grows = (cells["IN_PKTS"][long] > cells["IN_PKTS"][short]) & (duration[long] > duration[short])
+    short, long = short[grows], long[grows]
+    assert len(short) > 300
+    threat, table = preset("nf-v2", table)
+    values = {name: cells[name][long] for name in ("IN_PKTS", "IN_BYTES")}
+    values["more_duration"] = duration[long] - duration[short]
+    assert_within_ranges(threat, table.X[short], values, table.X[long, : len(cells)])
+
+
+def test_nprobe_records_a_time_to_live_from_the_second_packet_on():
+    record = {"IN_PKTS": 1, "IN_BYTES": 44, "OUT_PKTS": 0, "OUT_BYTES": 0, "MIN_TTL": 0}
+    threat, table = preset("nf-v2", table_of([record | {"FLOW_DURATION_MILLISECONDS": 0}]))
+    assert reach(threat, table.X, 1.0).high[0, 4] >= 255
+    assert not edit(threat, table.X, 0, {"more_duration": 500}).valid[0]
+
+
 def test_a_mapping_gives_any_table_the_preset(tmp_path):
     frame = pl.DataFrame({"ms": [5.0, 80], "n": [2, 3], "size": [120, 400], "ttl": [60, 64]})
     mapping = 'sizes = "ip"\ntime_unit = "ms"\none_way = true\n'
@@ -185,4 +249,4 @@ def test_published_tables_get_their_presets(real_data, pattern, name):
     table = table.take(np.arange(0, len(table), len(table) // 4000))
     result = redan.audit(fit(table, "xgboost", {"n_estimators": 10}), table, limit=10, jobs=1)
     assert default_preset(table) == name
-    assert result.summary["detected"] > 0
+    assert result.summary["detected"] > result.summary["open"]

@@ -4,11 +4,11 @@ import tomllib
 
 import numpy as np
 
-from redan.data import Table
+from redan.data import Table, align
 from redan.rules.draft import draft
 from redan.rules.edits import apply
 from redan.rules.presets import PRESETS
-from redan.rules.resolve import resolve, with_actions
+from redan.rules.resolve import mentioned, resolve, with_actions
 from redan.rules.schema import parse_rules
 from support.numeric_problems import dense
 
@@ -23,6 +23,7 @@ def preset(name, table):
     """The preset as `redan rules` prints it, read back."""
     rules = parse_rules(tomllib.loads(draft(table, name)), name)
     assert rules == PRESETS[name](table)
+    table = align(table, table.names, None, sorted(mentioned(rules, table)))[0]
     return resolve(rules, table, name), with_actions(rules, table)
 
 

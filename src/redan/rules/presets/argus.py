@@ -1,6 +1,7 @@
 """The preset for Argus, whose records count the packets of both sides together."""
 
 from redan.core.errors import InputError, listing
+from redan.data.flows.argus import IS_REFUSED, IS_TCP
 from redan.data.flows.sensors import SIDES
 from redan.data.table import BaseTable
 from redan.rules.presets import conversation as follows
@@ -11,7 +12,6 @@ from redan.rules.presets.flow_rules import (
     FlowRulesBuilder,
     feature_columns,
     frozen_columns,
-    holds,
     named,
 )
 from redan.rules.presets.units import check_units
@@ -80,8 +80,8 @@ def argus(table: BaseTable, *, both_ends: bool) -> Rules:
     reads_sides = bool(named(features, [*_SIDE_COUNTS.values(), *_SIDE_FORMULAS]))
     if reads_sides:
         columns = named(table.side_names, _SIDE_COUNTS) | columns
-    refused = holds(table, "State", lambda flags: flags.partition("_")[2] in ("r", "ra"))
-    tcp = holds(table, "Proto", {"tcp", "6"}.__contains__)
+    tcp, refused = (name if name in (*table.side_names, *features) else None for name in (IS_TCP, IS_REFUSED))
+    columns |= {name: name for name in (tcp, refused) if name}
     flow = Conversation(sizes="frames", both_ends=both_ends, tcp=tcp, refused=refused)
     builder = FlowRulesBuilder("argus", table, columns, _fallbacks(set(columns)))
     for key, edit in (("duration", HOLD), ("flow_pkts", SEND_PACKETS), ("orig_bytes", SEND_BYTES)):
@@ -98,11 +98,12 @@ def argus(table: BaseTable, *, both_ends: bool) -> Rules:
     follows.with_totals(builder)
     if both_ends:
         constraints = ["42 * more_flow_pkts <= more_flow_bytes", "new_flow_bytes <= 1514 * new_flow_pkts"]
+        constraints += [f"more_resp_bytes <= when({refused}, 66 * more_flow_pkts, 1e12)"] if refused else []
     else:
         constraints = ["flow_bytes + more_orig_bytes <= 1514 * (flow_pkts + more_orig_pkts)"]
-    if reads_sides or refused or not both_ends:
+    if reads_sides or not both_ends:
         builder.add_action("more_resp_pkts", _SPLIT_PACKETS)
-        # The features seldom hold the state, so a controller that was silent may start to answer.
+        # A controller that was silent may start to answer.
         constraints += [
             "more_resp_pkts <= more_flow_pkts",
             *flow.constraints("1" if both_ends else "resp_bytes"),
@@ -112,7 +113,7 @@ def argus(table: BaseTable, *, both_ends: bool) -> Rules:
     return builder.build(
         derived=derived | builder.formulas_for(_FORMULAS | _SIDE_FORMULAS),
         constraints=constraints,
-        fixed=frozen_columns(table, _FIXED),
+        fixed=frozen_columns(table, (*_FIXED, IS_TCP, IS_REFUSED)),
         needed=("duration", "flow_pkts", "orig_bytes"),
     )
 

@@ -24,6 +24,10 @@ BOTH_ENDS = "The attacker also writes the replies, but a port that refused sends
 SEND_BYTES = Action(name="bytes", price=0.01, integer=True, says="send {} more byte(s)")
 GET_BYTES = SEND_BYTES.model_copy(update={"says": "get {} more byte(s) back"})
 GET_PACKETS = SEND_PACKETS.model_copy(update={"says": "get {} more packet(s) back"})
+# One way to make an edit, which settles many ranges. An evasion may rely on it, and a proof covers all ways.
+_APPEND = Action(
+    name="append", price=1.0, integer=True, max=1.0, says="put the pause and bytes in the new packets, evenly"
+)
 _MOST_PAYLOAD = 1460
 # An acknowledgement may carry TCP's timestamps, and Ethernet's padding is shorter than they are.
 _TIMESTAMPS = 12
@@ -71,7 +75,7 @@ class Conversation:
         """The limits on what each side adds. `answered` is positive if the responder sent anything."""
         udp, tcp = self.counted(UDP_HEADERS), self.counted(TCP_HEADERS)
         empty = f"({udp} + {tcp - udp} * ({self.tcp}))" if self.tcp else udp
-        limits = ["when(new_duration, 2, 0) <= new_flow_pkts"]
+        limits = ["when(more_duration, 2, 0) <= new_flow_pkts"]
         for side, refused in zip(SIDES[: 1 + self.both_ends], (self.is_refusal, self.refused), strict=False):
             limits.append(f"new_{side}_bytes <= {self.largest} * new_{side}_pkts")
             if udp:
@@ -85,7 +89,15 @@ class Conversation:
 
 
 def with_totals(builder: FlowRulesBuilder) -> None:
-    """Define the whole flow's counts as the sums of the sides', where the format has not defined them."""
+    """Define the whole flow's counts as the sums of the sides', where the format has not defined them.
+
+    Also define `appended`: 1 if the old packets stay as they were, and any new replies follow the pause.
+    """
+    builder.actions.append(_APPEND)
+    excess = " + ".join(f"max(more_{side}_bytes - {_MOST_PAYLOAD} * more_{side}_pkts, 0)" for side in SIDES)
+    builder.terms["appended"] = (
+        f"when({excess} + when(resp_pkts, 0, more_resp_pkts), 0, min(append, more_orig_pkts))"
+    )
     actions = {action.name for action in builder.actions}
     for name in ("new_{}_pkts", "new_{}_bytes", "more_{}_pkts", "more_{}_bytes"):
         if name.format("flow") not in actions:
@@ -99,16 +111,30 @@ def mean_size(scope: str) -> str:
     return f"ratio(new_{scope}_bytes, new_{scope}_pkts)"
 
 
+def _with_appended(scope: str, extreme: str, size: str) -> str:
+    """The `extreme` of the recorded size and the `size` of each side's equal new packets."""
+    formula = "when(own, own, 0)"
+    for side in SIDES if scope == "flow" else [scope]:
+        new = size.format(f"ratio(more_{side}_bytes, more_{side}_pkts)")
+        formula = f"{extreme}({formula}, when(more_{side}_pkts, {new}, when(own, own, 0)))"
+    return formula
+
+
 def largest_size(scope: str) -> str:
-    return f"when(more_{scope}_bytes, when(own, own, 0) + between(0, more_{scope}_bytes), own)"
-
-
-def smallest_size(scope: str) -> str:
-    """A new packet may be the smallest, or all the old ones may be padded."""
     old, added = "when(own, own, 0)", f"more_{scope}_bytes"
-    return (
-        f"when(more_{scope}_pkts + {added}, between(when(more_{scope}_pkts, 0, {old}), {old} + {added}), own)"
+    anyhow = f"between(max({old}, {mean_size(scope)}), {old} + {added})"
+    return f"when({added}, when(appended, {_with_appended(scope, 'max', '-floor(-{})')}, {anyhow}), own)"
+
+
+def smallest_size(scope: str, least: str = "0") -> str:
+    """A new packet, of `least` bytes or more, may be the smallest, or all the old ones may be padded."""
+    old, added, packets = "when(own, own, 0)", f"more_{scope}_bytes", f"more_{scope}_pkts"
+    padded = f"when(new_{scope}_pkts - 1, {old}, {old} + {added})"
+    anyhow = (
+        f"between(when({packets}, min({old}, {least}), {padded}), min({old} + {added}, {mean_size(scope)}))"
     )
+    appended = _with_appended(scope, "min", "floor({})")
+    return f"when({packets} + {added}, when(appended, {appended}, {anyhow}), own)"
 
 
 def size_deviation(scope: str) -> str:
@@ -118,9 +144,15 @@ def size_deviation(scope: str) -> str:
     return f"when(more_{scope}_pkts + {added}, between(0, own + {old_mean} + {added}), own)"
 
 
+def is_retimed(scope: str) -> str:
+    """Positive if the gaps between a scope's packets may have changed."""
+    changes = f"when(new_{scope}_pkts - 1, more_duration + more_{scope}_pkts, 0)"
+    return f"when(appended, more_resp_pkts, {changes})" if scope == "resp" else changes
+
+
 def if_retimed(scope: str, most: str = "new_duration", least: str = "0") -> str:
     """Anything up to `most` once there is a pause or a new packet, which the record cannot place."""
-    return f"when(more_duration + more_{scope}_pkts, between({least}, {most}), own)"
+    return f"when({is_retimed(scope)}, between({least}, {most}), own)"
 
 
 def part_of(added: str) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from redan.data.flows import sensors
 from redan.data.flows.sensors import ACK, ETHERNET_HEADER, FLAGS, RST, SIDES, UDP_HEADERS, SensorFormat
 from redan.data.table import BaseTable
 from redan.rules.presets import conversation as follows
+from redan.rules.presets import nprobe
 from redan.rules.presets.conversation import GET_PACKETS, SEND_BYTES, Conversation
 from redan.rules.presets.flow_rules import (
     SEND_PACKETS,
@@ -42,10 +42,12 @@ class _Format:
 def _nfstream_formulas(scope: str) -> dict[str, str]:
     gaps = {f"{name}_piat_ms": follows.if_retimed(scope) for name in ("min", "mean", "stddev", "max")}
     # The attacker may repeat a SYN, and a closed port its reset.
+    added = f"tcp * more_{scope}_pkts"
     flags = {
-        f"{flag}_packets": follows.part_of(f"more_{scope}_pkts") for flag in ("syn", "ack", "psh", "rst")
+        f"{flag}_packets": f"own + when(appended, {added if flag == 'ack' else 0}, between(0, {added}))"
+        for flag in ("syn", "ack", "psh", "rst")
     }
-    seen = follows.if_retimed(scope, "own + new_duration", least="own")
+    seen = f"when(more_duration + more_{scope}_pkts, own + between(0, new_duration), own)"
     sizes = {"min_ps": follows.smallest_size, "mean_ps": follows.mean_size, "max_ps": follows.largest_size}
     formulas = gaps | flags | {name: formula(scope) for name, formula in sizes.items()}
     formulas |= {"stddev_ps": follows.size_deviation(scope), "last_seen_ms": seen}
@@ -55,22 +57,6 @@ def _nfstream_formulas(scope: str) -> dict[str, str]:
         return formulas | {"duration_ms": follows.if_retimed(scope, least="own")}
     totals = {"packets": "new_flow_pkts", "bytes": "new_flow_bytes", "last_seen_ms": "own + more_duration"}
     return formulas | totals | {"mean_piat_ms": "ratio(new_duration, new_flow_pkts - 1)"}
-
-
-def _nprobe_formulas(side: str, way: str, ends: str) -> dict[str, str]:
-    def rate(factor: int, most: str) -> str:
-        """Within one tick of nProbe's clock, a rate is a multiple of the bytes. Otherwise it is unknown."""
-        is_unknown = f"more_duration + when(more_{side}_bytes, abs(own - {factor} * {side}_bytes), 0)"
-        return f"when({is_unknown}, between(0, max(own, {most})), own + {factor} * more_{side}_bytes)"
-
-    return {
-        f"DURATION_{way}": follows.if_retimed(side, least="own"),
-        f"RETRANSMITTED_{way}_PKTS": follows.part_of(f"more_{side}_pkts"),
-        f"RETRANSMITTED_{way}_BYTES": follows.part_of(f"when(own + more_{side}_pkts, more_{side}_bytes, 0)"),
-        f"{ends}_AVG_THROUGHPUT": rate(8000, f"8000 * new_{side}_bytes"),
-        # The tables run the digits of each second's bytes together.
-        f"{ends}_SECOND_BYTES": rate(1, "1e38"),
-    }
 
 
 def _unsw_formulas(side: str, end: str) -> dict[str, str]:
@@ -88,18 +74,6 @@ def _unsw_formulas(side: str, end: str) -> dict[str, str]:
     }
 
 
-def _size_class(above: int, most: int) -> str:
-    """The count of packets of these sizes. Packets enter or leave it only if one can grow past its ends."""
-    longest = "LONGEST_FLOW_PKT + more_flow_bytes"
-    fewest = f"when({longest} + {ETHERNET_HEADER} - {most}, 0, own)"
-    entering = "new_flow_pkts - own" if above else "more_flow_pkts"
-    most_packets = f"own + when({longest} + {ETHERNET_HEADER} - {above}, max({entering}, 0), 0)"
-    return f"when(more_flow_bytes, between({fewest}, {most_packets}), own)"
-
-
-_SIZE_CLASSES = {"UP_TO_128": (0, 128)} | {
-    f"{above}_TO_{most}": (above, most) for above, most in pairwise((128, 256, 512, 1024, 1514))
-}
 FORMATS = {
     "suricata": _Format(fixed="app_proto flow.state flow.reason flow.alerted tcp.*", whole_duration=True),
     "nfdump": _Format(fixed="fwd stos dtos in out sas das smk dmk dir svln dvln flows"),
@@ -116,25 +90,7 @@ FORMATS = {
         + " ".join(f"{prefix}_{flag}_packets" for prefix in sensors.NFSTREAM_SCOPES for flag in FLAGS),
         whole_duration=True,
     ),
-    "nf-v2": _Format(
-        {
-            # The tables write many durations as 2**32 microseconds less the true one.
-            "FLOW_DURATION_MILLISECONDS": (
-                "when(more_duration, between(0, own + more_duration + 4294968), own)"
-            ),
-            **dict.fromkeys(("LONGEST_FLOW_PKT", "MAX_IP_PKT_LEN"), follows.largest_size("flow")),
-            "SHORTEST_FLOW_PKT": follows.smallest_size("flow"),
-            # This one is often 0 until a second packet comes.
-            "MIN_IP_PKT_LEN": "when(more_flow_pkts, between(0, new_flow_bytes), "
-            + follows.part_of("more_flow_bytes")
-            + ")",
-            **{f"NUM_PKTS_{name}_BYTES": _size_class(*sizes) for name, sizes in _SIZE_CLASSES.items()},
-            **_nprobe_formulas("orig", "IN", "SRC_TO_DST"),
-            **_nprobe_formulas("resp", "OUT", "DST_TO_SRC"),
-        },
-        "L7_PROTO TCP_* MIN_TTL MAX_TTL ICMP_* DNS_* FTP_* Dataset",
-        whole_duration=True,
-    ),
+    "nf-v2": _Format(nprobe.FORMULAS, "L7_PROTO TCP_* ICMP_* DNS_* FTP_* Dataset", whole_duration=True),
     "unsw-nb15": _Format(
         {
             "rate": follows.argus_rate("flow"),
@@ -185,6 +141,9 @@ def rules_for(sensor: SensorFormat, table: BaseTable, *, both_ends: bool) -> Rul
     )
     keys = (*_COUNTS, *form.formulas)
     builder = FlowRulesBuilder(sensor.name, table, columns, dict.fromkeys(keys, "between(0, 1e12)"))
+    builder.terms["tcp"] = flow.tcp or "between(0, 1)"
+    if sensor.name == "nf-v2":
+        builder.terms |= nprobe.terms(table)
     builder.allow_growth("duration", follows.hold(sensor.time_unit, whole=form.whole_duration))
     builder.allow_growth("orig_pkts", SEND_PACKETS)
     builder.allow_growth("orig_bytes", SEND_BYTES)
@@ -201,7 +160,7 @@ def rules_for(sensor: SensorFormat, table: BaseTable, *, both_ends: bool) -> Rul
     constraints = flow.constraints()
     if sensor.one_way:
         # softflowd gives a lone packet's record the duration of its whole connection.
-        constraints = [text for text in constraints if "new_duration" not in text]
+        constraints = [text for text in constraints if "more_duration" not in text]
     if "resp_pkts" not in sensor.columns:
         constraints = [text for text in constraints if "more_resp_pkts" not in text]
     fixed = [sensor.columns[key] for key in (*_IDENTITY, "resp_bytes") if key in sensor.columns]
