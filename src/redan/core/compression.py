@@ -42,7 +42,11 @@ class _ShortReads(io.RawIOBase):
         self._bytes_read += len(data)
         return len(data)
 
+    def seekable(self) -> bool:
+        return self._file.seekable()
+
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._bytes_read = 0
         return self._file.seek(offset, whence)
 
 
