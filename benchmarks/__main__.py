@@ -28,6 +28,7 @@ BENCHMARKS = {
     "first-run": "the first audit of each form, which compiles, against the second",
     "guard-evasion": "evasion and false positives behind the guard",
     "hardening": "what hardened models are proven to detect",
+    "model-opening": "opening a LightGBM model of 1.6 million leaves, against LightGBM",
     "protection": "repairs of flipped bits, and their cost",
     "scanners": "scanners against scan detectors",
     "sensors": "the speed of `redan watch` on each sensor's log",

@@ -157,6 +157,22 @@ def test_b9_names_are_spelt_as_the_data_spells_them():
     assert as_detector(fit(X, y)).names is None
 
 
+def test_a_large_model_is_parsed_in_batches_and_loaded_from_a_file(monkeypatch):
+    monkeypatch.setattr("redan.models.libraries.lightgbm.adapter.LARGE_BYTES", 0)
+    monkeypatch.setattr("redan.models.libraries.lightgbm.text.PARSED_BYTES", 100)
+    X = np.random.default_rng(0).normal(size=(400, 3))
+    model = fit(X, X[:, 0] * X[:, 1] > 0)
+    assert_parity(every_way(model)[2], X, model.predict_proba(X)[:, 1])
+
+
+def test_a_number_that_moves_to_the_next_tree_is_refused():
+    X = np.random.default_rng(0).normal(size=(400, 3))
+    head, first, rest = fit(X, X[:, 0] > X[:, 1]).booster_.model_to_string().split("\nthreshold=", 2)
+    number, first = first.split(" ", 1)
+    with pytest.raises(ValueError, match="node arrays"):
+        open_bytes(f"{head}\nthreshold={first}\nthreshold={number} {rest}".encode(), Options())
+
+
 def test_an_unfitted_model_is_refused():
     with pytest.raises(InputError, match="not fitted"):
         as_detector(lgb.LGBMClassifier())

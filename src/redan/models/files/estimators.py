@@ -178,7 +178,7 @@ def _load_booster(booster: Estimator) -> None:
     saved = booster.__dict__.pop("saved")
     best_iteration = booster.__dict__.pop("best")
     if isinstance(saved, str):
-        booster.__init__(model_str=ModelText.read(saved).vetted())
+        booster.__init__(model_str="".join(ModelText.read(saved).vetted()))
         booster.best_iteration = int(best_iteration)
         return
     document = BoosterDocument(BoosterDocument.parse(bytes(saved)).root["Model"])

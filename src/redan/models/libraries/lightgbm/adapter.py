@@ -1,7 +1,9 @@
 """The `Detector` for a LightGBM model, and its trees as a lowered form."""
 
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,6 +32,8 @@ _PURPOSE = "A LightGBM model"
 Native = Any
 # Linear leaves are held as a dense matrix, of at most this many cells.
 _MOST_LEAF_WEIGHTS = 2**25
+# A model of this size reaches the library through a file. As a string it would be in memory twice more.
+LARGE_BYTES = 2**25
 
 
 def adapt(model: Native, options: Options) -> Detector:
@@ -50,8 +54,15 @@ def adapt(model: Native, options: Options) -> Detector:
 def open_bytes(data: bytes, options: Options) -> Detector:
     """The detector for a saved model, which holds only the rounds to use. Raises ValueError if damaged."""
     lightgbm = booster_library("lightgbm", _PURPOSE)
-    text = ModelText.read(data.decode(errors="replace"))
-    return _detector(lightgbm.Booster(model_str=text.vetted()), options, text=text)
+    text = ModelText.read(data)
+    if len(data) < LARGE_BYTES:
+        return _detector(lightgbm.Booster(model_str="".join(text.vetted())), options, text=text)
+    del data
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model")
+        with path.open("wb") as file:
+            file.writelines(piece.encode() for piece in text.vetted())
+        return _detector(lightgbm.Booster(model_file=path), options, text=text)
 
 
 def _detector(
@@ -234,9 +245,8 @@ def _parameters(text: ModelText) -> LibraryParameters:
     """The leaves and thresholds, as the saved text holds them."""
 
     def stored_trees() -> list[StoredTrees]:
-        written = " ".join(tree.get("threshold", "") for tree in text.trees)
         threshold = text.nodes.threshold.copy()
-        threshold[text.nodes.left >= 0] = np.array(written.split(), np.float64)
+        threshold[text.nodes.left >= 0] = text.per_split("threshold", np.float64)
         return StoredTrees(
             replace(text.nodes, threshold=threshold),
             divisor=len(text.trees) if "average_output" in text.header else 1,

@@ -2,11 +2,15 @@
 
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice, pairwise
 from typing import Self
 
 import numpy as np
+import polars as pl
+from numpy.typing import ArrayLike
 
 from redan.core import limits
 from redan.core.arrays import Bools, Floats, Ints
@@ -22,6 +26,10 @@ _PER_SPLIT = ("split_feature", "threshold", "decision_type", "left_child", "righ
 _LINEAR = {"leaf_const": float, "num_features": np.int32, "leaf_features": np.int32, "leaf_coeff": float}
 _TREE = ("num_leaves", "num_cat", *_PER_SPLIT, "leaf_value", "cat_boundaries", "cat_threshold", "is_linear")
 _HEADER = ("version", "num_class", "num_tree_per_iteration", "max_feature_idx", "objective", "feature_names")
+_START, _END = re.compile(b"\nTree="), b"\nend of trees"
+_NUMBER_CHARACTERS = b"-+.0123456789einf "
+# Numbers are parsed from about this much text at a time, since each takes several times its room meanwhile.
+PARSED_BYTES = 2**21
 
 
 def _fields(block: str) -> dict[str, str]:
@@ -37,13 +45,19 @@ class ModelText:
     tail: str
 
     @classmethod
-    def read(cls, text: str) -> Self:
-        limits.TREES.check(text.count("\nTree="), "The model")
-        body, end, tail = text.replace("\r", "").partition("\nend of trees")
-        if not end:
+    def read(cls, text: str | bytes) -> Self:
+        """A large model is never copied whole, and of its trees only what scoring needs is kept."""
+        data = (text.encode() if isinstance(text, str) else text).replace(b"\r", b"")
+        starts = [found.start() for found in islice(_START.finditer(data), limits.TREES.most + 1)]
+        limits.TREES.check(len(starts), "The model")
+        end = data.find(_END)
+        if end < 0:
             raise ValueError("it is cut short")
-        header, *trees = body.split("\nTree=")
-        return cls(_fields(header), [_fields(tree) for tree in trees], tail)
+        starts = [start for start in starts if start < end]
+        blocks = (_fields(data[a:b].decode(errors="replace")) for a, b in pairwise([0, *starts, end]))
+        header = next(blocks)
+        trees = [{key: block[key] for key in (*_TREE, *_LINEAR) if key in block} for block in blocks]
+        return cls(header, trees, data[end + len(_END) :].decode(errors="replace"))
 
     @property
     def names(self) -> list[str]:
@@ -90,23 +104,50 @@ class ModelText:
         """The `key=value` lines after the trees, where Redan's own exports record their training rows."""
         return _fields(self.tail)
 
-    def _joined(self, key: str, kind: type) -> Array:
-        return np.array(" ".join(tree.get(key, "") for tree in self.trees).split(), kind)
+    def _joined(self, key: str, kind: type, counts: Ints | None = None) -> Array:
+        """The numbers under `key` of all the trees, end to end. Each tree must have its one of `counts`."""
+        texts = [tree.get(key, "") for tree in self.trees]
+        batch = np.cumsum([len(text) for text in texts]) // PARSED_BYTES
+        parts: list[Array] = [np.empty(0, kind)]
+        for first, end in pairwise([0, *np.flatnonzero(np.diff(batch)) + 1, len(texts)]):
+            lists = (
+                pl.Series(texts[first:end], dtype=pl.String).str.split(" ").list.filter(pl.element() != "")
+            )
+            need(counts is None or np.array_equal(lists.list.len(), counts[first:end]), "node arrays")
+            words = lists.explode().drop_nulls()
+            numbers = words.cast(pl.Series(parts[0]).dtype, strict=False)
+            need(not numbers.has_nulls(), "numbers")
+            parts.append(numbers.to_numpy().copy())
+        return np.concatenate(parts)
+
+    @cached_property
+    def _leaves(self) -> Ints:
+        """How many each tree has. None can claim more than its text has room for."""
+        leaves = [int(tree["num_leaves"]) for tree in self.trees]
+        need(
+            all(0 < n <= len(tree["leaf_value"]) for n, tree in zip(leaves, self.trees, strict=True)),
+            "leaves",
+        )
+        return np.array(leaves, np.int32)
 
     @cached_property
     def _is_split(self) -> Bools:
         """Each tree's nodes are its splits and then its leaves."""
-        leaves = self._joined("num_leaves", np.int64)
+        leaves = self._leaves
         return np.repeat(np.tile([True, False], len(leaves)), np.column_stack([leaves - 1, leaves]).ravel())
 
-    def _per_node(self, key: str, kind: type) -> Array:
-        column: Array = np.zeros(len(self._is_split), kind)
-        column[self._is_split] = self._joined(key, kind)
+    def per_split(self, key: str, kind: type) -> Array:
+        """A number for each split, as it is written."""
+        return self._joined(key, kind, self._leaves - 1)
+
+    def _per_node(self, per_split: Array, at_leaves: ArrayLike = 0) -> Array:
+        column = np.empty(len(self._is_split), per_split.dtype)
+        column[self._is_split], column[~self._is_split] = per_split, at_leaves
         return column
 
     @cached_property
     def _decisions(self) -> Ints:
-        return self._per_node("decision_type", np.int64)
+        return self._per_node(self.per_split("decision_type", np.int8))
 
     @property
     def zero_as_missing(self) -> Bools:
@@ -114,31 +155,31 @@ class ModelText:
 
     @cached_property
     def nodes(self) -> Nodes:
-        leaves = self._joined("num_leaves", np.int64)
-        is_split = self._is_split
-        sizes = 2 * leaves - 1
-        splits = np.repeat(leaves - 1, sizes)
+        splits = np.repeat(self._leaves - 1, self._leaves - 1)
 
         def children(key: str) -> Ints:
-            child = self._per_node(key, np.int64)
-            need((child < splits)[is_split].all(), "children")
+            child = self.per_split(key, np.int32)
+            need(((child < splits) & (~child <= splits)).all(), "children")
             # A negative child is the bitwise complement of a leaf's number.
-            return np.where(is_split, np.where(child < 0, splits + ~child, child), -1)
+            return self._per_node(np.where(child < 0, splits + ~child, child), -1)
 
-        cut = self._per_node("threshold", np.float64)
+        cut = self.per_split("threshold", np.float64)
         need(not np.isnan(cut).any(), "thresholds")
         # Every cell within ZERO of 0 goes the way that 0 does.
-        cut = np.where(np.abs(cut) <= ZERO, np.where(cut < 0, np.nextafter(-ZERO, -1), ZERO), cut)
+        tiny = np.abs(cut) <= ZERO
+        cut[tiny] = np.where(cut[tiny] < 0, np.nextafter(-ZERO, -1), ZERO)
+        cut = self._per_node(cut, ZERO)
         # A split that knows of no missing cells reads one as 0.
-        decides = np.isin(self._decisions >> 2, (_ZERO_MISSING, _NAN_MISSING))
+        decides = (self._decisions >> 2 == _ZERO_MISSING) | (self._decisions >> 2 == _NAN_MISSING)
         missing_left = np.where(decides, self._decisions & _DEFAULT_LEFT > 0, cut >= 0)
         missing_left &= self._decisions & _CATEGORICAL == 0
-        value = np.zeros(len(is_split))
-        value[~is_split] = self._joined("leaf_value", np.float64)
+        value = self._per_node(np.zeros(1), self._joined("leaf_value", np.float64, self._leaves))
+        feature = self._per_node(self.per_split("split_feature", np.int32))
         left, right = children("left_child"), children("right_child")
-        return Nodes.flat(
-            sizes, Tree(self._per_node("split_feature", np.int64), cut, missing_left, left, right, value)
-        )
+        nodes = Nodes.flat(2 * self._leaves - 1, Tree(feature, cut, missing_left, left, right, value))
+        # These are kept for as long as the model is, so they take half the room.
+        left[:], right[:] = nodes.left, nodes.right
+        return replace(nodes, feature=feature, left=left, right=right)
 
     def linear_leaves(self) -> tuple[Floats, Ints, Ints, Floats]:
         """Each leaf's constant; and for each term of a leaf, that leaf, its column and its coefficient."""
@@ -165,8 +206,8 @@ class ModelText:
                 sets[int(node)] = np.flatnonzero(np.unpackbits(bits, bitorder="little"))
         return sets
 
-    def vetted(self) -> str:
-        """The model as text that is safe to load. LightGBM trusts every index and count in a file."""
+    def vetted(self) -> Iterator[str]:
+        """The model as safe pieces of text to load. LightGBM trusts every index and count in a file."""
         limits.COLUMNS.check(self.width, "The model")
         limits.CLASSES.check(self.outputs, "The model")
         classes = int(self.objective_settings["num_class"]) if self.objective.startswith("multiclass") else 1
@@ -181,23 +222,20 @@ class ModelText:
         lines += ["label_index=0", "feature_infos=" + " ".join(["none"] * self.width)]
         if "average_output" in self.header:
             lines.append("average_output")
+        need(not any("\0" in line for line in lines), "header")
+        yield "\n".join([*lines, ""])
         for number, tree in enumerate(self.trees):
-            kept = {key: tree[key] for key in (*_TREE, *_LINEAR) if key in tree}
-            need(re.fullmatch(r"[-+.0-9einf ]*", "".join(kept.values())), "numbers")
-            if number not in owners:
-                kept["num_cat"] = "0"
-            lines += ["", f"Tree={number}", *(f"{key}={value}" for key, value in kept.items()), ""]
+            need(not "".join(tree.values()).encode().translate(None, _NUMBER_CHARACTERS), "numbers")
+            kept = tree if number in owners else tree | {"num_cat": "0"}
+            yield "\n".join(
+                ["", f"Tree={number}", *(f"{key}={value}" for key, value in kept.items()), "", ""]
+            )
         declared = f"[categorical_feature: {','.join(map(str, self.categorical))}]"
-        lines += ["", "end of trees", "", "parameters:", declared, "", "end of parameters", ""]
-        text = "\n".join(lines)
-        need("\0" not in text, "header")
-        return f"{text}\npandas_categorical:{json.dumps(self.frame_categories or None)}\n"
+        yield "\n".join(["", "end of trees", "", "parameters:", declared, "", "end of parameters", ""])
+        yield f"\npandas_categorical:{json.dumps(self.frame_categories or None)}\n"
 
     def _vet_trees(self) -> None:
-        for tree in self.trees:
-            leaves = int(tree["num_leaves"])
-            need(len(tree["leaf_value"].split()) == leaves > 0, "leaves")
-            need({len(tree.get(key, "").split()) for key in _PER_SPLIT} == {leaves - 1}, "node arrays")
+        for tree, leaves in zip(self.trees, self._leaves, strict=True):
             if int(tree.get("is_linear", 0)):
                 constants, counts, features, weights = (
                     np.array(tree[key].split(), kind) for key, kind in _LINEAR.items()
