@@ -1,3 +1,5 @@
+import subprocess
+
 import catboost as cb
 import numpy as np
 import pandas as pd
@@ -117,6 +119,21 @@ def test_files(tmp_path, layout):
     detector = as_detector(tmp_path / "model")
     assert detector.names == tuple("abcd")
     assert_parity(detector, X, model.predict_proba(X)[:, list(model.classes_).index("attack")])
+
+
+def test_only_the_very_file_that_passed_its_trial_is_not_tried_again(tmp_path, monkeypatch):
+    path = tmp_path / "model.cbm"
+    fit(*numbers()).save_model(path)
+    as_detector(path)
+
+    def crash(command, **_):
+        raise subprocess.CalledProcessError(-11, command)
+
+    monkeypatch.setattr(subprocess, "run", crash)
+    assert as_detector(path).description == "CatBoost, 8 trees"
+    path.write_bytes(path.read_bytes() + b"\0")
+    with pytest.raises(InputError, match="CatBoost cannot read it"):
+        as_detector(path)
 
 
 def test_a_file_cut_short_and_an_unfitted_model_are_refused(tmp_path):

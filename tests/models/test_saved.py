@@ -87,6 +87,15 @@ def test_rows_come_in_any_container_and_columns_in_any_order():
         model.predict(ROWS[:, :2])
 
 
+def test_many_rows_of_a_frame_get_the_scores_that_they_get_alone():
+    model = small_models()["forest"]
+    rows = np.random.default_rng(0).choice([-1, 0, 0.5, 1, 2, np.nan, np.inf], (10_000, len(NAMES)))
+    distinct, place = np.unique(np.nan_to_num(rows, nan=np.inf, posinf=np.inf), axis=0, return_inverse=True)
+    alone = np.concatenate([model.predict_proba(row[None]) for row in distinct])
+    assert len(np.unique(alone, axis=0)) > 1
+    np.testing.assert_array_equal(model.predict_proba(pd.DataFrame(rows, columns=NAMES)), alone[place])
+
+
 def test_a_row_that_cannot_be_scored_is_never_called_benign():
     row = np.array([[1, np.nan, 0]])
     assert small_models()["linear"].predict(row).shape == (1,)

@@ -49,13 +49,11 @@ class Spool(Generic[T]):
     def __getitem__(self, index: int) -> T:
         if index < len(self._held):
             return self._held[index]
-        at = index - len(self._held)
-        start, end = self._offsets[at : at + 2]
         assert self._file is not None
         with self._lock:
-            self._file.seek(start)
-            data = self._file.read(end - start)
-        return pickle.loads(data)
+            self._file.seek(self._offsets[index - len(self._held)])
+            # From a file, an array is read straight into its own memory.
+            return pickle.load(self._file)
 
     def __iter__(self) -> Iterator[T]:
         return map(self.__getitem__, range(len(self)))

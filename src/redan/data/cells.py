@@ -106,7 +106,8 @@ def _all_zero_or_one(values: np.ndarray) -> bool:
     if values.dtype == bool or not values.size:
         return True
     if values.dtype.kind in "iu":
-        return bool(values.max() <= 1 and (values.dtype.kind == "u" or values.min() >= 0))
+        # Read as unsigned, a negative number is a large one.
+        return bool(values.view(values.dtype.str.replace("i", "u")).max() <= 1)
     step = max(1, _CELLS_PER_TEST * len(values) // values.size)
     pieces = (values[start : start + step] for start in range(0, len(values), step))
     return all(((piece == 0) | (piece == 1)).all() for piece in pieces)

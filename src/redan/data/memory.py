@@ -67,6 +67,11 @@ def inputs_from(
     in_order = not names or not re.fullmatch(r"f\d+", names[0]) or names == default_names(len(names))
     if is_matrix and in_order and X.shape[0] and X.shape[1] == width:
         return numeric_matrix(X, SOURCE)
+    if _is_pandas(X) and X.ndim == 2 and len(X) and tuple(X.columns) == names:
+        # Likewise for a frame of just the inputs, which is left in pandas' column-major order.
+        types = set(X.dtypes)
+        if all(map(_is_real, types)) and set(names).isdisjoint(zeek.UNSET_IS_ZERO):
+            return numeric_matrix(X.to_numpy(np.result_type(np.uint8, *types)), SOURCE)
     table = X if isinstance(X, Table) else table_from(X)
     table, inputs = align(zeek.with_unset_as_zero(table), names, width, own_model=own_model)
     return take_columns(table.X, inputs)

@@ -113,6 +113,9 @@ class BaseTable(ABC):
     @abstractmethod
     def _with_side_renamed(self, new: Mapping[str, str]) -> Self: ...
 
+    @abstractmethod
+    def _columns_with_gaps(self) -> Bools: ...
+
     @property
     @abstractmethod
     def _summary(self) -> "_RowSummary": ...
@@ -158,8 +161,7 @@ class BaseTable(ABC):
         """The features that have missing cells."""
         if self._summary.dtype == np.uint8:
             return frozenset()
-        has_gaps = reduce(np.logical_or, (_has_gaps(chunk.X) for chunk in self.chunks()))
-        return frozenset(self.names[column] for column in np.flatnonzero(has_gaps))
+        return frozenset(self.names[column] for column in np.flatnonzero(self._columns_with_gaps()))
 
     @cached_property
     def side_names(self) -> tuple[str, ...]:
@@ -304,6 +306,9 @@ class Table(BaseTable):
     def _with_side_renamed(self, new: Mapping[str, str]) -> Self:
         return replace(self, side=_rename_frame(self.side, new))
 
+    def _columns_with_gaps(self) -> Bools:
+        return _has_gaps(self.X)
+
     @cached_property
     def _summary(self) -> "_RowSummary":
         return _RowSummary().including(self)
@@ -343,6 +348,9 @@ class ChunkedTable(BaseTable):
     def _with_side_renamed(self, new: Mapping[str, str]) -> Self:
         return replace(self, side_of=lambda number: _rename_frame(self.side_of(number), new))
 
+    def _columns_with_gaps(self) -> Bools:
+        return reduce(np.logical_or, self.store.gaps)
+
     @property
     def _summary(self) -> "_RowSummary":
         return self.store.summary
@@ -376,6 +384,8 @@ class _ChunkStore:
     def __init__(self, chunks: Iterable[Table]) -> None:
         self.chunks = Spool[tuple[Matrix, NDArray[np.int8] | None, Ints, pl.DataFrame | None]]()
         self.summary = _RowSummary()
+        # Each chunk's columns with missing cells. Nearly every command asks, so this saves a pass.
+        self.gaps: list[Bools] = []
         for chunk in chunks:
             families = None
             if chunk.side is not None and chunk.family is not None:
@@ -385,6 +395,7 @@ class _ChunkStore:
                 families = (cells.cast(pl.Enum(cells.unique().drop_nulls())) if is_text else cells).to_frame()
             self.chunks.append((chunk.X, chunk.y, chunk.rows, families))
             self.summary = self.summary.including(chunk)
+            self.gaps.append(_has_gaps(chunk.X))
 
 
 def _rename_frame(frame: pl.DataFrame | None, new: Mapping[str, str]) -> pl.DataFrame | None:

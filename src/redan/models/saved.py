@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -19,10 +20,11 @@ from redan.core.errors import InputError
 from redan.core.integrity import Watch
 from redan.core.output_kinds import MODEL
 from redan.core.outputs import Output, write_output
+from redan.core.threads import thread_count
 from redan.data.memory import inputs_from
 from redan.data.table import Table
 from redan.models.detector import Detector, Options, PublicInterface
-from redan.models.forms import Lowered, Pool, storage
+from redan.models.forms import Forest, Lowered, Pool, storage
 from redan.models.forms.pool import Session
 from redan.models.missing import InfiniteAsMissing, infinite_as_missing, recast, with_zeek_fill
 from redan.models.training_rows import METADATA_KEY, TrainingRows
@@ -34,6 +36,8 @@ Scorer = Callable[[Matrix], Floats]
 # The kinds of `.redan` file.
 KIND = "model"
 SCAN_KIND = "scan-detector"
+# Scoring so many rows takes milliseconds, which hides the cost of handing them to a thread.
+_ROWS_PER_TASK = 4096
 MOVES = "This model moves: a row's score is the chance that it is flagged. A proof covers every draw."
 
 
@@ -86,7 +90,7 @@ class Model:
         kind = self.recipe.get("kind")
         return Detector(
             description=self.description,
-            score=self._watched(self.lowered.score),
+            score=self._watched(partial(self._on_threads, options.jobs if options else 1)),
             lower=lambda: self.lowered,
             threshold=self.threshold,
             probability=self.probability,
@@ -117,6 +121,15 @@ class Model:
     def metadata(self) -> dict[str, str]:
         """What an export to another format records beside the model."""
         return {} if self.training_rows is None else {METADATA_KEY: self.training_rows.to_text()}
+
+    def _on_threads(self, jobs: int | None, X: Matrix) -> Floats:
+        """The scores. Only trees share out their rows: a matrix product has its own threads."""
+        starts = range(0, X.shape[0], _ROWS_PER_TASK)
+        if len(starts) < 2 or not isinstance(self.lowered.form, Forest):
+            return self.lowered.score(X)
+        with ThreadPoolExecutor(thread_count(jobs)) as pool:
+            parts = pool.map(lambda start: self.lowered.score(X[start : start + _ROWS_PER_TASK]), starts)
+            return np.concatenate(list(parts))
 
     def _watched(self, score: Scorer) -> Scorer:
         return partial(self.watch.scores, score) if self.watch else score
@@ -217,7 +230,7 @@ class Model:
     def _scores(self, X: object, session: Scorer | None = None) -> Floats:
         def score(X: object) -> Floats:
             rows = inputs_from(X, self.names, self.n_features_in_, own_model=self.native)
-            return (session or self.lowered.score)(rows)
+            return session(rows) if session else self._on_threads(None, rows)
 
         scores = self._watched(score)(X)
         if np.isnan(scores).any():

@@ -40,6 +40,8 @@ _LONGEST_NAME = 200
 _LONGEST_VALUE = 60
 # With more bad rows even a partial request is refused, since wording each error takes time.
 _MAX_BAD_ROWS = 100
+# Up to this many cells take less time to fill and scan than a sparse matrix takes to make.
+_MOST_DENSE_CELLS = 2**16
 
 # The client's own name for a request, or for each of its rows.
 PassThroughId: TypeAlias = str | int | list[str | int] | None
@@ -168,13 +170,13 @@ class RowReader:
         return ParsedRequest(rows, request.id, {} if request.partial else None)
 
     def matrix(self, rows: Sequence[SparseRow]) -> Matrix:
-        """The `rows` as a matrix, which is sparse if the model is wide."""
+        """The `rows` as a matrix, which is sparse if the model is wide and they are many."""
         counts = [len(row.columns) for row in rows]
         columns = np.fromiter(chain.from_iterable(row.columns for row in rows), np.int32, sum(counts))
         values = np.fromiter(chain.from_iterable(row.values for row in rows), np.float64, len(columns))
         row_of_cell = np.arange(len(rows), dtype=np.int32).repeat(counts)
         shape = (len(rows), len(self.names))
-        if len(self.names) >= SPARSE_FROM_COLUMNS:
+        if len(self.names) >= SPARSE_FROM_COLUMNS and math.prod(shape) > _MOST_DENSE_CELLS:
             X = sparse.csr_array((values, (row_of_cell, columns)), shape=shape)
             X.eliminate_zeros()
             return X

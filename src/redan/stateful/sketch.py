@@ -11,6 +11,7 @@ a bit and cancel, so the distance is sometimes a little low, and never high.
 
 import hashlib
 import math
+from itertools import pairwise
 from typing import TypeAlias
 
 import numpy as np
@@ -26,6 +27,8 @@ BITS = 64 * WORDS
 MAX_DOUBLINGS = 40
 # A row's count of tokens is capped, to fit its field.
 MAX_TOKENS = 2**14
+# A cell's column and its value, as two float64.
+_PAIR_BYTES = 16
 
 # All that is remembered of a row, and what workers send each other.
 RECORD = np.dtype(
@@ -76,58 +79,43 @@ class Sketcher:
         cells, starts = _nonzero_cells(X)
         records = np.zeros(X.shape[0], RECORD)
         _encode(cells, starts, self._column_bits, self._salt, records)
-        keys = records["key"]
-        bounds = starts.tolist()
-        for row in range(len(records)):
+        data = cells.tobytes()
+        keys = []
+        for start, end in pairwise(starts.tolist()):
             digest = self._hash.copy()
-            digest.update(cells[bounds[row] : bounds[row + 1]].data)
-            keys[row] = int.from_bytes(digest.digest(), "little")
+            digest.update(data[_PAIR_BYTES * start : _PAIR_BYTES * end])
+            keys.append(digest.digest())
+        records["key"] = np.frombuffer(b"".join(keys), "<u8")
         return records
 
 
 def _nonzero_cells(X: Matrix) -> tuple[Floats, Ints]:
     """A (column, value) pair for each cell that is not 0, and the index at which each row's pairs start."""
     if not sparse.issparse(X):
-        return _dense_cells(np.ascontiguousarray(X, np.float64))
+        rows, columns = np.divmod((X != 0).ravel().nonzero()[0], X.shape[1])
+        starts = rows.searchsorted(np.arange(len(X) + 1))
+        return _pairs(X[rows, columns].astype(np.float64, copy=False), columns, starts)
     X = to_csr(X)
     if not X.has_canonical_format:
         X = X.copy()
         X.sum_duplicates()
-    return _sparse_cells(X.data, X.indices.astype(np.int64), X.indptr.astype(np.int64))
+    return _pairs(X.data, X.indices.astype(np.int64), X.indptr.astype(np.int64))
 
 
 @kernel
-def _dense_cells(X: Floats) -> tuple[Floats, Ints]:
-    cells = np.empty((X.size, 2))
-    starts = np.zeros(len(X) + 1, np.int64)
-    count = 0
-    for row in range(len(X)):
-        for column in range(X.shape[1]):
-            count = _append_nonzero(cells, count, column, X[row, column])
-        starts[row + 1] = count
-    return cells, starts
-
-
-@kernel
-def _sparse_cells(values: Floats, columns: Ints, indptr: Ints) -> tuple[Floats, Ints]:
+def _pairs(values: Floats, columns: Ints, indptr: Ints) -> tuple[Floats, Ints]:
     cells = np.empty((len(values), 2))
     starts = np.zeros(len(indptr), np.int64)
     count = 0
     for row in range(len(indptr) - 1):
         for at in range(indptr[row], indptr[row + 1]):
-            count = _append_nonzero(cells, count, columns[at], values[at])
+            if values[at] != 0:
+                cells[count, 0] = columns[at]
+                # NaN has many bit patterns, and a row must have one key.
+                cells[count, 1] = np.nan if math.isnan(values[at]) else values[at]
+                count += 1
         starts[row + 1] = count
     return cells, starts
-
-
-@inlined
-def _append_nonzero(cells: Floats, count: int, column: int, value: float) -> int:
-    if value != 0:
-        cells[count, 0] = column
-        # NaN has many bit patterns, and a row must have one key.
-        cells[count, 1] = np.nan if math.isnan(value) else value
-        count += 1
-    return count
 
 
 @kernel

@@ -5,10 +5,14 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
+from scipy import sparse
 
 from redan.core import jit
-from redan.core.arrays import Bools, Floats, Ints, Matrix, blocks, take_columns, to_dense
+from redan.core.arrays import BLOCK_CELLS, Bools, Floats, Ints, Matrix, blocks, take_columns
 from redan.models.forms.link import DOUBLE
+
+# The rows that go down a tree together, so few that a column of theirs stays in the fastest cache.
+_MOST_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -70,9 +74,12 @@ class Forest:
     def margin(self, X: Matrix) -> Floats:
         total = np.full(X.shape[0], float(self.bias))
         nodes = (self.slot, self.threshold, self.missing_left, self.left, self.right, self.value)
-        for block in blocks(X.shape[0], 16 * len(self.used)):
-            rows = np.require(to_dense(take_columns(X[block], self.used)), requirements="W")
-            _add_leaves(rows, self.roots, *nodes, total[block])
+        for block in blocks(X.shape[0], max(16 * len(self.used), BLOCK_CELLS // _MOST_ROWS)):
+            if sparse.issparse(X):
+                columns = take_columns(X[block], self.used).toarray(order="F").T
+            else:
+                columns = X[block].T[self.used]
+            _add_leaves(np.ascontiguousarray(columns, np.float64), self.roots, *nodes, total[block])
         return total
 
     def dense_margin(self, rows: Floats) -> Floats:
@@ -81,7 +88,7 @@ class Forest:
             raise ValueError("the rows are not as wide as the forest")
         total = np.full(len(rows), float(self.bias))
         nodes = (self.feature, self.threshold, self.missing_left, self.left, self.right, self.value)
-        _add_leaves(rows, self.roots, *nodes, total)
+        _add_leaves(np.ascontiguousarray(rows.T), self.roots, *nodes, total)
         return total
 
     def slack(self, X: Matrix, flips: int = 0) -> Floats:
@@ -119,7 +126,7 @@ def _span(feature: Ints, left: Ints, right: Ints, value: Floats) -> tuple[Floats
 
 @jit.kernel
 def _add_leaves(
-    rows: Floats,
+    columns: Floats,
     roots: Ints,
     slot: Ints,
     threshold: Floats,
@@ -129,21 +136,51 @@ def _add_leaves(
     value: Floats,
     total: Floats,
 ) -> None:
-    """Add each tree's leaf to `total`. A flipped bit in an index gives NaN, never a crash or a loop."""
+    """Add each tree's leaf to `total`. A flipped bit in an index gives NaN, never a crash or a loop.
+
+    The rows go down a tree in groups, which each split partitions without a branch that could be
+    mispredicted. A group is `order[side, start:end]`, and its parts take the same range on the other side.
+    The groups that wait are not empty and do not overlap, so there are never more than rows.
+    """
     # Unsigned indices need one comparison to check, and a leaf's -1 fails it.
-    nodes, width = np.uint64(len(slot)), np.uint64(rows.shape[1])
+    nodes, width = np.uint64(len(slot)), np.uint64(len(columns))
+    order = np.empty((2, len(total)), np.uint32)
+    waiting = np.empty((len(total), 4), np.uint64)
+    zero, one = np.uint64(0), np.uint64(1)
     for root in roots:
-        for row in range(len(rows)):
-            node, leaf = np.uint64(root), np.nan
-            while node < nodes:
-                column = np.uint64(slot[node])
-                if column >= width:
-                    leaf = value[node] if slot[node] < 0 else np.nan
+        for row in range(len(total)):
+            order[0, row] = row
+        node, side, start, end = np.uint64(root), zero, zero, np.uint64(len(total))
+        n_waiting = 0
+        while True:
+            if node >= nodes or np.uint64(slot[node]) >= width:
+                leaf = value[node] if node < nodes and slot[node] < 0 else np.nan
+                for at in range(start, end):
+                    total[order[side, at]] += leaf
+                if not n_waiting:
                     break
-                cell = rows[row, column]
-                goes_left = missing_left[node] if cell != cell else cell <= threshold[node]
-                child = np.uint64(left[node] if goes_left else right[node])
-                if child <= node:
-                    break
-                node = child
-            total[row] += leaf
+                n_waiting -= 1
+                node, side = waiting[n_waiting, 0], waiting[n_waiting, 1]
+                start, end = waiting[n_waiting, 2], waiting[n_waiting, 3]
+                continue
+            column, cut, if_missing = np.uint64(slot[node]), threshold[node], missing_left[node]
+            middle, last = start, end - one
+            for at in range(start, end):
+                row = order[side, at]
+                cell = columns[column, row]
+                goes_left = np.uint64(not cell > cut if if_missing else cell <= cut)
+                # The row is written at both ends, and stays at the one that moves on.
+                order[one - side, middle] = order[one - side, last] = row
+                middle += goes_left
+                last -= one - goes_left
+            side = one - side
+            lower = np.uint64(left[node]) if np.uint64(left[node]) > node else nodes
+            upper = np.uint64(right[node]) if np.uint64(right[node]) > node else nodes
+            if middle == start:
+                node = upper
+                continue
+            if middle < end:
+                waiting[n_waiting, 0], waiting[n_waiting, 1] = upper, side
+                waiting[n_waiting, 2], waiting[n_waiting, 3] = middle, end
+                n_waiting += 1
+            node, end = lower, middle

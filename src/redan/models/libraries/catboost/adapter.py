@@ -1,18 +1,21 @@
 """The `Detector` for a CatBoost model."""
 
+import hashlib
 import json
 import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 from scipy import sparse
 
-from redan.core import limits
-from redan.core.arrays import Floats, Matrix, to_dense
+from redan.core import cache, limits
+from redan.core.arrays import BLOCK_CELLS, Floats, Matrix, blocks, to_dense
 from redan.core.errors import InputError, require
+from redan.core.startup import blocking_imports
 from redan.data.values import cells_by_value
 from redan.models.classes import class_notes, malicious_classes
 from redan.models.coding import OTHER, Coding
@@ -32,8 +35,15 @@ _MULTI_LABEL_LOSSES = ("MultiLogloss", "MultiCrossEntropy")
 _EXP_PRECISION = 2.0**-40
 
 # CatBoost's files have no public layout to vet, so a process that is free to crash tries them first.
+# It does without the optional libraries that take a third of its time to import.
 _TRIAL = """
-import contextlib, sys, catboost, numpy
+import sys
+class Blocker:
+    def find_spec(self, name, *_):
+        if name in ("polars", "pyarrow"):
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, Blocker())
+import contextlib, catboost, numpy
 model = catboost.CatBoost().load_model(sys.argv[1], sys.argv[2])
 if len(model.feature_names_) <= int(sys.argv[3]) and not model.get_text_feature_indices():
     with contextlib.suppress(catboost.CatBoostError):
@@ -122,17 +132,27 @@ def open_bytes(data: bytes, options: Options) -> Detector:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model")
         path.write_bytes(data)
-        command = [sys.executable, "-P", "-c", _TRIAL, str(path), file_format, str(limits.COLUMNS.most)]
-        timeout = _TRIAL_SECONDS + len(data) / 2**20
         # The two processes import the library at the same time.
         with ThreadPoolExecutor(1) as executor:
-            trial = executor.submit(subprocess.run, command, capture_output=True, check=True, timeout=timeout)
-            catboost = require("catboost", PURPOSE)
-        try:
-            trial.result()
-        except subprocess.SubprocessError as error:
-            raise ValueError("CatBoost cannot read it") from error
+            trial = executor.submit(_try_out, data, path, file_format)
+            with blocking_imports("pyarrow"):
+                catboost = require("catboost", PURPOSE)
+        trial.result()
         return adapt(catboost.CatBoost().load_model(str(path), file_format), options)
+
+
+def _try_out(data: bytes, path: Path, file_format: str) -> None:
+    """Raise ValueError unless the file of this `data` passes `_TRIAL`. A pass is kept for later runs."""
+    setup = f"{_TRIAL} {version('catboost')} {limits.COLUMNS.most} ".encode()
+    key = f"catboost-{hashlib.sha256(setup + data).hexdigest()}.trial"
+    if cache.load(key):
+        return
+    command = [sys.executable, "-P", "-c", _TRIAL, str(path), file_format, str(limits.COLUMNS.most)]
+    try:
+        subprocess.run(command, capture_output=True, check=True, timeout=_TRIAL_SECONDS + len(data) / 2**20)
+    except subprocess.SubprocessError as error:
+        raise ValueError("CatBoost cannot read it") from error
+    cache.store(key, b"passed")
 
 
 def _predict_method(model: Native, prediction_type: str) -> Method:
@@ -190,8 +210,11 @@ class _Inputs:
                 return sparse.csr_matrix(
                     (X.data.astype(np.float32), X.indices.copy(), X.indptr.copy()), X.shape
                 )
-            # It reads columns twice as fast as rows.
-            return X.astype(np.float32, order="F")
+            # It reads columns twice as fast as rows. Rows are transposed quickest while in the cache.
+            columns = np.empty(X.shape, np.float32, order="F")
+            for block in blocks(len(X), min(64 * X.shape[1], BLOCK_CELLS // 64)):
+                columns[block] = X[block]
+            return columns
 
     def _with_text(self, numbers: Floats) -> Batch:
         rows = numbers.astype(object)

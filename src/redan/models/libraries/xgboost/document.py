@@ -119,7 +119,7 @@ class BoosterDocument:
     @property
     def omits_categories(self) -> bool:
         """Whether it has categorical splits, and was saved before XGBoost stored the categories."""
-        return bool(self.sets) and tuple(self.root["version"]) < (3, 1)
+        return tuple(self.root.get("version", ())) < (3, 1) and bool(self.sets)
 
     @property
     def drop_weights(self) -> Floats | None:
