@@ -9,11 +9,13 @@ import polars as pl
 import pytest
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.feature_extraction import FeatureHasher
 from sklearn.feature_extraction.text import CountVectorizer, HashingVectorizer, TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
+from support.exhaustive import assert_agrees, cheapest, random_rules
 from support.scikit_checks import fitted
 from xgboost import XGBClassifier
 
@@ -76,6 +78,59 @@ def test_a_list_of_documents(vectorizer, model):
         pipeline, documents(BITS[:50], join), LABELS[:50], rules=NAMED, budget=BUDGET, jobs=1
     )
     assert_matches_brute_force(result, pipeline.predict(documents(SUBSETS, join)) == 1)
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_trees_behind_a_norm_under_random_rules(seed):
+    """The trees read few of the words, and the others move only the norm. Some have equal weights."""
+    rng = np.random.default_rng(seed)
+    words = np.array([f"w{k}" for k in range(11)])
+    bits = rng.random((150, len(words))) < 0.4
+    bits[:, 6:] = np.column_stack([np.roll(bits[:, 6], shift) for shift in range(5)])
+    labels = (bits[:, :3] @ [2, 1, -1] + 0.6 * bits.sum(axis=1) + rng.normal(0, 0.3, len(bits)) > 3.4).astype(
+        int
+    )
+    vectorizer = [
+        TfidfVectorizer(),
+        HashingVectorizer(n_features=2**10),
+        HashingVectorizer(n_features=4 + seed),
+        TfidfVectorizer(norm="l1"),
+        TfidfVectorizer(dtype=np.float32),
+        HashingVectorizer(n_features=16, dtype=np.float32),
+    ][seed % 6]
+    trees = XGBClassifier(n_estimators=4 + seed // 2, max_depth=3, n_jobs=1)
+    if seed % 4 == 3:
+        trees = RandomForestClassifier(3, max_depth=3, random_state=seed)
+
+    def texts(rows):
+        return [" ".join(words[row == 1]) for row in rows]
+
+    pipeline = fitted(make_pipeline(vectorizer, trees), texts(bits), labels)
+    prices = [(1.0,), (0.0, 0.5, 1.0, 1.0, 1.0, 2.0), (1.0, 1.5)][seed // 6]
+    rules = random_rules(rng, len(words), prices, words.tolist()) | {"default": "none"}
+    rules["combine"] = ["sum", "sum", "l2", "sum", "max"][seed % 5]
+    result = redan.audit(pipeline, texts(bits[:40]), np.ones(40, int), rules=rules, budget=2, jobs=1)
+    truth = cheapest(lambda rows: pipeline.predict(texts(rows)), bits[:40], rules)
+    # In float32, a cell may lie within rounding of a threshold.
+    assert_agrees(result, truth, exact=vectorizer.dtype == np.float64)
+
+
+def test_trees_behind_a_norm_of_many_tokens_get_proofs():
+    rare = [f"rare{k}" for k in range(300)]
+    texts = [f"{text} {rare[row]} {rare[row + 100]}" for row, text in enumerate(documents(BITS))]
+    for vectorizer in (TfidfVectorizer(), HashingVectorizer(n_features=2**12)):
+        pipeline = trained(vectorizer, "xgboost", texts)
+        # The trees read "gps", which neither these rows nor the rules have.
+        rows = [text for text in texts if "gps" not in text][:40]
+        rules = {
+            "default": "decrease",
+            "features": [{"names": [*WORDS[:-1].tolist(), *rare], "allow": "both"}],
+        }
+        result = redan.audit(pipeline, rows, np.ones(40, int), rules=rules, budget=1, jobs=1)
+        for row, status in result.rows.filter(pl.col("status") != "missed")["row", "status"].rows():
+            edited = [" ".join(set(rows[row].split()) ^ {word}) for word in (*WORDS[:-1], *rare)]
+            assert status == ("proven" if pipeline.predict(edited).all() else "evaded")
+        assert "proven" in result.rows["status"]
 
 
 @pytest.mark.parametrize(

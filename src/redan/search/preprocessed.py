@@ -6,7 +6,7 @@ no edit can move is worked out once a row. On 0/1 edits, a function of one free 
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 from scipy import sparse
@@ -21,7 +21,8 @@ from redan.rules.expressions import Expression
 from redan.rules.threat import Threat
 from redan.search.boxes.program import CompiledRules
 from redan.search.boxes.reach import reachable_intervals
-from redan.search.flips.normalised import times_norm
+from redan.search.flips.normalised import normalised_cells, times_norm
+from redan.search.flips.rescaled import RescaledSearch, needs_rescaling
 from redan.search.problem import Findings, Problem, Search
 from redan.search.sequence import SearchSequence
 from redan.search.stage_formulas import StageFormulas, rounded, widened
@@ -36,15 +37,16 @@ _TREES = (Forest, LinearForest)
 def plan_behind_stages(problem: Problem, on_flips: Planner | None, on_numbers: Planner) -> Search:
     """`on_flips` plans a search of 0/1 edits, if the rules allow only those, and `on_numbers` any other."""
     general = cache(lambda: PreprocessedSearch(problem, on_flips, on_numbers))
-    if on_flips and (restated := times_norm(problem)):
-        return NormalisedSearch(on_flips(restated[0]), restated[1], general)
     assert problem.lowered is not None
+    cells = normalised_cells(problem.lowered) if on_flips else None
+    if on_flips and cells is not None and (flips := _behind_norm(problem, cells, on_flips)):
+        return NormalisedSearch(flips, np.diff(cells.indptr) > 0, general)
     leaves = (form for form in simple_forms(problem.lowered.form) if isinstance(form, Preprocessed))
     normalised = max((stage.width for form in leaves for stage in form.stages if stage.norm), default=0)
     if on_flips and normalised > _MOST_NORMALISED:
         raise NotLowerable(
             f"a step divides {normalised:,} columns by their norm, as TF-IDF does, which Redan follows only "
-            "into a linear model or a ReLU network that reads nothing else. norm=None gives proofs"
+            "into trees, a linear model or a ReLU network that read nothing else. norm=None gives proofs"
         )
     if not on_flips or general().flips:
         return general()
@@ -52,6 +54,17 @@ def plan_behind_stages(problem: Problem, on_flips: Planner | None, on_numbers: P
     sequence = SearchSequence(problem, general(), lambda rest: on_flips(replace(rest, lowered=None)))
     sequence.elastic = False
     return sequence
+
+
+def _behind_norm(problem: Problem, cells: Matrix, on_flips: Planner) -> Search | None:
+    """The search of flips, for a model that reads only these `normalised_cells`."""
+    from redan.search.flips.normalised_forest import NormalisedForestSearch
+
+    if problem.lowered and isinstance(getattr(problem.lowered.form, "inner", None), Forest):
+        build = partial(NormalisedForestSearch, cells=cells)
+        return RescaledSearch(problem, build) if needs_rescaling(problem) else build(problem)
+    restated = times_norm(problem, cells)
+    return restated and on_flips(restated)
 
 
 class NormalisedSearch:

@@ -13,8 +13,8 @@ from itertools import pairwise
 import numpy as np
 from scipy import sparse
 
-from redan.core.arrays import Bools, Floats, Matrix, selector, to_csr, to_dense
-from redan.models.forms import Dense, Layer, Linear, Lowered, Preprocessed
+from redan.core.arrays import Floats, Matrix, selector, to_csr, to_dense
+from redan.models.forms import Dense, Forest, Layer, Linear, Lowered, Preprocessed
 from redan.search.problem import Problem
 
 # The chords may move the margin by this much, unless their ends' logarithms would be closer than this.
@@ -23,8 +23,24 @@ _TOLERANCE, _LEAST_SPACING = 2e-3, 0.03
 _MOST_PAIR_WEIGHTS = 2**24
 
 
-def times_norm(problem: Problem) -> tuple[Problem, Bools] | None:
-    """The problem for the plain network, and the columns that must be 0/1. None for any other model."""
+def normalised_cells(lowered: Lowered) -> Matrix | None:
+    """The matrix that takes a 0/1 row to the cells to normalise, if the model reads nothing but those."""
+    form = lowered.form
+    if not isinstance(form, Preprocessed) or lowered.fill is not None:
+        return None
+    stage, inner, read = form.stages[-1], form.inner, form.inputs
+    if isinstance(inner, Forest):
+        # A split on a bucket that no token fills has one child.
+        read = read[inner.feature[(inner.feature >= 0) & (inner.left != inner.right)]]
+    reads_only_norm = stage.norm in ("l1", "l2") and (read >= form.starts[-2]).all()
+    is_plain = stage.keeps_zeros and not stage.absolute_error.any()
+    cells = _cells_of_bits(form) if reads_only_norm and is_plain else None
+    # Only a square has a term for each pair of bits that share a column.
+    return None if cells is None or (stage.norm == "l1" and (cells != 0).sum(axis=0).max() > 1) else cells
+
+
+def times_norm(problem: Problem, cells: Matrix) -> Problem | None:
+    """The problem for the plain network. None for any other model."""
     assert problem.lowered is not None
     form = problem.lowered.form
     if not isinstance(form, Preprocessed) or not isinstance(form.inner, Linear | Dense):
@@ -32,13 +48,9 @@ def times_norm(problem: Problem) -> tuple[Problem, Bools] | None:
     layers = form.inner.layers if isinstance(form.inner, Dense) else (form.inner.layer,)
     stage = form.stages[-1]
     is_homogeneous = all(layer.activation == "relu" for layer in layers[:-1]) and len(layers[-1].bias) == 1
-    reads_only_norm = stage.norm in ("l1", "l2") and (form.inputs >= form.starts[-2]).all()
-    cells = _cells_of_bits(form) if is_homogeneous and reads_only_norm and stage.keeps_zeros else None
     cut = problem.lowered.link.cuts(problem.threshold)[1]
-    if cells is None or not np.isfinite(cut) or problem.lowered.fill is not None:
-        return None
     pairs = sparse.triu(cells @ cells.T, 1).tocoo()
-    if pairs.nnz and (stage.norm == "l1" or pairs.nnz * form.width > _MOST_PAIR_WEIGHTS):
+    if not (is_homogeneous and np.isfinite(cut)) or pairs.nnz * form.width > _MOST_PAIR_WEIGHTS:
         return None
     # No normalised input is larger than 1.
     rounding = form.inner.slack(np.ones((1, form.inner.width)))[0]
@@ -49,10 +61,9 @@ def times_norm(problem: Problem) -> tuple[Problem, Bools] | None:
     *hidden, last = first, *layers[1:]
     shifted = (*hidden, replace(last, bias=last.bias - cut - rounding))
     network = _network(shifted, cells, pairs, power=2 if stage.norm == "l2" else 1)
-    restated = replace(
+    return replace(
         problem, lowered=Lowered(network), score=lambda X: problem.score(X) - problem.threshold, threshold=0.0
     )
-    return restated, np.diff(cells.indptr) > 0
 
 
 def _cells_of_bits(form: Preprocessed) -> Matrix | None:

@@ -66,10 +66,13 @@ class FlipSearch:
     batch = 1024
     elastic = True
 
-    def __init__(self, problem: Problem, lowered: Lowered) -> None:
+    def __init__(
+        self, problem: Problem, lowered: Lowered, build: Callable[[Form, FlipRules], PreparedForm] = prepare
+    ) -> None:
         threat = problem.threat
         form = lowered.form
         self.problem = problem
+        self._build = build
         self.name = f"{type(form).__name__.lower()}-search"
         self._inequalities = Inequalities(threat)
         constrained = np.isin(np.arange(form.width), self._inequalities.matrix.indices)
@@ -95,7 +98,7 @@ class FlipSearch:
     def _price_stages(self, rules: FlipRules) -> Iterator[_PriceStage]:
         threat = self.problem.threat
         if threat.combine == "sum":
-            yield _PriceStage(0.0, rules, prepare(self._lowered.form, rules))
+            yield _PriceStage(0.0, rules, self._build(self._lowered.form, rules))
             return
         prices = threat.price[threat.free]
         for paid in np.union1d(prices[prices <= self._max_cost], [0.0]):
@@ -103,7 +106,7 @@ class FlipSearch:
             free = rules._replace(
                 add=rules.add & bought, remove=rules.remove & bought, price=np.zeros(len(bought))
             )
-            yield _PriceStage(float(paid), free, prepare(self._lowered.form, free))
+            yield _PriceStage(float(paid), free, self._build(self._lowered.form, free))
 
     def __call__(self, X: Matrix) -> Findings:
         X = to_csr(X)
