@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 import numpy as np
-from scipy.linalg import block_diag
 
+from redan.core.arrays import Floats, Ints
 from redan.models.detector import NotLowerable
 from redan.models.forms import DOUBLE, SINGLE, Dense, Layer, Linear, Link, Lowered, Step
 from redan.models.forms.activations import Activation
@@ -16,21 +16,24 @@ from redan.models.libraries.scikit.kinds import OutputSpec, chain, sklearn_name
 from redan.models.libraries.scikit.sums import decision_layer
 from redan.models.libraries.scikit.transformers import trace
 
-# Where all the curves underflow, the library gives each class the same probability. A logarithm has no bound
-# below 1e-100, so this factor leaves a sum without one before even float32 underflows.
-_SUM_SCALE = 1e-70
+# Where all the curves underflow, the library gives each class the same probability. So the margin has a
+# negligible term, the logarithm of a sum's height above these floors, which has no bound at or under them.
+_LOG_FLOOR = {SINGLE: -69.0, DOUBLE: -650.0}
+_NEGLIGIBLE = 1e-30
 
 
 def many_classes(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
     """Each member gives class k the probability exp(l[k] - log(sum(exp(l)))), and the model takes the mean.
 
     l is the logarithm of the class's sigmoid, or with temperature scaling its scaled decision value.
+    The network works on logarithms throughout, since lines enclose softplus far more tightly than exp.
     """
     members = model.calibrated_classifiers_
-    if model.method not in ("sigmoid", "temperature") or spec.top_class:
+    if model.method not in kinds.SMOOTH_CALIBRATION or spec.signs is not None:
         raise NotLowerable(f"it calibrates more than two classes by the method {model.method!r}")
     own = Columns.raw(list(columns.names), np.arange(len(columns)), len(columns), columns.float_dtype)
     forms = [_curve_inputs(member, own) for member in members]
+    precision = max(form.precision for form in forms)
     parts = [form.layer for form in forms]
     first = Layer(
         weights=np.hstack([part.weights for part in parts]),
@@ -40,25 +43,41 @@ def many_classes(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowere
         gross_bias=np.hstack([part.bias_sizes for part in parts]),
         roundings=max(part.roundings for part in parts),
     )
-    classes, counted = len(spec.malicious), np.flatnonzero(spec.class_weights)
-    count = len(counted)
+    # The first layer gives -l. `place` numbers its units by member and class.
+    layers, count = [first], len(first.bias)
+    place = np.arange(count).reshape(len(members), -1)
+    values = _pooled(layers, -np.eye(count), [*place.reshape(-1, 1), *place], "softplus")
+    logs, sums = values[:, :count], values[:, count:]
+    logs = logs - np.repeat(sums, place.shape[1], axis=1)
+    if model.method == "sigmoid":
+        bias = np.repeat([0.0, -_LOG_FLOOR[precision]], [count, len(members)])
+        names: tuple[Activation, ...] = ("identity",) * count + ("log",) * len(members)
+        layers.append(Layer(np.hstack([logs, sums]), bias, names))
+        logs = np.eye(len(bias), count)
+        logs[count:, place[:, spec.malicious].ravel()] = _NEGLIGIBLE
+    # Both scores are the sigmoid of a gap: between the two sides' top classes, or between their totals.
+    by_class = _pooled(layers, logs, list(place.T), "softplus")
+    sides = [np.flatnonzero(spec.malicious), np.flatnonzero(~spec.malicious)]
+    gap = _pooled(layers, by_class, sides, "relu" if spec.top_class else "softplus") @ [[1.0], [-1.0]]
+    network = Dense((*layers, Layer(gap, np.zeros(1))), precision)
+    return fold(Lowered(network, Link((Step("sigmoid"),), 8 * (count + 8) * precision)), columns)
 
-    def for_each_member(weights: np.ndarray, activations: list[Activation], bias: float = 0.0) -> Layer:
-        stacked = block_diag(*[weights] * len(members))
-        return Layer(stacked, np.full(stacked.shape[1], bias), tuple(activations * len(members)))
 
-    # The first layer gives -l. The classes that count are carried past the sum.
-    carried: list[Activation] = ["identity"] * count
-    exp: list[Activation] = ["exp"]
-    layers = (
-        first,
-        for_each_member(-np.eye(classes)[:, [*counted, *range(classes)]], [*carried, *exp * classes]),
-        for_each_member(block_diag(np.eye(count), np.full((classes, 1), _SUM_SCALE)), [*carried, "log"]),
-        for_each_member(np.vstack([np.eye(count), -np.ones(count)]), exp * count, np.log(_SUM_SCALE)),
-        Layer(np.tile(spec.class_weights[counted] / len(members), len(members))[:, None], np.zeros(1)),
-    )
-    network = Dense(layers, max(form.precision for form in forms))
-    return fold(Lowered(network, Link((Step("affine"),))), columns)
+def _pooled(layers: list[Layer], values: Floats, groups: list[Ints], activation: Activation) -> Floats:
+    """Add layers that pool each group of `values`, which are columns of weights on the last layer's units.
+
+    a + f(b - a) is the larger of two if f is a ReLU, and the logarithm of exp(a) + exp(b) if it is softplus.
+    """
+    while max(map(len, groups)) > 1:
+        firsts = np.concatenate([group[::2] for group in groups])
+        seconds = np.concatenate([np.append(group, -1)[1::2] for group in groups])
+        paired = seconds >= 0
+        weights = np.hstack([values[:, firsts], values[:, seconds[paired]] - values[:, firsts[paired]]])
+        names: tuple[Activation, ...] = ("identity",) * len(firsts) + (activation,) * int(paired.sum())
+        layers.append(Layer(weights, np.zeros(len(names)), names))
+        values = np.vstack([np.eye(len(firsts)), np.eye(len(firsts))[paired]])
+        groups = np.split(np.arange(len(firsts)), np.cumsum([len(group[::2]) for group in groups])[:-1])
+    return values[:, np.concatenate(groups)]
 
 
 def _curve_inputs(member: Estimator, columns: Columns) -> Linear:

@@ -40,6 +40,9 @@ _RESAMPLING = {
     "RUSBoostClassifier": "AdaBoostClassifier",
 }
 
+# The methods of calibration whose probabilities are positive, and so are the softmax of their logarithms.
+SMOOTH_CALIBRATION = ("sigmoid", "temperature")
+
 
 @dataclass(frozen=True, kw_only=True)
 class OutputSpec:

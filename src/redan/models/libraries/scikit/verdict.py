@@ -148,13 +148,14 @@ def _top_class_verdict(model: Estimator, final: Estimator, malicious: Bools) -> 
     if name in _BY_DECISION or is_linear_one_vs_rest:
         return Scoring(malicious=malicious, from_probabilities=False, threshold=0.0, rule="threshold")
     is_booster = library(final) in kinds.BOOSTERS and boosters.probability_cut(final) is not None
-    if name in _BY_PROBABILITY or (is_booster and boosters.is_one_vs_rest(final)):
+    is_smooth = name == "CalibratedClassifierCV" and final.method in kinds.SMOOTH_CALIBRATION
+    if (name in _BY_PROBABILITY and not is_smooth) or (is_booster and boosters.is_one_vs_rest(final)):
         return Scoring(
             malicious=malicious, from_probabilities=True, top_class="vote", threshold=0.0, rule="largest"
         )
     if hasattr(final, "support_vectors_") or not hasattr(model, "predict_proba"):
         return Scoring(malicious=malicious, from_probabilities=False, threshold=0.0, rule="unknown")
-    is_softmax = is_booster or name in _BY_SOFTMAX
+    is_softmax = is_booster or is_smooth or name in _BY_SOFTMAX
     return Scoring(
         malicious=malicious,
         from_probabilities=True,
