@@ -80,21 +80,31 @@ def moved_columns(columns: Ints, source: Ints) -> Ints:
     return np.where(columns >= 0, source[columns], -1)
 
 
-def last_float(passes: Callable[[Floats], Bools], count: int) -> Floats:
-    """Bisection over all float64: for `count` tests that each pass up to some number, those numbers."""
+def last_float(passes: Callable[[Floats], Bools], count: int, halvings: int = 1) -> Floats:
+    """Bisection over all float64: for `count` tests that each pass up to some number, those numbers.
+
+    A call of `passes` gets all the points of the next `halvings`, as 2**halvings - 1 runs of `count`.
+    """
 
     def as_float(bits: Ints) -> Floats:
         return np.copysign(np.abs(bits).view(np.float64), bits)
 
     # Floats of one sign are ordered as their bit patterns are. The two infinities are the outer bounds.
-    high = np.full(count, np.float64(np.inf).view(np.int64))
-    low = -high
-    for _ in range(64):
-        # The mean, rounded down, without overflow.
-        middle = (low >> 1) + (high >> 1) + (low & high & 1)
-        passed = passes(as_float(middle))
-        low, high = np.where(passed, middle, low), np.where(passed, high, middle)
-    return as_float(low)
+    ends, each = np.empty((2**halvings + 1, count), np.int64), np.arange(count)
+    ends[-1] = np.float64(np.inf).view(np.int64)
+    ends[0] = -ends[-1]
+    strides = [2**power for power in reversed(range(halvings))]
+    for _ in range(0, 64, halvings):
+        for stride in strides:
+            low, high = ends[: -1 : 2 * stride], ends[2 * stride :: 2 * stride]
+            # The means, rounded down, without overflow.
+            ends[stride :: 2 * stride] = (low >> 1) + (high >> 1) + (low & high & 1)
+        passed = np.reshape(passes(as_float(ends[1:-1].ravel())), (len(ends) - 2, count))
+        last = np.zeros(count, np.int64)
+        for stride in strides:
+            last += stride * passed[last + stride - 1, each]
+        ends[0], ends[-1] = ends[last, each], ends[last + 1, each]
+    return as_float(ends[0])
 
 
 def cells_at(X: Matrix, row: Ints, column: Ints) -> Floats:

@@ -72,4 +72,4 @@ class Link:
             return np.inf
         if self(-_HUGE, lean) > threshold:
             return -np.inf
-        return float(last_float(lambda margin: self(margin, lean) <= threshold, 1)[0])
+        return float(last_float(lambda margin: self(margin, lean) <= threshold, 1, halvings=8)[0])
