@@ -125,6 +125,9 @@ def _narrow_operands(code: int, out: Record, a: Record, b: Record) -> None:
     elif code == op.SUBTRACT:
         _intersect(a, lo + b_lo, hi + b_hi)
         _intersect(b, a_lo - hi, a_hi - lo)
+        # A difference's sign is exact, so the two sides of a test such as when(x - 2, ...) do not overlap.
+        least, most = np.nextafter(b_lo, INF) if out.lo > 0 else -INF, b_hi if out.hi <= 0 else INF
+        set_interval(a, max(a.lo, least), min(a.hi, most), False)
     elif code == op.MULTIPLY:
         if b_lo > 0 or b_hi < 0:
             _intersect_hull(a, lo / b_lo, lo / b_hi, hi / b_lo, hi / b_hi)
