@@ -24,8 +24,8 @@ from benchmarks import pipelines
 from benchmarks.support.common import print_row
 from benchmarks.support.workloads import Kind, Workload, attack, workload
 
-# The budget is the median cost of evading this many rows, found at this effort.
-PILOT_ROWS, PILOT_EFFORT = 30, 0.05
+# The budget is the median cost of evading this many rows, found at these efforts in turn.
+PILOT_ROWS, PILOT_EFFORTS = 30, (0.05, 0.3)
 FAMILIES = [module.name for module in pkgutil.iter_modules(pipelines.__path__)]
 COLUMNS = ["kind", "table", "budget", "evaded", "proven", "open", "broken", "CPU s", "no form"]
 
@@ -73,13 +73,11 @@ def prepared(name: str, kind: Kind, table: str, cache: Path | None) -> tuple[Cas
 def median_cost(case: Case) -> float:
     """A second pilot, within the first one's median, finds cheaper evasions."""
     budget = case.load.most
-    for _ in range(2):
-        pilot = case.audit(PILOT_ROWS, budget, PILOT_EFFORT).rows
+    for effort in PILOT_EFFORTS:
+        pilot = case.audit(PILOT_ROWS, budget, effort).rows
         costs = pilot.filter(pilot["status"] != "missed")["upper"].fill_null(np.inf).to_numpy()
-        median = float(f"{np.quantile(costs, 0.5, method='lower'):.2g}") if len(costs) else budget
-        if median >= budget:
-            break
-        budget = median
+        if len(costs):
+            budget = min(budget, float(f"{np.quantile(costs, 0.5, method='lower'):.2g}"))
     return budget
 
 
