@@ -175,6 +175,33 @@ def test_temperature_scaling_of_many_classes():
     check(model, X, benign=("0",))
 
 
+@pytest.mark.parametrize("benign", [["0"], ["0", "3"]])
+def test_calibration_of_five_classes(benign):
+    X, y = counts()
+    labels = np.where(y, 1 + (X[:, 2] > 3) + 2 * (X[:, 2] > 7), 3 * (X[:, 2] > 5))
+    model = fitted(clone(KINDS["calibrated"]).set_params(cv=3), X, labels)
+    check(model, X, benign=tuple(benign))
+    total = model.predict_proba(X)[:, ~np.isin(model.classes_.astype(str), benign)].sum(axis=1)
+    assert as_detector(model, Options(benign=tuple(benign), threshold=0.5)).lower().score(X) == pytest.approx(
+        total
+    )
+
+
+def test_an_edit_under_which_every_calibrated_curve_underflows_is_not_overlooked():
+    """The library then gives all classes the same probability, and predicts the first."""
+    X, y = counts()
+    model = fitted(CalibratedClassifierCV(svm.LinearSVC(), cv=2), X, y * (1 + (X[:, 2] > 5)))
+    for member in model.calibrated_classifiers_:
+        member.estimator.coef_[:, 2] = -100 / np.abs([curve.a_ for curve in member.calibrators])
+    rows = X[y == 1][:10] * [1, 1, 0]
+    assert not model.predict(rows + np.array([0, 0, 9])).any()
+    entry = {"names": ["f2"], "allow": "increase", "price": 1 / 3, "integer": True}
+    result = redan.audit(
+        model, rows, np.ones(10, int), rules={"default": "none", "features": [entry]}, budget=3, benign=0
+    )
+    assert "proven" not in result.rows["status"]
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_linear_leaves_under_continuous_edits_with_missing_cells(seed):
     rng = np.random.default_rng(seed)
@@ -315,3 +342,29 @@ def test_boosters_with_their_own_categories(library, wrapper):
         passes = (np.ravel(model.predict(frame(edited))) == 0) & (size <= X[:40, 0])
         truth = np.where(passes, np.minimum(truth, cost), truth)
     assert_agrees(result, truth)
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "entry", "largest", "has_proofs"),
+    [
+        ("bare", {"allow": "none"}, 70_000, False),
+        ("calibrated", {"allow": "none"}, 70_000, False),
+        ("calibrated", {"allow": "none"}, 443, True),
+        ("bare", {"allow": "both", "price": 1, "integer": True, "min": 0, "max": 65_535}, 443, True),
+        ("bare", {"allow": "both", "price": 1, "integer": True, "min": 0}, 443, False),
+        ("bare", {"allow": "both", "price": 1, "integer": False, "min": 0, "max": 500}, 443, False),
+    ],
+)
+def test_catboost_is_proven_only_for_numbers_whose_hashes_are_known(wrapper, entry, largest, has_proofs):
+    X, y = counts()
+    ports = np.array([53, 80, 443])[X[:, 2].astype(int) // 4]
+    frame = pd.DataFrame({"size": X[:, 0], "proto": np.where(X[:, 1] > 5, "tcp", "udp"), "port": ports})
+    model = fitted(WRAPPERS[wrapper](BOOSTERS["catboost"]()), frame, y)
+    rules = {
+        "default": "none",
+        "features": [{"names": ["port"], **entry}, {"match": "proto=*", "allow": "both"}],
+    }
+    rows = frame[y == 1][:20].replace({"port": {443: largest}})
+    result = redan.audit(model, rows, np.ones(20, int), rules=rules, budget=1, effort=0.1, jobs=1)
+    reason = result.record["model"]["no_form"]
+    assert reason is None if has_proofs else "hashes 'port' as a category" in reason

@@ -25,6 +25,7 @@ from redan.core.arrays import Matrix
 from redan.core.deadline import NEVER, Deadline
 from redan.core.progress import Progress
 from redan.core.spool import Spool
+from redan.models.codes import require_known_hashes
 from redan.models.detector import NotLowerable
 from redan.models.inputs import AlignedModel
 from redan.models.parity import checked_in_chunks
@@ -91,6 +92,8 @@ class SearchRunner:
         try:
             flagged = partial(self.baseline.flagged, problem.threshold)
             lowered = checked_in_chunks(self.aligned.detector, flagged, ~problem.threat.frozen, problem.seed)
+            hashed = self.aligned.source[sorted(self.aligned.unaligned.hashed_numbers())]
+            require_known_hashes(hashed[hashed >= 0], problem.threat, (X for X, _ in flagged()))
             with_form = replace(problem, lowered=lowered)
             parts = self._run(with_form, plan(with_form), slack=None)
             if not self.aligned.detector.session:

@@ -1,6 +1,6 @@
 """`Detector`, the interface to a model from any library, and the `Options` with which one is opened."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from math import isfinite
 from numbers import Real
@@ -171,6 +171,8 @@ class Detector:
     unknown_values: frozenset[str] = frozenset()
     # How it splits each column of documents. The tokens are among its `names`.
     tokenizers: tuple[Tokenizer, ...] = field(default=(), repr=False, compare=False)
+    # The numeric columns whose cells it hashes as categories. They are known once `lower` has run.
+    hashed_numbers: Callable[[], Collection[int]] = field(default=tuple, repr=False, compare=False)
     # The options that are still in doubt.
     ambiguities: tuple[Ambiguity, ...] = ()
     # The user's own object, against which an audit checks `score`. None where there is nothing else to ask.

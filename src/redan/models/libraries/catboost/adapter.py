@@ -108,6 +108,9 @@ def adapt(model: Native, options: Options) -> Detector:
         names=inputs.coding.names,
         width=inputs.coding.width,
         notes=class_notes(labels, malicious),
+        hashed_numbers=lambda: [
+            inputs.coding.starts[column] for column in inputs.categories if column not in inputs.coding.texts
+        ],
         public=head.public(
             labels,
             inputs.names,

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from redan.core.errors import require
+from redan.models.codes import HASHED
 from redan.models.detector import NotLowerable
 
 PURPOSE = "A CatBoost model"
@@ -28,9 +29,9 @@ def export(model: Native, pool: Native = None) -> Json:
 
 @cache
 def number_hashes() -> list[Json]:
-    """The `hash` of each `value` from -1 to the last port. The library tells them only beside a model."""
+    """The `hash` of each `value` in `HASHED`. The library tells them only beside a model."""
     catboost = require("catboost", PURPOSE)
     model = catboost.CatBoostRegressor(1, verbose=False, allow_writing_files=False, thread_count=1)
     model.fit([[0], [1]], [0, 1], cat_features=[0])
-    numbers = catboost.Pool(np.arange(-1, 2**16)[:, None], cat_features=[0], thread_count=1)
+    numbers = catboost.Pool(np.array(HASHED)[:, None], cat_features=[0], thread_count=1)
     return export(model, numbers)["features_info"]["cat_features_hash"]

@@ -100,6 +100,8 @@ class _EstimatorReading:
         self.quiet_model, self.parts = scoring_copy(model, options.jobs)
         self.layout = InputLayout.of(model, self.parts, options)
         self.xgboost_parts = [part for part in self.parts if library(part) == "xgboost"]
+        self._hashed: set[int] = set()
+        self.lower = cache(self._lower)
 
     def detector(self) -> Detector:
         scorer = self.scorer
@@ -109,7 +111,7 @@ class _EstimatorReading:
         return Detector(
             description=scorer.description,
             score=scorer,
-            lower=cache(lambda: self.lower(is_sparse=scorer.needs_sparse)),
+            lower=lambda: self.lower(is_sparse=scorer.needs_sparse),
             threshold=self.verdict.threshold,
             probability=self.verdict.is_probability,
             names=layout.names,
@@ -118,6 +120,7 @@ class _EstimatorReading:
             parameters=None if layout.tokens else parameters_of(self.model, scorer),
             unknown_values=layout.unknown_values,
             tokenizers=tuple(column.tokenizer for column in layout.tokens.values()),
+            hashed_numbers=lambda: self._hashed,
             ambiguities=tuple(self._ambiguities()),
             public=self.public(self.model, self._public_rows, columns),
             kind=library(final)
@@ -125,7 +128,7 @@ class _EstimatorReading:
             else _FAMILIES.get(sklearn_name(final)),
         )
 
-    def lower(self, *, is_sparse: bool) -> Lowered:
+    def _lower(self, *, is_sparse: bool) -> Lowered:
         with silence():
             columns = self.layout.columns(in_frame=self._needs_frame, is_sparse=is_sparse)
             if self._has_sparse_xgboost(is_sparse):
@@ -134,6 +137,7 @@ class _EstimatorReading:
                 lowered = lower_model(self.model, columns, self.verdict, self.options)
             except AttributeError as error:
                 raise NotLowerable(f"Redan does not know this version of scikit-learn: {error}") from error
+        self._hashed = columns.features.hashed
         if self.verdict.rule == "unknown" and follows_predict(self.options):
             raise NotLowerable("its `predict` has a rule of its own")
         return self.layout.rounding.lowered(lowered)

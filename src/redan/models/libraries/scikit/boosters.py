@@ -17,7 +17,7 @@ from redan.models.libraries.lightgbm import adapter as lightgbm
 from redan.models.libraries.lightgbm.text import ModelText
 from redan.models.libraries.scikit._compat import Estimator
 from redan.models.libraries.scikit.columns import Columns
-from redan.models.libraries.scikit.encoders import category_codes
+from redan.models.libraries.scikit.encoders import category_codes, is_raw
 from redan.models.libraries.scikit.fold import fold
 from redan.models.libraries.scikit.kinds import OutputSpec, library, transformers_of
 from redan.models.libraries.xgboost import adapter as xgboost
@@ -107,7 +107,14 @@ def lower_booster(booster: Estimator, columns: Columns, spec: OutputSpec) -> Low
     options = _member_options(booster, columns, spec)
     if library(booster) == "catboost" and columns.text():
         columns, options = _with_indicators(booster.feature_names_, columns, options)
-    lowered = adapt_object(booster, options).lower()
+    detector = adapt_object(booster, options)
+    for column in (column for column in detector.hashed_numbers() if columns.coded[column] is None):
+        if not (is_raw(columns, column) and columns.source[column] < len(columns.features.types)):
+            raise NotLowerable(
+                f"its categorical column {columns.names[column]!r} is not that column as it was"
+            )
+        columns.features.hashed.add(int(columns.source[column]))
+    lowered = detector.lower()
     if not spec.probability and hasattr(booster, "predict_proba"):
         if len(spec.malicious) > 2 or [step.kind for step in lowered.link.steps] != ["sigmoid"]:
             raise NotLowerable(f"it reads the decision values of a {type(booster).__name__}")

@@ -23,6 +23,8 @@ Objects = NDArray[np.object_]
 MonotoneStep = Callable[[Ints, Floats], Floats]
 # The fields of `Columns` that are arrays with an entry for each column.
 _PER_COLUMN = ("names", "source", "coded", "shift", "nonlinear", "gross_shift", "dtypes")
+# A call of a library's step takes as long as about this many cells do, so few bounds share their calls.
+_CELLS_A_CALL, _MOST_HALVINGS = 4096, 6
 LARGEST = np.finfo(np.float64).max
 
 
@@ -54,6 +56,8 @@ class FeatureList:
     def __init__(self, types: Sequence[np.dtype]) -> None:
         self.types = types
         self.count = len(types)
+        # The raw features that some booster hashes as categories.
+        self.hashed: set[int] = set()
         # How to build each stage, by its first feature.
         self._stages: dict[int, Callable[[], Stage]] = {}
 
@@ -283,13 +287,14 @@ class Columns:
             return bound
         # Complex numbers make the distinct (column, bound) pairs quick to find.
         pairs, pair_of = np.unique(column + 1j * np.clip(bound, -LARGEST, LARGEST), return_inverse=True)
-        pair_column = pairs.real.astype(np.int64)
+        halvings = int(np.clip(np.log2(_CELLS_A_CALL / max(len(pairs), 1)), 1, _MOST_HALVINGS))
+        tried = np.tile(pairs, 2**halvings - 1)
 
         def passes(cells: Floats) -> Bools:
-            values, undefined = self._through_steps(pair_column, cells)
-            return undefined | (values <= pairs.imag)
+            values, undefined = self._through_steps(tried.real.astype(np.int64), cells)
+            return undefined | (values <= tried.imag)
 
-        return last_float(passes, len(pairs))[pair_of]
+        return last_float(passes, len(pairs), halvings)[pair_of]
 
     def ranges_of(self, levels: Sequence[Floats]) -> list[Floats]:
         """For each column, two rows: the source values just below and at the end of each of its `levels`."""

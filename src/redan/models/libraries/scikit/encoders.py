@@ -139,7 +139,7 @@ def _values_to_try(encoder: Estimator, columns: Columns) -> list[tuple[Array, Ar
     ]
 
 
-def _is_raw(columns: Columns, column: int) -> bool:
+def is_raw(columns: Columns, column: int) -> bool:
     """Whether a column is its feature, but for missing cells."""
     if not columns.is_affine[column]:
         return False
@@ -178,7 +178,7 @@ def category_codes(columns: Columns, categories: Categories) -> Columns:
             code_of = {category: code for code, category in enumerate(known)}
             keys = text.features
             codes = np.array([code_of.get(value, np.nan) for value in text.values[:-1]], np.float64)
-        elif _is_raw(columns, column):
+        elif is_raw(columns, column):
             keys = np.array(known, np.float64)
             codes = np.arange(float(len(known)))
         else:
