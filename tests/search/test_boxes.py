@@ -272,6 +272,19 @@ def test_a_jump_in_a_formula_does_not_stop_a_proof():
     assert 5.9 < found.lower[0] <= 6 <= upper[0] < 6.07
 
 
+@pytest.mark.parametrize("threshold", [0.0, 0.3, -7.0])
+@pytest.mark.parametrize("way", [1, -1])
+def test_a_bin_is_reached_at_its_edge_from_above_and_just_past_it_from_below(threshold, way):
+    rules = {"features": [{"names": "f0", "allow": "both", "price": 1.0, "binary": False}]}
+    # Only a narrow bin passes, which has its upper edge and not its lower one.
+    rules["derived"] = {"f1": f"when(f0 - ({threshold}), 1, 0) - when(f0 - ({threshold + 1e-3}), 1, 0)"}
+    X = np.array([[threshold - way, 0.0]])
+    lowered = Lowered(Linear(Layer(np.array([[0.0], [-2.0]]), np.array([1.0]))))
+    found, upper = solve(threat_of(rules, names(2), X), lowered, X, 10.0)
+    cost = 1.0 if way > 0 else 0.999
+    assert 0.98 * cost < found.lower[0] <= cost <= upper[0] + 1e-9 < 1.02 * cost
+
+
 def test_a_free_column_at_no_price_is_searched_to_any_distance():
     X = np.array([[3.0]])
     found, upper = solve(plain_rules(1, price=0.0), stumps(1, [(0, 1e12, -2.0)], 1.0), X, 0.0)
