@@ -73,13 +73,13 @@ def _kernels_as_networks(problem: Problem) -> Problem:
 
 
 def _numeric_search(problem: Problem) -> Search:
-    from redan.search import radial
+    from redan.search import kernel_boxes
     from redan.search.envelopes import EnvelopeSearch
 
     if problem.lowered is not None and has_linear_leaves(problem.lowered.form):
         return EnvelopeSearch(problem, plan)
-    if radial.suits(problem.lowered):
-        return SearchSequence(problem, radial.RadialSearch(problem), _bounding_search)
+    if kernel_boxes.suits(problem.lowered):
+        return SearchSequence(problem, kernel_boxes.KernelSearch(problem), _bounding_search)
     return _bounding_search(problem)
 
 
