@@ -8,6 +8,7 @@ import pytest
 import torch
 from support.exhaustive import assert_agrees, every_row
 from support.graph_checks import assert_exact, assert_faithful
+from support.numeric_problems import threat_of
 from torch import nn
 from torch.nn import functional
 
@@ -17,6 +18,7 @@ from redan.models.detector import DataFacts, Options
 from redan.models.load import as_detector
 from redan.search.normalisation import without_denominators
 from redan.search.problem import Problem
+from redan.search.units.search import UnitSearch
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 WIDTH = 8
@@ -132,6 +134,31 @@ def test_clearing_denominators_keeps_every_verdict(name, clears):
     np.testing.assert_array_equal(cleared.score(rows) > threshold, lowered.score(rows) > threshold)
 
 
+def test_clearing_denominators_covers_the_rounding_at_a_tie():
+    """Each threshold is the library's own score for an edit, which so passes whichever way it was rounded."""
+    module, score = network("layer-norm")
+    lowered = as_detector(module).lower()
+    entry = {"names": ["f0"], "allow": "increase", "price": 1.0, "binary": False, "integer": True}
+    threat = threat_of({"default": "none", "features": [entry]}, NAMED.data.names, COUNTS)
+    rng, rounded_down = np.random.default_rng(1), 0
+    for scale in np.repeat([0.001, 1, 1000], 20):
+        row = np.float32(rng.normal(size=(1, WIDTH)) * scale).astype(float)
+        row[0, 0] = 0
+        edited = row + np.eye(WIDTH)[0]
+        tie = score(edited)[0]
+        rounded_down += tie < lowered.score(edited)[0]
+        cleared = without_denominators(Problem(threat, score, lowered, tie, 1.0, effort=0.01))
+        assert cleared.lowered is not lowered
+        assert cleared.lowered.score_range(edited)[0] <= tie
+        assert UnitSearch(cleared)(row).lower[0] <= 1
+        below = np.nextafter(tie, -np.inf)
+        assert (
+            without_denominators(Problem(threat, score, lowered, below, 1.0)).lowered.score_range(edited)[1]
+            > below
+        )
+    assert rounded_down > 10
+
+
 def test_a_bare_autoencoder_is_told_to_give_its_error():
     with pytest.raises(InputError, match="reconstruction error"):
         as_detector(nn.Linear(WIDTH, WIDTH), NAMED)
@@ -178,8 +205,7 @@ def test_audits_of_flips_agree_with_brute_force(name):
     # The middle of the widest gap among the lower scores, where rounding cannot leave a row open.
     scores = np.sort(score(every_row(WIDTH)))[20:100]
     gap = np.diff(scores).argmax()
-    # Behind two normalisations the bounds hold, but do not meet on every row.
-    assert_exact(module, score, BITS, float(scores[gap : gap + 2].mean()), exact=name != "layer-norm")
+    assert_exact(module, score, BITS, float(scores[gap : gap + 2].mean()))
 
 
 def test_a_recurrent_network_is_evaded_along_its_gradient():

@@ -3,9 +3,9 @@
 | step | module |
 |---|---|
 | the model and the linear rules as one graph | `graph`, `linear_rules`, `workspace` |
-| minimise a linear function within a cost | `inputs`, `curves` |
-| bound the margin, with optimised slopes and multipliers | `dual` |
-| split the ranges of units and inputs | `branch` |
+| minimise a linear function within a cost | `inputs`, `curves`, `chains` |
+| bound the margin, with optimised slopes and multipliers | `dual`, `simplex` |
+| split the ranges of units and inputs | `branch`, `input_splits` |
 | look for evasions | `attack`, `tangents`, `solver` |
 | share out the work | `row_search`, `search` |
 """

@@ -74,6 +74,8 @@ def descend(graph: Graph, ws: UnitWorkspace, steps: int, length: float, limit: f
     cap = progress.cap
     for u in range(graph.constraints, len(spans)):
         spans[u].multiplier = 0.0
+    for k in range(len(ws.bends)):
+        ws.bends[k] = 0.0
     shrink = (_LAST_LENGTH / length) ** (1 / steps)
     radius = point_cost(graph, ws)
     for step in range(steps):
@@ -92,6 +94,7 @@ def descend(graph: Graph, ws: UnitWorkspace, steps: int, length: float, limit: f
             node = ws.nodes[j]
             gain += abs(node.momentum * (ws.point[j] - node.old) + node.scratch)
             moved += ws.point[j] != node.old
+            distance += node.influence * (ws.point[j] - node.old) ** 2 if progress.by_influence else 0.0
             rate = max(rate, abs(node.momentum) / node.price if node.price > 0 else 0.0)
         if not gain + abs(margin) < INF:
             break
@@ -113,6 +116,8 @@ def descend(graph: Graph, ws: UnitWorkspace, steps: int, length: float, limit: f
             )
             stiffness = gain / (1 if graph.exponent else moved) if gain > 0 else 1e-2 * abs(short)
             node.curvature = stiffness / (length * width * width) + 1e-300 if width > 0 else 1e300
+            if progress.by_influence and distance > 0 and gain > 0:
+                node.curvature = gain * node.influence / (length * distance) + 1e-3 * node.curvature
             ws.slopes[j] = node.momentum - node.curvature * (ws.point[j] - node.old)
         for u in graph.curves:
             node = ws.nodes[u]

@@ -13,9 +13,10 @@ from redan.models.forms.activations import ABS, IDENTITY, RELU
 from redan.search import relaxations
 from redan.search.boxes.registers import INF, Record, Records
 from redan.search.relaxations import ABOVE, BELOW
-from redan.search.units.dual import ascend, backward_pass, output_size, weighted_sum
+from redan.search.units.dual import ascend, backward_pass, is_bent, output_size, weighted_sum
 from redan.search.units.inputs import curve_at, input_cost, restrict_to_cap
-from redan.search.units.points import nearest_value, offer_point, reset_inputs
+from redan.search.units.points import nearest_value, offer_point
+from redan.search.units.simplex import note_vertices, set_plane, start_at_origin
 from redan.search.units.workspace import Graph, UnitWorkspace, helper, kernel
 
 # Why `branch_and_bound` returned.
@@ -80,9 +81,29 @@ def _set_scales(graph: Graph, ws: UnitWorkspace, spans: Records) -> None:
         node.scale = along / length
 
 
+@helper
+def _set_range(graph: Graph, ws: UnitWorkspace, spans: Records, u: int) -> None:
+    """Narrow the unit's range by CROWN and give it a plane, unless it is known to be straight there."""
+    node, span = ws.nodes[u], spans[u]
+    is_known = span.high - span.low < INF
+    low, high = _interval_sum(graph, ws, node) if node.source < 0 else (-INF, INF)
+    span.low, span.high = max(span.low, low), min(span.high, high)
+    if is_known and node.source < 0 and not is_bent(node, span):
+        return
+    stop = max(node.first + node.count, graph.n_inputs)
+    wants_plane = ws.progress[0].has_planes and node.kind != IDENTITY
+    span.low = max(span.low, backward_pass(graph, ws, spans, u, BELOW, stop))
+    if wants_plane:
+        note_vertices(graph, ws, spans, ws.vertices[0])
+    span.high = min(span.high, -backward_pass(graph, ws, spans, u, ABOVE, stop))
+    if wants_plane and is_bent(node, span):
+        note_vertices(graph, ws, spans, ws.vertices[1])
+        set_plane(graph, ws, spans, u)
+
+
 @kernel
-def start_search(graph: Graph, ws: UnitWorkspace, limits: Floats) -> bool:
-    """Put the whole problem on the stack, with each unit's range from CROWN. False if one has no bound.
+def start_search(graph: Graph, ws: UnitWorkspace, limits: Floats, known: Records) -> bool:
+    """Put the problem with the `known` spans on the stack, with narrower ranges. False if one has no bound.
 
     `limits` has the least and the most of each constraint's sum.
     """
@@ -90,7 +111,11 @@ def start_search(graph: Graph, ws: UnitWorkspace, limits: Floats) -> bool:
     spans = ws.stack[0]
     progress.top, progress.objective, progress.shortfall = 0, graph.outputs, INF
     ws.splits[0] = _SPLITS_BETWEEN_TIGHTENINGS
-    reset_inputs(graph, ws, spans)
+    for u in range(len(spans)):
+        spans[u] = known[u]
+    if not restrict_to_cap(graph, ws, spans):
+        progress.top = -1
+        return True
     for j in range(graph.n_inputs):
         moves = spans[j].low <= spans[j].high
         ws.sizes[j] = max(abs(ws.nodes[j].old), max(-spans[j].low, spans[j].high) if moves else 0.0)
@@ -99,16 +124,19 @@ def start_search(graph: Graph, ws: UnitWorkspace, limits: Floats) -> bool:
     for u in range(graph.n_inputs, graph.constraints):
         node, span = ws.nodes[u], spans[u]
         node.noise = node.base_noise + weighted_sum(graph.error_rates, node, ws.sizes)
-        span.multiplier = node.scale = 0.0
-        low, high = _interval_sum(graph, ws, node) if node.source < 0 else (-INF, INF)
-        stop = max(node.first + node.count, graph.n_inputs)
-        span.low = max(low, backward_pass(graph, ws, spans, u, BELOW, stop))
-        span.high = min(high, -backward_pass(graph, ws, spans, u, ABOVE, stop))
+        span.multiplier = node.scale = node.plane_size = 0.0
+        if u >= graph.outputs:
+            span.low, span.high = -INF, INF
+        _set_range(graph, ws, spans, u)
+        if span.low > span.high:
+            progress.top = -1
+            return True
         node.least, node.most = relaxations.value_range(node.kind, node.leak, span.low, span.high)
         ws.sizes[u] = output_size(node, span.low, span.high, max(-node.least, node.most))
         if not ws.sizes[u] + abs(span.low) + abs(span.high) < _LARGEST_SIZE:
             return False
-        span.below = span.above = relaxations.slope(node.kind, node.leak, (span.low + span.high) / 2)
+        start = start_at_origin(ws, span) if node.plane_size else (span.low + span.high) / 2
+        span.below = span.above = relaxations.slope(node.kind, node.leak, start)
         if u >= graph.outputs and span.low > spans[progress.objective].low:
             progress.objective = u
     _set_scales(graph, ws, spans)
@@ -131,14 +159,6 @@ def start_search(graph: Graph, ws: UnitWorkspace, limits: Floats) -> bool:
 
 
 @helper
-def _is_bent(node: Record, span: Record) -> bool:
-    """Whether the unit's activation is not one line over its range."""
-    if node.kind == RELU or node.kind == ABS:
-        return span.low < 0 < span.high
-    return node.kind != IDENTITY and span.high - span.low > 1e-9 * (abs(span.low) + abs(span.high))
-
-
-@helper
 def _tighten(graph: Graph, ws: UnitWorkspace, spans: Records) -> None:
     """Shrink the range of each bent unit, by bounding the margin over its two outer parts.
 
@@ -149,7 +169,7 @@ def _tighten(graph: Graph, ws: UnitWorkspace, spans: Records) -> None:
     for turn in range(2 * graph.n_inputs, 2 * graph.outputs):
         u, side = turn // 2, BELOW if turn % 2 else ABOVE
         node, span = ws.nodes[u], spans[u]
-        if not _is_bent(node, span) or node.scale == 0:
+        if not is_bent(node, span) or node.scale == 0:
             continue
         low, high, multiplier = span.low, span.high, span.multiplier
         end = low if side == BELOW else high
@@ -202,7 +222,7 @@ def _choose_split(graph: Graph, ws: UnitWorkspace, spans: Records) -> tuple[int,
             source.scratch += (
                 node.sum_weight * (node.bias + change - node.mean_value) - abs(node.sum_weight) * error
             )
-        elif _is_bent(node, span):
+        elif is_bent(node, span):
             if node.kind != RELU and node.kind != ABS:
                 cut = (span.low + span.high + 2 * min(max(node.mean_value, span.low), span.high)) / 4
             gap = relaxations.value(node.kind, node.leak, cut) - node.slope * cut - node.offset
@@ -250,7 +270,7 @@ def branch_and_bound(graph: Graph, ws: UnitWorkspace, work: float, steps: int, l
         spans = ws.stack[progress.top]
         bound = ascend(graph, ws, spans, steps, length) if restrict_to_cap(graph, ws, spans) else INF
         steps, length = _STEPS, 1.0
-        shortfall = progress.flag_margin - bound
+        shortfall = progress.last_shortfall = progress.flag_margin - bound
         if shortfall < 0:
             progress.top -= 1
             progress.shortfall = INF

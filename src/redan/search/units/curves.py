@@ -1,9 +1,14 @@
 """Functions of a single input in front of a network, as piecewise-linear tables.
 
 The input step minimises over such *curves* exactly, which is far tighter than relaxing them. They are the
-first layer's ReLUs that read one input, and the derived columns that follow from one free column. A formula
-is enclosed by interval arithmetic on a fine grid, and each piece's `error` covers every cell within it.
+first layer's ReLUs that read one input; chains of units that do, such as log1p or an embedding; and the
+derived columns that follow from one free column. The last two are enclosed by interval arithmetic on a fine
+grid, and each piece's `error` covers every cell within it.
 """
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
@@ -13,7 +18,9 @@ from redan.search.boxes.program import CompiledRules, FormulaProgram
 from redan.search.boxes.registers import INF, INTERVAL, Records, copy_intervals, kernel, set_interval
 from redan.search.units.workspace import UnitWorkspace
 
-# A formula's pieces, and the cells on each side of the old value, which narrow towards it.
+# The least and the most of each curve, in each cell of its input.
+Ranges: TypeAlias = tuple[Floats, Floats]
+# A table's pieces, and the cells on each side of the old value, which narrow towards it.
 PIECES = 24
 _CELLS = 320
 _GRID = np.linspace(-1, 1, 2 * _CELLS + 1) ** 3
@@ -53,19 +60,15 @@ class Ramps:
         ws.pieces["offset"][tables, :size] = slopes * unedited[:, None] - value[:, None]
 
 
-class Formulas:
-    """The derived `columns` at the positions `nodes`, whose inputs are `sources`, or `source_columns`."""
+class Tables:
+    """The curves at the positions `nodes`, whose inputs are `sources`."""
 
-    def __init__(
-        self, rules: CompiledRules, nodes: Ints, columns: Ints, sources: Ints, source_columns: Ints
-    ) -> None:
-        self.rules, self.nodes, self.columns = rules, nodes, columns
-        self.sources, first, self._source_of = np.unique(sources, return_index=True, return_inverse=True)
-        self._registers = rules.register[source_columns[first]]
+    def __init__(self, nodes: Ints, sources: Ints) -> None:
+        self.nodes = nodes
+        self.sources, self._source_of = np.unique(sources, return_inverse=True)
 
-    def tabulate(self, ws: UnitWorkspace, cells: Floats, fill: Floats, cap: float) -> None:
-        """Set the pieces for the edits of the row `cells` that cost at most `cap`."""
-        ws.nodes["count"][self.sources] = PIECES
+    def fit_pieces(self, ws: UnitWorkspace, cap: float, enclose: Callable[[Floats, Floats], Ranges]) -> None:
+        """Set the pieces for edits that cost at most `cap`. `enclose` bounds the curves in each cell."""
         inputs = ws.nodes[self.sources]
         old, whole = inputs["old"][:, None], inputs["integer"][:, None]
         with np.errstate(divide="ignore"):
@@ -83,23 +86,7 @@ class Formulas:
         ends = np.where(whole, np.ceil(grid[:, 1:]) - 1, grid[:, 1:])
         ends[:, -1] = np.where(inputs["integer"], np.floor(grid[:, -1]), grid[:, -1])
         # After the cells comes the old value by itself.
-        boxes = np.zeros((grid.shape[1], self.rules.program.n_moving), INTERVAL)
-        row = cells[self.rules.columns]
-        _enclose(
-            self.rules.program,
-            self.rules.new_registers(),
-            row,
-            self._registers,
-            np.hstack([starts, old]),
-            np.hstack([np.maximum(starts, ends), old]),
-            boxes,
-        )
-        boxes = boxes[:, self.rules.register[self.columns]].T
-        low, high = boxes["lo"], boxes["hi"]
-        if boxes["maybe_nan"].any():
-            filler = np.where(np.isnan(fill[self.columns]), _VAST, fill[self.columns])[:, None]
-            low = np.where(boxes["maybe_nan"], np.minimum(low, filler), low)
-            high = np.where(boxes["maybe_nan"], np.maximum(high, filler), high)
+        low, high = enclose(np.hstack([starts, old]), np.hstack([np.maximum(starts, ends), old]))
         low, high = np.clip(low, -_VAST, _VAST), np.clip(high, -_VAST, _VAST)
         self._cover_unedited(ws, low[:, -1], high[:, -1])
         low, high = low[:, :-1], high[:, :-1]
@@ -114,7 +101,7 @@ class Formulas:
         pieces = pieces.reshape(starts.shape)
         for curve, (node, k) in enumerate(zip(self.nodes, self._source_of, strict=True)):
             source, table = self.sources[k], ws.nodes[node]["table"]
-            _fit(
+            ws.nodes["count"][source] = _fit(
                 ws.lines[source],
                 ws.pieces[table],
                 pieces[k],
@@ -134,6 +121,33 @@ class Formulas:
         ws.nodes["base_noise"][self.nodes] = np.where(in_pieces, 0, np.maximum(high - bias, bias - low))
 
 
+class Formulas(Tables):
+    """The derived `columns` at the positions `nodes`, whose inputs are `sources`, or `source_columns`."""
+
+    def __init__(
+        self, rules: CompiledRules, nodes: Ints, columns: Ints, sources: Ints, source_columns: Ints
+    ) -> None:
+        super().__init__(nodes, sources)
+        self.rules, self.columns = rules, columns
+        self._registers = rules.register[source_columns[np.unique(sources, return_index=True)[1]]]
+
+    def tabulate(self, ws: UnitWorkspace, cells: Floats, fill: Floats, cap: float) -> None:
+        """Set the pieces for the edits of the row `cells` that cost at most `cap`."""
+        self.fit_pieces(ws, cap, partial(self._ranges, cells[self.rules.columns], fill[self.columns]))
+
+    def _ranges(self, row: Floats, fill: Floats, starts: Floats, ends: Floats) -> Ranges:
+        rules = self.rules
+        boxes = np.zeros((starts.shape[1], rules.program.n_moving), INTERVAL)
+        _enclose(rules.program, rules.new_registers(), row, self._registers, starts, ends, boxes)
+        boxes = boxes[:, rules.register[self.columns]].T
+        low, high = boxes["lo"], boxes["hi"]
+        if boxes["maybe_nan"].any():
+            filler = np.where(np.isnan(fill), _VAST, fill)[:, None]
+            low = np.where(boxes["maybe_nan"], np.minimum(low, filler), low)
+            high = np.where(boxes["maybe_nan"], np.maximum(high, filler), high)
+        return low, high
+
+
 @kernel
 def _fit(
     lines: Records,
@@ -144,12 +158,15 @@ def _fit(
     old: float,
     low: Floats,
     high: Floats,
-) -> None:
-    """Give each piece the chord through its cells, and an error that covers [low, high] in each of them."""
-    cell = 0
-    for k in range(PIECES):
+) -> int:
+    """Give each piece the chord through its cells, and an error that covers [low, high] in each of them.
+
+    Returns the number of pieces. Those with no cell are left out, unless all are.
+    """
+    cell = k = 0
+    for piece in range(PIECES):
         first = last = -1
-        while cell < len(starts) and piece_of[cell] == k:
+        while cell < len(starts) and piece_of[cell] == piece:
             if starts[cell] <= ends[cell]:
                 first, last = cell if first < 0 else first, cell
             cell += 1
@@ -169,6 +186,8 @@ def _fit(
         pieces[k].offset, pieces[k].error = (
             ((least + most) / 2, (most - least) / 2 + _ERROR * size) if least <= most else (0.0, 0.0)
         )
+        k += first >= 0
+    return max(k, 1)
 
 
 @kernel

@@ -12,7 +12,17 @@ gives up that noise times the sum's coefficient. The gradient is a forward pass 
 import numpy as np
 
 from redan.core.arrays import Floats
-from redan.models.forms.activations import CONVEX_FROM, CONVEX_TO, FLOOR, INPUT_SHARE, RELU, SHAPE_TABLE
+from redan.models.forms.activations import (
+    ABS,
+    CONVEX_FROM,
+    CONVEX_TO,
+    FLOOR,
+    IDENTITY,
+    INPUT_SHARE,
+    RELU,
+    SHAPE_TABLE,
+    SQUARE,
+)
 from redan.search import relaxations
 from redan.search.boxes.registers import INF, Record, Records
 from redan.search.relaxations import ABOVE, BELOW
@@ -22,10 +32,13 @@ from redan.search.units.workspace import Graph, UnitWorkspace, helper
 # Multiply-adds in one step of work, and the steps that the line of a curved activation takes.
 OPERATIONS_PER_STEP = 32
 _CURVED_STEPS = 30
+# The units that a pass for a range can skip in one step, since they do not bear on it.
+_SKIPS_PER_STEP = 8
 # Adam's first step, as a share of the spread of a unit's slopes and of a multiplier's scale. The steps shrink
 # to about two fifths of that. Its memory is short, since a subproblem gets only a few steps.
 _SLOPE_RATE = 0.08
 _MULTIPLIER_RATE = 0.3
+_SHARE_RATE = 0.15
 _DECAY = 0.9
 _MEAN_MEMORY = 0.4
 _SQUARE_MEMORY = 0.9
@@ -77,6 +90,14 @@ def output_size(node: Record, low: float, high: float, most_value: float) -> flo
 
 
 @helper
+def is_bent(node: Record, span: Record) -> bool:
+    """Whether the unit's activation is not one line over its range."""
+    if node.kind == RELU or node.kind == ABS:
+        return span.low < 0 < span.high
+    return node.kind != IDENTITY and span.high - span.low > 1e-9 * (abs(span.low) + abs(span.high))
+
+
+@helper
 def _relax_curved(node: Record, span: Record, side: float) -> None:
     """As `_relax`, for any other activation. A line that still holds is kept."""
     kind, leak, low, high = node.kind, node.leak, span.low, span.high
@@ -122,19 +143,31 @@ def backward_pass(
     """A lower bound on `sign` times the sum of the unit `objective`, given the spans before `stop`."""
     for u in range(max(stop, objective)):
         ws.slopes[u] = 0.0
+    for k in range(len(ws.bends)):
+        ws.bends[k] = 0.0
     for u in graph.curves:
         ws.nodes[u].sum_weight = sign if u == objective else 0.0
     pass_back(graph.weights, ws.nodes[objective], sign, ws.slopes)
     total = sign * ws.nodes[objective].bias - ws.nodes[objective].noise
     size = abs(total)
-    work = 20.0 + stop
+    work = 20.0 + stop / _SKIPS_PER_STEP
     for u in range(stop - 1, graph.n_inputs - 1, -1):
         node, span = ws.nodes[u], spans[u]
         weight = ws.slopes[u]
+        if weight == 0 and stop < len(spans):
+            continue
+        work += 1
         if node.kind <= RELU:
             _relax(node, span, weight)
         else:
             _relax_curved(node, span, BELOW if weight >= 0 else ABOVE)
+        if weight < 0 < node.plane_size and span.plane_share > 0 and is_bent(node, span):
+            part, plane = weight * span.plane_share, ws.planes[u]
+            for k in range(len(plane)):
+                ws.bends[k] += part * plane[k]
+            size -= weight * node.plane_size
+            weight -= part
+            work += len(plane) / OPERATIONS_PER_STEP
         node.sum_weight = span.multiplier
         if weight != 0:
             node.sum_weight += weight * node.slope
@@ -156,11 +189,8 @@ def backward_pass(
     for j in range(graph.n_inputs):
         total += ws.slopes[j] * ws.nodes[j].old
         size += abs(ws.slopes[j] * ws.nodes[j].old)
-    bound = (
-        total
-        - graph.rounding * size
-        + input_step(graph, ws, spans, BELOW, _PRECISION if stop == len(spans) else _RANGE_PRECISION)
-    )
+    ws.progress[0].constant = bound = total + ws.bends[-1] - graph.rounding * size
+    bound += input_step(graph, ws, spans, BELOW, _PRECISION if stop == len(spans) else _RANGE_PRECISION)
     return bound if size < INF and bound < INF else -INF
 
 
@@ -180,7 +210,10 @@ def _forward_pass(graph: Graph, ws: UnitWorkspace, spans: Records, share: float,
         node.mean_value += share * (ws.values[j] - node.mean_value)
         node.mean_cost += share * (ws.trials[0, j].cost - node.mean_cost)
         node.mean_slope += share * (abs(ws.slopes[j]) - node.mean_slope)
-    work = 0.0
+    work = square_slopes = squares = 0.0
+    for node in ws.nodes[graph.n_inputs : graph.outputs]:
+        if node.kind == SQUARE:
+            square_slopes, squares = square_slopes + abs(node.slope), squares + 1
     for u in range(graph.n_inputs, len(spans)):
         node, span = ws.nodes[u], spans[u]
         if node.source >= 0:
@@ -197,8 +230,20 @@ def _forward_pass(graph: Graph, ws: UnitWorkspace, spans: Records, share: float,
         node.mean_value += share * (z - node.mean_value)
         work += 2 + node.count / OPERATIONS_PER_STEP
         work += _CURVED_STEPS if node.kind > RELU else 0
+        if ws.slopes[u] < 0 < node.plane_size and is_bent(node, span):
+            height, plane = 0.0, ws.planes[u]
+            for k in range(len(plane)):
+                height += plane[k] * ws.moves[k]
+            rise = height - ws.values[u]
+            ws.values[u] += span.plane_share * rise
+            moved = span.plane_share + _SHARE_RATE * length * _adam(ws.moments[u, 2], ws.slopes[u] * rise)
+            span.plane_share = min(max(moved, 0.0), 1.0)
+            work += len(plane) / OPERATIONS_PER_STEP
         if not np.isnan(node.touch):
             spread = node.most_slope - node.least_slope if node.kind > RELU else 1.0
+            if node.kind == SQUARE:
+                # Its range may be far wider than where the margin is low, so steps follow the slopes' sizes.
+                spread = min(spread, abs(node.slope) + square_slopes / squares)
             slope = node.slope + _SLOPE_RATE * length * spread * _adam(
                 ws.moments[u, 0], ws.slopes[u] * (z - node.touch)
             )

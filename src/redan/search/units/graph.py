@@ -17,6 +17,7 @@ from redan.search.boxes.program import CompiledRules
 from redan.search.boxes.reach import reachable_intervals
 from redan.search.boxes.registers import Records
 from redan.search.problem import Problem
+from redan.search.units.chains import find_chains
 from redan.search.units.curves import PIECES, Formulas, Ramps
 from redan.search.units.linear_rules import LinearRules
 from redan.search.units.workspace import ENTRY, NODE, Graph, UnitWorkspace
@@ -109,8 +110,11 @@ class PackedGraph:
         self.nodes: Records = np.concatenate([self._input_nodes(), others[0], units, others[1]], dtype=NODE)
         self.nodes["source"] = -1
         flat_weights = np.concatenate([matrix.T.ravel() for matrix in weights]).astype(np.float64)
+        flat_noise = np.concatenate([matrix.T.ravel() for matrix in noise]).astype(np.float64)
         self._loose_rules = CompiledRules(threat, self.loose) if len(self.loose) else None
         self.formulas = self._find_formulas(curves)
+        usable = self.free & ~np.isin(np.arange(len(self.columns)), self.nodes["source"])
+        self.chains = find_chains(self.nodes, usable, flat_weights, flat_noise, form.precision)
         self.ramps = self._find_ramps(flat_weights)
         curve_nodes = np.flatnonzero(self.nodes["source"] >= 0)
         self.nodes["table"][curve_nodes] = np.arange(len(curve_nodes))
@@ -134,9 +138,9 @@ class PackedGraph:
             exponent=_EXPONENTS[threat.combine],
             rounding=8 * (len(self.nodes) + 16) * DOUBLE,
             weights=flat_weights,
-            error_rates=np.concatenate([matrix.T.ravel() for matrix in noise]).astype(np.float64),
+            error_rates=flat_noise,
             curves=curve_nodes,
-            n_pieces=max(PIECES if curves else 0, self.ramps.pieces if self.ramps else 0),
+            n_pieces=max(PIECES if curves or self.chains else 0, self.ramps.pieces if self.ramps else 0),
         )
 
     def _find_formulas(self, curves: dict[int, int]) -> Formulas | None:
@@ -208,6 +212,8 @@ class PackedGraph:
         residuals = np.concatenate([np.zeros(2 * width), row.residuals, [0.0]])
         if row.residuals.any():
             first["base_noise"] += (self._read_gross @ residuals) @ np.abs(self._weights)
+        if self.chains:
+            self.chains.load(ws)
         if self.ramps:
             self.ramps.tabulate(ws, self._leak)
         if not self.rules.constraints:
@@ -219,7 +225,9 @@ class PackedGraph:
         return self._load_limits(row, constraints)
 
     def cover(self, row: Row, ws: UnitWorkspace, cap: float) -> None:
-        """Describe the non-linear derived columns for all edits that cost at most `cap`."""
+        """Describe the chains and the non-linear derived columns for all edits that cost at most `cap`."""
+        if self.chains:
+            self.chains.tabulate(ws, cap)
         if self.formulas:
             self.formulas.tabulate(ws, row.cells, self.fill, cap)
         if rules := self._loose_rules:

@@ -64,21 +64,23 @@ def _best_between(
 
 @helper
 def _best_on_pieces(
-    node: Record, span: Record, lines: Records, slope: float, multiplier: float, exponent: int
+    node: Record, span: Record, lines: Records, rates: tuple[float, float], multiplier: float, exponent: int
 ) -> tuple[float, float, float]:
-    """As `best_value`, for an input that has curves."""
+    """As `best_value`, for an input that has curves, or other `rates` above its old value than below."""
     best, least = (node.old, 0.0, 0.0), 0.0 if span.stays else INF
-    for k in range(node.count):
-        line = lines[k]
-        low, high = max(line.low, span.low), min(line.high, span.high)
-        if node.integer:
-            low, high = np.ceil(low), np.floor(high)
-        if low <= high:
-            value, cost, term = _best_between(
-                node, low, high, slope + line.rate, node.curvature + line.curvature, multiplier, exponent
-            )
-            if term + line.offset + multiplier * cost < least:
-                best, least = (value, cost, term + line.offset), term + line.offset + multiplier * cost
+    halves = 1 if rates[0] == rates[1] else 2
+    for line in lines[: max(node.count, 1)]:
+        for half in range(halves):
+            low, high = max(line.low, span.low), min(line.high, span.high)
+            if halves == 2:
+                low, high = (low, min(high, node.old)) if half else (max(low, node.old), high)
+            if node.integer:
+                low, high = np.ceil(low), np.floor(high)
+            if low <= high:
+                slope, curvature = rates[half] + line.rate, node.curvature + line.curvature
+                value, cost, term = _best_between(node, low, high, slope, curvature, multiplier, exponent)
+                if term + line.offset + multiplier * cost < least:
+                    best, least = (value, cost, term + line.offset), term + line.offset + multiplier * cost
     return best
 
 
@@ -87,17 +89,12 @@ def best_value(
     graph: Graph, ws: UnitWorkspace, span: Record, j: int, multiplier: float
 ) -> tuple[float, float, float]:
     """The value of input j that minimises its term plus multiplier * cost; and that cost and term."""
-    node, slope = ws.nodes[j], ws.slopes[j]
-    if span.low > span.high:
+    node = ws.nodes[j]
+    above, below = ws.slopes[j] + ws.bends[2 * j], ws.slopes[j] - ws.bends[2 * j + 1]
+    too_dear = max(-above, below) <= (0.0 if graph.exponent == 2 else multiplier * node.price)
+    if span.low > span.high or (span.stays and too_dear and not node.count):
         return node.old, 0.0, 0.0
-    if node.count:
-        return _best_on_pieces(node, span, ws.lines[j], slope, multiplier, graph.exponent)
-    if span.stays and abs(slope) <= (0.0 if graph.exponent == 2 else multiplier * node.price):
-        return node.old, 0.0, 0.0
-    value, cost, term = _best_between(
-        node, span.low, span.high, slope, node.curvature, multiplier, graph.exponent
-    )
-    return (node.old, 0.0, 0.0) if span.stays and term + multiplier * cost >= 0 else (value, cost, term)
+    return _best_on_pieces(node, span, ws.lines[j], (above, below), multiplier, graph.exponent)
 
 
 @helper
@@ -206,4 +203,7 @@ def input_step(graph: Graph, ws: UnitWorkspace, spans: Records, side: float, pre
         cheap, dear = ws.trials[within, j], ws.trials[over, j]
         ws.values[j] = cheap.value + share * (dear.value - cheap.value)
         ws.trials[0, j].cost = cheap.cost + share * (dear.cost - cheap.cost)
+        old = ws.nodes[j].old
+        ws.moves[2 * j] = (1 - share) * max(cheap.value - old, 0.0) + share * max(dear.value - old, 0.0)
+        ws.moves[2 * j + 1] = ws.moves[2 * j] - (ws.values[j] - old)
     return bound

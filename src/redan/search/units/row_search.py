@@ -1,8 +1,9 @@
 """The unit search of one row: how its work is shared between attacks and proofs.
 
 The row is attacked first. Branch and bound then tries to close the gap to 1%, or on a hard row to under 5%,
-or else to prove the budget. If it runs out of work, the cost is bisected. The proven bound rises only when a
-branch and bound finishes, so running out of work weakens it and never makes it wrong.
+or else to prove the budget: first over units, and then over boxes of inputs. If it runs out of work, the cost
+is bisected. The proven bound rises only when a branch and bound finishes, so running out of work weakens it
+and never makes it wrong.
 """
 
 import numpy as np
@@ -15,11 +16,14 @@ from redan.search.units import solver
 from redan.search.units.attack import descend, trim
 from redan.search.units.branch import FINISHED, FOUND, PAUSED, STUCK, branch_and_bound, start_search
 from redan.search.units.graph import PackedGraph, Row
-from redan.search.units.workspace import UnitWorkspace
+from redan.search.units.input_splits import split_inputs
+from redan.search.units.workspace import UnitWorkspace, whole_problem
 
 # The work that a row may take at effort 1: to close its gap, and while the budget itself is undecided.
 STEPS = 1e7
 OPEN_STEPS = 6e7
+# The further work for splitting inputs. Under a `sum` cost that starts after STEPS, since it does better.
+_BOX_STEPS = 2e8
 # The share of `upper` by which `lower` may stay short of it: at first, on a hard row, and for whole numbers.
 GAP = 0.01
 WIDE_GAP = 0.045
@@ -27,6 +31,8 @@ NO_GAP = 1e-12
 # The shares of STEPS after which a row counts as hard, and for each bisection and the try for no gap.
 _EASY_SHARE = 0.01
 _PROBE_SHARE = 0.1
+# The share after which it also gets planes, and attacks of a second kind.
+_STUBBORN_SHARE = 0.1
 _BISECTIONS = 4
 # The ranges are taken afresh once the cap falls under this share of the one for which they were taken.
 _RESTART_SHARE = 0.8
@@ -72,6 +78,7 @@ class UnitRowSearch:
         self._proven = -1.0
         # The cost up to which the derived columns are described.
         self._covered = UNLIMITED
+        self._is_stubborn = False
         self._program: solver.LinearProgram | None = None
         self._limit = problem.budget * COST_MARGIN + 1e-300
 
@@ -102,8 +109,19 @@ class UnitRowSearch:
         self._cover(cost)
         return cost
 
-    def _attack(self, length: float) -> None:
+    def _attack(self, length: float = _NEAR) -> None:
+        self.progress["by_influence"] = self._is_stubborn and not self.progress["by_influence"]
         descend(self.graph, self.ws, _ATTACK_STEPS, length, min(self.problem.budget, self._covered))
+
+    def _try_harder(self) -> bool:
+        """Turn on what only pays for a network's stubborn rows. True if the search must start afresh."""
+        if self._is_stubborn or self.graph.outputs == self.graph.n_inputs + len(self.graph.curves):
+            return False
+        self._is_stubborn = True
+        self.ws.point[:] = self.inputs["old"]
+        self._attack(_FAR)
+        self.progress["has_planes"] = self.graph.exponent == 1
+        return self.graph.exponent == 1
 
     def _ask_solver(self, cap: float) -> None:
         """Have HiGHS find an evasion now, and the multipliers from now on."""
@@ -111,10 +129,10 @@ class UnitRowSearch:
         margin = self.progress["pass_margin"] - 2 * self.progress["noise"] - _SOLVER_TOLERANCE
         if (point := self._program.cheapest_point(cap, margin)) is not None:
             self.ws.point[:] = point
-            self._attack(_NEAR)
+            self._attack()
 
     def _cover(self, cap: float) -> None:
-        if self.packed.rules.nonlinear:
+        if self.packed.rules.nonlinear or self.packed.chains:
             self._covered = min(cap / (1 - 2 * WIDE_GAP), self._limit)
             self.packed.cover(self.row, self.ws, self._covered)
             # A point that only may pass was judged by coarser tables.
@@ -144,28 +162,47 @@ class UnitRowSearch:
             if cap < (1.0 if self._program else _RESTART_SHARE) * started_at:
                 started_at = cap
                 self._cover(cap)
-                if not start_search(graph, ws, self.limits):
-                    return False
+                if not start_search(graph, ws, self.limits, whole_problem(graph, ws)):
+                    return self._prove_by_boxes(cap, gap, share)
                 if self._program:
                     self._program.set_multipliers()
-            end = start + effort * (STEPS if self._evaded or share < 1 else OPEN_STEPS)
+            is_open = not self._evaded and share == 1
+            end = start + effort * (OPEN_STEPS if is_open and not progress["has_planes"] else STEPS)
             work = min(progress["work"] + pause, end)
             outcome = branch_and_bound(graph, ws, work, _ASCENT_STEPS * 2**retries, 0.3**retries)
             if outcome == FINISHED:
                 self._proven = cap
             elif progress["work"] > end:
-                return False
+                return is_open and self._prove_by_boxes(cap, gap, share)
+            elif progress["work"] > _STUBBORN_SHARE * STEPS * self.problem.effort and self._try_harder():
+                started_at = np.inf
             elif outcome != FOUND and not self._program and solver.suits(graph, ws):
                 self._ask_solver(cap)
                 started_at = np.inf
                 continue
             elif retries < _RETRIES:
-                self._attack(_NEAR)
+                self._attack()
             elif outcome == STUCK:
                 cap *= 1 - GAP
             retries = retries + 1 if outcome == STUCK and retries < _RETRIES else 0
             if outcome == PAUSED:
                 gap, pause = WIDE_GAP if gap >= GAP else gap, 3 * pause
+        return True
+
+    def _prove_by_boxes(self, cap: float, gap: float, share: float) -> bool:
+        """As `_prove`, by splitting inputs."""
+        self._try_harder()
+        progress, effort = self.progress, self.problem.effort * share
+        end = progress["work"] + effort * (_BOX_STEPS if share == 1 else STEPS)
+        while (cap := self._cap(cap, WIDE_GAP if gap >= GAP else gap)) > self._proven:
+            progress["cap"] = cap
+            self._cover(cap)
+            if self._evaded:
+                end = min(end, progress["work"] + effort * STEPS)
+            if self._is_stubborn and split_inputs(self.graph, self.ws, self.limits, end, self._attack):
+                self._proven = cap
+            elif progress["cheapest"] > cap:
+                return False
         return True
 
     def points(self) -> list[Floats]:

@@ -70,7 +70,7 @@ def tangent_points(packed: PackedGraph, ws: UnitWorkspace, row: Row, limit: floa
     """Points within the cost `limit` that may pass and keep the rules. It leaves `ws` unfit for a proof."""
     graph, progress = packed.graph, ws.progress[0]
     ws.point[:] = ws.nodes["old"][: graph.n_inputs]
-    progress["cap"] = limit
+    progress["cap"], progress["by_influence"] = limit, False
     descend(graph, ws, 0, 1.0, limit)
     threshold = progress["pass_margin"]
     distance = ws.values[graph.outputs : graph.constraints].max() - threshold

@@ -26,11 +26,13 @@ helper = jit.helper(**_OPTIONS)
 #   source, table  for a curve, its input (-1 for any other node), and its row in `ws.pieces`
 #   influence      for a curve, the sum of its squared weights in the next layer
 #   bias           the constant in a sum, with the frozen columns
+#   link_bias, link_noise   for a unit of a chain, the `bias` and `base_noise` of its own sum
 #   base_noise     the most that rounding moves that constant, and `noise` the whole sum within the cap
 #   slope, offset, touch   the line that stands for a unit's activation, and where it touches it; NaN if
 #                  the slope has no choice
 #   line_low, line_high, line_side, least_slope, most_slope   for a curved activation, the range and the side
 #                  for which that line was drawn, and about the extreme slopes there
+#   plane_size     a bound on the terms of a unit's plane, or 0 if it has none (`simplex`)
 #   sum_weight     the coefficient of a sum in the last backward pass, and `scale` its typical size
 #   mean_value     the running mean of an input or a sum over the bound's minimisers
 #   mean_cost, mean_slope  the same for an input's term in the cost, and for the size of its slope
@@ -39,7 +41,7 @@ helper = jit.helper(**_OPTIONS)
 #   scratch        for any one helper's own use
 NODE = record_type(
     floats="price flat_price old least most leak influence bias base_noise noise slope offset touch "
-    "sum_weight line_low line_high line_side least_slope most_slope "
+    "link_bias link_noise plane_size sum_weight line_low line_high line_side least_slope most_slope "
     "scale mean_value mean_cost mean_slope curvature momentum scratch",
     ints="kind start count first source table",
     bools="integer",
@@ -48,8 +50,8 @@ NODE = record_type(
 ENTRY = record_type(floats="coefficient tolerance", ints="input")
 # A node's part of a subproblem. An input's value, or a sum, is in [low, high]; an input that `stays` may also
 # keep its old value. `below` and `above` are the slopes of a unit's two lines. `multiplier` belongs to `high`
-# if it is positive, and to `low` if it is negative.
-SPAN = record_type(floats="low high below above multiplier", bools="stays")
+# if it is positive, and to `low` if it is negative. `plane_share` of a unit is bounded by its plane.
+SPAN = record_type(floats="low high below above multiplier plane_share", bools="stays")
 # On one piece of its input, a curve is within `error` of its bias + offset + rate * the input's change.
 PIECE = record_type(floats="rate offset error")
 # A piece [low, high] of an input, and the input step's objective there, as a quadratic in the input's change.
@@ -66,11 +68,17 @@ MOMENTS = record_type(floats="mean square")
 #   noise            how far rounding may move the margin at the last point that passed
 #   work             the steps taken, each about as long as visiting a tree's node
 #   shortfall        how far the bound was from the threshold before the last tightening, or INF
+#   last_shortfall   the same for the last subproblem
+#   has_planes       whether `start_search` gives the units planes
+#   by_influence     whether the attack measures its steps by their effect on the first layer, not their cost
+#   constant         the constant of the last backward pass's function of the inputs' changes
 #   objective        the output that is bounded; the others join it through their multipliers
 #   top              the last subproblem on the stack, or -1
 PROGRESS = record_type(
-    floats="pass_margin flag_margin cap cost_multiplier sure_cost cheapest noise work shortfall",
+    floats="pass_margin flag_margin cap cost_multiplier sure_cost cheapest noise work shortfall "
+    "last_shortfall constant",
     ints="objective top",
+    bools="has_planes by_influence",
 )
 # The stack has room for about this many spans, within these depths.
 _STACK_SPANS = 1 << 18
@@ -115,7 +123,13 @@ class UnitWorkspace(NamedTuple):
     # The PIECEs of each curve, and the LINEs of each input.
     pieces: Records
     lines: Records
-    # For each node, the MOMENTS of its slope and of its multiplier.
+    # Over each input's increase and decrease, and then a constant: each unit's plane, the coefficients that
+    # the last backward pass took from the planes, its minimiser, and two rows of values at the vertices.
+    planes: Floats
+    bends: Floats
+    moves: Floats
+    vertices: Floats
+    # For each node, the MOMENTS of its slope, its multiplier and its plane's share.
     moments: Records
     # The subproblems still to search, a SPAN for each node. The last row is scratch.
     stack: Records
@@ -126,10 +140,21 @@ class UnitWorkspace(NamedTuple):
     best: Floats
 
 
+def whole_problem(graph: Graph, ws: UnitWorkspace) -> Records:
+    """A SPAN for each node, in which the inputs may take every value that the rules allow."""
+    spans, inputs = np.zeros(len(ws.nodes), SPAN), ws.nodes[: graph.n_inputs]
+    spans["low"], spans["high"], spans["stays"] = -np.inf, np.inf, True
+    spans["low"][: len(inputs)], spans["high"][: len(inputs)] = inputs["least"], inputs["most"]
+    return spans
+
+
 def new_workspace(graph: Graph, nodes: Records, entries: Records) -> UnitWorkspace:
     """A blank workspace, with its own copy of the `nodes` and `entries`."""
     size = len(nodes)
     depth = int(np.clip(_STACK_SPANS // size, *_STACK_DEPTHS))
+    lines = np.zeros((graph.n_inputs, max(graph.n_pieces, 1)), LINE)
+    lines["low"], lines["high"] = -np.inf, np.inf
+    terms = 2 * graph.n_inputs + 1
     return UnitWorkspace(
         progress=np.zeros(1, PROGRESS),
         nodes=nodes.copy(),
@@ -139,8 +164,12 @@ def new_workspace(graph: Graph, nodes: Records, entries: Records) -> UnitWorkspa
         sizes=np.zeros(size),
         trials=np.zeros((3, graph.n_inputs), TRIAL),
         pieces=np.zeros((len(graph.curves), graph.n_pieces), PIECE),
-        lines=np.zeros((graph.n_inputs, graph.n_pieces), LINE),
-        moments=np.zeros((size, 2), MOMENTS),
+        lines=lines,
+        planes=np.zeros((graph.outputs, terms)),
+        bends=np.zeros(terms),
+        moves=np.ones(terms),
+        vertices=np.zeros((2, terms)),
+        moments=np.zeros((size, 3), MOMENTS),
         stack=np.zeros((depth, size), SPAN),
         splits=np.zeros(depth, np.int64),
         point=np.zeros(graph.n_inputs),
