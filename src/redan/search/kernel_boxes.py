@@ -22,8 +22,9 @@ _WORK, _WORK_PER_TERM = 1e10, 600
 # The share of that for a row that is evaded, and for each of the lower caps that an undecided row tries.
 _SMALL_SHARE = 0.1
 _LOWER_CAPS = (0.6, 0.2)
-# The share of an evasion's cost by which the proof may stay short of it.
-_GAP = 0.04
+# The share of an evasion's cost by which the proof may stay short of it: at first, and then if that takes
+# little work, for real numbers and for whole ones.
+_WIDE_GAP, _GAP, _NO_GAP = 0.04, 0.01, 1e-12
 # The boxes that are bounded at once, and the best of them in which evasions are tried.
 _BATCH, _TRIED = 64, 4
 # Those trials go these shares of the way to the bound's minimiser.
@@ -93,13 +94,16 @@ class _RowSearch:
         self.price = np.where(is_priced, threat.price, 0.0)[self.columns[self.moving]]
         cells = np.where(self.search.is_read, self.row, 0)
         self.bound = QuadraticBound(form, cells, self.columns[self.moving], self.price)
-        proven = self._prove(root, limit, 1.0)
+        proven = self._prove(root, limit, _WIDE_GAP, 1.0)
+        if proven and self.cheapest < np.inf:
+            gap = _NO_GAP if (threat.integer | threat.binary)[threat.free].all() else _GAP
+            return self._prove(root, self.cheapest * (1 - gap), gap, _SMALL_SHARE / 4) or proven
         for share in _LOWER_CAPS:
-            proven = proven or self._prove(root, share * min(limit, self.cheapest), _SMALL_SHARE)
+            proven = proven or self._prove(root, share * min(limit, self.cheapest), _WIDE_GAP, _SMALL_SHARE)
         return proven
 
-    def _prove(self, boxes: Records, cap: float, share: float) -> float:
-        """The final cap, if no box is left within this share of the work; or else 0."""
+    def _prove(self, boxes: Records, cap: float, gap: float, share: float) -> float:
+        """The final cap, `gap` under any find, if no box is left within this share of the work; else 0."""
         old, bounds = self.row[self.columns[self.moving]], np.zeros(1)
         work, most_work = 0.0, share * _WORK * self.problem.effort
         while len(boxes):
@@ -120,7 +124,7 @@ class _RowSearch:
                 continue
             tried = left[np.argsort(bound[left], kind="stable")[:_TRIED]]
             if self._try_points(batch[tried], origin[tried] + moves[tried]):
-                cap = min(cap, self.cheapest * (1 - _GAP))
+                cap = min(cap, self.cheapest * (1 - gap))
                 most_work = min(most_work, work + _SMALL_SHARE * _WORK * self.problem.effort)
             if cap == 0 or not reach[left].any(axis=1).all():
                 return 0.0
