@@ -126,11 +126,15 @@ def test_without_flags_the_sizes_and_counts_show_who_called(tmp_path, steps, por
     assert (address_text(record["source"]), ConnState(record["state"]).name) == (SCANNER, state)
 
 
-def test_the_published_unsw_files_have_no_header(tmp_path):
+@pytest.mark.parametrize("separator", ",;")
+def test_the_published_unsw_files_have_no_header(tmp_path, separator):
     # Synthetic, in the published layout.
     line = "10.0.0.{},1390,10.0.1.1,53,udp,CON,0.5,132,164,31,29,0,0,dns,1056,1312,2,2,0,0,0,0,66,82,0,0,0,0,"
     line += "1421927414,1421927414,0.017,0.013,0,0,0,0,0,0,0,0,3,7,1,3,1,1,1,{}\r\n"
-    log = saved(tmp_path, f"\ufeff{line.format(1, ',0')}{line.format(2, 'Generic,1')}".encode())
+    log = saved(
+        tmp_path,
+        f"\ufeff{line.format(1, ',0')}{line.format(2, 'Generic,1')}".replace(",", separator).encode(),
+    )
     table = read_table(log)
     assert (table.y.tolist(), table.X[:, table.position["Dload"]].tolist()) == ([0, 1], [1312, 1312])
     assert "Sload" in redan.draft_rules(log).partition("[derived]\n")[2]
@@ -175,7 +179,7 @@ def test_the_order_of_day_and_month_holds_for_the_rest_of_a_log():
     ],
 )
 def test_times_in_doubt_are_not_guessed(tmp_path, pattern, cause):
-    log = saved(tmp_path, dated(pattern, 4, 5)[0])
+    log = saved(tmp_path, dated(pattern, 4, 5, 6, 7)[0] + b"Summary\n4,240,4,0,0,60\n")
     with pytest.raises(InputError, match=cause):
         read_log(log)
     if "/" in pattern:

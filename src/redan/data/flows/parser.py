@@ -11,7 +11,7 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import numpy as np
@@ -41,23 +41,20 @@ _EVE_KEYS = (
     *("timestamp", "event_type", *SURICATA.columns.values(), "app_proto", "flow.state", "flow.reason"),
     *("flow.alerted", "tcp.tcp_flags", "tcp.state", *(f"tcp.{flag}" for flag in FLAGS)),
 )
+# A VPC flow log in the default format, with no header. CloudWatch's export puts a time before each line.
+_VPC_START = re.compile(rb"(\S+Z )?2 (\d{12}|unknown) eni-")
 _VPC_COLUMNS = (
-    "version account-id interface-id srcaddr dstaddr srcport dstport protocol packets bytes start end action "
-    "log-status"
+    *("timestamp", "version", "account-id", "interface-id", "srcaddr", "dstaddr", "srcport", "dstport"),
+    *("protocol", "packets", "bytes", "start", "end", "action", "log-status"),
 )
+# UNSW-NB15's published files have no header either. A line starts with an address, and has two times.
+_UNSW_LINE = re.compile(rb"(?m)^\W?\d+(\.\d+){3}\W.*\W(1\d{9}(\.0)?\W{1,3}){2}")
 _UNSW_COLUMNS = (
     "srcip sport dstip dsport proto state dur sbytes dbytes sttl dttl sloss dloss service Sload Dload Spkts "
     "Dpkts swin dwin stcpb dtcpb smeansz dmeansz trans_depth res_bdy_len Sjit Djit Stime Ltime Sintpkt "
     "Dintpkt tcprtt synack ackdat is_sm_ips_ports ct_state_ttl ct_flw_http_mthd is_ftp_login ct_ftp_cmd "
     "ct_srv_src ct_srv_dst ct_dst_ltm ct_src_ltm ct_src_dport_ltm ct_dst_sport_ltm ct_dst_src_ltm attack_cat "
     "Label"
-)
-# The logs that have no header: how their first line starts, its separator, and the columns.
-_HEADERLESS = (
-    (rb"2 (\d{12}|unknown) eni-", " ", _VPC_COLUMNS),
-    # CloudWatch's export puts a time before each line.
-    (rb"\S+Z 2 (\d{12}|unknown) eni-", " ", f"timestamp {_VPC_COLUMNS}"),
-    (rb"(\d+(\.\d+){3},[^,]+,){2}([^,\n]*,){24}(\d{10},){2}([^,\n]*,){18}[01]\s", ",", _UNSW_COLUMNS),
 )
 
 
@@ -265,10 +262,13 @@ def is_eve(start: bytes) -> bool:
 
 def sniff_log(start: bytes, source: str) -> Dialect:
     """The dialect of a delimited file. The columns of a known log with no header get their names."""
-    for first_line, separator, columns in _HEADERLESS:
-        if re.match(first_line, start[:_MAX_JSON_BYTES]):
-            return Dialect(separator, names=tuple(columns.split()), header=tuple(columns.split()))
-    return sniff(start, source)
+    if found := _VPC_START.match(start):
+        names = _VPC_COLUMNS if found[1] else _VPC_COLUMNS[1:]
+        return Dialect(" ", names=names, header=names)
+    dialect, names = sniff(start, source), tuple(_UNSW_COLUMNS.split())
+    if not dialect.header and len(dialect.names) == len(names) and _UNSW_LINE.search(start[:_MAX_JSON_BYTES]):
+        return replace(dialect, names=names, header=names, notes=("The columns are read as UNSW-NB15's.",))
+    return dialect
 
 
 def flattened(record: Mapping[str, object]) -> dict[str, object]:

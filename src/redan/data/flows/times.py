@@ -85,9 +85,9 @@ def _uniform_iso_times(cells: pl.Series) -> pl.Series | None:
 
 def spreadsheet_doubt(cells: pl.Series) -> str | None:
     """What a spreadsheet seems to have done to a log's first times, if they are no longer its seconds."""
-    numbers = to_numbers(cells)[0].drop_nulls()
-    if len(numbers) and numbers.is_between(*_SERIAL_DAYS).all():
-        return f"the time {numbers[0]:g} may be seconds, or a spreadsheet's count of days"
+    days = (numbers := to_numbers(cells)[0]).filter(numbers.is_between(*_SERIAL_DAYS))
+    if 2 * len(days) > len(cells):
+        return f"the time {days[0]:g} may be seconds, or a spreadsheet's count of days"
     if len(rounded := cells.filter(to_text(cells).str.contains(r"^\d[.,]\d{1,7}E\+"))):
         return f"the time {rounded[0]!r} has lost its last digits, as in a spreadsheet"
     return None

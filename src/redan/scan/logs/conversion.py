@@ -141,7 +141,7 @@ def to_records(
     for end in ("source", "target"):
         records[f"{end}_high"], records[end], valid = cells.addresses(columns[end])
         readable &= valid
-    records["proto"] = cells.encode(columns["proto"], lambda text: _PROTOCOLS.get(text.lower(), Proto.OTHER))
+    records["proto"] = cells.encode(columns["proto"], _protocol)
     if "uid" in columns:
         records["uid"] = to_text(columns["uid"]).fill_null("").cast(pl.Binary).to_numpy()
     has_no_ports = records["proto"] > Proto.UDP
@@ -196,6 +196,10 @@ def _fill_from_sensor(records: Records, columns: Mapping[str, pl.Series], sensor
         for bit, flag in enumerate(FLAGS, shift):
             if f"{side}_{flag}" in columns:
                 records["history"] |= (cells.numbers(columns[f"{side}_{flag}"]) > 0).astype("u2") << bit
+
+
+def _protocol(text: str) -> Proto:
+    return _PROTOCOLS.get(text.lower().removesuffix(".0"), Proto.OTHER)
 
 
 def _service(text: str) -> Service:
