@@ -4,14 +4,12 @@ import json
 import tokenize
 import zipfile
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 import polars as pl
-from numpy.lib.format import read_array_header_1_0, read_magic
 from scipy import sparse
 
 from redan.core import limits
@@ -61,9 +59,9 @@ def read_npz(path: Path) -> RawTable | None:
     except InputError:
         raise
     except _MALFORMED as error:
-        cause = "holds pickled objects" if _holds_objects(path) else f"is damaged ({error})"
         raise InputError(
-            f"{path} {cause}. Save it again with np.savez(path, X=X, y=y), as arrays of numbers or str."
+            f"{path} is damaged or holds pickled objects ({error}). Save it again with "
+            "np.savez(path, X=X, y=y), as arrays of numbers or str."
         ) from error
 
 
@@ -107,15 +105,6 @@ def _mapped(path: Path) -> np.ndarray:
             f"{path} is damaged or holds pickled objects ({error}). Save it again with np.save, as an array "
             "of numbers or str."
         ) from error
-
-
-def _holds_objects(path: Path) -> bool:
-    """Whether an array's header declares Python objects, which only unpickling could read."""
-    with suppress(*_MALFORMED), zipfile.ZipFile(path) as archive:
-        for file in map(archive.open, archive.namelist()):
-            if read_magic(file) == (1, 0) and read_array_header_1_0(file)[2].hasobject:
-                return True
-    return False
 
 
 def write_npz(raw: RawTable, y: np.ndarray | None, file: IO[bytes]) -> None:
