@@ -265,9 +265,10 @@ def sniff_log(start: bytes, source: str) -> Dialect:
     if found := _VPC_START.match(start):
         names = _VPC_COLUMNS if found[1] else _VPC_COLUMNS[1:]
         return Dialect(" ", names=names, header=names)
-    dialect, names = sniff(start, source), tuple(_UNSW_COLUMNS.split())
-    if not dialect.header and len(dialect.names) == len(names) and _UNSW_LINE.search(start[:_MAX_JSON_BYTES]):
-        return replace(dialect, names=names, header=names, notes=("The columns are read as UNSW-NB15's.",))
+    dialect = sniff(start, source)
+    unsw = tuple(_UNSW_COLUMNS.split())
+    if not dialect.header and len(dialect.names) == len(unsw) and _UNSW_LINE.search(start[:_MAX_JSON_BYTES]):
+        return replace(dialect, names=unsw, header=unsw, notes=("The columns are read as UNSW-NB15's.",))
     return dialect
 
 

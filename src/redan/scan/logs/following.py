@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import IO, BinaryIO
+from typing import IO, BinaryIO, cast
 
 from redan.core.compression import decompressor_for
 from redan.core.errors import InputError
@@ -164,7 +164,7 @@ def _opened(path: Path) -> Iterator[IO[bytes]]:
     with path.open("rb") as file:
         # The usual reader of gzip cannot seek.
         decompress = gzip.open if file.peek().startswith(_GZIP_MAGIC) else decompressor_for(file.peek())
-        yield decompress(file) if decompress else file
+        yield cast(IO[bytes], decompress(file)) if decompress else file
 
 
 def _rest_of(path: Path, start: int, position: LogPosition) -> Iterator[bytes]:
