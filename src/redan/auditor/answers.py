@@ -54,7 +54,7 @@ def resuming(
         if detector.session or (detector.stateful and not remote):
             # A pool's draws and a guard's memory died with the process. Only asking again rebuilds them.
             return aligned
-        inputs = [vars(settings) | {"time_limit": None}, provenance.reading_key(aligned)]
+        inputs: list[object] = [vars(settings) | {"time_limit": None}, provenance.reading_key(aligned)]
         inputs += [detector.description, detector.digest, detector.names]
         # A pickle's file only names the code that it runs. A service remembers, so it is never asked twice.
         known = bool(remote or (detector.digest and not aligned.options.trust_pickle))

@@ -22,7 +22,7 @@ SMALL_BYTES = 32 * 2**20
 _LEAST_READ = 2**11
 _READ_AHEAD_SHARE = 1 / 32
 # What reading a damaged file raises, besides OSError.
-DAMAGE_ERRORS = (EOFError, zlib.error, isal_zlib.error, lzma.LZMAError)
+DAMAGE_ERRORS = (EOFError, zlib.error, cast(type[Exception], isal_zlib.error), lzma.LZMAError)
 
 # Wraps an open compressed file in one that reads its contents.
 Decompressor = Callable[[IO[bytes]], IO[bytes]]

@@ -91,6 +91,7 @@ class _HelperLibrary(codegen.JITCodeLibrary):
         self._counts_references = counts_references
         self._code = self._final_module.clone()
         self._callees: list[NumbaObject] = []
+        self._shared_module: NumbaObject = None
 
     def add_linking_library(self, library: NumbaObject) -> None:
         self._callees.append(library)

@@ -117,7 +117,8 @@ def _lead_in_brier_score(detector: Detector, table: BaseTable, columns: Ints) ->
     for chunk in table.chunks() if all(table.counts) else ():
         # The two agree on every other row.
         rows = _rows_with_gaps(chunk.X, columns)
-        errors = [(each.probabilities(chunk.X[rows]) - (chunk.y == 1)[rows]) ** 2 for each in readings]
+        malicious = np.asarray(chunk.y)[rows] == 1
+        errors = [(each.probabilities(chunk.X[rows]) - malicious) ** 2 for each in readings]
         gain += np.nansum(errors[1] - errors[0])
         spread += np.nansum((errors[1] - errors[0]) ** 2)
     return gain / np.sqrt(spread) if spread else 0.0
