@@ -2,19 +2,28 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 
 from redan.core.arrays import Bools, Floats, Ints, Matrix, take_columns
 from redan.core.progress import Progress, no_progress
+from redan.core.stats import fewest_benign
 from redan.data.table import Table
 from redan.models.forms import Lowered
 from redan.rules.threat import Threat
+from redan.training.splits import labels_of, split
 from redan.training.traffic import Traffic
 
 # A row with more than this share of its class's traffic is never kept out of a fit.
 HEAVY_SHARE = 0.05
+# A benign row with more than this part of the false positives that are allowed is too heavy to calibrate on.
+HEAVY_PART = 0.2
+# The least and the most of the benign rows that are kept from a fit, to set its threshold on.
+RESERVED_SHARES = (0.2, 0.5)
+# Fits are compared at these multiples of the false-positive rate, since at any one a few benign rows decide.
+FPR_MULTIPLES = np.linspace(0.5, 1.5, 9)
 
 
 @dataclass(frozen=True)
@@ -106,6 +115,23 @@ class Task:
         """The table with zeros in the columns that a model may not read."""
         return replace(self.table, X=self.visible(self.table.X))
 
+    @property
+    def reserved_share(self) -> float:
+        """The share of the benign rows that leaves about five of them above the threshold."""
+        return float(np.clip(5 * fewest_benign(self.fpr) / self.table.counts[0], *RESERVED_SHARES))
+
+    @cached_property
+    def reserved(self) -> tuple[Ints, Ints]:
+        """The rows to fit on, and benign ones to set the threshold on: the latest, if rows have times."""
+        y = labels_of(self.table)
+        fewest = fewest_benign(self.fpr)
+        held = split(self.visible_table, self.reserved_share, self.seed + 1).test
+        calibration = held[(y[held] == 0) & ~self.is_heavy(HEAVY_PART * self.fpr)[held]]
+        if len(calibration) < fewest:
+            benign = np.random.default_rng(self.seed).permutation(np.flatnonzero(y == 0))
+            calibration = np.sort(benign[:fewest])
+        return np.setdiff1d(np.arange(len(y)), calibration), calibration
+
 
 @dataclass(frozen=True)
 class Fit:
@@ -136,6 +162,8 @@ class Method:
     rank: int = 1
     # Whether its Fit has `unseen`. Otherwise some benign rows are kept from it, to set the threshold on.
     cross_fits: bool = False
+    # Whether it is quick enough to be fitted once more for each fold of the benign rows.
+    is_quick: bool = False
     # Whether it can trade proofs for detection by `Task.emphasis`, so that small fits are worth their time.
     takes_emphasis: bool = False
     # Whether it builds a sum of trees, which the boosters' formats can hold.

@@ -28,7 +28,7 @@ def fit_adaptive(task: Task) -> Fit:
     Behind a guard every member also has a veto near flagged rows. That only adds flags, so the proofs hold.
     """
     trees = "xgboost" if find_spec("xgboost") else "forest"
-    fits = (pieces.fit(task, mixing=0.2), minmax.fit(task), retrain.fit(trees, replace(task, trial=True)))
+    fits = (pieces.fit(task, mixing=0.15), minmax.fit(task), retrain.fit(trees, replace(task, trial=True)))
     members = tuple(each.lowered.form for each in fits)
     pool = Pool(members, cuts=np.zeros(len(members)), tickets=np.array(TICKETS), policy="draw")
     return Fit(Lowered(pool, fill=np.zeros(pool.width)))

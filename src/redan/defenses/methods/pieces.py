@@ -1,5 +1,9 @@
 """A maximum of linear scores, or *pieces*: a row is proven once one piece survives its own worst case.
 
+No edit takes more from a piece than a fixed *slope* times its price, because the weights are bounded so. The
+piece's worst case is then at least its score less the slope times the budget, and training needs no attacker.
+By the dual of the fractional knapsack, that gives up only the choice of another slope for each row.
+
 A set of pieces has one *part* for each budget, and one for no attacker, which adds the rows that can be
 detected but not proven. Its parts are trained together (see `redan.defenses.descent`). Several sets are
 averaged part by part, which removes much of the luck of one run. The average is convex but has far too many
@@ -9,6 +13,7 @@ the rows, whose scores share the false positives among the parts, and then place
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +23,7 @@ from redan.core.arrays import Floats, Ints, Matrix
 from redan.defenses import descent
 from redan.defenses.adam import F32
 from redan.defenses.bits import Bits
-from redan.defenses.descent import UNAFFORDABLE
-from redan.defenses.task import HEAVY_SHARE, Fit, Method, Task
+from redan.defenses.task import FPR_MULTIPLES, HEAVY_SHARE, Fit, Method, Task
 from redan.models.forms import Layer, Linear
 from redan.training.traffic import weighted_threshold
 
@@ -27,7 +31,8 @@ COLUMNS = 768
 BATCH = 128
 # The sets in the average, and the pieces that a set has for its lowest budget. Other parts have half.
 MEMBERS = 8
-PIECES = 256
+PIECES = 384
+EPOCHS = 40
 # The saved weights are dense, so a wide table gets fewer pieces.
 MAX_SAVED_WEIGHTS = 2**24
 MAX_SAVED_PIECES = 1_024
@@ -35,18 +40,26 @@ MAX_SAVED_PIECES = 1_024
 TANGENT_ROWS = 3_000
 CLUSTERED_ROWS = 5_000
 KMEANS_ROUNDS = 4
-# The share of training over which the attacker grows to full strength.
-WARM_UP = 0.3
+# The share of training over which the margins grow to their full size.
+WARM_UP = 0.1
 # A tangent mixes each set's pieces by a softmax at this temperature.
 TANGENT_TEMPERATURE = 0.3
 # No more tangents are saved once every row scores within this of its own.
 TANGENT_TOLERANCE = 0.05
 # Decay and mixing teach new variants, but against more edits than this they cost more proofs than they gain.
 FEW_EDITS = 5
-# The changes that are tried in a part's offset. Each is judged at these multiples of the false-positive rate,
-# since at any one of them a few benign rows decide.
+# What a budget of n edits may take from a score, in logits, is this times the square root of n.
+MARGIN = 1.2
+# A part counts a row as held by a part of a higher budget only with this much score to spare.
+HANDOVER = 7.0
+# A part's pieces are mixed into a tangent from this share on.
+MIN_PIECE_SHARE = 1e-3
+# The bound on any other weight. It is finite, since fastmath assumes that all numbers are.
+MAX_WEIGHT = 1e30
+# The changes that are tried in a part's offset. Training has shared the false positives already, and a few
+# benign rows decide here, so an offset must gain this share of the rows for each squared logit.
 OFFSET_STEPS = (0, -0.25, 0.25, -0.5, 0.5, -1, 1, -2, 2)
-FPR_MULTIPLES = np.linspace(0.5, 1.5, 9)
+OFFSET_PENALTY = 0.01
 
 
 class PieceSet(NamedTuple):
@@ -54,6 +67,10 @@ class PieceSet(NamedTuple):
 
     weights: Matrix
     bias: Matrix
+
+    def scores(self, X: Matrix) -> Matrix:
+        """Rows by pieces. A sparse product adds in one order, however many threads there are."""
+        return X @ self.weights + self.bias
 
     def form(self) -> Linear:
         """Their maximum, rounded to float32 so that an export can hold it exactly."""
@@ -73,6 +90,17 @@ class PieceGroup(NamedTuple):
         free = (self.bits.add == 0) | (self.bits.remove == 0)
         return 0.0 if free.mean() > 0.5 else FEW_EDITS / max(self.bits.edits, FEW_EDITS)
 
+    @property
+    def slope(self) -> float:
+        """The most that an edit may take from a score for each unit of its price."""
+        return MARGIN * self.bits.edits**0.5 / self.bits.budget if self.bits.budget else 0.0
+
+    @property
+    def limits(self) -> Floats:
+        """The least and the most weight of each feature."""
+        prices = np.stack([-self.bits.add, self.bits.remove])
+        return np.clip(prices * (self.slope or 1), -MAX_WEIGHT, MAX_WEIGHT)
+
 
 @dataclass(frozen=True, kw_only=True)
 class PieceSettings:
@@ -83,25 +111,23 @@ class PieceSettings:
     mixing: float
     # The same for a benign row, as a share of that. It also takes its cells from a malicious one.
     benign_mixing: float = 0.5
-    # Multiplies the attacker's gain.
-    strength: float = 1.05
-    weight_decay: float = 0.04
-    learning_rate: float = 0.02
+    weight_decay: float = 0.01
+    learning_rate: float = 0.025
     # Of the smooth maximum over pieces.
-    temperature: float = 1.3
+    temperature: float = 1.5
     # The exponent of the generalised cross-entropy, for benign and for malicious rows.
-    q: tuple[float, float] = (0.1, 0.1)
+    q: tuple[float, float] = (0.1, 0.25)
     # A part with a mildness of 0 has this share of the weight, since its proofs take many false positives.
-    least_importance: float = 0.2
+    least_importance: float = 0.22
 
 
 def fit(task: Task, mixing: float) -> Fit:
     """`mixing` is the most of a malicious row that is overwritten from another, to stand for new variants."""
     bits = Bits.of(task, COLUMNS)
     rng = np.random.default_rng(task.seed)
-    pieces, epochs, members = (PIECES // 2, 30, 1) if task.trial else (PIECES, 50, MEMBERS)
+    pieces, members = (PIECES // 2, 1) if task.trial else (PIECES, MEMBERS)
     parts = parts_for(task, bits, pieces)
-    settings = PieceSettings(epochs=epochs, mixing=mixing)
+    settings = PieceSettings(epochs=EPOCHS, mixing=mixing)
     # Malicious rows that are much of the traffic stay in every set.
     heavy = task.is_heavy(HEAVY_SHARE) & (bits.y == 1)
     order = rng.permutation(np.flatnonzero(~heavy))
@@ -116,13 +142,11 @@ def fit(task: Task, mixing: float) -> Fit:
         for piece_sets in threads.map(train_without_fold, folds, rng.integers(2**63, size=members)):
             sets.append(piece_sets)
             task.progress("Training", len(sets), members)
-    # Parts by budgets by rows: each row's worst case under the set that never saw it, or else any.
-    unseen = np.full((len(parts), len(parts), len(bits.y)), -np.inf)
+    # Parts by rows: each row's score under the set that never saw it, or else any.
+    unseen = np.full((len(parts), len(bits.y)), -np.inf)
     for fold, piece_sets in zip(folds, sets, strict=True):
         scored = np.r_[np.flatnonzero(heavy), fold]
-        for at, level in np.ndindex(len(parts), len(parts)):
-            rows = scored[bits.y[scored] == 1][:TANGENT_ROWS] if level else scored
-            unseen[at, level, rows] = worst_case(parts[level].bits, piece_sets[at], rows).max(axis=1)
+        unseen[:, scored] = [each.scores(bits.X[scored]).max(axis=1) for each in piece_sets]
     offsets = share_false_positives(parts, unseen, task.fpr)
 
     saved = max(8, min(MAX_SAVED_PIECES, MAX_SAVED_WEIGHTS // bits.width))
@@ -131,10 +155,10 @@ def fit(task: Task, mixing: float) -> Fit:
     planes = []
     for at, part in enumerate(parts):
         most = max(1, saved * part.pieces // sum(each.pieces for each in parts))
-        weights, bias = tangents(part.bits, [piece_sets[at] for piece_sets in sets], rows, most)
+        weights, bias = tangents(bits.take(rows), [piece_sets[at] for piece_sets in sets], most)
         planes.append(PieceSet(weights, bias + offsets[at]))
     joined = PieceSet(*map(np.hstack, zip(*planes, strict=True)))
-    return Fit(bits.widened(joined.form()), (unseen[:, 0] + offsets[:, None]).max(axis=0)[bits.y == 0])
+    return Fit(bits.widened(joined.form()), (unseen + offsets[:, None]).max(axis=0)[bits.y == 0])
 
 
 def parts_for(task: Task, bits: Bits, pieces: int) -> list[PieceGroup]:
@@ -150,23 +174,27 @@ def parts_for(task: Task, bits: Bits, pieces: int) -> list[PieceGroup]:
     return parts
 
 
+def _margins(parts: list[PieceGroup]) -> Floats:
+    """Budgets by parts: the most that a budget takes from a part's scores. Above its own, anything."""
+    margins = np.outer([part.bits.budget for part in parts], [part.slope for part in parts])
+    return np.where(np.tri(len(parts), k=-1, dtype=bool), MAX_WEIGHT, margins)
+
+
 def share_false_positives(parts: list[PieceGroup], unseen: Floats, fpr: float) -> Floats:
     """An offset for each part's scores, by coordinate ascent on the rows held at every budget for `fpr`."""
     bits = parts[0].bits
     weights = np.ones(len(bits.y)) if bits.weights is None else bits.weights
-    scored = np.isfinite(unseen.min(axis=0))
-    benign, malicious = np.flatnonzero(scored[0] & (bits.y == 0)), np.flatnonzero(scored.all(axis=0))
+    benign, malicious = (np.flatnonzero(np.isfinite(unseen[0]) & (bits.y == label)) for label in (0, 1))
     worth = np.array([part.importance for part in parts])[:, malicious] * weights[malicious]
     # Detection counts as much as all the budgets together.
     worth[0] *= max(1, len(parts) - 1)
-    alarms, held = unseen[:, 0, benign], unseen[:, :, malicious]
+    alarms, held = unseen[:, benign], unseen[:, None, malicious] - _margins(parts).T[:, :, None]
 
     def value(offsets: Floats) -> float:
         scores = (alarms + offsets[:, None]).max(axis=0)
         cuts = [weighted_threshold(scores, weights[benign], min(fpr * k, 0.99)) for k in FPR_MULTIPLES]
-        return float(
-            (worth * np.searchsorted(np.sort(cuts), (held + offsets[:, None, None]).max(axis=0))).sum()
-        )
+        passed = np.searchsorted(np.sort(cuts), (held + offsets[:, None, None]).max(axis=0)) / len(cuts)
+        return float(np.average(passed, weights=worth) - OFFSET_PENALTY * offsets @ offsets)
 
     offsets = np.zeros(len(parts))
     for direction in 2 * list(np.eye(len(parts))):
@@ -177,21 +205,17 @@ def share_false_positives(parts: list[PieceGroup], unseen: Floats, fpr: float) -
 def train(parts: list[PieceGroup], rows: Ints, settings: PieceSettings, seed: int) -> list[PieceSet]:
     """One set of pieces, part by part, fitted on these rows."""
     rng = np.random.default_rng(seed)
-    attackers = [part.bits.take(rows) for part in parts]
-    bits = attackers[0]
-    sizes = np.array([part.pieces for part in parts])
-    budgets = np.array([attacker.budget for attacker in attackers])
-    # The kernel attacks the first pieces. The limits alone hold those of the parts that have no priced edit.
-    order = np.argsort(budgets == 0, kind="stable")
-    end = np.cumsum(sizes[order])[np.argsort(order)]
-    starts = [_initial_pieces(attackers[at], sizes[at], rng) for at in order]
-    weights, bias = map(np.hstack, zip(*starts, strict=True))
+    bits = parts[0].bits.take(rows)
+    starts = np.cumsum([0, *(part.pieces for part in parts)])
+    weights, bias = map(np.hstack, zip(*(_initial_pieces(bits, part, rng) for part in parts), strict=True))
     mildness = np.array([part.mildness for part in parts])
-    scales = settings.least_importance + (1 - settings.least_importance) * mildness
+    scales = settings.least_importance + (1 - settings.least_importance) * mildness**2
+    # Detection counts as much as all the budgets together.
+    scales[0] = max(1, scales[1:].sum())
     layout = descent.PartLayout(
-        first=end - sizes,
-        end=end,
-        limits=np.stack([attacker.limits(UNAFFORDABLE) for attacker in attackers], axis=2).astype(F32),
+        starts=starts,
+        margins=_margins(parts) + HANDOVER * (1 - np.eye(len(parts))),
+        limits=np.stack([part.limits for part in parts], axis=2).astype(F32),
         importance=(np.column_stack([part.importance[rows] for part in parts]) * scales).astype(F32),
         weight_decay=settings.weight_decay * mildness**2,
     )
@@ -207,74 +231,45 @@ def train(parts: list[PieceGroup], rows: Ints, settings: PieceSettings, seed: in
         noise=rng.random(2**18 + 3 + len(weights), F32),
         # The rate falls to zero over the second half.
         rates=settings.learning_rate * np.minimum(1, 2 * (1 - elapsed)),
-        strengths=(settings.strength * np.minimum(1, elapsed / WARM_UP)).astype(F32),
+        strengths=np.minimum(1, elapsed / WARM_UP).astype(F32),
     )
-    # The prices are those of the highest budget that buys only some edits.
-    inputs = _kernel_inputs(attackers[budgets.argmax()], np.repeat(budgets, sizes * (budgets > 0)))
-    descent.descend(*inputs, weights, bias, layout, schedule, F32(settings.temperature), settings.q)
-    return [PieceSet(weights[:, a:b], bias[a:b]) for a, b in zip(layout.first, end, strict=True)]
+    packed = descent.BinaryRows(
+        start=bits.X.indptr.astype(np.int64),
+        column=bits.X.indices.astype(np.uint32),
+        malicious=bits.y.astype(np.int64),
+    )
+    descent.descend(packed, weights, bias, layout, schedule, F32(settings.temperature), settings.q)
+    return [PieceSet(weights[:, a:b], bias[a:b]) for a, b in pairwise(starts)]
 
 
-def _initial_pieces(bits: Bits, pieces: int, rng: np.random.Generator) -> PieceSet:
+def _initial_pieces(bits: Bits, part: PieceGroup, rng: np.random.Generator) -> PieceSet:
     """Each piece as the plane half-way between the mean row and one k-means centre of the malicious rows."""
     rows = bits.X[rng.permutation(np.flatnonzero(bits.y))[:CLUSTERED_ROWS]]
-    centres = rows[np.arange(pieces) % rows.shape[0]].toarray().astype(float)
+    centres = rows[np.arange(part.pieces) % rows.shape[0]].toarray().astype(float)
     for _ in range(KMEANS_ROUNDS):
         nearest = (np.square(centres).sum(axis=1) - 2 * (rows @ centres.T)).argmin(axis=1)
         membership = sparse.eye_array(len(centres), format="csr")[nearest].T
         sizes = membership.sum(axis=1)[:, None]
         centres = np.where(sizes > 0, (membership @ rows).toarray() / np.maximum(sizes, 1), centres)
     mean = bits.X.mean(axis=0)
-    weights = np.clip(2 * (centres - mean) + 0.02 * rng.standard_normal(centres.shape), *bits.limits())
+    weights = np.clip(2 * (centres - mean) + 0.02 * rng.standard_normal(centres.shape), *part.limits)
     bias = -(weights * (centres + mean)).sum(axis=1) / 2
     return PieceSet(np.ascontiguousarray(weights.T, F32), bias.astype(F32))
 
 
-def _kernel_inputs(
-    bits: Bits, budgets: Floats
-) -> tuple[descent.BinaryRows, descent.EditPrices, descent.DescentBuffers]:
-    """`budgets` has one entry for each piece that is attacked."""
-    # The limits on the weights already leave nothing to gain from an edit that costs nothing.
-    add, remove = (
-        np.where((price > 0) & (price < np.inf), price, UNAFFORDABLE) for price in (bits.add, bits.remove)
-    )
-    # A few more additions than the budget buys, since a row may have some of the best already.
-    depth = int(min(bits.edits + 9, (add < UNAFFORDABLE).sum()))
-    rows = descent.BinaryRows(
-        start=bits.X.indptr.astype(np.int64),
-        column=bits.X.indices.astype(np.uint32),
-        malicious=bits.y.astype(np.int64),
-    )
-    prices = descent.EditPrices(
-        add.astype(F32), remove.astype(F32), (budgets * (1 + 1e-6)).astype(F32), depth
-    )
-    return rows, prices, descent.buffers_for(len(add), len(budgets), depth)
-
-
-def worst_case(bits: Bits, pieces: PieceSet, rows: Ints) -> Floats:
-    """Rows by pieces: about the least that the attacker can make of each score."""
-    # An edit that costs nothing is made wherever it helps.
-    least, most = (limit[:, None] for limit in bits.limits())
-    weights = np.ascontiguousarray(np.clip(pieces.weights, least, most), F32)
-    bias = (pieces.bias + np.minimum(pieces.weights - least, 0).sum(axis=0)).astype(F32)
-    budgets = np.full(len(bias) if bits.budget > 0 else 0, bits.budget)
-    return descent.worst_scores(*_kernel_inputs(bits, budgets), weights, bias, rows).astype(float)
-
-
-def tangents(bits: Bits, sets: list[PieceSet], rows: Ints, most: int) -> PieceSet:
-    """At most `most` planes under the mean of the sets' maxima, each touching it at a row's worst case."""
-    weights = np.zeros((len(bits.kept), len(rows)))
-    bias = np.zeros(len(rows))
+def tangents(bits: Bits, sets: list[PieceSet], most: int) -> PieceSet:
+    """At most `most` planes under the mean of the sets' maxima, each touching it at one of the rows."""
+    weights = np.zeros(bits.X.shape[::-1], F32)
+    bias = np.zeros(len(bits.y), F32)
     for piece_set in sets:
-        scores = worst_case(bits, piece_set, rows)
+        scores = piece_set.scores(bits.X)
         shares = np.exp((scores - scores.max(axis=1, keepdims=True)) / TANGENT_TEMPERATURE)
-        shares = np.where(shares > descent.MIN_PIECE_SHARE, shares, 0)
-        # A sparse product adds in one order, however many threads the linear algebra library has.
+        shares = np.where(shares > MIN_PIECE_SHARE, shares, 0)
         mix = sparse.csr_array(shares / shares.sum(axis=1, keepdims=True) / len(sets))
         weights += (mix @ piece_set.weights.T).T
         bias += mix @ piece_set.bias
-    urgency = 1.0 if bits.weights is None else bits.weights[rows]
-    chosen = _greedy_cover(worst_case(bits, PieceSet(weights, bias), rows), urgency, most)
+    urgency = 1.0 if bits.weights is None else bits.weights
+    chosen = _greedy_cover(PieceSet(weights, bias).scores(bits.X), urgency, most)
     return PieceSet(weights[:, chosen], bias[chosen])
 
 
@@ -294,7 +289,7 @@ METHODS = [
         "pieces",
         "maximum of linear scores",
         fit,
-        settings=({"mixing": 0.2}, {"mixing": 0.05}),
+        settings=({"mixing": 0.15}, {"mixing": 0.03}),
         suits=("binary",),
         competes=("binary",),
         rank=0,
