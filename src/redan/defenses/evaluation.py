@@ -31,7 +31,7 @@ NEIGHBOUR_ROWS = 200_000
 BUDGET_MULTIPLES = (0.2, 0.4, 1, 2, 5, 10)
 # The search's effort at costs that the detector was not trained for, and which only show the curve's shape.
 CURVE_EFFORT = 0.25
-# Beyond twice the lowest budget and the highest, costs get at most this many rows of the sample.
+# Other costs than those asked get, beyond twice the lowest, at most this many rows of the sample.
 CURVE_ROWS = 400
 # A row with more than this share of the malicious traffic is always audited.
 ALWAYS_AUDITED = 0.002
@@ -83,7 +83,8 @@ class HeldOutEvaluation:
         return cls(
             task,
             rules,
-            test,
+            # Both detectors are open already, so no audit needs to read the file again.
+            replace(test, reread=None),
             traffic,
             audited,
             heavy=np.isin(audited, malicious[is_heavy]),
@@ -115,9 +116,7 @@ class HeldOutEvaluation:
         task, test, sampled = self.task, self.test, self.sampled
         benign = np.flatnonzero(test.y == 0)
         task.progress(stage, 0, 2)
-        # The search with no limit prices most rows, and leaves few for the others.
-        costs = {*task.budgets, min(2 * task.budget, UNLIMITED), UNLIMITED}
-        lower, upper = self._bounds(detector, threshold, sorted(costs))
+        lower, upper = self._bounds(detector, threshold, self.budgets)
         task.progress(stage, 1, 2)
         moved, moved_threshold = at_fpr(detector, test.X[benign], task.fpr)
         # A proof still holds at a lower threshold, and an evasion at a higher one.
@@ -207,7 +206,7 @@ class HeldOutEvaluation:
 
     def _sample_at(self, cost: float) -> Bools:
         """The audited rows that stand for the distinct ones at this cost."""
-        return self.sampled if cost <= max(2 * self.task.budget, *self.task.budgets) else self.on_curve
+        return self.sampled if cost in self.task.budgets or cost <= 2 * self.task.budget else self.on_curve
 
     def _stands_for(self, sample: Bools) -> Floats:
         """The factor on each audited row's weight by which a sample and the heavy rows stand for all."""
@@ -223,23 +222,29 @@ class HeldOutEvaluation:
         lower: Floats | float = 0.0,
         upper: Floats | float = np.inf,
     ) -> tuple[Floats, Floats]:
-        """Bounds on each audited row's cost. Each budget, from the top, gets the rows still open."""
+        """Bounds on each audited row's cost. Each budget in turn gets the rows still open."""
         # The detector has been opened over the table's columns, which its own interface does not take.
         detector = replace(detector, ambiguities=(), public=None, training_rows=None)
         benign = np.flatnonzero(self.test.y == 0)
         lower, upper = np.full(len(self.audited), lower), np.full(len(self.audited), upper)
-        for budget in reversed(budgets):
+        # No limit comes first, then the budgets asked. A search prices the rows that it evades, which settles
+        # most of them at lower costs.
+        order = sorted(budgets, key=lambda cost: (cost < UNLIMITED, cost not in self.task.budgets, -cost))
+        for budget in order:
             wanted = self._sample_at(budget) | self.heavy
-            if len(rows := np.flatnonzero(wanted & (lower <= budget) & (upper > budget))):
-                effort = 1.0 if budget in self.task.budgets else CURVE_EFFORT
-                settings = AuditSettings(
-                    budget=budget, threshold=threshold, effort=effort, seed=self.task.seed
-                )
-                table = self.test.take(np.union1d(self.audited[rows], benign))
-                options = Options(jobs=self.task.jobs)
-                found = audit_table(detector, table, self.rules, settings, options, no_progress).rows
-                lower[rows] = np.fmax(lower[rows], found["lower"].to_numpy())
-                upper[rows] = np.fmin(upper[rows], found["upper"].to_numpy())
+            if not len(rows := np.flatnonzero(wanted & (lower <= budget) & (upper > budget))):
+                continue
+            effort = 1.0 if budget in self.task.budgets else CURVE_EFFORT
+            settings = AuditSettings(budget=budget, threshold=threshold, effort=effort, seed=self.task.seed)
+            table = self.test.take(np.union1d(self.audited[rows], benign))
+            # No limit allows the same edits however costs combine, and `max` is the quickest to search.
+            rules = self.rules.model_copy(update={"combine": "max"}) if budget >= UNLIMITED else self.rules
+            found = audit_table(detector, table, rules, settings, Options(jobs=self.task.jobs), no_progress)
+            least, most = (found.rows[end].to_numpy() for end in ("lower", "upper"))
+            if rules.combine != self.rules.combine:
+                # Its verdicts hold under the true rules, but not its prices.
+                least, most = np.where(least > budget, least, 0), np.where(most <= budget, budget, np.inf)
+            lower[rows], upper[rows] = np.fmax(lower[rows], least), np.fmin(upper[rows], most)
         return lower, upper
 
 
