@@ -28,6 +28,7 @@ from tests.support.outside_attacks import (
     addition_breaks,
     flow_columns,
     milp_breaks,
+    mimicry_breaks,
     padding_breaks,
     zeek_padding_breaks,
 )
@@ -39,7 +40,7 @@ ATTACKED_ROWS = 200
 FLOW = ["Dur", "TotPkts", "SrcBytes", "DstBytes", "TotBytes", "BytesPerSec", "PktsPerSec", "BytesPerPkt"]
 HEAD = (
     "| data | detector | detected | proven at each budget | range | undecided | far rows proven | "
-    "false positives as shipped | worst family, points | CPU seconds |\n|---|---|" + "--:|" * 8
+    "false positives as shipped | worst family (worst split) | CPU seconds |\n|---|---|" + "--:|" * 8
 )
 # Given the model, the held-out rows and the audit, whether it breaks each of these rows.
 Attack = Callable[[Any, Table, Any, np.ndarray], np.ndarray]
@@ -84,6 +85,10 @@ def on_cells(breaks: Callable[..., np.ndarray], **more: Any) -> Attack:
     return attack
 
 
+def mimic(rules: dict[str, Any]) -> Attack:
+    return lambda model, *more: on_cells(mimicry_breaks, names=model.names, rules=rules)(model, *more)
+
+
 def measure(
     name: str,
     table: Table,
@@ -93,6 +98,7 @@ def measure(
     attack: Attack | None = None,
     budgets: tuple[float, ...] = (BUDGET,),
     test: Table | None = None,
+    fpr: float = FPR,
 ) -> list[str]:
     """Print the mean of the splits, and for the default method the plain model's too. Returns notes."""
     sides: dict[str, list[list[float]]] = {"before": [], "after": []}
@@ -103,7 +109,7 @@ def measure(
             table,
             rules=rules,
             budget=budgets,
-            fpr=FPR,
+            fpr=fpr,
             method=method,
             test=test,
             refit=False,
@@ -119,13 +125,18 @@ def measure(
         pairs = [each["detected"] for each in record["families"] if each["rows"] >= 50 and each["held_out"]]
         losses.append(100 * min(now - was for was, now in pairs))
         chosen.append(model.recipe["kind"])
-        print(f"{name}, seed {seed}: {np.round(sides['after'][-1], 1)}", file=sys.stderr, flush=True)
+        latest = np.round([*sides["after"][-1], losses[-1], seconds[-1]], 1).tolist()
+        print(f"{name}, seed {seed}: {latest}", file=sys.stderr, flush=True)
         for budget in budgets if attack and seed == 0 else ():
-            notes.append(f"{name} at {budget:g}: {attacked(attack, model, table, rules, budget)}")
+            notes.append(f"{name} at {budget:g}: {attacked(attack, model, test or table, rules, budget)}")
     titles = {"before": "plain XGBoost", "after": method or f"**default** ({', '.join(sorted(set(chosen)))})"}
     for side in ("after",) if method else sides:
         detected, undecided, far, alarms, *proven = np.array(sides[side]).T
-        costs = f"{np.mean(losses):+.1f} | {np.median(seconds):.0f}" if side == "after" else " | "
+        costs = (
+            f"{np.mean(losses):+.1f} ({min(losses):+.1f}) | {np.median(seconds):.0f}"
+            if side == "after"
+            else " | "
+        )
         print(
             f"| {name} | {titles[side]} | {detected.mean():.1f}% | "
             f"{', '.join(f'{each.mean():.1f}%' for each in proven)} | "
@@ -221,14 +232,16 @@ def main() -> None:
         padding = on_cells(zeek_padding_breaks, names=table.names)
         notes += measure("TON_IoT", table, data / "ton-iot/rules.toml", splits, attack=padding, budgets=(20,))
     if "scaling" in args.parts:
-        notes.append(scaling("TON_IoT", read_table([ton_iot]), data / "ton-iot/rules.toml", 4_000))
+        notes.append(scaling("TON_IoT", read_table([ton_iot]), data / "ton-iot/rules.toml", 20_000))
     if "kronodroid" in args.parts:
         old, new = (read_table([data / f"kronodroid/{year}.csv.gz"]) for year in (2019, 2020))
-        measure("KronoDroid", old, kronodroid_rules(data / "kronodroid/rules.toml"), splits, test=new)
+        rules = kronodroid_rules(data / "kronodroid/rules.toml")
+        notes += measure("KronoDroid", old, rules, splits, attack=mimic(rules), test=new)
     if "url" in args.parts:
         table = read_table([data / "published/url/table.csv.gz"], Labels("status", ("phishing",)))
         rules = tomllib.loads((data / "published/url/rules.toml").read_text()) | {"combine": "l2"}
-        measure("URL, l2", table, rules, splits, budgets=(0.5,))
+        notes += measure("URL, l2", table, rules, splits, attack=mimic(rules), budgets=(0.5,))
+        measure("URL, l2, at 10%", table, rules, 1, budgets=(0.5,), fpr=0.1)
     if "baselines" in args.parts:
         others = {
             "Drebin-215, add-only": drebin,

@@ -78,3 +78,33 @@ def zeek_padding_breaks(score, threshold, rows, benign, budget, names, tries=1_0
         valid &= (padding[:, 0] == 0) | (seconds >= 1e-6)
         broken.append((score(edited[valid]) <= threshold).any())
     return np.array(broken, bool)
+
+
+def mimicry_breaks(score, threshold, rows, benign, budget, names, rules, tries=1_000):
+    """Move each row towards benign ones, and pad it, until the budget is spent. `rules` is a parsed file.
+
+    It reads entries by `names`, costs that are summed or `l2`, and formulas that are also Python.
+    """
+    entries = {name: entry for entry in rules["features"] for name in entry["names"]}
+
+    def column(key, default):
+        return np.array([entries.get(name, {}).get(key, default) for name in names])
+
+    allow, price, binary = column("allow", "none"), column("price", 0.0), column("binary", False)
+    whole, order = column("integer", False) | binary, 2 if rules.get("combine") == "l2" else 1
+    low, high = column("min", -np.inf), np.where(binary, 1, column("max", np.inf))
+    rng, broken = np.random.default_rng(0), []
+    for x in rows:
+        moves = benign[rng.integers(len(benign), size=tries)] - x
+        moves *= rng.random(moves.shape) < rng.random((tries, 1)) ** 2
+        moves *= (allow == "both") | ((allow == "increase") & (moves > 0))
+        # Half of the tries go past the benign row if they can afford to.
+        scale = budget / np.maximum(np.linalg.norm(moves * price, order, axis=1, keepdims=True), 1e-9)
+        moves *= np.minimum(scale * (1 - 1e-9), np.resize([1, np.inf], (tries, 1)))
+        edited = np.clip(x + np.where(whole, np.trunc(moves), moves), np.fmin(low, x), np.fmax(high, x))
+        cells = dict(zip(names, edited.T, strict=True))
+        for name, formula in rules.get("derived", {}).items():
+            cells[name][:] = eval(formula, {}, cells)
+        valid = np.all([np.ones(tries, bool), *(eval(c, {}, cells) for c in rules.get("constraints", ()))], 0)
+        broken.append((score(edited)[valid] <= threshold).any())
+    return np.array(broken, bool)
