@@ -21,7 +21,7 @@ HERE = Path(__file__).parent
 RUNS = json.loads((HERE / "runs.json").read_text())
 # These fit a model with scikit-learn, so under another version only the layout of their results is pinned.
 FITTING = {"demo", "train", "harden", "flow-filter"}
-# Hardening now weighs the repeats in its rows, which gives another model, so only its layout is pinned.
+# Hardening now weighs the repeats in its rows, which gives another model. A test of its own pins its values.
 REWEIGHED = {"harden"}
 FITTED_WITH = json.loads((HERE / "expected/demo/result.json").read_text())["versions"]["sklearn"]
 # The digest of a model file changes with any key that its header gains.
@@ -90,6 +90,19 @@ def test_a_command_gives_what_it_gave(name, run, in_inputs):
                 assert {key for key in old if not re.search(r"\.\d|\.edits", key)} <= set(new), path.name
     if same_values:
         assert figures((expected / "terminal.txt").read_text("utf-8")) - figures(said) == Counter(), said
+
+
+def test_harden_gives_what_it_gave_where_each_distinct_row_counts_once(run, in_inputs):
+    apps = pl.read_csv("apps.csv")
+    apps.with_columns(once=1 / pl.len().over(apps.columns)).write_csv("apps.csv")
+    status, said = run(f"redan {RUNS['harden']} --weight once")
+    assert status == 0, said
+    expected = HERE / "expected/harden"
+    assert differences(read(expected / "model.redan"), read(Path("out/model.redan"))) == {}
+    old, new = (json.loads((folder / "result.json").read_text()) for folder in (expected, Path("out")))
+    # The curve now goes on to any cost. The plain model depends on XGBoost's version.
+    new["after"]["proven"] = new["after"]["proven"][: len(old["budgets"])]
+    assert differences(*(leaves([record["after"], record["trials"]]) for record in (old, new))) == {}
 
 
 @pytest.mark.parametrize("name", ["predict", "protect", "audit-linear", "compare", "harden", "bitflip"])
