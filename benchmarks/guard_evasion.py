@@ -27,7 +27,7 @@ from benchmarks.support.guard_attacks import APPS, FLOW, PAPER, Attack, Fresh, L
 from redan.attacks.meter import Grant
 from redan.core.arrays import to_dense
 from redan.data import Labels, read_table
-from redan.defenses.choice import Candidate, build, conformal_threshold, reserve
+from redan.defenses.choice import Candidate, build, conformal_threshold
 from redan.defenses.methods import method_named
 from redan.defenses.pools.cuts import recut
 from redan.defenses.pools.members import MemberTrainer
@@ -99,13 +99,13 @@ def world_of(table: Any, threat: Any, seed: int, victims: int, settings: GuardSe
 
 
 def plain(world: World) -> Detector:
-    (rest, reserved), table = reserve(world.task), world.task.table
+    (rest, reserved), table = world.task.reserved, world.task.table
     detector = as_detector(XGBClassifier(n_jobs=1).fit(table.X[rest], table.y[rest]))
     return replace(detector, threshold=conformal_threshold(detector.score(table.X[reserved]), FPR))
 
 
 def published(world: World) -> Iterator[tuple[str, Detector]]:
-    rest, reserved = reserve(world.task)
+    rest, reserved = world.task.reserved
     shop = MemberTrainer(replace(world.task, table=world.task.table.take(rest)), FPR)
     for name in EVALUATED:
         lowered = shop.bits.widened(RECIPES[name][1](shop))

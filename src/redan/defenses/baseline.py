@@ -10,11 +10,11 @@ from redan.core.errors import InputError
 from redan.core.stats import threshold_at_fpr
 from redan.core.text import plural
 from redan.defenses.attacker import margins
-from redan.defenses.choice import Candidate, reserve, threshold_for, trial_of
+from redan.defenses.choice import Candidate, threshold_for, trial_of
 from redan.defenses.columns import HardeningColumns
 from redan.defenses.like import TrainingRecipe, recipe_of
 from redan.defenses.record import MAX_FAMILY_LOSS, PROTECTED_ROWS
-from redan.defenses.task import Task
+from redan.defenses.task import FPR_MULTIPLES, Task
 from redan.models.detector import Detector
 from redan.models.forms import Lowered
 from redan.models.saved import Model
@@ -46,7 +46,7 @@ class Baseline:
 def baseline(task: Task, columns: HardeningColumns, like: object, held: Ints) -> Baseline:
     """The user's model `like` if it can be judged on the rows `held`, and otherwise a stand-in."""
     detector, caveat = columns.users_model, None
-    fitting, calibration = reserve(task)
+    fitting, calibration = task.reserved
     if detector is None:
         detector = plain_model(task.take(fitting), TrainingRecipe()).detector()
         caveat = (
@@ -111,7 +111,10 @@ def family_emphasis(
 
     def detected(lowered: Lowered) -> Floats:
         scores = margins(lowered, task.table.X)
-        flagged = scores > threshold_at_fpr(scores[unseen & (y == 0)], task.fpr)
+        rates = np.minimum(task.fpr * FPR_MULTIPLES, 0.99)
+        flagged = np.mean(
+            [scores > threshold_at_fpr(scores[unseen & (y == 0)], rate) for rate in rates], axis=0
+        )
         return np.array([traffic.family_shares(flagged, part) for part in (counted, unseen)])
 
     emphasis: dict[str, float] = {}

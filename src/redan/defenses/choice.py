@@ -11,11 +11,12 @@ import numpy as np
 from redan.core.arrays import Floats, Ints, Matrix
 from redan.core.errors import InputError
 from redan.core.progress import no_progress
-from redan.core.stats import fewest_benign, threshold_at_fpr
+from redan.core.stats import threshold_at_fpr
+from redan.data import TIME
 from redan.defenses.attacker import margins, search
 from redan.defenses.pools.cuts import recut
 from redan.defenses.record import MethodTrial
-from redan.defenses.task import HEAVY_SHARE, Method, Task
+from redan.defenses.task import HEAVY_PART, HEAVY_SHARE, RESERVED_SHARES, Fit, Method, Task
 from redan.models.forms import Link, Lowered, Step
 from redan.training.splits import labels_of, split
 from redan.training.traffic import weighted_threshold
@@ -27,8 +28,8 @@ TRIAL_EFFORT = 0.1
 # What a less preferred candidate must gain in detected plus proven share, beyond twice the standard error.
 # A few benign rows place each trial's threshold, and luck there moves both shares.
 MIN_GAIN = 0.02
-# A benign row with more than this part of the false positives that are allowed is too heavy to calibrate on.
-HEAVY_PART = 0.2
+# Where benign rows are few, a quick method learns them all, and this many more fits set its threshold.
+FOLDS = 4
 # Keeps a product such as 0.01 * 300 from rounding to the wrong side of a whole number.
 _ROUNDING = 1e-9
 
@@ -122,18 +123,42 @@ def trial_of(task: Task) -> tuple[Task, Ints]:
 
 def build(task: Task, candidate: Candidate) -> Lowered:
     """The fitted model, with scores from 0 to 1 and its threshold at 0.5."""
-    if candidate.method.cross_fits:
-        fit = candidate.method.fit(task, **candidate.settings)
-        calibration: Ints = np.flatnonzero(labels_of(task.table) == 0)
+    method, calibration = candidate.method, calibration_rows(task, candidate.method)
+
+    def fit_without(rows: Ints) -> Fit:
+        return method.fit(task.take(np.setdiff1d(np.arange(len(task.table)), rows)), **candidate.settings)
+
+    if method.cross_fits:
+        fit = method.fit(task, **candidate.settings)
         unseen = np.asarray(fit.unseen)  # Out-of-fold margins.
+    elif _uses_folds(task, method):
+        fit, unseen = method.fit(task, **candidate.settings), np.empty(len(calibration))
+        for fold in range(FOLDS):
+            rows = calibration[fold::FOLDS]
+            unseen[fold::FOLDS] = margins(fit_without(rows).lowered, task.table.X[rows])
     else:
-        fitting, calibration = reserve(task)
-        fit = candidate.method.fit(task.take(fitting), **candidate.settings)
-        if candidate.method.pooled:
+        fit = fit_without(calibration)
+        if method.pooled:
             return recut(fit.lowered, task.table.X[calibration], task.fpr)
         unseen = margins(fit.lowered, task.table.X[calibration])
     cut = threshold_for(task, calibration, unseen, partial(margins, fit.lowered))
     return replace(fit.lowered, link=Link((Step("sigmoid", scale=1.0, shift=-_clear_of_ties(cut)),)))
+
+
+def calibration_rows(task: Task, method: Method) -> Ints:
+    """The benign rows that set the threshold of a method's model."""
+    benign = labels_of(task.table) == 0
+    if method.cross_fits:
+        return np.flatnonzero(benign)
+    if _uses_folds(task, method):
+        return np.flatnonzero(benign & ~task.is_heavy(HEAVY_PART * task.fpr))
+    return task.reserved[1]
+
+
+def _uses_folds(task: Task, method: Method) -> bool:
+    """Whether benign rows are too few to spare. Where they have times, only the latest show drift."""
+    has_times = task.table.side is not None and TIME in task.table.side.columns
+    return method.is_quick and task.reserved_share > RESERVED_SHARES[0] and not has_times
 
 
 def threshold_for(task: Task, calibration: Ints, unseen: Floats, score: Callable[[Matrix], Floats]) -> float:
@@ -148,19 +173,6 @@ def threshold_for(task: Task, calibration: Ints, unseen: Floats, score: Callable
         if (light := ~task.is_heavy(HEAVY_PART * task.fpr)[calibration]).any():
             cuts.append(weighted_threshold(unseen[light], weights[calibration[light]], task.fpr))
     return max(cuts)
-
-
-def reserve(task: Task) -> tuple[Ints, Ints]:
-    """The rows to fit on, and benign calibration rows for the threshold: the latest, if rows have times."""
-    y = labels_of(task.table)
-    fewest = fewest_benign(task.fpr)
-    # Enough for about five rows above the threshold, within a fifth to a half of the benign rows.
-    share = float(np.clip(5 * fewest / (y == 0).sum(), 0.2, 0.5))
-    held = split(task.visible_table, share, task.seed + 1).test
-    calibration = held[(y[held] == 0) & ~task.is_heavy(HEAVY_PART * task.fpr)[held]]
-    if len(calibration) < fewest:
-        calibration = np.sort(np.random.default_rng(task.seed).permutation(np.flatnonzero(y == 0))[:fewest])
-    return np.setdiff1d(np.arange(len(y)), calibration), calibration
 
 
 def conformal_threshold(unseen: Floats, fpr: float) -> float:

@@ -20,7 +20,7 @@ from redan.core.stats import fewest_benign
 from redan.core.text import plural
 from redan.data import Table
 from redan.defenses.baseline import baseline, family_emphasis
-from redan.defenses.choice import Candidate, build, choose, fpr_interval, reserve
+from redan.defenses.choice import Candidate, build, calibration_rows, choose, fpr_interval
 from redan.defenses.columns import HardeningColumns, columns_for_data, columns_like
 from redan.defenses.evaluation import HeldOutEvaluation
 from redan.defenses.export import check_format, export_bytes, exporter_for
@@ -178,7 +178,7 @@ def harden_table(
     evaluation = HeldOutEvaluation.of(task, columns.rules, table.take(held_out), traffic)
     was = evaluation.judge(before.detector, before.threshold, "Auditing the plain model")
     now = evaluation.judge(over_table(model), THRESHOLD, "Auditing the hardened model")
-    threshold_rows = task.table.counts[0] if chosen.method.cross_fits else len(reserve(task)[1])
+    threshold_rows = len(calibration_rows(task, chosen.method))
     record: HardeningRecord = {
         "budget": task.budget,
         "asked": list(task.budgets),
