@@ -39,6 +39,8 @@ _RESTART_SHARE = 0.8
 _ATTACK_STEPS = 30
 # The first step of an attack from the unedited row, and from a bound's minimiser, as shares of the radius.
 _FAR, _NEAR = 3.0, 0.5
+# The same for each further attack on a stubborn row, which goes on from the best evasion so far.
+_STUBBORN_ATTACKS = (_FAR, 1.0, 1.0, 1.0, 1.0)
 _ASCENT_STEPS = 12
 # A subproblem that cannot be split gets this many more tries, with longer and finer ascents.
 _RETRIES = 4
@@ -119,7 +121,10 @@ class UnitRowSearch:
             return False
         self._is_stubborn = True
         self.ws.point[:] = self.inputs["old"]
-        self._attack(_FAR)
+        for length in _STUBBORN_ATTACKS:
+            self._attack(length)
+            if self.progress["sure_cost"] < np.inf:
+                self.ws.point[:] = self.ws.best[0]
         self.progress["has_planes"] = self.graph.exponent == 1
         return self.graph.exponent == 1
 
