@@ -17,6 +17,8 @@ from redan.search.sequence import SearchSequence
 _FEW_COLUMNS = 6
 # The same where they pass through curves such as log1p, which only splitting their ranges straightens.
 _FEW_CURVED_COLUMNS = 10
+# The share of the effort for a search that is run for its attack alone.
+_ATTACK_EFFORT = 0.02
 
 
 def plan(problem: Problem) -> Search:
@@ -79,8 +81,16 @@ def _numeric_search(problem: Problem) -> Search:
     if problem.lowered is not None and has_linear_leaves(problem.lowered.form):
         return EnvelopeSearch(problem, plan)
     if kernel_boxes.suits(problem.lowered):
-        return SearchSequence(problem, kernel_boxes.KernelSearch(problem), _bounding_search)
+        return _kernel_search(problem, kernel_boxes.KernelSearch(problem))
     return _bounding_search(problem)
+
+
+def _kernel_search(problem: Problem, first: Search) -> Search:
+    """Under a sum of costs or on few columns, the machine as a network adds little but its attack."""
+    if problem.threat.combine != "sum" and problem.threat.free.sum() > _FEW_CURVED_COLUMNS:
+        return SearchSequence(problem, first, _bounding_search)
+    first = SearchSequence(problem, first, _bounding_search, only_failures=True)
+    return SearchSequence(replace(problem, effort=problem.effort * _ATTACK_EFFORT), first, _bounding_search)
 
 
 def _bounding_search(problem: Problem) -> Search:
