@@ -36,7 +36,8 @@ _CUT = 0.499
 
 
 def suits(lowered: Lowered | None) -> bool:
-    return lowered is not None and isinstance(lowered.form, Kernel)
+    form = lowered and lowered.form
+    return isinstance(form, Kernel) and bool((form.likeness.square <= 0).all())
 
 
 class KernelSearch:
