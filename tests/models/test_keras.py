@@ -1,3 +1,5 @@
+import importlib
+
 import keras
 import numpy as np
 import pytest
@@ -51,6 +53,18 @@ def test_its_own_files_open_only_when_trusted(suffix, tmp_path):
     with pytest.raises(InputError, match=r"onnx.*--trust-pickle"):
         as_detector(path)
     assert_faithful(as_detector(path, Options(trust_pickle=True)), X, model.predict(X, verbose=0)[:, 0])
+
+
+def test_a_missing_backend_is_named(tmp_path, monkeypatch):
+    def without_backend(name, package=None, real=importlib.import_module):
+        if name == "keras":
+            raise ModuleNotFoundError("No module named 'tensorflow'")
+        return real(name, package)
+
+    network(layers.Dense(1, "sigmoid")).save(tmp_path / "model.keras")
+    monkeypatch.setattr(importlib, "import_module", without_backend)
+    with pytest.raises(InputError, match=r"tensorflow.*KERAS_BACKEND"):
+        as_detector(tmp_path / "model.keras", Options(trust_pickle=True))
 
 
 def test_an_audit_agrees_with_brute_force():

@@ -94,7 +94,12 @@ def best_value(
     too_dear = max(-above, below) <= (0.0 if graph.exponent == 2 else multiplier * node.price)
     if span.low > span.high or (span.stays and too_dear and not node.count):
         return node.old, 0.0, 0.0
-    return _best_on_pieces(node, span, ws.lines[j], (above, below), multiplier, graph.exponent)
+    if node.count or above != below:
+        return _best_on_pieces(node, span, ws.lines[j], (above, below), multiplier, graph.exponent)
+    value, cost, term = _best_between(
+        node, span.low, span.high, above, node.curvature, multiplier, graph.exponent
+    )
+    return (node.old, 0.0, 0.0) if span.stays and term + multiplier * cost >= 0 else (value, cost, term)
 
 
 @helper
@@ -203,7 +208,8 @@ def input_step(graph: Graph, ws: UnitWorkspace, spans: Records, side: float, pre
         cheap, dear = ws.trials[within, j], ws.trials[over, j]
         ws.values[j] = cheap.value + share * (dear.value - cheap.value)
         ws.trials[0, j].cost = cheap.cost + share * (dear.cost - cheap.cost)
-        old = ws.nodes[j].old
-        ws.moves[2 * j] = (1 - share) * max(cheap.value - old, 0.0) + share * max(dear.value - old, 0.0)
-        ws.moves[2 * j + 1] = ws.moves[2 * j] - (ws.values[j] - old)
+        if progress.has_planes:
+            old = ws.nodes[j].old
+            ws.moves[2 * j] = (1 - share) * max(cheap.value - old, 0.0) + share * max(dear.value - old, 0.0)
+            ws.moves[2 * j + 1] = ws.moves[2 * j] - (ws.values[j] - old)
     return bound

@@ -1,6 +1,7 @@
 """The adapter for Keras 3 models, which Keras scores and which are lowered by way of ONNX."""
 
 import contextlib
+import importlib.util
 import shutil
 import tempfile
 import threading
@@ -57,7 +58,15 @@ def open_file(path: Path, options: Options) -> Detector:
             f"Cannot open {path} safely: loading a Keras file can run code from it. Export the model with "
             "model.export('detector.onnx', format='onnx') instead, or pass --trust-pickle if you made it."
         )
-    keras = require("keras", "A Keras model")
+    try:
+        keras = require("keras", "A Keras model")
+    except InputError as error:
+        if importlib.util.find_spec("keras") is None:
+            raise
+        raise InputError(
+            f"Keras cannot load its backend: {first_line(error.__cause__ or error)}. Install it, or name one "
+            "that is installed, as with KERAS_BACKEND=torch."
+        ) from error
     try:
         # Keras goes by a file's name.
         with tempfile.TemporaryDirectory() as folder:
