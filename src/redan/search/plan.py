@@ -127,7 +127,8 @@ def _network_search(problem: Problem, form: Dense | Linear) -> Search:
     if moving <= _FEW_COLUMNS and is_curved:
         # Where few columns drive such formulas, only splitting those columns makes the bounds meet.
         return BoxSearch(problem)
-    if moving <= (_FEW_CURVED_COLUMNS if is_curved else _FEW_COLUMNS) or exact:
+    has_logs = isinstance(form, Dense) and any("log" in layer.names for layer in form.layers)
+    if moving <= (_FEW_CURVED_COLUMNS if is_curved or has_logs else _FEW_COLUMNS) or exact:
         return SearchSequence(problem, BoxSearch(problem), UnitSearch)
     units = UnitSearch(problem)
     return SearchSequence(problem, units, BoxSearch, only_failures=units.covers_rules)
