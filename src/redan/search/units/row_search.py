@@ -81,6 +81,7 @@ class UnitRowSearch:
         # The cost up to which the derived columns are described.
         self._covered = UNLIMITED
         self._is_stubborn = False
+        self._unsure: list[Floats] = []
         self._program: solver.LinearProgram | None = None
         self._limit = problem.budget * COST_MARGIN + 1e-300
 
@@ -140,7 +141,9 @@ class UnitRowSearch:
         if self.packed.rules.nonlinear or self.packed.chains:
             self._covered = min(cap / (1 - 2 * WIDE_GAP), self._limit)
             self.packed.cover(self.row, self.ws, self._covered)
-            # A point that only may pass was judged by coarser tables.
+            # A point that only may pass was judged by coarser tables. The model itself is asked about it.
+            if self.progress["cheapest"] < self.progress["sure_cost"]:
+                self._unsure.append(self.ws.best[1].copy())
             self.progress["cheapest"] = self.progress["sure_cost"]
 
     def _cap(self, most: float, gap: float) -> float:
@@ -211,13 +214,13 @@ class UnitRowSearch:
         return True
 
     def points(self) -> list[Floats]:
-        """The cheapest point that surely passes, and a cheaper one that only the model itself can decide."""
+        """The cheapest point that surely passes, and cheaper ones that only the model itself can decide."""
         progress, best = self.progress, self.ws.best
         if progress["sure_cost"] < np.inf:
             trim(self.graph, self.ws)
         sure = progress["sure_cost"]
         worth_asking = progress["cheapest"] < sure * (1 - _SHORTENING if sure <= self.problem.budget else 1)
-        points = [best[1].copy()] if worth_asking else []
+        points = [*self._unsure, best[1].copy()] if worth_asking else [*self._unsure]
         if progress["sure_cost"] < np.inf:
             self._shorten_decimals()
             points.append(best[0].copy())
