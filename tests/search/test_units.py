@@ -21,7 +21,7 @@ from redan.rules.edits import Proposals
 from redan.rules.expressions import Expression
 from redan.rules.threat import UNLIMITED
 from redan.search.plan import plan
-from redan.search.problem import Problem
+from redan.search.problem import Problem, common_unit
 from redan.search.stage_formulas import rounded, widened
 from redan.search.units.search import UnitSearch
 
@@ -308,3 +308,19 @@ def test_a_proof_covers_the_rounding_of_a_curve_whose_input_stays(entry):
     lowered = Lowered(Linear(Layer(np.array([[0.0], [1.0], [1.0]]), np.zeros(1))))
     lower, _ = bounds(Problem(threat, lowered.score, lowered, 0.0, 1.0), np.array([[0.5, 0.0, 0.5]]))
     assert 0.2 < lower[0] <= 0.25
+
+
+@pytest.mark.parametrize(
+    ("prices", "unit"),
+    [
+        ([0, 2, 3], 1),
+        ([0.37, 1], 0.01),
+        ([1 / 3, 0.5], 1 / 6),
+        ([1, 2**0.5], 0),
+        ([1e-9, 1], 0),
+        ([1, np.inf], 0),
+        ([0], 0),
+    ],
+)
+def test_the_common_unit_of_prices(prices, unit):
+    assert common_unit(np.array(prices, float)) == pytest.approx(unit, rel=1e-14, abs=0)

@@ -1,7 +1,9 @@
 """The interface of every search: its problem, and the bounds and proposals that it returns."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Protocol
 
 import numpy as np
@@ -10,6 +12,9 @@ from redan.core.arrays import Bools, Floats, Ints, Matrix
 from redan.models.forms import Lowered
 from redan.rules.edits import Proposals, apply
 from redan.rules.threat import COST_MARGIN, Threat, settle
+
+# Beyond this many units in one price, rounding could hide that it is no whole number of them.
+_MAX_UNITS = 10**6
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,20 @@ def reported_bounds(proven: Floats, budget: float) -> Floats:
     """`Findings.lower`, from costs up to which nothing passes. Those may be negative, or past the budget."""
     beyond_budget = max(float(settle(budget * COST_MARGIN).item()), 1e-300)
     return np.where(proven >= budget * COST_MARGIN, beyond_budget, settle(np.maximum(proven, 0)))
+
+
+def common_unit(prices: Floats) -> float:
+    """The greatest common divisor of the prices, or 0 if none is found. Every cost is a multiple of it."""
+    distinct = np.unique(prices[prices > 0]).tolist()
+    if not distinct or distinct[-1] >= _MAX_UNITS * distinct[0]:
+        return 0.0
+    parts = 1
+    for ratio in (price / distinct[0] for price in distinct):
+        fraction = Fraction(ratio).limit_denominator(_MAX_UNITS)
+        parts = math.lcm(parts, fraction.denominator)
+        if parts * ratio >= _MAX_UNITS or not math.isclose(fraction, ratio, rel_tol=1e-14):
+            return 0.0
+    return float(distinct[0] / parts)
 
 
 class Search(Protocol):

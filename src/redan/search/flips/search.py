@@ -5,7 +5,6 @@ margin as passing, which makes its lower bound a proof. Where the model itself t
 was found, the row is searched again for one that surely passes.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -22,14 +21,10 @@ from redan.search.flips.constraints import Inequalities
 from redan.search.flips.engine import BUDGET_ROUNDING, FlipBatch, solve_rows, solve_rows_allocating
 from redan.search.flips.hooks import FlipRules, PreparedForm, new_node
 from redan.search.flips.missing import FilledRows, fill_missing
-from redan.search.problem import Findings, Problem
+from redan.search.problem import Findings, Problem, common_unit
 
 # An evasion beyond the budget is followed up to this many flips.
 _FAR_FLIPS = 128
-# The cheapest price is tried whole, and cut into this many parts: 2,520 is divisible by 1 to 10.
-_UNIT_DIVISORS = (1, 2520, 2520 * 100)
-# Beyond this many units in one price, rounding could hide that it is no whole number of them.
-_MAX_UNITS = 1e6
 
 
 def prepare(form: Form, rules: FlipRules) -> PreparedForm:
@@ -211,15 +206,3 @@ def _store_locked_cells(cells: Matrix, locked: Matrix) -> tuple[Matrix, Bools]:
     both = (cells.astype(np.complex128) + 1j * locked).sorted_indices()
     values = sparse.csr_array((both.data.real.copy(), both.indices, both.indptr), both.shape)
     return values, both.data.imag > 0
-
-
-def common_unit(prices: Floats) -> float:
-    """The greatest common divisor of the prices, or 0 if none is found. Every cost is a multiple of it."""
-    distinct = np.unique(prices[prices > 0])
-    if not len(distinct):
-        return 0.0
-    for divisor in _UNIT_DIVISORS:
-        units = distinct / distinct[0] * divisor
-        if units[-1] < _MAX_UNITS and np.allclose(units, np.rint(units), rtol=1e-14, atol=0):
-            return float(distinct[0] * math.gcd(*np.rint(units).astype(int).tolist()) / divisor)
-    return 0.0

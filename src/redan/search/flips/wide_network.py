@@ -21,8 +21,8 @@ from redan.models.forms import Dense, Lowered
 from redan.rules.edits import Proposals, apply
 from redan.rules.threat import COST_MARGIN
 from redan.search.flips.first_layer import HEAD_COLUMNS
-from redan.search.flips.search import FlipSearch, common_unit
-from redan.search.problem import Findings, Problem
+from redan.search.flips.search import FlipSearch
+from redan.search.problem import Findings, Problem, common_unit
 
 # The share of a row's effort that looks for an evasion in the head, before the bound is tried.
 _FIRST_EFFORT = 0.01

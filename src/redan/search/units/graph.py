@@ -16,7 +16,7 @@ from redan.rules.edits import broken
 from redan.search.boxes.program import CompiledRules
 from redan.search.boxes.reach import reachable_intervals
 from redan.search.boxes.registers import Records
-from redan.search.problem import Problem
+from redan.search.problem import Problem, common_unit
 from redan.search.units.chains import find_chains
 from redan.search.units.curves import PIECES, Formulas, Ramps
 from redan.search.units.linear_rules import LinearRules
@@ -95,6 +95,8 @@ class PackedGraph:
             np.intersect1d([*used, *curves.values()], np.flatnonzero(free)), self.loose
         ).astype(np.int64)
         self.free = free[self.columns]
+        prices = np.append(threat.price[self.columns], threat.flat_price[self.columns])
+        self.unit = common_unit(prices) if threat.combine == "sum" and self.free.all() else 0.0
         # The columns that the first layer reads as nodes: the inputs, and then the curves of formulas.
         self._moving = np.array([*self.columns, *curves], np.int64)
 

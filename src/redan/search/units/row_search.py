@@ -10,7 +10,6 @@ import numpy as np
 
 from redan.core.arrays import Floats
 from redan.rules.threat import COST_MARGIN, UNLIMITED
-from redan.search.boxes.registers import Records
 from redan.search.problem import Problem
 from redan.search.units import solver
 from redan.search.units.attack import descend, trim
@@ -52,16 +51,6 @@ _SOLVER_TOLERANCE = 1e-6
 _LARGE_COST = 1e3
 
 
-def _cost_unit(inputs: Records) -> float:
-    """A number of which every sum of the inputs' costs is a whole multiple, or 0."""
-    whole = inputs["integer"] & (inputs["old"] % 1 == 0)
-    millionths = np.concatenate([inputs["price"], inputs["flat_price"]]) * 1e6
-    exact = (np.abs(millionths - millionths.round()) <= 1e-15 * millionths).all() and millionths.max() < 1e15
-    if not exact or not (whole | (inputs["price"] == 0)).all():
-        return 0.0
-    return float(np.gcd.reduce(millionths.round().astype(np.int64))) / 1e6
-
-
 class UnitRowSearch:
     """The search of the row that is loaded in `ws`, under these `limits` on the constraints' sums."""
 
@@ -75,7 +64,9 @@ class UnitRowSearch:
         self.progress = ws.progress[0]
         self.progress["pass_margin"], self.progress["flag_margin"] = packed.cuts
         self.progress["sure_cost"] = self.progress["cheapest"] = np.inf
-        self._unit = _cost_unit(self.inputs) if self.graph.exponent == 1 and packed.free.all() else 0.0
+        # Every cost is a multiple of this, unless it is 0.
+        is_whole = self.inputs["integer"] & (self.inputs["old"] % 1 == 0)
+        self._unit = packed.unit if (is_whole | (self.inputs["price"] == 0)).all() else 0.0
         # Nothing that costs at most this passes.
         self._proven = -1.0
         # The cost up to which the derived columns are described.
