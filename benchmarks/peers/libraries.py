@@ -16,7 +16,16 @@ IDENTIFIERS = ["id", "Flow ID", "Src IP", "Src Port", "Dst IP", "Dst Port", "Tim
 
 
 def read(path: Any) -> tuple[pd.DataFrame, Any]:
-    frame = pd.read_csv(path)
+    if Path(path).suffix == ".arff":
+        from scipy.io import arff
+
+        frame = pd.DataFrame(arff.loadarff(path)[0])
+    elif Path(path).suffix == ".xlsx":
+        import polars as pl
+
+        frame = pl.read_excel(path, infer_schema_length=None).to_pandas()
+    else:
+        frame = pd.read_csv(path)
     y = frame.pop("class") if "class" in frame else frame.pop("Label") != "BENIGN"
     return frame.drop(columns=IDENTIFIERS, errors="ignore"), y.to_numpy(int)
 

@@ -63,6 +63,11 @@ def predict(source: str, name: str, rows: int) -> Iterator[Way]:
     yield command("predict", *files, "--out", "out.csv", peer=[*PLAIN, "predict", *files, "out.csv"])
 
 
+def predict_converted(suffix: str, rows: int) -> Iterator[Way]:
+    files = model("histogram.skops"), input_files.converted(rows, suffix)
+    yield command("predict", *files, "--out", "out.csv", peer=[*PLAIN, "predict", *files, "out.csv"])
+
+
 def predict_own(source: str, kind: str, rows: int) -> Iterator[Way]:
     """A model of `redan train`, beside its library's, fitted on the same rows."""
     path, X, (seen, y) = model(f"{source}.redan"), frame(source, rows)[0], frame(source)
@@ -87,6 +92,19 @@ def audit(source: str, name: str, rows: int, **options: Any) -> Iterator[Way]:
     )
     peer = PEERS[name](files[0], *frame(source, rows)) if name in PEERS else ()
     yield python(lambda: redan.audit(*files, **options), *peer)
+
+
+def audit_tokens(rows: int) -> Iterator[Way]:
+    from sklearn.feature_extraction.text import TfidfVectorizer
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+
+    pipeline = make_pipeline(TfidfVectorizer(), LogisticRegression()).fit(*input_files.documents())
+    yield python(partial(redan.audit, pipeline, *input_files.documents(rows)))
+
+
+def gate(rows: int) -> Iterator[Way]:
+    return audit("apps", "lightgbm.txt", rows, threshold=0.5, baseline=input_files.run("lightgbm.txt", rows))
 
 
 def _milp(path: Path, X: Any, y: Any) -> tuple[Any, ...]:
@@ -186,6 +204,20 @@ def watch(flows: int) -> Iterator[Way]:
     yield python(lambda: list(Watcher(path).read(log)), *peer)
 
 
+def watch_model(rows: int) -> Iterator[Way]:
+    files = model("iot.redan"), data("iot", rows)
+    yield command("watch", *files)
+    yield python(lambda: redan.watch(*files))
+
+
+def watch_digest(flows: int) -> Iterator[Way]:
+    """With the manual's settings: home networks, a digest and Elastic Common Schema."""
+    files = model("scan.redan"), input_files.log(flows)
+    settings = Path(__file__).parents[2] / "docs/examples/watch.toml"
+    yield command("watch", *files, "--settings", settings)
+    yield python(lambda: redan.watch(*files, settings=settings))
+
+
 @contextmanager
 def _served() -> Iterator[Any]:
     with running([*SERVE, model("xgboost.json"), "--rate", 0], Path("serve.log"), quiet=True) as (_, client):
@@ -240,12 +272,17 @@ JOBS: dict[str, tuple[int, str, Callable[[int], Iterator[Way]]]] = {
     "predict CatBoost, CICIDS2017": (20_000, "rows", partial(predict, "flows", "catboost.cbm")),
     "predict Redan's LightGBM, DefenseDroid": (1_000, "rows", partial(predict_own, "apps", "lightgbm")),
     "predict Redan's forest, CICIDS2017": (20_000, "rows", partial(predict_own, "flows", "forest")),
+    "predict from ARFF": (5_000, "rows", partial(predict_converted, "arff")),
+    "predict from Excel": (1_000, "rows", partial(predict_converted, "xlsx")),
     "rules, CICIDS2017": (20_000, "rows", rules),
     "audit LightGBM, DefenseDroid": (1_000, "rows", partial(audit, "apps", "lightgbm.txt")),
     "audit ExtraTrees, DefenseDroid": (100, "rows", partial(audit, "apps", "extra-trees.skops")),
     "audit a torch network, DefenseDroid": (100, "rows", partial(audit, "apps", "torch.pt2")),
     "audit CatBoost, CICIDS2017": (100, "rows", partial(audit, "flows", "catboost.cbm")),
     "audit HistGradientBoosting, CICIDS2017": (100, "rows", partial(audit, "flows", "histogram.skops")),
+    "audit quantiles before trees, CICIDS2017": (100, "rows", partial(audit, "flows", "quantiles.skops")),
+    "audit TF-IDF, DefenseDroid": (300, "rows", audit_tokens),
+    "gate LightGBM, DefenseDroid": (1_000, "rows", gate),
     "audit Redan's LightGBM, IoT-23": (2_000, "rows", partial(audit, "iot", "iot.redan")),
     "audit by labels, DefenseDroid": (100, "rows", partial(audit, "apps", "apps.redan", access="labels")),
     "harden, DefenseDroid": (300, "rows", partial(harden, "apps")),
@@ -257,6 +294,8 @@ JOBS: dict[str, tuple[int, str, Callable[[int], Iterator[Way]]]] = {
     "scan train, simulated": (10_000, "flows", scan_train),
     "scan audit, simulated": (100, "ports", scan_audit),
     "watch, simulated": (30_000, "flows", watch),
+    "watch with a digest, simulated": (30_000, "flows", watch_digest),
+    "watch a flow model, IoT-23": (30_000, "flows", watch_model),
     "serve XGBoost, a row a request": (100, "rows", partial(serve, 1)),
     "serve XGBoost, 100 rows a request": (1_000, "rows", partial(serve, 100)),
     "audit a URL, DefenseDroid": (20, "rows", audit_url),

@@ -57,6 +57,27 @@ def frame(source: str, count: int | None = None) -> tuple[Any, Any]:
     return libraries.read(data(source, count))
 
 
+def documents(count: int | None = None) -> tuple[list[str], Any]:
+    """DefenseDroid's apps, each as the numbers of its features."""
+    X, y = frame("apps", count)
+    return [" ".join(f"f{column}" for column in row.nonzero()[0]) for row in X.to_numpy()], y
+
+
+def converted(rows: int, suffix: str) -> Path:
+    """CICIDS2017's features and labels, as an ARFF file or a workbook."""
+
+    def write(path: Path) -> None:
+        X, y = frame("flows", rows)
+        table = X.clip(upper=1e30).fillna(0).assign(**{"class": y})
+        if suffix == "xlsx":
+            table.to_excel(path, index=False)
+        else:
+            head = "".join(f"@attribute '{name}' numeric\n" for name in table.columns)
+            path.write_text(f"@relation flows\n{head}@data\n{table.to_csv(header=False, index=False)}")
+
+    return made(f"flows-{rows}.{suffix}", write)
+
+
 def log(flows: int) -> Path:
     """A simulated office's Zeek log, with twenty scans in it."""
     from tests.support.connection_logs import zeek_tsv
@@ -103,6 +124,16 @@ def _histogram(path: Path) -> None:
     skops.io.dump(HistGradientBoostingClassifier(random_state=0).fit(*frame("flows")), path)
 
 
+def _quantiles(path: Path) -> None:
+    import skops.io
+    from sklearn.ensemble import HistGradientBoostingClassifier
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import QuantileTransformer
+
+    pipeline = make_pipeline(QuantileTransformer(), HistGradientBoostingClassifier(random_state=0))
+    skops.io.dump(pipeline.fit(*frame("flows")), path)
+
+
 def _catboost(path: Path) -> None:
     from catboost import CatBoostClassifier
 
@@ -144,6 +175,7 @@ WRITERS = {
     "xgboost.json": _xgboost,
     "extra-trees.skops": _extra_trees,
     "histogram.skops": _histogram,
+    "quantiles.skops": _quantiles,
     "catboost.cbm": _catboost,
     "torch.pt2": _network,
     "apps.redan": _trained("apps", "lightgbm"),
