@@ -24,8 +24,9 @@ from benchmarks import pipelines
 from benchmarks.support.common import print_row
 from benchmarks.support.workloads import Kind, Workload, attack, workload
 
-# The budget is the median cost of evading this many rows, found at these efforts in turn.
-PILOT_ROWS, PILOT_EFFORTS = 30, (0.05, 0.3)
+# The budget is the median cost of evading this many rows, found at this effort, within these shares of a
+# table's largest budget in turn.
+PILOT_ROWS, PILOT_EFFORT, PILOT_SHARES = 24, 0.2, (0.05, 0.2, 1.0)
 FAMILIES = [module.name for module in pkgutil.iter_modules(pipelines.__path__)]
 COLUMNS = ["kind", "table", "budget", "evaded", "proven", "open", "broken", "CPU s", "no form"]
 
@@ -71,14 +72,13 @@ def prepared(name: str, kind: Kind, table: str, cache: Path | None) -> tuple[Cas
 
 
 def median_cost(case: Case) -> float:
-    """A second pilot, within the first one's median, finds cheaper evasions."""
-    budget = case.load.most
-    for effort in PILOT_EFFORTS:
-        pilot = case.audit(PILOT_ROWS, budget, effort).rows
+    """The budgets rise, since a search finds cheaper evasions within a small one."""
+    for share in PILOT_SHARES:
+        pilot = case.audit(PILOT_ROWS, share * case.load.most, PILOT_EFFORT).rows
         costs = pilot.filter(pilot["status"] != "missed")["upper"].fill_null(np.inf).to_numpy()
-        if len(costs):
-            budget = min(budget, float(f"{np.quantile(costs, 0.5, method='lower'):.2g}"))
-    return budget
+        if len(costs) and (median := np.quantile(costs, 0.5, method="lower")) <= share * case.load.most:
+            return float(f"{median:.2g}")
+    return case.load.most
 
 
 def own_score(model: Any, rows: Any) -> Any:
