@@ -80,7 +80,7 @@ def test_a_list_of_documents(vectorizer, model):
     assert_matches_brute_force(result, pipeline.predict(documents(SUBSETS, join)) == 1)
 
 
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("seed", range(21))
 def test_trees_behind_a_norm_under_random_rules(seed):
     """The trees read few of the words, and the others move only the norm. Some have equal weights."""
     rng = np.random.default_rng(seed)
@@ -97,7 +97,8 @@ def test_trees_behind_a_norm_under_random_rules(seed):
         TfidfVectorizer(norm="l1"),
         TfidfVectorizer(dtype=np.float32),
         HashingVectorizer(n_features=16, dtype=np.float32),
-    ][seed % 6]
+        HashingVectorizer(n_features=2 + seed // 2, norm=None),
+    ][seed % 7]
     trees = XGBClassifier(n_estimators=4 + seed // 2, max_depth=3, n_jobs=1)
     if seed % 4 == 3:
         trees = RandomForestClassifier(3, max_depth=3, random_state=seed)
@@ -106,7 +107,7 @@ def test_trees_behind_a_norm_under_random_rules(seed):
         return [" ".join(words[row == 1]) for row in rows]
 
     pipeline = fitted(make_pipeline(vectorizer, trees), texts(bits), labels)
-    prices = [(1.0,), (0.0, 0.5, 1.0, 1.0, 1.0, 2.0), (1.0, 1.5)][seed // 6]
+    prices = [(1.0,), (0.0, 0.5, 1.0, 1.0, 1.0, 2.0), (1.0, 1.5)][seed // 7]
     rules = random_rules(rng, len(words), prices, words.tolist()) | {"default": "none"}
     rules["combine"] = ["sum", "sum", "l2", "sum", "max"][seed % 5]
     result = redan.audit(pipeline, texts(bits[:40]), np.ones(40, int), rules=rules, budget=2, jobs=1)

@@ -24,7 +24,10 @@ _MOST_PAIR_WEIGHTS = 2**24
 
 
 def normalised_cells(lowered: Lowered) -> Matrix | None:
-    """The matrix that takes a 0/1 row to the cells to normalise, if the model reads nothing but those."""
+    """The matrix that takes a 0/1 row to the cells to normalise, if the model reads nothing but those.
+
+    Trees may also read whole sums of bits, such as hashed counts, under no norm. All features are then cells.
+    """
     form = lowered.form
     if not isinstance(form, Preprocessed) or lowered.fill is not None:
         return None
@@ -34,6 +37,10 @@ def normalised_cells(lowered: Lowered) -> Matrix | None:
         read = read[inner.feature[(inner.feature >= 0) & (inner.left != inner.right)]]
     reads_only_norm = stage.norm in ("l1", "l2") and (read >= form.starts[-2]).all()
     is_plain = stage.keeps_zeros and not stage.absolute_error.any()
+    if is_plain and isinstance(inner, Forest) and len(form.stages) == 1 and not stage.norm:
+        bits = to_csr(selector(form.source, form.width))
+        cells = sparse.hstack([bits, bits @ stage.arguments[0].weights], "csr")
+        return cells if (np.abs(cells.data) == 1).all() else None
     cells = _cells_of_bits(form) if reads_only_norm and is_plain else None
     # Only a square has a term for each pair of bits that share a column.
     return None if cells is None or (stage.norm == "l1" and (cells != 0).sum(axis=0).max() > 1) else cells

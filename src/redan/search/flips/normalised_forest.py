@@ -88,9 +88,12 @@ class NormalisedForestState(NamedTuple):
 def _stored_level(problem: Problem, cells: Matrix) -> float:
     """The level above which tokens that cancel are no absent cell: -inf if the model shows that, else NaN."""
     assert problem.lowered is not None
+    form = problem.lowered.form
+    assert isinstance(form, Preprocessed)
     pairs = sparse.triu(cells @ cells.T < 0).tocoo()
     rows = to_csr(sum(selector(ends[:_PROBES], cells.shape[0]) for ends in (pairs.row, pairs.col)).T * 1.0)
-    rows = rows[abs(rows @ cells).sum(axis=1) == 0]
+    # A row with no other cell has no rounding either.
+    rows = rows[abs(rows @ cells[:, -form.stages[-1].width :]).sum(axis=1) == 0]
     differs = rows.shape[0] and (abs(problem.score(rows) - problem.lowered.score(rows)) > _PLAIN_GAP).any()
     return -np.inf if differs else np.nan
 
@@ -119,7 +122,7 @@ def _over_bits(trees: Forest, cells: Matrix, power: int, stored: float) -> tuple
         left, right = int(trees.left[node]), int(trees.right[node])
         if is_stored and count == 0 and 0 <= threshold < _STORED_ZERO:
             return split(-1, stored, left, right)
-        if np.sign(cell) * np.sign(threshold) <= 0:
+        if not power or np.sign(cell) * np.sign(threshold) <= 0:
             return left if cell <= threshold else right
         with np.errstate(over="ignore"):
             return split(-1, (cell / threshold) ** power, *((right, left) if cell > 0 else (left, right)))
@@ -138,11 +141,11 @@ def _build(cells: Matrix, budget: float, stored: float, form: Form, rules: FlipR
     assert isinstance(form, Preprocessed)
     assert isinstance(form.inner, Forest)
     stage, slack = form.stages[-1], form.inner.slack
-    power = 2 if stage.norm == "l2" else 1
-    trees, read, levels = _over_bits(
-        form.inner, cells @ selector(form.inputs - form.starts[-2], stage.width), power, stored
-    )
-    own = (abs(cells) ** power).sum(axis=1)
+    power = {None: 0, "l1": 1, "l2": 2}[stage.norm]
+    read_cells = cells @ selector(form.inputs - form.starts[-1] + cells.shape[1], cells.shape[1])
+    trees, read, levels = _over_bits(form.inner, read_cells, power, stored)
+    cells = cells if power else cells[:, :0]
+    own = (abs(cells) ** max(power, 1)).sum(axis=1)
     pairs = sparse.triu(2 * cells @ cells.T, 1).tocoo()
     both_ways = to_csr(pairs + pairs.T)
     swing = np.array([own + both_ways.maximum(0).sum(axis=1), -own - both_ways.minimum(0).sum(axis=1)])
