@@ -98,7 +98,8 @@ def measure(case: Case, budget: float, count: int) -> tuple[list[object], bool]:
     if proven:
         rows = case.load.malicious.iloc[result.rows["row"].to_numpy()[status == "proven"]]
         lowest = attack(case.load, partial(case.kind.score or own_score, case.model), rows, budget)
-        broken = int((lowest <= result.record["threshold"]).sum())
+        cut = result.record["threshold"] if case.kind.cut is None else case.kind.cut
+        broken = int((lowest <= cut).sum())
     # The share is of the rows that the model flags.
     share = still_open / max(evaded + proven + still_open, 1)
     no_form = result.record["model"]["no_form"]

@@ -54,7 +54,7 @@ def _many_classes(*steps: Callable[[], Any]) -> Kind:
         )
         return values[:, 1:].max(axis=1) - values[:, 0]
 
-    return Kind(fit, score=lead, options=lambda _: {"benign": 0})
+    return Kind(fit, score=lead, cut=0.0, options=lambda _: {"benign": 0})
 
 
 def _text_columns(load: Workload) -> list[str]:

@@ -44,6 +44,8 @@ class Kind:
     text: bool = False
     # The model's own scores for a frame. By default its probability, or else its decision value.
     score: Callable[[Any, Any], Any] | None = None
+    # A `score` up to this passes. By default, the audit's threshold.
+    cut: float | None = None
     # More keywords for `redan.audit`, such as the threshold, given the fitted model.
     options: Callable[[Any], dict[str, Any]] = lambda _: {}
     # The share of rows that may stay open.
