@@ -126,7 +126,7 @@ def _network_search(problem: Problem, form: Dense | Linear) -> Search:
     is_curved = any(formula.linear() is None for _, formula in threat.derived)
     if moving <= _FEW_COLUMNS and is_curved:
         # Where few columns drive such formulas, only splitting those columns makes the bounds meet.
-        return BoxSearch(problem)
+        return BoxSearch(problem, retry=True)
     has_logs = isinstance(form, Dense) and any("log" in layer.names for layer in form.layers)
     if moving <= (_FEW_CURVED_COLUMNS if is_curved or has_logs else _FEW_COLUMNS) or exact:
         return SearchSequence(problem, BoxSearch(problem), UnitSearch)

@@ -39,7 +39,8 @@ class BoxSearch:
     batch = 128
     elastic = True
 
-    def __init__(self, problem: Problem, *, decompose: bool = False) -> None:
+    def __init__(self, problem: Problem, *, decompose: bool = False, retry: bool = False) -> None:
+        """With `retry`, open rows get a second and longer search, as those of trees do anyway."""
         lowered = problem.lowered
         if lowered is None or not packing.can_bound(lowered):
             raise ValueError("the model has no form that boxes can bound")
@@ -49,6 +50,7 @@ class BoxSearch:
         self.program = self.rules.program
         self.model = packing.pack(lowered, self.rules)
         self.schedule = self._schedule(lowered.form, decompose)
+        self._retry = retry or (len(self.model.trees.roots) > 0 and not self.schedule.decompose)
         # Each call works on a copy of its own, since several threads call at once.
         self._workspace = new_workspace(self.rules, self.model, self.schedule.decompose)
         state = self._workspace.state
@@ -77,7 +79,7 @@ class BoxSearch:
     def _second(self) -> "BoxSearch | None":
         """The search of open rows. None under rules with ranges, which keep rows open whatever the work."""
         problem = self.problem
-        if self.schedule.decompose or not len(self.model.trees.roots) or problem.threat.ranged:
+        if not self._retry or problem.threat.ranged:
             return None
         return BoxSearch(replace(problem, effort=_SECOND_EFFORT * problem.effort), decompose=True)
 
