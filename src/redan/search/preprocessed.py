@@ -19,6 +19,7 @@ from redan.models.forms.substitution import Substitution
 from redan.rules.edits import Proposals
 from redan.rules.expressions import Expression
 from redan.rules.threat import Threat
+from redan.search.bins import Bins, BinSearch
 from redan.search.boxes.program import CompiledRules
 from redan.search.boxes.reach import reachable_intervals
 from redan.search.flips.normalised import normalised_cells, times_norm
@@ -48,6 +49,8 @@ def plan_behind_stages(problem: Problem, on_flips: Planner | None, on_numbers: P
             f"a step divides {normalised:,} columns by their norm, as TF-IDF does, which Redan follows only "
             "into trees, a linear model or a ReLU network that read nothing else. norm=None gives proofs"
         )
+    if not on_flips and (bins := Bins.of(problem)):
+        return SearchSequence(problem, BinSearch(problem, bins, on_numbers), lambda _: general())
     if not on_flips or general().flips:
         return general()
     # Boxes are weak on 0/1 columns, where few enough edits can each be tried.

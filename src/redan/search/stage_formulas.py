@@ -109,12 +109,16 @@ class StageFormulas:
         return self._column(rounded(_applied(_DIVISOR, norm, _number(stage.least_norm))))
 
 
+def jumps_of(table: Polyline) -> Ints | None:
+    """The points just above which a table jumps. None if it also slopes."""
+    jumps = np.flatnonzero(np.diff(table.ys))
+    return jumps if (table.xs[jumps + 1] == np.nextafter(table.xs[jumps], np.inf)).all() else None
+
+
 def _looked_up(table: Polyline, cell: Expression) -> Expression:
     """A table's value. A few whole steps become tests, which bins share and the search branches on."""
-    rises = np.diff(table.ys)
-    jumps = np.flatnonzero(rises)
-    only_jumps = (table.xs[jumps + 1] == np.nextafter(table.xs[jumps], np.inf)).all()
-    if not (only_jumps and len(jumps) <= _MOST_JUMPS and (table.ys == np.rint(table.ys)).all()):
+    rises, jumps = np.diff(table.ys), jumps_of(table)
+    if jumps is None or len(jumps) > _MOST_JUMPS or (table.ys != np.rint(table.ys)).any():
         return Expression("table", (cell,), table=table)
     steps = [_scaled(_applied(_ABOVE, cell, _number(table.xs[at])), rises[at], 0.0) for at in jumps]
     return _applied(_UNLESS_MISSING, cell, sum_of([_number(table.ys[0]), *steps]))
