@@ -2,6 +2,7 @@
 
 The flows are CTU-13 scenario 6, drawn again and again with their durations and byte counts jittered.
 Each row of the table is one `redan audit` command in a process of its own, with its report.
+With --dask, there is one audit, on two new workers.
 """
 
 import argparse
@@ -14,11 +15,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 import polars as pl
+import psutil
 
 from benchmarks.support.common import data_folder, print_row
 from redan.data import Labels, read_table
@@ -112,11 +115,31 @@ def show(flows: int, way: str, run: dict[str, float], alone: dict[str, float] | 
     print_row([way, *counts, *times, f"{run['memory'] / 2**20:.0f}", shares, run["rows"]])
 
 
+def on_dask(folder: Path, data: Path) -> None:
+    """One audit. CPU time and memory are sampled over the command, the scheduler and the workers."""
+    own, peak, cpu = psutil.Process(), 0, {}
+    before = time.process_time()
+    with cluster(2) as address, ThreadPoolExecutor(1) as pool:
+        running = pool.submit(audit, folder, data, 2, "--scheduler", address)
+        while wait([running], timeout=0.25).not_done:
+            memory = 0
+            for process in (own, *own.children(recursive=True)):
+                with suppress(psutil.NoSuchProcess):
+                    memory += process.memory_info().rss
+                    cpu[process.pid] = sum(process.cpu_times()[:2])
+            peak = max(peak, memory)
+    run = running.result()
+    print_row(["malicious", "seconds", "from the search on", "CPU s", "peak MiB", "with the cluster"], True)
+    figures = run["of"], run["all"], run["search"], sum(cpu.values()) - before, run["memory"] / 2**20
+    print_row(f"{figure:,.0f}" for figure in (*figures, peak / 2**20))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--flows", type=int, default=1_000_000, help="the smaller file; the other has ten times it"
     )
+    parser.add_argument("--dask", type=int, metavar="FLOWS", help="audit only this many, on Dask")
     arguments = parser.parse_args()
     source, flows = data_folder() / CTU, arguments.flows
     with tempfile.TemporaryDirectory() as scratch:
@@ -129,6 +152,10 @@ def main() -> None:
         audit(folder, data, 1)
 
         print("Synthetic flows; XGBoost, 100 trees; the argus preset; 1% false positives.\n")
+        if arguments.dask:
+            write_flows(source, data, arguments.dask)
+            on_dask(folder, data)
+            return
         counts = ["flows", "malicious", "audited", "searched"]
         figures = ["seconds", "from the search on", "peak MiB", "efficiency (all / search)", "rows.jsonl"]
         print_row(["run", *counts, *figures], header=True)

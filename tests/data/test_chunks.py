@@ -3,6 +3,7 @@
 import gzip
 import json
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -230,3 +231,15 @@ def test_a_text_column_that_starts_with_numbers_keeps_their_spelling(tmp_path, r
         table = read([tmp_path / name for name in names]).gather()
         assert table.categories == {"code": tuple(sorted(set(codes)))}
         assert to_frame(table.X, table.names, table.categories)["code"].to_list() == codes
+
+
+def test_a_layouts_flags_are_read_without_parsing_the_records_again(tmp_path):
+    counts = dict.fromkeys(("Dur", "TotPkts", "TotBytes", "SrcBytes"), late([2, 3], 4))
+    frame(**counts, Proto=late(["udp", "tcp"], None), State="CON").write_csv(tmp_path / "t.csv")
+    chunked, whole = both(tmp_path / "t.csv")
+    renamed = chunked.renamed({"IsTcp": "tcp"})
+    # The first chunk gives the names of the side columns.
+    chunked = replace(chunked, side_of=[chunked.side_of(0)].__getitem__)
+    for table, flag in ((chunked, "IsTcp"), (chunked.keep(("Dur",)), "IsTcp"), (renamed, "tcp")):
+        expected = align(whole, ("Dur",), None, ["IsTcp"])[0].X
+        np.testing.assert_array_equal(align(table, ("Dur",), None, [flag])[0].gather().X, expected)

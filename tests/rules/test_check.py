@@ -11,7 +11,8 @@ from scipy import sparse
 
 from redan import InputError
 from redan.data import read_table, table_from
-from redan.data.table import ChunkedTable, Table
+from redan.data.chunked import ChunkedTable
+from redan.data.table import Table
 from redan.rules.check import check_rules
 from redan.rules.choose import choose
 from redan.rules.edits import Proposals, apply

@@ -18,6 +18,7 @@ from redan.core.errors import InputError, listing
 from redan.core.progress import Progress, no_progress
 from redan.core.spool import Spool
 from redan.data import families, roles
+from redan.data.chunked import ChunkedTable, flag_columns
 from redan.data.columns import ColumnProfile
 from redan.data.features import FeatureBuilder
 from redan.data.flows.layouts import FlowSummary, Layout, recognise
@@ -32,7 +33,7 @@ from redan.data.label_column import (
 from redan.data.labels import Labels
 from redan.data.raw_table import RawTable
 from redan.data.streams import prefetch
-from redan.data.table import ChunkedTable, Table, TableT, WrittenColumn, default_names, indicator
+from redan.data.table import Table, TableT, WrittenColumn, default_names, indicator
 
 # With fewer rows than this, a first column of 0, 1, 2, ... may well be a feature.
 _MIN_NUMBERED_ROWS = 20
@@ -197,8 +198,9 @@ class _ColumnPlan:
         return raw
 
     def narrowed(self, observed: RawTable, family: str | None) -> RawTable:
-        """A chunk that `observe` gave back, with only its `family` and the columns that may be features."""
-        kept = {*self._candidates, family}
+        """A chunk that `observe` gave back, with only its `family`, flags and what may be features."""
+        flags = (cells.name for cells in flag_columns(observed.frame, self._columns))
+        kept = {*self._candidates, *flags, family}
         return replace(
             observed, frame=pl.DataFrame([cells for cells in observed.frame if cells.name in kept])
         )

@@ -201,9 +201,7 @@ class _Matcher(Generic[TableT]):
                 "Read by the model but never in the data, so 0": self._absent,
                 "Not read by the model": [n for n in table.names if n not in kept and n not in replaced],
             }
-            table = table.remade(
-                lambda chunk: self._build(chunk, names, rebuilt), side=bool(promoted), names=names
-            )
+            table = table.remade(lambda chunk: self._build(chunk, names, rebuilt), side=promoted, names=names)
             notes = [f"{heading}: {listing(which, 4)}." for heading, which in lists.items() if which]
             table = replace(table, categories=categories).noting(*notes)
         return _counting_unseen(table, [name for text in self._texts.values() for name in text.unseen])

@@ -146,7 +146,7 @@ def with_every_column(table: TableT) -> TableT:
 
 def is_numeric(table: BaseTable, name: str) -> bool:
     """Whether a side column holds nothing but numbers and missing cells."""
-    return not any(to_numbers(chunk.side_column(name))[1].any() for chunk in table.chunks(side=True))
+    return not any(to_numbers(chunk.side_column(name))[1].any() for chunk in table.chunks(side=[name]))
 
 
 def _numeric_inputs(table: BaseTable, width: int) -> tuple[str, ...]:

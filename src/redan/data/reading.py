@@ -22,6 +22,7 @@ from redan.core.progress import Progress, no_progress
 from redan.core.spool import Spool
 from redan.data import roles
 from redan.data.assemble import RawChunks, assemble
+from redan.data.chunked import ChunkedTable
 from redan.data.discovery import JSON_SUFFIXES, DataFiles, Paths, format_suffix
 from redan.data.flows import cicflowmeter, sensor_logs, zeek
 from redan.data.flows.layouts import in_own_spelling, recognise
@@ -34,7 +35,7 @@ from redan.data.labels import AUTOMATIC, Labels
 from redan.data.raw_table import RawTable
 from redan.data.stacking import stack
 from redan.data.streams import ZIP_MAGIC, chunks, prefetch, read_errors
-from redan.data.table import ChunkedTable, Table, WrittenColumn
+from redan.data.table import Table, WrittenColumn
 
 # When streaming, small parts, such as the files of a folder, are joined until a chunk has this many cells.
 CHUNK_CELLS = 2**20

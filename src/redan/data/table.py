@@ -1,10 +1,9 @@
-"""Tables of features: `Table` in memory, `ChunkedTable` on disk, and `BaseTable`, which both are."""
+"""Tables of features: `Table` in memory, and `BaseTable`, which it shares with `ChunkedTable`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cached_property, lru_cache, reduce
-from itertools import chain
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -12,9 +11,9 @@ import polars as pl
 from numpy.typing import NDArray
 from scipy import sparse
 
-from redan.core.arrays import Bools, Ints, Matrix, blocks, take_columns, to_csr, zero_one
+from redan.core.arrays import Bools, Ints, Matrix, blocks, take_columns, zero_one
 from redan.core.errors import InputError, listing
-from redan.core.spool import Spool, join_rows
+from redan.core.spool import join_rows
 
 # The side columns that Redan adds for its own use start with this.
 INTERNAL_PREFIX = "redan."
@@ -24,6 +23,8 @@ TIME = "redan.time"
 HOST = "redan.host"
 
 MakeFeatures = Callable[["Table"], Matrix]
+# The side columns that a pass over the rows reads, or True for all.
+Side = bool | Collection[str]
 
 
 def indicator(column: str, value: str) -> str:
@@ -103,11 +104,11 @@ class BaseTable(ABC):
     reread: Callable[[int], WrittenColumn] | None = field(default=None, repr=False, compare=False)
 
     @abstractmethod
-    def chunks(self, side: bool = False) -> Iterator["Table"]:
-        """All the rows, in tables that fit in memory. Without `side`, they may have only its `family`."""
+    def chunks(self, side: Side = False) -> Iterator["Table"]:
+        """All the rows, in tables that fit in memory. They may lack side columns but `side` and `family`."""
 
     @abstractmethod
-    def remade(self, make: MakeFeatures, side: bool = False, names: tuple[str, ...] | None = None) -> Self:
+    def remade(self, make: MakeFeatures, side: Side = False, names: tuple[str, ...] | None = None) -> Self:
         """The same rows, with the matrix that `make` gives for each of `chunks(side)`, under any `names`."""
 
     @abstractmethod
@@ -118,7 +119,7 @@ class BaseTable(ABC):
 
     @property
     @abstractmethod
-    def _summary(self) -> "_RowSummary": ...
+    def _summary(self) -> "RowSummary": ...
 
     @property
     def length(self) -> int:
@@ -282,10 +283,10 @@ class Table(BaseTable):
     def __len__(self) -> int:
         return len(self.rows)
 
-    def chunks(self, side: bool = False) -> Iterator[Self]:
+    def chunks(self, side: Side = False) -> Iterator[Self]:
         yield self
 
-    def remade(self, make: MakeFeatures, side: bool = False, names: tuple[str, ...] | None = None) -> Self:
+    def remade(self, make: MakeFeatures, side: Side = False, names: tuple[str, ...] | None = None) -> Self:
         return replace(self, names=self.names if names is None else names, X=make(self))
 
     def side_column(self, name: str) -> pl.Series:
@@ -304,59 +305,17 @@ class Table(BaseTable):
         )
 
     def _with_side_renamed(self, new: Mapping[str, str]) -> Self:
-        return replace(self, side=_rename_frame(self.side, new))
+        return replace(self, side=rename_frame(self.side, new))
 
     def _columns_with_gaps(self) -> Bools:
-        return _has_gaps(self.X)
+        return has_gaps(self.X)
 
     @cached_property
-    def _summary(self) -> "_RowSummary":
-        return _RowSummary().including(self)
+    def _summary(self) -> "RowSummary":
+        return RowSummary().including(self)
 
 
-@dataclass(frozen=True, kw_only=True)
-class ChunkedTable(BaseTable):
-    """A table whose rows are kept in a temporary file. Only one chunk of them is in memory at a time."""
-
-    store: "_ChunkStore" = field(repr=False)
-    # A chunk's side columns, by its number. They are seldom read, and so are kept apart from the store.
-    side_of: Callable[[int], pl.DataFrame | None] = field(repr=False)
-
-    @classmethod
-    def of(cls, first: Table, rest: Iterable[Table], side_of: Callable[[int], pl.DataFrame | None]) -> Self:
-        """The table of these chunks, which have the same features. `first` describes them all."""
-        store = _ChunkStore(chain([first], rest))
-        return cls(**first._description(), store=store, side_of=side_of)
-
-    def chunks(self, side: bool = False) -> Iterator[Table]:
-        description = self._description()
-        dtype = self._summary.dtype
-        for number, (X, y, rows, families) in enumerate(self.store.chunks):
-            X = to_csr(X, dtype) if self.is_sparse else X.astype(dtype, copy=False)
-            if side:
-                columns = self.side_of(number)
-            elif families is None:
-                columns = None
-            else:
-                columns = families.cast({pl.Enum: pl.String}).rename(lambda _: self.family or "")
-            yield Table(**description, X=X, y=y, rows=rows, side=columns)
-
-    def remade(self, make: MakeFeatures, side: bool = False, names: tuple[str, ...] | None = None) -> Self:
-        store = _ChunkStore(chunk.remade(make, names=names) for chunk in self.chunks(side))
-        return replace(self, names=self.names if names is None else names, store=store)
-
-    def _with_side_renamed(self, new: Mapping[str, str]) -> Self:
-        return replace(self, side_of=lambda number: _rename_frame(self.side_of(number), new))
-
-    def _columns_with_gaps(self) -> Bools:
-        return reduce(np.logical_or, self.store.gaps)
-
-    @property
-    def _summary(self) -> "_RowSummary":
-        return self.store.summary
-
-
-class _RowSummary(NamedTuple):
+class RowSummary(NamedTuple):
     """What holds over all the rows of a table."""
 
     length: int = 0
@@ -366,10 +325,10 @@ class _RowSummary(NamedTuple):
     dtype: np.dtype = np.dtype(np.uint8)
     is_sparse: bool = False
 
-    def including(self, chunk: Table) -> "_RowSummary":
+    def including(self, chunk: Table) -> "RowSummary":
         malicious = 0 if chunk.y is None else int(np.count_nonzero(chunk.y))
         benign = 0 if chunk.y is None else len(chunk) - malicious
-        return _RowSummary(
+        return RowSummary(
             length=self.length + len(chunk),
             benign=self.benign + benign,
             malicious=self.malicious + malicious,
@@ -378,31 +337,11 @@ class _RowSummary(NamedTuple):
         )
 
 
-class _ChunkStore:
-    """The features, labels, row positions and families of each chunk."""
-
-    def __init__(self, chunks: Iterable[Table]) -> None:
-        self.chunks = Spool[tuple[Matrix, NDArray[np.int8] | None, Ints, pl.DataFrame | None]]()
-        self.summary = _RowSummary()
-        # Each chunk's columns with missing cells. Nearly every command asks, so this saves a pass.
-        self.gaps: list[Bools] = []
-        for chunk in chunks:
-            families = None
-            if chunk.side is not None and chunk.family is not None:
-                cells = chunk.side[chunk.family]
-                # Every pass reads these back, and codes are many times quicker to read than text.
-                is_text = cells.dtype == pl.String
-                families = (cells.cast(pl.Enum(cells.unique().drop_nulls())) if is_text else cells).to_frame()
-            self.chunks.append((chunk.X, chunk.y, chunk.rows, families))
-            self.summary = self.summary.including(chunk)
-            self.gaps.append(_has_gaps(chunk.X))
-
-
-def _rename_frame(frame: pl.DataFrame | None, new: Mapping[str, str]) -> pl.DataFrame | None:
+def rename_frame(frame: pl.DataFrame | None, new: Mapping[str, str]) -> pl.DataFrame | None:
     return None if frame is None else frame.rename(lambda name: new.get(name, name))
 
 
-def _has_gaps(X: Matrix) -> Bools:
+def has_gaps(X: Matrix) -> Bools:
     """For each column, whether it has a NaN."""
     gaps = np.zeros(X.shape[1], bool)
     if X.dtype.kind != "f" or not X.shape[0]:

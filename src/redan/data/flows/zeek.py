@@ -109,7 +109,7 @@ def is_from_file(table: BaseTable) -> bool:
 
 def with_unset_as_missing(table: TableT) -> TableT:
     """A Zeek file's table with NaN where the file left a cell unset. It is `table` if there is none."""
-    if not is_from_file(table) or not any(_unset_bits(chunk).any() for chunk in table.chunks(side=True)):
+    if not is_from_file(table) or not any(_unset_bits(chunk).any() for chunk in table.chunks([UNSET])):
         return table
 
     def restored(chunk: Table) -> Matrix:
@@ -119,7 +119,7 @@ def with_unset_as_missing(table: TableT) -> TableT:
                 X[_unset_bits(chunk) & (1 << bit) != 0, chunk.position[name]] = np.nan
         return X
 
-    return table.remade(restored, side=True)
+    return table.remade(restored, side=[UNSET])
 
 
 def with_unset_as_zero(table: TableT) -> TableT:
