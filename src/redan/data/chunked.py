@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from redan.core.arrays import Bools, Ints, Matrix, to_csr
 from redan.core.spool import Spool
+from redan.data.streams import prefetch
 from redan.data.table import BaseTable, MakeFeatures, RowSummary, Side, Table, has_gaps, rename_frame
 
 # The stored name of the `family` column, whose own may change.
@@ -49,7 +50,7 @@ class ChunkedTable(BaseTable):
             yield Table(**description, X=X, y=y, rows=rows, side=columns)
 
     def remade(self, make: MakeFeatures, side: Side = False, names: tuple[str, ...] | None = None) -> Self:
-        store = _ChunkStore(chunk.remade(make, names=names) for chunk in self.chunks(side))
+        store = _ChunkStore(prefetch(chunk.remade(make, names=names) for chunk in self.chunks(side)))
         return replace(self, names=self.names if names is None else names, store=store, flags=store.flags)
 
     def _with_side_renamed(self, new: Mapping[str, str]) -> Self:

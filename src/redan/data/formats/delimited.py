@@ -286,7 +286,8 @@ class _Parser:
                 quote_char='"' if has_quotes else None,
                 decimal_comma=self.decimal_mark.is_comma,
                 null_values=null_values or None,
-                encoding="utf8-lossy",
+                # The lossy route takes half as long again on text cells.
+                encoding="utf8" if chunk.isascii() else "utf8-lossy",
             )
         except pl.exceptions.PolarsError:
             return None
