@@ -8,7 +8,7 @@ columns straight to numbers. Before either, a long run of 0/1 columns is cut dir
 import csv
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import compress
+from itertools import compress, starmap
 
 import numpy as np
 import polars as pl
@@ -22,7 +22,7 @@ from redan.data.cells import compact, is_missing, parse_number
 from redan.data.formats.decimal_mark import DecimalMark
 from redan.data.formats.dialect import Dialect
 from redan.data.raw_table import RawTable
-from redan.data.streams import decode
+from redan.data.streams import decode, prefetch
 
 # The columns' types are first inferred from about this much of a file.
 _SAMPLE_BYTES = 2**14
@@ -60,14 +60,27 @@ def read_delimited(
 ) -> Iterator[RawTable]:
     """One raw table for each chunk of a file. `text_columns` is shared with the input's other files."""
     parser = _Parser(source, dialect, text_columns or TextColumns())
-    lines_to_skip = dialect.preamble
-    for chunk in _whole_records(chunks, source) if dialect.quoted else chunks:
+    body = _after_lines(_whole_records(chunks, source) if dialect.quoted else chunks, dialect.preamble)
+    # The steps before and after Polars use one core each, so they run beside it.
+    numbered = prefetch(map(parser.without_blank_lines, body))
+    yield from map(_with_matrix, prefetch(starmap(parser.parse, numbered)))
+    parser.decimal_mark.finish()
+
+
+def _after_lines(chunks: Iterable[bytes], lines_to_skip: int) -> Iterator[bytes]:
+    for chunk in chunks:
         while lines_to_skip and chunk:
             chunk = chunk[chunk.find(b"\n") + 1 :]
             lines_to_skip -= 1
         if chunk:
-            yield parser.parse(chunk)
-    parser.decimal_mark.finish()
+            yield chunk
+
+
+def _with_matrix(raw: RawTable) -> RawTable:
+    """Finish a table of the typed route, whose block is still Polars' frame."""
+    if not isinstance(raw.block, pl.DataFrame):
+        return raw
+    return replace(raw, block=compact(raw.block.to_numpy(order="c", writable=True)))
 
 
 def _whole_records(chunks: Iterable[bytes], source: str) -> Iterator[bytes]:
@@ -108,10 +121,9 @@ class _Parser:
         # The columns with such a word and no number. They stay strings: later text may make the word a value.
         self._undecided: set[int] = set()
 
-    def parse(self, chunk: bytes) -> RawTable:
-        """The rows of the next chunk."""
+    def parse(self, chunk: bytes, lines: Ints) -> RawTable:
+        """The rows of the next chunk, which is `without_blank_lines`. They still need `_with_matrix`."""
         dialect = self._dialect
-        chunk, lines = self._without_blank_lines(chunk)
         self.decimal_mark.observe(chunk, lines)
         raw = None
         if dialect.binary_run and chunk and self._text.isdisjoint(dialect.binary_run):
@@ -133,7 +145,7 @@ class _Parser:
         """The columns that are not converted to numbers."""
         return self._text | self._verbatim | self._undecided
 
-    def _without_blank_lines(self, chunk: bytes) -> tuple[bytes, Ints]:
+    def without_blank_lines(self, chunk: bytes) -> tuple[bytes, Ints]:
         """The other lines, and the number of each in the file."""
         data = np.frombuffer(chunk, np.uint8)
         # A chunk may be nothing but line feeds, so what is held for each line is kept small.
@@ -177,7 +189,7 @@ class _Parser:
         else:
             return None
         others = self._parse_columns(b"\n".join([*remainders, b""]), lines, [run.start, *self._outside_run])
-        frame = others.spill(others.block_names).frame
+        frame = _with_matrix(others).spill(others.block_names).frame
         frame = pl.DataFrame([column for column in frame if column.name != names[run.start]])
         return replace(others, block=block, block_names=names[run.start : run.stop], frame=frame)
 
@@ -209,9 +221,8 @@ class _Parser:
         text = pl.DataFrame(
             [frame.drop_in_place(str(at)).alias(self._dialect.names[at]) for at in columns if at in strings]
         )
-        block = compact(frame.to_numpy(order="c", writable=True))
         numeric_names = [self._dialect.names[at] for at in columns if at not in strings]
-        return replace(RawTable.of_matrix(self._source, block, numeric_names, text), lines=lines)
+        return replace(RawTable.of_matrix(self._source, frame, numeric_names, text), lines=lines)
 
     def _parse_as_text(self, chunk: bytes, lines: Ints, columns: list[int]) -> RawTable:
         """The fallback: read every cell as text, drop what is no row, and convert the numeric columns."""
