@@ -248,6 +248,15 @@ def test_the_rate_holds_where_one_benign_flow_is_much_of_the_traffic():
     assert flagged[y == 0].mean() <= 0.02 and flagged[y == 1].mean() > 0.9
 
 
+def test_few_benign_rows_all_set_the_threshold_and_the_rate_holds():
+    frame, y = flows(700)
+    model = redan.harden(frame, y, rules=FLOW_RULES, budget=3, fpr=0.02, refit=False, jobs=1)
+    assert model.report.record["threshold_rows"] == (np.delete(y, model.held_out) == 0).sum()
+    frame, y = flows(5_000, seed=1)
+    flagged = model.predict(frame)
+    assert flagged[y == 0].mean() < 0.035 and flagged[y == 1].mean() > 0.95
+
+
 def test_a_second_fit_that_belies_the_table_is_not_kept():
     X, y = flows(1_500)
     first = harden(X, y, rules=FLOW_RULES)

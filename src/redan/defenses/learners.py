@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from redan.core.arrays import (
@@ -23,6 +24,9 @@ from redan.models.forms.base import filled
 from redan.models.load import as_detector
 from redan.models.trees import float32_at_most
 from redan.training.prepare import LARGEST, informative_columns
+
+# The most bins that scikit-learn takes for a column.
+BINS = 255
 
 
 def signed_log(X: Matrix) -> Matrix:
@@ -105,10 +109,29 @@ def monotone_trees(
         random_state=task.seed,
     )
     task.progress("Training", 0, 1)
+    columns = np.clip(cells, -LARGEST, LARGEST).astype(np.float32).T
+    edges = np.array([_bin_edges(column) for column in columns])
     with threadpool_limits(1, "openmp"):
-        learner.fit(np.clip(cells, -LARGEST, LARGEST).astype(np.float32), y, weights)
+        learner.fit(np.array([*map(np.searchsorted, edges, columns)], np.uint8).T, y, weights)
         forest = as_detector(learner).lower().form
     task.progress("Training", 1, 1)
     assert isinstance(forest, Forest)
-    # The splits compare in float32, as an export to XGBoost must.
-    return replace(forest, threshold=float32_at_most(forest.threshold))
+    # A split between two bins is one at the edge between them.
+    splits, threshold = forest.feature >= 0, np.zeros(len(forest.feature))
+    threshold[splits] = edges[forest.feature[splits], forest.threshold[splits].astype(int)]
+    return replace(forest, threshold=threshold)
+
+
+def _bin_edges(column: NDArray[np.float32]) -> Floats:
+    """The upper ends of BINS bins, for cells that are compared in float32, as an export to XGBoost must.
+
+    The learner's own weighted quantiles take longer than its boosting. Here a value counts by the square root
+    of its rows, so that a common one does not use up the bins.
+    """
+    values, counts = np.unique(column, return_counts=True)
+    last = np.arange(len(values) - 1)
+    if len(values) > BINS:
+        mass = np.cumsum(np.sqrt(counts))
+        last = np.intersect1d(last, np.searchsorted(mass, np.arange(1, BINS) / BINS * mass[-1]))
+    edges = float32_at_most(values[last].astype(float) / 2 + values[last + 1].astype(float) / 2)
+    return np.pad(edges.astype(float), (0, BINS - len(edges)), constant_values=np.inf)

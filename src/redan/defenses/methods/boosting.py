@@ -20,10 +20,15 @@ MAX_MALICIOUS = 15_000
 MAX_BENIGN = 100_000
 COLUMNS = 256
 MAX_CELLS = 2**24
-# The weight of all benign rows, where that of all malicious rows at the full budget is 1.
-BENIGN_WEIGHT = 5
-TREES = 120
-LEAVES = 32
+# The weight of all benign rows, where that of all unedited malicious rows is 1.
+BENIGN_WEIGHT = 10
+# With fewer benign rows, all weights shrink, to a tenth at least, so that the penalty on leaves counts for
+# more. Otherwise a new benign row can score as high as any, and a few such rows set the threshold.
+AMPLE_BENIGN = 10_000
+TREES = 160
+# A tree has one leaf for so many malicious rows, within these limits. More would fit single rows.
+ROWS_PER_LEAF = 20
+LEAVES = (8, 32)
 
 
 def fit(task: Task, clean: float, reach: float = 1.0) -> Fit:
@@ -50,17 +55,21 @@ def fit(task: Task, clean: float, reach: float = 1.0) -> Fit:
     if not learnt.any():
         learnt[:] = True
 
-    emphasis = (task.detection_weights / task.weights)[malicious]
-    box_weights = [clean * emphasis * weights, *[weights / len(task.budgets)] * len(task.budgets)]
+    # Weight on a family alone does not win back the false positives that the boxes take. So half of the
+    # emphasis, on a log scale, goes to the family, and half comes off all boxes.
+    emphasis = np.sqrt(task.detection_weights / task.weights)[malicious]
+    share = 1 / (clean * emphasis.max() * len(task.budgets))
+    box_weights = [emphasis * weights, *[share * weights] * len(task.budgets)]
     benign_weights = BENIGN_WEIGHT * len(malicious) / len(benign) * benign_weights
+    scale = np.clip(len(benign) / AMPLE_BENIGN, 0.1, 1)
     forest = monotone_trees(
         task,
         cells=np.vstack([np.hstack([low, high[:, moving]]) for low, high in (points[:, learnt], *boxes)]),
         y=np.repeat([0, 1], [learnt.sum(), len(boxes) * len(malicious)]),
         directions=np.concatenate([moving.astype(int), np.full(moving.sum(), -1)]),
         trees=TREES,
-        leaves=LEAVES,
-        weights=np.concatenate([benign_weights[learnt], *box_weights]),
+        leaves=int(np.clip(len(malicious) // ROWS_PER_LEAF, *LEAVES)),
+        weights=scale * np.concatenate([benign_weights[learnt], *box_weights]),
     )
     # Both ends of a range become the column itself.
     lowered = Lowered(forest.remap(np.concatenate([kept, kept[moving]]), len(fill)), fill=fill)
@@ -72,10 +81,11 @@ METHODS = [
         "boosting",
         "trees boosted on reachable boxes",
         fit,
-        settings=({"clean": 0.5}, {"clean": 0.1}, {"clean": 0.5, "reach": 0.5}),
+        settings=({"clean": 2}, {"clean": 0.3}, {"clean": 0.3, "reach": 0.6}),
         suits=("numeric",),
         competes=("numeric",),
         rank=0,
+        is_quick=True,
         takes_emphasis=True,
         trees=True,
     )
