@@ -53,8 +53,8 @@ class Bins:
                 jumps = jumps_of(table)
                 if jumps is None or argument.error or feature >= len(form.source):
                     return None
-                column = int(form.source[feature])
-                cuts[column] = np.union1d(cuts.get(column, []), table.xs[jumps])
+                source = int(form.source[feature])
+                cuts[source] = np.union1d(cuts.get(source, []), table.xs[jumps])
             is_steady = np.r_[is_steady, is_steady[terms.indices] | bool(stage.tables)]
         free = [column for column in cuts if column >= 0 and threat.free[column]]
         if threat.derived or len(free) < _MANY_COLUMNS or not is_steady[form.inputs].all():

@@ -67,7 +67,7 @@ def _behind_norm(problem: Problem, cells: Matrix, on_flips: Planner) -> Search |
         build = partial(NormalisedForestSearch, cells=cells)
         return RescaledSearch(problem, build) if needs_rescaling(problem) else build(problem)
     restated = times_norm(problem, cells)
-    return restated and on_flips(restated)
+    return on_flips(restated) if restated else None
 
 
 class NormalisedSearch:

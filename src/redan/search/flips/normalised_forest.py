@@ -91,7 +91,8 @@ def _stored_level(problem: Problem, cells: Matrix) -> float:
     form = problem.lowered.form
     assert isinstance(form, Preprocessed)
     pairs = sparse.triu(cells @ cells.T < 0).tocoo()
-    rows = to_csr(sum(selector(ends[:_PROBES], cells.shape[0]) for ends in (pairs.row, pairs.col)).T * 1.0)
+    first, second = (selector(ends[:_PROBES], cells.shape[0]) for ends in (pairs.row, pairs.col))
+    rows = to_csr((first + second).T * 1.0)
     # A row with no other cell has no rounding either.
     rows = rows[abs(rows @ cells[:, -form.stages[-1].width :]).sum(axis=1) == 0]
     differs = rows.shape[0] and (abs(problem.score(rows) - problem.lowered.score(rows)) > _PLAIN_GAP).any()

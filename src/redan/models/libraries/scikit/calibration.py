@@ -1,5 +1,6 @@
 """Lowering a calibrated linear model of more than two classes, as a network."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +21,7 @@ from redan.models.libraries.scikit.transformers import trace
 # negligible term, the logarithm of a sum's height above these floors, which has no bound at or under them.
 _LOG_FLOOR = {SINGLE: -69.0, DOUBLE: -650.0}
 _NEGLIGIBLE = 1e-30
+_IDENTITY: Activation = "identity"
 
 
 def many_classes(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowered:
@@ -51,8 +53,7 @@ def many_classes(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowere
     logs = logs - np.repeat(sums, place.shape[1], axis=1)
     if model.method == "sigmoid":
         bias = np.repeat([0.0, -_LOG_FLOOR[precision]], [count, len(members)])
-        names: tuple[Activation, ...] = ("identity",) * count + ("log",) * len(members)
-        layers.append(Layer(np.hstack([logs, sums]), bias, names))
+        layers.append(Layer(np.hstack([logs, sums]), bias, _identities_then("log", count, len(members))))
         logs = np.eye(len(bias), count)
         logs[count:, place[:, spec.malicious].ravel()] = _NEGLIGIBLE
     # Both scores are the sigmoid of a gap: between the two sides' top classes, or between their totals.
@@ -63,7 +64,11 @@ def many_classes(model: Estimator, columns: Columns, spec: OutputSpec) -> Lowere
     return fold(Lowered(network, Link((Step("sigmoid"),), 8 * (count + 8) * precision)), columns)
 
 
-def _pooled(layers: list[Layer], values: Floats, groups: list[Ints], activation: Activation) -> Floats:
+def _identities_then(activation: Activation, identities: int, others: int) -> tuple[Activation, ...]:
+    return (_IDENTITY,) * identities + (activation,) * others
+
+
+def _pooled(layers: list[Layer], values: Floats, groups: Sequence[Ints], activation: Activation) -> Floats:
     """Add layers that pool each group of `values`, which are columns of weights on the last layer's units.
 
     a + f(b - a) is the larger of two if f is a ReLU, and the logarithm of exp(a) + exp(b) if it is softplus.
@@ -73,7 +78,7 @@ def _pooled(layers: list[Layer], values: Floats, groups: list[Ints], activation:
         seconds = np.concatenate([np.append(group, -1)[1::2] for group in groups])
         paired = seconds >= 0
         weights = np.hstack([values[:, firsts], values[:, seconds[paired]] - values[:, firsts[paired]]])
-        names: tuple[Activation, ...] = ("identity",) * len(firsts) + (activation,) * int(paired.sum())
+        names = _identities_then(activation, len(firsts), int(paired.sum()))
         layers.append(Layer(weights, np.zeros(len(names)), names))
         values = np.vstack([np.eye(len(firsts)), np.eye(len(firsts))[paired]])
         groups = np.split(np.arange(len(firsts)), np.cumsum([len(group[::2]) for group in groups])[:-1])
