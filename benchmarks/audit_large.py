@@ -116,20 +116,18 @@ def show(flows: int, way: str, run: dict[str, float], alone: dict[str, float] | 
 
 
 def on_dask(folder: Path, data: Path) -> None:
-    """One audit. CPU time and memory are sampled over the command, the scheduler and the workers."""
+    """One audit. CPU time is sampled over the command, the scheduler and the workers."""
     own, peak, cpu = psutil.Process(), 0, {}
-    before = time.process_time()
     with cluster(2) as address, ThreadPoolExecutor(1) as pool:
+        before, workers = time.process_time(), own.children(recursive=True)
         running = pool.submit(audit, folder, data, 2, "--scheduler", address)
-        while wait([running], timeout=0.25).not_done:
-            memory = 0
+        while wait([running], timeout=0.5).not_done:
+            peak = max(peak, *(worker.memory_info().rss for worker in workers))
             for process in (own, *own.children(recursive=True)):
                 with suppress(psutil.NoSuchProcess):
-                    memory += process.memory_info().rss
                     cpu[process.pid] = sum(process.cpu_times()[:2])
-            peak = max(peak, memory)
     run = running.result()
-    print_row(["malicious", "seconds", "from the search on", "CPU s", "peak MiB", "with the cluster"], True)
+    print_row(["malicious", "seconds", "from the search on", "CPU s", "peak MiB", "a worker's peak"], True)
     figures = run["of"], run["all"], run["search"], sum(cpu.values()) - before, run["memory"] / 2**20
     print_row(f"{figure:,.0f}" for figure in (*figures, peak / 2**20))
 
