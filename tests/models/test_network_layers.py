@@ -239,11 +239,28 @@ def audit_counts(name, columns, **entry):
     return result, np.where(passes, np.abs(edited - COUNTS[:, None]).sum(axis=2), np.inf).min(axis=1)
 
 
-@pytest.mark.parametrize("name", ["gelu", "layer-norm", "max-pooling", "log1p", "embedding", "squared-error"])
+@pytest.mark.parametrize("name", [name for name in NETWORKS if name != "loss"])
 def test_audits_of_counts_agree_with_brute_force(name):
     result, truth = audit_counts(name, [0, 1, 2, 3], integer=True, min=0, max=3)
     assert result.record["model"]["no_form"] is None
+    assert result.summary["evaded"] and result.summary["proven"]
     assert_agrees(result, truth)
+
+
+@pytest.mark.parametrize(
+    "name", ["gelu", "silu", "elu", "softplus", "layer-norm", "max-pooling", "log1p", "squared-error"]
+)
+def test_audits_of_many_real_columns_leave_no_row_open(name):
+    (module, score), X, budget = network(name), COUNTS[:16], 0.7
+    threshold = float(np.quantile(score(X), 0.3)) + 1e-3
+    entry = {"match": "f*", "allow": "both", "price": 1.0, "binary": False, "integer": False, "min": 0}
+    options = {"rules": {"features": [entry]}, "budget": budget, "threshold": threshold, "jobs": 1}
+    result = redan.audit(module, X, np.ones(len(X)), **options)
+    assert result.summary["evaded"] and result.summary["proven"] and not result.summary["open"]
+    rng = np.random.default_rng(0)
+    moves = rng.dirichlet(np.full(WIDTH, 0.1), 2000) * rng.choice([-1, 1], (2000, WIDTH))
+    for row, lower in zip(X, result.rows["lower"], strict=True):
+        assert lower == 0 or score(np.maximum(row + (1 - 1e-6) * lower * moves, 0)).min() > threshold
 
 
 @pytest.mark.parametrize("entry", [{"min": 0, "max": 3}, {"integer": True}])
