@@ -1,5 +1,6 @@
 """One synthetic capture as each sensor records it: by the real meter where one installs."""
 
+import json
 from datetime import UTC, datetime
 from threading import Event
 
@@ -275,6 +276,15 @@ def test_a_table_has_a_row_for_each_flow_record(tmp_path, sensor, rows, total):
         packet for flow in CONNECTIONS for packet in flow.packets if packet.forward or total == "packets"
     ]
     assert table.X[:, table.position[total]].sum() == len(packets)
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_events_in_one_array_give_the_table_of_their_log(tmp_path, indent):
+    log = read_table(saved(tmp_path, WRITTEN["suricata"]), need_labels=False)
+    events = json.dumps(list(map(json.loads, WRITTEN["suricata"].splitlines())), indent=indent)
+    array = read_table(saved(tmp_path, events.encode()), need_labels=False)
+    assert (array.layout, array.names) == (log.layout, log.names)
+    np.testing.assert_array_equal(array.X, log.X)
 
 
 def test_a_table_refuses_a_damaged_event(tmp_path):

@@ -6,7 +6,7 @@ A table in memory is the case of a single chunk.
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
@@ -272,7 +272,8 @@ def _read_parts(path: Path, text_columns: TextColumns, streamed: bool) -> Iterat
     elif arff.is_arff(start):
         parts = arff.read_arff(source, text, text_columns)
     elif jsonlines.is_json(start) or (start and format_suffix(path) in JSON_SUFFIXES):
-        parts = jsonlines.read_json(source, text)
+        is_array = start.lstrip().startswith(b"[")
+        parts = _read_array(source, text) if is_array else jsonlines.read_json(source, text)
     elif svmlight.is_svmlight(start):
         parts = svmlight.read_svmlight(source, text)
     else:
@@ -280,6 +281,13 @@ def _read_parts(path: Path, text_columns: TextColumns, streamed: bool) -> Iterat
         lines = sensor_logs.without_fillers(sensor_of(dialect.names), text)
         parts = read_delimited(source, lines, dialect, text_columns)
     return (replace(zeek.split_joined_labels(part), dtypes={}, parsed=True) for part in prefetch(parts))
+
+
+def _read_array(source: str, text: Iterable[bytes]) -> Iterator[RawTable]:
+    """A JSON array is read as its records would be on lines of their own. Its rows have no line numbers."""
+    lines = jsonlines.array_as_lines(source, text)
+    read = sensor_logs.read_events if is_eve(lines) else jsonlines.read_json
+    return (replace(part, lines=0 * part.lines) for part in read(source, [lines]))
 
 
 def _widen_schema(schema: RawTable | None, part: RawTable) -> RawTable:

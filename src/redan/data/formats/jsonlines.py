@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -39,14 +39,10 @@ def is_json(start: bytes) -> bool:
 
 
 def read_json(source: str, chunks: Iterable[bytes]) -> Iterator[RawTable]:
-    """One raw table for each chunk of JSON Lines. An array is read whole."""
-    chunks = iter(chunks)
-    start = next(chunks)
-    if is_array := start.lstrip().startswith(b"["):
-        start = _array_as_lines(source, chain([start], chunks))
+    """One raw table for each chunk of JSON Lines."""
     only_ones = None
     lines_read = 0
-    for chunk in chain([start], chunks):
+    for chunk in chunks:
         _check_nesting(chunk, source)
         every_line = decode(chunk).split("\n")[:-1]
         lines = {number: line for number, line in enumerate(every_line, lines_read + 1) if line.strip()}
@@ -59,7 +55,7 @@ def read_json(source: str, chunks: Iterable[bytes]) -> Iterator[RawTable]:
             raw = from_listed_ones(source, zip(lines, _records(source, lines), strict=True), len(chunk))
         else:
             raw = flatten(source, _frame(source, lines))
-        yield raw if is_array else replace(raw, lines=np.array(list(lines)))
+        yield replace(raw, lines=np.array(list(lines)))
 
 
 def try_read_ndjson(
@@ -164,7 +160,8 @@ def _records(source: str, lines: dict[int, str]) -> Iterator[JsonRecord]:
         yield record
 
 
-def _array_as_lines(source: str, chunks: Iterable[bytes]) -> bytes:
+def array_as_lines(source: str, chunks: Iterable[bytes]) -> bytes:
+    """One JSON array, which is read whole, as JSON Lines."""
     text = b"".join(chunks)
     _check_nesting(text, source)
     rows = (row if isinstance(row, dict) else {"features": row} for row in _parse(decode(text), source))
