@@ -22,6 +22,7 @@ from redan.data.chunked import ChunkedTable, flag_columns
 from redan.data.columns import ColumnProfile
 from redan.data.features import FeatureBuilder
 from redan.data.flows.layouts import FlowSummary, Layout, recognise
+from redan.data.flows.records import PreparedFlows
 from redan.data.gaps import NonFiniteCells
 from redan.data.label_column import (
     LabelMapping,
@@ -32,7 +33,7 @@ from redan.data.label_column import (
 )
 from redan.data.labels import Labels
 from redan.data.raw_table import RawTable
-from redan.data.streams import prefetch
+from redan.data.streams import map_ahead, prefetch
 from redan.data.table import Table, TableT, WrittenColumn, default_names, indicator
 
 # With fewer rows than this, a first column of 0, 1, 2, ... may well be a feature.
@@ -89,14 +90,17 @@ def assemble(
     def labelled(raw: RawTable) -> tuple[RawTable, NDArray[np.int8] | None]:
         return mapping.apply(with_labels_in_frame(raw, labels) if several else raw, sampled=several)
 
-    for number, (raw, classes) in enumerate(
-        prefetch(map(labelled, chunks)) if several else [labelled(sample)]
-    ):
+    def read(raw: RawTable) -> tuple[RawTable, NDArray[np.int8] | None, PreparedFlows | None]:
+        raw, classes = labelled(raw)
+        raw = raw.noting(*label_notes)
+        return raw, classes, layout.read(raw, from_file) if layout and len(raw) else None
+
+    for number, (raw, classes, flows) in enumerate(map_ahead(read, chunks) if several else [read(sample)]):
         if len(chunks) > 2:
             progress("Preparing", number, len(chunks))
         skipped.update(raw.skipped)
         if len(raw):
-            observed = plan.observe(raw.noting(*label_notes))
+            observed = plan.observe(raw, flows)
             # The first may be the whole table. The others' side columns are seldom read, and slow to store.
             prepared.append((plan.narrowed(observed, family) if origins else observed, classes))
             origins.append(number)
@@ -174,11 +178,10 @@ class _ColumnPlan:
         self._row_number_column: str | None = None
         self._notes: list[str] = []
 
-    def observe(self, raw: RawTable) -> RawTable:
-        """Take in one chunk, and give it back with the columns that a flow layout adds."""
+    def observe(self, raw: RawTable, flows: PreparedFlows | None) -> RawTable:
+        """Take in one chunk, and give it back with the columns that a layout has added in `flows`."""
         self._columns = self._candidates = raw.columns
-        if self._flows:
-            flows = self._flows.layout.read(raw, self._from_file)
+        if self._flows and flows:
             self._flows.add(flows)
             self._candidates = tuple(name for name in flows.features if name not in self._excluded)
             wanted = set(self._candidates)

@@ -39,7 +39,7 @@ class ChunkedTable(BaseTable):
         description = self._description()
         dtype = self._summary.dtype
         is_stored = not side if isinstance(side, bool) else self.flags.issuperset(side)
-        for number, (X, y, rows, stored) in enumerate(self.store.chunks):
+        for number, (X, y, rows, stored) in enumerate(prefetch(self.store.chunks)):
             X = to_csr(X, dtype) if self.is_sparse else X.astype(dtype, copy=False)
             if is_stored:
                 kept = pl.DataFrame([cells for cells in stored if cells.name in {*self.flags, _FAMILY}])

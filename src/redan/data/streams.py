@@ -2,7 +2,8 @@
 
 import codecs
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
@@ -17,6 +18,9 @@ from redan.core.errors import InputError, listing
 from redan.core.limits import Limit
 
 T = TypeVar("T")
+R = TypeVar("R")
+# Each thread of `map_ahead` holds a chunk in memory.
+_MOST_AHEAD = 4
 CHUNK_BYTES = 16 * 2**20
 ZIP_MAGIC = b"PK\x03\x04"
 # How much of a file's start is searched for a zero byte, which no UTF-8 text has.
@@ -75,6 +79,25 @@ def prefetch(items: Iterable[T]) -> Iterator[T]:
     finally:
         # After an error the garbage collector may close this generator, in a thread that holds one of
         # `threading`'s own locks. Waiting there for the worker would deadlock.
+        pool.shutdown(wait=False)
+
+
+def map_ahead(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """`map`, on as many threads as Polars has, up to `_MOST_AHEAD`. Errors come in the items' order."""
+    threads = min(pl.thread_pool_size(), _MOST_AHEAD)
+    if threads == 1:
+        yield from map(function, items)
+        return
+    source = iter(items)
+    pool = ThreadPoolExecutor(threads)
+    try:
+        coming = deque(pool.submit(function, item) for item in islice(source, threads))
+        while coming:
+            coming[0].result()
+            coming.extend(pool.submit(function, item) for item in islice(source, 1))
+            yield coming.popleft().result()
+    finally:
+        # As in `prefetch`.
         pool.shutdown(wait=False)
 
 

@@ -4,6 +4,7 @@ import re
 
 import polars as pl
 
+from redan.data.cells import to_text
 from redan.data.flows.records import (
     PreparedFlows,
     column,
@@ -65,7 +66,9 @@ def prepare(raw: RawTable, from_file: bool) -> PreparedFlows:
         features = tuple(name for name in raw.columns if name in FEATURES)
     for name, (field, pattern) in _SIGNS.items():
         if (cells := column(raw, field)) is not None:
-            raw = with_columns(raw, [trim_text(cells).str.contains(pattern).cast(pl.UInt8).alias(name)])
+            distinct = (text := to_text(cells)).unique()
+            signs = trim_text(distinct).str.contains(pattern).cast(pl.UInt8)
+            raw = with_columns(raw, [text.replace_strict(distinct, signs, return_dtype=pl.UInt8).alias(name)])
     return PreparedFlows(raw, features).with_origin("StartTime", "SrcAddr")
 
 
