@@ -9,7 +9,7 @@ import polars as pl
 from scipy import sparse
 
 from redan.core import limits
-from redan.core.arrays import Matrix, blocks, take_columns
+from redan.core.arrays import BLOCK_CELLS, Matrix, blocks, take_columns
 from redan.core.errors import InputError
 from redan.data import roles
 from redan.data.assemble import assemble
@@ -67,14 +67,23 @@ def inputs_from(
     in_order = not names or not re.fullmatch(r"f\d+", names[0]) or names == default_names(len(names))
     if is_matrix and in_order and X.shape[0] and X.shape[1] == width:
         return numeric_matrix(X, SOURCE)
-    if _is_pandas(X) and X.ndim == 2 and len(X) and tuple(X.columns) == names:
-        # Likewise for a frame of just the inputs, which is left in pandas' column-major order.
-        types = set(X.dtypes)
-        if all(map(_is_real, types)) and set(names).isdisjoint(zeek.UNSET_IS_ZERO):
-            return numeric_matrix(X.to_numpy(np.result_type(np.uint8, *types)), SOURCE)
+    if is_frame_of(X, names):
+        return frame_matrix(X)
     table = X if isinstance(X, Table) else table_from(X)
     table, inputs = align(zeek.with_unset_as_zero(table), names, width, own_model=own_model)
     return take_columns(table.X, inputs)
+
+
+def is_frame_of(X: Container, names: tuple[str, ...] | None) -> bool:
+    """Whether `X` is a pandas frame of plain numbers that a model of these inputs reads as they are."""
+    if not (_is_pandas(X) and X.ndim == 2 and len(X) and tuple(X.columns) == names):
+        return False
+    return all(map(_is_real, set(X.dtypes))) and set(X.columns).isdisjoint(zeek.UNSET_IS_ZERO)
+
+
+def frame_matrix(X: Container) -> Matrix:
+    """A frame that `is_frame_of` a model's inputs, left in pandas' column-major order."""
+    return numeric_matrix(X.to_numpy(np.result_type(np.uint8, *set(X.dtypes))), SOURCE)
 
 
 def label_series(y: Container, height: int, source: str) -> pl.Series:
@@ -102,7 +111,10 @@ def numeric_matrix(X: Matrix, source: str) -> Matrix:
     if X.dtype.kind not in _REAL_KINDS:
         raise InputError(f"{source}: X holds {X.dtype} values. Give real numbers.")
     limits.COLUMNS.check(X.shape[1], source)
-    return downcast(canonical_csr(X) if sparse.issparse(X) else X)
+    if sparse.issparse(X):
+        return downcast(canonical_csr(X))
+    # A batch that is cut from a frame's array is scattered in memory, and is best fetched only once.
+    return downcast(X if X.flags.forc or X.size > BLOCK_CELLS else X.copy("K"))
 
 
 def as_documents(X: Container) -> pl.Series | None:

@@ -21,7 +21,7 @@ from redan.core.integrity import Watch
 from redan.core.output_kinds import MODEL
 from redan.core.outputs import Output, write_output
 from redan.core.threads import thread_count
-from redan.data.memory import inputs_from
+from redan.data.memory import Container, frame_matrix, inputs_from, is_frame_of
 from redan.data.table import Table
 from redan.models.detector import Detector, Options, PublicInterface
 from redan.models.forms import Forest, Lowered, Pool, storage
@@ -122,13 +122,15 @@ class Model:
         """What an export to another format records beside the model."""
         return {} if self.training_rows is None else {METADATA_KEY: self.training_rows.to_text()}
 
-    def _on_threads(self, jobs: int | None, X: Matrix) -> Floats:
+    def _on_threads(self, jobs: int | None, X: Container, score: Scorer | None = None) -> Floats:
         """The scores. Only trees share out their rows: a matrix product has its own threads."""
+        score = score or self.lowered.score
         starts = range(0, X.shape[0], _ROWS_PER_TASK)
         if len(starts) < 2 or not isinstance(self.lowered.form, Forest):
-            return self.lowered.score(X)
+            return score(X)
+        rows = getattr(X, "iloc", X)
         with ThreadPoolExecutor(thread_count(jobs)) as pool:
-            parts = pool.map(lambda start: self.lowered.score(X[start : start + _ROWS_PER_TASK]), starts)
+            parts = pool.map(score, (rows[start : start + _ROWS_PER_TASK] for start in starts))
             return np.concatenate(list(parts))
 
     def _watched(self, score: Scorer) -> Scorer:
@@ -229,6 +231,9 @@ class Model:
 
     def _scores(self, X: object, session: Scorer | None = None) -> Floats:
         def score(X: object) -> Floats:
+            if not session and is_frame_of(X, self.names):
+                # Converted a part at a time, a long frame is never held twice.
+                return self._on_threads(None, X, lambda part: self.lowered.score(frame_matrix(part)))
             rows = inputs_from(X, self.names, self.n_features_in_, own_model=self.native)
             return session(rows) if session else self._on_threads(None, rows)
 
