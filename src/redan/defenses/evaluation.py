@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -10,6 +11,7 @@ from scipy import sparse
 from redan.auditor.audit import audit_table
 from redan.auditor.settings import AuditSettings
 from redan.core.arrays import Bools, Floats, Ints, Matrix, blocks, to_csr
+from redan.core.limits import UNLIMITED
 from redan.core.progress import no_progress
 from redan.core.stats import threshold_at_fpr, wilson
 from redan.core.text import percent
@@ -20,7 +22,7 @@ from redan.defenses.record import PROTECTED_ROWS, Count, FamilyShares, HeldOutFi
 from redan.defenses.task import Task
 from redan.models.detector import Detector, Options
 from redan.rules.schema import Rules
-from redan.rules.threat import UNLIMITED, settle
+from redan.rules.threat import settle
 from redan.training.kinds import WIDE_COLUMNS
 from redan.training.traffic import Traffic
 
@@ -31,6 +33,8 @@ NEIGHBOUR_ROWS = 200_000
 BUDGET_MULTIPLES = (0.2, 0.4, 1, 2, 5, 10)
 # The search's effort at costs that the detector was not trained for, and which only show the curve's shape.
 CURVE_EFFORT = 0.25
+# Each cost first gets this share of its effort. Most of the rest would go on pricing rows already evaded.
+FIRST_EFFORT = 0.01
 # Other costs than those asked get, beyond twice the lowest, at most this many rows of the sample.
 CURVE_ROWS = 400
 # A row with more than this share of the malicious traffic is always audited.
@@ -230,11 +234,11 @@ class HeldOutEvaluation:
         # No limit comes first, then the budgets asked. A search prices the rows that it evades, which settles
         # most of them at lower costs.
         order = sorted(budgets, key=lambda cost: (cost < UNLIMITED, cost not in self.task.budgets, -cost))
-        for budget in order:
+        for budget, share in product(order, (FIRST_EFFORT, 1)):
             wanted = self._sample_at(budget) | self.heavy
             if not len(rows := np.flatnonzero(wanted & (lower <= budget) & (upper > budget))):
                 continue
-            effort = 1.0 if budget in self.task.budgets else CURVE_EFFORT
+            effort = share * (1.0 if budget in self.task.budgets else CURVE_EFFORT)
             settings = AuditSettings(budget=budget, threshold=threshold, effort=effort, seed=self.task.seed)
             table = self.test.take(np.union1d(self.audited[rows], benign))
             # No limit allows the same edits however costs combine, and `max` is the quickest to search.
