@@ -11,10 +11,10 @@ from support.hardening_tables import FLOW_RULES, apps, flows, small_fits
 from support.outside_attacks import milp_breaks, padding_breaks
 
 import redan
+from redan.core.limits import UNLIMITED
 from redan.data import table_from
 from redan.defenses import certified
 from redan.defenses.choice import conformal_threshold, fpr_interval
-from redan.rules.threat import UNLIMITED
 from redan.training import fit as training
 
 

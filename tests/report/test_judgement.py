@@ -11,13 +11,12 @@ from support.small_audits import HOSTILE, WEIGHTS, X, Y, audit, flows_audit, lin
 import redan
 from redan import api
 from redan.auditor.rows import SCHEMA, json_lines
+from redan.core.limits import UNLIMITED
 from redan.report import audit as view
 from redan.report import evasions, judgement, lookup, rules
 from redan.report.html import page
 from redan.report.markdown import markdown
-from redan.report.records import STORED_INFINITY
 from redan.report.terminal import padding_text
-from redan.rules.threat import UNLIMITED
 
 PINNED = Path(__file__).parents[1] / "pinned"
 HOLD = {"names": ["Dur"], "allow": "increase", "price": 1, "binary": False, "says": ["hold {} s longer"]}
@@ -65,7 +64,7 @@ def test_a_lucky_sample_does_not_make_the_unlimited_attacker_look_weaker():
 
 
 def test_an_unlimited_attacker_is_not_said_to_stop_at_the_budget():
-    record = audit().record | {"budget": STORED_INFINITY}
+    record = audit().record | {"budget": UNLIMITED}
     assert "budget" not in dict(judgement.brief(record))["Main assumption"]
 
 
@@ -98,7 +97,7 @@ def test_many_prices_are_told_by_an_example():
 def test_an_unlimited_budget_is_never_shown_as_a_number(tmp_path):
     result = flows_audit(budget=np.inf, out=tmp_path)
     shown = repr(result) + markdown(result.document())
-    assert result.budget == STORED_INFINITY == UNLIMITED
+    assert result.budget == UNLIMITED == UNLIMITED
     assert "e+100" not in shown and "--budget inf" in shown and "edit without limit" in shown
 
 

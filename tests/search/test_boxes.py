@@ -21,10 +21,11 @@ from support.numeric_problems import (
     threat_of,
 )
 
+from redan.core.limits import UNLIMITED
 from redan.models.forms import Forest, Layer, Linear, Lowered
 from redan.rules.edits import Proposals, apply
 from redan.rules.ranges import worst_scores
-from redan.rules.threat import UNLIMITED, NonFinite
+from redan.rules.threat import NonFinite
 from redan.search.blackbox.numeric import SamplingSearch
 from redan.search.boxes.reach import reach
 from redan.search.boxes.search import BoxSearch

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from support.numeric_problems import cheapest, dense, problem_of, random_forest, threat_of
 
+from redan.core.limits import UNLIMITED
 from redan.models.forms import Blend, Link, Lowered, Step
 from redan.rules.edits import Proposals, apply
-from redan.rules.threat import UNLIMITED
 from redan.search.boxes.search import BoxSearch
 
 WIDTH = 9

@@ -16,10 +16,10 @@ from support.numeric_problems import (
     threat_of,
 )
 
+from redan.core.limits import UNLIMITED
 from redan.models.forms import SINGLE, Dense, Layer, Linear, Lowered
 from redan.rules.edits import Proposals
 from redan.rules.expressions import Expression
-from redan.rules.threat import UNLIMITED
 from redan.search.plan import plan
 from redan.search.problem import Problem, common_unit
 from redan.search.stage_formulas import rounded, widened

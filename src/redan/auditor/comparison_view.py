@@ -17,13 +17,13 @@ from redan.auditor.comparison import (
     rank_runs,
 )
 from redan.core.errors import InputError, listing
+from redan.core.limits import UNLIMITED
 from redan.core.text import percent, shorten
 from redan.report import folder
 from redan.report.commands import how_to_repeat, path_of
 from redan.report.displayable import Displayable
 from redan.report.document import Block, Bullets, Command, Document, Facts, Lines, Section, Series, TextTable
 from redan.report.regression import worse_blocks
-from redan.report.rules import STORED_INFINITY
 
 _MOST_CURVES = 8
 _HOW_RANKED = (
@@ -124,7 +124,7 @@ def _cells(run: ComparedRun) -> list[str]:
 
 def _term(run: ComparedRun, term: Term) -> str:
     if term == "budget":
-        return run[term] if float(run[term]) < STORED_INFINITY else "unlimited"
+        return run[term] if float(run[term]) < UNLIMITED else "unlimited"
     return f"{run['sources'][term]} ({run[term]})" if term in run["sources"] else run[term]
 
 

@@ -18,10 +18,11 @@ from redan.auditor.referee import SteadyModel, judge
 from redan.auditor.rows import STATUSES, Part
 from redan.core.arrays import Bools, Floats, Ints, Matrix, blocks, cells_at, stored_cells
 from redan.core.errors import InputError, first_line
+from redan.core.limits import UNLIMITED
 from redan.core.spool import Spool, Values, join_rows, recut
 from redan.models.inputs import AlignedModel
 from redan.rules.edits import Applied, Proposals, apply
-from redan.rules.threat import UNLIMITED, Threat
+from redan.rules.threat import Threat
 from redan.search.problem import Findings, Problem
 
 # Benign rows bear on no proof, and may outnumber the audited ones a thousandfold.

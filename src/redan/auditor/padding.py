@@ -10,11 +10,11 @@ import numpy as np
 
 from redan.auditor.rows import STATUSES, Part
 from redan.auditor.runner import run
+from redan.core.limits import UNLIMITED
 from redan.core.progress import no_progress
 from redan.core.spool import Spool, join_rows
 from redan.models.detector import NotLowerable
 from redan.report.records import StatusCounts
-from redan.rules.threat import UNLIMITED
 from redan.search.plan import plan
 from redan.search.problem import Problem
 

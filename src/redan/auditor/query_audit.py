@@ -16,12 +16,13 @@ from redan.auditor.rows import CHANCE_SCHEMA, Outcome
 from redan.auditor.settings import AuditSettings
 from redan.core.arrays import Bools, Floats, Ints, Matrix, take_columns, to_dense, with_cells
 from redan.core.deadline import Deadline
+from redan.core.limits import UNLIMITED
 from redan.core.progress import Progress
 from redan.core.spool import join_rows
 from redan.data import Table
 from redan.models.detector import Detector
 from redan.report.records import FingerprintRecord, MeanChances, QueryPoint, QuerySpending
-from redan.rules.threat import COST_MARGIN, UNLIMITED
+from redan.rules.threat import COST_MARGIN
 from redan.search.problem import Problem
 
 # Queries a row, at effort 1, that stand in for the full search of a model that answers at random.

@@ -6,10 +6,11 @@ import numpy as np
 
 from redan.auditor.rows import STATUSES, Part
 from redan.core.arrays import Floats, Ints, cells_at
+from redan.core.limits import UNLIMITED
 from redan.core.spool import Spool, Values
 from redan.report.records import AuditSummary, CurvePoint, EditUse, ExampleEvasion, FamilyCounts
 from redan.rules.edits import broken
-from redan.rules.threat import UNLIMITED, Threat, settle
+from redan.rules.threat import Threat, settle
 from redan.rules.wording import sentences
 from redan.search.problem import Problem
 

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from redan.core.errors import InputError
 
 GIB = 2**30
+# What a budget of `inf` becomes. It is finite, so that JSON can hold it, and so that "no evasion found",
+# whose cost is infinite, stays above it. The dearest price times the largest float32 is far below it.
+UNLIMITED = 1e100
 
 
 @dataclass(frozen=True)

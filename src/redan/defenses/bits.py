@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from redan.core.arrays import Floats, Ints, Matrix, take_columns, to_csr
+from redan.core.limits import UNLIMITED
 from redan.defenses.learners import select_features
 from redan.defenses.task import Task
 from redan.models.forms import Form, Lowered
-from redan.rules.threat import UNLIMITED, Threat, settle
+from redan.rules.threat import Threat, settle
 from redan.training.traffic import rows_by_weight
 
 # Keeps a budget that buys a whole number of edits from rounding down to one fewer.

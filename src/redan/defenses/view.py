@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from redan.core.errors import listing
+from redan.core.limits import UNLIMITED
 from redan.core.stats import wilson
 from redan.core.text import percent, plural
 from redan.defenses.record import (
@@ -39,7 +40,6 @@ from redan.report.document import (
     Tone,
 )
 from redan.report.rules import budget_in_words, cost_label, prices, rules_section
-from redan.rules.threat import UNLIMITED
 from redan.training.metrics import SHOWN_FAMILIES
 
 _REFIT = (

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from redan.core.limits import UNLIMITED
 from redan.core.stats import wilson
 from redan.core.text import percent, plural, shorten
 from redan.report import evasions, judgement, lookup
@@ -19,7 +20,7 @@ from redan.report.document import (
     TextTable,
 )
 from redan.report.judgement import proves
-from redan.report.records import STORED_INFINITY, AuditRecord, AuditSummary, EvadedRow
+from redan.report.records import AuditRecord, AuditSummary, EvadedRow
 from redan.report.regression import worse_blocks
 from redan.report.rules import cost_label, prices, rules_section
 from redan.report.terminal import (
@@ -80,7 +81,7 @@ def document(record: AuditRecord, rows: Iterable[EvadedRow] = (), lines: Iterabl
 
 def steps(record: AuditRecord) -> tuple[list[float], list[float], list[float]]:
     """The costs, and the shares proven and unbroken from each cost until the next. No axis reaches `inf`."""
-    points = [point for point in record["curve"] if point["budget"] < STORED_INFINITY]
+    points = [point for point in record["curve"] if point["budget"] < UNLIMITED]
     costs = [point["budget"] for point in points]
     proven = [point["proven"] for point in points]
     unbroken = [point["unbroken"] for point in points]

@@ -7,8 +7,9 @@ import os
 from collections.abc import Sequence
 from pathlib import PurePath
 
+from redan.core.limits import UNLIMITED
 from redan.report.document import NEXT_STEPS, Block, Command, Facts, Section
-from redan.report.records import STORED_INFINITY, AuditRecord, RunInputs
+from redan.report.records import AuditRecord, RunInputs
 from redan.report.terminal import assured_share, is_service, requirement_met
 
 # The options that name a file or folder to write.
@@ -37,7 +38,7 @@ def flags(**options: object) -> list[str]:
         for value in given if isinstance(given, list | tuple) else [given]:
             if value is True:
                 words.append(flag)
-            elif name == "budget" and value == STORED_INFINITY:
+            elif name == "budget" and value == UNLIMITED:
                 words += [flag, "inf"]
             elif value is not None and value is not False:
                 words += [flag, repr(value).removesuffix(".0") if isinstance(value, float) else str(value)]
@@ -104,7 +105,7 @@ def next_steps(record: AuditRecord) -> Section:
             longer = audit_command(record, "Finish the search, with no time limit:", time_limit=None)
         remedies.append((summary["open"] - summary["unscored"], longer))
     steps += [command for rows, command in sorted(remedies, key=lambda remedy: -remedy[0]) if rows > 0]
-    if summary["proven"] and "padding" not in summary and record["budget"] < STORED_INFINITY:
+    if summary["proven"] and "padding" not in summary and record["budget"] < UNLIMITED:
         why = "See what holds against every edit that the rules allow, at any cost:"
         steps.append(audit_command(record, why, budget=math.inf, require=None, **_NO_BASELINE))
     floor = math.floor(100 * assured_share(summary)) / 100

@@ -1,9 +1,10 @@
 """The first screen of an audit's page, for a reader who decides: how much gets through, and on what terms."""
 
 from redan.core.errors import listing
+from redan.core.limits import UNLIMITED
 from redan.core.text import percent, plural, shorten
 from redan.report.document import Breakdown, Tone
-from redan.report.records import STORED_INFINITY, AuditRecord
+from redan.report.records import AuditRecord
 from redan.report.rules import allowance, cost_text, restricts
 from redan.report.terminal import (
     STOPPED_EARLY,
@@ -112,7 +113,7 @@ def _assumption(record: AuditRecord) -> str:
     if not proves(record):
         return "The attacker uses this one attack. Another may get far more through."
     if not (frozen := summary["frozen"]):
-        if record["budget"] >= STORED_INFINITY:
+        if record["budget"] >= UNLIMITED:
             return "The attacker knows the model, and may make any edit that the rules allow, but no other."
         limit = "keeps to the rules, and " if restricts(record["rules"], frozen) else "and "
         return (

@@ -9,9 +9,6 @@ from typing import Annotated, Literal, NotRequired
 from pydantic import Field
 from typing_extensions import TypedDict
 
-# How a record stores the budget `inf`, which JSON cannot hold. It is `rules.threat.UNLIMITED`.
-STORED_INFINITY = 1e100
-
 
 class RunInputs(TypedDict):
     """The files and reading options of a run. What was given as an object in memory is None."""

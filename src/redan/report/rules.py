@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 
 from redan.core.errors import listing
+from redan.core.limits import UNLIMITED
 from redan.core.phrases import change_in_words
 from redan.core.text import plural, shorten
 from redan.report.document import Block, Bullets, Section, TextTable
-from redan.report.records import STORED_INFINITY, FeatureRule, ResolvedRules
+from redan.report.records import FeatureRule, ResolvedRules
 
 _MOST_ENTRIES = 200
 _MOST_NAMES = 2_000
@@ -20,14 +21,14 @@ _VERBS = {
 
 
 def cost_text(cost: float) -> str:
-    return "unlimited" if cost >= STORED_INFINITY else f"{cost:g}"
+    return "unlimited" if cost >= UNLIMITED else f"{cost:g}"
 
 
 def budget_in_words(rules: ResolvedRules, budget: float) -> str:
     """What the budget lets an attacker do: "change up to 5 features"."""
     if not entries(rules):
         return "change nothing"
-    if budget >= STORED_INFINITY:
+    if budget >= UNLIMITED:
         return "edit without limit"
     if counts_features(rules):
         verbs = {_VERBS[True][entry["allow"]] for entry in entries(rules)}
@@ -38,7 +39,7 @@ def budget_in_words(rules: ResolvedRules, budget: float) -> str:
 def buys(rules: ResolvedRules, cost: float) -> str | None:
     """A cost in the attacker's units: "hold 2 s longer or send 200 more bytes". None if too long."""
     listed = entries(rules)
-    if cost >= STORED_INFINITY or counts_features(rules):
+    if cost >= UNLIMITED or counts_features(rules):
         return budget_in_words(rules, cost)
     if sum(len(entry["names"]) for entry in listed) <= _FEW_COLUMNS:
         *others, last = [

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from redan.core.arrays import Bools, Floats, Ints
 from redan.core.errors import InputError
+from redan.core.limits import UNLIMITED
 from redan.rules.costs import Combine, CostModel
 from redan.rules.expressions import Constraint, Expression
 
@@ -17,9 +18,6 @@ from redan.rules.expressions import Constraint, Expression
 # look this little further.
 COST_DIGITS = 10
 COST_MARGIN = 1 + 2e-9
-# What a budget of `inf` becomes. It is finite, so that JSON can hold it, and so that "no evasion found",
-# whose cost is infinite, stays above it. The dearest price times the largest float32 is far below it.
-UNLIMITED = 1e100
 # (column, formula) for each derived column, after those of its inputs.
 Formulas: TypeAlias = tuple[tuple[int, Expression], ...]
 

@@ -10,10 +10,11 @@ from typing import Self
 import numpy as np
 
 from redan.core.arrays import Bools, Floats, Ints, Matrix, take_columns, to_dense
+from redan.core.limits import UNLIMITED
 from redan.rules.costs import CostModel
 from redan.rules.edits import Proposals
 from redan.rules.expressions import CONSTANT
-from redan.rules.threat import COST_MARGIN, UNLIMITED, Threat
+from redan.rules.threat import COST_MARGIN, Threat
 
 # A column that no budget holds back is tried up to this many times its own size away.
 _UNPRICED_RADIUS = 1e6

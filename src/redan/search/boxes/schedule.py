@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from redan.core.arrays import Bools, Floats
-from redan.rules.threat import COST_MARGIN, UNLIMITED
+from redan.core.limits import UNLIMITED
+from redan.rules.threat import COST_MARGIN
 from redan.search.boxes.branch import NO_GAP, branch_and_bound, cap_below, has_stale_values
 from redan.search.boxes.costs import edit_cost
 from redan.search.boxes.intervals import load_row

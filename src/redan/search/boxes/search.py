@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from redan.core.arrays import Bools, Floats, Ints, Matrix
+from redan.core.limits import UNLIMITED
 from redan.models.forms import Forest, Form, Linear
 from redan.rules.edits import Proposals
-from redan.rules.threat import UNLIMITED
 from redan.search.blackbox.numeric import SamplingSearch
 from redan.search.boxes import packing, stages
 from redan.search.boxes.local import RNG_MODULUS

@@ -16,9 +16,10 @@ import numpy as np
 from scipy import sparse
 
 from redan.core.arrays import Floats, Ints, Matrix, selector, to_csr
+from redan.core.limits import UNLIMITED
 from redan.models.forms import Forest, Form, Preprocessed
 from redan.models.trees import Nodes, Tree
-from redan.rules.threat import COST_MARGIN, UNLIMITED
+from redan.rules.threat import COST_MARGIN
 from redan.search.flips import forest
 from redan.search.flips.hooks import (
     MIN_PRICE,

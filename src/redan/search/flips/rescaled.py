@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from redan.core.arrays import Matrix
-from redan.rules.threat import COST_MARGIN, UNLIMITED
+from redan.core.limits import UNLIMITED
+from redan.rules.threat import COST_MARGIN
 from redan.search.problem import Findings, Problem, Search
 
 

@@ -9,7 +9,8 @@ and never makes it wrong.
 import numpy as np
 
 from redan.core.arrays import Floats
-from redan.rules.threat import COST_MARGIN, UNLIMITED
+from redan.core.limits import UNLIMITED
+from redan.rules.threat import COST_MARGIN
 from redan.search.problem import Problem
 from redan.search.units import solver
 from redan.search.units.attack import descend, trim
