@@ -106,7 +106,11 @@ def _bounding_search(problem: Problem) -> Search:
         is_curved = isinstance(form, Dense) and not form.plain
         has_many_columns = problem.threat.free.sum() > _FEW_COLUMNS
         return open_rows.SampledWhereOpen(problem, first) if is_curved and has_many_columns else first
-    return search.BoxSearch(problem)
+    trees = search.BoxSearch(problem)
+    # Trees on many formulas give the branching no hint of which free columns to move.
+    if problem.threat.free.sum() > _FEW_CURVED_COLUMNS and trees.program.n_moving > trees.program.n_free:
+        return open_rows.SampledWhereOpen(problem, trees)
+    return trees
 
 
 def _network_search(problem: Problem, form: Dense | Linear) -> Search:
