@@ -121,6 +121,39 @@ def test_flips(step, model):
     assert_matches_brute_force(pipeline(steps, MODELS[model], X, y), X, None, bit_edits)
 
 
+WIDE = 8
+WIDE_CHANGES = np.unique(
+    [
+        sum(steps)
+        for steps in itertools.product([*np.eye(WIDE), *-np.eye(WIDE), np.zeros(WIDE)], repeat=BUDGET)
+    ],
+    axis=0,
+)
+PRODUCTS = {
+    "l2": [prep.StandardScaler(), prep.Normalizer()],
+    "l1": STEPS["normalizer l1"],
+    "raw l2": [prep.Normalizer()],
+    "curved l2": [prep.StandardScaler(), Function(np.tanh), prep.Normalizer()],
+    "pairs": STEPS["polynomial"],
+    "scaled pairs": [prep.PolynomialFeatures(2, interaction_only=True), prep.StandardScaler()],
+}
+
+
+@pytest.mark.parametrize(("dtype", "offset"), [(np.float64, 0), (np.float32, 0), (np.float32, 300)])
+@pytest.mark.parametrize("model", ["linear", "mlp"])
+@pytest.mark.parametrize("step", PRODUCTS)
+def test_many_columns_behind_a_norm_or_products(step, model, dtype, offset):
+    """Such a step is searched as layers of a network. The first row is one edit from a norm of 0."""
+    rng = np.random.default_rng(0)
+    X = np.vstack([np.eye(1, WIDE), rng.poisson(2, (240, WIDE))])
+    y = ((X - 2) @ np.linspace(2, -2, WIDE) + (X[:, 0] - 2) * (X[:, 1] - 2) > 0).astype(int)
+    X = (X + offset * (step != "raw l2")).astype(dtype)
+    names = [f"f{k}" for k in range(WIDE)]
+    rules = {"default": "none", "features": [{"names": names, "allow": "both", "price": 1, "integer": True}]}
+    fit = pipeline(PRODUCTS[step], MODELS[model], X, y)
+    assert_matches_brute_force(fit, X, rules, lambda row: row + WIDE_CHANGES, most_open=2)
+
+
 @pytest.mark.parametrize("model", ["xgboost", "linear"])
 @pytest.mark.parametrize("step", ["log1p", "quantile", "yeo-johnson", "bins", "one-hot", "normalizer", "pca"])
 def test_float32(step, model):

@@ -25,6 +25,7 @@ from redan.search.boxes.reach import reachable_intervals
 from redan.search.flips.normalised import normalised_cells, times_norm
 from redan.search.flips.rescaled import RescaledSearch, needs_rescaling
 from redan.search.problem import Findings, Problem, Search
+from redan.search.products import without_products
 from redan.search.sequence import SearchSequence
 from redan.search.stage_formulas import StageFormulas, rounded, widened
 
@@ -51,6 +52,10 @@ def plan_behind_stages(problem: Problem, on_flips: Planner | None, on_numbers: P
         )
     if not on_flips and (bins := Bins.of(problem)):
         return SearchSequence(problem, BinSearch(problem, bins, on_numbers), lambda _: general())
+    if not on_flips and (plain := without_products(problem)):
+        has_stages = isinstance(plain.lowered and plain.lowered.form, Preprocessed)
+        network = plan_behind_stages(plain, None, on_numbers) if has_stages else on_numbers(plain)
+        return SearchSequence(problem, network, lambda _: general(), only_failures=True)
     if not on_flips or general().flips:
         return general()
     # Boxes are weak on 0/1 columns, where few enough edits can each be tried.
