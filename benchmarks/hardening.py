@@ -93,7 +93,7 @@ def measure(
     name: str,
     table: Table,
     rules: Any,
-    splits: int,
+    splits: range,
     method: str | None = None,
     attack: Attack | None = None,
     budgets: tuple[float, ...] = (BUDGET,),
@@ -103,7 +103,7 @@ def measure(
     """Print the mean of the splits, and for the default method the plain model's too. Returns notes."""
     sides: dict[str, list[list[float]]] = {"before": [], "after": []}
     chosen, notes, losses, seconds = [], [], [], []
-    for seed in range(splits):
+    for seed in splits:
         start = time.process_time()
         model = redan.harden(
             table,
@@ -127,7 +127,7 @@ def measure(
         chosen.append(model.recipe["kind"])
         latest = np.round([*sides["after"][-1], losses[-1], seconds[-1]], 1).tolist()
         print(f"{name}, seed {seed}: {latest}", file=sys.stderr, flush=True)
-        for budget in budgets if attack and seed == 0 else ():
+        for budget in budgets if attack and seed == splits[0] else ():
             notes.append(f"{name} at {budget:g}: {attacked(attack, model, test or table, rules, budget)}")
     titles = {"before": "plain XGBoost", "after": method or f"**default** ({', '.join(sorted(set(chosen)))})"}
     for side in ("after",) if method else sides:
@@ -202,13 +202,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["drebin", "flows"])
     parser.add_argument("--splits", type=int, default=5)
+    parser.add_argument("--first", type=int, default=0, help="the first split's seed")
     args = parser.parse_args()
-    data, splits, notes = data_folder(), args.splits, []
+    data, splits, notes = data_folder(), range(args.first, args.first + args.splits), []
     drebin, drebin_rules = next(data.glob("drebin215/drebin-215*.csv.gz")), data / "drebin215/rules.toml"
     flow_rules = data / "ctu13/rules.toml"
     print(HEAD)
     if "wide" in args.parts:
-        measure("synthetic, 58,975 columns", wide(), "add-only", 1)
+        measure("synthetic, 58,975 columns", wide(), "add-only", splits[:1])
         notes.append(
             f"Peak memory, wide: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10:,.0f} MiB."
         )
@@ -241,7 +242,7 @@ def main() -> None:
         table = read_table([data / "published/url/table.csv.gz"], Labels("status", ("phishing",)))
         rules = tomllib.loads((data / "published/url/rules.toml").read_text()) | {"combine": "l2"}
         notes += measure("URL, l2", table, rules, splits, attack=mimic(rules), budgets=(0.5,))
-        measure("URL, l2, at 10%", table, rules, 1, budgets=(0.5,), fpr=0.1)
+        measure("URL, l2, at 10%", table, rules, splits[:1], budgets=(0.5,), fpr=0.1)
     if "baselines" in args.parts:
         others = {
             "Drebin-215, add-only": drebin,

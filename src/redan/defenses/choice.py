@@ -26,8 +26,9 @@ VALIDATION_SHARE = 0.3
 COMPARED_ROWS = 400
 TRIAL_EFFORT = 0.1
 # What a less preferred candidate must gain in detected plus proven share, beyond twice the standard error.
-# A few benign rows place each trial's threshold, and luck there moves both shares.
 MIN_GAIN = 0.02
+# A few benign rows place each trial's threshold. Bootstrap samples of them measure the luck in that.
+BOOTSTRAP_SAMPLES = 100
 # Where benign rows are few, a quick method learns them all, and this many more fits set its threshold.
 FOLDS = 4
 # Keeps a product such as 0.01 * 300 from rounding to the wrong side of a whole number.
@@ -53,8 +54,19 @@ class ValidationResult:
     # For each malicious validation row: whether it is detected, and the share of budgets where it is proven.
     detected: Floats
     proven: Floats
+    # The share detected with the threshold of each bootstrap sample, which is the same for all candidates.
+    resampled: Floats
     # The fit itself.
     lowered: Lowered
+
+    def beats(self, other: "ValidationResult", weights: Floats) -> bool:
+        """Whether it detects and proves more than chance would explain."""
+        gain = (self.detected + self.proven - other.detected - other.proven) * weights / weights.mean()
+        # A threshold moves both shares. Within one method a wrong choice costs little, so that is ignored.
+        is_other_method = self.candidate.method is not other.candidate.method
+        by_threshold = 2 * (self.resampled - other.resampled).std() * is_other_method
+        error = math.hypot(gain.std() / math.sqrt(len(gain)), by_threshold)
+        return bool(gain.mean() > MIN_GAIN + 2 * error)
 
     def record(self) -> MethodTrial:
         """As a hardening report holds it."""
@@ -85,16 +97,20 @@ def choose(task: Task, candidates: list[Candidate]) -> tuple[Candidate, list[Val
             if candidate is candidates[0]:
                 raise
             return None
-        cut = _clear_of_ties(threshold_at_fpr(margins(lowered, X[y == 0]), task.fpr))
+        benign, scores = margins(lowered, X[y == 0]), margins(lowered, malicious)
+        cut = _clear_of_ties(threshold_at_fpr(benign, task.fpr))
+        rng = np.random.default_rng(task.seed)
+        cuts = [threshold_at_fpr(rng.choice(benign, len(benign)), task.fpr) for _ in range(BOOTSTRAP_SAMPLES)]
+        resampled = np.average(scores > np.array(cuts)[:, None], axis=1, weights=weights)
         detected, proven = np.zeros((2, len(compared)))
-        standing = np.flatnonzero(margins(lowered, malicious) > cut)
+        standing = np.flatnonzero(scores > cut)
         detected[standing] = 1
         for budget in task.budgets:
             attacker = replace(small, budget=budget)
             flagged, bounds = search(attacker, lowered, malicious[standing], cut, effort=TRIAL_EFFORT)
             standing = standing[flagged[bounds.lower > budget]]
             proven[standing] += 1 / len(task.budgets)
-        return ValidationResult(candidate, detected, proven, lowered)
+        return ValidationResult(candidate, detected, proven, resampled, lowered)
 
     results: list[ValidationResult] = []
     task.progress("Comparing methods", 0, len(candidates))
@@ -105,8 +121,7 @@ def choose(task: Task, candidates: list[Candidate]) -> tuple[Candidate, list[Val
             task.progress("Comparing methods", done, len(candidates))
     best = results[0]
     for result in results[1:]:
-        gain = (result.detected + result.proven - best.detected - best.proven) * weights / weights.mean()
-        if gain.mean() > MIN_GAIN + 2 * gain.std() / math.sqrt(len(gain)):
+        if result.beats(best, weights):
             best = result
     return best.candidate, results
 
