@@ -28,7 +28,7 @@ from redan.models.forms.activations import Activation
 from redan.search.problem import Problem
 
 # With fewer free columns, boxes do better. With more features or squares, the layers would be too large.
-_MANY_COLUMNS, _MOST_FEATURES, _MOST_SQUARES = 8, 512, 8192
+_MANY_COLUMNS, _MOST_FEATURES, _MOST_SQUARES = 7, 512, 8192
 # For each norm: what is summed over the cells, and what is made of the sum.
 _NORMS: dict[str | None, tuple[Activation, Activation]] = {
     "l1": ("abs", "identity"),
