@@ -17,6 +17,11 @@ BITS = np.array([[0, 1, 0], [1, 1, 0]])
 COLUMNS = {"n": [3, 4], "proto": ["tcp", None], "x": [0.5, None], "on": [True, False], "sha256": ["ab", "cd"]}
 
 
+def sparse_frame(X):
+    pytest.importorskip("scipy", "1.16.1", "the latest pandas refuses to convert with an older SciPy")
+    return pd.DataFrame(X).astype(pd.SparseDtype(int, 0))
+
+
 @pytest.mark.parametrize(
     "form",
     [
@@ -29,7 +34,7 @@ COLUMNS = {"n": [3, 4], "proto": ["tcp", None], "x": [0.5, None], "on": [True, F
         sparse.coo_array,
         sparse.lil_array,
         sparse.dok_array,
-        lambda X: pd.DataFrame(X).astype(pd.SparseDtype(int, 0)),
+        sparse_frame,
     ],
 )
 def test_forms_of_unnamed_data(form):

@@ -184,6 +184,9 @@ def test_a_scaler_works_in_the_frames_own_types(types, by_column):
     ids=name,
 )
 def test_a_scaler_widens_a_polars_frame(first, fitted_on):
+    if hasattr(first, "transformers"):
+        pytest.importorskip("sklearn", "1.8", "an older ColumnTransformer cannot read a frame of Polars 2")
+
     def in_polars(rows):
         return pl.DataFrame(rows.astype(np.float32), orient="row")
 
@@ -229,7 +232,13 @@ def test_a_text_file_leaves_the_precision_in_doubt_only_where_it_can_matter(tmp_
     frame.assign(label=y).to_csv(tmp_path / "rows.csv", index=False)
     model = clone(make_pipeline(*steps)).fit(frame, y)
     table = read_table(tmp_path / "rows.csv")
-    assert bool(open_readings(model, table, Options()).ambiguities) == in_doubt
+    likeliest = open_readings(model, table, Options())
+    if not likeliest.ambiguities:
+        flagged = likeliest.detector.score(likeliest.table.X) > 0.5
+        np.testing.assert_array_equal(flagged, model.predict(frame))
+    if in_doubt and isinstance(steps[0], StandardScaler):
+        pytest.importorskip("sklearn", "1.8", "older scalers round these rows alike in both precisions")
+    assert bool(likeliest.ambiguities) == in_doubt
     stated = open_readings(model, table, Options(precision=dtype))
     assert not stated.ambiguities
     np.testing.assert_allclose(

@@ -322,7 +322,7 @@ def test_a_sum_has_rare_terms_that_always_come_together():
 
 
 def test_the_total_of_a_wide_sparse_table_is_found():
-    flags = sparse.random_array((300, 20_000), density=0.002, rng=0, data_sampler=lambda size: np.ones(size))
+    flags = sparse.random_array((300, 20_000), density=0.002, random_state=0).astype(bool).astype(float)
     X = sparse.csr_array(sparse.hstack([flags, np.log1p(flags.sum(axis=1))[:, None]]))
     names = (*(f"perm_{column}" for column in range(20_000)), "size")
     assert "'size'" in refusal(Table(names, X, None, np.arange(300)), ADD_ONLY)

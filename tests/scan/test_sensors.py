@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from threading import Event
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 from sklearn.tree import DecisionTreeClassifier
@@ -214,7 +215,7 @@ def test_following_gives_the_alerts_of_the_finished_log(tmp_path, sensor):
     [("suricata", "flow.bytes_toserver"), ("vpc", "bytes"), ("nf-v3", "IN_BYTES"), ("unsw-nb15", "sbytes")],
 )
 def test_a_flow_model_runs_on_each_sensor_s_log(tmp_path, sensor, size):
-    model = DecisionTreeClassifier().fit(pl.DataFrame({size: [40.0, 54, 58, 300, 400]}), [0, 0, 0, 0, 1])
+    model = DecisionTreeClassifier().fit(pd.DataFrame({size: [40.0, 54, 58, 300, 400]}), [0, 0, 0, 0, 1])
     log = saved(tmp_path, WRITTEN[sensor])
     flagged = redan.predict(model, log).rows["flagged"].sum()
     for result in (redan.watch(model, log), followed(model, log)):
@@ -224,7 +225,7 @@ def test_a_flow_model_runs_on_each_sensor_s_log(tmp_path, sensor, size):
 
 
 def test_a_cell_that_a_flow_model_cannot_read_is_counted_and_passed_over(tmp_path):
-    model = DecisionTreeClassifier().fit(pl.DataFrame({"tcp-flags": [99.0, 100]}), [1, 0])
+    model = DecisionTreeClassifier().fit(pd.DataFrame({"tcp-flags": [99.0, 100]}), [1, 0])
     frame = pl.read_csv(WRITTEN["vpc-custom"], separator=" ", infer_schema=False)[1:]
 
     def watched(damaged):
