@@ -94,6 +94,11 @@ def measure(case: Case, budget: float, count: int) -> tuple[list[object], bool]:
     seconds = time.process_time() - start
     status = result.rows["status"].to_numpy()
     evaded, proven, still_open = ((status == name).sum() for name in ("evaded", "proven", "open"))
+    if still_open and evaded > 3 * (proven + still_open):
+        # The pilot's evasions were dear, and so high a budget hides open rows.
+        costs = result.rows["upper"].to_numpy()[status == "evaded"]
+        if (median := float(f"{np.median(costs):.2g}")) < budget:
+            return measure(case, median, count)
     broken = 0
     if proven:
         rows = case.load.malicious.iloc[result.rows["row"].to_numpy()[status == "proven"]]
