@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
@@ -53,3 +54,19 @@ def test_binned_columns_match_brute_force(seed, monkeypatch):
         assert lower <= least + 1e-8
         assert status == ("evaded" if least <= 1.5 else "proven")
         assert status == "proven" or upper <= 1.05 * least
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f4"])
+def test_an_edit_that_ties_with_the_threshold_is_never_proven_away(dtype):
+    rng = np.random.default_rng(0)
+    X = rng.integers(VALUES, size=(300, WIDTH)).astype(dtype)
+    y = ((X - 1.5) @ rng.normal(size=(WIDTH, 3)) + rng.normal(size=(300, 3))).argmax(axis=1)
+    bins = KBinsDiscretizer(VALUES, strategy="uniform")
+    model = make_pipeline(bins, CalibratedClassifierCV(LogisticRegression(), cv=2)).fit(X, y)
+    names = [f"f{k}" for k in range(WIDTH)]
+    options = {"rules": {"features": [{"names": names, "allow": "both", "price": 1, "integer": True}]}}
+    for row in X[model.predict(X) == 1][:6]:
+        edits = (row + np.r_[np.eye(WIDTH), -np.eye(WIDTH)]).astype(dtype)
+        least = min(float(model.predict_proba(edit[None])[0, 1]) for edit in edits)
+        result = redan.audit(model, row[None], [1], malicious="1", budget=1, threshold=least, **options)
+        assert result.rows["status"][0] != "proven"

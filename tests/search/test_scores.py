@@ -9,6 +9,7 @@ from redan.core.arrays import to_dense
 from redan.rules.expressions import parse_constraints, parse_formula
 from redan.rules.threat import Threat, settle
 from redan.search.blackbox import ScoreSearch
+from redan.search.blackbox.numeric import SamplingSearch
 from redan.search.problem import Problem
 
 
@@ -153,6 +154,19 @@ def test_doubtful_scores_prove_nothing():
     unscored = search(threat, lambda X: np.where(X[:, 0] == 1, np.nan, 1), X)
     assert unscored.lower == 1 and not len(unscored.proposals.row)
     assert search(replace(threat, binary=np.arange(4) > 0), lambda X: np.ones(len(X)), X).lower == 0
+
+
+def test_doubtful_scores_prove_nothing_of_whole_numbers():
+    threat = make_threat(2, binary=np.zeros(2, bool), high=np.full(2, 3.0))
+    rng = np.random.default_rng(0)
+
+    def lower(score):
+        return SamplingSearch(Problem(threat, score, None, 0.5, budget=10))(np.zeros((1, 2))).lower
+
+    assert lower(lambda X: np.ones(len(X))) > 10
+    assert lower(lambda X: np.where(X.sum(1) == 3, 0.5 + 1e-7, 1)) == 3
+    assert lower(lambda X: np.where(X.sum(1) == 2, np.nan, 1)) == 2
+    assert lower(lambda X: 0.6 + 0.3 * rng.random(len(X))) <= 1
 
 
 def test_wide_sparse_rows_stay_sparse_and_in_small_batches():

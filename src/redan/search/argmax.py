@@ -70,7 +70,9 @@ class ArgmaxSearch:
 
         def score(X: Matrix) -> Floats:
             scores = problem.score(X)
-            return np.where(scores <= problem.threshold, 0.0, scores - problem.threshold + 1)
+            return np.where(
+                scores <= problem.threshold, 0.0, scores - problem.threshold + 2 * _HINGE_TOLERANCE
+            )
 
         return self.plan(replace(problem, score=score, lowered=total, threshold=_HINGE_TOLERANCE))
 

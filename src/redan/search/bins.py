@@ -7,6 +7,7 @@ The rules' own constraints are left out. That only frees the attacker, so proofs
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -100,7 +101,8 @@ class BinSearch:
                 continue
             lowered = Lowered(form, self._lowered.link)
             threat = _one_move_a_column(self._problem.threat, column, cost)
-            search = self._plan(replace(self._problem, threat=threat, lowered=lowered, score=lowered.score))
+            score = partial(_least_score, lowered)
+            search = self._plan(replace(self._problem, threat=threat, lowered=lowered, score=score))
             findings = search(np.zeros((1, len(column))))
             # The moves say nothing of edits beyond the budget.
             lower[i] = min(findings.lower[0], max(self._problem.budget * COST_MARGIN, 1e-300))
@@ -128,6 +130,11 @@ class BinSearch:
         return (
             replace(inner, layers=(first, *rest)) if isinstance(inner, Dense) else replace(inner, layer=first)
         )
+
+
+def _least_score(lowered: Lowered, X: Matrix) -> Floats:
+    """What stands for the model's own score, on which enumeration rests. Rounding counts for the attacker."""
+    return lowered.score_range(X)[0]
 
 
 def _one_move_a_column(threat: Threat, column: Ints, cost: Floats) -> Threat:

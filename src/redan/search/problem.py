@@ -15,6 +15,8 @@ from redan.rules.threat import COST_MARGIN, Threat, settle
 
 # Beyond this many units in one price, rounding could hide that it is no whole number of them.
 _MAX_UNITS = 10**6
+# A library's score for one row varies with the batch by less than this share, as its sums change order.
+_SCORE_NOISE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -129,3 +131,8 @@ class EvasionCollector:
 
     def proposals(self) -> Proposals:
         return Proposals.joined(*self._evasions)
+
+
+def score_noise(threshold: float, scores: Floats) -> float:
+    """How far above the threshold a score must be for enumeration to trust it, beside scores of this size."""
+    return _SCORE_NOISE * float(np.abs(scores[np.isfinite(scores)]).max(initial=max(1.0, abs(threshold))))

@@ -16,14 +16,11 @@ import numpy as np
 from redan.core.arrays import Bools, Floats, Ints
 from redan.rules.threat import COST_DIGITS
 from redan.search.blackbox.flip_sets import FlipSets
-from redan.search.problem import Problem
+from redan.search.problem import Problem, score_noise
 
 T = TypeVar("T")
 Queries: TypeAlias = Generator[Ints, Floats, T]
 
-# A library's score for one row varies with the batch, as its sums change order. A score this near
-# the threshold, relative to the scores' size, proves nothing.
-SCORE_NOISE = 1e-4
 # Costs this near each other are equal.
 COST_TOLERANCE = 1e-12
 # The least work that a round of queries counts for, which bounds the rounds.
@@ -87,9 +84,7 @@ class RowSearch:
         # Levels are rounded, so that flips of equal worth are not ranked by a batch's rounding errors.
         gap = np.ptp(self.level(np.array([self.unedited_score, self.threshold])))
         self.resolution = 2.0 ** (np.frexp(min(gap, 1e30))[1] - _LEVEL_BITS)
-        noise = SCORE_NOISE * max(
-            1, abs(self.threshold), abs(np.nan_to_num(self.unedited_score, posinf=0, neginf=0))
-        )
+        noise = score_noise(self.threshold, np.array([self.unedited_score]))
         deterministic = self.is_repeatable(again, noise)
         if deterministic:
             self.lower = self.flips.price[0] if self.flips.count else np.inf

@@ -16,7 +16,7 @@ from redan.rules.ranges import worst_scores
 from redan.rules.threat import COST_MARGIN, settle
 from redan.search.blackbox.edit_space import EditSpace
 from redan.search.blackbox.slopes import Descent
-from redan.search.problem import Findings, Problem
+from redan.search.problem import Findings, Problem, score_noise
 
 # The rounds of sampling at effort 1, and the edits of each row in a round.
 ROUNDS = 24
@@ -56,9 +56,9 @@ class SamplingSearch:
         }
         listed = {row: edits for row, edits in every.items() if edits is not None}
         self._ask(X, samplers, listed)
-        for row in listed:
-            if not problem.threat.ranged:
-                lower[row] = min(samplers[row].cost, samplers[row].unscored_cost)
+        if listed and not problem.threat.ranged and self._is_repeatable(X):
+            for row in listed:
+                lower[row] = samplers[row].unsure_cost
         sampled = [row for row in every if row not in listed]
         descents = {
             row: Descent(spaces[row], samplers[row].rng)
@@ -86,6 +86,12 @@ class SamplingSearch:
         # Nothing is known of edits beyond the budget.
         lower = settle(np.minimum(lower, problem.budget * COST_MARGIN + 1e-300))
         return Findings(lower, Proposals.joined(Proposals.none(), *found))
+
+    def _is_repeatable(self, X: Matrix) -> bool:
+        """A model that gives one row two scores is random, and enumeration proves nothing of it."""
+        scores, again = self.problem.score(X), self.problem.score(X)
+        noise = score_noise(self.problem.threshold, scores)
+        return bool(np.allclose(scores, again, rtol=0, atol=noise, equal_nan=True))
 
     def _descend(
         self, X: Matrix, samplers: list["_RowSampler"], descents: dict[int, Descent]
@@ -133,8 +139,8 @@ class _RowSampler:
         self.rng = np.random.default_rng(seed % 2**64)
         self.best = self.lowest_edit = space.old
         self.cost = self.lowest_score = np.inf
-        # The cheapest valid edit that the model gave no score. It is no evasion, but it ends any proof.
-        self.unscored_cost = np.inf
+        # The cheapest valid edit that was not clearly flagged. Even if it is no evasion, it ends any proof.
+        self.unsure_cost = np.inf
         self.can_scale_back = self._sampling = False
 
     @property
@@ -153,7 +159,8 @@ class _RowSampler:
         With an `allowance`, the first edit that passes within that share of the best cost replaces the best.
         """
         within = costs <= self.space.budget
-        self.unscored_cost = costs[np.isnan(scores)].min(initial=self.unscored_cost)
+        is_clear = scores > self.threshold + score_noise(self.threshold, scores)
+        self.unsure_cost = costs[~is_clear].min(initial=self.unsure_cost)
         passed = np.flatnonzero(within & (scores <= self.threshold))
         self.can_scale_back = False
         if allowance and len(near := passed[costs[passed] <= self.cost * (1 + allowance)]):
