@@ -156,3 +156,11 @@ def test_a_model_that_guessed_the_index_base_refuses_a_file_that_counts_from_zer
     redan.predict(model, tmp_path / "test.svm")
     with pytest.raises(redan.InputError, match="start at 0"):
         redan.predict(model, tmp_path / "new.svm")
+
+
+def test_predict_takes_the_malicious_classes_without_labels():
+    from sklearn.tree import DecisionTreeClassifier
+
+    X = np.eye(3)
+    model = DecisionTreeClassifier().fit(X, [0, 1, 2])
+    assert redan.predict(model, X, malicious="1").rows["flagged"].to_list() == [0, 1, 0]

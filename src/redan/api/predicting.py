@@ -80,7 +80,7 @@ def predict(
     if paths := paths_in(X):
         table = stream_table(paths, labels, need_labels=False, index_base=index_base, progress=progress)
     else:
-        table = table_from(X, y, labels)
+        table = table_from(X, y, labels, need_labels=False)
     aligned = open_inputs(model, table, options)
     if out is None:
         chunks: list[pl.DataFrame] = []

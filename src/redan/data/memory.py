@@ -33,7 +33,7 @@ _ENTRY_BYTES = 8
 
 
 def table_from(
-    X: Container, y: Container = None, labels: Labels = AUTOMATIC, *, need_labels: bool = False
+    X: Container, y: Container = None, labels: Labels = AUTOMATIC, *, need_labels: bool | None = None
 ) -> Table:
     """The table of rows that are already in memory.
 
@@ -41,15 +41,16 @@ def table_from(
         X: A NumPy array, a SciPy sparse matrix, a pandas or Polars frame, or a list of rows.
         y: One label for each row, 1 for malicious. Without it, a frame's own label column is used if
             every row has a recognised label.
-        labels: The label column and its values, if they are not recognised. Giving any implies `need_labels`.
-        need_labels: Whether the rows must have labels. If so, unlabelled rows are left out.
+        labels: The label column and its values, if they are not recognised.
+        need_labels: Whether the rows must have labels. If so, unlabelled rows are left out. By default
+            they must if `labels` are given.
     """
     raw = _raw_table(X)
     limits.COLUMNS.check(len(raw.columns), SOURCE)
     table = assemble(
         [raw],
         labels,
-        need_labels=need_labels or y is not None or labels != AUTOMATIC,
+        need_labels=y is not None or (labels != AUTOMATIC if need_labels is None else need_labels),
         from_file=False,
         y=None if y is None else label_series(y, len(raw), SOURCE),
     )
