@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Final
 
 from redan.core.errors import listing
+from redan.core.limits import UNLIMITED
 from redan.core.text import percent, plural, shorten
 from redan.report.document import ColumnLayout, Facts, TerminalBlock, TextTable
 from redan.report.records import AuditRecord, AuditSummary, Check, FingerprintRecord, MeanChances
@@ -188,6 +189,8 @@ def _bound_answers(record: AuditRecord) -> list[tuple[str, str]]:
     low, high, total = summary["median_lower"], summary["median_upper"], summary["malicious"]
     if not summary["detected"]:
         median = "undefined, since no row is caught"
+    elif high is None and low >= UNLIMITED:
+        median = "no cost is enough for half or more of the caught rows"
     elif high is None:
         median = f"median at least {low:.4g}; no evasion was found for half or more of the caught rows"
     else:

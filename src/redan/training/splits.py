@@ -86,7 +86,7 @@ def labels_of(table: Table) -> NDArray[np.int8]:
     if len(np.unique(table.y)) < 2:
         lacking = "benign" if table.y.any() else "malicious"
         raise InputError(
-            f"{table.source} has no {lacking} rows, and training needs both classes. "
+            f"{table.source} has no {lacking} rows, and training or judging a model needs both classes. "
             f"Add a file of {lacking} rows, or check --label, --malicious and --benign."
         )
     return table.y
