@@ -12,6 +12,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
+from support.scikit_checks import require_polars_names
 
 import redan
 from redan.models.detector import Detector, PublicInterface
@@ -119,6 +120,8 @@ def test_a_model_that_fails_from_outside_is_refused(rows):
 
 @pytest.mark.parametrize("library", [pd, pl])
 def test_edits_to_text_columns_are_made_in_the_callers_frame(library):
+    if library is pl:
+        require_polars_names()
     rng = np.random.default_rng(0)
     frame = library.DataFrame(
         {"proto": rng.choice(["tcp", "udp", "icmp"], 200), "n": rng.integers(9, size=200)}

@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 from sklearn.linear_model import LogisticRegression
+from support.scikit_checks import require_polars_names
 
 import redan
 
@@ -33,6 +34,7 @@ def test_the_proofs_that_one_step_breaks_are_counted_by_column():
 
 
 def test_a_frozen_column_counts_through_the_formula_that_reads_it():
+    require_polars_names()
     frame = FRAME.with_columns(triple=3 * pl.col("intents"))
     model = linear(frame.select("pad", "size", "triple"), [-1, 1, -1])
     found = summary(model, frame, RULES | {"derived": {"triple": "3 * intents"}})

@@ -19,6 +19,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, MinMaxScaler, StandardScaler
 from support.exhaustive import assert_agrees, cheapest
 from support.parity_checks import bits
+from support.scikit_checks import require_polars_names
 
 import redan
 from redan.core.errors import InputError
@@ -185,7 +186,7 @@ def test_a_scaler_works_in_the_frames_own_types(types, by_column):
 )
 def test_a_scaler_widens_a_polars_frame(first, fitted_on):
     if hasattr(first, "transformers"):
-        pytest.importorskip("sklearn", "1.8", "an older ColumnTransformer cannot read a frame of Polars 2")
+        require_polars_names()
 
     def in_polars(rows):
         return pl.DataFrame(rows.astype(np.float32), orient="row")

@@ -1,6 +1,7 @@
 """A quick slice of the property test, and checks that its oracle can fail."""
 
 import pytest
+from support.scikit_checks import require_polars_names
 
 from premises.trial import Totals, audit, draw, run
 
@@ -20,6 +21,7 @@ def test_no_false_proof_false_evasion_or_wrong_miss(totals):
 
 
 def test_ordinary_set_ups_are_rarely_refused(totals):
+    require_polars_names()
     refused, count = totals.refused(ordinary=True)
     assert refused < 0.02 * count, [outcome.refusal for outcome in totals.outcomes if outcome.refusal]
 

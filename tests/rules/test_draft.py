@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 from scipy import sparse
 from sklearn.linear_model import LogisticRegression
+from support.scikit_checks import require_polars_names
 
 import redan
 from redan.data import read_table, table_from
@@ -145,6 +146,7 @@ def test_one_hot_groups_and_codes_are_recognised():
 
 
 def test_a_draft_for_a_model_covers_what_it_reads_and_what_that_follows_from():
+    require_polars_names()
     frame = flows()
     y = (frame["mean"] > 700).to_numpy()
     model = LogisticRegression().fit(frame.select("mean", "duration"), y)

@@ -8,6 +8,7 @@ import pytest
 from sklearn.tree import DecisionTreeClassifier
 from support.connection_logs import zeek_frame, zeek_json, zeek_tsv
 from support.scan_detectors import small
+from support.scikit_checks import require_polars_names
 from xgboost import XGBClassifier
 
 import redan
@@ -35,6 +36,7 @@ def booster_file(folder):
 
 
 def fitted_tree(_):
+    require_polars_names()
     return DecisionTreeClassifier(max_depth=4, random_state=0).fit(NUMBERS.fill_null(0), RECORDS["label"])
 
 

@@ -3,7 +3,10 @@
 import warnings
 
 import numpy as np
+import polars as pl
+import pytest
 from scipy import sparse
+from sklearn.preprocessing import StandardScaler
 
 from redan.models.detector import Options
 from redan.models.load import as_detector
@@ -39,3 +42,9 @@ def check(model, X, given=None, tight=1e-7, data=None, **options):
             malicious = ~np.isin(labels.astype(str), options["benign"])
         np.testing.assert_array_equal(scores > detector.threshold, malicious)
     return detector
+
+
+def require_polars_names():
+    """Skip the test where scikit-learn, as 1.7 does, misses the column names of a Polars frame."""
+    if not hasattr(StandardScaler().fit(pl.DataFrame({"a": [0.0]})), "feature_names_in_"):
+        pytest.skip("this scikit-learn cannot read the names of a Polars frame")
