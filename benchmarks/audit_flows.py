@@ -103,6 +103,7 @@ def ctu(args: argparse.Namespace) -> None:
     walks, races = [], []
     for benign in (("Normal",), ("Normal", "Background")):
         train, test = halves(tcp_flows(data_folder(), benign), args.rows)
+        test = replace(test, in_model_order=True)
         for name, model in libraries().items():
             model.fit(train.X, train.y)
             _, upper, each, cells = audited(model, test, **options)
