@@ -49,6 +49,8 @@ def write_flows(source: Path, path: Path, rows: int, seed: int = 0) -> None:
             block.with_columns((pl.col("Dur") * longer).round(6), counts).write_csv(
                 file, include_header=not start
             )
+        # Otherwise the audit would share the machine with the writing of its input.
+        os.fsync(file.fileno())
 
 
 def write_model(source: Path, path: Path) -> None:
