@@ -95,7 +95,7 @@ def audit(folder: Path, data: Path, jobs: int, *options: object) -> dict[str, fl
         lines = []
         for line in child.stdout:
             lines.append(line)
-            searching = time.perf_counter() if line.startswith("Searching") else searching
+            searching = time.perf_counter() if line.startswith("Searching...") else searching
     ended = time.perf_counter()
     if child.returncode:
         raise SystemExit("".join(lines))
