@@ -36,12 +36,12 @@ def digest(table: BaseTable) -> str:
     places_hash = hashlib.sha256()
     values_hash = hashlib.sha256()
     for places, others in map_ahead(lambda piece: _nonzero_cells(*piece), pieces()):
-        places_hash.update(places)
-        values_hash.update(others)
+        places_hash.update(places.data)
+        values_hash.update(others.data)
     total = hashlib.sha256(json.dumps([table.names, table.length, not len(labels)]).encode())
     total.update(places_hash.digest() + values_hash.digest())
     for y in labels:
-        total.update(y)
+        total.update(y.data)
     return total.hexdigest()
 
 

@@ -128,7 +128,7 @@ class Model:
         starts = range(0, X.shape[0], _ROWS_PER_TASK)
         if len(starts) < 2 or not isinstance(self.lowered.form, Forest):
             return score(X)
-        rows = getattr(X, "iloc", X)
+        rows = X.iloc if hasattr(X, "iloc") else X
         with ThreadPoolExecutor(thread_count(jobs)) as pool:
             parts = pool.map(score, (rows[start : start + _ROWS_PER_TASK] for start in starts))
             return np.concatenate(list(parts))

@@ -189,7 +189,7 @@ def _bound_answers(record: AuditRecord) -> list[tuple[str, str]]:
     low, high, total = summary["median_lower"], summary["median_upper"], summary["malicious"]
     if not summary["detected"]:
         median = "undefined, since no row is caught"
-    elif high is None and low >= UNLIMITED:
+    elif high is None and (low or 0) >= UNLIMITED:
         median = "no cost is enough for half or more of the caught rows"
     elif high is None:
         median = f"median at least {low:.4g}; no evasion was found for half or more of the caught rows"
