@@ -14,11 +14,12 @@ from redan.data.formats.dialect import Dialect, sniff
 from redan.data.raw_table import RawTable, clean_names
 from redan.data.streams import CHUNK_BYTES, decode
 
-_START = re.compile(rb"(?:\s*+%[^\n]*+)*+\s*+@relation\b", re.IGNORECASE)
-_QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+# Python before 3.11.5 mismatches a possessive repeat of a group, so those are written as atomic groups.
+_START = re.compile(rb"(?>(?:\s*+%[^\n]*+)*)\s*+@relation\b", re.IGNORECASE)
+_QUOTED = r"""'(?>(?:[^'\\]++|\\.)*)'|"(?>(?:[^"\\]++|\\.)*)\""""
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(\S.*)", re.IGNORECASE)
 # A cell, with the comma after it. In a sparse row, it starts with the number of its column.
-_CELL = re.compile(rf"\s*+((?:{_QUOTED}|[^,'\"%{{}}])*+)(,?)")
+_CELL = re.compile(rf"\s*+((?>(?:{_QUOTED}|[^,'\"%{{}}]++)*))(,?)")
 # Tabs may stand for the commas, outside quotes and unless a comment follows.
 _TABS = re.compile(rf"({_QUOTED})|\t\s*+(?!%)")
 # In rows whose quoted cells are each cut down to one quote: what CSV would read otherwise. A quote or `?`
