@@ -54,7 +54,7 @@ def _cleared(layers: list[Layer]) -> tuple[Layer, ...]:
             lacks_square = after is not None and not is_square.any()
             if mixes or lacks_square or not set(layer.names[: -1 if after else None]) <= _HOMOGENEOUS:
                 return ()
-            layer = _scaled(layer, len(done[-1].bias), passes_on=bool(layers) and after is None)
+            layer = with_scaled_biases(layer, len(done[-1].bias), passes_on=bool(layers) and after is None)
         done.append(layer)
         is_scaled |= after is not None
     return tuple(done) if is_scaled else ()
@@ -77,7 +77,7 @@ def _after_division(layer: Layer, following: list[Layer]) -> Layer | None:
     )
 
 
-def _scaled(layer: Layer, inputs: int, *, passes_on: bool) -> Layer:
+def with_scaled_biases(layer: Layer, inputs: int, *, passes_on: bool) -> Layer:
     """The layer with its biases as weights on s, and for a root on s ** 2. Those follow its other inputs."""
     is_root = np.array(layer.names) == "sqrt"
     powers: tuple[Activation, ...] = ("identity", "square") if "square" in layer.names else ("identity",)

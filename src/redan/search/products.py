@@ -25,6 +25,7 @@ from redan.models.forms import (
     Step,
 )
 from redan.models.forms.activations import Activation
+from redan.search.normalisation import with_scaled_biases
 from redan.search.problem import Problem
 
 # With fewer free columns, boxes do better. With more features or squares, the layers would be too large.
@@ -120,13 +121,7 @@ def _times_norm(
     gain = first.sizes.sum(axis=0)
     for layer in (*hidden, last):
         gain = gain @ layer.sizes + layer.bias_sizes
-        # The norm is the last unit of each hidden layer. It is not negative, so a ReLU passes it on.
-        carried = np.eye(len(layer.weights) + 1, int(layer is not last), -len(layer.weights))
-        weights = np.hstack([np.vstack([layer.weights, layer.bias]), carried])
-        gross = np.hstack([np.vstack([layer.sizes, layer.bias_sizes]), carried])
-        names = _names((layer.names[0], len(layer.bias)), ("identity", carried.shape[1]))
-        zeros = np.zeros(len(names))
-        result.append(Layer(weights, zeros, names, layer.leak, gross, roundings=layer.roundings))
+        result.append(with_scaled_biases(layer, len(layer.weights) + 1, passes_on=layer is not last))
     # The library leaves a row of a tiny norm as it is. This network is within its rounding of 0 there.
     return Dense(
         (*result[:-1], replace(result[-1], gross_bias=stage.least_norm * gain / precision)), precision
